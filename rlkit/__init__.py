@@ -1,0 +1,50 @@
+"""rllab-style reinforcement learning on PyTorch and gymnasium.
+
+The names here are the public ones. They load on first use, so that workers and `rlkit --help`
+do not wait for torch.
+"""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_NAMES_BY_MODULE = {
+    "algos.batch_polopt": ["BatchPolopt"],
+    "algos.samples": ["minibatches"],
+    "algos.trpo": ["TNPG", "TRPO"],
+    "algos.vpg": ["VPG"],
+    "baselines.advantages": ["compute_advantages"],
+    "baselines.base": ["ZeroBaseline"],
+    "baselines.linear": ["LinearFeatureBaseline"],
+    "baselines.mlp": ["MLPBaseline"],
+    "envs.recipe": ["EnvRecipe", "make_env", "normalize"],
+    "envs.spec": ["EnvSpec"],
+    "experiment.runs": ["resume_experiment", "run_experiment"],
+    "experiment.training": ["train"],
+    "experiment.variants": ["VariantGenerator"],
+    "optimizers.conjugate_gradient": ["ConjugateGradientOptimizer"],
+    "policies.mlp": ["CategoricalMLPPolicy", "GaussianMLPPolicy", "MLPPolicy"],
+    "policies.random": ["RandomPolicy"],
+    "policies.stochastic": ["StochasticPolicy"],
+    "results.progress": ["load_progress"],
+    "results.snapshots": ["load_policy", "load_snapshot"],
+    "run.context": ["set_seed"],
+    "samplers.evaluation": ["evaluate", "rollout"],
+    "samplers.vectorized": ["VectorizedSampler"],
+}
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+
+__all__ = ["logger", *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "logger":
+        return importlib.import_module("rlkit.logger")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'rlkit' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"rlkit.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

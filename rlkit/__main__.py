@@ -1,0 +1,5 @@
+import sys
+
+from rlkit.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,59 @@
+"""Checks on what users pass in."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+
+class InputError(ValueError):
+    """A user's mistake. The command line prints its message without a traceback."""
+
+
+def check_int(name: str, value: Any, least: int = 1) -> int:
+    """Whole floats pass too, because budgets are written as 1e6."""
+    whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+    if not whole or isinstance(value, bool) or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def check_optional_int(name: str, value: Any, least: int = 1) -> int | None:
+    return None if value is None else check_int(name, value, least)
+
+
+def check_float(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value!r}")
+    if not least <= float(value) <= most:
+        bounds = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+        raise InputError(f"{name} must be {bounds}, not {value!r}")
+    return float(value)
+
+
+def check_positive(name: str, value: Any, most: float = math.inf) -> float:
+    if not 0 < check_float(name, value) <= most:
+        limit = "" if most == math.inf else f" and at most {most:g}"
+        raise InputError(f"{name} must be above 0{limit}, not {value!r}")
+    return float(value)
+
+
+def check_bool(name: str, value: Any) -> bool:
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return value
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message that offers the nearest known word, if one is near."""
+    near = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {near[0]!r}?" if near else ""

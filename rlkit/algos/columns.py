@@ -1,0 +1,44 @@
+"""The columns that every algorithm records."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rlkit import logger
+from rlkit._checks import suggestion
+
+Episode = dict[str, Any]
+
+
+def _over(statistic: Callable[[Any], Any], values: Sequence[float]) -> float:
+    return float(statistic(values)) if len(values) else math.nan
+
+
+def record_episodes(episodes: list[Episode], log_infos: Sequence[str] = ()) -> None:
+    returns = [episode["return"] for episode in episodes]
+    logger.record_tabular("AverageReturn", _over(np.mean, returns))
+    logger.record_tabular("StdReturn", _over(np.std, returns))
+    logger.record_tabular("MaxReturn", _over(np.max, returns))
+    logger.record_tabular("MinReturn", _over(np.min, returns))
+    for column, key in ("DiscountedReturn", "discounted_return"), ("PathLength", "length"):
+        logger.record_tabular(f"Average{column}", _over(np.mean, [e[key] for e in episodes]))
+    logger.record_tabular("NumTrajs", len(episodes))
+    if any("success" in episode for episode in episodes):
+        logger.record_tabular("SuccessRate", np.mean([e.get("success", 0) for e in episodes]))
+    known = {key for episode in episodes for key in episode["info_sums"]}
+    for key in log_infos:
+        if episodes and key not in known:
+            hint = suggestion(key, known)
+            warnings.warn(f"log_infos: the env reported no number {key!r}{hint}", stacklevel=2)
+        sums = [episode["info_sums"].get(key, 0.0) for episode in episodes if key in known]
+        logger.record_tabular_misc_stat(key, sums)
+
+
+def explained_variance(predicted: np.ndarray, target: np.ndarray) -> float:
+    """1 - Var(target - predicted) / Var(target); for a constant target, 1 or 0."""
+    if np.isclose(target.var(), 0, atol=1e-20):
+        return float(np.isclose(predicted.var(), 0, atol=1e-20))
+    return float(1 - (target - predicted).var() / target.var())

@@ -1,0 +1,285 @@
+"""The iteration loop that all algorithms share: sampler, evaluation, callbacks, snapshots."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
+from typing import Any, Self
+
+import torch
+
+from rlkit import logger
+from rlkit._checks import InputError, check_float, check_int, check_optional_int
+from rlkit.algos.columns import record_episodes
+from rlkit.algos.samples import SamplesData
+from rlkit.algos.signature import given_arguments, parameters_of
+from rlkit.envs.recipe import make_env
+from rlkit.logger._snapshots import files_due, write_snapshot
+from rlkit.logger._state import state as logger_state
+from rlkit.run.arguments import summarize
+from rlkit.run.context import current, resolve_seed
+from rlkit.run.plain import Decoder
+from rlkit.run.seeds import derive_seed, global_states, seed_globals, set_global_states
+from rlkit.run.snapshot import BEST
+from rlkit.run.state import LiveState
+from rlkit.samplers.evaluation import MOST_ENVS
+from rlkit.samplers.paths import EpisodeTracker
+from rlkit.samplers.vectorized import VectorizedSampler
+
+Callback = Callable[[Any, int, dict[str, Any]], Any]
+
+
+class _Default(int):
+    """A default that can be told from the same number passed by hand."""
+
+
+DEFAULT_N_ITR = _Default(500)
+
+
+def check_device(device: Any) -> torch.device:
+    try:
+        checked = torch.device(device)
+    except (RuntimeError, TypeError):
+        checked = None
+    if checked is None or checked.type not in ("cpu", "cuda"):
+        raise InputError(f"device must be 'cpu', 'cuda' or 'cuda:N', not {device!r}")
+    if checked.type == "cuda" and (checked.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"device is {device!r}, but torch sees {torch.cuda.device_count()} GPUs")
+    return checked
+
+
+class TrainingLoop:
+    """A subclass writes `_iterate`. The arguments are described at `BatchPolopt`."""
+
+    _not_saved: tuple[str, ...] = (
+        *("n_itr", "n_timesteps", "device", "sampler_args"),  # a resume may change these
+        *("_given", "_live", "_seeds_globals"),
+    )
+    _given: dict[str, Any]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        self = super().__new__(cls)
+        self._given = summarize(given_arguments(cls, args, kwargs))
+        return self
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Any,
+        *,
+        n_itr: int | None,
+        n_timesteps: int | None,
+        discount: float,
+        sampler_cls: Any,
+        sampler_args: dict[str, Any] | None,
+        sampling: dict[str, Any],
+        eval_env: Any,
+        eval_interval: int | None,
+        eval_episodes: int,
+        target_return: float | None,
+        log_infos: Sequence[str],
+        seed: int | None,
+        device: Any,
+    ) -> None:
+        self.n_timesteps = check_optional_int("n_timesteps", n_timesteps)
+        unlimited = self.n_timesteps and (n_itr is None or isinstance(n_itr, _Default))
+        self.n_itr = None if unlimited else check_int("n_itr", n_itr)
+        self.discount = check_float("discount", discount, 0, 1)
+        self.eval_interval = check_optional_int("eval_interval", eval_interval)
+        if self.eval_interval is None and not (eval_env is None and target_return is None):
+            self.eval_interval = 1
+        self.eval_episodes = check_int("eval_episodes", eval_episodes)
+        self.target_return = target_return and check_float("target_return", target_return)
+        self.log_infos = (log_infos,) if isinstance(log_infos, str) else tuple(log_infos)
+        self.device = check_device(device)
+        self.seed = resolve_seed(seed, "algorithm")
+        self._seeds_globals = seed is not None
+
+        self.env, self.policy = make_env(env), self._on_device(policy)
+        self.eval_env = self.env if eval_env is None else make_env(eval_env)
+        self.sampler_cls, self.sampler_args = sampler_cls, dict(sampler_args or {})
+        options = {**sampling, "seed": derive_seed(self.seed, "sampler"), **self.sampler_args}
+        self.sampler = (sampler_cls or VectorizedSampler)(self.env, policy, **options)
+        self.batch_size, self.max_path_length, self.n_envs, self.whole_paths = (
+            getattr(self.sampler, name, options[name])
+            for name in ("batch_size", "max_path_length", "n_envs", "whole_paths")
+        )
+        self._eval_sampler = self._make_eval_sampler(options) if self.eval_interval else None
+
+        self.current_itr = 0
+        self.total_env_steps = 0
+        self._episodes = EpisodeTracker()
+        self._seconds = 0.0
+        self._best_return = -math.inf
+        self._stopped_under: list[Any] | None = None
+        self._live: LiveState | None = None
+
+    def _on_device(self, part: Any) -> Any:
+        return part.to(self.device) if isinstance(part, torch.nn.Module) else part
+
+    def _make_eval_sampler(self, options: dict[str, Any]) -> VectorizedSampler:
+        shared = ("max_path_length", "n_parallel", "backend", "timeout")
+        sampler = VectorizedSampler(
+            self.eval_env,
+            self.policy,
+            batch_size=1,
+            n_envs=min(self.eval_episodes, MOST_ENVS),
+            whole_paths=False,
+            seed=derive_seed(self.seed, "evaluation"),
+            **{name: options[name] for name in shared if name in options},
+        )
+        sampler._require_time_limit(" to evaluate on it")
+        return sampler
+
+    def init_opt(self) -> None:
+        """Build optimizers and whatever else training needs. A resume then restores them."""
+
+    def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
+        """What `load_snapshot` will give. An override adds to these entries."""
+        limit = self.max_path_length
+        return {"itr": itr, "policy": self.policy, "env": self.env, "max_path_length": limit}
+
+    def _iterate(self, itr: int) -> SamplesData:
+        """Sample, learn and record columns. Add the steps taken to `total_env_steps`."""
+        raise NotImplementedError
+
+    def train(self, callbacks: Iterable[Callback] = ()) -> None:
+        """Run until the length is reached, or the target, or until a callback returns true.
+
+        Each `callback(algo, itr, row)` is called before the row is written, and may add to it.
+        """
+        if callable(callbacks) or not all(map(callable, callbacks := list(callbacks))):
+            raise InputError("callbacks must be a list of functions of (algo, itr, row)")
+        try:
+            self._begin(callbacks)
+            # A run that stopped itself stays stopped, unless it is asked for something new.
+            terms = [self.n_itr, self.n_timesteps, *map(_name, callbacks)]
+            while not self._at_end() and self._stopped_under != terms:
+                with logger.prefix(f"itr #{self.current_itr} | "):
+                    self._run_iteration(callbacks, terms)
+        except BaseException:
+            logger_state().row.clear()
+            raise
+        finally:
+            for sampler in (self.sampler, self._eval_sampler):
+                getattr(sampler, "close", lambda: None)()
+
+    def _begin(self, callbacks: list[Callback]) -> None:
+        context = current()
+        vars(self).update(context.length)
+        if run := context.directory:
+            run.claim(type(self).__name__, self._arguments())
+        self._prepare(callbacks)
+        if run is None:
+            return
+        if run.snapshot is not None:
+            if "state" not in run.snapshot["resume"]:
+                raise InputError(f"{run.path} holds a run that was not made by train()")
+            self.load_state_dict(Decoder(trusted=True).decode(run.snapshot["resume"]["state"]))
+            run.skip_to_snapshot()
+            logger.log(f"Loaded the snapshot of iteration {run.snapshot['itr']}")
+        run.start()
+        run.update()
+
+    def _prepare(self, callbacks: Sequence[Callback] = ()) -> LiveState:
+        if self._live is None:
+            if self._seeds_globals:
+                seed_globals(derive_seed(self.seed, "globals"))
+            self.init_opt()
+            named: dict[str, Any] = {}
+            for callback in callbacks:
+                key = f"callback {_name(callback)}"
+                named[f"{key} {len(named)}" if key in named else key] = getattr(
+                    callback, "__self__", callback
+                )
+            self._live = LiveState(self, named)
+        return self._live
+
+    def _arguments(self) -> dict[str, Any]:
+        bases = [base for base in type(self).__mro__ if issubclass(base, TrainingLoop)]
+        names = [name for base in bases for name in parameters_of(base) if hasattr(self, name)]
+        return self._given | summarize({name: getattr(self, name) for name in names})
+
+    def _at_end(self) -> bool:
+        return self.current_itr >= (self.n_itr or math.inf) or self.total_env_steps >= (
+            self.n_timesteps or math.inf
+        )
+
+    def _run_iteration(self, callbacks: list[Callback], terms: list[Any]) -> None:
+        itr, start = self.current_itr, perf_counter()
+        logger.record_tabular("Iteration", itr)
+        logger.record_tabular("TotalEnvSteps", self.total_env_steps)  # for its place in the row
+        samples_data = self._iterate(itr)
+        logger.record_tabular("TotalEnvSteps", self.total_env_steps)
+        self._refuse_diverged()
+        stop = bool(self.eval_interval and (itr + 1) % self.eval_interval == 0) and self._evaluate()
+        logger.record_tabular("Time", self._seconds + perf_counter() - start)
+        logger.record_tabular("ItrTime", perf_counter() - start)
+        for callback in callbacks:
+            stop |= bool(callback(self, itr, dict(logger_state().row)))
+        logger.dump_tabular()
+
+        self.current_itr += 1
+        self._stopped_under = terms if stop else None
+        self._seconds += perf_counter() - start
+        start = perf_counter()
+        if names := files_due(itr, last=stop or self._at_end()):
+            params = TrainingLoop.get_itr_snapshot(self, itr, samples_data)
+            params |= self.get_itr_snapshot(itr, samples_data)
+            write_snapshot(names, itr, params, state=self.state_dict())
+        self._seconds += perf_counter() - start
+
+    def _refuse_diverged(self) -> None:
+        """Stop before a useless policy replaces the last good snapshot."""
+        weights = self.policy.named_parameters() if isinstance(self.policy, torch.nn.Module) else ()
+        for name, weight in weights:
+            if not weight.isfinite().all():
+                raise InputError(
+                    f"the update of iteration {self.current_itr} made the policy's {name} nan or "
+                    "infinite; check the loss, or take smaller steps"
+                )
+
+    def _evaluate(self) -> bool:
+        """Record the Eval columns and keep the best policy. True if it meets the target."""
+        assert self._eval_sampler is not None
+        start = perf_counter()
+        for prefix, deterministic in ("Eval", True), ("EvalStochastic", False):
+            paths = self._eval_sampler.obtain_samples(
+                self.current_itr,
+                n_paths=self.eval_episodes,
+                policy=self.policy,
+                deterministic=deterministic,
+                log=False,
+            )
+            episodes = EpisodeTracker().add(paths, self.discount)
+            with logger.tabular_prefix(prefix):
+                record_episodes(episodes, self.log_infos)
+            if deterministic:
+                score = sum(episode["return"] for episode in episodes) / len(episodes)
+        logger.record_tabular("EvalTime", perf_counter() - start)
+        if score > self._best_return:
+            self._best_return = score
+            params = TrainingLoop.get_itr_snapshot(self, self.current_itr, {})
+            write_snapshot([BEST], self.current_itr, params | {"eval_return": score})
+        return self.target_return is not None and score >= self.target_return
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a resume needs: what the algorithm holds, and the global generators."""
+        return {
+            "attributes": self._prepare().capture(),
+            "generators": global_states(),
+            "seeds_taken": dict(current().seeds_taken),
+            "torch_threads": torch.get_num_threads(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._prepare().restore(state["attributes"])
+        set_global_states(state["generators"])
+        current().seeds_taken.update(state["seeds_taken"])
+        torch.set_num_threads(state["torch_threads"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_live": None}
+
+
+def _name(callback: Callback) -> str:
+    return getattr(callback, "__name__", type(callback).__name__)

@@ -1,0 +1,63 @@
+"""`samples_data`: the steps of a batch as tensors."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlkit._checks import check_int
+
+SamplesData = dict[str, Any]
+
+
+def concatenate_paths(paths: Sequence[dict[str, Any]], device: Any) -> SamplesData:
+    """Every numeric key that has an entry for each step of each path. Floats become float32."""
+    lengths = [len(path["rewards"]) for path in paths]
+
+    def join(dicts: Sequence[dict[str, Any]]) -> SamplesData:
+        joined: SamplesData = {}
+        for key in dicts[0]:
+            parts = [entries.get(key) for entries in dicts]
+            if key == "last_observation":
+                continue
+            if all(isinstance(part, dict) for part in parts):
+                joined[key] = join(parts)  # type: ignore[arg-type]
+            elif (array := _joined_steps(parts, lengths)) is not None:
+                dtype = torch.float32 if array.dtype.kind == "f" else None
+                joined[key] = torch.as_tensor(array, dtype=dtype, device=device)
+        return joined
+
+    return join(paths)
+
+
+def _joined_steps(parts: list[Any], lengths: list[int]) -> np.ndarray | None:
+    parts = [part.detach().cpu().numpy() if torch.is_tensor(part) else part for part in parts]
+    for part, n in zip(parts, lengths, strict=True):
+        if not (isinstance(part, list) or getattr(part, "shape", None)) or len(part) != n:
+            return None
+    try:
+        array = np.concatenate(parts)
+    except ValueError:
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def take_steps(samples_data: SamplesData, rows: torch.Tensor) -> SamplesData:
+    """The per-step tensors at `rows`; not `paths`, `episodes` or any other entry."""
+    n = len(samples_data["observations"])
+
+    def take(entries: SamplesData) -> SamplesData:
+        return {
+            key: take(value) if isinstance(value, dict) else value[rows]
+            for key, value in entries.items()
+            if isinstance(value, dict) or (torch.is_tensor(value) and value.shape[:1] == (n,))
+        }
+
+    return take(samples_data)
+
+
+def minibatches(samples_data: SamplesData, size: int) -> Iterator[SamplesData]:
+    """One shuffled pass over the steps, `size` at a time. The last minibatch may be smaller."""
+    order = torch.randperm(len(samples_data["observations"]))
+    return (take_steps(samples_data, rows) for rows in order.split(check_int("size", size)))

@@ -1,0 +1,1 @@
+"""Value estimates and advantages."""

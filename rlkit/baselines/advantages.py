@@ -1,0 +1,102 @@
+"""Generalised advantage estimation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlkit._checks import InputError, check_float
+from rlkit.baselines.base import Path, StateBaseline, timesteps_of
+
+
+def compute_advantages(
+    paths: Sequence[Path],
+    baseline: Any,
+    discount: float,
+    gae_lambda: float,
+    rewards: Sequence[Any] | None = None,
+    bootstrap_truncated: bool = True,
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The advantages and the returns of the paths: two lists with an array for each path.
+
+        A[t] = sum over k of (discount * gae_lambda)^k * (r + discount * V(next) - V)[t + k]
+        returns = A + V
+
+    `rewards`, an array for each path, takes the place of the paths' own. After a termination
+    V(next) is 0, and after a time limit too unless `bootstrap_truncated`. The paths and the
+    baseline are left as they are.
+    """
+    discount = check_float("discount", discount, 0, 1)
+    decay = discount * check_float("gae_lambda", gae_lambda, 0, 1)
+    if rewards is None:
+        rewards = [path["rewards"] for path in paths]
+    if len(rewards) != len(paths):
+        raise InputError(f"rewards has {len(rewards)} entries for {len(paths)} paths")
+    goes_on = [
+        not path["terminals"][-1] and (bootstrap_truncated or not path["truncated"])
+        for path in paths
+    ]
+    advantages, returns = [], []
+    for path, own, values in zip(paths, rewards, _values(paths, baseline, goes_on), strict=True):
+        own = _per_step(own, len(path["rewards"]), "the rewards")
+        advantages.append(discounted_sums(own + discount * values[1:] - values[:-1], decay))
+        returns.append(advantages[-1] + values[:-1])
+    return advantages, returns
+
+
+def discounted_sums(values: np.ndarray, discount: float) -> np.ndarray:
+    """result[t] = sum over k of discount^k * values[t + k]"""
+    total = 0.0
+    sums = [total := value + discount * total for value in values[::-1].tolist()]
+    return np.array(sums[::-1])
+
+
+def _per_step(values: Any, n: int, what: str) -> np.ndarray:
+    if hasattr(values, "detach"):
+        values = values.detach().cpu().numpy()
+    array = np.asarray(values, dtype=float)
+    if array.shape not in ((n,), (n, 1)):
+        raise InputError(f"{what} must have one number for each of {n} steps, not {array.shape}")
+    if not np.isfinite(array).all():
+        raise InputError(f"{what} hold a nan or an infinite number")
+    return array.reshape(n)
+
+
+def _values(paths: Sequence[Path], baseline: Any, goes_on: list[bool]) -> list[np.ndarray]:
+    """For each path, the values of its T steps and of what comes after them."""
+    what = f"the predictions of {type(baseline).__name__}"
+    if paths and getattr(baseline.predict, "__func__", None) is StateBaseline.predict:
+        rows = [x for p in paths for x in (p["observations"], p["last_observation"][None])]
+        steps = [x for p in paths for t in [timesteps_of(p)] for x in (t, t[-1:] + 1)]
+        observations = np.concatenate(rows)
+        joined = baseline._values(observations, np.concatenate(steps))
+        stops = np.cumsum([len(path["rewards"]) + 1 for path in paths])
+        joined = _per_step(joined, len(observations), what)
+        joined[stops - 1] *= goes_on
+        return np.split(joined, stops[:-1])
+    values = []
+    for path, bootstrapped in zip(paths, goes_on, strict=True):
+        n = len(path["rewards"])
+        if bootstrapped:
+            values.append(_per_step(baseline.predict(_one_step_longer(path)), n + 1, what))
+        else:
+            values.append(np.append(_per_step(baseline.predict(path), n, what), 0))
+    return values
+
+
+def _one_step_longer(path: Path) -> Path:
+    """The new step has the last observation and no reward; other keys repeat their last value."""
+    n = len(path["rewards"])
+
+    def padded(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: padded(item) for key, item in value.items()}
+        per_step = isinstance(value, np.ndarray) and value.shape[:1] == (n,)
+        return np.concatenate([value, value[-1:]]) if per_step else value
+
+    return padded(path) | {
+        "observations": np.concatenate([path["observations"], path["last_observation"][None]]),
+        "rewards": np.append(path["rewards"], 0),
+        "timesteps": np.append(timesteps_of(path), timesteps_of(path)[-1] + 1),
+        "last_observation": path["last_observation"],
+    }

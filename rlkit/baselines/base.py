@@ -1,0 +1,54 @@
+"""What the built-in baselines share."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from rlkit.envs.recipe import as_spec
+from rlkit.envs.spec import EnvSpec
+
+Path = dict[str, Any]
+
+
+class StateBaseline:
+    """A baseline that looks at the observation and the timestep alone.
+
+    It can therefore value the steps of many paths in one call.
+    """
+
+    env_spec: EnvSpec
+
+    def predict(self, path: Path) -> np.ndarray:
+        """A value for each step of the path."""
+        return self._values(np.asarray(path["observations"]), timesteps_of(path))
+
+    def _values(self, observations: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+
+def timesteps_of(path: Path) -> np.ndarray:
+    return (
+        np.asarray(path["timesteps"])
+        if "timesteps" in path
+        else np.arange(len(path["observations"]))
+    )
+
+
+class ZeroBaseline(StateBaseline):
+    """Values every state at 0."""
+
+    def __init__(self, env_spec: Any) -> None:
+        self.env_spec = as_spec(env_spec)
+
+    def fit(self, paths: list[Path]) -> None:
+        pass
+
+    def _values(self, observations: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
+        return np.zeros(len(observations))
+
+    def _to_plain(self) -> dict[str, Any]:
+        return {"env_spec": self.env_spec}
+
+    @classmethod
+    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+        return cls(plain["env_spec"])

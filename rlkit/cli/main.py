@@ -1,0 +1,54 @@
+"""The entry point. A command's module is imported only when it runs."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from rlkit import __version__
+from rlkit._checks import InputError
+from rlkit.cli.parser import Parser
+
+COMMANDS = {
+    "train": "train an algorithm on an env, with presets",
+    "resume": "go on with a run from its newest snapshot",
+    "eval": "measure a saved policy's return",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    listing = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+    parser = Parser(
+        prog="rlkit",
+        usage="rlkit COMMAND ...",
+        description=f"commands:\n{listing}",
+        epilog="`rlkit COMMAND --help` describes a command. Try: rlkit train trpo CartPole-v1",
+    )
+    parser.add_argument("--version", action="version", version=f"rlkit {__version__}")
+    parser.add_argument(
+        "command", nargs="?", choices=COMMANDS, help=argparse.SUPPRESS, metavar="COMMAND"
+    )
+    argv = sys.argv[1:] if argv is None else list(argv)
+    plain_format = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"rlkit: warning: {message}\n"
+    try:
+        command = parser.parse_args(argv[:1]).command
+        if command is None:
+            parser.print_help()
+            return 2
+        own = Parser(prog=f"rlkit {command}", description=COMMANDS[command].capitalize() + ".")
+        importlib.import_module(f"rlkit.cli.{command}").run(own, argv[1:])
+    except BrokenPipeError:  # the reader, such as `head`, has gone
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, OSError) as error:
+        print("rlkit: error:", *str(error).split(), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("rlkit: interrupted", file=sys.stderr)
+        return 130
+    finally:
+        warnings.formatwarning = plain_format
+    return 0

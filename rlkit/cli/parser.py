@@ -1,0 +1,74 @@
+"""argparse with one-line errors, and flags drawn from a signature."""
+
+import argparse
+import inspect
+import json
+import re
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from rlkit._checks import InputError, suggestion
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **keywords: Any) -> None:
+        raw = argparse.RawDescriptionHelpFormatter
+        super().__init__(allow_abbrev=False, formatter_class=raw, **keywords)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # -1e3 is a value, not a flag
+
+    def error(self, message: str) -> NoReturn:
+        if unknown := re.match(r"unrecognized arguments: (--[^\s=]+)", message):
+            message += suggestion(unknown[1], self._option_string_actions)
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+def whole_number(text: str) -> int:
+    """1000000, 1_000_000 and 1e6 alike."""
+    try:
+        if text.lstrip("-").isdecimal():
+            return int(text)
+        if float(text).is_integer():
+            return int(float(text))
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object such as '{{\"key\": 1}}'")
+    return value
+
+
+def _flag_options(annotation: Any) -> dict[str, Any] | None:
+    """How argparse reads a value of this type; None if only Python code can give one."""
+    if isinstance(annotation, types.UnionType):
+        annotation = typing.get_args(annotation)[0]
+    if typing.get_origin(annotation) is Sequence:
+        item = _flag_options(typing.get_args(annotation)[0])
+        return item and item | {"nargs": "*"}
+    by_type: dict[Any, dict[str, Any]] = {
+        bool: {"action": argparse.BooleanOptionalAction},
+        int: {"type": whole_number, "metavar": "N"},
+        float: {"type": float, "metavar": "X"},
+        str: {"metavar": "TEXT"},
+        Any: {"metavar": "TEXT"},
+        dict: {"type": json_object, "metavar": "JSON"},
+    }
+    return by_type.get(typing.get_origin(annotation) or annotation)
+
+
+def add_flags(group: Any, cls: type, parameters: Mapping[str, inspect.Parameter]) -> None:
+    """A flag for each parameter. Its help is the line `name: ...` of a docstring of the class."""
+    lines = [line for base in reversed(cls.__mro__) for line in (base.__doc__ or "").splitlines()]
+    described = dict(line.strip().split(": ", 1) for line in lines if ": " in line)
+    for name, parameter in parameters.items():
+        if options := _flag_options(parameter.annotation):
+            flag, text = "--" + name.replace("_", "-"), described.get(name, "").replace("%", "%%")
+            group.add_argument(flag, default=argparse.SUPPRESS, help=text, **options)

@@ -1,0 +1,41 @@
+"""The train command."""
+
+import argparse
+import shlex
+
+from rlkit._checks import check_choice
+from rlkit.algos.signature import parameters_of
+from rlkit.cli.parser import Parser, add_flags, json_object, whole_number
+from rlkit.experiment.presets import ALGORITHMS, BASELINES
+from rlkit.experiment.training import train
+from rlkit.logger._state import SNAPSHOT_MODES
+
+
+def run(parser: Parser, argv: list[str]) -> None:
+    parser.usage = "rlkit train ALGO ENV [options]"
+    parser.epilog = "`rlkit train ALGO --help` lists that algorithm's flags too."
+    parser.argument_default = argparse.SUPPRESS
+    add = parser.add_argument
+    add("algo", metavar="ALGO", choices=ALGORITHMS, help=", ".join(ALGORITHMS))
+    add("env", metavar="ENV", help="a gymnasium id; MODULE:ID imports the module that registers it")
+    add("--seed", type=whole_number, metavar="N", help="default: drawn, and recorded")
+    add("--log-dir", metavar="DIR", help="default: a new directory under data/")
+    add("--n-parallel", type=whole_number, metavar="N", help="default: the cores, up to 8")
+    add("--snapshot-mode", choices=SNAPSHOT_MODES, help="which snapshots to keep (default: last)")
+    add("--snapshot-gap", type=whole_number, metavar="N", help="iterations between snapshots")
+    add("--resume", action="store_true", help="go on if --log-dir already holds this run")
+    add("--baseline", choices=BASELINES, help="the kind of baseline")
+    for part in ("env", "policy", "baseline"):
+        add(f"--{part}-args", type=json_object, metavar="JSON", help=f"arguments of the {part}")
+
+    if argv and not argv[0].startswith("-"):
+        check_choice("ALGO", argv[0], ALGORITHMS)
+    if name := next((word for word in argv if word in ALGORITHMS), None):
+        parameters = parameters_of(ALGORITHMS[name])
+        for taken in ("env", "policy", "baseline", "seed"):
+            del parameters[taken]
+        group = parser.add_argument_group(f"arguments of {ALGORITHMS[name].__name__}")
+        add_flags(group, ALGORITHMS[name], parameters)
+        parser.epilog = "Each run's variant.json shows the presets that it used."
+    run_dir = train(**vars(parser.parse_args(argv)))
+    print(f"Done. To measure the policy: rlkit eval {shlex.quote(str(run_dir))}")

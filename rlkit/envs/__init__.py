@@ -1,0 +1,1 @@
+"""Env recipes, specs and flat views of spaces."""

@@ -1,0 +1,47 @@
+"""Carrying gymnasium's registry to another process, with what the launcher added to it."""
+
+import dataclasses
+import pickle
+from contextlib import suppress
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import load_env_creator
+
+from rlkit.run.pickling import dumps
+
+Registration = tuple[bytes, bytes | None]  # the entry, and its entry point if that is an object
+
+
+def portable(spec: Any) -> Any:
+    """A registration that does not depend on this process's `__main__`."""
+    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+        return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+    return spec
+
+
+def export_registry() -> dict[str, Registration]:
+    exported: dict[str, Registration] = {}
+    for name, entry in gymnasium.registry.items():
+        with suppress(Exception):  # then the id is unknown there, which matters only if it is used
+            spec = dataclasses.replace(portable(entry), vector_entry_point=None)
+            if callable(spec.entry_point):
+                bare = dataclasses.replace(spec, entry_point=None)
+                exported[name] = dumps(bare), dumps(spec.entry_point)
+            else:
+                exported[name] = dumps(spec), None
+    return exported
+
+
+def import_registry(exported: dict[str, Registration]) -> None:
+    for name, (pickled, creator) in exported.items():
+        with suppress(Exception):
+            spec = pickle.loads(pickled)
+            if creator is not None:
+                spec.entry_point = _opened_on_use(creator)
+            gymnasium.registry[name] = spec
+
+
+def _opened_on_use(creator: bytes) -> Any:
+    """Opening an entry point imports its module, and most entries are never used."""
+    return lambda **kwargs: pickle.loads(creator)(**kwargs)

@@ -1,0 +1,253 @@
+"""gymnasium's spaces with rllab's flat view of them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit._checks import InputError
+
+
+class Part(NamedTuple):
+    """Columns of the flat vector that hold reals, one one-hot choice, or independent bits."""
+
+    kind: str  # "real", "choice" or "bits"
+    columns: slice
+
+
+class FlatSpace:
+    """What is added to a gymnasium space. Discrete values are one-hot in the flat vector."""
+
+    flat_dim: int
+    flat_dtype: type = np.float32
+    _constant = True
+
+    def flatten(self, value: Any) -> np.ndarray:
+        return self.flatten_n([value])[0]
+
+    def flatten_n(self, values: Any) -> np.ndarray:
+        flats: np.ndarray = np.empty((len(values), self.flat_dim), self.flat_dtype)
+        for flat, value in zip(flats, values, strict=True):
+            self._write(flat, value)
+        return flats
+
+    def unflatten(self, flat: Any) -> Any:
+        """The value of a flat array.
+
+        A tensor of shape (..., flat_dim) is split and reshaped instead, for use in a network:
+        gradients pass through, and discrete parts stay one-hot.
+        """
+        if hasattr(flat, "requires_grad"):
+            return self._split(flat)
+        return self.unflatten_n(np.asarray(flat)[None])[0]
+
+    def unflatten_n(self, flats: Any) -> Any:
+        """An array of values; for Dict and Tuple spaces, a list."""
+        if hasattr(flats, "requires_grad"):
+            return self._split(flats)
+        return self._values(np.asarray(flats), clip=False)
+
+    def _write(self, flat: np.ndarray, value: Any) -> None:
+        raise NotImplementedError
+
+    def _values(self, flats: np.ndarray, clip: bool) -> Any:
+        raise NotImplementedError
+
+    def _split(self, tensor: Any) -> Any:
+        return tensor
+
+    def _leaves(self, start: int = 0) -> Iterator[tuple[Any, slice]]:
+        yield self, slice(start, start + self.flat_dim)
+
+    def _sizes(self) -> tuple[str, list[int]]:
+        raise NotImplementedError
+
+    def _parts(self) -> list[Part]:
+        parts = []
+        for leaf, columns in self._leaves():
+            kind, sizes = leaf._sizes()
+            parts += [Part(kind, part) for part in _slices(sizes, columns.start)]
+        return parts
+
+
+def _slices(sizes: Sequence[int], start: int = 0) -> list[slice]:
+    starts = accumulate(sizes, initial=start)
+    return [slice(first, first + size) for first, size in zip(starts, sizes, strict=False)]
+
+
+def _array(value: Any, space: Any) -> np.ndarray:
+    array = np.asarray(value)
+    one_number = array.size == 1 == math.prod(space.shape)
+    if array.dtype.kind not in "biuf" or (array.shape != space.shape and not one_number):
+        found = f"shape {array.shape}" if array.dtype.kind in "biuf" else f"the value {value!r}"
+        raise InputError(f"{found} does not fit {space}")
+    return array.ravel()
+
+
+class Box(FlatSpace, spaces.Box):
+    def _prepare(self) -> None:
+        self.flat_dim = math.prod(self.shape)
+        if self.dtype == np.uint8 and len(self.shape) >= 2:
+            self.flat_dtype = np.uint8
+
+    def _write(self, flat: np.ndarray, value: Any) -> None:
+        if type(value) is np.ndarray and value.shape == self._shape:
+            flat[:] = value.ravel()
+        else:
+            flat[:] = _array(value, self)
+
+    def _values(self, flats: np.ndarray, clip: bool) -> Any:
+        values = flats.reshape(len(flats), *self.shape)
+        if self.low.dtype.kind != "f" and values.dtype.kind == "f":
+            values = np.rint(values)
+        if clip:
+            values = np.minimum(np.maximum(values, self.low), self.high)
+        return values.astype(self.dtype)
+
+    def _split(self, tensor: Any) -> Any:
+        return tensor.reshape(*tensor.shape[:-1], *self.shape)
+
+    def _sizes(self) -> tuple[str, list[int]]:
+        return "real", [self.flat_dim]
+
+
+class Discrete(FlatSpace, spaces.Discrete):
+    def _prepare(self) -> None:
+        self.flat_dim, self._first = int(self.n), int(self.start)
+
+    def _write(self, flat: np.ndarray, value: Any) -> None:
+        number = value if type(value) is int else _array(value, self).item()
+        if number % 1 or not 0 <= number - self._first < self.flat_dim:
+            raise InputError(f"the value {number!r} does not fit {self}")
+        flat[:] = 0
+        flat[int(number) - self._first] = 1
+
+    def _values(self, flats: np.ndarray, clip: bool) -> Any:
+        return flats.argmax(1) + self._first
+
+    def _sizes(self) -> tuple[str, list[int]]:
+        return "choice", [self.flat_dim]
+
+
+class MultiDiscrete(FlatSpace, spaces.MultiDiscrete):
+    def _prepare(self) -> None:
+        self._columns = _slices(self._sizes()[1])
+        self._offsets = np.array([columns.start for columns in self._columns])
+        self.flat_dim = self._columns[-1].stop
+
+    def _write(self, flat: np.ndarray, value: Any) -> None:
+        choices = _array(value, self) - self.start.ravel().astype(int)
+        if ((choices < 0) | (choices >= self.nvec.ravel()) | (choices % 1 != 0)).any():
+            raise InputError(f"the value {np.asarray(value).tolist()} does not fit {self}")
+        flat[:] = 0
+        flat[self._offsets + choices.astype(int)] = 1
+
+    def _values(self, flats: np.ndarray, clip: bool) -> Any:
+        choices = np.stack([flats[:, columns].argmax(1) for columns in self._columns], 1)
+        return (choices.reshape(len(flats), *self.shape) + self.start).astype(self.dtype)
+
+    def _sizes(self) -> tuple[str, list[int]]:
+        return "choice", self.nvec.ravel().tolist()
+
+
+class MultiBinary(FlatSpace, spaces.MultiBinary):
+    def _prepare(self) -> None:
+        self.flat_dim = math.prod(self.shape)
+
+    def _write(self, flat: np.ndarray, value: Any) -> None:
+        bits = _array(value, self)
+        if ((bits != 0) & (bits != 1)).any():
+            raise InputError(f"the value {np.asarray(value).tolist()} does not fit {self}")
+        flat[:] = bits
+
+    def _values(self, flats: np.ndarray, clip: bool) -> Any:
+        return (flats > 0.5).reshape(len(flats), *self.shape).astype(self.dtype)
+
+    def _split(self, tensor: Any) -> Any:
+        return tensor.reshape(*tensor.shape[:-1], *self.shape)
+
+    def _sizes(self) -> tuple[str, list[int]]:
+        return "bits", [self.flat_dim]
+
+
+class _Nested(FlatSpace):
+    """Its members lie side by side, in the space's order."""
+
+    def _lay_out(self, members: dict[Any, FlatSpace]) -> None:
+        if not members:
+            raise InputError("an empty Dict or Tuple space cannot be flattened")
+        columns = _slices([member.flat_dim for member in members.values()])
+        self._members = list(zip(members, members.values(), columns, strict=True))
+        self.flat_dim = columns[-1].stop
+        if all(member.flat_dtype is np.uint8 for member in members.values()):
+            self.flat_dtype = np.uint8
+
+    def _join(self, values: Any) -> Any:
+        raise NotImplementedError
+
+    def _write(self, flat: np.ndarray, value: Any) -> None:
+        for key, member, columns in self._members:
+            try:
+                item = value[key]
+            except (LookupError, TypeError):
+                raise InputError(f"entry {key!r} is missing") from None
+            try:
+                member._write(flat[columns], item)
+            except InputError as error:
+                raise InputError(f"in entry {key!r}, {error}") from None
+
+    def _values(self, flats: np.ndarray, clip: bool) -> Any:
+        members = [member._values(flats[:, columns], clip) for _, member, columns in self._members]
+        return [self._join(values) for values in zip(*members, strict=True)]
+
+    def _split(self, tensor: Any) -> Any:
+        return self._join(part._split(tensor[..., columns]) for _, part, columns in self._members)
+
+    def _leaves(self, start: int = 0) -> Iterator[tuple[Any, slice]]:
+        for _, member, columns in self._members:
+            yield from member._leaves(start + columns.start)
+
+
+class Dict(_Nested, spaces.Dict):
+    def _prepare(self) -> None:
+        self.spaces = {key: flat_space(member) for key, member in self.spaces.items()}
+        self._lay_out(self.spaces)  # type: ignore[arg-type]
+
+    def _join(self, values: Any) -> Any:
+        return dict(zip(self.spaces, values, strict=True))
+
+
+class Tuple(_Nested, spaces.Tuple):
+    def _prepare(self) -> None:
+        self.spaces = tuple(map(flat_space, self.spaces))
+        self._lay_out(dict(enumerate(self.spaces)))  # type: ignore[arg-type]
+
+    def _join(self, values: Any) -> Any:
+        return tuple(values)
+
+
+def flat_space(space: Any) -> Any:
+    """A copy of `space` that is still a gymnasium space of its kind, and a `FlatSpace` too."""
+    if isinstance(space, FlatSpace):
+        return space
+    for kind in (Box, Discrete, MultiDiscrete, MultiBinary, Dict, Tuple):
+        if isinstance(space, getattr(spaces, kind.__name__)):
+            flat: Any = object.__new__(kind)
+            vars(flat).update(vars(space), _np_random=None)
+            flat._prepare()
+            return flat
+    raise InputError(
+        f"the space {space!r} cannot be flattened; rlkit takes gymnasium's Box, Discrete, "
+        "MultiDiscrete and MultiBinary, and Dict and Tuple spaces of them"
+    )
+
+
+def env_actions(space: FlatSpace, flats: np.ndarray) -> Any:
+    """What the env is given for each flat action: a new value, within the bounds."""
+    actions = space._values(flats, clip=True)
+    if isinstance(space, Discrete):
+        return actions.tolist()
+    return [np.asarray(a) for a in actions] if space.shape == () else actions  # type: ignore[attr-defined]

@@ -1,0 +1,51 @@
+"""launcher.pkl: the experiment function, with what it needs to run again in a new process."""
+
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager
+from pathlib import Path
+from typing import Any
+
+from rlkit._checks import InputError
+from rlkit.envs.registry import export_registry, import_registry
+from rlkit.experiment.presets import train_variant
+from rlkit.run.directory import LAUNCHER
+from rlkit.run.pickling import dumps
+
+Experiment = Callable[[dict[str, Any]], Any]
+
+
+def pack_launcher(fn: Experiment, variant: dict[str, Any]) -> bytes:
+    return pickle.dumps(
+        {
+            # `rlkit train` is stored as None, so that its code is free to move.
+            "call": dumps((None if fn is train_variant else fn, variant)),
+            "registry": export_registry(),
+            "sys_path": [os.path.abspath(entry) for entry in sys.path],
+            "cwd": os.getcwd(),
+        }
+    )
+
+
+@contextmanager
+def open_launcher(directory: Path) -> Iterator[tuple[Experiment, dict[str, Any]]]:
+    """The function and its variant, among the launcher's modules and in its working directory."""
+    advice = "run the launcher again with resume=True instead"
+    path = list(sys.path)
+    try:
+        try:
+            stored = pickle.loads((directory / LAUNCHER).read_bytes())
+            sys.path += [entry for entry in stored["sys_path"] if entry not in path]
+            import_registry(stored["registry"])
+            fn, variant = pickle.loads(stored["call"])
+        except FileNotFoundError:
+            raise InputError(f"{directory} has no {LAUNCHER}; {advice}") from None
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise InputError(f"cannot open {directory / LAUNCHER} ({cause}); {advice}") from error
+        with chdir(stored["cwd"] if os.path.isdir(stored["cwd"]) else "."):
+            yield fn or train_variant, variant
+    finally:
+        sys.path[:] = path

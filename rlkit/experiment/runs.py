@@ -1,0 +1,157 @@
+"""Starting and resuming a run."""
+
+import secrets
+import warnings
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from rlkit import logger
+from rlkit._checks import InputError, check_bool, check_choice, check_int, check_optional_int
+from rlkit.experiment.launcher import Experiment, open_launcher, pack_launcher
+from rlkit.logger._run import logging_to
+from rlkit.logger._state import SNAPSHOT_MODES
+from rlkit.run.arguments import refuse_changes, summarize
+from rlkit.run.context import BACKENDS, Context, activate, current
+from rlkit.run.directory import LAUNCHER, VARIANT, RunDirectory, read_metadata
+from rlkit.run.files import StrPath, read_json, replace_file, write_json
+from rlkit.run.seeds import draw_seed
+
+
+def run_experiment(
+    fn: Experiment,
+    variant: Mapping[str, Any] | None = None,
+    exp_prefix: str = "experiment",
+    exp_name: str | None = None,
+    log_dir: StrPath | None = None,
+    seed: int | None = None,
+    n_parallel: int = 1,
+    backend: str = "process",
+    snapshot_mode: str = "last",
+    snapshot_gap: int = 1,
+    resume: bool = False,
+) -> Path:
+    """Call `fn(variant)` here, logging to `log_dir` or `data/<exp_prefix>/<exp_name>`; return that.
+
+    `seed`, `n_parallel` and `backend` are the defaults for whatever `fn` builds. Without a seed it
+    takes the variant's, or draws one. A directory that holds a run is refused, unless `resume`:
+    then the same call starts the run, continues it, or finds nothing left to do.
+    """
+    if not callable(fn):
+        raise InputError(f"fn must be a function of the variant, not {fn!r}")
+    if not isinstance(variant, Mapping | None):
+        raise InputError(f"variant must be a dict, not {variant!r}")
+    variant = dict(variant or {})
+    seed = check_optional_int("seed", variant.get("seed") if seed is None else seed, least=0)
+    if variant.get("seed") not in (None, seed):
+        raise InputError(f"seed is {seed}, but the variant's seed is {variant['seed']}")
+    settings = {
+        "n_parallel": check_int("n_parallel", n_parallel),
+        "backend": check_choice("backend", backend, BACKENDS),
+        "snapshot_mode": check_choice("snapshot_mode", snapshot_mode, SNAPSHOT_MODES),
+        "snapshot_gap": check_int("snapshot_gap", snapshot_gap),
+        "length": {},
+    }
+    if check_bool("resume", resume) and log_dir is None and exp_name is None:
+        raise InputError("resume=True needs a log_dir or an exp_name, to find the run again")
+    if log_dir is None:
+        if exp_name is None:
+            exp_name = f"{exp_prefix}_{datetime.now():%Y_%m_%d_%H_%M_%S}_{secrets.token_hex(2)}"
+        log_dir = Path("data", _folder("exp_prefix", exp_prefix), _folder("exp_name", exp_name))
+    path = Path(log_dir).expanduser().resolve()
+    _run(fn, variant, RunDirectory(path, resume), exp_name or path.name, seed, settings)
+    return path
+
+
+def resume_experiment(
+    run_dir: StrPath,
+    *,
+    n_itr: int | None = None,
+    n_timesteps: int | None = None,
+    n_parallel: int | None = None,
+) -> Path:
+    """Go on with a run, by the function stored in its directory. That runs stored code.
+
+    `n_itr` or `n_timesteps` is the new total length, and holds for later resumes too.
+    """
+    path = Path(run_dir).expanduser().resolve()
+    settings = read_metadata(path)["settings"]
+    if n_itr is not None or n_timesteps is not None:
+        settings["length"] = {
+            "n_itr": check_optional_int("n_itr", n_itr),
+            "n_timesteps": check_optional_int("n_timesteps", n_timesteps),
+        }
+    settings["n_parallel"] = check_optional_int("n_parallel", n_parallel) or settings["n_parallel"]
+    with open_launcher(path) as (fn, variant):
+        _run(fn, variant, RunDirectory(path, resume=True), path.name, None, settings)
+    return path
+
+
+def _folder(name: str, value: Any) -> str:
+    if not isinstance(value, str) or value in ("", ".", "..") or set(value) & set("/\\\0"):
+        raise InputError(f"{name} must be one folder's name, not {value!r}; for a path use log_dir")
+    return value
+
+
+def _run(
+    fn: Experiment,
+    variant: dict[str, Any],
+    run: RunDirectory,
+    name: str,
+    seed: int | None,
+    settings: dict[str, Any],
+) -> None:
+    if current().directory is not None:
+        raise InputError("run_experiment cannot be called inside another run")
+    with run:
+        earlier = run.metadata if run.resumed else {}
+        name = earlier.get("exp_name", name)
+        seed = earlier.get("seed", draw_seed()) if seed is None else seed
+        record = summarize(variant) | {"seed": seed, "exp_name": name}
+        if run.resumed:
+            if (run.path / VARIANT).exists():
+                refuse_changes(read_json(run.path / VARIANT), record, run.path)
+            if earlier.get("status") == "finished" and _cannot_go_on(run, record, settings):
+                return
+        launcher = _packed(fn, variant)
+
+        def write_files() -> None:
+            write_json(run.path / VARIANT, record)
+            if launcher is not None:
+                replace_file(run.path / LAUNCHER, launcher)
+
+        run.metadata = earlier | {"exp_name": name, "seed": seed, "settings": settings}
+        run.on_start.append(write_files)
+        context = Context(
+            seed, settings["n_parallel"], settings["backend"], run, settings["length"]
+        )
+        with (
+            logging_to(run, name, settings["snapshot_mode"], settings["snapshot_gap"]),
+            activate(context, seed),
+        ):
+            if not run.resumed:
+                run.start()
+            logger.log(f"{'Resuming' if run.resumed else 'Starting'} {run.path} with seed {seed}")
+            fn(variant)
+            run.start()
+
+
+def _cannot_go_on(run: RunDirectory, record: dict[str, Any], settings: dict[str, Any]) -> bool:
+    """Whether a finished run has no snapshot from which its function could go further."""
+    longer = settings["length"] or record != read_json(run.path / VARIANT)
+    if run.snapshot is None and longer:
+        raise InputError(f"{run.path} is finished, and has no snapshot to go on from")
+    return run.snapshot is None or not (longer or "algorithm" in run.metadata)
+
+
+def _packed(fn: Experiment, variant: dict[str, Any]) -> bytes | None:
+    try:
+        return pack_launcher(fn, variant)
+    except Exception as error:
+        warnings.warn(
+            f"the experiment function cannot be pickled ({error}), so `rlkit resume` will not "
+            "work for this run; running the launcher again with resume=True will",
+            stacklevel=4,
+        )
+        return None

@@ -1,0 +1,27 @@
+"""What the logger remembers between calls. A run has a state of its own."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rlkit.logger._csv import Cell, CsvOutput
+
+SNAPSHOT_MODES = ("last", "all", "gap", "none")
+
+
+@dataclass
+class State:
+    prefixes: list[str] = field(default_factory=list)
+    text_outputs: list[Path] = field(default_factory=list)
+    tabular_prefixes: list[str] = field(default_factory=list)
+    tabular_outputs: dict[Path, CsvOutput] = field(default_factory=dict)
+    row: dict[str, Cell] = field(default_factory=dict)
+    snapshot_dir: Path | None = None
+    snapshot_mode: str = "last"
+    snapshot_gap: int = 1
+
+
+states = [State()]
+
+
+def state() -> State:
+    return states[-1]

@@ -1,0 +1,59 @@
+"""Lines of text, on the terminal and in files."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+from rlkit._checks import InputError
+from rlkit.logger._state import state
+from rlkit.run.files import StrPath
+
+
+def log(message: object, with_prefix: bool = True, with_timestamp: bool = True) -> None:
+    """Print `<timestamp> | <prefixes><message>`, and append it to every text output."""
+    start = f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S.%f %Z} | " if with_timestamp else ""
+    if with_prefix:
+        start += "".join(state().prefixes)
+    text = "\n".join(start + line for line in str(message).split("\n"))
+    write_to_files(text)
+    print(text, flush=True)
+
+
+def write_to_files(text: str) -> None:
+    for path in state().text_outputs:
+        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(text + "\n")
+
+
+def push_prefix(prefix: str) -> None:
+    state().prefixes.append(str(prefix))
+
+
+def pop_prefix() -> None:
+    state().prefixes.pop()
+
+
+@contextmanager
+def prefix(key: str) -> Iterator[None]:
+    """Start the lines logged in the block with `key`. Column names are not affected."""
+    push_prefix(key)
+    try:
+        yield
+    finally:
+        pop_prefix()
+
+
+def add_text_output(path: StrPath) -> None:
+    """Append all that is logged from now on to a file."""
+    file = Path(path).resolve()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.open("a").close()
+    if file not in state().text_outputs:
+        state().text_outputs.append(file)
+
+
+def remove_text_output(path: StrPath) -> None:
+    if Path(path).resolve() not in state().text_outputs:
+        raise InputError(f"{path} is not a text output")
+    state().text_outputs.remove(Path(path).resolve())

@@ -1,0 +1,94 @@
+"""Networks for policies and baselines."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from rlkit._checks import InputError, check_choice, check_int
+from rlkit.policies.mlp_actor import Layers
+
+# Each has a twin in NumPy. The first spelling is the one that is called.
+_SPELLINGS: dict[str, tuple[Any, ...]] = {
+    "tanh": (torch.tanh, functional.tanh, nn.Tanh),
+    "relu": (torch.relu, functional.relu, nn.ReLU),
+    "elu": (functional.elu, nn.ELU),
+    "silu": (functional.silu, nn.SiLU),
+    "sigmoid": (torch.sigmoid, functional.sigmoid, nn.Sigmoid),
+}
+
+
+def check_nonlinearity(nonlinearity: Any) -> Any:
+    """Its name if it is a known one, however it was spelt; else something to call."""
+    if not callable(nonlinearity):
+        return check_choice("hidden_nonlinearity", nonlinearity, _SPELLINGS)
+    for name, spellings in _SPELLINGS.items():
+        usual = type(nonlinearity) in spellings and getattr(nonlinearity, "alpha", 1) == 1
+        if usual or nonlinearity in spellings:
+            return name
+    return nonlinearity() if isinstance(nonlinearity, type) else nonlinearity
+
+
+def check_sizes(name: str, sizes: Any) -> tuple[int, ...]:
+    if not isinstance(sizes, Sequence | np.ndarray) or isinstance(sizes, str):
+        raise InputError(f"{name} must be a sequence such as (64, 64), not {sizes!r}")
+    return tuple(check_int(f"each of {name}", size) for size in sizes)
+
+
+def initialized(layer: Any, gain: float = math.sqrt(2)) -> Any:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().numpy()
+
+
+class MLP(nn.Module):
+    def __init__(self, sizes: Sequence[int], nonlinearity: Any, output_gain: float) -> None:
+        super().__init__()
+        gains = [math.sqrt(2)] * (len(sizes) - 2) + [output_gain]
+        self.layers = nn.ModuleList(
+            initialized(nn.Linear(*shape), gain)
+            for shape, gain in zip(pairwise(sizes), gains, strict=True)
+        )
+        self.nonlinearity = nonlinearity
+
+    def forward(self, x: Tensor) -> Tensor:
+        activate = self.nonlinearity
+        if isinstance(activate, str):
+            activate = _SPELLINGS[activate][0]
+        for index, layer in enumerate(self.layers):
+            x = layer(activate(x) if index else x)
+        return x
+
+    def in_numpy(self, params: Mapping[str, Tensor], prefix: str) -> Layers:
+        """A torch-free copy, with the weights in `params` in place of its own."""
+        arrays = [
+            to_numpy(params.get(f"{prefix}.layers.{index}.{name}", getattr(layer, name)))
+            for index, layer in enumerate(self.layers)
+            for name in ("weight", "bias")
+        ]
+        weights = [np.ascontiguousarray(weight.T) for weight in arrays[::2]]
+        return Layers(weights, arrays[1::2], self.nonlinearity)
+
+
+def structure(module: nn.Module) -> list[Any]:
+    """Differs from its earlier value once a user has replaced, added or hooked a part."""
+    return [
+        (
+            name,
+            type(part).__name__,
+            bool(part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part)),
+            [(key, tuple(p.shape)) for key, p in part._parameters.items() if p is not None],
+            list(part._buffers),
+            part.nonlinearity if isinstance(getattr(part, "nonlinearity", 0), str) else None,
+        )
+        for name, part in module.named_modules()
+    ]

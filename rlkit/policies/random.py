@@ -1,0 +1,66 @@
+"""The policy that knows nothing."""
+
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit._checks import InputError
+from rlkit.envs.recipe import as_spec
+from rlkit.policies.actors import Actor, ActsThroughActor, Infos
+
+
+class RandomPolicy(ActsThroughActor):
+    """Draws actions uniformly, or from a standard normal where a bound is missing."""
+
+    def __init__(self, env_spec: Any) -> None:
+        self.env_spec = as_spec(env_spec)
+
+    def _actor(self, deterministic: bool, params: Any = None) -> Actor:
+        if params is not None:
+            raise InputError("a RandomPolicy has no params")
+        return _RandomActor(self.action_space)
+
+    def _to_plain(self) -> dict[str, Any]:
+        return {"env_spec": self.env_spec}
+
+    @classmethod
+    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+        return cls(plain["env_spec"])
+
+
+class _RandomActor(Actor):
+    """Its noise is its action."""
+
+    def __init__(self, space: Any) -> None:
+        self.space, self.noise_dim = space, space.flat_dim
+
+    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
+        actions = np.zeros((n, self.noise_dim), np.float32)
+        for leaf, columns in self.space._leaves():
+            if isinstance(leaf, spaces.Box):
+                actions[:, columns] = _draw_in_box(leaf, rng, n)
+        for kind, columns in self.space._parts():
+            size = columns.stop - columns.start
+            if kind == "choice":
+                actions[np.arange(n), columns.start + (rng.random(n) * size).astype(int)] = 1
+            elif kind == "bits":
+                actions[:, columns] = rng.random((n, size)) < 0.5
+        return actions
+
+    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
+        return noise, {}
+
+
+def _draw_in_box(box: spaces.Box, rng: Any, n: int) -> np.ndarray:
+    low, high = box.low.ravel().astype(float), box.high.ravel().astype(float)
+    uniform, normal = rng.random((n, low.size)), rng.standard_normal((n, low.size))
+    if box.low.dtype.kind != "f":
+        return np.floor(low + uniform * (high - low + 1))
+    below, above = np.isfinite(low), np.isfinite(high)
+    low, high = np.where(below, low, 0), np.where(above, high, 0)
+    return np.select(
+        [below & above, below, above],
+        [low + uniform * (high - low), low + abs(normal), high - abs(normal)],
+        normal,
+    )

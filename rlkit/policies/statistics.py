@@ -1,0 +1,63 @@
+"""Running statistics that are saved with the module that uses them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlkit._checks import InputError
+from rlkit.policies.mlp_actor import OBS_CLIP
+
+
+class RunningStats(nn.Module):
+    """The `count`, `mean` and `var` of all rows seen. While `frozen`, `update` does nothing."""
+
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.frozen = False
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("var", torch.ones(size, dtype=torch.float64))
+
+    @property
+    def std(self) -> Tensor:
+        return (self.var + 1e-8).sqrt()
+
+    @torch.no_grad()
+    def update(self, rows: Any) -> None:
+        if self.frozen or not len(rows):
+            return
+        rows = torch.as_tensor(rows).reshape(-1, len(self.mean))
+        if not rows.isfinite().all():
+            raise InputError("statistics cannot be updated with nan or infinite values")
+        for chunk in rows.split(max(1, 2**22 // len(self.mean))):  # images are large in float64
+            var, mean = torch.var_mean(chunk.to(self.mean), dim=0, correction=0)
+            self.count += len(chunk)
+            share, shift = len(chunk) / int(self.count), mean - self.mean
+            self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
+            self.mean += share * shift
+
+
+class ObservationStats(RunningStats):
+    """Standardises the real columns of flat observations and clips them; one-hot ones pass."""
+
+    real: Tensor
+
+    def __init__(self, space: Any) -> None:
+        super().__init__(space.flat_dim)
+        self.register_buffer("real", torch.zeros(space.flat_dim, dtype=torch.bool), False)
+        for kind, columns in space._parts():
+            self.real[columns] = kind == "real"
+
+    def affine(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The shift and the scale."""
+        shift, scale = self.mean.where(self.real, 0), self.std.reciprocal().where(self.real, 1)
+        return shift.to(dtype), scale.to(dtype)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        shift, scale = self.affine(obs.dtype)
+        return ((obs - shift) * scale).clamp(-OBS_CLIP, OBS_CLIP)

@@ -1,0 +1,133 @@
+"""The base class of policies that learn."""
+
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution, OneHotCategorical
+
+from rlkit._checks import InputError, check_bool
+from rlkit.envs.recipe import as_spec
+from rlkit.policies.actors import Actor, ActsThroughActor, Infos
+from rlkit.policies.distributions import conform, is_gaussian, without_noise
+from rlkit.policies.networks import to_numpy
+from rlkit.policies.statistics import ObservationStats
+from rlkit.run.pickling import dumps
+
+
+class StochasticPolicy(ActsThroughActor, nn.Module):
+    """Subclass this and write `forward`.
+
+    With `normalize_obs`, `obs_stats` holds the `count`, `mean` and `var` of the observations, and
+    has `update(observations)` and a `frozen` switch; without it, `obs_stats` is None.
+    """
+
+    _not_saved: tuple[str, ...] = ("_parts",)
+
+    def __init__(self, env_spec: Any, normalize_obs: bool = False) -> None:
+        super().__init__()
+        self.env_spec = as_spec(env_spec)
+        self._parts = self.action_space._parts()
+        normalize = check_bool("normalize_obs", normalize_obs)
+        self.obs_stats = ObservationStats(self.observation_space) if normalize else None
+
+    def forward(self, obs: Tensor) -> Distribution:
+        """The distribution of flat actions, for flat and normalised observations (N, obs_dim).
+
+        A `Categorical` is taken as a one-hot choice, and a distribution of batch shape
+        (N, action_dim), such as a `Normal`, as independent columns.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define forward(obs)")
+
+    def distribution(self, samples_data: Mapping[str, Any], params: Any = None) -> Distribution:
+        """The distribution at each step of `samples_data` or of a path, with batch shape (N,).
+
+        `params` replaces the weights for this call: a flat vector, or a dict of tensors by name.
+        """
+        obs = self._inputs(samples_data["observations"])
+        if params is None:
+            made = self(obs)
+        else:
+            made = torch.func.functional_call(self, self._by_name(params), (obs,))
+        return conform(made, self._parts, len(obs))
+
+    def get_param_values(self) -> np.ndarray:
+        """A copy of the trainable weights, as one vector."""
+        weights = [to_numpy(weight).ravel() for weight in self._trainable().values()]
+        return np.concatenate(weights) if weights else np.zeros(0, np.float32)
+
+    def set_param_values(self, values: Any) -> None:
+        with torch.no_grad():
+            for name, value in self._by_name(values).items():
+                self.get_parameter(name).copy_(value)
+
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+    def _by_name(self, params: Any) -> dict[str, Tensor]:
+        if isinstance(params, Mapping):
+            known = dict(chain(self.named_parameters(), self.named_buffers()))
+            if unknown := params.keys() - known.keys():
+                raise InputError(f"the policy has no parameter named {min(unknown)!r}")
+            return {name: torch.as_tensor(value).to(known[name]) for name, value in params.items()}
+        weights, flat = self._trainable(), torch.as_tensor(params)
+        sizes = [weight.numel() for weight in weights.values()]
+        if flat.shape != (sum(sizes),):
+            raise InputError(
+                f"the policy has {sum(sizes)} trainable weights, but the vector has the shape "
+                f"{tuple(flat.shape)}"
+            )
+        pairs = zip(weights.items(), flat.split(sizes), strict=True)
+        return {name: part.view_as(weight).to(weight) for (name, weight), part in pairs}
+
+    def _inputs(self, observations: Any) -> Tensor:
+        like = next(self.parameters(), torch.empty(0))
+        obs = torch.as_tensor(observations).to(like)
+        return obs if self.obs_stats is None else self.obs_stats(obs)
+
+    def _actor(self, deterministic: bool, params: Any = None) -> Actor:
+        return TorchActor(self, deterministic, None if params is None else self._by_name(params))
+
+
+@contextmanager
+def evaluation_mode(module: nn.Module) -> Iterator[None]:
+    """Switch dropout and batch statistics off for the block."""
+    training = [part for part in module.modules() if part.training]
+    for part in training:
+        vars(part)["training"] = False
+    try:
+        yield
+    finally:
+        for part in training:
+            vars(part)["training"] = True
+
+
+class TorchActor(Actor):
+    """Acts through the module itself, with noise from torch's global generator."""
+
+    def __init__(
+        self, policy: StochasticPolicy, deterministic: bool, params: dict[str, Tensor] | None
+    ) -> None:
+        self.policy, self.deterministic = policy, deterministic
+        self.params = params and {name: value.detach().cpu() for name, value in params.items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        if all(weight.device.type == "cpu" for weight in self.policy.parameters()):
+            return vars(self)
+        return vars(self) | {"policy": pickle.loads(dumps(self.policy)).cpu()}
+
+    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
+        with torch.no_grad(), evaluation_mode(self.policy):
+            dist = self.policy.distribution({"observations": torch.tensor(obs)}, self.params)
+            actions = without_noise(dist) if self.deterministic else dist.sample()
+            infos = {}
+            if is_gaussian(dist):
+                infos = {"mean": dist.mean, "log_std": dist.stddev.log()}
+            elif isinstance(dist, OneHotCategorical):
+                infos = {"prob": dist.probs}
+        return to_numpy(actions.float()), {key: to_numpy(v).copy() for key, v in infos.items()}

@@ -1,0 +1,46 @@
+"""Built-in modules, which a snapshot stores as a name, arguments and weights."""
+
+from typing import Any, Self
+
+from torch import nn
+
+from rlkit.envs.spec import EnvSpec
+from rlkit.policies.networks import structure
+
+
+class StockModule(nn.Module):
+    env_spec: EnvSpec
+    _not_saved: tuple[str, ...] = ("_arguments", "_structure")
+
+    def _built_with(self, **arguments: Any) -> None:
+        """Call this last in a constructor."""
+        self._arguments = arguments
+        self._structure = structure(self)
+
+    def _is_as_built(self) -> bool:
+        """Whether its arguments still say what it computes."""
+        plain = not any(map(callable, self._arguments.values()))
+        return plain and structure(self) == self._structure
+
+    def _summary(self) -> dict[str, Any]:
+        return {"class": type(self).__name__, **self._arguments}
+
+    def _to_plain(self) -> dict[str, Any] | None:
+        if not self._is_as_built():
+            return None
+        return {
+            "env_spec": self.env_spec,
+            "arguments": self._arguments,
+            "state": self.state_dict(),
+            "frozen": [name for name, part in self.named_modules() if vars(part).get("frozen")],
+        }
+
+    @classmethod
+    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+        module = cls(plain["env_spec"], **plain["arguments"])
+        for name, tensor in module.named_parameters():
+            tensor.data = tensor.data.to(plain["state"][name].dtype)
+        module.load_state_dict(plain["state"])
+        for name in plain["frozen"]:
+            vars(module.get_submodule(name))["frozen"] = True
+        return module

@@ -1,0 +1,1 @@
+"""The current run: its seed and defaults, its directory, and the snapshot format."""

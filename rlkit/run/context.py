@@ -1,0 +1,86 @@
+"""The seed and the defaults that apply to whatever is built now."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from threadpoolctl import ThreadpoolController
+
+from rlkit._checks import check_int
+from rlkit.run.seeds import derive_seed, draw_seed, seed_globals
+
+if TYPE_CHECKING:
+    from rlkit.run.directory import RunDirectory
+
+BACKENDS = ("process",)
+
+
+@dataclass
+class Context:
+    seed: int | None = None
+    n_parallel: int = 1
+    backend: str = "process"
+    directory: "RunDirectory | None" = None
+    # n_itr and n_timesteps, when a resume overrides what the launcher asks for.
+    length: dict[str, int | None] = field(default_factory=dict)
+    # How many seeds each purpose has taken. With one count for all, an added evaluation would
+    # shift the seed of a sampler that is built after it.
+    seeds_taken: dict[str, int] = field(default_factory=dict)
+
+
+_contexts = [Context()]
+
+
+def current() -> Context:
+    return _contexts[-1]
+
+
+def set_seed(seed: int) -> None:
+    """Seed Python, NumPy, torch, and every sampler or algorithm later built without a seed."""
+    import torch  # noqa: F401  (so that it is seeded before the first weights are drawn)
+
+    context = current()
+    context.seed = check_int("seed", seed, least=0)
+    context.seeds_taken.clear()
+    seed_globals(context.seed)
+
+
+def resolve_seed(seed: int | None, purpose: str) -> int:
+    """The given seed, or else the run's next one for that purpose."""
+    if seed is not None:
+        return check_int("seed", seed, least=0)
+    context = current()
+    if context.seed is None:
+        return draw_seed()
+    count = context.seeds_taken.get(purpose, 0)
+    context.seeds_taken[purpose] = count + 1
+    return derive_seed(context.seed, purpose, count)
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def one_blas_thread() -> Any:
+    """A block in which NumPy gives the same bits as it does in a worker."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@contextmanager
+def activate(context: Context, seed: int) -> Iterator[None]:
+    """Make `context` current and seed it. Gradients differ with the thread count, so fix that."""
+    import torch
+
+    threads = torch.get_num_threads()
+    _contexts.append(context)
+    try:
+        with one_blas_thread():
+            torch.set_num_threads(1)
+            set_seed(seed)
+            yield
+    finally:
+        _contexts.pop()
+        torch.set_num_threads(threads)

@@ -1,0 +1,173 @@
+"""A run's directory: its lock, its metadata, and how far an earlier attempt got."""
+
+import importlib.metadata
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+import filelock
+
+from rlkit._checks import InputError
+from rlkit.run.arguments import refuse_changes
+from rlkit.run.files import read_json, write_json
+from rlkit.run.snapshot import FORMAT_VERSION, NEWEST, check_version, read_snapshot
+
+PROGRESS = "progress.csv"
+DEBUG_LOG = "debug.log"
+VARIANT = "variant.json"
+METADATA = "metadata.json"
+LAUNCHER = "launcher.pkl"
+
+
+def read_metadata(directory: Path) -> dict[str, Any]:
+    if not (directory / METADATA).is_file():
+        raise FileNotFoundError(f"{directory} is not a run directory: it has no {METADATA}")
+    metadata = read_json(directory / METADATA)
+    check_version(metadata.get("format_version"), directory / METADATA)
+    return metadata
+
+
+class RunDirectory:
+    """Holds the lock while it is entered.
+
+    An earlier attempt's files stay as they are until `start`, so a refused resume loses nothing.
+    """
+
+    def __init__(self, path: Path, resume: bool) -> None:
+        self.path = path
+        self.metadata: dict[str, Any] = {}
+        self.resumed = False
+        self.snapshot: dict[str, Any] | None = None  # the earlier attempt's newest, encoded
+        self.kept_rows = 0  # rows of the earlier attempt that its snapshot covers
+        self.rows = 0  # rows that this attempt has logged, or skipped by loading the snapshot
+        self.on_start: list[Callable[[], None]] = []
+        self.trained = False
+        self._resume = resume
+        self._started = False
+        self._lock = filelock.FileLock(path / ".lock", blocking=False)
+
+    def __enter__(self) -> Self:
+        if self.path.exists() and not self.path.is_dir():
+            raise NotADirectoryError(f"{self.path} is a file, so it cannot be a run directory")
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            holder = "another process"
+            with suppress(OSError, InputError, KeyError):
+                holder = "process {pid} on {host}".format(**read_metadata(self.path))
+            raise InputError(f"{self.path} is in use by {holder}") from None
+        try:
+            self._read_earlier_attempt()
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def _read_earlier_attempt(self) -> None:
+        snapshots = (NEWEST, "best.pt", "itr_*.pt")
+        results = [file for name in (PROGRESS, *snapshots) for file in self.path.glob(name)]
+        if not (self.path / METADATA).exists():
+            if taken := results or list(self.path.glob(VARIANT)):
+                raise FileExistsError(
+                    f"{self.path} already holds {taken[0].name}, but no {METADATA} to resume "
+                    "from; choose another directory"
+                )
+            return
+        metadata = read_metadata(self.path)
+        if metadata.get("status") == "failed" and not results:
+            return  # a launcher that failed before its first row has nothing to lose
+        if not self._resume:
+            raise FileExistsError(
+                f"{self.path} already holds a run; choose another directory, or go on with this "
+                "one by resume=True or `rlkit resume`"
+            )
+        self.metadata, self.resumed = metadata, True
+        if (self.path / NEWEST).exists():
+            self.snapshot = read_snapshot(self.path / NEWEST)
+            if "rows" not in self.snapshot["resume"]:
+                raise InputError(f"{self.path / NEWEST} holds a policy, but no state to resume")
+        elif any(self.path.glob("itr_*.pt")):
+            raise InputError(f"{self.path} has no {NEWEST}; copy an itr_N.pt to that name")
+
+    def start(self) -> None:
+        """Take the directory over."""
+        if self._started:
+            return
+        self._started = True
+        self.metadata = _provenance() | self.metadata
+        self.metadata.pop("error", None)
+        self.update(status="running", pid=os.getpid(), host=platform.node())
+        for action in self.on_start:
+            action()
+
+    def skip_to_snapshot(self) -> None:
+        """The launcher has loaded the snapshot, so it will not log the rows before it again."""
+        self.rows = max(self.rows, self.kept_rows)
+
+    def claim(self, algorithm: str, arguments: dict[str, Any]) -> None:
+        """Accept the run's one `train()`, if it is the one that the earlier attempt made."""
+        if self.trained:
+            raise InputError(
+                "a run has one train(); to go on from its policy, start another run "
+                "that calls load_policy"
+            )
+        self.trained = True
+        if "algorithm" in self.metadata:
+            # An argument that a later version adds is no change.
+            old = self.metadata["arguments"]
+            new = {name: value for name, value in arguments.items() if name in old}
+            refuse_changes(
+                old | {"algorithm": self.metadata["algorithm"]},
+                new | {"algorithm": algorithm},
+                self.path,
+            )
+        self.metadata.update(algorithm=algorithm, arguments=arguments)
+
+    def update(self, **entries: Any) -> None:
+        self.metadata.update(entries)
+        write_json(self.path / METADATA, self.metadata)
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if not self._started:
+                return
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                self.update(status="finished")
+            else:
+                with suppress(OSError):  # a full disk must not hide the first error
+                    status = "failed" if isinstance(error, Exception) else "interrupted"
+                    self.update(status=status, error=f"{type(error).__name__}: {error}")
+        finally:
+            self._lock.release()
+
+
+def _provenance() -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for package in ("rlkit-polopt", "torch", "numpy", "gymnasium", "mujoco"):
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return {
+        "format_version": FORMAT_VERSION,
+        "command": sys.orig_argv,
+        "versions": versions,
+        "git_commit": _git_commit(),
+    }
+
+
+def _git_commit() -> str | None:
+    """The working directory's commit, with `-dirty` after it if tracked files have changed."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip()

@@ -1,0 +1,138 @@
+"""Values as the tensors and plain data that `torch.load(weights_only=True)` reads.
+
+Whatever is not plain already becomes a node: a dict whose `TAG` entry names its kind.
+"""
+
+import importlib
+import pickle
+from collections import OrderedDict, deque
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlkit._checks import InputError
+from rlkit.run.pickling import dumps
+from rlkit.run.seeds import isolated_globals
+
+TAG = "__rlkit__"
+SCALARS = frozenset({type(None), bool, int, float, str})
+Node = dict[str, Any]
+
+
+def node(kind: str, **entries: Any) -> Node:
+    return {TAG: kind, **entries}
+
+
+class Encoded(dict[str, Any]):
+    """A dict that is plain all the way down. Encoding and decoding leave it as it is."""
+
+
+class Sealed:
+    """Stands in for a user's own object in a snapshot that was opened without trust."""
+
+    def __init__(self, type_name: str) -> None:
+        self.message = (
+            f"this {type_name} is stored as a pickle, which can run code when it is opened; "
+            "if you trust the file, pass trusted=True (--trusted on the command line)"
+        )
+
+    def __repr__(self) -> str:
+        return f"<sealed: {self.message}>"
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(vars(self).get("message", name))
+
+
+class Encoder:
+    def encode(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in SCALARS:
+            return value
+        if kind in (list, tuple):
+            return kind(map(self.encode, value))
+        if kind is Encoded:
+            return node("encoded", data=dict(value))
+        if kind in (dict, OrderedDict):
+            if TAG not in value and all(type(key) in SCALARS for key in value):
+                return kind((key, self.encode(item)) for key, item in value.items())
+            return node("dict", items=self.encode(list(value.items())))
+        if kind is bytes:
+            return value or node("empty bytes")
+        if kind is set:
+            return node("set", items=self.encode(list(value)))
+        if kind is deque:
+            return node("deque", items=self.encode(list(value)), maxlen=value.maxlen)
+        if isinstance(value, torch.Tensor):
+            return value.detach().to("cpu", copy=True)
+        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufUO":
+            return self._array(value)
+        return self.encode_object(value)
+
+    def _array(self, value: Any) -> Node:
+        data: Any
+        if value.dtype.kind in "UO":
+            data = self.encode(value.ravel().tolist())
+        else:
+            data = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
+        kind = "scalar" if isinstance(value, np.generic) else "array"
+        return node(kind, data=data, dtype=value.dtype.str, shape=value.shape)
+
+    def encode_object(self, value: Any) -> Node:
+        """A built-in part goes by its public name, so that moving its code breaks no snapshot."""
+        kind = type(value)
+        if _is_part(kind) and (plain := value._to_plain()) is not None:
+            return node("part", name=kind.__name__, data=self.encode(plain))
+        return node("pickle", type=kind.__name__, data=dumps(value))
+
+
+def _is_part(kind: Any) -> bool:
+    return hasattr(kind, "_to_plain") and kind.__module__.startswith("rlkit.")
+
+
+class Decoder:
+    def __init__(self, trusted: bool) -> None:
+        self.trusted = trusted
+
+    def decode(self, data: Any) -> Any:
+        if type(data) in (list, tuple):
+            return type(data)(map(self.decode, data))
+        if not isinstance(data, dict):
+            return data
+        if TAG in data:
+            return self.decode_node(data[TAG], data)
+        return type(data)((key, self.decode(item)) for key, item in data.items())
+
+    def decode_node(self, kind: str, data: Node) -> Any:
+        match kind:
+            case "encoded":
+                return Encoded(data["data"])
+            case "dict":
+                return dict(self.decode(data["items"]))
+            case "set":
+                return set(self.decode(data["items"]))
+            case "deque":
+                return deque(self.decode(data["items"]), data["maxlen"])
+            case "empty bytes":
+                return b""
+            case "array":
+                return self._array(data)
+            case "scalar":
+                return self._array(data)[()]
+            case "part":
+                part = getattr(importlib.import_module("rlkit"), data["name"], None)
+                if part is not None and _is_part(part):
+                    with isolated_globals():  # building a network draws its first weights
+                        return part._from_plain(self.decode(data["data"]))
+            case "pickle":
+                return pickle.loads(data["data"]) if self.trusted else Sealed(data["type"])
+        raise InputError(
+            f"the snapshot holds a {data.get('name', kind)!r}, which this version of rlkit "
+            "does not know; upgrade rlkit"
+        )
+
+    def _array(self, data: Node) -> np.ndarray:
+        if isinstance(data["data"], torch.Tensor):
+            return data["data"].numpy().copy()
+        items = self.decode(data["data"])
+        return np.fromiter(items, data["dtype"], len(items)).reshape(data["shape"])

@@ -1,0 +1,1 @@
+"""The sampler, its step loop, and where that loop runs."""

@@ -1,0 +1,68 @@
+"""Whole episodes, outside of training."""
+
+from typing import Any
+
+import numpy as np
+
+from rlkit._checks import check_int
+from rlkit.run.context import resolve_seed
+from rlkit.samplers.paths import Path
+from rlkit.samplers.vectorized import VectorizedSampler
+
+MOST_ENVS = 16
+
+
+def _episodes(
+    env: Any,
+    policy: Any,
+    n: int,
+    max_path_length: int | None,
+    deterministic: bool,
+    seed: int | None,
+) -> list[Path]:
+    with VectorizedSampler(
+        env,
+        policy,
+        batch_size=1,
+        max_path_length=max_path_length,
+        n_envs=min(n, MOST_ENVS),
+        whole_paths=False,
+        n_parallel=1,
+        backend="process",
+        seed=resolve_seed(seed, "evaluation"),
+    ) as sampler:
+        return sampler.obtain_samples(n_paths=n, deterministic=deterministic, log=False)
+
+
+def rollout(
+    env: Any,
+    policy: Any,
+    max_path_length: int | None = None,
+    *,
+    deterministic: bool = False,
+    seed: int | None = None,
+) -> Path:
+    """One episode on a copy of the env, as a path."""
+    return _episodes(env, policy, 1, max_path_length, deterministic, seed)[0]
+
+
+def evaluate(
+    policy: Any,
+    env: Any,
+    n_episodes: int = 10,
+    deterministic: bool = True,
+    seed: int | None = None,
+    *,
+    max_path_length: int | None = None,
+) -> dict[str, np.ndarray]:
+    """The `returns` and `lengths` of `n_episodes` episodes.
+
+    Each copy of the env plays a fixed number of them, so short episodes are not favoured. Nothing
+    changes in the policy or in a training that is under way.
+    """
+    n_episodes = check_int("n_episodes", n_episodes)
+    paths = _episodes(env, policy, n_episodes, max_path_length, deterministic, seed)
+    return {
+        "returns": np.array([path["rewards"].sum() for path in paths]),
+        "lengths": np.array([len(path["rewards"]) for path in paths]),
+    }

@@ -1,0 +1,67 @@
+"""The envs that one process holds, and the requests that a back end passes to them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rlkit._checks import InputError
+from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.spec import layers
+from rlkit.run.context import one_blas_thread
+from rlkit.run.seeds import derive_seed, isolated_globals
+from rlkit.samplers.loop import Job, Report, Share, StepLoop
+from rlkit.samplers.slot import EnvSlot
+
+
+class EnvGroup:
+    def __init__(self, indices: range) -> None:
+        self.indices = indices
+        self.slots: list[EnvSlot] = []
+
+    def handle(self, name: str, seed: int, args: tuple[Any, ...], report: Report) -> Any:
+        """Code that draws from a global generator gets the same numbers as in a worker of the
+        same share, and leaves the learner's alone."""
+        with isolated_globals(derive_seed(seed, "globals", self.indices[0])), one_blas_thread():
+            return getattr(self, name)(report, *args)
+
+    def build(
+        self, report: Report, recipe: EnvRecipe, seed: int, states: Any, calls: Sequence[bytes]
+    ) -> list[int]:
+        """Make the envs and restore them. Returns those whose episode did not replay."""
+        lost, seen = [], set()
+        for index in self.indices:
+            slot = EnvSlot(recipe, index, seed)
+            self.slots.append(slot)
+            seen.add(id(layers(slot.env)[-1]))
+            if len(seen) < len(self.slots):
+                raise InputError("the env function must build a new env each time it is called")
+            if not slot.restore(states and states[index], calls):
+                lost.append(index)
+            report(0)
+        return lost
+
+    def collect(self, report: Report, job: Job) -> Share:
+        return StepLoop(self.slots, job).run(report)
+
+    def call(self, report: Report, pickled: bytes) -> list[Any]:
+        return [slot.call(pickled) for slot in self.slots]
+
+    def get_states(self, report: Report) -> list[dict[str, Any]]:
+        return [slot.get_state() for slot in self.slots]
+
+    def close(self) -> None:
+        while self.slots:
+            if close := getattr(self.slots.pop().env, "close", None):
+                close()
+
+
+class InProcess:
+    """The back end with no workers."""
+
+    def __init__(self, n_envs: int) -> None:
+        self._group = EnvGroup(range(n_envs))
+
+    def request(self, name: str, seed: int, *args: Any, report: Report | None = None) -> list[Any]:
+        return [self._group.handle(name, seed, args, report or (lambda steps: None))]
+
+    def close(self, wait: bool = True) -> None:
+        self._group.close()

@@ -1,0 +1,109 @@
+"""Info dicts as columns. A number that is missing at a step is nan; anything else is None."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+Columns = dict[Any, Any]  # arrays with a row for each step, or dicts of them
+
+_NUMBERS = (bool, int, float, np.bool_, np.float32, np.float64, np.int32, np.int64)
+_IMMUTABLE = frozenset({*_NUMBERS, str, type(None)})
+_IS_NUMBER = frozenset(_NUMBERS)
+
+
+def copy_info(info: dict[Any, Any]) -> dict[Any, Any]:
+    """An env may write into the same dict and the same arrays at its next step."""
+    if _IMMUTABLE.issuperset(map(type, info.values())):
+        return dict(info)
+    return {key: _copy(value) for key, value in info.items()}
+
+
+def _copy(value: Any) -> Any:
+    if type(value) in _IMMUTABLE:
+        return value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value  # a handle, such as a lock or a file
+
+
+def _objects(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(values, object, len(values))
+
+
+def _numeric(values: list[Any]) -> np.ndarray | None:
+    if not isinstance(values[0], int | float | np.generic | np.ndarray | list | tuple):
+        return None
+    try:
+        array = np.array(values)
+    except (ValueError, TypeError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def stack_infos(infos: Sequence[dict[Any, Any]]) -> Columns:
+    columns: Columns = {}
+    for key in dict.fromkeys(key for info in infos for key in info):
+        values = [info.get(key) for info in infos]
+        if _IS_NUMBER.issuperset(map(type, values)):
+            columns[key] = np.array(values)
+            continue
+        steps = [step for step, value in enumerate(values) if value is not None]
+        present = [values[step] for step in steps]
+        if present and all(isinstance(value, dict) for value in present):
+            columns[key] = stack_infos([value or {} for value in values])
+        elif not present or (numbers := _numeric(present)) is None:
+            columns[key] = _objects(values)
+        elif len(present) == len(values):
+            columns[key] = numbers
+        else:
+            columns[key] = np.full((len(values), *numbers.shape[1:]), math.nan)
+            columns[key][steps] = numbers
+    return columns
+
+
+def concatenate_columns(pieces: Sequence[Columns], lengths: Sequence[int]) -> Columns:
+    """Join pieces that need not have the same keys."""
+    joined: Columns = {}
+    for key in dict.fromkeys(key for piece in pieces for key in piece):
+        parts = [None if _is_blank(part := piece.get(key)) else part for piece in pieces]
+        present = [part for part in parts if part is not None]
+        if present and all(isinstance(part, dict) for part in present):
+            joined[key] = concatenate_columns([part or {} for part in parts], lengths)
+            continue
+        shapes = {part.shape[1:] if _is_numeric(part) else None for part in present}
+        shape = shapes.pop() if len(shapes) == 1 else None
+        joined[key] = np.concatenate(
+            [_filled(part, n, shape) for part, n in zip(parts, lengths, strict=True)]
+        )
+    return joined
+
+
+def _is_numeric(column: Any) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
+
+
+def _is_blank(column: Any) -> bool:
+    if isinstance(column, np.ndarray) and column.dtype == object:
+        return all(value is None for value in column)
+    return False
+
+
+def _filled(part: Any, n: int, shape: tuple[int, ...] | None) -> np.ndarray:
+    if shape is not None:
+        return np.full((n, *shape), math.nan) if part is None else part
+    if isinstance(part, dict):
+        return _objects([take_rows(part, step) for step in range(n)])
+    return _objects([None] * n if part is None else part)
+
+
+def take_rows(columns: Columns, rows: Any) -> Columns:
+    return {
+        key: take_rows(column, rows) if isinstance(column, dict) else column[rows]
+        for key, column in columns.items()
+    }

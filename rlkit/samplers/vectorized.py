@@ -1,0 +1,305 @@
+"""The sampler that users see."""
+
+import math
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from time import perf_counter
+from typing import Any, Self
+
+import numpy as np
+from tqdm import tqdm
+
+from rlkit import logger
+from rlkit._checks import (
+    InputError,
+    check_bool,
+    check_choice,
+    check_int,
+    check_optional_int,
+    check_positive,
+)
+from rlkit.envs.recipe import make_env
+from rlkit.envs.spec import EnvSpec, check_fit
+from rlkit.policies.actors import Actor, TaskActor, make_actor
+from rlkit.run.context import BACKENDS, current, resolve_seed
+from rlkit.run.pickling import dumps
+from rlkit.run.seeds import derive_seed
+from rlkit.samplers.group import InProcess
+from rlkit.samplers.loop import Job, Report
+from rlkit.samplers.paths import Path, build_paths
+from rlkit.samplers.pool import WorkerPool
+
+
+class VectorizedSampler:
+    """Collects paths from `n_envs` copies of an env, here or on `n_parallel` worker processes.
+
+    Each env takes `ceil(batch_size / n_envs)` steps. With `whole_paths` it then finishes its
+    episode; without, it stops there and goes on in the next batch. The paths depend on `seed` and
+    `n_envs`, never on `n_parallel`. With `timeout`, a worker that makes no step for that many
+    seconds is an error, and even `n_parallel=1` uses a worker.
+
+    The envs are built on first use and live until `close()` or the end of a `with` block.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Any,
+        batch_size: int,
+        max_path_length: int | None = None,
+        n_envs: int | None = None,
+        whole_paths: bool = True,
+        n_parallel: int | None = None,
+        backend: str | None = None,
+        seed: int | None = None,
+        *,
+        timeout: float | None = None,
+    ) -> None:
+        self.env = make_env(env)
+        self.policy = check_policy(policy, self.env.spec)
+        self.batch_size = check_int("batch_size", batch_size)
+        self.whole_paths = check_bool("whole_paths", whole_paths)
+        limits = (
+            check_optional_int("max_path_length", max_path_length),
+            self.env.spec.max_path_length,
+        )
+        self.max_path_length = min(filter(None, limits), default=None)
+        if self.whole_paths:
+            self._require_time_limit(", or whole_paths=False")
+        self.n_envs = check_optional_int("n_envs", n_envs) or self._default_n_envs()
+        self.n_parallel = check_optional_int("n_parallel", n_parallel) or current().n_parallel
+        self.backend = check_choice("backend", backend or current().backend, BACKENDS)
+        self.timeout = None if timeout is None else check_positive("timeout", timeout)
+        self.seed = resolve_seed(seed, "sampler")
+        self._n_batches = 0
+        self._calls: list[bytes] = []
+        self._states: list[dict[str, Any]] | None = None  # for the envs that are built next
+        self._backend: InProcess | WorkerPool | None = None
+
+    def _require_time_limit(self, alternative: str = "") -> None:
+        if self.max_path_length is None:
+            raise InputError(
+                f"{self.env._name} has no time limit, so an episode may never end; "
+                f"set max_path_length{alternative}"
+            )
+
+    def _default_n_envs(self) -> int:
+        # With quotas just under the time limit, episodes that reach it overshoot little.
+        n_envs = math.ceil(self.batch_size / (self.max_path_length or math.inf))
+        if not self.whole_paths:
+            n_envs = max(n_envs, min(16, self.batch_size // 128))
+        return min(max(n_envs, 1), 100)
+
+    def obtain_samples(
+        self,
+        itr: int = 0,
+        *,
+        batch_size: int | None = None,
+        n_paths: int | Sequence[int] | None = None,
+        reset_args: Sequence[Any] | None = None,
+        params: Sequence[Any] | None = None,
+        return_dict: bool = False,
+        reset_options: dict[str, Any] | Callable[[np.random.Generator], Any] | None = None,
+        policy: Any = None,
+        deterministic: bool = False,
+        log: bool = True,
+        log_prefix: str = "",
+    ) -> Any:
+        """A batch of paths, in env order. `itr` labels the progress bar; every call is new.
+
+        batch_size: another number of steps for this call.
+        n_paths: exactly this many new, whole episodes; or a list with a count for each env.
+        reset_args: a task for each equal group of envs, given to their `set_task`.
+        params: the policy's weights for each group, as flat vectors or dicts by name.
+        return_dict: a dict of lists, keyed by the task's number, or else by the env's.
+        reset_options: gymnasium's `options`, or a function that draws them from a generator.
+        policy, deterministic: act with another policy; act without noise.
+        log, log_prefix: whether the three time columns are recorded, and how their names start.
+        """
+        n_tasks = self._count_tasks(reset_args, params)
+        per_task = self.n_envs // (n_tasks or self.n_envs)
+        quotas, until = self._quotas(batch_size, n_paths, n_tasks or 1)
+        if not (
+            reset_options is None or isinstance(reset_options, dict) or callable(reset_options)
+        ):
+            raise InputError("reset_options must be a dict, or a function of a generator")
+        policy = self.policy if policy is None else check_policy(policy, self.env.spec)
+        self._start()
+
+        start = perf_counter()
+        actor: Actor
+        if params is None:
+            actor = make_actor(policy, self.env.spec, deterministic)
+        else:
+            actors = [make_actor(policy, self.env.spec, deterministic, own) for own in params]
+            actor = TaskActor(actors, per_task)
+        tasks = None if reset_args is None else [t for t in reset_args for _ in range(per_task)]
+        seed = derive_seed(self.seed, "batch", self._n_batches)
+        job = Job(seed, actor, quotas, until, self.max_path_length, reset_options, tasks)
+        with _progress_bar(itr, None if until == "episodes" else sum(quotas)) as report:
+            shares = self._request("collect", seed, job, report=report)
+        self._n_batches += 1
+        paths = build_paths([trace for share in shares for trace in share.traces])
+
+        if log:
+            _, policy_time, env_time = max(shares, key=lambda s: s.policy_time + s.env_time)
+            with logger.tabular_prefix(log_prefix):
+                logger.record_tabular("PolicyExecTime", policy_time)
+                logger.record_tabular("EnvExecTime", env_time)
+                rest = perf_counter() - start - policy_time - env_time
+                logger.record_tabular("ProcessExecTime", rest)
+        if not return_dict:
+            return paths
+        grouped: dict[int, list[Path]] = {key: [] for key in range(self.n_envs // per_task)}
+        for path in paths:
+            grouped[path["env_index"] // per_task].append(path)
+        return grouped
+
+    def _count_tasks(self, reset_args: Any, params: Any) -> int | None:
+        counts = {len(given) for given in (reset_args, params) if given is not None}
+        if len(counts) > 1:
+            raise InputError(f"there are {len(reset_args)} reset_args, but {len(params)} params")
+        n_tasks = counts.pop() if counts else None
+        if n_tasks is not None and (n_tasks == 0 or self.n_envs % n_tasks):
+            raise InputError(f"{self.n_envs} envs cannot be split evenly among {n_tasks} tasks")
+        return n_tasks
+
+    def _quotas(self, batch_size: Any, n_paths: Any, n_tasks: int) -> tuple[list[int], str]:
+        if n_paths is None:
+            steps = check_int("batch_size", self.batch_size if batch_size is None else batch_size)
+            quota = math.ceil(steps / self.n_envs)
+            if self.whole_paths:
+                self._warn_of_overshoot()
+            return [quota] * self.n_envs, "episode end" if self.whole_paths else "step"
+        if batch_size is not None:
+            raise InputError("give batch_size or n_paths, not both")
+        self._require_time_limit()
+        if np.ndim(n_paths) == 0:
+            per_task = _spread(check_int("n_paths", n_paths), n_tasks)
+            return [n for own in per_task for n in _spread(own, self.n_envs // n_tasks)], "episodes"
+        if len(n_paths) != self.n_envs:
+            raise InputError(f"n_paths has {len(n_paths)} counts for {self.n_envs} envs")
+        return [check_int("each of n_paths", count, least=0) for count in n_paths], "episodes"
+
+    def _warn_of_overshoot(self) -> None:
+        spec, longest = self.env.spec, self.max_path_length or 0
+        obs_bytes = np.dtype(spec.observation_space.flat_dtype).itemsize
+        step_bytes = spec.observation_space.flat_dim * obs_bytes + 12 * spec.action_space.flat_dim
+        gigabytes = self.n_envs * longest * (step_bytes + 17) / 1e9
+        if gigabytes > 1:
+            warnings.warn(
+                f"with whole_paths=True, {self.n_envs} envs that finish episodes of up to "
+                f"{longest} steps may add {gigabytes:.1f} GB to a batch; use whole_paths=False, "
+                "fewer envs or a lower max_path_length",
+                stacklevel=4,
+            )
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method of every env, and return the results in env order.
+
+        A resume makes the same calls again, at the same points of the running episodes.
+        """
+        pickled = dumps((name, args, kwargs))
+        results = self._request("call", derive_seed(self.seed, "call", len(self._calls)), pickled)
+        self._calls.append(pickled)
+        return list(chain(*results))
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that an equal sampler needs to go on exactly from here, running episodes too."""
+        states = self._states
+        if self._backend is not None:
+            states = list(chain(*self._request("get_states", self.seed)))
+        return {
+            "seed": self.seed,
+            "n_batches": self._n_batches,
+            "calls": list(self._calls),
+            "envs": states,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["envs"] is not None and len(state["envs"]) != self.n_envs:
+            raise InputError(f"n_envs was {len(state['envs'])} and is now {self.n_envs}")
+        self.close()
+        self.seed, self._n_batches = state["seed"], state["n_batches"]
+        self._calls, self._states = list(state["calls"]), state["envs"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy builds envs of its own."""
+        return vars(self) | {"_backend": None, "_finalizer": None}
+
+    def _start(self) -> InProcess | WorkerPool:
+        if self._backend is not None:
+            return self._backend
+        n_workers = min(self.n_parallel, self.n_envs)
+        backend: InProcess | WorkerPool
+        if n_workers == 1 and self.timeout is None:
+            backend = InProcess(self.n_envs)
+        else:
+            backend = WorkerPool(self.n_envs, n_workers, self.timeout)
+        self._backend, self._finalizer = backend, weakref.finalize(self, backend.close)
+        lost = self._request("build", self.seed, self.env, self.seed, self._states, self._calls)
+        self._states = None
+        if envs := list(chain(*lost)):
+            warnings.warn(
+                f"envs {envs} did not replay to their saved observations, so they go on from new "
+                "episodes and this resume is not exact. An env that remembers across episodes "
+                "needs state_dict() and load_state_dict()",
+                stacklevel=2,
+            )
+        return backend
+
+    def _request(self, name: str, seed: int, *args: Any, report: Report | None = None) -> list[Any]:
+        backend = self._start()
+        try:
+            return backend.request(name, seed, *args, report=report)
+        except BaseException:
+            backend.close(wait=False)  # the envs are in no known state
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """End the workers and close the envs. Further use builds new ones."""
+        if self._backend is not None:
+            self._backend = None
+            self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def check_policy(policy: Any, spec: EnvSpec) -> Any:
+    if isinstance(policy, type) or not callable(getattr(policy, "get_actions", None)):
+        raise InputError(f"a policy is an object with get_actions(observations), not {policy!r}")
+    if isinstance(own := getattr(policy, "env_spec", None), EnvSpec):
+        check_fit("policy", own, spec)
+        if own.action_space != spec.action_space:
+            warnings.warn(
+                f"the policy was built for the actions {own.action_space}, but the env takes "
+                f"{spec.action_space}; was only one of them made with normalize()?",
+                stacklevel=3,
+            )
+    return policy
+
+
+def _spread(total: int, n: int) -> list[int]:
+    return [total // n + (index < total % n) for index in range(n)]
+
+
+@contextmanager
+def _progress_bar(itr: int, total: int | None) -> Iterator[Report | None]:
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield None
+        return
+    with tqdm(desc=f"itr #{itr}", total=total, unit="step", leave=False, delay=0.3) as bar:
+
+        def report(steps: int) -> None:
+            bar.update(min(steps, total or steps) - bar.n)
+
+        yield report
