@@ -4,9 +4,10 @@ The contenders take turns in each round, so that a machine whose speed drifts tr
 """
 
 import argparse
+import multiprocessing
 import statistics
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import gymnasium
@@ -17,15 +18,15 @@ from rlkit import MLPPolicy, VectorizedSampler, make_env, set_seed
 N_ENVS = 16
 
 
-def bare_stepper(env_id, batch_size):
+def bare_stepper(env_id, batch_size, n_envs=N_ENVS):
     """Steps and resets alone, with actions drawn beforehand: the limit for one core."""
-    envs = [gymnasium.make(env_id) for _ in range(N_ENVS)]
+    envs = [gymnasium.make(env_id) for _ in range(n_envs)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
     space = envs[0].action_space
     space.seed(0)
     draw = (lambda: int(space.sample())) if space.shape == () else space.sample
-    actions = [[draw() for _ in envs] for _ in range(batch_size // N_ENVS)]
+    actions = [[draw() for _ in envs] for _ in range(batch_size // n_envs)]
 
     def run():
         for row in actions:
@@ -35,6 +36,31 @@ def bare_stepper(env_id, batch_size):
                     env.reset()
 
     return run
+
+
+def serve_bare(connection, env_id, batch_size):
+    run = bare_stepper(env_id, batch_size // 2, N_ENVS // 2)
+    while connection.recv():
+        connection.send(run())
+
+
+@contextmanager
+def two_bare_steppers(env_id, batch_size):
+    """Half of the bare work in each of two processes: the limit for two workers on this machine."""
+    spawn = multiprocessing.get_context("spawn")
+    ours, theirs = zip(spawn.Pipe(), spawn.Pipe(), strict=True)
+    for connection in theirs:
+        spawn.Process(target=serve_bare, args=(connection, env_id, batch_size), daemon=True).start()
+
+    def run():
+        for connection in ours:
+            connection.send(True)
+        for connection in ours:
+            connection.recv()
+
+    yield run
+    for connection in ours:
+        connection.send(False)
 
 
 def measure(env_id, batch_size, rounds):
@@ -47,6 +73,7 @@ def measure(env_id, batch_size, rounds):
                 env, policy, batch_size, n_envs=N_ENVS, whole_paths=False, n_parallel=n_parallel
             )
             contenders[name] = partial(stack.enter_context(sampler).obtain_samples, 0)
+        contenders["bare, 2 processes"] = stack.enter_context(two_bare_steppers(env_id, batch_size))
         rates = {name: [] for name in contenders}
         for _ in range(rounds + 1):
             for name, run in contenders.items():

@@ -1,7 +1,7 @@
 """The iteration loop that all algorithms share: sampler, evaluation, callbacks, snapshots."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, Self
 
@@ -142,12 +142,12 @@ class TrainingLoop:
         """Sample, learn and record columns. Add the steps taken to `total_env_steps`."""
         raise NotImplementedError
 
-    def train(self, callbacks: Iterable[Callback] = ()) -> None:
+    def train(self, callbacks: Sequence[Callback] = ()) -> None:
         """Run until the length is reached, or the target, or until a callback returns true.
 
         Each `callback(algo, itr, row)` is called before the row is written, and may add to it.
         """
-        if callable(callbacks) or not all(map(callable, callbacks := list(callbacks))):
+        if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise InputError("callbacks must be a list of functions of (algo, itr, row)")
         try:
             self._begin(callbacks)
@@ -163,7 +163,7 @@ class TrainingLoop:
             for sampler in (self.sampler, self._eval_sampler):
                 getattr(sampler, "close", lambda: None)()
 
-    def _begin(self, callbacks: list[Callback]) -> None:
+    def _begin(self, callbacks: Sequence[Callback]) -> None:
         context = current()
         vars(self).update(context.length)
         if run := context.directory:
@@ -204,7 +204,7 @@ class TrainingLoop:
             self.n_timesteps or math.inf
         )
 
-    def _run_iteration(self, callbacks: list[Callback], terms: list[Any]) -> None:
+    def _run_iteration(self, callbacks: Sequence[Callback], terms: list[Any]) -> None:
         itr, start = self.current_itr, perf_counter()
         logger.record_tabular("Iteration", itr)
         logger.record_tabular("TotalEnvSteps", self.total_env_steps)  # for its place in the row

@@ -126,7 +126,7 @@ class Discrete(FlatSpace, spaces.Discrete):
         flat[int(number) - self._first] = 1
 
     def _values(self, flats: np.ndarray, clip: bool) -> Any:
-        return flats.argmax(1) + self._first
+        return flats.argmax(1) + self._first if self._first else flats.argmax(1)
 
     def _sizes(self) -> tuple[str, list[int]]:
         return "choice", [self.flat_dim]
@@ -245,9 +245,9 @@ def flat_space(space: Any) -> Any:
     )
 
 
-def env_actions(space: FlatSpace, flats: np.ndarray) -> Any:
+def env_actions(space: Any, flats: np.ndarray) -> Any:
     """What the env is given for each flat action: a new value, within the bounds."""
     actions = space._values(flats, clip=True)
-    if isinstance(space, Discrete):
+    if type(space) is Discrete:
         return actions.tolist()
-    return [np.asarray(a) for a in actions] if space.shape == () else actions  # type: ignore[attr-defined]
+    return [np.asarray(a) for a in actions] if space.shape == () else actions

@@ -38,6 +38,10 @@ class Actor:
         """Row i of every argument and result belongs to env `envs[i]`; `envs` ascends."""
         raise NotImplementedError
 
+    def finish(self, infos: Infos) -> Infos:
+        """The agent infos from what `act` gave for many steps: cheaper once than at each step."""
+        return infos
+
 
 class TaskActor(Actor):
     """An actor for each task. The envs of a task are neighbours."""
@@ -49,6 +53,9 @@ class TaskActor(Actor):
 
     def draw_noise(self, rng: Any, n: int) -> np.ndarray:
         return self.actors[0].draw_noise(rng, n)
+
+    def finish(self, infos: Infos) -> Infos:
+        return self.actors[0].finish(infos)
 
     def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
         edges = envs.searchsorted(self.edges).tolist()
@@ -161,7 +168,7 @@ class ActsThroughActor:
             raise InputError(f"the policy cannot take this observation: {error}") from None
         actor = self._actor(deterministic)
         actions, infos = actor.act(obs, actor.draw_noise(np.random, len(obs)), np.arange(len(obs)))
-        return self.action_space._values(actions, clip=True), infos
+        return self.action_space._values(actions, clip=True), actor.finish(infos)
 
     def get_action(self, observation: Any, deterministic: bool = False) -> tuple[Any, Infos]:
         """The same for one observation."""

@@ -96,7 +96,7 @@ class MLPPolicy(StochasticPolicy, StockModule):
             log_std = self.std_network.in_numpy(named, "std_network")
         normalization = None
         if self.obs_stats is not None:
-            normalization = tuple(
+            normalization = list(
                 map(to_numpy, self.obs_stats.affine(next(self.parameters()).dtype))
             )
         return MLPActor(

@@ -32,13 +32,19 @@ class Layers:
     nonlinearity: str
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        # A row of x @ W depends on the rest of the batch. A stack of one-row products does not.
-        x = x[:, None, :] @ self.weights[0]
-        x += self.biases[0]
-        for weight, bias in zip(self.weights[1:], self.biases[1:], strict=True):
-            x = NONLINEARITIES[self.nonlinearity](x) @ weight
-            x += bias
-        return x[:, 0]
+        activate = NONLINEARITIES[self.nonlinearity]
+        if self.biases[0].shape[:-1] != x.shape[:1]:
+            self.biases = _for_rows(self.biases, len(x))
+        for index, weight in enumerate(self.weights):
+            # A product for each row. In x @ weight, a row's bits depend on the rest of the batch.
+            x = np.vecmat(activate(x) if index else x, weight)
+            x += self.biases[index]
+        return x
+
+
+def _for_rows(vectors: list[np.ndarray], n: int) -> list[np.ndarray]:
+    """Each vector n times over: at these sizes, broadcasting costs more than the arithmetic."""
+    return [np.atleast_2d(vector)[:1].repeat(n, 0) for vector in vectors]
 
 
 @dataclass
@@ -47,7 +53,7 @@ class MLPActor(Actor):
     log_std: np.ndarray | Layers
     min_log_std: float
     parts: list[Part]
-    normalization: tuple[np.ndarray, ...] | None  # shift, scale
+    normalization: list[np.ndarray] | None  # shift, scale
     deterministic: bool
 
     def __post_init__(self) -> None:
@@ -57,6 +63,9 @@ class MLPActor(Actor):
             real[columns] = kind == "real"
         self._real = slice(None) if real.all() else np.flatnonzero(real) if real.any() else None
         self._discrete = [part for part in self.parts if part.kind != "real"]
+        self._limits = np.array(-OBS_CLIP, np.float32), np.array(OBS_CLIP, np.float32)
+        if isinstance(self.log_std, np.ndarray):
+            self.log_std = np.maximum(self.log_std, self.min_log_std)[None]
 
     def draw_noise(self, rng: Any, n: int) -> np.ndarray:
         noise = super().draw_noise(rng, n)
@@ -71,31 +80,42 @@ class MLPActor(Actor):
     def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
         x = np.ascontiguousarray(obs, self.network.weights[0].dtype)
         if self.normalization is not None:
-            shift, scale = self.normalization
-            x = np.minimum(np.maximum((x - shift) * scale, -OBS_CLIP), OBS_CLIP)
-        outputs = self.network(x)
-        actions = np.zeros(outputs.shape, np.float32)
-        infos = {}
+            if self.normalization[0].shape != x.shape:
+                self.normalization = _for_rows(self.normalization, len(x))
+            x = x - self.normalization[0]
+            x *= self.normalization[1]
+            np.minimum(np.maximum(x, self._limits[0], out=x), self._limits[1], out=x)
+        infos = {"outputs": self.network(x)}
         if self._real is not None:
-            mean = outputs[:, self._real]
-            log_std = np.empty_like(mean)
-            raw = self.log_std(x) if isinstance(self.log_std, Layers) else self.log_std
-            np.maximum(raw, self.min_log_std, out=log_std)
-            actions[:, self._real] = mean + np.exp(log_std) * noise[:, self._real]
-            infos = {"mean": mean, "log_std": log_std}
-        if self._discrete:
-            probs = [_draw(part, outputs, noise, actions) for part in self._discrete]
-            infos["prob"] = probs[0] if len(probs) == 1 else np.concatenate(probs, 1)
+            if isinstance(self.log_std, Layers):
+                infos["log_std"] = np.maximum(self.log_std(x), self.min_log_std)
+            else:
+                infos["log_std"] = self.log_std.repeat(len(x), 0)
+            noise = noise.copy()
+            noise[:, self._real] *= np.exp(infos["log_std"])
+        actions = (infos["outputs"] + noise).astype(np.float32, copy=False)
+        for kind, columns in self._discrete:
+            scores = actions[:, columns]
+            if kind == "bits":
+                scores[:] = scores > 0
+            else:
+                chosen = scores.argmax(1)
+                scores.fill(0)
+                scores[np.arange(len(x)), chosen] = 1
         return actions, infos
 
+    def finish(self, infos: Infos) -> Infos:
+        outputs, finished = infos["outputs"], {}
+        if self._real is not None:
+            finished = {"mean": outputs[:, self._real], "log_std": infos["log_std"]}
+        if self._discrete:
+            probs = [_probabilities(kind, outputs[:, columns]) for kind, columns in self._discrete]
+            finished["prob"] = np.concatenate(probs, 1)
+        return finished
 
-def _draw(part: Part, outputs: np.ndarray, noise: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    """Fill in a discrete part of `actions`, and return its probabilities."""
-    logits = outputs[:, part.columns]
-    scores = logits + noise[:, part.columns]
-    if part.kind == "bits":
-        actions[:, part.columns] = scores > 0
+
+def _probabilities(kind: str, logits: np.ndarray) -> np.ndarray:
+    if kind == "bits":
         return _sigmoid(logits)
-    actions[np.arange(len(actions)), scores.argmax(1) + part.columns.start] = 1
     weights = np.exp(logits - logits.max(1, keepdims=True))
     return weights / weights.sum(1, keepdims=True)

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ Columns = dict[Any, Any]  # arrays with a row for each step, or dicts of them
 
 _NUMBERS = (bool, int, float, np.bool_, np.float32, np.float64, np.int32, np.int64)
 _IMMUTABLE = frozenset({*_NUMBERS, str, type(None)})
-_IS_NUMBER = frozenset(_NUMBERS)
 
 
 def copy_info(info: dict[Any, Any]) -> dict[Any, Any]:
@@ -36,7 +36,7 @@ def _objects(values: Sequence[Any]) -> np.ndarray:
     return np.fromiter(values, object, len(values))
 
 
-def _numeric(values: list[Any]) -> np.ndarray | None:
+def _numeric(values: Sequence[Any]) -> np.ndarray | None:
     if not isinstance(values[0], int | float | np.generic | np.ndarray | list | tuple):
         return None
     try:
@@ -46,12 +46,19 @@ def _numeric(values: list[Any]) -> np.ndarray | None:
     return array if array.dtype.kind in "biuf" else None
 
 
+def _by_key(infos: Sequence[dict[Any, Any]]) -> Iterable[tuple[Any, Sequence[Any]]]:
+    orders = dict.fromkeys(map(tuple, infos))
+    keys = dict.fromkeys(chain(*orders))
+    if len(orders) == 1:  # as with most envs, and then a transpose does it
+        return zip(keys, zip(*map(dict.values, infos), strict=True), strict=True)
+    return ((key, [info.get(key) for info in infos]) for key in keys)
+
+
 def stack_infos(infos: Sequence[dict[Any, Any]]) -> Columns:
     columns: Columns = {}
-    for key in dict.fromkeys(key for info in infos for key in info):
-        values = [info.get(key) for info in infos]
-        if _IS_NUMBER.issuperset(map(type, values)):
-            columns[key] = np.array(values)
+    for key, values in _by_key(infos):
+        if (numbers := _numeric(values)) is not None:
+            columns[key] = numbers
             continue
         steps = [step for step, value in enumerate(values) if value is not None]
         present = [values[step] for step in steps]
@@ -59,8 +66,6 @@ def stack_infos(infos: Sequence[dict[Any, Any]]) -> Columns:
             columns[key] = stack_infos([value or {} for value in values])
         elif not present or (numbers := _numeric(present)) is None:
             columns[key] = _objects(values)
-        elif len(present) == len(values):
-            columns[key] = numbers
         else:
             columns[key] = np.full((len(values), *numbers.shape[1:]), math.nan)
             columns[key][steps] = numbers
@@ -70,8 +75,12 @@ def stack_infos(infos: Sequence[dict[Any, Any]]) -> Columns:
 def concatenate_columns(pieces: Sequence[Columns], lengths: Sequence[int]) -> Columns:
     """Join pieces that need not have the same keys."""
     joined: Columns = {}
-    for key in dict.fromkeys(key for piece in pieces for key in piece):
-        parts = [None if _is_blank(part := piece.get(key)) else part for piece in pieces]
+    for key in dict.fromkeys(chain.from_iterable(pieces)):
+        parts: list[Any] = [piece.get(key) for piece in pieces]
+        if all(map(_is_numeric, parts)) and len({part.shape[1:] for part in parts}) == 1:
+            joined[key] = np.concatenate(parts)
+            continue
+        parts = [None if _is_blank(part) else part for part in parts]
         present = [part for part in parts if part is not None]
         if present and all(isinstance(part, dict) for part in present):
             joined[key] = concatenate_columns([part or {} for part in parts], lengths)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rlkit._checks import InputError
-from rlkit.envs.spaces import env_actions
+from rlkit.envs.spaces import Box, env_actions
 from rlkit.policies.actors import Actor
 from rlkit.run.seeds import derive_generator
 from rlkit.samplers.infos import Columns, concatenate_columns, copy_info, stack_infos, take_rows
@@ -75,6 +75,7 @@ class _Lane:
     rewards: list[float] = field(default_factory=list)
     infos: list[dict[str, Any]] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
+    resets: list[int] = field(default_factory=list)
 
     def where(self) -> str:
         return f"env {self.slot.index} at step {len(self.rewards) - self.origin} of its episode"
@@ -91,6 +92,9 @@ class StepLoop:
         self.job, self.spec = job, slots[0].spec
         space = self.spec.observation_space
         self.obs = np.zeros((len(slots), space.flat_dim), space.flat_dtype)
+        # Observations of this shape are flat already, and the call to flatten them is saved.
+        is_flat = isinstance(space, Box) and len(space.shape) == 1
+        self._flat_shape = space.shape if is_flat else None
         self.envs = np.array([slot.index for slot in slots])
         self.lanes = [
             _Lane(slot, row, self.obs[row], derive_generator(job.seed, slot.index), quota)
@@ -106,7 +110,7 @@ class StepLoop:
         block = 64 if self.job.until == "episodes" else min(64, max(self.job.quotas))
         noise = np.zeros((block, len(self.obs), actor.noise_dim), np.float32)
         rows = np.array([lane.row for lane in active])
-        records = []
+        envs, records = self.envs[rows], []
         n_steps, policy_time = 0, 0.0
         start = reported = perf_counter()
         actor.start(self.envs)
@@ -117,9 +121,9 @@ class StepLoop:
             if self.step % block == 0:
                 for lane in active:
                     noise[:, lane.row] = actor.draw_noise(lane.rng, block)
-            obs = self.obs[rows]
-            actions, infos = actor.act(obs, noise[self.step % block, rows], self.envs[rows])
-            if not math.isfinite(actions.sum(dtype=float)):
+            obs = self.obs.take(rows, 0)
+            actions, infos = actor.act(obs, noise[self.step % block].take(rows, 0), envs)
+            if not _all_finite(actions):
                 lane = active[np.isfinite(actions).all(1).argmin()]
                 raise InputError(f"the policy gave a nan or infinite action for {lane.where()}")
             records.append((rows, obs, actions, infos))
@@ -128,7 +132,8 @@ class StepLoop:
             n_steps += len(active)
             if finished := self._step_envs(active, env_actions(self.spec.action_space, actions)):
                 active = [lane for lane in active if lane.row not in finished]
-                rows = np.array([lane.row for lane in active])
+                rows = np.array([lane.row for lane in active], int)
+                envs = self.envs[rows]
             if before - reported > REPORT_SECONDS:
                 report(n_steps)
                 reported = before
@@ -139,10 +144,10 @@ class StepLoop:
         slot = lane.slot
         if self.job.tasks is not None:
             slot.set_task(self.job.tasks[slot.index])
-        if slot.episode is None or self.job.until == "episodes":
+        if slot.observation is None or self.job.until == "episodes":
             self._reset(lane)
         else:
-            lane.obs[:] = slot.episode["observation"]
+            lane.obs[:] = slot.observation
             self._set_origin(lane, -slot.timestep)
 
     def _set_origin(self, lane: _Lane, origin: int) -> None:
@@ -156,14 +161,15 @@ class StepLoop:
         self._set_origin(lane, self.step)
         try:
             options = options(lane.rng) if callable(options) else options and copy_info(options)
-            seed = lane.rng.bit_generator.random_raw() >> 33
-            observation = lane.slot.reset(int(seed), options, self.job.until == "step")
+            seed = None if lane.resets else int(lane.rng.integers(2**31))
+            lane.resets.append(self.step)
+            observation = lane.slot.reset(seed, options, self.job.until == "step")
         except Exception as error:
             error.add_note(f"It was raised in the reset of env {lane.slot.index}.")
             raise
         try:
             self.spec.observation_space._write(lane.obs, observation)
-            if not math.isfinite(lane.obs.sum(dtype=float)):
+            if not _all_finite(lane.obs):
                 raise InputError(_not_finite(lane.obs))
         except InputError as error:
             where = f"the reset of env {lane.slot.index}"
@@ -172,7 +178,11 @@ class StepLoop:
 
     def _step_envs(self, active: list[_Lane], actions: Any) -> set[int]:
         """Step each env once, and return the rows of those that have now met their quota."""
-        write = self.spec.observation_space._write
+        write, flat_shape, ndarray = (
+            self.spec.observation_space._write,
+            self._flat_shape,
+            np.ndarray,
+        )
         step = self.step = self.step + 1
         ended, total = [], 0.0
         for lane, action in zip(active, actions, strict=True):
@@ -183,18 +193,21 @@ class StepLoop:
                 raise
             try:
                 observation, reward, terminated, truncated, info = result
-                write(lane.obs, observation)
+                if type(observation) is ndarray and observation.shape == flat_shape:
+                    lane.obs[...] = observation
+                else:
+                    write(lane.obs, observation)
                 lane.infos.append(copy_info(info) if info else _NO_INFO)
-                reward = float(reward) if type(reward) is not np.ndarray else float(reward.item())
+                reward = float(reward.item() if type(reward) is ndarray else reward)
             except (TypeError, ValueError, AttributeError) as error:
                 raise InputError(_bad_step(lane, result, error)) from None
             lane.rewards.append(reward)
             total += reward
             if terminated or truncated or step >= lane.deadline:
                 ended.append((lane, bool(terminated), bool(truncated)))
-        if not math.isfinite(total + self.obs.sum(dtype=float)):
+        if not (math.isfinite(total) and _all_finite(self.obs)):
             self._refuse_non_finite(active)
-        return {lane.row for lane, *flags in ended if self._end_path(lane, *flags)}
+        return {end[0].row for end in ended if self._end_path(*end)}
 
     def _refuse_non_finite(self, active: list[_Lane]) -> None:
         for lane in active:
@@ -214,7 +227,7 @@ class StepLoop:
             Segment(self.step, first_timestep, terminated, truncated, lane.obs.copy())
         )
         if terminated or truncated:
-            lane.slot.episode = None
+            lane.slot.observation = None
         if (len(lane.segments) if self.job.until == "episodes" else self.step) >= lane.quota:
             return True
         self._reset(lane)
@@ -226,12 +239,13 @@ class StepLoop:
         all_observations = np.concatenate(observations)[order]
         all_actions = np.concatenate(actions)[order]
         agent_infos = take_rows(concatenate_columns(infos, list(map(len, rows))), order)
+        agent_infos = self.job.actor.finish(agent_infos)
         traces, start = [], 0
         for lane in self.lanes:
             own = slice(start, start + len(lane.rewards))
             start = own.stop
-            if lane.slot.episode is not None:
-                lane.slot.cut(all_actions[own][max(0, lane.origin) :], lane.obs)
+            if not (lane.segments[-1].terminated or lane.segments[-1].truncated):
+                lane.slot.cut(all_actions[own], lane.resets, lane.obs)
             traces.append(
                 Trace(
                     lane.slot.index,
@@ -244,6 +258,10 @@ class StepLoop:
                 )
             )
         return traces
+
+
+def _all_finite(array: np.ndarray) -> bool:
+    return b"\0" not in np.isfinite(array).tobytes()  # a third of the cost of .all()
 
 
 def _not_finite(obs: np.ndarray) -> str:

@@ -1,12 +1,14 @@
 """One env of a sampler, with the record from which another process can restore it.
 
 Simulators cannot be pickled in mid-episode, but a seeded reset and the same actions lead to the
-same state. So an episode is stored as its seed and its actions, and restored by replaying them.
+same state. So an env is stored as its last seed and the actions since, and these are replayed.
 """
 
 import copy
 import pickle
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -41,34 +43,42 @@ class EnvSlot:
         self._remembering = [x for x in layers(self.env) if hasattr(type(x), "state_dict")]
         self._n_calls = 0
         self._task: tuple[int, Any] | None = None  # how many calls came before it, and the task
-        # The episode that is running: None between episodes.
-        self.episode: dict[str, Any] | None = None
+        self.observation: np.ndarray | None = None  # where a batch cut the running episode
+        self.timestep = 0  # and after how many steps
+        self._record: dict[str, Any] = {}  # all since the last seeded reset
 
-    @property
-    def timestep(self) -> int:
-        """How many steps the running episode had at the end of the last batch."""
-        return sum(map(len, self.episode["actions"])) if self.episode else 0
-
-    def reset(self, seed: int, options: Any, may_be_cut: bool) -> Any:
-        self.episode = {"seed": seed, "actions": [], "first_call": self._n_calls, "call_steps": []}
+    def reset(self, seed: int | None, options: Any, may_be_cut: bool) -> Any:
+        """Seeding is slow, so only an env's first reset in each batch has a seed."""
+        self.observation, self.timestep = None, 0
         if may_be_cut:
-            self.episode.update(options=copy.deepcopy(options), memory=self._memory())
+            if seed is not None:
+                self._record = {"seed": seed, "memory": self._memory(), "first_call": self._n_calls}
+                self._record.update(options=[], actions=[], call_steps=[])
+            self._record["options"].append(options and copy.deepcopy(options))
         result = self.env.reset(seed=seed, options=options)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise InputError("the env's reset must return (observation, info), as in gymnasium")
         return result[0]
 
-    def cut(self, actions: np.ndarray, observation: np.ndarray) -> None:
-        """Remember the running episode's share of a batch."""
-        assert self.episode is not None
-        self.episode["actions"].append(actions.copy())
-        self.episode["observation"] = observation.copy()
+    def cut(self, actions: np.ndarray, resets: list[int], observation: np.ndarray) -> None:
+        """Keep a batch's actions for the episode that it left running.
+
+        `resets` are the steps of the batch before which the env was reset.
+        """
+        if resets:
+            self._record["lengths"] = np.diff(resets).tolist()  # of the episodes before this one
+            self._record["actions"] = [actions[resets[0] :].copy()]
+            self.timestep = len(actions) - resets[-1]
+        else:
+            self._record["actions"].append(actions.copy())
+            self.timestep += len(actions)
+        self.observation = observation.copy()
 
     def set_task(self, task: Any) -> None:
         if (set_task := env_method(self.env, "set_task")) is None:
             raise InputError("reset_args needs an env with a method set_task(task)")
         set_task(copy.deepcopy(task))
-        self._task, self.episode = (self._n_calls, task), None
+        self._task, self.observation = (self._n_calls, task), None
 
     def call(self, pickled: bytes) -> Any:
         name, args, kwargs = pickle.loads(pickled)
@@ -76,33 +86,32 @@ class EnvSlot:
             raise InputError(f"the env has no method {name!r}")
         method = env_method(self.env, name)
         self._n_calls += 1
-        if self.episode:
-            self.episode["call_steps"].append(self.timestep)
+        if self.observation is not None:
+            self._record["call_steps"].append(self.timestep)
         return method(*args, **kwargs) if callable(method) else method
 
     def _memory(self) -> list[Any]:
         return [copy.deepcopy(layer.state_dict()) for layer in self._remembering]
 
     def get_state(self) -> dict[str, Any]:
-        if self.episode is None:
-            return {"task": self._task, "memory": self._memory(), "episode": None}
-        episode = copy.deepcopy(self.episode | {"actions": np.concatenate(self.episode["actions"])})
-        return {"task": self._task, "memory": episode.pop("memory"), "episode": episode}
+        if self.observation is None:
+            return {"task": self._task, "memory": self._memory(), "record": None}
+        record = copy.deepcopy(self._record | {"actions": np.concatenate(self._record["actions"])})
+        record["observation"] = self.observation
+        return {"task": self._task, "memory": record.pop("memory"), "record": record}
 
     def restore(self, state: dict[str, Any] | None, calls: Sequence[bytes]) -> bool:
         """Bring a new env to `state`. False if its episode did not replay and was given up."""
-        state = state or {"task": None, "memory": None, "episode": None}
-        episode = state["episode"]
+        state = state or {"task": None, "memory": None, "record": None}
+        record = state["record"]
         if state["task"] is not None:
             self._catch_up(calls, state["task"][0])
             self.set_task(state["task"][1])
-        self._catch_up(calls, episode["first_call"] if episode else len(calls))
+        self._catch_up(calls, record["first_call"] if record else len(calls))
         if state["memory"] is not None:
             for layer, memory in zip(self._remembering, state["memory"], strict=True):
                 layer.load_state_dict(copy.deepcopy(memory))
-        replayed = episode is None or self._replay(episode, calls)
-        if not replayed:
-            self.episode = None
+        replayed = record is None or self._replay(record, calls)
         self._catch_up(calls, len(calls))
         return replayed
 
@@ -110,16 +119,23 @@ class EnvSlot:
         for pickled in calls[self._n_calls : stop]:
             self.call(pickled)
 
-    def _replay(self, episode: dict[str, Any], calls: Sequence[bytes]) -> bool:
-        observation = self.reset(episode["seed"], copy.deepcopy(episode["options"]), True)
-        for index, actions in enumerate(np.split(episode["actions"], episode["call_steps"])):
-            self._catch_up(calls, episode["first_call"] + index)
-            for action in env_actions(self.spec.action_space, actions):
-                observation, _, terminated, truncated, _ = self.env.step(action)
-                if terminated or truncated:
-                    return False
-            if len(actions):
-                self.cut(actions, self.spec.observation_space.flatten(observation))
-        return self.episode is not None and np.array_equal(
-            self.episode["observation"], episode["observation"]
-        )
+    def _replay(self, record: dict[str, Any], calls: Sequence[bytes]) -> bool:
+        resets = list(accumulate(record["lengths"], initial=0))
+        options = dict(zip(resets, record["options"], strict=True))
+        call_steps = [resets[-1] + step for step in record["call_steps"]]
+        ended = False
+        for step, action in enumerate(env_actions(self.spec.action_space, record["actions"])):
+            if step in options:
+                self.reset(None if step else record["seed"], copy.deepcopy(options[step]), True)
+            elif ended:
+                return False
+            self._catch_up(calls, record["first_call"] + bisect_right(call_steps, step))
+            observation, _, terminated, truncated, _ = self.env.step(action)
+            ended = terminated or truncated
+        flat = self.spec.observation_space.flatten(observation)
+        if ended or not np.array_equal(flat, record["observation"]):
+            return False
+        self._catch_up(calls, len(calls))
+        self._record["call_steps"] = list(record["call_steps"])
+        self.cut(record["actions"], resets, flat)
+        return True

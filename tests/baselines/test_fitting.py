@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+from rlkit import LinearFeatureBaseline, MLPBaseline
+from tests.toy_envs import Walk
+
+
+def path_with(target, n=400, first=0):
+    obs, steps = np.random.normal(size=(n, 2)).astype(np.float32), np.arange(first, first + n)
+    return {"observations": obs, "timesteps": steps, "returns": target(obs, steps / 100)}
+
+
+@pytest.mark.parametrize("first", [0, 50_000])
+def test_the_linear_baseline_recovers_a_function_of_its_features(first):
+    def target(o, u):
+        return 3 * o[:, 0] - o[:, 1] ** 2 + 0.5 * u + 4
+
+    baseline, unseen = LinearFeatureBaseline(Walk), path_with(target, first=first)
+    assert not baseline.predict(unseen).any()
+    baseline.fit([path_with(target, first=first)])
+    assert np.allclose(baseline.predict(unseen), unseen["returns"], atol=1e-2)
+
+
+@pytest.mark.parametrize("scale", [1e-2, 1e4])
+def test_the_mlp_baseline_predicts_in_the_rewards_units_at_any_scale(scale):
+    def target(o, u):
+        return scale * (5 + np.sin(o[:, 0]) + o[:, 1])
+
+    baseline, unseen = MLPBaseline(Walk, n_epochs=30, minibatch_size=64), path_with(target)
+    baseline.fit([path_with(target)])
+    assert np.abs(baseline.predict(unseen) - unseen["returns"]).mean() < 0.15 * scale

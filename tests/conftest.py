@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+from rlkit import set_seed
+from rlkit.logger import _state
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(tmp_path, monkeypatch):
+    """Each test is seeded, has a logger of its own, and works in a folder of its own."""
+    monkeypatch.chdir(tmp_path)
+    torch.set_num_threads(1)
+    set_seed(0)
+    _state.states[:] = [_state.State()]

@@ -1,0 +1,74 @@
+import threading
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from rlkit import RandomPolicy, VectorizedSampler, make_env, normalize
+from tests.helpers import sample
+from tests.toy_envs import Count, Echo
+
+
+def test_ids_functions_instances_and_recipes_give_one_spec():
+    spec = make_env("CartPole-v1").spec
+    instance = gymnasium.make("CartPole-v1")
+    for env in (lambda: gymnasium.make("CartPole-v1"), instance, make_env(instance), instance.spec):
+        assert make_env(env).spec == spec
+    assert spec.max_path_length == 500
+    assert make_env("CartPole-v1", max_episode_steps=7).spec.max_path_length == 7
+
+
+def test_copies_of_a_mujoco_instance_have_what_was_set_on_it():
+    env = gymnasium.make("Hopper-v5")
+    env.unwrapped.label = "set later"
+    env.unwrapped.model.opt.gravity[2] = -1
+    with VectorizedSampler(env, RandomPolicy(env), 10, n_envs=2, n_parallel=2) as sampler:
+        assert sampler.call("label") == ["set later"] * 2
+        assert [model.opt.gravity[2] for model in sampler.call("model")] == [-1, -1]
+    copy = make_env(env).build()
+    for one in (env, copy):
+        one.reset(seed=1)
+    for _ in range(5):
+        assert np.array_equal(env.step(np.ones(3))[0], copy.step(np.ones(3))[0])
+
+
+def test_an_instance_that_cannot_be_copied_is_refused():
+    env = Count()
+    env.lock = threading.Lock()
+    with pytest.raises(ValueError, match=r"cannot be copied.*pass a function"):
+        make_env(env)
+
+
+def test_a_function_that_returns_one_env_again_and_again_is_refused():
+    env = Count()
+    with pytest.raises(ValueError, match="a new env each time"):
+        sample(lambda: env, 6, n_envs=2)
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs", "message"),
+    [
+        ("CartPol-v1", {}, "unknown env.*CartPole"),
+        ("no_such_module:A-v0", {}, "unknown env.*no_such_module"),
+        ("CartPole-v1", {"colour": 1}, "colour"),
+        (3, {}, "an env is a gymnasium id"),
+        (lambda: None, {}, "must return an env"),
+        (Count(), {"end": 2}, "already made"),
+        (lambda: gymnasium.make_vec("CartPole-v1", 2), {}, "not a vector env"),
+    ],
+)
+def test_a_bad_env_gets_a_message(env, kwargs, message):
+    with pytest.raises(ValueError, match=message):
+        make_env(env, **kwargs)
+
+
+def test_normalize_maps_unit_actions_to_the_bounds():
+    box = spaces.Box(np.float32([0, -np.inf]), np.float32([10, np.inf]))
+    actions = spaces.Tuple([box, spaces.Discrete(2)])
+    env = normalize(normalize(lambda: Echo(spaces.Discrete(2), actions)))
+    assert env.spec.action_space[0].low.tolist() == [-1, -np.inf]
+    copy = env.build()
+    copy.reset()
+    assert copy.step((np.array([0.5, 7]), 1))[4]["action"].tolist() == [7.5, 7, 0, 1]
+    assert copy.step((np.array([-3, 7]), 0))[4]["action"].tolist() == [0, 7, 1, 0]

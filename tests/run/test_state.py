@@ -1,0 +1,122 @@
+"""What a subclass holds is restored without its help."""
+
+import itertools
+import random
+import threading
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from rlkit import BatchPolopt, LinearFeatureBaseline, logger, run_experiment
+from tests.helpers import OwnGaussian, small, table
+from tests.toy_envs import Walk
+
+
+@dataclass
+class Tally:
+    owner: object
+    total: float = 0.0
+
+
+class Hoarder(BatchPolopt):
+    def init_opt(self):
+        self.log_alpha = torch.zeros((), requires_grad=True)
+        self.nets = {"a": torch.nn.Linear(2, 1), "b": torch.nn.Linear(2, 1)}
+        self.optimizers = [torch.optim.Adam([self.log_alpha, *self.nets["a"].parameters()])]
+        self.generators = (np.random.default_rng(1), random.Random(1), torch.Generator())
+        self.cost_baseline = LinearFeatureBaseline(self.env)
+        self.recent, self.visits = deque(maxlen=2), defaultdict(int)
+        self.tally, self.counter = Tally(self), itertools.count()
+        self.array = self.alias = np.zeros(2)
+        self.policy.temperature = 1.0
+        self.late = None
+
+    def optimize_policy(self, itr, samples_data):
+        if self.late is None:
+            self.extra = torch.nn.Linear(1, 1)
+            self.late = torch.optim.Adam([*self.policy.parameters(), *self.extra.parameters()], 0.1)
+        self.nets["a"], self.nets["b"] = self.nets["b"], self.nets["a"]
+        obs, paths = samples_data["observations"], samples_data["paths"]
+        loss = self.extra(self.nets["a"](obs)).square().mean() + (self.log_alpha - 1) ** 2
+        loss = loss + self.policy.distribution(samples_data).entropy().mean()
+        for optimizer in (*self.optimizers, self.late):
+            optimizer.zero_grad()
+        loss.backward()
+        for optimizer in (*self.optimizers, self.late):
+            optimizer.step()
+        self.last_loss = loss
+        numpy, python, own = self.generators
+        self.recent.append(numpy.random() + python.random() + torch.rand(1, generator=own).item())
+        self.visits[itr % 2, "key"] += 1
+        self.tally.total += random.random() + next(self.counter)
+        self.array += self.cost_baseline.predict(paths[0])[0]
+        self.cost_baseline.fit(paths)
+        self.policy.temperature *= 0.9
+        assert self.tally.owner is self
+        numbers = [loss, sum(self.recent), max(self.visits.values()), self.tally.total]
+        for index, number in enumerate([*numbers, self.alias[0], self.policy.temperature]):
+            logger.record_tabular(f"Held{index}", number)
+
+
+class Patience:
+    calls = 0
+
+    def __call__(self, algo, itr, row):
+        self.calls += 1
+        algo.discount *= 0.99
+        logger.record_tabular("Calls", self.calls)
+
+
+def run(algo, name, n_itr):
+    def fn(variant):
+        small(algo, policy=OwnGaussian(Walk), n_itr=n_itr).train([Patience()])
+
+    return table(run_experiment(fn, log_dir=name, seed=1, resume=True))
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_kind_of_attribute_survives_two_resumes():
+    run(Hoarder, "parts", 1)
+    run(Hoarder, "parts", 3)
+    assert run(Hoarder, "parts", 6) == run(Hoarder, "whole", 6)
+
+
+def test_what_cannot_be_saved_is_named_once_and_built_afresh():
+    class Locking(Hoarder):
+        def init_opt(self):
+            super().init_opt()
+            self.lock = threading.Lock()
+
+        def log_diagnostics(self, paths):
+            assert not self.lock.locked()
+
+    with pytest.warns(UserWarning, match=r"self\.lock") as caught:
+        run(Locking, "parts", 3)
+    assert len(caught) == 1
+    with pytest.warns(UserWarning):
+        assert run(Locking, "parts", 5) == run(Hoarder, "whole", 5)
+
+
+def test_state_dict_can_be_overridden():
+    outside = {}
+
+    class Outside(BatchPolopt):
+        def init_opt(self):
+            outside["n"] = 0
+
+        def optimize_policy(self, itr, samples_data):
+            outside["n"] += 1
+
+        def state_dict(self):
+            return super().state_dict() | {"n": np.int64(outside["n"])}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            outside["n"] = state["n"]
+
+    run(Outside, "run", 2)
+    run(Outside, "run", 5)
+    assert outside["n"] == 5

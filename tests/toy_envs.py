@@ -1,0 +1,172 @@
+"""Envs small enough to work out by hand. No torch here, so that workers start quickly."""
+
+import copy
+import os
+import time
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+
+class Count(gymnasium.Env):
+    """Observes 0 at reset and t after step t, pays 1 a step, and terminates on step `end`."""
+
+    def __init__(self, end=3, limit=None):
+        self.observation_space = spaces.Box(-np.inf, np.inf, (1,), np.float32)
+        self.action_space = spaces.Box(-1, 1, (1,), np.float32)
+        self.end, self.limit = end, limit
+        self.pay = 1
+
+    def set_pay(self, pay):
+        self.pay = pay
+
+    def raise_pay(self):
+        self.pay += 1
+        return self.pay
+
+    def set_task(self, task):
+        self.pay = task
+
+    def observe(self):
+        return np.array([self.t], np.float32)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = (options or {}).get("start", 0)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t += 1
+        return self.observe(), self.pay, self.t == self.end, self.t == self.limit, {}
+
+
+class Scripted(Count):
+    """Count, with entries of its step's result replaced: {step: {field: value}}."""
+
+    def __init__(self, script, end=3):
+        super().__init__(end)
+        self.script = script
+
+    def step(self, action):
+        fields = ("observation", "reward", "terminated", "truncated", "info")
+        result = dict(zip(fields, super().step(action), strict=True))
+        return tuple((result | self.script.get(self.t, {})).values())
+
+
+class Walk(gymnasium.Env):
+    """A noisy walk whose episodes have random lengths. Its state is the sum of all that it met."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    action_space = spaces.Box(-1, 1, (2,), np.float32)
+
+    def __init__(self, offset=0.0, stop_chance=0.1):
+        self.offset, self.stop_chance, self.wind = offset, stop_chance, 0.0
+
+    def add_wind(self, wind):
+        self.wind += wind
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.x = self.np_random.normal(size=2) + (options or {}).get("shift", 0)
+        return self.x + self.offset, {}
+
+    def step(self, action):
+        self.x = self.x + 0.3 * action + self.wind + 0.05 * self.np_random.normal(size=2)
+        done = self.np_random.random() < self.stop_chance
+        info = {"x": self.x[0]} | ({"rare": 1} if self.np_random.random() < 0.02 else {})
+        return self.x + self.offset, -np.square(self.x).sum(), done, False, info
+
+
+class Forgetful(Walk):
+    """Each episode starts further out, and it has no state_dict to say so."""
+
+    episodes = 0
+
+    def reset(self, seed=None, options=None):
+        self.episodes += 1
+        return super().reset(seed=seed, options={"shift": self.episodes})
+
+
+class Remembering(Forgetful):
+    def state_dict(self):
+        return {"episodes": self.episodes}
+
+    def load_state_dict(self, state):
+        self.episodes = state["episodes"]
+
+
+class Echo(gymnasium.Env):
+    """Shows random observations, refuses an action outside its space, and reports both."""
+
+    def __init__(self, observation_space, action_space):
+        self.observation_space = copy.deepcopy(observation_space)
+        self.action_space = action_space
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        self.t = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.t += 1
+        observation = self.observation_space.sample()
+        info = {
+            "action": spaces.flatten(self.action_space, action),
+            "observation": spaces.flatten(self.observation_space, observation),
+        }
+        return observation, float(info["action"][0]), self.t == 5, False, info
+
+
+class Faulty(Count):
+    """Misbehaves in any process but the one whose id it is given."""
+
+    def __init__(self, fault, safe_pid):
+        super().__init__()
+        self.fault = None if os.getpid() == safe_pid else fault
+        self.fail_in("constructor")
+
+    def fail_in(self, place):
+        if self.fault == place:
+            raise KeyError(f"broken {place}")
+
+    def reset(self, seed=None, options=None):
+        self.fail_in("reset")
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.fail_in("step")
+        if self.fault == "exit":
+            os._exit(3)
+        if self.fault == "sleep":
+            time.sleep(3600)
+        return super().step(action)
+
+
+class Inspector(Count):
+    def look(self):
+        import sys
+
+        from threadpoolctl import threadpool_info
+
+        threads = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+        return {"pid": os.getpid(), "threads": threads, "torch": "torch" in sys.modules}
+
+
+BOX = spaces.Box(-2, 2, (2, 2), np.float64)
+SPACES = {
+    "box": BOX,
+    "scalar box": spaces.Box(-1, 1, ()),
+    "integer box": spaces.Box(-3, 3, (2,), np.int64),
+    "discrete": spaces.Discrete(3, start=-1),
+    "multi-discrete": spaces.MultiDiscrete([[2, 3], [4, 5]], start=[[1, 0], [-2, 0]]),
+    "multi-binary": spaces.MultiBinary([2, 2]),
+    "nested": spaces.Dict(
+        [
+            ("z", spaces.Tuple([spaces.Discrete(2), BOX, spaces.MultiBinary(2)])),
+            ("a", spaces.Dict({"b": spaces.Box(0, 1, (1,)), "c": spaces.MultiDiscrete([2, 3])})),
+        ]
+    ),
+}
