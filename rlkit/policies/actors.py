@@ -23,6 +23,7 @@ class Actor:
     """
 
     noise_dim = 0
+    may_diverge = True  # whether each action must be checked for nan
 
     def start(self, envs: np.ndarray) -> None:
         """Learn which envs this copy acts for."""

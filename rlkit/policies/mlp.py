@@ -87,7 +87,7 @@ class MLPPolicy(StochasticPolicy, StockModule):
             return super()._actor(deterministic, params)
         named = {} if params is None else self._by_name(params)
         network = self.network.in_numpy(named, "network")
-        if not all(np.isfinite(array).all() for array in (*network.weights, *network.biases)):
+        if not all(np.isfinite(to_numpy(w)).all() for w in (*self.parameters(), *named.values())):
             raise InputError("the policy's weights are nan or infinite: an update has diverged")
         log_std: np.ndarray | Layers
         if self.std_network is None:

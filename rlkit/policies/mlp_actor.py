@@ -64,8 +64,12 @@ class MLPActor(Actor):
         self._real = slice(None) if real.all() else np.flatnonzero(real) if real.any() else None
         self._discrete = [part for part in self.parts if part.kind != "real"]
         self._limits = np.array(-OBS_CLIP, np.float32), np.array(OBS_CLIP, np.float32)
-        if isinstance(self.log_std, np.ndarray):
-            self.log_std = np.maximum(self.log_std, self.min_log_std)[None]
+        # Finite weights and bounded inputs give finite outputs.
+        bounded = self.normalization is not None or self.network.nonlinearity == "tanh"
+        self.may_diverge = not bounded or isinstance(self.log_std, Layers)
+        one_choice = [part.kind for part in self.parts] == ["choice"] and self.noise_dim <= 64
+        self._one_hots = np.eye(self.noise_dim, dtype=np.float32) if one_choice else None
+        self._spread: list[np.ndarray] = []
 
     def draw_noise(self, rng: Any, n: int) -> np.ndarray:
         noise = super().draw_noise(rng, n)
@@ -88,11 +92,13 @@ class MLPActor(Actor):
         infos = {"outputs": self.network(x)}
         if self._real is not None:
             if isinstance(self.log_std, Layers):
-                infos["log_std"] = np.maximum(self.log_std(x), self.min_log_std)
-            else:
-                infos["log_std"] = self.log_std.repeat(len(x), 0)
-            noise = noise.copy()
-            noise[:, self._real] *= np.exp(infos["log_std"])
+                self._set_spread(self.log_std(x))
+            elif not self._spread or len(self._spread[0]) != len(x):
+                self._set_spread(*_for_rows([self.log_std], len(x)))
+            infos["log_std"], scale = self._spread
+            noise = noise * scale
+        elif self._one_hots is not None:
+            return self._one_hots.take((infos["outputs"] + noise).argmax(1), 0), infos
         actions = (infos["outputs"] + noise).astype(np.float32, copy=False)
         for kind, columns in self._discrete:
             scores = actions[:, columns]
@@ -103,6 +109,13 @@ class MLPActor(Actor):
                 scores.fill(0)
                 scores[np.arange(len(x)), chosen] = 1
         return actions, infos
+
+    def _set_spread(self, log_std: np.ndarray) -> None:
+        """The real columns' log deviations, and the scale of the noise in every column."""
+        log_std = np.maximum(log_std, self.min_log_std)
+        scale = np.ones((len(log_std), self.noise_dim), np.float32)
+        scale[:, self._real] = np.exp(log_std)
+        self._spread = [log_std, scale]
 
     def finish(self, infos: Infos) -> Infos:
         outputs, finished = infos["outputs"], {}

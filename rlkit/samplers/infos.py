@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -16,9 +17,13 @@ _IMMUTABLE = frozenset({*_NUMBERS, str, type(None)})
 
 def copy_info(info: dict[Any, Any]) -> dict[Any, Any]:
     """An env may write into the same dict and the same arrays at its next step."""
-    if _IMMUTABLE.issuperset(map(type, info.values())):
+    if only_immutables([info]):
         return dict(info)
     return {key: _copy(value) for key, value in info.items()}
+
+
+def only_immutables(infos: Iterable[dict[Any, Any]]) -> bool:
+    return _IMMUTABLE.issuperset(map(type, chain.from_iterable(map(dict.values, infos))))
 
 
 def _copy(value: Any) -> Any:
@@ -56,7 +61,7 @@ def _by_key(infos: Sequence[dict[Any, Any]]) -> Iterable[tuple[Any, Sequence[Any
 
 def stack_infos(infos: Sequence[dict[Any, Any]]) -> Columns:
     columns: Columns = {}
-    for key, values in _by_key(infos):
+    for key, values in _by_key(infos) if any(infos) else ():
         if (numbers := _numeric(values)) is not None:
             columns[key] = numbers
             continue
@@ -77,8 +82,9 @@ def concatenate_columns(pieces: Sequence[Columns], lengths: Sequence[int]) -> Co
     joined: Columns = {}
     for key in dict.fromkeys(chain.from_iterable(pieces)):
         parts: list[Any] = [piece.get(key) for piece in pieces]
-        if all(map(_is_numeric, parts)) and len({part.shape[1:] for part in parts}) == 1:
+        with suppress(ValueError, TypeError):  # the usual case: numbers of one shape throughout
             joined[key] = np.concatenate(parts)
+        if _is_numeric(joined.get(key)):
             continue
         parts = [None if _is_blank(part) else part for part in parts]
         present = [part for part in parts if part is not None]

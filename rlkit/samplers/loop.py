@@ -3,21 +3,28 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain, compress
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlkit._checks import InputError
-from rlkit.envs.spaces import Box, env_actions
+from rlkit.envs.spaces import env_actions
 from rlkit.policies.actors import Actor
 from rlkit.run.seeds import derive_generator
-from rlkit.samplers.infos import Columns, concatenate_columns, copy_info, stack_infos, take_rows
+from rlkit.samplers.infos import (
+    Columns,
+    concatenate_columns,
+    copy_info,
+    stack_infos,
+    take_rows,
+)
 from rlkit.samplers.slot import EnvSlot
+from rlkit.samplers.stepping import Stepper, all_finite, write_observation
 
 Report = Callable[[int], None]  # takes the number of steps so far
 REPORT_SECONDS = 0.1
-_NO_INFO: dict[str, Any] = {}
 
 
 @dataclass
@@ -33,14 +40,9 @@ class Job:
     tasks: list[Any] | None
 
 
-class Segment(NamedTuple):
-    """A path within a trace."""
-
-    stop: int
-    first_timestep: int
-    terminated: bool
-    truncated: bool
-    last_observation: np.ndarray
+# A path within a trace: where it stops, its first timestep, whether it terminated, whether it was
+# truncated, and its last observation.
+Segment = tuple[int, int, bool, bool, np.ndarray]
 
 
 class Trace(NamedTuple):
@@ -66,19 +68,12 @@ class _Lane:
     """An env's progress through the batch. Steps are counted from the start of the batch."""
 
     slot: EnvSlot
-    row: int
-    obs: np.ndarray  # its row of the loop's observations
     rng: np.random.Generator
     quota: int
     origin: int = 0  # the step at which its episode began: negative if that was in an earlier batch
     deadline: float = math.inf  # the step after which its path ends at the latest
-    rewards: list[float] = field(default_factory=list)
-    infos: list[dict[str, Any]] = field(default_factory=list)
-    segments: list[Segment] = field(default_factory=list)
     resets: list[int] = field(default_factory=list)
-
-    def where(self) -> str:
-        return f"env {self.slot.index} at step {len(self.rewards) - self.origin} of its episode"
+    segments: list[Segment] = field(default_factory=list)
 
 
 class StepLoop:
@@ -90,64 +85,89 @@ class StepLoop:
 
     def __init__(self, slots: list[EnvSlot], job: Job) -> None:
         self.job, self.spec = job, slots[0].spec
-        space = self.spec.observation_space
-        self.obs = np.zeros((len(slots), space.flat_dim), space.flat_dtype)
-        # Observations of this shape are flat already, and the call to flatten them is saved.
-        is_flat = isinstance(space, Box) and len(space.shape) == 1
-        self._flat_shape = space.shape if is_flat else None
-        self.envs = np.array([slot.index for slot in slots])
+        job.actor.start(np.array([slot.index for slot in slots]))
         self.lanes = [
-            _Lane(slot, row, self.obs[row], derive_generator(job.seed, slot.index), quota)
-            for row, slot in enumerate(slots)
+            _Lane(slot, derive_generator(job.seed, slot.index), quota)
+            for slot in slots
             if (quota := job.quotas[slot.index])
         ]
         self.step = 0
+        self.block = 64 if job.until == "episodes" else min(256, max(job.quotas))
+        # These have a row for each env that is still active.
+        self.active = self.lanes
+        space = self.spec.observation_space
+        self.obs = np.zeros((len(self.lanes), space.flat_dim), space.flat_dtype)
+        self.noise = np.zeros((self.block, len(self.lanes), job.actor.noise_dim), np.float32)
 
     def run(self, report: Report) -> Share:
-        actor, active = self.job.actor, self.lanes
-        if not active:
+        if not self.lanes:
             return Share([], 0.0, 0.0)
-        block = 64 if self.job.until == "episodes" else min(64, max(self.job.quotas))
-        noise = np.zeros((block, len(self.obs), actor.noise_dim), np.float32)
-        rows = np.array([lane.row for lane in active])
-        envs, records = self.envs[rows], []
-        n_steps, policy_time = 0, 0.0
-        start = reported = perf_counter()
-        actor.start(self.envs)
-        for lane in active:
-            self._enter(lane)
-        while active:
+        records: list[Any] = []
+        start = perf_counter()
+        for row, lane in enumerate(self.lanes):
+            self._enter(row, lane)
+        stepper = Stepper(self.spec.observation_space, self._where)
+        self._policy_time, self._n_steps, self._reported = 0.0, 0, start
+        while self.active:
+            finished = self._run_until_one_finishes(stepper, records, report)
+            kept = [row for row in range(len(self.active)) if row not in finished]
+            self.active = [self.active[row] for row in kept]
+            self.obs, self.noise = self.obs[kept], self.noise[:, kept]
+        env_time = perf_counter() - start - self._policy_time
+        return Share(self._traces(records), self._policy_time, env_time)
+
+    def _run_until_one_finishes(
+        self, stepper: Stepper, records: list[Any], report: Report
+    ) -> set[int]:
+        """Returns the rows of the envs that have met their quota."""
+        actor, active, action_space = self.job.actor, self.active, self.spec.action_space
+        envs = np.array([lane.slot.index for lane in active])
+        steps = [lane.slot.env.step for lane in active]
+        rows = range(len(active))
+        deadline = 0.0  # no lane's is earlier
+        finished: set[int] = set()
+        while not finished:
             before = perf_counter()
-            if self.step % block == 0:
-                for lane in active:
-                    noise[:, lane.row] = actor.draw_noise(lane.rng, block)
-            obs = self.obs.take(rows, 0)
-            actions, infos = actor.act(obs, noise[self.step % block].take(rows, 0), envs)
-            if not _all_finite(actions):
-                lane = active[np.isfinite(actions).all(1).argmin()]
-                raise InputError(f"the policy gave a nan or infinite action for {lane.where()}")
-            records.append((rows, obs, actions, infos))
-            policy_time += perf_counter() - before
+            if self.step % self.block == 0:
+                for row, lane in enumerate(active):
+                    self.noise[:, row] = actor.draw_noise(lane.rng, self.block)
+            obs = self.obs
+            actions, agent_infos = actor.act(obs, self.noise[self.step % self.block], envs)
+            if actor.may_diverge and not all_finite(actions):
+                where = self._where(int(np.isfinite(actions).all(1).argmin()))
+                raise InputError(f"the policy gave a nan or infinite action for {where}")
+            self._policy_time += perf_counter() - before
 
-            n_steps += len(active)
-            if finished := self._step_envs(active, env_actions(self.spec.action_space, actions)):
-                active = [lane for lane in active if lane.row not in finished]
-                rows = np.array([lane.row for lane in active], int)
-                envs = self.envs[rows]
-            if before - reported > REPORT_SECONDS:
-                report(n_steps)
-                reported = before
-        env_time = perf_counter() - start - policy_time
-        return Share(self._traces(records), policy_time, env_time)
+            outcome = stepper.step(steps, env_actions(action_space, actions))
+            self.obs, rewards, terminated, truncated, infos = outcome
+            records.append((envs, obs, actions, rewards, infos, agent_infos))
+            step = self.step = self.step + 1
+            if step >= deadline or any(terminated) or any(truncated):
+                flagged = compress(rows, map(any, zip(terminated, truncated, strict=True)))
+                for row in rows if step >= deadline else flagged:
+                    ended = terminated[row] or truncated[row] or step >= active[row].deadline
+                    if ended and self._end_path(row, bool(terminated[row]), bool(truncated[row])):
+                        finished.add(row)
+                if step >= deadline:
+                    deadline = min(lane.deadline for lane in active)
+            self._n_steps += len(active)
+            if before - self._reported > REPORT_SECONDS:
+                report(self._n_steps)
+                self._reported = before
+        return finished
 
-    def _enter(self, lane: _Lane) -> None:
+    def _where(self, row: int) -> str:
+        lane = self.active[row]
+        return f"env {lane.slot.index} at step {self.step - lane.origin} of its episode"
+
+    def _enter(self, row: int, lane: _Lane) -> None:
         slot = lane.slot
         if self.job.tasks is not None:
             slot.set_task(self.job.tasks[slot.index])
         if slot.observation is None or self.job.until == "episodes":
-            self._reset(lane)
+            self._reset(row, lane)
         else:
-            lane.obs[:] = slot.observation
+            self.obs[row] = slot.observation
             self._set_origin(lane, -slot.timestep)
 
     def _set_origin(self, lane: _Lane, origin: int) -> None:
@@ -156,7 +176,7 @@ class StepLoop:
         if self.job.until == "step":
             lane.deadline = min(lane.deadline, lane.quota)
 
-    def _reset(self, lane: _Lane) -> None:
+    def _reset(self, row: int, lane: _Lane) -> None:
         options = self.job.reset_options
         self._set_origin(lane, self.step)
         try:
@@ -168,110 +188,46 @@ class StepLoop:
             error.add_note(f"It was raised in the reset of env {lane.slot.index}.")
             raise
         try:
-            self.spec.observation_space._write(lane.obs, observation)
-            if not _all_finite(lane.obs):
-                raise InputError(_not_finite(lane.obs))
+            write_observation(self.spec.observation_space, self.obs[row], observation)
         except InputError as error:
             where = f"the reset of env {lane.slot.index}"
             raise InputError(f"bad observation from {where}: {error}") from None
         self.job.actor.begin_episode(lane.slot.index)
 
-    def _step_envs(self, active: list[_Lane], actions: Any) -> set[int]:
-        """Step each env once, and return the rows of those that have now met their quota."""
-        write, flat_shape, ndarray = (
-            self.spec.observation_space._write,
-            self._flat_shape,
-            np.ndarray,
-        )
-        step = self.step = self.step + 1
-        ended, total = [], 0.0
-        for lane, action in zip(active, actions, strict=True):
-            try:
-                result = lane.slot.env.step(action)
-            except Exception as error:
-                error.add_note(f"It was raised by {lane.where()}.")
-                raise
-            try:
-                observation, reward, terminated, truncated, info = result
-                if type(observation) is ndarray and observation.shape == flat_shape:
-                    lane.obs[...] = observation
-                else:
-                    write(lane.obs, observation)
-                lane.infos.append(copy_info(info) if info else _NO_INFO)
-                reward = float(reward.item() if type(reward) is ndarray else reward)
-            except (TypeError, ValueError, AttributeError) as error:
-                raise InputError(_bad_step(lane, result, error)) from None
-            lane.rewards.append(reward)
-            total += reward
-            if terminated or truncated or step >= lane.deadline:
-                ended.append((lane, bool(terminated), bool(truncated)))
-        if not (math.isfinite(total) and _all_finite(self.obs)):
-            self._refuse_non_finite(active)
-        return {end[0].row for end in ended if self._end_path(*end)}
-
-    def _refuse_non_finite(self, active: list[_Lane]) -> None:
-        for lane in active:
-            reward = lane.rewards.pop()
-            if not np.isfinite(lane.obs).all():
-                raise InputError(f"bad observation from {lane.where()}: {_not_finite(lane.obs)}")
-            if not math.isfinite(reward):
-                raise InputError(f"bad reward from {lane.where()}: it is {reward}")
-            lane.rewards.append(reward)
-
-    def _end_path(self, lane: _Lane, terminated: bool, truncated: bool) -> bool:
+    def _end_path(self, row: int, terminated: bool, truncated: bool) -> bool:
         """Close the env's path, and begin the next unless the env is done with this batch."""
+        lane = self.active[row]
         at_limit = self.step - lane.origin == self.job.max_path_length
         truncated = (truncated or at_limit) and not terminated
         first_timestep = max(0, -lane.origin)
         lane.segments.append(
-            Segment(self.step, first_timestep, terminated, truncated, lane.obs.copy())
+            (self.step, first_timestep, terminated, truncated, self.obs[row].copy())
         )
         if terminated or truncated:
             lane.slot.observation = None
         if (len(lane.segments) if self.job.until == "episodes" else self.step) >= lane.quota:
             return True
-        self._reset(lane)
+        self._reset(row, lane)
         return False
 
     def _traces(self, records: list[Any]) -> list[Trace]:
-        rows, observations, actions, infos = zip(*records, strict=True)
-        order = np.concatenate(rows).argsort(kind="stable")  # from step by step to env by env
-        all_observations = np.concatenate(observations)[order]
-        all_actions = np.concatenate(actions)[order]
-        agent_infos = take_rows(concatenate_columns(infos, list(map(len, rows))), order)
-        agent_infos = self.job.actor.finish(agent_infos)
+        envs, observations, actions, rewards, infos, agent_infos = zip(*records, strict=True)
+        order = np.concatenate(envs).argsort(kind="stable")  # from step by step to env by env
+        joined = concatenate_columns(agent_infos, list(map(len, envs)))
+        columns = {
+            "observations": np.concatenate(observations),
+            "actions": np.concatenate(actions),
+            "rewards": np.fromiter(chain(*rewards), float, len(order)),
+            "env_infos": np.fromiter(chain(*infos), object, len(order)),
+            "agent_infos": self.job.actor.finish(joined),
+        }
         traces, start = [], 0
         for lane in self.lanes:
-            own = slice(start, start + len(lane.rewards))
-            start = own.stop
-            if not (lane.segments[-1].terminated or lane.segments[-1].truncated):
-                lane.slot.cut(all_actions[own], lane.resets, lane.obs)
-            traces.append(
-                Trace(
-                    lane.slot.index,
-                    all_observations[own],
-                    all_actions[own],
-                    np.array(lane.rewards),
-                    stack_infos(lane.infos),
-                    take_rows(agent_infos, own),
-                    lane.segments,
-                )
-            )
+            n_steps, _, terminated, truncated, last_observation = lane.segments[-1]
+            own = take_rows(columns, order[start : start + n_steps])
+            start += n_steps
+            own["env_infos"] = stack_infos(own["env_infos"].tolist())
+            traces.append(Trace(lane.slot.index, segments=lane.segments, **own))
+            if not (terminated or truncated):
+                lane.slot.cut(own["actions"], lane.resets, last_observation)
         return traces
-
-
-def _all_finite(array: np.ndarray) -> bool:
-    return b"\0" not in np.isfinite(array).tobytes()  # a third of the cost of .all()
-
-
-def _not_finite(obs: np.ndarray) -> str:
-    column = np.isfinite(obs).argmin()
-    return f"it is {obs[column]} in flat column {column}"
-
-
-def _bad_step(lane: _Lane, result: Any, error: Exception) -> str:
-    if not (isinstance(result, tuple | list) and len(result) == 5 and isinstance(result[4], dict)):
-        return "the env's step must return (observation, reward, terminated, truncated, info)"
-    if len(lane.infos) > len(lane.rewards):
-        return f"bad reward from {lane.where()}: {result[1]!r} is not one number"
-    return f"bad observation from {lane.where()}: {error}"

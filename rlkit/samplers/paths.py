@@ -30,7 +30,7 @@ def build_paths(traces: list[Trace]) -> list[Path]:
                     "rewards": trace.rewards[start:stop],
                     "terminals": terminals,
                     "timesteps": np.arange(first_timestep, first_timestep + stop - start),
-                    "env_infos": take_rows(env_infos, rows),
+                    "env_infos": take_rows(env_infos, rows) if env_infos else {},
                     "agent_infos": take_rows(agent_infos, rows),
                     "truncated": truncated,
                     "last_observation": last_observation,

@@ -60,6 +60,17 @@ def test_an_env_that_reuses_its_array_and_info_gives_the_same_paths():
     assert_same(sample(Reusing, 6, seed=1), sample(Fresh, 6, seed=1))
 
 
+def test_envs_that_share_one_buffer_keep_their_own_observations():
+    class Sharing(Walk):
+        buffer = np.zeros(2)
+
+        def step(self, action):
+            self.buffer[:], *rest = super().step(action)
+            return self.buffer, *rest
+
+    assert_same(sample(Sharing, 60, n_envs=3, seed=1), sample(Walk, 60, n_envs=3, seed=1))
+
+
 def test_a_missing_number_is_nan_and_anything_else_none():
     script = {2: {"info": {"x": 1}}, 3: {"info": {"x": 2.5, "note": "hi", "v": np.ones(2)}}}
     infos = sample(lambda: Scripted(script), 3)[0]["env_infos"]
