@@ -7,10 +7,15 @@ do not wait for torch.
 import importlib
 from typing import Any
 
+import gymnasium
+
 __version__ = "0.1.0"
 
 _NAMES_BY_MODULE = {
     "algos.batch_polopt": ["BatchPolopt"],
+    "algos.maml.adapt": ["adapt"],
+    "algos.maml.base": ["BatchMAMLPolopt"],
+    "algos.maml.outer": ["MAMLPPO", "MAMLTRPO", "MAMLVPG"],
     "algos.samples": ["minibatches"],
     "algos.trpo": ["TNPG", "TRPO"],
     "algos.vpg": ["VPG"],
@@ -18,8 +23,11 @@ _NAMES_BY_MODULE = {
     "baselines.base": ["ZeroBaseline"],
     "baselines.linear": ["LinearFeatureBaseline"],
     "baselines.mlp": ["MLPBaseline"],
+    "envs.cheetah": ["HalfCheetahRandDirec", "HalfCheetahRandVel"],
+    "envs.point": ["PointEnvRandGoal"],
     "envs.recipe": ["EnvRecipe", "make_env", "normalize"],
     "envs.spec": ["EnvSpec"],
+    "envs.tasks": ["AppendTaskContext"],
     "experiment.runs": ["resume_experiment", "run_experiment"],
     "experiment.training": ["train"],
     "experiment.variants": ["VariantGenerator"],
@@ -35,7 +43,15 @@ _NAMES_BY_MODULE = {
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
-__all__ = ["logger", *_MODULES]
+# `from rlkit import *` must work without MuJoCo.
+__all__ = ["logger", *(name for name, module in _MODULES.items() if module != "envs.cheetah")]
+
+for _task, _limit in (
+    ("PointEnvRandGoal", 100),
+    ("HalfCheetahRandDirec", 200),
+    ("HalfCheetahRandVel", 200),
+):
+    gymnasium.register(f"rlkit/{_task}-v0", f"rlkit:{_task}", max_episode_steps=_limit)
 
 
 def __getattr__(name: str) -> Any:
@@ -47,4 +63,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted(__all__)
+    return sorted(["logger", *_MODULES])

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from rlkit import (
+    MAMLTRPO,
     TRPO,
     BatchPolopt,
     LinearFeatureBaseline,
@@ -96,6 +97,13 @@ def small(algo=TRPO, env=Walk, policy=None, baseline=None, **arguments):
     policy = policy or MLPPolicy(env.spec, (8,), normalize_obs=True)
     arguments = {"n_itr": 3, "batch_size": 60, "n_envs": 3, "max_path_length": 15} | arguments
     return algo(env, policy, baseline or LinearFeatureBaseline(env.spec), **arguments)
+
+
+def small_maml(algo=MAMLTRPO, env=Walk, policy=None, **arguments):
+    env = make_env(env)
+    policy = policy or MLPPolicy(env.spec, (8,), normalize_obs=True)
+    sizes = {"n_itr": 3, "meta_batch_size": 3, "paths_per_task": 4, "max_path_length": 8}
+    return algo(env, policy, LinearFeatureBaseline(env.spec), **sizes | arguments)
 
 
 def rows_of(algo):

@@ -63,8 +63,14 @@ class Walk(gymnasium.Env):
     def __init__(self, offset=0.0, stop_chance=0.1):
         self.offset, self.stop_chance, self.wind = offset, stop_chance, 0.0
 
+    def sample_tasks(self, n):
+        return self.np_random.uniform(-0.3, 0.3, n).tolist()
+
+    def set_task(self, task):
+        self.wind = task
+
     def add_wind(self, wind):
-        self.wind += wind
+        self.wind += wind * self.np_random.random()
 
     def reset(self, seed=None, options=None):
         super().reset(seed=seed)
@@ -94,6 +100,27 @@ class Remembering(Forgetful):
 
     def load_state_dict(self, state):
         self.episodes = state["episodes"]
+
+
+class Bandit(gymnasium.Env):
+    """One pull of three arms. The task is the arm that pays 1."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(3)
+    max_path_length = 1
+    arm = 0
+
+    def sample_tasks(self, n):
+        return self.np_random.integers(3, size=n).tolist()
+
+    def set_task(self, task):
+        self.arm = task
+
+    def reset(self, seed=None, options=None):
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        return np.ones(1, np.float32), float(action == self.arm), True, False, {}
 
 
 class Echo(gymnasium.Env):

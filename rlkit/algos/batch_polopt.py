@@ -9,13 +9,11 @@ import torch
 
 from rlkit import logger
 from rlkit._checks import InputError, check_bool, check_float
-from rlkit.algos.columns import explained_variance, record_episodes
+from rlkit.algos.columns import record_episodes
 from rlkit.algos.loop import DEFAULT_N_ITR, TrainingLoop
-from rlkit.algos.samples import SamplesData, concatenate_paths
+from rlkit.algos.samples import SamplesData, build_samples_data, describe_batch
 from rlkit.baselines.advantages import compute_advantages
 from rlkit.envs.spec import EnvSpec, check_fit
-from rlkit.policies.distributions import entropy, gaussian_std
-from rlkit.policies.stochastic import StochasticPolicy, evaluation_mode
 from rlkit.samplers.paths import Path
 
 
@@ -124,10 +122,18 @@ class BatchPolopt(TrainingLoop):
         episodes = self._episodes.add(paths, self.discount)
         record_episodes(episodes, self.log_infos)
         rewards = [self._shaped(itr, path) for path in paths]
-        self._estimate_advantages(paths, rewards)
-        samples_data = self._join(paths, rewards) | {"episodes": episodes}
-        self._describe_policy(samples_data)
-        return samples_data
+        estimates = compute_advantages(
+            paths, self.baseline, self.discount, self.gae_lambda, rewards, self.bootstrap_truncated
+        )
+        for path, advantages, returns in zip(paths, *estimates, strict=True):
+            path.update(advantages=advantages, returns=returns)
+        samples_data = build_samples_data(
+            paths, rewards, self.center_adv, self.positive_adv, self.device
+        )
+        for name, value in describe_batch(self.policy, samples_data).items():
+            logger.record_tabular(name, value)
+        self.baseline.fit(paths)
+        return samples_data | {"episodes": episodes}
 
     def log_diagnostics(self, paths: list[Path]) -> None:
         """Record columns of your own."""
@@ -147,9 +153,7 @@ class BatchPolopt(TrainingLoop):
         samples_data = self.process_samples(itr, paths)
         self.log_diagnostics(paths)
         self.optimize_policy(itr, samples_data)
-        # After the update, so that the update sees the very policy that drew the batch.
-        if (stats := getattr(self.policy, "obs_stats", None)) is not None:
-            stats.update(np.concatenate([path["observations"] for path in paths]))
+        self._update_obs_stats(paths)
         logger.record_tabular("OptimizeTime", perf_counter() - start)
         return samples_data
 
@@ -162,37 +166,7 @@ class BatchPolopt(TrainingLoop):
             raise InputError("shape_rewards must return the rewards to learn from")
         return np.asarray(shaped.detach().cpu() if torch.is_tensor(shaped) else shaped, float)
 
-    def _estimate_advantages(self, paths: list[Path], rewards: list[np.ndarray]) -> None:
-        advantages, returns = compute_advantages(
-            paths, self.baseline, self.discount, self.gae_lambda, rewards, self.bootstrap_truncated
-        )
-        for path, own_advantages, own_returns in zip(paths, advantages, returns, strict=True):
-            path.update(advantages=own_advantages, returns=own_returns)
-        targets = np.concatenate(returns)
-        values = targets - np.concatenate(advantages)
-        logger.record_tabular("ExplainedVariance", explained_variance(values, targets))
-        self.baseline.fit(paths)
-
-    def _join(self, paths: list[Path], rewards: list[np.ndarray]) -> SamplesData:
-        advantages = np.concatenate([path["advantages"] for path in paths])
-        if self.center_adv:
-            advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-        if self.positive_adv:
-            advantages = advantages - advantages.min() + 1e-8
-        samples_data = concatenate_paths(paths, self.device)
-        for key, values in ("advantages", advantages), ("rewards", np.concatenate(rewards).ravel()):
-            samples_data[key] = torch.as_tensor(values, dtype=torch.float32, device=self.device)
-        return samples_data | {"paths": paths}
-
-    def _describe_policy(self, samples_data: SamplesData) -> None:
-        if not isinstance(self.policy, StochasticPolicy):
-            return
-        with torch.no_grad(), evaluation_mode(self.policy):
-            dist = self.policy.distribution(samples_data)
-            # From torch, not from the actor: the two differ in the last bit.
-            samples_data["old_log_prob"] = dist.log_prob(samples_data["actions"])
-            mean_entropy = entropy(dist, samples_data["actions"]).mean()
-            logger.record_tabular("Entropy", mean_entropy)
-            logger.record_tabular("Perplexity", mean_entropy.double().exp())
-            if (std := gaussian_std(dist)) is not None:
-                logger.record_tabular("AveragePolicyStd", std.mean())
+    def _update_obs_stats(self, paths: list[Path]) -> None:
+        """Called after the update, so that the update sees the very policy that drew the batch."""
+        if (stats := getattr(self.policy, "obs_stats", None)) is not None:
+            stats.update(np.concatenate([path["observations"] for path in paths]))

@@ -37,6 +37,22 @@ def record_episodes(episodes: list[Episode], log_infos: Sequence[str] = ()) -> N
         logger.record_tabular_misc_stat(key, sums)
 
 
+def record_task_episodes(by_task: list[list[Episode]], log_infos: Sequence[str]) -> float:
+    """The same columns, over each task's mean episode. Returns the mean return."""
+
+    def mean(entries: list[dict[str, Any]]) -> dict[str, Any]:
+        keys = dict.fromkeys(key for entry in entries for key in entry)
+        return {
+            key: (mean if key == "info_sums" else np.mean)([entry.get(key, 0) for entry in entries])
+            for key in keys
+        }
+
+    means = [mean(episodes) for episodes in by_task]
+    record_episodes(means, log_infos)
+    logger.record_tabular("NumTrajs", sum(map(len, by_task)))
+    return float(np.mean([episode["return"] for episode in means]))
+
+
 def explained_variance(predicted: np.ndarray, target: np.ndarray) -> float:
     """1 - Var(target - predicted) / Var(target); for a constant target, 1 or 0."""
     if np.isclose(target.var(), 0, atol=1e-20):

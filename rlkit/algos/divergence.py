@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributions import kl_divergence
+from torch.distributions import Distribution, kl_divergence
 
 from rlkit._checks import InputError
 from rlkit.algos.samples import SamplesData
@@ -28,14 +28,16 @@ def kl_from_now(policy: StochasticPolicy, samples_data: SamplesData) -> Callable
 
     def kl() -> torch.Tensor:
         with evaluation_mode(policy):
-            new = policy.distribution(samples_data)
-        try:
-            return kl_divergence(old, new)
-        except NotImplementedError:
-            # With r = new / old at the batch's actions, r - 1 - log r has the KL as its mean.
-            log_ratio = new.log_prob(samples_data["actions"]) - old.log_prob(
-                samples_data["actions"]
-            )
-            return log_ratio.expm1() - log_ratio
+            return kl_between(old, policy.distribution(samples_data), samples_data["actions"])
 
     return kl
+
+
+def kl_between(old: Distribution, new: Distribution, actions: torch.Tensor) -> torch.Tensor:
+    """Exact where torch has a formula, else estimated from `actions`, which `old` drew."""
+    try:
+        return kl_divergence(old, new)
+    except NotImplementedError:
+        # With r = new / old, the mean of r - 1 - log r is the KL.
+        log_ratio = new.log_prob(actions) - old.log_prob(actions)
+        return log_ratio.expm1() - log_ratio

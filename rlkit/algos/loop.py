@@ -1,7 +1,7 @@
 """The iteration loop that all algorithms share: sampler, evaluation, callbacks, snapshots."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, Self
 
@@ -9,7 +9,7 @@ import torch
 
 from rlkit import logger
 from rlkit._checks import InputError, check_float, check_int, check_optional_int
-from rlkit.algos.columns import record_episodes
+from rlkit.algos.columns import Episode, record_episodes
 from rlkit.algos.samples import SamplesData
 from rlkit.algos.signature import given_arguments, parameters_of
 from rlkit.envs.recipe import make_env
@@ -18,7 +18,13 @@ from rlkit.logger._state import state as logger_state
 from rlkit.run.arguments import summarize
 from rlkit.run.context import current, resolve_seed
 from rlkit.run.plain import Decoder
-from rlkit.run.seeds import derive_seed, global_states, seed_globals, set_global_states
+from rlkit.run.seeds import (
+    derive_seed,
+    global_states,
+    isolated_globals,
+    seed_globals,
+    set_global_states,
+)
 from rlkit.run.snapshot import BEST
 from rlkit.run.state import LiveState
 from rlkit.samplers.evaluation import MOST_ENVS
@@ -52,7 +58,7 @@ class TrainingLoop:
 
     _not_saved: tuple[str, ...] = (
         *("n_itr", "n_timesteps", "device", "sampler_args"),  # a resume may change these
-        *("_given", "_live", "_seeds_globals"),
+        *("_given", "_live", "_seeds_globals", "_sampled_policy"),
     )
     _given: dict[str, Any]
 
@@ -105,6 +111,8 @@ class TrainingLoop:
         )
         self._eval_sampler = self._make_eval_sampler(options) if self.eval_interval else None
 
+        self._sampled_policy = policy
+
         self.current_itr = 0
         self.total_env_steps = 0
         self._episodes = EpisodeTracker()
@@ -122,7 +130,7 @@ class TrainingLoop:
             self.eval_env,
             self.policy,
             batch_size=1,
-            n_envs=min(self.eval_episodes, MOST_ENVS),
+            n_envs=self._n_eval_envs(),
             whole_paths=False,
             seed=derive_seed(self.seed, "evaluation"),
             **{name: options[name] for name in shared if name in options},
@@ -135,8 +143,11 @@ class TrainingLoop:
 
     def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
         """What `load_snapshot` will give. An override adds to these entries."""
-        limit = self.max_path_length
-        return {"itr": itr, "policy": self.policy, "env": self.env, "max_path_length": limit}
+        return {"itr": itr, **self._standing_entries()}
+
+    def _standing_entries(self) -> dict[str, Any]:
+        """What the commands need of any snapshot, best.pt too."""
+        return {"policy": self.policy, "env": self.env, "max_path_length": self.max_path_length}
 
     def _iterate(self, itr: int) -> SamplesData:
         """Sample, learn and record columns. Add the steps taken to `total_env_steps`."""
@@ -197,6 +208,7 @@ class TrainingLoop:
     def _arguments(self) -> dict[str, Any]:
         bases = [base for base in type(self).__mro__ if issubclass(base, TrainingLoop)]
         names = [name for base in bases for name in parameters_of(base) if hasattr(self, name)]
+        names = [name for name in names if name not in getattr(self, "_not_arguments", ())]
         return self._given | summarize({name: getattr(self, name) for name in names})
 
     def _at_end(self) -> bool:
@@ -208,7 +220,9 @@ class TrainingLoop:
         itr, start = self.current_itr, perf_counter()
         logger.record_tabular("Iteration", itr)
         logger.record_tabular("TotalEnvSteps", self.total_env_steps)  # for its place in the row
+        self._follow_policy()
         samples_data = self._iterate(itr)
+        self._follow_policy()
         logger.record_tabular("TotalEnvSteps", self.total_env_steps)
         self._refuse_diverged()
         stop = bool(self.eval_interval and (itr + 1) % self.eval_interval == 0) and self._evaluate()
@@ -223,10 +237,16 @@ class TrainingLoop:
         self._seconds += perf_counter() - start
         start = perf_counter()
         if names := files_due(itr, last=stop or self._at_end()):
-            params = TrainingLoop.get_itr_snapshot(self, itr, samples_data)
-            params |= self.get_itr_snapshot(itr, samples_data)
+            params = self._standing_entries() | self.get_itr_snapshot(itr, samples_data)
             write_snapshot(names, itr, params, state=self.state_dict())
         self._seconds += perf_counter() - start
+
+    def _follow_policy(self) -> None:
+        """A subclass may put another object in `self.policy`, as when it undoes an update."""
+        for sampler in (self.sampler, self._eval_sampler):
+            if getattr(sampler, "policy", None) is self._sampled_policy:
+                sampler.policy = self.policy
+        self._sampled_policy = self.policy
 
     def _refuse_diverged(self) -> None:
         """Stop before a useless policy replaces the last good snapshot."""
@@ -238,27 +258,30 @@ class TrainingLoop:
                     "infinite; check the loss, or take smaller steps"
                 )
 
+    def _n_eval_envs(self) -> int:
+        return min(self.eval_episodes, MOST_ENVS)
+
+    def _evaluation_episodes(self, sampler: Any) -> Iterator[list[Episode]]:
+        """Those without noise, and then those with it."""
+        for deterministic in (True, False):
+            paths = sampler.obtain_samples(
+                self.current_itr, n_paths=self.eval_episodes, deterministic=deterministic, log=False
+            )
+            yield EpisodeTracker().add(paths, self.discount)
+
     def _evaluate(self) -> bool:
         """Record the Eval columns and keep the best policy. True if it meets the target."""
-        assert self._eval_sampler is not None
         start = perf_counter()
-        for prefix, deterministic in ("Eval", True), ("EvalStochastic", False):
-            paths = self._eval_sampler.obtain_samples(
-                self.current_itr,
-                n_paths=self.eval_episodes,
-                policy=self.policy,
-                deterministic=deterministic,
-                log=False,
-            )
-            episodes = EpisodeTracker().add(paths, self.discount)
+        with isolated_globals(derive_seed(self.seed, "evaluation", self.current_itr)):
+            plain, noisy = self._evaluation_episodes(self._eval_sampler)
+        for prefix, episodes in ("Eval", plain), ("EvalStochastic", noisy):
             with logger.tabular_prefix(prefix):
                 record_episodes(episodes, self.log_infos)
-            if deterministic:
-                score = sum(episode["return"] for episode in episodes) / len(episodes)
+        score = sum(episode["return"] for episode in plain) / len(plain)
         logger.record_tabular("EvalTime", perf_counter() - start)
         if score > self._best_return:
             self._best_return = score
-            params = TrainingLoop.get_itr_snapshot(self, self.current_itr, {})
+            params = self._standing_entries()
             write_snapshot([BEST], self.current_itr, params | {"eval_return": score})
         return self.target_return is not None and score >= self.target_return
 

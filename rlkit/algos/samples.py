@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit._checks import check_int
+from rlkit._checks import InputError, check_int
+from rlkit.algos.columns import explained_variance
+from rlkit.policies.distributions import entropy, gaussian_std
+from rlkit.policies.stochastic import StochasticPolicy, evaluation_mode
 
 SamplesData = dict[str, Any]
 
@@ -29,6 +32,51 @@ def concatenate_paths(paths: Sequence[dict[str, Any]], device: Any) -> SamplesDa
         return joined
 
     return join(paths)
+
+
+def build_samples_data(
+    paths: list[dict[str, Any]],
+    rewards: list[np.ndarray],
+    center: bool,
+    positive: bool,
+    device: Any,
+) -> SamplesData:
+    """For paths that have their advantages. `rewards` are those that are learnt from."""
+    advantages = np.concatenate([path["advantages"] for path in paths])
+    if center:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    if positive:
+        advantages = advantages - advantages.min() + 1e-8
+    samples_data = concatenate_paths(paths, device)
+    for key, values in ("advantages", advantages), ("rewards", np.concatenate(rewards).ravel()):
+        samples_data[key] = torch.as_tensor(values, dtype=torch.float32, device=device)
+    return samples_data | {"paths": paths}
+
+
+@torch.no_grad()
+def describe_batch(policy: Any, samples_data: SamplesData, params: Any = None) -> dict[str, float]:
+    """Add `old_log_prob` to the batch, and return the columns on its baseline and its policy."""
+    targets, advantages = (
+        np.concatenate([path[key] for path in samples_data["paths"]])
+        for key in ("returns", "advantages")
+    )
+    columns = {"ExplainedVariance": explained_variance(targets - advantages, targets)}
+    if not isinstance(policy, StochasticPolicy):
+        return columns
+    with evaluation_mode(policy):
+        dist = policy.distribution(samples_data, params)
+    # From torch, not from the actor: the two differ in the last bit.
+    samples_data["old_log_prob"] = dist.log_prob(samples_data["actions"])
+    if not samples_data["old_log_prob"].isfinite().all():
+        raise InputError(
+            "an action that was taken has no finite log-probability under the policy: it lies on "
+            "or past the edge of the distribution's support, as when a tanh saturates"
+        )
+    mean_entropy = entropy(dist, samples_data["actions"]).mean()
+    columns.update(Entropy=float(mean_entropy), Perplexity=float(mean_entropy.double().exp()))
+    if (std := gaussian_std(dist)) is not None:
+        columns["AveragePolicyStd"] = float(std.mean())
+    return columns
 
 
 def _joined_steps(parts: list[Any], lengths: list[int]) -> np.ndarray | None:

@@ -14,7 +14,8 @@ def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
         found |= {parameter.name: parameter for parameter in named if parameter.name not in found}
         if len(named) == len(own):
             break
-    return found
+    refused = getattr(cls, "_not_arguments", ())
+    return {name: parameter for name, parameter in found.items() if name not in refused}
 
 
 def given_arguments(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

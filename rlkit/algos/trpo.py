@@ -1,6 +1,7 @@
 """Trust region policy optimisation (Schulman et al., 2015), and its truncated form."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from rlkit.optimizers.conjugate_gradient import (
     ConjugateGradientOptimizer,
     Product,
     Scalar,
+    flat_gradient,
     hessian_product,
 )
 from rlkit.policies.stochastic import evaluation_mode
@@ -79,7 +81,7 @@ class TRPO(BatchPolopt):
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         with evaluation_mode(self.policy):  # with dropout on, no step could keep to the bound
             loss, kl = partial(self.loss, samples_data), self.constraint(samples_data)
-            trust_region_step(self, loss, kl, self.fisher_product(samples_data))
+            trust_region_step(self, loss, kl, partial(self.fisher_product, samples_data))
 
 
 class TNPG(TRPO):
@@ -98,15 +100,21 @@ def trust_region_optimizer(given: Any, args: Any, defaults: dict[str, Any]) -> A
     return given
 
 
-def trust_region_step(algo: Any, loss: Scalar, kl: Scalar, product: Product) -> None:
+def trust_region_step(algo: Any, loss: Scalar, kl: Scalar, fisher: Callable[[], Product]) -> None:
     """Take the step with the algorithm's optimizer, and record its columns."""
+    params = list(algo.policy._trainable().values())
+    value = loss()
+    loss_before, gradient = value.item(), flat_gradient(value, params)
+    if not (math.isfinite(loss_before) and gradient.isfinite().all()):
+        raise InputError("the loss or its gradient is nan or infinite before the update")
+    step = algo.optimizer.natural_step(fisher(), gradient, algo.step_size)
     with torch.no_grad():
-        loss_before, kl_before = float(loss()), float(kl())
-    if not math.isfinite(loss_before):
-        raise InputError(f"the loss is {loss_before} before the update")
-    result = algo.optimizer.optimize(algo.policy.parameters(), loss, kl, algo.step_size, product)
-    with torch.no_grad():
-        loss_after, kl_after = float(loss()), float(kl())
+        loss, kl = _remembering(loss, params, value.detach()), _remembering(kl, params)
+        kl_before = float(kl())
+        result = algo.optimizer.line_search(params, step, loss, kl, algo.step_size)
+        loss_after, kl_after = (
+            (loss_before, kl_before) if result.rejected else (float(loss()), float(kl()))
+        )
     logger.record_tabular("LossBefore", loss_before)
     logger.record_tabular("LossAfter", loss_after)
     logger.record_tabular("dLoss", loss_before - loss_after)
@@ -114,3 +122,15 @@ def trust_region_step(algo: Any, loss: Scalar, kl: Scalar, product: Product) -> 
     logger.record_tabular("MeanKL", kl_after)
     logger.record_tabular("Backtracks", result.backtracks)
     logger.record_tabular("StepRejected", result.rejected)
+
+
+def _remembering(function: Scalar, params: list[Tensor], known: Tensor | None = None) -> Scalar:
+    """Computes again only after the weights have been written to."""
+    values = {} if known is None else {params[0]._version: known}
+
+    def remembered() -> Tensor:
+        if params[0]._version not in values:
+            values[params[0]._version] = function()
+        return values[params[0]._version]
+
+    return remembered

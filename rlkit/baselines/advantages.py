@@ -91,8 +91,10 @@ def _one_step_longer(path: Path) -> Path:
     def padded(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: padded(item) for key, item in value.items()}
-        per_step = isinstance(value, np.ndarray) and value.shape[:1] == (n,)
-        return np.concatenate([value, value[-1:]]) if per_step else value
+        if isinstance(value, list) and len(value) == n:
+            return value + value[-1:]
+        per_step = getattr(value, "shape", ())[:1] == (n,)  # an array or a tensor
+        return value[[*range(n), n - 1]] if per_step else value
 
     return padded(path) | {
         "observations": np.concatenate([path["observations"], path["last_observation"][None]]),

@@ -15,6 +15,7 @@ COMMANDS = {
     "train": "train an algorithm on an env, with presets",
     "resume": "go on with a run from its newest snapshot",
     "eval": "measure a saved policy's return",
+    "adapt": "measure how fast a saved policy adapts to new tasks",
 }
 
 

@@ -2,17 +2,19 @@
 
 import importlib
 import pickle
+import warnings
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as _Registration
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
 from rlkit._checks import InputError
 from rlkit.envs.normalized import NormalizedActions
 from rlkit.envs.registry import portable
-from rlkit.envs.spec import EnvSpec, spec_of
+from rlkit.envs.spec import EnvSpec, layers, spec_of
 from rlkit.run.pickling import dumps
 from rlkit.run.seeds import isolated_globals
 
@@ -111,11 +113,11 @@ def _construct(source: Any, kwargs: dict[str, Any]) -> Any:
             return gymnasium.make(source, **kwargs)
         except gymnasium.error.DependencyNotInstalled as error:
             raise missing_extra(error) from None
-        except TypeError as error:
-            if "unexpected keyword argument" not in str(error):
+        except (TypeError, ValueError, AssertionError) as error:
+            if not kwargs or isinstance(error, InputError):
                 raise
             cause = str(error).split(" was raised from")[0]
-            raise InputError(f"cannot make {source.id}: {cause}") from None
+            raise InputError(f"cannot make {source.id} with {kwargs}: {cause}") from error
     if _is_instance(source):
         try:
             return pickle.loads(dumps(source))
@@ -151,6 +153,14 @@ def _recipe(name: str, source: Any, kwargs: dict[str, Any], normalized: bool) ->
     try:
         if isinstance(env, gymnasium.vector.VectorEnv):
             raise InputError("pass one env, not a vector env: the sampler makes its own copies")
+        for layer in layers(env):
+            if isinstance(layer, NormalizeObservation | NormalizeReward):
+                warnings.warn(
+                    f"{type(layer).__name__} keeps statistics in each copy of the env, where "
+                    "snapshots do not reach them; use the policy's normalize_obs=True, and "
+                    "MLPBaseline, which scales returns",
+                    stacklevel=3,
+                )
         spec = spec_of(NormalizedActions(env) if normalized else env)
     finally:
         if hasattr(env, "close"):

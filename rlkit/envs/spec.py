@@ -31,6 +31,9 @@ class EnvSpec:
             max_path_length=check_optional_int("max_path_length", self.max_path_length),
         )
 
+    def _summary(self) -> str:
+        return "EnvSpec"
+
     def _to_plain(self) -> dict[str, Any]:
         return {
             "observation_space": _describe(self.observation_space),
@@ -49,6 +52,11 @@ def layers(env: Any) -> list[Any]:
     return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
 
 
+def env_method(env: Any, name: str) -> Any:
+    """Wrappers do not forward attributes, so look through them. None if no layer has it."""
+    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
+
+
 def spec_of(env: Any) -> EnvSpec:
     limits = [
         layer._max_episode_steps
@@ -58,7 +66,8 @@ def spec_of(env: Any) -> EnvSpec:
     for name in ("observation_space", "action_space"):
         if getattr(env, name, None) is None:
             raise InputError(f"the env {type(env).__name__} has no {name}")
-    return EnvSpec(env.observation_space, env.action_space, min(limits, default=None))
+    limit = min(limits, default=env_method(env, "max_path_length"))
+    return EnvSpec(env.observation_space, env.action_space, limit)
 
 
 def _describe(space: Any) -> dict[str, Any]:

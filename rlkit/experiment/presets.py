@@ -5,6 +5,7 @@ from importlib.resources import files
 from typing import Any
 
 from rlkit._checks import InputError, check_choice
+from rlkit.algos.maml.outer import MAMLPPO, MAMLTRPO, MAMLVPG
 from rlkit.algos.trpo import TNPG, TRPO
 from rlkit.algos.vpg import VPG
 from rlkit.baselines.base import ZeroBaseline
@@ -13,7 +14,14 @@ from rlkit.baselines.mlp import MLPBaseline
 from rlkit.envs.recipe import make_env
 from rlkit.policies.mlp import mlp_policy_for
 
-ALGORITHMS: dict[str, type] = {"trpo": TRPO, "tnpg": TNPG, "vpg": VPG}
+ALGORITHMS: dict[str, type] = {
+    "trpo": TRPO,
+    "tnpg": TNPG,
+    "vpg": VPG,
+    "maml-trpo": MAMLTRPO,
+    "maml-vpg": MAMLVPG,
+    "maml-ppo": MAMLPPO,
+}
 BASELINES: dict[str, type] = {
     "mlp": MLPBaseline,
     "linear": LinearFeatureBaseline,
@@ -45,8 +53,11 @@ def make_variant(algo: str, env: str, settings: dict[str, Any]) -> dict[str, Any
         raise InputError("train takes a gymnasium id; for any other env, use run_experiment")
     registration = make_env(env, **settings.get("env_args", {}))._source
     family = "mujoco" if ".mujoco." in str(registration.entry_point) else None
+    tables = [own]
+    while "like" in tables[0]:
+        tables.insert(0, presets[tables[0].pop("like")])
     variant: dict[str, Any] = {"algo": algo, "env": env}
-    for table in (presets["all"], presets.get(own.pop("like", None), {}), own):
+    for table in tables:
         special = table.pop("on", {})
         for layer in (table, special.get(family, {}), special.get(registration.id, {})):
             variant = _overlay(variant, layer)

@@ -14,7 +14,7 @@ from rlkit.logger._run import logging_to
 from rlkit.logger._state import SNAPSHOT_MODES
 from rlkit.run.arguments import refuse_changes, summarize
 from rlkit.run.context import BACKENDS, Context, activate, current
-from rlkit.run.directory import LAUNCHER, VARIANT, RunDirectory, read_metadata
+from rlkit.run.directory import LAUNCHER, PROGRESS, VARIANT, RunDirectory, read_metadata
 from rlkit.run.files import StrPath, read_json, replace_file, write_json
 from rlkit.run.seeds import draw_seed
 
@@ -73,11 +73,16 @@ def resume_experiment(
 ) -> Path:
     """Go on with a run, by the function stored in its directory. That runs stored code.
 
-    `n_itr` or `n_timesteps` is the new total length, and holds for later resumes too.
+    `n_itr` or `n_timesteps` is the new total length, and holds for later calls of this too.
     """
     path = Path(run_dir).expanduser().resolve()
-    settings = read_metadata(path)["settings"]
+    metadata = read_metadata(path)
+    settings = metadata["settings"]
     if n_itr is not None or n_timesteps is not None:
+        if "algorithm" not in metadata and (path / PROGRESS).exists():
+            raise InputError(
+                f"{path} has a loop of its own, so only its launcher can set its length"
+            )
         settings["length"] = {
             "n_itr": check_optional_int("n_itr", n_itr),
             "n_timesteps": check_optional_int("n_timesteps", n_timesteps),
@@ -127,8 +132,8 @@ def _run(
             seed, settings["n_parallel"], settings["backend"], run, settings["length"]
         )
         with (
-            logging_to(run, name, settings["snapshot_mode"], settings["snapshot_gap"]),
             activate(context, seed),
+            logging_to(run, name, settings["snapshot_mode"], settings["snapshot_gap"]),
         ):
             if not run.resumed:
                 run.start()

@@ -24,6 +24,10 @@ def unguard(text: str) -> str:
     return text[1:] if text.startswith("'") and text[1:].startswith(_GUARDED) else text
 
 
+def as_text(row: dict[str, Cell]) -> dict[str, str]:
+    return {guard(k): guard(v) if isinstance(v, str) else repr(v) for k, v in row.items()}
+
+
 def _lines(rows: Iterable[list[str]]) -> bytes:
     lines = []
     for row in rows:
@@ -66,7 +70,7 @@ class CsvOutput:
         return header
 
     def write(self, row: dict[str, Cell]) -> None:
-        cells = {guard(k): guard(v) if isinstance(v, str) else repr(v) for k, v in row.items()}
+        cells = as_text(row)
         header = self._header
         if header is None or cells.keys() - header or not self.path.exists():
             header = self.rewrite(new_columns=[*(header or ()), *cells])

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from rlkit._checks import InputError
-from rlkit.logger._csv import Cell, CsvOutput
+from rlkit.logger._csv import Cell, CsvOutput, as_text
+from rlkit.logger._snapshots import save_last_params
 from rlkit.logger._state import State, states
 from rlkit.logger._text import write_to_files
 from rlkit.run.directory import DEBUG_LOG, PROGRESS, RunDirectory
@@ -17,8 +18,16 @@ class _Progress(CsvOutput):
     def __init__(self, run: RunDirectory) -> None:
         super().__init__(run.path / PROGRESS)
         self._run = run
-        if run.snapshot is not None:
-            resume, found = run.snapshot["resume"], len(self.read()[1])
+        header, rows = self.read()
+        found = len(rows)
+        # A user's own loop may resume from files of its own, or start again from its seed. Its
+        # first row tells which.
+        own_loop = rows and "algorithm" not in run.metadata
+        self._first_row = dict(zip(header, rows[0], strict=False)) if own_loop else None
+        if run.snapshot is None:
+            run.kept_rows = found if own_loop else 0
+        else:
+            resume = run.snapshot["resume"]
             if found < resume["rows"]:
                 raise InputError(
                     f"cannot resume: {self.path} has {found} rows, but had {resume['rows']} when "
@@ -32,6 +41,9 @@ class _Progress(CsvOutput):
         self.rewrite(self._run.kept_rows)
 
     def write(self, row: dict[str, Cell]) -> None:
+        first, self._first_row = self._first_row, None
+        if first and any(first.get(k) != v for k, v in as_text(row).items() if "Time" not in k):
+            self._run.skip_to_snapshot()
         if self._run.rows >= self._run.kept_rows:
             self._run.start()
             super().write(row)
@@ -53,6 +65,7 @@ def logging_to(run: RunDirectory, name: str, mode: str, gap: int) -> Iterator[No
     )
     try:
         yield
+        save_last_params()
     except Exception:
         with suppress(OSError):
             write_to_files(traceback.format_exc())

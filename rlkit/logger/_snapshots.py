@@ -1,5 +1,6 @@
 """When snapshots are written, and under which names."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -54,7 +55,7 @@ def write_snapshot(names: list[str], itr: int, params: dict[str, Any], **resume:
         if run.rows < run.kept_rows:
             return  # an earlier attempt got further than this
         run.start()
-        if names != ["best.pt"]:
+        if "params.pt" in names:
             resume.update(rows=run.rows, row_pending=bool(state().row))
     data = pack_snapshot(itr, params, **resume)
     directory.mkdir(parents=True, exist_ok=True)
@@ -70,4 +71,19 @@ def save_itr_params(itr: int, params: dict[str, Any]) -> None:
     if not isinstance(params, dict):
         raise TypeError(f"params must be a dict, not a {type(params).__name__}")
     itr = check_int("itr", itr, least=0)
-    write_snapshot(files_due(itr), itr, params)
+    names, run = files_due(itr), current().directory
+    if run is not None and run.trained and run.path == state().snapshot_dir:
+        warnings.warn(
+            "train() writes this run's snapshots, so save_itr_params writes own_params.pt; to add "
+            "entries to the snapshots, override get_itr_snapshot",
+            stacklevel=2,
+        )
+        names = ["own_params.pt"]
+    state().unsaved = None if names else (itr, params)
+    write_snapshot(names, itr, params)
+
+
+def save_last_params() -> None:
+    """A user's loop has ended: keep its last params, whatever the gap."""
+    if (unsaved := state().unsaved) is not None:
+        write_snapshot(files_due(unsaved[0], last=True), *unsaved)

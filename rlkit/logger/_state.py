@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rlkit.logger._csv import Cell, CsvOutput
 
@@ -18,6 +19,7 @@ class State:
     snapshot_dir: Path | None = None
     snapshot_mode: str = "last"
     snapshot_gap: int = 1
+    unsaved: tuple[int, dict[str, Any]] | None = None  # the newest params that the gap passed over
 
 
 states = [State()]

@@ -2,7 +2,10 @@
 
 import inspect
 import pickle
+import random
+import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -50,7 +53,7 @@ class TaskActor(Actor):
     def __init__(self, actors: list[Actor], envs_per_task: int) -> None:
         self.actors = actors
         self.edges = np.arange(len(actors) + 1) * envs_per_task
-        self.noise_dim = actors[0].noise_dim
+        self.noise_dim, self.may_diverge = actors[0].noise_dim, actors[0].may_diverge
 
     def draw_noise(self, rng: Any, n: int) -> np.ndarray:
         return self.actors[0].draw_noise(rng, n)
@@ -71,8 +74,12 @@ class TaskActor(Actor):
         return np.concatenate(actions), {k: np.concatenate([i[k] for i in infos]) for k in infos[0]}
 
 
-# While the learner's object is unchanged, a worker goes on with its own copy of it, so that a
-# counter or a generator in the object is not wound back at every batch.
+# Off while a sampler calls a user's get_actions, which may call a built-in one: paths must hold
+# actions as they were drawn, or their probabilities are wrong. The sampler clips them itself.
+_clipping = ContextVar("clipping", default=True)
+
+# While the learner's object is unchanged, a worker goes on with its own copy of it, so that what
+# the object remembers of a running episode is not wound back at every batch.
 _load_policy: Callable[[bytes], Any] = lru_cache(maxsize=4)(pickle.loads)
 
 
@@ -81,19 +88,25 @@ class PlainActor(Actor):
 
     def __init__(self, policy: Any, spec: EnvSpec, deterministic: bool) -> None:
         self.policy, self.spec = policy, spec
-        asks = deterministic and "deterministic" in inspect.signature(policy.get_actions).parameters
+        taken = inspect.signature(policy.get_actions).parameters.values()
+        asks = deterministic and any(
+            p.name == "deterministic" or p.kind is p.VAR_KEYWORD for p in taken
+        )
+        self._is_copy = False
         self.keywords = {"deterministic": True} if asks else {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"policy": dumps(self.policy)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, policy=_load_policy(state["policy"]))
+        vars(self).update(state, policy=_load_policy(state["policy"]), _is_copy=True)
 
     def start(self, envs: np.ndarray) -> None:
         self._first = int(envs[0])
         self._dones = np.zeros(len(envs), bool)
         self._obs: np.ndarray | None = None
+        if self._is_copy:
+            _reseed_generators(self.policy)
 
     def begin_episode(self, env: int) -> None:
         self._dones[env - self._first] = True
@@ -107,7 +120,11 @@ class PlainActor(Actor):
             self.policy.reset(self._dones)
         self._dones = np.zeros(n, bool)
         observations = self.spec.observation_space.unflatten_n(self._obs)
-        result = self.policy.get_actions(observations, **self.keywords)
+        token = _clipping.set(False)
+        try:
+            result = self.policy.get_actions(observations, **self.keywords)
+        finally:
+            _clipping.reset(token)
         name = type(self.policy).__name__
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise InputError(f"{name}.get_actions must return (actions, a dict of agent infos)")
@@ -118,6 +135,15 @@ class PlainActor(Actor):
         except InputError as error:
             raise InputError(f"{name} gave an action that the env cannot take: {error}") from None
         return actions[rows], _take(result[1], rows, n)
+
+
+def _reseed_generators(policy: Any) -> None:
+    """Or every worker's copy would draw the same numbers."""
+    for value in getattr(policy, "__dict__", {}).values():
+        if isinstance(value, np.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)(random.getrandbits(64)).state
+        elif isinstance(value, np.random.RandomState | random.Random):
+            value.seed(random.getrandbits(32))
 
 
 def _take(infos: Infos, rows: np.ndarray, n: int) -> Infos:
@@ -136,6 +162,11 @@ def make_actor(policy: Any, spec: EnvSpec, deterministic: bool, params: Any = No
     # A subclass that has its own get_actions wants it to be called.
     owner = next((c for c in type(policy).__mro__ if "get_actions" in vars(c)), object)
     if "_actor" in vars(owner) and "get_actions" not in vars(policy):
+        if type(policy).get_action is not ActsThroughActor.get_action:
+            name = type(policy).__name__
+            warnings.warn(
+                f"a sampler never calls {name}.get_action; override get_actions", stacklevel=3
+            )
         return policy._actor(deterministic, params)
     if params is not None:
         raise InputError("params needs a StochasticPolicy that leaves get_actions as it is")
@@ -169,7 +200,7 @@ class ActsThroughActor:
             raise InputError(f"the policy cannot take this observation: {error}") from None
         actor = self._actor(deterministic)
         actions, infos = actor.act(obs, actor.draw_noise(np.random, len(obs)), np.arange(len(obs)))
-        return self.action_space._values(actions, clip=True), actor.finish(infos)
+        return self.action_space._values(actions, _clipping.get()), actor.finish(infos)
 
     def get_action(self, observation: Any, deterministic: bool = False) -> tuple[Any, Infos]:
         """The same for one observation."""

@@ -1,8 +1,9 @@
 """Policies that are one multilayer perceptron."""
 
+import inspect
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -26,6 +27,14 @@ class MLPPolicy(StochasticPolicy, StockModule):
     """
 
     _kinds = frozenset({"real", "choice", "bits"})
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if (
+            "grad_step_size" in kwargs
+            and "grad_step_size" not in inspect.signature(cls.__init__).parameters
+        ):
+            raise TypeError("unexpected keyword argument 'grad_step_size': it is MAML's inner_lr")
+        return super().__new__(cls)
 
     def __init__(
         self,

@@ -1,7 +1,12 @@
 """Recording a run's arguments, and telling whether a resume has changed them."""
 
 import json
+from argparse import Namespace
+from dataclasses import fields, is_dataclass
+from enum import Enum
+from functools import partial
 from pathlib import PurePath
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -32,6 +37,14 @@ def summarize(value: Any) -> Any:
         return str(value)
     if hasattr(type(value), "_summary"):
         return summarize(value._summary())
+    if isinstance(value, Enum):
+        return str(value)
+    if isinstance(value, partial):
+        return summarize({"function": value.func, "args": value.args, **value.keywords})
+    if isinstance(value, Namespace | SimpleNamespace):
+        return summarize(vars(value))
+    if is_dataclass(value) and not isinstance(value, type):
+        return summarize({field.name: getattr(value, field.name) for field in fields(value)})
     return getattr(value, "__name__", None) or type(value).__name__
 
 

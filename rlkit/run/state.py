@@ -84,9 +84,25 @@ def _children(path: str, kind: str | None, value: Any) -> Iterator[tuple[str, An
     if kind in ("object", "module"):
         yield from ((f"{path}.{name}", item) for name, item in _attributes(value).items())
     elif kind == "dict":
-        yield from ((f"{path}[{k!r}]", item) for k, item in value.items() if type(k) in SCALARS)
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{path}[{key!r}]" if type(key) in SCALARS else f"{path}[#{index}]", item
     elif isinstance(value, list | tuple | deque):
         yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
+
+
+def _switches(module: torch.nn.Module) -> dict[str, dict[str, Any]]:
+    """What state_dict leaves out and training may change: a dropout rate, `frozen`, and so on."""
+    switches = {
+        name: {key: item for key, item in _attributes(part).items() if type(item) in SCALARS}
+        for name, part in module.named_modules()
+    }
+    return switches | {n: {"requires_grad": p.requires_grad} for n, p in module.named_parameters()}
+
+
+def _set_switches(module: torch.nn.Module, switches: dict[str, dict[str, Any]]) -> None:
+    for name, part in (*module.named_modules(), *module.named_parameters()):
+        for key, item in switches.get(name, {}).items():
+            setattr(part, key, item)
 
 
 def _read(kind: str, value: Any) -> Any:
@@ -94,7 +110,10 @@ def _read(kind: str, value: Any) -> Any:
         case "object":
             return _attributes(value)
         case "module":
-            return _attributes(value) | {"state_dict": value.state_dict()}
+            return _attributes(value) | {
+                "state_dict": value.state_dict(),
+                "switches": _switches(value),
+            }
         case "stateful":
             return value.state_dict()
         case "tensor":
@@ -118,6 +137,7 @@ def _write(kind: str, value: Any, state: Any) -> None:
         case "object" | "module":
             if kind == "module":
                 value.load_state_dict(state.pop("state_dict"))
+                _set_switches(value, state.pop("switches"))
             vars(value).update(state)
         case "stateful":
             value.load_state_dict(state)

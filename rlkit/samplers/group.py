@@ -1,15 +1,24 @@
 """The envs that one process holds, and the requests that a back end passes to them."""
 
+import random
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from rlkit._checks import InputError
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spec import layers
+from rlkit.policies.actors import PlainActor
 from rlkit.run.context import one_blas_thread
 from rlkit.run.seeds import derive_seed, isolated_globals
 from rlkit.samplers.loop import Job, Report, Share, StepLoop
 from rlkit.samplers.slot import EnvSlot
+
+
+def _global_positions() -> tuple[Any, ...]:
+    state: Any = np.random.get_state()
+    return state[1][0], state[2], random.getstate()
 
 
 class EnvGroup:
@@ -40,10 +49,16 @@ class EnvGroup:
         return lost
 
     def collect(self, report: Report, job: Job) -> Share:
-        return StepLoop(self.slots, job).run(report)
+        before = _global_positions()
+        share = StepLoop(self.slots, job).run(report)
+        drew = not isinstance(job.actor, PlainActor) and _global_positions() != before
+        return share._replace(drew_globals=drew)
 
     def call(self, report: Report, pickled: bytes) -> list[Any]:
         return [slot.call(pickled) for slot in self.slots]
+
+    def sample_tasks(self, report: Report, n: int, seed: int) -> list[Any]:
+        return self.slots[0].sample_tasks(n, seed) if self.indices[0] == 0 else []
 
     def get_states(self, report: Report) -> list[dict[str, Any]]:
         return [slot.get_state() for slot in self.slots]

@@ -61,6 +61,7 @@ class Share(NamedTuple):
     traces: list[Trace]
     policy_time: float
     env_time: float
+    drew_globals: bool = False  # whether an env used np.random or random
 
 
 @dataclass(slots=True)
@@ -163,7 +164,7 @@ class StepLoop:
     def _enter(self, row: int, lane: _Lane) -> None:
         slot = lane.slot
         if self.job.tasks is not None:
-            slot.set_task(self.job.tasks[slot.index])
+            slot.set_task(self.job.tasks[slot.index], self.job.seed)
         if slot.observation is None or self.job.until == "episodes":
             self._reset(row, lane)
         else:

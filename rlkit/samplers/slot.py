@@ -7,7 +7,8 @@ same state. So an env is stored as its last seed and the actions since, and thes
 import copy
 import pickle
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -16,13 +17,9 @@ import numpy as np
 from rlkit._checks import InputError
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import env_actions
-from rlkit.envs.spec import layers
+from rlkit.envs.spec import env_method, layers
+from rlkit.envs.tasks import task_method
 from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
-
-
-def env_method(env: Any, name: str) -> Any:
-    """Wrappers do not forward attributes, so look through them. None if no layer has it."""
-    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
 
 
 def build_seeded(recipe: EnvRecipe, seed: int) -> Any:
@@ -37,12 +34,13 @@ def build_seeded(recipe: EnvRecipe, seed: int) -> Any:
 
 class EnvSlot:
     def __init__(self, recipe: EnvRecipe, index: int, seed: int) -> None:
-        self.env = build_seeded(recipe, derive_seed(seed, "build", index))
+        self._seed = derive_seed(seed, "build", index)
+        self.env = build_seeded(recipe, self._seed)
         self.index = index
         self.spec = recipe.spec
         self._remembering = [x for x in layers(self.env) if hasattr(type(x), "state_dict")]
         self._n_calls = 0
-        self._task: tuple[int, Any] | None = None  # how many calls came before it, and the task
+        self._task: tuple[int, Any, int] | None = None  # the calls before it, the task, its seed
         self.observation: np.ndarray | None = None  # where a batch cut the running episode
         self.timestep = 0  # and after how many steps
         self._record: dict[str, Any] = {}  # all since the last seeded reset
@@ -74,11 +72,27 @@ class EnvSlot:
             self.timestep += len(actions)
         self.observation = observation.copy()
 
-    def set_task(self, task: Any) -> None:
-        if (set_task := env_method(self.env, "set_task")) is None:
-            raise InputError("reset_args needs an env with a method set_task(task)")
-        set_task(copy.deepcopy(task))
-        self._task, self.observation = (self._n_calls, task), None
+    def set_task(self, task: Any, seed: int) -> None:
+        with self._drawing_from(derive_seed(seed, "task", self.index)):
+            task_method(self.env, "set_task")(copy.deepcopy(task))
+        self._task, self.observation = (self._n_calls, task, seed), None
+
+    @contextmanager
+    def _drawing_from(self, seed: int) -> Iterator[None]:
+        """What the env draws outside its episodes must be the same after a replay as before."""
+        base = layers(self.env)[-1]
+        own, base.np_random = base.np_random, derive_generator(seed)
+        try:
+            yield
+        finally:
+            base.np_random = own
+
+    def sample_tasks(self, n: int, seed: int) -> list[Any]:
+        with self._drawing_from(seed):
+            tasks = list(task_method(self.env, "sample_tasks")(n))
+        if len(tasks) != n:
+            raise InputError(f"the env's sample_tasks({n}) gave {len(tasks)} tasks")
+        return tasks
 
     def call(self, pickled: bytes) -> Any:
         name, args, kwargs = pickle.loads(pickled)
@@ -88,7 +102,9 @@ class EnvSlot:
         self._n_calls += 1
         if self.observation is not None:
             self._record["call_steps"].append(self.timestep)
-        return method(*args, **kwargs) if callable(method) else method
+        seed = derive_seed(self._seed, "call", self._n_calls)
+        with self._drawing_from(seed), isolated_globals(seed):
+            return method(*args, **kwargs) if callable(method) else method
 
     def _memory(self) -> list[Any]:
         return [copy.deepcopy(layer.state_dict()) for layer in self._remembering]
@@ -106,7 +122,7 @@ class EnvSlot:
         record = state["record"]
         if state["task"] is not None:
             self._catch_up(calls, state["task"][0])
-            self.set_task(state["task"][1])
+            self.set_task(*state["task"][1:])
         self._catch_up(calls, record["first_call"] if record else len(calls))
         if state["memory"] is not None:
             for layer, memory in zip(self._remembering, state["memory"], strict=True):

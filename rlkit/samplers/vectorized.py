@@ -75,7 +75,7 @@ class VectorizedSampler:
         self.backend = check_choice("backend", backend or current().backend, BACKENDS)
         self.timeout = None if timeout is None else check_positive("timeout", timeout)
         self.seed = resolve_seed(seed, "sampler")
-        self._n_batches = 0
+        self._n_batches = self._n_task_draws = 0
         self._calls: list[bytes] = []
         self._states: list[dict[str, Any]] | None = None  # for the envs that are built next
         self._backend: InProcess | WorkerPool | None = None
@@ -143,10 +143,16 @@ class VectorizedSampler:
         with _progress_bar(itr, None if until == "episodes" else sum(quotas)) as report:
             shares = self._request("collect", seed, job, report=report)
         self._n_batches += 1
+        if any(share.drew_globals for share in shares):
+            warnings.warn(
+                f"{self.env._name} draws from np.random or random, so results depend on n_parallel "
+                "and a resume may not be exact; draw from self.np_random instead",
+                stacklevel=1,
+            )
         paths = build_paths([trace for share in shares for trace in share.traces])
 
         if log:
-            _, policy_time, env_time = max(shares, key=lambda s: s.policy_time + s.env_time)
+            _, policy_time, env_time, _ = max(shares, key=lambda s: s.policy_time + s.env_time)
             with logger.tabular_prefix(log_prefix):
                 logger.record_tabular("PolicyExecTime", policy_time)
                 logger.record_tabular("EnvExecTime", env_time)
@@ -208,6 +214,12 @@ class VectorizedSampler:
         self._calls.append(pickled)
         return list(chain(*results))
 
+    def sample_tasks(self, n: int) -> list[Any]:
+        """New tasks for `reset_args`, from the first env's `sample_tasks`."""
+        seed = derive_seed(self.seed, "tasks", self._n_task_draws)
+        self._n_task_draws += 1
+        return self._request("sample_tasks", seed, check_int("n", n), seed)[0]
+
     def state_dict(self) -> dict[str, Any]:
         """All that an equal sampler needs to go on exactly from here, running episodes too."""
         states = self._states
@@ -216,6 +228,7 @@ class VectorizedSampler:
         return {
             "seed": self.seed,
             "n_batches": self._n_batches,
+            "n_task_draws": self._n_task_draws,
             "calls": list(self._calls),
             "envs": states,
         }
@@ -225,6 +238,7 @@ class VectorizedSampler:
             raise InputError(f"n_envs was {len(state['envs'])} and is now {self.n_envs}")
         self.close()
         self.seed, self._n_batches = state["seed"], state["n_batches"]
+        self._n_task_draws = state["n_task_draws"]
         self._calls, self._states = list(state["calls"]), state["envs"]
 
     def __getstate__(self) -> dict[str, Any]:

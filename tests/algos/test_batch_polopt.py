@@ -1,3 +1,6 @@
+import gc
+import sys
+
 import numpy as np
 import psutil
 import pytest
@@ -7,6 +10,7 @@ from rlkit import (
     TRPO,
     BatchPolopt,
     MLPBaseline,
+    MLPPolicy,
     RandomPolicy,
     VectorizedSampler,
     evaluate,
@@ -20,7 +24,7 @@ from rlkit import (
     set_seed,
 )
 from tests.helpers import FixedBaseline, Recorder, files_of, rows_of, small, table
-from tests.toy_envs import Count, Scripted, Walk
+from tests.toy_envs import Bandit, Count, Scripted, Walk
 
 
 def counting(algo=Recorder, env=Count, **arguments):
@@ -216,6 +220,29 @@ def test_a_failed_update_leaves_no_worker_and_the_last_good_snapshot(fault):
         run_experiment(lambda v: small(Failing).train(), log_dir="run", n_parallel=2)
     assert not psutil.Process().children()
     assert len(table("run")) == 3 and load_snapshot("run")["itr"] == 1
+
+
+def test_the_sampler_follows_a_policy_that_replaces_the_first():
+    class Replacing(Recorder):
+        def optimize_policy(self, itr, samples_data):
+            super().optimize_policy(itr, samples_data)
+            self.policy = MLPPolicy(self.env, init_std=np.e)
+
+    (algo := counting(Replacing, n_itr=2)).train()
+    assert [seen["agent_infos"]["log_std"][0].item() for seen in algo.seen] == [0, 1]
+
+
+def test_memory_levels_off_over_100000_one_step_episodes():
+    blocks = []
+
+    def count(algo, itr, row):
+        algo.seen.clear()
+        gc.collect()
+        blocks.append(sys.getallocatedblocks())
+
+    sizes = {"n_itr": 10, "batch_size": 10_000, "n_envs": 10, "whole_paths": False}
+    small(Recorder, Bandit, **sizes).train([count])
+    assert blocks[-1] - blocks[2] < 1000
 
 
 def test_a_users_sampler_class_gets_its_arguments():

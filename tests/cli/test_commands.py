@@ -2,9 +2,10 @@ import json
 from pathlib import Path
 
 import gymnasium
+import numpy as np
 import pytest
 
-from rlkit import load_policy, load_progress, run_experiment
+from rlkit import adapt, load_policy, load_progress, run_experiment
 from rlkit.cli.main import main
 from tests.helpers import ROOT, python, small, table
 from tests.toy_envs import SPACES, Echo
@@ -45,6 +46,17 @@ def test_train_resume_and_eval(capsys):
     capsys.readouterr()
     assert main(["eval", "parts", "--episodes", "3", "--max-path-length", "4"]) == 0
     assert capsys.readouterr().out.startswith("3 episodes without noise: return 4 ")
+
+
+def test_train_maml_and_adapt(capsys):
+    sizes = "--meta-batch-size 2 --paths-per-task 2 --n-itr 1 --n-parallel 1 --log-dir run"
+    assert main(f"train maml-trpo rlkit/PointEnvRandGoal-v0 {sizes}".split()) == 0
+    capsys.readouterr()
+    assert main(["adapt", "run", "--n-tasks", "3", "--paths-per-task", "2", "--steps", "2"]) == 0
+    shown = [list(map(float, line.split())) for line in capsys.readouterr().out.splitlines()[2:]]
+    returns = adapt(load_policy("run"), "rlkit/PointEnvRandGoal-v0", 3, (0.5, 0.25), 2, seed=0)
+    expected = np.c_[range(3), returns.mean(0), returns.std(0, ddof=1) / 3**0.5]
+    np.testing.assert_allclose(shown, expected, rtol=1e-3)
 
 
 def test_a_policy_is_picked_for_mixed_actions(monkeypatch):

@@ -171,6 +171,32 @@ def test_a_users_own_loop_resumes(loads, saves_first):
     with pytest.raises(Crash):
         go("run", crash_at=4)
     assert go("run") == go("whole") == go("run") and len(table("run")) == 7
+    assert load_snapshot("run")["itr"] == 5
+
+
+def test_a_loop_that_resumes_from_its_own_file_keeps_its_rows():
+    def fn(variant):
+        mark = Path("mark")
+        for itr in range(int(mark.read_text()) if mark.exists() else 0, 6):
+            logger.record_tabular("Iteration", itr)
+            logger.dump_tabular()
+            mark.write_text(str(itr + 1))
+            if itr == 2:
+                raise Crash
+
+    with pytest.raises(Crash):
+        run_experiment(fn, log_dir="run")
+    assert load_progress(resume_experiment("run"))["Iteration"].tolist() == list(range(6))
+
+
+def test_save_itr_params_spares_the_snapshot_of_train():
+    def fn(variant):
+        small().train()
+        logger.save_itr_params(2, {"n": 1})
+
+    with pytest.warns(UserWarning, match="own_params"):
+        resume_experiment(run_experiment(fn, log_dir="run"), n_itr=4)
+    assert len(table("run")) == 5 and load_snapshot("run/own_params.pt")["n"] == 1
 
 
 def hopper(variant, callbacks=()):

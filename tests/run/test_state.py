@@ -24,8 +24,8 @@ class Tally:
 class Hoarder(BatchPolopt):
     def init_opt(self):
         self.log_alpha = torch.zeros((), requires_grad=True)
-        self.nets = {"a": torch.nn.Linear(2, 1), "b": torch.nn.Linear(2, 1)}
-        self.optimizers = [torch.optim.Adam([self.log_alpha, *self.nets["a"].parameters()])]
+        self.nets = {("a", 0): torch.nn.Linear(2, 1), "b": torch.nn.Linear(2, 1)}
+        self.optimizers = [torch.optim.Adam([self.log_alpha, *self.nets["a", 0].parameters()])]
         self.generators = (np.random.default_rng(1), random.Random(1), torch.Generator())
         self.cost_baseline = LinearFeatureBaseline(self.env)
         self.recent, self.visits = deque(maxlen=2), defaultdict(int)
@@ -38,9 +38,9 @@ class Hoarder(BatchPolopt):
         if self.late is None:
             self.extra = torch.nn.Linear(1, 1)
             self.late = torch.optim.Adam([*self.policy.parameters(), *self.extra.parameters()], 0.1)
-        self.nets["a"], self.nets["b"] = self.nets["b"], self.nets["a"]
+        self.nets["a", 0], self.nets["b"] = self.nets["b"], self.nets["a", 0]
         obs, paths = samples_data["observations"], samples_data["paths"]
-        loss = self.extra(self.nets["a"](obs)).square().mean() + (self.log_alpha - 1) ** 2
+        loss = self.extra(self.nets["a", 0](obs)).square().mean() + (self.log_alpha - 1) ** 2
         loss = loss + self.policy.distribution(samples_data).entropy().mean()
         for optimizer in (*self.optimizers, self.late):
             optimizer.zero_grad()
@@ -55,6 +55,8 @@ class Hoarder(BatchPolopt):
         self.array += self.cost_baseline.predict(paths[0])[0]
         self.cost_baseline.fit(paths)
         self.policy.temperature *= 0.9
+        self.policy.mean[1].p += 0.1
+        self.policy.std.requires_grad_(itr == 0)
         assert self.tally.owner is self
         numbers = [loss, sum(self.recent), max(self.visits.values()), self.tally.total]
         for index, number in enumerate([*numbers, self.alias[0], self.policy.temperature]):

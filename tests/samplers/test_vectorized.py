@@ -145,6 +145,37 @@ def test_a_subclass_that_overrides_get_actions_is_heard():
     assert (sample(Count, 3, Halved(Count))[0]["actions"] == 0.5).all()
 
 
+def test_an_override_that_calls_the_inherited_get_actions_keeps_actions_as_drawn():
+    class Passing(GaussianMLPPolicy):
+        def get_actions(self, observations, **keywords):
+            return super().get_actions(observations, **keywords)
+
+    policy = Passing(Count, init_std=100)
+    assert abs(sample(Count, 3, policy)[0]["actions"]).max() > 1 >= abs(policy.get_action([0])[0])
+    assert abs(sample(Count, 3, policy, call={"deterministic": True})[0]["actions"]).max() < 0.1
+
+
+def test_workers_copies_of_a_scripted_policy_draw_apart():
+    class Drawing:
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+
+        def get_actions(self, observations):
+            return self.rng.random((len(observations), 1)), {}
+
+    first, second = sample(Count, 2, Drawing(), n_envs=2, n_parallel=2)
+    assert (first["actions"] != second["actions"]).all()
+
+
+def test_an_env_that_draws_from_the_global_generator_is_warned_of():
+    class Careless(Count):
+        def observe(self):
+            return np.random.random(1)
+
+    with pytest.warns(UserWarning, match=r"self\.np_random"):
+        sample(Careless, 3)
+
+
 @pytest.mark.parametrize("n_parallel", [1, 2])
 def test_call_reaches_every_env(n_parallel):
     with counting(n_parallel=n_parallel) as sampler:

@@ -1,0 +1,1 @@
+"""Model-agnostic meta-learning (Finn, Abbeel and Levine, 2017)."""

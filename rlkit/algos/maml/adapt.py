@@ -1,0 +1,80 @@
+"""Measuring how fast a policy adapts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlkit._checks import InputError, check_float, check_int
+from rlkit.algos.maml.inner import InnerLoop, default_n_envs, task_samples
+from rlkit.baselines.linear import LinearFeatureBaseline
+from rlkit.envs.recipe import make_env
+from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.run.context import resolve_seed
+from rlkit.run.seeds import isolated_globals
+from rlkit.samplers.vectorized import VectorizedSampler
+
+
+def adapt(
+    policy: StochasticPolicy,
+    env: Any,
+    n_tasks: int = 40,
+    inner_lrs: Sequence[float] = (0.5, 0.25, 0.25),
+    paths_per_task: int = 40,
+    seed: int | None = None,
+    *,
+    tasks: Sequence[Any] | None = None,
+    baseline: Any = None,
+    discount: float = 0.99,
+    gae_lambda: float = 1.0,
+    center_adv: bool = True,
+    bootstrap_truncated: bool = False,
+    max_path_length: int | None = None,
+    n_parallel: int | None = None,
+) -> np.ndarray:
+    """The mean return on new tasks, before adapting and after each step: (tasks, steps + 1).
+
+    Each task takes one policy gradient step for each of `inner_lrs`, on episodes of its own, with
+    a `LinearFeatureBaseline` unless another is given. `tasks` replaces the `n_tasks` drawn ones.
+    The policy is left as it is.
+    """
+    if not isinstance(policy, StochasticPolicy):
+        raise InputError(f"adapt needs a StochasticPolicy, not a {type(policy).__name__}")
+    n_tasks = check_int("n_tasks", n_tasks if tasks is None else len(tasks))
+    paths_per_task = check_int("paths_per_task", paths_per_task)
+    if np.ndim(inner_lrs) != 1:
+        raise InputError(f"inner_lrs must list a rate for each step, not be {inner_lrs!r}")
+    rates = [check_float("each of inner_lrs", rate, least=0) for rate in inner_lrs]
+    env, seed = make_env(env), resolve_seed(seed, "evaluation")
+    inner, n_envs = InnerLoop(policy, "log_likelihood"), default_n_envs(n_tasks, paths_per_task)
+    settings: dict[str, Any] = {
+        "baseline": LinearFeatureBaseline(env) if baseline is None else baseline,
+        "discount": check_float("discount", discount, 0, 1),
+        "gae_lambda": gae_lambda,
+        "bootstrap_truncated": bootstrap_truncated,
+        "center": center_adv,
+        "positive": False,
+        "device": next(policy.parameters()).device,
+    }
+    sampler = VectorizedSampler(
+        env, policy, 1, max_path_length, n_envs, True, n_parallel, seed=seed
+    )
+    with sampler, isolated_globals(seed):
+        tasks = sampler.sample_tasks(n_tasks) if tasks is None else tasks
+        weights, returns = inner.start(n_tasks), []
+        for rate in [*rates, None]:
+            by_task = sampler.obtain_samples(
+                len(returns),
+                n_paths=n_tasks * paths_per_task,
+                reset_args=tasks,
+                params=weights,
+                return_dict=True,
+                log=False,
+            )
+            rewards = [[path["rewards"] for path in paths] for paths in by_task.values()]
+            returns.append([np.mean([episode.sum() for episode in own]) for own in rewards])
+            if rate is not None:
+                pairs = zip(by_task.values(), rewards, strict=True)
+                batches = [task_samples(paths, own, **settings) for paths, own in pairs]
+                weights = inner.advance(weights, batches, rate)
+    return np.array(returns).T

@@ -1,0 +1,55 @@
+"""The adapt command."""
+
+import math
+
+from tabulate import tabulate
+
+import rlkit
+from rlkit._checks import InputError, check_int
+from rlkit.cli.eval import add_snapshot_arguments, open_snapshot
+from rlkit.cli.parser import Parser, whole_number
+
+
+def run(parser: Parser, argv: list[str]) -> None:
+    add_snapshot_arguments(parser)
+    add = parser.add_argument
+    add("--n-tasks", type=whole_number, metavar="N", default=40, help="default: 40")
+    add("--paths-per-task", type=whole_number, metavar="N", default=40, help="default: 40")
+    add("--n-parallel", type=whole_number, metavar="N", default=1, help="worker processes")
+    rates = parser.add_mutually_exclusive_group()
+    text = "the first at the run's inner_lr, the others at half of it (default: 3)"
+    rates.add_argument("--steps", type=whole_number, metavar="N", default=3, help=text)
+    rates.add_argument(
+        "--inner-lrs", type=float, nargs="+", metavar="X", help="a rate for each step"
+    )
+    args = parser.parse_args(argv)
+
+    policy, env, limit = open_snapshot(args)
+    snapshot = rlkit.load_snapshot(args.path, args.trusted)
+    settings = dict(snapshot.get("adaptation", {}))
+    rate = settings.pop("inner_lr", None)
+    if args.inner_lrs is None:
+        if rate is None:
+            raise InputError(f"{args.path} is not a MAML run, so give the rates with --inner-lrs")
+        steps = range(check_int("--steps", args.steps, least=0))
+        args.inner_lrs = [rate / 2 if step else rate for step in steps]
+    if rate is not None:
+        settings["baseline"] = baseline = snapshot.get("baseline")
+        if hasattr(baseline, "message") and not hasattr(baseline, "fit"):
+            raise InputError(baseline.message)
+    returns = rlkit.adapt(
+        policy,
+        env,
+        args.n_tasks,
+        args.inner_lrs,
+        args.paths_per_task,
+        args.seed,
+        max_path_length=limit,
+        n_parallel=args.n_parallel,
+        **settings,
+    )
+    rows = [
+        (step, own.mean(), own.std(ddof=1) / math.sqrt(len(own)) if len(own) > 1 else math.nan)
+        for step, own in enumerate(returns.T)
+    ]
+    print(tabulate(rows, ("steps", "mean return", "standard error"), floatfmt=".4g"))

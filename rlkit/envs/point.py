@@ -1,0 +1,44 @@
+"""The MAML paper's 2D navigation."""
+
+import math
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+
+class PointEnvRandGoal(gymnasium.Env):
+    """A point starts at the origin and must reach a goal that it does not observe.
+
+    A task is a goal, uniform in [-0.5, 0.5]^2. A move is 0.1 * clip(action, -1, 1), and pays minus
+    the distance to the goal after it. The episode ends within 0.01 of the goal on both axes.
+    """
+
+    max_path_length = 100
+
+    def __init__(self) -> None:
+        self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,), np.float32)
+        self.action_space = gymnasium.spaces.Box(-1, 1, (2,), np.float32)
+        self.goal = 0.5, 0.5
+        self._position = 0.0, 0.0
+
+    def sample_tasks(self, n: int) -> list[np.ndarray]:
+        return list(self.np_random.uniform(-0.5, 0.5, (n, 2)))
+
+    def set_task(self, task: Any) -> None:
+        x, y = task
+        self.goal = float(x), float(y)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self._position = 0.0, 0.0
+        return np.zeros(2, np.float32), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        (x, y), (move_x, move_y) = self._position, np.asarray(action).tolist()
+        x += 0.1 * min(max(move_x, -1), 1)
+        y += 0.1 * min(max(move_y, -1), 1)
+        self._position = x, y
+        off_x, off_y = abs(x - self.goal[0]), abs(y - self.goal[1])
+        arrived = off_x < 0.01 and off_y < 0.01
+        return np.array((x, y), np.float32), -math.hypot(off_x, off_y), arrived, False, {}
