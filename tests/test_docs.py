@@ -1,17 +1,14 @@
-"""The manual's examples run, its links lead somewhere, and the sandbox's launchers work."""
+"""The manual's examples run, and its links lead somewhere."""
 
 import re
-import runpy
 import shlex
-from pathlib import Path
 
 import pytest
 
 import rlkit
-from rlkit import load_progress
-from rlkit.algos.loop import TrainingLoop
 from rlkit.cli.main import main
 from tests.helpers import ROOT, rows_of, small
+from tests.toy_envs import Walk
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
@@ -49,16 +46,8 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_every_public_name_and_column_is_in_the_manual():
-    columns = [*rows_of(small(n_itr=1))[0], *rows_of(small(rlkit.VPG, n_itr=1))[0]]
+    algos = [
+        small(algo, baseline=rlkit.MLPBaseline(Walk)) for algo in (rlkit.TRPO, rlkit.VPG, rlkit.PPO)
+    ]
+    columns = [column for algo in algos for column in rows_of(algo)[0]]
     assert [word for word in [*dir(rlkit), *columns] if not re.search(rf"\b{word}\b", MANUAL)] == []
-
-
-LAUNCHERS = ["trpo_hopper", "vpg_grid", "maml_point", "maml_cheetah"]
-
-
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_a_launcher_runs_for_one_iteration(launcher, monkeypatch):
-    monkeypatch.setattr(TrainingLoop, "_at_end", lambda self: self.current_itr >= 1)
-    runpy.run_path(str(ROOT / f"sandbox/{launcher}.py"))
-    runs = [load_progress(file) for file in Path("data").rglob("progress.csv")]
-    assert runs and all(run["TotalEnvSteps"][0] > 1000 for run in runs)

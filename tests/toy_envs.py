@@ -123,6 +123,70 @@ class Bandit(gymnasium.Env):
         return np.ones(1, np.float32), float(action == self.arm), True, False, {}
 
 
+class Memory(gymnasium.Env):
+    """Shows a cue of -1 or 1 at its first step alone, and pays 1 for naming it at its last."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+    max_path_length = 6
+
+    def __init__(self, continuous=False):
+        self.action_space = spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.cue = 0, self.np_random.integers(2)
+        return np.float32([2 * self.cue - 1, 0]), {}
+
+    def step(self, action):
+        self.t += 1
+        done, right = self.t == self.max_path_length, np.all((action > 0) == self.cue)
+        return np.float32([0, self.t == 5]), float(done and right), done, False, {}
+
+
+class Catch(gymnasium.Env):
+    """A ball falls through an 8x8 picture. The paddle in the last row earns 1 by meeting it."""
+
+    observation_space = spaces.Box(0, 255, (8, 8, 1), np.uint8)
+    action_space = spaces.Discrete(3, start=-1)
+    max_path_length = 7
+
+    def picture(self):
+        picture = np.zeros((8, 8, 1), np.uint8)
+        picture[self.row, self.ball] = picture[7, self.paddle] = 255
+        return picture
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.row, self.ball, self.paddle = 0, self.np_random.integers(8), 4
+        return self.picture(), {}
+
+    def step(self, action):
+        self.row, self.paddle = self.row + 1, min(max(self.paddle + action, 0), 7)
+        done = self.row == 7
+        return self.picture(), float(done and self.ball == self.paddle), done, False, {}
+
+
+class Masked(gymnasium.Env):
+    """Higher actions pay more, but a random few are barred at each step: taking one is an error."""
+
+    observation_space = spaces.Dict(x=spaces.Box(0, 1, (6, 6)), action_mask=spaces.Box(0, 1, (5,)))
+    action_space = spaces.Discrete(5)
+    max_path_length = 5
+
+    def observe(self):
+        self.mask = np.float32(self.np_random.random(5) < 0.5)
+        self.mask[self.np_random.integers(5)] = 1
+        return {"x": np.zeros((6, 6), np.float32), "action_mask": self.mask}
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.mask[action]
+        return self.observe(), float(action), False, False, {}
+
+
 class Echo(gymnasium.Env):
     """Shows random observations, refuses an action outside its space, and reports both."""
 

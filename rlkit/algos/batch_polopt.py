@@ -9,11 +9,13 @@ import torch
 
 from rlkit import logger
 from rlkit._checks import InputError, check_bool, check_float
-from rlkit.algos.columns import record_episodes
+from rlkit.algos.columns import merge_rows, record_episodes
 from rlkit.algos.loop import DEFAULT_N_ITR, TrainingLoop
 from rlkit.algos.samples import SamplesData, build_samples_data, describe_batch
 from rlkit.baselines.advantages import compute_advantages
+from rlkit.baselines.shared import SharedBaseline
 from rlkit.envs.spec import EnvSpec, check_fit
+from rlkit.logger._state import state as logger_state
 from rlkit.samplers.paths import Path
 
 
@@ -42,6 +44,9 @@ class BatchPolopt(TrainingLoop):
     seed: seeds sampling and updates, instead of the run's seed.
     device: where the policy and the baseline learn: cpu, cuda or cuda:N.
     """
+
+    updates_per_itr = 1
+    _trains_baseline = False
 
     def __init__(
         self,
@@ -107,6 +112,12 @@ class BatchPolopt(TrainingLoop):
             )
         if isinstance(spec := getattr(baseline, "env_spec", None), EnvSpec):
             check_fit("baseline", spec, self.env.spec, actions=False)
+        if isinstance(baseline, SharedBaseline) and not self._trains_baseline:
+            raise InputError(
+                f"{type(self).__name__} cannot train a SharedBaseline; PPO, A2C, A3C and ACKTR can"
+            )
+        if isinstance(baseline, SharedBaseline) and baseline.policy is not policy:
+            raise InputError("the SharedBaseline was made for another policy")
         self.baseline = self._on_device(baseline)
 
     def obtain_samples(self, itr: int) -> list[Path]:
@@ -132,7 +143,7 @@ class BatchPolopt(TrainingLoop):
         )
         for name, value in describe_batch(self.policy, samples_data).items():
             logger.record_tabular(name, value)
-        self.baseline.fit(paths)
+        self._fit_baseline(paths)
         return samples_data | {"episodes": episodes}
 
     def log_diagnostics(self, paths: list[Path]) -> None:
@@ -146,7 +157,28 @@ class BatchPolopt(TrainingLoop):
         paths = {"paths": samples_data["paths"]} if self.store_paths else {}
         return super().get_itr_snapshot(itr, samples_data) | {"baseline": self.baseline} | paths
 
+    def _fit_baseline(self, paths: list[Path]) -> None:
+        self.baseline.fit(paths)
+
     def _iterate(self, itr: int) -> SamplesData:
+        if self.updates_per_itr == 1:
+            return self._update(itr)
+        rows, episodes = [], []
+        for _ in range(self.updates_per_itr):
+            row, samples_data = self._update_apart(itr)
+            rows.append(row)
+            episodes += samples_data["episodes"]
+        merge_rows(rows, episodes, self.log_infos)
+        return samples_data
+
+    def _update_apart(self, itr: int) -> tuple[dict[str, Any], SamplesData]:
+        """An update, and the columns that it would have recorded."""
+        outer, logger_state().row = logger_state().row, {}
+        samples_data = self._update(itr)
+        row, logger_state().row = logger_state().row, outer
+        return row, samples_data
+
+    def _update(self, itr: int) -> SamplesData:
         paths = self.obtain_samples(itr)
         self.total_env_steps += sum(len(path["rewards"]) for path in paths)
         start = perf_counter()

@@ -53,6 +53,24 @@ def record_task_episodes(by_task: list[list[Episode]], log_infos: Sequence[str])
     return float(np.mean([episode["return"] for episode in means]))
 
 
+def merge_rows(
+    rows: list[dict[str, Any]],
+    episodes: list[Episode],
+    log_infos: Sequence[str],
+    n_workers: int = 1,
+) -> None:
+    """Record one row for many updates: a worker's total of each time, and the mean of the rest."""
+    for column in dict.fromkeys(column for row in rows for column in row):
+        values = [row[column] for row in rows if column in row and row[column] == row[column]]
+        if any(isinstance(value, str) for value in values):
+            logger.record_tabular(column, values[-1])
+        else:
+            logger.record_tabular(
+                column, sum(values) / n_workers if "Time" in column else _over(np.mean, values)
+            )
+    record_episodes(episodes, log_infos)
+
+
 def explained_variance(predicted: np.ndarray, target: np.ndarray) -> float:
     """1 - Var(target - predicted) / Var(target); for a constant target, 1 or 0."""
     if np.isclose(target.var(), 0, atol=1e-20):

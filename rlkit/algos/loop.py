@@ -116,6 +116,7 @@ class TrainingLoop:
         self.current_itr = 0
         self.total_env_steps = 0
         self._episodes = EpisodeTracker()
+        self._horizon = self.n_itr, self.n_timesteps
         self._seconds = 0.0
         self._best_return = -math.inf
         self._stopped_under: list[Any] | None = None
@@ -169,10 +170,21 @@ class TrainingLoop:
                     self._run_iteration(callbacks, terms)
         except BaseException:
             logger_state().row.clear()
+            self._close(wait=False)
             raise
-        finally:
-            for sampler in (self.sampler, self._eval_sampler):
-                getattr(sampler, "close", lambda: None)()
+        self._close(wait=True)
+
+    def _close(self, wait: bool) -> None:
+        for sampler in (self.sampler, self._eval_sampler):
+            getattr(sampler, "close", lambda: None)()
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1 over the length that the run first had, which a resume does not change."""
+        counts = self.current_itr, self.total_env_steps
+        return min(
+            1, max(n / length for n, length in zip(counts, self._horizon, strict=True) if length)
+        )
 
     def _begin(self, callbacks: Sequence[Callback]) -> None:
         context = current()

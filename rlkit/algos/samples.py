@@ -8,7 +8,9 @@ import torch
 
 from rlkit._checks import InputError, check_int
 from rlkit.algos.columns import explained_variance
+from rlkit.policies.actors import STATE
 from rlkit.policies.distributions import entropy, gaussian_std
+from rlkit.policies.sequences import find_sequences
 from rlkit.policies.stochastic import StochasticPolicy, evaluation_mode
 
 SamplesData = dict[str, Any]
@@ -16,7 +18,7 @@ SamplesData = dict[str, Any]
 
 def concatenate_paths(paths: Sequence[dict[str, Any]], device: Any) -> SamplesData:
     """Every numeric key that has an entry for each step of each path. Floats become float32."""
-    lengths = [len(path["rewards"]) for path in paths]
+    lengths = [len(path["observations"]) for path in paths]
 
     def join(dicts: Sequence[dict[str, Any]]) -> SamplesData:
         joined: SamplesData = {}
@@ -31,7 +33,14 @@ def concatenate_paths(paths: Sequence[dict[str, Any]], device: Any) -> SamplesDa
                 joined[key] = torch.as_tensor(array, dtype=dtype, device=device)
         return joined
 
-    return join(paths)
+    index = torch.arange(len(paths)).repeat_interleave(torch.tensor(lengths))
+    return join(paths) | {"path_index": index.to(device)}
+
+
+def standardized(advantages: np.ndarray, center: bool, positive: bool) -> np.ndarray:
+    if center:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    return advantages - advantages.min() + 1e-8 if positive else advantages
 
 
 def build_samples_data(
@@ -43,10 +52,7 @@ def build_samples_data(
 ) -> SamplesData:
     """For paths that have their advantages. `rewards` are those that are learnt from."""
     advantages = np.concatenate([path["advantages"] for path in paths])
-    if center:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-    if positive:
-        advantages = advantages - advantages.min() + 1e-8
+    advantages = standardized(advantages, center, positive)
     samples_data = concatenate_paths(paths, device)
     for key, values in ("advantages", advantages), ("rewards", np.concatenate(rewards).ravel()):
         samples_data[key] = torch.as_tensor(values, dtype=torch.float32, device=device)
@@ -105,7 +111,31 @@ def take_steps(samples_data: SamplesData, rows: torch.Tensor) -> SamplesData:
     return take(samples_data)
 
 
-def minibatches(samples_data: SamplesData, size: int) -> Iterator[SamplesData]:
-    """One shuffled pass over the steps, `size` at a time. The last minibatch may be smaller."""
-    order = torch.randperm(len(samples_data["observations"]))
-    return (take_steps(samples_data, rows) for rows in order.split(check_int("size", size)))
+def minibatches(
+    samples_data: SamplesData, size: int, whole_paths: bool = False
+) -> Iterator[SamplesData]:
+    """One shuffled pass over the steps, `size` at a time. The last minibatch may be smaller.
+
+    With `whole_paths`, or if a recurrent policy drew the steps, a minibatch is as many whole paths
+    as it takes to reach `size`.
+    """
+    size, n = check_int("size", size), len(samples_data["observations"])
+    if whole_paths or STATE in samples_data.get("agent_infos", ()):
+        groups = _whole_sequences(samples_data, size)
+    else:
+        groups = list(torch.randperm(n).split(size))
+    return (take_steps(samples_data, rows) for rows in groups)
+
+
+def _whole_sequences(samples_data: SamplesData, size: int) -> list[torch.Tensor]:
+    is_first = find_sequences(samples_data).is_first
+    sequences = torch.arange(len(is_first)).tensor_split(is_first.nonzero()[1:, 0])
+    groups: list[list[torch.Tensor]] = []
+    filled = size
+    for index in torch.randperm(len(sequences)).tolist():
+        if filled >= size:
+            groups.append([])
+            filled = 0
+        groups[-1].append(sequences[index])
+        filled += len(sequences[index])
+    return [torch.cat(group) for group in groups]

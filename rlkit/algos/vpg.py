@@ -1,30 +1,16 @@
 """Vanilla policy gradient (Williams, 1992)."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from rlkit import logger
-from rlkit._checks import check_positive
-from rlkit.algos.batch_polopt import BatchPolopt
-from rlkit.algos.divergence import kl_from_now, require_stochastic
+from rlkit.algos.divergence import kl_from_now
+from rlkit.algos.first_order import FirstOrder
 from rlkit.algos.samples import SamplesData
 
 
-class VPG(BatchPolopt):
-    """One Adam step on the whole batch in each iteration.
-
-    learning_rate: Adam's step size.
-    """
-
-    def __init__(
-        self, env: Any, policy: Any, baseline: Any, *, learning_rate: float = 1e-3, **kwargs: Any
-    ) -> None:
-        self.learning_rate = check_positive("learning_rate", learning_rate)
-        super().__init__(env, policy, baseline, **kwargs)
-        require_stochastic(self)
-        self.optimizer = torch.optim.Adam(self.policy.parameters(), self.learning_rate)
+class VPG(FirstOrder):
+    """One Adam step on the whole batch in each iteration."""
 
     def loss(self, samples_data: SamplesData) -> Tensor:
         """-mean(log probability * advantage)"""
@@ -32,11 +18,8 @@ class VPG(BatchPolopt):
         return -(log_prob * samples_data["advantages"]).mean()
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        kl = kl_from_now(self.policy, samples_data)
-        loss = self.loss(samples_data)
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
+        kl, loss = kl_from_now(self.policy, samples_data), self.loss(samples_data)
+        self._descend(loss, samples_data)
         with torch.no_grad():
             logger.record_tabular("LossBefore", loss)
             logger.record_tabular("LossAfter", self.loss(samples_data))

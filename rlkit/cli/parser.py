@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from rlkit._checks import InputError, suggestion
+from rlkit.algos.schedules import Schedule
 
 
 class Parser(argparse.ArgumentParser):
@@ -48,6 +49,8 @@ def json_object(text: str) -> dict[str, Any]:
 
 def _flag_options(annotation: Any) -> dict[str, Any] | None:
     """How argparse reads a value of this type; None if only Python code can give one."""
+    if annotation in (Schedule, Schedule | None):
+        return {"type": float, "nargs": "+", "metavar": "X"}
     if isinstance(annotation, types.UnionType):
         annotation = typing.get_args(annotation)[0]
     if typing.get_origin(annotation) is Sequence:

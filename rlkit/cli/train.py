@@ -3,10 +3,11 @@
 import argparse
 import shlex
 
+import rlkit
 from rlkit._checks import check_choice
 from rlkit.algos.signature import parameters_of
 from rlkit.cli.parser import Parser, add_flags, json_object, whole_number
-from rlkit.experiment.presets import ALGORITHMS, BASELINES
+from rlkit.experiment.presets import ALGORITHMS, BASELINES, POLICIES
 from rlkit.experiment.training import train
 from rlkit.logger._state import SNAPSHOT_MODES
 
@@ -24,6 +25,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     add("--snapshot-mode", choices=SNAPSHOT_MODES, help="which snapshots to keep (default: last)")
     add("--snapshot-gap", type=whole_number, metavar="N", help="iterations between snapshots")
     add("--resume", action="store_true", help="go on if --log-dir already holds this run")
+    add("--policy", choices=POLICIES, help="the kind of policy")
     add("--baseline", choices=BASELINES, help="the kind of baseline")
     for part in ("env", "policy", "baseline"):
         add(f"--{part}-args", type=json_object, metavar="JSON", help=f"arguments of the {part}")
@@ -31,11 +33,12 @@ def run(parser: Parser, argv: list[str]) -> None:
     if argv and not argv[0].startswith("-"):
         check_choice("ALGO", argv[0], ALGORITHMS)
     if name := next((word for word in argv if word in ALGORITHMS), None):
-        parameters = parameters_of(ALGORITHMS[name])
+        algorithm = getattr(rlkit, ALGORITHMS[name])
+        parameters = parameters_of(algorithm)
         for taken in ("env", "policy", "baseline", "seed"):
             del parameters[taken]
-        group = parser.add_argument_group(f"arguments of {ALGORITHMS[name].__name__}")
-        add_flags(group, ALGORITHMS[name], parameters)
+        group = parser.add_argument_group(f"arguments of {ALGORITHMS[name]}")
+        add_flags(group, algorithm, parameters)
         parser.epilog = "Each run's variant.json shows the presets that it used."
     run_dir = train(**vars(parser.parse_args(argv)))
     print(f"Done. To measure the policy: rlkit eval {shlex.quote(str(run_dir))}")

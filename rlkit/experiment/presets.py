@@ -4,35 +4,28 @@ import tomllib
 from importlib.resources import files
 from typing import Any
 
+import rlkit
 from rlkit._checks import InputError, check_choice
-from rlkit.algos.maml.outer import MAMLPPO, MAMLTRPO, MAMLVPG
-from rlkit.algos.trpo import TNPG, TRPO
-from rlkit.algos.vpg import VPG
-from rlkit.baselines.base import ZeroBaseline
-from rlkit.baselines.linear import LinearFeatureBaseline
-from rlkit.baselines.mlp import MLPBaseline
 from rlkit.envs.recipe import make_env
-from rlkit.policies.mlp import mlp_policy_for
+from rlkit.policies.conv import find_image
 
-ALGORITHMS: dict[str, type] = {
-    "trpo": TRPO,
-    "tnpg": TNPG,
-    "vpg": VPG,
-    "maml-trpo": MAMLTRPO,
-    "maml-vpg": MAMLVPG,
-    "maml-ppo": MAMLPPO,
+# The names of `rlkit train`, and the public names that they stand for.
+_NAMES = ("trpo", "tnpg", "vpg", "ppo", "a2c", "acktr", "a3c", "maml-trpo", "maml-vpg", "maml-ppo")
+ALGORITHMS = {name: name.upper().replace("-", "") for name in _NAMES}
+BASELINES = {
+    "mlp": "MLPBaseline",
+    "conv": "ConvBaseline",
+    "shared": "SharedBaseline",
+    "linear": "LinearFeatureBaseline",
+    "zero": "ZeroBaseline",
 }
-BASELINES: dict[str, type] = {
-    "mlp": MLPBaseline,
-    "linear": LinearFeatureBaseline,
-    "zero": ZeroBaseline,
-}
+POLICIES = ("mlp", "gru", "lstm", "conv")
 
 
 def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     """Dicts of arguments are merged, unless they were meant for a part that is now another."""
     merged = dict(below)
-    for part in ("baseline", "optimizer"):
+    for part in ("policy", "baseline", "optimizer"):
         if above.get(part, below.get(part)) != below.get(part):
             merged.pop(f"{part}_args", None)
     if "n_itr" in above or "n_timesteps" in above:
@@ -45,33 +38,58 @@ def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def _families(recipe: Any) -> list[str]:
+    """The tables under `on` that apply to an env, in their order."""
+    image = find_image(recipe.observation_space)
+    discrete = all(part.kind != "real" for part in recipe.action_space._parts())
+    applies = {
+        "continuous": not discrete,
+        "mujoco": ".mujoco." in str(recipe._source.entry_point),
+        "image": discrete and image is not None and sorted(image.shape)[1] >= 5,
+    }
+    return [*(family for family in applies if applies[family]), recipe._source.id]
+
+
 def make_variant(algo: str, env: str, settings: dict[str, Any]) -> dict[str, Any]:
     """The presets with `settings` over them. A resume reads this, not the presets of its day."""
     presets = tomllib.loads(files(__package__).joinpath("presets.toml").read_text())
     own = presets[check_choice("the algorithm", algo, ALGORITHMS)]
     if not isinstance(env, str):
         raise InputError("train takes a gymnasium id; for any other env, use run_experiment")
-    registration = make_env(env, **settings.get("env_args", {}))._source
-    family = "mujoco" if ".mujoco." in str(registration.entry_point) else None
+    recipe = make_env(env, **settings.get("env_args", {}))
+    families = _families(recipe)
     tables = [own]
     while "like" in tables[0]:
         tables.insert(0, presets[tables[0].pop("like")])
     variant: dict[str, Any] = {"algo": algo, "env": env}
     for table in tables:
         special = table.pop("on", {})
-        for layer in (table, special.get(family, {}), special.get(registration.id, {})):
+        for layer in (table, *(special.get(family, {}) for family in families)):
             variant = _overlay(variant, layer)
     return _overlay(variant, settings)
+
+
+def _policy_class(kind: str, action_space: Any) -> Any:
+    kinds = {part.kind for part in action_space._parts()}
+    family = "Gaussian" if kinds == {"real"} else "" if "real" in kinds else "Categorical"
+    layer = "Conv" if check_choice("policy", kind, POLICIES) == "conv" else kind.upper()
+    if not hasattr(rlkit, name := f"{family}{layer}Policy"):
+        raise InputError(f"there is no {kind} policy for the action space {action_space}")
+    return getattr(rlkit, name)
 
 
 def build_algorithm(variant: dict[str, Any]) -> Any:
     arguments = dict(variant)
     env = make_env(arguments.pop("env"), **arguments.pop("env_args", {}))
-    policy_class = mlp_policy_for({part.kind for part in env.action_space._parts()})
+    policy_class = _policy_class(arguments.pop("policy"), env.action_space)
     policy = policy_class(env.spec, **arguments.pop("policy_args", {}))
-    baseline_class = BASELINES[check_choice("baseline", arguments.pop("baseline"), BASELINES)]
-    baseline = baseline_class(env.spec, **arguments.pop("baseline_args", {}))
-    return ALGORITHMS[arguments.pop("algo")](env, policy, baseline, **arguments)
+    kind = check_choice("baseline", arguments.pop("baseline"), BASELINES)
+    baseline_class, made_for = (
+        getattr(rlkit, BASELINES[kind]),
+        policy if kind == "shared" else env.spec,
+    )
+    baseline = baseline_class(made_for, **arguments.pop("baseline_args", {}))
+    return getattr(rlkit, ALGORITHMS[arguments.pop("algo")])(env, policy, baseline, **arguments)
 
 
 def train_variant(variant: dict[str, Any]) -> None:

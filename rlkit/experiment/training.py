@@ -32,8 +32,9 @@ def train(
 ) -> Path:
     """Train an algorithm, by name, on a gymnasium id with its presets. Returns the run directory.
 
-    `settings` are arguments of the algorithm, and `env_args`, `policy_args`, `baseline` (mlp,
-    linear or zero) and `baseline_args`. `n_parallel` defaults to the cores, up to 8.
+    `settings` are arguments of the algorithm, and `env_args`, `policy` (mlp, gru, lstm or conv),
+    `policy_args`, `baseline` (mlp, conv, shared, linear or zero) and `baseline_args`.
+    `n_parallel` defaults to the cores, up to 8.
     """
     variant = make_variant(algo, env, settings)
     try:

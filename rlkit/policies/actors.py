@@ -16,6 +16,7 @@ from rlkit.envs.spec import EnvSpec
 from rlkit.run.pickling import dumps
 
 Infos = dict[str, Any]
+STATE = "recurrent_state"  # the agent info that holds the state before each step
 
 
 class Actor:
@@ -31,8 +32,12 @@ class Actor:
     def start(self, envs: np.ndarray) -> None:
         """Learn which envs this copy acts for."""
 
-    def begin_episode(self, env: int) -> None:
-        """Learn that an env has been reset."""
+    def begin_episode(self, env: int, state: np.ndarray | None = None) -> None:
+        """Learn that an env has been reset; or with `state`, that it goes on from a cut."""
+
+    def state_of(self, env: int) -> np.ndarray | None:
+        """What must be carried over a cut."""
+        return None
 
     def draw_noise(self, rng: Any, n: int) -> np.ndarray:
         """The randomness of `n` actions, (n, noise_dim). Zeros stand for no noise."""
@@ -108,8 +113,8 @@ class PlainActor(Actor):
         if self._is_copy:
             _reseed_generators(self.policy)
 
-    def begin_episode(self, env: int) -> None:
-        self._dones[env - self._first] = True
+    def begin_episode(self, env: int, state: np.ndarray | None = None) -> None:
+        self._dones[env - self._first] = state is None
 
     def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
         rows, n = envs - self._first, len(self._dones)
@@ -199,8 +204,11 @@ class ActsThroughActor:
         except InputError as error:
             raise InputError(f"the policy cannot take this observation: {error}") from None
         actor = self._actor(deterministic)
-        actions, infos = actor.act(obs, actor.draw_noise(np.random, len(obs)), np.arange(len(obs)))
+        actions, infos = self._act(actor, obs)
         return self.action_space._values(actions, _clipping.get()), actor.finish(infos)
+
+    def _act(self, actor: Any, obs: np.ndarray) -> tuple[np.ndarray, Infos]:
+        return actor.act(obs, actor.draw_noise(np.random, len(obs)), np.arange(len(obs)))
 
     def get_action(self, observation: Any, deterministic: bool = False) -> tuple[Any, Infos]:
         """The same for one observation."""

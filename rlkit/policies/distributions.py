@@ -9,6 +9,7 @@ from torch import distributions as td
 
 from rlkit._checks import InputError
 from rlkit.envs.spaces import Part
+from rlkit.policies.masks import MASKED_LOGIT
 
 
 class Product(td.Distribution):
@@ -121,6 +122,18 @@ def conform(made: Any, parts: list[Part], n: int) -> td.Distribution:
     return dist
 
 
+def with_mask(dist: td.Distribution, allowed: Tensor) -> td.Distribution:
+    """The distribution in which what is not allowed has probability 0."""
+    if isinstance(dist, Product):
+        return Product(list(map(with_mask, dist.factors, allowed.split(dist.sizes, -1))))
+    if isinstance(dist, td.OneHotCategorical):
+        return Choice(logits=dist.logits.where(allowed, MASKED_LOGIT), validate_args=False)
+    if isinstance(dist, td.Independent) and isinstance(dist.base_dist, td.Bernoulli):
+        logits = dist.base_dist.logits.where(allowed, MASKED_LOGIT)
+        return td.Independent(Bits(logits=logits, validate_args=False), 1, False)
+    return dist
+
+
 def is_gaussian(dist: td.Distribution) -> bool:
     base = dist.base_dist if isinstance(dist, td.Independent) else dist
     return isinstance(base, td.Normal | td.MultivariateNormal)
@@ -149,6 +162,14 @@ def without_noise(dist: td.Distribution) -> Tensor:
     if isinstance(dist, td.Bernoulli):
         return mode.nan_to_num(0)  # torch gives nan for a tie
     return mode.where(~mode.isnan(), dist.mean) if mode.isnan().any() else mode
+
+
+def central_action(dist: td.Distribution) -> Tensor:
+    """The mean, with gradients; where torch has none, the action without noise."""
+    try:
+        return dist.mean
+    except NotImplementedError:
+        return without_noise(dist)
 
 
 def entropy(dist: td.Distribution, actions: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlkit._checks import InputError, check_choice, check_int
-from rlkit.policies.mlp_actor import Layers
+from rlkit.policies.layers import Layers
 
 # Each has a twin in NumPy. The first spelling is the one that is called.
 _SPELLINGS: dict[str, tuple[Any, ...]] = {
@@ -61,12 +61,13 @@ class MLP(nn.Module):
         self.nonlinearity = nonlinearity
 
     def forward(self, x: Tensor) -> Tensor:
-        activate = self.nonlinearity
-        if isinstance(activate, str):
-            activate = _SPELLINGS[activate][0]
         for index, layer in enumerate(self.layers):
-            x = layer(activate(x) if index else x)
+            x = layer(self.activate(x) if index else x)
         return x
+
+    def activate(self, x: Tensor) -> Tensor:
+        named = isinstance(self.nonlinearity, str)
+        return (_SPELLINGS[self.nonlinearity][0] if named else self.nonlinearity)(x)
 
     def in_numpy(self, params: Mapping[str, Tensor], prefix: str) -> Layers:
         """A torch-free copy, with the weights in `params` in place of its own."""

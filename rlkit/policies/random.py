@@ -8,10 +8,11 @@ from gymnasium import spaces
 from rlkit._checks import InputError
 from rlkit.envs.recipe import as_spec
 from rlkit.policies.actors import Actor, ActsThroughActor, Infos
+from rlkit.policies.masks import mask_columns, masked
 
 
 class RandomPolicy(ActsThroughActor):
-    """Draws actions uniformly, or from a standard normal where a bound is missing."""
+    """Draws allowed actions uniformly, or from a standard normal where a bound is missing."""
 
     def __init__(self, env_spec: Any) -> None:
         self.env_spec = as_spec(env_spec)
@@ -19,7 +20,7 @@ class RandomPolicy(ActsThroughActor):
     def _actor(self, deterministic: bool, params: Any = None) -> Actor:
         if params is not None:
             raise InputError("a RandomPolicy has no params")
-        return _RandomActor(self.action_space)
+        return _RandomActor(self.action_space, mask_columns(self.env_spec))
 
     def _to_plain(self) -> dict[str, Any]:
         return {"env_spec": self.env_spec}
@@ -30,26 +31,33 @@ class RandomPolicy(ActsThroughActor):
 
 
 class _RandomActor(Actor):
-    """Its noise is its action."""
+    """Its noise is the action in the real columns, and a random score in the others."""
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Any, mask: slice | None) -> None:
         self.space, self.noise_dim = space, space.flat_dim
+        self.parts, self.mask = space._parts(), mask
 
     def draw_noise(self, rng: Any, n: int) -> np.ndarray:
         actions = np.zeros((n, self.noise_dim), np.float32)
         for leaf, columns in self.space._leaves():
             if isinstance(leaf, spaces.Box):
                 actions[:, columns] = _draw_in_box(leaf, rng, n)
-        for kind, columns in self.space._parts():
-            size = columns.stop - columns.start
-            if kind == "choice":
-                actions[np.arange(n), columns.start + (rng.random(n) * size).astype(int)] = 1
-            elif kind == "bits":
-                actions[:, columns] = rng.random((n, size)) < 0.5
+        for kind, columns in self.parts:
+            if kind != "real":
+                actions[:, columns] = rng.random((n, columns.stop - columns.start))
         return actions
 
     def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
-        return noise, {}
+        actions = (
+            noise.copy() if self.mask is None else masked(noise, obs[:, self.mask], self.parts)
+        )
+        for kind, columns in self.parts:
+            scores = actions[:, columns]
+            if kind == "choice":
+                scores[:] = scores.argmax(1, keepdims=True) == np.arange(scores.shape[1])
+            elif kind == "bits":
+                scores[:] = scores >= 0.5
+        return actions, {}
 
 
 def _draw_in_box(box: spaces.Box, rng: Any, n: int) -> np.ndarray:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit._checks import InputError
-from rlkit.policies.mlp_actor import OBS_CLIP
+from rlkit.policies.numpy_actor import OBS_CLIP
 
 
 class RunningStats(nn.Module):
@@ -43,15 +43,17 @@ class RunningStats(nn.Module):
 
 
 class ObservationStats(RunningStats):
-    """Standardises the real columns of flat observations and clips them; one-hot ones pass."""
+    """Standardises and clips the real columns of flat observations; one-hots and masks pass."""
 
     real: Tensor
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Any, mask: slice | None = None) -> None:
         super().__init__(space.flat_dim)
         self.register_buffer("real", torch.zeros(space.flat_dim, dtype=torch.bool), False)
         for kind, columns in space._parts():
             self.real[columns] = kind == "real"
+        if mask is not None:
+            self.real[mask] = False
 
     def affine(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The shift and the scale."""

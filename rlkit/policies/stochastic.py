@@ -14,7 +14,8 @@ from torch.distributions import Distribution, OneHotCategorical
 from rlkit._checks import InputError, check_bool
 from rlkit.envs.recipe import as_spec
 from rlkit.policies.actors import Actor, ActsThroughActor, Infos
-from rlkit.policies.distributions import conform, is_gaussian, without_noise
+from rlkit.policies.distributions import conform, is_gaussian, with_mask, without_noise
+from rlkit.policies.masks import mask_columns, masked
 from rlkit.policies.networks import to_numpy
 from rlkit.policies.statistics import ObservationStats
 from rlkit.run.pickling import dumps
@@ -27,14 +28,15 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
     has `update(observations)` and a `frozen` switch; without it, `obs_stats` is None.
     """
 
-    _not_saved: tuple[str, ...] = ("_parts",)
+    _not_saved: tuple[str, ...] = ("_parts", "_mask")
 
     def __init__(self, env_spec: Any, normalize_obs: bool = False) -> None:
         super().__init__()
         self.env_spec = as_spec(env_spec)
         self._parts = self.action_space._parts()
+        self._mask = mask_columns(self.env_spec)
         normalize = check_bool("normalize_obs", normalize_obs)
-        self.obs_stats = ObservationStats(self.observation_space) if normalize else None
+        self.obs_stats = ObservationStats(self.observation_space, self._mask) if normalize else None
 
     def forward(self, obs: Tensor) -> Distribution:
         """The distribution of flat actions, for flat and normalised observations (N, obs_dim).
@@ -50,11 +52,16 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
         `params` replaces the weights for this call: a flat vector, or a dict of tensors by name.
         """
         obs = self._inputs(samples_data["observations"])
+        arguments = self._forward_arguments(obs, samples_data)
         if params is None:
-            made = self(obs)
+            made = self(*arguments)
         else:
-            made = torch.func.functional_call(self, self._by_name(params), (obs,))
-        return conform(made, self._parts, len(obs))
+            made = torch.func.functional_call(self, self._by_name(params), arguments)
+        dist = conform(made, self._parts, len(obs))
+        return dist if self._mask is None else with_mask(dist, obs[:, self._mask] != 0)
+
+    def _forward_arguments(self, obs: Tensor, samples_data: Mapping[str, Any]) -> tuple[Any, ...]:
+        return (obs,)
 
     def get_param_values(self) -> np.ndarray:
         """A copy of the trainable weights, as one vector."""
@@ -71,6 +78,8 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
 
     def _by_name(self, params: Any) -> dict[str, Tensor]:
         if isinstance(params, Mapping):
+            if not params:
+                return {}
             known = dict(chain(self.named_parameters(), self.named_buffers()))
             if unknown := params.keys() - known.keys():
                 raise InputError(f"the policy has no parameter named {min(unknown)!r}")
@@ -122,8 +131,14 @@ class TorchActor(Actor):
         return vars(self) | {"policy": pickle.loads(dumps(self.policy)).cpu()}
 
     def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
+        return self._act_on({"observations": torch.tensor(obs)})
+
+    def _act_on(self, steps: dict[str, Any]) -> tuple[np.ndarray, Infos]:
+        if (columns := self.policy._mask) is not None:
+            mask = steps["observations"][:, columns].numpy()
+            masked(np.zeros(mask.shape), mask, self.policy._parts)  # refuses a mask of all zeros
         with torch.no_grad(), evaluation_mode(self.policy):
-            dist = self.policy.distribution({"observations": torch.tensor(obs)}, self.params)
+            dist = self.policy.distribution(steps, self.params)
             actions = without_noise(dist) if self.deterministic else dist.sample()
             infos = {}
             if is_gaussian(dist):

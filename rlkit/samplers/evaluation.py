@@ -12,7 +12,7 @@ from rlkit.samplers.vectorized import VectorizedSampler
 MOST_ENVS = 16
 
 
-def _episodes(
+def sample_episodes(
     env: Any,
     policy: Any,
     n: int,
@@ -43,7 +43,7 @@ def rollout(
     seed: int | None = None,
 ) -> Path:
     """One episode on a copy of the env, as a path."""
-    return _episodes(env, policy, 1, max_path_length, deterministic, seed)[0]
+    return sample_episodes(env, policy, 1, max_path_length, deterministic, seed)[0]
 
 
 def evaluate(
@@ -61,7 +61,7 @@ def evaluate(
     changes in the policy or in a training that is under way.
     """
     n_episodes = check_int("n_episodes", n_episodes)
-    paths = _episodes(env, policy, n_episodes, max_path_length, deterministic, seed)
+    paths = sample_episodes(env, policy, n_episodes, max_path_length, deterministic, seed)
     return {
         "returns": np.array([path["rewards"].sum() for path in paths]),
         "lengths": np.array([len(path["rewards"]) for path in paths]),

@@ -170,6 +170,8 @@ class StepLoop:
         else:
             self.obs[row] = slot.observation
             self._set_origin(lane, -slot.timestep)
+            if slot.policy_state is not None:
+                self.job.actor.begin_episode(slot.index, slot.policy_state)
 
     def _set_origin(self, lane: _Lane, origin: int) -> None:
         lane.origin = origin
@@ -231,4 +233,5 @@ class StepLoop:
             traces.append(Trace(lane.slot.index, segments=lane.segments, **own))
             if not (terminated or truncated):
                 lane.slot.cut(own["actions"], lane.resets, last_observation)
+                lane.slot.policy_state = self.job.actor.state_of(lane.slot.index)
         return traces

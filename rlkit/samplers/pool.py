@@ -13,6 +13,7 @@ from typing import Any
 from rlkit._checks import InputError
 from rlkit.envs.registry import export_registry
 from rlkit.run.pickling import dumps
+from rlkit.samplers.group import EnvGroup
 from rlkit.samplers.loop import Report
 
 _THREAD_VARIABLES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR")
@@ -92,9 +93,14 @@ class _Worker:
 
 
 class WorkerPool:
-    """Each worker holds a run of neighbouring envs. A request is one message each way."""
+    """Each worker holds a run of neighbouring envs. A request is one message each way.
 
-    def __init__(self, n_envs: int, n_workers: int, timeout: float | None) -> None:
+    `host(indices)` makes the object that handles requests in a worker.
+    """
+
+    def __init__(
+        self, n_envs: int, n_workers: int, timeout: float | None, host: type = EnvGroup
+    ) -> None:
         if os.name != "posix":
             raise InputError("worker processes need Linux or macOS; use n_parallel=1")
         self._timeout = timeout
@@ -107,7 +113,7 @@ class WorkerPool:
                 self._workers.append(_Worker(number, share))
             registry = export_registry()
             for worker, share in zip(self._workers, shares, strict=True):
-                worker.send(pickle.dumps((share, registry)))
+                worker.send(pickle.dumps((host, share, registry)))
         except BaseException:
             self.close(wait=False)
             raise

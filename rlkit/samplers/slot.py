@@ -43,6 +43,7 @@ class EnvSlot:
         self._task: tuple[int, Any, int] | None = None  # the calls before it, the task, its seed
         self.observation: np.ndarray | None = None  # where a batch cut the running episode
         self.timestep = 0  # and after how many steps
+        self.policy_state: np.ndarray | None = None  # and a recurrent policy's state there
         self._record: dict[str, Any] = {}  # all since the last seeded reset
 
     def reset(self, seed: int | None, options: Any, may_be_cut: bool) -> Any:
@@ -113,7 +114,7 @@ class EnvSlot:
         if self.observation is None:
             return {"task": self._task, "memory": self._memory(), "record": None}
         record = copy.deepcopy(self._record | {"actions": np.concatenate(self._record["actions"])})
-        record["observation"] = self.observation
+        record.update(observation=self.observation, policy_state=self.policy_state)
         return {"task": self._task, "memory": record.pop("memory"), "record": record}
 
     def restore(self, state: dict[str, Any] | None, calls: Sequence[bytes]) -> bool:
@@ -154,4 +155,5 @@ class EnvSlot:
         self._catch_up(calls, len(calls))
         self._record["call_steps"] = list(record["call_steps"])
         self.cut(record["actions"], resets, flat)
+        self.policy_state = record["policy_state"]
         return True

@@ -13,7 +13,6 @@ from typing import Any
 
 from rlkit.envs.registry import import_registry
 from rlkit.run.pickling import dumps
-from rlkit.samplers.group import EnvGroup
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -45,9 +44,9 @@ def serve(channel: int, lifeline: int) -> None:
     for descriptor in (channel, lifeline):
         os.set_inheritable(descriptor, False)
     connection = Connection(channel)
-    indices, registry = connection.recv()
+    host, indices, registry = connection.recv()
     import_registry(registry)
-    group = EnvGroup(indices)
+    group = host(indices)
 
     def send(kind: str, content: Any) -> None:
         connection.send_bytes(dumps((kind, content)))

@@ -1,19 +1,63 @@
-"""Every algorithm gives one CSV, on any number of workers and across a resume."""
+"""Every algorithm but A3C gives one CSV, on any number of workers and across a resume."""
 
 from functools import partial
 
 import pytest
 
-from rlkit import MAMLPPO, MAMLTRPO, MAMLVPG, TNPG, TRPO, VPG, load_policy, run_experiment
+from rlkit import (
+    A2C,
+    ACKTR,
+    MAMLPPO,
+    MAMLTRPO,
+    MAMLVPG,
+    PPO,
+    TNPG,
+    TRPO,
+    VPG,
+    CategoricalConvPolicy,
+    CategoricalLSTMPolicy,
+    GaussianGRUPolicy,
+    ImitationLoss,
+    MirrorLoss,
+    MLPBaseline,
+    MLPPolicy,
+    SharedBaseline,
+    collect_demonstrations,
+    load_policy,
+    run_experiment,
+)
 from tests.helpers import assert_same, small, small_maml, table
+from tests.toy_envs import Catch, Masked, Walk
 
 CUT = {"whole_paths": False, "n_itr": 5}
 META = {"n_itr": 5, "eval_interval": 2, "eval_episodes": 2}
+
+
+def with_critic(algo, **arguments):
+    return small(algo, baseline=MLPBaseline(Walk, (8,)), **CUT | arguments)
+
+
+def shared(algo, policy_class, env, **arguments):
+    policy = policy_class(env)
+    return small(algo, env, policy, SharedBaseline(policy), batch_size=33, **CUT | arguments)
+
+
+def extra_losses():
+    paths = collect_demonstrations(Walk, MLPPolicy(Walk), 4, max_path_length=9)
+    return [ImitationLoss(paths, (1, 0), minibatch_size=8), MirrorLoss([1, 0], [1, 0])]
+
 
 BUILDERS = {
     "VPG": partial(small, VPG, **CUT),
     "TRPO": partial(small, TRPO, **CUT),
     "TNPG": partial(small, TNPG, **CUT),
+    "PPO": partial(with_critic, PPO, minibatch_size=16, n_epochs=2, learning_rate=(1e-2, 0)),
+    "A2C": partial(with_critic, A2C, updates_per_itr=3),
+    "ACKTR": partial(with_critic, ACKTR, updates_per_itr=3, inverse_interval=4),
+    "ACKTR, shared, conv": partial(shared, ACKTR, CategoricalConvPolicy, Catch, updates_per_itr=2),
+    "TRPO, GRU": lambda: small(policy=GaussianGRUPolicy(Walk, 5, normalize_obs=True), **CUT),
+    "PPO, shared, LSTM, masks": partial(shared, PPO, CategoricalLSTMPolicy, Masked, n_epochs=2),
+    "PPO, extra losses": lambda: with_critic(PPO, n_epochs=2, extra_losses=extra_losses()),
     "MAMLTRPO": partial(small_maml, MAMLTRPO, optimizer_args={"subsample_factor": 0.5}, **META),
     "MAMLVPG": partial(small_maml, MAMLVPG, num_grad_updates=2, **META),
     "MAMLPPO": partial(small_maml, MAMLPPO, **META),

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from torch import nn
 
 from rlkit import CategoricalMLPPolicy, EnvSpec, GaussianMLPPolicy, MLPPolicy
-from rlkit.policies.mlp_actor import NONLINEARITIES
+from rlkit.policies.layers import NONLINEARITIES
 from tests.helpers import sample
 from tests.toy_envs import SPACES, Count, Walk
 

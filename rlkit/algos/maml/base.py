@@ -18,6 +18,7 @@ from rlkit.algos.maml.groups import Weights, task_mean
 from rlkit.algos.maml.inner import INNER_LOSSES, InnerLoop, default_n_envs, task_samples
 from rlkit.algos.samples import SamplesData, describe_batch
 from rlkit.envs.tasks import require_tasks
+from rlkit.policies.recurrent import RecurrentPolicy
 from rlkit.policies.stochastic import evaluation_mode
 from rlkit.samplers.paths import EpisodeTracker, Path
 
@@ -73,6 +74,8 @@ class BatchMAMLPolopt(BatchPolopt):
             raise InputError(f"n_envs must be a multiple of meta_batch_size, {meta_batch_size}")
         super().__init__(env, policy, baseline, bootstrap_truncated=bootstrap_truncated, **kwargs)
         require_stochastic(self)
+        if isinstance(policy, RecurrentPolicy):
+            raise InputError(f"MAML cannot adapt {type(policy).__name__}, which is recurrent")
         for recipe in dict.fromkeys([self.env, self.eval_env]):
             with recipe.build() as probe:
                 require_tasks(probe)

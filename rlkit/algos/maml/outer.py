@@ -10,9 +10,11 @@ from torch.distributions import Distribution
 from rlkit import logger
 from rlkit._checks import check_float, check_int, check_positive
 from rlkit.algos.divergence import kl_between
+from rlkit.algos.first_order import FirstOrder
 from rlkit.algos.maml.base import BatchMAMLPolopt
 from rlkit.algos.maml.groups import TaskGroup, Weights, task_mean
-from rlkit.algos.samples import SamplesData, minibatches
+from rlkit.algos.ppo import clipped_gain
+from rlkit.algos.samples import SamplesData, concatenate_paths, minibatches
 from rlkit.algos.trpo import trust_region_optimizer, trust_region_step
 from rlkit.optimizers.conjugate_gradient import (
     ConjugateGradientOptimizer,
@@ -109,20 +111,13 @@ class MAMLTRPO(BatchMAMLPolopt):
         )
 
 
-class MAMLVPG(BatchMAMLPolopt):
+class MAMLVPG(FirstOrder, BatchMAMLPolopt):
     """One Adam step on the meta-loss in each iteration.
 
-    learning_rate: Adam's step size.
+    Extra losses apply to the policy before it adapts, on the steps that it drew for all tasks.
     """
 
     n_epochs = 1
-
-    def __init__(
-        self, env: Any, policy: Any, baseline: Any, *, learning_rate: float = 1e-3, **kwargs: Any
-    ) -> None:
-        self.learning_rate = check_positive("learning_rate", learning_rate)
-        super().__init__(env, policy, baseline, **kwargs)
-        self.optimizer = torch.optim.Adam(self.policy.parameters(), self.learning_rate)
 
     def loss(self, samples_data: SamplesData) -> Tensor:
         """The mean over tasks of -mean(log probability * advantage), under the adapted weights."""
@@ -131,11 +126,11 @@ class MAMLVPG(BatchMAMLPolopt):
         )
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
+        paths = [path for batch in samples_data["steps"][0] for path in batch["paths"]]
+        unadapted = concatenate_paths(paths, self.device) if self.extra_losses else {}
         for epoch in range(self.n_epochs):
             loss = self.loss(samples_data)
-            self.optimizer.zero_grad()
-            loss.backward()
-            self.optimizer.step()
+            self._descend(loss, unadapted)
             if epoch == 0:
                 logger.record_tabular("LossBefore", loss)
         with torch.no_grad():
@@ -173,8 +168,7 @@ class MAMLPPO(MAMLVPG):
         ) -> Tensor:
             last = batches[-1]
             ratio = _ratio(self.policy.distribution(last, weights[-1]), last)
-            clipped = ratio.clamp(1 - self.clip_range, 1 + self.clip_range)
-            gain = torch.minimum(ratio * last["advantages"], clipped * last["advantages"])
+            gain = clipped_gain(ratio, last["advantages"], self.clip_range)
             kls = [
                 _task_kl(self.policy, *step)
                 for step in zip(weights[:-1], batches, old, strict=False)

@@ -1,59 +1,27 @@
-"""The MLP policies' forward pass in NumPy, with the same bits for a row in any batch."""
+"""How the built-in policies act: in NumPy, with the same bits for a row in any batch."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rlkit.envs.spaces import Part
-from rlkit.policies.actors import Actor, Infos
+from rlkit.policies.actors import STATE, Actor, Infos
+from rlkit.policies.layers import Layers, for_rows, sigmoid
+from rlkit.policies.masks import masked
 
 OBS_CLIP = 10.0
 
 
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return 0.5 * np.tanh(0.5 * x) + 0.5
-
-
-NONLINEARITIES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "tanh": np.tanh,
-    "relu": lambda x: np.maximum(x, 0),
-    "elu": lambda x: np.where(x > 0, x, np.exp(np.minimum(x, 0)) - 1),
-    "silu": lambda x: x * _sigmoid(x),
-    "sigmoid": _sigmoid,
-}
-
-
 @dataclass
-class Layers:
-    weights: list[np.ndarray]  # (inputs, outputs), C-ordered
-    biases: list[np.ndarray]
-    nonlinearity: str
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        activate = NONLINEARITIES[self.nonlinearity]
-        if self.biases[0].shape[:-1] != x.shape[:1]:
-            self.biases = _for_rows(self.biases, len(x))
-        for index, weight in enumerate(self.weights):
-            # A product for each row. In x @ weight, a row's bits depend on the rest of the batch.
-            x = np.vecmat(activate(x) if index else x, weight)
-            x += self.biases[index]
-        return x
-
-
-def _for_rows(vectors: list[np.ndarray], n: int) -> list[np.ndarray]:
-    """Each vector n times over: at these sizes, broadcasting costs more than the arithmetic."""
-    return [np.atleast_2d(vector)[:1].repeat(n, 0) for vector in vectors]
-
-
-@dataclass
-class MLPActor(Actor):
-    network: Layers  # a mean for each real column of the action, a logit for each other one
+class NumpyActor(Actor):
+    network: Any  # gives a mean for each real column of the action, a logit for each other one
+    dtype: np.dtype
     log_std: np.ndarray | Layers
     min_log_std: float
     parts: list[Part]
     normalization: list[np.ndarray] | None  # shift, scale
+    mask: slice | None
     deterministic: bool
 
     def __post_init__(self) -> None:
@@ -65,7 +33,9 @@ class MLPActor(Actor):
         self._discrete = [part for part in self.parts if part.kind != "real"]
         self._limits = np.array(-OBS_CLIP, np.float32), np.array(OBS_CLIP, np.float32)
         # Finite weights and bounded inputs give finite outputs.
-        bounded = self.normalization is not None or self.network.nonlinearity == "tanh"
+        bounded = (
+            self.normalization is not None or getattr(self.network, "nonlinearity", "") == "tanh"
+        )
         self.may_diverge = not bounded or isinstance(self.log_std, Layers)
         one_choice = [part.kind for part in self.parts] == ["choice"] and self.noise_dim <= 64
         self._one_hots = np.eye(self.noise_dim, dtype=np.float32) if one_choice else None
@@ -82,24 +52,45 @@ class MLPActor(Actor):
         return noise
 
     def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
-        x = np.ascontiguousarray(obs, self.network.weights[0].dtype)
+        x = self._inputs(obs)
+        return self._choose(self.network(x), x, noise)
+
+    def act_from(
+        self, obs: np.ndarray, state: np.ndarray, n_hidden: int, noise: np.ndarray
+    ) -> tuple[np.ndarray, Infos, np.ndarray]:
+        """The same for a recurrent network, with its next state."""
+        x = self._inputs(obs)
+        outputs, hidden = self.network(
+            np.concatenate([x, state[:, n_hidden:]], 1), state[:, :n_hidden]
+        )
+        return *self._choose(outputs, x, noise), hidden
+
+    def _inputs(self, obs: np.ndarray) -> np.ndarray:
+        x = np.ascontiguousarray(obs, self.dtype)
         if self.normalization is not None:
             if self.normalization[0].shape != x.shape:
-                self.normalization = _for_rows(self.normalization, len(x))
+                self.normalization = for_rows(self.normalization, len(x))
             x = x - self.normalization[0]
             x *= self.normalization[1]
             np.minimum(np.maximum(x, self._limits[0], out=x), self._limits[1], out=x)
-        infos = {"outputs": self.network(x)}
+        return x
+
+    def _choose(
+        self, outputs: np.ndarray, x: np.ndarray, noise: np.ndarray
+    ) -> tuple[np.ndarray, Infos]:
+        if self.mask is not None:
+            outputs = masked(outputs, x[:, self.mask], self.parts)
+        infos = {"outputs": outputs}
         if self._real is not None:
             if isinstance(self.log_std, Layers):
                 self._set_spread(self.log_std(x))
             elif not self._spread or len(self._spread[0]) != len(x):
-                self._set_spread(*_for_rows([self.log_std], len(x)))
+                self._set_spread(*for_rows([self.log_std], len(x)))
             infos["log_std"], scale = self._spread
             noise = noise * scale
         elif self._one_hots is not None:
-            return self._one_hots.take((infos["outputs"] + noise).argmax(1), 0), infos
-        actions = (infos["outputs"] + noise).astype(np.float32, copy=False)
+            return self._one_hots.take((outputs + noise).argmax(1), 0), infos
+        actions = (outputs + noise).astype(np.float32, copy=False)
         for kind, columns in self._discrete:
             scores = actions[:, columns]
             if kind == "bits":
@@ -127,8 +118,39 @@ class MLPActor(Actor):
         return finished
 
 
+class RecurrentActor(Actor):
+    """Keeps a state for each env: the layer's, and then the last action."""
+
+    def __init__(self, step: Any, n_hidden: int, n_action: int) -> None:
+        self.step, self.n_hidden, self.n_action = step, n_hidden, n_action
+        self.noise_dim = step.noise_dim
+
+    def start(self, envs: np.ndarray) -> None:
+        self._first = int(envs[0])
+        self.states = np.zeros((len(envs), self.n_hidden + self.n_action), np.float32)
+
+    def begin_episode(self, env: int, state: np.ndarray | None = None) -> None:
+        fits = state is not None and state.shape == self.states.shape[1:]
+        self.states[env - self._first] = state if fits else 0
+
+    def state_of(self, env: int) -> np.ndarray | None:
+        return self.states[env - self._first].copy()
+
+    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
+        return self.step.draw_noise(rng, n)
+
+    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
+        state = self.states[envs - self._first]
+        actions, infos, hidden = self.step.act_from(obs, state, self.n_hidden, noise)
+        self.states[envs - self._first] = np.concatenate([hidden, actions[:, : self.n_action]], 1)
+        return actions, infos | {STATE: state}
+
+    def finish(self, infos: Infos) -> Infos:
+        return self.step.finish(infos) | {STATE: infos[STATE]}
+
+
 def _probabilities(kind: str, logits: np.ndarray) -> np.ndarray:
     if kind == "bits":
-        return _sigmoid(logits)
+        return sigmoid(logits)
     weights = np.exp(logits - logits.max(1, keepdims=True))
     return weights / weights.sum(1, keepdims=True)

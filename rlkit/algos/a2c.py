@@ -1,0 +1,50 @@
+"""Synchronous advantage actor-critic (Mnih et al., 2016)."""
+
+from typing import Any
+
+import torch
+
+from rlkit._checks import check_int
+from rlkit.algos.first_order import ActorCritic
+from rlkit.algos.samples import SamplesData
+from rlkit.algos.schedules import Schedule
+
+RMSPROP = {"alpha": 0.99, "eps": 1e-5}
+
+
+class A2C(ActorCritic):
+    """One RMSprop step on each of many small batches.
+
+    batch_size: env steps for one update.
+    updates_per_itr: updates in an iteration, that is, for one row and one snapshot.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Any,
+        baseline: Any,
+        *,
+        updates_per_itr: int = 50,
+        batch_size: int = 80,
+        n_envs: int | None = 16,
+        whole_paths: bool = False,
+        center_adv: bool = False,
+        learning_rate: Schedule = 7e-4,
+        max_grad_norm: float | None = 0.5,
+        **kwargs: Any,
+    ) -> None:
+        self.updates_per_itr = check_int("updates_per_itr", updates_per_itr)
+        kwargs.update(batch_size=batch_size, n_envs=n_envs, whole_paths=whole_paths)
+        kwargs.update(
+            center_adv=center_adv, learning_rate=learning_rate, max_grad_norm=max_grad_norm
+        )
+        super().__init__(env, policy, baseline, **kwargs)
+
+    def _make_optimizer(self) -> Any:
+        return torch.optim.RMSprop(
+            self._trained(), alpha=RMSPROP["alpha"], eps=RMSPROP["eps"], foreach=True
+        )
+
+    def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
+        self._descend(self.loss(samples_data), samples_data)

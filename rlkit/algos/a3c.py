@@ -1,0 +1,171 @@
+"""Asynchronous advantage actor-critic (Mnih et al., 2016)."""
+
+import os
+import pickle
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlkit._checks import InputError
+from rlkit.algos.a2c import A2C, RMSPROP
+from rlkit.algos.columns import merge_rows
+from rlkit.algos.samples import SamplesData
+from rlkit.baselines.neural import learns_with_policy, observations_and_returns
+from rlkit.optimizers.shared_rmsprop import SharedRMSprop
+from rlkit.policies.statistics import RunningStats
+from rlkit.run.seeds import derive_seed, seed_globals
+from rlkit.samplers.loop import Report
+from rlkit.samplers.pool import WorkerPool
+
+
+class A3C(A2C):
+    """A2C in several processes at once, each of which updates shared weights without a lock.
+
+    The order of their updates is left to chance, so no two runs are the same.
+
+    batch_size: env steps for one update of one worker.
+    n_envs: envs of each worker.
+    updates_per_itr: updates in an iteration, by all workers together.
+    """
+
+    _not_saved = ("_pool", "_counts")
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Any,
+        baseline: Any,
+        *,
+        batch_size: int = 40,
+        n_envs: int | None = 8,
+        updates_per_itr: int = 100,
+        **kwargs: Any,
+    ) -> None:
+        kwargs.update(batch_size=batch_size, n_envs=n_envs, updates_per_itr=updates_per_itr)
+        super().__init__(env, policy, baseline, **kwargs)
+        if not learns_with_policy(baseline):
+            name = type(baseline).__name__
+            raise InputError(
+                f"A3C cannot share a {name}; use MLPBaseline, ConvBaseline or SharedBaseline"
+            )
+        if self.device.type != "cpu" or self.optimizer.weights.dtype != torch.float32:
+            raise InputError(
+                "A3C shares float32 weights in the CPU's memory, so device must be 'cpu'"
+            )
+        self._pool: WorkerPool | None = None
+
+    def _make_optimizer(self) -> SharedRMSprop:
+        return SharedRMSprop(self._trained(), **RMSPROP)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_pool": None, "_counts": None}
+
+    def _start_workers(self) -> WorkerPool:
+        n_workers, square_avg = self.sampler.n_parallel, self.optimizer.square_avg
+        self._pool = pool = WorkerPool(n_workers, n_workers, self.sampler.timeout, _Learner)
+        with tempfile.NamedTemporaryFile(
+            dir="/dev/shm" if os.path.isdir("/dev/shm") else None
+        ) as file:
+            # Written out, so that a lack of room is an error here and not a crash later.
+            Path(file.name).write_bytes(bytes(8 * (n_workers + len(square_avg))))
+            self._counts, shared = _map_memory(file.name, n_workers)
+            self.optimizer.weights, self.optimizer.square_avg = (
+                shared[0],
+                shared[1].copy_(square_avg),
+            )
+            pool.request("attach", derive_seed(self.seed, self.current_itr), file.name, n_workers)
+        return pool
+
+    def _iterate(self, itr: int) -> SamplesData:
+        """The workers learn until they have made an iteration's steps together; then they wait."""
+        pool = self._pool or self._start_workers()
+        self._follow_schedules()
+        self.optimizer.push()
+        self._counts[:] = 0
+        shares = pool.request("learn", 0, self, self.updates_per_itr * self.batch_size)
+        self.optimizer.pull()
+        self.total_env_steps += int(self._counts.sum())
+
+        rows, batches, notes = ([x for share in shares for x in share[part]] for part in range(3))
+        samples_data = {
+            key: [x for batch in batches for x in batch[key]] for key in ("paths", "episodes")
+        }
+        merge_rows(rows, samples_data["episodes"], self.log_infos, len(shares))
+        for column, values in notes:
+            self._notes[column] += values
+        self._record_notes()
+        self.baseline._update_stats(*observations_and_returns(samples_data["paths"]))
+        self._update_obs_stats(samples_data["paths"])
+        return samples_data
+
+    def _close(self, wait: bool) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.close(wait)
+        super()._close(wait)
+
+
+def _map_memory(file: str, n_workers: int) -> tuple[np.ndarray, torch.Tensor]:
+    """Each worker's step count, which it alone writes; and the weights over RMSprop's averages."""
+    memory = np.asarray(np.memmap(file, np.int64, "r+"))
+    return memory[:n_workers], torch.from_numpy(memory[n_workers:].view(np.float32)).view(2, -1)
+
+
+class _Learner:
+    """A worker. It gets the algorithm anew in each iteration, and keeps its own envs."""
+
+    def __init__(self, indices: range) -> None:
+        self.number = indices[0]
+        self.kept: dict[str, Any] = {}
+
+    def handle(self, name: str, seed: int, args: tuple[Any, ...], report: Report) -> Any:
+        if name == "learn":
+            return self.learn(report, *args)
+        self.seed = derive_seed(seed, self.number)
+        self.counts, self.shared = _map_memory(*args)
+        return seed_globals(self.seed)
+
+    def learn(self, report: Report, algo: A3C, n_steps: int) -> tuple[list[Any], ...]:
+        calls = algo.sampler._calls
+        if not self.kept:
+            vars(algo.sampler).update(
+                seed=self.seed, n_parallel=1, timeout=None, _calls=[], _states=None
+            )
+            self.kept = {"sampler": algo.sampler, "_episodes": algo._episodes}
+        vars(algo).update(self.kept)
+        algo.sampler.policy = algo.policy
+        for name, args, kwargs in map(pickle.loads, calls[len(algo.sampler._calls) :]):
+            algo.sampler.call(name, *args, **kwargs)
+        for module in (*algo.policy.modules(), *algo.baseline.modules()):
+            if isinstance(module, RunningStats):
+                module.frozen = True  # the parent updates them, from all workers' steps
+        algo.optimizer.weights, algo.optimizer.square_avg = self.shared
+
+        rows, batches, first = [], [], algo.total_env_steps
+        while (done := int(self.counts.sum())) < n_steps:
+            algo.total_env_steps = first + done
+            algo.optimizer.pull()
+            row, samples_data = algo._update_apart(algo.current_itr)
+            self.counts[self.number] += algo.total_env_steps - first - done
+            rows.append(row)
+            paths = samples_data["paths"]
+            if not algo.store_paths:
+                paths = [
+                    dict(
+                        zip(
+                            ("observations", "returns"),
+                            observations_and_returns(paths),
+                            strict=True,
+                        )
+                    )
+                ]
+            batches.append({"paths": paths, "episodes": samples_data["episodes"]})
+            report(done)
+        return rows, batches, list(algo._notes.items())
+
+    def close(self) -> None:
+        if self.kept:
+            self.kept["sampler"].close()

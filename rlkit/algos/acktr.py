@@ -1,0 +1,93 @@
+"""Actor-critic with a Kronecker-factored trust region (Wu et al., 2017)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkit._checks import InputError, check_float, check_int, check_positive
+from rlkit.algos.a2c import A2C
+from rlkit.algos.divergence import kl_from_now
+from rlkit.algos.samples import SamplesData
+from rlkit.algos.schedules import Schedule
+from rlkit.baselines.neural import learns_with_policy
+from rlkit.baselines.shared import SharedBaseline
+from rlkit.optimizers.kfac import KFAC
+
+
+class ACKTR(A2C):
+    """A2C with natural gradients, from a running Kronecker factorisation of the Fisher matrix.
+
+    step_size: the bound on the predicted KL divergence of an update.
+    learning_rate: the most by which the natural gradient is multiplied, or a schedule.
+    damping: added to the Fisher matrix's eigenvalues.
+    factor_decay: how much of the running factors each update keeps.
+    momentum: how much of the last step each step keeps.
+    inverse_interval: updates between two eigendecompositions of the factors.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Any,
+        baseline: Any,
+        *,
+        step_size: float = 0.002,
+        damping: float = 0.01,
+        factor_decay: float = 0.99,
+        momentum: float = 0.9,
+        inverse_interval: int = 10,
+        learning_rate: Schedule = 0.25,
+        max_grad_norm: float | None = None,
+        batch_size: int = 640,
+        updates_per_itr: int = 10,
+        center_adv: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        self.step_size = check_positive("step_size", step_size)
+        self.damping = check_positive("damping", damping)
+        self.factor_decay = check_float("factor_decay", factor_decay, 0, 1)
+        self.momentum = check_float("momentum", momentum, 0, 0.999)
+        self.inverse_interval = check_int("inverse_interval", inverse_interval)
+        kwargs.update(
+            learning_rate=learning_rate, max_grad_norm=max_grad_norm, center_adv=center_adv
+        )
+        super().__init__(
+            env, policy, baseline, batch_size=batch_size, updates_per_itr=updates_per_itr, **kwargs
+        )
+
+    def _make_optimizer(self) -> KFAC:
+        if any(isinstance(module, torch.nn.RNNBase) for module in self.policy.modules()):
+            name = type(self.policy).__name__
+            raise InputError(
+                f"ACKTR cannot train {name}: K-FAC here does not factor recurrent layers"
+            )
+        models = [[self.policy]]
+        if isinstance(self.baseline, SharedBaseline):
+            models = [[self.policy, self.baseline]]
+        elif learns_with_policy(self.baseline):
+            models.append([self.baseline])
+        return KFAC(
+            models,
+            self.step_size,
+            self.damping,
+            self.factor_decay,
+            self.momentum,
+            self.inverse_interval,
+        )
+
+    def _sampled_log_likelihoods(self, batch: SamplesData) -> Tensor:
+        """Of new actions, and of values drawn from a unit Gaussian around the baseline's."""
+        dist, values = self._outputs(batch)
+        scores = dist.log_prob(dist.sample())
+        if values is None:
+            return scores
+        return scores - (values.detach() + torch.randn_like(values) - values).square() / 2
+
+    def _step(self, batch: SamplesData) -> None:
+        kl = kl_from_now(self.policy, batch)
+        self.optimizer.bound = self.step_size
+        self.optimizer.update_curvature(lambda: self._sampled_log_likelihoods(batch))
+        self.optimizer.step()
+        with torch.no_grad():
+            self._note("MeanKL", kl().mean())

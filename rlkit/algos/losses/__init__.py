@@ -1,0 +1,1 @@
+"""Loss terms that a first-order algorithm adds to its own."""

@@ -1,0 +1,60 @@
+"""A weighted, logged term of a loss."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from rlkit._checks import InputError
+from rlkit.algos.samples import SamplesData
+from rlkit.algos.schedules import Schedule, check_schedule, value_at
+
+
+class LossTerm:
+    """Adds `weight * function(policy, batch)` to every step's loss. `weight` may be a schedule.
+
+    It is logged as `<name>Loss`, before weighting, and `<name>Weight`.
+    """
+
+    def __init__(
+        self, name: str, function: Callable[[Any, SamplesData], Tensor], weight: Schedule = 1.0
+    ) -> None:
+        if not (isinstance(name, str) and callable(function)):
+            raise InputError("a LossTerm takes a name, and a function of (policy, batch)")
+        self.name, self.function = name, function
+        self.weight = check_schedule("weight", weight)
+
+    def _check(self, policy: Any) -> None:
+        """Refuse a policy that the term does not fit."""
+
+    def _columns(self, policy: Any) -> dict[str, float]:
+        """Further columns, once for each iteration."""
+        return {}
+
+    def _summary(self) -> dict[str, Any]:
+        return {"name": self.name, "weight": self.weight}
+
+
+def check_terms(terms: Any, policy: Any) -> list[LossTerm]:
+    if not isinstance(terms, Sequence) or not all(isinstance(term, LossTerm) for term in terms):
+        raise InputError("extra_losses must be a list of LossTerm objects")
+    if len({term.name for term in terms}) < len(terms):
+        raise InputError("each of extra_losses needs a name of its own")
+    for term in terms:
+        term._check(policy)
+    return list(terms)
+
+
+def add_terms(
+    algo: Any, loss: Tensor, batch: SamplesData, note: Callable[[str, Any], None]
+) -> Tensor:
+    """`loss` with the algorithm's extra losses. `note(column, value)` takes their columns."""
+    for term in algo.extra_losses:
+        value, weight = term.function(algo.policy, batch), value_at(term.weight, algo.progress)
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            raise InputError(f"the loss term {term.name} must give a tensor with one number")
+        note(f"{term.name}Loss", value)
+        note(f"{term.name}Weight", weight)
+        if weight:
+            loss = loss + weight * value.sum()
+    return loss

@@ -1,0 +1,34 @@
+"""Numbers that change as a run goes on."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rlkit._checks import InputError, check_float, check_positive
+
+# A constant; (start, end) or (start, end, share of the run), in a straight line; or a function of
+# the run's progress, which goes from 0 to 1.
+Schedule = float | Sequence[float] | Callable[[float], float]
+
+
+def check_schedule(name: str, schedule: Any, least: float = 0) -> Any:
+    if callable(schedule):
+        check_float(f"{name} at progress 0", schedule(0.0), least)
+        return schedule
+    if not isinstance(schedule, list | tuple):
+        return check_float(name, schedule, least)
+    if not 1 <= len(schedule) <= 3:
+        raise InputError(
+            f"{name} takes a number, (start, end) or (start, end, share), not {schedule!r}"
+        )
+    ends = [check_float(name, value, least) for value in schedule[:2]]
+    shares = [check_positive(f"the share of {name}", share, most=1) for share in schedule[2:]]
+    return ends[0] if len(ends) == 1 else (*ends, *shares)
+
+
+def value_at(schedule: Any, progress: float) -> float:
+    if callable(schedule):
+        return float(schedule(progress))
+    if not isinstance(schedule, list | tuple):
+        return float(schedule)
+    start, end, share = (*schedule, 1)[:3]
+    return start + (end - start) * min(progress / share, 1)

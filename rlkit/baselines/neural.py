@@ -1,0 +1,174 @@
+"""Neural value functions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit._checks import check_bool, check_int, check_positive
+from rlkit.baselines.base import Path, StateBaseline
+from rlkit.envs.recipe import as_spec
+from rlkit.policies.conv import ConvNet
+from rlkit.policies.networks import MLP, check_nonlinearity, check_sizes, to_numpy
+from rlkit.policies.statistics import ObservationStats, RunningStats
+from rlkit.policies.stock import StockModule
+
+_CHUNK_NUMBERS = 2**22  # of observations in one forward pass, so that images fit in memory
+
+
+class ValueModule(nn.Module):
+    """A value function that an actor-critic algorithm can train in its own steps.
+
+    It learns returns in units of their running deviation, so that the same settings suit any scale
+    of reward. `predict` gives values in the rewards' own units.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.return_stats = RunningStats(1)
+
+    def _update_stats(self, observations: np.ndarray, returns: np.ndarray) -> None:
+        self.return_stats.update(returns)
+
+    def _scaled(self, returns: Tensor) -> Tensor:
+        stats = self.return_stats
+        return ((returns.to(stats.mean) - stats.mean) / stats.std).to(next(self.parameters()))
+
+    def _unscaled(self, values: Tensor) -> np.ndarray:
+        return to_numpy(values * self.return_stats.std + self.return_stats.mean)
+
+    def _with_policy(self, policy: Any, batch: Mapping[str, Any]) -> tuple[Any, Tensor]:
+        """The policy's distribution on the batch, and the scaled values."""
+        raise NotImplementedError
+
+
+class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
+    network: nn.Module
+    obs_stats: ObservationStats | None
+
+    def _set_up_fitting(
+        self, learning_rate: float, n_epochs: int, minibatch_size: int
+    ) -> dict[str, Any]:
+        self.n_epochs = check_int("n_epochs", n_epochs)
+        self.minibatch_size = check_int("minibatch_size", minibatch_size)
+        learning_rate = check_positive("learning_rate", learning_rate)
+        self.optimizer = torch.optim.Adam(self.network.parameters(), learning_rate, fused=True)
+        return {
+            "learning_rate": learning_rate,
+            "n_epochs": self.n_epochs,
+            "minibatch_size": self.minibatch_size,
+        }
+
+    def forward(self, observations: Any) -> Tensor:
+        obs = torch.as_tensor(observations).to(next(self.parameters()))
+        return self.network(obs if self.obs_stats is None else self.obs_stats(obs))[:, 0]
+
+    def _with_policy(self, policy: Any, batch: Mapping[str, Any]) -> tuple[Any, Tensor]:
+        return policy.distribution(batch), self(batch["observations"])
+
+    @torch.no_grad()
+    def _values(self, observations: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
+        chunks = torch.as_tensor(observations).split(
+            max(1, _CHUNK_NUMBERS // observations.shape[1])
+        )
+        return self._unscaled(torch.cat([self(chunk) for chunk in chunks]))
+
+    def _update_stats(self, observations: np.ndarray, returns: np.ndarray) -> None:
+        super()._update_stats(observations, returns)
+        if self.obs_stats is not None:
+            self.obs_stats.update(observations)
+
+    @torch.enable_grad()
+    def fit(self, paths: list[Path]) -> None:
+        """`n_epochs` passes of Adam over the paths' steps."""
+        observations, returns = observations_and_returns(paths)
+        self._update_stats(observations, returns)
+        inputs, targets = torch.as_tensor(observations), self._scaled(torch.as_tensor(returns))
+        for _ in range(self.n_epochs):
+            for rows in torch.randperm(len(inputs)).split(self.minibatch_size):
+                loss = nn.functional.mse_loss(self(inputs[rows]), targets[rows])
+                self.optimizer.zero_grad()
+                loss.backward()
+                self.optimizer.step()
+
+    def _to_plain(self) -> dict[str, Any] | None:
+        plain = super()._to_plain()
+        return plain and plain | {"optimizer": self.optimizer.state_dict()}
+
+    @classmethod
+    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+        baseline = super()._from_plain(plain)
+        baseline.optimizer.load_state_dict(plain["optimizer"])
+        return baseline
+
+
+def observations_and_returns(paths: list[Path]) -> tuple[np.ndarray, np.ndarray]:
+    observations, returns = (
+        np.concatenate([p[key] for p in paths]) for key in ("observations", "returns")
+    )
+    return observations, returns
+
+
+def learns_with_policy(baseline: Any) -> bool:
+    """A subclass with its own `fit` wants that to be called."""
+    return isinstance(baseline, ValueModule) and type(baseline).fit.__module__.startswith("rlkit.")  # type: ignore[attr-defined]
+
+
+class MLPBaseline(_NetworkBaseline):
+    """An MLP on the observation."""
+
+    def __init__(
+        self,
+        env_spec: Any,
+        hidden_sizes: Sequence[int] = (64, 64),
+        hidden_nonlinearity: Any = torch.tanh,
+        *,
+        learning_rate: float = 1e-3,
+        n_epochs: int = 10,
+        minibatch_size: int = 256,
+        normalize_obs: bool = True,
+    ) -> None:
+        super().__init__()
+        self.env_spec = as_spec(env_spec)
+        space = self.env_spec.observation_space
+        hidden_sizes = check_sizes("hidden_sizes", hidden_sizes)
+        nonlinearity = check_nonlinearity(hidden_nonlinearity)
+        self.network = MLP([space.flat_dim, *hidden_sizes, 1], nonlinearity, output_gain=0.01)
+        normalize_obs = check_bool("normalize_obs", normalize_obs)
+        self.obs_stats = ObservationStats(space) if normalize_obs else None
+        self._built_with(
+            hidden_sizes=hidden_sizes,
+            hidden_nonlinearity=nonlinearity,
+            normalize_obs=normalize_obs,
+            **self._set_up_fitting(learning_rate, n_epochs, minibatch_size),
+        )
+
+
+class ConvBaseline(_NetworkBaseline):
+    """The network of `CategoricalConvPolicy`, as a value function."""
+
+    def __init__(
+        self,
+        env_spec: Any,
+        conv_filters: Sequence[int] | None = None,
+        conv_filter_sizes: Sequence[int] | None = None,
+        conv_strides: Sequence[int] | None = None,
+        conv_pads: Sequence[int] | None = None,
+        hidden_sizes: Sequence[int] = (128,),
+        hidden_nonlinearity: Any = torch.relu,
+        *,
+        learning_rate: float = 1e-3,
+        n_epochs: int = 4,
+        minibatch_size: int = 256,
+    ) -> None:
+        super().__init__()
+        self.env_spec, self.obs_stats = as_spec(env_spec), None
+        convs = conv_filters, conv_filter_sizes, conv_strides, conv_pads
+        network = ConvNet(
+            self.env_spec.observation_space, 1, *convs, hidden_sizes, hidden_nonlinearity
+        )
+        self.network = network
+        fitting = self._set_up_fitting(learning_rate, n_epochs, minibatch_size)
+        self._built_with(**network._arguments, **fitting)

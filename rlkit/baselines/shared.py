@@ -1,0 +1,67 @@
+"""A value function on the policy's own features."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit._checks import InputError
+from rlkit.baselines.base import Path
+from rlkit.baselines.neural import ValueModule
+from rlkit.policies.networks import initialized
+from rlkit.policies.stochastic import StochasticPolicy, evaluation_mode
+
+
+class SharedBaseline(ValueModule):
+    """A linear value head beside the policy's last linear layer: all before that is shared.
+
+    A2C, A3C, PPO and ACKTR train it, and the trunk, in their own steps.
+    """
+
+    policy: StochasticPolicy
+
+    def __init__(self, policy: StochasticPolicy) -> None:
+        super().__init__()
+        if not isinstance(policy, StochasticPolicy):
+            raise InputError(f"SharedBaseline takes the policy, not a {type(policy).__name__}")
+        vars(self)["policy"] = policy  # not as a submodule: its weights are not this one's
+        self.env_spec = policy.env_spec
+        self.head = initialized(nn.Linear(self._last_layer().in_features, 1), 0.01)
+
+    def _last_layer(self) -> nn.Linear:
+        network = getattr(self.policy, "network", self.policy)
+        layers = [module for module in network.modules() if isinstance(module, nn.Linear)]
+        if not layers:
+            raise InputError(f"SharedBaseline finds no nn.Linear in {type(self.policy).__name__}")
+        return layers[-1]
+
+    def _with_policy(self, policy: Any, batch: Mapping[str, Any]) -> tuple[Any, Tensor]:
+        features: list[Tensor] = []
+        with self._last_layer().register_forward_pre_hook(
+            lambda _, inputs: features.extend(inputs)
+        ):
+            dist = self.policy.distribution(batch)
+        return dist, self.head(features[-1])[:, 0]
+
+    @torch.no_grad()
+    def predict(self, path: Path) -> np.ndarray:
+        with evaluation_mode(self.policy):
+            return self._unscaled(self._with_policy(self.policy, path)[1])
+
+    def fit(self, paths: list[Path]) -> None:
+        raise InputError(
+            "a SharedBaseline is trained by A2C, A3C, PPO or ACKTR, and has no fit of its own"
+        )
+
+    def _to_plain(self) -> dict[str, Any]:
+        return {"policy": self.policy, "state": self.state_dict()}
+
+    @classmethod
+    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+        if not isinstance(plain["policy"], StochasticPolicy):
+            return plain["policy"]  # sealed, and so this must be too
+        baseline = cls(plain["policy"])
+        baseline.load_state_dict(plain["state"])
+        return baseline

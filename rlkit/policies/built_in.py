@@ -1,0 +1,88 @@
+"""What the built-in policies share: a network gives means and logits, and NumPy acts for it."""
+
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from rlkit._checks import InputError, check_bool, check_positive
+from rlkit.policies.distributions import action_distribution
+from rlkit.policies.networks import to_numpy
+from rlkit.policies.numpy_actor import NumpyActor
+from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.policies.stock import StockModule
+
+REAL, DISCRETE = frozenset({"real"}), frozenset({"choice", "bits"})
+
+
+class BuiltInPolicy(StochasticPolicy, StockModule):
+    _kinds: ClassVar[frozenset[str]] = REAL | DISCRETE
+    log_std: Tensor
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        old = "grad_step_size"
+        if old in kwargs and old not in inspect.signature(cls.__init__).parameters:
+            raise TypeError(f"unexpected keyword argument {old!r}: it is MAML's inner_lr")
+        return super().__new__(cls)
+
+    def __init__(self, env_spec: Any, normalize_obs: bool) -> None:
+        super().__init__(env_spec, normalize_obs)
+        if not (kinds := {part.kind for part in self._parts}) <= self._kinds:
+            name = type(self).__name__
+            other = "MLPPolicy"
+            if kinds <= DISCRETE:
+                other = name.replace("Gaussian", "Categorical")
+            elif kinds == REAL and "Conv" not in name:
+                other = name.replace("Categorical", "Gaussian")
+            hint = f"; use {other}" if other != name else ""
+            raise InputError(f"{name} does not fit the action space {self.action_space}{hint}")
+        self._n_real = sum(c.stop - c.start for kind, c in self._parts if kind == "real")
+
+    def _add_log_std(self, learn_std: bool, init_std: float, min_std: float) -> dict[str, Any]:
+        """One log deviation for each real column. Returns the arguments that apply."""
+        arguments = {
+            "learn_std": check_bool("learn_std", learn_std),
+            "init_std": check_positive("init_std", init_std),
+            "min_std": check_positive("min_std", min_std, most=init_std),
+        }
+        self.min_log_std = math.log(min_std)
+        log_std = torch.full((self._n_real,), math.log(init_std))
+        if learn_std and self._n_real:
+            self.log_std = nn.Parameter(log_std)
+        else:
+            self.register_buffer("log_std", log_std)
+        return arguments if self._n_real else {}
+
+    def _distribution_of(self, outputs: Tensor, log_std: Tensor) -> Distribution:
+        return action_distribution(self._parts, outputs, log_std.clamp(self.min_log_std))
+
+    def _has_numpy_twin(self) -> bool:
+        """False once a user has changed what the module computes."""
+        owners = (
+            getattr(type(self), name).__module__ for name in ("forward", "distribution", "__call__")
+        )
+        return (
+            all(owner.startswith(("rlkit.", "torch.")) for owner in owners) and self._is_as_built()
+        )
+
+    def _numpy_actor(
+        self, network: Any, named: Mapping[str, Tensor], deterministic: bool, log_std: Any = None
+    ) -> NumpyActor:
+        if not all(np.isfinite(to_numpy(w)).all() for w in (*self.parameters(), *named.values())):
+            raise InputError("the policy's weights are nan or infinite: an update has diverged")
+        like, stats = next(self.parameters()), self.obs_stats
+        return NumpyActor(
+            network=network,
+            dtype=to_numpy(like).dtype,
+            log_std=log_std or to_numpy(named.get("log_std", self.log_std)),
+            min_log_std=self.min_log_std,
+            parts=self._parts,
+            normalization=None if stats is None else list(map(to_numpy, stats.affine(like.dtype))),
+            mask=self._mask,
+            deterministic=deterministic,
+        )

@@ -1,0 +1,140 @@
+"""Convolutional networks, for observations that are or hold an image."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from rlkit._checks import InputError, check_int
+from rlkit.policies.actors import Actor
+from rlkit.policies.built_in import DISCRETE, BuiltInPolicy
+from rlkit.policies.layers import ConvLayers, ImageLayout
+from rlkit.policies.networks import MLP, check_nonlinearity, check_sizes, initialized, to_numpy
+
+# Filters, their sizes and their strides: DQN's (Mnih et al., 2015), and a stack for small images.
+_LARGE, _SMALL = ((32, 64, 64), (8, 4, 3), (4, 2, 1)), ((16, 32), (3, 3), (1, 2))
+
+
+def find_image(space: Any) -> ImageLayout | None:
+    """The first Box with two or three axes. Its channels are the shorter of its outer axes."""
+    for leaf, columns in space._leaves():
+        if isinstance(leaf, spaces.Box) and len(leaf.shape) in (2, 3):
+            a, b, c = leaf.shape if len(leaf.shape) == 3 else (*leaf.shape, 1)
+            scale = 1 / max(1, int(leaf.high.max())) if leaf.dtype == np.uint8 else 1.0
+            return ImageLayout(columns, (a, b, c), a < c, scale)
+    return None
+
+
+class ConvNet(nn.Module):
+    """Convolutions on the image, then an MLP on their outputs and any other columns."""
+
+    def __init__(
+        self,
+        space: Any,
+        n_outputs: int,
+        conv_filters: Sequence[int] | None,
+        conv_filter_sizes: Sequence[int] | None,
+        conv_strides: Sequence[int] | None,
+        conv_pads: Sequence[int] | None,
+        hidden_sizes: Sequence[int],
+        hidden_nonlinearity: Any,
+    ) -> None:
+        super().__init__()
+        if (image := find_image(space)) is None:
+            raise InputError(f"a convolutional network needs a Box with 2 or 3 axes, not {space}")
+        self.image = image
+        channels, *sides = image.shape if image.channels_first else np.roll(image.shape, 1).tolist()
+        given = conv_filters, conv_filter_sizes, conv_strides
+        defaults = _LARGE if min(sides) >= 36 else _SMALL
+        filters, sizes, strides = (
+            check_sizes(f"conv_{name}", default if own is None else own)
+            for name, own, default in zip(
+                ("filters", "filter_sizes", "strides"), given, defaults, strict=True
+            )
+        )
+        pads = tuple(check_int("each of conv_pads", p, 0) for p in conv_pads or [0] * len(filters))
+        if not len(filters) == len(sizes) == len(strides) == len(pads):
+            raise InputError(
+                "conv_filters, conv_filter_sizes, conv_strides and conv_pads need one length"
+            )
+        self.convs = nn.ModuleList()
+        for n_filters, size, stride, pad in zip(filters, sizes, strides, pads, strict=True):
+            self.convs.append(initialized(nn.Conv2d(channels, n_filters, size, stride, pad)))
+            channels, sides = n_filters, [(side + 2 * pad - size) // stride + 1 for side in sides]
+            if min(sides) < 1:
+                raise InputError(
+                    f"an image of shape {image.shape} is too small for conv_filter_sizes {sizes}"
+                )
+        n_features = channels * math.prod(sides) + space.flat_dim - math.prod(image.shape)
+        hidden_sizes = check_sizes("hidden_sizes", hidden_sizes)
+        nonlinearity = check_nonlinearity(hidden_nonlinearity)
+        self.head = MLP([n_features, *hidden_sizes, n_outputs], nonlinearity, output_gain=0.01)
+        self._arguments = {
+            "conv_filters": filters,
+            "conv_filter_sizes": sizes,
+            "conv_strides": strides,
+            "conv_pads": pads,
+            "hidden_sizes": hidden_sizes,
+            "hidden_nonlinearity": nonlinearity,
+        }
+
+    def forward(self, obs: Tensor) -> Tensor:
+        columns = self.image.columns
+        x = obs[:, columns].reshape(-1, *self.image.shape) * self.image.scale
+        x = x if self.image.channels_first else x.permute(0, 3, 1, 2)
+        for conv in self.convs:
+            x = self.head.activate(conv(x))
+        return self.head(
+            torch.cat([x.flatten(1), obs[:, : columns.start], obs[:, columns.stop :]], 1)
+        )
+
+    def in_numpy(self, params: Mapping[str, Tensor], prefix: str) -> ConvLayers:
+        arrays = [
+            to_numpy(params.get(f"{prefix}.convs.{name}", weight))
+            for name, weight in self.convs.named_parameters()
+        ]
+        kernels = [np.ascontiguousarray(kernel.transpose(2, 3, 1, 0)) for kernel in arrays[::2]]
+        strides, pads = self._arguments["conv_strides"], self._arguments["conv_pads"]
+        head = self.head.in_numpy(params, f"{prefix}.head")
+        return ConvLayers(self.image, kernels, arrays[1::2], strides, pads, head)
+
+
+class CategoricalConvPolicy(BuiltInPolicy):
+    """For images and discrete actions. uint8 pixels are scaled to [0, 1].
+
+    The default convolutions are DQN's for an image of 36 pixels a side or more, and else 16 and 32
+    filters of size 3.
+    """
+
+    _kinds = DISCRETE
+
+    def __init__(
+        self,
+        env_spec: Any,
+        conv_filters: Sequence[int] | None = None,
+        conv_filter_sizes: Sequence[int] | None = None,
+        conv_strides: Sequence[int] | None = None,
+        conv_pads: Sequence[int] | None = None,
+        hidden_sizes: Sequence[int] = (128,),
+        hidden_nonlinearity: Any = torch.relu,
+    ) -> None:
+        super().__init__(env_spec, normalize_obs=False)
+        convs = conv_filters, conv_filter_sizes, conv_strides, conv_pads
+        space, n_outputs = self.observation_space, self.action_space.flat_dim
+        self.network = ConvNet(space, n_outputs, *convs, hidden_sizes, hidden_nonlinearity)
+        self._add_log_std(False, 1.0, 1.0)
+        self._built_with(**self.network._arguments)
+
+    def forward(self, obs: Tensor) -> Distribution:
+        return self._distribution_of(self.network(obs), self.log_std)
+
+    def _actor(self, deterministic: bool, params: Any = None) -> Actor:
+        if not self._has_numpy_twin():
+            return super()._actor(deterministic, params)
+        named = self._by_name({} if params is None else params)
+        return self._numpy_actor(self.network.in_numpy(named, "network"), named, deterministic)

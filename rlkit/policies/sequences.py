@@ -1,0 +1,42 @@
+"""Finding the sequences in a batch of steps, for recurrent policies."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+
+class Sequences(NamedTuple):
+    """Runs of consecutive steps of one path. Packing them needs no padding."""
+
+    is_first: Tensor  # for each step, whether a sequence begins with it
+    order: Tensor  # the steps in packed order: by position, and then longest sequence first
+    batch_sizes: Tensor
+
+    @property
+    def firsts(self) -> Tensor:
+        """The first step of each sequence, longest first."""
+        return self.order[: int(self.batch_sizes[0])]
+
+    def pack(self, steps: Tensor) -> PackedSequence:
+        return PackedSequence(steps[self.order], self.batch_sizes)
+
+    def unpack(self, packed: PackedSequence) -> Tensor:
+        return packed.data[self.order.argsort()]
+
+
+def find_sequences(samples_data: Mapping[str, Any]) -> Sequences:
+    """Steps with neither `timesteps` nor `path_index` are taken as one sequence."""
+    n = len(samples_data["observations"])
+    is_first = torch.arange(n) == 0
+    for key, increment in ("timesteps", 1), ("path_index", 0):
+        if key in samples_data:
+            is_first[1:] |= torch.as_tensor(samples_data[key]).cpu().diff() != increment
+    sequence = is_first.cumsum(0) - 1
+    position = torch.arange(n) - is_first.nonzero()[sequence, 0]
+    rank = sequence.bincount().argsort(descending=True, stable=True).argsort()
+    return Sequences(
+        is_first, (position * len(rank) + rank[sequence]).argsort(), position.bincount()
+    )

@@ -1,0 +1,205 @@
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from rlkit import (
+    A2C,
+    A3C,
+    ACKTR,
+    PPO,
+    TRPO,
+    GaussianGRUPolicy,
+    GaussianMLPPolicy,
+    MLPBaseline,
+    MLPPolicy,
+    SharedBaseline,
+    evaluate,
+    load_policy,
+    load_progress,
+    load_snapshot,
+    logger,
+    make_env,
+    resume_experiment,
+    run_experiment,
+)
+from rlkit.optimizers.shared_rmsprop import SharedRMSprop
+from tests.helpers import FixedBaseline, OwnGaussian, rows_of, sample, small, small_maml
+from tests.toy_envs import Count, Walk
+
+
+def test_the_clipped_objective_by_hand():
+    algo = small(PPO, Count, GaussianMLPPolicy(Count), entropy_coeff=0.1)
+    batch = {"observations": torch.zeros(4, 1), "actions": torch.zeros(4, 1)}
+    log_prob = algo.policy.distribution(batch).log_prob(batch["actions"]).detach()
+    batch["old_log_prob"] = log_prob - torch.tensor([1.5, 1.5, 0.5, 0.5]).log()
+    batch["advantages"] = torch.tensor([1.0, -1, 1, -1])
+    expected = -(1.2 - 1.5 + 0.5 - 0.8) / 4 - 0.1 * np.log(2 * np.pi * np.e) / 2
+    assert algo.loss(batch).item() == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_minibatch_of_one_and_equal_advantages_leave_finite_weights():
+    env = make_env(Count, end=1)
+    algo = small(PPO, env, baseline=MLPBaseline(env), batch_size=65, n_envs=1, minibatch_size=64)
+    algo.train()
+    assert all(w.isfinite().all() for w in (*algo.policy.parameters(), *algo.baseline.parameters()))
+
+
+def test_the_kl_stop_ends_the_passes():
+    free, stopped = (
+        rows_of(small(PPO, learning_rate=0.01, target_kl=kl))[0] for kl in (None, 1e-3)
+    )
+    assert stopped["Epochs"] < free["Epochs"] == 10 and 1e-3 < stopped["MeanKL"] < free["MeanKL"]
+
+
+@pytest.mark.parametrize(
+    ("recompute", "expected"), [(True, [-8.25, 1.75]), (False, [-8.25, -8.25])]
+)
+def test_advantages_follow_the_baseline_from_pass_to_pass(recompute, expected):
+    class Watching(PPO):
+        def loss(self, batch):
+            seen.append(batch["advantages"][batch["timesteps"] == 0].item())
+            self.baseline.predict = lambda path: 0 * path["rewards"]
+            return super().loss(batch)
+
+    seen, sizes = [], {"n_itr": 1, "batch_size": 3, "n_envs": 1, "n_epochs": 2}
+    settings = {
+        "discount": 0.5,
+        "gae_lambda": 1,
+        "center_adv": False,
+        "recompute_advantages": recompute,
+    }
+    small(Watching, Count, baseline=FixedBaseline(), **sizes, **settings).train()
+    assert seen == expected
+
+
+def test_gradients_are_clipped():
+    algo = small(A2C, max_grad_norm=1e-3, updates_per_itr=1)
+    assert rows_of(algo)[-1]["GradNorm"] > 0.01
+    norm = torch.cat([w.grad.ravel() for w in algo.policy.parameters()]).norm()
+    assert norm.item() == pytest.approx(1e-3)
+
+
+def test_schedules_keep_their_first_horizon():
+    def fn(variant):
+        schedules = {"learning_rate": (4e-3, 0), "action_std": (1, 0.5, 0.5)}
+        small(PPO, policy=GaussianMLPPolicy(Walk, learn_std=False), n_itr=4, **schedules).train()
+
+    progress = load_progress(resume_experiment(run_experiment(fn), n_itr=6))
+    assert progress["LearningRate"] == pytest.approx([4e-3, 3e-3, 2e-3, 1e-3, 0, 0])
+    assert progress["AveragePolicyStd"] == pytest.approx([1, 0.75, 0.5, 0.5, 0.5, 0.5])
+
+
+def test_a2c_gives_one_row_for_many_updates():
+    class Counting(A2C):
+        def log_diagnostics(self, paths):
+            logger.record_tabular("Steps", self.total_env_steps)
+
+    (row,) = rows_of(small(Counting, Count, n_itr=1, batch_size=2, n_envs=1, updates_per_itr=5))
+    assert [row[key] for key in ("TotalEnvSteps", "NumTrajs", "AverageReturn", "Steps")] == [
+        10,
+        3,
+        3,
+        6,
+    ]
+
+
+@pytest.mark.parametrize("policy", [MLPPolicy, GaussianGRUPolicy, OwnGaussian])
+def test_the_value_loss_trains_the_shared_trunk(policy):
+    policy = policy(Walk)
+    baseline = SharedBaseline(policy)
+    algo = small(PPO, policy=policy, baseline=baseline)
+    with algo.sampler:
+        batch = algo.process_samples(0, algo.obtain_samples(0))
+    algo.loss(batch | {"advantages": 0 * batch["advantages"]}).backward()
+    moved = [name for name, w in policy.named_parameters() if w.grad is not None and w.grad.any()]
+    assert moved and not any("std" in name for name in moved)
+    (path,) = sample(Walk, 1, policy)
+    loaded = load_snapshot(run_experiment(lambda v: algo.train()), trusted=True)["baseline"]
+    assert np.array_equal(loaded.predict(path), baseline.predict(path))
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize(
+    ("algo", "arguments"),
+    [
+        (PPO, {"batch_size": 1024, "minibatch_size": 256, "learning_rate": 3e-3, "n_envs": 8}),
+        (A2C, {"batch_size": 128, "learning_rate": 3e-3, "gae_lambda": 0.95}),
+        (ACKTR, {"batch_size": 320, "gae_lambda": 0.95}),
+    ],
+)
+def test_it_learns_cartpole(algo, arguments, shared):
+    env = make_env("CartPole-v1")
+    policy = MLPPolicy(env, normalize_obs=True)
+    baseline = SharedBaseline(policy) if shared else MLPBaseline(env, (32, 32))
+    algo(env, policy, baseline, n_timesteps=25_000, whole_paths=False, **arguments).train()
+    assert evaluate(policy, env, deterministic=False, seed=0)["returns"].mean() > 150
+
+
+def test_shared_rmsprop_is_rmsprop_on_memory_that_others_write_to():
+    plain, first, second = (torch.ones(3, requires_grad=True) for _ in range(3))
+    reference = torch.optim.RMSprop([plain], 0.1, alpha=0.9, eps=1e-5)
+    optimizers = [SharedRMSprop([weight], 0.9, 1e-5) for weight in (first, second)]
+    optimizers[1].weights, optimizers[1].square_avg = (
+        optimizers[0].weights,
+        optimizers[0].square_avg,
+    )
+    for turn in range(6):
+        optimizer, own = optimizers[turn % 2], (first, second)[turn % 2]
+        optimizer.param_groups[0]["lr"], own.grad = 0.1, torch.randn(3)
+        plain.grad = own.grad
+        optimizer.step()
+        reference.step()
+        assert torch.allclose(own, plain, atol=1e-6)
+
+
+def test_a3c_learns_in_its_workers_and_resumes():
+    class Telling(A3C):
+        def log_diagnostics(self, paths):
+            logger.record_tabular(f"Worker{psutil.Process().pid}", 1)
+
+    def fn(variant):
+        env = make_env("CartPole-v1")
+        parts = env, MLPPolicy(env, normalize_obs=True), MLPBaseline(env, (32, 32))
+        settings = {
+            "batch_size": 128,
+            "updates_per_itr": 40,
+            "learning_rate": 2e-3,
+            "gae_lambda": 0.95,
+        }
+        Telling(*parts, n_itr=4, eval_interval=4, eval_episodes=2, **settings).train()
+
+    run = resume_experiment(run_experiment(fn, seed=0, n_parallel=2), n_itr=12)
+    progress, policy = load_progress(run), load_policy(run)
+    workers = [name for name in progress if name.startswith("Worker")]
+    assert len(workers) == 4 and not psutil.Process().children()
+    steps = np.diff(progress["TotalEnvSteps"], prepend=0)
+    assert (
+        (steps >= 40 * 128) & (steps <= 41 * 128)
+    ).all() and policy.obs_stats.count == steps.sum()
+    assert progress["AverageReturn"].max() > 100 and (run / "best.pt").exists()
+
+
+def with_shared(algo):
+    policy = MLPPolicy(Walk)
+    return small(algo, policy=policy, baseline=SharedBaseline(policy))
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (
+            lambda: small(ACKTR, policy=GaussianGRUPolicy(Walk)),
+            "ACKTR cannot train GaussianGRUPolicy",
+        ),
+        (lambda: small_maml(policy=GaussianGRUPolicy(Walk)), "MAML cannot adapt GaussianGRUPolicy"),
+        (lambda: with_shared(TRPO), "TRPO cannot train a SharedBaseline"),
+        (lambda: small(PPO, baseline=SharedBaseline(MLPPolicy(Walk))), "another policy"),
+        (lambda: small(A3C), "A3C cannot share a LinearFeatureBaseline"),
+        (lambda: small(PPO, action_std=0.5), "learn_std=False"),
+        (lambda: small(PPO, learning_rate=(1, -1)), "learning_rate"),
+    ],
+)
+def test_a_combination_that_is_not_supported_is_refused_by_name(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()

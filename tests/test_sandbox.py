@@ -1,0 +1,75 @@
+import ast
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import rlkit
+from rlkit import TRPO, GaussianMLPPolicy, RandomPolicy, VectorizedSampler, evaluate, load_progress
+from rlkit.algos.loop import TrainingLoop
+from sandbox import gated, lagrangian_trpo, start_states
+from tests.helpers import ROOT, rows_of, small
+from tests.toy_envs import Count
+
+
+def test_the_sandbox_imports_public_names_alone():
+    nodes = [n for file in ROOT.glob("sandbox/*.py") for n in ast.walk(ast.parse(file.read_text()))]
+    imports = [n for n in nodes if isinstance(n, ast.ImportFrom) and n.module.startswith("rlkit")]
+    assert {node.module for node in imports} == {"rlkit"}
+    assert {name.name for node in imports for name in node.names} <= set(dir(rlkit))
+
+
+@pytest.mark.parametrize(
+    "launcher", ["trpo_hopper", "vpg_grid", "maml_point", "maml_cheetah", "lagrangian_trpo"]
+)
+def test_a_launcher_runs_for_one_iteration(launcher, monkeypatch):
+    monkeypatch.setattr(TrainingLoop, "_at_end", lambda self: self.current_itr >= 1)
+    runpy.run_path(str(ROOT / f"sandbox/{launcher}.py"), run_name="__main__")
+    runs = [load_progress(file) for file in Path("data").rglob("progress.csv")]
+    assert runs and all(run["TotalEnvSteps"][0] > 1000 for run in runs)
+
+
+def test_the_gated_learner_learns_from_its_own_steps_and_needs_the_oracle_less(monkeypatch):
+    algo, learnt_from, update = gated.build(n_itr=10), [], TRPO.optimize_policy
+
+    def watch(self, itr, steps):
+        learnt_from.append(steps["observations"].numpy())
+        update(self, itr, steps)
+
+    monkeypatch.setattr(TRPO, "optimize_policy", watch)
+    rows = rows_of(algo)
+    assert not gated.pole_is_falling(np.concatenate(learnt_from)).any()
+    assert rows[-1]["OracleShare"] < rows[0]["OracleShare"] / 2
+    assert evaluate(algo.policy, algo.env)["returns"].mean() > 100
+
+
+class Tempting(Count):
+    """Pays the action, and costs as much again plus 1."""
+
+    def step(self, action):
+        observation, _, *ends, _ = super().step(action)
+        return observation, action[0], *ends, {"cost": 1 + action[0]}
+
+
+@pytest.mark.parametrize(("limit", "low", "high"), [(3, 2.3, 3.7), (100, 5.5, 6)])
+def test_lagrangian_trpo_earns_what_the_cost_limit_allows(limit, low, high):
+    policy = GaussianMLPPolicy(Tempting, (), learn_std=False, init_std=0.5)
+    sizes = {"n_itr": 150, "batch_size": 150, "n_envs": 10, "multiplier_lr": 0.3}
+    rows = rows_of(
+        small(lagrangian_trpo.LagrangianTRPO, Tempting, policy, cost_limit=limit, **sizes)
+    )
+    assert low < np.mean([row["costAverage"] for row in rows[50:]]) <= high
+
+
+def test_rollouts_begin_at_the_given_states_and_times():
+    env = start_states.cheetah(horizon=12)
+    with VectorizedSampler(env, RandomPolicy(env), 60, n_envs=2) as sampler:
+        (recorded,) = sampler.obtain_samples(n_paths=1)
+        starts = start_states.starts_along(recorded)
+        paths = start_states.rollouts_from(sampler, [starts[2], starts[8]])
+        assert [len(path["rewards"]) for path in paths] == [9, 3]
+        for path in [*paths, *start_states.batch_from(sampler, starts)]:
+            time = path["env_infos"]["time"][0] - 1
+            assert np.array_equal(path["observations"][0], recorded["observations"][time])
+            assert path["truncated"] and len(path["rewards"]) == 12 - time
