@@ -31,7 +31,7 @@ def test_a_launcher_runs_for_one_iteration(launcher, monkeypatch):
 
 
 def test_the_gated_learner_learns_from_its_own_steps_and_needs_the_oracle_less(monkeypatch):
-    algo, learnt_from, update = gated.build(n_itr=10), [], TRPO.optimize_policy
+    algo, learnt_from, update = gated.build(n_itr=25), [], TRPO.optimize_policy
 
     def watch(self, itr, steps):
         learnt_from.append(steps["observations"].numpy())

@@ -1,5 +1,6 @@
 """Actor-critic with a Kronecker-factored trust region (Wu et al., 2017)."""
 
+import math
 from typing import Any
 
 import torch
@@ -14,11 +15,13 @@ from rlkit.baselines.neural import learns_with_policy
 from rlkit.baselines.shared import SharedBaseline
 from rlkit.optimizers.kfac import KFAC
 
+_MOST_TRIALS = 10
+
 
 class ACKTR(A2C):
     """A2C with natural gradients, from a running Kronecker factorisation of the Fisher matrix.
 
-    step_size: the bound on the predicted KL divergence of an update.
+    step_size: the bound on the mean KL divergence of an update.
     learning_rate: the most by which the natural gradient is multiplied, or a schedule.
     damping: added to the Fisher matrix's eigenvalues.
     factor_decay: how much of the running factors each update keeps.
@@ -85,9 +88,13 @@ class ACKTR(A2C):
         return scores - (values.detach() + torch.randn_like(values) - values).square() / 2
 
     def _step(self, batch: SamplesData) -> None:
-        kl = kl_from_now(self.policy, batch)
+        kl = torch.no_grad()(kl_from_now(self.policy, batch))
         self.optimizer.bound = self.step_size
         self.optimizer.update_curvature(lambda: self._sampled_log_likelihoods(batch))
         self.optimizer.step()
-        with torch.no_grad():
-            self._note("MeanKL", kl().mean())
+        # Running factors lag when the policy reaches new states, and then predict far too little.
+        for _ in range(_MOST_TRIALS):
+            if (moved := kl().mean().item()) <= self.step_size:
+                break
+            self.optimizer.shorten(0.9 * math.sqrt(self.step_size / moved))
+        self._note("MeanKL", moved)

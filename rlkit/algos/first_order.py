@@ -29,7 +29,7 @@ class FirstOrder(BatchPolopt):
     extra_losses: LossTerm objects, added to every step's loss.
     """
 
-    _not_saved = ("_notes",)
+    _not_saved: tuple[str, ...] = ("_notes",)
     optimizer: Any
 
     def __init__(

@@ -256,7 +256,7 @@ class TrainingLoop:
     def _follow_policy(self) -> None:
         """A subclass may put another object in `self.policy`, as when it undoes an update."""
         for sampler in (self.sampler, self._eval_sampler):
-            if getattr(sampler, "policy", None) is self._sampled_policy:
+            if sampler and getattr(sampler, "policy", None) is self._sampled_policy:
                 sampler.policy = self.policy
         self._sampled_policy = self.policy
 

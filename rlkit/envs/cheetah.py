@@ -18,7 +18,8 @@ class _CheetahTask(HalfCheetahEnv):
     max_path_length = 200
 
     def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**{"ctrl_cost_weight": 0.05} | kwargs)
+        kwargs.setdefault("ctrl_cost_weight", 0.05)
+        super().__init__(**kwargs)
         gymnasium.utils.EzPickle.__init__(self, **kwargs)
         self.task = 1.0
 

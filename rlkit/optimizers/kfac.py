@@ -25,10 +25,10 @@ def _is_factored(module: nn.Module) -> bool:
 
 def _rows(layer: Any, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
     """The layer's inputs, with a 1 for the bias, and its outputs' gradients: a row for each use."""
-    if isinstance(layer, nn.Conv2d):
+    if hasattr(layer, "kernel_size"):
         patches = nn.functional.unfold(
             inputs, layer.kernel_size, layer.dilation, layer.padding, layer.stride
-        )  # type: ignore[arg-type]
+        )
         inputs, gradients = patches.transpose(1, 2), gradients.movedim(1, -1)
     inputs = inputs.flatten(0, -2)
     if layer.bias is not None:
@@ -56,11 +56,8 @@ class KFAC(torch.optim.Optimizer):
         self.bound, self.damping, self.decay = bound, damping, decay
         self.momentum, self.inverse_interval = momentum, inverse_interval
         modules = [nn.ModuleList(model) for model in models]
-        self._layers: dict[Tensor, Any] = {
-            part.weight: part
-            for own in modules
-            for part in own.modules()
-            if _is_factored(part)  # type: ignore[misc]
+        self._layers: dict[Any, Any] = {
+            part.weight: part for own in modules for part in own.modules() if _is_factored(part)
         }
         super().__init__([{"params": list(own.parameters())} for own in modules], {"lr": 1.0})
 
@@ -122,8 +119,8 @@ class KFAC(torch.optim.Optimizer):
         if others:
             signs = (torch.randint(2, (_PROBES, n)) * 2 - 1).to(scores)
             probes = zip(*(gradients(row @ scores, others) for row in signs), strict=True)
-            for weight, own in zip(others, probes, strict=True):
-                self._average(weight, diagonal=torch.stack(own).square().mean(0) / n)
+            for weight, sums in zip(others, probes, strict=True):
+                self._average(weight, diagonal=torch.stack(sums).square().mean(0) / n)
 
     def _average(self, weight: Tensor, **moments: Tensor) -> None:
         state = self.state[weight]
@@ -173,3 +170,11 @@ class KFAC(torch.optim.Optimizer):
                 last = state.get("velocity", torch.zeros_like(x))
                 state["velocity"] = last.lerp(rate * x, 1 - self.momentum)
                 weight -= state["velocity"]
+
+    @torch.no_grad()
+    def shorten(self, factor: float) -> None:
+        """Scale the step that the first model has just taken, and its momentum."""
+        for weight in self.param_groups[0]["params"]:
+            if (velocity := self.state[weight].get("velocity")) is not None:
+                weight += (1 - factor) * velocity
+                velocity *= factor

@@ -136,6 +136,12 @@ def test_it_learns_cartpole(algo, arguments, shared):
     assert evaluate(policy, env, deterministic=False, seed=0)["returns"].mean() > 150
 
 
+def test_acktr_keeps_its_kl_bound_even_with_stale_factors():
+    settings = {"updates_per_itr": 1, "n_itr": 30, "factor_decay": 1, "inverse_interval": 1}
+    kls = [row["MeanKL"] for row in rows_of(small(ACKTR, "CartPole-v1", damping=1e-4, **settings))]
+    assert 0.001 < max(kls) <= 0.002
+
+
 def test_shared_rmsprop_is_rmsprop_on_memory_that_others_write_to():
     plain, first, second = (torch.ones(3, requires_grad=True) for _ in range(3))
     reference = torch.optim.RMSprop([plain], 0.1, alpha=0.9, eps=1e-5)
@@ -177,7 +183,7 @@ def test_a3c_learns_in_its_workers_and_resumes():
     assert (
         (steps >= 40 * 128) & (steps <= 41 * 128)
     ).all() and policy.obs_stats.count == steps.sum()
-    assert progress["AverageReturn"].max() > 100 and (run / "best.pt").exists()
+    assert np.nanmax(progress["AverageReturn"]) > 100 and (run / "best.pt").exists()
 
 
 def with_shared(algo):

@@ -61,7 +61,8 @@ def adapt(
     )
     with sampler, isolated_globals(seed):
         tasks = sampler.sample_tasks(n_tasks) if tasks is None else tasks
-        weights, returns = inner.start(n_tasks), []
+        weights = inner.start(n_tasks)
+        returns: list[Any] = []
         for rate in [*rates, None]:
             by_task = sampler.obtain_samples(
                 len(returns),
