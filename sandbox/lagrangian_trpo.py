@@ -44,7 +44,7 @@ class LagrangianTRPO(TRPO):
 
     def optimize_policy(self, itr, samples_data):
         if costs := [episode["info_sums"]["cost"] for episode in samples_data["episodes"]]:
-            excess = np.mean(costs) / self.cost_limit - 1
+            excess = (np.mean(costs) - self.cost_limit) / max(self.cost_limit, 1)
             self.multiplier = max(0.0, self.multiplier + self.multiplier_lr * min(excess, 1))
         logger.record_tabular("Multiplier", self.multiplier)
         mixed = samples_data["advantages"] - self.multiplier * samples_data["cost_advantages"]

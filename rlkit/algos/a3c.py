@@ -55,6 +55,9 @@ class A3C(A2C):
             raise InputError(
                 "A3C shares float32 weights in the CPU's memory, so device must be 'cpu'"
             )
+        if any(getattr(part, "track_running_stats", False) for part in policy.modules()):
+            name = type(policy).__name__
+            raise InputError(f"A3C cannot train {name}: its workers do not share batch statistics")
         self._pool: WorkerPool | None = None
 
     def _make_optimizer(self) -> SharedRMSprop:

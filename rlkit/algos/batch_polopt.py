@@ -180,7 +180,7 @@ class BatchPolopt(TrainingLoop):
 
     def _update(self, itr: int) -> SamplesData:
         paths = self.obtain_samples(itr)
-        self.total_env_steps += sum(len(path["rewards"]) for path in paths)
+        self._count_steps(paths)
         start = perf_counter()
         samples_data = self.process_samples(itr, paths)
         self.log_diagnostics(paths)

@@ -1,6 +1,7 @@
 """What the algorithms that follow a plain gradient share."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -60,6 +61,8 @@ class FirstOrder(BatchPolopt):
             )
         self._notes: dict[str, list[float]] = defaultdict(list)
         self.optimizer = self._make_optimizer()
+        self._rate: float | None = None
+        self._follow_learning_rate()
 
     def _trained(self) -> list[Tensor]:
         return list(self.policy.parameters())
@@ -81,6 +84,18 @@ class FirstOrder(BatchPolopt):
         if self.action_std is not None:
             self.policy.log_std.fill_(math.log(value_at(self.action_std, self.progress)))
 
+    def _follow_learning_rate(self) -> None:
+        """While it stands still, a subclass's own optimizer or scheduler is left alone."""
+        rate = value_at(self.learning_rate, self.progress)
+        if rate == 0 and self.progress == 1:
+            warnings.warn(
+                "the learning rate's schedule has ended at 0, so nothing is learnt", stacklevel=1
+            )
+        if rate != self._rate:
+            self._rate = rate
+            for group in self.optimizer.param_groups:
+                group["lr"] = rate
+
     def _note(self, column: str, value: Any) -> None:
         """The column will hold the mean of what is noted in this iteration."""
         self._notes[column].append(value.item() if isinstance(value, Tensor) else value)
@@ -97,17 +112,13 @@ class FirstOrder(BatchPolopt):
 
     def _descend(self, loss: Tensor, batch: SamplesData) -> None:
         """One step on `loss`, and on the extra losses for `batch`."""
-        loss, rate = (
-            add_terms(self, loss, batch, self._note),
-            value_at(self.learning_rate, self.progress),
-        )
+        loss = add_terms(self, loss, batch, self._note)
+        self._follow_learning_rate()
         self.optimizer.zero_grad()
         loss.backward()
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         self._note("GradNorm", _clip_gradient(weights, self.max_grad_norm or math.inf))
-        self._note("LearningRate", rate)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+        self._note("LearningRate", self.optimizer.param_groups[0]["lr"])
         self._step(batch)
 
     def _step(self, batch: SamplesData) -> None:

@@ -28,7 +28,7 @@ from rlkit.run.seeds import (
 from rlkit.run.snapshot import BEST
 from rlkit.run.state import LiveState
 from rlkit.samplers.evaluation import MOST_ENVS
-from rlkit.samplers.paths import EpisodeTracker
+from rlkit.samplers.paths import EpisodeTracker, Path
 from rlkit.samplers.vectorized import VectorizedSampler
 
 Callback = Callable[[Any, int, dict[str, Any]], Any]
@@ -117,6 +117,7 @@ class TrainingLoop:
         self.total_env_steps = 0
         self._episodes = EpisodeTracker()
         self._horizon = self.n_itr, self.n_timesteps
+        self._unlearnt_steps = 0  # those of the batch in hand, which progress does not count yet
         self._seconds = 0.0
         self._best_return = -math.inf
         self._stopped_under: list[Any] | None = None
@@ -151,7 +152,7 @@ class TrainingLoop:
         return {"policy": self.policy, "env": self.env, "max_path_length": self.max_path_length}
 
     def _iterate(self, itr: int) -> SamplesData:
-        """Sample, learn and record columns. Add the steps taken to `total_env_steps`."""
+        """Sample, learn and record columns. Pass the paths to `_count_steps`."""
         raise NotImplementedError
 
     def train(self, callbacks: Sequence[Callback] = ()) -> None:
@@ -181,7 +182,7 @@ class TrainingLoop:
     @property
     def progress(self) -> float:
         """From 0 to 1 over the length that the run first had, which a resume does not change."""
-        counts = self.current_itr, self.total_env_steps
+        counts = self.current_itr, self.total_env_steps - self._unlearnt_steps
         return min(
             1, max(n / length for n, length in zip(counts, self._horizon, strict=True) if length)
         )
@@ -236,6 +237,7 @@ class TrainingLoop:
         samples_data = self._iterate(itr)
         self._follow_policy()
         logger.record_tabular("TotalEnvSteps", self.total_env_steps)
+        self._unlearnt_steps = 0
         self._refuse_diverged()
         stop = bool(self.eval_interval and (itr + 1) % self.eval_interval == 0) and self._evaluate()
         logger.record_tabular("Time", self._seconds + perf_counter() - start)
@@ -252,6 +254,10 @@ class TrainingLoop:
             params = self._standing_entries() | self.get_itr_snapshot(itr, samples_data)
             write_snapshot(names, itr, params, state=self.state_dict())
         self._seconds += perf_counter() - start
+
+    def _count_steps(self, paths: list[Path]) -> None:
+        self._unlearnt_steps = sum(len(path["rewards"]) for path in paths)
+        self.total_env_steps += self._unlearnt_steps
 
     def _follow_policy(self) -> None:
         """A subclass may put another object in `self.policy`, as when it undoes an update."""

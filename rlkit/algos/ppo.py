@@ -13,6 +13,8 @@ from rlkit.algos.first_order import ActorCritic
 from rlkit.algos.samples import SamplesData, minibatches, standardized
 from rlkit.algos.schedules import Schedule
 from rlkit.baselines.advantages import compute_advantages
+from rlkit.baselines.neural import learns_with_policy
+from rlkit.policies.stochastic import evaluation_mode
 
 
 def clipped_gain(ratio: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
@@ -65,10 +67,12 @@ class PPO(ActorCritic):
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         kl = torch.no_grad()(kl_from_now(self.policy, samples_data))
         for epoch in range(self.n_epochs):
-            if epoch and self.recompute_advantages:
+            # Any other baseline has been fitted to this very batch, and would explain it away.
+            if epoch and self.recompute_advantages and learns_with_policy(self.baseline):
                 samples_data = self._with_new_advantages(samples_data)
-            for batch in minibatches(samples_data, self.minibatch_size):
-                self._descend(self.loss(batch), batch)
+            with evaluation_mode(self.policy):  # dropout would pass for a change of the policy
+                for batch in minibatches(samples_data, self.minibatch_size):
+                    self._descend(self.loss(batch), batch)
             if self.target_kl is not None and kl().mean() > self.target_kl:
                 break
         logger.record_tabular("MeanKL", kl().mean())

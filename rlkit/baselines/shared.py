@@ -1,6 +1,7 @@
 """A value function on the policy's own features."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, Self
 
 import numpy as np
@@ -28,14 +29,11 @@ class SharedBaseline(ValueModule):
             raise InputError(f"SharedBaseline takes the policy, not a {type(policy).__name__}")
         vars(self)["policy"] = policy  # not as a submodule: its weights are not this one's
         self.env_spec = policy.env_spec
+        self._layer_name = _last_linear(policy)
         self.head = initialized(nn.Linear(self._last_layer().in_features, 1), 0.01)
 
-    def _last_layer(self) -> nn.Linear:
-        network = getattr(self.policy, "network", self.policy)
-        layers = [module for module in network.modules() if isinstance(module, nn.Linear)]
-        if not layers:
-            raise InputError(f"SharedBaseline finds no nn.Linear in {type(self.policy).__name__}")
-        return layers[-1]
+    def _last_layer(self) -> Any:
+        return self.policy.get_submodule(self._layer_name)
 
     def _with_policy(self, policy: Any, batch: Mapping[str, Any]) -> tuple[Any, Tensor]:
         features: list[Tensor] = []
@@ -65,3 +63,18 @@ class SharedBaseline(ValueModule):
         baseline = cls(plain["policy"])
         baseline.load_state_dict(plain["state"])
         return baseline
+
+
+@torch.no_grad()
+def _last_linear(policy: StochasticPolicy) -> str:
+    """The name of the last linear layer that a forward pass runs."""
+    ran: list[str] = []
+    with ExitStack() as hooks, evaluation_mode(policy):
+        for name, module in policy.named_modules():
+            if isinstance(module, nn.Linear):
+                hook = module.register_forward_pre_hook(lambda *_, name=name: ran.append(name))
+                hooks.enter_context(hook)
+        policy.distribution({"observations": torch.ones(1, policy.observation_space.flat_dim)})
+    if not ran:
+        raise InputError(f"SharedBaseline finds no nn.Linear in {type(policy).__name__}")
+    return ran[-1]

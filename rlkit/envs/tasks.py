@@ -38,6 +38,13 @@ class AppendTaskContext(gymnasium.Wrapper):
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
         require_tasks(env)
+        if (
+            isinstance(space := env.observation_space, gymnasium.spaces.Dict)
+            and "action_mask" in space.spaces
+        ):
+            raise InputError(
+                "AppendTaskContext flattens observations, which would hide action_mask"
+            )
         self._is_set = False
         self._context = self._context_of(task_method(env, "sample_tasks")(1)[0])
         flat: Any = gymnasium.spaces.flatten_space(env.observation_space)

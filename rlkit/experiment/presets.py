@@ -27,7 +27,9 @@ def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     merged = dict(below)
     for part in ("policy", "baseline", "optimizer"):
         if above.get(part, below.get(part)) != below.get(part):
-            merged.pop(f"{part}_args", None)
+            dropped = merged.pop(f"{part}_args", {})
+            if part == "policy" and above[part] != "conv" and "normalize_obs" in dropped:
+                merged["policy_args"] = {"normalize_obs": dropped["normalize_obs"]}
     if "n_itr" in above or "n_timesteps" in above:
         merged = {
             key: value for key, value in merged.items() if key not in ("n_itr", "n_timesteps")

@@ -173,6 +173,9 @@ def make_actor(policy: Any, spec: EnvSpec, deterministic: bool, params: Any = No
                 f"a sampler never calls {name}.get_action; override get_actions", stacklevel=3
             )
         return policy._actor(deterministic, params)
+    if hasattr(policy, "_acting_state"):
+        name = type(policy).__name__
+        raise InputError(f"{name} is recurrent, so a sampler cannot use its own get_actions")
     if params is not None:
         raise InputError("params needs a StochasticPolicy that leaves get_actions as it is")
     return PlainActor(policy, spec, deterministic)

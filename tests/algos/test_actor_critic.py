@@ -11,6 +11,7 @@ from rlkit import (
     TRPO,
     GaussianGRUPolicy,
     GaussianMLPPolicy,
+    LinearFeatureBaseline,
     MLPBaseline,
     MLPPolicy,
     SharedBaseline,
@@ -24,7 +25,7 @@ from rlkit import (
     run_experiment,
 )
 from rlkit.optimizers.shared_rmsprop import SharedRMSprop
-from tests.helpers import FixedBaseline, OwnGaussian, rows_of, sample, small, small_maml
+from tests.helpers import OwnGaussian, rows_of, sample, small, small_maml
 from tests.toy_envs import Count, Walk
 
 
@@ -53,24 +54,36 @@ def test_the_kl_stop_ends_the_passes():
 
 
 @pytest.mark.parametrize(
-    ("recompute", "expected"), [(True, [-8.25, 1.75]), (False, [-8.25, -8.25])]
+    ("baseline", "recompute", "follows"),
+    [(MLPBaseline, True, True), (MLPBaseline, False, False), (LinearFeatureBaseline, True, False)],
 )
-def test_advantages_follow_the_baseline_from_pass_to_pass(recompute, expected):
+def test_advantages_follow_a_neural_baseline_from_pass_to_pass(baseline, recompute, follows):
     class Watching(PPO):
         def loss(self, batch):
-            seen.append(batch["advantages"][batch["timesteps"] == 0].item())
-            self.baseline.predict = lambda path: 0 * path["rewards"]
+            value = self.baseline.predict({"observations": np.zeros((1, 1))})[0]
+            seen.append((batch["advantages"][batch["timesteps"] == 0].item(), value))
             return super().loss(batch)
 
-    seen, sizes = [], {"n_itr": 1, "batch_size": 3, "n_envs": 1, "n_epochs": 2}
-    settings = {
-        "discount": 0.5,
-        "gae_lambda": 1,
-        "center_adv": False,
-        "recompute_advantages": recompute,
-    }
-    small(Watching, Count, baseline=FixedBaseline(), **sizes, **settings).train()
-    assert seen == expected
+    seen, sizes = [], {"n_itr": 1, "batch_size": 3, "n_envs": 1, "n_epochs": 2, "discount": 0.5}
+    settings = {"gae_lambda": 1, "center_adv": False, "recompute_advantages": recompute}
+    small(Watching, Count, baseline=baseline(Count), **sizes, **settings).train()
+    (first, _), (second, value) = seen
+    assert first == 1.75 and value > 1
+    assert second == pytest.approx(1.75 - follows * value, abs=1e-5)
+
+
+def test_dropout_is_not_taken_for_a_change_of_the_policy():
+    rows = rows_of(small(PPO, policy=OwnGaussian(Walk, dropout=0.5), learning_rate=0))
+    assert rows[0]["ClipFraction"] == 0
+
+
+def test_a_schedule_over_steps_starts_at_its_start_and_spares_an_own_optimizer():
+    sizes = {"n_itr": 9, "n_timesteps": 120, "whole_paths": False}
+    rows = rows_of(small(PPO, learning_rate=(0.002, 0), **sizes))
+    assert [row["LearningRate"] for row in rows] == [0.002, 0.001]
+    algo = small(PPO)
+    algo.optimizer = torch.optim.SGD(algo.policy.parameters(), 0.05)
+    assert rows_of(algo)[0]["LearningRate"] == 0.05
 
 
 def test_gradients_are_clipped():
@@ -85,7 +98,8 @@ def test_schedules_keep_their_first_horizon():
         schedules = {"learning_rate": (4e-3, 0), "action_std": (1, 0.5, 0.5)}
         small(PPO, policy=GaussianMLPPolicy(Walk, learn_std=False), n_itr=4, **schedules).train()
 
-    progress = load_progress(resume_experiment(run_experiment(fn), n_itr=6))
+    with pytest.warns(UserWarning, match="nothing is learnt"):
+        progress = load_progress(resume_experiment(run_experiment(fn), n_itr=6))
     assert progress["LearningRate"] == pytest.approx([4e-3, 3e-3, 2e-3, 1e-3, 0, 0])
     assert progress["AveragePolicyStd"] == pytest.approx([1, 0.75, 0.5, 0.5, 0.5, 0.5])
 

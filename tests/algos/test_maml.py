@@ -178,6 +178,14 @@ def test_a_users_policy_needs_nothing_special(policy):
     assert all(abs(row["MeanKLBefore"]) < 1e-6 < row["MeanKL"] <= 0.01 for row in rows)
 
 
+def test_a_distribution_whose_kl_cannot_be_batched_goes_task_by_task():
+    class Picking(OwnGaussian):
+        def forward(self, obs):
+            return torch.distributions.OneHotCategorical(logits=self.mean(obs))
+
+    assert rows_of(small_maml(MAMLVPG, Bandit, Picking(Bandit)))[0]["MeanKL"] > 0
+
+
 def test_evaluation_adapts_first():
     sizes = {"paths_per_task": 30, "inner_lr": 5.0, "n_itr": 1, "eval_interval": 1}
     (row,) = rows_of(small_maml(MAMLVPG, Bandit, MLPPolicy(Bandit, ()), **sizes))

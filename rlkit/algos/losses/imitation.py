@@ -176,7 +176,7 @@ class _Disturbed(ActsThroughActor, Actor):
         self.expert = make_actor(expert, env_spec, deterministic=True)
         self.random = RandomPolicy(env_spec)._actor(False)
         self.parts, self.size = self.action_space._parts(), self.action_space.flat_dim
-        self.noise_dim = 2 * self.size + 1
+        self.noise_dim = 2 * self.size + 1 + self.expert.noise_dim
 
     def _actor(self, deterministic: bool, params: Any = None) -> Actor:
         return self
@@ -192,12 +192,15 @@ class _Disturbed(ActsThroughActor, Actor):
             self.random.draw_noise(rng, n),
             rng.standard_normal((n, self.size)),
             rng.random((n, 1)),
+            self.expert.draw_noise(rng, n),
         )
         return np.concatenate(draws, 1)
 
     def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
-        uniform, normal, coin = np.split(noise, [self.size, 2 * self.size], 1)
-        clean = self.expert.act(obs, self.expert.draw_noise(np.random, len(obs)), envs)[0]
+        uniform, normal, coin, own = np.split(
+            noise, [self.size, 2 * self.size, 2 * self.size + 1], 1
+        )
+        clean = self.expert.act(obs, own, envs)[0]
         clean = self.action_space.flatten_n(self.action_space._values(clean, clip=True))
         actions = np.where(coin < self.noise, self.random.act(obs, uniform, envs)[0], clean)
         for kind, columns in self.parts:

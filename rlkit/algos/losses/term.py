@@ -38,8 +38,8 @@ class LossTerm:
 def check_terms(terms: Any, policy: Any) -> list[LossTerm]:
     if not isinstance(terms, Sequence) or not all(isinstance(term, LossTerm) for term in terms):
         raise InputError("extra_losses must be a list of LossTerm objects")
-    if len({term.name for term in terms}) < len(terms):
-        raise InputError("each of extra_losses needs a name of its own")
+    if len({term.name for term in terms} - {"Policy", "Value"}) < len(terms):
+        raise InputError("each of extra_losses needs a name of its own, and not Policy or Value")
     for term in terms:
         term._check(policy)
     return list(terms)

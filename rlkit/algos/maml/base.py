@@ -14,7 +14,7 @@ from rlkit._checks import InputError, check_bool, check_choice, check_float, che
 from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.columns import Episode, record_task_episodes
 from rlkit.algos.divergence import require_stochastic
-from rlkit.algos.maml.groups import Weights, task_mean
+from rlkit.algos.maml.groups import TaskGroup, Weights, task_mean
 from rlkit.algos.maml.inner import INNER_LOSSES, InnerLoop, default_n_envs, task_samples
 from rlkit.algos.samples import SamplesData, describe_batch
 from rlkit.envs.tasks import require_tasks
@@ -110,12 +110,20 @@ class BatchMAMLPolopt(BatchPolopt):
                 self._inner.trajectory(batches[:-1], self.inner_lr), batches, old_weights
             )
 
-        groups, values = samples_data["_groups"], []
+        values = []
         with evaluation_mode(self.policy):
-            for group in groups:
+            for group in self._groups(samples_data):
                 value = group.map(of_task, group.batches, group.weights)
                 values.append(value if group.size > 1 else value[None])
         return torch.cat(values).mean(0)
+
+    def _groups(self, samples_data: SamplesData) -> list[TaskGroup]:
+        """Made on first use, so that a subclass may edit the steps before."""
+        if "_groups" not in samples_data:
+            samples_data["_groups"] = self._inner.groups(
+                samples_data["steps"], samples_data["params"]
+            )
+        return samples_data["_groups"]
 
     def obtain_samples(  # type: ignore[override]
         self, itr: int, tasks: list[Any], params: list[Weights] | None, log_prefix: str
@@ -155,7 +163,7 @@ class BatchMAMLPolopt(BatchPolopt):
             sampling += perf_counter() - before
             batches, columns = self._process_tasks(itr, by_task, weights[-1])
             paths = [path for batch in batches for path in batch["paths"]]
-            self.total_env_steps += sum(len(path["rewards"]) for path in paths)
+            self._count_steps(paths)
             with logger.tabular_prefix(str(step)):
                 score = record_task_episodes(
                     [batch["episodes"] for batch in batches], self.log_infos
@@ -169,7 +177,7 @@ class BatchMAMLPolopt(BatchPolopt):
         logger.record_tabular("AverageReturn", score)
 
         samples_data = {"tasks": tasks, "steps": steps, "params": weights, "paths": paths}
-        self.optimize_policy(itr, samples_data | {"_groups": self._inner.groups(steps, weights)})
+        self.optimize_policy(itr, dict(samples_data))
         self._update_obs_stats([path for step in steps for b in step for path in b["paths"]])
         logger.record_tabular("OptimizeTime", perf_counter() - start - sampling)
         return samples_data

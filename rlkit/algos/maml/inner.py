@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit.algos.divergence import kl_between
 from rlkit.algos.maml.groups import TaskGroup, Weights, gradient_step, make_groups, task_mean
 from rlkit.algos.samples import SamplesData, build_samples_data
 from rlkit.baselines.advantages import compute_advantages, discounted_sums
@@ -91,15 +92,19 @@ class InnerLoop:
         self, batches: Sequence[Sequence[SamplesData]], weights: Sequence[Sequence[Weights]]
     ) -> list[TaskGroup]:
         if self._can_batch is None:
-            self._can_batch = _runs_under_vmap(self.loss, batches[0][0], weights[0][0])
+            self._can_batch = _runs_under_vmap(self._probe, batches[0][0], weights[0][0])
         return make_groups(batches, weights, self._can_batch)
+
+    def _probe(self, weights: Weights, batch: SamplesData) -> Tensor:
+        dist = self.policy.distribution(batch, weights)
+        return self.loss(weights, batch) + kl_between(dist, dist, batch["actions"]).sum()
 
     _can_batch: bool | None = None
     _not_saved = ("_can_batch",)
 
 
 def _runs_under_vmap(loss: Callable[..., Tensor], batch: SamplesData, weights: Weights) -> bool:
-    """A user's forward may branch on values or call NumPy. Such a policy goes task by task."""
+    """A policy may branch on values, as parts of torch do. It then goes task by task."""
     group = TaskGroup([[batch] * 2], [[weights] * 2])
     try:
         group.map(torch.func.grad(loss), *group.weights, *group.batches)

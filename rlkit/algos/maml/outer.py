@@ -15,9 +15,8 @@ from rlkit.algos.maml.base import BatchMAMLPolopt
 from rlkit.algos.maml.groups import TaskGroup, Weights, task_mean
 from rlkit.algos.ppo import clipped_gain
 from rlkit.algos.samples import SamplesData, concatenate_paths, minibatches
-from rlkit.algos.trpo import trust_region_optimizer, trust_region_step
+from rlkit.algos.trust_region import TrustRegion
 from rlkit.optimizers.conjugate_gradient import (
-    ConjugateGradientOptimizer,
     Product,
     flat_gradient,
     hessian_product,
@@ -40,28 +39,8 @@ def _adapted_kl(algo: BatchMAMLPolopt, samples_data: SamplesData) -> Tensor:
     )
 
 
-class MAMLTRPO(BatchMAMLPolopt):
-    """Minimises `loss` subject to a bound on the mean KL divergence of the adapted policies.
-
-    step_size: the bound on the mean KL divergence of an update.
-    optimizer: a ConjugateGradientOptimizer to use.
-    optimizer_args: or else the arguments of one.
-    """
-
-    def __init__(
-        self,
-        env: Any,
-        policy: Any,
-        baseline: Any,
-        *,
-        step_size: float = 0.01,
-        optimizer: ConjugateGradientOptimizer | None = None,
-        optimizer_args: dict[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self.step_size = check_positive("step_size", step_size)
-        self.optimizer = trust_region_optimizer(optimizer, optimizer_args, {})
-        super().__init__(env, policy, baseline, **kwargs)
+class MAMLTRPO(TrustRegion, BatchMAMLPolopt):
+    """Minimises `loss` subject to a bound on the mean KL divergence of the adapted policies."""
 
     def loss(self, samples_data: SamplesData) -> Tensor:
         """The mean over tasks of -mean(ratio * advantage), under the adapted weights."""
@@ -69,7 +48,7 @@ class MAMLTRPO(BatchMAMLPolopt):
 
     def fisher_product(self, samples_data: SamplesData) -> Product:
         """v -> F v, for the Hessian F of the adapted policies' mean KL divergence."""
-        groups = samples_data["_groups"]
+        groups = self._groups(samples_data)
         if (factor := self.optimizer.subsample_factor) < 1:
             steps = [
                 [next(minibatches(b, math.ceil(factor * len(b["actions"])))) for b in step]
@@ -103,8 +82,7 @@ class MAMLTRPO(BatchMAMLPolopt):
         return product
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        trust_region_step(
-            self,
+        self._take_step(
             lambda: self.loss(samples_data),
             lambda: _adapted_kl(self, samples_data),
             lambda: self.fisher_product(samples_data),

@@ -1,0 +1,33 @@
+"""MAML on 2D navigation: train with the preset, then test as the paper does.
+
+That is 40 new goals, 40 episodes (at most 4000 steps) for each adaptation step, at the rate 0.5 and
+then 0.25. Each seed gets goals of its own.
+"""
+
+import argparse
+import contextlib
+import io
+import tempfile
+
+import numpy as np
+from tabulate import tabulate
+
+from rlkit import adapt, load_policy, load_snapshot, train
+
+ENV = "rlkit/PointEnvRandGoal-v0"
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+parser.add_argument("--n-parallel", type=int, default=1)
+args = parser.parse_args()
+
+rows = {"the run's gae_lambda": [], "gae_lambda=1": []}
+for seed in args.seeds:
+    with tempfile.TemporaryDirectory() as run_dir, contextlib.redirect_stdout(io.StringIO()):
+        train("maml-trpo", ENV, log_dir=run_dir, seed=seed, n_parallel=args.n_parallel)
+        policy, settings = load_policy(run_dir), load_snapshot(run_dir)["adaptation"]
+    for own, gae_lambda in zip(rows.values(), (settings["gae_lambda"], 1), strict=True):
+        own.append(adapt(policy, ENV, seed=seed, gae_lambda=gae_lambda).mean(0))
+        print(f"seed {seed}, gae_lambda {gae_lambda}: {own[-1].round(2)}", flush=True)
+means = [(name, *np.mean(own, 0)) for name, own in rows.items()]
+print(tabulate(means, ("adapting with", "0 steps", "1", "2", "3"), "github", floatfmt=".2f"))
