@@ -12,7 +12,7 @@ import tempfile
 import numpy as np
 from tabulate import tabulate
 
-from rlkit import adapt, load_policy, load_snapshot, train
+from rlkit import adapt, load_policy, train
 
 ENV = "rlkit/PointEnvRandGoal-v0"
 
@@ -25,9 +25,9 @@ rows = {"the run's gae_lambda": [], "gae_lambda=1": []}
 for seed in args.seeds:
     with tempfile.TemporaryDirectory() as run_dir, contextlib.redirect_stdout(io.StringIO()):
         train("maml-trpo", ENV, log_dir=run_dir, seed=seed, n_parallel=args.n_parallel)
-        policy, settings = load_policy(run_dir), load_snapshot(run_dir)["adaptation"]
-    for own, gae_lambda in zip(rows.values(), (settings["gae_lambda"], 1), strict=True):
+        policy = load_policy(run_dir)
+    for (name, own), gae_lambda in zip(rows.items(), (None, 1), strict=True):
         own.append(adapt(policy, ENV, seed=seed, gae_lambda=gae_lambda).mean(0))
-        print(f"seed {seed}, gae_lambda {gae_lambda}: {own[-1].round(2)}", flush=True)
+        print(f"seed {seed}, {name}: {own[-1].round(2)}", flush=True)
 means = [(name, *np.mean(own, 0)) for name, own in rows.items()]
 print(tabulate(means, ("adapting with", "0 steps", "1", "2", "3"), "github", floatfmt=".2f"))

@@ -26,17 +26,15 @@ def run(parser: Parser, argv: list[str]) -> None:
 
     policy, env, limit = open_snapshot(args)
     snapshot = rlkit.load_snapshot(args.path, args.trusted)
-    settings = dict(snapshot.get("adaptation", {}))
-    rate = settings.pop("inner_lr", None)
+    rate = snapshot.get("inner_lr")
     if args.inner_lrs is None:
         if rate is None:
             raise InputError(f"{args.path} is not a MAML run, so give the rates with --inner-lrs")
         steps = range(check_int("--steps", args.steps, least=0))
         args.inner_lrs = [rate / 2 if step else rate for step in steps]
-    if rate is not None:
-        settings["baseline"] = baseline = snapshot.get("baseline")
-        if hasattr(baseline, "message") and not hasattr(baseline, "fit"):
-            raise InputError(baseline.message)
+    baseline = None if rate is None else snapshot.get("baseline")
+    if hasattr(baseline, "message") and not hasattr(baseline, "fit"):
+        raise InputError(baseline.message)  # a user's own, opened without trust
     returns = rlkit.adapt(
         policy,
         env,
@@ -46,7 +44,7 @@ def run(parser: Parser, argv: list[str]) -> None:
         args.seed,
         max_path_length=limit,
         n_parallel=args.n_parallel,
-        **settings,
+        baseline=baseline,
     )
     rows = [
         (step, own.mean(), own.std(ddof=1) / math.sqrt(len(own)) if len(own) > 1 else math.nan)

@@ -28,6 +28,8 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
     has `update(observations)` and a `frozen` switch; without it, `obs_stats` is None.
     """
 
+    # How MAML estimated advantages for this policy. It adapts well only to gradients of that kind.
+    _adaptation: dict[str, Any] | None = None
     _not_saved: tuple[str, ...] = ("_parts", "_mask")
 
     def __init__(self, env_spec: Any, normalize_obs: bool = False) -> None:

@@ -32,6 +32,7 @@ class StockModule(nn.Module):
             "env_spec": self.env_spec,
             "arguments": self._arguments,
             "state": self.state_dict(),
+            "adaptation": vars(self).get("_adaptation"),
             "frozen": [name for name, part in self.named_modules() if vars(part).get("frozen")],
         }
 
@@ -43,4 +44,6 @@ class StockModule(nn.Module):
         module.load_state_dict(plain["state"])
         for name in plain["frozen"]:
             vars(module.get_submodule(name))["frozen"] = True
+        if plain.get("adaptation"):
+            vars(module)["_adaptation"] = plain["adaptation"]
         return module

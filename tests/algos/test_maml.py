@@ -15,7 +15,9 @@ from rlkit import (
     MLPPolicy,
     PointEnvRandGoal,
     adapt,
+    load_policy,
     make_env,
+    run_experiment,
 )
 from rlkit.algos.maml import groups, outer
 from rlkit.optimizers.conjugate_gradient import flat_gradient, hessian_product
@@ -200,6 +202,15 @@ def test_adapt_gives_a_return_for_each_task_and_step_and_spares_the_policy():
     assert returns.shape == (6, 4) and np.array_equal(policy.get_param_values(), start)
     assert means[0] < 0.45 < 0.7 < means[1] < means[3] and abs(means[2] - means[1]) < 0.1
     assert np.array_equal(adapt(policy, Bandit, 6, (2, 0, 2), 50, seed=1, n_parallel=2), returns)
+
+
+def test_a_saved_policy_adapts_with_the_estimates_that_it_was_trained_with():
+    policy = load_policy(run_experiment(lambda v: small_maml(discount=0.8, gae_lambda=0.5).train()))
+
+    def returns(**estimates):
+        return adapt(policy, Walk, 2, [0.5], 4, seed=0, max_path_length=8, **estimates).tolist()
+
+    assert returns() == returns(discount=0.8, gae_lambda=0.5) != returns(gae_lambda=1)
 
 
 def live_memory():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlkit._checks import InputError, check_float, check_int
-from rlkit.algos.maml.inner import InnerLoop, default_n_envs, task_samples
+from rlkit.algos.maml.inner import PAPER_ESTIMATES, InnerLoop, default_n_envs, task_samples
 from rlkit.baselines.linear import LinearFeatureBaseline
 from rlkit.envs.recipe import make_env
 from rlkit.policies.stochastic import StochasticPolicy
@@ -25,10 +25,8 @@ def adapt(
     *,
     tasks: Sequence[Any] | None = None,
     baseline: Any = None,
-    discount: float = 0.99,
-    gae_lambda: float = 1.0,
-    center_adv: bool = True,
-    bootstrap_truncated: bool = False,
+    discount: float | None = None,
+    gae_lambda: float | None = None,
     max_path_length: int | None = None,
     n_parallel: int | None = None,
 ) -> np.ndarray:
@@ -36,7 +34,8 @@ def adapt(
 
     Each task takes one policy gradient step for each of `inner_lrs`, on episodes of its own, with
     a `LinearFeatureBaseline` unless another is given. `tasks` replaces the `n_tasks` drawn ones.
-    The policy is left as it is.
+    Advantages are estimated as they were when MAML trained the policy, or else as in the paper,
+    unless `discount` or `gae_lambda` says otherwise. The policy is left as it is.
     """
     if not isinstance(policy, StochasticPolicy):
         raise InputError(f"adapt needs a StochasticPolicy, not a {type(policy).__name__}")
@@ -47,12 +46,14 @@ def adapt(
     rates = [check_float("each of inner_lrs", rate, least=0) for rate in inner_lrs]
     env, seed = make_env(env), resolve_seed(seed, "evaluation")
     inner, n_envs = InnerLoop(policy, "log_likelihood"), default_n_envs(n_tasks, paths_per_task)
+    trained = policy._adaptation or PAPER_ESTIMATES
+    discount = trained["discount"] if discount is None else discount
     settings: dict[str, Any] = {
         "baseline": LinearFeatureBaseline(env) if baseline is None else baseline,
         "discount": check_float("discount", discount, 0, 1),
-        "gae_lambda": gae_lambda,
-        "bootstrap_truncated": bootstrap_truncated,
-        "center": center_adv,
+        "gae_lambda": trained["gae_lambda"] if gae_lambda is None else gae_lambda,
+        "bootstrap_truncated": trained["bootstrap_truncated"],
+        "center": trained["center_adv"],
         "positive": False,
         "device": next(policy.parameters()).device,
     }

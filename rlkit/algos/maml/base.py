@@ -15,7 +15,13 @@ from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.columns import Episode, record_task_episodes
 from rlkit.algos.divergence import require_stochastic
 from rlkit.algos.maml.groups import TaskGroup, Weights, task_mean
-from rlkit.algos.maml.inner import INNER_LOSSES, InnerLoop, default_n_envs, task_samples
+from rlkit.algos.maml.inner import (
+    INNER_LOSSES,
+    PAPER_ESTIMATES,
+    InnerLoop,
+    default_n_envs,
+    task_samples,
+)
 from rlkit.algos.samples import SamplesData, describe_batch
 from rlkit.envs.tasks import require_tasks
 from rlkit.policies.recurrent import RecurrentPolicy
@@ -155,6 +161,7 @@ class BatchMAMLPolopt(BatchPolopt):
 
     def _iterate(self, itr: int) -> SamplesData:
         start, sampling = perf_counter(), 0.0
+        self.policy._adaptation = {name: getattr(self, name) for name in PAPER_ESTIMATES}
         tasks = self.sampler.sample_tasks(self.meta_batch_size)
         weights, steps = [self._inner.start(len(tasks))], []
         for step in range(self.num_grad_updates + 1):
@@ -208,6 +215,4 @@ class BatchMAMLPolopt(BatchPolopt):
             yield EpisodeTracker().add(sample(n, deterministic=deterministic), self.discount)
 
     def _standing_entries(self) -> dict[str, Any]:
-        names = ("inner_lr", "discount", "gae_lambda", "bootstrap_truncated", "center_adv")
-        settings = {name: getattr(self, name) for name in names}
-        return super()._standing_entries() | {"adaptation": settings, "baseline": self.baseline}
+        return super()._standing_entries() | {"inner_lr": self.inner_lr, "baseline": self.baseline}

@@ -17,6 +17,12 @@ from rlkit.policies.stochastic import StochasticPolicy, evaluation_mode
 from rlkit.samplers.paths import Path
 
 INNER_LOSSES = ("ratio", "log_likelihood")
+PAPER_ESTIMATES = {
+    "discount": 0.99,
+    "gae_lambda": 1.0,
+    "center_adv": True,
+    "bootstrap_truncated": False,
+}
 
 
 def default_n_envs(n_tasks: int, paths_per_task: int) -> int:
