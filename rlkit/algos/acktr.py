@@ -22,6 +22,7 @@ class ACKTR(A2C):
     """A2C with natural gradients, from a running Kronecker factorisation of the Fisher matrix.
 
     step_size: the bound on the mean KL divergence of an update.
+    value_step_size: the same for a separate baseline, as a unit Gaussian around scaled values.
     learning_rate: the most by which the natural gradient is multiplied, or a schedule.
     damping: added to the Fisher matrix's eigenvalues.
     factor_decay: how much of the running factors each update keeps.
@@ -36,6 +37,7 @@ class ACKTR(A2C):
         baseline: Any,
         *,
         step_size: float = 0.002,
+        value_step_size: float = 0.1,
         damping: float = 0.01,
         factor_decay: float = 0.99,
         momentum: float = 0.9,
@@ -48,6 +50,7 @@ class ACKTR(A2C):
         **kwargs: Any,
     ) -> None:
         self.step_size = check_positive("step_size", step_size)
+        self.value_step_size = check_positive("value_step_size", value_step_size)
         self.damping = check_positive("damping", damping)
         self.factor_decay = check_float("factor_decay", factor_decay, 0, 1)
         self.momentum = check_float("momentum", momentum, 0, 0.999)
@@ -72,7 +75,7 @@ class ACKTR(A2C):
             models.append([self.baseline])
         return KFAC(
             models,
-            self.step_size,
+            [self.step_size, self.value_step_size],
             self.damping,
             self.factor_decay,
             self.momentum,
@@ -89,7 +92,7 @@ class ACKTR(A2C):
 
     def _step(self, batch: SamplesData) -> None:
         kl = torch.no_grad()(kl_from_now(self.policy, batch))
-        self.optimizer.bound = self.step_size
+        self.optimizer.bounds = [self.step_size, self.value_step_size]
         self.optimizer.update_curvature(lambda: self._sampled_log_likelihoods(batch))
         self.optimizer.step()
         # Running factors lag when the policy reaches new states, and then predict far too little.

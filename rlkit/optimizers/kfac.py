@@ -41,19 +41,19 @@ class KFAC(torch.optim.Optimizer):
 
     A linear or convolutional layer's block of the Fisher matrix is taken as G (x) A: A is the
     second moment of its inputs, G that of the gradients at its outputs. Other weights get their
-    diagonal. Each of `models`, a list of modules, has a bound of its own.
+    diagonal. Each of `models`, a list of modules, has its own of `bounds`.
     """
 
     def __init__(
         self,
         models: Iterable[Iterable[nn.Module]],
-        bound: float,
+        bounds: list[float],
         damping: float,
         decay: float,
         momentum: float,
         inverse_interval: int,
     ) -> None:
-        self.bound, self.damping, self.decay = bound, damping, decay
+        self.bounds, self.damping, self.decay = bounds, damping, decay
         self.momentum, self.inverse_interval = momentum, inverse_interval
         modules = [nn.ModuleList(model) for model in models]
         self._layers: dict[Any, Any] = {
@@ -160,10 +160,10 @@ class KFAC(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         """Step by `lr` times the natural gradient, or less, so that x'Fx / 2 keeps the bound."""
-        for group in self.param_groups:
+        for group, bound in zip(self.param_groups, self.bounds, strict=False):
             pairs = [p for b in self._blocks(group) for p in zip(b, self._natural(b), strict=True)]
             curvature = sum(float((x * w.grad).sum()) for w, x in pairs if w.grad is not None)
-            rate = min(group["lr"], math.sqrt(2 * self.bound / curvature)) if curvature > 0 else 0.0
+            rate = min(group["lr"], math.sqrt(2 * bound / curvature)) if curvature > 0 else 0.0
             for weight, x in pairs:
                 # An average of steps that each keep the bound, and so it keeps the bound too.
                 state = self.state[weight]

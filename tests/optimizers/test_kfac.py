@@ -10,7 +10,7 @@ from rlkit.optimizers.kfac import KFAC
 
 
 def kfac(model, bound=1e9, damping=0.01, decay=0.99, momentum=0.0):
-    return KFAC([[model]], bound, damping, decay, momentum, inverse_interval=1)
+    return KFAC([[model]], [bound], damping, decay, momentum, inverse_interval=1)
 
 
 def step_for(model, optimizer, gradient):
