@@ -41,7 +41,7 @@ class A3C(A2C):
         *,
         batch_size: int = 40,
         n_envs: int | None = 8,
-        updates_per_itr: int = 100,
+        updates_per_itr: int = 20,
         **kwargs: Any,
     ) -> None:
         kwargs.update(batch_size=batch_size, n_envs=n_envs, updates_per_itr=updates_per_itr)
@@ -100,7 +100,7 @@ class A3C(A2C):
         for column, values in notes:
             self._notes[column] += values
         self._record_notes()
-        self.baseline._update_stats(*observations_and_returns(samples_data["paths"]))
+        self.baseline._update_stats_keeping_values(*observations_and_returns(samples_data["paths"]))
         self._update_obs_stats(samples_data["paths"])
         return samples_data
 

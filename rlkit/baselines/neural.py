@@ -32,6 +32,16 @@ class ValueModule(nn.Module):
     def _update_stats(self, observations: np.ndarray, returns: np.ndarray) -> None:
         self.return_stats.update(returns)
 
+    @torch.no_grad()
+    def _update_stats_keeping_values(self, observations: np.ndarray, returns: np.ndarray) -> None:
+        """For a large jump of the statistics: rescale the last layer against it (PopArt)."""
+        stats = self.return_stats
+        mean, std = stats.mean.item(), stats.std.item()
+        self._update_stats(observations, returns)
+        last = [module for module in self.modules() if isinstance(module, nn.Linear)][-1]
+        last.weight *= std / stats.std.item()
+        last.bias.mul_(std).add_(mean - stats.mean.item()).div_(stats.std.item())
+
     def _scaled(self, returns: Tensor) -> Tensor:
         stats = self.return_stats
         return ((returns.to(stats.mean) - stats.mean) / stats.std).to(next(self.parameters()))

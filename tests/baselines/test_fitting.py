@@ -21,6 +21,16 @@ def test_the_linear_baseline_recovers_a_function_of_its_features(first):
     assert np.allclose(baseline.predict(unseen), unseen["returns"], atol=1e-2)
 
 
+def test_a_jump_of_the_return_statistics_can_leave_the_values_alone():
+    baseline, path = MLPBaseline(Walk, normalize_obs=False), path_with(lambda o, u: o[:, 0])
+    baseline.fit([path])
+    before = baseline.predict(path)
+    baseline._update_stats_keeping_values(path["observations"], 50 + 9 * path["returns"])
+    assert baseline.return_stats.mean > 20 and np.allclose(
+        baseline.predict(path), before, atol=1e-4
+    )
+
+
 @pytest.mark.parametrize("scale", [1e-2, 1e4])
 def test_the_mlp_baseline_predicts_in_the_rewards_units_at_any_scale(scale):
     def target(o, u):
