@@ -12,9 +12,9 @@ from rlkit.algos.samples import SamplesData, take_steps
 
 Weights = dict[str, Tensor]
 
-# Small tasks cost calls, and vmap makes one call of many. Large ones cost memory traffic, and run
-# faster one at a time, while they fit the cache. scripts/benchmark_maml.py measures both.
-GROUP_NUMBERS = 2**22  # steps times weights, over a group
+# Small tasks cost calls, and vmap makes one call of many. The gain fades as tasks grow
+# (scripts/benchmark_maml.py --batching), while the padded copies of a group grow with them.
+GROUP_NUMBERS = 2**26  # steps times weights, over a group
 FEWEST_TO_BATCH = 3
 
 
