@@ -11,7 +11,6 @@ import resource
 import sys
 import tempfile
 
-import numpy as np
 from tabulate import tabulate
 
 

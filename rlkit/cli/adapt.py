@@ -33,7 +33,7 @@ def run(parser: Parser, argv: list[str]) -> None:
         steps = range(check_int("--steps", args.steps, least=0))
         args.inner_lrs = [rate / 2 if step else rate for step in steps]
     baseline = None if rate is None else snapshot.get("baseline")
-    if hasattr(baseline, "message") and not hasattr(baseline, "fit"):
+    if baseline is not None and not hasattr(baseline, "fit"):
         raise InputError(baseline.message)  # a user's own, opened without trust
     returns = rlkit.adapt(
         policy,
