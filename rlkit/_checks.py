@@ -1,12 +1,33 @@
 """Checks on what users pass in."""
 
 import difflib
+import importlib
 import math
 import numbers
+import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
+
+# The extra of rlkit that brings each optional package.
+_EXTRAS = {
+    "mujoco": "mujoco",
+    "ale_py": "atari",
+    "cv2": "atari",
+    "pettingzoo": "multiagent",
+    "mpe2": "multiagent",
+    "ray": "ray",
+    "matplotlib": "plot",
+    "plotext": "plot",
+    "plotly": "plot",
+    "av": "video",
+    "imageio": "video",
+    "pygame": "video",
+    "tensorboard": "tensorboard",
+    "onnx": "onnx",
+    "onnxscript": "onnx",
+}
 
 
 class InputError(ValueError):
@@ -57,3 +78,21 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a message that offers the nearest known word, if one is near."""
     near = difflib.get_close_matches(word, list(known), n=1)
     return f"; did you mean {near[0]!r}?" if near else ""
+
+
+def missing_extra(error: Exception) -> InputError:
+    """A message that names the extra, from an error that names a missing package."""
+    for package, extra in _EXTRAS.items():
+        if re.search(rf"\b{package}\b", str(error).lower()):
+            return InputError(
+                f"{package} is not installed; it comes with rlkit's extra {extra!r}: "
+                f'pip install ".[{extra}]" in a clone of rlkit'
+            )
+    return InputError(str(error))
+
+
+def import_extra(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise missing_extra(error) from None

@@ -14,13 +14,18 @@ from rlkit.cli.parser import Parser
 COMMANDS = {
     "train": "train an algorithm on an env, with presets",
     "resume": "go on with a run from its newest snapshot",
+    "sweep": "train a grid of settings and seeds",
     "eval": "measure a saved policy's return",
     "adapt": "measure how fast a saved policy adapts to new tasks",
+    "plot": "draw learning curves",
+    "compare": "print a table of results",
+    "report": "write one HTML page for exploring runs",
+    "export": "write a saved policy as an ONNX file",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    listing = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+    listing = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
     parser = Parser(
         prog="rlkit",
         usage="rlkit COMMAND ...",

@@ -11,14 +11,12 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as _Registration
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
-from rlkit._checks import InputError
+from rlkit._checks import InputError, missing_extra
 from rlkit.envs.normalized import NormalizedActions
 from rlkit.envs.registry import portable
 from rlkit.envs.spec import EnvSpec, layers, spec_of
 from rlkit.run.pickling import dumps
 from rlkit.run.seeds import isolated_globals
-
-_EXTRAS = {"mujoco": "mujoco", "pygame": "video"}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,16 +93,6 @@ def _registration(name: str) -> Any:
         return portable(gymnasium.spec(env_id))
     except (gymnasium.error.Error, ImportError) as error:
         raise InputError(f"unknown env {name!r}: {error}") from None
-
-
-def missing_extra(error: Exception) -> InputError:
-    for package, extra in _EXTRAS.items():
-        if package in str(error).lower():
-            return InputError(
-                f"{package} is not installed; it comes with rlkit's extra {extra!r}: "
-                f'pip install ".[{extra}]" in a clone of rlkit'
-            )
-    return InputError(str(error))
 
 
 def _construct(source: Any, kwargs: dict[str, Any]) -> Any:

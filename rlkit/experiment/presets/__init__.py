@@ -1,4 +1,9 @@
-"""A whole experiment from the names of an algorithm and an env."""
+"""A whole experiment from the names of an algorithm and an env.
+
+The TOML files here hold the settings. For an algorithm and an env, these tables are laid over each
+other in turn: [ALGO], [ALGO.on.FAMILY] and [ALGO.on."ENV-ID"]. `_families` names the families, and
+`like` names another set of tables to start from.
+"""
 
 import tomllib
 from importlib.resources import files
@@ -54,7 +59,10 @@ def _families(recipe: Any) -> list[str]:
 
 def make_variant(algo: str, env: str, settings: dict[str, Any]) -> dict[str, Any]:
     """The presets with `settings` over them. A resume reads this, not the presets of its day."""
-    presets = tomllib.loads(files(__package__).joinpath("presets.toml").read_text())
+    presets: dict[str, Any] = {}
+    for file in files(__package__).iterdir():
+        if file.name.endswith(".toml"):
+            presets |= tomllib.loads(file.read_text())
     own = presets[check_choice("the algorithm", algo, ALGORITHMS)]
     if not isinstance(env, str):
         raise InputError("train takes a gymnasium id; for any other env, use run_experiment")
