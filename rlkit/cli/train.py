@@ -36,7 +36,7 @@ def run(parser: Parser, argv: list[str]) -> None:
         algorithm = getattr(rlkit, ALGORITHMS[name])
         parameters = parameters_of(algorithm)
         for taken in ("env", "policy", "baseline", "seed"):
-            del parameters[taken]
+            parameters.pop(taken, None)
         group = parser.add_argument_group(f"arguments of {ALGORITHMS[name]}")
         add_flags(group, algorithm, parameters)
         parser.epilog = "Each run's variant.json shows the presets that it used."
