@@ -33,7 +33,7 @@ _NAMES_BY_MODULE = {
     "baselines.shared": ["SharedBaseline"],
     "envs.cheetah": ["HalfCheetahRandDirec", "HalfCheetahRandVel"],
     "envs.point": ["PointEnvRandGoal"],
-    "envs.recipe": ["EnvRecipe", "make_env", "normalize"],
+    "envs.recipe": ["EnvRecipe", "make_atari", "make_env", "normalize"],
     "envs.spec": ["EnvSpec"],
     "envs.tasks": ["AppendTaskContext"],
     "experiment.runs": ["resume_experiment", "run_experiment"],

@@ -41,6 +41,7 @@ class BatchPolopt(TrainingLoop):
     eval_episodes: episodes of an evaluation, without noise and again with it.
     target_return: stop once the evaluation without noise reaches this mean return.
     log_infos: keys of the env's infos whose sums over each episode are logged.
+    reward_metric: mean, sum, min, max or a function, over a team's returns or a vector reward.
     seed: seeds sampling and updates, instead of the run's seed.
     device: where the policy and the baseline learn: cpu, cuda or cuda:N.
     """
@@ -73,6 +74,7 @@ class BatchPolopt(TrainingLoop):
         eval_episodes: int = 10,
         target_return: float | None = None,
         log_infos: Sequence[str] = (),
+        reward_metric: Any = None,
         seed: int | None = None,
         device: str = "cpu",
     ) -> None:
@@ -102,6 +104,7 @@ class BatchPolopt(TrainingLoop):
             eval_episodes=eval_episodes,
             target_return=target_return,
             log_infos=log_infos,
+            reward_metric=reward_metric,
             seed=seed,
             device=device,
         )
@@ -130,7 +133,7 @@ class BatchPolopt(TrainingLoop):
 
     def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
         """Add `advantages` and `returns` to the paths, fit the baseline, and join the steps."""
-        episodes = self._episodes.add(paths, self.discount)
+        episodes = self._episodes.add(paths, self.discount, self.env)
         record_episodes(episodes, self.log_infos)
         rewards = [self._shaped(itr, path) for path in paths]
         estimates = compute_advantages(

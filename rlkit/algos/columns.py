@@ -9,8 +9,7 @@ import numpy as np
 
 from rlkit import logger
 from rlkit._checks import suggestion
-
-Episode = dict[str, Any]
+from rlkit.samplers.episodes import Episode
 
 
 def _over(statistic: Callable[[Any], Any], values: Sequence[float]) -> float:
@@ -26,6 +25,9 @@ def record_episodes(episodes: list[Episode], log_infos: Sequence[str] = ()) -> N
     for column, key in ("DiscountedReturn", "discounted_return"), ("PathLength", "length"):
         logger.record_tabular(f"Average{column}", _over(np.mean, [e[key] for e in episodes]))
     logger.record_tabular("NumTrajs", len(episodes))
+    for agent in episodes[0].get("agent_returns", ()) if episodes else ():
+        own = [episode["agent_returns"][agent] for episode in episodes]
+        logger.record_tabular(f"AverageReturn/{agent}", np.mean(own))
     if any("success" in episode for episode in episodes):
         logger.record_tabular("SuccessRate", np.mean([e.get("success", 0) for e in episodes]))
     known = {key for episode in episodes for key in episode["info_sums"]}

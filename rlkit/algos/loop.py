@@ -9,7 +9,7 @@ import torch
 
 from rlkit import logger
 from rlkit._checks import InputError, check_float, check_int, check_optional_int
-from rlkit.algos.columns import Episode, record_episodes
+from rlkit.algos.columns import record_episodes
 from rlkit.algos.samples import SamplesData
 from rlkit.algos.signature import given_arguments, parameters_of
 from rlkit.envs.recipe import make_env
@@ -27,8 +27,10 @@ from rlkit.run.seeds import (
 )
 from rlkit.run.snapshot import BEST
 from rlkit.run.state import LiveState
+from rlkit.samplers.episodes import Episode, EpisodeTracker
 from rlkit.samplers.evaluation import MOST_ENVS
-from rlkit.samplers.paths import EpisodeTracker, Path
+from rlkit.samplers.paths import Path
+from rlkit.samplers.teams import count_steps
 from rlkit.samplers.vectorized import VectorizedSampler
 
 Callback = Callable[[Any, int, dict[str, Any]], Any]
@@ -83,6 +85,7 @@ class TrainingLoop:
         eval_episodes: int,
         target_return: float | None,
         log_infos: Sequence[str],
+        reward_metric: Any,
         seed: int | None,
         device: Any,
     ) -> None:
@@ -100,8 +103,10 @@ class TrainingLoop:
         self.seed = resolve_seed(seed, "algorithm")
         self._seeds_globals = seed is not None
 
-        self.env, self.policy = make_env(env), self._on_device(policy)
-        self.eval_env = self.env if eval_env is None else make_env(eval_env)
+        self.env, self.policy = make_env(env, reward_metric=reward_metric), self._on_device(policy)
+        self.eval_env = (
+            self.env if eval_env is None else make_env(eval_env, reward_metric=reward_metric)
+        )
         self.sampler_cls, self.sampler_args = sampler_cls, dict(sampler_args or {})
         options = {**sampling, "seed": derive_seed(self.seed, "sampler"), **self.sampler_args}
         self.sampler = (sampler_cls or VectorizedSampler)(self.env, policy, **options)
@@ -127,7 +132,7 @@ class TrainingLoop:
         return part.to(self.device) if isinstance(part, torch.nn.Module) else part
 
     def _make_eval_sampler(self, options: dict[str, Any]) -> VectorizedSampler:
-        shared = ("max_path_length", "n_parallel", "backend", "timeout")
+        shared = ("max_path_length", "n_parallel", "backend", "timeout", "max_restarts")
         sampler = VectorizedSampler(
             self.eval_env,
             self.policy,
@@ -256,7 +261,7 @@ class TrainingLoop:
         self._seconds += perf_counter() - start
 
     def _count_steps(self, paths: list[Path]) -> None:
-        self._unlearnt_steps = sum(len(path["rewards"]) for path in paths)
+        self._unlearnt_steps = count_steps(paths)
         self.total_env_steps += self._unlearnt_steps
 
     def _follow_policy(self) -> None:
@@ -285,7 +290,7 @@ class TrainingLoop:
             paths = sampler.obtain_samples(
                 self.current_itr, n_paths=self.eval_episodes, deterministic=deterministic, log=False
             )
-            yield EpisodeTracker().add(paths, self.discount)
+            yield EpisodeTracker().add(paths, self.discount, self.eval_env)
 
     def _evaluate(self) -> bool:
         """Record the Eval columns and keep the best policy. True if it meets the target."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import gymnasium
 
-from rlkit.envs.recipe import missing_extra
+from rlkit._checks import missing_extra
 
 try:
     from gymnasium.envs.mujoco.half_cheetah_v5 import HalfCheetahEnv

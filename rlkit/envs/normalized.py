@@ -7,14 +7,14 @@ import numpy as np
 from gymnasium import spaces
 
 
-def _unit(space: Any) -> tuple[Any, Any]:
+def unit_actions(space: Any) -> tuple[Any, Any]:
     """The space with its finite bounds at -1 and 1, and the map from there to `space`."""
     if isinstance(space, spaces.Dict):
-        members = {key: _unit(member) for key, member in space.items()}
+        members = {key: unit_actions(member) for key, member in space.items()}
         unit = spaces.Dict([(key, member) for key, (member, _) in members.items()])
         return unit, lambda action: {key: to(action[key]) for key, (_, to) in members.items()}
     if isinstance(space, spaces.Tuple):
-        units, maps = zip(*map(_unit, space), strict=True)
+        units, maps = zip(*map(unit_actions, space), strict=True)
         return spaces.Tuple(units), lambda action: tuple(
             to(item) for to, item in zip(maps, action, strict=True)
         )
@@ -39,7 +39,7 @@ def _unit(space: Any) -> tuple[Any, Any]:
 class NormalizedActions(gymnasium.ActionWrapper):
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
-        self.action_space, self._scale = _unit(env.action_space)
+        self.action_space, self._scale = unit_actions(env.action_space)
 
     def action(self, action: Any) -> Any:
         return self._scale(action)

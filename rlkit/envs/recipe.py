@@ -1,9 +1,11 @@
 """Recipes from which any process can build copies of an env."""
 
 import importlib
+import importlib.util
 import pickle
+import sys
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,28 +13,51 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as _Registration
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
-from rlkit._checks import InputError, missing_extra
+from rlkit._checks import InputError, import_extra, missing_extra
+from rlkit.envs.atari import is_atari, preprocessed
 from rlkit.envs.normalized import NormalizedActions
 from rlkit.envs.registry import portable
+from rlkit.envs.rewards import ReducedReward, check_metric
 from rlkit.envs.spec import EnvSpec, layers, spec_of
+from rlkit.envs.team import ParallelId, Team, is_multi_agent, team_of
 from rlkit.run.pickling import dumps
 from rlkit.run.seeds import isolated_globals
+
+_PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "mpe2/", "sisl/")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class EnvRecipe:
-    """What `make_env` returns. `spec` describes the env, and `build()` makes a copy of it."""
+    """What `make_env` returns. `spec` describes the env, and `build()` makes a copy of it.
+
+    For a multi-agent env, `agents` names them, and `spec` describes any one of them.
+    """
 
     spec: EnvSpec
     _name: str
     _source: Any  # gymnasium's registration, a function, or an instance
     _kwargs: dict[str, Any] = field(default_factory=dict)
     _normalized: bool = False
+    _atari: bool = False
+    _reward_metric: Any = None
+    agents: tuple[Any, ...] = ()
 
     _constant = True
 
     def build(self) -> gymnasium.Env:
-        env = _construct(self._source, self._kwargs)
+        env = _construct(self._source, self._kwargs | ({"frameskip": 1} if self._atari else {}))
+        if isinstance(env, gymnasium.vector.VectorEnv):
+            raise InputError("pass one env, not a vector env: the sampler makes its own copies")
+        if is_multi_agent(env):
+            env = Team(env)
+        if team := team_of(env):
+            if self._normalized:
+                team.normalize_actions()
+            return env
+        if self._atari:
+            env = preprocessed(env)
+        if self._reward_metric is not None:
+            env = ReducedReward(env, self._reward_metric)
         return NormalizedActions(env) if self._normalized else env
 
     @property
@@ -45,16 +70,31 @@ class EnvRecipe:
 
     def __repr__(self) -> str:
         arguments = "".join(f", {key}={value!r}" for key, value in self._kwargs.items())
-        made = f"make_env({self._name!r}{arguments})"
+        made = f"make_{'atari' if self._atari else 'env'}({self._name!r}{arguments})"
         return f"normalize({made})" if self._normalized else made
 
     def _summary(self) -> dict[str, Any]:
-        return {"name": self._name, "kwargs": self._kwargs, "normalized": self._normalized}
+        return {
+            "name": self._name,
+            "kwargs": self._kwargs,
+            "normalized": self._normalized,
+            "atari": self._atari,
+            "reward_metric": self._reward_metric,
+        }
+
+    def _around(self, env: Any) -> "EnvRecipe":
+        """Another env, with the preprocessing of this one."""
+        other = make_env(env)
+        return _examined(
+            replace(
+                other, _normalized=self._normalized, _atari=self._atari and is_atari(other._source)
+            )
+        )
 
     @cached_property
     def _storable(self) -> bool:
         try:
-            dumps((self._source, self._kwargs))
+            dumps((self._source, self._kwargs, self._reward_metric))
         except Exception:
             return False  # training in one process needs no pickle, so its snapshots do without
         return True
@@ -62,19 +102,27 @@ class EnvRecipe:
     def _to_plain(self) -> dict[str, Any]:
         source = self._source if self._storable else None
         kwargs = self._kwargs if self._storable else {}
-        env_id = source.id if isinstance(source, _Registration) else None
+        env_id = source.id if isinstance(source, _Registration | ParallelId) else None
         return self._summary() | {
             "spec": self.spec,
             "id": env_id,
             "source": source,
             "kwargs": kwargs,
+            "reward_metric": self._reward_metric if self._storable else None,
+            "agents": self.agents,
         }
 
     @classmethod
     def _from_plain(cls, plain: dict[str, Any]) -> Self:
         # An id that this process knows needs no stored code, and so no trust.
-        source = gymnasium.registry.get(plain["id"], plain["source"])
-        return cls(plain["spec"], plain["name"], source, plain["kwargs"], plain["normalized"])
+        env_id, agents = plain["id"], plain.get("agents", ())
+        if env_id and plain.get("atari") and importlib.util.find_spec("ale_py"):
+            import_extra("ale_py")
+        source = gymnasium.registry.get(env_id, plain["source"])
+        if env_id and agents and ":" not in env_id:  # a module's name would be code to import
+            source = ParallelId(env_id)
+        options = plain["normalized"], plain.get("atari", False), plain.get("reward_metric")
+        return cls(plain["spec"], plain["name"], source, plain["kwargs"], *options, agents)
 
 
 def _is_instance(source: Any) -> bool:
@@ -86,6 +134,12 @@ def _registration(name: str) -> Any:
     try:
         if module:
             importlib.import_module(module)
+        if env_id.startswith("ALE/") or "NoFrameskip" in env_id:
+            import_extra("ale_py")
+        if env_id not in gymnasium.registry and env_id.startswith(_PETTINGZOO_FAMILIES):
+            return ParallelId(name)
+        if module and env_id in getattr(sys.modules.get("pettingzoo"), "parallel_registry", ()):
+            return ParallelId(name)
         if env_id not in gymnasium.registry:
             # As gymnasium.make does, take the newest version if the id names none.
             versions = [s for s in gymnasium.registry.values() if s.id == f"{env_id}-v{s.version}"]
@@ -133,14 +187,14 @@ def _not_an_env(source: Any) -> str:
     )
 
 
-def _recipe(name: str, source: Any, kwargs: dict[str, Any], normalized: bool) -> EnvRecipe:
-    if kwargs and _is_instance(source):
-        raise InputError(f"{', '.join(kwargs)} cannot be passed to an env that is already made")
+def _examined(recipe: EnvRecipe) -> EnvRecipe:
+    """The recipe with the spec and the agents that a copy turns out to have."""
+    if recipe._kwargs and _is_instance(recipe._source):
+        names = ", ".join(recipe._kwargs)
+        raise InputError(f"{names} cannot be passed to an env that is already made")
     with isolated_globals():
-        env = _construct(source, kwargs)
+        env = recipe.build()
     try:
-        if isinstance(env, gymnasium.vector.VectorEnv):
-            raise InputError("pass one env, not a vector env: the sampler makes its own copies")
         for layer in layers(env):
             if isinstance(layer, NormalizeObservation | NormalizeReward):
                 warnings.warn(
@@ -149,33 +203,56 @@ def _recipe(name: str, source: Any, kwargs: dict[str, Any], normalized: bool) ->
                     "MLPBaseline, which scales returns",
                     stacklevel=3,
                 )
-        spec = spec_of(NormalizedActions(env) if normalized else env)
+        if team := team_of(env):
+            return replace(recipe, spec=team.agent_spec, agents=team.agents)
+        return replace(recipe, spec=spec_of(env))
     finally:
         if hasattr(env, "close"):
             env.close()
-    return EnvRecipe(spec, name, source, kwargs, normalized)
 
 
-def make_env(env: Any, **kwargs: Any) -> EnvRecipe:
-    """A recipe from a gymnasium id, a function that returns an env, an instance, or a recipe.
-
-    `kwargs` go to `gymnasium.make` or to the function. An instance is never stepped: its copies
-    are, and they have all that is set on it.
-    """
+def _unexamined(env: Any) -> EnvRecipe:
     if isinstance(env, EnvRecipe):
-        if not kwargs:
-            return env
-        return _recipe(env._name, env._source, env._kwargs | kwargs, env._normalized)
+        return env
     if isinstance(env, str | _Registration):
-        source = _registration(env) if isinstance(env, str) else env
-        return _recipe(source.id, source, kwargs, False)
-    if _is_instance(env):
+        env = _registration(env) if isinstance(env, str) else env
+        name = env.id
+    elif _is_instance(env):
         name = type(getattr(env, "unwrapped", env)).__name__
     elif callable(env):
         name = getattr(env, "__name__", type(env).__name__)
     else:
         raise InputError(_not_an_env(env))
-    return _recipe(name, env, kwargs, False)
+    return EnvRecipe(None, name, env)  # type: ignore[arg-type]
+
+
+def make_env(env: Any, *, reward_metric: Any = None, **kwargs: Any) -> EnvRecipe:
+    """A recipe from an id, a function that returns an env, an instance, or a recipe.
+
+    The env is gymnasium's kind, or a PettingZoo parallel env. `kwargs` go to the registry's `make`
+    or to the function. An instance is never stepped: its copies are, and they have all that is set
+    on it. `reward_metric` makes one number of the agents' returns, or of a vector reward: it is
+    "mean" (the default for agents), "sum", "min", "max", or a function of the vector.
+    """
+    if isinstance(env, EnvRecipe) and not kwargs and reward_metric is None:
+        return env
+    recipe = _unexamined(env)
+    metric = recipe._reward_metric if reward_metric is None else check_metric(reward_metric)
+    return _examined(replace(recipe, _kwargs=recipe._kwargs | kwargs, _reward_metric=metric))
+
+
+def make_atari(env: str, **kwargs: Any) -> EnvRecipe:
+    """A recipe for an Atari id such as "ALE/Pong-v5", with the usual preprocessing.
+
+    A step repeats its action for 4 frames, and an observation is the last 4 steps' pictures in
+    grey, (4, 84, 84). An episode begins with up to 30 idle frames, and is one whole game.
+    """
+    recipe = _unexamined(env)
+    if not is_atari(recipe._source):
+        raise InputError(f"{recipe._name} is not an Atari id such as ALE/Pong-v5")
+    if "frameskip" in kwargs:
+        raise InputError("the preprocessing skips frames itself, so it takes no frameskip")
+    return _examined(replace(recipe, _kwargs=recipe._kwargs | kwargs, _atari=True))
 
 
 def normalize(env: Any) -> EnvRecipe:
@@ -183,11 +260,12 @@ def normalize(env: Any) -> EnvRecipe:
 
     Observations are normalised by the policy (`normalize_obs=True`), not here.
     """
-    recipe = make_env(env)
-    return _recipe(recipe._name, recipe._source, recipe._kwargs, True)
+    return _examined(replace(_unexamined(env), _normalized=True))
 
 
 def as_spec(env: Any) -> EnvSpec:
     if isinstance(env, EnvSpec):
         return env
-    return spec_of(env) if _is_instance(env) else make_env(env).spec
+    if _is_instance(env):
+        return Team(env).agent_spec if is_multi_agent(env) else spec_of(env)
+    return make_env(env).spec

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from rlkit._checks import check_int
+from rlkit.envs.recipe import make_env
 from rlkit.run.context import resolve_seed
+from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.paths import Path
 from rlkit.samplers.vectorized import VectorizedSampler
 
@@ -41,9 +43,10 @@ def rollout(
     *,
     deterministic: bool = False,
     seed: int | None = None,
-) -> Path:
-    """One episode on a copy of the env, as a path."""
-    return sample_episodes(env, policy, 1, max_path_length, deterministic, seed)[0]
+) -> Any:
+    """One episode on a copy of the env, as a path; for a multi-agent env, a list of them."""
+    paths = sample_episodes(env, policy, 1, max_path_length, deterministic, seed)
+    return paths if "agent_id" in paths[0] else paths[0]
 
 
 def evaluate(
@@ -57,12 +60,15 @@ def evaluate(
 ) -> dict[str, np.ndarray]:
     """The `returns` and `lengths` of `n_episodes` episodes.
 
-    Each copy of the env plays a fixed number of them, so short episodes are not favoured. Nothing
-    changes in the policy or in a training that is under way.
+    For a multi-agent env the returns are the team's, and `agent_returns` has a column for each
+    agent. Each copy of the env plays a fixed number of episodes, so short ones are not favoured.
+    Nothing changes in the policy or in a training that is under way.
     """
     n_episodes = check_int("n_episodes", n_episodes)
+    env = make_env(env)
     paths = sample_episodes(env, policy, n_episodes, max_path_length, deterministic, seed)
-    return {
-        "returns": np.array([path["rewards"].sum() for path in paths]),
-        "lengths": np.array([len(path["rewards"]) for path in paths]),
-    }
+    episodes = EpisodeTracker().add(paths, 1.0, env)
+    result = {f"{key}s": np.array([e[key] for e in episodes]) for key in ("return", "length")}
+    if env.agents:
+        result["agent_returns"] = np.array([list(e["agent_returns"].values()) for e in episodes])
+    return result

@@ -17,7 +17,7 @@ import numpy as np
 from rlkit._checks import InputError
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import env_actions
-from rlkit.envs.spec import env_method, layers
+from rlkit.envs.spec import env_method, layers, spec_of
 from rlkit.envs.tasks import task_method
 from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
 
@@ -37,7 +37,7 @@ class EnvSlot:
         self._seed = derive_seed(seed, "build", index)
         self.env = build_seeded(recipe, self._seed)
         self.index = index
-        self.spec = recipe.spec
+        self.spec = spec_of(self.env) if recipe.agents else recipe.spec
         self._remembering = [x for x in layers(self.env) if hasattr(type(x), "state_dict")]
         self._n_calls = 0
         self._task: tuple[int, Any, int] | None = None  # the calls before it, the task, its seed

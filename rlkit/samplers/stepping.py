@@ -102,7 +102,9 @@ class Stepper:
             paid = float(reward.item() if isinstance(reward, np.ndarray) else reward)
         except (TypeError, ValueError):
             where = self._where(index)
-            raise InputError(f"bad reward from {where}: {reward!r} is not one number") from None
+            hint = "; a vector needs a reward_metric" if np.ndim(reward) else ""
+            message = f"bad reward from {where}: {reward!r} is not one number{hint}"
+            raise InputError(message) from None
         if not math.isfinite(paid):
             raise InputError(f"bad reward from {self._where(index)}: it is {paid}")
         if info and not isinstance(info, dict):

@@ -24,7 +24,7 @@ from rlkit._checks import (
 )
 from rlkit.envs.recipe import make_env
 from rlkit.envs.spec import EnvSpec, check_fit
-from rlkit.policies.actors import Actor, TaskActor, make_actor
+from rlkit.policies.actors import Actor, TaskActor
 from rlkit.run.context import BACKENDS, current, resolve_seed
 from rlkit.run.pickling import dumps
 from rlkit.run.seeds import derive_seed
@@ -32,6 +32,7 @@ from rlkit.samplers.group import InProcess
 from rlkit.samplers.loop import Job, Report
 from rlkit.samplers.paths import Path, build_paths
 from rlkit.samplers.pool import WorkerPool
+from rlkit.samplers.teams import actor_for, agent_paths
 
 
 class VectorizedSampler:
@@ -133,9 +134,9 @@ class VectorizedSampler:
         start = perf_counter()
         actor: Actor
         if params is None:
-            actor = make_actor(policy, self.env.spec, deterministic)
+            actor = actor_for(policy, self.env, deterministic)
         else:
-            actors = [make_actor(policy, self.env.spec, deterministic, own) for own in params]
+            actors = [actor_for(policy, self.env, deterministic, own) for own in params]
             actor = TaskActor(actors, per_task)
         tasks = None if reset_args is None else [t for t in reset_args for _ in range(per_task)]
         seed = derive_seed(self.seed, "batch", self._n_batches)
@@ -150,6 +151,8 @@ class VectorizedSampler:
                 stacklevel=1,
             )
         paths = build_paths([trace for share in shares for trace in share.traces])
+        if self.env.agents:
+            paths = [own for path in paths for own in agent_paths(path, self.env.agents)]
 
         if log:
             _, policy_time, env_time, _ = max(shares, key=lambda s: s.policy_time + s.env_time)
@@ -195,7 +198,7 @@ class VectorizedSampler:
         spec, longest = self.env.spec, self.max_path_length or 0
         obs_bytes = np.dtype(spec.observation_space.flat_dtype).itemsize
         step_bytes = spec.observation_space.flat_dim * obs_bytes + 12 * spec.action_space.flat_dim
-        gigabytes = self.n_envs * longest * (step_bytes + 17) / 1e9
+        gigabytes = self.n_envs * (len(self.env.agents) or 1) * longest * (step_bytes + 17) / 1e9
         if gigabytes > 1:
             warnings.warn(
                 f"with whole_paths=True, {self.n_envs} envs that finish episodes of up to "

@@ -12,7 +12,7 @@ from torch.distributions import Distribution
 from rlkit import logger
 from rlkit._checks import InputError, check_bool, check_choice, check_float, check_int
 from rlkit.algos.batch_polopt import BatchPolopt
-from rlkit.algos.columns import Episode, record_task_episodes
+from rlkit.algos.columns import record_task_episodes
 from rlkit.algos.divergence import require_stochastic
 from rlkit.algos.maml.groups import TaskGroup, Weights, task_mean
 from rlkit.algos.maml.inner import (
@@ -26,7 +26,8 @@ from rlkit.algos.samples import SamplesData, describe_batch
 from rlkit.envs.tasks import require_tasks
 from rlkit.policies.recurrent import RecurrentPolicy
 from rlkit.policies.stochastic import evaluation_mode
-from rlkit.samplers.paths import EpisodeTracker, Path
+from rlkit.samplers.episodes import Episode, EpisodeTracker
+from rlkit.samplers.paths import Path
 
 _OLD_NAMES = {
     "batch_size": "MAML counts episodes for each task: maml_rl's batch_size is paths_per_task",
