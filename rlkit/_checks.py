@@ -62,6 +62,10 @@ def check_positive(name: str, value: Any, most: float = math.inf) -> float:
     return float(value)
 
 
+def check_optional_positive(name: str, value: Any) -> float | None:
+    return None if value is None else check_positive(name, value)
+
+
 def check_bool(name: str, value: Any) -> bool:
     if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
         raise InputError(f"{name} must be True or False, not {value!r}")

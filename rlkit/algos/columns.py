@@ -2,13 +2,15 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from rlkit import logger
 from rlkit._checks import suggestion
+from rlkit.logger._state import state as logger_state
 from rlkit.samplers.episodes import Episode
 
 
@@ -53,6 +55,18 @@ def record_task_episodes(by_task: list[list[Episode]], log_infos: Sequence[str])
     record_episodes(means, log_infos)
     logger.record_tabular("NumTrajs", sum(map(len, by_task)))
     return float(np.mean([episode["return"] for episode in means]))
+
+
+@contextmanager
+def recorded_apart(rows: list[dict[str, Any]]) -> Iterator[None]:
+    """What the block records becomes a new entry of `rows`, and not a part of the current row."""
+    state = logger_state()
+    outer, state.row = state.row, {}
+    rows.append(state.row)
+    try:
+        yield
+    finally:
+        state.row = outer
 
 
 def merge_rows(

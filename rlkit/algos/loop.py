@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from rlkit import logger
@@ -15,6 +16,7 @@ from rlkit.algos.signature import given_arguments, parameters_of
 from rlkit.envs.recipe import make_env
 from rlkit.logger._snapshots import files_due, write_snapshot
 from rlkit.logger._state import state as logger_state
+from rlkit.policies.per_agent import policies_in
 from rlkit.run.arguments import summarize
 from rlkit.run.context import current, resolve_seed
 from rlkit.run.plain import Decoder
@@ -56,7 +58,26 @@ def check_device(device: Any) -> torch.device:
 
 
 class TrainingLoop:
-    """A subclass writes `_iterate`. The arguments are described at `BatchPolopt`."""
+    """A subclass writes `_iterate`.
+
+    n_itr: iterations to run. The default does not apply when n_timesteps is given.
+    n_timesteps: stop after the iteration in which this many env steps are reached.
+    batch_size: env steps in an iteration.
+    max_path_length: a time limit for episodes, besides the env's own.
+    discount: the discount factor.
+    whole_paths: finish episodes at the end of a batch, instead of going on in the next.
+    n_envs: copies of the env that are stepped together.
+    sampler_cls: a class to use instead of VectorizedSampler.
+    sampler_args: further arguments of the sampler, such as timeout.
+    eval_env: evaluate on this env instead of the training env.
+    eval_interval: evaluate after every so many iterations.
+    eval_episodes: episodes of an evaluation, without noise and again with it.
+    target_return: stop once the evaluation without noise reaches this mean return.
+    log_infos: keys of the env's infos whose sums over each episode are logged.
+    reward_metric: mean, sum, min, max or a function, over a team's returns or a vector reward.
+    seed: seeds sampling and updates, instead of the run's seed.
+    device: where the policy and the baseline learn: cpu, cuda or cuda:N.
+    """
 
     _not_saved: tuple[str, ...] = (
         *("n_itr", "n_timesteps", "device", "sampler_args"),  # a resume may change these
@@ -74,20 +95,23 @@ class TrainingLoop:
         env: Any,
         policy: Any,
         *,
-        n_itr: int | None,
-        n_timesteps: int | None,
-        discount: float,
-        sampler_cls: Any,
-        sampler_args: dict[str, Any] | None,
-        sampling: dict[str, Any],
-        eval_env: Any,
-        eval_interval: int | None,
-        eval_episodes: int,
-        target_return: float | None,
-        log_infos: Sequence[str],
-        reward_metric: Any,
-        seed: int | None,
-        device: Any,
+        n_itr: int = DEFAULT_N_ITR,
+        n_timesteps: int | None = None,
+        batch_size: int,
+        max_path_length: int | None = None,
+        discount: float = 0.99,
+        whole_paths: bool,
+        n_envs: int | None = None,
+        sampler_cls: type | None = None,
+        sampler_args: dict[str, Any] | None = None,
+        eval_env: Any = None,
+        eval_interval: int | None = None,
+        eval_episodes: int = 10,
+        target_return: float | None = None,
+        log_infos: Sequence[str] = (),
+        reward_metric: Any = None,
+        seed: int | None = None,
+        device: str = "cpu",
     ) -> None:
         self.n_timesteps = check_optional_int("n_timesteps", n_timesteps)
         unlimited = self.n_timesteps and (n_itr is None or isinstance(n_itr, _Default))
@@ -108,7 +132,14 @@ class TrainingLoop:
             self.env if eval_env is None else make_env(eval_env, reward_metric=reward_metric)
         )
         self.sampler_cls, self.sampler_args = sampler_cls, dict(sampler_args or {})
-        options = {**sampling, "seed": derive_seed(self.seed, "sampler"), **self.sampler_args}
+        options = {
+            "batch_size": batch_size,
+            "max_path_length": max_path_length,
+            "n_envs": n_envs,
+            "whole_paths": whole_paths,
+            "seed": derive_seed(self.seed, "sampler"),
+            **self.sampler_args,
+        }
         self.sampler = (sampler_cls or VectorizedSampler)(self.env, policy, **options)
         self.batch_size, self.max_path_length, self.n_envs, self.whole_paths = (
             getattr(self.sampler, name, options[name])
@@ -147,6 +178,17 @@ class TrainingLoop:
 
     def init_opt(self) -> None:
         """Build optimizers and whatever else training needs. A resume then restores them."""
+
+    def obtain_samples(self, itr: int) -> list[Path]:
+        self.sampler.batch_size = self.batch_size  # a callback may have changed it
+        return self.sampler.obtain_samples(itr)
+
+    def shape_rewards(self, itr: int, path: Path) -> Any:
+        """The rewards to learn from, one for each step. What is logged stays the env's own."""
+        return path["rewards"]
+
+    def log_diagnostics(self, paths: list[Path]) -> None:
+        """Record columns of your own."""
 
     def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
         """What `load_snapshot` will give. An override adds to these entries."""
@@ -258,11 +300,31 @@ class TrainingLoop:
         if names := files_due(itr, last=stop or self._at_end()):
             params = self._standing_entries() | self.get_itr_snapshot(itr, samples_data)
             write_snapshot(names, itr, params, state=self.state_dict())
+            self._snapshot_written()
         self._seconds += perf_counter() - start
+
+    def _snapshot_written(self) -> None:
+        """Files that only the earlier snapshots needed may go."""
 
     def _count_steps(self, paths: list[Path]) -> None:
         self._unlearnt_steps = count_steps(paths)
         self.total_env_steps += self._unlearnt_steps
+
+    def _shaped(self, itr: int, path: Path) -> np.ndarray:
+        paid = path["rewards"]
+        path["rewards"] = paid.copy()  # the hook may write into it
+        shaped = self.shape_rewards(itr, path)
+        path["rewards"] = paid
+        if shaped is None:
+            raise InputError("shape_rewards must return the rewards to learn from")
+        return np.asarray(shaped.detach().cpu() if torch.is_tensor(shaped) else shaped, float)
+
+    def _update_obs_stats(self, paths: list[Path]) -> None:
+        by_agent = getattr(self.policy, "_by_agent", {})
+        for policy in policies_in(self.policy):
+            own = [p for p in paths if by_agent.get(p.get("agent_id"), policy) is policy]
+            if own and (stats := getattr(policy, "obs_stats", None)) is not None:
+                stats.update(np.concatenate([path["observations"] for path in own]))
 
     def _follow_policy(self) -> None:
         """A subclass may put another object in `self.policy`, as when it undoes an update."""

@@ -1,5 +1,6 @@
 """Numbers that change as a run goes on."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,17 +11,17 @@ from rlkit._checks import InputError, check_float, check_positive
 Schedule = float | Sequence[float] | Callable[[float], float]
 
 
-def check_schedule(name: str, schedule: Any, least: float = 0) -> Any:
+def check_schedule(name: str, schedule: Any, least: float = 0, most: float = math.inf) -> Any:
     if callable(schedule):
-        check_float(f"{name} at progress 0", schedule(0.0), least)
+        check_float(f"{name} at progress 0", schedule(0.0), least, most)
         return schedule
     if not isinstance(schedule, list | tuple):
-        return check_float(name, schedule, least)
+        return check_float(name, schedule, least, most)
     if not 1 <= len(schedule) <= 3:
         raise InputError(
             f"{name} takes a number, (start, end) or (start, end, share), not {schedule!r}"
         )
-    ends = [check_float(name, value, least) for value in schedule[:2]]
+    ends = [check_float(name, value, least, most) for value in schedule[:2]]
     shares = [check_positive(f"the share of {name}", share, most=1) for share in schedule[2:]]
     return ends[0] if len(ends) == 1 else (*ends, *shares)
 

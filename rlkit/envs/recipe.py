@@ -78,7 +78,7 @@ class EnvRecipe:
             "name": self._name,
             "kwargs": self._kwargs,
             "normalized": self._normalized,
-            "atari": self._atari,
+            "atari": self._atari or None,
             "reward_metric": self._reward_metric,
         }
 
@@ -121,7 +121,7 @@ class EnvRecipe:
         source = gymnasium.registry.get(env_id, plain["source"])
         if env_id and agents and ":" not in env_id:  # a module's name would be code to import
             source = ParallelId(env_id)
-        options = plain["normalized"], plain.get("atari", False), plain.get("reward_metric")
+        options = plain["normalized"], bool(plain.get("atari")), plain.get("reward_metric")
         return cls(plain["spec"], plain["name"], source, plain["kwargs"], *options, agents)
 
 

@@ -84,14 +84,15 @@ class ConvNet(nn.Module):
         }
 
     def forward(self, obs: Tensor) -> Tensor:
+        return self.head(self.features(obs))
+
+    def features(self, obs: Tensor) -> Tensor:
         columns = self.image.columns
         x = obs[:, columns].reshape(-1, *self.image.shape) * self.image.scale
         x = x if self.image.channels_first else x.permute(0, 3, 1, 2)
         for conv in self.convs:
             x = self.head.activate(conv(x))
-        return self.head(
-            torch.cat([x.flatten(1), obs[:, : columns.start], obs[:, columns.stop :]], 1)
-        )
+        return torch.cat([x.flatten(1), obs[:, : columns.start], obs[:, columns.stop :]], 1)
 
     def in_numpy(self, params: Mapping[str, Tensor], prefix: str) -> ConvLayers:
         arrays = [

@@ -7,6 +7,7 @@ import numpy as np
 
 from rlkit._checks import InputError
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.envs.team import AGE, LEFT, REWARD, TERMINATED
 from rlkit.policies.actors import Actor, make_actor
 from rlkit.policies.team_actor import TeamActor
@@ -27,6 +28,9 @@ def actor_for(policy: Any, env: EnvRecipe, deterministic: bool, params: Any = No
     if params is not None:
         raise InputError("params, and so MAML, needs an env with one agent")
     policies = [policy] if by_agent is None else [by_agent[agent] for agent in env.agents]
+    for own in policies if by_agent else ():
+        if isinstance(made_for := getattr(own, "env_spec", None), EnvSpec):
+            check_fit("policy", made_for, env.spec)
     actors = [make_actor(own, env.spec, deterministic) for own in policies]
     return TeamActor(actors, len(env.agents))
 

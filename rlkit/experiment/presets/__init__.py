@@ -11,11 +11,24 @@ from typing import Any
 
 import rlkit
 from rlkit._checks import InputError, check_choice
-from rlkit.envs.recipe import make_env
+from rlkit.envs.atari import is_atari
+from rlkit.envs.recipe import EnvRecipe, make_atari, make_env
 from rlkit.policies.conv import find_image
 
 # The names of `rlkit train`, and the public names that they stand for.
-_NAMES = ("trpo", "tnpg", "vpg", "ppo", "a2c", "acktr", "a3c", "maml-trpo", "maml-vpg", "maml-ppo")
+_NAMES = (
+    "trpo",
+    "tnpg",
+    "vpg",
+    "ppo",
+    "a2c",
+    "acktr",
+    "a3c",
+    "dqn",
+    "maml-trpo",
+    "maml-vpg",
+    "maml-ppo",
+)
 ALGORITHMS = {name: name.upper().replace("-", "") for name in _NAMES}
 BASELINES = {
     "mlp": "MLPBaseline",
@@ -45,14 +58,23 @@ def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
+def _recipe(env: str, arguments: dict[str, Any]) -> EnvRecipe:
+    """An Atari game gets the usual preprocessing, if its observations are pictures."""
+    recipe = make_env(env, **arguments)
+    pictures = is_atari(recipe._source) and len(recipe.observation_space.shape) > 1
+    return make_atari(env, **arguments) if pictures else recipe
+
+
 def _families(recipe: Any) -> list[str]:
     """The tables under `on` that apply to an env, in their order."""
     image = find_image(recipe.observation_space)
     discrete = all(part.kind != "real" for part in recipe.action_space._parts())
     applies = {
         "continuous": not discrete,
-        "mujoco": ".mujoco." in str(recipe._source.entry_point),
+        "mujoco": ".mujoco." in str(getattr(recipe._source, "entry_point", "")),
         "image": discrete and image is not None and sorted(image.shape)[1] >= 5,
+        "atari": recipe._atari,
+        "multiagent": bool(recipe.agents),
     }
     return [*(family for family in applies if applies[family]), recipe._source.id]
 
@@ -65,9 +87,8 @@ def make_variant(algo: str, env: str, settings: dict[str, Any]) -> dict[str, Any
             presets |= tomllib.loads(file.read_text())
     own = presets[check_choice("the algorithm", algo, ALGORITHMS)]
     if not isinstance(env, str):
-        raise InputError("train takes a gymnasium id; for any other env, use run_experiment")
-    recipe = make_env(env, **settings.get("env_args", {}))
-    families = _families(recipe)
+        raise InputError("train takes an env's id; for any other env, use run_experiment")
+    families = _families(_recipe(env, settings.get("env_args", {})))
     tables = [own]
     while "like" in tables[0]:
         tables.insert(0, presets[tables[0].pop("like")])
@@ -88,9 +109,24 @@ def _policy_class(kind: str, action_space: Any) -> Any:
     return getattr(rlkit, name)
 
 
+def _q_policy(env: EnvRecipe, arguments: dict[str, Any]) -> Any:
+    """Takes the policy's settings out of `arguments`."""
+    kind = check_choice("DQN's policy", arguments.pop("policy"), ("mlp", "conv"))
+    own = {"dueling": arguments.pop("dueling", False)} | arguments.pop("policy_args", {})
+    policy_class = rlkit.MLPQPolicy if kind == "mlp" else rlkit.ConvQPolicy
+    if not arguments.pop("per_agent", False):
+        return policy_class(env.spec, **own)
+    if not env.agents:
+        raise InputError(f"per_agent needs a multi-agent env, and {env._name} is not one")
+    return rlkit.AgentPolicies({agent: policy_class(env.spec, **own) for agent in env.agents})
+
+
 def build_algorithm(variant: dict[str, Any]) -> Any:
     arguments = dict(variant)
-    env = make_env(arguments.pop("env"), **arguments.pop("env_args", {}))
+    env = _recipe(arguments.pop("env"), arguments.pop("env_args", {}))
+    algorithm = getattr(rlkit, ALGORITHMS[arguments.pop("algo")])
+    if issubclass(algorithm, rlkit.DQN):
+        return algorithm(env, _q_policy(env, arguments), **arguments)
     policy_class = _policy_class(arguments.pop("policy"), env.action_space)
     policy = policy_class(env.spec, **arguments.pop("policy_args", {}))
     kind = check_choice("baseline", arguments.pop("baseline"), BASELINES)
@@ -99,7 +135,7 @@ def build_algorithm(variant: dict[str, Any]) -> Any:
         policy if kind == "shared" else env.spec,
     )
     baseline = baseline_class(made_for, **arguments.pop("baseline_args", {}))
-    return getattr(rlkit, ALGORITHMS[arguments.pop("algo")])(env, policy, baseline, **arguments)
+    return algorithm(env, policy, baseline, **arguments)
 
 
 def train_variant(variant: dict[str, Any]) -> None:

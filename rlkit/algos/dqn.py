@@ -1,0 +1,117 @@
+"""Deep Q-learning (Mnih et al., 2015), and double Q-learning (van Hasselt et al., 2016)."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlkit import logger
+from rlkit._checks import InputError, check_bool, check_int, check_optional_positive
+from rlkit.algos.off_policy import OffPolicyPolopt
+from rlkit.algos.samples import SamplesData
+from rlkit.algos.schedules import Schedule, check_schedule, value_at
+from rlkit.policies.masks import MASKED_LOGIT
+from rlkit.policies.per_agent import AgentPolicies, policies_in
+from rlkit.policies.q_policy import QPolicy
+from rlkit.policies.stochastic import evaluation_mode
+from rlkit.samplers.paths import Path
+
+
+class DQN(OffPolicyPolopt):
+    """Moves Q(s, a) towards r + discount * max Q'(s', .), where Q' is a lagging copy of Q.
+
+    learning_rate: Adam's step size, or a schedule: its start and its end.
+    epsilon: the chance of a random action, or a schedule: start, end and share of the run.
+    target_interval: updates between two copies of the policy into the target network.
+    double: let the policy choose the next action, and the target network value it.
+    max_grad_norm: scale a longer gradient down to this length.
+    clip_rewards: learn from the sign of each reward. Logged returns stay the env's own.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Any,
+        *,
+        learning_rate: Schedule = 5e-4,
+        epsilon: Schedule = (1.0, 0.05, 0.1),
+        target_interval: int = 250,
+        double: bool = False,
+        max_grad_norm: float | None = 10.0,
+        clip_rewards: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.learning_rate = check_schedule("learning_rate", learning_rate)
+        self.epsilon = check_schedule("epsilon", epsilon, most=1)
+        self.target_interval = check_int("target_interval", target_interval)
+        self.double = check_bool("double", double)
+        self.max_grad_norm = check_optional_positive("max_grad_norm", max_grad_norm)
+        self.clip_rewards = check_bool("clip_rewards", clip_rewards)
+        for own in policy._by_agent.values() if isinstance(policy, AgentPolicies) else [policy]:
+            if not isinstance(own, QPolicy):
+                raise InputError(
+                    f"DQN needs a QPolicy, such as MLPQPolicy, not a {type(own).__name__}; for one "
+                    "network for each agent, AgentPolicies of them"
+                )
+        super().__init__(env, policy, **kwargs)
+        self.target = copy.deepcopy(self.policy).eval().requires_grad_(False)
+        self.optimizer = torch.optim.Adam(self.policy.parameters(), fused=True)
+
+    def obtain_samples(self, itr: int) -> list[Path]:
+        epsilon = value_at(self.epsilon, self.progress)
+        for policy in policies_in(self.policy):
+            policy.epsilon = epsilon
+        for group in self.optimizer.param_groups:
+            group["lr"] = value_at(self.learning_rate, self.progress)
+        logger.record_tabular(
+            "Epsilon", 1.0 if self.total_env_steps < self.warmup_steps else epsilon
+        )
+        return super().obtain_samples(itr)
+
+    def shape_rewards(self, itr: int, path: Path) -> Any:
+        return np.sign(path["rewards"]) if self.clip_rewards else path["rewards"]
+
+    @torch.no_grad()
+    def targets(self, samples_data: SamplesData) -> Tensor:
+        """What the values of the minibatch's actions should be, (N,)."""
+        values = choosing = self._q_values(self.target, samples_data, "next_observations")
+        if self.double:
+            with evaluation_mode(self.policy):
+                choosing = self._q_values(self.policy, samples_data, "next_observations")
+        best = values.gather(1, choosing.argmax(1, keepdim=True))[:, 0]
+        best = best.where(best != MASKED_LOGIT, 0)  # a last observation may allow no action
+        return samples_data["rewards"] + samples_data["discounts"] * best
+
+    def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
+        if self.total_updates % self.target_interval == 0:
+            self.target.load_state_dict(self.policy.state_dict())
+        targets = self.targets(samples_data)
+        values = self._q_values(self.policy, samples_data, "observations")
+        taken = values.gather(1, samples_data["actions"].argmax(1, keepdim=True))[:, 0]
+        errors = torch.nn.functional.huber_loss(taken, targets.to(taken), reduction="none")
+        loss = (samples_data["weights"] * errors).mean()
+
+        self.optimizer.zero_grad()
+        loss.backward()
+        if self.max_grad_norm is not None:
+            for policy in policies_in(self.policy):
+                torch.nn.utils.clip_grad_norm_(
+                    policy.parameters(), self.max_grad_norm, foreach=True
+                )
+        self.optimizer.step()
+        if self.prioritized and loss.isfinite():
+            self.replay.update_priorities(samples_data["indices"], (taken - targets).abs())
+        logger.record_tabular("Loss", loss)
+        logger.record_tabular("AverageQ", taken.mean())
+
+    def _q_values(self, policy: Any, samples_data: SamplesData, key: str) -> Tensor:
+        if not isinstance(policy, AgentPolicies):
+            return policy.q_values(samples_data[key])
+        agents = samples_data["agent_index"]
+        parts = [
+            policy[self.env.agents[index]].q_values(samples_data[key][agents == index])
+            for index in agents.unique().tolist()
+        ]
+        return torch.cat(parts)[agents.argsort(stable=True).argsort()]

@@ -1,0 +1,191 @@
+"""The base class of algorithms that learn from a replay buffer."""
+
+import warnings
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from rlkit import logger
+from rlkit._checks import InputError, check_bool, check_float, check_int, check_positive
+from rlkit.algos.columns import merge_rows, recorded_apart
+from rlkit.algos.loop import TrainingLoop
+from rlkit.algos.samples import SamplesData
+from rlkit.algos.schedules import Schedule, check_schedule, value_at
+from rlkit.policies.random import RandomPolicy
+from rlkit.replay.buffer import ReplayBuffer
+from rlkit.replay.frames import frame_stack_of, newest_frames
+from rlkit.replay.journal import Journal
+from rlkit.run.context import current
+from rlkit.run.seeds import derive_seed
+from rlkit.samplers.paths import Path
+
+REPLAY = "replay"  # the folder in a run directory
+
+
+class OffPolicyPolopt(TrainingLoop):
+    """Stores each batch in `self.replay`, and calls `optimize_policy`, which a subclass writes,
+    on minibatches from there.
+
+    batch_size: env steps between two rounds of updates.
+    batches_per_itr: such batches in an iteration, which has one row.
+    updates_per_step: updates for each env step after the warm-up.
+    minibatch_size: replayed steps in an update.
+    warmup_steps: act at random, and do not learn, for this many env steps.
+    replay_capacity: observations that the replay buffer holds.
+    n_step: rewards that a replayed step sums before it bootstraps.
+    prioritized: replay steps by the priorities that the algorithm gives them.
+    priority_exponent: how much priorities count: 0 not at all, 1 in proportion.
+    importance_exponent: how fully weights undo that, or a schedule: its start and its end.
+    save_replay: keep the buffer in the run directory, which an exact resume needs.
+    """
+
+    _not_saved: tuple[str, ...] = ("replay", "_journal", "save_replay")
+    _not_arguments: tuple[str, ...] = ("whole_paths",)
+
+    def __init__(
+        self,
+        env: Any,
+        policy: Any,
+        *,
+        batch_size: int = 64,
+        batches_per_itr: int = 32,
+        updates_per_step: float = 0.25,
+        minibatch_size: int = 64,
+        warmup_steps: int = 1000,
+        replay_capacity: int = 100_000,
+        n_step: int = 1,
+        prioritized: bool = False,
+        priority_exponent: float = 0.6,
+        importance_exponent: Schedule = (0.4, 1.0),
+        save_replay: bool = True,
+        n_envs: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if type(self).optimize_policy is OffPolicyPolopt.optimize_policy:
+            raise TypeError(f"{type(self).__name__} must define optimize_policy(itr, samples_data)")
+        if "whole_paths" in kwargs:
+            raise TypeError("unexpected keyword argument 'whole_paths': a batch cuts its episodes")
+        self.batches_per_itr = check_int("batches_per_itr", batches_per_itr)
+        self.updates_per_step = check_positive("updates_per_step", updates_per_step)
+        self.minibatch_size = check_int("minibatch_size", minibatch_size)
+        self.warmup_steps = check_int("warmup_steps", warmup_steps, least=0)
+        self.replay_capacity = check_int("replay_capacity", replay_capacity, least=2)
+        self.n_step = check_int("n_step", n_step)
+        self.prioritized = check_bool("prioritized", prioritized)
+        self.priority_exponent = check_float("priority_exponent", priority_exponent, 0)
+        self.importance_exponent = check_schedule("importance_exponent", importance_exponent)
+        self.save_replay = check_bool("save_replay", save_replay)
+        if n_envs is None:
+            n_envs = min(4, check_int("batch_size", batch_size))
+        super().__init__(
+            env, policy, batch_size=batch_size, n_envs=n_envs, whole_paths=False, **kwargs
+        )
+        frame_stack, frame_spec = frame_stack_of(self.env)
+        self.replay = ReplayBuffer(
+            frame_spec,
+            self.replay_capacity,
+            n_step=self.n_step,
+            discount=self.discount,
+            frame_stack=frame_stack,
+            priority_exponent=self.priority_exponent * self.prioritized,
+            seed=derive_seed(self.seed, "replay"),
+        )
+        self.total_updates = 0
+        self._updates_due = 0.0
+        self._learns_from = self.warmup_steps  # in env steps
+        self._journal: Journal | None = None
+
+    def obtain_samples(self, itr: int) -> list[Path]:
+        if self.total_env_steps >= self.warmup_steps:
+            return super().obtain_samples(itr)
+        self.sampler.batch_size = self.batch_size
+        return self.sampler.obtain_samples(itr, policy=RandomPolicy(self.env.spec))
+
+    def process_paths(self, itr: int, paths: list[Path]) -> list[Path]:
+        """The paths to store. Change, add or drop any; what is logged stays as the env gave it."""
+        return [path | {"rewards": self._shaped(itr, path)} for path in paths]
+
+    def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
+        """Take one step on a minibatch: what `ReplayBuffer.sample` gives, as tensors.
+
+        A column that is recorded here holds the mean over the iteration's updates.
+        """
+        raise NotImplementedError
+
+    def _iterate(self, itr: int) -> SamplesData:
+        rows: list[dict[str, Any]] = []
+        episodes, samples_data = [], {}
+        for _ in range(self.batches_per_itr):
+            self._unlearnt_steps = 0
+            with recorded_apart(rows):
+                paths = self.obtain_samples(itr)
+                start = perf_counter()
+                self._count_steps(paths)
+                episodes += self._episodes.add(paths, self.discount, self.env)
+                self.log_diagnostics(paths)
+                self._update_obs_stats(paths)
+                self._store(self.process_paths(itr, paths))
+                for _ in range(self._count_updates()):
+                    with recorded_apart(rows):
+                        samples_data = self._draw_minibatch()
+                        self.optimize_policy(itr, samples_data)
+                    self.total_updates += 1
+                logger.record_tabular("OptimizeTime", perf_counter() - start)
+            self._refuse_diverged()
+        merge_rows(rows, episodes, self.log_infos)
+        logger.record_tabular("ReplaySize", len(self.replay))
+        logger.record_tabular("TotalUpdates", self.total_updates)
+        return samples_data
+
+    def _store(self, paths: Any) -> None:
+        if not isinstance(paths, list | tuple):
+            raise InputError("process_paths must return the list of paths to store")
+        if (stack := self.replay.frame_stack) > 1:
+            keys, members = ("observations", "last_observation"), self.replay._members
+            paths = [p | {k: newest_frames(p[k], members, stack) for k in keys} for p in paths]
+        self.replay.add_paths(paths)
+
+    def _count_updates(self) -> int:
+        """Those that the newest batch earns. A fraction of one is carried over."""
+        steps = min(self._unlearnt_steps, self.total_env_steps - self._learns_from)
+        if steps <= 0 or not len(self.replay):
+            return 0
+        count, self._updates_due = divmod(self._updates_due + steps * self.updates_per_step, 1)
+        return int(count)
+
+    def _draw_minibatch(self) -> SamplesData:
+        exponent = value_at(self.importance_exponent, self.progress)
+        steps = self.replay.sample(self.minibatch_size, exponent)
+        return {key: torch.as_tensor(value, device=self.device) for key, value in steps.items()}
+
+    def _journal_in_run(self) -> Journal | None:
+        run = current().directory
+        if run is not None and self._journal is None:
+            self._journal = Journal(run.path / REPLAY)
+        return self._journal if run else None
+
+    def state_dict(self) -> dict[str, Any]:
+        replay, journal = None, self._journal_in_run()
+        if self.save_replay:
+            replay = journal.save(self.replay) if journal else self.replay.state_dict()
+        return super().state_dict() | {"replay": replay}
+
+    def _snapshot_written(self) -> None:
+        if self._journal is not None:
+            self._journal.tidy()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        replay, journal = state["replay"], self._journal_in_run()
+        if replay is not None and "rows" in replay:
+            self.replay.load_state_dict(replay)
+        elif replay is not None and journal is not None and journal.folder.is_dir():
+            journal.load(self.replay, replay)
+        elif not self._at_end():
+            self._learns_from = self.total_env_steps + self.warmup_steps
+            warnings.warn(
+                "the replay buffer was not kept, so this resume is not exact: the policy fills it "
+                f"for {self.warmup_steps} steps, and then learning goes on",
+                stacklevel=2,
+            )

@@ -1,0 +1,160 @@
+"""Policies that act on the values of their actions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from torch import Tensor
+from torch.distributions import Distribution
+
+from rlkit._checks import InputError, check_bool, check_float
+from rlkit.policies.actors import Actor
+from rlkit.policies.built_in import BuiltInPolicy
+from rlkit.policies.conv import ConvNet
+from rlkit.policies.distributions import Choice
+from rlkit.policies.epsilon import EpsilonActor
+from rlkit.policies.masks import MASKED_LOGIT
+from rlkit.policies.networks import MLP, check_nonlinearity, check_sizes
+from rlkit.policies.random import RandomPolicy
+from rlkit.policies.stochastic import StochasticPolicy
+
+
+class QPolicy(StochasticPolicy):
+    """Takes the allowed action of the highest value, or with probability `epsilon` a random one.
+
+    Subclass this and write `forward`.
+    """
+
+    _epsilon: Tensor
+
+    def __init__(self, env_spec: Any, normalize_obs: bool = False) -> None:
+        super().__init__(env_spec, normalize_obs)
+        if not isinstance(self.action_space, spaces.Discrete):
+            raise InputError(f"action values need Discrete actions, not {self.action_space}")
+        self.register_buffer("_epsilon", torch.tensor(0.05, dtype=torch.float64))
+
+    @property
+    def epsilon(self) -> float:
+        return float(self._epsilon)
+
+    @epsilon.setter
+    def epsilon(self, epsilon: float) -> None:
+        self._epsilon.fill_(check_float("epsilon", epsilon, 0, 1))
+
+    def forward(self, obs: Tensor) -> Tensor:  # type: ignore[override]
+        """Each action's value, (N, n_actions), for flat and normalised observations."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(obs)")
+
+    def q_values(self, observations: Any, params: Any = None) -> Tensor:
+        """The same for flat observations as paths hold them. A masked action has -1e9."""
+        obs = self._inputs(observations)
+        if params is None:
+            values = self(obs)
+        else:
+            values = torch.func.functional_call(self, self._by_name(params), obs)
+        if getattr(values, "shape", None) != (obs.shape[0], self.action_space.flat_dim):
+            raise InputError(
+                f"{type(self).__name__}.forward must return a tensor with a row for each "
+                f"observation, and a column for each of the {self.action_space.flat_dim} actions"
+            )
+        return values if self._mask is None else values.where(obs[:, self._mask] != 0, MASKED_LOGIT)
+
+    def distribution(self, samples_data: Mapping[str, Any], params: Any = None) -> Distribution:
+        values = self.q_values(samples_data["observations"], params)
+        allowed = (values != MASKED_LOGIT).to(values)
+        best = torch.arange(values.shape[1], device=values.device) == values.argmax(1, keepdim=True)
+        epsilon = self._epsilon.clamp(max=1 - 1e-5).to(values)  # the mode stays the best action
+        probs = epsilon * allowed / allowed.sum(1, keepdim=True) + (1 - epsilon) * best
+        return Choice(logits=probs.log().clamp(min=MASKED_LOGIT), validate_args=False)
+
+    def _actor(self, deterministic: bool, params: Any = None) -> Actor:
+        random = RandomPolicy(self.env_spec)._actor(False)
+        return EpsilonActor(
+            self._greedy_actor(params), random, 0 if deterministic else self.epsilon
+        )
+
+    def _greedy_actor(self, params: Any) -> Actor:
+        return StochasticPolicy._actor(self, True, params)
+
+
+class _BuiltInQPolicy(QPolicy, BuiltInPolicy):
+    """With a `value` network it is dueling: Q = V + A - mean(A), where `network` gives A."""
+
+    network: Any
+    value: MLP | None
+
+    def _finish(self, dueling: bool, sizes: list[int], **arguments: Any) -> None:
+        self.value = None
+        if check_bool("dueling", dueling):
+            self.value = MLP([*sizes, 1], arguments["hidden_nonlinearity"], output_gain=0.01)
+        self._add_log_std(False, 1.0, 1.0)
+        self._built_with(dueling=bool(dueling), **arguments)
+
+    def _combined(self, outputs: Tensor, features: Tensor) -> Tensor:
+        if self.value is None:
+            return outputs
+        return self.value(features) + outputs - outputs.mean(1, keepdim=True)
+
+    def _greedy_actor(self, params: Any) -> Actor:
+        if not (self._has_numpy_twin() and type(self).q_values is QPolicy.q_values):
+            return super()._greedy_actor(params)
+        named = self._by_name({} if params is None else params)
+        return self._numpy_actor(self.network.in_numpy(named, "network"), named, True)
+
+
+class MLPQPolicy(_BuiltInQPolicy):
+    """Action values from a multilayer perceptron. `dueling` adds a second for the state's value."""
+
+    def __init__(
+        self,
+        env_spec: Any,
+        hidden_sizes: Sequence[int] = (128, 128),
+        hidden_nonlinearity: Any = torch.relu,
+        *,
+        dueling: bool = False,
+        normalize_obs: bool = False,
+    ) -> None:
+        super().__init__(env_spec, normalize_obs)
+        hidden_sizes = check_sizes("hidden_sizes", hidden_sizes)
+        nonlinearity = check_nonlinearity(hidden_nonlinearity)
+        sizes = [self.observation_space.flat_dim, *hidden_sizes]
+        self.network = MLP([*sizes, self.action_space.flat_dim], nonlinearity, output_gain=0.01)
+        self._finish(
+            dueling,
+            sizes,
+            hidden_sizes=hidden_sizes,
+            hidden_nonlinearity=nonlinearity,
+            normalize_obs=bool(normalize_obs),
+        )
+
+    def forward(self, obs: Tensor) -> Tensor:  # type: ignore[override]
+        return self._combined(self.network(obs), obs)
+
+
+class ConvQPolicy(_BuiltInQPolicy):
+    """Action values from images, with the convolutions of `CategoricalConvPolicy`. `dueling` adds
+    a second head on them for the state's value."""
+
+    def __init__(
+        self,
+        env_spec: Any,
+        conv_filters: Sequence[int] | None = None,
+        conv_filter_sizes: Sequence[int] | None = None,
+        conv_strides: Sequence[int] | None = None,
+        conv_pads: Sequence[int] | None = None,
+        hidden_sizes: Sequence[int] = (128,),
+        hidden_nonlinearity: Any = torch.relu,
+        *,
+        dueling: bool = False,
+    ) -> None:
+        super().__init__(env_spec)
+        convs = conv_filters, conv_filter_sizes, conv_strides, conv_pads
+        space, n_outputs = self.observation_space, self.action_space.flat_dim
+        self.network = ConvNet(space, n_outputs, *convs, hidden_sizes, hidden_nonlinearity)
+        sizes = [layer.in_features for layer in self.network.head.layers]
+        self._finish(dueling, sizes, **self.network._arguments)
+
+    def forward(self, obs: Tensor) -> Tensor:  # type: ignore[override]
+        features = self.network.features(obs)
+        return self._combined(self.network.head(features), features)

@@ -1,0 +1,309 @@
+"""The replay buffer that users see."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from rlkit._checks import InputError, check_float, check_int
+from rlkit.envs.recipe import as_spec
+from rlkit.replay.archive import read_archive, write_archive
+from rlkit.replay.frames import Member, members_of, stacked
+from rlkit.replay.priorities import SumTree
+from rlkit.replay.ring import START, UNKNOWN, Ring, Rows
+from rlkit.run.context import resolve_seed
+from rlkit.run.files import StrPath
+from rlkit.run.seeds import derive_generator
+
+_LEAST_PRIORITY = 1e-6
+_NOT_STEPS = ("observations", "last_observation", "timesteps", "team_timesteps")
+_MADE_BY_SAMPLE = ("next_observations", "discounts", "weights", "indices", "before")
+
+
+class ReplayBuffer:
+    """The newest steps of the paths that it is given, from any number of envs.
+
+    capacity: how many observations it holds. An episode of T steps has T + 1.
+    n_step, discount: a sample sums the discounted rewards of up to this many steps.
+    frame_stack: a sample's observation is this many of the env's, each of which is stored once.
+    priority_exponent: 0 samples uniformly; above 0, by priority to this power.
+    """
+
+    def __init__(
+        self,
+        env_spec: Any,
+        capacity: int,
+        *,
+        n_step: int = 1,
+        discount: float = 0.99,
+        frame_stack: int = 1,
+        priority_exponent: float = 0.0,
+        seed: int | None = None,
+    ) -> None:
+        members = members_of(as_spec(env_spec).observation_space)
+        self._set_up(members, capacity, n_step, discount, frame_stack, priority_exponent)
+        self._rng = derive_generator(resolve_seed(seed, "replay"))
+
+    def _set_up(
+        self,
+        members: Iterable[Any],
+        capacity: int,
+        n_step: int,
+        discount: float,
+        frame_stack: int,
+        priority_exponent: float,
+    ) -> None:
+        self._members = [Member(*member) for member in members]
+        self.frame_stack = check_int("frame_stack", frame_stack)
+        self.capacity = check_int("capacity", capacity, least=self.frame_stack + 1)
+        self.n_step = check_int("n_step", n_step)
+        self.discount = check_float("discount", discount, 0, 1)
+        self.priority_exponent = check_float("priority_exponent", priority_exponent, 0)
+        self.clear()
+
+    def clear(self) -> None:
+        self._ring = Ring(self.capacity, self.frame_stack)
+        self._tree = SumTree(self.capacity) if self.priority_exponent else None
+        self._top_weight = 1.0
+        # For each env and agent whose episode was cut: its last row, and its next timestep.
+        self._open: dict[str, list[int]] = {}
+
+    def __len__(self) -> int:
+        """The number of steps that can be sampled."""
+        return self._ring.n_usable
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its arrays when it is full. It is known after the first path."""
+        ring = self._ring
+        arrays = [*ring.columns.values(), ring.after, ring.usable]
+        return sum(a.nbytes for a in arrays) + (self._tree._nodes.nbytes if self._tree else 0)
+
+    def add_paths(self, paths: Sequence[dict[str, Any]]) -> None:
+        """Store the steps, with every numeric per-step key. A path that a batch cut is joined to
+        the next one of the same env and agent."""
+        if isinstance(paths, dict):
+            raise InputError("add_paths takes a list of paths, not one path")
+        pieces, stop, still_open = [], self._ring.stop, dict(self._open)
+        for path in paths:
+            frames, steps = self._read(path)
+            stream = f"{path.get('env_index', 0)} {path.get('agent_id', '')}"
+            timestep = int(path["timesteps"][0]) if "timesteps" in path else 0
+            last, expected = still_open.pop(stream, (UNKNOWN, None))
+            if timestep != expected or not self._shows(last, frames[0]):
+                blank = {name: np.zeros_like(column[:1]) for name, column in steps.items()}
+                pieces.append(self._rows(frames[:1], blank, UNKNOWN if timestep else START, stop))
+                last, stop = stop, stop + 1
+            pieces.append(self._rows(frames[1:], steps, last, stop))
+            stop += len(frames) - 1
+            if not (steps["terminals"][-1] or path.get("truncated")):
+                still_open[stream] = [stop - 1, timestep + len(frames) - 1]
+        if not pieces:
+            return
+        if differing := [name for piece in pieces for name in piece.keys() ^ pieces[0].keys()]:
+            raise InputError(f"only some of the paths have {differing[0]!r} at each step")
+        self._append({name: np.concatenate([p[name] for p in pieces]) for name in pieces[0]})
+        self._open = still_open
+
+    def _read(self, path: dict[str, Any]) -> tuple[np.ndarray, Rows]:
+        """A path's T + 1 observations, and its other keys that have T entries."""
+        for key in ("observations", "actions", "rewards", "terminals", "last_observation"):
+            if key not in path:
+                raise InputError(f"a path needs {key!r}")
+        n, size = len(path["observations"]), self._members[-1].stop
+        shapes = np.shape(path["observations"]), np.shape(path["last_observation"])
+        if shapes != ((n, size), (size,)) or not n:
+            raise InputError(
+                f"a path needs flat observations of the shape (T, {size}), and a last_observation "
+                f"of the shape ({size},), but this one has {shapes[0]} and {shapes[1]}"
+            )
+        steps = {}
+        for key, value in path.items():
+            if key in _MADE_BY_SAMPLE or key.startswith("frames "):
+                raise InputError(f"the buffer uses the name {key!r} itself; rename that path key")
+            listed = isinstance(value, list) or getattr(value, "shape", None)
+            if key in _NOT_STEPS or not listed or len(value) != n:
+                continue
+            if (array := np.asarray(value)).dtype.kind in "biuf":
+                real = array.dtype.kind == "f" or key == "rewards"
+                steps[key] = array.astype(np.float32, copy=False) if real else array
+        for key in ("actions", "rewards", "terminals"):
+            if key not in steps or not np.isfinite(steps[key]).all():
+                raise InputError(f"a path's {key} must be finite numbers, for each of {n} steps")
+        steps["terminals"] = steps["terminals"].astype(bool)
+        return np.concatenate([path["observations"], [path["last_observation"]]]), steps
+
+    def _rows(self, frames: np.ndarray, steps: Rows, before: int, serial: int) -> Rows:
+        links = np.arange(serial - 1, serial - 1 + len(frames))
+        links[0] = before
+        return steps | {"before": links} | self._split(frames)
+
+    def _split(self, frames: np.ndarray) -> Rows:
+        return {
+            f"frames {index}": frames[..., start:stop].astype(dtype, copy=False)
+            for index, (start, stop, dtype) in enumerate(self._members)
+        }
+
+    def _shows(self, serial: int, frame: np.ndarray) -> bool:
+        if serial >= self._ring.stop:
+            return True  # it comes with the paths in hand
+        return serial >= self._ring.first and all(
+            np.array_equal(self._ring[name, np.array(serial)], own)
+            for name, own in self._split(frame).items()
+        )
+
+    def _append(self, rows: Rows, weights: np.ndarray | None = None) -> None:
+        ring, start = self._ring, self._ring.stop
+        slots = ring.append(rows)
+        if self._tree is not None:
+            offsets = ring.serials(slots) - start
+            new = self._top_weight if weights is None else weights[offsets.clip(0)]
+            kept = np.where(offsets >= 0, new, self._tree.weights[slots])
+            self._tree.set(slots, kept * ring.usable[slots])
+
+    def sample(self, size: int, importance_exponent: float = 1.0) -> dict[str, np.ndarray]:
+        """`size` steps, drawn with replacement. The target of one is
+        `rewards + discounts * value(next_observations)`.
+
+        `rewards` sums up to `n_step` steps, and `next_observations` follow the last of them.
+        `terminals` says that the task ended there, and `discounts` is then 0. `weights` undo
+        prioritised sampling, fully at `importance_exponent` 1, and the largest is 1. `indices`
+        are for `update_priorities`.
+        """
+        size, ring = check_int("size", size), self._ring
+        if not len(self):
+            raise InputError("the replay buffer has no step to sample")
+        if self._tree is None:
+            slots, weights = self._draw_uniformly(size), np.ones(size)
+        else:
+            slots = self._tree.find((np.arange(size) + self._rng.random(size)) / size)
+            drawn = self._tree.weights[slots]
+            weights = (drawn.min() / drawn) ** importance_exponent
+        return self._steps(ring.serials(slots)) | {"weights": weights.astype(np.float32)}
+
+    def _draw_uniformly(self, size: int) -> np.ndarray:
+        ring, slots = self._ring, np.zeros(0, int)
+        while len(slots) < size:
+            drawn = self._rng.integers(ring.first, ring.stop, 2 * size) % self.capacity
+            slots = np.concatenate([slots, drawn[ring.usable[drawn]]])
+        return slots[:size]
+
+    def _steps(self, serials: np.ndarray) -> dict[str, np.ndarray]:
+        ring = self._ring
+        names = [name for name in ring.columns if name != "before" and name[:7] != "frames "]
+        steps = {name: ring[name, serials] for name in names}
+        ends, discounts = serials, np.full(len(serials), self.discount, np.float32)
+        for _ in range(self.n_step - 1):
+            after = ring.after[ends % self.capacity]
+            going = after >= 0
+            ends = np.where(going, after, ends)
+            steps["rewards"] += (ring["rewards", ends].T * (discounts * going)).T
+            discounts[going] *= self.discount
+        terminals = ring["terminals", ends]
+        return steps | {
+            "observations": self._observations(ring["before", serials]),
+            "next_observations": self._observations(ends),
+            "terminals": terminals,
+            "discounts": discounts * ~terminals,
+            "indices": serials,
+        }
+
+    def _observations(self, serials: np.ndarray) -> np.ndarray:
+        stacks = self._ring.stacks(serials)
+        return stacked([self._ring[f"frames {i}", stacks] for i in range(len(self._members))])
+
+    def update_priorities(self, indices: Any, priorities: Any) -> None:
+        """Set the sampled steps' priorities, such as their absolute TD errors. New steps get the
+        highest so far. A step that has left the buffer is passed over, as all are if it is uniform.
+        """
+        if self._tree is None:
+            return
+        indices, priorities = (
+            np.asarray(v.detach().cpu() if hasattr(v, "detach") else v)
+            for v in (indices, priorities)
+        )
+        if (
+            indices.shape != priorities.shape
+            or not (np.isfinite(priorities) & (priorities >= 0)).all()
+        ):
+            raise InputError("each index needs one priority, which is finite and not negative")
+        ring = self._ring
+        held = (
+            (indices >= ring.first) & (indices < ring.stop) & ring.usable[indices % self.capacity]
+        )
+        weights = (priorities[held].astype(float) + _LEAST_PRIORITY) ** self.priority_exponent
+        self._tree.set(indices[held] % self.capacity, weights)
+        self._top_weight = float(weights.max(initial=self._top_weight))
+
+    def merge(self, other: "ReplayBuffer") -> None:
+        """Add all that another buffer holds, as the newest steps. It stays as it is."""
+        if other._members != self._members:
+            raise InputError("the buffers hold observations of different spaces")
+        theirs = other._ring
+        if theirs.first == theirs.stop:
+            return
+        rows = theirs.rows(theirs.first, theirs.stop)
+        before = rows["before"]
+        moved = np.where(before >= theirs.first, before - theirs.first + self._ring.stop, UNKNOWN)
+        rows["before"], weights = np.where(before == START, START, moved), None
+        if self._tree is not None and other._tree is not None:
+            power = self.priority_exponent / other.priority_exponent
+            weights = other._weights() ** power
+            self._top_weight = float(weights.max(initial=self._top_weight))
+            weights[weights == 0] = self._top_weight  # usable here, if the stacks are shorter
+        self._append(rows, weights)
+
+    def _weights(self) -> np.ndarray:
+        """From the oldest row to the newest."""
+        serials = np.arange(self._ring.first, self._ring.stop)
+        return self._tree.weights[serials % self.capacity] if self._tree else np.zeros(0)
+
+    def _header(self) -> dict[str, Any]:
+        """All of the state that is not an array."""
+        return {
+            "first": self._ring.first,
+            "open": dict(self._open),
+            "top_weight": self._top_weight,
+            "rng": self._rng.bit_generator.state,
+        }
+
+    def _restore(self, header: dict[str, Any], parts: Iterable[Rows], weights: np.ndarray) -> None:
+        """`parts` hold the rows from the oldest to the newest."""
+        self.clear()
+        ring = self._ring
+        ring.first = ring.stop = header["first"]
+        for rows in parts:
+            if rows:
+                ring.append(rows)
+        if self._tree is not None:
+            self._tree.set(np.arange(ring.first, ring.stop) % self.capacity, weights)
+        self._open, self._top_weight = dict(header["open"]), header["top_weight"]
+        self._rng.bit_generator.state = header["rng"]
+
+    def state_dict(self) -> dict[str, Any]:
+        rows = self._ring.rows(self._ring.first, self._ring.stop)
+        return {"header": self._header(), "rows": rows, "weights": self._weights()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._restore(state["header"], [state["rows"]], state["weights"])
+
+    def save(self, path: StrPath) -> None:
+        """Write the buffer to one file in NumPy's .npz format, with no pickle in it."""
+        state = self.state_dict()
+        names = ("capacity", "n_step", "discount", "frame_stack", "priority_exponent")
+        settings = {name: getattr(self, name) for name in names} | {"members": self._members}
+        arrays = state["rows"] | {"weights": state["weights"]}
+        write_archive(Path(path).expanduser(), state["header"] | {"settings": settings}, arrays)
+
+    @classmethod
+    def load(cls, path: StrPath) -> Self:
+        """The buffer that `save` wrote. It goes on to draw the same samples."""
+        header, arrays = read_archive(Path(path).expanduser())
+        if "settings" not in header:
+            raise InputError(f"{path} is a part of a run's replay, which only a resume reads")
+        buffer = cls.__new__(cls)
+        buffer._set_up(**header["settings"])
+        buffer._rng, weights = derive_generator(0), arrays.pop("weights")
+        buffer._restore(header, [arrays], weights)
+        return buffer

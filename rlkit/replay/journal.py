@@ -1,0 +1,58 @@
+"""A buffer's rows in a run directory, each written once, beside the snapshots that name them."""
+
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rlkit._checks import InputError
+from rlkit.replay.archive import read_archive, write_archive
+from rlkit.replay.buffer import ReplayBuffer
+from rlkit.replay.ring import Ring, Rows
+
+_MOST_BYTES = 2**26  # of a file, which passes through memory whole
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files: list[tuple[str, int, int]] = []  # name, first serial number, stop
+        self._ring: Ring | None = None
+
+    def save(self, buffer: ReplayBuffer) -> dict[str, Any]:
+        """Write the rows that are new. Returns the rest of the state, for the snapshot."""
+        ring = buffer._ring
+        if ring is not self._ring:  # the buffer was cleared or replaced
+            self._files, self._ring = [], ring
+        self._files = [file for file in self._files if file[2] > ring.first]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        per_file = max(1, _MOST_BYTES * buffer.capacity // buffer.nbytes)
+        for start in range(self._files[-1][2] if self._files else ring.first, ring.stop, per_file):
+            # A new name each time, so that no file of an earlier snapshot is written over.
+            name, stop = f"{start}_{secrets.token_hex(4)}.npz", min(start + per_file, ring.stop)
+            write_archive(self.folder / name, {}, ring.rows(start, stop))
+            self._files.append((name, start, stop))
+        return {"header": buffer._header(), "files": self._files, "weights": buffer._weights()}
+
+    def tidy(self) -> None:
+        """Delete what the last `save` does not need. Call it once that snapshot is on disk."""
+        needed = {name for name, _, _ in self._files}
+        for file in self.folder.glob("[0-9]*_????????.npz"):
+            if file.name not in needed:
+                file.unlink()
+
+    def load(self, buffer: ReplayBuffer, state: dict[str, Any]) -> None:
+        self._files = list(state["files"])
+        for name, _, _ in self._files:
+            if not (self.folder / name).is_file():
+                raise InputError(
+                    f"the snapshot needs {self.folder / name}, which is gone; to go on with an "
+                    f"empty replay buffer, delete {self.folder}"
+                )
+        buffer._restore(state["header"], self._read(state["header"]["first"]), state["weights"])
+        self._ring = buffer._ring
+
+    def _read(self, first: int) -> Iterator[Rows]:
+        for name, start, _ in self._files:
+            _, rows = read_archive(self.folder / name)
+            yield {key: column[max(0, first - start) :] for key, column in rows.items()}

@@ -1,0 +1,95 @@
+"""A ring of rows that link to the rows before and after them in their episodes."""
+
+import numpy as np
+
+from rlkit._checks import InputError
+
+Rows = dict[str, np.ndarray]
+
+# In place of a link: the episode begins here; or it has more steps, which the ring does not hold.
+START, UNKNOWN = -1, -2
+
+
+class Ring:
+    """Rows have serial numbers. A row holds an observation, and the step that led to it.
+
+    So episodes of many envs may be interleaved, and no observation is stored twice. A step is
+    usable while the ring holds the `history` observations before its row, or all since the start.
+    """
+
+    def __init__(self, capacity: int, history: int) -> None:
+        self.capacity, self.history = capacity, history
+        self.columns: Rows = {}  # "before" holds the links
+        self.after = np.full(capacity, UNKNOWN)
+        self.usable = np.zeros(capacity, bool)
+        self.n_usable = 0
+        self.first = self.stop = 0  # the serial numbers that it holds
+
+    def __getitem__(self, key: tuple[str, np.ndarray]) -> np.ndarray:
+        return self.columns[key[0]][key[1] % self.capacity]
+
+    def rows(self, start: int, stop: int) -> Rows:
+        slots = np.arange(start, stop) % self.capacity
+        return {name: column[slots] for name, column in self.columns.items()}
+
+    def serials(self, slots: np.ndarray) -> np.ndarray:
+        return self.first + (slots - self.first) % self.capacity
+
+    def check(self, rows: Rows) -> None:
+        if not self.columns:
+            return
+        old, new = ({k: v.shape[1:] for k, v in own.items()} for own in (self.columns, rows))
+        for name in old | new:
+            if old.get(name) != new.get(name):
+                was, now = (
+                    f"the shape {own[name]} at each step" if name in own else "been missing"
+                    for own in (old, new)
+                )
+                raise InputError(f"in the buffer {name!r} has {was}, but in the new steps {now}")
+
+    def append(self, rows: Rows) -> np.ndarray:
+        """Returns the slots whose steps have come or gone."""
+        self.check(rows)
+        for name, column in rows.items():
+            if name not in self.columns:
+                self.columns[name] = np.zeros((self.capacity, *column.shape[1:]), column.dtype)
+            elif not np.can_cast(column.dtype, self.columns[name].dtype, "same_kind"):
+                self.columns[name] = self.columns[name].astype(column.dtype)
+        stop = self.stop + len(rows["before"])
+        first = max(self.first, stop - self.capacity)
+        affected, lost = [], np.arange(self.first, min(first, self.stop))
+        for _ in range(self.history):
+            lost = self.after[lost % self.capacity]
+            lost = lost[lost >= 0]
+            affected.append(lost)
+
+        new = np.arange(max(first, self.stop), stop)
+        for name, column in rows.items():
+            self.columns[name][new % self.capacity] = column[new - self.stop]
+        self.first, self.stop = first, stop
+        before = self["before", new]
+        self.after[new % self.capacity] = UNKNOWN
+        self.after[before[before >= first] % self.capacity] = new[before >= first]
+
+        changed = np.unique(np.concatenate([*affected, new]))
+        changed = changed[changed >= first]
+        slots, usable = changed % self.capacity, self._has_history(changed)
+        self.n_usable += int(usable.sum() - self.usable[slots].sum())
+        self.usable[slots] = usable
+        return slots
+
+    def _has_history(self, serials: np.ndarray) -> np.ndarray:
+        whole = self["before", serials] != START
+        for _ in range(self.history):
+            before = self["before", serials]
+            whole &= (before == START) | (before >= self.first)
+            serials = np.where(before >= self.first, before, serials)
+        return whole
+
+    def stacks(self, serials: np.ndarray) -> np.ndarray:
+        """(n, history): each row and those before it. An episode's first is repeated."""
+        stack = [serials]
+        for _ in range(self.history - 1):
+            before = self["before", stack[0]]
+            stack.insert(0, np.where(before == START, stack[0], before))
+        return np.stack(stack, 1)
