@@ -12,18 +12,20 @@ import torch
 from torch import nn
 
 from rlkit import (
+    DQN,
     MAMLTRPO,
     TRPO,
     BatchPolopt,
     LinearFeatureBaseline,
     MLPPolicy,
+    MLPQPolicy,
     RandomPolicy,
     StochasticPolicy,
     VectorizedSampler,
     logger,
     make_env,
 )
-from tests.toy_envs import Walk
+from tests.toy_envs import Masked, Walk
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "SDL_VIDEODRIVER": "dummy"}
@@ -170,3 +172,12 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def small_dqn(env=Masked, policy=None, algo=DQN, **arguments):
+    env = make_env(env)
+    sizes = {"n_itr": 3, "batch_size": 12, "n_envs": 3, "batches_per_itr": 2, "warmup_steps": 12}
+    sizes |= (
+        {"minibatch_size": 8, "replay_capacity": 70, "target_interval": 4} if algo is DQN else {}
+    )
+    return algo(env, policy or MLPQPolicy(env.spec, (8,)), **sizes | arguments)

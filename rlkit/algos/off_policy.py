@@ -104,7 +104,7 @@ class OffPolicyPolopt(TrainingLoop):
 
     def process_paths(self, itr: int, paths: list[Path]) -> list[Path]:
         """The paths to store. Change, add or drop any; what is logged stays as the env gave it."""
-        return [path | {"rewards": self._shaped(itr, path)} for path in paths]
+        return paths
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         """Take one step on a minibatch: what `ReplayBuffer.sample` gives, as tensors.
@@ -125,6 +125,7 @@ class OffPolicyPolopt(TrainingLoop):
                 episodes += self._episodes.add(paths, self.discount, self.env)
                 self.log_diagnostics(paths)
                 self._update_obs_stats(paths)
+                paths = [path | {"rewards": self._shaped(itr, path)} for path in paths]
                 self._store(self.process_paths(itr, paths))
                 for _ in range(self._count_updates()):
                     with recorded_apart(rows):

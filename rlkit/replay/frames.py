@@ -57,7 +57,11 @@ def frame_stack_of(recipe: EnvRecipe) -> tuple[int, EnvSpec]:
     try:
         for layer in layers(env):
             if type(layer) is FrameStackObservation and layer.padding_type == "reset":
-                return layer.stack_size, EnvSpec(layer.env.observation_space, env.action_space)
+                frame = EnvSpec(layer.env.observation_space, env.action_space)
+                # gymnasium stacks a MultiDiscrete as a Box, which is not one-hot
+                size = layer.stack_size * frame.observation_space.flat_dim
+                if size == recipe.observation_space.flat_dim:
+                    return layer.stack_size, frame
             if not isinstance(layer, _KEEP_OBSERVATIONS):
                 break
         return 1, recipe.spec

@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from gymnasium.wrappers import FrameStackObservation
 
 from rlkit import (
     A2C,
@@ -14,20 +15,25 @@ from rlkit import (
     TNPG,
     TRPO,
     VPG,
+    AgentPolicies,
     CategoricalConvPolicy,
     CategoricalLSTMPolicy,
+    ConvQPolicy,
     GaussianGRUPolicy,
     ImitationLoss,
     MirrorLoss,
     MLPBaseline,
     MLPPolicy,
+    MLPQPolicy,
     SharedBaseline,
     collect_demonstrations,
     load_policy,
+    make_env,
     run_experiment,
 )
-from tests.helpers import assert_same, small, small_maml, table
+from tests.helpers import assert_same, small, small_dqn, small_maml, table
 from tests.toy_envs import Catch, Masked, Walk
+from tests.toy_teams import Signals
 
 CUT = {"whole_paths": False, "n_itr": 5}
 META = {"n_itr": 5, "eval_interval": 2, "eval_episodes": 2}
@@ -47,6 +53,17 @@ def extra_losses():
     return [ImitationLoss(paths, (1, 0), minibatch_size=8), MirrorLoss([1, 0], [1, 0])]
 
 
+def dqn_with_all_options():
+    env = make_env(lambda: FrameStackObservation(Catch(), 2))
+    policy = ConvQPolicy(env, (2,), (3,), (2,), hidden_sizes=(8,), dueling=True)
+    return small_dqn(env, policy, n_itr=5, double=True, n_step=3, prioritized=True, eval_interval=2)
+
+
+def independent_dqns():
+    policies = {agent: MLPQPolicy(Signals, (8,), normalize_obs=True) for agent in "ab"}
+    return small_dqn(Signals, AgentPolicies(policies), n_itr=5, n_step=2)
+
+
 BUILDERS = {
     "VPG": partial(small, VPG, **CUT),
     "TRPO": partial(small, TRPO, **CUT),
@@ -58,6 +75,10 @@ BUILDERS = {
     "TRPO, GRU": lambda: small(policy=GaussianGRUPolicy(Walk, 5, normalize_obs=True), **CUT),
     "PPO, shared, LSTM, masks": partial(shared, PPO, CategoricalLSTMPolicy, Masked, n_epochs=2),
     "PPO, extra losses": lambda: with_critic(PPO, n_epochs=2, extra_losses=extra_losses()),
+    "DQN": partial(small_dqn, n_itr=5, learning_rate=(1e-2, 1e-3)),
+    "DQN, all options, frames": dqn_with_all_options,
+    "DQN, a network for each agent": independent_dqns,
+    "PPO, a team": lambda: small(PPO, "mpe/simple_spread-v4", n_epochs=2, **CUT),
     "MAMLTRPO": partial(small_maml, MAMLTRPO, optimizer_args={"subsample_factor": 0.5}, **META),
     "MAMLVPG": partial(small_maml, MAMLVPG, num_grad_updates=2, **META),
     "MAMLPPO": partial(small_maml, MAMLPPO, **META),
