@@ -135,13 +135,17 @@ def _has_fixed_std(policy: Any) -> bool:
 def _clip_gradient(weights: list[Tensor], most: float) -> float:
     """Returns the norm before clipping. torch's own takes longer than a small network's step."""
     gradients = [weight.grad for weight in weights if weight.grad is not None]
-    norm = torch.cat([gradient.ravel() for gradient in gradients]).norm().item()
+    norm = check_gradient_norm(torch.cat([each.ravel() for each in gradients]).norm().item())
+    if norm > most:
+        torch._foreach_mul_(gradients, most / norm)
+    return norm
+
+
+def check_gradient_norm(norm: float) -> float:
     if not math.isfinite(norm):
         raise InputError(
             "the loss's gradient is nan or infinite; check the loss, or take smaller steps"
         )
-    if norm > most:
-        torch._foreach_mul_(gradients, most / norm)
     return norm
 
 

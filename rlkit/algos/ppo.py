@@ -9,6 +9,8 @@ from torch import Tensor
 from rlkit import logger
 from rlkit._checks import check_bool, check_int, check_positive
 from rlkit.algos.divergence import kl_from_now
+from rlkit.algos.fast.heads import inherits
+from rlkit.algos.fast.ppo import closed_form_pass, has_plain_parts
 from rlkit.algos.first_order import ActorCritic
 from rlkit.algos.samples import SamplesData, minibatches, standardized
 from rlkit.algos.schedules import Schedule
@@ -66,17 +68,22 @@ class PPO(ActorCritic):
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         kl = torch.no_grad()(kl_from_now(self.policy, samples_data))
+        stock = inherits(self, PPO, "loss", "_policy_loss", "_outputs", "_descend", "_step")
+        make_pass = closed_form_pass if stock and has_plain_parts(self) else PPO._make_pass
         for epoch in range(self.n_epochs):
             # Any other baseline has been fitted to this very batch, and would explain it away.
             if epoch and self.recompute_advantages and learns_with_policy(self.baseline):
                 samples_data = self._with_new_advantages(samples_data)
-            with evaluation_mode(self.policy):  # dropout would pass for a change of the policy
-                for batch in minibatches(samples_data, self.minibatch_size):
-                    self._descend(self.loss(batch), batch)
+            make_pass(self, samples_data)
             if self.target_kl is not None and kl().mean() > self.target_kl:
                 break
         logger.record_tabular("MeanKL", kl().mean())
         logger.record_tabular("Epochs", epoch + 1)
+
+    def _make_pass(self, samples_data: SamplesData) -> None:
+        with evaluation_mode(self.policy):  # dropout would pass for a change of the policy
+            for batch in minibatches(samples_data, self.minibatch_size):
+                self._descend(self.loss(batch), batch)
 
     def _with_new_advantages(self, samples_data: SamplesData) -> SamplesData:
         paths = samples_data.get("paths", ())

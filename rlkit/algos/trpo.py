@@ -7,13 +7,11 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from rlkit.algos.divergence import kl_from_now
+from rlkit.algos.fast.fisher import closed_form_product
+from rlkit.algos.fast.heads import has_closed_form, inherits
 from rlkit.algos.samples import SamplesData, minibatches
 from rlkit.algos.trust_region import TrustRegion
-from rlkit.optimizers.conjugate_gradient import (
-    Product,
-    Scalar,
-    hessian_product,
-)
+from rlkit.optimizers.conjugate_gradient import Product, Scalar, hessian_product
 from rlkit.policies.stochastic import evaluation_mode
 
 # A Fisher product holds the graph of at most this many steps, and of fewer for large observations.
@@ -41,12 +39,14 @@ class TRPO(TrustRegion):
             samples_data = next(minibatches(samples_data, size))
         n, width = samples_data["observations"].shape
         size = max(1, min(_CHUNK_STEPS, _CHUNK_NUMBERS // width))
+        chunks = [samples_data] if n <= size else list(minibatches(samples_data, size))
+        if inherits(self, TRPO, "constraint") and has_closed_form(self.policy):
+            return closed_form_product(self.policy, chunks)
 
         def term(chunk: SamplesData) -> Scalar:
             kl, share = self.constraint(chunk), len(chunk["observations"]) / n
             return lambda: share * kl()
 
-        chunks = [samples_data] if n <= size else minibatches(samples_data, size)
         return hessian_product(list(map(term, chunks)), list(self.policy._trainable().values()))
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from rlkit import logger
-from rlkit._checks import InputError, check_positive
+from rlkit._checks import InputError
 from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.divergence import require_stochastic
+from rlkit.algos.schedules import Schedule, check_schedule, value_at
 from rlkit.optimizers.conjugate_gradient import (
     ConjugateGradientOptimizer,
     Product,
@@ -22,7 +23,7 @@ from rlkit.optimizers.conjugate_gradient import (
 class TrustRegion(BatchPolopt):
     """Lowers a loss within a bound on the KL divergence.
 
-    step_size: the bound on the mean KL divergence of an update.
+    step_size: the bound on the mean KL divergence of an update, or a schedule.
     optimizer: a ConjugateGradientOptimizer to use.
     optimizer_args: or else the arguments of one.
     """
@@ -35,12 +36,12 @@ class TrustRegion(BatchPolopt):
         policy: Any,
         baseline: Any,
         *,
-        step_size: float = 0.01,
+        step_size: Schedule = 0.01,
         optimizer: ConjugateGradientOptimizer | None = None,
         optimizer_args: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        self.step_size = check_positive("step_size", step_size)
+        self.step_size = check_schedule("step_size", step_size, 1e-12)
         if optimizer is None:
             optimizer = ConjugateGradientOptimizer(
                 **self._optimizer_defaults | (optimizer_args or {})
@@ -56,18 +57,17 @@ class TrustRegion(BatchPolopt):
     def _take_step(self, loss: Scalar, kl: Scalar, fisher: Callable[[], Product]) -> None:
         """Take the step and record its columns."""
         params = list(self.policy._trainable().values())
-        value = loss()
-        loss_before, gradient = value.item(), flat_gradient(value, params)
-        if not (math.isfinite(loss_before) and gradient.isfinite().all()):
-            raise InputError("the loss or its gradient is nan or infinite before the update")
-        step = self.optimizer.natural_step(fisher(), gradient, self.step_size)
+        loss, kl = _remembering(loss, params), _remembering(kl, params)
         with torch.no_grad():
-            loss, kl = _remembering(loss, params, value.detach()), _remembering(kl, params)
-            kl_before = float(kl())
-            result = self.optimizer.line_search(params, step, loss, kl, self.step_size)
-            loss_after, kl_after = (
-                (loss_before, kl_before) if result.rejected else (float(loss()), float(kl()))
-            )
+            loss_before, kl_before = float(loss()), float(kl())
+        bound = value_at(self.step_size, self.progress)
+        result = self.optimizer.optimize(params, loss, kl, bound, fisher())
+        if result.rejected and not (
+            math.isfinite(loss_before) and flat_gradient(loss(), params).isfinite().all()
+        ):
+            raise InputError("the loss or its gradient is nan or infinite before the update")
+        with torch.no_grad():
+            loss_after, kl_after = float(loss()), float(kl())
         logger.record_tabular("LossBefore", loss_before)
         logger.record_tabular("LossAfter", loss_after)
         logger.record_tabular("dLoss", loss_before - loss_after)
@@ -77,13 +77,16 @@ class TrustRegion(BatchPolopt):
         logger.record_tabular("StepRejected", result.rejected)
 
 
-def _remembering(function: Scalar, params: list[Tensor], known: Tensor | None = None) -> Scalar:
-    """Computes again only after the weights have been written to."""
-    values = {} if known is None else {params[0]._version: known}
+def _remembering(function: Scalar, params: list[Tensor]) -> Scalar:
+    """Computes again only for other weights than last time, or where a gradient may be wanted."""
+    last: list[Tensor] = []
 
     def remembered() -> Tensor:
-        if params[0]._version not in values:
-            values[params[0]._version] = function()
-        return values[params[0]._version]
+        if torch.is_grad_enabled():
+            return function()
+        weights = torch.cat([param.ravel() for param in params])
+        if not (last and weights.equal(last[0])):
+            last[:] = weights, function()
+        return last[1]
 
     return remembered

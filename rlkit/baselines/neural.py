@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rlkit._checks import check_bool, check_int, check_positive
 from rlkit.baselines.base import Path, StateBaseline
 from rlkit.envs.recipe import as_spec
+from rlkit.optimizers.flat import FlatMLP, flat_adam, is_plain, is_plain_adam, shuffled
 from rlkit.policies.conv import ConvNet
 from rlkit.policies.networks import MLP, check_nonlinearity, check_sizes, to_numpy
 from rlkit.policies.statistics import ObservationStats, RunningStats
@@ -55,7 +56,7 @@ class ValueModule(nn.Module):
 
 
 class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
-    network: nn.Module
+    network: Any
     obs_stats: ObservationStats | None
 
     def _set_up_fitting(
@@ -72,8 +73,11 @@ class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
         }
 
     def forward(self, observations: Any) -> Tensor:
+        return self.network(self._inputs(observations))[:, 0]
+
+    def _inputs(self, observations: Any) -> Tensor:
         obs = torch.as_tensor(observations).to(next(self.parameters()))
-        return self.network(obs if self.obs_stats is None else self.obs_stats(obs))[:, 0]
+        return obs if self.obs_stats is None else self.obs_stats(obs)
 
     def _with_policy(self, policy: Any, batch: Mapping[str, Any]) -> tuple[Any, Tensor]:
         return policy.distribution(batch), self(batch["observations"])
@@ -96,12 +100,23 @@ class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
         observations, returns = observations_and_returns(paths)
         self._update_stats(observations, returns)
         inputs, targets = torch.as_tensor(observations), self._scaled(torch.as_tensor(returns))
+        if is_plain(self, MLPBaseline) and is_plain_adam(self.optimizer, list(self.parameters())):
+            self._fit_in_closed_form(to_numpy(self._inputs(inputs)), to_numpy(targets)[:, None])
+            return
         for _ in range(self.n_epochs):
             for rows in torch.randperm(len(inputs)).split(self.minibatch_size):
                 loss = nn.functional.mse_loss(self(inputs[rows]), targets[rows])
                 self.optimizer.zero_grad()
                 loss.backward()
                 self.optimizer.step()
+
+    def _fit_in_closed_form(self, inputs: np.ndarray, targets: np.ndarray) -> None:
+        with flat_adam(self.optimizer) as adam:
+            network = FlatMLP(self.network, adam.values, adam.gradient)
+            for _ in range(self.n_epochs):
+                for rows, wanted in shuffled(self.minibatch_size, inputs, targets):
+                    network.backward((network.forward(rows) - wanted) * (2 / len(rows)))
+                    adam.step()
 
     def _to_plain(self) -> dict[str, Any] | None:
         plain = super()._to_plain()

@@ -3,7 +3,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from rlkit import TNPG, TRPO, VPG, MLPPolicy, make_env
+from rlkit import TNPG, TRPO, VPG, ConjugateGradientOptimizer, MLPPolicy, make_env
 from rlkit.algos import trpo
 from tests.helpers import OwnGaussian, rows_of, small
 from tests.toy_envs import Echo, Walk
@@ -117,3 +117,25 @@ def test_it_learns_cartpole(algo, arguments):
     settings = {"n_itr": 20, "batch_size": 1000, "max_path_length": 200} | arguments
     rows = rows_of(small(algo, "CartPole-v1", **settings))
     assert rows[0]["AverageReturn"] < 30 and rows[-1]["AverageReturn"] > 100
+
+
+def test_the_step_is_the_optimizers_own_and_its_bound_follows_the_schedule():
+    class Timid(ConjugateGradientOptimizer):
+        def optimize(self, params, loss, constraint, bound, product=None):
+            bounds.append(bound)
+            return super().optimize(params, loss, constraint, bound / 100, product)
+
+    bounds = []
+    rows = rows_of(small(optimizer=Timid(), step_size=(0.04, 0.01)))
+    assert bounds == pytest.approx([0.04, 0.03, 0.02])
+    assert all(0 < row["MeanKL"] <= 4e-4 and row["dLoss"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize("term", [lambda w: torch.nan, lambda w: (0 * w).sqrt().sum()])
+def test_a_loss_or_a_gradient_that_is_nan_is_refused(term):
+    class Broken(TRPO):
+        def loss(self, samples_data):
+            return super().loss(samples_data) + term(self.policy.log_std)
+
+    with pytest.raises(ValueError, match="nan or infinite before the update"):
+        small(Broken).train()
