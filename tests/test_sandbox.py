@@ -4,11 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import rlkit
 from rlkit import TRPO, GaussianMLPPolicy, RandomPolicy, VectorizedSampler, evaluate, load_progress
 from rlkit.algos.loop import TrainingLoop
-from sandbox import gated, lagrangian_trpo, start_states
+from sandbox import count_exploration, gated, lagrangian_trpo, start_states
 from tests.helpers import ROOT, rows_of, small
 from tests.toy_envs import Count
 
@@ -73,3 +74,25 @@ def test_rollouts_begin_at_the_given_states_and_times():
             time = path["env_infos"]["time"][0] - 1
             assert np.array_equal(path["observations"][0], recorded["observations"][time])
             assert path["truncated"] and len(path["rewards"]) == 12 - time
+
+
+def test_the_embedding_predicts_held_out_actions_and_its_code_ignores_the_noise():
+    corridor = count_exploration.Corridor(8)
+    embedding, accuracy = count_exploration.pretrain(rlkit.make_env(corridor))
+    assert accuracy > 0.8  # in the first cell, going back and staying look the same
+    corridor.reset(seed=0)
+    codes = []
+    for corridor.cell in range(5):
+        observations = np.array([corridor.observe() for _ in range(20)])
+        codes.append(set(embedding.codes(observations)))
+        assert (embedding(torch.tensor(observations)) - 0.5).abs().mean() > 0.45
+    assert [len(own) for own in codes] == [1] * 5 and len(set.union(*codes)) > 2
+
+
+def test_the_count_bonus_solves_a_corridor_that_plain_dqn_does_not():
+    def solved(bonus):
+        variant = {"bonus": bonus, "length": 20, "n_timesteps": 14_000}
+        run_dir = rlkit.run_experiment(count_exploration.experiment, variant, seed=0)
+        return evaluate(rlkit.load_policy(run_dir), count_exploration.Corridor)["returns"].mean()
+
+    assert solved(bonus=True) >= 0.8 and solved(bonus=False) == 0

@@ -1,0 +1,153 @@
+"""Count-based exploration on a learnt binary code (after Tang et al., 2017).
+
+An embedding is pretrained on random experience to tell the action from two successive
+observations, so it keeps what the agent controls and drops the noise. Its rounded units are
+hashed, and DQN gets a bonus that falls with the number of visits to that code.
+"""
+
+from collections import Counter
+
+import gymnasium
+import numpy as np
+import torch
+from torch import nn
+
+from rlkit import (
+    DQN,
+    MLPQPolicy,
+    RandomPolicy,
+    VectorizedSampler,
+    evaluate,
+    load_policy,
+    logger,
+    make_env,
+    run_experiment,
+)
+
+PRETRAINING_STEPS = 4000
+
+
+class Corridor(gymnasium.Env):
+    """Pays 1 at the far end, and nothing before. In each cell one of three actions leads on, one
+    leads back, and one stays. The observation is the cell, one-hot, and four columns of noise."""
+
+    action_space = gymnasium.spaces.Discrete(3)
+
+    def __init__(self, length=20):
+        self.length, self.max_path_length = length, length + 10
+        self.observation_space = gymnasium.spaces.Box(-1, 1, (length + 4,))
+        self.moves = np.random.default_rng(0).permuted([[-1, 0, 1]] * length, axis=1)
+
+    def observe(self):
+        noise = self.np_random.uniform(-0.5, 0.5, 4)
+        return np.float32([*(np.arange(self.length) == self.cell), *noise])
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cell = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.cell = max(self.cell + self.moves[self.cell, action], 0)
+        arrived = bool(self.cell == self.length - 1)
+        return self.observe(), float(arrived), arrived, False, {}
+
+
+class Embedding(nn.Module):
+    def __init__(self, spec, n_bits=16):
+        super().__init__()
+        self.encoder = nn.Linear(spec.observation_space.flat_dim, n_bits)
+        # Wide first weights give cells that pretraining never saw codes of their own too.
+        nn.init.normal_(self.encoder.weight)
+        self.inverse = nn.Sequential(
+            nn.Linear(2 * n_bits, 64), nn.ReLU(), nn.Linear(64, spec.action_space.flat_dim)
+        )
+
+    def forward(self, observations):
+        return self.encoder(observations).sigmoid()
+
+    def loss(self, before, actions, after, penalty=10.0):
+        units = torch.cat([self(before), self(after)], 1)
+        undecided = torch.minimum(units, 1 - units).square().mean()
+        return nn.functional.cross_entropy(self.inverse(units), actions) + penalty * undecided
+
+    @torch.no_grad()
+    def accuracy(self, before, actions, after):
+        """Of the action that the rounded code gives."""
+        bits = torch.cat([self(before), self(after)], 1).round()
+        return (self.inverse(bits).argmax(1) == actions.argmax(1)).float().mean().item()
+
+    @torch.no_grad()
+    def codes(self, observations):
+        bits = self(torch.as_tensor(observations)).numpy() > 0.5
+        return [row.tobytes() for row in np.packbits(bits, 1)]
+
+
+def successors(path):
+    return np.concatenate([path["observations"][1:], [path["last_observation"]]])
+
+
+def transitions(paths):
+    parts = ([path["observations"], path["actions"], successors(path)] for path in paths)
+    return [torch.as_tensor(np.concatenate(part)) for part in zip(*parts, strict=True)]
+
+
+def pretrain(env, n_updates=500):
+    """The embedding, and its accuracy on episodes that it was not trained on."""
+    with VectorizedSampler(env, RandomPolicy(env), PRETRAINING_STEPS, whole_paths=False) as sampler:
+        paths = sampler.obtain_samples(log=False)
+    held_out, training = (
+        transitions(paths[: len(paths) // 5]),
+        transitions(paths[len(paths) // 5 :]),
+    )
+    embedding = Embedding(env.spec)
+    optimizer = torch.optim.Adam(embedding.parameters(), lr=2e-2)
+    for _ in range(n_updates):
+        rows = torch.randint(len(training[0]), (128,))
+        optimizer.zero_grad()
+        embedding.loss(*(part[rows] for part in training)).backward()
+        optimizer.step()
+    return embedding, embedding.accuracy(*held_out)
+
+
+class CountDQN(DQN):
+    """The bonus is added when a step is replayed, so that it is never out of date."""
+
+    def __init__(self, env, policy, embedding, bonus=0.05, **kwargs):
+        super().__init__(env, policy, **kwargs)
+        self.embedding, self.bonus, self.counts = embedding, bonus, Counter()
+
+    def process_paths(self, itr, paths):
+        for path in paths:
+            self.counts.update(self.embedding.codes(successors(path)))
+        logger.record_tabular("Codes", len(self.counts))
+        return paths
+
+    def targets(self, samples_data):
+        codes = self.embedding.codes(samples_data["next_observations"])
+        counts = torch.tensor([self.counts[code] for code in codes]).clamp(min=1)
+        return super().targets(samples_data) + self.bonus / counts.sqrt()
+
+
+def experiment(variant):
+    """Both methods get the same number of env steps, pretraining included."""
+    env, budget = make_env(Corridor, length=variant["length"]), variant["n_timesteps"]
+    policy = MLPQPolicy(env.spec, (64,))
+    settings = {"batch_size": 100, "batches_per_itr": 10, "n_envs": 4, "warmup_steps": 200}
+    settings |= {"discount": 0.95, "learning_rate": 3e-3, "target_interval": 10, "double": True}
+    settings |= {"updates_per_step": 0.2, "epsilon": (1.0, 0.1, 0.1)}
+    if not variant["bonus"]:
+        DQN(env, policy, n_timesteps=budget, **settings).train()
+        return
+    embedding, accuracy = pretrain(env)
+    logger.log(f"Held-out accuracy of the predicted action: {accuracy:.3f}")
+    CountDQN(env, policy, embedding, n_timesteps=budget - PRETRAINING_STEPS, **settings).train()
+
+
+if __name__ == "__main__":
+    for seed in (1, 2, 3):
+        for bonus in (False, True):
+            variant = {"bonus": bonus, "length": 20, "n_timesteps": 20_000}
+            run_dir = run_experiment(experiment, variant, exp_prefix="count", seed=seed)
+            solved = evaluate(load_policy(run_dir), Corridor, 100)["returns"].mean()
+            logger.log(f"Seed {seed}, bonus {bonus}: {solved:.0%} of episodes reach the end")
