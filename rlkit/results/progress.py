@@ -1,10 +1,10 @@
-"""Reading progress.csv."""
+"""Reading progress.csv, also after a spreadsheet has saved it."""
 
 import codecs
 import csv
 import io
-import math
-import re
+import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,77 +12,169 @@ import numpy as np
 
 from rlkit._checks import InputError
 from rlkit.logger._csv import unguard
+from rlkit.results.cells import Rows, decimal_mark, is_missing, is_number, to_number
+from rlkit.results.layout import Layout, find_layout
 from rlkit.run.files import StrPath, read_json
 
-_WRITTEN_WITH_MARKS = re.compile(r"[-+]?\d[\d.,' \u00a0\u202f]*([eE][-+]?\d+)?")
+PROGRESS = "progress.csv"
+MOST_BYTES, MOST_LINES, MOST_CELLS, MOST_COLUMNS = 250_000_000, 2_000_000, 20_000_000, 10_000
+
+Columns = dict[str, np.ndarray]
 
 
-def load_progress(path: StrPath) -> dict[str, np.ndarray]:
+def load_progress(path: StrPath) -> Columns:
     """The columns of a CSV file, or of a run directory's progress.csv, in the file's order.
 
     A column of numbers is a float array, with nan for empty cells; any other holds strings. A
     last row that a live or killed run has only half written is left out.
     """
     file = Path(path).expanduser()
-    file = file / "progress.csv" if file.is_dir() else file
+    return read_columns(progress_file(file) if file.is_dir() else file)[1]
+
+
+def progress_file(directory: Path) -> Path:
+    others = (file for file in directory.iterdir() if file.name.lower() == PROGRESS)
+    usual = directory / PROGRESS
+    return usual if usual.exists() else next(others, usual)
+
+
+def read_columns(
+    file: Path, wanted: Callable[[str], bool] = lambda name: True
+) -> tuple[list[str], Columns]:
+    """All the names, and the wanted columns: most of the time goes into converting numbers."""
     if not file.is_file():
         raise FileNotFoundError(f"there is no {file}")
-    text = _read_text(file)
-    first_line = text.lstrip().partition("\n")[0]
-    delimiter = max(",;\t", key=re.sub('"[^"]*"', "", first_line).count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
     try:
-        rows = [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
-    except csv.Error as error:
-        raise InputError(f"{file}, line {reader.line_num}: {error}") from None
-    if not rows:
-        return {}
-    header = [unguard(name.strip()) for name in rows.pop(0)[1]]
-    unended = rows and not text.endswith(("\n", "\r"))
-    if unended and (len(rows[-1][1]) < len(header) or _is_unfinished(file.parent)):
-        rows.pop()
-    for line, row in rows:
-        if len(row) != len(header):
-            raise InputError(
-                f"{file}, line {line}: {len(row)} cells, but the header has {len(header)}"
-            )
-    columns = {}
-    for index, name in enumerate(header):
-        cells = [row[index] for _, row in rows]
-        if name in columns or (not name and any(cells)):
-            raise InputError(
-                f"{file}: column {index + 1} needs a name of its own in the first line"
-            )
-        if name:
-            columns[name] = _column(cells, f"{file}, column {name}")
-    return columns
+        lines = _read_lines(file)
+        if not any(line.strip() for line in lines):
+            return [], {}
+        layout = find_layout(lines)
+        names = _names(layout)
+        body = lines[layout.n_lines :]
+        if body and not body[-1].endswith(("\n", "\r")):
+            short = body[-1].count(layout.delimiter) + 1 < len(names)
+            if short or _is_unfinished(file.parent):
+                body.pop()
+        places = {name: index for index, name in enumerate(names) if name and wanted(name)}
+        columns = _read_plain(body, layout, places) or _read_any(body, layout, places, file)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    return list(filter(None, names)), columns
 
 
-def _read_text(file: Path) -> str:
+def _check_size(size: int, most: int, unit: str) -> None:
+    if size > most:
+        raise InputError(f"it has {size:,} {unit}, and the limit for a log is {most:,}")
+
+
+def _read_lines(file: Path) -> list[str]:
+    _check_size(file.stat().st_size, MOST_BYTES, "bytes")
     data = file.read_bytes()
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeError as error:
-        raise InputError(f"{file} is not UTF-8 or UTF-16 text: {error}") from None
+        # This decoder allows for a last character that a live run has only half written.
+        text = codecs.getincrementaldecoder("utf-16" if wide else "utf-8-sig")().decode(data)
+    except UnicodeError:
+        text = data.decode("cp1252", errors="replace")  # Excel's plain "CSV"
+    if "\0" in text:
+        raise InputError("it is not a text file; save it as CSV in UTF-8")
+    if len(text) > MOST_LINES:
+        _check_size(max(map(text.count, "\n\r")), MOST_LINES, "lines")
+    if len(text) > MOST_CELLS:
+        _check_size(max(map(text.count, ",;\t")), MOST_CELLS, "cells")
+    lines = io.StringIO(text, newline="").readlines()
+    widths = (line.count(mark) + 1 for line in lines[:50] for mark in ",;\t")
+    _check_size(max(widths, default=0), MOST_COLUMNS, "columns")
+    return lines
 
 
 def _is_unfinished(directory: Path) -> bool:
     with suppress(OSError, InputError):
-        return read_json(directory / "metadata.json").get("status") != "finished"
+        return read_json(directory / "metadata.json").get("status", "finished") != "finished"
     return False
 
 
-def _column(cells: list[str], where: str) -> np.ndarray:
-    numbers = []
-    for cell in cells:
-        try:
-            numbers.append(float(cell) if cell.strip() else math.nan)
-        except ValueError:
-            if _WRITTEN_WITH_MARKS.fullmatch(cell.strip()) and "," in cell:
-                raise InputError(
-                    f"{where}: {cell!r} has a decimal comma or a thousands mark; save the file "
-                    "with plain numbers such as 1234.5"
-                ) from None
-            return np.array([unguard(cell) for cell in cells])
-    return np.array(numbers)
+def _names(layout: Layout) -> list[str]:
+    names = [unguard(name.strip()) for name in layout.header]
+    seen = set()
+    for index, name in enumerate(names):
+        if name and name in seen:
+            raise InputError(f"column {index + 1} has the name {name!r}, as an earlier one has")
+        seen.add(name)
+    return names
+
+
+def _read_plain(body: list[str], layout: Layout, places: dict[str, int]) -> Columns | None:
+    """The quick way, for numbers as a logger writes them. None for any other file."""
+    n_commas = len(layout.header) - 1
+    if layout.delimiter != "," or not all(layout.header) or not (places and body and n_commas):
+        return None
+    if any(line.count(",") != n_commas or '"' in line for line in body):
+        return None
+    try:
+        table = np.loadtxt(
+            body, delimiter=",", comments=None, usecols=list(places.values()), ndmin=2
+        )
+    except ValueError:
+        return None
+    return dict(zip(places, table.T.copy(), strict=True))
+
+
+def _read_any(body: list[str], layout: Layout, places: dict[str, int], file: Path) -> Columns:
+    rows = _read_rows(body, layout)
+    if len(rows) > 1 and _holds_units(rows[0][1], rows[1][1]):
+        rows = rows[1:]
+    decimal = decimal_mark(rows, layout.delimiter)
+    return {
+        name: _column(rows, index, decimal, f"{file}: the column {name!r}")
+        for name, index in places.items()
+    }
+
+
+def _read_rows(body: list[str], layout: Layout) -> Rows:
+    header, width = layout.header, len(layout.header)
+    # A first column without a name is the row number that pandas and R add.
+    nameless = [index for index, name in enumerate(header) if index and not name.strip()]
+    reader = csv.reader(body, delimiter=layout.delimiter)
+    rows = []
+    try:
+        for row in reader:
+            line = layout.n_lines + reader.line_num
+            if not any(map(str.strip, row)):
+                continue
+            if len(row) < width or any(map(str.strip, row[width:])):
+                raise InputError(f"line {line} has {len(row)} cells, but the header has {width}")
+            if row == header:
+                raise InputError(f"line {line} repeats the header; keep each run in its own file")
+            for index in nameless:
+                if row[index].strip():
+                    raise InputError(f"column {index + 1} has a value in line {line}, but no name")
+            rows.append((line, row))
+    except csv.Error as error:
+        raise InputError(f"line {layout.n_lines + reader.line_num}: {error}") from None
+    return rows
+
+
+def _holds_units(row: list[str], below: list[str]) -> bool:
+    pairs = zip(row, below, strict=False)
+    words_above_numbers = any(not is_missing(cell) and is_number(under) for cell, under in pairs)
+    return words_above_numbers and not any(map(is_number, row))
+
+
+def _column(rows: Rows, index: int, decimal: str, where: str) -> np.ndarray:
+    cells = [row[index] for _, row in rows]
+    if decimal == ".":
+        with suppress(ValueError):
+            return np.array([float(cell or "nan") for cell in cells])
+    numbers = [to_number(cell, decimal) for cell in cells]
+    if None not in numbers:
+        return np.array(numbers)
+    if sum(number is not None and number == number for number in numbers) >= numbers.count(None):
+        first = numbers.index(None)
+        warnings.warn(
+            f"{where} is read as text, because of {cells[first][:40]!r} in line {rows[first][0]}",
+            stacklevel=2,
+        )
+    # An array of fixed width would give every cell the room of the longest.
+    kind = str if max(map(len, cells)) < 200 else object
+    return np.array([unguard(cell) for cell in cells], kind)

@@ -1,0 +1,45 @@
+"""The flags that choose and group runs, which plot, compare and report share."""
+
+import argparse
+from typing import Any
+
+from rlkit.cli.parser import Parser
+from rlkit.results.intervals import STATISTICS
+
+
+def _pair(text: str) -> tuple[str, str]:
+    if "=" not in text:
+        raise argparse.ArgumentTypeError(f"{text!r} has no =")
+    key, _, value = text.partition("=")
+    return key, value
+
+
+def add_run_arguments(parser: Parser) -> None:
+    add = parser.add_argument
+    add("runs", nargs="+", metavar="DIR", help="a folder with runs at any depth, or a CSV file")
+    text = "only runs with this value; repeat a key to allow several"
+    add("--where", type=_pair, nargs="+", action="extend", metavar="KEY=VALUE", help=text)
+
+
+def add_group_arguments(parser: Parser) -> None:
+    add = parser.add_argument
+    text = "the variant keys that make a group (default: all that differ, but the seed)"
+    add("--group-by", nargs="*", metavar="KEY", help=text)
+    add("--split-by", nargs="*", metavar="KEY", help="those that make a panel (default: the env)")
+    text = "over the seeds; iqm is the interquartile mean (default: mean)"
+    add("--statistic", choices=STATISTICS, default="mean", help=text)
+    text = "the level of the intervals, or 0 for none (default: 0.95)"
+    add("--confidence", type=float, default=0.95, metavar="X", help=text)
+    text = "another text for a label, a title or a column"
+    add("--rename", type=_pair, nargs="+", action="extend", metavar="OLD=NEW", help=text)
+
+
+def parse(parser: Parser, argv: list[str]) -> dict[str, Any]:
+    arguments = vars(parser.parse_args(argv))
+    pairs = arguments["where"] or []
+    arguments["where"] = {key: [v for k, v in pairs if k == key] for key, _ in pairs}
+    if "rename" in arguments:
+        # A label such as step_size=0.01 has an = of its own, so the last one divides.
+        texts = ("=".join(pair) for pair in arguments["rename"] or [])
+        arguments["rename"] = dict(text.rsplit("=", 1) for text in texts)
+    return arguments

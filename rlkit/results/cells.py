@@ -1,0 +1,77 @@
+"""Numbers as spreadsheets write them."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+from rlkit._checks import InputError
+
+Rows = Sequence[tuple[int, list[str]]]  # each with the number of its line
+
+_MISSING = re.compile(r"|[-\u2013\u2014]|n/?a|null|none|#n/a|#nv|#[\w/]+[!?]|err:\d+", re.I)
+_SPACERS = " '\u2019\u00a0\u202f\u2009"
+
+
+def _notation(decimal: str, thousands: str) -> re.Pattern[str]:
+    grouped = rf"[1-9]\d{{0,2}}(?:[{thousands}{_SPACERS}]\d{{3}})+"
+    digits = rf"(?:{grouped}|\d+)(?:[{decimal}]\d*)?|[{decimal}]\d+"
+    return re.compile(rf"([-+]?(?:{digits})(?:[eE][-+]?\d+)?)\s?(%?)")
+
+
+_NOTATIONS = {".": _notation(".", ","), ",": _notation(",", ".")}
+_PLAIN = {
+    decimal: str.maketrans(decimal, ".", thousands + _SPACERS)
+    for decimal, thousands in (".,", ",.")
+}
+
+
+def is_missing(cell: str) -> bool:
+    """Empty, n/a, or a spreadsheet's error such as #DIV/0!."""
+    return bool(_MISSING.fullmatch(cell.strip()))
+
+
+def to_number(cell: str, decimal: str) -> float | None:
+    """None for text. What is missing is nan."""
+    text = cell.strip().replace("\u2212", "-")
+    if text.startswith("(") and text.endswith(")"):
+        text = "-" + text[1:-1]
+    elif text.endswith("-"):
+        text = "-" + text[:-1]
+    if match := _NOTATIONS[decimal].fullmatch(text):
+        return float(match[1].translate(_PLAIN[decimal])) / (100 if match[2] else 1)
+    if text.lower().lstrip("+-") in ("nan", "inf", "infinity") and text[1:2] not in "+-":
+        return float(text)
+    return math.nan if is_missing(cell) else None
+
+
+def is_number(cell: str) -> bool:
+    return not is_missing(cell) and any(to_number(cell, mark) is not None for mark in ".,")
+
+
+def _marked(rows: Rows, marks: str) -> Iterator[tuple[int, str, str]]:
+    """Each cell that has one of `marks`, with the decimal marks under which it is a number."""
+    for line, row in rows:
+        for cell in row:
+            if any(map(cell.__contains__, marks)):
+                yield line, cell, "".join(m for m in ".," if to_number(cell, m) is not None)
+
+
+def decimal_mark(rows: Rows, delimiter: str) -> str:
+    """A cell such as 0,5 settles what 1,234 means in the whole file."""
+    if delimiter == "," and any("." in marks for _, _, marks in _marked(rows, ".")):
+        return "."
+    examples: dict[str, str] = {}
+    for line, cell, marks in _marked(rows, ".,"):
+        examples.setdefault(marks, f"{cell.strip()!r} in line {line}")
+    if "." in examples and "," in examples:
+        raise InputError(
+            f"{examples['.']} has a decimal point, but {examples[',']} has a decimal comma or "
+            "points between thousands. A spreadsheet may have misread the numbers; import the "
+            "original file again, with the point as the decimal mark"
+        )
+    if ".," in examples and not examples.keys() & {".", ","}:
+        raise InputError(
+            f"{examples['.,']} may have a decimal mark or a thousands mark, and no other cell "
+            "tells which; save the file with commas between cells and numbers such as 1234.5"
+        )
+    return "," if "," in examples else "."

@@ -1,0 +1,132 @@
+"""What a plot shows, whichever library draws it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlkit._checks import InputError, check_int
+from rlkit.results.columns import AXES, AXIS_LABELS, selector
+from rlkit.results.groups import Grouping, Keys
+from rlkit.results.intervals import check_estimate, estimate
+from rlkit.results.runs import Sources, Where, read_runs
+from rlkit.results.series import Series, all_series, choose_x, choose_y, moving_mean
+from rlkit.results.text import counted, natural_order, printable
+
+MOST_POINTS, MOST_PANELS = 1000, 60
+# Mostly Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5d3a9b", "#444444")
+
+
+@dataclass
+class Curve:
+    label: str
+    n_runs: int
+    noun: str
+    x: np.ndarray
+    center: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    complete: np.ndarray  # where every run has a value
+
+
+@dataclass
+class Panel:
+    title: str
+    x_label: str
+    y_label: str
+    curves: list[Curve]
+
+
+def make_panels(
+    runs: Sources,
+    y: str | Sequence[str] | None,
+    x: str | None,
+    *,
+    group_by: Keys,
+    split_by: Keys,
+    where: Where,
+    statistic: str,
+    confidence: float,
+    smooth: int,
+    rename: Mapping[str, str] | None,
+) -> list[list[Panel]]:
+    """A row of panels for each y."""
+    check_estimate(statistic, confidence)
+    smooth = check_int("smooth", smooth)
+    ys = list(y) if isinstance(y, list | tuple) and y else [y or None]
+    if not all(isinstance(name, str | None) for name in (x, *ys)):
+        raise InputError(f"x and y must be names of columns, not {x!r} and {y!r}")
+    read = read_runs(runs, where, selector([AXES.get(x or "", x), *ys]))
+    columns, x = [choose_y(read, name) for name in ys], choose_x(read, x)
+    groups = Grouping(read, group_by, split_by).groups()
+    titles = list(dict.fromkeys(group.panel for group in groups))
+    if len(titles) * len(columns) > MOST_PANELS:
+        raise InputError(
+            f"that makes {len(titles) * len(columns)} panels, and the limit is {MOST_PANELS}; "
+            "choose fewer runs or columns"
+        )
+
+    def shown(text: str, default: str | None = None) -> str:
+        return printable(
+            renamed(text, rename) if text in (rename or {}) or not default else default
+        )
+
+    rows = []
+    for column in columns:
+        series = all_series(read, x, column)
+        panels = {
+            title: Panel(shown(title), shown(x, AXIS_LABELS.get(x)), shown(column), [])
+            for title in titles
+        }
+        for group in groups:
+            own = [series[run] for run in group.runs if run in series]
+            if own:
+                grid, values = _align([Series(s.x, moving_mean(s.y, smooth)) for s in own])
+                center, low, high = estimate(values, statistic, confidence)
+                complete = np.isfinite(values).all(1)
+                panels[group.panel].curves.append(
+                    Curve(
+                        shown(group.label), len(own), group.noun, grid, center, low, high, complete
+                    )
+                )
+        rows.append(list(panels.values()))
+    return rows
+
+
+def renamed(label: str, rename: Mapping[str, str] | None) -> str:
+    """The new name of the whole label, or else of each of its parts."""
+    if not isinstance(rename, Mapping | None):
+        raise InputError(f"rename must be a dict such as {{'trpo': 'TRPO'}}, not {rename!r}")
+    names = rename or {}
+    parts = [label] if label in names else label.split(", ")
+    return ", ".join(str(names.get(part, part)) for part in parts)
+
+
+def _align(series: list[Series]) -> tuple[np.ndarray, np.ndarray]:
+    """Common x values, and each run's y there, (points, runs): nan outside the run's own range."""
+    if len(series) == 1:
+        return series[0].x, series[0].y[:, None]
+    grid = np.unique(np.concatenate([own.x for own in series]))
+    start, end = max(own.x[0] for own in series), min(own.x[-1] for own in series)
+    # Seeds rarely begin and end on the very same step. That is not worth showing.
+    slack = 0.02 * (grid[-1] - grid[0])
+    first = max(own.x[0] for own in series if own.x[0] <= grid[0] + slack)
+    last = min(own.x[-1] for own in series if own.x[-1] >= grid[-1] - slack)
+    grid = grid[(first <= grid) & (grid <= last)]
+    if len(grid) > MOST_POINTS:
+        picks = np.linspace(0, len(grid) - 1, MOST_POINTS).round().astype(int)
+        grid = np.union1d(grid[picks], [start, end])
+    return grid, np.stack([np.interp(grid, *own, np.nan, np.nan) for own in series], 1)
+
+
+def legend_entries(panels: Sequence[Panel]) -> dict[str, str]:
+    """For each label, its text with the number of seeds. Its place here gives its colour."""
+    curves = [curve for panel in panels for curve in panel.curves]
+    entries = {}
+    for label in sorted({curve.label for curve in curves}, key=natural_order):
+        own = [curve for curve in curves if curve.label == label]
+        least, most = min(c.n_runs for c in own), max(c.n_runs for c in own)
+        count = counted(most, min(curve.noun for curve in own))
+        entries[label] = f"{label} ({count})" if least == most else f"{label} ({least}-{count})"
+    return entries

@@ -1,0 +1,129 @@
+"""Which runs are seeds of one experiment, and what to call them."""
+
+import os
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from rlkit._checks import InputError
+from rlkit.results.columns import unknown
+from rlkit.results.runs import SYNONYMS, Run
+from rlkit.results.text import natural_order
+
+Keys = str | Sequence[str] | None
+T = TypeVar("T")
+
+# These do not change what is learnt. The last three are in rllab's params.json.
+_INCIDENTAL = {"seed", "exp_name", "n_parallel", "backend", "log_dir", "args_data", "variant_data"}
+# Their values need no key before them.
+SELF_EVIDENT = (*SYNONYMS["algo"], *SYNONYMS["env"], "folder", "run")
+
+
+@dataclass
+class Group:
+    panel: str
+    label: str
+    runs: list[Run]
+
+    @property
+    def noun(self) -> str:
+        """Runs that share a seed are not independent, and are not called seeds."""
+        seeds = [run._settings["seed"] for run in self.runs if "seed" in run._settings]
+        return "seed" if len(set(seeds)) == len(seeds) else "run"
+
+
+def _partition(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    parts: dict[Hashable, list[T]] = {}
+    for item in items:
+        parts.setdefault(key(item), []).append(item)
+    return list(parts.values())
+
+
+class Grouping:
+    """By default there is a panel for each env, and a group for each variant, its seed aside."""
+
+    def __init__(self, runs: list[Run], group_by: Keys = None, split_by: Keys = None) -> None:
+        self.runs = runs
+        self.settings: dict[Run, dict[str, str]] = {}
+        paths = [Path(os.path.abspath(run.path)) for run in runs]
+        root = Path(os.path.commonpath([path.parent for path in paths]))
+        for run, path in zip(runs, paths, strict=True):
+            name = path.relative_to(root)
+            folder = name.with_suffix("") if path.is_file() else name.parent
+            place = {"folder": folder.as_posix() if folder.name else root.name}
+            self.settings[run] = place | {"run": name.as_posix()} | run._settings
+        own = list(dict.fromkeys(key for run in runs for key in run._settings))
+        self.keys = list(dict.fromkeys([*own, "folder", "run"]))
+        self._given = None if group_by is None else self._checked("group_by", group_by)
+        if split_by is None:
+            envs = [key for key in SYNONYMS["env"] if key not in (self._given or ())]
+            split_by = self._telling(runs, envs, [])
+        self.split_by = self._checked("split_by", split_by)
+        self._algo = [key for key in SYNONYMS["algo"] if key in own and key not in self.split_by]
+        meaningful = [key for key in own if key.rpartition(".")[2] not in _INCIDENTAL]
+        self._candidates = sorted(meaningful, key=lambda key: key not in SELF_EVIDENT)
+
+    def _checked(self, name: str, keys: str | Sequence[str]) -> list[str]:
+        keys = [keys] if isinstance(keys, str) else keys
+        if not isinstance(keys, Sequence) or not all(isinstance(key, str) for key in keys):
+            raise InputError(f"{name} must be a variant key or a list of them, not {keys!r}")
+        for key in keys:
+            if key not in self.keys:
+                raise unknown("key", key, self.keys)
+        return list(keys)
+
+    def _split(self, runs: list[Run], keys: list[str]) -> list[list[Run]]:
+        return _partition(runs, lambda run: tuple(map(self.settings[run].get, keys)))
+
+    def _telling(self, runs: list[Run], candidates: list[str], known: list[str]) -> list[str]:
+        """The candidates that tell more runs apart than the keys before them do.
+
+        That leaves out what only follows from another key, as presets follow from the algorithm.
+        """
+        keys, parts = [], self._split(runs, known)
+        for key in candidates:
+            finer = [piece for part in parts for piece in self._split(part, [key])]
+            if len(finer) > len(parts):
+                keys.append(key)
+                parts = finer
+        return keys
+
+    def families(self) -> list[tuple[list[Run], list[str]]]:
+        """The runs of each algorithm, with the keys that group them."""
+        if self._given is not None:
+            return [(self.runs, self._given)]
+        families = []
+        for runs in self._split(self.runs, self._algo):
+            keys = self._algo + self._telling(runs, self._candidates, self.split_by)
+            # Equal variants in two folders are two experiments, unless their seeds add up.
+            for part in self._split(runs, self.split_by + keys):
+                if len(self._split(part, ["seed"])) < len(part):
+                    keys += self._telling(part, ["folder"], keys)
+            families.append((runs, keys))
+        return families
+
+    def _label(self, run: Run, keys: list[str]) -> str:
+        own = self.settings[run]
+        parts = [own[k] if k in SELF_EVIDENT else f"{k}={own[k]}" for k in keys if k in own]
+        return ", ".join(parts) or ", ".join(f"no {key}" for key in keys)
+
+    def groups(self) -> list[Group]:
+        envs = [key for key in SYNONYMS["env"] if key in self.keys]
+        # One env for all runs is the title of their only panel.
+        titles = self.split_by or (envs if len(self._split(self.runs, envs)) == 1 else [])
+        families = self.families()
+        groups = []
+        for runs, keys in families:
+            if len(families) == 1 and self._given is None and keys != self._algo:
+                keys = keys[len(self._algo) :]
+            for part in self._split(runs, self.split_by + keys):
+                label = self._label(part[0], keys) or self._name(part)
+                groups.append(Group(self._label(part[0], titles), label, part))
+        return sorted(groups, key=lambda g: (natural_order(g.panel), natural_order(g.label)))
+
+    def _name(self, runs: list[Run]) -> str:
+        if len(self.runs) == 1:
+            return self.settings[runs[0]]["run"]
+        folders = {self.settings[run]["folder"] for run in self.runs}
+        return folders.pop() if len(folders) == 1 else "all"

@@ -1,0 +1,181 @@
+"""Learning curves in matplotlib."""
+
+import io
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlkit._checks import InputError, import_extra
+from rlkit.results.curves import COLORS, Panel, legend_entries, make_panels
+from rlkit.results.groups import Keys
+from rlkit.results.outputs import check_output, write_output
+from rlkit.results.runs import Sources, Where
+from rlkit.run.files import StrPath
+
+_DASHES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)))
+_AS_TEXT = {"parse_math": False, "usetex": False}  # a $ in a variant is no formula
+# Publishers refuse PDF files with matplotlib's usual Type 3 fonts.
+_SAVING = {"pdf.fonttype": 42, "svg.hashsalt": "rlkit"}
+_UNDATED: dict[str, Any] = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
+
+
+def plot(
+    runs: Sources,
+    y: str | Sequence[str] | None = None,
+    x: str | None = None,
+    *,
+    output: StrPath | None = None,
+    ax: Any = None,
+    group_by: Keys = None,
+    split_by: Keys = None,
+    where: Where = None,
+    statistic: str = "mean",
+    confidence: float = 0.95,
+    smooth: int = 1,
+    rename: Mapping[str, str] | None = None,
+) -> Any:
+    """Draw a curve for each group of seeds, with a bootstrap interval. Returns the figure.
+
+    runs: paths as for `load_runs`, or its result.
+    y: a column or several; by default the average return.
+    x: steps, iteration, time or a column; by default steps, if the runs count them.
+    output: a PNG, SVG or PDF file to write.
+    ax: matplotlib axes to draw in, one for each panel.
+    group_by: the variant keys that make a curve; by default all that differ, but the seed.
+    split_by: those that make a panel; by default the env.
+    where: only runs with these values, as for `load_runs`.
+    statistic, confidence: mean or iqm over the seeds; the interval's level, or 0 for none.
+    smooth: how many rows of each run are averaged.
+    rename: other texts for labels, titles and columns, as in {"trpo": "TRPO"}.
+    """
+    file = None if output is None else check_output(output, _UNDATED)
+    import_extra("matplotlib")
+    axes = None if ax is None else list(np.ravel(ax))
+    if axes is not None and not (axes and all(hasattr(own, "fill_between") for own in axes)):
+        raise InputError(f"ax must be matplotlib axes, not {ax!r}")
+    rows = make_panels(
+        runs,
+        y,
+        x,
+        group_by=group_by,
+        split_by=() if split_by is None and axes and len(axes) == 1 else split_by,
+        where=where,
+        statistic=statistic,
+        confidence=confidence,
+        smooth=smooth,
+        rename=rename,
+    )
+    if axes is not None:
+        figure = _draw_in_axes([panel for row in rows for panel in row], axes)
+    else:
+        # pyplot keeps its figures alive, for show(); one that is saved needs none of that.
+        figure = import_extra("matplotlib.figure").Figure() if file else new_window()
+        draw_figure(rows, figure)
+    if file:
+        _save(figure, file)
+    return figure
+
+
+def new_window() -> Any:
+    return import_extra("matplotlib.pyplot").figure()
+
+
+def _draw_in_axes(panels: list[Panel], axes: list[Any]) -> Any:
+    if len(axes) < len(panels):
+        raise InputError(f"the plot has {len(panels)} panels, but ax has room for {len(axes)}")
+    labels = list(legend_entries(panels))
+    for panel, ax in zip(panels, axes, strict=False):
+        # A second call on the same axes takes the next colours, and adds to the legend.
+        handles, texts = ax.get_legend_handles_labels()
+        lines = _draw_panel(panel, ax, [""] * len(texts) + labels)
+        entries = legend_entries([panel])
+        handles += [lines[label] for label in entries]
+        _legend(ax, handles, texts + list(entries.values()))
+    return axes[0].figure
+
+
+def draw_figure(rows: list[list[Panel]], figure: Any) -> None:
+    panels = [panel for row in rows for panel in row]
+    is_grid = len(rows) > 1 and len(rows[0]) > 1
+    n_columns = len(rows[0]) if is_grid else math.ceil(len(panels) / math.ceil(len(panels) / 4))
+    n_rows = math.ceil(len(panels) / n_columns)
+    width, height = (5.6, 3.6) if len(panels) == 1 else (3.5 * n_columns, 2.8 * n_rows)
+
+    entries = legend_entries(panels)
+    texts = [textwrap.fill(text, int(width * 11)) for text in entries.values()]
+    inches_each = 0.7 + 0.075 * max(len(line) for text in texts for line in text.splitlines())
+    n_lines = math.ceil(len(texts) / max(1, int(width / inches_each)))
+    tallest = max(text.count("\n") + 1 for text in texts)
+    figure.clear()
+    figure.set_size_inches(width, height + 0.1 + 0.21 * n_lines * tallest)
+    figure.set_layout_engine("constrained")
+
+    lines: dict[str, Any] = {}
+    for index, panel in enumerate(panels):
+        ax = figure.add_subplot(n_rows, n_columns, index + 1)
+        lines |= _draw_panel(panel, ax, list(entries))
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.grid(color="0.9", linewidth=0.6)
+        ax.set_axisbelow(True)
+        ax.tick_params(labelsize=9)
+        ax.margins(x=0.01)
+        left, right = ax.dataLim.intervalx
+        if 0 <= left < 0.1 * right:
+            ax.set_xlim(left=0)
+        if index % n_columns and panel.y_label == panels[index - 1].y_label:
+            ax.set_ylabel("")
+    handles = [lines[label] for label in entries]
+    across = math.ceil(len(texts) / n_lines)
+    _legend(figure, handles, texts, loc="outside lower center", ncols=across, fontsize=9.5)
+
+
+def _draw_panel(panel: Panel, ax: Any, labels: list[str]) -> dict[str, Any]:
+    lines, entries = {}, legend_entries([panel])
+    for curve in panel.curves:
+        turn, index = divmod(labels.index(curve.label), len(COLORS))
+        color, dashes = COLORS[index], _DASHES[turn % len(_DASHES)]
+        (lines[curve.label],) = ax.plot(
+            curve.x,
+            np.where(curve.complete, curve.center, np.nan),
+            color=color,
+            linestyle=dashes,
+            linewidth=1.6,
+            marker="o" if curve.complete.sum() == 1 else "",
+            label=entries[curve.label],
+        )
+        if not curve.complete.all():
+            # Where some runs have ended, the rest may be the lucky ones.
+            joined = np.convolve(~curve.complete, np.ones(3))[1:-1] > 0
+            partial = np.where(joined, curve.center, np.nan)
+            ax.plot(curve.x, partial, color=color, linestyle=":", linewidth=1.3)
+        if np.isfinite(curve.low).any():
+            ax.fill_between(curve.x, curve.low, curve.high, color=color, alpha=0.18, linewidth=0)
+    ax.set_xlabel(textwrap.fill(panel.x_label, 40), **_AS_TEXT)
+    ax.set_ylabel(textwrap.fill(panel.y_label, 32), **_AS_TEXT)
+    if panel.title:
+        ax.set_title(textwrap.fill(panel.title, 36), fontsize=11, **_AS_TEXT)
+    ticker = import_extra("matplotlib.ticker")
+    if ax.get_xscale() == "linear":
+        ax.xaxis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 2.5, 5, 10], integer=True))
+        if ax.get_xlim()[1] >= 10_000:
+            ax.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    return lines
+
+
+def _legend(owner: Any, handles: list[Any], texts: list[str], **options: Any) -> None:
+    # The texts come later, because matplotlib drops a label that starts with an underscore.
+    legend = owner.legend(handles, ["-"] * len(texts), frameon=False, **options)
+    for item, text in zip(legend.get_texts(), texts, strict=True):
+        item.set(text=text, **_AS_TEXT)
+
+
+def _save(figure: Any, file: Path) -> None:
+    data, suffix = io.BytesIO(), file.suffix.lower()
+    with import_extra("matplotlib").rc_context(_SAVING):
+        whole = figure.figure  # of a subfigure too
+        whole.savefig(data, format=suffix[1:], dpi=200, metadata=_UNDATED[suffix])
+    write_output(file, data.getvalue())

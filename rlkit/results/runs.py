@@ -1,0 +1,213 @@
+"""Finding and reading runs."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlkit._checks import InputError
+from rlkit.results.cells import to_number
+from rlkit.results.columns import NothingYet, find_column, unknown
+from rlkit.results.progress import PROGRESS, Columns, progress_file, read_columns
+from rlkit.results.text import natural_order, printable, spelt
+from rlkit.run.files import StrPath, read_json
+
+
+@dataclass(eq=False)
+class Run:
+    """What `load_runs` gives for each run."""
+
+    path: Path  # its directory, or a CSV file that was named by itself
+    variant: dict[str, Any] = field(repr=False)
+    metadata: dict[str, Any] = field(repr=False)
+    progress: Columns = field(repr=False)
+    _names: list[str] = field(default_factory=list, repr=False)  # also of the columns not read
+
+    @property
+    def status(self) -> str | None:
+        """running, finished, failed or interrupted; None for another program's run."""
+        status = self.metadata.get("status")
+        return status if isinstance(status, str) else None
+
+    @cached_property
+    def _settings(self) -> dict[str, str]:
+        """The variant as text, with nested keys joined by dots."""
+        settings = dict(_flattened(self.variant))
+        # A launcher need not put these in its variant, yet they tell its runs from others'.
+        recorded = dict(_flattened(self.metadata))
+        for key, source in ("env", "arguments.env.name"), ("algo", "algorithm"):
+            if source in recorded and not settings.keys() & set(SYNONYMS[key]):
+                settings[key] = recorded[source]
+        return settings
+
+    def _numbers(self, name: str) -> np.ndarray | None:
+        found = find_column(name, self.progress)
+        if found is None:
+            rows = max(map(len, self.progress.values()), default=0)
+            return np.arange(rows, dtype=float) if name == "Iteration" and rows else None
+        column = self.progress[found]
+        if column.dtype.kind not in "fiub":
+            words = (c for c in map(str, column) if to_number(c, ".") is None is to_number(c, ","))
+            example = next(words, str(column[0]))[:40]
+            raise InputError(f"{self.path}: the column {found!r} holds text, such as {example!r}")
+        return column
+
+
+SYNONYMS = {"algo": ("algo", "algorithm"), "env": ("env", "env_id", "env_name")}
+Sources = StrPath | Run | Iterable[StrPath | Run]
+Where = Mapping[str, Any] | None
+
+
+def load_runs(paths: Sources, where: Where = None) -> list[Run]:
+    """The runs at any depth below one path or several; a path may also be a CSV file.
+
+    Each has a `path`, a `variant`, `metadata`, a `status` and its `progress`. `where` keeps those
+    with a given value, or one of a list of values, for each of its variant keys. A run that cannot
+    be read is named in a warning and left out.
+    """
+    return read_runs(paths, where)
+
+
+def listed(sources: Sources) -> list[StrPath | Run]:
+    many = isinstance(sources, Iterable) and not isinstance(sources, str | Mapping)
+    items: list[Any] = list(sources) if many else [sources]  # type: ignore[arg-type]
+    for item in items:
+        if not isinstance(item, str | os.PathLike | Run):
+            raise InputError(
+                f"runs are given as paths or by load_runs, not as a {type(item).__name__}"
+            )
+    return items
+
+
+def read_runs(
+    sources: Sources, where: Where, wanted: Callable[[str], bool] = lambda name: True
+) -> list[Run]:
+    found = find_runs(sources)
+    problems: list[str] = []
+    opened = {}
+    for source in found:
+        try:
+            opened[source if isinstance(source, Run) else _open(source)] = source
+        except (InputError, OSError) as error:
+            problems.append(str(error))
+    runs = []
+    for run in _matching(list(opened), where) if opened else []:
+        try:
+            if isinstance(file := opened[run], Path) and file.exists():
+                run._names, run.progress = read_columns(file, wanted)
+            runs.append(run)
+        except (InputError, OSError) as error:
+            problems.append(str(error))
+    return with_problems(runs, problems)
+
+
+def with_problems(usable: list[Any], problems: list[str]) -> list[Any]:
+    """Name the runs that are left out; if none is left, that is an error."""
+    if problems and not usable:
+        others = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
+        raise InputError(printable(problems[0]) + others)
+    for problem in problems:
+        warnings.warn(f"left out {printable(problem)}", stacklevel=4)
+    return usable
+
+
+def find_runs(sources: Sources) -> list[Path | Run]:
+    """The CSV file of each run, once. A run that has just begun has not written it yet."""
+    found: dict[Any, Path | Run] = {}
+    empty = []
+    for source in listed(sources):
+        if isinstance(source, Run):
+            found[source] = source
+            continue
+        path = Path(source).expanduser()
+        if not path.exists():
+            raise NothingYet(f"there is no {path}")
+        files = list(_walk(path)) if path.is_dir() else [path]
+        if not files:
+            loose = min(path.glob("*.[cC][sS][vV]"), default=None)
+            hint = f"; to read another file, name it, as in {loose}" if loose else ""
+            empty.append(printable(f"there is no {PROGRESS} in or below {path}{hint}"))
+        for file in files:
+            found.setdefault(file.resolve(), file)
+    if not found:
+        raise NothingYet(empty[0] if empty else "no runs were given")
+    for message in empty:
+        warnings.warn(message, stacklevel=4)
+    return list(found.values())
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    seen = set()
+
+    def warn(error: OSError) -> None:
+        warnings.warn(printable(f"left out {error.filename}: {error.strerror}"), stacklevel=2)
+
+    for directory, folders, files in os.walk(root, onerror=warn, followlinks=True):
+        if (real := os.path.realpath(directory)) in seen:  # links may form a loop
+            folders.clear()
+            continue
+        seen.add(real)
+        # Hidden folders hold copies, such as Jupyter's checkpoints.
+        folders[:] = sorted((name for name in folders if name[0] != "."), key=natural_order)
+        if PROGRESS in map(str.lower, files) or {"variant.json", "metadata.json"} <= set(files):
+            yield progress_file(Path(directory))
+
+
+def _open(file: Path) -> Run:
+    """A run without its columns."""
+    if file.name.lower() != PROGRESS:
+        return Run(file, {}, {}, {})
+
+    def first_of(*names: str) -> dict[str, Any]:
+        files = (file.with_name(name) for name in names)
+        return next((read_json(own) for own in files if own.is_file()), {})
+
+    try:
+        # rllab writes params.json for a run without a variant.
+        run = Run(
+            file.parent, first_of("variant.json", "params.json"), first_of("metadata.json"), {}
+        )
+        run._settings  # noqa: B018
+    except RecursionError:
+        raise InputError(f"{file.parent}: its JSON is nested too deeply") from None
+    return run
+
+
+def _flattened(variant: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in variant.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", spelt(value)
+
+
+def _is_value(text: str | None, value: Any) -> bool:
+    if text is None:
+        return False
+    try:
+        return text == spelt(value) or float(text) == float(value)
+    except (TypeError, ValueError):
+        other = spelt(value).replace(" ", "")
+        python = {"True": "true", "False": "false", "None": "null"}
+        return text.replace(" ", "") in (other, python.get(other))
+
+
+def _matching(runs: list[Run], where: Where) -> list[Run]:
+    if not isinstance(where, Mapping | None):
+        raise InputError(f"where must be a dict such as {{'algo': 'trpo'}}, not {where!r}")
+    for key, value in (where or {}).items():
+        present = sorted({run._settings[key] for run in runs if key in run._settings})
+        if not present:
+            raise unknown("key", key, list({k: 0 for run in runs for k in run._settings}))
+        values = [value, *value] if isinstance(value, list | tuple | set | range) else [value]
+        runs = [run for run in runs if any(_is_value(run._settings.get(key), v) for v in values)]
+        if not runs:
+            raise NothingYet(
+                printable(f"no run has {key}={value!r}; its values are {', '.join(present[:20])}")
+            )
+    return runs

@@ -1,0 +1,75 @@
+"""One column of each run against another."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rlkit._checks import InputError
+from rlkit.results.columns import AXES, NothingYet, find_column, return_column, unknown
+from rlkit.results.runs import Run, with_problems
+
+
+class Series(NamedTuple):
+    x: np.ndarray  # ascending
+    y: np.ndarray
+
+
+def column_names(runs: list[Run]) -> list[str]:
+    names = list(dict.fromkeys(name for run in runs for name in run._names or run.progress))
+    if not names:
+        raise NothingYet(f"{runs[0].path} has no rows yet")
+    return names
+
+
+def choose_y(runs: list[Run], y: str | None) -> str:
+    names = column_names(runs)
+    if y is None:
+        y = return_column(names) or "AverageReturn"
+    if not isinstance(y, str):
+        raise InputError(f"a column is named by a string, not by {y!r}")
+    if find_column(y, names) is None and y != "Iteration":
+        raise unknown("column", y, names)
+    return y
+
+
+def choose_x(runs: list[Run], x: str | None) -> str:
+    """By default env steps, if every run counts them; rllab's do not."""
+    if x is not None:
+        return choose_y(runs, AXES.get(x, x))
+    counted = all(find_column(AXES["steps"], run.progress) for run in runs if run.progress)
+    return AXES["steps" if counted else "iteration"]
+
+
+def series_of(run: Run, x: str, y: str) -> Series:
+    """The rows in which both are finite. Of rows with one x, as after rllab's resume, the last."""
+    xs, ys = run._numbers(x), run._numbers(y)
+    if xs is None or ys is None:
+        lack = f"no column {x if xs is None else y!r}" if run.progress else "no rows yet"
+        raise NothingYet(f"{run.path}: it has {lack}")
+    finite = np.isfinite(xs) & np.isfinite(ys)
+    if not finite.any():
+        raise NothingYet(f"{run.path}: no row has numbers for both {x!r} and {y!r}")
+    unique, last = np.unique(xs[finite][::-1], return_index=True)
+    return Series(unique, ys[finite][::-1][last])
+
+
+def all_series(runs: list[Run], x: str, y: str) -> dict[Run, Series]:
+    series, problems = {}, []
+    for run in runs:
+        try:
+            series[run] = series_of(run, x, y)
+        except InputError as error:
+            problems.append(error)
+    if not series and all(isinstance(problem, NothingYet) for problem in problems):
+        raise problems[0]
+    with_problems(list(series), list(map(str, problems)))
+    return series
+
+
+def moving_mean(values: np.ndarray, window: int) -> np.ndarray:
+    """Centred, so that it does not lag. Near the ends it covers the rows that there are."""
+    if window == 1:
+        return values
+    kernel = np.ones(min(window, 2 * len(values)))
+    centred = slice((len(kernel) - 1) // 2, (len(kernel) - 1) // 2 + len(values))
+    return (np.convolve(values, kernel) / np.convolve(np.ones(len(values)), kernel))[centred]

@@ -1,0 +1,49 @@
+"""Learning curves in characters."""
+
+import os
+import shutil
+import sys
+
+import numpy as np
+
+from rlkit._checks import import_extra
+from rlkit.results.curves import Panel, legend_entries
+
+_COLORS = (33, 202, 36, 175, 214, 117, 99, 245)  # of the terminal's 256
+_SYMBOLS = "*o+x#@%=ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+_ASCII = str.maketrans("─│┌┐└┘┬┴├┤┼", "-|+++++++++")
+
+
+def draw_text(rows: list[list[Panel]]) -> str:
+    """The panels one below the other. Where there is no colour, each curve has a symbol."""
+    plotext = import_extra("plotext")
+    panels = [panel for row in rows for panel in row if panel.curves]
+    labels = list(legend_entries(panels))
+    unicode = (sys.stdout.encoding or "").lower().startswith("utf")
+    colored = unicode and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    width, height = shutil.get_terminal_size((100, 28))
+    height = min(max(height // len(panels) - len(labels) - 3, 10), 24)
+    plotext.terminal.limit(False, False)
+    lines = []
+    for panel in panels:
+        figure, entries, legend = plotext.figure, legend_entries([panel]), []
+        figure.clear()
+        figure.theme("colorless")
+        figure.plot_size(width, height)
+        for curve in panel.curves:
+            index = labels.index(curve.label)
+            color, symbol = _COLORS[index % len(_COLORS)], _SYMBOLS[index % len(_SYMBOLS)]
+            marker = plotext.marker("braille" if colored else symbol, plotext.pixel(color))
+            known = np.isfinite(curve.center)
+            x, y = curve.x[known].tolist(), curve.center[known].tolist()
+            figure.draw(figure.signal(x, y, marker=marker).lines())
+            key = f"\x1b[38;5;{color}m━━\x1b[0m" if colored else symbol * 2
+            low, high = curve.low[-1], curve.high[-1]
+            interval = f" [{low:.5g}, {high:.5g}]" if np.isfinite(low) else ""
+            fewer = "" if curve.complete[-1] else ", which not all have reached"
+            legend.append(f"  {key} {entries[curve.label]}: last {y[-1]:.5g}{interval}{fewer}")
+        title = f"{panel.y_label} against {panel.x_label}"
+        chart = figure.build().string(colorless=not colored).rstrip()
+        lines += [f"{panel.title}: {title}" if panel.title else title, chart, *legend, ""]
+    text = "\n".join(lines[:-1])
+    return text if unicode else text.translate(_ASCII).encode("ascii", "backslashreplace").decode()
