@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -54,7 +55,7 @@ def make_panels(
     """A row of panels for each y."""
     check_estimate(statistic, confidence)
     smooth = check_int("smooth", smooth)
-    ys = list(y) if isinstance(y, list | tuple) and y else [y or None]
+    ys: list[Any] = list(y) if isinstance(y, list | tuple) and y else [y or None]
     if not all(isinstance(name, str | None) for name in (x, *ys)):
         raise InputError(f"x and y must be names of columns, not {x!r} and {y!r}")
     read = read_runs(runs, where, selector([AXES.get(x or "", x), *ys]))

@@ -40,7 +40,7 @@ def _headers(lines: list[str], delimiter: str) -> list[tuple[tuple[bool, bool, i
             if any(cell.strip() for cell in row) and not row[0].startswith("sep="):
                 rows.append((reader.line_num, row))
     widths = Counter(len(row) for _, row in rows)
-    found = []
+    found: list[tuple[tuple[bool, bool, int], Layout]] = []
     for line, row in rows:
         fits = len(row) > 1 and widths[len(row)] == max(widths.values())
         names = [cell.strip() for cell in row if cell.strip() and not is_number(cell)]
