@@ -33,7 +33,7 @@ class Corridor(gymnasium.Env):
 
     action_space = gymnasium.spaces.Discrete(3)
 
-    def __init__(self, length=20):
+    def __init__(self, length=16):
         self.length, self.max_path_length = length, length + 10
         self.observation_space = gymnasium.spaces.Box(-1, 1, (length + 4,))
         self.moves = np.random.default_rng(0).permuted([[-1, 0, 1]] * length, axis=1)
@@ -134,7 +134,12 @@ def experiment(variant):
     env, budget = make_env(Corridor, length=variant["length"]), variant["n_timesteps"]
     policy = MLPQPolicy(env.spec, (64,))
     settings = {"batch_size": 100, "batches_per_itr": 10, "n_envs": 4, "warmup_steps": 200}
-    settings |= {"discount": 0.95, "learning_rate": 3e-3, "target_interval": 10, "double": True}
+    settings |= {
+        "discount": 0.95,
+        "learning_rate": (3e-3, 1e-4),
+        "target_interval": 10,
+        "double": True,
+    }
     settings |= {"updates_per_step": 0.2, "epsilon": (1.0, 0.1, 0.1)}
     if not variant["bonus"]:
         DQN(env, policy, n_timesteps=budget, **settings).train()
@@ -147,7 +152,7 @@ def experiment(variant):
 if __name__ == "__main__":
     for seed in (1, 2, 3):
         for bonus in (False, True):
-            variant = {"bonus": bonus, "length": 20, "n_timesteps": 20_000}
+            variant = {"bonus": bonus, "length": 16, "n_timesteps": 20_000}
             run_dir = run_experiment(experiment, variant, exp_prefix="count", seed=seed)
             solved = evaluate(load_policy(run_dir), Corridor, 100)["returns"].mean()
             logger.log(f"Seed {seed}, bonus {bonus}: {solved:.0%} of episodes reach the end")

@@ -91,7 +91,7 @@ def test_the_embedding_predicts_held_out_actions_and_its_code_ignores_the_noise(
 
 def test_the_count_bonus_solves_a_corridor_that_plain_dqn_does_not():
     def solved(bonus):
-        variant = {"bonus": bonus, "length": 20, "n_timesteps": 14_000}
+        variant = {"bonus": bonus, "length": 16, "n_timesteps": 14_000}
         run_dir = rlkit.run_experiment(count_exploration.experiment, variant, seed=0)
         return evaluate(rlkit.load_policy(run_dir), count_exploration.Corridor)["returns"].mean()
 
