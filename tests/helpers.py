@@ -178,6 +178,8 @@ def small_dqn(env=Masked, policy=None, algo=DQN, **arguments):
     env = make_env(env)
     sizes = {"n_itr": 3, "batch_size": 12, "n_envs": 3, "batches_per_itr": 2, "warmup_steps": 12}
     sizes |= (
-        {"minibatch_size": 8, "replay_capacity": 70, "target_interval": 4} if algo is DQN else {}
+        {"minibatch_size": 8, "replay_capacity": 70, "target_interval": 4}
+        if issubclass(algo, DQN)
+        else {}
     )
     return algo(env, policy or MLPQPolicy(env.spec, (8,)), **sizes | arguments)

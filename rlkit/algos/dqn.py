@@ -1,6 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), and double Q-learning (van Hasselt et al., 2016)."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ from torch import Tensor
 
 from rlkit import logger
 from rlkit._checks import InputError, check_bool, check_int, check_optional_positive
+from rlkit.algos.fast.dqn import closed_form_updates, has_plain_parts
+from rlkit.algos.fast.heads import inherits
+from rlkit.algos.first_order import _clip_gradient
 from rlkit.algos.off_policy import OffPolicyPolopt
 from rlkit.algos.samples import SamplesData
 from rlkit.algos.schedules import Schedule, check_schedule, value_at
@@ -95,16 +99,18 @@ class DQN(OffPolicyPolopt):
 
         self.optimizer.zero_grad()
         loss.backward()
-        if self.max_grad_norm is not None:
-            for policy in policies_in(self.policy):
-                torch.nn.utils.clip_grad_norm_(
-                    policy.parameters(), self.max_grad_norm, foreach=True
-                )
+        for policy in policies_in(self.policy):
+            if weights := [weight for weight in policy.parameters() if weight.grad is not None]:
+                _clip_gradient(weights, self.max_grad_norm or math.inf)
         self.optimizer.step()
-        if self.prioritized and loss.isfinite():
-            self.replay.update_priorities(samples_data["indices"], (taken - targets).abs())
+        self.replay.update_priorities(samples_data["indices"], (taken - targets).abs())
         logger.record_tabular("Loss", loss)
         logger.record_tabular("AverageQ", taken.mean())
+
+    def _learn(self, itr: int, n_updates: int, rows: list[dict[str, Any]]) -> SamplesData:
+        if inherits(self, DQN, "optimize_policy", "targets") and has_plain_parts(self):
+            return self._as_tensors(closed_form_updates(self, n_updates, rows))
+        return super()._learn(itr, n_updates, rows)
 
     def _q_values(self, policy: Any, samples_data: SamplesData, key: str) -> Tensor:
         if not isinstance(policy, AgentPolicies):

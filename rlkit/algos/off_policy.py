@@ -127,11 +127,8 @@ class OffPolicyPolopt(TrainingLoop):
                 self._update_obs_stats(paths)
                 paths = [path | {"rewards": self._shaped(itr, path)} for path in paths]
                 self._store(self.process_paths(itr, paths))
-                for _ in range(self._count_updates()):
-                    with recorded_apart(rows):
-                        samples_data = self._draw_minibatch()
-                        self.optimize_policy(itr, samples_data)
-                    self.total_updates += 1
+                if n_updates := self._count_updates():
+                    samples_data = self._learn(itr, n_updates, rows)
                 logger.record_tabular("OptimizeTime", perf_counter() - start)
             self._refuse_diverged()
         merge_rows(rows, episodes, self.log_infos)
@@ -155,9 +152,20 @@ class OffPolicyPolopt(TrainingLoop):
         count, self._updates_due = divmod(self._updates_due + steps * self.updates_per_step, 1)
         return int(count)
 
-    def _draw_minibatch(self) -> SamplesData:
-        exponent = value_at(self.importance_exponent, self.progress)
-        steps = self.replay.sample(self.minibatch_size, exponent)
+    def _learn(self, itr: int, n_updates: int, rows: list[dict[str, Any]]) -> SamplesData:
+        """Adds each update's columns to `rows`, and returns the last minibatch."""
+        for _ in range(n_updates):
+            with recorded_apart(rows):
+                samples_data = self._as_tensors(self._draw_minibatch())
+                self.optimize_policy(itr, samples_data)
+            self.total_updates += 1
+        return samples_data
+
+    def _draw_minibatch(self) -> dict[str, Any]:
+        exponent = value_at(self.importance_exponent, self.progress) if self.prioritized else 1
+        return self.replay.sample(self.minibatch_size, exponent)
+
+    def _as_tensors(self, steps: dict[str, Any]) -> SamplesData:
         return {key: torch.as_tensor(value, device=self.device) for key, value in steps.items()}
 
     def _journal_in_run(self) -> Journal | None:

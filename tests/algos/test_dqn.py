@@ -2,6 +2,7 @@ import shutil
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -189,6 +190,33 @@ def test_an_envs_frame_stacks_are_stored_frame_by_frame_and_come_back_the_same()
     pairs = zip(steps["observations"], steps["next_observations"], strict=True)
     assert {(a.tobytes(), b.tobytes()) for a, b in pairs} <= seen
     assert algo.replay.nbytes < 60 * 2 * 64
+
+
+class ByAutograd(DQN):
+    def targets(self, samples_data):
+        self.was_asked = True
+        return super().targets(samples_data)
+
+
+@pytest.mark.parametrize("options", [False, True])
+def test_closed_form_updates_are_those_of_autograd_and_a_subclass_gets_the_latter(options):
+    def trained(algo):
+        torch.manual_seed(0)
+        policy = MLPQPolicy(Masked, (8, 8), dueling=options, normalize_obs=options).double()
+        settings = {"double": options, "prioritized": options, "n_step": 1 + options, "epsilon": 1}
+        settings |= {"max_grad_norm": 0.3 if options else None, "learning_rate": 0.02}
+        algo = small_dqn(Masked, policy, algo, target_interval=4, seed=1, **settings)
+        columns = [[row["Loss"], row["AverageQ"]] for row in rows_of(algo)]
+        return algo, [
+            *np.ravel(columns),
+            *policy.get_param_values(),
+            *algo.target.network.layers[0].bias,
+        ]
+
+    with patch.object(torch.Tensor, "backward", side_effect=AssertionError):
+        _, fast = trained(DQN)
+    plain, expected = trained(ByAutograd)
+    assert plain.was_asked and np.array(fast) == pytest.approx(np.array(expected), abs=1e-5)
 
 
 def test_all_options_together_learn_the_best_allowed_action():
