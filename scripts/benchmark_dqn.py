@@ -43,11 +43,11 @@ def pixels(seed):
 
 
 def teams(seed):
-    print(f"random play: {score(RandomPolicy(make_env(SPREAD)), SPREAD, 200)}")
-    for algo, settings in ("ppo", {}), ("dqn", {"per_agent": True}):
-        with trained(algo, SPREAD, seed, n_timesteps=60_000, **settings) as run:
+    print(f"random play: {score(RandomPolicy(make_env(SPREAD)), SPREAD, 100)}")
+    for algo, settings in ("ppo", {"discount": 0.9, "batch_size": 1000}), ("dqn", {"per_agent": True}):
+        with trained(algo, SPREAD, seed, n_timesteps=40_000, **settings) as run:
             print(
-                f"{algo} {settings}, seed {seed}: {score(load_policy(run), SPREAD, 200)}",
+                f"{algo} {settings}, seed {seed}: {score(load_policy(run), SPREAD, 100)}",
                 flush=True,
             )
 

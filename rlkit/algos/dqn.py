@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import huber_loss
 
 from rlkit import logger
-from rlkit._checks import InputError, check_bool, check_int, check_optional_positive
+from rlkit._checks import InputError, check_bool, check_int, check_optional_positive, check_positive
 from rlkit.algos.fast.dqn import closed_form_updates, has_plain_parts
 from rlkit.algos.fast.heads import inherits
 from rlkit.algos.first_order import _clip_gradient
@@ -30,6 +31,7 @@ class DQN(OffPolicyPolopt):
     epsilon: the chance of a random action, or a schedule: start, end and share of the run.
     target_interval: updates between two copies of the policy into the target network.
     double: let the policy choose the next action, and the target network value it.
+    huber_delta: the loss is half the squared error up to this error, and linear past it.
     max_grad_norm: scale a longer gradient down to this length.
     clip_rewards: learn from the sign of each reward. Logged returns stay the env's own.
     """
@@ -43,6 +45,7 @@ class DQN(OffPolicyPolopt):
         epsilon: Schedule = (1.0, 0.05, 0.1),
         target_interval: int = 250,
         double: bool = False,
+        huber_delta: float = 1.0,
         max_grad_norm: float | None = 10.0,
         clip_rewards: bool = False,
         **kwargs: Any,
@@ -51,6 +54,7 @@ class DQN(OffPolicyPolopt):
         self.epsilon = check_schedule("epsilon", epsilon, most=1)
         self.target_interval = check_int("target_interval", target_interval)
         self.double = check_bool("double", double)
+        self.huber_delta = check_positive("huber_delta", huber_delta)
         self.max_grad_norm = check_optional_positive("max_grad_norm", max_grad_norm)
         self.clip_rewards = check_bool("clip_rewards", clip_rewards)
         for own in policy._by_agent.values() if isinstance(policy, AgentPolicies) else [policy]:
@@ -94,7 +98,7 @@ class DQN(OffPolicyPolopt):
         targets = self.targets(samples_data)
         values = self._q_values(self.policy, samples_data, "observations")
         taken = values.gather(1, samples_data["actions"].argmax(1, keepdim=True))[:, 0]
-        errors = torch.nn.functional.huber_loss(taken, targets.to(taken), reduction="none")
+        errors = huber_loss(taken, targets.to(taken), reduction="none", delta=self.huber_delta)
         loss = (samples_data["weights"] * errors).mean()
 
         self.optimizer.zero_grad()

@@ -204,7 +204,11 @@ def test_closed_form_updates_are_those_of_autograd_and_a_subclass_gets_the_latte
         torch.manual_seed(0)
         policy = MLPQPolicy(Masked, (8, 8), dueling=options, normalize_obs=options).double()
         settings = {"double": options, "prioritized": options, "n_step": 1 + options, "epsilon": 1}
-        settings |= {"max_grad_norm": 0.3 if options else None, "learning_rate": 0.02}
+        settings |= {
+            "max_grad_norm": 0.3 if options else None,
+            "learning_rate": 0.02,
+            "huber_delta": 2,
+        }
         algo = small_dqn(Masked, policy, algo, target_interval=4, seed=1, **settings)
         columns = [[row["Loss"], row["AverageQ"]] for row in rows_of(algo)]
         return algo, [

@@ -74,7 +74,7 @@ def closed_form_updates(algo: Any, n_updates: int, rows: list[dict[str, Any]]) -
             values, actions = online.forward(steps["observations"]), steps["actions"].argmax(1)
             taken = values[each, actions]
             errors = taken - targets
-            slopes = np.minimum(np.maximum(errors, -1), 1)  # of Huber's loss
+            slopes = np.minimum(np.maximum(errors, -algo.huber_delta), algo.huber_delta)
             delta = np.zeros_like(values)
             delta[each, actions] = steps["weights"] * slopes / len(each)
             online.backward(delta)
