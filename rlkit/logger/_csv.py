@@ -2,12 +2,11 @@
 
 import csv
 import io
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from rlkit._checks import InputError
-from rlkit.run.files import replace_file
+from rlkit.run.files import append_whole, replace_file
 
 Cell = int | float | str
 
@@ -74,7 +73,4 @@ class CsvOutput:
         header = self._header
         if header is None or cells.keys() - header or not self.path.exists():
             header = self.rewrite(new_columns=[*(header or ()), *cells])
-        with self.path.open("ab") as file:
-            file.write(_lines([[cells.get(column, "nan") for column in header]]))
-            file.flush()
-            os.fsync(file.fileno())
+        append_whole(self.path, _lines([[cells.get(column, "nan") for column in header]]))

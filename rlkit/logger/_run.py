@@ -8,8 +8,8 @@ from rlkit._checks import InputError
 from rlkit.logger._csv import Cell, CsvOutput, as_text
 from rlkit.logger._snapshots import save_last_params
 from rlkit.logger._state import State, states
-from rlkit.logger._text import write_to_files
-from rlkit.run.directory import DEBUG_LOG, PROGRESS, RunDirectory
+from rlkit.logger._text import log, write_to_files
+from rlkit.run.directory import DEBUG_LOG, PROGRESS, RunDirectory, is_interruption
 
 
 class _Progress(CsvOutput):
@@ -69,6 +69,11 @@ def logging_to(run: RunDirectory, name: str, mode: str, gap: int) -> Iterator[No
     except Exception:
         with suppress(OSError):
             write_to_files(traceback.format_exc())
+        raise
+    except BaseException as error:
+        if is_interruption(error):
+            with suppress(OSError):
+                log(f"Interrupted. {run.way_on()}")
         raise
     finally:
         states.pop()

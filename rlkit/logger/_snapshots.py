@@ -61,6 +61,8 @@ def write_snapshot(names: list[str], itr: int, params: dict[str, Any], **resume:
     directory.mkdir(parents=True, exist_ok=True)
     for name in names:
         replace_file(directory / name, data)
+    if run is not None and directory == run.path and "params.pt" in names:
+        run.saved_itr = itr
 
 
 def save_itr_params(itr: int, params: dict[str, Any]) -> None:

@@ -14,7 +14,9 @@ import torch
 
 from rlkit._checks import InputError
 
-MAY_CHANGE = frozenset({"n_itr", "n_timesteps", "n_parallel", "backend", "timeout", "device"})
+MAY_CHANGE = frozenset(
+    {"n_itr", "n_timesteps", "n_parallel", "backend", "timeout", "max_restarts", "device"}
+)
 
 
 def summarize(value: Any) -> Any:

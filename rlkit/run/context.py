@@ -14,7 +14,7 @@ from rlkit.run.seeds import derive_seed, draw_seed, seed_globals
 if TYPE_CHECKING:
     from rlkit.run.directory import RunDirectory
 
-BACKENDS = ("process",)
+BACKENDS = ("process", "ray")
 
 
 @dataclass

@@ -1,12 +1,15 @@
 """A run's directory: its lock, its metadata, and how far an earlier attempt got."""
 
+import errno
 import importlib.metadata
 import os
 import platform
+import shlex
 import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -23,6 +26,9 @@ DEBUG_LOG = "debug.log"
 VARIANT = "variant.json"
 METADATA = "metadata.json"
 LAUNCHER = "launcher.pkl"
+_HOLDER = ".holder"
+_SPARE_BYTES = 2**16
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def read_metadata(directory: Path) -> dict[str, Any]:
@@ -44,6 +50,7 @@ class RunDirectory:
         self.metadata: dict[str, Any] = {}
         self.resumed = False
         self.snapshot: dict[str, Any] | None = None  # the earlier attempt's newest, encoded
+        self.saved_itr: int | None = None  # the iteration that params.pt holds
         self.kept_rows = 0  # rows of the earlier attempt that its snapshot covers
         self.rows = 0  # rows that this attempt has logged, or skipped by loading the snapshot
         self.on_start: list[Callable[[], None]] = []
@@ -59,16 +66,29 @@ class RunDirectory:
         try:
             self._lock.acquire()
         except filelock.Timeout:
-            holder = "another process"
-            with suppress(OSError, InputError, KeyError):
-                holder = "process {pid} on {host}".format(**read_metadata(self.path))
-            raise InputError(f"{self.path} is in use by {holder}") from None
+            holder = ""
+            with suppress(OSError):
+                holder = (self.path / _HOLDER).read_text(errors="replace").strip()
+            raise InputError(f"{self.path} is in use by {holder or 'another process'}") from None
         try:
+            self._sign()
             self._read_earlier_attempt()
         except BaseException:
+            self._unsign()
             self._lock.release()
             raise
         return self
+
+    def _sign(self) -> None:
+        """Say who holds the lock. The padding is room for the last status on a full disk."""
+        since = f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}"
+        holder = f"process {os.getpid()} on {platform.node()}, since {since}\n"
+        with suppress(OSError):
+            (self.path / _HOLDER).write_text(holder.ljust(_SPARE_BYTES))
+
+    def _unsign(self) -> None:
+        with suppress(OSError):
+            (self.path / _HOLDER).unlink()
 
     def _read_earlier_attempt(self) -> None:
         snapshots = (NEWEST, "best.pt", "itr_*.pt")
@@ -93,6 +113,7 @@ class RunDirectory:
             self.snapshot = read_snapshot(self.path / NEWEST)
             if "rows" not in self.snapshot["resume"]:
                 raise InputError(f"{self.path / NEWEST} holds a policy, but no state to resume")
+            self.saved_itr = self.snapshot["itr"]
         elif any(self.path.glob("itr_*.pt")):
             raise InputError(f"{self.path} has no {NEWEST}; copy an itr_N.pt to that name")
 
@@ -101,6 +122,8 @@ class RunDirectory:
         if self._started:
             return
         self._started = True
+        for leftover in self.path.glob(".*.pt.tmp"):  # of a kill in mid-write
+            leftover.unlink()
         self.metadata = _provenance() | self.metadata
         self.metadata.pop("error", None)
         self.update(status="running", pid=os.getpid(), host=platform.node())
@@ -138,16 +161,46 @@ class RunDirectory:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            if not self._started:
-                return
-            if error is None or (isinstance(error, SystemExit) and not error.code):
-                self.update(status="finished")
-            else:
-                with suppress(OSError):  # a full disk must not hide the first error
-                    status = "failed" if isinstance(error, Exception) else "interrupted"
-                    self.update(status=status, error=f"{type(error).__name__}: {error}")
+            self._unsign()
+            if isinstance(error, OSError) and error.errno in _NO_ROOM:
+                full = OSError(
+                    error.errno,
+                    f"the run in {self.path} stopped for lack of disk space ({error.strerror}"
+                    f"{f': {error.filename}' if error.filename else ''}). {self.way_on()}",
+                )
+                self._record_ending(full)
+                raise full from error
+            self._record_ending(error)
         finally:
             self._lock.release()
+
+    def _record_ending(self, error: BaseException | None) -> None:
+        if not self._started:
+            return
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.update(status="finished")
+            return
+        status = "interrupted" if is_interruption(error) else "failed"
+        with suppress(OSError):  # a full disk must not hide the first error
+            self.update(status=status, error=describe_error(error))
+
+    def way_on(self) -> str:
+        """What a run that stops now has saved, and how it goes on."""
+        if self.saved_itr is None:
+            return "No iteration is saved yet, so a resume starts again"
+        return (
+            f"The last good iteration is {self.saved_itr}; go on from it with resume=True or "
+            f"`rlkit resume {shlex.quote(str(self.path))}`"
+        )
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Ctrl-C, or an exit with a status: that is how handlers of SIGTERM end a program."""
+    return not isinstance(error, Exception) and bool(getattr(error, "code", True))
+
+
+def describe_error(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
 def _provenance() -> dict[str, Any]:

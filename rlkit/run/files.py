@@ -22,6 +22,19 @@ def replace_file(path: Path, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def append_whole(path: Path, data: bytes) -> None:
+    """On disk when this returns. If it fails, as on a full disk, the file is as it was."""
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        try:
+            while data:
+                data = data[file.write(data) :]
+            os.fsync(file.fileno())
+        except OSError:
+            file.truncate(size)
+            raise
+
+
 def write_json(path: Path, value: dict[str, Any]) -> None:
     replace_file(path, json.dumps(value, indent=2).encode() + b"\n")
 
