@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlkit import logger
 from rlkit._checks import InputError
 from rlkit.algos.a2c import A2C, RMSPROP
 from rlkit.algos.columns import merge_rows
@@ -19,6 +20,7 @@ from rlkit.policies.statistics import RunningStats
 from rlkit.run.seeds import derive_seed, seed_globals
 from rlkit.samplers.loop import Report
 from rlkit.samplers.pool import WorkerPool
+from rlkit.samplers.worker import WorkerError
 
 
 class A3C(A2C):
@@ -31,7 +33,7 @@ class A3C(A2C):
     updates_per_itr: updates in an iteration, by all workers together.
     """
 
-    _not_saved = ("_pool", "_counts")
+    _not_saved = ("_pool", "_counts", "_restarts")
 
     def __init__(
         self,
@@ -58,7 +60,13 @@ class A3C(A2C):
         if any(getattr(part, "track_running_stats", False) for part in policy.modules()):
             name = type(policy).__name__
             raise InputError(f"A3C cannot train {name}: its workers do not share batch statistics")
+        if self.sampler.backend != "process":
+            raise InputError(
+                "A3C's workers share one machine's memory, so backend must be 'process'; "
+                "on Ray, use A2C"
+            )
         self._pool: WorkerPool | None = None
+        self._restarts = 0
 
     def _make_optimizer(self) -> SharedRMSprop:
         return SharedRMSprop(self._trained(), **RMSPROP)
@@ -82,13 +90,25 @@ class A3C(A2C):
             pool.request("attach", derive_seed(self.seed, self.current_itr), file.name, n_workers)
         return pool
 
-    def _iterate(self, itr: int) -> SamplesData:
+    def _learn(self) -> list[Any]:
         """The workers learn until they have made an iteration's steps together; then they wait."""
-        pool = self._pool or self._start_workers()
+        while True:
+            try:
+                pool = self._pool or self._start_workers()
+                self.optimizer.push()
+                self._counts[:] = 0
+                return pool.request("learn", 0, self, self.updates_per_itr * self.batch_size)
+            except WorkerError as error:
+                if self._restarts == self.sampler.max_restarts:
+                    raise
+                # It may have died in mid-update, so all start again from the iteration's weights.
+                self._restarts += 1
+                logger.log(f"{error}; starting the iteration again with new workers")
+                self._close_workers(wait=False)
+
+    def _iterate(self, itr: int) -> SamplesData:
         self._follow_schedules()
-        self.optimizer.push()
-        self._counts[:] = 0
-        shares = pool.request("learn", 0, self, self.updates_per_itr * self.batch_size)
+        shares = self._learn()
         self.optimizer.pull()
         self.total_env_steps += int(self._counts.sum())
 
@@ -104,10 +124,13 @@ class A3C(A2C):
         self._update_obs_stats(samples_data["paths"])
         return samples_data
 
-    def _close(self, wait: bool) -> None:
+    def _close_workers(self, wait: bool) -> None:
         pool, self._pool = self._pool, None
         if pool is not None:
             pool.close(wait)
+
+    def _close(self, wait: bool) -> None:
+        self._close_workers(wait)
         super()._close(wait)
 
 
@@ -135,7 +158,7 @@ class _Learner:
         calls = algo.sampler._calls
         if not self.kept:
             vars(algo.sampler).update(
-                seed=self.seed, n_parallel=1, timeout=None, _calls=[], _states=None
+                seed=self.seed, n_parallel=1, timeout=None, max_restarts=0, _calls=[], _states=None
             )
             self.kept = {"sampler": algo.sampler, "_episodes": algo._episodes}
         vars(algo).update(self.kept)

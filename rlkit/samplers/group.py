@@ -1,6 +1,7 @@
 """The envs that one process holds, and the requests that a back end passes to them."""
 
 import random
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from rlkit._checks import InputError
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spec import layers
+from rlkit.logger._text import write_to_files
 from rlkit.policies.actors import PlainActor
 from rlkit.run.context import one_blas_thread
 from rlkit.run.seeds import derive_seed, isolated_globals
@@ -19,6 +21,17 @@ from rlkit.samplers.slot import EnvSlot
 def _global_positions() -> tuple[Any, ...]:
     state: Any = np.random.get_state()
     return state[1][0], state[2], random.getstate()
+
+
+def warn_of_lost_episodes(envs: list[int], occasion: str) -> None:
+    if envs:
+        message = (
+            f"envs {envs} did not replay to their saved observations, so they go on from new "
+            f"episodes and this {occasion} is not exact. An env that remembers across episodes "
+            "needs state_dict() and load_state_dict()"
+        )
+        write_to_files(f"Warning: {message}")  # whoever doubts the curve later will look there
+        warnings.warn(message, stacklevel=3)
 
 
 class EnvGroup:
@@ -36,14 +49,25 @@ class EnvGroup:
         self, report: Report, recipe: EnvRecipe, seed: int, states: Any, calls: Sequence[bytes]
     ) -> list[int]:
         """Make the envs and restore them. Returns those whose episode did not replay."""
-        lost, seen = [], set()
+        lost, seen = [], {}
         for index in self.indices:
             slot = EnvSlot(recipe, index, seed)
             self.slots.append(slot)
-            seen.add(id(layers(slot.env)[-1]))
+            seen[id(layers(slot.env)[-1])] = slot  # kept, so that no later env gets its id
             if len(seen) < len(self.slots):
                 raise InputError("the env function must build a new env each time it is called")
-            if not slot.restore(states and states[index], calls):
+            state = states and states[index]
+            try:
+                replayed = slot.restore(state, calls)
+            except Exception:
+                if not (state and state["record"]):
+                    raise
+                # An env that has left its record may refuse the old actions, as a masked one does.
+                _close(self.slots.pop())
+                self.slots.append(EnvSlot(recipe, index, seed))
+                self.slots[-1].restore(state | {"record": None}, calls)
+                replayed = False
+            if not replayed:
                 lost.append(index)
             report(0)
         return lost
@@ -65,8 +89,12 @@ class EnvGroup:
 
     def close(self) -> None:
         while self.slots:
-            if close := getattr(self.slots.pop().env, "close", None):
-                close()
+            _close(self.slots.pop())
+
+
+def _close(slot: EnvSlot) -> None:
+    if close := getattr(slot.env, "close", None):
+        close()
 
 
 class InProcess:

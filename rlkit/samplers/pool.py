@@ -1,166 +1,223 @@
-"""The back end with worker processes."""
+"""The back ends with workers: sending them requests, watching them, and replacing them."""
 
 import os
 import pickle
-import signal
-import subprocess
-import sys
 import time
+from collections.abc import Collection
 from contextlib import suppress
-from multiprocessing.connection import Pipe, wait
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
+from rlkit import logger
 from rlkit._checks import InputError
 from rlkit.envs.registry import export_registry
 from rlkit.run.pickling import dumps
-from rlkit.samplers.group import EnvGroup
+from rlkit.samplers.group import EnvGroup, warn_of_lost_episodes
+from rlkit.samplers.journal import Journal
 from rlkit.samplers.loop import Report
+from rlkit.samplers.processes import ProcessWorker
+from rlkit.samplers.ray_actors import RayWorker
+from rlkit.samplers.worker import WorkerError, WorkerLost
 
-_THREAD_VARIABLES = ("OMP", "OPENBLAS", "MKL", "NUMEXPR")
 _IMPORT_SECONDS = 60  # opening a request may import torch, which the timeout is not meant for
-
-# A fresh interpreter: a fork can hang after torch has used threads, and multiprocessing's spawn
-# would run the launcher again.
-_PROGRAM = (
-    "import sys; channel, lifeline, *sys.path[:] = sys.argv[1:]; del sys.argv[1:];"
-    "from rlkit.samplers.worker import serve; serve(int(channel), int(lifeline))"
-)
+_CHECK_SECONDS = 0.2
 
 
-class WorkerError(RuntimeError):
-    """A worker died or stopped answering, or its exception could not be rebuilt here."""
+class Worker(Protocol):
+    """The parent's end of a worker. Where the worker is gone, a method raises `WorkerLost`."""
 
+    where: str
 
-class _Worker:
-    def __init__(self, number: int, indices: range) -> None:
-        self.connection, theirs = Pipe()
-        lifeline, self._lifeline = os.pipe()
-        threads = {f"{name}_NUM_THREADS": "1" for name in _THREAD_VARIABLES}
-        try:
-            descriptors = theirs.fileno(), lifeline
-            self.process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _PROGRAM, *map(str, (*descriptors, *sys.path))],
-                env=os.environ | threads | {"VECLIB_MAXIMUM_THREADS": "1"},
-                stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
-                start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers
-            )
-        finally:
-            theirs.close()
-            os.close(lifeline)
-        self.name = f"worker {number} (pid {self.process.pid}, envs {indices[0]} to {indices[-1]})"
+    @staticmethod
+    def publish(message: bytes) -> Any:
+        """The message in the form in which `send` takes it, for any number of workers."""
 
-    def send(self, message: bytes) -> None:
-        try:
-            self.connection.send_bytes(message)
-        except OSError:
-            raise self.death() from None
+    @staticmethod
+    def wait(workers: Collection[Any], seconds: float) -> list[Any]:
+        """Those that have something to `receive`."""
+
+    def send(self, message: Any) -> None: ...
 
     def receive(self) -> tuple[str, Any]:
-        try:
-            message = self.connection.recv_bytes()
-        except (EOFError, OSError):
-            raise self.death() from None
-        kind, content = pickle.loads(message)
-        if kind == "error":
-            raise self._rebuilt(*content)
-        return kind, content
+        """A result, an error, or the steps so far."""
 
-    def _rebuilt(self, pickled: bytes | None, trace: str) -> BaseException:
-        note = f"In {self.name}:\n{trace.rstrip()}"
-        with suppress(Exception):
-            error = pickle.loads(pickled or b"")
-            error.add_note(note)
-            return error
-        return WorkerError(note)
+    def check(self, watched: bool) -> int | None:
+        """Look at a silent worker. The steps so far, if it turns out to have gone on."""
 
-    def death(self) -> WorkerError:
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(2)
-        code = self.process.returncode
-        if code is not None and code < 0:
-            return WorkerError(f"{self.name} was killed by {signal.Signals(-code).name}")
-        return WorkerError(f"{self.name} died with exit code {code}")
+    def dismiss(self) -> None:
+        """Ask it to close its envs."""
 
-    def end(self, deadline: float) -> None:
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(max(0, deadline - time.monotonic()))
-        if self.process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-            self.process.wait()
-        os.close(self._lifeline)
+    def end(self, deadline: float) -> None: ...
+
+
+@dataclass(eq=False)
+class _Post:
+    """A share of the envs, and the worker that holds it now."""
+
+    number: int
+    indices: range
+    worker: Worker
+    restarts: int = 0
+    # The requests that it has yet to answer. All but the last bring a new worker up to date.
+    owed: list[Any] = field(default_factory=list)
+    restoring: bool = False
+    deadline: float = 0.0
+
+    @property
+    def name(self) -> str:
+        envs = f"envs {self.indices[0]} to {self.indices[-1]}"
+        return f"worker {self.number} ({self.worker.where}, {envs})"
 
 
 class WorkerPool:
     """Each worker holds a run of neighbouring envs. A request is one message each way.
 
-    `host(indices)` makes the object that handles requests in a worker.
+    `host(indices)` makes the object that handles requests in a worker. With `max_restarts` that
+    must be an `EnvGroup`, and the first request `build`.
     """
 
     def __init__(
-        self, n_envs: int, n_workers: int, timeout: float | None, host: type = EnvGroup
+        self,
+        n_envs: int,
+        n_workers: int,
+        timeout: float | None,
+        host: type = EnvGroup,
+        backend: str = "process",
+        max_restarts: int = 0,
     ) -> None:
-        if os.name != "posix":
-            raise InputError("worker processes need Linux or macOS; use n_parallel=1")
-        self._timeout = timeout
+        self._patience = timeout or float("inf")
+        self._max_restarts = max_restarts
+        self._journal = Journal() if max_restarts else None
         self._owner = os.getpid()
-        self._workers: list[_Worker] = []
+        self._kind = RayWorker if backend == "ray" else ProcessWorker
+        self._setup = pickle.dumps((host, export_registry()))
+        self._posts: list[_Post] = []
         edges = [number * n_envs // n_workers for number in range(n_workers + 1)]
-        shares = [range(*edges[number : number + 2]) for number in range(n_workers)]
         try:
-            for number, share in enumerate(shares):
-                self._workers.append(_Worker(number, share))
-            registry = export_registry()
-            for worker, share in zip(self._workers, shares, strict=True):
-                worker.send(pickle.dumps((host, share, registry)))
+            with self._kind.room_for(n_workers):
+                for number in range(n_workers):
+                    share = range(*edges[number : number + 2])
+                    self._posts.append(_Post(number, share, self._start(number, share)))
         except BaseException:
             self.close(wait=False)
             raise
 
+    def _start(self, number: int, indices: range) -> Worker:
+        return self._kind(number, indices, self._setup, self._patience + _IMPORT_SECONDS)
+
     def request(self, name: str, seed: int, *args: Any, report: Report | None = None) -> list[Any]:
         """Every worker's answer. They also report progress if a bar or a timeout needs it."""
+        message = self._pack(name, seed, args, report)
+        results = self._exchange(message, report)
+        if self._journal is None:
+            return results
+        if name == "get_states":
+            self._journal.begin_again(results)
+        else:
+            self._journal.add(name, seed, args, message)
+            if self._journal.is_long():
+                self.request("get_states", seed)
+        return results
+
+    def _is_watched(self, report: Report | None) -> bool:
+        return report is not None or self._patience < float("inf")
+
+    def _pack(
+        self, name: str, seed: int, args: tuple[Any, ...], report: Report | None = None
+    ) -> bytes:
         try:
-            message = dumps((name, seed, args, bool(report or self._timeout)))
+            return dumps((name, seed, args, self._is_watched(report)))
         except Exception as error:
             raise InputError(
                 f"the env or the policy cannot be sent to worker processes ({error}); "
                 "make it picklable, or use n_parallel=1"
             ) from error
-        for worker in self._workers:
-            worker.send(message)
-        patience = self._timeout or float("inf")
-        deadlines = dict.fromkeys(self._workers, time.monotonic() + patience + _IMPORT_SECONDS)
-        results, steps = {}, {}
-        while deadlines:
-            ready = wait([worker.connection for worker in deadlines], timeout=0.2)
-            for worker in list(deadlines):
-                if worker.connection in ready:
-                    kind, content = worker.receive()
-                    if kind == "result":
-                        results[worker] = content
-                        del deadlines[worker]
-                        continue
-                    deadlines[worker], steps[worker] = time.monotonic() + patience, content
+
+    def _exchange(self, message: bytes, report: Report | None = None) -> list[Any]:
+        published = self._kind.publish(message)
+        for post in self._posts:
+            post.owed = [published]
+            self._send_next(post)
+        results: dict[_Post, Any] = {}
+        steps: dict[_Post, int] = {}
+        next_check = time.monotonic() + _CHECK_SECONDS
+        while busy := {post.worker: post for post in self._posts if post.owed}:
+            ready = self._kind.wait(busy, _CHECK_SECONDS)
+            now = time.monotonic()
+            if check_all := now > next_check:
+                next_check = now + _CHECK_SECONDS
+            for worker in busy if check_all else ready:
+                post = busy[worker]
+                try:
+                    kind, content = worker.receive() if worker in ready else self._ask(post, report)
+                except WorkerLost as loss:
+                    self._replace(post, str(loss))
+                    continue
+                if kind == "error":
+                    raise _rebuilt(post.name, *content)
+                if kind == "result":
+                    results[post] = content
+                    self._answered(post, content)
+                elif content is not None:
+                    post.deadline, steps[post] = time.monotonic() + self._patience, content
                     if report:
                         report(sum(steps.values()))
-                elif worker.connection.poll():
-                    continue
-                elif worker.process.poll() is not None:  # a child of its env holds the pipe open
-                    raise worker.death()
-                elif time.monotonic() > deadlines[worker]:
-                    raise WorkerError(
-                        f"{worker.name} made no step within the timeout of {patience:g} seconds"
-                    )
-        return [results[worker] for worker in self._workers]
+        return [results[post] for post in self._posts]
+
+    def _ask(self, post: _Post, report: Report | None) -> tuple[str, Any]:
+        steps = post.worker.check(self._is_watched(report))
+        late = steps is None and time.monotonic() > post.deadline
+        if late and not self._kind.wait([post.worker], 0):
+            raise WorkerLost(f"made no step within the timeout of {self._patience:g} seconds")
+        return "progress", steps
+
+    def _send_next(self, post: _Post) -> None:
+        try:
+            post.worker.send(post.owed[0])
+        except WorkerLost as loss:
+            self._replace(post, str(loss))
+        post.deadline = time.monotonic() + self._patience + _IMPORT_SECONDS
+
+    def _answered(self, post: _Post, result: Any) -> None:
+        del post.owed[0]
+        if post.restoring:
+            post.restoring = False
+            warn_of_lost_episodes(result, "restart")
+        if post.owed:
+            self._send_next(post)
+
+    def _replace(self, post: _Post, cause: str) -> None:
+        loss = f"{post.name} {cause}"
+        if self._journal is None:
+            raise WorkerError(loss) from None
+        if post.restarts == self._max_restarts:
+            raise WorkerError(f"{loss}, and has used up max_restarts={post.restarts}") from None
+        post.restarts += 1
+        logger.log(f"{loss}; replacing it (restart {post.restarts} of {self._max_restarts})")
+        # In this order, a CPU that is reserved on Ray is not given up in between.
+        lost, post.worker = post.worker, self._start(post.number, post.indices)
+        lost.end(deadline=0)
+        history = self._journal.history(post.number, post.indices, self._pack)
+        post.owed = [*map(self._kind.publish, history), post.owed[-1]]
+        post.restoring = bool(history)
+        self._send_next(post)
 
     def close(self, wait: bool = True) -> None:
         """End the workers. With `wait` they get a moment to close their envs."""
-        workers, self._workers = self._workers, []
+        posts, self._posts = self._posts, []
         if os.getpid() != self._owner:
             return  # in a fork of the process that owns them
-        for worker in workers:
-            worker.connection.close()
+        for post in posts:
+            post.worker.dismiss()
         deadline = time.monotonic() + (5 if wait else 0)
-        for worker in workers:
-            worker.end(deadline)
+        for post in posts:
+            post.worker.end(deadline)
+
+
+def _rebuilt(name: str, pickled: bytes | None, trace: str) -> BaseException:
+    note = f"In {name}:\n{trace.rstrip()}"
+    with suppress(Exception):
+        error = pickle.loads(pickled or b"")
+        error.add_note(note)
+        return error
+    return WorkerError(note)

@@ -28,7 +28,7 @@ from rlkit.policies.actors import Actor, TaskActor
 from rlkit.run.context import BACKENDS, current, resolve_seed
 from rlkit.run.pickling import dumps
 from rlkit.run.seeds import derive_seed
-from rlkit.samplers.group import InProcess
+from rlkit.samplers.group import InProcess, warn_of_lost_episodes
 from rlkit.samplers.loop import Job, Report
 from rlkit.samplers.paths import Path, build_paths
 from rlkit.samplers.pool import WorkerPool
@@ -36,12 +36,15 @@ from rlkit.samplers.teams import actor_for, agent_paths
 
 
 class VectorizedSampler:
-    """Collects paths from `n_envs` copies of an env, here or on `n_parallel` worker processes.
+    """Collects paths from `n_envs` copies of an env, here or on `n_parallel` workers.
 
     Each env takes `ceil(batch_size / n_envs)` steps. With `whole_paths` it then finishes its
     episode; without, it stops there and goes on in the next batch. The paths depend on `seed` and
-    `n_envs`, never on `n_parallel`. With `timeout`, a worker that makes no step for that many
-    seconds is an error, and even `n_parallel=1` uses a worker.
+    `n_envs`, never on `n_parallel` or `backend`, which makes the workers processes or Ray actors.
+
+    A worker is lost if it dies, or makes no step for `timeout` seconds. Each is replaced up to
+    `max_restarts` times, with no effect on the paths; after that its loss is an error. With either
+    argument, or on Ray, even `n_parallel=1` uses a worker.
 
     The envs are built on first use and live until `close()` or the end of a `with` block.
     """
@@ -59,6 +62,7 @@ class VectorizedSampler:
         seed: int | None = None,
         *,
         timeout: float | None = None,
+        max_restarts: int = 0,
     ) -> None:
         self.env = make_env(env)
         self.policy = check_policy(policy, self.env.spec)
@@ -75,6 +79,7 @@ class VectorizedSampler:
         self.n_parallel = check_optional_int("n_parallel", n_parallel) or current().n_parallel
         self.backend = check_choice("backend", backend or current().backend, BACKENDS)
         self.timeout = None if timeout is None else check_positive("timeout", timeout)
+        self.max_restarts = check_int("max_restarts", max_restarts, least=0)
         self.seed = resolve_seed(seed, "sampler")
         self._n_batches = self._n_task_draws = 0
         self._calls: list[bytes] = []
@@ -253,20 +258,20 @@ class VectorizedSampler:
             return self._backend
         n_workers = min(self.n_parallel, self.n_envs)
         backend: InProcess | WorkerPool
-        if n_workers == 1 and self.timeout is None:
+        if n_workers == 1 and self.backend == "process" and not (self.timeout or self.max_restarts):
             backend = InProcess(self.n_envs)
         else:
-            backend = WorkerPool(self.n_envs, n_workers, self.timeout)
+            backend = WorkerPool(
+                self.n_envs,
+                n_workers,
+                self.timeout,
+                backend=self.backend,
+                max_restarts=self.max_restarts,
+            )
         self._backend, self._finalizer = backend, weakref.finalize(self, backend.close)
         lost = self._request("build", self.seed, self.env, self.seed, self._states, self._calls)
         self._states = None
-        if envs := list(chain(*lost)):
-            warnings.warn(
-                f"envs {envs} did not replay to their saved observations, so they go on from new "
-                "episodes and this resume is not exact. An env that remembers across episodes "
-                "needs state_dict() and load_state_dict()",
-                stacklevel=2,
-            )
+        warn_of_lost_episodes(list(chain(*lost)), "resume")
         return backend
 
     def _request(self, name: str, seed: int, *args: Any, report: Report | None = None) -> list[Any]:

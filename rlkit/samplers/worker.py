@@ -1,4 +1,4 @@
-"""A worker process: it answers requests for its envs until its parent goes away."""
+"""A worker's side: it answers requests for its envs until its parent goes away."""
 
 import fcntl
 import os
@@ -13,6 +13,18 @@ from typing import Any
 
 from rlkit.envs.registry import import_registry
 from rlkit.run.pickling import dumps
+from rlkit.samplers.loop import Report
+
+ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL", "NUMEXPR")}
+ONE_THREAD["VECLIB_MAXIMUM_THREADS"] = "1"
+
+
+class WorkerError(RuntimeError):
+    """A worker died or stopped answering, or its exception could not be rebuilt here."""
+
+
+class WorkerLost(Exception):
+    """Its message says what became of the worker, and follows the worker's name."""
 
 
 def _die_with_parent(lifeline: int) -> None:
@@ -39,30 +51,35 @@ def _failure(error: BaseException) -> tuple[bytes | None, str]:
     return pickled, "".join(traceback.format_exception(error))
 
 
+def open_host(indices: range, setup: bytes) -> Any:
+    host, registry = pickle.loads(setup)
+    import_registry(registry)
+    return host(indices)
+
+
+def answer(host: Any, request: bytes, tell: Report) -> bytes:
+    """The reply to a request. If the parent watches, `tell` gets the steps so far."""
+    try:
+        name, seed, args, watched = pickle.loads(request)
+        report = tell if watched else lambda steps: None
+        report(0)
+        return dumps(("result", host.handle(name, seed, args, report)))
+    except BaseException as error:
+        return dumps(("error", _failure(error)))
+
+
 def serve(channel: int, lifeline: int) -> None:
+    """The program of a worker process."""
     _die_with_parent(lifeline)
     for descriptor in (channel, lifeline):
         os.set_inheritable(descriptor, False)
     connection = Connection(channel)
-    host, indices, registry = connection.recv()
-    import_registry(registry)
-    group = host(indices)
-
-    def send(kind: str, content: Any) -> None:
-        connection.send_bytes(dumps((kind, content)))
-
-    def report(steps: int) -> None:
-        if watched:
-            send("progress", steps)
-
+    try:
+        host = open_host(*connection.recv())
+    except EOFError:
+        return
     with suppress(EOFError, ConnectionError):
         while True:
             request = connection.recv_bytes()
-            try:
-                name, seed, args, watched = pickle.loads(request)
-                report(0)
-                reply = dumps(("result", group.handle(name, seed, args, report)))
-            except BaseException as error:
-                reply = dumps(("error", _failure(error)))
-            connection.send_bytes(reply)
-    group.close()
+            connection.send_bytes(answer(host, request, lambda n: connection.send(("progress", n))))
+    host.close()
