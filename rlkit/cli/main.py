@@ -55,6 +55,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("rlkit: interrupted", file=sys.stderr)
         return 130
+    except SystemExit as ending:
+        if not (isinstance(ending.code, int) and ending.code):
+            raise
+        return ending.code  # of a failed sweep, or of SIGTERM
     finally:
         warnings.formatwarning = plain_format
     return 0

@@ -10,6 +10,7 @@ from rlkit.cli.parser import Parser, add_flags, json_object, whole_number
 from rlkit.experiment.presets import ALGORITHMS, BASELINES, POLICIES
 from rlkit.experiment.training import train
 from rlkit.logger._state import SNAPSHOT_MODES
+from rlkit.run.context import BACKENDS
 
 
 def run(parser: Parser, argv: list[str]) -> None:
@@ -22,23 +23,32 @@ def run(parser: Parser, argv: list[str]) -> None:
     add("--seed", type=whole_number, metavar="N", help="default: drawn, and recorded")
     add("--log-dir", metavar="DIR", help="default: a new directory under data/")
     add("--n-parallel", type=whole_number, metavar="N", help="default: the cores, up to 8")
+    add("--backend", choices=BACKENDS, help="workers are local processes (default) or Ray actors")
+    add("--resume", action="store_true", help="go on if --log-dir already holds this run")
+    add_setting_flags(parser)
+    if argv and not argv[0].startswith("-"):
+        check_choice("ALGO", argv[0], ALGORITHMS)
+    if name := next((word for word in argv if word in ALGORITHMS), None):
+        add_algorithm_flags(parser, [name])
+        parser.epilog = "Each run's variant.json shows the presets that it used."
+    run_dir = train(**vars(parser.parse_args(argv)))
+    print(f"Done. To measure the policy: rlkit eval {shlex.quote(str(run_dir))}")
+
+
+def add_setting_flags(parser: Parser) -> None:
+    add = parser.add_argument
     add("--snapshot-mode", choices=SNAPSHOT_MODES, help="which snapshots to keep (default: last)")
     add("--snapshot-gap", type=whole_number, metavar="N", help="iterations between snapshots")
-    add("--resume", action="store_true", help="go on if --log-dir already holds this run")
     add("--policy", choices=POLICIES, help="the kind of policy")
     add("--baseline", choices=BASELINES, help="the kind of baseline")
     for part in ("env", "policy", "baseline"):
         add(f"--{part}-args", type=json_object, metavar="JSON", help=f"arguments of the {part}")
 
-    if argv and not argv[0].startswith("-"):
-        check_choice("ALGO", argv[0], ALGORITHMS)
-    if name := next((word for word in argv if word in ALGORITHMS), None):
-        algorithm = getattr(rlkit, ALGORITHMS[name])
-        parameters = parameters_of(algorithm)
-        for taken in ("env", "policy", "baseline", "seed"):
-            parameters.pop(taken, None)
-        group = parser.add_argument_group(f"arguments of {ALGORITHMS[name]}")
-        add_flags(group, algorithm, parameters)
-        parser.epilog = "Each run's variant.json shows the presets that it used."
-    run_dir = train(**vars(parser.parse_args(argv)))
-    print(f"Done. To measure the policy: rlkit eval {shlex.quote(str(run_dir))}")
+
+def add_algorithm_flags(parser: Parser, names: list[str]) -> None:
+    """A flag for each argument that all of these algorithms take."""
+    first, *others = (getattr(rlkit, ALGORITHMS[name]) for name in names)
+    shared = set(parameters_of(first)).intersection(*map(parameters_of, others))
+    shared -= {"env", "policy", "baseline", "seed"}
+    group = parser.add_argument_group(f"arguments of {', '.join(ALGORITHMS[n] for n in names)}")
+    add_flags(group, first, {name: p for name, p in parameters_of(first).items() if name in shared})

@@ -29,6 +29,15 @@ def pack_launcher(fn: Experiment, variant: dict[str, Any]) -> bytes:
     )
 
 
+def unpack_launcher(packed: bytes) -> tuple[Experiment, dict[str, Any], str]:
+    """The function, its variant and its working directory. This adds to `sys.path`."""
+    stored = pickle.loads(packed)
+    sys.path += [entry for entry in stored["sys_path"] if entry not in sys.path]
+    import_registry(stored["registry"])
+    fn, variant = pickle.loads(stored["call"])
+    return fn or train_variant, variant, stored["cwd"] if os.path.isdir(stored["cwd"]) else "."
+
+
 @contextmanager
 def open_launcher(directory: Path) -> Iterator[tuple[Experiment, dict[str, Any]]]:
     """The function and its variant, among the launcher's modules and in its working directory."""
@@ -36,16 +45,13 @@ def open_launcher(directory: Path) -> Iterator[tuple[Experiment, dict[str, Any]]
     path = list(sys.path)
     try:
         try:
-            stored = pickle.loads((directory / LAUNCHER).read_bytes())
-            sys.path += [entry for entry in stored["sys_path"] if entry not in path]
-            import_registry(stored["registry"])
-            fn, variant = pickle.loads(stored["call"])
+            fn, variant, cwd = unpack_launcher((directory / LAUNCHER).read_bytes())
         except FileNotFoundError:
             raise InputError(f"{directory} has no {LAUNCHER}; {advice}") from None
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             raise InputError(f"cannot open {directory / LAUNCHER} ({cause}); {advice}") from error
-        with chdir(stored["cwd"] if os.path.isdir(stored["cwd"]) else "."):
-            yield fn or train_variant, variant
+        with chdir(cwd):
+            yield fn, variant
     finally:
         sys.path[:] = path

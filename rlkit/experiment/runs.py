@@ -17,6 +17,7 @@ from rlkit.run.context import BACKENDS, Context, activate, current
 from rlkit.run.directory import LAUNCHER, PROGRESS, VARIANT, RunDirectory, read_metadata
 from rlkit.run.files import StrPath, read_json, replace_file, write_json
 from rlkit.run.seeds import draw_seed
+from rlkit.run.signals import raising_on_sigterm
 
 
 def run_experiment(
@@ -46,19 +47,15 @@ def run_experiment(
     seed = check_optional_int("seed", variant.get("seed") if seed is None else seed, least=0)
     if variant.get("seed") not in (None, seed):
         raise InputError(f"seed is {seed}, but the variant's seed is {variant['seed']}")
-    settings = {
-        "n_parallel": check_int("n_parallel", n_parallel),
-        "backend": check_choice("backend", backend, BACKENDS),
-        "snapshot_mode": check_choice("snapshot_mode", snapshot_mode, SNAPSHOT_MODES),
-        "snapshot_gap": check_int("snapshot_gap", snapshot_gap),
-        "length": {},
-    }
+    settings = check_settings(n_parallel, backend, snapshot_mode, snapshot_gap)
+    settings["length"] = {}
     if check_bool("resume", resume) and log_dir is None and exp_name is None:
         raise InputError("resume=True needs a log_dir or an exp_name, to find the run again")
     if log_dir is None:
         if exp_name is None:
             exp_name = f"{exp_prefix}_{datetime.now():%Y_%m_%d_%H_%M_%S}_{secrets.token_hex(2)}"
-        log_dir = Path("data", _folder("exp_prefix", exp_prefix), _folder("exp_name", exp_name))
+        folders = check_folder("exp_prefix", exp_prefix), check_folder("exp_name", exp_name)
+        log_dir = Path("data", *folders)
     path = Path(log_dir).expanduser().resolve()
     _run(fn, variant, RunDirectory(path, resume), exp_name or path.name, seed, settings)
     return path
@@ -70,6 +67,7 @@ def resume_experiment(
     n_itr: int | None = None,
     n_timesteps: int | None = None,
     n_parallel: int | None = None,
+    backend: str | None = None,
 ) -> Path:
     """Go on with a run, by the function stored in its directory. That runs stored code.
 
@@ -88,12 +86,25 @@ def resume_experiment(
             "n_timesteps": check_optional_int("n_timesteps", n_timesteps),
         }
     settings["n_parallel"] = check_optional_int("n_parallel", n_parallel) or settings["n_parallel"]
+    if backend is not None:
+        settings["backend"] = check_choice("backend", backend, BACKENDS)
     with open_launcher(path) as (fn, variant):
         _run(fn, variant, RunDirectory(path, resume=True), path.name, None, settings)
     return path
 
 
-def _folder(name: str, value: Any) -> str:
+def check_settings(
+    n_parallel: Any, backend: Any, snapshot_mode: Any, snapshot_gap: Any
+) -> dict[str, Any]:
+    return {
+        "n_parallel": check_int("n_parallel", n_parallel),
+        "backend": check_choice("backend", backend, BACKENDS),
+        "snapshot_mode": check_choice("snapshot_mode", snapshot_mode, SNAPSHOT_MODES),
+        "snapshot_gap": check_int("snapshot_gap", snapshot_gap),
+    }
+
+
+def check_folder(name: str, value: Any) -> str:
     if not isinstance(value, str) or value in ("", ".", "..") or set(value) & set("/\\\0"):
         raise InputError(f"{name} must be one folder's name, not {value!r}; for a path use log_dir")
     return value
@@ -109,7 +120,7 @@ def _run(
 ) -> None:
     if current().directory is not None:
         raise InputError("run_experiment cannot be called inside another run")
-    with run:
+    with raising_on_sigterm(), run:
         earlier = run.metadata if run.resumed else {}
         name = earlier.get("exp_name", name)
         seed = earlier.get("seed", draw_seed()) if seed is None else seed

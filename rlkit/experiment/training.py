@@ -5,11 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rlkit._checks import InputError
+from rlkit._checks import InputError, check_choice
 from rlkit.experiment.presets import build_algorithm, make_variant, train_variant
 from rlkit.experiment.runs import run_experiment
+from rlkit.run.context import BACKENDS, Context, activate
 from rlkit.run.files import StrPath
 from rlkit.run.seeds import isolated_globals
+from rlkit.samplers.cluster import cpus_by_node
 
 _MOST_WORKERS = 8
 
@@ -25,6 +27,7 @@ def train(
     seed: int | None = None,
     log_dir: StrPath | None = None,
     n_parallel: int | None = None,
+    backend: str = "process",
     snapshot_mode: str = "last",
     snapshot_gap: int = 1,
     resume: bool = False,
@@ -34,27 +37,41 @@ def train(
 
     `settings` are arguments of the algorithm, and `env_args`, `policy` (mlp, gru, lstm or conv),
     `policy_args`, `baseline` (mlp, conv, shared, linear or zero) and `baseline_args`.
-    `n_parallel` defaults to the cores, up to 8.
+    `n_parallel` defaults to the cores, up to 8: this machine's, or with `backend="ray"` the
+    cluster's.
     """
-    variant = make_variant(algo, env, settings)
-    try:
-        with isolated_globals():
-            build_algorithm(variant)  # a bad setting should leave no directory behind
-    except TypeError as error:
-        if "keyword argument" not in str(error):
-            raise
-        raise ArgumentError(str(error).replace(".__init__()", "")) from None
+    variant = checked_variant(algo, env, settings, backend)
+    if n_parallel is None:
+        cores = sum(cpus_by_node()) if backend == "ray" else usable_cores()
+        n_parallel = max(1, min(cores, _MOST_WORKERS))
     return run_experiment(
         train_variant,
         variant,
         exp_prefix=re.sub(r"[^\w.-]", "-", f"{algo}_{env}"),
         log_dir=log_dir,
         seed=seed,
-        n_parallel=min(usable_cores(), _MOST_WORKERS) if n_parallel is None else n_parallel,
+        n_parallel=n_parallel,
+        backend=backend,
         snapshot_mode=snapshot_mode,
         snapshot_gap=snapshot_gap,
         resume=resume,
     )
+
+
+def checked_variant(
+    algo: str, env: str, settings: dict[str, Any], backend: str = "process"
+) -> dict[str, Any]:
+    """The presets with `settings` over them, tried out: a bad one should leave no directory."""
+    variant = make_variant(algo, env, settings)
+    context = Context(backend=check_choice("backend", backend, BACKENDS))
+    try:
+        with isolated_globals(), activate(context, seed=0):
+            build_algorithm(variant)
+    except TypeError as error:
+        if "keyword argument" not in str(error):
+            raise
+        raise ArgumentError(str(error).replace(".__init__()", "")) from None
+    return variant
 
 
 class ArgumentError(InputError, TypeError):

@@ -1,0 +1,99 @@
+"""The runs of a sweep: each variant with each seed, under a name that depends on them alone."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from rlkit._checks import InputError, check_int
+from rlkit.experiment.variants import VariantGenerator
+from rlkit.run.arguments import MAY_CHANGE, summarize
+
+_LONGEST_NAME = 160
+
+
+class Entry(NamedTuple):
+    name: str
+    variant: dict[str, Any]
+    seed: int
+
+
+def list_entries(variants: Any, seeds: Any) -> list[Entry]:
+    """The seed varies fastest."""
+    listed = _listed(variants)
+    if seeds is not None:
+        if isinstance(seeds, str) or not isinstance(seeds, Iterable) or not (seeds := list(seeds)):
+            raise InputError(f"seeds must be a list such as [1, 2, 3], not {seeds!r}")
+        if any("seed" in variant for variant in listed):
+            raise InputError("give seeds, or a key 'seed' in the variants, not both")
+    pairs = [
+        (variant, check_int("a seed", seed, least=0))
+        for variant in listed
+        for seed in seeds or [variant.get("seed", 1)]
+    ]
+    # A name leaves out what a resume may change, so that a longer sweep finds its runs again.
+    short = [_name(variant, seed, MAY_CHANGE) for variant, seed in pairs]
+    counts = Counter(short)
+    entries = [
+        Entry(name if counts[name] == 1 else _name(variant, seed, ()), variant, seed)
+        for name, (variant, seed) in zip(short, pairs, strict=True)
+    ]
+    taken = set()
+    for entry in entries:
+        if entry.name.casefold() in taken:  # some file systems ignore case
+            raise InputError(
+                f"two runs would share the directory {entry.name}; remove the repeat, or add a "
+                "key whose number or text tells the variants apart"
+            )
+        taken.add(entry.name.casefold())
+    return entries
+
+
+def _listed(variants: Any) -> list[dict[str, Any]]:
+    if isinstance(variants, Mapping):
+        grid = VariantGenerator()
+        for key, values in variants.items():
+            grid.add(key, values)
+        variants = grid
+    if isinstance(variants, VariantGenerator):
+        variants = variants.variants()
+    listed = list(variants) if isinstance(variants, Iterable) else [variants]
+    if not all(isinstance(variant, Mapping) for variant in listed):
+        raise InputError(
+            "variants must be a dict of lists, a list of dicts or a VariantGenerator, "
+            f"not {variants!r}"
+        )
+    if not listed:
+        raise InputError("there are no variants to run")
+    return [dict(variant) for variant in listed]
+
+
+def _leaves(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in sorted(settings.items()):
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(item, int | float) for item in value):
+        return "x".join(map(str, value))
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+def _name(variant: dict[str, Any], seed: int, left_out: Iterable[str]) -> str:
+    """Such as `hidden_sizes=64x64,step_size=0.01,seed=1`."""
+    parts = [
+        (key, _text(value))
+        for key, value in _leaves(summarize(variant))
+        if key != "seed" and key.rpartition(".")[2] not in left_out
+    ]
+    whole = ",".join(map("=".join, parts))
+    name = ",".join("=".join(re.sub(r"[^\w.+-]+", "_", w, flags=re.A) for w in p) for p in parts)
+    name = name.lstrip(".-")[:_LONGEST_NAME]
+    if name != whole:  # what was cut or replaced must still tell runs apart
+        name += "-" + hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:8]
+    return f"{name},seed={seed}".lstrip(",")

@@ -1,0 +1,141 @@
+"""One run of a sweep in a process of its own, on this machine or on a node of a Ray cluster."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any
+
+from rlkit.run.signals import describe_exit
+
+OUTPUT = "output.log"
+POLL_SECONDS = 0.1
+GRACE_SECONDS = 20  # for a run that is told to stop, before it is killed
+
+_PROGRAM = (
+    "import sys; channel, *sys.path[:] = sys.argv[1:]; del sys.argv[1:];"
+    "from rlkit.experiment.jobs import serve; serve(int(channel))"
+)
+
+
+@dataclass
+class Job:
+    directory: Path
+    launcher: bytes
+    options: dict[str, Any]  # of run_experiment
+    sys_path: list[str] = field(default_factory=lambda: list(map(os.path.abspath, sys.path)))
+    command: list[str] = field(default_factory=lambda: sys.orig_argv)
+
+
+def serve(channel: int) -> None:
+    """The program of a run's process."""
+    os.set_inheritable(channel, False)
+    connection = Connection(channel)
+    job = connection.recv()
+
+    def stop_with_parent() -> None:
+        connection.poll(None)  # nothing more is sent, so this waits for the parent's end to close
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        time.sleep(GRACE_SECONDS)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    # Importing torch takes seconds, for which the parent should not wait with its message.
+    from rlkit.experiment.launcher import unpack_launcher
+    from rlkit.experiment.runs import run_experiment
+    from rlkit.run.directory import describe_error
+
+    sys.orig_argv = job.command
+    try:
+        fn, variant, cwd = unpack_launcher(job.launcher)
+        os.chdir(cwd)
+        run_experiment(fn, variant, log_dir=job.directory, resume=True, **job.options)
+    except Exception as error:
+        traceback.print_exc()
+        connection.send(" ".join(describe_error(error).split())[:500])
+        sys.exit(1)
+
+
+class LocalJob:
+    def __init__(self, job: Job) -> None:
+        self.failure: str | None = None
+        job.directory.mkdir(exist_ok=True)
+        self._connection, theirs = Pipe()
+        with theirs, (job.directory / OUTPUT).open("ab") as output:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno()), *job.sys_path],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the sweep, which then stops its runs
+            )
+        with suppress(OSError):  # `is_done` will tell of its death
+            self._connection.send_bytes(pickle.dumps(job))
+
+    def is_done(self) -> bool:
+        if self._process.poll() is None:
+            return False
+        if self._process.returncode:
+            self.failure = f"its process {describe_exit(self._process.returncode)}"
+            with suppress(EOFError, OSError):
+                if self._connection.poll():
+                    self.failure = self._connection.recv()
+        self._connection.close()
+        return True
+
+    def stop(self) -> None:
+        self._process.terminate()
+
+    def end(self, deadline: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(0, deadline - time.monotonic()))
+        self._process.kill()
+        self._process.wait()
+        self._connection.close()
+
+
+def _run_on_node(job: Job) -> str | None:
+    if not job.directory.parent.is_dir():
+        return f"the node {os.uname().nodename} does not share the sweep's directory"
+    local = LocalJob(job)
+    try:
+        while not local.is_done():
+            time.sleep(POLL_SECONDS)
+    finally:  # ray.cancel raises KeyboardInterrupt here
+        local.stop()
+        local.end(time.monotonic() + GRACE_SECONDS)
+    return local.failure
+
+
+class RayJob:
+    """If its node dies, Ray starts it again on another, where it resumes."""
+
+    def __init__(self, job: Job) -> None:
+        self.failure: str | None = None
+        self._ray = sys.modules["ray"]
+        task = self._ray.remote(num_cpus=job.options["n_parallel"], max_retries=3)(_run_on_node)
+        self._result = task.remote(job)
+
+    def is_done(self) -> bool:
+        if not self._ray.wait([self._result], timeout=0)[0]:
+            return False
+        try:
+            self.failure = self._ray.get(self._result)
+        except self._ray.exceptions.RayError as error:
+            self.failure = f"{type(error).__name__}: {str(error).strip().splitlines()[-1]}"
+        return True
+
+    def stop(self) -> None:
+        self._ray.cancel(self._result)
+
+    def end(self, deadline: float) -> None:
+        self._ray.wait([self._result], timeout=max(0, deadline - time.monotonic()))
