@@ -34,7 +34,8 @@ def python_of(library):
 
 def install(peer):
     """With our own versions of torch and of the simulators."""
-    shared = [f"{name}=={version(name).split('+')[0]}" for name in ("torch", "gymnasium", "mujoco")]
+    names = "torch", "gymnasium[mujoco]", "mujoco"
+    shared = [f"{name}=={version(name.split('[')[0]).split('+')[0]}" for name in names]
     wanted, stamp = [*shared, *PEERS[peer]], args.peers / peer / "installed.txt"
     if not stamp.exists() or stamp.read_text().split() != wanted:
         subprocess.run([sys.executable, "-m", "venv", args.peers / peer], check=True)
@@ -58,6 +59,7 @@ def learner(mode, library, *arguments, prefix=()):
             if order:
                 print(json.dumps(order), file=process.stdin, flush=True)
             if not (line := process.stdout.readline()):
+                process.wait()
                 sys.exit(f"{library} failed:\n{log.read_text()[-3000:]}")
             return json.loads(line)
 

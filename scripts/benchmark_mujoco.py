@@ -1,0 +1,69 @@
+"""Train with the MuJoCo presets, keep each run's thinned curve and scores, and print the table.
+
+A run whose scores are already kept is not made again, and one that was interrupted is resumed.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+from rlkit import evaluate, load_policy, load_progress, train
+
+ROOT = Path(__file__).resolve().parent.parent
+WINDOW = 20_000  # env steps for each point of a thinned curve
+
+
+def thinned(progress):
+    """Rows of: the steps so far, the mean return of the episodes that ended, and their number."""
+    steps, counts = progress["TotalEnvSteps"], progress["NumTrajs"]
+    sums = np.nan_to_num(progress["AverageReturn"]) * counts
+    windows = np.minimum((steps - 1) // WINDOW, steps[-1] // WINDOW - 1)
+    for window in np.unique(windows[counts > 0]):
+        rows = windows == window
+        yield steps[rows][-1], sums[rows].sum() / counts[rows].sum(), counts[rows].sum()
+
+
+def scores_of(algo, env, seed):
+    name = Path(env, f"{algo}-seed{seed}")
+    run_dir, kept = args.runs / name, args.out / name
+    if not (kept / "scores.json").exists():
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+            settings = {"n_parallel": args.n_parallel, "snapshot_gap": 20, "resume": True}
+            train(algo, env, seed=seed, log_dir=run_dir, **settings)
+        curve, policy = list(thinned(load_progress(run_dir))), load_policy(run_dir)
+        scores = {
+            column: evaluate(policy, env, 20, deterministic, seed=0)["returns"].mean()
+            for column, deterministic in (("without noise", True), ("with noise", False))
+        }
+        scores["peak"] = max(row[1] for row in curve)
+        kept.mkdir(parents=True, exist_ok=True)
+        header = "TotalEnvSteps,AverageReturn,NumTrajs"
+        np.savetxt(kept / "progress.csv", curve, "%d,%.1f,%d", header=header, comments="")
+        shutil.copyfile(run_dir / "variant.json", kept / "variant.json")
+        rounded = {column: round(float(score), 1) for column, score in scores.items()}
+        (kept / "scores.json").write_text(json.dumps(rounded) + "\n")
+    return json.loads((kept / "scores.json").read_text())
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--algos", nargs="+", default=["trpo", "ppo"])
+parser.add_argument("--envs", nargs="+", default=["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"])
+parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+parser.add_argument("--n-parallel", type=int)
+parser.add_argument("--runs", type=Path, default=ROOT / "data/mujoco", help="for the whole runs")
+parser.add_argument("--out", type=Path, default=ROOT / "benchmarks", help="for what is kept")
+args = parser.parse_args()
+
+print("| algorithm | env | without noise | for each seed | with noise | peak |")
+print("| --- " * 6 + "|")
+for algo, env in itertools.product(args.algos, args.envs):
+    runs = [scores_of(algo, env, seed) for seed in args.seeds]
+    plain, noisy, peak = (f"{np.mean([run[column] for run in runs]):.0f}" for column in runs[0])
+    each = ", ".join(f"{run['without noise']:.0f}" for run in runs)
+    print("|", " | ".join([algo.upper(), env, plain, each, noisy, peak]), "|", flush=True)
