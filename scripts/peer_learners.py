@@ -5,7 +5,6 @@ Orders come on stdin and answers go to stdout, as lines of JSON.
 """
 
 import json
-import multiprocessing
 import os
 import resource
 import sys
@@ -53,10 +52,8 @@ def sb3_envs(env_id, n_envs, subprocesses, seed, norm_reward):
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
-    # Only so that they start sooner. A fork of a process that has run JAX hangs.
-    multiprocessing.set_forkserver_preload([SubprocVecEnv.__module__, "gymnasium.envs.mujoco"])
-    method = "forkserver" if "jax" in sys.modules else "fork"
-    kind = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": method}}
+    # Forked, so that each of them need not import torch again.
+    kind = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}}
     envs = make_vec_env(env_id, n_envs, seed, **kind if subprocesses else {})
     return VecNormalize(envs, norm_reward=norm_reward)
 
