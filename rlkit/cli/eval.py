@@ -1,11 +1,14 @@
 """The eval command."""
 
 import argparse
+import os
 from typing import Any
 
 import rlkit
-from rlkit._checks import InputError
+from rlkit._checks import InputError, check_int
 from rlkit.cli.parser import Parser, whole_number
+from rlkit.results.outputs import has_display
+from rlkit.results.text import counted
 
 
 def add_snapshot_arguments(parser: Parser) -> None:
@@ -24,9 +27,10 @@ def open_snapshot(args: argparse.Namespace) -> tuple[Any, Any, int | None]:
     stored = snapshot.get("env")
     if args.env is None and stored is None:
         raise InputError(f"{args.path} holds no env; name one with --env")
-    env = rlkit.make_env(stored if args.env is None else args.env)
-    if getattr(stored, "_normalized", False) and args.env is not None:
-        env = rlkit.normalize(env)
+    if args.env is None:
+        env = rlkit.make_env(stored)
+    else:
+        env = getattr(stored, "_around", rlkit.make_env)(args.env)
     trained_limit = snapshot.get("max_path_length") if args.env is None else None
     return policy, env, trained_limit if args.max_path_length is None else args.max_path_length
 
@@ -34,16 +38,33 @@ def open_snapshot(args: argparse.Namespace) -> tuple[Any, Any, int | None]:
 def run(parser: Parser, argv: list[str]) -> None:
     add_snapshot_arguments(parser)
     add = parser.add_argument
-    add("--episodes", type=whole_number, metavar="N", default=10, help="default: 10")
+    add("--episodes", type=whole_number, metavar="N", help="default: 10, or 1 for a video")
     add("--stochastic", action="store_true", help="draw actions with noise, as in training")
+    shown = parser.add_mutually_exclusive_group()
+    shown.add_argument("--video", metavar="FILE", help="film the episodes: an .mp4 or .gif file")
+    shown.add_argument("--render", action="store_true", help="show the episodes in a window")
     args = parser.parse_args(argv)
+    if args.render and not has_display() and "SDL_VIDEODRIVER" not in os.environ:
+        raise InputError("--render needs a display; without one, use --video FILE")
+    n = (10 if args.video is None else 1) if args.episodes is None else args.episodes
     policy, env, limit = open_snapshot(args)
-    result = rlkit.evaluate(
-        policy, env, args.episodes, not args.stochastic, args.seed, max_path_length=limit
-    )
+    how = check_int("--episodes", n), not args.stochastic, args.seed
+    if args.render:
+        from rlkit.results.rendering import play  # imports torch, which --help does not need
+
+        for index, episode in enumerate(play(policy, env, *how, limit, None)):
+            paid, length = episode["returns"][0], episode["lengths"][0]
+            print(f"episode {index}: return {paid:.6g} in {length} steps", flush=True)
+        return
+    if args.video is None:
+        result = rlkit.evaluate(policy, env, *how, max_path_length=limit)
+    else:
+        result = rlkit.record_video(policy, env, args.video, *how, max_path_length=limit)
     returns, noise = result["returns"], "with" if args.stochastic else "without"
     print(
-        f"{args.episodes} episodes {noise} noise: return {returns.mean():.6g} "
+        f"{counted(n, 'episode')} {noise} noise: return {returns.mean():.6g} "
         f"(std {returns.std():.6g}, min {returns.min():.6g}, max {returns.max():.6g}), "
         f"length {result['lengths'].mean():.6g}"
     )
+    if args.video is not None:
+        print(f"Wrote {args.video}")

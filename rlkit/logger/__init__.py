@@ -19,6 +19,7 @@ from rlkit.logger._table import (
     remove_tabular_output,
     tabular_prefix,
 )
+from rlkit.logger._tensorboard import add_tensorboard_output, remove_tensorboard_output
 from rlkit.logger._text import (
     add_text_output,
     log,
@@ -30,6 +31,7 @@ from rlkit.logger._text import (
 
 __all__ = [
     "add_tabular_output",
+    "add_tensorboard_output",
     "add_text_output",
     "dump_tabular",
     "get_snapshot_dir",
@@ -44,6 +46,7 @@ __all__ = [
     "record_tabular",
     "record_tabular_misc_stat",
     "remove_tabular_output",
+    "remove_tensorboard_output",
     "remove_text_output",
     "save_itr_params",
     "set_snapshot_dir",

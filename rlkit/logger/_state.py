@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from rlkit.logger._csv import Cell, CsvOutput
+from rlkit.logger._csv import Cell
 
 SNAPSHOT_MODES = ("last", "all", "gap", "none")
+
+
+class Output(Protocol):
+    def write(self, row: dict[str, Cell]) -> None: ...
 
 
 @dataclass
@@ -14,7 +18,7 @@ class State:
     prefixes: list[str] = field(default_factory=list)
     text_outputs: list[Path] = field(default_factory=list)
     tabular_prefixes: list[str] = field(default_factory=list)
-    tabular_outputs: dict[Path, CsvOutput] = field(default_factory=dict)
+    tabular_outputs: dict[Any, Output] = field(default_factory=dict)
     row: dict[str, Cell] = field(default_factory=dict)
     snapshot_dir: Path | None = None
     snapshot_mode: str = "last"

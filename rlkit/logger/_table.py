@@ -1,8 +1,10 @@
 """The row that is being recorded."""
 
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -79,20 +81,43 @@ def dump_tabular(with_prefix: bool = False) -> None:
     row, state().row = state().row, {}
     if not row:
         return
-    for output in state().tabular_outputs.values():
+    # The CSV files come first, so that an error in another output does not cost them the row.
+    outputs = state().tabular_outputs.values()
+    for output in sorted(outputs, key=lambda output: not isinstance(output, CsvOutput)):
         output.write(row)
     cells = [(key, f"{v:.6g}" if isinstance(v, float) else str(v)) for key, v in row.items()]
     log(tabulate(cells, disable_numparse=True, colalign=("left", "right")), with_prefix)
 
 
-def add_tabular_output(path: StrPath) -> None:
-    """Write every row from now on to a CSV file, after the rows that it already has."""
-    file = Path(path).resolve()
-    if file not in state().tabular_outputs:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        state().tabular_outputs[file] = CsvOutput(file)
+@dataclass
+class _OwnOutput:
+    function: Callable[[dict[str, Cell]], Any]
+
+    def write(self, row: dict[str, Cell]) -> None:
+        self.function(dict(row))
 
 
-def remove_tabular_output(path: StrPath) -> None:
-    if state().tabular_outputs.pop(Path(path).resolve(), None) is None:
+def _key(output: Any) -> Any:
+    if callable(output):
+        # Equal functions are one output, and need not be hashable.
+        outputs = state().tabular_outputs.items()
+        return next((key for key, own in outputs if own == _OwnOutput(output)), object())
+    if not isinstance(output, str | os.PathLike):
+        raise InputError(f"a tabular output is a path or a function of the row, not {output!r}")
+    return Path(output).resolve()
+
+
+def add_tabular_output(path: StrPath | Callable[[dict[str, Cell]], Any]) -> None:
+    """Write every row from now on to a CSV file, after the rows that it already has; or, given a
+    function, call that with each row as a dict."""
+    key = _key(path)
+    if callable(path):
+        state().tabular_outputs[key] = _OwnOutput(path)
+    elif key not in state().tabular_outputs:
+        key.parent.mkdir(parents=True, exist_ok=True)
+        state().tabular_outputs[key] = CsvOutput(key)
+
+
+def remove_tabular_output(path: StrPath | Callable[[dict[str, Cell]], Any]) -> None:
+    if state().tabular_outputs.pop(_key(path), None) is None:
         raise InputError(f"{path} is not a tabular output")

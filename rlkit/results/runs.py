@@ -85,10 +85,14 @@ def listed(sources: Sources) -> list[StrPath | Run]:
 
 
 def read_runs(
-    sources: Sources, where: Where, wanted: Callable[[str], bool] = lambda name: True
+    sources: Sources,
+    where: Where,
+    wanted: Callable[[str], bool] = lambda name: True,
+    problems: list[str] | None = None,
 ) -> list[Run]:
+    """`problems` is given the reason for each run that is left out."""
     found = find_runs(sources)
-    problems: list[str] = []
+    problems = [] if problems is None else problems
     opened = {}
     for source in found:
         try:

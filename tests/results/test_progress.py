@@ -1,44 +1,108 @@
+import csv
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from rlkit import load_progress
+from rlkit.results import progress
+from tests.helpers import ROOT
 
 CLEAN = "Iteration,AverageReturn\n0,nan\n1,-2.5\n"
+REAL = (ROOT / "tests/fixtures/format-1/progress.csv").read_text()
+HEADER, BODY = REAL.split("\n", 1)
+GERMAN = REAL.replace(",", ";").replace(".", ",")
+PADDING = "," * HEADER.count(",")
+
+FORMS = {
+    "plain": REAL,
+    "byte-order mark": REAL.encode("utf-8-sig"),
+    "UTF-16 with tabs": REAL.replace(",", "\t").encode("utf-16"),
+    "UTF-16 with decimal commas": GERMAN.replace(";", "\t").encode("utf-16"),
+    "cp1252": f"Läufe für März\r\n{GERMAN}".encode("cp1252"),
+    "CRLF and empty rows": REAL.replace("\n", "\r\n\r\n"),
+    "CR": REAL.replace("\n", "\r"),
+    "no last line end": REAL.rstrip(),
+    "half a last row": REAL + "2,4",
+    "semicolons": REAL.replace(",", ";"),
+    "decimal commas": GERMAN,
+    "quoted decimal commas": re.sub("[^;\n]+", r'"\g<0>"', GERMAN).replace(";", ","),
+    "sep line": "sep=;\n" + GERMAN,
+    "title": "TRPO, Pendulum; seed 1\n\n" + REAL,
+    "padded title": f"Results{PADDING}\nSeed,1{PADDING[1:]}\n{PADDING}\n{REAL}{PADDING}\n",
+    "group names": f"Count,Count{',Other' * (len(PADDING) - 1)}\n{REAL}",
+    "units": f"{HEADER}\n,steps{',s' * (len(PADDING) - 1)}\n{BODY}",
+    "spaces": REAL.replace(",", ", "),
+    "empty last column": REAL.replace("\n", ",\n"),
+    "row numbers of pandas": f",{HEADER}\n" + re.sub(r"(?m)^(\d)", r"\1,\1", BODY),
+    "empty for nan": REAL.replace("nan", ""),
+    "n/a for nan": REAL.replace("nan", "n/a"),
+    "errors for nan": GERMAN.replace("nan", "#DIV/0!"),
+    "typographic minus": REAL.replace(",-", ",\u2212"),
+    "brackets for minus": re.sub(",-([^,]+)", r",(\1)", REAL),
+}
+
+
+def read(data):
+    Path("progress.csv").write_bytes(data.encode() if isinstance(data, str) else data)
+    return load_progress(".")
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_other_spellings_of_a_file_give_the_same_numbers(form):
+    rows = list(csv.DictReader(REAL.splitlines()))
+    np.testing.assert_equal(read(FORMS[form]), {k: [float(r[k]) for r in rows] for k in rows[0]})
 
 
 @pytest.mark.parametrize(
-    "data",
+    "text",
     [
-        CLEAN.encode(),
-        CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("\n", "\r\n\r\n").encode(),
-        CLEAN.replace(",", ";").encode(),
-        CLEAN.replace(",", "\t").replace("nan", "").encode(),
-        CLEAN.rstrip().encode(),
-        (CLEAN + "2").encode(),
+        'a,b\n"1,234",0.5\n',
+        "a;b\n1.234;0,5\n",
+        "a;b\n1\u202f234;50 %\n",
+        "a;b\n1'234;0.5\n",
+        "a\tb\n1,234E+03\t5,0E-01\n",
     ],
 )
-def test_other_spellings_of_a_file_give_the_same_numbers(data):
-    Path("progress.csv").write_bytes(data)
-    np.testing.assert_equal(
-        load_progress("."), {"Iteration": [0, 1], "AverageReturn": [np.nan, -2.5]}
-    )
+def test_other_cells_tell_a_thousands_mark_from_a_decimal_mark(text):
+    assert read(text) == {"a": 1234, "b": 0.5}
 
 
 def test_a_number_that_a_live_run_has_half_written_is_left_out():
-    Path("progress.csv").write_text(CLEAN + "2,-31")
     Path("metadata.json").write_text('{"status": "running"}')
-    assert len(load_progress(".")["Iteration"]) == 2
+    assert len(read(CLEAN + "2,-31")["Iteration"]) == 2
+
+
+def test_a_stray_word_among_numbers_is_named():
+    with pytest.warns(UserWarning, match="'b' is read as text, because of 'about 3' in line 3"):
+        assert read("a,b\n1,2\n2,about 3\n3,4\n")["a"].tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("a,b\n1\n2,3\n", "line 2"), ("a,a\n1,2\n", "column 2"), ('a,b\n"1,234",2\n', "1,234")],
+    [
+        ("a,b\n1\n2,3\n", "line 2 has 1 cells"),
+        ("a,a\n1,2\n", "column 2 has the name 'a'"),
+        ("a,,c\n1,2,3\n", "column 2 has a value in line 2, but no name"),
+        ("1,2\n3,4\n", "no header"),
+        (CLEAN + CLEAN, "line 4 repeats the header"),
+        ('a,b\n"1,234",2\n', "'1,234' in line 2 may have a decimal mark or a thousands mark"),
+        ("a;b\n1.234;2\n", "'1.234' in line 2 may have"),
+        ("a;b\n0.0006;14.189.385\n", "'0.0006' in line 2 has a decimal point, but '14.189.385'"),
+        (b"PK\3\4\0\0", "not a text file"),
+        ("a," * 10_001 + "\n", "limit for a log is 10,000"),
+        ("a\n" + "1\n" * 2_000_000, "limit for a log is 2,000,000"),
+    ],
+    ids=lambda value: repr(value[:24]),
 )
 def test_an_unclear_file_gets_a_message(text, message):
-    Path("t.csv").write_text(text)
-    with pytest.raises(ValueError, match=message):
-        load_progress("t.csv")
+    with pytest.raises(ValueError, match=f"progress.csv: .*{message}"):
+        read(text)
+
+
+def test_a_huge_file_is_refused_unread():
+    with open("progress.csv", "wb") as file:
+        file.truncate(progress.MOST_BYTES + 1)
+    with pytest.raises(ValueError, match="limit for a log is 250,000,000"):
+        load_progress(".")

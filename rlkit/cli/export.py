@@ -1,0 +1,19 @@
+"""The export command."""
+
+import rlkit
+from rlkit.cli.parser import Parser
+from rlkit.results.outputs import check_output
+
+
+def run(parser: Parser, argv: list[str]) -> None:
+    add = parser.add_argument
+    add("path", metavar="DIR", help="a run directory, or a snapshot such as DIR/best.pt")
+    add("-o", "--output", required=True, metavar="FILE", help="an .onnx file")
+    add("--trusted", action="store_true", help="open a user's own classes, which runs stored code")
+    args = parser.parse_args(argv)
+    check_output(args.output, [".onnx"])
+    policy = rlkit.load_policy(args.path, args.trusted)
+    env = rlkit.load_snapshot(args.path, args.trusted).get("env")
+    # Only normalize() makes the env matter, and other envs need not be installed or trusted.
+    file = rlkit.export_onnx(policy, args.output, env if getattr(env, "_normalized", 0) else None)
+    print(f"Wrote {file}")

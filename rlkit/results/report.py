@@ -1,0 +1,123 @@
+"""One HTML page for exploring runs. It holds its data and its charts, so it works offline."""
+
+import base64
+import json
+import math
+import re
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rlkit._checks import import_extra
+from rlkit.results.columns import AXES, AXIS_LABELS, find_column, return_column
+from rlkit.results.comparison import total
+from rlkit.results.curves import COLORS
+from rlkit.results.groups import SELF_EVIDENT, Grouping
+from rlkit.results.outputs import check_output, write_output
+from rlkit.results.runs import Run, Sources, Where, read_runs
+from rlkit.results.series import choose_x, column_names
+from rlkit.results.text import natural_order
+from rlkit.run.files import StrPath
+
+MOST_ROWS = 500
+PHASES = {
+    "policy": "PolicyExecTime",
+    "env": "EnvExecTime",
+    "process": "ProcessExecTime",
+    "optimise": "OptimizeTime",
+    "evaluate": "EvalTime",
+}
+
+
+def report(runs: Sources, output: StrPath, *, where: Where = None) -> Path:
+    """Write a page on which to pick a column, filter and split the runs, and see their timing.
+
+    `runs` and `where` are as for `load_runs`.
+    """
+    file = check_output(output, [".html", ".htm"])
+    library = import_extra("plotly.offline").get_plotlyjs()
+    problems: list[str] = []
+    data = _data(read_runs(runs, where, problems=problems)) | {"problems": problems}
+    own = files("rlkit.results")
+    parts = {
+        "style": (own / "report.css").read_text("utf-8"),
+        "library": library,
+        # With no < in it, no text of a variant can end the script element.
+        "data": json.dumps(data, allow_nan=False).replace("<", "\\u003c"),
+        "statistics": (own / "report-statistics.js").read_text("utf-8"),
+        "script": (own / "report.js").read_text("utf-8"),
+    }
+    page = re.sub(r"{{(\w+)}}", lambda m: parts[m[1]], (own / "report.html").read_text("utf-8"))
+    write_output(file, page.encode())
+    return file
+
+
+def _data(runs: list[Run]) -> dict[str, Any]:
+    # Names that mean one column, such as rllab's and garage's, are offered once.
+    names = list(AXES.values())
+    for name in filter(None, [return_column(column_names(runs)), *column_names(runs)]):
+        names += [] if find_column(name, names) else [name]
+    columns = [_columns(run, names) for run in runs]
+    names = [name for name in names if any(name in own for own in columns)]
+    grouping = Grouping(runs)
+    keys = {}
+    for key in grouping.keys:
+        values = {grouping.settings[run].get(key) for run in runs}
+        if len(values) > 1 and key != "exp_name":
+            keys[key] = sorted(values, key=lambda v: (v is None, natural_order(v or "")))
+    grouped = dict.fromkeys(key for _, own in grouping.families() for key in own)
+    return {
+        "columns": names,
+        "axes": {name: AXIS_LABELS.get(name, name) for name in AXES.values() if name in names},
+        "x": choose_x(runs, None),
+        "y": return_column(names)
+        or next((n for n in names if n not in AXES.values()), "Iteration"),
+        "keys": list(keys.items()),
+        "groupBy": [key for key in grouped if key in keys],
+        "splitBy": next(iter(grouping.split_by), None),
+        "selfEvident": SELF_EVIDENT,
+        "colors": COLORS,
+        "runs": [
+            {
+                "name": grouping.settings[run]["run"],
+                "status": run.status,
+                "settings": list(grouping.settings[run].items()),
+                "columns": list(own.items()),
+                "seconds": _seconds(run),
+            }
+            for run, own in zip(runs, columns, strict=True)
+        ],
+    }
+
+
+def _numbers(run: Run, name: str) -> np.ndarray | None:
+    found = find_column(name, run.progress)
+    return None if found and run.progress[found].dtype.kind in "UO" else run._numbers(name)
+
+
+def _columns(run: Run, names: list[str]) -> dict[str, str]:
+    """As base64 of float32. A long run is cut into MOST_ROWS stretches, each with its mean."""
+    columns = {}
+    for name in names:
+        values = _numbers(run, name)
+        if values is not None and (finite := np.isfinite(values)).any():
+            starts = np.arange(0, len(values), math.ceil(len(values) / MOST_ROWS))
+            with np.errstate(invalid="ignore", over="ignore"):
+                sums = np.add.reduceat(np.where(finite, values, 0), starts)
+                means = (sums / np.add.reduceat(finite.astype(int), starts)).astype("<f4")
+            columns[name] = base64.b64encode(means.tobytes()).decode()
+    return columns
+
+
+def _seconds(run: Run) -> dict[str, float]:
+    seconds = {}
+    for phase, ending in PHASES.items():
+        # MAML has these columns once for each adaptation step, with its number before them.
+        names = [name for name in run.progress if find_column(ending, [name.lstrip("0123456789")])]
+        if columns := [c for name in names if (c := _numbers(run, name)) is not None]:
+            seconds[phase] = sum(float(c[np.isfinite(c)].sum()) for c in columns)
+    if (rest := total(run, AXES["time"]) - sum(seconds.values())) > 0:
+        seconds["other"] = rest
+    return seconds

@@ -1,0 +1,114 @@
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from gymnasium import spaces
+
+import rlkit
+from rlkit import EnvSpec, export_onnx
+from rlkit.cli.main import main
+from tests.helpers import ROOT, OwnGaussian
+from tests.toy_envs import Catch, Echo, Masked, Memory, Walk
+
+onnxruntime.disable_telemetry_events()
+
+
+def shaken(policy):
+    """With weights that make actions differ and reach their bounds, and statistics that matter."""
+    size = len(policy.get_param_values())
+    policy.set_param_values(np.random.default_rng(0).normal(0, 0.5, size))
+    if policy.obs_stats is not None:
+        policy.obs_stats.update(2 + 3 * torch.randn(9, policy.observation_space.flat_dim))
+    return policy
+
+
+def exported(policy, env=None):
+    session = onnxruntime.InferenceSession(export_onnx(policy, "policy.onnx", env))
+    names = [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def observations(policy, n=40):
+    policy.observation_space.seed(0)
+    return [policy.observation_space.sample() for _ in range(n)]
+
+
+def test_the_command_exports_a_runs_policy_for_any_batch():
+    run = ROOT / "tests/fixtures/format-1"
+    assert main(["export", str(run), "-o", "a.onnx"]) == 0
+    policy, session = rlkit.load_policy(run), onnxruntime.InferenceSession("a.onnx")
+    for n in (1, 7):
+        obs = np.array(observations(policy, n))
+        (actions,) = session.run(["action"], {"observation": obs})
+        np.testing.assert_allclose(actions, policy.get_actions(obs, True)[0], atol=1e-6)
+    assert str(ROOT).encode() not in Path("a.onnx").read_bytes()
+
+
+def test_nested_spaces_have_a_tensor_for_each_member_in_the_envs_own_units():
+    seen = spaces.Dict(
+        x=spaces.Box(-50, 50, (2, 2), np.float64), k=spaces.MultiDiscrete([2, 3], start=[1, -1])
+    )
+    members = spaces.Box(10, 30, (2,)), spaces.Discrete(3, start=5), spaces.MultiBinary(2)
+    env = rlkit.normalize(lambda: Echo(seen, spaces.Tuple(members)))
+    policy = shaken(rlkit.MLPPolicy(env, (8,), normalize_obs=True))
+    obs = observations(policy)
+    inputs = {"observation.x": np.float32([o["x"] for o in obs])}
+    got = exported(policy, env)(inputs | {"observation.k": np.array([o["k"] for o in obs])})
+    unit, choice, bits = map(np.array, zip(*policy.get_actions(obs, True)[0], strict=True))
+    assert 0 < (abs(unit) == 1).mean() < 1
+    np.testing.assert_allclose(got["action.0"], 20 + 10 * unit, atol=1e-4)
+    np.testing.assert_array_equal(got["action.1"], choice)
+    np.testing.assert_array_equal(got["action.2"], bits)
+
+
+@pytest.mark.parametrize("kind", [rlkit.CategoricalMLPPolicy, rlkit.MLPQPolicy])
+def test_masks_hold(kind):
+    policy, env = shaken(kind(Masked, (8,))), Masked()
+    obs = [env.reset(seed=seed)[0] for seed in range(20)]
+    inputs = {f"observation.{key}": np.array([o[key] for o in obs]) for key in obs[0]}
+    actions = exported(policy)(inputs)["action"].tolist()
+    assert actions == list(policy.get_actions(obs, True)[0]) and len(set(actions)) > 1
+
+
+def test_a_convolutional_policy_takes_raw_pixels():
+    policy = shaken(rlkit.CategoricalConvPolicy(Catch, hidden_sizes=(8,)))
+    obs = np.array(observations(policy))
+    actions = exported(policy)({"observation": obs})["action"].tolist()
+    assert actions == list(policy.get_actions(obs, True)[0]) and len(set(actions)) > 1
+
+
+def test_a_users_policy_is_exported_without_dropout_and_left_as_it_was():
+    policy = OwnGaussian(Walk, dropout=0.5)
+    obs = np.float32(observations(policy))
+    actions = exported(policy)({"observation": obs})["action"]
+    np.testing.assert_allclose(actions, policy.get_actions(obs, True)[0], atol=1e-6)
+    assert policy.training
+
+
+@pytest.mark.parametrize(
+    ("kind", "width"), [(rlkit.GaussianLSTMPolicy, 4 + 4 + 1), (rlkit.CategoricalGRUPolicy, 4 + 2)]
+)
+def test_a_recurrent_policy_passes_its_state_along(kind, width):
+    policy = shaken(kind(Memory(continuous=kind is rlkit.GaussianLSTMPolicy), 4))
+    act, state = exported(policy), np.zeros((5, width), np.float32)
+    for obs in np.reshape(observations(policy), (8, 5, 2)):
+        got = act({"observation": obs, "state": state})
+        actions, infos = policy.get_actions(obs, True)
+        np.testing.assert_allclose(state, infos["recurrent_state"], atol=1e-5)
+        np.testing.assert_allclose(got["action"], actions, atol=1e-5)
+        state = got["next_state"]
+
+
+def test_what_cannot_be_exported_is_refused_and_leaves_no_file():
+    class Branching(OwnGaussian):
+        def forward(self, obs):
+            return super().forward(obs if obs.sum() > 0 else -obs)
+
+    spec = EnvSpec(Walk.observation_space, Walk.action_space)
+    with pytest.raises(ValueError, match="Branching cannot be exported"):
+        export_onnx(Branching(spec), "a.onnx")
+    with pytest.raises(ValueError, match="not a RandomPolicy"):
+        export_onnx(rlkit.RandomPolicy(spec), "a.onnx")
+    assert not list(Path().iterdir())
