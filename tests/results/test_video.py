@@ -59,7 +59,7 @@ def test_an_env_that_cannot_draw_is_named_and_an_older_video_is_kept():
     "make",
     [
         lambda: make_env("InvertedPendulum-v5", width=64, height=48),
-        lambda: make_env("mpe/simple_spread-v3"),
+        lambda: make_env("mpe/simple_spread-v4"),
         lambda: make_atari("ALE/Pong-v5"),
     ],
     ids=["mujoco", "team", "atari"],
