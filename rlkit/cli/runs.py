@@ -15,6 +15,7 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def add_run_arguments(parser: Parser) -> None:
+    parser.usage = f"{parser.prog} DIR... [options]"  # a flag with several values would take DIR
     add = parser.add_argument
     add("runs", nargs="+", metavar="DIR", help="a folder with runs at any depth, or a CSV file")
     text = "only runs with this value; repeat a key to allow several"

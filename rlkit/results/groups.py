@@ -93,9 +93,9 @@ class Grouping:
         """The runs of each algorithm, with the keys that group them."""
         if self._given is not None:
             return [(self.runs, self._given)]
-        families = []
+        families, envs = [], self._telling(self.runs, list(SYNONYMS["env"]), self.split_by)
         for runs in self._split(self.runs, self._algo):
-            keys = self._algo + self._telling(runs, self._candidates, self.split_by)
+            keys = self._algo + envs + self._telling(runs, self._candidates, self.split_by + envs)
             # Equal variants in two folders are two experiments, unless their seeds add up.
             for part in self._split(runs, self.split_by + keys):
                 if len(self._split(part, ["seed"])) < len(part):

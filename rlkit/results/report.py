@@ -99,10 +99,12 @@ def _numbers(run: Run, name: str) -> np.ndarray | None:
 
 def _columns(run: Run, names: list[str]) -> dict[str, str]:
     """As base64 of float32. A long run is cut into MOST_ROWS stretches, each with its mean."""
-    columns = {}
+    columns, iterations = {}, _numbers(run, "Iteration")
+    # A spreadsheet may have sorted the rows by something else.
+    order = slice(None) if iterations is None else iterations.argsort(kind="stable")
     for name in names:
         values = _numbers(run, name)
-        if values is not None and (finite := np.isfinite(values)).any():
+        if values is not None and (finite := np.isfinite(values := values[order])).any():
             starts = np.arange(0, len(values), math.ceil(len(values) / MOST_ROWS))
             with np.errstate(invalid="ignore", over="ignore"):
                 sums = np.add.reduceat(np.where(finite, values, 0), starts)

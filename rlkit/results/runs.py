@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from rlkit._checks import InputError
-from rlkit.results.cells import to_number
+from rlkit.results.cells import is_missing, is_number
 from rlkit.results.columns import NothingYet, find_column, unknown
 from rlkit.results.progress import PROGRESS, Columns, progress_file, read_columns
 from rlkit.results.text import natural_order, printable, spelt
@@ -52,9 +52,9 @@ class Run:
             return np.arange(rows, dtype=float) if name == "Iteration" and rows else None
         column = self.progress[found]
         if column.dtype.kind not in "fiub":
-            words = (c for c in map(str, column) if to_number(c, ".") is None is to_number(c, ","))
+            words = (c for c in map(str, column) if not (is_number(c) or is_missing(c)))
             example = next(words, str(column[0]))[:40]
-            raise InputError(f"{self.path}: the column {found!r} holds text, such as {example!r}")
+            raise InputError(f"the column {found!r} holds text, such as {example!r}")
         return column
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from rlkit._checks import InputError
 from rlkit.results.columns import AXES, NothingYet, find_column, return_column, unknown
 from rlkit.results.runs import Run, with_problems
+from rlkit.results.text import printable
 
 
 class Series(NamedTuple):
@@ -40,29 +41,36 @@ def choose_x(runs: list[Run], x: str | None) -> str:
     return AXES["steps" if counted else "iteration"]
 
 
-def series_of(run: Run, x: str, y: str) -> Series:
+def _series_of(run: Run, x: str, y: str) -> Series:
     """The rows in which both are finite. Of rows with one x, as after rllab's resume, the last."""
+    run._numbers("Iteration")  # refuses a row such as a spreadsheet's "Total"
     xs, ys = run._numbers(x), run._numbers(y)
     if xs is None or ys is None:
-        lack = f"no column {x if xs is None else y!r}" if run.progress else "no rows yet"
-        raise NothingYet(f"{run.path}: it has {lack}")
+        raise NothingYet(f"no column {x if xs is None else y!r}" if run.progress else "no rows yet")
     finite = np.isfinite(xs) & np.isfinite(ys)
     if not finite.any():
-        raise NothingYet(f"{run.path}: no row has numbers for both {x!r} and {y!r}")
+        raise NothingYet(f"no row has numbers for both {x!r} and {y!r}")
     unique, last = np.unique(xs[finite][::-1], return_index=True)
     return Series(unique, ys[finite][::-1][last])
 
 
 def all_series(runs: list[Run], x: str, y: str) -> dict[Run, Series]:
-    series, problems = {}, []
+    series = {}
+    by_reason: dict[str, list[str]] = {}
+    may_come = True
     for run in runs:
         try:
-            series[run] = series_of(run, x, y)
+            series[run] = _series_of(run, x, y)
         except InputError as error:
-            problems.append(error)
-    if not series and all(isinstance(problem, NothingYet) for problem in problems):
-        raise problems[0]
-    with_problems(list(series), list(map(str, problems)))
+            by_reason.setdefault(str(error), []).append(str(run.path))
+            may_come &= isinstance(error, NothingYet)
+    problems = []
+    for reason, paths in by_reason.items():
+        more = f" and {len(paths) - 5} more" if len(paths) > 5 else ""
+        problems.append(f"{', '.join(paths[:5])}{more}: {reason}")
+    if not series and may_come:
+        raise NothingYet(printable(problems[0]))
+    with_problems(list(series), problems)
     return series
 
 

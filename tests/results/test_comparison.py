@@ -48,7 +48,7 @@ def test_final_and_best_skip_nan_and_unfinished_runs_are_flagged():
     write_run("d/0", [1, 9, 3, np.nan], {"seed": 0}, Time=[1, 2, 3, 400])
     write_run("d/1", [5, 1], {"seed": 1}, status="running", Time=[1, 200])
     (write_run("d/2", [], {"seed": 2}, status="failed") / "progress.csv").unlink()
-    with pytest.warns(UserWarning, match="left out d/2: it has no rows yet"):
+    with pytest.warns(UserWarning, match="left out d/2: no rows yet"):
         result, windowed = compare("d"), compare("d", last=2, minimize=True)
     (row,) = result.rows
     assert [row[key] for key in ("seeds", "final", "best", "steps", "seconds")] == [

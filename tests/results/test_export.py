@@ -10,7 +10,7 @@ import rlkit
 from rlkit import EnvSpec, export_onnx
 from rlkit.cli.main import main
 from tests.helpers import ROOT, OwnGaussian
-from tests.toy_envs import Catch, Echo, Masked, Memory, Walk
+from tests.toy_envs import Catch, Echo, Memory, Walk
 
 onnxruntime.disable_telemetry_events()
 
@@ -63,20 +63,16 @@ def test_nested_spaces_have_a_tensor_for_each_member_in_the_envs_own_units():
     np.testing.assert_array_equal(got["action.2"], bits)
 
 
-@pytest.mark.parametrize("kind", [rlkit.CategoricalMLPPolicy, rlkit.MLPQPolicy])
-def test_masks_hold(kind):
-    policy, env = shaken(kind(Masked, (8,))), Masked()
-    obs = [env.reset(seed=seed)[0] for seed in range(20)]
-    inputs = {f"observation.{key}": np.array([o[key] for o in obs]) for key in obs[0]}
+@pytest.mark.parametrize("kind", [rlkit.CategoricalConvPolicy, rlkit.ConvQPolicy])
+def test_a_convolutional_policy_takes_raw_pixels_and_keeps_to_its_mask(kind):
+    seen = spaces.Dict(action_mask=spaces.MultiBinary(5), picture=Catch.observation_space)
+    policy = shaken(kind(EnvSpec(seen, spaces.Discrete(5)), hidden_sizes=(8,)))
+    obs = [o for o in observations(policy) if o["action_mask"].any()]
+    pictures, masks = (np.array([o[key] for o in obs]) for key in ("picture", "action_mask"))
+    inputs = {"observation.picture": pictures, "observation.action_mask": np.int64(masks)}
     actions = exported(policy)(inputs)["action"].tolist()
     assert actions == list(policy.get_actions(obs, True)[0]) and len(set(actions)) > 1
-
-
-def test_a_convolutional_policy_takes_raw_pixels():
-    policy = shaken(rlkit.CategoricalConvPolicy(Catch, hidden_sizes=(8,)))
-    obs = np.array(observations(policy))
-    actions = exported(policy)({"observation": obs})["action"].tolist()
-    assert actions == list(policy.get_actions(obs, True)[0]) and len(set(actions)) > 1
+    assert masks[range(len(obs)), actions].all()
 
 
 def test_a_users_policy_is_exported_without_dropout_and_left_as_it_was():

@@ -83,6 +83,12 @@ def test_a_renamed_sorted_file_with_reworded_names_gives_the_same_result():
     assert (row["group"], row["final"], row["best"]) == ("Run (2).CSV", 2.5, 3.5)
 
 
+def test_a_row_of_totals_is_not_taken_for_the_last_iteration():
+    write_run("data", [1, 2, 3], Iteration=[0, 1, "Total"])
+    with pytest.warns(UserWarning, match="line 4"), pytest.raises(ValueError, match="'Total'"):
+        compare("data")
+
+
 def test_maml_is_judged_after_its_last_adaptation_step():
     Path("progress.csv").write_text("Iteration,0AverageReturn,1AverageReturn\n0,-40,-11\n")
     assert compare(".").rows[0]["final"] == -11

@@ -16,6 +16,7 @@ class Brightening(Count):
     """Its picture has odd sides, and is as bright as the episode is old."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+    max_path_length = 9
 
     def render(self):
         assert self.render_mode == "rgb_array"
@@ -24,7 +25,7 @@ class Brightening(Count):
 
 class DrawnWalk(Walk):
     def render(self):
-        return np.random.randint(256, size=(8, 8, 3), dtype=np.uint8)
+        return self.np_random.integers(256, size=(8, 8, 3), dtype=np.uint8)
 
 
 def frames(file):
@@ -51,7 +52,7 @@ def test_a_fast_gif_skips_frames_and_keeps_its_pace():
 def test_an_env_that_cannot_draw_is_named_and_an_older_video_is_kept():
     Path("a.mp4").write_text("older")
     with pytest.raises(ValueError, match="Count cannot be filmed"):
-        record_video(RandomPolicy(Count), Count, "a.mp4")
+        record_video(RandomPolicy(Count), Count, "a.mp4", max_path_length=9)
     assert [file.read_text() for file in Path().iterdir()] == ["older"]
 
 
