@@ -9,6 +9,8 @@ from rlkit._checks import InputError
 Rows = Sequence[tuple[int, list[str]]]  # each with the number of its line
 
 _MISSING = re.compile(r"|[-\u2013\u2014]|n/?a|null|none|#n/a|#nv|#[\w/]+[!?]|err:\d+", re.I)
+# With one digit before it, the mark of a number with an exponent can only be the decimal one.
+_SCIENTIFIC = re.compile(r"[-+]?\d[.,]\d+[eE][-+]?\d+")
 _SPACERS = " '\u2019\u00a0\u202f\u2009"
 
 
@@ -37,6 +39,8 @@ def to_number(cell: str, decimal: str) -> float | None:
         text = "-" + text[1:-1]
     elif text.endswith("-"):
         text = "-" + text[:-1]
+    if _SCIENTIFIC.fullmatch(text):
+        return float(text.replace(",", "."))
     if match := _NOTATIONS[decimal].fullmatch(text):
         return float(match[1].translate(_PLAIN[decimal])) / (100 if match[2] else 1)
     if text.lower().lstrip("+-") in ("nan", "inf", "infinity") and text[1:2] not in "+-":
@@ -52,7 +56,7 @@ def _marked(rows: Rows, marks: str) -> Iterator[tuple[int, str, str]]:
     """Each cell that has one of `marks`, with the decimal marks under which it is a number."""
     for line, row in rows:
         for cell in row:
-            if any(map(cell.__contains__, marks)):
+            if any(map(cell.__contains__, marks)) and not _SCIENTIFIC.search(cell):
                 yield line, cell, "".join(m for m in ".," if to_number(cell, m) is not None)
 
 

@@ -103,9 +103,16 @@ class Grouping:
             families.append((runs, keys))
         return families
 
+    def _short(self, key: str) -> str:
+        """A nested key's last part, unless another key ends in that too."""
+        last = key.rpartition(".")[2]
+        return last if sum(other.rpartition(".")[2] == last for other in self.keys) == 1 else key
+
     def _label(self, run: Run, keys: list[str]) -> str:
         own = self.settings[run]
-        parts = [own[k] if k in SELF_EVIDENT else f"{k}={own[k]}" for k in keys if k in own]
+        parts = [
+            own[k] if k in SELF_EVIDENT else f"{self._short(k)}={own[k]}" for k in keys if k in own
+        ]
         return ", ".join(parts) or ", ".join(f"no {key}" for key in keys)
 
     def groups(self) -> list[Group]:

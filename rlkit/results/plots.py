@@ -18,6 +18,7 @@ from rlkit.run.files import StrPath
 
 _DASHES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)))
 _AS_TEXT = {"parse_math": False, "usetex": False}  # a $ in a variant is no formula
+_LEGEND = {"frameon": False, "handlelength": 1.6, "columnspacing": 1.4}
 # Publishers refuse PDF files with matplotlib's usual Type 3 fonts.
 _SAVING = {"pdf.fonttype": 42, "svg.hashsalt": "rlkit"}
 _UNDATED: dict[str, Any] = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
@@ -106,8 +107,8 @@ def draw_figure(rows: list[list[Panel]], figure: Any) -> None:
     width, height = (5.6, 3.6) if len(panels) == 1 else (3.5 * n_columns, 2.8 * n_rows)
 
     entries = legend_entries(panels)
-    texts = [textwrap.fill(text, int(width * 11)) for text in entries.values()]
-    inches_each = 0.7 + 0.075 * max(len(line) for text in texts for line in text.splitlines())
+    texts = [textwrap.fill(text, int((width - 0.55) / 0.075)) for text in entries.values()]
+    inches_each = 0.55 + 0.075 * max(len(line) for text in texts for line in text.splitlines())
     n_lines = math.ceil(len(texts) / max(1, int(width / inches_each)))
     tallest = max(text.count("\n") + 1 for text in texts)
     figure.clear()
@@ -168,7 +169,7 @@ def _draw_panel(panel: Panel, ax: Any, labels: list[str]) -> dict[str, Any]:
 
 def _legend(owner: Any, handles: list[Any], texts: list[str], **options: Any) -> None:
     # The texts come later, because matplotlib drops a label that starts with an underscore.
-    legend = owner.legend(handles, ["-"] * len(texts), frameon=False, **options)
+    legend = owner.legend(handles, ["-"] * len(texts), **_LEGEND, **options)
     for item, text in zip(legend.get_texts(), texts, strict=True):
         item.set(text=text, **_AS_TEXT)
 

@@ -12,8 +12,9 @@ import numpy as np
 
 from rlkit._checks import InputError
 from rlkit.logger._csv import unguard
-from rlkit.results.cells import Rows, decimal_mark, is_missing, is_number, to_number
+from rlkit.results.cells import Rows, decimal_mark, is_number, to_number
 from rlkit.results.layout import Layout, find_layout
+from rlkit.results.text import counted
 from rlkit.run.files import StrPath, read_json
 
 PROGRESS = "progress.csv"
@@ -143,7 +144,9 @@ def _read_rows(body: list[str], layout: Layout) -> Rows:
             if not any(map(str.strip, row)):
                 continue
             if len(row) < width or any(map(str.strip, row[width:])):
-                raise InputError(f"line {line} has {len(row)} cells, but the header has {width}")
+                raise InputError(
+                    f"line {line} has {counted(len(row), 'cell')}, but the header has {width}"
+                )
             if row == header:
                 raise InputError(f"line {line} repeats the header; keep each run in its own file")
             for index in nameless:
@@ -157,8 +160,8 @@ def _read_rows(body: list[str], layout: Layout) -> Rows:
 
 def _holds_units(row: list[str], below: list[str]) -> bool:
     pairs = zip(row, below, strict=False)
-    words_above_numbers = any(not is_missing(cell) and is_number(under) for cell, under in pairs)
-    return words_above_numbers and not any(map(is_number, row))
+    words_above_numbers = any(cell.strip() and is_number(under) for cell, under in pairs)
+    return len(row) > 1 and words_above_numbers and not any(map(is_number, row))
 
 
 def _column(rows: Rows, index: int, decimal: str, where: str) -> np.ndarray:

@@ -47,7 +47,7 @@ def _series_of(run: Run, x: str, y: str) -> Series:
     xs, ys = run._numbers(x), run._numbers(y)
     if xs is None or ys is None:
         raise NothingYet(f"no column {x if xs is None else y!r}" if run.progress else "no rows yet")
-    finite = np.isfinite(xs) & np.isfinite(ys)
+    finite = (abs(xs) < 1e300) & (abs(ys) < 1e300)  # sums of larger numbers would overflow
     if not finite.any():
         raise NothingYet(f"no row has numbers for both {x!r} and {y!r}")
     unique, last = np.unique(xs[finite][::-1], return_index=True)

@@ -1,8 +1,10 @@
 """Learning curves in characters."""
 
+import math
 import os
 import shutil
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -42,8 +44,21 @@ def draw_text(rows: list[list[Panel]]) -> str:
             interval = f" [{low:.5g}, {high:.5g}]" if np.isfinite(low) else ""
             fewer = "" if curve.complete[-1] else ", which not all have reached"
             legend.append(f"  {key} {entries[curve.label]}: last {y[-1]:.5g}{interval}{fewer}")
+        for axis, field in ("x", "x"), ("y", "center"):
+            values = np.concatenate([getattr(curve, field) for curve in panel.curves])
+            _set_scale(figure.ruler(axis), values)
         title = f"{panel.y_label} against {panel.x_label}"
         chart = figure.build().string(colorless=not colored).rstrip()
         lines += [f"{panel.title}: {title}" if panel.title else title, chart, *legend, ""]
     text = "\n".join(lines[:-1])
     return text if unicode else text.translate(_ASCII).encode("ascii", "backslashreplace").decode()
+
+
+def _set_scale(ruler: Any, values: np.ndarray) -> None:
+    """The range of the values, with a few ticks at round numbers."""
+    low, high = float(np.nanmin(values)), float(np.nanmax(values))
+    if high - low > 1e-300:
+        power = 10.0 ** math.floor(math.log10((high - low) / 6))
+        step = next(power * n for n in (1, 2, 5, 10, 20) if (high - low) / (power * n) <= 6)
+        ticks = [step * n for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+        ruler.lim(low, high).ticks(ticks, [f"{tick:,.9g}" for tick in ticks])

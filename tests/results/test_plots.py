@@ -96,6 +96,16 @@ def test_without_a_display_it_draws_in_the_terminal(capsys, monkeypatch):
     assert len(chart) > 5 and chart == sorted(chart, reverse=True)  # it rises to the right
 
 
+def test_the_terminals_ticks_stand_at_their_values(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    write_run("d", [-5, 45], TotalEnvSteps=[2048, 8192])
+    assert main(["plot", "d", "--terminal"]) == 0
+    *_, axis, labels, _ = capsys.readouterr().out.splitlines()
+    assert labels.split() == ["4,000", "6,000", "8,000"]
+    left, tick, right = map(axis.index, "└┬┘")
+    assert (tick - left) / (right - left) == pytest.approx((4000 - 2048) / 6144, abs=0.03)
+
+
 def test_watch_waits_for_a_run_and_draws_when_it_has_new_rows(capsys, monkeypatch):
     def append():
         with open("d/progress.csv", "a") as file:

@@ -33,6 +33,8 @@ FORMS = {
     "padded title": f"Results{PADDING}\nSeed,1{PADDING[1:]}\n{PADDING}\n{REAL}{PADDING}\n",
     "group names": f"Count,Count{',Other' * (len(PADDING) - 1)}\n{REAL}",
     "units": f"{HEADER}\n,steps{',s' * (len(PADDING) - 1)}\n{BODY}",
+    "dashes for units": f"{HEADER}\n-{PADDING.replace(',', ',-')}\n{BODY}",
+    "points kept before exponents": re.sub(r",(?=\d+e)", ".", GERMAN),
     "spaces": REAL.replace(",", ", "),
     "empty last column": REAL.replace("\n", ",\n"),
     "row numbers of pandas": f",{HEADER}\n" + re.sub(r"(?m)^(\d)", r"\1,\1", BODY),
@@ -82,7 +84,7 @@ def test_a_stray_word_among_numbers_is_named():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a,b\n1\n2,3\n", "line 2 has 1 cells"),
+        ("a,b\n1\n2,3\n", "line 2 has 1 cell,"),
         ("a,a\n1,2\n", "column 2 has the name 'a'"),
         ("a,,c\n1,2,3\n", "column 2 has a value in line 2, but no name"),
         ("1,2\n3,4\n", "no header"),

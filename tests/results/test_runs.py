@@ -63,6 +63,13 @@ def test_labels_leave_out_what_follows_from_the_algorithm_and_the_env():
     assert groups("d", where={"net.width": 8}) == [("A", "ppo", 2), ("B", "ppo", 2)]
 
 
+def test_a_label_shortens_a_nested_key_only_where_that_is_clear():
+    for n in (1, 2):
+        write_seeds(f"a/{n}", [[1]], policy={"width": n})
+        write_seeds(f"b/{n}", [[1]], policy={"width": n}, baseline={"width": 1})
+    assert [groups(folder)[0][1] for folder in "ab"] == ["width=1", "policy.width=1"]
+
+
 def test_equal_variants_in_two_folders_are_pooled_only_if_their_seeds_differ():
     write_seeds("before", [[1], [2]], lr=1)
     write_seeds("after", [[3], [4]], lr=1)
