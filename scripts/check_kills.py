@@ -6,7 +6,6 @@ The kills are SIGKILL, SIGTERM and SIGINT after a random time, and a death in th
 snapshot's write. The exit status is 1 if any final CSV or policy differs. Linux and macOS only.
 """
 
-
 import os
 
 # The runs are forks of this process, which spares each the imports. Only one thread forks safely.
@@ -119,8 +118,11 @@ def kill(name, directory, gap, way, seconds, size, rng):
         process = start(name, directory, gap, death=(rng.randrange(3), rng.randrange(1, size)))
     else:
         process = start(name, directory, gap)
+        while process.is_alive() and not directory.exists():
+            time.sleep(0.001)
         time.sleep(rng.uniform(0, seconds))
-        os.kill(process.pid, getattr(signal, way))
+        if process.is_alive():
+            os.kill(process.pid, getattr(signal, way))
     process.join()
     return process.exitcode != 0 and status(directory) != "finished"
 

@@ -121,10 +121,11 @@ class RunDirectory:
         """Take the directory over."""
         if self._started:
             return
+        # First, since from the next line on an interruption writes the metadata as it stands.
+        self.metadata = _provenance() | self.metadata
         self._started = True
         for leftover in self.path.glob(".*.pt.tmp"):  # of a kill in mid-write
             leftover.unlink()
-        self.metadata = _provenance() | self.metadata
         self.metadata.pop("error", None)
         self.update(status="running", pid=os.getpid(), host=platform.node())
         for action in self.on_start:

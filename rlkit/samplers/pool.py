@@ -194,9 +194,12 @@ class WorkerPool:
             raise WorkerError(f"{loss}, and has used up max_restarts={post.restarts}") from None
         post.restarts += 1
         logger.log(f"{loss}; replacing it (restart {post.restarts} of {self._max_restarts})")
+        begun = time.monotonic()
         # In this order, a CPU that is reserved on Ray is not given up in between.
         lost, post.worker = post.worker, self._start(post.number, post.indices)
         lost.end(deadline=0)
+        for other in self._posts:  # nobody listened to them meanwhile
+            other.deadline += time.monotonic() - begun
         history = self._journal.history(post.number, post.indices, self._pack)
         post.owed = [*map(self._kind.publish, history), post.owed[-1]]
         post.restoring = bool(history)

@@ -51,6 +51,15 @@ def test_a_signal_leaves_an_interrupted_run_that_resumes_exactly(ending, raised,
     assert metadata("run")["status"] == "finished" and "error" not in metadata("run")
 
 
+def test_a_run_that_is_interrupted_as_it_starts_can_be_resumed(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(
+            "rlkit.run.directory._git_commit", lambda: signal.raise_signal(signal.SIGTERM)
+        )
+        run("run")
+    assert table(run("run")) == table(run("whole"))
+
+
 def test_a_second_sigterm_does_not_cut_the_clean_up_short():
     def fn(variant):
         try:
