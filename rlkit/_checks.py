@@ -22,7 +22,7 @@ _EXTRAS = {
     "plotext": "plot",
     "plotly": "plot",
     "av": "video",
-    "imageio": "video",
+    "pil": "video",
     "pygame": "video",
     "tensorboard": "tensorboard",
     "onnx": "onnx",

@@ -1,4 +1,4 @@
-"""DQN on classic control, pixels and Pong, and teams on simple_spread, as `rlkit train` runs them."""
+"""DQN on classic control, pixels and Pong; teams on simple_spread. All with the presets."""
 
 import argparse
 import contextlib
@@ -44,7 +44,10 @@ def pixels(seed):
 
 def teams(seed):
     print(f"random play: {score(RandomPolicy(make_env(SPREAD)), SPREAD, 100)}")
-    for algo, settings in ("ppo", {"discount": 0.9, "batch_size": 1000}), ("dqn", {"per_agent": True}):
+    for algo, settings in (
+        ("ppo", {"discount": 0.9, "batch_size": 1000}),
+        ("dqn", {"per_agent": True}),
+    ):
         with trained(algo, SPREAD, seed, n_timesteps=40_000, **settings) as run:
             print(
                 f"{algo} {settings}, seed {seed}: {score(load_policy(run), SPREAD, 100)}",

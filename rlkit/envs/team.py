@@ -68,6 +68,7 @@ class Team(gymnasium.Env):
                 "module's parallel_env"
             )
         self._env = env
+        self._rows: np.ndarray
         self.agents = tuple(env.possible_agents)
         if not self.agents:
             raise InputError("the env has no possible_agents")
