@@ -5,9 +5,9 @@ from rlkit import (
     CategoricalMLPPolicy,
     LinearFeatureBaseline,
     VariantGenerator,
-    load_progress,
+    compare,
     make_env,
-    run_experiment,
+    run_sweep,
 )
 
 
@@ -17,11 +17,6 @@ def experiment(variant):
     VPG(*parts, n_itr=variant["n_itr"], batch_size=2000, learning_rate=variant["rate"]).train()
 
 
-grid = VariantGenerator().add("n_itr", [40]).add("rate", [3e-3, 3e-2]).add("seed", [1, 2])
-returns = {}
-for variant in grid.variants():
-    name = "rate{rate}_seed{seed}".format(**variant)
-    run_dir = run_experiment(experiment, variant, "vpg_grid", name, resume=True)
-    returns[name] = load_progress(run_dir)["AverageReturn"][-1]
-for name, value in returns.items():
-    print(f"{name}: {value:.0f}")
+grid = VariantGenerator().add("n_itr", [40]).add("rate", [3e-3, 3e-2])
+runs = run_sweep(experiment, grid, seeds=[1, 2], exp_prefix="vpg_grid")
+print(compare(runs).format("text"))

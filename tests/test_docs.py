@@ -1,6 +1,7 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+import runpy
 import shlex
 
 import pytest
@@ -11,7 +12,7 @@ from tests.helpers import ROOT, rows_of, small
 from tests.toy_envs import Walk
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MANUAL = "\n".join(page.read_text() for page in PAGES)
+MANUAL = "\n".join(page.read_text() for page in PAGES if page.name != "api.md")
 
 
 def blocks(page, language):
@@ -51,3 +52,9 @@ def test_every_public_name_and_column_is_in_the_manual():
     ]
     columns = [column for algo in algos for column in rows_of(algo)[0]]
     assert [word for word in [*dir(rlkit), *columns] if not re.search(rf"\b{word}\b", MANUAL)] == []
+
+
+def test_the_public_names_and_signatures_are_those_of_the_reference():
+    """A line that changes here is a promise to users: only additions are safe."""
+    script = runpy.run_path(str(ROOT / "scripts/write_reference.py"))
+    assert script["reference"]().splitlines() == script["PAGE"].read_text().splitlines()

@@ -21,8 +21,19 @@ def test_the_sandbox_imports_public_names_alone():
     assert {name.name for node in imports for name in node.names} <= set(dir(rlkit))
 
 
+def test_the_grid_launcher_sweeps_a_function_that_trains(monkeypatch):
+    def first_entry(fn, grid, seeds, exp_prefix):
+        return [
+            rlkit.run_experiment(fn, grid.variants()[0] | {"n_itr": 1}, exp_prefix, seed=seeds[0])
+        ]
+
+    monkeypatch.setattr(rlkit, "run_sweep", first_entry, raising=False)
+    names = runpy.run_path(str(ROOT / "sandbox/vpg_grid.py"))
+    assert load_progress(names["runs"][0])["TotalEnvSteps"][0] >= 2000
+
+
 @pytest.mark.parametrize(
-    "launcher", ["trpo_hopper", "vpg_grid", "maml_point", "maml_cheetah", "lagrangian_trpo"]
+    "launcher", ["trpo_hopper", "maml_point", "maml_cheetah", "lagrangian_trpo"]
 )
 def test_a_launcher_runs_for_one_iteration(launcher, monkeypatch):
     monkeypatch.setattr(TrainingLoop, "_at_end", lambda self: self.current_itr >= 1)

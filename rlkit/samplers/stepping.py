@@ -40,26 +40,25 @@ class Stepper:
     def step(self, steps: Sequence[Callable[[Any], Any]], actions: Any) -> Outcome:
         results: list[Any] = []
         if not self._together:
-            outcome = self._read_each(len(steps), lambda i: self._step(steps, actions, i, results))
+            outcome = self._read_each(
+                len(steps), lambda i: self._step([steps[i]], [actions[i]], results)
+            )
             if self._together is None:
                 self._together = _share_nothing(results)
             return outcome
-        try:
-            for step, action in zip(steps, actions, strict=True):
-                results.append(step(action))
-        except Exception as error:
-            error.add_note(f"It was raised by {self._where(len(results))}.")
-            raise
+        self._step(steps, actions, results)
         if (quick := self._read_together(results)) is not None:
             return quick
         self._together = False
         return self._read_each(len(results), results.__getitem__)
 
-    def _step(self, steps: Any, actions: Any, index: int, results: list[Any]) -> Any:
+    def _step(self, steps: Any, actions: Any, results: list[Any]) -> Any:
+        """Adds to `results`, and returns the last."""
         try:
-            results.append(steps[index](actions[index]))
+            for step, action in zip(steps, actions, strict=True):
+                results.append(step(action))
         except Exception as error:
-            error.add_note(f"It was raised by {self._where(index)}.")
+            error.add_note(f"It was raised by {self._where(len(results))}.")
             raise
         return results[-1]
 
