@@ -1,6 +1,11 @@
 """The resume command."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import rlkit
+from rlkit import logger
 from rlkit.cli.parser import Parser, whole_number
 from rlkit.run.context import BACKENDS
 
@@ -17,5 +22,24 @@ def run(parser: Parser, argv: list[str]) -> None:
     parser.add_argument(
         "--backend", choices=BACKENDS, help="what the workers are (default: as before)"
     )
+    add_tensorboard_flag(parser)
     arguments = vars(parser.parse_args(argv))
-    print(f"Done: {rlkit.resume_experiment(**arguments)}")
+    with tensorboard_if_asked(arguments):
+        print(f"Done: {rlkit.resume_experiment(**arguments)}")
+
+
+def add_tensorboard_flag(parser: Parser) -> None:
+    parser.add_argument("--tensorboard", action="store_true", help="write DIR/tensorboard too")
+
+
+@contextmanager
+def tensorboard_if_asked(arguments: dict[str, Any]) -> Iterator[None]:
+    """Takes the flag out of `arguments`."""
+    if not arguments.pop("tensorboard", False):
+        yield
+        return
+    logger.add_tensorboard_output()
+    try:
+        yield
+    finally:
+        logger.remove_tensorboard_output()

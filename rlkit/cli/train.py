@@ -7,6 +7,7 @@ import rlkit
 from rlkit._checks import check_choice
 from rlkit.algos.signature import parameters_of
 from rlkit.cli.parser import Parser, add_flags, json_object, whole_number
+from rlkit.cli.resume import add_tensorboard_flag, tensorboard_if_asked
 from rlkit.experiment.presets import ALGORITHMS, BASELINES, POLICIES
 from rlkit.experiment.training import train
 from rlkit.logger._state import SNAPSHOT_MODES
@@ -25,13 +26,16 @@ def run(parser: Parser, argv: list[str]) -> None:
     add("--n-parallel", type=whole_number, metavar="N", help="default: the cores, up to 8")
     add("--backend", choices=BACKENDS, help="workers are local processes (default) or Ray actors")
     add("--resume", action="store_true", help="go on if --log-dir already holds this run")
+    add_tensorboard_flag(parser)
     add_setting_flags(parser)
     if argv and not argv[0].startswith("-"):
         check_choice("ALGO", argv[0], ALGORITHMS)
     if name := next((word for word in argv if word in ALGORITHMS), None):
         add_algorithm_flags(parser, [name])
         parser.epilog = "Each run's variant.json shows the presets that it used."
-    run_dir = train(**vars(parser.parse_args(argv)))
+    arguments = vars(parser.parse_args(argv))
+    with tensorboard_if_asked(arguments):
+        run_dir = train(**arguments)
     print(f"Done. To measure the policy: rlkit eval {shlex.quote(str(run_dir))}")
 
 
@@ -52,3 +56,9 @@ def add_algorithm_flags(parser: Parser, names: list[str]) -> None:
     shared -= {"env", "policy", "baseline", "seed"}
     group = parser.add_argument_group(f"arguments of {', '.join(ALGORITHMS[n] for n in names)}")
     add_flags(group, first, {name: p for name, p in parameters_of(first).items() if name in shared})
+    if names == ["dqn"]:
+        for flag, text in (
+            ("--dueling", "value the state and each action's advantage apart."),
+            ("--per-agent", "give each agent of a multi-agent env a network of its own."),
+        ):
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
