@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from rlkit._checks import InputError
@@ -65,9 +66,15 @@ def decimal_mark(rows: Rows, delimiter: str) -> str:
     if delimiter == "," and any("." in marks for _, _, marks in _marked(rows, ".")):
         return "."
     examples: dict[str, str] = {}
+    counts: Counter[str] = Counter()
+    grouped = False
     for line, cell, marks in _marked(rows, ".,"):
+        counts[marks] += 1
+        grouped |= ("." in cell and "," in marks) or ("," in cell and marks == ".")
         examples.setdefault(marks, f"{cell.strip()!r} in line {line}")
-    if "." in examples and "," in examples:
+    # A point left over among decimal commas, as in -0.0, is harmless if none can mark thousands.
+    leftovers = not grouped and (counts[","] > counts["."] or not counts[".,"])
+    if "." in examples and "," in examples and not leftovers:
         raise InputError(
             f"{examples['.']} has a decimal point, but {examples[',']} has a decimal comma or "
             "points between thousands. A spreadsheet may have misread the numbers; import the "

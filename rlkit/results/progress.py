@@ -170,6 +170,8 @@ def _column(rows: Rows, index: int, decimal: str, where: str) -> np.ndarray:
         with suppress(ValueError):
             return np.array([float(cell or "nan") for cell in cells])
     numbers = [to_number(cell, decimal) for cell in cells]
+    if decimal == ",":  # `decimal_mark` has made sure that any leftover point is a decimal one
+        numbers = [to_number(cells[i], ".") if n is None else n for i, n in enumerate(numbers)]
     if None not in numbers:
         return np.array(numbers)
     if sum(number is not None and number == number for number in numbers) >= numbers.count(None):

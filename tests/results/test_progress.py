@@ -71,6 +71,11 @@ def test_other_cells_tell_a_thousands_mark_from_a_decimal_mark(text):
     assert read(text) == {"a": 1234, "b": 0.5}
 
 
+def test_points_left_over_among_decimal_commas_are_decimal_points():
+    columns = read("a;b\n0,5;-0.0\n1,234;0.25\n2,5;3,5\n")
+    np.testing.assert_equal(columns, {"a": [0.5, 1.234, 2.5], "b": [0, 0.25, 3.5]})
+
+
 def test_a_number_that_a_live_run_has_half_written_is_left_out():
     Path("metadata.json").write_text('{"status": "running"}')
     assert len(read(CLEAN + "2,-31")["Iteration"]) == 2
@@ -92,6 +97,8 @@ def test_a_stray_word_among_numbers_is_named():
         ('a,b\n"1,234",2\n', "'1,234' in line 2 may have a decimal mark or a thousands mark"),
         ("a;b\n1.234;2\n", "'1.234' in line 2 may have"),
         ("a;b\n0.0006;14.189.385\n", "'0.0006' in line 2 has a decimal point, but '14.189.385'"),
+        ("a;b;c\n0,5;0.25;1.234\n", "'0.25' in line 2 has a decimal point"),
+        ("a;b;c\n0,5;0.25;1,234\n", "'0.25' in line 2 has a decimal point"),
         (b"PK\3\4\0\0", "not a text file"),
         ("a," * 10_001 + "\n", "limit for a log is 10,000"),
         ("a\n" + "1\n" * 2_000_000, "limit for a log is 2,000,000"),
