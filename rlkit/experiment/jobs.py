@@ -1,5 +1,6 @@
 """One run of a sweep in a process of its own, on this machine or on a node of a Ray cluster."""
 
+import atexit
 import os
 import pickle
 import signal
@@ -48,6 +49,8 @@ def serve(channel: int) -> None:
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=stop_with_parent, daemon=True).start()
+    # With the parent gone, nobody else would end what the run has started.
+    atexit.register(lambda: connection.poll() and os.killpg(0, signal.SIGKILL))
     # Importing torch takes seconds, for which the parent should not wait with its message.
     from rlkit.experiment.launcher import unpack_launcher
     from rlkit.experiment.runs import run_experiment
@@ -59,7 +62,8 @@ def serve(channel: int) -> None:
         os.chdir(cwd)
         run_experiment(fn, variant, log_dir=job.directory, resume=True, **job.options)
     except Exception as error:
-        traceback.print_exc()
+        with suppress(OSError):  # on a full disk, the summary must still give the cause
+            traceback.print_exc()
         connection.send(" ".join(describe_error(error).split())[:500])
         sys.exit(1)
 
@@ -89,16 +93,19 @@ class LocalJob:
             with suppress(EOFError, OSError):
                 if self._connection.poll():
                     self.failure = self._connection.recv()
-        self._connection.close()
+        self.end(deadline=0)
         return True
 
     def stop(self) -> None:
         self._process.terminate()
 
     def end(self, deadline: float) -> None:
+        if self._connection.closed:
+            return  # its process group's id may be another's by now
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(max(0, deadline - time.monotonic()))
-        self._process.kill()
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # and what it started, such as a simulator
         self._process.wait()
         self._connection.close()
 

@@ -153,9 +153,20 @@ def _run(
             run.start()
 
 
+def lengths(record: dict[str, Any]) -> dict[str, Any]:
+    """The part of a variant that may give a finished run more to do."""
+    found = {}
+    for key, value in record.items():
+        if key in ("n_itr", "n_timesteps") or (
+            isinstance(value, dict) and (value := lengths(value))
+        ):
+            found[key] = value
+    return found
+
+
 def _cannot_go_on(run: RunDirectory, record: dict[str, Any], settings: dict[str, Any]) -> bool:
     """Whether a finished run has no snapshot from which its function could go further."""
-    longer = settings["length"] or record != read_json(run.path / VARIANT)
+    longer = settings["length"] or lengths(record) != lengths(read_json(run.path / VARIANT))
     if run.snapshot is None and longer:
         raise InputError(f"{run.path} is finished, and has no snapshot to go on from")
     return run.snapshot is None or not (longer or "algorithm" in run.metadata)

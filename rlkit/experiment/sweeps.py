@@ -15,10 +15,10 @@ from rlkit.experiment.entries import Entry, list_entries
 from rlkit.experiment.jobs import GRACE_SECONDS, OUTPUT, POLL_SECONDS, Job, LocalJob, RayJob
 from rlkit.experiment.launcher import pack_launcher
 from rlkit.experiment.presets import train_variant
-from rlkit.experiment.runs import check_folder, check_settings
+from rlkit.experiment.runs import check_folder, check_settings, lengths
 from rlkit.experiment.training import checked_variant, train, usable_cores
 from rlkit.experiment.variants import VariantGenerator
-from rlkit.run.arguments import summarize
+from rlkit.run.arguments import refuse_changes, summarize
 from rlkit.run.context import BACKENDS, current
 from rlkit.run.directory import METADATA, VARIANT, describe_error, read_metadata
 from rlkit.run.files import StrPath, read_json
@@ -135,10 +135,13 @@ def _status(directory: Path, entry: Entry) -> str:
         if (status := read_metadata(directory)["status"]) != "finished":
             return str(status)
         asked = summarize(entry.variant) | {"seed": entry.seed, "exp_name": None}
-        same = repr(sorted(asked.items())) == repr(
-            sorted((read_json(directory / VARIANT) | {"exp_name": None}).items())
-        )
-        return "finished earlier" if same else "finished with other settings"
+        stored = read_json(directory / VARIANT) | {"exp_name": None}
+        try:
+            refuse_changes(stored, asked, directory)
+        except InputError:
+            return "finished with other settings"
+        same = lengths(stored) == lengths(asked)
+        return "finished earlier" if same else "finished at another length"
     return "unreadable"
 
 

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -27,6 +28,11 @@ def run(name, at_itr_2=lambda: None, n_parallel=1, **arguments):
     return run_experiment(fn, log_dir=name, seed=1, n_parallel=n_parallel, resume=True)
 
 
+@cache
+def undisturbed():
+    return table(run("whole"))
+
+
 def metadata(name):
     return json.loads(Path(name, "metadata.json").read_text())
 
@@ -47,7 +53,7 @@ def test_a_signal_leaves_an_interrupted_run_that_resumes_exactly(ending, raised,
     assert (metadata("run")["status"], metadata("run")["error"]) == ("interrupted", recorded)
     assert "Interrupted. The last good iteration is 1" in Path("run/debug.log").read_text()
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-    assert table(run("run")) == table(run("whole"))
+    assert table(run("run")) == undisturbed()
     assert metadata("run")["status"] == "finished" and "error" not in metadata("run")
 
 
@@ -57,7 +63,7 @@ def test_a_run_that_is_interrupted_as_it_starts_can_be_resumed(monkeypatch):
             "rlkit.run.directory._git_commit", lambda: signal.raise_signal(signal.SIGTERM)
         )
         run("run")
-    assert table(run("run")) == table(run("whole"))
+    assert table(run("run")) == undisturbed()
 
 
 def test_a_second_sigterm_does_not_cut_the_clean_up_short():
@@ -110,7 +116,7 @@ def test_a_full_disk_names_the_last_good_iteration_and_damages_nothing(place, mo
     assert left.keys() == earlier.keys() - {".holder"} and load_snapshot("run")["itr"] == 1
     assert left["progress.csv"].startswith(earlier["progress.csv"])
     assert len(table("run")) == 1 + (2 if place == "row" else 3)
-    assert table(run("run")) == table(run("whole"))
+    assert table(run("run")) == undisturbed()
 
 
 def test_a_full_disk_still_has_room_for_the_status(monkeypatch):

@@ -1,6 +1,8 @@
 import json
 import os
+import resource
 import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -10,7 +12,7 @@ import pytest
 
 from rlkit import VariantGenerator, load_progress, logger, run_experiment, run_sweep
 from rlkit.cli.main import main
-from tests.helpers import files_of, table, wait_for
+from tests.helpers import files_of, is_alive, table, wait_for
 
 
 def names(variants, seeds=None):
@@ -92,21 +94,51 @@ def test_a_failure_spares_the_rest_and_a_second_call_resumes_only_that(capsys):
     assert table(bad) == table(good) == table(run_experiment(fn, {"kind": "alone"}, seed=7))
 
 
+def test_only_another_length_gives_a_finished_run_more_to_do(capsys):
+    def outcome(variant):
+        run_sweep(print, [variant], log_dir="s", dry_run=True)
+        return capsys.readouterr().out.rpartition(": 1 ")[2].strip()
+
+    first = {"cap": float("nan"), "algo": {"n_itr": 2, "rate": 1}}
+    moved = first | {"algo": {"rate": 1, "n_itr": 2, "max_restarts": 3}}
+    (run,) = run_sweep(print, [first], log_dir="s", dry_run=True)
+    run_experiment(len, first, log_dir=run, seed=1)
+    assert run_experiment(pytest.fail, moved, log_dir=run, resume=True) == run
+    assert outcome(moved) == "finished earlier"
+    assert outcome(first | {"algo": {"n_itr": 3, "rate": 1}}) == "finished at another length"
+    assert outcome(first | {"algo": {"n_itr": 2, "rate": "1"}}) == "finished with other settings"
+
+
+def test_a_run_that_fills_the_disk_is_reported_so_and_leaves_no_process(capsys):
+    def fn(variant):
+        Path(f"{subprocess.Popen(['sleep', '60']).pid}.child").touch()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
+        logger.log("No room for this")
+
+    with pytest.raises(RuntimeError, match="1 of 1 runs failed"):
+        run_sweep(fn, [{}])
+    assert "lack of disk space" in capsys.readouterr().out
+    (child,) = Path().glob("*.child")
+    wait_for(lambda: not is_alive(int(child.stem)), seconds=20)
+
+
 def test_runs_go_side_by_side_and_sigterm_interrupts_them_all():
     def fn(variant):
-        Path(f"{variant['a']}.begun").touch()
+        Path(f"{subprocess.Popen(['sleep', '60']).pid}.begun").touch()
         time.sleep(3600)
 
     def preempt():
         try:
             wait_for(lambda: len(list(Path().glob("*.begun"))) == 2)
         finally:
-            os.kill(os.getpid(), signal.SIGTERM)
+            if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:  # or pytest itself would die
+                os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=preempt).start()
     with pytest.raises(SystemExit):
         run_sweep(fn, {"a": [1, 2, 3]}, log_dir="s", n_jobs=2)
     assert [status(run) for run in Path("s").iterdir()] == ["interrupted"] * 2
+    wait_for(lambda: not any(is_alive(int(f.stem)) for f in Path().glob("*.begun")), seconds=20)
     assert not psutil.Process().children()
 
 
@@ -124,7 +156,7 @@ def test_the_command_runs_one_index_as_train_would_and_then_skips_it(capsys):
     assert main(f"sweep {GRID} --n-itr 2 --index 3".split()) == 0 and files_of(run) == before
     capsys.readouterr()
     assert main(f"sweep {GRID} --n-itr 3 --dry-run".split()) == 0
-    assert "7 not started, 1 finished with other settings" in capsys.readouterr().out
+    assert "7 not started, 1 finished at another length" in capsys.readouterr().out
 
 
 def test_the_commands_status_is_1_if_a_run_fails(capsys):
