@@ -12,6 +12,8 @@ import pytest
 
 from rlkit import VariantGenerator, load_progress, logger, run_experiment, run_sweep
 from rlkit.cli.main import main
+from rlkit.experiment.jobs import Job, LocalJob
+from rlkit.experiment.launcher import pack_launcher
 from tests.helpers import files_of, is_alive, table, wait_for
 
 
@@ -140,6 +142,19 @@ def test_runs_go_side_by_side_and_sigterm_interrupts_them_all():
     assert [status(run) for run in Path("s").iterdir()] == ["interrupted"] * 2
     wait_for(lambda: not any(is_alive(int(f.stem)) for f in Path().glob("*.begun")), seconds=20)
     assert not psutil.Process().children()
+
+
+def test_a_run_whose_sweep_has_died_is_interrupted_and_leaves_no_process():
+    def fn(variant):
+        Path(f"{subprocess.Popen(['sleep', '60']).pid}.child").touch()
+        time.sleep(3600)
+
+    job = LocalJob(Job(Path("run").resolve(), pack_launcher(fn, {}), {}))
+    wait_for(lambda: any(Path().glob("*.child")))
+    job._connection.close()  # all that a run sees of its parent's death
+    job._process.wait(60)
+    assert status(Path("run")) == "interrupted"
+    wait_for(lambda: not is_alive(int(next(Path().glob("*.child")).stem)), seconds=20)
 
 
 GRID = "trpo,vpg CartPole-v1 --vary policy-args.hidden_sizes [4] [5,6] --seeds 1 2 --batch-size 64"
