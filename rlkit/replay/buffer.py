@@ -132,6 +132,12 @@ class ReplayBuffer:
             if key not in steps or not np.isfinite(steps[key]).all():
                 raise InputError(f"a path's {key} must be finite numbers, for each of {n} steps")
         steps["terminals"] = steps["terminals"].astype(bool)
+        if steps["terminals"].ndim != 1 or steps["terminals"][:-1].any():
+            # Sums and stacks would cross the ending, and a column would broadcast in `discounts`.
+            raise InputError(
+                f"a path's terminals must have the shape ({n},), and only the last may be true; "
+                "give each episode as a path of its own"
+            )
         return np.concatenate([path["observations"], [path["last_observation"]]]), steps
 
     def _rows(self, frames: np.ndarray, steps: Rows, before: int, serial: int) -> Rows:
