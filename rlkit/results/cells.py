@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from rlkit._checks import InputError
 
@@ -63,8 +64,11 @@ def _marked(rows: Rows, marks: str) -> Iterator[tuple[int, str, str]]:
 
 def decimal_mark(rows: Rows, delimiter: str) -> str:
     """A cell such as 0,5 settles what 1,234 means in the whole file."""
-    if delimiter == "," and any("." in marks for _, _, marks in _marked(rows, ".")):
-        return "."
+    if delimiter == ",":  # points count, unless quoted decimal commas outnumber them
+        commas = sum(marks == "," for _, _, marks in _marked(rows, ","))
+        points = (cell for _, cell, marks in _marked(rows, ".") if "." in marks)
+        if any(islice(points, max(commas - 1, 0), None)):
+            return "."
     examples: dict[str, str] = {}
     counts: Counter[str] = Counter()
     grouped = False

@@ -76,6 +76,11 @@ def test_points_left_over_among_decimal_commas_are_decimal_points():
     np.testing.assert_equal(columns, {"a": [0.5, 1.234, 2.5], "b": [0, 0.25, 3.5]})
 
 
+def test_a_leftover_point_does_not_make_quoted_decimal_commas_thousands_marks():
+    columns = read('a,b,c,d\n"1,234","0,5","2,5",-0.0\n')
+    assert columns == {"a": 1.234, "b": 0.5, "c": 2.5, "d": 0}
+
+
 def test_a_number_that_a_live_run_has_half_written_is_left_out():
     Path("metadata.json").write_text('{"status": "running"}')
     assert len(read(CLEAN + "2,-31")["Iteration"]) == 2
