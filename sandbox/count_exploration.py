@@ -28,15 +28,18 @@ PRETRAINING_STEPS = 4000
 
 
 class Corridor(gymnasium.Env):
-    """Pays 1 at the far end, and nothing before. In each cell one of three actions leads on, one
-    leads back, and one stays. The observation is the cell, one-hot, and four columns of noise."""
+    """Pays 1 at the far end, 0.01 in the first cell, and nothing between (Osband et al., 2016).
+
+    In each cell one of three actions leads on, one stays, and one leads back to the start. The
+    observation is the cell, one-hot, and four columns of noise.
+    """
 
     action_space = gymnasium.spaces.Discrete(3)
 
     def __init__(self, length=16):
         self.length, self.max_path_length = length, length + 10
         self.observation_space = gymnasium.spaces.Box(-1, 1, (length + 4,))
-        self.moves = np.random.default_rng(0).permuted([[-1, 0, 1]] * length, axis=1)
+        self.moves = np.random.default_rng(0).permuted([[-length, 0, 1]] * length, axis=1)
 
     def observe(self):
         noise = self.np_random.uniform(-0.5, 0.5, 4)
@@ -50,7 +53,7 @@ class Corridor(gymnasium.Env):
     def step(self, action):
         self.cell = max(self.cell + self.moves[self.cell, action], 0)
         arrived = bool(self.cell == self.length - 1)
-        return self.observe(), float(arrived), arrived, False, {}
+        return self.observe(), arrived + 0.01 * (self.cell == 0), arrived, False, {}
 
 
 class Embedding(nn.Module):
@@ -113,7 +116,7 @@ def pretrain(env, n_updates=500):
 class CountDQN(DQN):
     """The bonus is added when a step is replayed, so that it is never out of date."""
 
-    def __init__(self, env, policy, embedding, bonus=0.05, **kwargs):
+    def __init__(self, env, policy, embedding, bonus=0.2, **kwargs):
         super().__init__(env, policy, **kwargs)
         self.embedding, self.bonus, self.counts = embedding, bonus, Counter()
 
@@ -150,9 +153,9 @@ def experiment(variant):
 
 
 if __name__ == "__main__":
-    for seed in (1, 2, 3):
+    for seed in (4, 5, 6):
         for bonus in (False, True):
             variant = {"bonus": bonus, "length": 16, "n_timesteps": 20_000}
             run_dir = run_experiment(experiment, variant, exp_prefix="count", seed=seed)
-            solved = evaluate(load_policy(run_dir), Corridor, 100)["returns"].mean()
-            logger.log(f"Seed {seed}, bonus {bonus}: {solved:.0%} of episodes reach the end")
+            solved = evaluate(load_policy(run_dir), Corridor, 100)["returns"] >= 1
+            logger.log(f"Seed {seed}, bonus {bonus}: {solved.mean():.0%} of episodes reach the end")

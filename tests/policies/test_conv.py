@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 
 from rlkit import (
@@ -64,3 +65,11 @@ def test_observations_without_an_image_or_with_a_tiny_one_are_refused():
         ConvBaseline(Walk)
     with pytest.raises(ValueError, match="too small"):
         CategoricalConvPolicy(EnvSpec(spaces.Box(0, 1, (3, 3)), spaces.Discrete(2)))
+
+
+@pytest.mark.parametrize("side", [5, 8, 9, 10])
+def test_the_default_network_sees_every_pixel_of_a_small_image(side):
+    spec = EnvSpec(spaces.Box(0, 1, (side, side, 1)), spaces.Discrete(2))
+    pixels = torch.rand(8, side * side, requires_grad=True)
+    CategoricalConvPolicy(spec).network(pixels).sum().backward()
+    assert pixels.grad.abs().sum(0).all()
