@@ -78,8 +78,9 @@ class DQN(OffPolicyPolopt):
         )
         return super().obtain_samples(itr)
 
-    def shape_rewards(self, itr: int, path: Path) -> Any:
-        return np.sign(path["rewards"]) if self.clip_rewards else path["rewards"]
+    def _shaped(self, itr: int, path: Path) -> np.ndarray:
+        clipped = {"rewards": np.sign(path["rewards"])} if self.clip_rewards else {}
+        return super()._shaped(itr, path | clipped)
 
     @torch.no_grad()
     def targets(self, samples_data: SamplesData) -> Tensor:

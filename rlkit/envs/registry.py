@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -34,6 +35,8 @@ def export_registry() -> dict[str, Registration]:
 
 
 def import_registry(exported: dict[str, Registration]) -> None:
+    # A package such as ale_py registers its hundreds of ids again when it is imported here.
+    warnings.filterwarnings("ignore", ".*Overriding environment", module="gymnasium")
     for name, (pickled, creator) in exported.items():
         with suppress(Exception):
             spec = pickle.loads(pickled)

@@ -123,8 +123,8 @@ class Team(gymnasium.Env):
             self._ages[index] += 1
             if terminated or truncated:
                 left.append(agent)
-            elif agent not in observations:
-                raise InputError(f"{agent} is still in the episode, but got no observation")
+            if not terminated and agent not in observations:
+                raise InputError(f"{agent} got no observation, though it has not terminated")
         self._admit(observations, left)
         by_index = {index: infos.get(self.agents[index]) or {} for index in acting}
         info = {"outcomes": outcomes, "agents": {i: own for i, own in by_index.items() if own}}

@@ -58,7 +58,10 @@ class ConvNet(nn.Module):
             )
         )
         if conv_pads is None and (filters, sizes, strides) == _SMALL:
-            conv_pads = 0, 1  # or the stride would pass over the last row and column of an even size
+            conv_pads = (
+                0,
+                1,
+            )  # or the stride would pass over the last row and column of an even size
         pads = tuple(check_int("each of conv_pads", p, 0) for p in conv_pads or [0] * len(filters))
         if not len(filters) == len(sizes) == len(strides) == len(pads):
             raise InputError(

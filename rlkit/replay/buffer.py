@@ -138,7 +138,10 @@ class ReplayBuffer:
                 f"a path's terminals must have the shape ({n},), and only the last may be true; "
                 "give each episode as a path of its own"
             )
-        return np.concatenate([path["observations"], [path["last_observation"]]]), steps
+        frames = np.concatenate([path["observations"], [path["last_observation"]]])
+        if frames.dtype.kind == "f" and not np.isfinite(frames).all():
+            raise InputError("a path's observations must be finite")
+        return frames, steps
 
     def _rows(self, frames: np.ndarray, steps: Rows, before: int, serial: int) -> Rows:
         links = np.arange(serial - 1, serial - 1 + len(frames))
@@ -178,6 +181,7 @@ class ReplayBuffer:
         are for `update_priorities`.
         """
         size, ring = check_int("size", size), self._ring
+        check_float("importance_exponent", importance_exponent, 0)
         if not len(self):
             raise InputError("the replay buffer has no step to sample")
         if self._tree is None:
@@ -234,6 +238,8 @@ class ReplayBuffer:
             or not (np.isfinite(priorities) & (priorities >= 0)).all()
         ):
             raise InputError("each index needs one priority, which is finite and not negative")
+        if indices.dtype.kind not in "iu":
+            raise InputError("indices must be the whole numbers that sample gave")
         ring = self._ring
         held = (
             (indices >= ring.first) & (indices < ring.stop) & ring.usable[indices % self.capacity]

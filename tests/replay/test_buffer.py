@@ -205,6 +205,8 @@ def test_a_damaged_or_foreign_file_is_refused(tmp_path):
         ({"rewards": [np.nan]}, "rewards must be finite"),
         ({"rewards": [[1, 2]]}, r"'rewards' has the shape \(\) at each step, but"),
         ({"observations": np.zeros((1, 2))}, r"shape \(T, 1\)"),
+        ({"last_observation": np.float32([np.inf])}, "observations must be finite"),
+        ({"terminals": [[True]]}, "only the last may be true"),
         ({"cost": [1]}, "'cost' has been missing"),
         ({"weights": [1]}, "uses the name 'weights'"),
     ],
@@ -215,6 +217,11 @@ def test_a_bad_path_is_refused_and_changes_nothing(change, message):
         buffer.add_paths([path([2, 9], start=1) | change])
     buffer.add_paths([path([2, 3], start=1)])
     assert stacks(buffer) == {((1,), (3,)), ((2,), (3,))}
+
+
+def test_a_path_that_goes_on_past_a_terminal_is_refused():
+    with pytest.raises(ValueError, match="only the last may be true"):
+        filled([path([1, 2, 3]) | {"terminals": [True, False]}])
 
 
 def test_an_empty_buffer_says_so():

@@ -136,6 +136,15 @@ def test_an_env_that_cannot_work_is_refused(env, message):
         make_env(env)
 
 
+def test_a_truncated_agent_needs_a_last_observation_to_bootstrap_from():
+    class Silent(Shifts):
+        def observe(self, agents):
+            return super().observe(self.agents)
+
+    with pytest.raises(ValueError, match="steady got no observation"):
+        sample(Silent, 1)
+
+
 def hit_rate(policy, env):
     paths = sample(env, 300, policy, call={"deterministic": True})
     return np.concatenate([path["rewards"] for path in paths]).mean()
