@@ -16,7 +16,7 @@ from rlkit.results.curves import renamed
 from rlkit.results.groups import Grouping, Keys
 from rlkit.results.intervals import STATISTICS, check_estimate, estimate
 from rlkit.results.runs import Run, Sources, Where, read_runs
-from rlkit.results.series import all_series, choose_x, choose_y
+from rlkit.results.series import all_series, breaks_off, choose_x, choose_y, in_order
 
 FORMATS = {".txt": "text", ".md": "markdown", ".tex": "latex", ".csv": "csv"}
 
@@ -80,7 +80,7 @@ def compare(
     last, pick = check_int("last", last), np.min if check_bool("minimize", minimize) else np.max
     if not isinstance(y, str | None):
         raise InputError(f"y must be the name of one column, not {y!r}")
-    read = read_runs(runs, where, selector([y]))
+    read = read_runs(runs, where, selector([y, "NumTrajs"]))
     y = choose_y(read, y)
     groups = Grouping(read, group_by, split_by).groups()
     series = all_series(read, choose_x(read, None), y)
@@ -102,6 +102,8 @@ def compare(
         notes = [f"{n} unfinished ({status})" for status, n in unfinished.items()]
         if len(usable) < len(group.runs):
             notes.append(f"{len(group.runs) - len(usable)} without a value")
+        if broken := sum(breaks_off(run, y, in_order(run)) for run in usable):
+            notes.append(f"{broken} ending in nan or inf")
         if group.noun != "seed":
             notes.append("seeds repeat")
         row["steps"], row["seconds"] = (_mean_total(usable, AXES[key]) for key in ("steps", "time"))

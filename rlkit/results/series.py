@@ -9,6 +9,8 @@ from rlkit.results.columns import AXES, NothingYet, find_column, return_column, 
 from rlkit.results.runs import Run, with_problems
 from rlkit.results.text import printable
 
+_HUGE = 1e300  # sums of larger numbers would overflow
+
 
 class Series(NamedTuple):
     x: np.ndarray  # ascending
@@ -47,11 +49,48 @@ def _series_of(run: Run, x: str, y: str) -> Series:
     xs, ys = run._numbers(x), run._numbers(y)
     if xs is None or ys is None:
         raise NothingYet(f"no column {x if xs is None else y!r}" if run.progress else "no rows yet")
-    finite = (abs(xs) < 1e300) & (abs(ys) < 1e300)  # sums of larger numbers would overflow
+    finite = (abs(xs) < _HUGE) & (abs(ys) < _HUGE)
     if not finite.any():
         raise NothingYet(f"no row has numbers for both {x!r} and {y!r}")
     unique, last = np.unique(xs[finite][::-1], return_index=True)
     return Series(unique, ys[finite][::-1][last])
+
+
+def numbers_or_none(run: Run, name: str) -> np.ndarray | None:
+    """None for a column of text too."""
+    found = find_column(name, run.progress)
+    return None if found and run.progress[found].dtype.kind in "UO" else run._numbers(name)
+
+
+def in_order(run: Run) -> np.ndarray:
+    """The rows' indices by iteration, as a spreadsheet may have sorted them by something else.
+
+    Of rows with one iteration and one count of steps, as after rllab's resume, the last.
+    """
+    iterations = run._numbers("Iteration")
+    if iterations is None or not len(iterations):
+        return np.arange(0)
+    steps = numbers_or_none(run, AXES["steps"])
+    steps = np.zeros(len(iterations)) if steps is None else steps
+    # Without a column of iterations they are the rows' numbers, which tell nothing of the order.
+    keys = (steps, iterations) if find_column("Iteration", run.progress) else (iterations, steps)
+    order = np.lexsort(keys)
+    iterations, steps = iterations[order], steps[order]
+    return order[np.append((iterations[1:] != iterations[:-1]) | (steps[1:] != steps[:-1]), True)]
+
+
+def breaks_off(run: Run, name: str, rows: np.ndarray) -> bool:
+    """Whether a column's last number is followed by inf, or by more nan than any earlier one."""
+    column, episodes = run._numbers(name), run.progress.get("NumTrajs")
+    if column is None or not len(known := np.flatnonzero(abs(column[rows]) < _HUGE)):
+        return False
+    tail = rows[known[-1] + 1 :]
+    if not np.isnan(column[tail]).all():
+        return True
+    if episodes is not None:  # a row in which no episode ended has no return
+        tail = tail[episodes[tail] != 0]
+    # The rows before the first number may be a warm-up, so they count only if there is no other.
+    return bool(len(tail) > (np.diff(known).max() - 1 if len(known) > 1 else known[0]))
 
 
 def all_series(runs: list[Run], x: str, y: str) -> dict[Run, Series]:

@@ -77,3 +77,21 @@ def test_a_variants_text_stays_text_in_every_format(capsys):
     row = next(csv.DictReader(Path("t.csv").read_text().splitlines()))
     assert (row["group"][:3], row["final"], row["final_low"]) == ("'=1", "-1.0", "")
     assert main(["compare", "data"]) == 0 and "\x1b" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("values", "episodes", "flagged"),
+    [
+        ("1 2 3 -inf", "1111", True),
+        ("1 2 3 nan", "1111", True),
+        ("nan nan 1 2 nan", "11111", True),
+        ("nan 1 nan 2 nan nan", "111111", True),
+        ("nan 1 nan 2 nan", "11111", False),
+        ("nan nan 1 nan", "1111", False),
+        ("1 2 nan nan", "1100", False),
+        ("1 inf 3 4", "1111", False),
+    ],
+)
+def test_a_column_that_breaks_off_is_flagged_and_a_sparse_one_is_not(values, episodes, flagged):
+    write_run("d", values.split(), NumTrajs=episodes)
+    assert compare("d").rows[0]["notes"] == "1 ending in nan or inf" * flagged
