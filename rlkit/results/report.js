@@ -32,7 +32,7 @@ const short = (value) => (value === undefined ? "" : String(Number(value.toPreci
 const counted = (n, noun) => `${n} ${noun}${n === 1 ? "" : "s"}`;
 
 function column(run, name) {
-  const bytes = Uint8Array.from(atob(run.columns.get(name) ?? ""), (c) => c.charCodeAt(0));
+  const bytes = Uint8Array.from(atob(run.columns.get(name)?.values ?? ""), (c) => c.charCodeAt(0));
   return new Float32Array(bytes.buffer);
 }
 
@@ -210,9 +210,11 @@ function drawTable(shown) {
   const row = (tag, cells, className = "") =>
     element("tr", { className }, ...cells.map((cell) => element(tag, {}, cell ?? "")));
   const body = shown.map((run) => {
-    const last = short(seriesOf(column(run, byId("x").value), column(run, y), 1).y.at(-1));
+    const own = run.columns.get(y);
+    const last = short(own?.last) + (own?.breaksOff ? ", then nan or inf" : "");
     const cells = [run.name, run.status, last, ...keys.map((key) => run.settings.get(key))];
-    return row("td", cells, (run.status ?? "finished") === "finished" ? "" : "unfinished");
+    const isSound = (run.status ?? "finished") === "finished" && !own?.breaksOff;
+    return row("td", cells, isSound ? "" : "unfinished");
   });
   byId("runs").replaceChildren(row("th", ["run", "status", `last ${y}`, ...keys]), ...body);
 }

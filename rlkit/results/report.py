@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import import_extra
+from rlkit._checks import InputError, import_extra
 from rlkit.results.columns import AXES, AXIS_LABELS, find_column, return_column
 from rlkit.results.comparison import total
 from rlkit.results.curves import COLORS
 from rlkit.results.groups import SELF_EVIDENT, Grouping
 from rlkit.results.outputs import check_output, write_output
-from rlkit.results.runs import Run, Sources, Where, read_runs
-from rlkit.results.series import choose_x, column_names
+from rlkit.results.runs import Run, Sources, Where, read_runs, with_problems
+from rlkit.results.series import breaks_off, choose_x, column_names, in_order, numbers_or_none
 from rlkit.results.text import natural_order
 from rlkit.run.files import StrPath
 
@@ -39,7 +39,7 @@ def report(runs: Sources, output: StrPath, *, where: Where = None) -> Path:
     file = check_output(output, [".html", ".htm"])
     library = import_extra("plotly.offline").get_plotlyjs()
     problems: list[str] = []
-    data = _data(read_runs(runs, where, problems=problems)) | {"problems": problems}
+    data = _data(read_runs(runs, where, problems=problems), problems)
     own = files("rlkit.results")
     parts = {
         "style": (own / "report.css").read_text("utf-8"),
@@ -54,12 +54,19 @@ def report(runs: Sources, output: StrPath, *, where: Where = None) -> Path:
     return file
 
 
-def _data(runs: list[Run]) -> dict[str, Any]:
+def _data(runs: list[Run], problems: list[str]) -> dict[str, Any]:
+    rows, refused = {}, []
+    for run in runs:
+        try:
+            rows[run] = in_order(run)
+        except InputError as error:  # a row such as a spreadsheet's "Total"
+            refused.append(f"{run.path}: {error}")
+    runs = with_problems(list(rows), refused)
     # Names that mean one column, such as rllab's and garage's, are offered once.
     names = list(AXES.values())
     for name in filter(None, [return_column(column_names(runs)), *column_names(runs)]):
         names += [] if find_column(name, names) else [name]
-    columns = [_columns(run, names) for run in runs]
+    columns = [_columns(run, names, rows[run]) for run in runs]
     names = [name for name in names if any(name in own for own in columns)]
     grouping = Grouping(runs)
     keys = {}
@@ -75,50 +82,49 @@ def _data(runs: list[Run]) -> dict[str, Any]:
         "y": return_column(names)
         or next((n for n in names if n not in AXES.values()), "Iteration"),
         "keys": list(keys.items()),
-        "groupBy": [key for key in grouped if key in keys],
+        # With the envs, so that another choice of panels does not average over them.
+        "groupBy": [key for key in [*grouping.split_by, *grouped] if key in keys],
         "splitBy": next(iter(grouping.split_by), None),
         "selfEvident": SELF_EVIDENT,
         "colors": COLORS,
+        "problems": problems + refused,
         "runs": [
             {
                 "name": grouping.settings[run]["run"],
                 "status": run.status,
                 "settings": list(grouping.settings[run].items()),
                 "columns": list(own.items()),
-                "seconds": _seconds(run),
+                "seconds": _seconds(run, rows[run]),
             }
             for run, own in zip(runs, columns, strict=True)
         ],
     }
 
 
-def _numbers(run: Run, name: str) -> np.ndarray | None:
-    found = find_column(name, run.progress)
-    return None if found and run.progress[found].dtype.kind in "UO" else run._numbers(name)
-
-
-def _columns(run: Run, names: list[str]) -> dict[str, str]:
-    """As base64 of float32. A long run is cut into MOST_ROWS stretches, each with its mean."""
-    columns, iterations = {}, _numbers(run, "Iteration")
-    # A spreadsheet may have sorted the rows by something else.
-    order = slice(None) if iterations is None else iterations.argsort(kind="stable")
+def _columns(run: Run, names: list[str], rows: np.ndarray) -> dict[str, dict[str, Any]]:
+    """`values` is base64 of float32. A long run has the means of MOST_ROWS stretches."""
+    columns = {}
     for name in names:
-        values = _numbers(run, name)
-        if values is not None and (finite := np.isfinite(values := values[order])).any():
+        values = numbers_or_none(run, name)
+        if values is not None and (finite := np.isfinite(values := values[rows])).any():
             starts = np.arange(0, len(values), math.ceil(len(values) / MOST_ROWS))
             with np.errstate(invalid="ignore", over="ignore"):
                 sums = np.add.reduceat(np.where(finite, values, 0), starts)
                 means = (sums / np.add.reduceat(finite.astype(int), starts)).astype("<f4")
-            columns[name] = base64.b64encode(means.tobytes()).decode()
+            columns[name] = {
+                "values": base64.b64encode(means.tobytes()).decode(),
+                "last": float(values[finite][-1]),
+                "breaksOff": breaks_off(run, name, rows),
+            }
     return columns
 
 
-def _seconds(run: Run) -> dict[str, float]:
+def _seconds(run: Run, rows: np.ndarray) -> dict[str, float]:
     seconds = {}
     for phase, ending in PHASES.items():
         # MAML has these columns once for each adaptation step, with its number before them.
         names = [name for name in run.progress if find_column(ending, [name.lstrip("0123456789")])]
-        if columns := [c for name in names if (c := _numbers(run, name)) is not None]:
+        if columns := [c[rows] for name in names if (c := numbers_or_none(run, name)) is not None]:
             seconds[phase] = sum(float(c[np.isfinite(c)].sum()) for c in columns)
     if (rest := total(run, AXES["time"]) - sum(seconds.values())) > 0:
         seconds["other"] = rest

@@ -1,5 +1,6 @@
 """The report, in Chromium."""
 
+import base64
 import os
 import shutil
 from pathlib import Path
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
-from rlkit import compare, report
+from rlkit import compare, load_runs, report
+from rlkit.results.report import _data
 from tests.results.made_up import write_run
 
 MARKUP = '</script><img src=x onerror="window.ran=1"><a href="x">{{data}}</a>'
@@ -30,6 +32,8 @@ def runs(tmp_path_factory):
                 **{"<i>KL": [1, 2, 6, 3], "EnvExecTime": [2] * 4, "OptimizeTime": [1] * 4},
                 Time=[4, 8, 12, 16],
             )
+    with (root / "B1/0/progress.csv").open("a") as file:
+        file.write("4,500,1,0,0,16,inf\n")
     (write_run(root / "broken", [1]) / "progress.csv").write_bytes(b"\0")
     return root
 
@@ -106,10 +110,39 @@ def test_runs_are_filtered_and_split_by_variant_keys(page):
     box.uncheck()
     shown = page.inner_text("#count"), legends(page), page.locator("#runs tr").count()
     box.check()
-    assert shown == ("5 of 18 runs", ["all (5 seeds)"], 6)
+    assert shown == ("5 of 18 runs", ["A (5 seeds)"], 6)
 
 
 def test_each_runs_time_is_divided_into_phases(page):
     (bars,) = traces(page, "#time")
     expected = {"env": [8] * 18, "optimise": [4] * 18, "other": [4] * 18}
     assert {bar["name"]: bar["x"] for bar in bars} == expected
+
+
+def test_envs_that_share_a_panel_keep_their_own_curves(page):
+    page.select_option("#split", "")
+    assert {"ppo, A (5 seeds)", "ppo, B (12 seeds)"} <= set(legends(page))
+
+
+def test_the_table_marks_a_run_whose_column_breaks_off(page):
+    (row,) = page.locator("#runs .unfinished").all_inner_texts()
+    assert row.startswith("B1/0") and ", then nan or inf" in row
+
+
+def test_of_rows_that_repeat_an_iteration_the_last_counts_also_in_a_long_run():
+    iterations = np.r_[0:600, 300:1000]
+    returns = np.r_[0:300, [-99] * 300, 300:1000]
+    write_run("d", returns, Iteration=iterations, TotalEnvSteps=iterations, EvalTime=[1] * 1300)
+    (run,) = _data(load_runs("d"), [])["runs"]
+    column = dict(run["columns"])["AverageReturn"]
+    values = np.frombuffer(base64.b64decode(column["values"]), "<f4")
+    assert values.tolist() == np.arange(0.5, 1000, 2).tolist()
+    assert (column["last"], run["seconds"]) == (999, {"evaluate": 1000})
+
+
+def test_a_run_with_a_row_of_totals_is_named_and_left_out():
+    write_run("d/a", [1, 2])
+    write_run("d/b", [1, 2, 3], Iteration=[0, 1, "Total"])
+    with pytest.warns(UserWarning, match="Total"):
+        data = _data(load_runs("d"), [])
+    assert [run["name"] for run in data["runs"]] == ["a"] and "d/b" in data["problems"][0]
