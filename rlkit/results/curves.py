@@ -1,5 +1,6 @@
 """What a plot shows, whichever library draws it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -69,8 +70,9 @@ def make_panels(
         )
 
     def shown(text: str, default: str | None = None) -> str:
+        new = renamed(text, rename)
         return printable(
-            renamed(text, rename) if text in (rename or {}) or not default else default
+            renamed(default, rename) if default and text not in (rename or {}) else new
         )
 
     rows = []
@@ -99,9 +101,10 @@ def renamed(label: str, rename: Mapping[str, str] | None) -> str:
     """The new name of the whole label, or else of each of its parts."""
     if not isinstance(rename, Mapping | None):
         raise InputError(f"rename must be a dict such as {{'trpo': 'TRPO'}}, not {rename!r}")
-    names = rename or {}
-    parts = [label] if label in names else label.split(", ")
-    return ", ".join(str(names.get(part, part)) for part in parts)
+    names = {str(old): str(new) for old, new in (rename or {}).items()}
+    # A part may have commas of its own, as hidden_sizes=[64, 64] has.
+    olds = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+    return re.sub(rf"(?:^|(?<=, ))({olds})(?=, |\Z)", lambda m: names.get(m[1], m[1]), label)
 
 
 def _align(series: list[Series]) -> tuple[np.ndarray, np.ndarray]:

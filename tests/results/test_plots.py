@@ -120,3 +120,11 @@ def test_watch_waits_for_a_run_and_draws_when_it_has_new_rows(capsys, monkeypatc
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == "Waiting: there is no d"
     assert [line.split()[-1] for line in lines if "last" in line] == ["5", "7"]
+
+
+def test_a_part_with_commas_and_an_axis_are_renamed_by_the_text_that_is_shown():
+    write_seeds("d/a", [[1, 2]], lr=1, sizes=[8, 8])
+    write_seeds("d/b", [[1, 2]], lr=1, sizes=[4])
+    write_seeds("d/c", [[1, 2]], lr=2, sizes=[4])
+    ax = drawn("d", rename={"sizes=[8, 8]": "big", "lr": "no", "Environment steps": "Frames"})
+    assert texts(ax.get_legend())[0] == "lr=1, big (1 seed)" and ax.get_xlabel() == "Frames"
