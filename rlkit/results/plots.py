@@ -18,7 +18,7 @@ from rlkit.run.files import StrPath
 
 _DASHES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)))
 _AS_TEXT = {"parse_math": False, "usetex": False}  # a $ in a variant is no formula
-_LEGEND = {"frameon": False, "handlelength": 1.6, "columnspacing": 1.4}
+_LEGEND = {"frameon": False, "columnspacing": 1.4}
 # Publishers refuse PDF files with matplotlib's usual Type 3 fonts.
 _SAVING = {"pdf.fonttype": 42, "svg.hashsalt": "rlkit"}
 _UNDATED: dict[str, Any] = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
@@ -58,12 +58,15 @@ def plot(
     axes = None if ax is None else list(np.ravel(ax))
     if axes is not None and not (axes and all(hasattr(own, "fill_between") for own in axes)):
         raise InputError(f"ax must be matplotlib axes, not {ax!r}")
+    # One axes has room for several envs if each keeps its own curve, which group_by would undo.
+    if split_by is None and group_by is None and axes and len(axes) == 1:
+        split_by = ()
     rows = make_panels(
         runs,
         y,
         x,
         group_by=group_by,
-        split_by=() if split_by is None and axes and len(axes) == 1 else split_by,
+        split_by=split_by,
         where=where,
         statistic=statistic,
         confidence=confidence,
@@ -107,8 +110,9 @@ def draw_figure(rows: list[list[Panel]], figure: Any) -> None:
     width, height = (5.6, 3.6) if len(panels) == 1 else (3.5 * n_columns, 2.8 * n_rows)
 
     entries = legend_entries(panels)
-    texts = [textwrap.fill(text, int((width - 0.55) / 0.075)) for text in entries.values()]
-    inches_each = 0.55 + 0.075 * max(len(line) for text in texts for line in text.splitlines())
+    handle = 0.55 if len(entries) <= len(COLORS) else 0.77
+    texts = [textwrap.fill(text, int((width - handle) / 0.075)) for text in entries.values()]
+    inches_each = handle + 0.075 * max(len(line) for text in texts for line in text.splitlines())
     n_lines = math.ceil(len(texts) / max(1, int(width / inches_each)))
     tallest = max(text.count("\n") + 1 for text in texts)
     figure.clear()
@@ -168,6 +172,8 @@ def _draw_panel(panel: Panel, ax: Any, labels: list[str]) -> dict[str, Any]:
 
 
 def _legend(owner: Any, handles: list[Any], texts: list[str], **options: Any) -> None:
+    # Beyond the colours, dashes tell curves apart, and a short line would not show them.
+    options["handlelength"] = 1.6 if len(texts) <= len(COLORS) else 3.2
     # The texts come later, because matplotlib drops a label that starts with an underscore.
     legend = owner.legend(handles, ["-"] * len(texts), **_LEGEND, **options)
     for item, text in zip(legend.get_texts(), texts, strict=True):

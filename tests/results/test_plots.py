@@ -128,3 +128,17 @@ def test_a_part_with_commas_and_an_axis_are_renamed_by_the_text_that_is_shown():
     write_seeds("d/c", [[1, 2]], lr=2, sizes=[4])
     ax = drawn("d", rename={"sizes=[8, 8]": "big", "lr": "no", "Environment steps": "Frames"})
     assert texts(ax.get_legend())[0] == "lr=1, big (1 seed)" and ax.get_xlabel() == "Frames"
+
+
+def test_one_axes_does_not_average_over_envs_unasked():
+    for env in "AB":
+        write_seeds(f"d/{env}", [[1, 2]], algo="ppo", env=env)
+    with pytest.raises(ValueError, match="2 panels"):
+        drawn("d", group_by="algo")
+    assert len(drawn("d", group_by="algo", split_by=()).lines) == 1
+
+
+def test_a_legend_with_dashed_lines_shows_their_whole_pattern():
+    for k in range(9):
+        write_seeds(f"d/{k}", [[1, 2]], k=k)
+    assert drawn("d").get_legend().handlelength > 3
