@@ -15,7 +15,8 @@ def add_snapshot_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("path", metavar="DIR", help="a run directory, or a snapshot such as DIR/best.pt")
     add("--env", metavar="ID", help="another env than the one it was trained on")
-    add("--max-path-length", type=whole_number, metavar="N", help="default: as in training")
+    text = "default: as in training; with --env, that env's own"
+    add("--max-path-length", type=whole_number, metavar="N", help=text)
     add("--seed", type=whole_number, metavar="N", default=0, help="default: 0")
     add("--trusted", action="store_true", help="open a user's own classes, which runs stored code")
 

@@ -104,7 +104,7 @@ def _key(output: Any) -> Any:
         return next((key for key, own in outputs if own == _OwnOutput(output)), object())
     if not isinstance(output, str | os.PathLike):
         raise InputError(f"a tabular output is a path or a function of the row, not {output!r}")
-    return Path(output).resolve()
+    return Path(output).expanduser().resolve()
 
 
 def add_tabular_output(path: StrPath | Callable[[dict[str, Cell]], Any]) -> None:

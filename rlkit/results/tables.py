@@ -30,7 +30,8 @@ def as_text(header: list[str], rows: list[list[str]], align: Sequence[str], capt
 
 def _markdown(text: str) -> str:
     # An underscore inside a word means nothing in Markdown.
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(text))
+    marks = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])|^#|^[-+](?= )"
+    return re.sub(marks, r"\\\g<0>", printable(text))
 
 
 def as_markdown(

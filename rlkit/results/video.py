@@ -68,7 +68,8 @@ class RecordVideo:
         self._format = check_choice("format", format, [suffix[1:] for suffix in ENCODERS])
         self._n_episodes = check_int("n_episodes", n_episodes)
         self._deterministic = check_bool("deterministic", deterministic)
-        self._limit = max_path_length and check_int("max_path_length", max_path_length)
+        limit = max_path_length
+        self._limit = None if limit is None else check_int("max_path_length", limit)
         import_extra("av")
 
     def __call__(self, algo: Any, itr: int, row: dict[str, Any]) -> None:

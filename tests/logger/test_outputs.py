@@ -67,3 +67,11 @@ def test_a_failing_output_does_not_cost_the_csv_its_row():
     with pytest.raises(ZeroDivisionError):
         run_experiment(lambda variant: dump(a=1), log_dir="run")
     assert load_progress("run") == {"a": 1}
+
+
+def test_a_tilde_in_a_tabular_outputs_path_is_the_home_directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    logger.add_tabular_output("~/table.csv")
+    dump(a=1)
+    logger.remove_tabular_output("~/table.csv")
+    assert load_progress(tmp_path / "home/table.csv") == {"a": 1}

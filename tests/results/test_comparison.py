@@ -95,3 +95,8 @@ def test_a_variants_text_stays_text_in_every_format(capsys):
 def test_a_column_that_breaks_off_is_flagged_and_a_sparse_one_is_not(values, episodes, flagged):
     write_run("d", values.split(), NumTrajs=episodes)
     assert compare("d").rows[0]["notes"] == "1 ending in nan or inf" * flagged
+
+
+def test_a_columns_name_makes_no_heading_of_the_markdown_caption():
+    write_run("d", [1], **{"# wins": [2]})
+    assert "\n\\# wins: mean" in compare("d", "# wins").format("markdown")

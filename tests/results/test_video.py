@@ -92,3 +92,8 @@ def test_eval_films_a_run_and_asks_for_a_display_to_render(capsys, monkeypatch):
     monkeypatch.delenv("SDL_VIDEODRIVER", raising=False)
     assert main(["eval", run, "--render"]) == 2
     assert "use --video" in capsys.readouterr().err
+
+
+def test_the_callback_refuses_a_length_of_zero():
+    with pytest.raises(ValueError, match="max_path_length"):
+        RecordVideo(max_path_length=0)
