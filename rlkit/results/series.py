@@ -71,10 +71,11 @@ def in_order(run: Run) -> np.ndarray:
     if iterations is None or not len(iterations):
         return np.arange(0)
     steps = numbers_or_none(run, AXES["steps"])
-    steps = np.zeros(len(iterations)) if steps is None else steps
-    # Without a column of iterations they are the rows' numbers, which tell nothing of the order.
-    keys = (steps, iterations) if find_column("Iteration", run.progress) else (iterations, steps)
-    order = np.lexsort(keys)
+    if steps is None:
+        steps = iterations
+    elif not find_column("Iteration", run.progress):  # then they are only the rows' numbers
+        iterations = steps
+    order = iterations.argsort(kind="stable")
     iterations, steps = iterations[order], steps[order]
     return order[np.append((iterations[1:] != iterations[:-1]) | (steps[1:] != steps[:-1]), True)]
 

@@ -61,7 +61,7 @@ def test_final_and_best_skip_nan_and_unfinished_runs_are_flagged():
     assert (windowed.rows[0]["final"], windowed.rows[0]["best"]) == (4.5, 4)
     assert " ".join(str(result).splitlines()[2].split()) == (
         "d 2 2.000 [1.000, 3.000] 7.000 [5.000, 9.000] 300 5.0 min "
-        "1 unfinished (running), 1 unfinished (failed), 1 without a value"
+        "1 unfinished (running), 1 unfinished (failed), 1 without a value, 1 ending in nan or inf"
     )
 
 
