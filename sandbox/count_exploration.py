@@ -59,9 +59,9 @@ class Corridor(gymnasium.Env):
 class Embedding(nn.Module):
     def __init__(self, spec, n_bits=16):
         super().__init__()
-        self.encoder = nn.Linear(spec.observation_space.flat_dim, n_bits)
-        # Wide first weights give cells that pretraining never saw codes of their own too.
-        nn.init.normal_(self.encoder.weight)
+        self.encoder = nn.Linear(spec.observation_space.flat_dim, n_bits, bias=False)
+        # Wide first weights and no bias give cells that pretraining never saw codes of their own.
+        nn.init.normal_(self.encoder.weight, std=2.0)
         self.inverse = nn.Sequential(
             nn.Linear(2 * n_bits, 64), nn.ReLU(), nn.Linear(64, spec.action_space.flat_dim)
         )
@@ -153,7 +153,7 @@ def experiment(variant):
 
 
 if __name__ == "__main__":
-    for seed in (4, 5, 6):
+    for seed in (7, 8, 9):
         for bonus in (False, True):
             variant = {"bonus": bonus, "length": 16, "n_timesteps": 20_000}
             run_dir = run_experiment(experiment, variant, exp_prefix="count", seed=seed)

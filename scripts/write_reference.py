@@ -53,6 +53,11 @@ def own_parameters(function):
     return inspect.signature(function).parameters.values()
 
 
+def takes(cls, member):
+    value = getattr(cls, member)
+    return [parameter.name for parameter in own_parameters(value)] if callable(value) else None
+
+
 def class_lines(name, cls):
     """Private base classes are folded into the public class that inherits from them."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("rlkit.")]
@@ -75,7 +80,7 @@ def class_lines(name, cls):
     lines = [head + (f"  # extends {parent.__name__}" if parent else "")]
     for member in sorted({key for base in added for key in vars(base) if key[0] != "_"}):
         value = inspect.getattr_static(cls, member)
-        if parent and hasattr(parent, member):
+        if parent and hasattr(parent, member) and takes(parent, member) == takes(cls, member):
             continue
         if isinstance(value, property | functools.cached_property):
             lines.append(f"    .{member}")

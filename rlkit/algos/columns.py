@@ -13,6 +13,8 @@ from rlkit._checks import suggestion
 from rlkit.logger._state import state as logger_state
 from rlkit.samplers.episodes import Episode
 
+_TIMES = ("ExecTime", "OptimizeTime")
+
 
 def _over(statistic: Callable[[Any], Any], values: Sequence[float]) -> float:
     return float(statistic(values)) if len(values) else math.nan
@@ -82,7 +84,8 @@ def merge_rows(
             logger.record_tabular(column, values[-1])
         else:
             logger.record_tabular(
-                column, sum(values) / n_workers if "Time" in column else _over(np.mean, values)
+                column,
+                sum(values) / n_workers if column.endswith(_TIMES) else _over(np.mean, values),
             )
     record_episodes(episodes, log_infos)
 

@@ -65,14 +65,18 @@ class DQN(OffPolicyPolopt):
                 )
         super().__init__(env, policy, **kwargs)
         self.target = copy.deepcopy(self.policy).eval().requires_grad_(False)
-        self.optimizer = torch.optim.Adam(self.policy.parameters(), fused=True)
+        self._rate = value_at(self.learning_rate, 0)
+        self.optimizer = torch.optim.Adam(self.policy.parameters(), self._rate, fused=True)
 
     def obtain_samples(self, itr: int) -> list[Path]:
         epsilon = value_at(self.epsilon, self.progress)
         for policy in policies_in(self.policy):
             policy.epsilon = epsilon
-        for group in self.optimizer.param_groups:
-            group["lr"] = value_at(self.learning_rate, self.progress)
+        # While the rate stands still, a subclass's own optimizer or scheduler is left alone.
+        if (rate := value_at(self.learning_rate, self.progress)) != self._rate:
+            self._rate = rate
+            for group in self.optimizer.param_groups:
+                group["lr"] = rate
         logger.record_tabular(
             "Epsilon", 1.0 if self.total_env_steps < self.warmup_steps else epsilon
         )
@@ -113,7 +117,8 @@ class DQN(OffPolicyPolopt):
         logger.record_tabular("AverageQ", taken.mean())
 
     def _learn(self, itr: int, n_updates: int, rows: list[dict[str, Any]]) -> SamplesData:
-        if inherits(self, DQN, "optimize_policy", "targets") and has_plain_parts(self):
+        stock = inherits(self, DQN, "optimize_policy", "targets", "_q_values", "_as_tensors")
+        if stock and has_plain_parts(self):
             return self._as_tensors(closed_form_updates(self, n_updates, rows))
         return super()._learn(itr, n_updates, rows)
 

@@ -46,7 +46,7 @@ def prefix(key: str) -> Iterator[None]:
 
 def add_text_output(path: StrPath) -> None:
     """Append all that is logged from now on to a file."""
-    file = Path(path).resolve()
+    file = Path(path).expanduser().resolve()
     file.parent.mkdir(parents=True, exist_ok=True)
     file.open("a").close()
     if file not in state().text_outputs:
@@ -54,6 +54,6 @@ def add_text_output(path: StrPath) -> None:
 
 
 def remove_text_output(path: StrPath) -> None:
-    if Path(path).resolve() not in state().text_outputs:
+    if Path(path).expanduser().resolve() not in state().text_outputs:
         raise InputError(f"{path} is not a text output")
-    state().text_outputs.remove(Path(path).resolve())
+    state().text_outputs.remove(Path(path).expanduser().resolve())

@@ -85,8 +85,9 @@ def structure(module: nn.Module) -> list[Any]:
     return [
         (
             name,
-            type(part).__name__,
-            bool(part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part)),
+            (type(part).__module__, type(part).__name__),
+            bool(part._forward_hooks or part._forward_pre_hooks),
+            "forward" in vars(part) or "activate" in vars(part),
             [(key, tuple(p.shape)) for key, p in part._parameters.items() if p is not None],
             list(part._buffers),
             part.nonlinearity if isinstance(getattr(part, "nonlinearity", 0), str) else None,

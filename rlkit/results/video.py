@@ -46,8 +46,8 @@ def record_video(
 
 
 class RecordVideo:
-    """A callback for `train`. It films the policy after the first, every `every`-th and the last
-    iteration, as `itr_N.mp4` in `directory`: by default `videos` in the run's directory.
+    """A callback for `train`. It films the policy after the first, every `interval`-th and the
+    last iteration, as `itr_N.mp4` in `directory`: by default `videos` in the run's directory.
 
     All videos of a run start from the same state, and training goes as it would without them.
     """
@@ -56,7 +56,7 @@ class RecordVideo:
 
     def __init__(
         self,
-        every: int = 10,
+        interval: int = 10,
         directory: StrPath | None = None,
         *,
         format: str = "mp4",
@@ -64,7 +64,7 @@ class RecordVideo:
         deterministic: bool = True,
         max_path_length: int | None = None,
     ) -> None:
-        self._every, self._directory = check_int("every", every), directory
+        self._interval, self._directory = check_int("interval", interval), directory
         self._format = check_choice("format", format, [suffix[1:] for suffix in ENCODERS])
         self._n_episodes = check_int("n_episodes", n_episodes)
         self._deterministic = check_bool("deterministic", deterministic)
@@ -74,7 +74,7 @@ class RecordVideo:
 
     def __call__(self, algo: Any, itr: int, row: dict[str, Any]) -> None:
         out_of_steps = algo.total_env_steps >= (algo.n_timesteps or math.inf)
-        if itr % self._every and itr + 1 != algo.n_itr and not out_of_steps:
+        if itr % self._interval and itr + 1 != algo.n_itr and not out_of_steps:
             return
         if self._directory is not None:
             directory = Path(self._directory)

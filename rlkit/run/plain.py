@@ -83,7 +83,8 @@ class Encoder:
         kind = type(value)
         if _is_part(kind) and (plain := value._to_plain()) is not None:
             return node("part", name=kind.__name__, data=self.encode(plain))
-        return node("pickle", type=kind.__name__, data=dumps(value))
+        name = f"class {value.__name__}" if isinstance(value, type) else kind.__name__
+        return node("pickle", type=name, data=dumps(value))
 
 
 def _is_part(kind: Any) -> bool:

@@ -223,6 +223,18 @@ def test_closed_form_updates_are_those_of_autograd_and_a_subclass_gets_the_latte
     assert plain.was_asked and np.array(fast) == pytest.approx(np.array(expected), abs=1e-5)
 
 
+def test_a_subclasss_own_optimizer_keeps_its_rate_and_its_own_columns_are_averaged():
+    class Own(DQN):
+        def init_opt(self):
+            self.optimizer = torch.optim.SGD(self.policy.parameters(), lr=0.003)
+
+        def log_diagnostics(self, paths):
+            logger.record_tabular("TimeToGoal", 7)
+
+    algo = small_dqn(algo=Own)
+    assert rows_of(algo)[-1]["TimeToGoal"] == 7 and algo.optimizer.param_groups[0]["lr"] == 0.003
+
+
 def test_all_options_together_learn_the_best_allowed_action():
     options = {"double": True, "n_step": 2, "prioritized": True, "discount": 0.1, "epsilon": 1.0}
     sizes = {"n_itr": 30, "minibatch_size": 64, "replay_capacity": 1000, "learning_rate": 0.01}

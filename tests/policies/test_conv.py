@@ -64,7 +64,7 @@ def test_observations_without_an_image_or_with_a_tiny_one_are_refused():
     with pytest.raises(ValueError, match="2 or 3 axes"):
         ConvBaseline(Walk)
     with pytest.raises(ValueError, match="too small"):
-        CategoricalConvPolicy(EnvSpec(spaces.Box(0, 1, (3, 3)), spaces.Discrete(2)))
+        CategoricalConvPolicy(EnvSpec(spaces.Box(0, 1, (2, 2)), spaces.Discrete(2)))
 
 
 @pytest.mark.parametrize("side", [5, 8, 9, 10])

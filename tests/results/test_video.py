@@ -78,7 +78,7 @@ def test_the_callback_films_now_and_then_and_leaves_training_as_it_was():
     def train(*callbacks):
         return run_experiment(lambda _: small(env=DrawnWalk, n_itr=4).train(callbacks), seed=1)
 
-    filmed = train(RecordVideo(every=2))
+    filmed = train(RecordVideo(interval=2))
     assert sorted(file.stem for file in filmed.glob("videos/*.mp4")) == ["itr_0", "itr_2", "itr_3"]
     assert table(filmed) == table(train())
 

@@ -19,3 +19,12 @@ def test_format_1_opens_and_resumes():
     resume_experiment(run, n_itr=3)
     assert table(run)[:3] == before and load_policy(run).obs_stats.count == 48
     assert load_progress(run)["TotalEnvSteps"].tolist() == [16, 32, 48]
+
+
+@pytest.mark.filterwarnings("ignore:.*did not replay", "error:.*replay buffer was not kept")
+def test_format_1_with_a_replay_buffer_opens_and_resumes():
+    run = shutil.copytree(ROOT / "tests/fixtures/format-1-replay", "run")
+    values = load_policy(run).q_values([[1, 0, 0.5, 0]])
+    assert values[0].tolist() == pytest.approx([0.0639, 0.1768], abs=1e-4)
+    resume_experiment(run, n_itr=3)
+    assert load_progress(run)["ReplaySize"].tolist() == [16, 32, 48]

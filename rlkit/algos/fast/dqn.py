@@ -18,6 +18,8 @@ def has_plain_parts(algo: Any) -> bool:
         is_plain(algo.policy, MLPQPolicy)
         and is_plain_adam(algo.optimizer, list(algo.policy.parameters()))
         and type(algo.target) is MLPQPolicy
+        and algo.target is not algo.policy
+        and "q_values" not in vars(algo.target)
         and algo.target._is_as_built()
     )
 
@@ -59,9 +61,10 @@ def closed_form_updates(algo: Any, n_updates: int, rows: list[dict[str, Any]]) -
     """`algo.optimize_policy` on so many minibatches. Returns the last."""
     with flat_adam(algo.optimizer) as adam:
         online, target = _Values(algo.policy, adam.values, adam.gradient), _frozen(algo.target)
-        gradient, each = adam.gradient.vector, np.arange(algo.minibatch_size)
+        gradient = adam.gradient.vector
         for _ in range(n_updates):
             steps = algo._draw_minibatch()
+            each = np.arange(len(steps["rewards"]))
             if algo.total_updates % algo.target_interval == 0:
                 adam.hand_back()
                 algo.target.load_state_dict(algo.policy.state_dict())
