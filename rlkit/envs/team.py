@@ -87,8 +87,8 @@ class Team(gymnasium.Env):
         self._scale = lambda action: action
 
         own, n = self.agent_spec.observation_space, len(self.agents)
-        bounds = (0, 255) if own.flat_dtype is np.uint8 else (-np.inf, np.inf)
-        self.observation_space = spaces.Box(*bounds, (n, own.flat_dim + 1), own.flat_dtype)
+        low, high = (0, 255) if own.flat_dtype is np.uint8 else (-np.inf, np.inf)
+        self.observation_space = spaces.Box(low, high, (n, own.flat_dim + 1), own.flat_dtype)
         self.action_space = spaces.Box(-np.inf, np.inf, (n, self.agent_spec.action_space.flat_dim))
         self.metadata = getattr(env, "metadata", self.metadata)
         self.render_mode = getattr(env, "render_mode", None)

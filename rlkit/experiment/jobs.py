@@ -50,7 +50,7 @@ def serve(channel: int) -> None:
 
     threading.Thread(target=stop_with_parent, daemon=True).start()
     # With the parent gone, nobody else would end what the run has started.
-    atexit.register(lambda: connection.poll() and os.killpg(0, signal.SIGKILL))
+    atexit.register(lambda: os.killpg(0, signal.SIGKILL) if connection.poll() else None)
     # Importing torch takes seconds, for which the parent should not wait with its message.
     from rlkit.experiment.launcher import unpack_launcher
     from rlkit.experiment.runs import run_experiment
