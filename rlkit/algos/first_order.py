@@ -17,6 +17,7 @@ from rlkit.algos.losses.term import LossTerm, add_terms, check_terms
 from rlkit.algos.samples import SamplesData
 from rlkit.algos.schedules import Schedule, check_schedule, value_at
 from rlkit.baselines.neural import learns_with_policy, observations_and_returns
+from rlkit.optimizers.adam import Adam
 from rlkit.policies.distributions import entropy
 from rlkit.samplers.paths import Path
 
@@ -68,7 +69,7 @@ class FirstOrder(BatchPolopt):
         return list(self.policy.parameters())
 
     def _make_optimizer(self) -> Any:
-        return torch.optim.Adam(self._trained(), fused=True)
+        return Adam(self._trained(), fused=True)
 
     def loss(self, samples_data: SamplesData) -> Tensor:
         """The algorithm's own loss on a batch or a minibatch."""

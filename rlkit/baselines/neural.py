@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from rlkit._checks import check_bool, check_int, check_positive
 from rlkit.baselines.base import Path, StateBaseline
 from rlkit.envs.recipe import as_spec
+from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.flat import FlatMLP, flat_adam, is_plain, is_plain_adam, shuffled
 from rlkit.policies.conv import ConvNet
 from rlkit.policies.networks import MLP, check_nonlinearity, check_sizes, to_numpy
@@ -65,7 +66,7 @@ class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
         self.n_epochs = check_int("n_epochs", n_epochs)
         self.minibatch_size = check_int("minibatch_size", minibatch_size)
         learning_rate = check_positive("learning_rate", learning_rate)
-        self.optimizer = torch.optim.Adam(self.network.parameters(), learning_rate, fused=True)
+        self.optimizer = Adam(self.network.parameters(), learning_rate, fused=True)
         return {
             "learning_rate": learning_rate,
             "n_epochs": self.n_epochs,

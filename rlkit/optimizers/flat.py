@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlkit.optimizers.adam import Adam
 from rlkit.policies.networks import MLP, to_numpy
 from rlkit.run.context import one_blas_thread
 
@@ -113,7 +114,7 @@ class FlatMLP:
 
 def is_plain_adam(optimizer: Any, weights: Sequence[Tensor]) -> bool:
     """Whether `FlatAdam` takes the steps that `optimizer` would, and on just these weights."""
-    if type(optimizer) is not torch.optim.Adam or len(optimizer.param_groups) != 1:
+    if type(optimizer) not in (Adam, torch.optim.Adam) or len(optimizer.param_groups) != 1:
         return False
     (group,) = optimizer.param_groups
     return (
