@@ -23,7 +23,7 @@ from rlkit import (
 from rlkit.algos import ppo, trpo
 from rlkit.baselines import neural
 from rlkit.optimizers import flat
-from tests.helpers import OwnGaussian, rows_of, small, table
+from tests.helpers import OwnGaussian, python, rows_of, small, table, write_script
 from tests.toy_envs import Echo, Walk
 
 BOX = spaces.Box(-1, 1, (3,))
@@ -226,3 +226,15 @@ def test_a_gradient_that_overflows_stops_the_fast_pass(taken):
     with pytest.raises(ValueError, match="gradient is nan or infinite"):
         algo.train()
     assert taken == {"pass"}
+
+
+def test_a_fast_run_and_its_resume_do_not_import_torchs_compiler():
+    source = """
+        import sys
+        from rlkit import resume_experiment, train
+        for algo in "trpo", "ppo":
+            run = train(algo, "CartPole-v1", n_itr=1, batch_size=32, n_parallel=1)
+            resume_experiment(run, n_itr=2)
+        print("torch._dynamo" in sys.modules)
+    """
+    assert python(write_script(source)).split()[-1] == "False"
