@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlkit import logger
-from rlkit._checks import InputError, check_float, check_positive
+from rlkit._checks import InputError, check_float, check_optional_positive
 from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.divergence import require_stochastic
 from rlkit.algos.losses.term import LossTerm, add_terms, check_terms
@@ -46,9 +46,7 @@ class FirstOrder(BatchPolopt):
         **kwargs: Any,
     ) -> None:
         self.learning_rate = check_schedule("learning_rate", learning_rate)
-        self.max_grad_norm = (
-            None if max_grad_norm is None else check_positive("max_grad_norm", max_grad_norm)
-        )
+        self.max_grad_norm = check_optional_positive("max_grad_norm", max_grad_norm)
         self.action_std = (
             None if action_std is None else check_schedule("action_std", action_std, 1e-6)
         )

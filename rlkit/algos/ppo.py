@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rlkit import logger
-from rlkit._checks import check_bool, check_int, check_positive
+from rlkit._checks import check_bool, check_int, check_optional_positive, check_positive
 from rlkit.algos.divergence import kl_from_now
 from rlkit.algos.fast.heads import inherits
 from rlkit.algos.fast.ppo import closed_form_pass, has_plain_parts
@@ -54,7 +54,7 @@ class PPO(ActorCritic):
         self.n_epochs = check_int("n_epochs", n_epochs)
         self.minibatch_size = check_int("minibatch_size", minibatch_size)
         self.clip_range = check_positive("clip_range", clip_range)
-        self.target_kl = None if target_kl is None else check_positive("target_kl", target_kl)
+        self.target_kl = check_optional_positive("target_kl", target_kl)
         self.recompute_advantages = check_bool("recompute_advantages", recompute_advantages)
         kwargs.update(
             learning_rate=learning_rate, max_grad_norm=max_grad_norm, gae_lambda=gae_lambda
@@ -69,7 +69,8 @@ class PPO(ActorCritic):
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         kl = torch.no_grad()(kl_from_now(self.policy, samples_data))
         stock = inherits(self, PPO, "loss", "_policy_loss", "_outputs", "_descend", "_step")
-        make_pass = closed_form_pass if stock and has_plain_parts(self) else PPO._make_pass
+        plain = stock and inherits(self, PPO, "_make_pass") and has_plain_parts(self, samples_data)
+        make_pass = closed_form_pass if plain else type(self)._make_pass
         for epoch in range(self.n_epochs):
             # Any other baseline has been fitted to this very batch, and would explain it away.
             if epoch and self.recompute_advantages and learns_with_policy(self.baseline):

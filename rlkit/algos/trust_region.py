@@ -57,7 +57,8 @@ class TrustRegion(BatchPolopt):
     def _take_step(self, loss: Scalar, kl: Scalar, fisher: Callable[[], Product]) -> None:
         """Take the step and record its columns."""
         params = list(self.policy._trainable().values())
-        loss, kl = _remembering(loss, params), _remembering(kl, params)
+        if type(self.optimizer) is ConjugateGradientOptimizer:  # a subclass may change the loss
+            loss, kl = _remembering(loss, params), _remembering(kl, params)
         with torch.no_grad():
             loss_before, kl_before = float(loss()), float(kl())
         bound = value_at(self.step_size, self.progress)

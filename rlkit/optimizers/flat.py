@@ -5,6 +5,7 @@ Nothing here outlives an update: torch's modules and optimizer hold all the stat
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -25,6 +26,17 @@ _NONLINEARITIES: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
 }
 
 
+def is_unpatched(cls: type, *methods: str) -> bool:
+    """False once a user's function is assigned to the class, as in a notebook or by a mock."""
+    functions = (getattr(cls, name) for name in methods if hasattr(cls, name))
+    return all(str(getattr(own, "__module__", "")).startswith("rlkit.") for own in functions)
+
+
+def _has_global_hooks(home: str) -> bool:
+    names = vars(sys.modules[home]).items()
+    return any(value for name, value in names if name.startswith("_global_") and "hooks" in name)
+
+
 def is_plain(module: Any, *classes: type) -> bool:
     """Whether a module is one of these very classes, and does nothing that `FlatMLP` would not."""
     if type(module) not in classes or not module._is_as_built():
@@ -33,6 +45,9 @@ def is_plain(module: Any, *classes: type) -> bool:
     return (
         module.network.nonlinearity in _NONLINEARITIES
         and not any(map(callable, vars(module).values()))  # a method replaced on the instance
+        and is_unpatched(type(module), "forward", "distribution", "q_values")
+        and is_unpatched(MLP, "forward", "activate")
+        and not _has_global_hooks("torch.nn.modules.module")
         and not any(part._backward_hooks or part._backward_pre_hooks for part in module.modules())
         and sum(weight.numel() for weight in weights) <= _MOST_WEIGHTS
         and _are_plain(weights)
@@ -122,6 +137,7 @@ def is_plain_adam(optimizer: Any, weights: Sequence[Tensor]) -> bool:
         and not any(group[key] for key in ("weight_decay", "amsgrad", "maximize", "differentiable"))
         and "step" not in vars(optimizer)  # a scheduler wraps it, to count its calls
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        and not _has_global_hooks("torch.optim.optimizer")
         and len({float(optimizer.state.get(w, {}).get("step", 0)) for w in weights}) == 1
     )
 
@@ -145,6 +161,14 @@ class FlatAdam:
             Flat(weights, [state[key] for state in self.states])
             for key in ("exp_avg", "exp_avg_sq")
         )
+
+    def clip(self, most: float | None) -> float:
+        """Scale a longer gradient down to this length. Returns its length before."""
+        gradient = self.gradient.vector
+        norm = math.sqrt(gradient.dot(gradient))
+        if most is not None and norm > most:
+            gradient *= most / norm
+        return norm
 
     def step(self) -> None:
         self.count += 1

@@ -5,6 +5,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rlkit import (
     PPO,
@@ -226,3 +227,28 @@ def test_a_gradient_that_overflows_stops_the_fast_pass(taken):
     with pytest.raises(ValueError, match="gradient is nan or infinite"):
         algo.train()
     assert taken == {"pass"}
+
+
+@pytest.mark.parametrize(("cls", "name"), [(PPO, "loss"), (MLPPolicy, "forward")])
+def test_a_method_that_is_patched_on_the_class_is_called(cls, name, taken, monkeypatch):
+    method = getattr(cls, name)
+    monkeypatch.setattr(cls, name, lambda *arguments: method(*arguments))
+    build(PPO, "gaussian").train()
+    assert "pass" not in taken
+
+
+def test_a_global_optimizer_hook_sees_every_step():
+    steps = []
+    with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
+        build(PPO, "gaussian", n_epochs=3, minibatch_size=1000).train()
+    assert len(steps) == 2 * 3
+
+
+def test_steps_whose_returns_were_not_filtered_with_them_are_not_learnt_from():
+    class Careless(PPO):
+        def optimize_policy(self, itr, steps):
+            keys = ("observations", "actions", "advantages", "old_log_prob")
+            super().optimize_policy(itr, steps | {key: steps[key][::2] for key in keys})
+
+    with pytest.raises(KeyError, match="returns"):
+        build(Careless, "gaussian").train()

@@ -1,6 +1,5 @@
 """A round of DQN's updates, without autograd."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -61,7 +60,6 @@ def closed_form_updates(algo: Any, n_updates: int, rows: list[dict[str, Any]]) -
     """`algo.optimize_policy` on so many minibatches. Returns the last."""
     with flat_adam(algo.optimizer) as adam:
         online, target = _Values(algo.policy, adam.values, adam.gradient), _frozen(algo.target)
-        gradient = adam.gradient.vector
         for _ in range(n_updates):
             steps = algo._draw_minibatch()
             each = np.arange(len(steps["rewards"]))
@@ -81,9 +79,7 @@ def closed_form_updates(algo: Any, n_updates: int, rows: list[dict[str, Any]]) -
             delta = np.zeros_like(values)
             delta[each, actions] = steps["weights"] * slopes / len(each)
             online.backward(delta)
-            norm = check_gradient_norm(math.sqrt(gradient.dot(gradient)))
-            if norm > (algo.max_grad_norm or math.inf):
-                gradient *= algo.max_grad_norm / norm
+            check_gradient_norm(adam.clip(algo.max_grad_norm))
             adam.step()
 
             algo.replay.update_priorities(steps["indices"], abs(errors))

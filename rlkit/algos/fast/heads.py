@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.optimizers.flat import Flat, is_plain
+from rlkit.optimizers.flat import Flat, is_plain, is_unpatched
 from rlkit.policies.mlp import CategoricalMLPPolicy, GaussianMLPPolicy, MLPPolicy
 from rlkit.policies.networks import to_numpy
 
@@ -90,5 +90,7 @@ def head_of(policy: Any, values: Flat, gradient: Flat) -> GaussianHead | Categor
 def inherits(algo: Any, base: type, *methods: str) -> bool:
     """Whether these methods are still `base`'s, on the class and on the instance."""
     return all(
-        getattr(getattr(algo, name), "__func__", None) is getattr(base, name) for name in methods
+        getattr(getattr(algo, name), "__func__", None) is getattr(base, name)
+        and is_unpatched(base, name)
+        for name in methods
     )

@@ -1,6 +1,5 @@
 """A pass of PPO over a batch, without autograd."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,11 @@ from rlkit.optimizers.flat import FlatMLP, flat_adam, is_plain, is_plain_adam, s
 from rlkit.policies.networks import to_numpy
 
 
-def has_plain_parts(algo: Any) -> bool:
+def has_plain_parts(algo: Any, samples_data: SamplesData) -> bool:
+    keys = ["observations", "actions", "old_log_prob", "advantages"]
+    keys += ["returns"] * learns_with_policy(algo.baseline)
+    if len({len(samples_data.get(key, ())) for key in keys}) > 1:
+        return False
     weights = list(algo.policy.parameters())
     if learns_with_policy(algo.baseline):
         if not is_plain(algo.baseline, MLPBaseline):
@@ -36,10 +39,11 @@ def closed_form_pass(algo: Any, samples_data: SamplesData) -> None:
     if has_critic := learns_with_policy(baseline):
         columns += [baseline._inputs(observations), baseline._scaled(samples_data["returns"])]
     entropy_coeff = value_at(algo.entropy_coeff, algo.progress)
+    clip_range = float(algo.clip_range)  # a NumPy scalar would turn float32 into float64
     algo._follow_learning_rate()
 
     with flat_adam(algo.optimizer) as adam:
-        flats, gradient = (adam.values, adam.gradient), adam.gradient.vector
+        flats = adam.values, adam.gradient
         actor, head = FlatMLP(policy.network, *flats), head_of(policy, *flats)
         critic = FlatMLP(baseline.network, *flats) if has_critic else None
         for batch in shuffled(algo.minibatch_size, *map(to_numpy, columns)):
@@ -47,7 +51,7 @@ def closed_form_pass(algo: Any, samples_data: SamplesData) -> None:
             n = len(inputs)
             head.at(actor.forward(inputs))
             ratio = np.exp(head.log_prob(actions) - old_log_prob)
-            clipped = np.minimum(np.maximum(ratio, 1 - algo.clip_range), 1 + algo.clip_range)
+            clipped = np.minimum(np.maximum(ratio, 1 - clip_range), 1 + clip_range)
             free_gain = ratio * advantages  # also its own derivative by log_prob
             gain = np.minimum(free_gain, clipped * advantages)
             actor.backward(head.backward(free_gain * (gain == free_gain) / -n, entropy_coeff))
@@ -56,12 +60,9 @@ def closed_form_pass(algo: Any, samples_data: SamplesData) -> None:
 
             if critic is not None:
                 errors = critic.forward(batch[4])[:, 0] - batch[5]
-                critic.backward(errors[:, None] * (2 * algo.value_coeff / n))
+                critic.backward(errors[:, None] * (2 * float(algo.value_coeff) / n))
                 note("ValueLoss", float(errors.dot(errors)) / n)
 
-            norm = check_gradient_norm(math.sqrt(gradient.dot(gradient)))
-            if norm > (algo.max_grad_norm or math.inf):
-                gradient *= algo.max_grad_norm / norm
-            note("GradNorm", norm)
+            note("GradNorm", check_gradient_norm(adam.clip(algo.max_grad_norm)))
             note("LearningRate", adam.rate)
             adam.step()
