@@ -17,6 +17,7 @@ from rlkit.algos.first_order import _clip_gradient
 from rlkit.algos.off_policy import OffPolicyPolopt
 from rlkit.algos.samples import SamplesData
 from rlkit.algos.schedules import Schedule, check_schedule, value_at
+from rlkit.optimizers.adam import Adam
 from rlkit.policies.masks import MASKED_LOGIT
 from rlkit.policies.per_agent import AgentPolicies, policies_in
 from rlkit.policies.q_policy import QPolicy
@@ -66,7 +67,7 @@ class DQN(OffPolicyPolopt):
         super().__init__(env, policy, **kwargs)
         self.target = copy.deepcopy(self.policy).eval().requires_grad_(False)
         self._rate = value_at(self.learning_rate, 0)
-        self.optimizer = torch.optim.Adam(self.policy.parameters(), self._rate, fused=True)
+        self.optimizer = Adam(self.policy.parameters(), self._rate, fused=True)
 
     def obtain_samples(self, itr: int) -> list[Path]:
         epsilon = value_at(self.epsilon, self.progress)

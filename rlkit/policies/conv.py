@@ -21,12 +21,13 @@ _LARGE, _SMALL = ((32, 64, 64), (8, 4, 3), (4, 2, 1)), ((16, 32), (3, 3), (1, 2)
 
 
 def find_image(space: Any) -> ImageLayout | None:
-    """The first Box with two or three axes. Its channels are the shorter of its outer axes."""
+    """The first Box with two to four axes: [frames,] then a picture, whose channels are the shorter
+    of its outer axes."""
     for leaf, columns in space._leaves():
-        if isinstance(leaf, spaces.Box) and len(leaf.shape) in (2, 3):
-            a, b, c = leaf.shape if len(leaf.shape) == 3 else (*leaf.shape, 1)
+        if isinstance(leaf, spaces.Box) and len(leaf.shape) in (2, 3, 4):
+            *frames, a, b, c = leaf.shape if len(leaf.shape) > 2 else (*leaf.shape, 1)
             scale = 1 / max(1, int(leaf.high.max())) if leaf.dtype == np.uint8 else 1.0
-            return ImageLayout(columns, (a, b, c), a < c, scale)
+            return ImageLayout(columns, (a, b, c), a < c, scale, *frames)
     return None
 
 
@@ -46,9 +47,10 @@ class ConvNet(nn.Module):
     ) -> None:
         super().__init__()
         if (image := find_image(space)) is None:
-            raise InputError(f"a convolutional network needs a Box with 2 or 3 axes, not {space}")
+            raise InputError(f"a convolutional network needs a Box with 2 to 4 axes, not {space}")
         self.image = image
         channels, *sides = image.shape if image.channels_first else np.roll(image.shape, 1).tolist()
+        channels *= image.frames
         given = conv_filters, conv_filter_sizes, conv_strides
         defaults = _LARGE if min(sides) >= 36 else _SMALL
         filters, sizes, strides = (
@@ -58,10 +60,7 @@ class ConvNet(nn.Module):
             )
         )
         if conv_pads is None and (filters, sizes, strides) == _SMALL:
-            conv_pads = (
-                0,
-                1,
-            )  # or the stride would pass over the last row and column of an even size
+            conv_pads = 0, 1  # or the stride would miss the last row and column of an even size
         pads = tuple(check_int("each of conv_pads", p, 0) for p in conv_pads or [0] * len(filters))
         if not len(filters) == len(sizes) == len(strides) == len(pads):
             raise InputError(
@@ -75,7 +74,8 @@ class ConvNet(nn.Module):
                 raise InputError(
                     f"an image of shape {image.shape} is too small for conv_filter_sizes {sizes}"
                 )
-        n_features = channels * math.prod(sides) + space.flat_dim - math.prod(image.shape)
+        n_others = space.flat_dim - image.frames * math.prod(image.shape)
+        n_features = channels * math.prod(sides) + n_others
         hidden_sizes = check_sizes("hidden_sizes", hidden_sizes)
         nonlinearity = check_nonlinearity(hidden_nonlinearity)
         self.head = MLP([n_features, *hidden_sizes, n_outputs], nonlinearity, output_gain=0.01)
@@ -92,9 +92,9 @@ class ConvNet(nn.Module):
         return self.head(self.features(obs))
 
     def features(self, obs: Tensor) -> Tensor:
-        columns = self.image.columns
-        x = obs[:, columns].reshape(-1, *self.image.shape) * self.image.scale
-        x = x if self.image.channels_first else x.permute(0, 3, 1, 2)
+        image, columns = self.image, self.image.columns
+        x = obs[:, columns].reshape(-1, image.frames, *image.shape) * image.scale
+        x = (x if image.channels_first else x.permute(0, 1, 4, 2, 3)).flatten(1, 2)
         for conv in self.convs:
             x = self.head.activate(conv(x))
         return torch.cat([x.flatten(1), obs[:, : columns.start], obs[:, columns.stop :]], 1)

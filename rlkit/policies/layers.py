@@ -50,6 +50,7 @@ class ImageLayout:
     shape: tuple[int, int, int]
     channels_first: bool
     scale: float
+    frames: int = 1  # of that shape, one after another; a network sees them as more channels
 
     _constant = True
 
@@ -64,9 +65,10 @@ class ConvLayers:
     head: Layers
 
     def __call__(self, obs: np.ndarray) -> np.ndarray:
-        n, columns = len(obs), self.image.columns
-        x = obs[:, columns].reshape(n, *self.image.shape) * obs.dtype.type(self.image.scale)
-        x = x.transpose(0, 2, 3, 1) if self.image.channels_first else x
+        n, image, columns = len(obs), self.image, self.image.columns
+        x = obs[:, columns].reshape(n, image.frames, *image.shape) * obs.dtype.type(image.scale)
+        x = x.transpose((0, 3, 4, 1, 2) if image.channels_first else (0, 2, 3, 1, 4))
+        x = x.reshape(*x.shape[:3], -1)
         for kernel, bias, stride, pad in zip(
             self.kernels, self.biases, self.strides, self.pads, strict=True
         ):

@@ -233,7 +233,7 @@ def test_a_fast_run_and_its_resume_do_not_import_torchs_compiler():
     source = """
         import sys
         from rlkit import resume_experiment, train
-        for algo in "trpo", "ppo":
+        for algo in "trpo", "ppo", "dqn":
             run = train(algo, "CartPole-v1", n_itr=1, batch_size=32, n_parallel=1)
             resume_experiment(run, n_itr=2)
         print("torch._dynamo" in sys.modules)

@@ -18,6 +18,8 @@ from tests.toy_envs import Catch, Walk
 IMAGES = {
     "channels last": spaces.Box(0, 255, (9, 11, 3), np.uint8),
     "channels first": spaces.Box(0, 255, (2, 40, 37), np.uint8),
+    "frames, channels last": spaces.Box(0, 255, (2, 8, 7, 3), np.uint8),
+    "frames, channels first": spaces.Box(0, 255, (2, 3, 8, 7), np.uint8),
     "no channels": spaces.Box(-1, 1, (7, 7)),
     "with more": spaces.Dict(
         a=spaces.Discrete(2), b=spaces.Box(0, 1, (6, 6)), c=spaces.Box(0, 1, (3,))
@@ -61,7 +63,7 @@ def test_it_learns_to_catch_from_pixels(algo, arguments, least):
 
 
 def test_observations_without_an_image_or_with_a_tiny_one_are_refused():
-    with pytest.raises(ValueError, match="2 or 3 axes"):
+    with pytest.raises(ValueError, match="2 to 4 axes"):
         ConvBaseline(Walk)
     with pytest.raises(ValueError, match="too small"):
         CategoricalConvPolicy(EnvSpec(spaces.Box(0, 1, (2, 2)), spaces.Discrete(2)))
@@ -73,3 +75,14 @@ def test_the_default_network_sees_every_pixel_of_a_small_image(side):
     pixels = torch.rand(8, side * side, requires_grad=True)
     CategoricalConvPolicy(spec).network(pixels).sum().backward()
     assert pixels.grad.abs().sum(0).all()
+
+
+def test_stacked_frames_are_more_channels():
+    def network(shape):
+        torch.manual_seed(0)
+        return ConvBaseline(EnvSpec(spaces.Box(0, 1, shape), spaces.Discrete(2))).network
+
+    frames = torch.rand(5, 2, 8, 9, 3)
+    joined = torch.cat([frames[:, 0], frames[:, 1]], -1)
+    expected = network((8, 9, 6)).features(joined.flatten(1))
+    assert torch.allclose(network((2, 8, 9, 3)).features(frames.flatten(1)), expected, atol=1e-6)
