@@ -41,6 +41,10 @@ def install(peer):
         subprocess.run([sys.executable, "-m", "venv", args.peers / peer], check=True)
         subprocess.run([python_of(peer), "-m", "pip", "install", "-q", *wanted], check=True)
         stamp.write_text("\n".join(wanted))
+    query = "from importlib.metadata import version; print(version('torch'))"
+    theirs = subprocess.check_output([python_of(peer), "-c", query], text=True).strip()
+    if theirs != version("torch"):
+        sys.exit(f"{peer} has torch {theirs}, and rlkit {version('torch')}: install the same build")
 
 
 @contextmanager
@@ -71,23 +75,27 @@ def rate(ask, threads):
     return answer["steps"] / answer["seconds"]
 
 
+def trial(ask, threads):
+    return median(rate(ask, threads) for _ in range(3))
+
+
 def prepare(library, ask):
     """Leave the learner warm, in its best setting. Memory is that with the envs in its process."""
     start = time.perf_counter()
     ask(subprocesses=False)
     first_iteration = time.perf_counter() - start
-    answer = ask(threads=1, seconds=args.seconds)
-    trials = {(1, False): answer["steps"] / answer["seconds"]}
+    peak_mb = ask(threads=1, seconds=args.seconds)["peak_mb"]
+    trials = {(1, False): trial(ask, 1)}
     if library != "rlkit":
-        trials[len(CORES), False] = rate(ask, len(CORES))
+        trials[len(CORES), False] = trial(ask, len(CORES))
     threads, _ = max(trials, key=trials.get)
     ask(subprocesses=True)
-    trials[threads, True] = rate(ask, threads)
+    trials[threads, True] = trial(ask, threads)
     threads, subprocesses = max(trials, key=trials.get)
     if not subprocesses:
         ask(subprocesses=False)
     print(library, "(threads, subprocesses):", trials, file=sys.stderr)
-    return threads, subprocesses, first_iteration, answer["peak_mb"]
+    return threads, subprocesses, first_iteration, peak_mb
 
 
 def speed():
@@ -148,7 +156,7 @@ parser.add_argument("parts", nargs="+", choices=["install", "speed", "race"])
 parser.add_argument("--peers", type=Path, default=ROOT / "data/peers", help="their environments")
 parser.add_argument("--algos", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
 parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "HalfCheetah-v5"])
-parser.add_argument("--rounds", type=int, default=5)
+parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a turn")
 parser.add_argument("--target", type=float, default=2500)
 parser.add_argument("--limit", type=float, default=1800, help="seconds, for one run of the race")

@@ -79,6 +79,7 @@ def sb3_train(model, tick):
 def sb3_workload(algo, env_id, subprocesses, tick, library="stable_baselines3"):
     envs = sb3_envs(env_id, N_ENVS, subprocesses, 0, norm_reward=False)
     shared = {"n_steps": BATCH[algo] // N_ENVS, "seed": 0, "policy_kwargs": {"net_arch": HIDDEN}}
+    shared["device"] = "cpu"  # its default takes a GPU, which is slower for such networks
     if algo == "trpo":
         from sb3_contrib import TRPO
 
@@ -99,7 +100,7 @@ def sb3_tuned(env_id, seed, tick):
 
     envs = sb3_envs(env_id, 2, False, seed, norm_reward=True)
     tuned = {"n_steps": 1024, "batch_size": 128, "cg_damping": 0.1, "cg_max_steps": 25}
-    tuned |= {"n_critic_updates": 20, "learning_rate": 1e-3, "target_kl": 0.04}
+    tuned |= {"n_critic_updates": 20, "learning_rate": 1e-3, "target_kl": 0.04, "device": "cpu"}
     sb3_train(TRPO("MlpPolicy", envs, gamma=0.99, gae_lambda=0.95, seed=seed, **tuned), tick)
 
 
