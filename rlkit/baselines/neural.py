@@ -101,7 +101,7 @@ class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
         observations, returns = observations_and_returns(paths)
         self._update_stats(observations, returns)
         inputs, targets = torch.as_tensor(observations), self._scaled(torch.as_tensor(returns))
-        if is_plain(self, MLPBaseline) and is_plain_adam(self.optimizer, list(self.parameters())):
+        if fits_in_closed_form(self):
             self._fit_in_closed_form(to_numpy(self._inputs(inputs)), to_numpy(targets)[:, None])
             return
         for _ in range(self.n_epochs):
@@ -135,6 +135,12 @@ def observations_and_returns(paths: list[Path]) -> tuple[np.ndarray, np.ndarray]
         np.concatenate([p[key] for p in paths]) for key in ("observations", "returns")
     )
     return observations, returns
+
+
+def fits_in_closed_form(baseline: Any) -> bool:
+    return is_plain(baseline, MLPBaseline) and is_plain_adam(
+        baseline.optimizer, list(baseline.parameters())
+    )
 
 
 def learns_with_policy(baseline: Any) -> bool:

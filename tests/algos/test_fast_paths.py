@@ -1,5 +1,7 @@
 """Each closed form is held to autograd, in float64, and steps aside for what it does not know."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -134,6 +136,46 @@ def test_a_fast_run_is_the_same_on_two_workers_and_across_a_resume(algo, taken):
     whole = run_experiment(fn, {"n_itr": 4}, seed=3)
     half = run_experiment(fn, {"n_itr": 2}, seed=3, n_parallel=2)
     assert table(resume_experiment(half, n_itr=4, n_parallel=1)) == table(whole) and taken
+
+
+@pytest.fixture
+def fitted_aside(monkeypatch):
+    """For each fit, whether it ran on a thread of its own."""
+    aside, flat_adam = [], neural.flat_adam
+
+    def watched(optimizer):
+        aside.append(threading.current_thread() is not threading.main_thread())
+        return flat_adam(optimizer)
+
+    monkeypatch.setattr(neural, "flat_adam", watched)
+    return aside
+
+
+def test_with_workers_trpo_fits_beside_its_step_to_the_same_bits(fitted_aside):
+    one, two = (outcome(build(TRPO, "gaussian", sampler_args={"n_parallel": n})) for n in (1, 2))
+    assert fitted_aside == [False, False, True, True]
+    assert one[0] == pytest.approx(two[0], rel=0, abs=0, nan_ok=True) and one[1].equal(two[1])
+
+
+@pytest.mark.parametrize("tie", ["hook", "subsample", "chunks", "statistics"])
+def test_a_step_that_could_notice_the_fit_waits_for_it(tie, fitted_aside, monkeypatch):
+    algo = build(TRPO, "gaussian", sampler_args={"n_parallel": 2})
+    if tie == "hook":
+        algo.log_diagnostics = lambda paths: None
+    elif tie == "subsample":
+        algo.optimizer.subsample_factor = 0.5
+    elif tie == "chunks":
+        monkeypatch.setattr(trpo, "_CHUNK_STEPS", 25)
+    else:
+        algo.baseline.obs_stats = algo.policy.obs_stats
+    algo.train()
+    assert fitted_aside == [False, False]
+
+
+def test_an_error_of_the_fit_beside_the_step_stops_training(monkeypatch):
+    monkeypatch.setattr(neural, "flat_adam", lambda optimizer: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        build(TRPO, "gaussian", sampler_args={"n_parallel": 2}).train()
 
 
 def changed(change):
