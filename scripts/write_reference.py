@@ -1,5 +1,6 @@
 """Write docs/api.md from the code. A test fails while the two differ, so that a break shows."""
 
+import dataclasses
 import functools
 import inspect
 import textwrap
@@ -15,7 +16,8 @@ INTRODUCTION = """# Public API
 Every name is imported from `rlkit` itself. These names, their arguments and their methods keep
 working from release to release; submodules and names that start with `_` may change. A class lists
 only the methods that it adds, and `**kwargs` go to its base class, which refuses unknown ones.
-`help(name)` has the whole docstring. `python scripts/write_reference.py` writes this page.
+Bad input raises a `ValueError` or a `TypeError`. `help(name)` has the whole docstring.
+`python scripts/write_reference.py` writes this page.
 """
 TOPICS = {
     "experiment": "Runs",
@@ -78,9 +80,13 @@ def class_lines(name, cls):
         parameters = own_parameters(cls.__init__) if has_init else []
     head = name if cls is rlkit.EnvRecipe else call(name, parameters)  # only make_env builds one
     lines = [head + (f"  # extends {parent.__name__}" if parent else "")]
+    if cls is rlkit.EnvRecipe:
+        lines += [f"    .{field.name}" for field in dataclasses.fields(cls) if field.name[0] != "_"]
     for member in sorted({key for base in added for key in vars(base) if key[0] != "_"}):
         value = inspect.getattr_static(cls, member)
         if parent and hasattr(parent, member) and takes(parent, member) == takes(cls, member):
+            continue
+        if member == "forward" and parent:  # a recurrent policy's takes internal types
             continue
         if isinstance(value, property | functools.cached_property):
             lines.append(f"    .{member}")

@@ -46,6 +46,10 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
 
 
+def test_no_figure_is_left_to_fill_in():
+    assert re.findall(r"@[A-Z]+@|TODO", MANUAL) == []
+
+
 def test_every_public_name_and_column_is_in_the_manual():
     algos = [
         small(algo, baseline=rlkit.MLPBaseline(Walk)) for algo in (rlkit.TRPO, rlkit.VPG, rlkit.PPO)

@@ -71,7 +71,7 @@ class TrainingLoop:
     sampler_args: further arguments of the sampler, such as timeout.
     eval_env: evaluate on this env instead of the training env.
     eval_interval: evaluate after every so many iterations.
-    eval_episodes: episodes of an evaluation, without noise and again with it.
+    eval_episodes: episodes of each evaluation, if there are any: without noise and again with it.
     target_return: stop once the evaluation without noise reaches this mean return.
     log_infos: keys of the env's infos whose sums over each episode are logged.
     reward_metric: mean, sum, min, max or a function, over a team's returns or a vector reward.

@@ -81,12 +81,14 @@ class TRPO(TrustRegion):
     def _step_ignores_fit(self, paths: list[Path]) -> bool:
         """No code of a user's runs, no state is shared, and only the fit draws random numbers."""
         hooks = "process_samples", "log_diagnostics", "optimize_policy"
-        observations = [path["observations"] for path in paths]
+        pieces = "optimize", "natural_step", "solve", "line_search"
+        n_steps = sum(len(path["observations"]) for path in paths)
         return (
             inherits(self, TRPO, *hooks, "loss", "constraint", "fisher_product")
-            and type(self.optimizer) is ConjugateGradientOptimizer
+            and not callable(self.step_size)
+            and inherits(self.optimizer, ConjugateGradientOptimizer, *pieces)
             and self.optimizer.subsample_factor == 1
-            and sum(map(len, observations)) <= _chunk_size(self.env.observation_space.flat_dim)
+            and n_steps <= _chunk_size(self.env.observation_space.flat_dim)
             and has_closed_form(self.policy)
             and fits_in_closed_form(self.baseline)
             and inherits(self.baseline, MLPBaseline, "fit")

@@ -219,6 +219,8 @@ def _unexamined(env: Any) -> EnvRecipe:
         name = env.id
     elif _is_instance(env):
         name = type(getattr(env, "unwrapped", env)).__name__
+    elif hasattr(env, "get_actions"):
+        raise InputError(f"got a {type(env).__name__} for the env: are env and policy swapped?")
     elif callable(env):
         name = getattr(env, "__name__", type(env).__name__)
     else:

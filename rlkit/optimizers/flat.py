@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rlkit.optimizers.adam import Adam
 from rlkit.policies.networks import MLP, to_numpy
+from rlkit.policies.stock import is_unpatched
 from rlkit.run.context import one_blas_thread
 
 _MOST_WEIGHTS = 2**17  # in a larger network arithmetic is the cost, and torch is as good at that
@@ -25,12 +26,6 @@ _NONLINEARITIES: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "tanh": (lambda x: np.tanh(x, out=x), lambda y: 1 - y * y),
     "relu": (lambda x: np.maximum(x, 0, out=x), np.sign),
 }
-
-
-def is_unpatched(cls: type, *methods: str) -> bool:
-    """False once a user's function is assigned to the class, as in a notebook or by a mock."""
-    functions = (getattr(cls, name) for name in methods if hasattr(cls, name))
-    return all(str(getattr(own, "__module__", "")).startswith("rlkit.") for own in functions)
 
 
 def _has_global_hooks(home: str) -> bool:

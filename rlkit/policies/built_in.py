@@ -15,7 +15,7 @@ from rlkit.policies.distributions import action_distribution
 from rlkit.policies.networks import to_numpy
 from rlkit.policies.numpy_actor import NumpyActor
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.policies.stock import StockModule
+from rlkit.policies.stock import StockModule, is_unpatched
 
 REAL, DISCRETE = frozenset({"real"}), frozenset({"choice", "bits"})
 
@@ -63,12 +63,8 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
 
     def _has_numpy_twin(self) -> bool:
         """False once a user has changed what the module computes."""
-        owners = (
-            getattr(type(self), name).__module__ for name in ("forward", "distribution", "__call__")
-        )
-        return (
-            all(owner.startswith(("rlkit.", "torch.")) for owner in owners) and self._is_as_built()
-        )
+        methods = "forward", "distribution", "__call__"
+        return is_unpatched(type(self), *methods) and self._is_as_built()
 
     def _numpy_actor(
         self, network: Any, named: Mapping[str, Tensor], deterministic: bool, log_std: Any = None

@@ -8,6 +8,16 @@ from rlkit.envs.spec import EnvSpec
 from rlkit.policies.networks import structure
 
 
+def is_unpatched(cls: type, *methods: str) -> bool:
+    """False once a user's function stands for one of these: by an override, a mock or a wrapper."""
+    for function in (getattr(cls, name) for name in methods if hasattr(cls, name)):
+        claimed = getattr(function, "__module__", None)  # functools.wraps copies this one
+        actual = getattr(function, "__globals__", {}).get("__name__")
+        if not all(str(home).startswith(("rlkit.", "torch.")) for home in (claimed, actual)):
+            return False
+    return True
+
+
 class StockModule(nn.Module):
     env_spec: EnvSpec
     _not_saved: tuple[str, ...] = ("_arguments", "_structure")

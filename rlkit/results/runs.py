@@ -63,14 +63,14 @@ Sources = StrPath | Run | Iterable[StrPath | Run]
 Where = Mapping[str, Any] | None
 
 
-def load_runs(paths: Sources, where: Where = None) -> list[Run]:
+def load_runs(runs: Sources, where: Where = None) -> list[Run]:
     """The runs at any depth below one path or several; a path may also be a CSV file.
 
     Each has a `path`, a `variant`, `metadata`, a `status` and its `progress`. `where` keeps those
     with a given value, or one of a list of values, for each of its variant keys. A run that cannot
     be read is named in a warning and left out.
     """
-    return read_runs(paths, where)
+    return read_runs(runs, where)
 
 
 def listed(sources: Sources) -> list[StrPath | Run]:

@@ -12,8 +12,7 @@ from rlkit.envs.team import AGE, LEFT, REWARD, TERMINATED
 from rlkit.policies.actors import Actor, make_actor
 from rlkit.policies.team_actor import TeamActor
 from rlkit.samplers.infos import take_rows
-
-Path = dict[str, Any]
+from rlkit.samplers.paths import Path
 
 
 def actor_for(policy: Any, env: EnvRecipe, deterministic: bool, params: Any = None) -> Actor:

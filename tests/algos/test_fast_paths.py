@@ -1,5 +1,6 @@
 """Each closed form is held to autograd, in float64, and steps aside for what it does not know."""
 
+import functools
 import threading
 
 import numpy as np
@@ -157,11 +158,15 @@ def test_with_workers_trpo_fits_beside_its_step_to_the_same_bits(fitted_aside):
     assert one[0] == pytest.approx(two[0], rel=0, abs=0, nan_ok=True) and one[1].equal(two[1])
 
 
-@pytest.mark.parametrize("tie", ["hook", "subsample", "chunks", "statistics"])
+@pytest.mark.parametrize("tie", ["hook", "schedule", "solver", "subsample", "chunks", "statistics"])
 def test_a_step_that_could_notice_the_fit_waits_for_it(tie, fitted_aside, monkeypatch):
     algo = build(TRPO, "gaussian", sampler_args={"n_parallel": 2})
     if tie == "hook":
         algo.log_diagnostics = lambda paths: None
+    elif tie == "schedule":
+        algo.step_size = lambda progress: 0.01
+    elif tie == "solver":
+        algo.optimizer.solve = lambda product, gradient: gradient
     elif tie == "subsample":
         algo.optimizer.subsample_factor = 0.5
     elif tie == "chunks":
@@ -286,7 +291,7 @@ def test_a_fast_run_and_its_resume_do_not_import_torchs_compiler():
 @pytest.mark.parametrize(("cls", "name"), [(PPO, "loss"), (MLPPolicy, "forward")])
 def test_a_method_that_is_patched_on_the_class_is_called(cls, name, taken, monkeypatch):
     method = getattr(cls, name)
-    monkeypatch.setattr(cls, name, lambda *arguments: method(*arguments))
+    monkeypatch.setattr(cls, name, functools.wraps(method)(lambda *arguments: method(*arguments)))
     build(PPO, "gaussian").train()
     assert "pass" not in taken
 

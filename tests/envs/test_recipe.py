@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rlkit import RandomPolicy, VectorizedSampler, make_env, normalize
+from rlkit import MLPPolicy, RandomPolicy, VectorizedSampler, evaluate, make_env, normalize
 from tests.helpers import sample
 from tests.toy_envs import Count, Echo
 
@@ -61,6 +61,11 @@ def test_a_function_that_returns_one_env_again_and_again_is_refused():
 def test_a_bad_env_gets_a_message(env, kwargs, message):
     with pytest.raises(ValueError, match=message):
         make_env(env, **kwargs)
+
+
+def test_a_policy_in_the_place_of_the_env_is_named():
+    with pytest.raises(ValueError, match=r"MLPPolicy for the env.*swapped"):
+        evaluate("CartPole-v1", MLPPolicy("CartPole-v1"))
 
 
 def test_normalize_maps_unit_actions_to_the_bounds():

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.optimizers.flat import Flat, is_plain, is_unpatched
+from rlkit.optimizers.flat import Flat, is_plain
 from rlkit.policies.mlp import CategoricalMLPPolicy, GaussianMLPPolicy, MLPPolicy
 from rlkit.policies.networks import to_numpy
+from rlkit.policies.stock import is_unpatched
 
 
 class GaussianHead:

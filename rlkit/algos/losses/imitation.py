@@ -139,14 +139,14 @@ def _distance(policy: Any, batch: SamplesData) -> Tensor:
 def collect_demonstrations(
     env: Any,
     expert: Any,
-    n_paths: int = 20,
+    n_episodes: int = 20,
     noise: float = 0.1,
     min_return: float | None = None,
     *,
     max_path_length: int | None = None,
     seed: int | None = None,
 ) -> list[Path]:
-    """Those of `n_paths` episodes of a disturbed expert that reach `min_return`.
+    """Those of `n_episodes` episodes of a disturbed expert that reach `min_return`.
 
     The expert's own action is kept as `expert_actions`. The one taken has Gaussian noise of
     deviation `noise` in real columns, and with probability `noise` is random in discrete ones. The
@@ -156,7 +156,7 @@ def collect_demonstrations(
     disturbed = _Disturbed(check_policy(expert, env.spec), env.spec, check_float("noise", noise, 0))
     least = -math.inf if min_return is None else check_float("min_return", min_return)
     paths = sample_episodes(
-        env, disturbed, check_int("n_paths", n_paths), max_path_length, False, seed
+        env, disturbed, check_int("n_episodes", n_episodes), max_path_length, False, seed
     )
     returns = [path["rewards"].sum() for path in paths]
     if max(returns) < least:
