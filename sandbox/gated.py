@@ -31,9 +31,14 @@ class GatedPolicy:
 
 
 class GatedTRPO(TRPO):
-    def __init__(self, *args, oracle, gate, **kwargs):
+    """`oracle_cost` is charged for each step of the oracle's. Free help is never given up."""
+
+    def __init__(self, *args, oracle, gate, oracle_cost=1.0, **kwargs):
         super().__init__(*args, **kwargs)
-        self.gated = GatedPolicy(self.policy, oracle, gate)
+        self.gated, self.oracle_cost = GatedPolicy(self.policy, oracle, gate), oracle_cost
+
+    def shape_rewards(self, itr, path):
+        return path["rewards"] - self.oracle_cost * ~path["agent_infos"]["own"]
 
     def obtain_samples(self, itr):
         return self.sampler.obtain_samples(itr, policy=self.gated)

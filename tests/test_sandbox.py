@@ -61,9 +61,7 @@ def test_the_gated_learner_learns_from_its_own_steps_and_needs_the_oracle_less(m
     monkeypatch.setattr(TRPO, "optimize_policy", watch)
     rows = rows_of(algo)
     assert not gated.pole_is_falling(np.concatenate(learnt_from)).any()
-    # Nothing pays for doing without the oracle, so how far its share falls is a matter of chance.
-    shares = [row["OracleShare"] for row in rows]
-    assert np.mean(shares[-5:]) < np.mean(shares[:5])
+    assert rows[-1]["OracleShare"] < rows[0]["OracleShare"] / 2
     assert evaluate(algo.policy, algo.env)["returns"].mean() > 100
 
 
