@@ -17,6 +17,7 @@ from rlkit import evaluate, load_policy, load_progress, train
 
 ROOT = Path(__file__).resolve().parent.parent
 WINDOW = 20_000  # env steps for each point of a thinned curve
+SEEDS = {"trpo": (4, 5, 6)}  # an earlier preset had been scored on 1, 2 and 3
 
 
 def thinned(progress):
@@ -54,7 +55,7 @@ def scores_of(algo, env, seed):
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--algos", nargs="+", default=["trpo", "ppo"])
 parser.add_argument("--envs", nargs="+", default=["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"])
-parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+parser.add_argument("--seeds", type=int, nargs="+", help="by default those in docs/performance.md")
 parser.add_argument("--n-parallel", type=int)
 parser.add_argument("--runs", type=Path, default=ROOT / "data/mujoco", help="for the whole runs")
 parser.add_argument("--out", type=Path, default=ROOT / "benchmarks", help="for what is kept")
@@ -63,7 +64,7 @@ args = parser.parse_args()
 print("| algorithm | env | without noise | for each seed | with noise | peak |")
 print("| --- " * 6 + "|")
 for algo, env in itertools.product(args.algos, args.envs):
-    runs = [scores_of(algo, env, seed) for seed in args.seeds]
+    runs = [scores_of(algo, env, seed) for seed in args.seeds or SEEDS.get(algo, (1, 2, 3))]
     plain, noisy, peak = (f"{np.mean([run[column] for run in runs]):.0f}" for column in runs[0])
     each = ", ".join(f"{run['without noise']:.0f}" for run in runs)
     print("|", " | ".join([algo.upper(), env, plain, each, noisy, peak]), "|", flush=True)
