@@ -1,0 +1,76 @@
+"""The public interface as plain data. interface-0.1.0.json is what this gave for that release."""
+
+import argparse
+import importlib
+import inspect
+from contextlib import suppress
+from unittest import mock
+
+import rlkit
+
+COMMANDS = ("resume", "eval", "adapt", "plot", "compare", "report", "export")
+ALGORITHMS = "trpo tnpg vpg ppo a2c acktr a3c dqn maml-trpo maml-vpg maml-ppo"
+
+
+def describe(parameter):
+    default = parameter.default
+    shown = default.__name__ if inspect.isroutine(default) else repr(default)
+    return [parameter.kind.name, None if default is parameter.empty else shown]
+
+
+def parameters(function):
+    named = inspect.signature(function).parameters.items()
+    return {name: describe(p) for name, p in named if name != "self" and name[0] != "_"}
+
+
+def constructor(cls):
+    """An algorithm passes its further keywords on to its bases."""
+    found = {}
+    for base in cls.__mro__:
+        if "__init__" in vars(base) and base.__module__.startswith("rlkit."):
+            own = parameters(base.__init__)
+            passes_on = hasattr(cls, "init_opt") and own.pop("kwargs", None)
+            found |= {name: entry for name, entry in own.items() if name not in found}
+            if not passes_on:
+                break
+    return found
+
+
+def flags(*command):
+    found = []
+
+    def note(parser, *arguments):
+        found.extend(flag for action in parser._actions for flag in action.option_strings)
+        if parser.prog != "rlkit":
+            raise SystemExit
+        return parse(parser, *arguments)
+
+    parse = argparse.ArgumentParser.parse_args
+    with mock.patch.object(argparse.ArgumentParser, "parse_args", note), suppress(SystemExit):
+        importlib.import_module("rlkit.cli.main").main(command)
+    return sorted(set(found))
+
+
+def interface():
+    values = {name: getattr(rlkit, name) for name in dir(rlkit) if name != "logger"}
+    values |= {f"logger.{name}": getattr(rlkit.logger, name) for name in rlkit.logger.__all__}
+    calls, members = {}, {}
+    for name, value in values.items():
+        if not inspect.isclass(value):
+            calls[name] = parameters(value)
+            continue
+        if name != "EnvRecipe":  # only make_env builds one
+            calls[name] = constructor(value)
+        ours = [base for base in value.__mro__ if base.__module__.startswith("rlkit.")]
+        public = sorted({key for base in ours for key in vars(base) if key[0] != "_"})
+        members[name] = [*public, *(f"({b.__name__})" for b in ours[1:] if b.__name__ in values)]
+        for key in public:
+            internal = key == "forward" and ("GRU" in name or "LSTM" in name)
+            if callable(getattr(value, key)) and not internal:
+                calls[f"{name}.{key}"] = parameters(getattr(value, key))
+    for command in COMMANDS:
+        members[f"rlkit {command}"] = flags(command)
+    for algorithm in ALGORITHMS.split():
+        for command in ("train", "sweep"):
+            members[f"rlkit {command} {algorithm}"] = flags(command, algorithm)
+    return {"calls": calls, "members": members}

@@ -1,0 +1,50 @@
+"""What release 0.1.0 promised. Its interface and its manual's examples are never written again."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+import rlkit
+from rlkit.cli.main import main
+from tests.released.interface import interface
+
+HERE = Path(__file__).parent
+RELEASED = json.loads((HERE / "interface-0.1.0.json").read_text())
+
+
+def positional(parameters):
+    return [name for name, (kind, _) in parameters.items() if kind == "POSITIONAL_OR_KEYWORD"]
+
+
+def test_every_released_call_still_means_the_same():
+    today = interface()["calls"]
+    for name, released in RELEASED["calls"].items():
+        assert positional(today[name])[: len(positional(released))] == positional(released), name
+        for parameter, (kind, default) in (released | today[name]).items():
+            if parameter in released:
+                assert released[parameter][1] in (None, today[name][parameter][1]), (
+                    name,
+                    parameter,
+                )
+            else:
+                assert default is not None or kind.startswith("VAR"), (name, parameter)
+
+
+def test_every_released_member_base_and_flag_is_still_there():
+    today = interface()["members"]
+    for name, released in RELEASED["members"].items():
+        assert set(released) <= set(today[name]), name
+
+
+@pytest.mark.parametrize("page", sorted(HERE.glob("manual/*.py")), ids=lambda page: page.stem)
+def test_the_released_manuals_examples_run(page):
+    names = {"__name__": "example"}
+    exec(compile(page.read_text(), page.name, "exec"), names)
+    assert names.keys() & set(rlkit.__all__)
+
+
+def test_the_released_manuals_commands_run():
+    lines = (HERE / "manual/command-line.sh").read_text().splitlines()
+    assert {main(shlex.split(line)[1:]) for line in lines} == {0}
