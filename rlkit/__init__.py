@@ -62,7 +62,7 @@ _NAMES_BY_MODULE = {
     "results.progress": ["load_progress"],
     "results.report": ["report"],
     "results.runs": ["load_runs"],
-    "results.snapshots": ["load_policy", "load_snapshot"],
+    "results.snapshots": ["load_policy", "load_snapshot", "save_policy"],
     "results.video": ["RecordVideo", "record_video"],
     "run.context": ["set_seed"],
     "samplers.evaluation": ["evaluate", "rollout"],

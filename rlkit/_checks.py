@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from rlkit._limits import LIMITS
+
 # The extra of rlkit that brings each optional package.
 _EXTRAS = {
     "mujoco": "mujoco",
@@ -33,12 +35,33 @@ _EXTRAS = {
 class InputError(ValueError):
     """A user's mistake. The command line prints its message without a traceback."""
 
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())  # it may quote a file
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that they break no line and steer no terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def printable_lines(text: str) -> str:
+    """The same, but line breaks and tabs stay."""
+    return re.sub(r"[^\n\t -~]+", lambda match: printable(match[0]), text)
+
+
+def check_limit(name: str, size: float, kind: str | None = None) -> None:
+    """Refuse a size above the limit of its kind. By default the name's last word is the kind."""
+    limit = LIMITS.get(kind or name.split()[-1].strip("-").replace("-", "_"), math.inf)
+    if size > limit:
+        raise InputError(f"{name} is {size:,}, and the limit is {limit:,}")
+
 
 def check_int(name: str, value: Any, least: int = 1) -> int:
     """Whole floats pass too, because budgets are written as 1e6."""
     whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
     if not whole or isinstance(value, bool) or value < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    check_limit(name, int(value))
     return int(value)
 
 

@@ -1,8 +1,13 @@
+import signal
+
 import pytest
 import torch
 
 from rlkit import set_seed
 from rlkit.logger import _state
+
+# A shell starts a background job with SIGINT ignored, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

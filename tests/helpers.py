@@ -55,7 +55,7 @@ class OwnGaussian(StochasticPolicy):
 class Recorder(BatchPolopt):
     """Learns nothing, and keeps what it was shown."""
 
-    _not_saved = ("seen",)
+    not_saved = ("seen",)
 
     def init_opt(self):
         self.seen = []

@@ -1,7 +1,6 @@
 """Asynchronous advantage actor-critic (Mnih et al., 2016)."""
 
 import os
-import pickle
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,9 @@ from rlkit.algos.samples import SamplesData
 from rlkit.baselines.neural import learns_with_policy, observations_and_returns
 from rlkit.optimizers.shared_rmsprop import SharedRMSprop
 from rlkit.policies.statistics import RunningStats
+from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed, seed_globals
+from rlkit.samplers.calls import CallHistory
 from rlkit.samplers.loop import Report
 from rlkit.samplers.pool import WorkerPool
 from rlkit.samplers.worker import WorkerError
@@ -33,7 +34,8 @@ class A3C(A2C):
     updates_per_itr: updates in an iteration, by all workers together.
     """
 
-    _not_saved = ("_pool", "_counts", "_restarts")
+    _keys = Keys(fixed={"restarts": "_restarts"}, transient=("_pool", "_counts"))
+    _pool: WorkerPool | None = None
 
     def __init__(
         self,
@@ -65,7 +67,6 @@ class A3C(A2C):
                 "A3C's workers share one machine's memory, so backend must be 'process'; "
                 "on Ray, use A2C"
             )
-        self._pool: WorkerPool | None = None
         self._restarts = 0
 
     def _make_optimizer(self) -> SharedRMSprop:
@@ -155,16 +156,20 @@ class _Learner:
         return seed_globals(self.seed)
 
     def learn(self, report: Report, algo: A3C, n_steps: int) -> tuple[list[Any], ...]:
-        calls = algo.sampler._calls
+        calls, given = algo.sampler._calls, algo.sampler
         if not self.kept:
             vars(algo.sampler).update(
-                seed=self.seed, n_parallel=1, timeout=None, max_restarts=0, _calls=[], _states=None
+                seed=self.seed, n_parallel=1, timeout=None, max_restarts=0, _states=None
             )
+            algo.sampler._calls = CallHistory()
             self.kept = {"sampler": algo.sampler, "_episodes": algo._episodes}
         vars(algo).update(self.kept)
         algo.sampler.policy = algo.policy
-        for name, args, kwargs in map(pickle.loads, calls[len(algo.sampler._calls) :]):
-            algo.sampler.call(name, *args, **kwargs)
+        algo.sampler.max_path_length = given.max_path_length
+        algo.sampler.whole_paths = given.whole_paths
+        attributes = {place: name for name, places in calls.sets.items() for place in places}
+        for place in range(len(algo.sampler._calls.messages), len(calls.messages)):
+            algo.sampler._send(calls.messages[place], attributes.get(place))
         for module in (*algo.policy.modules(), *algo.baseline.modules()):
             if isinstance(module, RunningStats):
                 module.frozen = True  # the parent updates them, from all workers' steps

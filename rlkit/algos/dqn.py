@@ -22,6 +22,7 @@ from rlkit.policies.masks import MASKED_LOGIT
 from rlkit.policies.per_agent import AgentPolicies, policies_in
 from rlkit.policies.q_policy import QPolicy
 from rlkit.policies.stochastic import evaluation_mode
+from rlkit.run.keys import Keys
 from rlkit.samplers.paths import Path
 
 
@@ -36,6 +37,8 @@ class DQN(OffPolicyPolopt):
     max_grad_norm: scale a longer gradient down to this length.
     clip_rewards: learn from the sign of each reward. Logged returns stay the env's own.
     """
+
+    _keys = Keys(saved={"rate": "_rate"})
 
     def __init__(
         self,

@@ -19,6 +19,7 @@ from rlkit.algos.schedules import Schedule, check_schedule, value_at
 from rlkit.baselines.neural import learns_with_policy, observations_and_returns
 from rlkit.optimizers.adam import Adam
 from rlkit.policies.distributions import entropy
+from rlkit.run.keys import Keys
 from rlkit.samplers.paths import Path
 
 
@@ -31,7 +32,7 @@ class FirstOrder(BatchPolopt):
     extra_losses: LossTerm objects, added to every step's loss.
     """
 
-    _not_saved: tuple[str, ...] = ("_notes",)
+    _keys = Keys(saved={"rate": "_rate"}, fixed={"notes": "_notes"})
     optimizer: Any
 
     def __init__(

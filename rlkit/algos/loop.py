@@ -1,7 +1,7 @@
 """The iteration loop that all algorithms share: sampler, evaluation, callbacks, snapshots."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, Self
 
@@ -9,16 +9,19 @@ import numpy as np
 import torch
 
 from rlkit import logger
-from rlkit._checks import InputError, check_float, check_int, check_optional_int
+from rlkit._checks import InputError, check_bool, check_float, check_int, check_optional_int
 from rlkit.algos.columns import record_episodes
 from rlkit.algos.samples import SamplesData
 from rlkit.algos.signature import given_arguments, parameters_of
 from rlkit.envs.recipe import make_env
 from rlkit.logger._snapshots import files_due, write_snapshot
 from rlkit.logger._state import state as logger_state
+from rlkit.logger._text import warn
 from rlkit.policies.per_agent import policies_in
 from rlkit.run.arguments import summarize
 from rlkit.run.context import current, resolve_seed
+from rlkit.run.keys import Keys
+from rlkit.run.names import is_ours
 from rlkit.run.plain import Decoder
 from rlkit.run.seeds import (
     derive_seed,
@@ -27,7 +30,7 @@ from rlkit.run.seeds import (
     seed_globals,
     set_global_states,
 )
-from rlkit.run.snapshot import BEST
+from rlkit.run.snapshot import BEST, NEWEST, reporting_damage
 from rlkit.run.state import LiveState
 from rlkit.samplers.episodes import Episode, EpisodeTracker
 from rlkit.samplers.evaluation import MOST_ENVS
@@ -79,10 +82,28 @@ class TrainingLoop:
     device: where the policy and the baseline learn: cpu, cuda or cuda:N.
     """
 
-    _not_saved: tuple[str, ...] = (
-        *("n_itr", "n_timesteps", "device", "sampler_args"),  # a resume may change these
-        *("_given", "_live", "_seeds_globals", "_sampled_policy"),
+    _keys = Keys(
+        saved={
+            "eval_sampler": "_eval_sampler",
+            "episodes": "_episodes",
+            "horizon": "_horizon",
+            "unlearnt_steps": "_unlearnt_steps",
+            "seconds": "_seconds",
+            "best_return": "_best_return",
+            "stopped_under": "_stopped_under",
+        },
+        fixed={
+            "given": "_given",
+            "seeds_globals": "_seeds_globals",
+            "sampled_policy": "_sampled_policy",
+        },
+        transient=("_live", "_passed_on"),
     )
+    _not_saved: tuple[str, ...] = ("n_itr", "n_timesteps", "device", "sampler_args")
+    _live: LiveState | None = None
+    _passed_on: Mapping[str, Any] = {}
+    _settings_of_parts: tuple[str, ...] = ("max_path_length", "whole_paths", "n_envs")
+    _state_entries: tuple[str, ...] = ("attributes", "generators", "seeds_taken", "torch_threads")
     _given: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -123,7 +144,7 @@ class TrainingLoop:
         self.eval_episodes = check_int("eval_episodes", eval_episodes)
         self.target_return = target_return and check_float("target_return", target_return)
         self.log_infos = (log_infos,) if isinstance(log_infos, str) else tuple(log_infos)
-        self.device = check_device(device)
+        self.device = check_device(current().device or device)
         self.seed = resolve_seed(seed, "algorithm")
         self._seeds_globals = seed is not None
 
@@ -157,10 +178,18 @@ class TrainingLoop:
         self._seconds = 0.0
         self._best_return = -math.inf
         self._stopped_under: list[Any] | None = None
-        self._live: LiveState | None = None
+        self._passed_on = {name: getattr(self, name) for name in self._settings_of_parts}
 
     def _on_device(self, part: Any) -> Any:
-        return part.to(self.device) if isinstance(part, torch.nn.Module) else part
+        if not isinstance(part, torch.nn.Module):
+            return part
+        devices = [weight.device for weight in part.parameters()]
+        part.to(self.device)
+        if devices != [weight.device for weight in part.parameters()]:
+            for held in (value for module in part.modules() for value in vars(module).values()):
+                if isinstance(held, torch.optim.Optimizer):
+                    held.load_state_dict(held.state_dict())  # which moves its state to its weights
+        return part
 
     def _make_eval_sampler(self, options: dict[str, Any]) -> VectorizedSampler:
         shared = ("max_path_length", "n_parallel", "backend", "timeout", "max_restarts")
@@ -180,8 +209,29 @@ class TrainingLoop:
         """Build optimizers and whatever else training needs. A resume then restores them."""
 
     def obtain_samples(self, itr: int) -> list[Path]:
-        self.sampler.batch_size = self.batch_size  # a callback may have changed it
+        self._pass_on_settings()
         return self.sampler.obtain_samples(itr)
+
+    def _pass_on_settings(self) -> None:
+        """A callback or a subclass may change an argument that one of the parts acts on."""
+        self.sampler.batch_size = self.batch_size
+        for name, before in self._passed_on.items():
+            if getattr(self, name) != before and not self._apply_setting(name):
+                warn(f"{name} cannot change once the algorithm is built, so it stays {before}")
+                setattr(self, name, before)
+        self._passed_on = {name: getattr(self, name) for name in self._settings_of_parts}
+
+    def _apply_setting(self, name: str) -> bool:
+        """Hand the attribute's new value to the parts. False if they cannot follow it."""
+        if name == "whole_paths":
+            self.sampler.whole_paths = check_bool(name, self.whole_paths)
+        elif name == "max_path_length":
+            asked = check_optional_int(name, self.max_path_length)
+            for sampler, env in (self._eval_sampler, self.eval_env), (self.sampler, self.env):
+                limit = min(filter(None, (asked, env.spec.max_path_length)), default=None)
+                if sampler is not None:
+                    self.max_path_length = sampler.max_path_length = limit
+        return name in ("whole_paths", "max_path_length")
 
     def shape_rewards(self, itr: int, path: Path) -> Any:
         """The rewards to learn from, one for each step. What is logged stays the env's own."""
@@ -245,7 +295,15 @@ class TrainingLoop:
         if run.snapshot is not None:
             if "state" not in run.snapshot["resume"]:
                 raise InputError(f"{run.path} holds a run that was not made by train()")
-            self.load_state_dict(Decoder(trusted=True).decode(run.snapshot["resume"]["state"]))
+            with reporting_damage(run.path / NEWEST):
+                state = Decoder(trusted=True).decode(run.snapshot["resume"]["state"])
+            unknown = sorted(state.keys() - set(self._state_entries))
+            if unknown and is_ours(self.load_state_dict):
+                raise InputError(
+                    f"cannot resume: the snapshot holds {unknown[0]!r} from an override of "
+                    f"state_dict, but {type(self).__name__} has no load_state_dict to take it"
+                )
+            self.load_state_dict(state)
             run.skip_to_snapshot()
             logger.log(f"Loaded the snapshot of iteration {run.snapshot['itr']}")
         run.start()
@@ -259,10 +317,8 @@ class TrainingLoop:
             named: dict[str, Any] = {}
             for callback in callbacks:
                 key = f"callback {_name(callback)}"
-                named[f"{key} {len(named)}" if key in named else key] = getattr(
-                    callback, "__self__", callback
-                )
-            self._live = LiveState(self, named)
+                named[f"{key} {len(named)}" if key in named else key] = callback
+            self._live = LiveState(self, named, warn)
         return self._live
 
     def _arguments(self) -> dict[str, Any]:
@@ -291,6 +347,7 @@ class TrainingLoop:
         logger.record_tabular("ItrTime", perf_counter() - start)
         for callback in callbacks:
             stop |= bool(callback(self, itr, dict(logger_state().row)))
+        self._pass_on_settings()
         logger.dump_tabular()
 
         self.current_itr += 1
@@ -373,14 +430,14 @@ class TrainingLoop:
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs: what the algorithm holds, and the global generators."""
         return {
-            "attributes": self._prepare().capture(),
+            "attributes": self._prepare().capture(self.device),
             "generators": global_states(),
             "seeds_taken": dict(current().seeds_taken),
             "torch_threads": torch.get_num_threads(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._prepare().restore(state["attributes"])
+        self._prepare().restore(state["attributes"], self.device)
         set_global_states(state["generators"])
         current().seeds_taken.update(state["seeds_taken"])
         torch.set_num_threads(state["torch_threads"])

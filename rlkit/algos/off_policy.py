@@ -7,7 +7,14 @@ from typing import Any
 import torch
 
 from rlkit import logger
-from rlkit._checks import InputError, check_bool, check_float, check_int, check_positive
+from rlkit._checks import (
+    InputError,
+    check_bool,
+    check_float,
+    check_int,
+    check_limit,
+    check_positive,
+)
 from rlkit.algos.columns import merge_rows, recorded_apart
 from rlkit.algos.loop import TrainingLoop
 from rlkit.algos.samples import SamplesData
@@ -17,6 +24,7 @@ from rlkit.replay.buffer import ReplayBuffer
 from rlkit.replay.frames import frame_stack_of, newest_frames
 from rlkit.replay.journal import Journal
 from rlkit.run.context import current
+from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed
 from rlkit.samplers.paths import Path
 
@@ -40,7 +48,17 @@ class OffPolicyPolopt(TrainingLoop):
     save_replay: keep the buffer in the run directory, which an exact resume needs.
     """
 
-    _not_saved: tuple[str, ...] = ("replay", "_journal", "save_replay")
+    _keys = Keys(
+        saved={"updates_due": "_updates_due", "learns_from": "_learns_from"},
+        transient=("_journal",),
+    )
+    _not_saved: tuple[str, ...] = ("replay", "save_replay")
+    _journal: Journal | None = None
+    _settings_of_parts = (
+        *TrainingLoop._settings_of_parts,
+        *("discount", "n_step", "replay_capacity", "priority_exponent"),
+    )
+    _state_entries = (*TrainingLoop._state_entries, "replay")
     _not_arguments: tuple[str, ...] = ("whole_paths",)
 
     def __init__(
@@ -69,6 +87,8 @@ class OffPolicyPolopt(TrainingLoop):
         self.batches_per_itr = check_int("batches_per_itr", batches_per_itr)
         self.updates_per_step = check_positive("updates_per_step", updates_per_step)
         self.minibatch_size = check_int("minibatch_size", minibatch_size)
+        check_limit("updates_per_step", self.updates_per_step)
+        check_limit("minibatch_size", self.minibatch_size, "drawn_steps")
         self.warmup_steps = check_int("warmup_steps", warmup_steps, least=0)
         self.replay_capacity = check_int("replay_capacity", replay_capacity, least=2)
         self.n_step = check_int("n_step", n_step)
@@ -94,13 +114,19 @@ class OffPolicyPolopt(TrainingLoop):
         self.total_updates = 0
         self._updates_due = 0.0
         self._learns_from = self.warmup_steps  # in env steps
-        self._journal: Journal | None = None
 
     def obtain_samples(self, itr: int) -> list[Path]:
         if self.total_env_steps >= self.warmup_steps:
             return super().obtain_samples(itr)
-        self.sampler.batch_size = self.batch_size
+        self._pass_on_settings()
         return self.sampler.obtain_samples(itr, policy=RandomPolicy(self.env.spec))
+
+    def _apply_setting(self, name: str) -> bool:
+        if name == "discount":
+            self.replay.discount = check_float(name, self.discount, 0, 1)
+        elif name == "n_step":
+            self.replay.n_step = check_int(name, self.n_step)
+        return name in ("discount", "n_step") or super()._apply_setting(name)
 
     def process_paths(self, itr: int, paths: list[Path]) -> list[Path]:
         """The paths to store. Change, add or drop any; what is logged stays as the env gave it."""

@@ -13,6 +13,7 @@ from rlkit.baselines.base import Path
 from rlkit.baselines.neural import ValueModule
 from rlkit.policies.networks import initialized
 from rlkit.policies.stochastic import StochasticPolicy, evaluation_mode
+from rlkit.run.keys import Keys
 
 
 class SharedBaseline(ValueModule):
@@ -21,6 +22,7 @@ class SharedBaseline(ValueModule):
     A2C, A3C, PPO and ACKTR train it, and the trunk, in their own steps.
     """
 
+    _keys = Keys(fixed={"layer_name": "_layer_name"})
     policy: StochasticPolicy
 
     def __init__(self, policy: StochasticPolicy) -> None:

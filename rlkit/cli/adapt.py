@@ -34,7 +34,8 @@ def run(parser: Parser, argv: list[str]) -> None:
         args.inner_lrs = [rate / 2 if step else rate for step in steps]
     baseline = None if rate is None else snapshot.get("baseline")
     if baseline is not None and not hasattr(baseline, "fit"):
-        raise InputError(baseline.message)  # a user's own, opened without trust
+        # A user's own, opened without trust, explains itself.
+        raise InputError(getattr(baseline, "message", f"{args.path} holds no valid baseline"))
     returns = rlkit.adapt(
         policy,
         env,

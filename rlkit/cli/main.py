@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from rlkit import __version__
-from rlkit._checks import InputError
+from rlkit._checks import InputError, printable_lines
 from rlkit.cli.parser import Parser
 
 COMMANDS = {
@@ -38,7 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     argv = sys.argv[1:] if argv is None else list(argv)
     plain_format = warnings.formatwarning
-    warnings.formatwarning = lambda message, *_, **__: f"rlkit: warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: printable_lines(
+        f"rlkit: warning: {message}\n"
+    )
     try:
         command = parser.parse_args(argv[:1]).command
         if command is None:
@@ -49,8 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has gone
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (InputError, OSError) as error:
-        print("rlkit: error:", *str(error).split(), file=sys.stderr)
+    except (InputError, OSError, MemoryError) as error:
+        message = printable_lines(str(error) or "there is not enough memory")
+        print("rlkit: error:", *message.split(), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("rlkit: interrupted", file=sys.stderr)

@@ -22,6 +22,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     parser.add_argument(
         "--backend", choices=BACKENDS, help="what the workers are (default: as before)"
     )
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: as before)")
     add_tensorboard_flag(parser)
     arguments = vars(parser.parse_args(argv))
     with tensorboard_if_asked(arguments):

@@ -12,6 +12,7 @@ from rlkit.cli.train import add_algorithm_flags, add_setting_flags
 from rlkit.experiment.presets import ALGORITHMS
 from rlkit.experiment.sweeps import SweepError, run_sweep
 from rlkit.experiment.training import train
+from rlkit.experiment.variants import within_limit
 from rlkit.run.context import BACKENDS
 
 _OF_THE_SWEEP = (
@@ -66,8 +67,9 @@ def run(parser: Parser, argv: list[str]) -> None:
         if (key := head + dot + entry) in axes or key in fixed:
             raise InputError(f"{name} is given twice")
         axes[key] = list(map(_value, values))
-    variants = [fixed.copy() for _ in product(*axes.values())]
-    for variant, values in zip(variants, product(*axes.values()), strict=True):
+    grid = within_limit(product(*axes.values()))
+    variants = [fixed.copy() for _ in grid]
+    for variant, values in zip(variants, grid, strict=True):
         for key, value in zip(axes, values, strict=True):
             _put(variant, key, value)
     try:

@@ -6,6 +6,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.run.keys import Keys
+
 
 def unit_actions(space: Any) -> tuple[Any, Any]:
     """The space with its finite bounds at -1 and 1, and the map from there to `space`."""
@@ -37,6 +39,8 @@ def unit_actions(space: Any) -> tuple[Any, Any]:
 
 
 class NormalizedActions(gymnasium.ActionWrapper):
+    _keys = Keys(fixed={"scale": "_scale"})
+
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
         self.action_space, self._scale = unit_actions(env.action_space)

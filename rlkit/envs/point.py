@@ -6,6 +6,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rlkit.run.keys import Keys
+
 
 class PointEnvRandGoal(gymnasium.Env):
     """A point starts at the origin and must reach a goal that it does not observe.
@@ -14,6 +16,7 @@ class PointEnvRandGoal(gymnasium.Env):
     the distance to the goal after it. The episode ends within 0.01 of the goal on both axes.
     """
 
+    _keys = Keys(saved={"position": "_position"})
     max_path_length = 100
 
     def __init__(self) -> None:

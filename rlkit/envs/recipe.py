@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import pickle
 import sys
 import warnings
 from dataclasses import dataclass, field, replace
@@ -20,8 +19,11 @@ from rlkit.envs.registry import portable
 from rlkit.envs.rewards import ReducedReward, check_metric
 from rlkit.envs.spec import EnvSpec, layers, spec_of
 from rlkit.envs.team import ParallelId, Team, is_multi_agent, team_of
-from rlkit.run.pickling import dumps
+from rlkit.run.keys import Keys
+from rlkit.run.pickling import copy_of
 from rlkit.run.seeds import isolated_globals
+from rlkit.run.stored import dump_stored
+from rlkit.run.trust import refuse_untrusted
 
 _PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "mpe2/", "sisl/")
 
@@ -33,6 +35,17 @@ class EnvRecipe:
     For a multi-agent env, `agents` names them, and `spec` describes any one of them.
     """
 
+    _keys = Keys(
+        fixed={
+            "name": "_name",
+            "source": "_source",
+            "kwargs": "_kwargs",
+            "normalized": "_normalized",
+            "atari": "_atari",
+            "reward_metric": "_reward_metric",
+        },
+        transient=("_storable",),
+    )
     spec: EnvSpec
     _name: str
     _source: Any  # gymnasium's registration, a function, or an instance
@@ -94,7 +107,7 @@ class EnvRecipe:
     @cached_property
     def _storable(self) -> bool:
         try:
-            dumps((self._source, self._kwargs, self._reward_metric))
+            dump_stored((self._source, self._kwargs, self._reward_metric))
         except Exception:
             return False  # training in one process needs no pickle, so its snapshots do without
         return True
@@ -130,6 +143,7 @@ def _is_instance(source: Any) -> bool:
 
 
 def _registration(name: str) -> Any:
+    refuse_untrusted(name)
     module, _, env_id = name.rpartition(":")
     try:
         if module:
@@ -150,6 +164,7 @@ def _registration(name: str) -> Any:
 
 
 def _construct(source: Any, kwargs: dict[str, Any]) -> Any:
+    refuse_untrusted(kwargs)
     if isinstance(source, _Registration):
         try:
             return gymnasium.make(source, **kwargs)
@@ -162,7 +177,7 @@ def _construct(source: Any, kwargs: dict[str, Any]) -> Any:
             raise InputError(f"cannot make {source.id} with {kwargs}: {cause}") from error
     if _is_instance(source):
         try:
-            return pickle.loads(dumps(source))
+            return copy_of(source)
         except Exception as error:
             raise InputError(
                 f"this {type(source).__name__} cannot be copied with all that is set on it "

@@ -1,7 +1,6 @@
 """Carrying gymnasium's registry to another process, with what the launcher added to it."""
 
 import dataclasses
-import pickle
 import warnings
 from contextlib import suppress
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
-from rlkit.run.pickling import dumps
+from rlkit.run.stored import dump_stored, load_stored
 
 Registration = tuple[bytes, bytes | None]  # the entry, and its entry point if that is an object
 
@@ -28,9 +27,9 @@ def export_registry() -> dict[str, Registration]:
             spec = dataclasses.replace(portable(entry), vector_entry_point=None)
             if callable(spec.entry_point):
                 bare = dataclasses.replace(spec, entry_point=None)
-                exported[name] = dumps(bare), dumps(spec.entry_point)
+                exported[name] = dump_stored(bare), dump_stored(spec.entry_point)
             else:
-                exported[name] = dumps(spec), None
+                exported[name] = dump_stored(spec), None
     return exported
 
 
@@ -39,7 +38,7 @@ def import_registry(exported: dict[str, Registration]) -> None:
     warnings.filterwarnings("ignore", ".*Overriding environment", module="gymnasium")
     for name, (pickled, creator) in exported.items():
         with suppress(Exception):
-            spec = pickle.loads(pickled)
+            spec = load_stored(pickled)
             if creator is not None:
                 spec.entry_point = _opened_on_use(creator)
             gymnasium.registry[name] = spec
@@ -47,4 +46,4 @@ def import_registry(exported: dict[str, Registration]) -> None:
 
 def _opened_on_use(creator: bytes) -> Any:
     """Opening an entry point imports its module, and most entries are never used."""
-    return lambda **kwargs: pickle.loads(creator)(**kwargs)
+    return lambda **kwargs: load_stored(creator)(**kwargs)

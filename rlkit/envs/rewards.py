@@ -6,6 +6,7 @@ import gymnasium
 import numpy as np
 
 from rlkit._checks import InputError, check_choice
+from rlkit.run.keys import Keys
 
 _NAMED: dict[str, Any] = {"mean": np.mean, "sum": np.sum, "min": np.min, "max": np.max}
 
@@ -23,6 +24,8 @@ def reduce_rewards(metric: Any, vector: np.ndarray) -> float:
 
 
 class ReducedReward(gymnasium.Wrapper):
+    _keys = Keys(fixed={"metric": "_metric"})
+
     def __init__(self, env: Any, metric: Any) -> None:
         super().__init__(env)
         self._metric = metric

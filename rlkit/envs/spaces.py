@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from rlkit._checks import InputError
+from rlkit._checks import InputError, check_limit
+from rlkit.run.keys import Keys
 
 
 class Part(NamedTuple):
@@ -115,6 +116,8 @@ class Box(FlatSpace, spaces.Box):
 
 
 class Discrete(FlatSpace, spaces.Discrete):
+    _keys = Keys(fixed={"first": "_first"})
+
     def _prepare(self) -> None:
         self.flat_dim, self._first = int(self.n), int(self.start)
 
@@ -133,6 +136,8 @@ class Discrete(FlatSpace, spaces.Discrete):
 
 
 class MultiDiscrete(FlatSpace, spaces.MultiDiscrete):
+    _keys = Keys(fixed={"columns": "_columns", "offsets": "_offsets"})
+
     def _prepare(self) -> None:
         self._columns = _slices(self._sizes()[1])
         self._offsets = np.array([columns.start for columns in self._columns])
@@ -175,6 +180,8 @@ class MultiBinary(FlatSpace, spaces.MultiBinary):
 
 class _Nested(FlatSpace):
     """Its members lie side by side, in the space's order."""
+
+    _keys = Keys(fixed={"members": "_members"})
 
     def _lay_out(self, members: dict[Any, FlatSpace]) -> None:
         if not members:
@@ -238,6 +245,7 @@ def flat_space(space: Any) -> Any:
             flat: Any = object.__new__(kind)
             vars(flat).update(vars(space), _np_random=None)
             flat._prepare()
+            check_limit("a flat space's number of columns", flat.flat_dim)
             return flat
     raise InputError(
         f"the space {space!r} cannot be flattened; rlkit takes gymnasium's Box, Discrete, "

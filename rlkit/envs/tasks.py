@@ -7,6 +7,7 @@ import numpy as np
 
 from rlkit._checks import InputError
 from rlkit.envs.spec import env_method, layers
+from rlkit.run.keys import Keys
 
 _METHODS = {
     "sample_tasks": "sample_tasks(n), which draws a list of n tasks from self.np_random",
@@ -34,6 +35,8 @@ class AppendTaskContext(gymnasium.Wrapper):
     Those are the env's `task_context(task)` if it has that method, and else the task itself. Until
     `set_task` is called, each episode draws a new task, so that any algorithm can learn them all.
     """
+
+    _keys = Keys(saved={"is_set": "_is_set", "context": "_context"})
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)

@@ -12,6 +12,7 @@ from rlkit._checks import InputError, import_extra
 from rlkit.envs.normalized import unit_actions
 from rlkit.envs.spaces import env_actions
 from rlkit.envs.spec import EnvSpec, layers
+from rlkit.run.keys import Keys
 
 # The last column of an agent's row in the team's observation.
 ABSENT, PRESENT, NEW = 0, 1, 2
@@ -23,6 +24,7 @@ REWARD, TERMINATED, LEFT, AGE = range(4)
 class ParallelId:
     """An id in PettingZoo's registry, as a function that builds the env."""
 
+    _keys = Keys(fixed={"id": "id"})
     id: str
 
     def __call__(self, **kwargs: Any) -> Any:
@@ -60,6 +62,11 @@ class Team(gymnasium.Env):
 
     Observations that are vectors of different lengths are padded with zeros to the longest.
     """
+
+    _keys = Keys(
+        saved={"env": "_env", "rows": "_rows", "ages": "_ages"},
+        fixed={"lengths": "_lengths", "scale": "_scale", "agent_spec": "agent_spec"},
+    )
 
     def __init__(self, env: Any) -> None:
         if hasattr(env, "agent_iter"):
@@ -156,6 +163,11 @@ class Team(gymnasium.Env):
     def load_state_dict(self, state: Any) -> None:
         if state is not None:
             self._env.load_state_dict(state)
+
+    def inner_envs(self) -> list[Any]:
+        """The PettingZoo env, and the one within its wrappers."""
+        base = getattr(self._env, "unwrapped", self._env)
+        return [self._env] if base is self._env else [self._env, base]
 
     def render(self) -> Any:
         return self._env.render()

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rlkit._checks import InputError, check_int
-from rlkit.experiment.variants import VariantGenerator
+from rlkit.experiment.variants import VariantGenerator, within_limit
 from rlkit.run.arguments import MAY_CHANGE, summarize
 
 _LONGEST_NAME = 160
@@ -24,15 +24,19 @@ def list_entries(variants: Any, seeds: Any) -> list[Entry]:
     """The seed varies fastest."""
     listed = _listed(variants)
     if seeds is not None:
-        if isinstance(seeds, str) or not isinstance(seeds, Iterable) or not (seeds := list(seeds)):
+        if (
+            isinstance(seeds, str)
+            or not isinstance(seeds, Iterable)
+            or not (seeds := within_limit(seeds))
+        ):
             raise InputError(f"seeds must be a list such as [1, 2, 3], not {seeds!r}")
         if any("seed" in variant for variant in listed):
             raise InputError("give seeds, or a key 'seed' in the variants, not both")
-    pairs = [
+    pairs = within_limit(
         (variant, check_int("a seed", seed, least=0))
         for variant in listed
         for seed in seeds or [variant.get("seed", 1)]
-    ]
+    )
     # A name leaves out what a resume may change, so that a longer sweep finds its runs again.
     short = [_name(variant, seed, MAY_CHANGE) for variant, seed in pairs]
     counts = Counter(short)
@@ -59,7 +63,7 @@ def _listed(variants: Any) -> list[dict[str, Any]]:
         variants = grid
     if isinstance(variants, VariantGenerator):
         variants = variants.variants()
-    listed = list(variants) if isinstance(variants, Iterable) else [variants]
+    listed = within_limit(variants) if isinstance(variants, Iterable) else [variants]
     if not all(isinstance(variant, Mapping) for variant in listed):
         raise InputError(
             "variants must be a dict of lists, a list of dicts or a VariantGenerator, "

@@ -8,11 +8,14 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from rlkit._checks import InputError
 from rlkit.envs.registry import export_registry, import_registry
 from rlkit.experiment.presets import train_variant
 from rlkit.run.directory import LAUNCHER
-from rlkit.run.pickling import dumps
+from rlkit.run.migration import FORMAT_VERSION, upgrade_launcher
+from rlkit.run.stored import Destination, dump_stored, load_stored
 
 Experiment = Callable[[dict[str, Any]], Any]
 
@@ -20,8 +23,9 @@ Experiment = Callable[[dict[str, Any]], Any]
 def pack_launcher(fn: Experiment, variant: dict[str, Any]) -> bytes:
     return pickle.dumps(
         {
+            "format_version": FORMAT_VERSION,
             # `rlkit train` is stored as None, so that its code is free to move.
-            "call": dumps((None if fn is train_variant else fn, variant)),
+            "call": dump_stored((None if fn is train_variant else fn, variant)),
             "registry": export_registry(),
             "sys_path": [os.path.abspath(entry) for entry in sys.path],
             "cwd": os.getcwd(),
@@ -29,23 +33,28 @@ def pack_launcher(fn: Experiment, variant: dict[str, Any]) -> bytes:
     )
 
 
-def unpack_launcher(packed: bytes) -> tuple[Experiment, dict[str, Any], str]:
+def unpack_launcher(
+    packed: bytes, device: str | None = None
+) -> tuple[Experiment, dict[str, Any], str]:
     """The function, its variant and its working directory. This adds to `sys.path`."""
-    stored = pickle.loads(packed)
+    stored = upgrade_launcher(pickle.loads(packed))
     sys.path += [entry for entry in stored["sys_path"] if entry not in sys.path]
     import_registry(stored["registry"])
-    fn, variant = pickle.loads(stored["call"])
+    gpu_tensors = Destination(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    fn, variant = load_stored(stored["call"], gpu_tensors)
     return fn or train_variant, variant, stored["cwd"] if os.path.isdir(stored["cwd"]) else "."
 
 
 @contextmanager
-def open_launcher(directory: Path) -> Iterator[tuple[Experiment, dict[str, Any]]]:
+def open_launcher(
+    directory: Path, device: str | None
+) -> Iterator[tuple[Experiment, dict[str, Any]]]:
     """The function and its variant, among the launcher's modules and in its working directory."""
     advice = "run the launcher again with resume=True instead"
     path = list(sys.path)
     try:
         try:
-            fn, variant, cwd = unpack_launcher((directory / LAUNCHER).read_bytes())
+            fn, variant, cwd = unpack_launcher((directory / LAUNCHER).read_bytes(), device)
         except FileNotFoundError:
             raise InputError(f"{directory} has no {LAUNCHER}; {advice}") from None
         except Exception as error:

@@ -1,5 +1,6 @@
 """Starting and resuming a run."""
 
+import inspect
 import secrets
 import warnings
 from collections.abc import Mapping
@@ -9,7 +10,9 @@ from typing import Any
 
 from rlkit import logger
 from rlkit._checks import InputError, check_bool, check_choice, check_int, check_optional_int
+from rlkit.algos.loop import check_device
 from rlkit.experiment.launcher import Experiment, open_launcher, pack_launcher
+from rlkit.experiment.presets import train_variant
 from rlkit.logger._run import logging_to
 from rlkit.logger._state import SNAPSHOT_MODES
 from rlkit.run.arguments import refuse_changes, summarize
@@ -18,6 +21,7 @@ from rlkit.run.directory import LAUNCHER, PROGRESS, VARIANT, RunDirectory, read_
 from rlkit.run.files import StrPath, read_json, replace_file, write_json
 from rlkit.run.seeds import draw_seed
 from rlkit.run.signals import raising_on_sigterm
+from rlkit.run.terminal import outliving_the_terminal
 
 
 def run_experiment(
@@ -68,10 +72,12 @@ def resume_experiment(
     n_timesteps: int | None = None,
     n_parallel: int | None = None,
     backend: str | None = None,
+    device: str | None = None,
 ) -> Path:
     """Go on with a run, by the function stored in its directory. That runs stored code.
 
-    `n_itr` or `n_timesteps` is the new total length, and holds for later calls of this too.
+    `n_itr` or `n_timesteps` is the new total length, and `device` where the run learns from now
+    on. Both hold for later calls of this too.
     """
     path = Path(run_dir).expanduser().resolve()
     metadata = read_metadata(path)
@@ -88,7 +94,13 @@ def resume_experiment(
     settings["n_parallel"] = check_optional_int("n_parallel", n_parallel) or settings["n_parallel"]
     if backend is not None:
         settings["backend"] = check_choice("backend", backend, BACKENDS)
-    with open_launcher(path) as (fn, variant):
+    check_settings(*(settings[name] for name in inspect.signature(check_settings).parameters))
+    if device is not None:
+        check_device(device)
+        settings["device"] = str(device)
+    with open_launcher(path, settings.get("device")) as (fn, variant):
+        if "device" in variant and "device" in settings:
+            variant = variant | {"device": settings["device"]}
         _run(fn, variant, RunDirectory(path, resume=True), path.name, None, settings)
     return path
 
@@ -120,7 +132,7 @@ def _run(
 ) -> None:
     if current().directory is not None:
         raise InputError("run_experiment cannot be called inside another run")
-    with raising_on_sigterm(), run:
+    with raising_on_sigterm(), outliving_the_terminal(), run:
         earlier = run.metadata if run.resumed else {}
         name = earlier.get("exp_name", name)
         seed = earlier.get("seed", draw_seed()) if seed is None else seed
@@ -128,6 +140,8 @@ def _run(
         if run.resumed:
             if (run.path / VARIANT).exists():
                 refuse_changes(read_json(run.path / VARIANT), record, run.path)
+            if fn is train_variant:  # it has no callbacks, so nothing changes its arguments
+                run.check_snapshot_arguments(variant)
             if earlier.get("status") == "finished" and _cannot_go_on(run, record, settings):
                 return
         launcher = _packed(fn, variant)
@@ -142,6 +156,7 @@ def _run(
         context = Context(
             seed, settings["n_parallel"], settings["backend"], run, settings["length"]
         )
+        context.device = settings.get("device")
         with (
             activate(context, seed),
             logging_to(run, name, settings["snapshot_mode"], settings["snapshot_gap"]),

@@ -24,6 +24,7 @@ from rlkit.run.directory import METADATA, VARIANT, describe_error, read_metadata
 from rlkit.run.files import StrPath, read_json
 from rlkit.run.pickling import dumps
 from rlkit.run.signals import raising_on_sigterm
+from rlkit.run.terminal import outliving_the_terminal
 from rlkit.samplers.cluster import connect, cpus_by_node
 
 _DONE = ("finished", "finished earlier")
@@ -98,7 +99,7 @@ def run_sweep(
     if check_bool("dry_run", dry_run) or not due:
         _show(root, entries, outcomes)
         return [root / entry.name for entry in entries.values()]
-    with raising_on_sigterm():
+    with raising_on_sigterm(), outliving_the_terminal():
         room = _room(backend, options["n_parallel"])
         n_jobs, kind = min(n_jobs or room, len(due)), RayJob if backend == "ray" else LocalJob
         root.mkdir(parents=True, exist_ok=True)

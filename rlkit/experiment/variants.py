@@ -3,13 +3,18 @@
 import inspect
 from collections.abc import Callable, Iterable
 from graphlib import CycleError, TopologicalSorter
+from itertools import islice
 from typing import Any, Self
 
 from rlkit._checks import InputError, suggestion
+from rlkit._limits import LIMITS
+from rlkit.run.keys import Keys
 
 
 class VariantGenerator:
     """The product of lists of values, some of which may depend on others."""
+
+    _keys = Keys(saved={"values": "_values"})
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
@@ -34,9 +39,8 @@ class VariantGenerator:
         done: set[str] = set()
         while waiting := [key for key in needs if key not in done]:
             key = next(key for key in waiting if done.issuperset(needs[key]))
-            variants = [
-                v | {key: value} for v in variants for value in self._of(key, v, needs[key])
-            ]
+            extended = (v | {key: x} for v in variants for x in self._of(key, v, needs[key]))
+            variants = within_limit(extended)
             done.add(key)
         return [{key: variant[key] for key in self._values} for variant in variants]
 
@@ -62,4 +66,12 @@ class VariantGenerator:
 def _listed(key: str, values: Any) -> list[Any]:
     if isinstance(values, str | dict) or not isinstance(values, Iterable):
         raise InputError(f"the values of {key!r} must be a list, such as [{values!r}]")
-    return list(values)
+    return within_limit(values)
+
+
+def within_limit(items: Iterable[Any]) -> list[Any]:
+    """A list of variants, values, seeds or runs. Too long an iterable is not read to its end."""
+    listed = list(islice(items, LIMITS["runs"] + 1))
+    if len(listed) > LIMITS["runs"]:
+        raise InputError(f"the grid has too many entries: the limit is {LIMITS['runs']:,}")
+    return listed

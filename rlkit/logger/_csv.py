@@ -1,5 +1,6 @@
 """The table as a CSV file."""
 
+import codecs
 import csv
 import io
 from collections.abc import Iterable
@@ -27,7 +28,7 @@ def as_text(row: dict[str, Cell]) -> dict[str, str]:
     return {guard(k): guard(v) if isinstance(v, str) else repr(v) for k, v in row.items()}
 
 
-def _lines(rows: Iterable[list[str]]) -> bytes:
+def csv_bytes(rows: Iterable[list[str]]) -> bytes:
     lines = []
     for row in rows:
         line = io.StringIO()
@@ -41,36 +42,32 @@ class CsvOutput:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._header: list[str] | None = None
+        self._header: list[str] = []
 
-    def read(self) -> tuple[list[str], list[list[str]]]:
-        """The header and the rows, without a last one that a kill cut short."""
+    def read(self) -> tuple[list[str], list[list[str]], list[list[str]]]:
+        """The header, the rows, and in a list of its own a last row that may have been cut off."""
         data = self.path.read_bytes() if self.path.exists() else b""
         try:
-            text = data[: data.rfind(b"\n") + 1].decode("utf-8-sig")
-            header, *rows = [row for row in csv.reader(io.StringIO(text, newline="")) if row] or [
-                []
-            ]
+            text = codecs.getincrementaldecoder("utf-8-sig")().decode(data)
+            lines = csv.reader(io.StringIO(text, newline=""))
+            header, *rows = [row for row in lines if len(row) == 1 or any(row)] or [[]]
         except (UnicodeError, csv.Error) as error:
             raise InputError(f"cannot add rows to {self.path}: {error}") from None
-        if rows and len(rows[-1]) < len(header):
-            rows.pop()
-        return header, rows
+        if text.endswith(("\n", "\r")) and not (rows and len(rows[-1]) < len(header)):
+            return header, rows, []
+        return header if rows else [], rows[:-1], rows[-1:]
 
-    def rewrite(self, n_rows: int | None = None, new_columns: Iterable[str] = ()) -> list[str]:
-        header, rows = self.read()
-        header = list(dict.fromkeys([*(header if n_rows != 0 else ()), *new_columns]))
+    def rewrite(self, header: list[str], rows: list[list[str]]) -> None:
         if header:
-            padded = (row + ["nan"] * (len(header) - len(row)) for row in rows[:n_rows])
-            replace_file(self.path, _lines([header, *padded]))
+            padded = (row + ["nan"] * (len(header) - len(row)) for row in rows)
+            replace_file(self.path, csv_bytes([header, *padded]))
         else:
             self.path.unlink(missing_ok=True)
         self._header = header
-        return header
 
     def write(self, row: dict[str, Cell]) -> None:
         cells = as_text(row)
-        header = self._header
-        if header is None or cells.keys() - header or not self.path.exists():
-            header = self.rewrite(new_columns=[*(header or ()), *cells])
-        append_whole(self.path, _lines([[cells.get(column, "nan") for column in header]]))
+        if cells.keys() - self._header or not self.path.exists():
+            header, rows, _ = self.read()
+            self.rewrite(list(dict.fromkeys([*header, *self._header, *cells])), rows)
+        append_whole(self.path, csv_bytes([[cells.get(name, "nan") for name in self._header]]))

@@ -6,6 +6,7 @@ from typing import Any
 
 from rlkit._checks import check_choice, check_int
 from rlkit.logger._state import SNAPSHOT_MODES, state
+from rlkit.logger._text import warn
 from rlkit.run.context import current
 from rlkit.run.files import StrPath, replace_file
 
@@ -57,7 +58,8 @@ def write_snapshot(names: list[str], itr: int, params: dict[str, Any], **resume:
         run.start()
         if "params.pt" in names:
             resume.update(rows=run.rows, row_pending=bool(state().row))
-    data = pack_snapshot(itr, params, **resume)
+            resume.update(run_id=run.metadata["run_id"], last_row=run.last_row)
+    data = pack_snapshot(itr, params, resume, warn)
     directory.mkdir(parents=True, exist_ok=True)
     for name in names:
         replace_file(directory / name, data)

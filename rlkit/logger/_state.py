@@ -17,6 +17,8 @@ class Output(Protocol):
 class State:
     prefixes: list[str] = field(default_factory=list)
     text_outputs: list[Path] = field(default_factory=list)
+    held_lines: dict[Path, list[str]] = field(default_factory=dict)  # not to be written yet
+    warned: set[str] = field(default_factory=set)
     tabular_prefixes: list[str] = field(default_factory=list)
     tabular_outputs: dict[Any, Output] = field(default_factory=dict)
     row: dict[str, Cell] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from tabulate import tabulate
 
-from rlkit._checks import InputError
+from rlkit._checks import InputError, printable
 from rlkit.logger._csv import Cell, CsvOutput
 from rlkit.logger._state import state
 from rlkit.logger._text import log
@@ -85,7 +85,10 @@ def dump_tabular(with_prefix: bool = False) -> None:
     outputs = state().tabular_outputs.values()
     for output in sorted(outputs, key=lambda output: not isinstance(output, CsvOutput)):
         output.write(row)
-    cells = [(key, f"{v:.6g}" if isinstance(v, float) else str(v)) for key, v in row.items()]
+    cells = [
+        (printable(key), f"{v:.6g}" if isinstance(v, float) else printable(str(v)))
+        for key, v in row.items()
+    ]
     log(tabulate(cells, disable_numparse=True, colalign=("left", "right")), with_prefix)
 
 

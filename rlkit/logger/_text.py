@@ -1,11 +1,12 @@
 """Lines of text, on the terminal and in files."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
-from rlkit._checks import InputError
+from rlkit._checks import InputError, printable_lines
 from rlkit.logger._state import state
 from rlkit.run.files import StrPath
 
@@ -17,13 +18,35 @@ def log(message: object, with_prefix: bool = True, with_timestamp: bool = True) 
         start += "".join(state().prefixes)
     text = "\n".join(start + line for line in str(message).split("\n"))
     write_to_files(text)
-    print(text, flush=True)
+    print(printable_lines(text), flush=True)
 
 
 def write_to_files(text: str) -> None:
     for path in state().text_outputs:
-        with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(text + "\n")
+        if path in state().held_lines:
+            state().held_lines[path].append(text)
+        else:
+            _append(path, text)
+
+
+def _append(path: Path, text: str) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(printable_lines(text) + "\n")
+
+
+def release_held_lines() -> None:
+    while state().held_lines:
+        path, lines = state().held_lines.popitem()
+        if lines:
+            _append(path, "\n".join(lines))
+
+
+def warn(message: str) -> None:
+    """A warning that the text outputs get too, once: whoever doubts a curve will look there."""
+    if message not in state().warned:
+        state().warned.add(message)
+        write_to_files(f"Warning: {message}")
+    warnings.warn(printable_lines(message), stacklevel=3)
 
 
 def push_prefix(prefix: str) -> None:

@@ -28,6 +28,7 @@ class Actor:
 
     noise_dim = 0
     may_diverge = True  # whether each action must be checked for nan
+    global_generators: frozenset[str] = frozenset()  # those that it may draw from while it acts
 
     def start(self, envs: np.ndarray) -> None:
         """Learn which envs this copy acts for."""
@@ -59,6 +60,7 @@ class TaskActor(Actor):
         self.actors = actors
         self.edges = np.arange(len(actors) + 1) * envs_per_task
         self.noise_dim, self.may_diverge = actors[0].noise_dim, actors[0].may_diverge
+        self.global_generators = actors[0].global_generators
 
     def draw_noise(self, rng: Any, n: int) -> np.ndarray:
         return self.actors[0].draw_noise(rng, n)
@@ -90,6 +92,8 @@ _load_policy: Callable[[bytes], Any] = lru_cache(maxsize=4)(pickle.loads)
 
 class PlainActor(Actor):
     """Any object with `get_actions`. It always sees a row for every env, so it may keep state."""
+
+    global_generators = frozenset({"np.random", "random", "torch"})
 
     def __init__(self, policy: Any, spec: EnvSpec, deterministic: bool) -> None:
         self.policy, self.spec = policy, spec

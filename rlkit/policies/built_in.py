@@ -16,11 +16,13 @@ from rlkit.policies.networks import to_numpy
 from rlkit.policies.numpy_actor import NumpyActor
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.policies.stock import StockModule, is_unpatched
+from rlkit.run.keys import Keys
 
 REAL, DISCRETE = frozenset({"real"}), frozenset({"choice", "bits"})
 
 
 class BuiltInPolicy(StochasticPolicy, StockModule):
+    _keys = Keys(saved={"min_log_std": "min_log_std"}, fixed={"n_real": "_n_real"})
     _kinds: ClassVar[frozenset[str]] = REAL | DISCRETE
     log_std: Tensor
 

@@ -14,7 +14,15 @@ from rlkit._checks import InputError, check_int
 from rlkit.policies.actors import Actor
 from rlkit.policies.built_in import DISCRETE, BuiltInPolicy
 from rlkit.policies.layers import ConvLayers, ImageLayout
-from rlkit.policies.networks import MLP, check_nonlinearity, check_sizes, initialized, to_numpy
+from rlkit.policies.networks import (
+    MLP,
+    check_nonlinearity,
+    check_sizes,
+    check_weights,
+    initialized,
+    to_numpy,
+)
+from rlkit.run.keys import Keys
 
 # Filters, their sizes and their strides: DQN's (Mnih et al., 2015), and a stack for small images.
 _LARGE, _SMALL = ((32, 64, 64), (8, 4, 3), (4, 2, 1)), ((16, 32), (3, 3), (1, 2))
@@ -33,6 +41,8 @@ def find_image(space: Any) -> ImageLayout | None:
 
 class ConvNet(nn.Module):
     """Convolutions on the image, then an MLP on their outputs and any other columns."""
+
+    _keys = Keys(fixed={"image": "image", "arguments": "_arguments"})
 
     def __init__(
         self,
@@ -66,9 +76,9 @@ class ConvNet(nn.Module):
             raise InputError(
                 "conv_filters, conv_filter_sizes, conv_strides and conv_pads need one length"
             )
-        self.convs = nn.ModuleList()
+        shapes = []
         for n_filters, size, stride, pad in zip(filters, sizes, strides, pads, strict=True):
-            self.convs.append(initialized(nn.Conv2d(channels, n_filters, size, stride, pad)))
+            shapes.append((channels, n_filters, size, stride, pad))
             channels, sides = n_filters, [(side + 2 * pad - size) // stride + 1 for side in sides]
             if min(sides) < 1:
                 raise InputError(
@@ -78,6 +88,9 @@ class ConvNet(nn.Module):
         n_features = channels * math.prod(sides) + n_others
         hidden_sizes = check_sizes("hidden_sizes", hidden_sizes)
         nonlinearity = check_nonlinearity(hidden_nonlinearity)
+        n_in_convs = sum(n_in * n_out * size**2 for n_in, n_out, size, _, _ in shapes)
+        check_weights(n_in_convs + n_features * (*hidden_sizes, n_outputs)[0])
+        self.convs = nn.ModuleList(initialized(nn.Conv2d(*shape)) for shape in shapes)
         self.head = MLP([n_features, *hidden_sizes, n_outputs], nonlinearity, output_gain=0.01)
         self._arguments = {
             "conv_filters": filters,

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from rlkit.run.keys import Keys
+
 
 def sigmoid(x: np.ndarray) -> np.ndarray:
     return 0.5 * np.tanh(0.5 * x) + 0.5
@@ -46,6 +48,15 @@ class Layers:
 class ImageLayout:
     """Where flat observations hold an image."""
 
+    _keys = Keys(
+        fixed={
+            "columns": "columns",
+            "shape": "shape",
+            "channels_first": "channels_first",
+            "scale": "scale",
+            "frames": "frames",
+        }
+    )
     columns: slice
     shape: tuple[int, int, int]
     channels_first: bool

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rlkit._checks import InputError, check_choice, check_int
+from rlkit._checks import InputError, check_choice, check_int, check_limit
 from rlkit.policies.layers import Layers
+from rlkit.run.keys import Keys
+from rlkit.run.names import stable_name
 
 # Each has a twin in NumPy. The first spelling is the one that is called.
 _SPELLINGS: dict[str, tuple[Any, ...]] = {
@@ -37,7 +39,12 @@ def check_nonlinearity(nonlinearity: Any) -> Any:
 def check_sizes(name: str, sizes: Any) -> tuple[int, ...]:
     if not isinstance(sizes, Sequence | np.ndarray) or isinstance(sizes, str):
         raise InputError(f"{name} must be a sequence such as (64, 64), not {sizes!r}")
+    check_limit(f"the length of {name}", len(sizes), "layers")
     return tuple(check_int(f"each of {name}", size) for size in sizes)
+
+
+def check_weights(n_weights: int) -> None:
+    check_limit("the network's number of weights", n_weights)
 
 
 def initialized(layer: Any, gain: float = math.sqrt(2)) -> Any:
@@ -51,8 +58,11 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 
 
 class MLP(nn.Module):
+    _keys = Keys(saved={"nonlinearity": "nonlinearity"})
+
     def __init__(self, sizes: Sequence[int], nonlinearity: Any, output_gain: float) -> None:
         super().__init__()
+        check_weights(sum(n_in * n_out for n_in, n_out in pairwise(sizes)))
         gains = [math.sqrt(2)] * (len(sizes) - 2) + [output_gain]
         self.layers = nn.ModuleList(
             initialized(nn.Linear(*shape), gain)
@@ -80,12 +90,16 @@ class MLP(nn.Module):
         return Layers(weights, arrays[1::2], self.nonlinearity)
 
 
+def _class_name(cls: type) -> tuple[str, str]:
+    return ("rlkit", name) if (name := stable_name(cls)) else (cls.__module__, cls.__name__)
+
+
 def structure(module: nn.Module) -> list[Any]:
     """Differs from its earlier value once a user has replaced, added or hooked a part."""
     return [
         (
             name,
-            (type(part).__module__, type(part).__name__),
+            _class_name(type(part)),
             bool(part._forward_hooks or part._forward_pre_hooks),
             "forward" in vars(part) or "activate" in vars(part),
             [(key, tuple(p.shape)) for key, p in part._parameters.items() if p is not None],

@@ -124,6 +124,7 @@ class RecurrentActor(Actor):
     def __init__(self, step: Any, n_hidden: int, n_action: int) -> None:
         self.step, self.n_hidden, self.n_action = step, n_hidden, n_action
         self.noise_dim = step.noise_dim
+        self.global_generators = step.global_generators
 
     def start(self, envs: np.ndarray) -> None:
         self._first = int(envs[0])

@@ -6,10 +6,13 @@ from typing import Any, Self
 from torch import nn
 
 from rlkit._checks import InputError
+from rlkit.run.keys import Keys
 
 
 class AgentPolicies(nn.Module):
     """From a dict that maps each of the env's agents to its policy. Index it by agent."""
+
+    _keys = Keys(saved={"by_agent": "_by_agent"})
 
     def __init__(self, policies: Mapping[Any, Any]) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """GRU and LSTM policies."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,10 +13,24 @@ from rlkit._checks import InputError, check_bool, check_int
 from rlkit.policies.actors import STATE, Actor, Infos
 from rlkit.policies.built_in import DISCRETE, REAL, BuiltInPolicy
 from rlkit.policies.layers import Cell, Layers
-from rlkit.policies.networks import MLP, to_numpy
+from rlkit.policies.networks import MLP, check_weights, to_numpy
 from rlkit.policies.numpy_actor import RecurrentActor
 from rlkit.policies.sequences import Sequences, find_sequences
 from rlkit.policies.stochastic import TorchActor, evaluation_mode
+from rlkit.run.keys import Keys
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """TRPO differentiates twice, which cuDNN's kernels do not offer.
+
+    `torch.backends.cudnn.flags` would also reset the flags that it is not given.
+    """
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 class RecurrentPolicy(BuiltInPolicy):
@@ -26,8 +40,10 @@ class RecurrentPolicy(BuiltInPolicy):
     agent infos hold the state before it, so a sequence may begin anywhere in an episode.
     """
 
+    _keys = Keys(
+        fixed={"n_action": "_n_action", "n_hidden": "_n_hidden", "acting_state": "_acting_state"}
+    )
     _layer: ClassVar[type[nn.GRU] | type[nn.LSTM]]
-    _not_saved = ("_acting_state",)
 
     def __init__(
         self,
@@ -44,7 +60,9 @@ class RecurrentPolicy(BuiltInPolicy):
         hidden_dim, n_outputs = check_int("hidden_dim", hidden_dim), self.action_space.flat_dim
         self._n_action = n_outputs * check_bool("state_include_action", state_include_action)
         self._n_hidden = hidden_dim * (2 if self._layer is nn.LSTM else 1)
-        self.rnn = self._layer(self.observation_space.flat_dim + self._n_action, hidden_dim)
+        n_inputs = self.observation_space.flat_dim + self._n_action
+        check_weights((4 if self._layer is nn.LSTM else 3) * hidden_dim * (n_inputs + hidden_dim))
+        self.rnn = self._layer(n_inputs, hidden_dim)
         for name, weight in self.rnn.named_parameters():
             for gate in weight.detach().split(hidden_dim):
                 nn.init.orthogonal_(gate) if "weight" in name else nn.init.zeros_(gate)
@@ -67,8 +85,7 @@ class RecurrentPolicy(BuiltInPolicy):
     def _run(self, inputs: Tensor, state: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
         """The layer's output at each step, and each sequence's last state."""
         parts = tuple(part.contiguous() for part in state[None].split(self.rnn.hidden_size, -1))
-        # TRPO differentiates twice, which cuDNN's kernels do not offer.
-        with torch.backends.cudnn.flags(enabled=False) if inputs.is_cuda else nullcontext():
+        with _without_cudnn() if inputs.is_cuda else nullcontext():
             outputs, last = self.rnn(sequences.pack(inputs), parts if len(parts) > 1 else parts[0])
         return sequences.unpack(outputs), (torch.cat(last, -1) if len(parts) > 1 else last)[0]
 

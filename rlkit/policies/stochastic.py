@@ -1,6 +1,5 @@
 """The base class of policies that learn."""
 
-import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -18,7 +17,7 @@ from rlkit.policies.distributions import conform, is_gaussian, with_mask, withou
 from rlkit.policies.masks import mask_columns, masked
 from rlkit.policies.networks import to_numpy
 from rlkit.policies.statistics import ObservationStats
-from rlkit.run.pickling import dumps
+from rlkit.run.keys import Keys
 
 
 class StochasticPolicy(ActsThroughActor, nn.Module):
@@ -28,9 +27,9 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
     has `update(observations)` and a `frozen` switch; without it, `obs_stats` is None.
     """
 
+    _keys = Keys(saved={"adaptation": "_adaptation"}, fixed={"parts": "_parts", "mask": "_mask"})
     # How MAML estimated advantages for this policy. It adapts well only to gradients of that kind.
     _adaptation: dict[str, Any] | None = None
-    _not_saved: tuple[str, ...] = ("_parts", "_mask")
 
     def __init__(self, env_spec: Any, normalize_obs: bool = False) -> None:
         super().__init__()
@@ -121,16 +120,13 @@ def evaluation_mode(module: nn.Module) -> Iterator[None]:
 class TorchActor(Actor):
     """Acts through the module itself, with noise from torch's global generator."""
 
+    global_generators = frozenset({"torch"})
+
     def __init__(
         self, policy: StochasticPolicy, deterministic: bool, params: dict[str, Tensor] | None
     ) -> None:
         self.policy, self.deterministic = policy, deterministic
         self.params = params and {name: value.detach().cpu() for name, value in params.items()}
-
-    def __getstate__(self) -> dict[str, Any]:
-        if all(weight.device.type == "cpu" for weight in self.policy.parameters()):
-            return vars(self)
-        return vars(self) | {"policy": pickle.loads(dumps(self.policy)).cpu()}
 
     def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
         return self._act_on({"observations": torch.tensor(obs)})

@@ -6,6 +6,7 @@ from torch import nn
 
 from rlkit.envs.spec import EnvSpec
 from rlkit.policies.networks import structure
+from rlkit.run.keys import Keys
 
 
 def is_unpatched(cls: type, *methods: str) -> bool:
@@ -19,8 +20,8 @@ def is_unpatched(cls: type, *methods: str) -> bool:
 
 
 class StockModule(nn.Module):
+    _keys = Keys(fixed={"arguments": "_arguments", "structure": "_structure"})
     env_spec: EnvSpec
-    _not_saved: tuple[str, ...] = ("_arguments", "_structure")
 
     def _built_with(self, **arguments: Any) -> None:
         """Call this last in a constructor."""

@@ -24,6 +24,7 @@ class TeamActor(Actor):
         self.size = n_agents // len(actors)
         self.noise_dim = self.size * sum(actor.noise_dim for actor in actors)
         self.may_diverge = any(actor.may_diverge for actor in actors)
+        self.global_generators = frozenset().union(*(actor.global_generators for actor in actors))
 
     def _lanes(self, envs: np.ndarray) -> np.ndarray:
         return (envs[:, None] * self.size + np.arange(self.size)).ravel()

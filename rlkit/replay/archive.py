@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,13 @@ from rlkit.run.files import replace_file
 _VERSION = 1
 
 
-def write_archive(path: Path, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+def write_archive(path: Path, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> int:
+    """Returns the file's checksum."""
     text = json.dumps({"replay_version": _VERSION, "names": list(arrays)} | header)
     stream = io.BytesIO()
     np.savez(stream, *arrays.values(), header=np.array(text), allow_pickle=False)
     replace_file(path, stream.getvalue())
+    return zlib.crc32(stream.getbuffer())
 
 
 def read_archive(path: Path) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlkit._checks import InputError, check_float, check_int
+from rlkit._checks import InputError, check_float, check_int, check_limit
 from rlkit.envs.recipe import as_spec
 from rlkit.replay.archive import read_archive, write_archive
 from rlkit.replay.frames import Member, members_of, stacked
@@ -14,6 +14,7 @@ from rlkit.replay.priorities import SumTree
 from rlkit.replay.ring import START, UNKNOWN, Ring, Rows
 from rlkit.run.context import resolve_seed
 from rlkit.run.files import StrPath
+from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_generator
 
 _LEAST_PRIORITY = 1e-6
@@ -29,6 +30,17 @@ class ReplayBuffer:
     frame_stack: a sample's observation is this many of the env's, each of which is stored once.
     priority_exponent: 0 samples uniformly; above 0, by priority to this power.
     """
+
+    _keys = Keys(
+        fixed={
+            "members": "_members",
+            "rng": "_rng",
+            "ring": "_ring",
+            "tree": "_tree",
+            "top_weight": "_top_weight",
+            "open": "_open",
+        }
+    )
 
     def __init__(
         self,
@@ -60,6 +72,8 @@ class ReplayBuffer:
         self.n_step = check_int("n_step", n_step)
         self.discount = check_float("discount", discount, 0, 1)
         self.priority_exponent = check_float("priority_exponent", priority_exponent, 0)
+        frame_bytes = sum((m.stop - m.start) * np.dtype(m.dtype).itemsize for m in self._members)
+        check_limit("the replay buffer's size in bytes", self.capacity * frame_bytes)
         self.clear()
 
     def clear(self) -> None:
@@ -181,6 +195,7 @@ class ReplayBuffer:
         are for `update_priorities`.
         """
         size, ring = check_int("size", size), self._ring
+        check_limit("size", size, "drawn_steps")
         check_float("importance_exponent", importance_exponent, 0)
         if not len(self):
             raise InputError("the replay buffer has no step to sample")

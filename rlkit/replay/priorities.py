@@ -2,12 +2,16 @@
 
 import numpy as np
 
+from rlkit.run.keys import Keys
+
 
 class SumTree:
     """Each node holds the sum of its two children, and the leaves hold the weights.
 
     A sum is always made anew from the children, so the tree's bits follow from the leaves alone.
     """
+
+    _keys = Keys(fixed={"depth": "_depth", "nodes": "_nodes", "size": "_size"})
 
     def __init__(self, size: int) -> None:
         self._depth = (size - 1).bit_length()

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError, check_int
+from rlkit._checks import InputError, check_int, printable
 from rlkit.results.columns import AXES, AXIS_LABELS, selector
 from rlkit.results.groups import Grouping, Keys
 from rlkit.results.intervals import check_estimate, estimate
 from rlkit.results.runs import Sources, Where, read_runs
 from rlkit.results.series import Series, all_series, choose_x, choose_y, moving_mean
-from rlkit.results.text import counted, natural_order, printable
+from rlkit.results.text import counted, natural_order
 
 MOST_POINTS, MOST_PANELS = 1000, 60
 # Mostly Okabe and Ito's colours, which colour-blind readers can tell apart.

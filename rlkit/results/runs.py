@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError
+from rlkit._checks import InputError, printable
 from rlkit.results.cells import is_missing, is_number
 from rlkit.results.columns import NothingYet, find_column, unknown
 from rlkit.results.progress import PROGRESS, Columns, progress_file, read_columns
-from rlkit.results.text import natural_order, printable, spelt
+from rlkit.results.text import natural_order, spelt
 from rlkit.run.files import StrPath, read_json
 
 

@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlkit._checks import InputError
+from rlkit._checks import InputError, printable
 from rlkit.results.columns import AXES, NothingYet, find_column, return_column, unknown
 from rlkit.results.runs import Run, with_problems
-from rlkit.results.text import printable
 
 _HUGE = 1e300  # sums of larger numbers would overflow
 

@@ -1,13 +1,15 @@
-"""Opening snapshots."""
+"""Opening snapshots, and saving a policy as one."""
 
 from pathlib import Path
 from typing import Any
 
 from rlkit._checks import InputError
+from rlkit.results.outputs import write_output
 from rlkit.run.context import current
 from rlkit.run.files import StrPath
-from rlkit.run.plain import Decoder, Sealed
-from rlkit.run.snapshot import NEWEST, read_snapshot
+from rlkit.run.plain import Decoder
+from rlkit.run.snapshot import NEWEST, pack_snapshot, read_snapshot, reporting_damage
+from rlkit.run.trust import Sealed
 
 
 def _file(path: StrPath) -> Path:
@@ -32,7 +34,8 @@ def load_snapshot(path: StrPath, trusted: bool = False) -> dict[str, Any]:
     run = current().directory
     if run and file.resolve() == run.path / NEWEST and "state" not in content["resume"]:
         run.skip_to_snapshot()  # a user's own loop is resuming
-    return {"itr": content["itr"]} | Decoder(trusted).decode(content["params"])
+    with reporting_damage(file):
+        return {"itr": content["itr"]} | Decoder(trusted).decode(content["params"])
 
 
 def load_policy(path: StrPath, trusted: bool = False) -> Any:
@@ -44,7 +47,28 @@ def load_policy(path: StrPath, trusted: bool = False) -> Any:
     params = read_snapshot(file)["params"]
     if "policy" not in params:
         raise InputError(f"{file} holds no policy, only {', '.join(map(str, params)) or 'its itr'}")
-    policy = Decoder(trusted).decode(params["policy"])
+    with reporting_damage(file):
+        policy = Decoder(trusted).decode(params["policy"])
     if isinstance(policy, Sealed):
         raise InputError(f"{file}: {policy.message}")
     return policy
+
+
+def save_policy(policy: Any, path: StrPath) -> Path:
+    """Write a policy to one file, which `load_policy`, `rlkit eval` and `rlkit export` take.
+
+    The file holds no env, so `rlkit eval` needs `--env`. Returns the file's path.
+    """
+    if isinstance(policy, type) or not hasattr(policy, "get_actions"):
+        raise InputError(f"save_policy takes a policy and then a path, not {policy!r} first")
+    file = Path(path).expanduser()
+    if file.is_dir():
+        raise InputError(f"{file} is a directory; name a file, such as {file / 'policy.pt'}")
+    if file.name == NEWEST and file.exists() and read_snapshot(file)["resume"]:
+        raise InputError(f"{file} is the snapshot that its run resumes from; choose another name")
+
+    def refuse(cause: str) -> None:
+        raise InputError(f"the policy cannot be saved ({cause})")
+
+    write_output(file, pack_snapshot(0, {"policy": policy}, {}, refuse))
+    return file

@@ -5,11 +5,6 @@ import re
 from typing import Any
 
 
-def printable(text: str) -> str:
-    """With control characters spelt out, so that they break no line and steer no terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def spelt(value: Any) -> str:
     """A variant's value. Equal numbers are spelt alike."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:

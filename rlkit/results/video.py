@@ -12,6 +12,7 @@ from rlkit.results.outputs import check_output, write_output
 from rlkit.results.rendering import play
 from rlkit.run.context import current
 from rlkit.run.files import StrPath
+from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed
 
 
@@ -52,6 +53,16 @@ class RecordVideo:
     All videos of a run start from the same state, and training goes as it would without them.
     """
 
+    _keys = Keys(
+        fixed={
+            "interval": "_interval",
+            "directory": "_directory",
+            "format": "_format",
+            "n_episodes": "_n_episodes",
+            "deterministic": "_deterministic",
+            "limit": "_limit",
+        }
+    )
     _constant = True  # a resume takes the arguments that it is given
 
     def __init__(

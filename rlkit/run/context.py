@@ -25,6 +25,7 @@ class Context:
     directory: "RunDirectory | None" = None
     # n_itr and n_timesteps, when a resume overrides what the launcher asks for.
     length: dict[str, int | None] = field(default_factory=dict)
+    device: str | None = None  # when a resume overrides the launcher's
     # How many seeds each purpose has taken. With one count for all, an added evaluation would
     # shift the seed of a sampler that is built after it.
     seeds_taken: dict[str, int] = field(default_factory=dict)

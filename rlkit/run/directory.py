@@ -4,10 +4,11 @@ import errno
 import importlib.metadata
 import os
 import platform
+import secrets
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -17,15 +18,18 @@ from typing import Any, Self
 import filelock
 
 from rlkit._checks import InputError
-from rlkit.run.arguments import refuse_changes
+from rlkit.run.arguments import refuse_changes, summarize
 from rlkit.run.files import read_json, write_json
-from rlkit.run.snapshot import FORMAT_VERSION, NEWEST, check_version, read_snapshot
+from rlkit.run.migration import FORMAT_VERSION, upgrade_metadata
+from rlkit.run.snapshot import NEWEST, check_version, read_snapshot
 
 PROGRESS = "progress.csv"
 DEBUG_LOG = "debug.log"
 VARIANT = "variant.json"
 METADATA = "metadata.json"
 LAUNCHER = "launcher.pkl"
+_ENTRIES: dict[str, Any] = {"exp_name": str, "seed": int, "settings": dict, "run_id": str | None}
+_SETTINGS = {"n_parallel", "backend", "snapshot_mode", "snapshot_gap", "length"}
 _HOLDER = ".holder"
 _SPARE_BYTES = 2**16
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -36,6 +40,14 @@ def read_metadata(directory: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"{directory} is not a run directory: it has no {METADATA}")
     metadata = read_json(directory / METADATA)
     check_version(metadata.get("format_version"), directory / METADATA)
+    metadata = upgrade_metadata(metadata)
+    for key, kind in _ENTRIES.items():
+        if key not in metadata or not isinstance(metadata[key], kind):
+            raise InputError(f"{directory / METADATA} is damaged: it has no valid {key!r}")
+    if missing := _SETTINGS - metadata["settings"].keys():
+        raise InputError(f"{directory / METADATA} is damaged: its settings lack {min(missing)!r}")
+    if "algorithm" in metadata and not isinstance(metadata.get("arguments"), dict):
+        raise InputError(f"{directory / METADATA} is damaged: it has no valid 'arguments'")
     return metadata
 
 
@@ -53,10 +65,12 @@ class RunDirectory:
         self.saved_itr: int | None = None  # the iteration that params.pt holds
         self.kept_rows = 0  # rows of the earlier attempt that its snapshot covers
         self.rows = 0  # rows that this attempt has logged, or skipped by loading the snapshot
+        self.last_row: list[tuple[str, str]] = []  # its cells, by which a snapshot knows the CSV
         self.on_start: list[Callable[[], None]] = []
         self.trained = False
         self._resume = resume
         self._started = False
+        self._killed_holder: bytes | None = None
         self._lock = filelock.FileLock(path / ".lock", blocking=False)
 
     def __enter__(self) -> Self:
@@ -84,11 +98,16 @@ class RunDirectory:
         since = f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S %Z}"
         holder = f"process {os.getpid()} on {platform.node()}, since {since}\n"
         with suppress(OSError):
+            self._killed_holder = (self.path / _HOLDER).read_bytes()
+        with suppress(OSError):
             (self.path / _HOLDER).write_text(holder.ljust(_SPARE_BYTES))
 
     def _unsign(self) -> None:
         with suppress(OSError):
-            (self.path / _HOLDER).unlink()
+            if self._started or self._killed_holder is None:
+                (self.path / _HOLDER).unlink()
+            else:
+                (self.path / _HOLDER).write_bytes(self._killed_holder)
 
     def _read_earlier_attempt(self) -> None:
         snapshots = (NEWEST, "best.pt", "itr_*.pt")
@@ -113,9 +132,26 @@ class RunDirectory:
             self.snapshot = read_snapshot(self.path / NEWEST)
             if "rows" not in self.snapshot["resume"]:
                 raise InputError(f"{self.path / NEWEST} holds a policy, but no state to resume")
+            if self.snapshot["resume"].get("run_id") != metadata["run_id"]:
+                raise self._foreign_snapshot("")
+            self.check_snapshot_arguments(["seed"])
             self.saved_itr = self.snapshot["itr"]
         elif any(self.path.glob("itr_*.pt")):
             raise InputError(f"{self.path} has no {NEWEST}; copy an itr_N.pt to that name")
+
+    def check_snapshot_arguments(self, names: Iterable[str]) -> None:
+        """A snapshot that has no run id gives arguments instead. Training leaves `names` alone."""
+        stored = summarize(self.snapshot["resume"].get("arguments", {})) if self.snapshot else {}
+        own = self.metadata.get("arguments", {})
+        for name in names:
+            if name in stored and name in own and stored[name] != own[name]:
+                raise self._foreign_snapshot(f" (its {name} is {stored[name]}, not {own[name]})")
+
+    def _foreign_snapshot(self, evidence: str) -> InputError:
+        return InputError(
+            f"cannot resume: {self.path / NEWEST} was written by another run{evidence}. Put this "
+            "run's own back; to start from that policy, give load_policy's result to a new run"
+        )
 
     def start(self) -> None:
         """Take the directory over."""
@@ -211,6 +247,7 @@ def _provenance() -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     return {
         "format_version": FORMAT_VERSION,
+        "run_id": secrets.token_hex(8),
         "command": sys.orig_argv,
         "versions": versions,
         "git_commit": _git_commit(),

@@ -3,8 +3,6 @@
 Whatever is not plain already becomes a node: a dict whose `TAG` entry names its kind.
 """
 
-import importlib
-import pickle
 from collections import OrderedDict, deque
 from typing import Any
 
@@ -12,8 +10,10 @@ import numpy as np
 import torch
 
 from rlkit._checks import InputError
-from rlkit.run.pickling import dumps
+from rlkit.run.names import find_by_name, stable_name
 from rlkit.run.seeds import isolated_globals
+from rlkit.run.stored import dump_stored, load_stored
+from rlkit.run.trust import Sealed, UntrustedText, mark_untrusted
 
 TAG = "__rlkit__"
 SCALARS = frozenset({type(None), bool, int, float, str})
@@ -28,27 +28,13 @@ class Encoded(dict[str, Any]):
     """A dict that is plain all the way down. Encoding and decoding leave it as it is."""
 
 
-class Sealed:
-    """Stands in for a user's own object in a snapshot that was opened without trust."""
-
-    def __init__(self, type_name: str) -> None:
-        self.message = (
-            f"this {type_name} is stored as a pickle, which can run code when it is opened; "
-            "if you trust the file, pass trusted=True (--trusted on the command line)"
-        )
-
-    def __repr__(self) -> str:
-        return f"<sealed: {self.message}>"
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(vars(self).get("message", name))
-
-
 class Encoder:
     def encode(self, value: Any) -> Any:
         kind = type(value)
         if kind in SCALARS:
             return value
+        if kind is UntrustedText:
+            return str(value)
         if kind in (list, tuple):
             return kind(map(self.encode, value))
         if kind is Encoded:
@@ -82,13 +68,13 @@ class Encoder:
         """A built-in part goes by its public name, so that moving its code breaks no snapshot."""
         kind = type(value)
         if _is_part(kind) and (plain := value._to_plain()) is not None:
-            return node("part", name=kind.__name__, data=self.encode(plain))
+            return node("part", name=stable_name(kind), data=self.encode(plain))
         name = f"class {value.__name__}" if isinstance(value, type) else kind.__name__
-        return node("pickle", type=name, data=dumps(value))
+        return node("pickle", type=name, data=dump_stored(value))
 
 
 def _is_part(kind: Any) -> bool:
-    return hasattr(kind, "_to_plain") and kind.__module__.startswith("rlkit.")
+    return hasattr(kind, "_to_plain") and stable_name(kind) is not None
 
 
 class Decoder:
@@ -98,6 +84,8 @@ class Decoder:
     def decode(self, data: Any) -> Any:
         if type(data) in (list, tuple):
             return type(data)(map(self.decode, data))
+        if isinstance(data, str) and not self.trusted:
+            return mark_untrusted(data)
         if not isinstance(data, dict):
             return data
         if TAG in data:
@@ -119,14 +107,14 @@ class Decoder:
             case "array":
                 return self._array(data)
             case "scalar":
-                return self._array(data)[()]
+                return self.decode(self._array(data)[()])
             case "part":
-                part = getattr(importlib.import_module("rlkit"), data["name"], None)
-                if part is not None and _is_part(part):
+                part: Any = find_by_name(data["name"]) if data["name"].isidentifier() else None
+                if _is_part(part):
                     with isolated_globals():  # building a network draws its first weights
                         return part._from_plain(self.decode(data["data"]))
             case "pickle":
-                return pickle.loads(data["data"]) if self.trusted else Sealed(data["type"])
+                return load_stored(data["data"]) if self.trusted else Sealed(data["type"])
         raise InputError(
             f"the snapshot holds a {data.get('name', kind)!r}, which this version of rlkit "
             "does not know; upgrade rlkit"

@@ -1,63 +1,57 @@
 """Encoding values that refer to anchors: objects which the next process builds for itself."""
 
 import inspect
-import io
-import pickle
-import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from rlkit._checks import InputError
-from rlkit.run.pickling import Pickler, dumps
 from rlkit.run.plain import Decoder, Encoder, Node, node
+from rlkit.run.stored import Destination, dump_stored, load_stored
 
 
 class _Lost(Exception):
     """The value could not be pickled when the snapshot was made."""
 
 
-class _StatePickler(Pickler):
-    paths: dict[int, str]
-
-    def persistent_id(self, obj: Any) -> Any:
-        if isinstance(obj, type) and obj.__module__ == "__main__":
-            # The launcher will define it again, and `isinstance` must hold for that one.
-            return obj.__qualname__, dumps(obj)
-        path = self.paths.get(id(obj))
-        return None if inspect.isroutine(obj) or isinstance(obj, type) else path
+def pickled_by_path(paths: dict[int, str], anchors: dict[str, tuple[str, Any]]) -> dict[int, str]:
+    """The anchors that a pickle refers to. It copies functions and classes, as they have names."""
+    code = {id(v) for _, v in anchors.values() if inspect.isroutine(v) or isinstance(v, type)}
+    return {key: path for key, path in paths.items() if key not in code}
 
 
 class StateEncoder(Encoder):
-    def __init__(self, paths: dict[int, str]) -> None:
-        self._paths = paths
-        self._objects: list[tuple[str, Any]] = []
-        self._where = ""
+    """`paths` has each anchor's path by its id, and `pickled_paths` those that pickles refer to."""
 
-    def entry(self, where: str, value: Any) -> Any:
-        self._where = where
+    def __init__(
+        self, paths: dict[int, str], pickled_paths: dict[int, str], device: torch.device
+    ) -> None:
+        self._paths, self._pickled_paths, self._device = paths, pickled_paths, device
+        self._objects: list[tuple[str, Any]] = []
+        self._where, self._follows_device = "", False
+
+    def entry(self, where: str, value: Any, follows_device: bool = True) -> Any:
+        """Unless `follows_device` is false, a learner's CPU tensors move with it to a GPU."""
+        self._where, self._follows_device = where, follows_device
         return self.encode(value)
 
     def encode(self, value: Any) -> Any:
         if id(value) in self._paths:
             return node("anchor", path=self._paths[id(value)])
-        if isinstance(value, torch.Tensor) and value.is_leaf and value.requires_grad:
+        if not isinstance(value, torch.Tensor):
+            return super().encode(value)
+        if value.is_leaf and value.requires_grad:
             return self.encode_object(value)  # an optimizer may share it
-        if isinstance(value, torch.Tensor) and value.device.type != "cpu":
-            return node("on device", data=super().encode(value), device=str(value.device))
-        return super().encode(value)
+        moves = not value.is_cpu or (self._follows_device and self._device.type == "cpu")
+        return node("on device", data=super().encode(value)) if moves else super().encode(value)
 
     def encode_object(self, value: Any) -> Node:
         self._objects.append((self._where, value))
         return node("object", index=len(self._objects) - 1)
 
     def _dumps(self, value: Any) -> bytes:
-        stream = io.BytesIO()
-        pickler = _StatePickler(stream)
-        pickler.paths = self._paths
-        pickler.dump(value)
-        return stream.getvalue()
+        return dump_stored(value, self._pickled_paths, self._device)
 
     def pickled_objects(self) -> tuple[bytes | None, list[str]]:
         """One pickle for all, so that they still share what they shared; and who is left out."""
@@ -76,27 +70,15 @@ class StateEncoder(Encoder):
 
 
 class StateDecoder(Decoder):
-    def __init__(self, anchors: dict[str, tuple[str, Any]], objects: bytes | None) -> None:
+    def __init__(
+        self, find_anchor: Callable[[str], Any], objects: bytes | None, device: torch.device
+    ) -> None:
         super().__init__(trusted=True)
-        self._anchors = anchors
-        find = self._find
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, key: Any) -> Any:
-                if isinstance(key, str):
-                    return find(key)
-                name, pickled = key
-                return getattr(sys.modules["__main__"], name, None) or pickle.loads(pickled)
-
-        self._objects = Unpickler(io.BytesIO(objects)).load() if objects else {}
-
-    def _find(self, path: str) -> Any:
-        if path not in self._anchors:
-            raise InputError(f"the snapshot refers to {path}, which the launcher no longer builds")
-        return self._anchors[path][1]
+        self._find_anchor, self._device = find_anchor, device
+        self._objects = load_stored(objects, Destination(device, find_anchor)) if objects else {}
 
     def entries(self, data: dict[str, Any]) -> dict[str, Any]:
-        """The entries that were saved whole."""
+        """The entries that were saved whole. A warning named the others when they were not."""
         entries = {}
         for name, item in data.items():
             with suppress(_Lost):
@@ -105,9 +87,9 @@ class StateDecoder(Decoder):
 
     def decode_node(self, kind: str, data: Node) -> Any:
         if kind == "anchor":
-            return self._find(data["path"])
+            return self._find_anchor(data["path"])
         if kind == "on device":
-            return data["data"].to(data["device"] if torch.cuda.is_available() else "cpu")
+            return data["data"].to(self._device)
         if kind != "object":
             return super().decode_node(kind, data)
         if data["index"] not in self._objects:

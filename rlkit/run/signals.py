@@ -3,8 +3,8 @@
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 
 class Terminated(SystemExit):
@@ -32,23 +32,27 @@ def _may_set_handlers() -> bool:
 
 
 @contextmanager
-def keeping_sigterm_handler() -> Iterator[None]:
-    """Whatever handler the block sets is taken away after it."""
-    before = signal.getsignal(signal.SIGTERM)
+def keeping_handler(number: int) -> Iterator[None]:
+    """Whatever handler the block sets for that signal is taken away after it."""
+    before = signal.getsignal(number)
     try:
         yield
     finally:
         if before is not None and _may_set_handlers():
-            signal.signal(signal.SIGTERM, before)
+            signal.signal(number, before)
 
 
 @contextmanager
-def raising_on_sigterm() -> Iterator[None]:
-    """A handler that the program has set for itself stays in force."""
-    with keeping_sigterm_handler():
-        if _may_set_handlers() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, _terminate)
+def handling(number: int | None, handler: Callable[..., None]) -> Iterator[None]:
+    """A handler that the program has set for itself stays in force. None is no signal."""
+    with nullcontext() if number is None else keeping_handler(number):
+        if number and _may_set_handlers() and signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, handler)
         yield
+
+
+def raising_on_sigterm() -> AbstractContextManager[None]:
+    return handling(signal.SIGTERM, _terminate)
 
 
 def describe_exit(code: int) -> str:

@@ -1,88 +1,40 @@
-"""Saving and restoring whatever an object holds, without its help.
+"""Saving and restoring whatever an algorithm and its callbacks hold, without their help.
 
 A resume builds every object again, by running the launcher. The objects that exist when training
-starts are therefore *anchors*: each has a path of attribute names that is the same in the next
-process, and gets its state back in place, so an optimizer still holds the policy's own weights.
-What appears later is stored by value, with its references to anchors kept as paths.
+starts are therefore *anchors*: each has a path of keys that is the same in the next process, and
+gets its state back in place, so an optimizer still holds the policy's own weights. What appears
+later is stored by value, with its references to anchors kept as paths.
 """
 
 import inspect
-import random
-import sys
-import sysconfig
-import types
-import warnings
+import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from rlkit._checks import InputError
+from rlkit.run.keys import MARK, not_saved
+from rlkit.run.kinds import (
+    WITH_ATTRIBUTES,
+    is_only_attributes,
+    kind_of,
+    read_attributes,
+    read_state,
+    write_attributes,
+    write_state,
+)
+from rlkit.run.migration import FORMAT_VERSION, upgrade_attributes
 from rlkit.run.plain import SCALARS, Encoded
-from rlkit.run.references import StateDecoder, StateEncoder
-
-_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
-_LIBRARY_DIRS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-
-
-def _is_open(value: Any) -> bool:
-    """Whether an object is no more than its attributes. Other libraries' objects are pickled."""
-    kind = type(value)
-    if kind is types.SimpleNamespace or kind.__module__.startswith("rlkit."):
-        return hasattr(value, "__dict__")
-    if kind.__reduce_ex__ is not object.__reduce_ex__ or not hasattr(value, "__dict__"):
-        return False
-    for base in kind.__mro__[:-1]:
-        module = base.__module__
-        if module.startswith("rlkit.") or module in ("abc", "typing"):
-            continue
-        file = getattr(sys.modules.get(module), "__file__", None) or ""
-        installed = module != "__main__" and file.startswith(_LIBRARY_DIRS)
-        if installed or module in sys.builtin_module_names or vars(base).get("__slots__"):
-            return False
-    return True
-
-
-def _kind(value: Any) -> str | None:
-    """How an anchor's state is read and written; None for what is stored by value."""
-    if inspect.isroutine(value) or isinstance(value, type | types.ModuleType):
-        return "constant"
-    if getattr(type(value), "_constant", False):
-        return "constant"
-    if isinstance(value, torch.nn.Module):
-        return "module"
-    if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
-        return "stateful"
-    if isinstance(value, torch.Tensor):
-        return "tensor" if value.is_leaf else None
-    if isinstance(value, np.ndarray):
-        return "array" if value.flags.writeable else None
-    if isinstance(value, np.random.Generator):
-        return "numpy generator"
-    if isinstance(value, np.random.RandomState | torch.Generator):
-        return "generator"
-    if type(value) is random.Random:
-        return "python generator"
-    if isinstance(value, dict):
-        return "dict"
-    if isinstance(value, list | deque | set):
-        return "collection"
-    return "object" if _is_open(value) else None
-
-
-def _attributes(value: Any) -> dict[str, Any]:
-    """A class lists in `_not_saved` the attributes that every process makes for itself."""
-    skipped = {name for base in type(value).__mro__ for name in vars(base).get("_not_saved", ())}
-    if isinstance(value, torch.nn.Module):
-        skipped |= _MODULE_INTERNALS
-    return {name: item for name, item in vars(value).items() if name not in skipped}
+from rlkit.run.references import StateDecoder, StateEncoder, pickled_by_path
+from rlkit.run.watch import Watch
 
 
 def _children(path: str, kind: str | None, value: Any) -> Iterator[tuple[str, Any]]:
-    if kind in ("object", "module"):
-        yield from ((f"{path}.{name}", item) for name, item in _attributes(value).items())
+    if kind in WITH_ATTRIBUTES:
+        yield from ((f"{path}.{key}", item) for key, item in read_attributes(value).items())
     elif kind == "dict":
         for index, (key, item) in enumerate(value.items()):
             yield f"{path}[{key!r}]" if type(key) in SCALARS else f"{path}[#{index}]", item
@@ -90,92 +42,55 @@ def _children(path: str, kind: str | None, value: Any) -> Iterator[tuple[str, An
         yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
 
 
-def _switches(module: torch.nn.Module) -> dict[str, dict[str, Any]]:
-    """What state_dict leaves out and training may change: a dropout rate, `frozen`, and so on."""
-    switches = {
-        name: {key: item for key, item in _attributes(part).items() if type(item) in SCALARS}
-        for name, part in module.named_modules()
-    }
-    return switches | {n: {"requires_grad": p.requires_grad} for n, p in module.named_parameters()}
+def _root(path: str) -> str:
+    return re.split(r"[.\[]", path)[0]
 
 
-def _set_switches(module: torch.nn.Module, switches: dict[str, dict[str, Any]]) -> None:
-    for name, part in (*module.named_modules(), *module.named_parameters()):
-        for key, item in switches.get(name, {}).items():
-            setattr(part, key, item)
-
-
-def _read(kind: str, value: Any) -> Any:
-    match kind:
-        case "object":
-            return _attributes(value)
-        case "module":
-            return _attributes(value) | {
-                "state_dict": value.state_dict(),
-                "switches": _switches(value),
-            }
-        case "stateful":
-            return value.state_dict()
-        case "tensor":
-            return value.detach()
-        case "array":
-            return value.view()
-        case "numpy generator":
-            return value.bit_generator.state
-        case "generator":
-            return value.get_state()
-        case "python generator":
-            return value.getstate()
-        case "dict":
-            return dict(value)
-        case "collection":
-            return list(value)
-
-
-def _write(kind: str, value: Any, state: Any) -> None:
-    match kind:
-        case "object" | "module":
-            if kind == "module":
-                value.load_state_dict(state.pop("state_dict"))
-                _set_switches(value, state.pop("switches"))
-            vars(value).update(state)
-        case "stateful":
-            value.load_state_dict(state)
-        case "tensor":
-            value.detach().copy_(state)
-        case "array":
-            value[...] = state
-        case "numpy generator":
-            value.bit_generator.state = state
-        case "generator":
-            value.set_state(state)
-        case "python generator":
-            value.setstate(state)
-        case "dict" | "collection":
-            value.clear()
-            (value.update if isinstance(value, dict | set) else value.extend)(state)
+def _no_place(path: str) -> InputError:
+    return InputError(
+        f"cannot resume: the snapshot holds {path}, which the launcher no longer builds. Build it "
+        "again under that name; or, to go on without it, list its attribute in `not_saved`"
+    )
 
 
 class LiveState:
-    """The state of `owner`, of `others` and of all that they hold. Make it when training starts."""
+    """The state of `owner`, of its callbacks and of all that they hold.
 
-    def __init__(self, owner: Any, others: dict[str, Any]) -> None:
-        self.anchors: dict[str, tuple[str, Any]] = {}
-        self.paths: dict[int, str] = {}
+    Make it when training starts. `warn` is told once of anything that is not saved or restored.
+    """
+
+    def __init__(
+        self, owner: Any, callbacks: Mapping[str, Any], warn: Callable[[str], None]
+    ) -> None:
+        self._anchors: dict[str, tuple[str, Any]] = {}
+        self._paths: dict[int, str] = {}
+        self._initial: dict[str, list[str]] = {}  # the attributes that each object starts with
         self._reported: set[str] = set()
+        self._callbacks, self._warn = list(callbacks), warn
         self._add("self", owner, "object")
-        for path, value in others.items():
-            self._add(path, value, _kind(value))
+        for path, callback in callbacks.items():
+            holder = getattr(callback, "__self__", callback)
+            self._add(path, holder, kind_of(holder))
+        unsaved = [pair for item in callbacks.items() for pair in self._add_callable(*item)]
+        self._pickled_paths = pickled_by_path(self._paths, self._anchors)
+        self._watch = Watch(self._pickled_paths)
+        for path, value in [*unsaved, *((p, v) for p, (_, v) in self._anchors.items())]:
+            if inspect.isroutine(value):
+                self._watch.add_function(path, value)
+            elif id(value) not in self._paths:
+                self._watch.add(path, partial(lambda held: held, value))
 
     def _add(self, path: str, value: Any, kind: str | None) -> None:
-        if id(value) in self.paths:
+        if id(value) in self._paths:
             return
         if kind is not None:
-            self.paths[id(value)] = path
-            self.anchors[path] = kind, value
+            self._paths[id(value)] = path
+            self._anchors[path] = kind, value
+        if kind in WITH_ATTRIBUTES:
+            self._initial[path] = list(read_attributes(value))
         for child_path, child in _children(path, kind, value):
             if type(child) not in SCALARS:
-                self._add(child_path, child, _kind(child))
+                self._add(child_path, child, kind_of(child))
         if kind == "module":
             # Its state_dict holds their numbers, but other objects may refer to them.
             for name, tensor in (*value.named_parameters(), *value.named_buffers()):
@@ -184,38 +99,97 @@ class LiveState:
                 own = type(module).__module__.startswith(("torch.", "rlkit."))
                 self._add(f"{path}.{name}", module, "constant" if own else "object")
 
-    def capture(self) -> Encoded:
-        encoder = StateEncoder(self.paths)
-        states = {}
-        for path, (kind, value) in self.anchors.items():
-            if kind != "constant":
-                state = _read(kind, value)
-                if kind in ("object", "module"):
-                    states[path] = {k: encoder.entry(f"{path}.{k}", v) for k, v in state.items()}
-                else:
-                    states[path] = encoder.entry(path, state)
-        objects, lost = encoder.pickled_objects()
-        if news := sorted(set(lost) - self._reported):
-            self._reported.update(news)
-            warnings.warn(
-                f"snapshots cannot hold {', '.join(news)}: a resume will start that afresh. "
-                "Override state_dict and load_state_dict if it affects training",
-                stacklevel=2,
-            )
-        return Encoded(states=states, objects=objects)
+    def _add_callable(self, path: str, callback: Any) -> Iterator[tuple[str, Any]]:
+        """Make anchors of what a callback holds, and yield the parts that can only be watched."""
+        if isinstance(callback, partial):
+            yield from self._add_callable(f"{path}.func", callback.func)
+            for name, value in (*enumerate(callback.args), *callback.keywords.items()):
+                self._add(f"{path}[{name!r}]", value, kind_of(value))
+                yield f"{path}[{name!r}]", value
+        elif inspect.isfunction(callback):
+            yield path, callback
+        else:
+            holder = getattr(callback, "__self__", callback)
+            slotted = "object" if is_only_attributes(holder, slots=True) else None
+            self._add(path, holder, kind_of(holder) or slotted)
+            yield path, holder
+            yield path, callback if inspect.isroutine(callback) else callback.__call__
 
-    def restore(self, saved: Encoded) -> None:
-        decoder = StateDecoder(self.anchors, saved["objects"])
-        for path, data in saved["states"].items():
-            if path not in self.anchors:
-                continue  # an error only if something that is still here refers to it
-            kind, value = self.anchors[path]
+    def capture(self, device: torch.device) -> Encoded:
+        encoder = StateEncoder(self._paths, self._pickled_paths, device)
+        states: dict[str, Any] = {}
+        for path, (kind, value) in self._anchors.items():
+            if kind == "constant":
+                continue
+            state = encoder.entry(path, read_state(kind, value), kind in ("dict", "collection"))
+            states[path] = {"kind": kind, "state": state}
+            if kind in WITH_ATTRIBUTES:
+                attributes = read_attributes(value).items()
+                encoded = {key: encoder.entry(f"{path}.{key}", item) for key, item in attributes}
+                states[path].update(attributes=encoded, initial=self._initial[path])
+        objects, lost = encoder.pickled_objects()
+        if news := sorted({*lost, *self._watch.changed()} - self._reported):
+            self._reported.update(news)
+            self._warn(
+                f"snapshots cannot hold {', '.join(news)}: a resume will start that afresh. If it "
+                "affects training, keep it in an attribute that can be pickled, or override "
+                "state_dict and load_state_dict; if not, list an attribute in `not_saved`"
+            )
+        return Encoded(format_version=FORMAT_VERSION, states=states, objects=objects)
+
+    def restore(self, saved: Mapping[str, Any], device: torch.device) -> None:
+        saved = upgrade_attributes(saved, self._anchors)
+        states = self._placed(saved["states"])
+        decoder = StateDecoder(self._find, saved["objects"], device)
+        for path, entry in states.items():
+            kind, value = self._anchors[path]
             try:
-                if kind in ("object", "module"):
-                    _write(kind, value, decoder.entries(data))
-                else:
-                    for state in decoder.entries({path: data}).values():
-                        _write(kind, value, state)
+                for state in decoder.entries({path: entry["state"]}).values():
+                    write_state(kind, value, state)
+                if kind in WITH_ATTRIBUTES:
+                    write_attributes(value, decoder.entries(entry["attributes"]))
             except Exception as error:
                 cause = " ".join(str(error).split())
                 raise InputError(f"cannot restore {path} from the snapshot: {cause}") from error
+
+    def _find(self, path: str) -> Any:
+        if path not in self._anchors:
+            raise _no_place(path)
+        return self._anchors[path][1]
+
+    def _placed(self, states: Mapping[str, Any]) -> dict[str, Any]:
+        """The saved states that are to be restored. One that has no place is an error."""
+        placed, given_up = {}, self._removed_callbacks(states)
+        for path, entry in states.items():  # a parent comes before its children
+            if any(f"{path}.".startswith((f"{start}.", f"{start}[")) for start in given_up):
+                continue
+            kind, value = self._anchors.get(path, (None, None))
+            if kind is None or kind != entry["kind"]:
+                raise _no_place(path)
+            if kind in WITH_ATTRIBUTES:
+                skipped = not_saved(value)
+                given_up += [f"{path}.{key}" for key in skipped & entry["attributes"].keys()]
+                attributes = {k: v for k, v in entry["attributes"].items() if k not in skipped}
+                # What training made is not there yet. What was there from the start must be.
+                for key in sorted(attributes.keys() & entry["initial"]):
+                    if not (key.startswith(MARK) or hasattr(value, key)):
+                        raise _no_place(f"{path}.{key}")
+                entry = entry | {"attributes": attributes}
+            placed[path] = entry
+        return placed
+
+    def _removed_callbacks(self, states: Mapping[str, Any]) -> list[str]:
+        """Taking a callback off the list is the way to go on with a run that it stopped. But if
+        another that holds state has come instead, it may be the same one under a new name."""
+        saved = {_root(path) for path in states}
+        live = {_root(path) for path, (kind, _) in self._anchors.items() if kind != "constant"}
+        removed = sorted(saved - {"self", *self._callbacks})
+        if removed and (added := sorted(live - saved)):
+            raise InputError(
+                f"cannot resume: the snapshot holds the state of {removed[0]}, but the launcher "
+                f"now has {added[0]}. If it is the same, give it its old name; if not, resume "
+                "for an iteration with neither, and then add the new one"
+            )
+        for name in removed:
+            self._warn(f"{name} is no longer passed to train(), so its saved state is not used")
+        return removed

@@ -4,6 +4,7 @@ import atexit
 import os
 import secrets
 import shutil
+import signal
 import site
 import sys
 import tempfile
@@ -14,7 +15,7 @@ from typing import Any
 
 from rlkit._checks import InputError, import_extra
 from rlkit.run.seeds import isolated_globals
-from rlkit.run.signals import keeping_sigterm_handler
+from rlkit.run.signals import keeping_handler
 
 
 def connect() -> Any:
@@ -24,7 +25,7 @@ def connect() -> Any:
         # Ray reads this on import. It then binds to 127.0.0.1, not to an outward address.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     # Ray must neither draw from the run's generators nor take over its response to SIGTERM.
-    with isolated_globals(), keeping_sigterm_handler():
+    with isolated_globals(), keeping_handler(signal.SIGTERM):
         ray = import_extra("ray")
         if ray.is_initialized():
             return ray

@@ -7,6 +7,7 @@ import numpy as np
 
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.rewards import reduce_rewards
+from rlkit.run.keys import Keys
 from rlkit.samplers.infos import Columns
 from rlkit.samplers.paths import Path
 from rlkit.samplers.teams import by_episode
@@ -16,6 +17,8 @@ Episode = dict[str, Any]
 
 class EpisodeTracker:
     """Sums each episode over the paths that it was cut into, whichever batches they are in."""
+
+    _keys = Keys(saved={"running": "running"})
 
     def __init__(self) -> None:
         self.running: dict[int, Episode] = {}

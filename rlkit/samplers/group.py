@@ -1,8 +1,7 @@
 """The envs that one process holds, and the requests that a back end passes to them."""
 
 import random
-import warnings
-from collections.abc import Sequence
+import sys
 from typing import Any
 
 import numpy as np
@@ -10,28 +9,30 @@ import numpy as np
 from rlkit._checks import InputError
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spec import layers
-from rlkit.logger._text import write_to_files
-from rlkit.policies.actors import PlainActor
+from rlkit.logger._text import warn
 from rlkit.run.context import one_blas_thread
 from rlkit.run.seeds import derive_seed, isolated_globals
+from rlkit.samplers.calls import CallHistory, Message
 from rlkit.samplers.loop import Job, Report, Share, StepLoop
 from rlkit.samplers.slot import EnvSlot
 
 
-def _global_positions() -> tuple[Any, ...]:
+def _global_positions() -> dict[str, Any]:
+    """Where each global generator stands, by the name under which an env would call it."""
     state: Any = np.random.get_state()
-    return state[1][0], state[2], random.getstate()
+    positions = {"np.random": (state[1][0], state[2]), "random": random.getstate()}
+    if torch := sys.modules.get("torch"):
+        positions["torch"] = torch.get_rng_state().numpy().tobytes()
+    return positions
 
 
 def warn_of_lost_episodes(envs: list[int], occasion: str) -> None:
     if envs:
-        message = (
+        warn(
             f"envs {envs} did not replay to their saved observations, so they go on from new "
             f"episodes and this {occasion} is not exact. An env that remembers across episodes "
             "needs state_dict() and load_state_dict()"
         )
-        write_to_files(f"Warning: {message}")  # whoever doubts the curve later will look there
-        warnings.warn(message, stacklevel=3)
 
 
 class EnvGroup:
@@ -46,7 +47,7 @@ class EnvGroup:
             return getattr(self, name)(report, *args)
 
     def build(
-        self, report: Report, recipe: EnvRecipe, seed: int, states: Any, calls: Sequence[bytes]
+        self, report: Report, recipe: EnvRecipe, seed: int, states: Any, calls: CallHistory
     ) -> list[int]:
         """Make the envs and restore them. Returns those whose episode did not replay."""
         lost, seen = [], {}
@@ -58,14 +59,14 @@ class EnvGroup:
                 raise InputError("the env function must build a new env each time it is called")
             state = states and states[index]
             try:
-                replayed = slot.restore(state, calls)
+                replayed = slot.restore(state, calls.messages)
             except Exception:
                 if not (state and state["record"]):
                     raise
                 # An env that has left its record may refuse the old actions, as a masked one does.
                 _close(self.slots.pop())
                 self.slots.append(EnvSlot(recipe, index, seed))
-                self.slots[-1].restore(state | {"record": None}, calls)
+                self.slots[-1].restore(state | {"record": None}, calls.messages)
                 replayed = False
             if not replayed:
                 lost.append(index)
@@ -75,11 +76,13 @@ class EnvGroup:
     def collect(self, report: Report, job: Job) -> Share:
         before = _global_positions()
         share = StepLoop(self.slots, job).run(report)
-        drew = not isinstance(job.actor, PlainActor) and _global_positions() != before
-        return share._replace(drew_globals=drew)
+        after = _global_positions()
+        drawn = {name for name in before if after[name] != before[name]}
+        return share._replace(drew_globals=bool(drawn - job.actor.global_generators))
 
-    def call(self, report: Report, pickled: bytes) -> list[Any]:
-        return [slot.call(pickled) for slot in self.slots]
+    def call(self, report: Report, message: Message, attribute: str | None) -> list[Any]:
+        """`attribute` says what the message sets, for whoever keeps a history of the requests."""
+        return [slot.call(message) for slot in self.slots]
 
     def sample_tasks(self, report: Report, n: int, seed: int) -> list[Any]:
         return self.slots[0].sample_tasks(n, seed) if self.indices[0] == 0 else []

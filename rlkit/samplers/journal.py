@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from rlkit.samplers.calls import CallHistory
+
 _MOST_SECONDS = 2.0
 _MOST_BYTES = 2**25
 
@@ -16,8 +18,7 @@ class Journal:
     def __init__(self) -> None:
         self._build: tuple[Any, ...] | None = None
         self._checkpoint: list[Any] | None = None  # the envs' states, worker by worker
-        self._calls: list[bytes] = []
-        self._calls_before = 0
+        self._calls, self._calls_at_checkpoint = CallHistory(), CallHistory()
         self._requests: list[bytes] = []
         self._bytes, self._since = 0, time.monotonic()
 
@@ -25,9 +26,9 @@ class Journal:
         """Note a request that every worker has answered."""
         if name == "build":
             recipe, env_seed, _, calls = args
-            self._build, self._calls = (seed, recipe, env_seed), list(calls)
+            self._build, self._calls = (seed, recipe, env_seed), CallHistory(**calls.as_dict())
         elif name == "call":
-            self._calls.append(args[0])
+            self._calls.add(*args)
         self._requests.append(message)
         self._bytes += len(message)
 
@@ -35,7 +36,11 @@ class Journal:
         return self._bytes > _MOST_BYTES or time.monotonic() - self._since > _MOST_SECONDS
 
     def begin_again(self, checkpoint: list[Any]) -> None:
-        self._checkpoint, self._calls_before = checkpoint, len(self._calls)
+        self._calls.forget_unneeded([state for share in checkpoint for state in share])
+        self._checkpoint, self._calls_at_checkpoint = (
+            checkpoint,
+            CallHistory(**self._calls.as_dict()),
+        )
         self._requests, self._bytes, self._since = [], 0, time.monotonic()
 
     def history(self, number: int, indices: range, pack: Callable[..., bytes]) -> list[bytes]:
@@ -44,5 +49,5 @@ class Journal:
             return list(self._requests)
         seed, recipe, env_seed = self._build
         states = dict(zip(indices, self._checkpoint[number], strict=True))
-        build = pack("build", seed, (recipe, env_seed, states, self._calls[: self._calls_before]))
+        build = pack("build", seed, (recipe, env_seed, states, self._calls_at_checkpoint))
         return [build, *self._requests]

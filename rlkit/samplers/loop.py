@@ -61,7 +61,7 @@ class Share(NamedTuple):
     traces: list[Trace]
     policy_time: float
     env_time: float
-    drew_globals: bool = False  # whether an env used np.random or random
+    drew_globals: bool = False  # whether an env used a global generator
 
 
 @dataclass(slots=True)
@@ -200,7 +200,7 @@ class StepLoop:
     def _end_path(self, row: int, terminated: bool, truncated: bool) -> bool:
         """Close the env's path, and begin the next unless the env is done with this batch."""
         lane = self.active[row]
-        at_limit = self.step - lane.origin == self.job.max_path_length
+        at_limit = self.step - lane.origin >= (self.job.max_path_length or math.inf)
         truncated = (truncated or at_limit) and not terminated
         first_timestep = max(0, -lane.origin)
         lane.segments.append(

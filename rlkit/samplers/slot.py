@@ -5,21 +5,25 @@ same state. So an env is stored as its last seed and the actions since, and thes
 """
 
 import copy
-import pickle
+import inspect
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
 from rlkit._checks import InputError
+from rlkit.envs.generators import EnvGenerators, attribute_holders, seed_spaces
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import env_actions
 from rlkit.envs.spec import env_method, layers, spec_of
 from rlkit.envs.tasks import task_method
 from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
+from rlkit.run.sparse import dense_blocks, join_rows, sparse_rows
+from rlkit.run.stored import load_stored
+from rlkit.samplers.calls import Message
 
 
 def build_seeded(recipe: EnvRecipe, seed: int) -> Any:
@@ -27,8 +31,7 @@ def build_seeded(recipe: EnvRecipe, seed: int) -> Any:
     with isolated_globals(seed):
         env = recipe.build()
     layers(env)[-1].np_random = derive_generator(seed, "env")
-    env.action_space.seed(derive_seed(seed, "actions"))
-    env.observation_space.seed(derive_seed(seed, "observations"))
+    seed_spaces(env, seed)
     return env
 
 
@@ -39,6 +42,7 @@ class EnvSlot:
         self.index = index
         self.spec = spec_of(self.env) if recipe.agents else recipe.spec
         self._remembering = [x for x in layers(self.env) if hasattr(type(x), "state_dict")]
+        self._generators = EnvGenerators(self.env)
         self._n_calls = 0
         self._task: tuple[int, Any, int] | None = None  # the calls before it, the task, its seed
         self.observation: np.ndarray | None = None  # where a batch cut the running episode
@@ -51,7 +55,7 @@ class EnvSlot:
         self.observation, self.timestep = None, 0
         if may_be_cut:
             if seed is not None:
-                self._record = {"seed": seed, "memory": self._memory(), "first_call": self._n_calls}
+                self._record = {"seed": seed, "first_call": self._n_calls, **self._memory()}
                 self._record.update(options=[], actions=[], call_steps=[])
             self._record["options"].append(options and copy.deepcopy(options))
         result = self.env.reset(seed=seed, options=options)
@@ -66,10 +70,10 @@ class EnvSlot:
         """
         if resets:
             self._record["lengths"] = np.diff(resets).tolist()  # of the episodes before this one
-            self._record["actions"] = [actions[resets[0] :].copy()]
+            self._record["actions"] = [sparse_rows(actions[resets[0] :])]
             self.timestep = len(actions) - resets[-1]
         else:
-            self._record["actions"].append(actions.copy())
+            self._record["actions"].append(sparse_rows(actions))
             self.timestep += len(actions)
         self.observation = observation.copy()
 
@@ -95,29 +99,38 @@ class EnvSlot:
             raise InputError(f"the env's sample_tasks({n}) gave {len(tasks)} tasks")
         return tasks
 
-    def call(self, pickled: bytes) -> Any:
-        name, args, kwargs = pickle.loads(pickled)
-        if not any(hasattr(layer, name) for layer in layers(self.env)):
-            raise InputError(f"the env has no method {name!r}")
-        method = env_method(self.env, name)
+    def call(self, message: Message) -> Any:
+        """Call a method, or set an attribute. A message of None is only counted."""
+        method, args, kwargs = load_stored(message) if message else (None, (), {})
+        if method is not None and not any(hasattr(layer, method) for layer in layers(self.env)):
+            raise InputError(f"the env has no method {method!r}")
         self._n_calls += 1
         if self.observation is not None:
             self._record["call_steps"].append(self.timestep)
+        if message is None:
+            return None
         seed = derive_seed(self._seed, "call", self._n_calls)
         with self._drawing_from(seed), isolated_globals(seed):
-            return method(*args, **kwargs) if callable(method) else method
+            if method is None:
+                return _set_attribute(self.env, *args)
+            found = env_method(self.env, method)
+            return found(*args, **kwargs) if callable(found) else found
 
-    def _memory(self) -> list[Any]:
-        return [copy.deepcopy(layer.state_dict()) for layer in self._remembering]
+    def _memory(self) -> dict[str, Any]:
+        """What the env carries from one episode into the next."""
+        memory = [copy.deepcopy(layer.state_dict()) for layer in self._remembering]
+        return {"memory": memory, "generators": self._generators.get_states()}
 
     def get_state(self) -> dict[str, Any]:
         if self.observation is None:
-            return {"task": self._task, "memory": self._memory(), "record": None}
-        record = copy.deepcopy(self._record | {"actions": np.concatenate(self._record["actions"])})
+            return {"task": self._task, **self._memory(), "record": None}
+        self._record["actions"] = [actions := join_rows(self._record["actions"])]
+        record = copy.deepcopy(self._record | {"actions": actions})
         record.update(observation=self.observation, policy_state=self.policy_state)
-        return {"task": self._task, "memory": record.pop("memory"), "record": record}
+        memory = {key: record.pop(key) for key in ("memory", "generators")}
+        return {"task": self._task, **memory, "record": record}
 
-    def restore(self, state: dict[str, Any] | None, calls: Sequence[bytes]) -> bool:
+    def restore(self, state: dict[str, Any] | None, calls: Sequence[Message]) -> bool:
         """Bring a new env to `state`. False if its episode did not replay and was given up."""
         state = state or {"task": None, "memory": None, "record": None}
         record = state["record"]
@@ -128,20 +141,22 @@ class EnvSlot:
         if state["memory"] is not None:
             for layer, memory in zip(self._remembering, state["memory"], strict=True):
                 layer.load_state_dict(copy.deepcopy(memory))
+            self._generators.set_states(state["generators"])
         replayed = record is None or self._replay(record, calls)
         self._catch_up(calls, len(calls))
         return replayed
 
-    def _catch_up(self, calls: Sequence[bytes], stop: int) -> None:
-        for pickled in calls[self._n_calls : stop]:
-            self.call(pickled)
+    def _catch_up(self, calls: Sequence[Message], stop: int) -> None:
+        for message in calls[self._n_calls : stop]:
+            self.call(message)
 
-    def _replay(self, record: dict[str, Any], calls: Sequence[bytes]) -> bool:
+    def _replay(self, record: dict[str, Any], calls: Sequence[Message]) -> bool:
         resets = list(accumulate(record["lengths"], initial=0))
         options = dict(zip(resets, record["options"], strict=True))
         call_steps = [resets[-1] + step for step in record["call_steps"]]
         ended = False
-        for step, action in enumerate(env_actions(self.spec.action_space, record["actions"])):
+        blocks = (env_actions(self.spec.action_space, b) for b in dense_blocks(record["actions"]))
+        for step, action in enumerate(chain.from_iterable(blocks)):
             if step in options:
                 self.reset(None if step else record["seed"], copy.deepcopy(options[step]), True)
             elif ended:
@@ -153,7 +168,15 @@ class EnvSlot:
         if ended or not np.array_equal(flat, record["observation"]):
             return False
         self._catch_up(calls, len(calls))
-        self._record["call_steps"] = list(record["call_steps"])
-        self.cut(record["actions"], resets, flat)
+        self._record.update(call_steps=list(record["call_steps"]), lengths=list(record["lengths"]))
+        self._record["actions"] = [record["actions"]]
+        self.observation, self.timestep = flat, step + 1 - resets[-1]
         self.policy_state = record["policy_state"]
         return True
+
+
+def _set_attribute(env: Any, name: str, value: Any) -> None:
+    """On the outermost layer that has the attribute itself, or else on the innermost."""
+    holders = attribute_holders(env)
+    owners = (x for x in holders if inspect.getattr_static(x, name, holders) is not holders)
+    setattr(next(owners, holders[-1]), name, value)

@@ -4,7 +4,7 @@ import math
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from time import perf_counter
@@ -19,20 +19,28 @@ from rlkit._checks import (
     check_bool,
     check_choice,
     check_int,
+    check_limit,
     check_optional_int,
     check_positive,
 )
 from rlkit.envs.recipe import make_env
 from rlkit.envs.spec import EnvSpec, check_fit
+from rlkit.logger._text import warn
 from rlkit.policies.actors import Actor, TaskActor
 from rlkit.run.context import BACKENDS, current, resolve_seed
-from rlkit.run.pickling import dumps
+from rlkit.run.keys import Keys
+from rlkit.run.migration import FORMAT_VERSION, upgrade_sampler_state
 from rlkit.run.seeds import derive_seed
+from rlkit.run.stored import dump_stored
+from rlkit.samplers.calls import CallHistory, Message
 from rlkit.samplers.group import InProcess, warn_of_lost_episodes
 from rlkit.samplers.loop import Job, Report
 from rlkit.samplers.paths import Path, build_paths
 from rlkit.samplers.pool import WorkerPool
 from rlkit.samplers.teams import actor_for, agent_paths
+
+_MANY_CALL_BYTES = 2**21
+_LONG_EPISODE_STEPS = 30_000
 
 
 class VectorizedSampler:
@@ -48,6 +56,19 @@ class VectorizedSampler:
 
     The envs are built on first use and live until `close()` or the end of a `with` block.
     """
+
+    _keys = Keys(
+        fixed={
+            "n_batches": "_n_batches",
+            "n_task_draws": "_n_task_draws",
+            "calls": "_calls",
+            "states": "_states",
+            "built_with": "_built_with",
+        },
+        transient=("_backend", "_finalizer"),
+    )
+    _backend: InProcess | WorkerPool | None = None
+    _built_with: Mapping[str, Any] = {}
 
     def __init__(
         self,
@@ -76,15 +97,19 @@ class VectorizedSampler:
         if self.whole_paths:
             self._require_time_limit(", or whole_paths=False")
         self.n_envs = check_optional_int("n_envs", n_envs) or self._default_n_envs()
+        check_limit("a batch's size in bytes", self.batch_size * self._bytes_per_step())
         self.n_parallel = check_optional_int("n_parallel", n_parallel) or current().n_parallel
         self.backend = check_choice("backend", backend or current().backend, BACKENDS)
         self.timeout = None if timeout is None else check_positive("timeout", timeout)
         self.max_restarts = check_int("max_restarts", max_restarts, least=0)
         self.seed = resolve_seed(seed, "sampler")
         self._n_batches = self._n_task_draws = 0
-        self._calls: list[bytes] = []
+        self._calls = CallHistory()
         self._states: list[dict[str, Any]] | None = None  # for the envs that are built next
-        self._backend: InProcess | WorkerPool | None = None
+        self._built_with = {
+            "max_path_length": self.max_path_length,
+            "whole_paths": self.whole_paths,
+        }
 
     def _require_time_limit(self, alternative: str = "") -> None:
         if self.max_path_length is None:
@@ -150,12 +175,14 @@ class VectorizedSampler:
             shares = self._request("collect", seed, job, report=report)
         self._n_batches += 1
         if any(share.drew_globals for share in shares):
-            warnings.warn(
-                f"{self.env._name} draws from np.random or random, so results depend on n_parallel "
-                "and a resume may not be exact; draw from self.np_random instead",
-                stacklevel=1,
+            warn(
+                f"{self.env._name} draws from np.random or random, or from torch's global "
+                "generator, so results depend on n_parallel and a resume may not be exact; draw "
+                "from self.np_random instead"
             )
         paths = build_paths([trace for share in shares for trace in share.traces])
+        if self.max_path_length is None:
+            self._warn_of_endless_episodes(paths)
         if self.env.agents:
             paths = [own for path in paths for own in agent_paths(path, self.env.agents)]
 
@@ -199,11 +226,23 @@ class VectorizedSampler:
             raise InputError(f"n_paths has {len(n_paths)} counts for {self.n_envs} envs")
         return [check_int("each of n_paths", count, least=0) for count in n_paths], "episodes"
 
+    def _bytes_per_step(self) -> int:
+        """Roughly what a step of one env takes in a path."""
+        observations, actions = self.env.observation_space, self.env.action_space
+        obs_bytes = observations.flat_dim * np.dtype(observations.flat_dtype).itemsize
+        return (len(self.env.agents) or 1) * (obs_bytes + 12 * actions.flat_dim + 17)
+
+    def _warn_of_endless_episodes(self, paths: list[Path]) -> None:
+        if any(p["timesteps"][0] <= _LONG_EPISODE_STEPS <= p["timesteps"][-1] for p in paths):
+            warn(
+                f"an episode of {self.env._name} has passed {_LONG_EPISODE_STEPS:,} steps. Every "
+                "snapshot holds all its actions, and a resume replays them; to bound that, set "
+                "max_path_length"
+            )
+
     def _warn_of_overshoot(self) -> None:
-        spec, longest = self.env.spec, self.max_path_length or 0
-        obs_bytes = np.dtype(spec.observation_space.flat_dtype).itemsize
-        step_bytes = spec.observation_space.flat_dim * obs_bytes + 12 * spec.action_space.flat_dim
-        gigabytes = self.n_envs * (len(self.env.agents) or 1) * longest * (step_bytes + 17) / 1e9
+        longest = self.max_path_length or 0
+        gigabytes = self.n_envs * longest * self._bytes_per_step() / 1e9
         if gigabytes > 1:
             warnings.warn(
                 f"with whole_paths=True, {self.n_envs} envs that finish episodes of up to "
@@ -217,9 +256,31 @@ class VectorizedSampler:
 
         A resume makes the same calls again, at the same points of the running episodes.
         """
-        pickled = dumps((name, args, kwargs))
-        results = self._request("call", derive_seed(self.seed, "call", len(self._calls)), pickled)
-        self._calls.append(pickled)
+        message = dump_stored((name, args, kwargs))
+        results = self._send(message)
+        n_bytes = self._calls.call_bytes
+        if n_bytes - len(message) <= _MANY_CALL_BYTES < n_bytes:
+            warn(
+                f"the arguments of sampler.call have passed {_MANY_CALL_BYTES >> 20} MB, and every "
+                "snapshot holds them all; send a value that replaces an earlier one by "
+                "sampler.set(name, value), which keeps only the last"
+            )
+        return results
+
+    def set(self, name: str, value: Any) -> None:
+        """Set an attribute of every env to a copy of `value`, through its wrappers.
+
+        Only the last value is kept for a resume, so this is the way to send a model's weights or a
+        curriculum's level in every iteration.
+        """
+        if not isinstance(name, str):
+            raise InputError(f"set takes the attribute's name and a value, not {name!r} first")
+        self._send(dump_stored((None, (name, value), {})), name)
+
+    def _send(self, message: Message, attribute: str | None = None) -> list[Any]:
+        seed = derive_seed(self.seed, "call", len(self._calls.messages))
+        results = self._request("call", seed, message, attribute)
+        self._calls.add(message, attribute)
         return list(chain(*results))
 
     def sample_tasks(self, n: int) -> list[Any]:
@@ -233,21 +294,27 @@ class VectorizedSampler:
         states = self._states
         if self._backend is not None:
             states = list(chain(*self._request("get_states", self.seed)))
+        self._calls.forget_unneeded(states or [])
+        settings = {name: getattr(self, name) for name in self._built_with}
         return {
+            "format_version": FORMAT_VERSION,
+            "settings": {k: v for k, v in settings.items() if v != self._built_with[k]},
             "seed": self.seed,
             "n_batches": self._n_batches,
             "n_task_draws": self._n_task_draws,
-            "calls": list(self._calls),
+            "calls": self._calls.as_dict(),
             "envs": states,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = upgrade_sampler_state(state)
         if state["envs"] is not None and len(state["envs"]) != self.n_envs:
             raise InputError(f"n_envs was {len(state['envs'])} and is now {self.n_envs}")
         self.close()
         self.seed, self._n_batches = state["seed"], state["n_batches"]
         self._n_task_draws = state["n_task_draws"]
-        self._calls, self._states = list(state["calls"]), state["envs"]
+        self._calls, self._states = CallHistory(**state["calls"]), state["envs"]
+        vars(self).update(state["settings"])
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy builds envs of its own."""

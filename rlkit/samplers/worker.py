@@ -1,6 +1,5 @@
 """A worker's side: it answers requests for its envs until its parent goes away."""
 
-import fcntl
 import os
 import pickle
 import signal
@@ -13,6 +12,7 @@ from typing import Any
 
 from rlkit.envs.registry import import_registry
 from rlkit.run.pickling import dumps
+from rlkit.run.terminal import outliving_the_terminal
 from rlkit.samplers.loop import Report
 
 ONE_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "OPENBLAS", "MKL", "NUMEXPR")}
@@ -38,6 +38,8 @@ def _die_with_parent(lifeline: int) -> None:
     # A thread cannot run while an env is stuck in C code that holds the interpreter. On Linux the
     # kernel can then do the same.
     if sys.platform == "linux":
+        import fcntl  # Windows, where a run in one process works, has no such module
+
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
@@ -78,7 +80,7 @@ def serve(channel: int, lifeline: int) -> None:
         host = open_host(*connection.recv())
     except EOFError:
         return
-    with suppress(EOFError, ConnectionError):
+    with suppress(EOFError, ConnectionError), outliving_the_terminal():
         while True:
             request = connection.recv_bytes()
             connection.send_bytes(answer(host, request, lambda n: connection.send(("progress", n))))

@@ -45,10 +45,8 @@ def metadata(name):
     ],
 )
 def test_a_signal_leaves_an_interrupted_run_that_resumes_exactly(ending, raised, recorded):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & ignores it
     with pytest.raises(raised) as caught:
         run("run", lambda: signal.raise_signal(ending), n_parallel=2)
-    signal.signal(signal.SIGINT, before)
     assert getattr(caught.value, "code", 143) == 143 and not psutil.Process().children()
     assert (metadata("run")["status"], metadata("run")["error"]) == ("interrupted", recorded)
     assert "Interrupted. The last good iteration is 1" in Path("run/debug.log").read_text()

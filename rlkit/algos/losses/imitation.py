@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rlkit import logger
-from rlkit._checks import InputError, check_float, check_int, check_positive
+from rlkit._checks import InputError, check_float, check_int, check_limit, check_positive
 from rlkit.algos.losses.term import LossTerm
 from rlkit.algos.samples import SamplesData, concatenate_paths, minibatches, take_steps
 from rlkit.algos.schedules import Schedule
@@ -19,6 +19,7 @@ from rlkit.policies.distributions import Product, central_action
 from rlkit.policies.random import RandomPolicy
 from rlkit.policies.recurrent import RecurrentPolicy
 from rlkit.policies.stochastic import evaluation_mode
+from rlkit.run.keys import Keys
 from rlkit.samplers.evaluation import sample_episodes
 from rlkit.samplers.paths import Path
 from rlkit.samplers.vectorized import check_policy
@@ -32,7 +33,7 @@ class ImitationLoss(LossTerm):
     or else its `actions`. `validation_share` of the paths are held out, for `<name>ValidationLoss`.
     """
 
-    _not_saved = ("_training", "_validation")
+    _keys = Keys(fixed={"training": "_training", "validation": "_validation"})
 
     def __init__(
         self,
@@ -44,6 +45,7 @@ class ImitationLoss(LossTerm):
     ) -> None:
         super().__init__(name, self._on_a_minibatch, weight)
         self.minibatch_size = check_int("minibatch_size", minibatch_size)
+        check_limit("minibatch_size", self.minibatch_size, "drawn_steps")
         n_held = math.ceil(check_float("validation_share", validation_share, 0, 1) * len(paths))
         if len(paths) <= n_held:
             raise InputError(
@@ -177,6 +179,7 @@ class _Disturbed(ActsThroughActor, Actor):
         self.random = RandomPolicy(env_spec)._actor(False)
         self.parts, self.size = self.action_space._parts(), self.action_space.flat_dim
         self.noise_dim = 2 * self.size + 1 + self.expert.noise_dim
+        self.global_generators = self.expert.global_generators
 
     def _actor(self, deterministic: bool, params: Any = None) -> Actor:
         return self

@@ -12,11 +12,13 @@ from rlkit.algos.losses.term import LossTerm
 from rlkit.algos.samples import SamplesData
 from rlkit.algos.schedules import Schedule
 from rlkit.policies.distributions import central_action
+from rlkit.run.keys import Keys
 
 
 class _Mirror:
     """x -> signs * x[indices]"""
 
+    _keys = Keys(fixed={"indices": "indices", "signs": "signs"})
     _constant = True
 
     def __init__(self, what: str, indices: Sequence[int], signs: Sequence[float] | None) -> None:
@@ -46,6 +48,8 @@ class MirrorLoss(LossTerm):
     The action is the policy's mean, or its probabilities in discrete columns. The mirror image of a
     flat vector x is `signs * x[indices]`. Raw observations are mirrored, before any normalisation.
     """
+
+    _keys = Keys(fixed={"obs": "_obs", "action": "_action"})
 
     def __init__(
         self,

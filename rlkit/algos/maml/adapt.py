@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError, check_float, check_int
+from rlkit._checks import InputError, check_float, check_int, check_limit
 from rlkit.algos.maml.inner import PAPER_ESTIMATES, InnerLoop, default_n_envs, task_samples
 from rlkit.baselines.linear import LinearFeatureBaseline
 from rlkit.envs.recipe import make_env
@@ -41,6 +41,7 @@ def adapt(
         raise InputError(f"adapt needs a StochasticPolicy, not a {type(policy).__name__}")
     n_tasks = check_int("n_tasks", n_tasks if tasks is None else len(tasks))
     paths_per_task = check_int("paths_per_task", paths_per_task)
+    check_limit("n_tasks times paths_per_task", n_tasks * paths_per_task, "n_paths")
     if np.ndim(inner_lrs) != 1:
         raise InputError(f"inner_lrs must list a rate for each step, not be {inner_lrs!r}")
     rates = [check_float("each of inner_lrs", rate, least=0) for rate in inner_lrs]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from rlkit import logger
-from rlkit._checks import InputError, check_bool, check_choice, check_float, check_int
+from rlkit._checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
 from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.columns import record_task_episodes
 from rlkit.algos.divergence import require_stochastic
@@ -26,6 +26,7 @@ from rlkit.algos.samples import SamplesData, describe_batch
 from rlkit.envs.tasks import require_tasks
 from rlkit.policies.recurrent import RecurrentPolicy
 from rlkit.policies.stochastic import evaluation_mode
+from rlkit.run.keys import Keys
 from rlkit.samplers.episodes import Episode, EpisodeTracker
 from rlkit.samplers.paths import Path
 
@@ -50,7 +51,9 @@ class BatchMAMLPolopt(BatchPolopt):
     eval_episodes: new tasks in an evaluation, each played once after adapting to it.
     """
 
+    _keys = Keys(saved={"inner": "_inner"})
     _not_arguments = tuple(_OLD_NAMES)
+    _settings_of_parts = (*BatchPolopt._settings_of_parts, "inner_loss", "first_order")
 
     def __init__(
         self,
@@ -71,6 +74,9 @@ class BatchMAMLPolopt(BatchPolopt):
             raise TypeError(f"unexpected keyword argument {name!r}: {_OLD_NAMES[name]}")
         self.meta_batch_size = check_int("meta_batch_size", meta_batch_size)
         self.paths_per_task = check_int("paths_per_task", paths_per_task)
+        check_limit(
+            "meta_batch_size times paths_per_task", meta_batch_size * paths_per_task, "n_paths"
+        )
         self.num_grad_updates = check_int("num_grad_updates", num_grad_updates, least=0)
         self.inner_lr = check_float("inner_lr", inner_lr, least=0)
         self.first_order = check_bool("first_order", first_order)
@@ -87,6 +93,13 @@ class BatchMAMLPolopt(BatchPolopt):
             with recipe.build() as probe:
                 require_tasks(probe)
         self._inner = InnerLoop(self.policy, self.inner_loss, self.first_order)
+
+    def _apply_setting(self, name: str) -> bool:
+        if name == "inner_loss":
+            self._inner.loss_kind = check_choice(name, self.inner_loss, INNER_LOSSES)
+        elif name == "first_order":
+            self._inner.first_order = check_bool(name, self.first_order)
+        return name in ("inner_loss", "first_order") or super()._apply_setting(name)
 
     def meta_mean(
         self, samples_data: SamplesData, function: Callable[[Distribution, SamplesData], Tensor]
@@ -136,6 +149,7 @@ class BatchMAMLPolopt(BatchPolopt):
         self, itr: int, tasks: list[Any], params: list[Weights] | None, log_prefix: str
     ) -> dict[int, list[Path]]:
         """The paths of every task, each under its own weights."""
+        self._pass_on_settings()
         return self.sampler.obtain_samples(
             itr,
             n_paths=len(tasks) * self.paths_per_task,

@@ -14,6 +14,7 @@ from rlkit.algos.maml.groups import TaskGroup, Weights, gradient_step, make_grou
 from rlkit.algos.samples import SamplesData, build_samples_data
 from rlkit.baselines.advantages import compute_advantages, discounted_sums
 from rlkit.policies.stochastic import StochasticPolicy, evaluation_mode
+from rlkit.run.keys import Keys
 from rlkit.samplers.paths import Path
 
 INNER_LOSSES = ("ratio", "log_likelihood")
@@ -55,6 +56,10 @@ def task_samples(
 
 @dataclass
 class InnerLoop:
+    _keys = Keys(
+        saved={"policy": "policy", "loss_kind": "loss_kind", "first_order": "first_order"},
+        transient=("_can_batch",),
+    )
     policy: StochasticPolicy
     loss_kind: str = "ratio"
     first_order: bool = False
@@ -106,7 +111,6 @@ class InnerLoop:
         return self.loss(weights, batch) + kl_between(dist, dist, batch["actions"]).sum()
 
     _can_batch: bool | None = None
-    _not_saved = ("_can_batch",)
 
 
 def _runs_under_vmap(loss: Callable[..., Tensor], batch: SamplesData, weights: Weights) -> bool:

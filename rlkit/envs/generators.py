@@ -1,0 +1,100 @@
+"""The random generators that an env holds: its own, its spaces' and any other among its attributes.
+
+A seeded reset starts only `np_random` again, so restoring an env must restore the others.
+"""
+
+import copy
+import inspect
+import random
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rlkit.envs.spec import layers
+from rlkit.envs.team import team_of
+from rlkit.run.seeds import derive_seed
+
+_SPACES = ("observation_space", "action_space")
+_in_use: weakref.WeakValueDictionary[int, Space] = weakref.WeakValueDictionary()
+
+
+def attribute_holders(env: Any) -> list[Any]:
+    """The env's wrappers from the outside in, the env, and for a team the envs within."""
+    team = team_of(env)
+    return [*layers(env), *(team.inner_envs() if team else ())]
+
+
+def _spaces_in(path: str, value: Any) -> Iterator[tuple[str, Space]]:
+    """A space and its members; or those of a dict of spaces, as PettingZoo's envs have."""
+    if isinstance(value, Space):
+        yield path, value
+        value = value.spaces if isinstance(value, spaces.Dict | spaces.Tuple) else None
+        value = dict(enumerate(value)) if isinstance(value, tuple) else value
+    if isinstance(value, dict) and isinstance(next(iter(value.values()), None), Space):
+        for key, member in value.items():
+            yield from _spaces_in(f"{path}[{key}]", member)
+
+
+def seed_spaces(env: Any, seed: int) -> None:
+    """A space that the env shares with its class or with another env is copied first."""
+    copies: dict[int, Any] = {}
+    for depth, holder in enumerate(attribute_holders(env)):
+        for name in _SPACES:
+            space = inspect.getattr_static(holder, name, None)
+            if isinstance(space, Space) and (name not in vars(holder) or id(space) in _in_use):
+                vars(holder)[name] = copy.deepcopy(space, copies)
+                vars(holder)[name].seed(derive_seed(seed, name, depth))
+    env.action_space.seed(derive_seed(seed, "actions"))
+    env.observation_space.seed(derive_seed(seed, "observations"))
+    for path, space in _all_spaces(env):
+        _in_use[id(space)] = space
+        if space._np_random is None:
+            space.seed(derive_seed(seed, path))
+
+
+def _attributes(env: Any) -> Iterator[tuple[str, Any, str, Any]]:
+    for depth, holder in enumerate(reversed(attribute_holders(env))):
+        for name, value in list(getattr(holder, "__dict__", {}).items()):
+            yield f"{depth}.{name}", holder, name, value
+
+
+def _all_spaces(env: Any) -> list[tuple[str, Space]]:
+    return [pair for path, _, _, value in _attributes(env) for pair in _spaces_in(path, value)]
+
+
+class EnvGenerators:
+    """Finds them in a new env, and reads and writes their states."""
+
+    def __init__(self, env: Any) -> None:
+        kinds: tuple[type, ...] = (np.random.Generator, np.random.RandomState, random.Random)
+        if torch := sys.modules.get("torch"):
+            kinds += (torch.Generator,)
+        self._kinds = kinds
+        self._places = {
+            path: (holder, name)
+            for path, holder, name, value in _attributes(env)
+            if isinstance(value, kinds)
+        }
+        self._places |= {path: (space, "_np_random") for path, space in _all_spaces(env)}
+
+    def get_states(self) -> dict[str, Any]:
+        found = {path: getattr(*place, None) for path, place in self._places.items()}
+        return {path: _state_of(rng) for path, rng in found.items() if isinstance(rng, self._kinds)}
+
+    def set_states(self, states: dict[str, Any]) -> None:
+        for path in states.keys() & self._places.keys():
+            rng = getattr(*self._places[path])
+            if isinstance(rng, np.random.Generator):
+                rng.bit_generator.state = states[path]
+            else:
+                (rng.setstate if isinstance(rng, random.Random) else rng.set_state)(states[path])
+
+
+def _state_of(rng: Any) -> Any:
+    if isinstance(rng, np.random.Generator):
+        return rng.bit_generator.state
+    return rng.getstate() if isinstance(rng, random.Random) else rng.get_state()

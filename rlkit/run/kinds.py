@@ -1,0 +1,155 @@
+"""The kinds of object whose state can be read, and written back in place."""
+
+import inspect
+import random
+import sys
+import sysconfig
+import types
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+
+from rlkit._checks import InputError
+from rlkit.run.keys import by_key, by_name, not_saved
+from rlkit.run.names import is_ours
+from rlkit.run.plain import SCALARS
+
+WITH_ATTRIBUTES = ("object", "module")
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
+_LIBRARY_DIRS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def is_from_a_library(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    installed = module != "__main__" and file.startswith(_LIBRARY_DIRS)
+    return installed or module in sys.builtin_module_names
+
+
+def is_only_attributes(value: Any, slots: bool = False) -> bool:
+    """Whether an object is no more than its attributes. Other libraries' objects are pickled."""
+    cls = type(value)
+    if cls is types.SimpleNamespace or is_ours(cls):
+        return hasattr(value, "__dict__")
+    if cls.__reduce_ex__ is not object.__reduce_ex__ or not (slots or hasattr(value, "__dict__")):
+        return False
+    return not any(
+        is_from_a_library(base.__module__) or (vars(base).get("__slots__") and not slots)
+        for base in cls.__mro__[:-1]
+        if not is_ours(base) and base.__module__ not in ("abc", "typing")
+    )
+
+
+def kind_of(value: Any) -> str | None:
+    """None for what is stored by value. A constant has no state."""
+    if inspect.isroutine(value) or isinstance(value, type | types.ModuleType):
+        return "constant"
+    if getattr(type(value), "_constant", False):
+        return "constant"
+    if isinstance(value, torch.nn.Module):
+        return "module"
+    if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
+        return "stateful"
+    if isinstance(value, torch.Tensor):
+        return "tensor" if value.is_leaf else None
+    if isinstance(value, np.ndarray):
+        return "array" if value.flags.writeable else None
+    if isinstance(value, np.random.Generator):
+        return "numpy generator"
+    if isinstance(value, np.random.RandomState | torch.Generator):
+        return "generator"
+    if type(value) is random.Random:
+        return "python generator"
+    if isinstance(value, dict):
+        return "dict"
+    if isinstance(value, list | deque | set):
+        return "collection"
+    return "object" if is_only_attributes(value) else None
+
+
+def read_attributes(value: Any) -> dict[str, Any]:
+    """Those that a resume restores, by their keys. A `device` is left to the next process."""
+    state: Any = object.__getstate__(value)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
+    skipped = not_saved(value)
+    if isinstance(value, torch.nn.Module):
+        skipped |= _MODULE_INTERNALS
+    return {
+        key: item
+        for key, item in by_key(type(value), (in_dict or {}) | in_slots).items()
+        if key not in skipped and not (key == "device" and isinstance(item, str | torch.device))
+    }
+
+
+def write_attributes(value: Any, attributes: dict[str, Any]) -> None:
+    for name, item in by_name(type(value), attributes).items():
+        if inspect.ismemberdescriptor(getattr(type(value), name, None)):  # a slot
+            object.__setattr__(value, name, item)
+        else:
+            vars(value)[name] = item
+
+
+def _switches(module: torch.nn.Module) -> dict[str, dict[str, Any]]:
+    """What state_dict leaves out and training may change: a dropout rate, `frozen`, and so on."""
+    switches = {
+        name: {key: item for key, item in read_attributes(part).items() if type(item) in SCALARS}
+        for name, part in module.named_modules()
+    }
+    return switches | {n: {"requires_grad": p.requires_grad} for n, p in module.named_parameters()}
+
+
+def _set_switches(module: torch.nn.Module, switches: dict[str, dict[str, Any]]) -> None:
+    parts = dict((*module.named_modules(), *module.named_parameters()))
+    for name, scalars in switches.items():
+        if name not in parts:
+            raise InputError(f"the saved part {name!r} has no place in it")
+        skipped = not_saved(parts[name])
+        kept = {key: item for key, item in scalars.items() if key not in skipped}
+        for attribute, item in by_name(type(parts[name]), kept).items():
+            setattr(parts[name], attribute, item)
+
+
+def read_state(kind: str, value: Any) -> Any:
+    """All but the attributes."""
+    match kind:
+        case "module":
+            return {"state_dict": value.state_dict(), "switches": _switches(value)}
+        case "stateful":
+            return value.state_dict()
+        case "tensor":
+            return value.detach()
+        case "array":
+            return value.view()
+        case "numpy generator":
+            return value.bit_generator.state
+        case "generator":
+            return value.get_state()
+        case "python generator":
+            return value.getstate()
+        case "dict":
+            return dict(value)
+        case "collection":
+            return list(value)
+
+
+def write_state(kind: str, value: Any, state: Any) -> None:
+    match kind:
+        case "module":
+            value.load_state_dict(state["state_dict"])
+            _set_switches(value, state["switches"])
+        case "stateful":
+            value.load_state_dict(state)
+        case "tensor":
+            value.detach().copy_(state)
+        case "array":
+            value[...] = state
+        case "numpy generator":
+            value.bit_generator.state = state
+        case "generator":
+            value.set_state(state)
+        case "python generator":
+            value.setstate(state)
+        case "dict" | "collection":
+            value.clear()
+            (value.update if isinstance(value, dict | set) else value.extend)(state)

@@ -1,0 +1,93 @@
+"""The names under which stored runs know rlkit's classes and functions.
+
+A public one goes by its public name. A private one that a stored pickle may refer to is listed
+here. When its code moves or is renamed, the location on the right changes, and the name stays.
+"""
+
+import importlib
+import inspect
+from functools import reduce
+from typing import Any
+
+_LOCATIONS = {
+    "ActorCritic": "rlkit.algos.first_order:ActorCritic",
+    "ActsThroughActor": "rlkit.policies.actors:ActsThroughActor",
+    "Adam": "rlkit.optimizers.adam:Adam",
+    "Bits": "rlkit.policies.distributions:Bits",
+    "Box": "rlkit.envs.spaces:Box",
+    "BuiltInPolicy": "rlkit.policies.built_in:BuiltInPolicy",
+    "CallHistory": "rlkit.samplers.calls:CallHistory",
+    "Choice": "rlkit.policies.distributions:Choice",
+    "ConvNet": "rlkit.policies.conv:ConvNet",
+    "Dict": "rlkit.envs.spaces:Dict",
+    "Discrete": "rlkit.envs.spaces:Discrete",
+    "Encoded": "rlkit.run.plain:Encoded",
+    "EpisodeTracker": "rlkit.samplers.episodes:EpisodeTracker",
+    "FirstOrder": "rlkit.algos.first_order:FirstOrder",
+    "FlatSpace": "rlkit.envs.spaces:FlatSpace",
+    "ImageLayout": "rlkit.policies.layers:ImageLayout",
+    "ImitationLoss._on_a_minibatch": "rlkit.algos.losses.imitation:ImitationLoss._on_a_minibatch",
+    "InnerLoop": "rlkit.algos.maml.inner:InnerLoop",
+    "KFAC": "rlkit.optimizers.kfac:KFAC",
+    "MLP": "rlkit.policies.networks:MLP",
+    "Member": "rlkit.replay.frames:Member",
+    "MultiBinary": "rlkit.envs.spaces:MultiBinary",
+    "MultiDiscrete": "rlkit.envs.spaces:MultiDiscrete",
+    "NormalizedActions": "rlkit.envs.normalized:NormalizedActions",
+    "ObservationStats": "rlkit.policies.statistics:ObservationStats",
+    "ParallelId": "rlkit.envs.team:ParallelId",
+    "Part": "rlkit.envs.spaces:Part",
+    "Product": "rlkit.policies.distributions:Product",
+    "RecurrentPolicy": "rlkit.policies.recurrent:RecurrentPolicy",
+    "ReducedReward": "rlkit.envs.rewards:ReducedReward",
+    "Ring": "rlkit.replay.ring:Ring",
+    "RunningStats": "rlkit.policies.statistics:RunningStats",
+    "SharedRMSprop": "rlkit.optimizers.shared_rmsprop:SharedRMSprop",
+    "StateBaseline": "rlkit.baselines.base:StateBaseline",
+    "StepResult": "rlkit.optimizers.conjugate_gradient:StepResult",
+    "StockModule": "rlkit.policies.stock:StockModule",
+    "SumTree": "rlkit.replay.priorities:SumTree",
+    "Team": "rlkit.envs.team:Team",
+    "TrainingLoop": "rlkit.algos.loop:TrainingLoop",
+    "Tuple": "rlkit.envs.spaces:Tuple",
+    "UntrustedText": "rlkit.run.trust:UntrustedText",
+    "_Mirror": "rlkit.algos.losses.mirror:_Mirror",
+    "_NetworkBaseline": "rlkit.baselines.neural:_NetworkBaseline",
+    "update_attributes": "rlkit.run.pickling:_update_attributes",
+    "load_format_1": "rlkit.run.migration:load_format_1",
+    "place_tensor": "rlkit.run.stored:place_tensor",
+    "set_attributes": "rlkit.run.stored:set_attributes",
+}
+_NAMES = {location: name for name, location in _LOCATIONS.items()}
+
+
+def is_ours(value: Any) -> bool:
+    """Whether a class or a function is rlkit's."""
+    return str(getattr(value, "__module__", "")).startswith("rlkit.")
+
+
+def stable_name(value: Any) -> str | None:
+    """None for anything but a class or a function of rlkit's that has such a name."""
+    if not ((isinstance(value, type) or inspect.isfunction(value)) and is_ours(value)):
+        return None
+    module, qualified = value.__module__, value.__qualname__
+    owner, dot, member = qualified.partition(".")
+    listed = _NAMES.get(f"{module}:{qualified}")
+    name = listed or _NAMES.get(f"{module}:{owner}", owner) + dot + member
+    return name if find_by_name(name) is value else None
+
+
+def find_by_name(name: str) -> Any:
+    """The class, function or method with this stable name; None if there is none."""
+    owner, dot, member = name.partition(".")
+    if name in _LOCATIONS:
+        location = _LOCATIONS[name]
+    elif owner in _LOCATIONS:
+        location = _LOCATIONS[owner] + dot + member
+    elif owner in importlib.import_module("rlkit.logger").__all__:
+        location = f"rlkit.logger:{name}"
+    else:
+        location = f"rlkit:{name}"
+    module, _, path = location.partition(":")
+    start: Any = importlib.import_module(module)
+    return reduce(lambda parent, part: getattr(parent, part, None), path.split("."), start)

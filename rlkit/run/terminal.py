@@ -1,0 +1,49 @@
+"""Going on when nobody reads the output any more, as after `| head` or a closed terminal."""
+
+import errno
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rlkit.run.signals import handling
+
+
+class _ClosableStream:
+    """Once its reader has gone, all that is written to it is discarded."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        return self._call(self._stream.write, text)
+
+    def flush(self) -> None:
+        self._call(self._stream.flush)
+
+    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return method(*arguments)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO, errno.ECONNRESET):
+                raise
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), self._stream.fileno())
+        return method(*arguments)
+
+
+@contextmanager
+def outliving_the_terminal() -> Iterator[None]:
+    streams = {name: getattr(sys, name) for name in ("stdout", "stderr") if getattr(sys, name)}
+    wrapped = {name: _ClosableStream(stream) for name, stream in streams.items()}
+    vars(sys).update(wrapped)
+    try:
+        with handling(getattr(signal, "SIGHUP", None), lambda *_: None):
+            yield
+    finally:
+        vars(sys).update({n: streams[n] for n in streams if getattr(sys, n) is wrapped[n]})
