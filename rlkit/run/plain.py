@@ -13,7 +13,7 @@ from rlkit._checks import InputError
 from rlkit.run.names import find_by_name, stable_name
 from rlkit.run.seeds import isolated_globals
 from rlkit.run.stored import dump_stored, load_stored
-from rlkit.run.trust import Sealed, UntrustedText, mark_untrusted
+from rlkit.run.trust import Sealed, UntrustedText, map_text, mark_untrusted
 
 TAG = "__rlkit__"
 SCALARS = frozenset({type(None), bool, int, float, str})
@@ -38,7 +38,7 @@ class Encoder:
         if kind in (list, tuple):
             return kind(map(self.encode, value))
         if kind is Encoded:
-            return node("encoded", data=dict(value))
+            return node("encoded", data=map_text(str, dict(value)))
         if kind in (dict, OrderedDict):
             if TAG not in value and all(type(key) in SCALARS for key in value):
                 return kind((key, self.encode(item)) for key, item in value.items())
@@ -82,7 +82,7 @@ class Decoder:
         self.trusted = trusted
 
     def decode(self, data: Any) -> Any:
-        if type(data) in (list, tuple):
+        if type(data) in (list, tuple, set):
             return type(data)(map(self.decode, data))
         if isinstance(data, str) and not self.trusted:
             return mark_untrusted(data)
@@ -90,12 +90,12 @@ class Decoder:
             return data
         if TAG in data:
             return self.decode_node(data[TAG], data)
-        return type(data)((key, self.decode(item)) for key, item in data.items())
+        return type(data)(map(self.decode, data.items()))
 
     def decode_node(self, kind: str, data: Node) -> Any:
         match kind:
             case "encoded":
-                return Encoded(data["data"])
+                return Encoded(map_text(self.decode, data["data"]))
             case "dict":
                 return dict(self.decode(data["items"]))
             case "set":
@@ -107,7 +107,7 @@ class Decoder:
             case "array":
                 return self._array(data)
             case "scalar":
-                return self.decode(self._array(data)[()])
+                return self._array(data)[()]
             case "part":
                 part: Any = find_by_name(data["name"]) if data["name"].isidentifier() else None
                 if _is_part(part):
@@ -124,4 +124,10 @@ class Decoder:
         if isinstance(data["data"], torch.Tensor):
             return data["data"].numpy().copy()
         items = self.decode(data["data"])
-        return np.fromiter(items, data["dtype"], len(items)).reshape(data["shape"])
+        array = np.fromiter(items, data["dtype"], len(items))
+        if array.dtype != object and not self.trusted:
+            # An array of strings would drop the mark of untrusted text. One of objects keeps it.
+            items = self.decode(array.tolist())
+            if UntrustedText in map(type, items):
+                array = np.fromiter(items, object, len(items))
+        return array.reshape(data["shape"])

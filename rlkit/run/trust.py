@@ -1,6 +1,11 @@
 """What stands in for code, and for the names of code, in a file that is opened without trust."""
 
+import os
+from collections import deque
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from rlkit._checks import InputError
 
@@ -28,15 +33,27 @@ class UntrustedText(str):
 
 
 def mark_untrusted(text: str) -> str:
-    module, colon, name = text.rpartition(":")
-    could_be_imported = colon and not {"/", "\\"} & {*module, name[:1]}  # not a path or a URL
-    return UntrustedText(text) if could_be_imported else text
+    """Whatever stands before a colon may be imported, unless it is an absolute path."""
+    return UntrustedText(text) if ":" in text and not os.path.isabs(text) else text
+
+
+def map_text(function: Callable[[str], str], data: Any) -> Any:
+    """A copy of plain data, with `function` applied to each string in it."""
+    if isinstance(data, str):
+        return function(data)
+    if isinstance(data, dict):
+        return type(data)(map_text(function, pair) for pair in data.items())
+    if type(data) in (list, tuple, set):
+        return type(data)(map_text(function, item) for item in data)
+    return data
 
 
 def refuse_untrusted(value: Any) -> None:
     """Call this on whatever is about to name an env or to be passed to one."""
     if isinstance(value, UntrustedText):
         raise InputError(f"the stored text {value!r} names a module to import; {_ADVICE}")
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        value = list(value.flat)
+    if isinstance(value, dict | list | tuple | set | deque):
+        for item in value.items() if isinstance(value, dict) else value:
             refuse_untrusted(item)
