@@ -74,9 +74,10 @@ class LiveState:
         unsaved = [pair for item in callbacks.items() for pair in self._add_callable(*item)]
         self._pickled_paths = pickled_by_path(self._paths, self._anchors)
         self._watch = Watch(self._pickled_paths)
-        for path, value in [*unsaved, *((p, v) for p, (_, v) in self._anchors.items())]:
-            if inspect.isroutine(value):
-                self._watch.add_function(path, value)
+        routines = [(p, v) for p, (_, v) in self._anchors.items() if inspect.isroutine(v)]
+        for path, value in [*unsaved, *routines]:
+            if inspect.isroutine(value) or isinstance(value, type):
+                self._watch.add_code(path, value)
             elif id(value) not in self._paths:
                 self._watch.add(path, partial(lambda held: held, value))
 
@@ -104,16 +105,21 @@ class LiveState:
         if isinstance(callback, partial):
             yield from self._add_callable(f"{path}.func", callback.func)
             for name, value in (*enumerate(callback.args), *callback.keywords.items()):
-                self._add(f"{path}[{name!r}]", value, kind_of(value))
+                self._add_held(f"{path}[{name!r}]", value)
                 yield f"{path}[{name!r}]", value
         elif inspect.isfunction(callback):
             yield path, callback
         else:
             holder = getattr(callback, "__self__", callback)
-            slotted = "object" if is_only_attributes(holder, slots=True) else None
-            self._add(path, holder, kind_of(holder) or slotted)
+            self._add_held(path, holder)
             yield path, holder
+            yield path, holder if isinstance(holder, type) else type(holder)
             yield path, callback if inspect.isroutine(callback) else callback.__call__
+
+    def _add_held(self, path: str, value: Any) -> None:
+        """No attribute holds it, so even an object with slots must be restored in place."""
+        slotted = "object" if is_only_attributes(value, slots=True) else None
+        self._add(path, value, kind_of(value) or slotted)
 
     def capture(self, device: torch.device) -> Encoded:
         encoder = StateEncoder(self._paths, self._pickled_paths, device)
