@@ -18,7 +18,7 @@ from rlkit.logger._snapshots import files_due, write_snapshot
 from rlkit.logger._state import state as logger_state
 from rlkit.logger._text import warn
 from rlkit.policies.per_agent import policies_in
-from rlkit.run.arguments import summarize
+from rlkit.run.arguments import MAY_CHANGE, summarize
 from rlkit.run.context import current, resolve_seed
 from rlkit.run.keys import Keys
 from rlkit.run.names import is_ours
@@ -295,6 +295,8 @@ class TrainingLoop:
         if run.snapshot is not None:
             if "state" not in run.snapshot["resume"]:
                 raise InputError(f"{run.path} holds a run that was not made by train()")
+            if is_ours(type(self)) and not callbacks:  # then nothing changes its arguments
+                run.check_snapshot_arguments(run.metadata["arguments"].keys() - set(MAY_CHANGE))
             with reporting_damage(run.path / NEWEST):
                 state = Decoder(trusted=True).decode(run.snapshot["resume"]["state"])
             unknown = sorted(state.keys() - set(self._state_entries))

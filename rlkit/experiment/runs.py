@@ -12,7 +12,6 @@ from rlkit import logger
 from rlkit._checks import InputError, check_bool, check_choice, check_int, check_optional_int
 from rlkit.algos.loop import check_device
 from rlkit.experiment.launcher import Experiment, open_launcher, pack_launcher
-from rlkit.experiment.presets import train_variant
 from rlkit.logger._run import logging_to
 from rlkit.logger._state import SNAPSHOT_MODES
 from rlkit.run.arguments import refuse_changes, summarize
@@ -140,8 +139,6 @@ def _run(
         if run.resumed:
             if (run.path / VARIANT).exists():
                 refuse_changes(read_json(run.path / VARIANT), record, run.path)
-            if fn is train_variant:  # it has no callbacks, so nothing changes its arguments
-                run.check_snapshot_arguments(variant)
             if earlier.get("status") == "finished" and _cannot_go_on(run, record, settings):
                 return
         launcher = _packed(fn, variant)

@@ -50,9 +50,12 @@ class CsvOutput:
         try:
             text = codecs.getincrementaldecoder("utf-8-sig")().decode(data)
             lines = csv.reader(io.StringIO(text, newline=""))
-            header, *rows = [row for row in lines if len(row) == 1 or any(row)] or [[]]
+            header, *rows = [row for row in lines if row == [""] or "".join(row).strip()] or [[]]
         except (UnicodeError, csv.Error) as error:
             raise InputError(f"cannot add rows to {self.path}: {error}") from None
+        while header[-1:] == [""] and not any(any(row[len(header) - 1 :]) for row in rows):
+            header.pop()  # a spreadsheet may end every line with empty cells
+            rows = [row[: len(header)] for row in rows]
         if text.endswith(("\n", "\r")) and not (rows and len(rows[-1]) < len(header)):
             return header, rows, []
         return header if rows else [], rows[:-1], rows[-1:]

@@ -59,7 +59,10 @@ class Progress(CsvOutput):
         cells = dict(zip(header, rows[n_rows - 1], strict=False)) if n_rows else {}
         if last and not any(column.endswith(last[0][0]) for column in cells):
             raise self._refusal(f"has no column {last[0][0]}")
+        spellings = {_letters(column): column for column in header if column not in dict(last)}
         for column, written in last:
+            if column not in cells and _letters(column) in spellings:
+                raise self._refusal(f"has {spellings[_letters(column)]!r} in place of {column!r}")
             if not _agree(cells.get(column, written), written):
                 raise InputError(
                     f"cannot resume: row {n_rows} of {self.path} has {column} {cells[column]!r}, "
@@ -110,6 +113,10 @@ class Progress(CsvOutput):
         if self._handle is not None:
             self._handle.close()
             self._handle = None
+
+
+def _letters(column: str) -> str:
+    return "".join(filter(str.isalnum, column)).casefold()
 
 
 def _agree(cell: str, written: str) -> bool:

@@ -143,7 +143,7 @@ class RunDirectory:
         """A snapshot that has no run id gives arguments instead. Training leaves `names` alone."""
         stored = summarize(self.snapshot["resume"].get("arguments", {})) if self.snapshot else {}
         own = self.metadata.get("arguments", {})
-        for name in names:
+        for name in sorted(names):
             if name in stored and name in own and stored[name] != own[name]:
                 raise self._foreign_snapshot(f" (its {name} is {stored[name]}, not {own[name]})")
 
