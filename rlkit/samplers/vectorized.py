@@ -285,9 +285,10 @@ class VectorizedSampler:
 
     def sample_tasks(self, n: int) -> list[Any]:
         """New tasks for `reset_args`, from the first env's `sample_tasks`."""
+        check_limit("n", n := check_int("n", n), "n_tasks")
         seed = derive_seed(self.seed, "tasks", self._n_task_draws)
         self._n_task_draws += 1
-        return self._request("sample_tasks", seed, check_int("n", n), seed)[0]
+        return self._request("sample_tasks", seed, n, seed)[0]
 
     def state_dict(self) -> dict[str, Any]:
         """All that an equal sampler needs to go on exactly from here, running episodes too."""
