@@ -1,11 +1,12 @@
 """A run of each format version opens and resumes. A fixture is never written again."""
 
+import json
 import shutil
 
 import pytest
 
-from rlkit import load_policy, load_progress, load_snapshot, resume_experiment
-from tests.helpers import ROOT, table
+from rlkit import load_policy, load_progress, load_snapshot, resume_experiment, set_seed
+from tests.helpers import ROOT, rows_of, table
 
 
 # On another CPU model the running episodes need not replay to the same bits.
@@ -28,3 +29,14 @@ def test_format_1_with_a_replay_buffer_opens_and_resumes():
     assert values[0].tolist() == pytest.approx([0.0639, 0.1768], abs=1e-4)
     resume_experiment(run, n_itr=3)
     assert load_progress(run)["ReplaySize"].tolist() == [16, 32, 48]
+
+
+@pytest.mark.parametrize("name", ["trpo", "ppo-extra-losses", "maml-ppo", "dqn-prioritized"])
+def test_a_whole_algorithm_in_a_snapshot_of_format_1_trains_on_as_it_did_in_the_release(name):
+    """Release 0.1.0 pickled each after two iterations, and gave the JSON file as its third row."""
+    file = ROOT / f"tests/fixtures/format-1-algorithms/{name}.pt"
+    algo = load_snapshot(file, trusted=True)["algo"]
+    set_seed(2)
+    algo.n_itr = 3
+    (row,), expected = rows_of(algo), json.loads(file.with_suffix(".json").read_text())
+    assert {key: row[key] for key in expected} == pytest.approx(expected, 2e-3, 1e-5, nan_ok=True)
