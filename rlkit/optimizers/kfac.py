@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rlkit.run.keys import Keys
+
 _PROBES = 8
 
 
@@ -44,6 +46,8 @@ class KFAC(torch.optim.Optimizer):
     diagonal. Each of `models`, a list of modules, has its own of `bounds`.
     """
 
+    _keys = Keys(fixed={"layers": "_layers"})
+
     def __init__(
         self,
         models: Iterable[Iterable[nn.Module]],
@@ -60,6 +64,11 @@ class KFAC(torch.optim.Optimizer):
             part.weight: part for own in modules for part in own.modules() if _is_factored(part)
         }
         super().__init__([{"params": list(own.parameters())} for own in modules], {"lr": 1.0})
+
+    def __getstate__(self) -> dict[str, Any]:
+        """torch leaves a subclass's attributes out of a copy."""
+        own = ("bounds", "damping", "decay", "momentum", "inverse_interval", "_layers")
+        return super().__getstate__() | {k: v for k, v in vars(self).items() if k in own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)

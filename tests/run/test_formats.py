@@ -5,8 +5,16 @@ import shutil
 
 import pytest
 
-from rlkit import load_policy, load_progress, load_snapshot, resume_experiment, set_seed
-from tests.helpers import ROOT, rows_of, table
+from rlkit import (
+    ACKTR,
+    load_policy,
+    load_progress,
+    load_snapshot,
+    logger,
+    resume_experiment,
+    set_seed,
+)
+from tests.helpers import ROOT, assert_same, rows_of, small, table
 
 
 # On another CPU model the running episodes need not replay to the same bits.
@@ -40,3 +48,16 @@ def test_a_whole_algorithm_in_a_snapshot_of_format_1_trains_on_as_it_did_in_the_
     algo.n_itr = 3
     (row,), expected = rows_of(algo), json.loads(file.with_suffix(".json").read_text())
     assert {key: row[key] for key in expected} == pytest.approx(expected, 2e-3, 1e-5, nan_ok=True)
+
+
+def test_a_pickled_acktr_trains_on_as_the_original_does():
+    algo = small(ACKTR, n_itr=1, updates_per_itr=2)
+    algo.train()
+    logger.set_snapshot_dir(".")
+    logger.save_itr_params(0, {"algo": algo})
+    copy = load_snapshot(".", trusted=True)["algo"]
+    for each in algo, copy:
+        set_seed(2)
+        each.n_itr = 2
+        each.train()
+    assert_same(copy.policy.state_dict(), algo.policy.state_dict())
