@@ -23,6 +23,8 @@ def add_snapshot_arguments(parser: Parser) -> None:
 
 def open_snapshot(args: argparse.Namespace) -> tuple[Any, Any, int | None]:
     """The policy, the env and the time limit."""
+    from rlkit.results.snapshots import raw_actions_of  # imports torch, which --help does not need
+
     policy = rlkit.load_policy(args.path, args.trusted)
     snapshot = rlkit.load_snapshot(args.path, args.trusted)
     stored = snapshot.get("env")
@@ -30,8 +32,10 @@ def open_snapshot(args: argparse.Namespace) -> tuple[Any, Any, int | None]:
         raise InputError(f"{args.path} holds no env; name one with --env")
     if args.env is None:
         env = rlkit.make_env(stored)
+    elif hasattr(stored, "_around"):
+        env = stored._around(args.env)
     else:
-        env = getattr(stored, "_around", rlkit.make_env)(args.env)
+        env = (rlkit.make_env if raw_actions_of(policy) is None else rlkit.normalize)(args.env)
     trained_limit = snapshot.get("max_path_length") if args.env is None else None
     return policy, env, trained_limit if args.max_path_length is None else args.max_path_length
 

@@ -12,8 +12,15 @@ def run(parser: Parser, argv: list[str]) -> None:
     add("--trusted", action="store_true", help="open a user's own classes, which runs stored code")
     args = parser.parse_args(argv)
     check_output(args.output, [".onnx"])
+    # These import torch, which --help does not need.
+    from rlkit.results.export import write_onnx
+    from rlkit.results.snapshots import raw_actions_of
+
     policy = rlkit.load_policy(args.path, args.trusted)
     env = rlkit.load_snapshot(args.path, args.trusted).get("env")
-    # Only normalize() makes the env matter, and other envs need not be installed or trusted.
-    file = rlkit.export_onnx(policy, args.output, env if getattr(env, "_normalized", 0) else None)
+    if hasattr(env, "_normalized"):
+        # Only normalize() makes the env matter, and other envs need not be installed or trusted.
+        file = rlkit.export_onnx(policy, args.output, env if env._normalized else None)
+    else:
+        file = write_onnx(policy, args.output, raw_actions_of(policy))
     print(f"Wrote {file}")

@@ -220,7 +220,10 @@ def _examined(recipe: EnvRecipe) -> EnvRecipe:
                 )
         if team := team_of(env):
             return replace(recipe, spec=team.agent_spec, agents=team.agents)
-        return replace(recipe, spec=spec_of(env))
+        spec = spec_of(env)
+        if isinstance(env, NormalizedActions):
+            spec._mapped_to(env.env.action_space)
+        return replace(recipe, spec=spec)
     finally:
         if hasattr(env, "close"):
             env.close()

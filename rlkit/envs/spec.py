@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from rlkit._checks import InputError, check_optional_int
 from rlkit.envs.spaces import flat_space
+from rlkit.run.keys import Keys
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class EnvSpec:
     max_path_length: int | None = None
 
     _constant = True
+    _keys = Keys(fixed={"raw_actions": "_raw_actions"})
+    _raw_actions = None  # the env's own action space, where `normalize` has changed it
 
     def __post_init__(self) -> None:
         vars(self).update(
@@ -30,6 +33,12 @@ class EnvSpec:
             action_space=flat_space(self.action_space),
             max_path_length=check_optional_int("max_path_length", self.max_path_length),
         )
+
+    def _mapped_to(self, raw_actions: Any) -> Self:
+        """Note the space that `normalize` maps the actions to, so that a policy carries it."""
+        if (raw_actions := flat_space(raw_actions)) != self.action_space:
+            vars(self)["_raw_actions"] = raw_actions
+        return self
 
     def _summary(self) -> str:
         return "EnvSpec"
@@ -39,12 +48,14 @@ class EnvSpec:
             "observation_space": _describe(self.observation_space),
             "action_space": _describe(self.action_space),
             "max_path_length": self.max_path_length,
+            "raw_actions": None if self._raw_actions is None else _describe(self._raw_actions),
         }
 
     @classmethod
     def _from_plain(cls, plain: dict[str, Any]) -> Self:
         observations, actions = _build(plain["observation_space"]), _build(plain["action_space"])
-        return cls(observations, actions, plain["max_path_length"])
+        spec, raw = cls(observations, actions, plain["max_path_length"]), plain.get("raw_actions")
+        return spec._mapped_to(_build(raw)) if raw else spec
 
 
 def layers(env: Any) -> list[Any]:

@@ -101,8 +101,9 @@ class Team(gymnasium.Env):
         self.render_mode = getattr(env, "render_mode", None)
 
     def normalize_actions(self) -> None:
-        unit, self._scale = unit_actions(self._env.action_space(self.agents[0]))
-        self.agent_spec = EnvSpec(self.agent_spec.observation_space, unit, self.max_path_length)
+        unit, self._scale = unit_actions(raw := self._env.action_space(self.agents[0]))
+        spec = EnvSpec(self.agent_spec.observation_space, unit, self.max_path_length)
+        self.agent_spec = spec._mapped_to(raw)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         observations, _ = self._env.reset(seed=seed, options=options)

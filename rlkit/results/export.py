@@ -30,6 +30,17 @@ def export_onnx(policy: Any, output: StrPath, env: Any = None) -> Path:
     trained on `normalize(env)`, pass that as `env`, and the actions are in the env's own units.
     A recurrent policy also takes `state`, zeros at an episode's start, and gives `next_state`.
     """
+    actions = None
+    if env is not None and isinstance(policy, StochasticPolicy):
+        recipe = make_env(env)
+        check_fit("policy", policy.env_spec, recipe.spec)
+        if recipe._normalized:
+            actions = make_env(replace(recipe, _normalized=False).build).action_space
+    return write_onnx(policy, output, actions)
+
+
+def write_onnx(policy: Any, output: StrPath, actions: Any) -> Path:
+    """`actions` is the env's own action space, or None if that is the policy's."""
     file = check_output(output, [".onnx"])
     if not isinstance(policy, StochasticPolicy):
         raise InputError(
@@ -38,12 +49,7 @@ def export_onnx(policy: Any, output: StrPath, env: Any = None) -> Path:
         )
     import_extra("onnxscript")
     policy = copy.deepcopy(policy).cpu().float()
-    actions = policy.action_space
-    if env is not None:
-        recipe = make_env(env)
-        check_fit("policy", policy.env_spec, recipe.spec)
-        if recipe._normalized:
-            actions = make_env(replace(recipe, _normalized=False).build).action_space
+    actions = policy.action_space if actions is None else actions
     write_output(file, _traced(Deployed(policy, actions).eval()).SerializeToString())
     return file
 

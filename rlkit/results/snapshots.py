@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkit._checks import InputError
+from rlkit.policies.per_agent import policies_in
 from rlkit.results.outputs import write_output
 from rlkit.run.context import current
 from rlkit.run.files import StrPath
@@ -54,10 +55,16 @@ def load_policy(path: StrPath, trusted: bool = False) -> Any:
     return policy
 
 
+def raw_actions_of(policy: Any) -> Any:
+    """The env's own action space, if the policy was built for `normalize(env)`; else None."""
+    return getattr(getattr(policies_in(policy)[0], "env_spec", None), "_raw_actions", None)
+
+
 def save_policy(policy: Any, path: StrPath) -> Path:
     """Write a policy to one file, which `load_policy`, `rlkit eval` and `rlkit export` take.
 
-    The file holds no env, so `rlkit eval` needs `--env`. Returns the file's path.
+    The file holds no env, so `rlkit eval` needs `--env`. If the policy was built for
+    `normalize(env)`, both commands map its actions as that did. Returns the file's path.
     """
     if isinstance(policy, type) or not hasattr(policy, "get_actions"):
         raise InputError(f"save_policy takes a policy and then a path, not {policy!r} first")

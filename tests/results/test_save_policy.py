@@ -3,7 +3,7 @@ import threading
 import numpy as np
 import pytest
 
-from rlkit import MLPPolicy, evaluate, load_policy, run_experiment, save_policy
+from rlkit import MLPPolicy, evaluate, load_policy, normalize, run_experiment, save_policy
 from rlkit.cli.main import main
 from tests.helpers import OwnGaussian, assert_same, files_of, small
 from tests.toy_envs import Walk
@@ -32,6 +32,23 @@ def test_a_saved_policy_exports(policy):
     session, obs = runtime.InferenceSession("policy.onnx"), np.float32([[1, 0, 0.5]])
     actions = session.run(None, {session.get_inputs()[0].name: obs})[0]
     assert actions == pytest.approx(policy.get_actions(obs, deterministic=True)[0], abs=1e-6)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", [MLPPolicy, OwnGaussian])
+def test_a_saved_policy_keeps_the_action_mapping_of_normalize(kind, capsys):
+    policy = kind(env := normalize("Pendulum-v1"))
+    file = str(save_policy(load_policy(save_policy(policy, "first.pt"), True), "policy.pt"))
+    assert main(["eval", file, "--env", "Pendulum-v1", "--episodes", "1", "--trusted"]) == 0
+    assert (
+        f"return {evaluate(policy, env, 1, seed=0)['returns'][0]:.6g} " in capsys.readouterr().out
+    )
+    runtime = pytest.importorskip("onnxruntime")
+    assert main(["export", file, "-o", "policy.onnx", "--trusted"]) == 0
+    session, obs = runtime.InferenceSession("policy.onnx"), np.float32([[1, 0, 0.5]])
+    actions = session.run(None, {session.get_inputs()[0].name: obs})[0]
+    unit = policy.get_actions(obs, deterministic=True)[0].clip(-1, 1)
+    assert actions == pytest.approx(2 * unit, abs=1e-6)
 
 
 def test_a_saved_policy_of_a_users_class_needs_trust():
