@@ -31,7 +31,7 @@ from rlkit.run.seeds import (
     set_global_states,
 )
 from rlkit.run.snapshot import BEST, NEWEST, reporting_damage
-from rlkit.run.state import LiveState
+from rlkit.run.state import LiveState, callback_key
 from rlkit.samplers.episodes import Episode, EpisodeTracker
 from rlkit.samplers.evaluation import MOST_ENVS
 from rlkit.samplers.paths import Path
@@ -318,7 +318,7 @@ class TrainingLoop:
             self.init_opt()
             named: dict[str, Any] = {}
             for callback in callbacks:
-                key = f"callback {_name(callback)}"
+                key = f"callback {callback_key(callback)}"
                 named[f"{key} {len(named)}" if key in named else key] = callback
             self._live = LiveState(self, named, warn)
         return self._live

@@ -1,4 +1,4 @@
-"""The random generators that an env holds: its own, its spaces' and any other among its attributes.
+"""The random generators that an env holds: its own, its spaces' and its helpers'.
 
 A seeded reset starts only `np_random` again, so restoring an env must restore the others.
 """
@@ -8,7 +8,9 @@ import inspect
 import random
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import reduce
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,8 @@ from rlkit.envs.team import team_of
 from rlkit.run.seeds import derive_seed
 
 _SPACES = ("observation_space", "action_space")
+_DEEPEST, _MOST_MEMBERS = 3, 100  # an env may hold a whole data set, which is not searched
+_GLOBAL_GENERATORS = [getattr(draw, "__self__", None) for draw in (np.random.rand, random.random)]
 _in_use: weakref.WeakValueDictionary[int, Space] = weakref.WeakValueDictionary()
 
 
@@ -56,14 +60,48 @@ def seed_spaces(env: Any, seed: int) -> None:
             space.seed(derive_seed(seed, path))
 
 
-def _attributes(env: Any) -> Iterator[tuple[str, Any, str, Any]]:
-    for depth, holder in enumerate(reversed(attribute_holders(env))):
-        for name, value in list(getattr(holder, "__dict__", {}).items()):
-            yield f"{depth}.{name}", holder, name, value
+def _members(value: Any) -> Mapping[Any, Any]:
+    """What a short container or a helper object holds."""
+    if isinstance(value, dict | list | tuple):
+        if len(value) > _MOST_MEMBERS:
+            return {}
+        return value if isinstance(value, dict) else dict(enumerate(value))
+    if isinstance(value, Space | type | ModuleType) or inspect.isroutine(value):
+        return {}
+    return vars(value) if type(value).__dictoffset__ else {}
+
+
+def _attributes(env: Any) -> Iterator[tuple[str, Any, tuple[Any, ...], Any]]:
+    """Each value in or near the env's attributes: its path, a layer, and the keys from there."""
+    holders = attribute_holders(env)[::-1]
+    seen = set(map(id, holders))
+    level: list[tuple[str, Any, tuple[Any, ...], Mapping[Any, Any]]]
+    level = [(f"{n}", x, (), getattr(x, "__dict__", {})) for n, x in enumerate(holders)]
+    for _ in range(_DEEPEST):
+        found = [
+            (f"{path}.{key}", holder, (*keys, key), value)
+            for path, holder, keys, members in level
+            for key, value in members.items()
+            if isinstance(key, str | int) and not isinstance(value, str | int | float)
+        ]
+        yield from found
+        level = []
+        for path, holder, keys, value in found:
+            if id(value) not in seen:
+                seen.add(id(value))
+                level.append((path, holder, keys, _members(value)))
+
+
+def _at(holder: Any, keys: tuple[Any, ...]) -> Any:
+    return reduce(lambda at, key: _members(at).get(key), keys[1:], getattr(holder, keys[0], None))
 
 
 def _all_spaces(env: Any) -> list[tuple[str, Space]]:
-    return [pair for path, _, _, value in _attributes(env) for pair in _spaces_in(path, value)]
+    found: dict[int, tuple[str, Space]] = {}
+    for path, _, _, value in _attributes(env):
+        for pair in _spaces_in(path, value):
+            found.setdefault(id(pair[1]), pair)
+    return list(found.values())
 
 
 class EnvGenerators:
@@ -75,22 +113,22 @@ class EnvGenerators:
             kinds += (torch.Generator,)
         self._kinds = kinds
         self._places = {
-            path: (holder, name)
-            for path, holder, name, value in _attributes(env)
-            if isinstance(value, kinds)
+            path: (holder, keys)
+            for path, holder, keys, value in _attributes(env)
+            if isinstance(value, kinds) and value not in _GLOBAL_GENERATORS
         }
-        self._places |= {path: (space, "_np_random") for path, space in _all_spaces(env)}
+        self._places |= {path: (space, ("_np_random",)) for path, space in _all_spaces(env)}
 
     def get_states(self) -> dict[str, Any]:
-        found = {path: getattr(*place, None) for path, place in self._places.items()}
+        found = {path: _at(*place) for path, place in self._places.items()}
         return {path: _state_of(rng) for path, rng in found.items() if isinstance(rng, self._kinds)}
 
     def set_states(self, states: dict[str, Any]) -> None:
         for path in states.keys() & self._places.keys():
-            rng = getattr(*self._places[path])
+            rng = _at(*self._places[path])
             if isinstance(rng, np.random.Generator):
                 rng.bit_generator.state = states[path]
-            else:
+            elif rng is not None:
                 (rng.setstate if isinstance(rng, random.Random) else rng.set_state)(states[path])
 
 

@@ -1,18 +1,20 @@
 """The kinds of object whose state can be read, and written back in place."""
 
+import dis
 import inspect
 import random
 import sys
 import sysconfig
 import types
 from collections import deque
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from rlkit._checks import InputError
-from rlkit.run.keys import by_key, by_name, not_saved
+from rlkit.run.keys import MARK, by_key, by_name, not_saved
 from rlkit.run.names import is_ours
 from rlkit.run.plain import SCALARS
 
@@ -66,6 +68,40 @@ def kind_of(value: Any) -> str | None:
     if isinstance(value, list | deque | set):
         return "collection"
     return "object" if is_only_attributes(value) else None
+
+
+def _is_users(cls: type) -> bool:
+    return not (is_ours(cls) or is_from_a_library(cls.__module__))
+
+
+def extends_its_kind(kind: str | None, value: Any) -> bool:
+    """Whether it is of a user's subclass, as of `list` or of an optimizer, whose added attributes
+    the inherited state knows nothing of."""
+    if kind not in ("stateful", "dict", "collection") or not _is_users(type(value)):
+        return False
+    if kind == "stateful":
+        return not _is_users(next(b for b in type(value).__mro__ if "state_dict" in vars(b)))
+    return getattr(value, "__dict__", value) is not value
+
+
+@cache
+def _assigned_by(cls: type) -> frozenset[str]:
+    """The attributes that a class's own methods set."""
+    methods = (inspect.unwrap(item) for item in vars(cls).values() if inspect.isfunction(item))
+    steps = (s for m in methods if inspect.isfunction(m) for s in dis.get_instructions(m))
+    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
+
+
+def attributes_of(kind: str | None, value: Any) -> dict[str, Any] | None:
+    """Those that are stored beside the state, by their keys. None if there can be none."""
+    if kind in WITH_ATTRIBUTES:
+        return read_attributes(value)
+    if not extends_its_kind(kind, value):
+        return None
+    bases = [base for base in type(value).__mro__ if not _is_users(base)]
+    inherited = {name for base in bases for name in (*_assigned_by(base), *vars(base))}
+    added = read_attributes(value).items()
+    return {key: item for key, item in added if key not in inherited and not key.startswith(MARK)}
 
 
 def read_attributes(value: Any) -> dict[str, Any]:

@@ -19,6 +19,8 @@ from rlkit._checks import InputError
 from rlkit.run.keys import MARK, not_saved
 from rlkit.run.kinds import (
     WITH_ATTRIBUTES,
+    attributes_of,
+    extends_its_kind,
     is_only_attributes,
     kind_of,
     read_attributes,
@@ -40,6 +42,13 @@ def _children(path: str, kind: str | None, value: Any) -> Iterator[tuple[str, An
             yield f"{path}[{key!r}]" if type(key) in SCALARS else f"{path}[#{index}]", item
     elif isinstance(value, list | tuple | deque):
         yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
+
+
+def callback_key(callback: Any) -> str:
+    """The name that its state is stored under. A partial's includes that of its function."""
+    if isinstance(callback, partial):
+        return f"partial({callback_key(callback.func)})"
+    return getattr(callback, "__name__", type(callback).__name__)
 
 
 def _root(path: str) -> str:
@@ -72,6 +81,7 @@ class LiveState:
             holder = getattr(callback, "__self__", callback)
             self._add(path, holder, kind_of(holder))
         unsaved = [pair for item in callbacks.items() for pair in self._add_callable(*item)]
+        self._add_extensions()
         self._pickled_paths = pickled_by_path(self._paths, self._anchors)
         self._watch = Watch(self._pickled_paths)
         routines = [(p, v) for p, (_, v) in self._anchors.items() if inspect.isroutine(v)]
@@ -99,6 +109,18 @@ class LiveState:
             for name, module in value.named_modules():
                 own = type(module).__module__.startswith(("torch.", "rlkit."))
                 self._add(f"{path}.{name}", module, "constant" if own else "object")
+
+    def _add_extensions(self) -> None:
+        """These come last, so that what is also held elsewhere goes by that other path."""
+        while found := [
+            (path, attributes_of(kind, value) or {})
+            for path, (kind, value) in self._anchors.items()
+            if path not in self._initial and extends_its_kind(kind, value)
+        ]:
+            for path, attributes in found:
+                self._initial[path] = list(attributes)
+                for key, item in attributes.items():
+                    self._add(f"{path}.{key}", item, kind_of(item))
 
     def _add_callable(self, path: str, callback: Any) -> Iterator[tuple[str, Any]]:
         """Make anchors of what a callback holds, and yield the parts that can only be watched."""
@@ -129,10 +151,11 @@ class LiveState:
                 continue
             state = encoder.entry(path, read_state(kind, value), kind in ("dict", "collection"))
             states[path] = {"kind": kind, "state": state}
-            if kind in WITH_ATTRIBUTES:
-                attributes = read_attributes(value).items()
-                encoded = {key: encoder.entry(f"{path}.{key}", item) for key, item in attributes}
-                states[path].update(attributes=encoded, initial=self._initial[path])
+            if (attributes := attributes_of(kind, value)) is not None:
+                encoded = {k: encoder.entry(f"{path}.{k}", item) for k, item in attributes.items()}
+                initial = self._initial.get(path, [])
+                gone = [key for key in initial if key not in encoded and not hasattr(value, key)]
+                states[path].update(attributes=encoded, initial=initial, deleted=gone)
         objects, lost = encoder.pickled_objects()
         if news := sorted({*lost, *self._watch.changed()} - self._reported):
             self._reported.update(news)
@@ -152,8 +175,11 @@ class LiveState:
             try:
                 for state in decoder.entries({path: entry["state"]}).values():
                     write_state(kind, value, state)
-                if kind in WITH_ATTRIBUTES:
+                if "attributes" in entry:
                     write_attributes(value, decoder.entries(entry["attributes"]))
+                for name in entry.get("deleted", ()):
+                    if not name.startswith(MARK) and name in read_attributes(value):
+                        object.__delattr__(value, name)
             except Exception as error:
                 cause = " ".join(str(error).split())
                 raise InputError(f"cannot restore {path} from the snapshot: {cause}") from error
@@ -172,7 +198,7 @@ class LiveState:
             kind, value = self._anchors.get(path, (None, None))
             if kind is None or kind != entry["kind"]:
                 raise _no_place(path)
-            if kind in WITH_ATTRIBUTES:
+            if "attributes" in entry:
                 skipped = not_saved(value)
                 given_up += [f"{path}.{key}" for key in skipped & entry["attributes"].keys()]
                 attributes = {k: v for k, v in entry["attributes"].items() if k not in skipped}

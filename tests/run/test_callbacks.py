@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rlkit import VPG, load_progress, logger, run_experiment
+from rlkit import VPG, VectorizedSampler, load_progress, logger, run_experiment
 from tests.helpers import OwnGaussian, files_of, small, table
 from tests.toy_envs import Walk
 
@@ -91,6 +91,48 @@ def test_two_callbacks_of_one_class_keep_their_own_states():
     assert counts() == [11, 12]
 
 
+def test_partials_of_different_functions_keep_their_own_states_in_any_order():
+    def other():
+        return partial(lambda seen, *_: seen.extend([0] * 10), [])
+
+    run(1, other, RESTORED["partial"])
+    run(2, RESTORED["partial"], other)
+    assert counts() == [1, 2]
+
+
+@pytest.mark.parametrize("base", [dict, list, torch.optim.SGD, VectorizedSampler])
+def test_the_attributes_that_a_subclass_adds_to_any_kind_of_object_are_restored(base):
+    class Extended(base):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.seen, self.n = [], 0
+
+    def make():
+        parts = {
+            torch.optim.SGD: [[torch.ones(1)]],
+            VectorizedSampler: [Walk, small().policy, 4, 4],
+        }
+        return Extended(*parts.get(base, ()))
+
+    def count(algo, itr, row):
+        algo.held.seen.append(itr)
+        algo.held.n += 1
+        logger.record_tabular("Count", len(algo.held.seen) + algo.held.n)
+
+    for n_itr in 1, 2:
+        run(n_itr, lambda: count, algo=holding(held=make))
+    assert counts() == [2, 4]
+
+
+def test_an_attribute_that_training_deleted_stays_deleted():
+    def use_up(algo, itr, row):
+        logger.record_tabular("Count", vars(algo).pop("once", 0))
+
+    for n_itr in 1, 2:
+        run(n_itr, lambda: use_up, algo=holding(once=lambda: 1))
+    assert counts() == [1, 0]
+
+
 def closure():
     seen = []
     return lambda algo, itr, row: count_in(seen, algo, itr, row)
@@ -140,7 +182,7 @@ def with_generator():
         (through_a_helper, "everything_seen in callback <lambda>"),
         (with_class_attribute, "seen in callback Shared"),
         (with_generator, "callback Counter.numbers"),
-        (lambda: partial(closure()), "seen in callback partial.func"),
+        (lambda: partial(closure()), "seen in callback partial(<lambda>).func"),
     ],
 )
 def test_state_that_a_snapshot_cannot_hold_is_named_once_in_the_log(make, name):
@@ -175,7 +217,7 @@ def test_a_callback_that_only_uses_the_launchers_classes_and_networks_gets_no_wa
 @pytest.mark.parametrize("kind", ["object", "slots", "bound method", "partial"])
 def test_a_removed_callback_is_named_in_a_warning(kind):
     run(1, RESTORED[kind])
-    with pytest.warns(UserWarning, match=r"callback \w+ is no longer passed"):
+    with pytest.warns(UserWarning, match=r"callback \S+ is no longer passed"):
         assert len(table(run(2))) == 3
 
 

@@ -1,6 +1,7 @@
 """What changes in mid-run takes effect, survives a resume, and keeps snapshots small."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -192,3 +193,26 @@ def test_a3cs_workers_get_what_was_set_before_and_after_a_resume():
     run("run", 3, make, raise_pay)
     returns = load_progress(run("run", 4, make, raise_pay))["AverageReturn"]
     assert returns.tolist() == [3, 6, 9, 12]
+
+
+class Helped(Walk):
+    """Its generators are within a container and a helper object."""
+
+    def __init__(self):
+        super().__init__()
+        self.noises = {"reward": [np.random.default_rng(0)]}
+        self.helper = SimpleNamespace(space=gymnasium.spaces.Discrete(1000), env=self)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.noises["reward"][0].random() + self.helper.space.sample(), *rest
+
+
+def test_the_generators_that_an_envs_containers_and_helpers_hold_are_restored():
+    def make():
+        return VectorizedSampler(Helped, RandomPolicy(Helped), 7, 5, whole_paths=False, seed=1)
+
+    with make() as first, make() as second:
+        first.obtain_samples()
+        second.load_state_dict(first.state_dict())
+        assert_same(*([p["rewards"] for p in own.obtain_samples()] for own in (first, second)))
