@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from pathlib import Path
 from typing import BinaryIO
 
 from rlkit._checks import InputError
@@ -18,6 +19,7 @@ class Progress(CsvOutput):
         super().__init__(run.path / PROGRESS)
         self._run = run
         self._handle: BinaryIO | None = None
+        self._size = 0  # as the run last left the file
         header, rows, unfinished = self.read()
         self._check_layout(header, rows + unfinished)
         # A user's own loop may resume from files of its own, or start again from its seed. Its
@@ -73,13 +75,15 @@ class Progress(CsvOutput):
     def _remember(self, cells: dict[str, str]) -> None:
         self._run.last_row = [(name, cell) for name, cell in cells.items() if "Time" not in name]
 
+    def _free_name(self, stem: str) -> Path:
+        files = (self.path.with_name(f"{stem}_{n}.csv") for n in itertools.count(1))
+        return next(file for file in files if not file.exists())
+
     def _set_later_rows_aside(self) -> None:
         header, rows, unfinished = self.read()
         rows, n_kept = rows + unfinished, self._run.kept_rows
         if later := rows[n_kept:]:
-            files = (self.path.with_name(f"dropped_rows_{n}.csv") for n in itertools.count(1))
-            file = next(file for file in files if not file.exists())
-            replace_file(file, csv_bytes([header, *later]))
+            replace_file(file := self._free_name("dropped_rows"), csv_bytes([header, *later]))
             log(f"No snapshot covers the rows from number {n_kept + 1} on; they are now in {file}")
         self.rewrite(header if n_kept else [], rows[:n_kept])
 
@@ -88,12 +92,25 @@ class Progress(CsvOutput):
         super().rewrite(header, rows)
         if header:
             self._handle = self.path.open("rb")  # it can be read even after the file is deleted
+            self._size = self.path.stat().st_size
 
-    def _restore_if_deleted(self) -> None:
-        if self._handle is not None and not self.path.exists():
-            replace_file(self.path, self._handle.read())
+    def _restore_if_changed(self) -> None:
+        exists = self.path.exists()
+        if self._handle is None or (exists and self.path.stat().st_size == self._size):
+            return
+        self._handle.seek(0)
+        own = self._handle.read()
+        whole = len(own) == self._size  # unless the file was written over in place
+        message = f"{self.path} was {'changed' if exists else 'deleted'} during the run"
+        if whole and exists:
+            replace_file(file := self._free_name("edited_progress"), self.path.read_bytes())
+            message += f" (that version is now in {file})"
+        if whole or not exists:
+            replace_file(self.path, own)
             self.rewrite(*self.read()[:2])
-            warn(f"{self.path} was deleted during the run, and has been written again")
+        if not self.path.exists() or not self.path.stat().st_size:
+            self._header = []  # so that the next row brings the column names again
+        warn(f"{message}, and {'has been written again' if whole else 'may now lack rows'}")
 
     def write(self, row: dict[str, Cell]) -> None:
         first, self._first_row, cells = self._first_row, None, as_text(row)
@@ -101,13 +118,14 @@ class Progress(CsvOutput):
             self._run.skip_to_snapshot()
         if self._run.rows >= self._run.kept_rows:
             self._run.start()
-            self._restore_if_deleted()
+            self._restore_if_changed()
             super().write(row)
+            self._size = self.path.stat().st_size
             self._remember(cells)
         self._run.rows += 1
 
     def finish(self) -> None:
-        self._restore_if_deleted()
+        self._restore_if_changed()
 
     def close(self) -> None:
         if self._handle is not None:

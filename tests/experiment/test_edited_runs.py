@@ -126,6 +126,28 @@ def test_a_csv_that_is_deleted_during_the_run_is_written_again(when):
     assert table("run") == table(run("whole", 4))
 
 
+def test_a_csv_that_is_replaced_during_the_run_is_set_aside():
+    def replace(algo, itr, row):
+        if itr == 1:
+            PROGRESS.unlink()
+            PROGRESS.write_text("an;editor's")
+
+    with pytest.warns(UserWarning, match=r"changed during the run.*edited_progress_1\.csv"):
+        run(callbacks=[replace])
+    assert table("run") == table(run("whole"))
+    assert Path("run/edited_progress_1.csv").read_text() == "an;editor's"
+
+
+def test_a_csv_that_is_emptied_during_the_run_gets_a_warning_and_its_header():
+    def empty(algo, itr, row):
+        if itr == 1:
+            PROGRESS.write_text("")
+
+    with pytest.warns(UserWarning, match="may now lack rows"):
+        run(callbacks=[empty])
+    assert load_progress("run")["Iteration"].tolist() == [1, 2]
+
+
 @pytest.mark.parametrize("text", ['{"format_version": 1}', '{"format_version": 2}', "[]", "{"])
 def test_damaged_metadata_is_refused_in_one_line(text, capsys):
     (run(n_itr=1) / "metadata.json").write_text(text)
