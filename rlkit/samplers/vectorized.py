@@ -263,15 +263,16 @@ class VectorizedSampler:
             warn(
                 f"the arguments of sampler.call have passed {_MANY_CALL_BYTES >> 20} MB, and every "
                 "snapshot holds them all; send a value that replaces an earlier one by "
-                "sampler.set(name, value), which keeps only the last"
+                "sampler.set(name, value), which keeps only the last of large values"
             )
         return results
 
     def set(self, name: str, value: Any) -> None:
         """Set an attribute of every env to a copy of `value`, through its wrappers.
 
-        Only the last value is kept for a resume, so this is the way to send a model's weights or a
-        curriculum's level in every iteration.
+        A snapshot keeps the last value, and an earlier one only if it is small and a running
+        episode, a call or a task may depend on it. So this is the way to send a model's weights or
+        a curriculum's level in every iteration.
         """
         if not isinstance(name, str):
             raise InputError(f"set takes the attribute's name and a value, not {name!r} first")
