@@ -25,7 +25,6 @@ _NAMES_BY_MODULE = {
     "algos.maml.outer": ["MAMLPPO", "MAMLTRPO", "MAMLVPG"],
     "algos.off_policy": ["OffPolicyPolopt"],
     "algos.ppo": ["PPO"],
-    "algos.samples": ["minibatches"],
     "algos.trpo": ["TNPG", "TRPO"],
     "algos.vpg": ["VPG"],
     "baselines.advantages": ["compute_advantages"],
@@ -43,6 +42,8 @@ _NAMES_BY_MODULE = {
     "experiment.training": ["train"],
     "experiment.variants": ["VariantGenerator"],
     "optimizers.conjugate_gradient": ["ConjugateGradientOptimizer"],
+    "optimizers.gradient_step": ["GradientStep"],
+    "optimizers.minibatches": ["minibatches"],
     "policies.conv": ["CategoricalConvPolicy"],
     "policies.mlp": ["CategoricalMLPPolicy", "GaussianMLPPolicy", "MLPPolicy"],
     "policies.per_agent": ["AgentPolicies"],
@@ -67,6 +68,7 @@ _NAMES_BY_MODULE = {
     "run.context": ["set_seed"],
     "samplers.evaluation": ["evaluate", "rollout"],
     "samplers.vectorized": ["VectorizedSampler"],
+    "tracing.marks": ["traceable"],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

@@ -10,6 +10,7 @@ import resource
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 
 N_ENVS, HIDDEN = 16, [64, 64]
 BATCH = {"trpo": 4096, "ppo": 2048}
@@ -27,17 +28,34 @@ def rlkit_train(build, n_parallel, seed, tick):
 
 
 def rlkit_workload(algo, env_id, subprocesses, tick):
-    from rlkit import PPO, TRPO, MLPBaseline, MLPPolicy, make_env
+    from rlkit import DQN, PPO, TRPO, MLPBaseline, MLPPolicy, MLPQPolicy, make_env
+
+    algo, _, variant = algo.partition("-")
+    hidden = [512, 512] if variant == "wide" else HIDDEN
+    ppo, make_policy = PPO, partial(MLPPolicy, hidden_sizes=hidden, normalize_obs=True)
+    make_baseline = partial(MLPBaseline, hidden_sizes=hidden, n_epochs=10, minibatch_size=256)
+    if variant in ("subclass", "policy", "scratch"):
+        import own_code
+
+        ppo = {"subclass": own_code.PenalizedPPO, "scratch": own_code.OwnPPO}.get(variant, PPO)
+        make_policy = own_code.NormalizedPolicy if variant == "policy" else make_policy
+    elif variant == "conv":
+        from rlkit import CategoricalConvPolicy, ConvBaseline
+
+        make_policy, make_baseline = CategoricalConvPolicy, ConvBaseline
 
     def build():
         env = make_env(env_id)
-        policy = MLPPolicy(env, HIDDEN, normalize_obs=True)
-        parts = env, policy, MLPBaseline(env, HIDDEN, n_epochs=10, minibatch_size=256)
+        if algo == "dqn":
+            return DQN(env, MLPQPolicy(env), n_timesteps=FOR_EVER)
+        parts = env, make_policy(env), make_baseline(env)
         shared = {"n_timesteps": FOR_EVER, "batch_size": BATCH[algo], "n_envs": N_ENVS}
         shared |= {"whole_paths": False, "gae_lambda": 0.95}
         if algo == "trpo":
             return TRPO(*parts, optimizer_args={"cg_iters": 10, "reg_coeff": 0.1}, **shared)
-        return PPO(*parts, n_epochs=10, minibatch_size=64, recompute_advantages=False, **shared)
+        if variant == "scratch":
+            return ppo(*parts, **shared)
+        return ppo(*parts, n_epochs=10, minibatch_size=64, recompute_advantages=False, **shared)
 
     rlkit_train(build, len(CORES) if subprocesses else 1, 0, tick)
 

@@ -47,4 +47,4 @@ class A2C(ActorCritic):
         )
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        self._descend(self.loss(samples_data), samples_data)
+        self._descend(samples_data)

@@ -113,14 +113,12 @@ class A3C(A2C):
         self.optimizer.pull()
         self.total_env_steps += int(self._counts.sum())
 
-        rows, batches, notes = ([x for share in shares for x in share[part]] for part in range(3))
+        rows, batches = ([x for share in shares for x in share[part]] for part in range(2))
         samples_data = {
             key: [x for batch in batches for x in batch[key]] for key in ("paths", "episodes")
         }
         merge_rows(rows, samples_data["episodes"], self.log_infos, len(shares))
-        for column, values in notes:
-            self._notes[column] += values
-        self._record_notes()
+        self._record_terms()
         self.baseline._update_stats_keeping_values(*observations_and_returns(samples_data["paths"]))
         self._update_obs_stats(samples_data["paths"])
         return samples_data
@@ -195,7 +193,7 @@ class _Learner:
                 ]
             batches.append({"paths": paths, "episodes": samples_data["episodes"]})
             report(done)
-        return rows, batches, list(algo._notes.items())
+        return rows, batches
 
     def close(self) -> None:
         if self.kept:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rlkit import logger
 from rlkit._checks import InputError, check_float, check_int, check_positive
 from rlkit.algos.a2c import A2C
 from rlkit.algos.divergence import kl_from_now
@@ -90,14 +91,14 @@ class ACKTR(A2C):
             return scores
         return scores - (values.detach() + torch.randn_like(values) - values).square() / 2
 
-    def _step(self, batch: SamplesData) -> None:
-        kl = torch.no_grad()(kl_from_now(self.policy, batch))
+    def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
+        kl = torch.no_grad()(kl_from_now(self.policy, samples_data))
         self.optimizer.bounds = [self.step_size, self.value_step_size]
-        self.optimizer.update_curvature(lambda: self._sampled_log_likelihoods(batch))
-        self.optimizer.step()
+        self.optimizer.update_curvature(lambda: self._sampled_log_likelihoods(samples_data))
+        self._descend(samples_data)
         # Running factors lag when the policy reaches new states, and then predict far too little.
         for _ in range(_MOST_TRIALS):
             if (moved := kl().mean().item()) <= self.step_size:
                 break
             self.optimizer.shorten(0.9 * math.sqrt(self.step_size / moved))
-        self._note("MeanKL", moved)
+        logger.record_tabular("MeanKL", moved)

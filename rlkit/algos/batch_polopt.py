@@ -105,14 +105,10 @@ class BatchPolopt(TrainingLoop):
         if isinstance(baseline, SharedBaseline) and baseline.policy is not policy:
             raise InputError("the SharedBaseline was made for another policy")
         self.baseline = self._on_device(baseline)
+        self._refuse_stale_optimizers()
 
     def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
         """Add `advantages` and `returns` to the paths, fit the baseline, and join the steps."""
-        samples_data = self._estimate(itr, paths)
-        self._fit_baseline(paths)
-        return samples_data
-
-    def _estimate(self, itr: int, paths: list[Path]) -> SamplesData:
         episodes = self._episodes.add(paths, self.discount, self.env)
         record_episodes(episodes, self.log_infos)
         rewards = [self._shaped(itr, path) for path in paths]
@@ -126,6 +122,7 @@ class BatchPolopt(TrainingLoop):
         )
         for name, value in describe_batch(self.policy, samples_data).items():
             logger.record_tabular(name, value)
+        self._fit_baseline(paths)
         return samples_data | {"episodes": episodes}
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
@@ -160,13 +157,9 @@ class BatchPolopt(TrainingLoop):
         paths = self.obtain_samples(itr)
         self._count_steps(paths)
         start = perf_counter()
-        samples_data = self._learn_from(itr, paths)
-        self._update_obs_stats(paths)  # only now, so that the update saw the policy that acted
-        logger.record_tabular("OptimizeTime", perf_counter() - start)
-        return samples_data
-
-    def _learn_from(self, itr: int, paths: list[Path]) -> SamplesData:
         samples_data = self.process_samples(itr, paths)
         self.log_diagnostics(paths)
         self.optimize_policy(itr, samples_data)
+        self._update_obs_stats(paths)  # only now, so that the update saw the policy that acted
+        logger.record_tabular("OptimizeTime", perf_counter() - start)
         return samples_data

@@ -63,12 +63,12 @@ def record_task_episodes(by_task: list[list[Episode]], log_infos: Sequence[str])
 def recorded_apart(rows: list[dict[str, Any]]) -> Iterator[None]:
     """What the block records becomes a new entry of `rows`, and not a part of the current row."""
     state = logger_state()
-    outer, state.row = state.row, {}
+    outer, state.row, state.counts = (state.row, state.counts), {}, {}
     rows.append(state.row)
     try:
         yield
     finally:
-        state.row = outer
+        state.row, state.counts = outer
 
 
 def merge_rows(
@@ -82,10 +82,11 @@ def merge_rows(
         values = [row[column] for row in rows if column in row and row[column] == row[column]]
         if any(isinstance(value, str) for value in values):
             logger.record_tabular(column, values[-1])
-        else:
+        elif column.endswith(_TIMES):
+            logger.record_tabular(column, sum(values) / n_workers)
+        else:  # a constant keeps its last digit
             logger.record_tabular(
-                column,
-                sum(values) / n_workers if column.endswith(_TIMES) else _over(np.mean, values),
+                column, _over(np.mean, values[: 1 if len(set(values)) == 1 else None])
             )
     record_episodes(episodes, log_infos)
 

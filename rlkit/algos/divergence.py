@@ -8,7 +8,8 @@ from torch.distributions import Distribution, kl_divergence
 
 from rlkit._checks import InputError
 from rlkit.algos.samples import SamplesData
-from rlkit.policies.stochastic import StochasticPolicy, evaluation_mode
+from rlkit.policies.networks import evaluation_mode
+from rlkit.policies.stochastic import StochasticPolicy
 
 
 def require_stochastic(algo: Any) -> None:

@@ -1,7 +1,6 @@
 """Deep Q-learning (Mnih et al., 2015), and double Q-learning (van Hasselt et al., 2016)."""
 
 import copy
-import math
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,20 @@ from torch.nn.functional import huber_loss
 
 from rlkit import logger
 from rlkit._checks import InputError, check_bool, check_int, check_optional_positive, check_positive
-from rlkit.algos.fast.dqn import closed_form_updates, has_plain_parts
-from rlkit.algos.fast.heads import inherits
-from rlkit.algos.first_order import _clip_gradient
 from rlkit.algos.off_policy import OffPolicyPolopt
+from rlkit.algos.own_step import OwnStep
 from rlkit.algos.samples import SamplesData
-from rlkit.algos.schedules import Schedule, check_schedule, value_at
+from rlkit.algos.schedules import Schedule, check_schedule, scale_learning_rates, value_at
 from rlkit.optimizers.adam import Adam
+from rlkit.optimizers.gradient_record import Evaluation
+from rlkit.optimizers.gradient_step import clip_gradient
 from rlkit.policies.masks import MASKED_LOGIT
+from rlkit.policies.networks import evaluation_mode
 from rlkit.policies.per_agent import AgentPolicies, policies_in
 from rlkit.policies.q_policy import QPolicy
-from rlkit.policies.stochastic import evaluation_mode
 from rlkit.run.keys import Keys
 from rlkit.samplers.paths import Path
+from rlkit.tracing.marks import traceable
 
 
 class DQN(OffPolicyPolopt):
@@ -38,7 +38,8 @@ class DQN(OffPolicyPolopt):
     clip_rewards: learn from the sign of each reward. Logged returns stay the env's own.
     """
 
-    _keys = Keys(saved={"rate": "_rate"})
+    _keys = Keys(saved={"rate": "_rate"}, transient=("_gradient_step",))
+    _gradient_step: OwnStep | None = None
 
     def __init__(
         self,
@@ -78,9 +79,8 @@ class DQN(OffPolicyPolopt):
             policy.epsilon = epsilon
         # While the rate stands still, a subclass's own optimizer or scheduler is left alone.
         if (rate := value_at(self.learning_rate, self.progress)) != self._rate:
+            scale_learning_rates(self.optimizer, self._rate, rate)
             self._rate = rate
-            for group in self.optimizer.param_groups:
-                group["lr"] = rate
         logger.record_tabular(
             "Epsilon", 1.0 if self.total_env_steps < self.warmup_steps else epsilon
         )
@@ -90,6 +90,7 @@ class DQN(OffPolicyPolopt):
         clipped = {"rewards": np.sign(path["rewards"])} if self.clip_rewards else {}
         return super()._shaped(itr, path | clipped)
 
+    @traceable
     @torch.no_grad()
     def targets(self, samples_data: SamplesData) -> Tensor:
         """What the values of the minibatch's actions should be, (N,)."""
@@ -101,30 +102,25 @@ class DQN(OffPolicyPolopt):
         best = best.where(best != MASKED_LOGIT, 0)  # a last observation may allow no action
         return samples_data["rewards"] + samples_data["discounts"] * best
 
-    def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        if self.total_updates % self.target_interval == 0:
-            self.target.load_state_dict(self.policy.state_dict())
+    @traceable
+    def _loss(self, samples_data: SamplesData) -> tuple[Tensor, dict[str, Tensor]]:
         targets = self.targets(samples_data)
         values = self._q_values(self.policy, samples_data, "observations")
         taken = values.gather(1, samples_data["actions"].argmax(1, keepdim=True))[:, 0]
-        errors = huber_loss(taken, targets.to(taken), reduction="none", delta=self.huber_delta)
-        loss = (samples_data["weights"] * errors).mean()
-
-        self.optimizer.zero_grad()
-        loss.backward()
-        for policy in policies_in(self.policy):
-            if weights := [weight for weight in policy.parameters() if weight.grad is not None]:
-                _clip_gradient(weights, self.max_grad_norm or math.inf)
-        self.optimizer.step()
-        self.replay.update_priorities(samples_data["indices"], (taken - targets).abs())
-        logger.record_tabular("Loss", loss)
+        losses = huber_loss(taken, targets.to(taken), reduction="none", delta=self.huber_delta)
         logger.record_tabular("AverageQ", taken.mean())
+        return (samples_data["weights"] * losses).mean(), {"errors": (taken - targets).abs()}
 
-    def _learn(self, itr: int, n_updates: int, rows: list[dict[str, Any]]) -> SamplesData:
-        stock = inherits(self, DQN, "optimize_policy", "targets", "_q_values", "_as_tensors")
-        if stock and has_plain_parts(self):
-            return self._as_tensors(closed_form_updates(self, n_updates, rows))
-        return super()._learn(itr, n_updates, rows)
+    def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
+        if self.total_updates % self.target_interval == 0:
+            self.target.load_state_dict(self.policy.state_dict())
+        if self._gradient_step is None:
+            is_team = isinstance(self.policy, AgentPolicies)
+            self._gradient_step = (_TeamStep if is_team else OwnStep)(self, self._loss, "Loss")
+        self._gradient_step(samples_data)
+        self.replay.update_priorities(
+            samples_data["indices"], self._gradient_step.outputs["errors"]
+        )
 
     def _q_values(self, policy: Any, samples_data: SamplesData, key: str) -> Tensor:
         if not isinstance(policy, AgentPolicies):
@@ -135,3 +131,15 @@ class DQN(OffPolicyPolopt):
             for index in agents.unique().tolist()
         ]
         return torch.cat(parts)[agents.argsort(stable=True).argsort()]
+
+
+class _TeamStep(OwnStep):
+    """Each agent's gradient is clipped apart from the others'."""
+
+    max_grad_norm = None
+
+    def _evaluate(self, batch: Any, numbers: dict[str, Any]) -> Evaluation:
+        evaluation = super()._evaluate(batch, numbers)
+        for policy in policies_in(self.algo.policy):
+            clip_gradient(list(policy.parameters()), self.algo.max_grad_norm)
+        return evaluation

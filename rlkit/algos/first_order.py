@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -14,13 +15,26 @@ from rlkit._checks import InputError, check_float, check_optional_positive
 from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.divergence import require_stochastic
 from rlkit.algos.losses.term import LossTerm, add_terms, check_terms
+from rlkit.algos.own_step import OwnStep
 from rlkit.algos.samples import SamplesData
-from rlkit.algos.schedules import Schedule, check_schedule, value_at
+from rlkit.algos.schedules import (
+    Schedule,
+    check_schedule,
+    is_constant,
+    scale_learning_rates,
+    value_at,
+)
 from rlkit.baselines.neural import learns_with_policy, observations_and_returns
+from rlkit.logger._table import record_mean
 from rlkit.optimizers.adam import Adam
+from rlkit.optimizers.gradient_record import Evaluation
 from rlkit.policies.distributions import entropy
 from rlkit.run.keys import Keys
 from rlkit.samplers.paths import Path
+from rlkit.tracing.marks import traceable
+
+# The step's scheduled numbers reach `loss` this way, because its overrides take only the batch.
+_numbers: ContextVar[Mapping[str, Tensor]] = ContextVar("numbers", default=MappingProxyType({}))
 
 
 class FirstOrder(BatchPolopt):
@@ -32,7 +46,8 @@ class FirstOrder(BatchPolopt):
     extra_losses: LossTerm objects, added to every step's loss.
     """
 
-    _keys = Keys(saved={"rate": "_rate"}, fixed={"notes": "_notes"})
+    _keys = Keys(saved={"rate": "_rate"}, transient=("_gradient_step",))
+    _gradient_step: OwnStep | None = None
     optimizer: Any
 
     def __init__(
@@ -59,10 +74,10 @@ class FirstOrder(BatchPolopt):
             raise InputError(
                 "action_std needs a Gaussian policy that was made with learn_std=False"
             )
-        self._notes: dict[str, list[float]] = defaultdict(list)
         self.optimizer = self._make_optimizer()
-        self._rate: float | None = None
-        self._follow_learning_rate()
+        self._rate = value_at(self.learning_rate, 0)
+        for group in self.optimizer.param_groups:
+            group["lr"] = self._rate
 
     def _trained(self) -> list[Tensor]:
         return list(self.policy.parameters())
@@ -77,7 +92,7 @@ class FirstOrder(BatchPolopt):
     def _iterate(self, itr: int) -> SamplesData:
         self._follow_schedules()
         samples_data = super()._iterate(itr)
-        self._record_notes()
+        self._record_terms()
         return samples_data
 
     def _follow_schedules(self) -> None:
@@ -92,37 +107,54 @@ class FirstOrder(BatchPolopt):
                 "the learning rate's schedule has ended at 0, so nothing is learnt", stacklevel=1
             )
         if rate != self._rate:
+            scale_learning_rates(self.optimizer, self._rate, rate)
             self._rate = rate
-            for group in self.optimizer.param_groups:
-                group["lr"] = rate
 
-    def _note(self, column: str, value: Any) -> None:
-        """The column will hold the mean of what is noted in this iteration."""
-        self._notes[column].append(value.item() if isinstance(value, Tensor) else value)
-
-    def _record_notes(self) -> None:
-        for column, values in self._notes.items():
-            logger.record_tabular(
-                column, math.fsum(values) / len(values) if len(set(values)) > 1 else values[0]
-            )
-        self._notes.clear()
+    def _record_terms(self) -> None:
         for term in self.extra_losses:
             for column, value in term._columns(self.policy).items():
                 logger.record_tabular(column, value)
 
-    def _descend(self, loss: Tensor, batch: SamplesData) -> None:
-        """One step on `loss`, and on the extra losses for `batch`."""
-        loss = add_terms(self, loss, batch, self._note)
-        self._follow_learning_rate()
-        self.optimizer.zero_grad()
-        loss.backward()
-        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
-        self._note("GradNorm", _clip_gradient(weights, self.max_grad_norm or math.inf))
-        self._note("LearningRate", self.optimizer.param_groups[0]["lr"])
-        self._step(batch)
+    def _scheduled_numbers(self) -> dict[str, float]:
+        """What schedules give now. As inputs of the step, they can move without a new recording."""
+        numbers = {}
+        for term in self.extra_losses:
+            record_mean(
+                column := f"{term.name}Weight", weight := value_at(term.weight, self.progress)
+            )
+            if weight:
+                numbers[column] = weight
+        return numbers
 
-    def _step(self, batch: SamplesData) -> None:
-        self.optimizer.step()
+    @traceable
+    def _objective(self, batch: Any, **numbers: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        token = _numbers.set(numbers)
+        try:
+            loss = self.loss(batch)
+        finally:
+            _numbers.reset(token)
+        return add_terms(self, loss, batch, numbers), {"loss": loss}
+
+    def _descend(self, batch: Any, minibatch_size: int | None = None) -> Tensor:
+        """A step on `loss` and the extra losses, or an epoch of them. Returns what `loss` gave."""
+        step = self._gradient_step = self._gradient_step or _LoggedStep(self, self._objective, None)
+        if minibatch_size is None:
+            step(batch, **self._scheduled_numbers())
+        else:
+            step.epoch(batch, minibatch_size, **self._scheduled_numbers())
+        return step.outputs["loss"]
+
+
+class _LoggedStep(OwnStep):
+    def _evaluate(self, batch: Any, numbers: dict[str, Any]) -> Evaluation:
+        evaluation = super()._evaluate(batch, numbers)
+        self.algo._follow_learning_rate()  # only now, because a subclass's loss may set it
+        return evaluation
+
+    def _log(self, evaluation: Evaluation) -> None:
+        super()._log(evaluation)
+        record_mean("GradNorm", self.grad_norm)
+        record_mean("LearningRate", float(self.optimizer.param_groups[0]["lr"]))
 
 
 def _has_fixed_std(policy: Any) -> bool:
@@ -130,23 +162,6 @@ def _has_fixed_std(policy: Any) -> bool:
     return (
         log_std is not None and log_std.numel() > 0 and getattr(policy, "std_network", None) is None
     )
-
-
-def _clip_gradient(weights: list[Tensor], most: float) -> float:
-    """Returns the norm before clipping. torch's own takes longer than a small network's step."""
-    gradients = [weight.grad for weight in weights if weight.grad is not None]
-    norm = check_gradient_norm(torch.cat([each.ravel() for each in gradients]).norm().item())
-    if norm > most:
-        torch._foreach_mul_(gradients, most / norm)
-    return norm
-
-
-def check_gradient_norm(norm: float) -> float:
-    if not math.isfinite(norm):
-        raise InputError(
-            "the loss's gradient is nan or infinite; check the loss, or take smaller steps"
-        )
-    return norm
 
 
 class ActorCritic(FirstOrder):
@@ -191,17 +206,30 @@ class ActorCritic(FirstOrder):
     def _policy_loss(self, log_prob: Tensor, batch: SamplesData) -> Tensor:
         return -(log_prob * batch["advantages"]).mean()
 
+    def _scheduled_numbers(self) -> dict[str, float]:
+        numbers = super()._scheduled_numbers()
+        if not is_constant(self.entropy_coeff):
+            numbers["entropy_coeff"] = value_at(self.entropy_coeff, self.progress)
+        return numbers
+
+    def _entropy_weight(self) -> Any:
+        if is_constant(self.entropy_coeff):
+            return self.entropy_coeff
+        given = _numbers.get().get("entropy_coeff")
+        return value_at(self.entropy_coeff, self.progress) if given is None else given
+
+    @traceable
     def loss(self, samples_data: SamplesData) -> Tensor:
         """policy loss + value_coeff * value loss - entropy_coeff * entropy"""
         dist, values = self._outputs(samples_data)
         loss = self._policy_loss(dist.log_prob(samples_data["actions"]), samples_data)
-        self._note("PolicyLoss", loss)
+        logger.record_tabular("PolicyLoss", loss)
         if values is not None:
             value_loss = torch.nn.functional.mse_loss(
                 values, self.baseline._scaled(samples_data["returns"])
             )
-            self._note("ValueLoss", value_loss)
+            logger.record_tabular("ValueLoss", value_loss)
             loss = loss + self.value_coeff * value_loss
-        if coeff := value_at(self.entropy_coeff, self.progress):
+        if torch.is_tensor(coeff := self._entropy_weight()) or coeff:
             loss = loss - coeff * entropy(dist, samples_data["actions"]).mean()
         return loss

@@ -1,7 +1,7 @@
 """The iteration loop that all algorithms share: sampler, evaluation, callbacks, snapshots."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from time import perf_counter
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ from rlkit.logger._state import state as logger_state
 from rlkit.logger._text import warn
 from rlkit.policies.per_agent import policies_in
 from rlkit.run.arguments import MAY_CHANGE, summarize
-from rlkit.run.context import current, resolve_seed
+from rlkit.run.context import current, one_blas_thread, resolve_seed
 from rlkit.run.keys import Keys
 from rlkit.run.names import is_ours
 from rlkit.run.plain import Decoder
@@ -97,10 +97,11 @@ class TrainingLoop:
             "seeds_globals": "_seeds_globals",
             "sampled_policy": "_sampled_policy",
         },
-        transient=("_live", "_passed_on"),
+        transient=("_live", "_passed_on", "_known_weights"),
     )
     _not_saved: tuple[str, ...] = ("n_itr", "n_timesteps", "device", "sampler_args")
     _live: LiveState | None = None
+    _known_weights: Collection[torch.Tensor] | None = None
     _passed_on: Mapping[str, Any] = {}
     _settings_of_parts: tuple[str, ...] = ("max_path_length", "whole_paths", "n_envs")
     _state_entries: tuple[str, ...] = ("attributes", "generators", "seeds_taken", "torch_threads")
@@ -169,6 +170,7 @@ class TrainingLoop:
         self._eval_sampler = self._make_eval_sampler(options) if self.eval_interval else None
 
         self._sampled_policy = policy
+        self._refuse_stale_optimizers()
 
         self.current_itr = 0
         self.total_env_steps = 0
@@ -259,12 +261,13 @@ class TrainingLoop:
         """
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise InputError("callbacks must be a list of functions of (algo, itr, row)")
+        logger_state().said.clear()
         try:
             self._begin(callbacks)
             # A run that stopped itself stays stopped, unless it is asked for something new.
             terms = [self.n_itr, self.n_timesteps, *map(_name, callbacks)]
             while not self._at_end() and self._stopped_under != terms:
-                with logger.prefix(f"itr #{self.current_itr} | "):
+                with logger.prefix(f"itr #{self.current_itr} | "), one_blas_thread():
                     self._run_iteration(callbacks, terms)
         except BaseException:
             logger_state().row.clear()
@@ -336,6 +339,7 @@ class TrainingLoop:
 
     def _run_iteration(self, callbacks: Sequence[Callback], terms: list[Any]) -> None:
         itr, start = self.current_itr, perf_counter()
+        logger_state().iteration = object()  # no record from before outlives this, as in a resume
         logger.record_tabular("Iteration", itr)
         logger.record_tabular("TotalEnvSteps", self.total_env_steps)  # for its place in the row
         self._follow_policy()
@@ -391,6 +395,25 @@ class TrainingLoop:
             if sampler and getattr(sampler, "policy", None) is self._sampled_policy:
                 sampler.policy = self.policy
         self._sampled_policy = self.policy
+        self._refuse_stale_optimizers()
+
+    def _refuse_stale_optimizers(self) -> None:
+        """Or weights that have replaced others would silently never move."""
+        parts = self.policy, getattr(self, "baseline", None)
+        weights = {w for p in parts if isinstance(p, torch.nn.Module) for w in p.parameters()}
+        known = weights if self._known_weights is None else set(self._known_weights)
+        if known != weights:
+            optimizers = (v for v in vars(self).values() if isinstance(v, torch.optim.Optimizer))
+            held = {
+                w for each in optimizers for group in each.param_groups for w in group["params"]
+            }
+            if held & (known - weights) and any(w.requires_grad for w in weights - known - held):
+                raise InputError(
+                    "the policy or the baseline has other weights than the optimizer was made for, "
+                    "so they would never learn. Pass it to the algorithm's constructor, copy its "
+                    "weights with load_state_dict, or replace the optimizer too"
+                )
+        self._known_weights = weights
 
     def _refuse_diverged(self) -> None:
         """Stop before a useless policy replaces the last good snapshot."""
@@ -445,7 +468,7 @@ class TrainingLoop:
         torch.set_num_threads(state["torch_threads"])
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_live": None}
+        return vars(self) | {"_live": None, "_known_weights": None}
 
 
 def _name(callback: Callback) -> str:

@@ -9,14 +9,12 @@ from torch import Tensor
 from rlkit import logger
 from rlkit._checks import check_bool, check_int, check_optional_positive, check_positive
 from rlkit.algos.divergence import kl_from_now
-from rlkit.algos.fast.heads import inherits
-from rlkit.algos.fast.ppo import closed_form_pass, has_plain_parts
 from rlkit.algos.first_order import ActorCritic
-from rlkit.algos.samples import SamplesData, minibatches, standardized
+from rlkit.algos.samples import SamplesData, standardized
 from rlkit.algos.schedules import Schedule
 from rlkit.baselines.advantages import compute_advantages
 from rlkit.baselines.neural import learns_with_policy
-from rlkit.policies.stochastic import evaluation_mode
+from rlkit.policies.networks import evaluation_mode
 
 
 def clipped_gain(ratio: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
@@ -63,28 +61,23 @@ class PPO(ActorCritic):
 
     def _policy_loss(self, log_prob: Tensor, batch: SamplesData) -> Tensor:
         ratio = (log_prob - batch["old_log_prob"]).exp()
-        self._note("ClipFraction", ((ratio.detach() - 1).abs() > self.clip_range).float().mean())
+        logger.record_tabular(
+            "ClipFraction", ((ratio.detach() - 1).abs() > self.clip_range).float().mean()
+        )
         return -clipped_gain(ratio, batch["advantages"], self.clip_range).mean()
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         kl = torch.no_grad()(kl_from_now(self.policy, samples_data))
-        stock = inherits(self, PPO, "loss", "_policy_loss", "_outputs", "_descend", "_step")
-        plain = stock and inherits(self, PPO, "_make_pass") and has_plain_parts(self, samples_data)
-        make_pass = closed_form_pass if plain else type(self)._make_pass
         for epoch in range(self.n_epochs):
             # Any other baseline has been fitted to this very batch, and would explain it away.
             if epoch and self.recompute_advantages and learns_with_policy(self.baseline):
                 samples_data = self._with_new_advantages(samples_data)
-            make_pass(self, samples_data)
+            with evaluation_mode(self.policy):  # dropout would pass for a change of the policy
+                self._descend(samples_data, self.minibatch_size)
             if self.target_kl is not None and kl().mean() > self.target_kl:
                 break
         logger.record_tabular("MeanKL", kl().mean())
         logger.record_tabular("Epochs", epoch + 1)
-
-    def _make_pass(self, samples_data: SamplesData) -> None:
-        with evaluation_mode(self.policy):  # dropout would pass for a change of the policy
-            for batch in minibatches(samples_data, self.minibatch_size):
-                self._descend(self.loss(batch), batch)
 
     def _with_new_advantages(self, samples_data: SamplesData) -> SamplesData:
         paths = samples_data.get("paths", ())

@@ -1,17 +1,16 @@
 """`samples_data`: the steps of a batch as tensors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from rlkit._checks import InputError, check_int
+from rlkit._checks import InputError
 from rlkit.algos.columns import explained_variance
-from rlkit.policies.actors import STATE
 from rlkit.policies.distributions import entropy, gaussian_std
-from rlkit.policies.sequences import find_sequences
-from rlkit.policies.stochastic import StochasticPolicy, evaluation_mode
+from rlkit.policies.networks import evaluation_mode
+from rlkit.policies.stochastic import StochasticPolicy
 
 SamplesData = dict[str, Any]
 
@@ -95,47 +94,3 @@ def _joined_steps(parts: list[Any], lengths: list[int]) -> np.ndarray | None:
     except ValueError:
         return None
     return array if array.dtype.kind in "biuf" else None
-
-
-def take_steps(samples_data: SamplesData, rows: torch.Tensor) -> SamplesData:
-    """The per-step tensors at `rows`; not `paths`, `episodes` or any other entry."""
-    n = len(samples_data["observations"])
-
-    def take(entries: SamplesData) -> SamplesData:
-        return {
-            key: take(value) if isinstance(value, dict) else value[rows]
-            for key, value in entries.items()
-            if isinstance(value, dict) or (torch.is_tensor(value) and value.shape[:1] == (n,))
-        }
-
-    return take(samples_data)
-
-
-def minibatches(
-    samples_data: SamplesData, size: int, whole_paths: bool = False
-) -> Iterator[SamplesData]:
-    """One shuffled pass over the steps, `size` at a time. The last minibatch may be smaller.
-
-    With `whole_paths`, or if a recurrent policy drew the steps, a minibatch is as many whole paths
-    as it takes to reach `size`.
-    """
-    size, n = check_int("size", size), len(samples_data["observations"])
-    if whole_paths or STATE in samples_data.get("agent_infos", ()):
-        groups = _whole_sequences(samples_data, size)
-    else:
-        groups = list(torch.randperm(n).split(size))
-    return (take_steps(samples_data, rows) for rows in groups)
-
-
-def _whole_sequences(samples_data: SamplesData, size: int) -> list[torch.Tensor]:
-    is_first = find_sequences(samples_data).is_first
-    sequences = torch.arange(len(is_first)).tensor_split(is_first.nonzero()[1:, 0])
-    groups: list[list[torch.Tensor]] = []
-    filled = size
-    for index in torch.randperm(len(sequences)).tolist():
-        if filled >= size:
-            groups.append([])
-            filled = 0
-        groups[-1].append(sequences[index])
-        filled += len(sequences[index])
-    return [torch.cat(group) for group in groups]

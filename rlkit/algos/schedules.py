@@ -33,3 +33,16 @@ def value_at(schedule: Any, progress: float) -> float:
         return float(schedule)
     start, end, share = (*schedule, 1)[:3]
     return start + (end - start) * min(progress / share, 1)
+
+
+def is_constant(schedule: Any) -> bool:
+    return not (callable(schedule) or isinstance(schedule, list | tuple))
+
+
+def scale_learning_rates(optimizer: Any, before: float, now: float) -> None:
+    """A schedule has moved from `before` to `now`. Each group of weights keeps its ratio to it."""
+    groups = optimizer.param_groups
+    reference = before or float(groups[0]["lr"])  # a warm-up starts at 0
+    for group in groups:
+        ratio = float(group["lr"]) / reference if reference else 1.0
+        group["lr"] = now * group.setdefault("schedule_ratio", ratio)

@@ -7,19 +7,21 @@ from rlkit import logger
 from rlkit.algos.divergence import kl_from_now
 from rlkit.algos.first_order import FirstOrder
 from rlkit.algos.samples import SamplesData
+from rlkit.tracing.marks import traceable
 
 
 class VPG(FirstOrder):
     """One Adam step on the whole batch in each iteration."""
 
+    @traceable
     def loss(self, samples_data: SamplesData) -> Tensor:
         """-mean(log probability * advantage)"""
         log_prob = self.policy.distribution(samples_data).log_prob(samples_data["actions"])
         return -(log_prob * samples_data["advantages"]).mean()
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        kl, loss = kl_from_now(self.policy, samples_data), self.loss(samples_data)
-        self._descend(loss, samples_data)
+        kl = kl_from_now(self.policy, samples_data)
+        loss = self._descend(samples_data)
         with torch.no_grad():
             logger.record_tabular("LossBefore", loss)
             logger.record_tabular("LossAfter", self.loss(samples_data))

@@ -11,11 +11,13 @@ from rlkit._checks import check_bool, check_int, check_positive
 from rlkit.baselines.base import Path, StateBaseline
 from rlkit.envs.recipe import as_spec
 from rlkit.optimizers.adam import Adam
-from rlkit.optimizers.flat import FlatMLP, flat_adam, is_plain, is_plain_adam, shuffled
+from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.policies.conv import ConvNet
 from rlkit.policies.networks import MLP, check_nonlinearity, check_sizes, to_numpy
 from rlkit.policies.statistics import ObservationStats, RunningStats
 from rlkit.policies.stock import StockModule
+from rlkit.run.keys import Keys
+from rlkit.tracing.marks import traceable
 
 _CHUNK_NUMBERS = 2**22  # of observations in one forward pass, so that images fit in memory
 
@@ -57,6 +59,8 @@ class ValueModule(nn.Module):
 
 
 class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
+    _keys = Keys(transient=("_gradient_step",))
+    _gradient_step: GradientStep | None = None
     network: Any
     obs_stats: ObservationStats | None
 
@@ -73,6 +77,7 @@ class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
             "minibatch_size": self.minibatch_size,
         }
 
+    @traceable
     def forward(self, observations: Any) -> Tensor:
         return self.network(self._inputs(observations))[:, 0]
 
@@ -95,29 +100,22 @@ class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
         if self.obs_stats is not None:
             self.obs_stats.update(observations)
 
-    @torch.enable_grad()
     def fit(self, paths: list[Path]) -> None:
         """`n_epochs` passes of Adam over the paths' steps."""
         observations, returns = observations_and_returns(paths)
         self._update_stats(observations, returns)
-        inputs, targets = torch.as_tensor(observations), self._scaled(torch.as_tensor(returns))
-        if fits_in_closed_form(self):
-            self._fit_in_closed_form(to_numpy(self._inputs(inputs)), to_numpy(targets)[:, None])
-            return
+        batch = {
+            "observations": torch.as_tensor(observations),
+            "targets": self._scaled(torch.as_tensor(returns)),
+        }
+        if self._gradient_step is None or self._gradient_step.optimizer is not self.optimizer:
+            self._gradient_step = GradientStep(self._squared_error, self.optimizer, name=None)
         for _ in range(self.n_epochs):
-            for rows in torch.randperm(len(inputs)).split(self.minibatch_size):
-                loss = nn.functional.mse_loss(self(inputs[rows]), targets[rows])
-                self.optimizer.zero_grad()
-                loss.backward()
-                self.optimizer.step()
+            self._gradient_step.epoch(batch, self.minibatch_size)
 
-    def _fit_in_closed_form(self, inputs: np.ndarray, targets: np.ndarray) -> None:
-        with flat_adam(self.optimizer) as adam:
-            network = FlatMLP(self.network, adam.values, adam.gradient)
-            for _ in range(self.n_epochs):
-                for rows, wanted in shuffled(self.minibatch_size, inputs, targets):
-                    network.backward((network.forward(rows) - wanted) * (2 / len(rows)))
-                    adam.step()
+    @traceable
+    def _squared_error(self, batch: dict[str, Tensor]) -> Tensor:
+        return nn.functional.mse_loss(self(batch["observations"]), batch["targets"])
 
     def _to_plain(self) -> dict[str, Any] | None:
         plain = super()._to_plain()
@@ -135,12 +133,6 @@ def observations_and_returns(paths: list[Path]) -> tuple[np.ndarray, np.ndarray]
         np.concatenate([p[key] for p in paths]) for key in ("observations", "returns")
     )
     return observations, returns
-
-
-def fits_in_closed_form(baseline: Any) -> bool:
-    return is_plain(baseline, MLPBaseline) and is_plain_adam(
-        baseline.optimizer, list(baseline.parameters())
-    )
 
 
 def learns_with_policy(baseline: Any) -> bool:

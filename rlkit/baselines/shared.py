@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from rlkit._checks import InputError
 from rlkit.baselines.base import Path
 from rlkit.baselines.neural import ValueModule
-from rlkit.policies.networks import initialized
-from rlkit.policies.stochastic import StochasticPolicy, evaluation_mode
+from rlkit.policies.networks import evaluation_mode, initialized
+from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
 
 

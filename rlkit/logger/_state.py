@@ -19,9 +19,13 @@ class State:
     text_outputs: list[Path] = field(default_factory=list)
     held_lines: dict[Path, list[str]] = field(default_factory=dict)  # not to be written yet
     warned: set[str] = field(default_factory=set)
+    said: set[str] = field(default_factory=set)
     tabular_prefixes: list[str] = field(default_factory=list)
     tabular_outputs: dict[Any, Output] = field(default_factory=dict)
     row: dict[str, Cell] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)  # of the values in a cell that is a mean
+    collected: list[tuple[str, Any]] | None = None  # what a loss records, while it runs
+    iteration: object = field(default_factory=object)  # another object for each row
     snapshot_dir: Path | None = None
     snapshot_mode: str = "last"
     snapshot_gap: int = 1

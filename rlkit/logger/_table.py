@@ -17,14 +17,12 @@ from rlkit.logger._state import state
 from rlkit.logger._text import log
 from rlkit.run.files import StrPath
 
+Columns = list[tuple[str, Any]]  # an array or a tensor among them counts towards a mean
+
 
 def _cell(key: str, value: Any) -> Cell:
     if hasattr(value, "item"):
-        if math.prod(value.shape) != 1:
-            raise InputError(
-                f"column {key!r} takes one number, not an array of shape {tuple(value.shape)}; "
-                "record its mean, or use record_tabular_misc_stat"
-            )
+        _check_size(key, value)
         value = value.item()
     if value is None:
         return math.nan
@@ -34,10 +32,58 @@ def _cell(key: str, value: Any) -> Cell:
     raise InputError(f"column {key!r} takes a number or a string, not a {type(value).__name__}")
 
 
+def _check_size(key: str, array: Any) -> None:
+    if math.prod(array.shape) != 1:
+        raise InputError(
+            f"column {key!r} takes one number, not an array of shape {tuple(array.shape)}; "
+            "record its mean, or use record_tabular_misc_stat"
+        )
+
+
 def record_tabular(key: str, value: Any) -> None:
     """Set a cell of the current row to a string, or to a Python, NumPy or torch scalar."""
     name = "".join(state().tabular_prefixes) + str(key)
-    state().row[name] = _cell(name, value)
+    if (collected := state().collected) is None:
+        record_columns([(name, _cell(name, value))])
+    elif hasattr(value, "detach"):
+        _check_size(name, value)
+        collected.append((name, value.detach().clone()))
+    else:
+        collected.append((name, _cell(name, value)))
+
+
+@contextmanager
+def collecting() -> Iterator[Columns]:
+    """What the block records goes into a list for `record_columns`, and tensors are not read."""
+    outer, state().collected = state().collected, (columns := [])  # type: ignore[var-annotated]
+    try:
+        yield columns
+    finally:
+        state().collected = outer
+
+
+def record_columns(columns: Columns) -> None:
+    row, counts = state().row, state().counts
+    for name, value in columns:
+        if hasattr(value, "item"):
+            _add_to_mean(row, counts, name, value.item())
+        else:
+            row[name] = value
+            counts.pop(name, None)
+
+
+def record_mean(key: str, value: float) -> None:
+    """The cell holds the mean of all that it is given for this row."""
+    now = state()
+    _add_to_mean(now.row, now.counts, "".join(now.tabular_prefixes) + key, value)
+
+
+def _add_to_mean(row: dict[str, Any], counts: dict[str, int], name: str, value: float) -> None:
+    counts[name] = n = counts.get(name, 0) + 1 if name in row else 1
+    if n == 1:
+        row[name] = value
+    elif value != (mean := row[name]):
+        row[name] = mean * ((n - 1) / n) + value / n
 
 
 def record_tabular_misc_stat(key: str, values: Any) -> None:
@@ -78,7 +124,7 @@ def tabular_prefix(key: str) -> Iterator[None]:
 
 def dump_tabular(with_prefix: bool = False) -> None:
     """Write the row to every tabular output, print it, and begin the next."""
-    row, state().row = state().row, {}
+    row, state().row, state().iteration = state().row, {}, object()
     if not row:
         return
     # The CSV files come first, so that an error in another output does not cost them the row.

@@ -21,6 +21,12 @@ def log(message: object, with_prefix: bool = True, with_timestamp: bool = True) 
     print(printable_lines(text), flush=True)
 
 
+def log_once(message: str) -> None:
+    if message not in state().said:
+        state().said.add(message)
+        log(message)
+
+
 def write_to_files(text: str) -> None:
     for path in state().text_outputs:
         if path in state().held_lines:

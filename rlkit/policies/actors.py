@@ -29,6 +29,7 @@ class Actor:
     noise_dim = 0
     may_diverge = True  # whether each action must be checked for nan
     global_generators: frozenset[str] = frozenset()  # those that it may draw from while it acts
+    why_untraced: str | None = None  # why it acts through torch, if it does
 
     def start(self, envs: np.ndarray) -> None:
         """Learn which envs this copy acts for."""
@@ -61,6 +62,7 @@ class TaskActor(Actor):
         self.edges = np.arange(len(actors) + 1) * envs_per_task
         self.noise_dim, self.may_diverge = actors[0].noise_dim, actors[0].may_diverge
         self.global_generators = actors[0].global_generators
+        self.why_untraced = actors[0].why_untraced
 
     def draw_noise(self, rng: Any, n: int) -> np.ndarray:
         return self.actors[0].draw_noise(rng, n)

@@ -1,21 +1,17 @@
-"""What the built-in policies share: a network gives means and logits, and NumPy acts for it."""
+"""What the built-in policies share: a network gives means and logits."""
 
 import inspect
 import math
-from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from rlkit._checks import InputError, check_bool, check_positive
 from rlkit.policies.distributions import action_distribution
-from rlkit.policies.networks import to_numpy
-from rlkit.policies.numpy_actor import NumpyActor
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.policies.stock import StockModule, is_unpatched
+from rlkit.policies.stock import StockModule
 from rlkit.run.keys import Keys
 
 REAL, DISCRETE = frozenset({"real"}), frozenset({"choice", "bits"})
@@ -62,25 +58,3 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
 
     def _distribution_of(self, outputs: Tensor, log_std: Tensor) -> Distribution:
         return action_distribution(self._parts, outputs, log_std.clamp(self.min_log_std))
-
-    def _has_numpy_twin(self) -> bool:
-        """False once a user has changed what the module computes."""
-        methods = "forward", "distribution", "__call__"
-        return is_unpatched(type(self), *methods) and self._is_as_built()
-
-    def _numpy_actor(
-        self, network: Any, named: Mapping[str, Tensor], deterministic: bool, log_std: Any = None
-    ) -> NumpyActor:
-        if not all(np.isfinite(to_numpy(w)).all() for w in (*self.parameters(), *named.values())):
-            raise InputError("the policy's weights are nan or infinite: an update has diverged")
-        like, stats = next(self.parameters()), self.obs_stats
-        return NumpyActor(
-            network=network,
-            dtype=to_numpy(like).dtype,
-            log_std=log_std or to_numpy(named.get("log_std", self.log_std)),
-            min_log_std=self.min_log_std,
-            parts=self._parts,
-            normalization=None if stats is None else list(map(to_numpy, stats.affine(like.dtype))),
-            mask=self._mask,
-            deterministic=deterministic,
-        )

@@ -1,7 +1,8 @@
 """Convolutional networks, for observations that are or hold an image."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,41 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from rlkit._checks import InputError, check_int
-from rlkit.policies.actors import Actor
 from rlkit.policies.built_in import DISCRETE, BuiltInPolicy
-from rlkit.policies.layers import ConvLayers, ImageLayout
 from rlkit.policies.networks import (
     MLP,
     check_nonlinearity,
     check_sizes,
     check_weights,
     initialized,
-    to_numpy,
 )
 from rlkit.run.keys import Keys
+from rlkit.tracing.marks import traceable
 
 # Filters, their sizes and their strides: DQN's (Mnih et al., 2015), and a stack for small images.
 _LARGE, _SMALL = ((32, 64, 64), (8, 4, 3), (4, 2, 1)), ((16, 32), (3, 3), (1, 2))
+
+
+@dataclass(frozen=True)
+class ImageLayout:
+    """Where flat observations hold an image."""
+
+    _keys = Keys(
+        fixed={
+            "columns": "columns",
+            "shape": "shape",
+            "channels_first": "channels_first",
+            "scale": "scale",
+            "frames": "frames",
+        }
+    )
+    columns: slice
+    shape: tuple[int, int, int]
+    channels_first: bool
+    scale: float
+    frames: int = 1  # of that shape, one after another; a network sees them as more channels
+
+    _constant = True
 
 
 def find_image(space: Any) -> ImageLayout | None:
@@ -112,16 +133,6 @@ class ConvNet(nn.Module):
             x = self.head.activate(conv(x))
         return torch.cat([x.flatten(1), obs[:, : columns.start], obs[:, columns.stop :]], 1)
 
-    def in_numpy(self, params: Mapping[str, Tensor], prefix: str) -> ConvLayers:
-        arrays = [
-            to_numpy(params.get(f"{prefix}.convs.{name}", weight))
-            for name, weight in self.convs.named_parameters()
-        ]
-        kernels = [np.ascontiguousarray(kernel.transpose(2, 3, 1, 0)) for kernel in arrays[::2]]
-        strides, pads = self._arguments["conv_strides"], self._arguments["conv_pads"]
-        head = self.head.in_numpy(params, f"{prefix}.head")
-        return ConvLayers(self.image, kernels, arrays[1::2], strides, pads, head)
-
 
 class CategoricalConvPolicy(BuiltInPolicy):
     """For images and discrete actions. uint8 pixels are scaled to [0, 1].
@@ -149,11 +160,6 @@ class CategoricalConvPolicy(BuiltInPolicy):
         self._add_log_std(False, 1.0, 1.0)
         self._built_with(**self.network._arguments)
 
+    @traceable
     def forward(self, obs: Tensor) -> Distribution:
         return self._distribution_of(self.network(obs), self.log_std)
-
-    def _actor(self, deterministic: bool, params: Any = None) -> Actor:
-        if not self._has_numpy_twin():
-            return super()._actor(deterministic, params)
-        named = self._by_name({} if params is None else params)
-        return self._numpy_actor(self.network.in_numpy(named, "network"), named, deterministic)

@@ -1,6 +1,7 @@
 """Distributions over flat actions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import distributions as td
 from rlkit._checks import InputError
 from rlkit.envs.spaces import Part
 from rlkit.policies.masks import MASKED_LOGIT
+from rlkit.tracing.marks import Untraceable
 
 
 class Product(td.Distribution):
@@ -50,8 +52,30 @@ def _product_kl(p: Product, q: Product) -> Tensor:
 
 
 class Choice(td.OneHotCategorical):
+    """`choice` makes one."""
+
+    @cached_property
+    def scores(self) -> Tensor:
+        """The logits, or any that differ from them by a constant in each row."""
+        return self.logits
+
+    @cached_property
+    def mode(self) -> Tensor:
+        return one_hot_of_largest(self.scores)
+
     def log_prob(self, value: Tensor) -> Tensor:
         return (self.logits * value).sum(-1)
+
+
+def choice(scores: Tensor, **known: Tensor) -> Choice:
+    dist = Choice(logits=scores, validate_args=False)
+    vars(dist).update(known, scores=scores)
+    return dist
+
+
+def one_hot_of_largest(scores: Tensor) -> Tensor:
+    columns = torch.arange(scores.shape[-1], device=scores.device)
+    return (columns == scores.argmax(-1, keepdim=True)).to(scores)
 
 
 class Bits(td.Bernoulli):
@@ -82,12 +106,14 @@ def action_distribution(parts: list[Part], outputs: Tensor, log_std: Tensor) -> 
     for kind, columns in parts:
         own = outputs if len(parts) == 1 else outputs[..., columns]
         if kind == "choice":
-            factors.append(Choice(logits=own, validate_args=False))
+            factors.append(choice(own))
         elif kind == "bits":
             factors.append(td.Independent(Bits(logits=own, validate_args=False), 1, False))
         else:
-            std = log_std[..., n_real : n_real + own.shape[-1]].exp()
-            factors.append(td.Independent(td.Normal(own, std, validate_args=False), 1, False))
+            own_log_std = log_std[..., n_real : n_real + own.shape[-1]]
+            normal = td.Normal(own, own_log_std.exp(), validate_args=False)
+            vars(normal)["log_scale"] = own_log_std  # log(exp(x)) is not x to the last bit
+            factors.append(td.Independent(normal, 1, False))
             n_real += own.shape[-1]
     return factors[0] if len(factors) == 1 else Product(factors)
 
@@ -101,7 +127,7 @@ def conform(made: Any, parts: list[Part], n: int) -> td.Distribution:
     if isinstance(dist, td.Categorical):
         logits = dist.logits.clamp(min=-1e30)  # 0 * -inf would be nan
         rows = logits.unbind(1) if logits.ndim == 3 else [logits]
-        choices = [Choice(logits=row, validate_args=False) for row in rows]
+        choices = [choice(row) for row in rows]
         dist = choices[0] if len(choices) == 1 else Product(choices)
     elif len(dist.batch_shape) == 2 and not dist.event_shape:
         dist = td.Independent(dist, 1)
@@ -127,7 +153,7 @@ def with_mask(dist: td.Distribution, allowed: Tensor) -> td.Distribution:
     if isinstance(dist, Product):
         return Product(list(map(with_mask, dist.factors, allowed.split(dist.sizes, -1))))
     if isinstance(dist, td.OneHotCategorical):
-        return Choice(logits=dist.logits.where(allowed, MASKED_LOGIT), validate_args=False)
+        return choice(dist.logits.where(allowed, MASKED_LOGIT))
     if isinstance(dist, td.Independent) and isinstance(dist.base_dist, td.Bernoulli):
         logits = dist.base_dist.logits.where(allowed, MASKED_LOGIT)
         return td.Independent(Bits(logits=logits, validate_args=False), 1, False)
@@ -146,6 +172,81 @@ def gaussian_std(dist: td.Distribution) -> Tensor | None:
     return torch.cat(stds, -1) if stds else None
 
 
+def parameters_of(dist: td.Distribution) -> dict[str, Tensor]:
+    """`mean` and `log_std` for the Gaussian columns, and `logits` for the discrete ones."""
+    if isinstance(dist, Product):
+        parts = list(map(parameters_of, dist.factors))
+        names = dict.fromkeys(name for part in parts for name in part)
+        return {name: torch.cat([p[name] for p in parts if name in p], -1) for name in names}
+    if is_gaussian(dist):
+        base: Any = getattr(dist, "base_dist", dist)
+        log_std = base.log_scale if hasattr(base, "log_scale") else base.stddev.log()
+        return {"mean": base.mean, "log_std": log_std.expand_as(base.mean)}
+    if isinstance(dist, td.Independent) and isinstance(dist.base_dist, td.Bernoulli):
+        return {"logits": dist.base_dist.logits}
+    if isinstance(dist, td.OneHotCategorical):
+        return {"logits": getattr(dist, "scores", dist.logits)}
+    return {}
+
+
+def _is_just(dist: Any, cls: type) -> bool:
+    """Whether it is a `cls`, and no subclass that draws in another way."""
+    methods = ("sample", "rsample", "mode")[: 2 if isinstance(dist, Choice | Bits) else 3]
+    return isinstance(dist, cls) and all(getattr(type(dist), m) is getattr(cls, m) for m in methods)
+
+
+def action_from_noise(dist: Any, noise: Tensor, parts: list[Part]) -> Tensor:
+    """A draw, as a function of `noise`, (N, action_dim). Zeros give the action without noise.
+
+    The noise is normal in real columns. It is Gumbel's in a choice, as the largest of the logits
+    plus that is a draw from their softmax. It is logistic in bits, as a logit plus that is positive
+    with the probability sigmoid(logit).
+    """
+    kinds = {part.kind for part in parts}
+    if isinstance(dist, Product):
+        pieces = zip(dist.factors, noise.split(dist.sizes, -1), parts, strict=True)
+        return torch.cat([action_from_noise(d, own, [part]) for d, own, part in pieces], -1)
+    if _is_just(dist, td.Independent):
+        return action_from_noise(dist.base_dist, noise, parts)
+    if _is_just(dist, td.TransformedDistribution):
+        action = action_from_noise(dist.base_dist, noise, parts)
+        for transform in dist.transforms:
+            action = transform(action)
+        return action
+    if (*dist.batch_shape, *dist.event_shape) == noise.shape:
+        if kinds == {"real"} and _is_just(dist, td.Normal):
+            return dist.loc + dist.scale * noise
+        if kinds == {"real"} and _is_just(dist, td.MultivariateNormal):
+            return dist.loc + (dist.scale_tril * noise[:, None]).sum(-1)
+        if kinds == {"choice"} and _is_just(dist, td.OneHotCategorical):
+            return one_hot_of_largest(getattr(dist, "scores", dist.logits) + noise)
+        if kinds == {"bits"} and _is_just(dist, td.Bernoulli):
+            return (dist.logits + noise > 0).to(dist.logits)
+    raise Untraceable(f"a {type(dist).__name__} cannot be drawn from each env's own noise")
+
+
+def fisher_blocks(dist: Any) -> list[tuple[Tensor, Callable[[Tensor], Tensor]]]:
+    """Each parameter of the distribution, with u -> M u for the KL divergence's Hessian M in it.
+
+    For these distributions the Hessian has no entries between two parameters.
+    """
+    kind = type(dist)
+    if kind is Product:
+        return [block for factor in dist.factors for block in fisher_blocks(factor)]
+    if kind is td.Independent:
+        return fisher_blocks(dist.base_dist)
+    if kind is td.Normal:
+        precision = dist.scale.detach() ** -2
+        return [(dist.loc, lambda u: precision * u), (dist.scale, lambda u: 2 * precision * u)]
+    if kind in (Choice, td.OneHotCategorical):
+        p, scores = dist.probs.detach(), getattr(dist, "scores", dist.logits)
+        return [(scores, lambda u: p * (u - (p * u).sum(-1, keepdim=True)))]
+    if kind in (Bits, td.Bernoulli):
+        p = dist.probs.detach()
+        return [(dist.logits, lambda u: p * (1 - p) * u)]
+    raise Untraceable(f"the parameters of a {kind.__name__} are not known")
+
+
 def without_noise(dist: td.Distribution) -> Tensor:
     """The mode; for a transformed distribution, the image of its base's."""
     if isinstance(dist, td.Independent):
@@ -155,6 +256,8 @@ def without_noise(dist: td.Distribution) -> Tensor:
         for transform in dist.transforms:
             action = transform(action)
         return action
+    if isinstance(dist, Choice):
+        return dist.mode
     try:
         mode = dist.mode
     except NotImplementedError:

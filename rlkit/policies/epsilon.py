@@ -13,7 +13,7 @@ class EpsilonActor(Actor):
     def __init__(self, greedy: Actor, random: Actor, epsilon: float) -> None:
         self.greedy, self.random, self.epsilon = greedy, random, epsilon
         self.noise_dim, self.may_diverge = random.noise_dim + 1, False
-        self.global_generators = greedy.global_generators
+        self.global_generators, self.why_untraced = greedy.global_generators, greedy.why_untraced
 
     def draw_noise(self, rng: Any, n: int) -> np.ndarray:
         explores = rng.random((n, 1)) < self.epsilon

@@ -30,13 +30,16 @@ def mask_columns(spec: EnvSpec) -> slice | None:
     return columns
 
 
+def check_mask(mask: np.ndarray, parts: list[Part]) -> None:
+    if not all(mask[:, columns].any(1).all() for kind, columns in parts if kind == "choice"):
+        raise InputError("an observation's action_mask allows no action at all")
+
+
 def masked(scores: np.ndarray, mask: np.ndarray, parts: list[Part]) -> np.ndarray:
     """`scores` with MASKED_LOGIT in the discrete columns where `mask` is 0."""
+    check_mask(mask, parts)
     scores = scores.copy()
     for kind, columns in parts:
         if kind != "real":
-            barred = mask[:, columns] == 0
-            if kind == "choice" and barred.all(1).any():
-                raise InputError("an observation's action_mask allows no action at all")
-            scores[:, columns][barred] = MASKED_LOGIT
+            scores[:, columns][mask[:, columns] == 0] = MASKED_LOGIT
     return scores

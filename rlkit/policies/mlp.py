@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from rlkit._checks import InputError, check_bool
-from rlkit.policies.actors import Actor
 from rlkit.policies.built_in import DISCRETE, REAL, BuiltInPolicy
 from rlkit.policies.networks import MLP, check_nonlinearity, check_sizes
+from rlkit.tracing.marks import traceable
 
 
 class MLPPolicy(BuiltInPolicy):
@@ -52,18 +52,10 @@ class MLPPolicy(BuiltInPolicy):
             **std,
         )
 
+    @traceable
     def forward(self, obs: Tensor) -> Distribution:
         log_std = self.log_std if self.std_network is None else self.std_network(obs)
         return self._distribution_of(self.network(obs), log_std)
-
-    def _actor(self, deterministic: bool, params: Any = None) -> Actor:
-        if not self._has_numpy_twin():
-            return super()._actor(deterministic, params)
-        named = self._by_name({} if params is None else params)
-        log_std = self.std_network and self.std_network.in_numpy(named, "std_network")
-        return self._numpy_actor(
-            self.network.in_numpy(named, "network"), named, deterministic, log_std
-        )
 
 
 class GaussianMLPPolicy(MLPPolicy):

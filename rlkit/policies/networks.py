@@ -1,7 +1,8 @@
 """Networks for policies and baselines."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -11,11 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlkit._checks import InputError, check_choice, check_int, check_limit
-from rlkit.policies.layers import Layers
 from rlkit.run.keys import Keys
 from rlkit.run.names import stable_name
 
-# Each has a twin in NumPy. The first spelling is the one that is called.
+# A snapshot stores these by name. The first spelling is the one that is called.
 _SPELLINGS: dict[str, tuple[Any, ...]] = {
     "tanh": (torch.tanh, functional.tanh, nn.Tanh),
     "relu": (torch.relu, functional.relu, nn.ReLU),
@@ -57,6 +57,19 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy()
 
 
+@contextmanager
+def evaluation_mode(module: nn.Module) -> Iterator[None]:
+    """Switch dropout and batch statistics off for the block."""
+    training = [part for part in module.modules() if part.training]
+    for part in training:
+        vars(part)["training"] = False
+    try:
+        yield
+    finally:
+        for part in training:
+            vars(part)["training"] = True
+
+
 class MLP(nn.Module):
     _keys = Keys(saved={"nonlinearity": "nonlinearity"})
 
@@ -78,16 +91,6 @@ class MLP(nn.Module):
     def activate(self, x: Tensor) -> Tensor:
         named = isinstance(self.nonlinearity, str)
         return (_SPELLINGS[self.nonlinearity][0] if named else self.nonlinearity)(x)
-
-    def in_numpy(self, params: Mapping[str, Tensor], prefix: str) -> Layers:
-        """A torch-free copy, with the weights in `params` in place of its own."""
-        arrays = [
-            to_numpy(params.get(f"{prefix}.layers.{index}.{name}", getattr(layer, name)))
-            for index, layer in enumerate(self.layers)
-            for name in ("weight", "bias")
-        ]
-        weights = [np.ascontiguousarray(weight.T) for weight in arrays[::2]]
-        return Layers(weights, arrays[1::2], self.nonlinearity)
 
 
 def _class_name(cls: type) -> tuple[str, str]:

@@ -9,15 +9,17 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from rlkit._checks import InputError, check_bool, check_float
+from rlkit.policies.acting import actor_of
 from rlkit.policies.actors import Actor
 from rlkit.policies.built_in import BuiltInPolicy
 from rlkit.policies.conv import ConvNet
-from rlkit.policies.distributions import Choice
+from rlkit.policies.distributions import choice, one_hot_of_largest
 from rlkit.policies.epsilon import EpsilonActor
 from rlkit.policies.masks import MASKED_LOGIT
 from rlkit.policies.networks import MLP, check_nonlinearity, check_sizes
 from rlkit.policies.random import RandomPolicy
 from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.tracing.marks import traceable
 
 
 class QPolicy(StochasticPolicy):
@@ -63,19 +65,16 @@ class QPolicy(StochasticPolicy):
     def distribution(self, samples_data: Mapping[str, Any], params: Any = None) -> Distribution:
         values = self.q_values(samples_data["observations"], params)
         allowed = (values != MASKED_LOGIT).to(values)
-        best = torch.arange(values.shape[1], device=values.device) == values.argmax(1, keepdim=True)
-        epsilon = self._epsilon.clamp(max=1 - 1e-5).to(values)  # the mode stays the best action
+        best = one_hot_of_largest(values)
+        epsilon = self._epsilon.clamp(max=1 - 1e-5).to(values)
         probs = epsilon * allowed / allowed.sum(1, keepdim=True) + (1 - epsilon) * best
-        return Choice(logits=probs.log().clamp(min=MASKED_LOGIT), validate_args=False)
+        return choice(probs.log().clamp(min=MASKED_LOGIT), mode=best)
 
     def _actor(self, deterministic: bool, params: Any = None) -> Actor:
         random = RandomPolicy(self.env_spec)._actor(False)
-        return EpsilonActor(
-            self._greedy_actor(params), random, 0 if deterministic else self.epsilon
-        )
-
-    def _greedy_actor(self, params: Any) -> Actor:
-        return StochasticPolicy._actor(self, True, params)
+        named = None if params is None else self._by_name(params)
+        greedy = actor_of(self, True, named, greedy=True)
+        return EpsilonActor(greedy, random, 0 if deterministic else self.epsilon)
 
 
 class _BuiltInQPolicy(QPolicy, BuiltInPolicy):
@@ -95,12 +94,6 @@ class _BuiltInQPolicy(QPolicy, BuiltInPolicy):
         if self.value is None:
             return outputs
         return self.value(features) + outputs - outputs.mean(1, keepdim=True)
-
-    def _greedy_actor(self, params: Any) -> Actor:
-        if not (self._has_numpy_twin() and type(self).q_values is QPolicy.q_values):
-            return super()._greedy_actor(params)
-        named = self._by_name({} if params is None else params)
-        return self._numpy_actor(self.network.in_numpy(named, "network"), named, True)
 
 
 class MLPQPolicy(_BuiltInQPolicy):
@@ -128,6 +121,7 @@ class MLPQPolicy(_BuiltInQPolicy):
             normalize_obs=bool(normalize_obs),
         )
 
+    @traceable
     def forward(self, obs: Tensor) -> Tensor:  # type: ignore[override]
         return self._combined(self.network(obs), obs)
 
@@ -155,6 +149,7 @@ class ConvQPolicy(_BuiltInQPolicy):
         sizes = [layer.in_features for layer in self.network.head.layers]
         self._finish(dueling, sizes, **self.network._arguments)
 
+    @traceable
     def forward(self, obs: Tensor) -> Tensor:  # type: ignore[override]
         features = self.network.features(obs)
         return self._combined(self.network.head(features), features)

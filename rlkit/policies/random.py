@@ -20,7 +20,7 @@ class RandomPolicy(ActsThroughActor):
     def _actor(self, deterministic: bool, params: Any = None) -> Actor:
         if params is not None:
             raise InputError("a RandomPolicy has no params")
-        return _RandomActor(self.action_space, mask_columns(self.env_spec))
+        return RandomActor(self.action_space, mask_columns(self.env_spec))
 
     def _to_plain(self) -> dict[str, Any]:
         return {"env_spec": self.env_spec}
@@ -30,7 +30,7 @@ class RandomPolicy(ActsThroughActor):
         return cls(plain["env_spec"])
 
 
-class _RandomActor(Actor):
+class RandomActor(Actor):
     """Its noise is the action in the real columns, and a random score in the others."""
 
     def __init__(self, space: Any, mask: slice | None) -> None:

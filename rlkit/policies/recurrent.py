@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from rlkit._checks import InputError, check_bool, check_int
+from rlkit.policies.acting import actor_of
 from rlkit.policies.actors import STATE, Actor, Infos
 from rlkit.policies.built_in import DISCRETE, REAL, BuiltInPolicy
-from rlkit.policies.layers import Cell, Layers
-from rlkit.policies.networks import MLP, check_weights, to_numpy
-from rlkit.policies.numpy_actor import RecurrentActor
-from rlkit.policies.sequences import Sequences, find_sequences
-from rlkit.policies.stochastic import TorchActor, evaluation_mode
+from rlkit.policies.networks import MLP, check_weights
+from rlkit.policies.sequences import SINGLE_STEPS, Sequences, SingleSteps, find_sequences
+from rlkit.policies.traced_actor import RecurrentActor
 from rlkit.run.keys import Keys
+from rlkit.tracing.marks import traceable
 
 
 @contextmanager
@@ -77,6 +77,7 @@ class RecurrentPolicy(BuiltInPolicy):
             **self._add_log_std(learn_std, init_std, min_std),
         )
 
+    @traceable
     def forward(self, inputs: Tensor, state: Tensor, sequences: Sequences) -> Distribution:  # type: ignore[override]
         """`inputs` has a row for each step, and `state` one for each sequence."""
         hidden, _ = self._run(inputs, state, sequences)
@@ -90,13 +91,15 @@ class RecurrentPolicy(BuiltInPolicy):
         return sequences.unpack(outputs), (torch.cat(last, -1) if len(parts) > 1 else last)[0]
 
     def _forward_arguments(self, obs: Tensor, samples_data: Mapping[str, Any]) -> tuple[Any, ...]:
-        sequences = find_sequences(samples_data)
         stored = samples_data.get("agent_infos", {}).get(STATE)
         width = self._n_hidden + self._n_action
         state = (
             obs.new_zeros(len(obs), width) if stored is None else torch.as_tensor(stored).to(obs)
         )
         hidden, last_action = state.split([self._n_hidden, self._n_action], 1)
+        if SINGLE_STEPS in samples_data:
+            return torch.cat([obs, last_action], 1), hidden, SingleSteps()
+        sequences = find_sequences(samples_data)
         if self._n_action and not sequences.is_first.all():
             if "actions" not in samples_data:
                 raise InputError("a recurrent policy needs the actions of the steps too")
@@ -107,16 +110,13 @@ class RecurrentPolicy(BuiltInPolicy):
     def _actor(self, deterministic: bool, params: Any = None) -> Actor:
         if params is not None:
             raise InputError(f"{type(self).__name__} is recurrent, and cannot act with params")
-        step: Actor = _TorchStep(self, deterministic, None)
-        if self._has_numpy_twin():
-            weights = [to_numpy(weight) for weight in self.rnn.parameters()]
-            inputs, recurrent = (
-                Layers([np.ascontiguousarray(weight.T)], [bias], "tanh")
-                for weight, bias in zip(weights[:2], weights[2:], strict=True)
-            )
-            cell = Cell(inputs, recurrent, self.network.in_numpy({}, ""))
-            step = self._numpy_actor(cell, {}, deterministic)
-        return RecurrentActor(step, self._n_hidden, self._n_action)
+        state_dim = self._n_hidden + self._n_action
+        return RecurrentActor(actor_of(self, deterministic, None, state_dim=state_dim), state_dim)
+
+    def _next_state(self, steps: Mapping[str, Any], actions: Tensor) -> Tensor:
+        """After one step of each of several sequences."""
+        arguments = self._forward_arguments(self._inputs(steps["observations"]), steps)
+        return torch.cat([self._run(*arguments)[1].float(), actions[:, : self._n_action]], 1)
 
     def reset(self, dones: Any = None) -> None:
         state = self._acting_state
@@ -136,23 +136,6 @@ class RecurrentPolicy(BuiltInPolicy):
             actor.states = self._acting_state
         self._acting_state = actor.states
         return super()._act(actor, obs)
-
-
-class _TorchStep(TorchActor):
-    """One step of a recurrent policy whose forward pass a user has changed."""
-
-    def act_from(
-        self, obs: np.ndarray, state: np.ndarray, n_hidden: int, noise: np.ndarray
-    ) -> tuple[np.ndarray, Infos, np.ndarray]:
-        policy: Any = self.policy
-        steps = {
-            "observations": torch.tensor(obs),
-            "path_index": torch.arange(len(obs)),
-            "agent_infos": {STATE: state},
-        }
-        with torch.no_grad(), evaluation_mode(policy):
-            arguments = policy._forward_arguments(policy._inputs(steps["observations"]), steps)
-            return *self._act_on(steps), to_numpy(policy._run(*arguments)[1])
 
 
 class _CategoricalRecurrentPolicy(RecurrentPolicy):

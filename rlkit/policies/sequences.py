@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+SINGLE_STEPS = "_single_steps"  # a key that says that each step of a batch is a sequence
+
 
 class Sequences(NamedTuple):
     """Runs of consecutive steps of one path. Packing them needs no padding."""
@@ -25,6 +27,16 @@ class Sequences(NamedTuple):
 
     def unpack(self, packed: PackedSequence) -> Tensor:
         return packed.data[self.order.argsort()]
+
+
+class SingleSteps:
+    """Stands for `Sequences` in which each has one step. It has no shape that depends on values."""
+
+    def pack(self, steps: Tensor) -> Tensor:
+        return steps[None]
+
+    def unpack(self, outputs: Tensor) -> Tensor:
+        return outputs[0]
 
 
 def find_sequences(samples_data: Mapping[str, Any]) -> Sequences:

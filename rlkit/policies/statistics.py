@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from rlkit._checks import InputError
-from rlkit.policies.numpy_actor import OBS_CLIP
+
+OBS_CLIP = 10.0
 
 
 class RunningStats(nn.Module):

@@ -1,20 +1,20 @@
 """The base class of policies that learn."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.distributions import Distribution, OneHotCategorical
+from torch.distributions import Distribution
 
 from rlkit._checks import InputError, check_bool
 from rlkit.envs.recipe import as_spec
-from rlkit.policies.actors import Actor, ActsThroughActor, Infos
-from rlkit.policies.distributions import conform, is_gaussian, with_mask, without_noise
-from rlkit.policies.masks import mask_columns, masked
+from rlkit.policies.acting import actor_of
+from rlkit.policies.actors import Actor, ActsThroughActor
+from rlkit.policies.distributions import conform, with_mask
+from rlkit.policies.masks import mask_columns
 from rlkit.policies.networks import to_numpy
 from rlkit.policies.statistics import ObservationStats
 from rlkit.run.keys import Keys
@@ -43,7 +43,8 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
         """The distribution of flat actions, for flat and normalised observations (N, obs_dim).
 
         A `Categorical` is taken as a one-hot choice, and a distribution of batch shape
-        (N, action_dim), such as a `Normal`, as independent columns.
+        (N, action_dim), such as a `Normal`, as independent columns. Mark it `traceable`, and it
+        learns and acts as the built-in policies do.
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward(obs)")
 
@@ -101,46 +102,4 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
         return obs if self.obs_stats is None else self.obs_stats(obs)
 
     def _actor(self, deterministic: bool, params: Any = None) -> Actor:
-        return TorchActor(self, deterministic, None if params is None else self._by_name(params))
-
-
-@contextmanager
-def evaluation_mode(module: nn.Module) -> Iterator[None]:
-    """Switch dropout and batch statistics off for the block."""
-    training = [part for part in module.modules() if part.training]
-    for part in training:
-        vars(part)["training"] = False
-    try:
-        yield
-    finally:
-        for part in training:
-            vars(part)["training"] = True
-
-
-class TorchActor(Actor):
-    """Acts through the module itself, with noise from torch's global generator."""
-
-    global_generators = frozenset({"torch"})
-
-    def __init__(
-        self, policy: StochasticPolicy, deterministic: bool, params: dict[str, Tensor] | None
-    ) -> None:
-        self.policy, self.deterministic = policy, deterministic
-        self.params = params and {name: value.detach().cpu() for name, value in params.items()}
-
-    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
-        return self._act_on({"observations": torch.tensor(obs)})
-
-    def _act_on(self, steps: dict[str, Any]) -> tuple[np.ndarray, Infos]:
-        if (columns := self.policy._mask) is not None:
-            mask = steps["observations"][:, columns].numpy()
-            masked(np.zeros(mask.shape), mask, self.policy._parts)  # refuses a mask of all zeros
-        with torch.no_grad(), evaluation_mode(self.policy):
-            dist = self.policy.distribution(steps, self.params)
-            actions = without_noise(dist) if self.deterministic else dist.sample()
-            infos = {}
-            if is_gaussian(dist):
-                infos = {"mean": dist.mean, "log_std": dist.stddev.log()}
-            elif isinstance(dist, OneHotCategorical):
-                infos = {"prob": dist.probs}
-        return to_numpy(actions.float()), {key: to_numpy(v).copy() for key, v in infos.items()}
+        return actor_of(self, deterministic, None if params is None else self._by_name(params))

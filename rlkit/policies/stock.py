@@ -9,16 +9,6 @@ from rlkit.policies.networks import structure
 from rlkit.run.keys import Keys
 
 
-def is_unpatched(cls: type, *methods: str) -> bool:
-    """False once a user's function stands for one of these: by an override, a mock or a wrapper."""
-    for function in (getattr(cls, name) for name in methods if hasattr(cls, name)):
-        claimed = getattr(function, "__module__", None)  # functools.wraps copies this one
-        actual = getattr(function, "__globals__", {}).get("__name__")
-        if not all(str(home).startswith(("rlkit.", "torch.")) for home in (claimed, actual)):
-            return False
-    return True
-
-
 class StockModule(nn.Module):
     _keys = Keys(fixed={"arguments": "_arguments", "structure": "_structure"})
     env_spec: EnvSpec

@@ -25,6 +25,7 @@ class TeamActor(Actor):
         self.noise_dim = self.size * sum(actor.noise_dim for actor in actors)
         self.may_diverge = any(actor.may_diverge for actor in actors)
         self.global_generators = frozenset().union(*(actor.global_generators for actor in actors))
+        self.why_untraced = next(filter(None, (actor.why_untraced for actor in actors)), None)
 
     def _lanes(self, envs: np.ndarray) -> np.ndarray:
         return (envs[:, None] * self.size + np.arange(self.size)).ravel()

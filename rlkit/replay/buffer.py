@@ -211,7 +211,7 @@ class ReplayBuffer:
         ring, slots = self._ring, np.zeros(0, int)
         while len(slots) < size:
             drawn = self._rng.integers(ring.first, ring.stop, 2 * size) % self.capacity
-            slots = np.concatenate([slots, drawn[ring.usable[drawn]]])
+            slots = np.concatenate([slots, drawn[ring.usable.take(drawn)]])
         return slots[:size]
 
     def _steps(self, serials: np.ndarray) -> dict[str, np.ndarray]:

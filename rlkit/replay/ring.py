@@ -40,7 +40,7 @@ class Ring:
         self.first = self.stop = 0  # the serial numbers that it holds
 
     def __getitem__(self, key: tuple[str, np.ndarray]) -> np.ndarray:
-        return self.columns[key[0]][key[1] % self.capacity]
+        return self.columns[key[0]].take(key[1] % self.capacity, 0)
 
     def rows(self, start: int, stop: int) -> Rows:
         slots = np.arange(start, stop) % self.capacity
@@ -102,6 +102,8 @@ class Ring:
 
     def stacks(self, serials: np.ndarray) -> np.ndarray:
         """(n, history): each row and those before it. An episode's first is repeated."""
+        if self.history == 1:
+            return serials[:, None]
         stack = [serials]
         for _ in range(self.history - 1):
             before = self["before", stack[0]]

@@ -11,6 +11,7 @@ from torch import distributions as td
 
 from rlkit.policies.distributions import conform, with_mask
 from rlkit.policies.recurrent import RecurrentPolicy
+from rlkit.policies.sequences import SingleSteps
 from rlkit.policies.stochastic import StochasticPolicy
 
 
@@ -21,16 +22,6 @@ def named_leaves(space: Any, name: str) -> Iterator[tuple[str, Any]]:
             yield from named_leaves(member, f"{name}.{key}")
     else:
         yield name, space
-
-
-class _OneStep:
-    """Stands for `Sequences` in which each has one step."""
-
-    def pack(self, steps: Tensor) -> Tensor:
-        return steps[None]
-
-    def unpack(self, outputs: Tensor) -> Tensor:
-        return outputs[0]
 
 
 class Deployed(nn.Module):
@@ -65,7 +56,7 @@ class Deployed(nn.Module):
             arguments: tuple[Any, ...] = (obs,)
             if self.is_recurrent:
                 hidden, last = inputs[-1].to(obs).split([policy._n_hidden, policy._n_action], 1)
-                arguments = torch.cat([obs, last], 1), hidden, _OneStep()
+                arguments = torch.cat([obs, last], 1), hidden, SingleSteps()
             dist = conform(policy(*arguments), policy._parts, obs.shape[0])
             if policy._mask is not None:
                 dist = with_mask(dist, obs[:, policy._mask] != 0)

@@ -25,7 +25,7 @@ _LOCATIONS = {
     "EpisodeTracker": "rlkit.samplers.episodes:EpisodeTracker",
     "FirstOrder": "rlkit.algos.first_order:FirstOrder",
     "FlatSpace": "rlkit.envs.spaces:FlatSpace",
-    "ImageLayout": "rlkit.policies.layers:ImageLayout",
+    "ImageLayout": "rlkit.policies.conv:ImageLayout",
     "ImitationLoss._on_a_minibatch": "rlkit.algos.losses.imitation:ImitationLoss._on_a_minibatch",
     "InnerLoop": "rlkit.algos.maml.inner:InnerLoop",
     "KFAC": "rlkit.optimizers.kfac:KFAC",

@@ -25,7 +25,7 @@ from rlkit._checks import (
 )
 from rlkit.envs.recipe import make_env
 from rlkit.envs.spec import EnvSpec, check_fit
-from rlkit.logger._text import warn
+from rlkit.logger._text import log_once, warn
 from rlkit.policies.actors import Actor, TaskActor
 from rlkit.run.context import BACKENDS, current, resolve_seed
 from rlkit.run.keys import Keys
@@ -168,6 +168,11 @@ class VectorizedSampler:
         else:
             actors = [actor_for(policy, self.env, deterministic, own) for own in params]
             actor = TaskActor(actors, per_task)
+        if log and actor.why_untraced:
+            log_once(
+                "The policy acts through torch, so the run depends on n_parallel: "
+                + actor.why_untraced
+            )
         tasks = None if reset_args is None else [t for t in reset_args for _ in range(per_task)]
         seed = derive_seed(self.seed, "batch", self._n_batches)
         job = Job(seed, actor, quotas, until, self.max_path_length, reset_options, tasks)

@@ -7,7 +7,6 @@ from gymnasium import spaces
 from torch import nn
 
 from rlkit import CategoricalMLPPolicy, EnvSpec, GaussianMLPPolicy, MLPPolicy
-from rlkit.policies.layers import NONLINEARITIES
 from tests.helpers import sample
 from tests.toy_envs import SPACES, Count, Walk
 
@@ -21,7 +20,7 @@ def scrambled(actions, **arguments):
     return policy
 
 
-@pytest.mark.parametrize("nonlinearity", NONLINEARITIES)
+@pytest.mark.parametrize("nonlinearity", ["tanh", "relu", "elu", "silu", "sigmoid"])
 @pytest.mark.parametrize("adaptive_std", [False, True])
 def test_numpy_acts_as_torch_does_and_the_same_in_any_batch(nonlinearity, adaptive_std):
     policy = scrambled(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,21 @@ from torch import Tensor
 from rlkit import logger
 from rlkit._checks import InputError, check_float, check_int, check_limit, check_positive
 from rlkit.algos.losses.term import LossTerm
-from rlkit.algos.samples import SamplesData, concatenate_paths, minibatches, take_steps
+from rlkit.algos.samples import SamplesData, concatenate_paths
 from rlkit.algos.schedules import Schedule
 from rlkit.envs.recipe import make_env
+from rlkit.optimizers.gradient_step import GradientStep
+from rlkit.optimizers.minibatches import minibatches, take_steps
 from rlkit.policies.actors import Actor, ActsThroughActor, Infos, make_actor
 from rlkit.policies.distributions import Product, central_action
+from rlkit.policies.networks import evaluation_mode
 from rlkit.policies.random import RandomPolicy
 from rlkit.policies.recurrent import RecurrentPolicy
-from rlkit.policies.stochastic import evaluation_mode
 from rlkit.run.keys import Keys
 from rlkit.samplers.evaluation import sample_episodes
 from rlkit.samplers.paths import Path
 from rlkit.samplers.vectorized import check_policy
+from rlkit.tracing.marks import traceable
 
 
 class ImitationLoss(LossTerm):
@@ -69,6 +73,7 @@ class ImitationLoss(LossTerm):
     def _minibatches(self, policy: Any) -> Any:
         return minibatches(self._training, self.minibatch_size, isinstance(policy, RecurrentPolicy))
 
+    @traceable
     def _on_a_minibatch(self, policy: Any, _: SamplesData) -> Tensor:
         if isinstance(policy, RecurrentPolicy):
             return _distance(policy, next(self._minibatches(policy)))
@@ -93,17 +98,12 @@ class ImitationLoss(LossTerm):
         optimizer = torch.optim.Adam(
             policy.parameters(), check_positive("learning_rate", learning_rate)
         )
+        step = GradientStep(partial(_distance, policy), optimizer, name=None)
         epochs, history = range(check_int("n_epochs", n_epochs)), []
         if policy.obs_stats is not None:
             policy.obs_stats.update(self._training["observations"])
         for epoch in epochs:
-            losses = []
-            for batch in self._minibatches(policy):
-                loss = _distance(policy, batch)
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                losses.append(loss.item())
+            losses = [step(batch) for batch in self._minibatches(policy)]
             history.append({f"{self.name}Loss": float(np.mean(losses))} | self._columns(policy))
             logger.log(
                 f"epoch {epoch} | " + ", ".join(f"{k} {v:.5g}" for k, v in history[-1].items())
@@ -122,6 +122,7 @@ def _steps(paths: list[Path]) -> SamplesData:
     return joined
 
 
+@traceable
 def _distance(policy: Any, batch: SamplesData) -> Tensor:
     dist = policy.distribution(batch)
     labels = batch["labels"].to(next(policy.parameters()))

@@ -13,6 +13,7 @@ from rlkit.algos.samples import SamplesData
 from rlkit.algos.schedules import Schedule
 from rlkit.policies.distributions import central_action
 from rlkit.run.keys import Keys
+from rlkit.tracing.marks import traceable
 
 
 class _Mirror:
@@ -37,9 +38,8 @@ class _Mirror:
 
     def __call__(self, x: Any) -> Tensor:
         x = torch.as_tensor(x)
-        return x[:, self.indices] * torch.as_tensor(
-            self.signs, dtype=torch.float32, device=x.device
-        )
+        signs = torch.tensor(self.signs.tolist(), dtype=torch.float32, device=x.device)
+        return x[:, self.indices.tolist()] * signs
 
 
 class MirrorLoss(LossTerm):
@@ -74,6 +74,7 @@ class MirrorLoss(LossTerm):
                     f"{what}_indices has {len(mirror.indices)} entries, but needs {space.flat_dim}"
                 )
 
+    @traceable
     def asymmetry(self, policy: Any, batch: SamplesData) -> Tensor:
         """The loss on a batch or a path."""
         # A stored recurrent state has no mirror image, so both passes start their sequences blank.

@@ -1,13 +1,14 @@
 """A weighted, logged term of a loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from rlkit import logger
 from rlkit._checks import InputError
 from rlkit.algos.samples import SamplesData
-from rlkit.algos.schedules import Schedule, check_schedule, value_at
+from rlkit.algos.schedules import Schedule, check_schedule
 
 
 class LossTerm:
@@ -45,16 +46,13 @@ def check_terms(terms: Any, policy: Any) -> list[LossTerm]:
     return list(terms)
 
 
-def add_terms(
-    algo: Any, loss: Tensor, batch: SamplesData, note: Callable[[str, Any], None]
-) -> Tensor:
-    """`loss` with the algorithm's extra losses. `note(column, value)` takes their columns."""
+def add_terms(algo: Any, loss: Tensor, batch: SamplesData, weights: Mapping[str, Any]) -> Tensor:
+    """`loss` with the algorithm's extra losses. `weights` has those that are not 0, by column."""
     for term in algo.extra_losses:
-        value, weight = term.function(algo.policy, batch), value_at(term.weight, algo.progress)
+        value = term.function(algo.policy, batch)
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise InputError(f"the loss term {term.name} must give a tensor with one number")
-        note(f"{term.name}Loss", value)
-        note(f"{term.name}Weight", weight)
-        if weight:
+        logger.record_tabular(f"{term.name}Loss", value)
+        if (weight := weights.get(f"{term.name}Weight")) is not None:
             loss = loss + weight * value.sum()
     return loss

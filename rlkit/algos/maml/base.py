@@ -24,8 +24,8 @@ from rlkit.algos.maml.inner import (
 )
 from rlkit.algos.samples import SamplesData, describe_batch
 from rlkit.envs.tasks import require_tasks
+from rlkit.policies.networks import evaluation_mode
 from rlkit.policies.recurrent import RecurrentPolicy
-from rlkit.policies.stochastic import evaluation_mode
 from rlkit.run.keys import Keys
 from rlkit.samplers.episodes import Episode, EpisodeTracker
 from rlkit.samplers.paths import Path

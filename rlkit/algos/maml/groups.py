@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from rlkit.algos.samples import SamplesData, take_steps
+from rlkit.algos.samples import SamplesData
+from rlkit.optimizers.minibatches import take_steps
 
 Weights = dict[str, Tensor]
 

@@ -13,7 +13,8 @@ from rlkit.algos.divergence import kl_between
 from rlkit.algos.maml.groups import TaskGroup, Weights, gradient_step, make_groups, task_mean
 from rlkit.algos.samples import SamplesData, build_samples_data
 from rlkit.baselines.advantages import compute_advantages, discounted_sums
-from rlkit.policies.stochastic import StochasticPolicy, evaluation_mode
+from rlkit.policies.networks import evaluation_mode
+from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
 from rlkit.samplers.paths import Path
 

@@ -11,17 +11,19 @@ from rlkit import logger
 from rlkit._checks import check_float, check_int, check_positive
 from rlkit.algos.divergence import kl_between
 from rlkit.algos.first_order import FirstOrder
+from rlkit.algos.losses.term import add_terms
 from rlkit.algos.maml.base import BatchMAMLPolopt
 from rlkit.algos.maml.groups import TaskGroup, Weights, task_mean
 from rlkit.algos.ppo import clipped_gain
-from rlkit.algos.samples import SamplesData, concatenate_paths, minibatches
+from rlkit.algos.samples import SamplesData, concatenate_paths
 from rlkit.algos.trust_region import TrustRegion
 from rlkit.optimizers.conjugate_gradient import (
     Product,
     flat_gradient,
     hessian_product,
 )
-from rlkit.policies.stochastic import evaluation_mode
+from rlkit.optimizers.minibatches import minibatches
+from rlkit.policies.networks import evaluation_mode
 
 
 def _ratio(dist: Distribution, batch: SamplesData) -> Tensor:
@@ -103,12 +105,17 @@ class MAMLVPG(FirstOrder, BatchMAMLPolopt):
             samples_data, lambda d, b: -d.log_prob(b["actions"]) * b["advantages"]
         )
 
+    def _objective(self, batch: Any, **numbers: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """It is not traceable: the tasks' batches have other shapes in every iteration."""
+        samples_data, unadapted = batch
+        loss = self.loss(samples_data)
+        return add_terms(self, loss, unadapted, numbers), {"loss": loss}
+
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         paths = [path for batch in samples_data["steps"][0] for path in batch["paths"]]
         unadapted = concatenate_paths(paths, self.device) if self.extra_losses else {}
         for epoch in range(self.n_epochs):
-            loss = self.loss(samples_data)
-            self._descend(loss, unadapted)
+            loss = self._descend((samples_data, unadapted))
             if epoch == 0:
                 logger.record_tabular("LossBefore", loss)
         with torch.no_grad():

@@ -1,0 +1,147 @@
+"""A loss and its gradient: through autograd, or by replaying an earlier call of this iteration."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkit._checks import InputError
+from rlkit.logger._state import state as logger_state
+from rlkit.logger._table import Columns, collecting
+from rlkit.logger._text import log_once
+from rlkit.optimizers.gradient_record import Evaluation, Record
+from rlkit.tracing.batches import Layout
+from rlkit.tracing.marks import Untraceable, author_of, is_marked
+from rlkit.tracing.record import Recorder
+
+# Past these sizes the arithmetic is the cost, and torch is at least as good at that as NumPy.
+MOST_WEIGHTS, _MOST_WEIGHTS_TIMES_ROWS = 2**18, 2**26
+
+# A recording costs several calls through autograd, so where shapes or attributes keep changing it
+# must not be made each time. An iteration starts with some credit, and other calls earn more.
+_FIRST_CREDIT, _RECORDING_COST, _EARNED_BY_REPLAY, _EARNED_BY_AUTOGRAD = 300, 100, 25, 1
+_MOST_RECORDS_OF_A_LAYOUT = 4
+
+
+class Gradients:
+    """It keeps records for one iteration only, so that a resumed run makes the same choices.
+
+    With `fills_all`, autograd also gives gradients to tensors that are not among the weights.
+    """
+
+    def __init__(self, fills_all: bool) -> None:
+        self._fills_all = fills_all
+        self._iteration: object = None
+        self._records: dict[Any, list[Record]] = {}
+
+    def __call__(
+        self,
+        loss: Callable[..., Any],
+        weights: list[Tensor],
+        batch: Any,
+        numbers: dict[str, Tensor],
+    ) -> Evaluation:
+        state = logger_state()
+        if self._iteration is not state.iteration:
+            self._iteration, self._credit, self._refused = state.iteration, _FIRST_CREDIT, False
+            self._earlier, self._records = self._records, defaultdict(list)
+        if not self._refused:
+            layout = Layout(batch, numbers)
+            key = id(loss), layout.key, *state.tabular_prefixes, *map(id, weights)
+            records = self._records[key]
+            for record in records:
+                if record.holds(layout):
+                    self._credit += _EARNED_BY_REPLAY
+                    return record.replay(layout)
+            if self._credit < _RECORDING_COST:
+                self._credit += _EARNED_BY_AUTOGRAD
+                if len(records) > 1:
+                    _report(
+                        f"{records[0].guards.changed_name()} keeps changing; pass it as a number"
+                    )
+            elif self._may_record(loss, weights, layout):
+                self._credit -= _RECORDING_COST
+                return self._record(loss, weights, batch, numbers, layout, key)
+        return _evaluated(*self._differentiate(loss, weights, batch, numbers), weights)
+
+    def _may_record(self, loss: Any, weights: list[Tensor], layout: Layout) -> bool:
+        size = sum(weight.numel() for weight in weights if weight.requires_grad)
+        rows = max((len(tensor) for tensor in layout.tensors if tensor.ndim), default=1)
+        if not is_marked(loss):
+            if author_of(getattr(loss, "__module__", None)) != "rlkit":
+                _report(f"{getattr(loss, '__qualname__', 'the loss')} is not marked @traceable")
+        elif not all(tensor.is_cpu for tensor in (*weights, *layout.tensors)):
+            _report("it is on a GPU")
+        elif size > MOST_WEIGHTS or size * rows > _MOST_WEIGHTS_TIMES_ROWS:
+            _report("at this size a replay would gain nothing")
+        else:
+            return True
+        self._refused = True
+        return False
+
+    def _differentiate(
+        self,
+        loss: Callable[..., Any],
+        weights: list[Tensor],
+        batch: Any,
+        numbers: dict[str, Tensor],
+        recorder: Recorder | None = None,
+    ) -> tuple[Tensor, dict[str, Tensor], Columns]:
+        with torch.enable_grad(), collecting() as columns:
+            value, outputs = _loss_and_outputs(loss(batch, **numbers))
+        for weight in weights:
+            weight.grad = None
+        is_traced = recorder and not (recorder.refusal or recorder.unmarked)
+        trained = [weight for weight in weights if weight.requires_grad]
+        torch.autograd.backward(
+            value, inputs=None if self._fills_all and not is_traced else trained
+        )
+        return value, outputs, columns
+
+    def _record(
+        self,
+        loss: Callable[..., Any],
+        weights: list[Tensor],
+        batch: Any,
+        numbers: dict[str, Tensor],
+        layout: Layout,
+        key: Any,
+    ) -> Evaluation:
+        recorder, generator = Recorder(layout.tensors, loss), torch.get_rng_state()
+        with recorder.recording():
+            results = self._differentiate(loss, weights, batch, numbers, recorder)
+        try:
+            if Layout(batch, numbers).key != layout.key:
+                recorder.refuse("it changes its batch", at_line=False)
+            record = Record(recorder, layout, weights, *results)
+            evaluation = record.check(layout, generator, self._earlier.get(key, []))
+        except Untraceable as refusal:
+            _report(str(refusal))
+            self._refused = True
+            return _evaluated(*results, weights)
+        self._records[key] = [record, *self._records[key]][:_MOST_RECORDS_OF_A_LAYOUT]
+        # The replay's result is the step's, so that its bits do not depend on when it is recorded.
+        return evaluation
+
+
+def _loss_and_outputs(result: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    loss, outputs = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        given = f"the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(type(loss))
+        raise InputError(f"a loss must return a tensor with one number, not {given}")
+    if not (isinstance(outputs, dict) and all(map(torch.is_tensor, outputs.values()))):
+        raise InputError("what a loss returns beside the loss must be a dict of tensors")
+    return loss, {name: output.detach().clone() for name, output in outputs.items()}
+
+
+def _evaluated(
+    loss: Tensor, outputs: dict[str, Tensor], columns: Columns, weights: list[Tensor]
+) -> Evaluation:
+    reached = [weight for weight in weights if weight.grad is not None]
+    return Evaluation(loss.item(), outputs, columns, reached)
+
+
+def _report(reason: str) -> None:
+    log_once(f"A gradient step runs through autograd and is not traced: {reason}")

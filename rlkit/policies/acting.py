@@ -1,0 +1,167 @@
+"""Making an actor from a policy: a replay of its `forward` where that is possible, else torch."""
+
+import pickle
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit._checks import InputError
+from rlkit.logger._state import state as logger_state
+from rlkit.policies.actors import STATE, Actor, Infos
+from rlkit.policies.distributions import action_from_noise, parameters_of, without_noise
+from rlkit.policies.masks import check_mask
+from rlkit.policies.networks import evaluation_mode, to_numpy
+from rlkit.policies.random import RandomActor
+from rlkit.policies.sequences import SINGLE_STEPS
+from rlkit.policies.traced_actor import TracedActor, agent_infos
+from rlkit.run.pickling import dumps
+from rlkit.tracing.check import check_replay, refusing_on_error
+from rlkit.tracing.guards import Guards
+from rlkit.tracing.marks import Untraceable
+from rlkit.tracing.program import Program
+from rlkit.tracing.rows import N_ROWS, record_for_any_rows
+
+Weights = Mapping[str, Tensor]
+_MOST_RECORDS = 64
+_lock = threading.RLock()  # a recording switches some of torch's global settings
+_local = threading.local()  # a program has one set of arrays, so threads cannot share it
+
+
+def actor_of(
+    policy: Any,
+    deterministic: bool,
+    params: Weights | None,
+    *,
+    state_dim: int = 0,
+    greedy: bool = False,
+) -> Actor:
+    """With a `state_dim` it is a step of a `RecurrentActor`. A `greedy` one only finds the mode."""
+    with _lock, evaluation_mode(policy):
+        if getattr(_local, "iteration", None) is not logger_state().iteration:
+            _local.iteration, _local.records = logger_state().iteration, {}
+        _, record = _local.records.pop(id(policy), (None, None))
+        if record is None or (isinstance(record, _Record) and not record.guards.hold()):
+            try:
+                record = _Record(policy, state_dim, greedy)
+            except Untraceable as refusal:
+                record = str(refusal)
+        _local.records[id(policy)] = policy, record  # the policy keeps its id taken
+        if len(_local.records) > _MOST_RECORDS:
+            del _local.records[next(iter(_local.records))]
+    if isinstance(record, str):
+        return TorchActor(policy, deterministic, params, record)
+    return record.actor(deterministic, params)
+
+
+@torch.no_grad()
+def _act(
+    policy: Any, greedy: bool, obs: Tensor, noise: Tensor, *state: Tensor
+) -> dict[str, Tensor]:
+    """What a traced actor computes."""
+    steps: dict[str, Any] = {"observations": obs}
+    if state:
+        steps |= {"agent_infos": {STATE: state[0]}, SINGLE_STEPS: True}
+    dist = policy.distribution(steps)
+    if greedy:
+        return {"actions": without_noise(dist).float()}
+    results = {"actions": action_from_noise(dist, noise, policy._parts).float()}
+    if state:
+        results["state"] = policy._next_state(steps, results["actions"])
+    return results | parameters_of(dist)
+
+
+class _Record:
+    def __init__(self, policy: Any, state_dim: int, greedy: bool) -> None:
+        named = _named_tensors(policy)
+        self._is_on_cpu = all(tensor.is_cpu for tensor in named.values())
+        recorded = policy if self._is_on_cpu else pickle.loads(dumps(policy))
+        rows = _trial_rows(policy, state_dim)
+        graph, self.guards, captured, results = record_for_any_rows(
+            partial(_act, recorded, greedy), list(map(torch.from_numpy, rows))
+        )
+        if not self._is_on_cpu:
+            self.guards = Guards(policy, names=self.guards.names)
+        with refusing_on_error():
+            # Each row is replayed alone, which also shows that it does not depend on the others.
+            program = Program(graph, [x[:1] for x in rows], graph.captured, n_rows=1, by_row=True)
+            alone = [[y.copy() for y in program(*row)] for row in zip(*rows, strict=True)]
+            joined = [np.concatenate(ys) for ys in zip(*alone, strict=True)]
+        check_replay(joined, list(results.values()), floor=1e-5)
+
+        refs = {id(tensor): ref for ref, tensor in captured.items()}
+        pairs = _named_tensors(recorded).items()
+        self._refs = {name: refs[id(tensor)] for name, tensor in pairs if id(tensor) in refs}
+        self._named = {name: named[name] for name in self._refs}
+        self._weights = [ref for ref, held in captured.items() if isinstance(held, nn.Parameter)]
+        self._graph = graph
+        self._make = partial(TracedActor, list(results)[1:], policy._parts, policy._mask)
+        self._actors: dict[bool, TracedActor] = {}
+
+    def actor(self, deterministic: bool, params: Weights | None) -> Actor:
+        graph = self._graph
+        if given := {**({} if self._is_on_cpu else self._named), **(params or {})}:
+            arrays = {self._refs[k]: to_numpy(v) for k, v in given.items() if k in self._refs}
+            graph = replace(graph, captured=graph.captured | arrays)
+        if not all(np.isfinite(graph.captured[ref]).all() for ref in self._weights):
+            raise InputError("the policy's weights are nan or infinite: an update has diverged")
+        if given:
+            return self._make(graph, deterministic)
+        if deterministic not in self._actors:
+            self._actors[deterministic] = self._make(graph, deterministic)
+        self._actors[deterministic].refresh()
+        return self._actors[deterministic]
+
+
+def _named_tensors(policy: nn.Module) -> dict[str, Tensor]:
+    weights = policy.named_parameters(remove_duplicate=False)
+    return dict([*weights, *policy.named_buffers(remove_duplicate=False)])
+
+
+def _trial_rows(policy: Any, state_dim: int) -> list[np.ndarray]:
+    """Observations from within the space, noise, and any recurrent state."""
+    rng, space = np.random.default_rng(0), policy.observation_space
+    drawing = RandomActor(space, None)
+    obs = drawing.act(np.zeros(0), drawing.draw_noise(rng, N_ROWS), np.zeros(0))[0]
+    obs = np.where(abs(obs) < 1e6, obs, np.sign(obs))  # a bound may stand for infinity
+    if policy._mask is not None:
+        obs[:, policy._mask] = rng.random(obs[:, policy._mask].shape) < 0.9
+    sizes = policy.action_space.flat_dim, *[state_dim] * bool(state_dim)
+    others = [rng.standard_normal((N_ROWS, size), np.float32) for size in sizes]
+    return [obs.astype(space.flat_dtype), *others]
+
+
+class TorchActor(Actor):
+    """Acts through the module itself, with noise from torch's global generator."""
+
+    global_generators = frozenset({"torch"})
+
+    def __init__(self, policy: Any, deterministic: bool, params: Weights | None, why: str) -> None:
+        self.policy, self.deterministic = policy, deterministic
+        self.params = params and {name: value.detach().cpu() for name, value in params.items()}
+        self.why_untraced = why
+
+    def act(
+        self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray, *state: np.ndarray
+    ) -> tuple[np.ndarray, Infos]:
+        policy = self.policy
+        if policy._mask is not None:
+            check_mask(obs[:, policy._mask], policy._parts)
+        steps: dict[str, Any] = {"observations": torch.tensor(obs)}
+        if state:
+            steps |= {"agent_infos": {STATE: state[0]}, "path_index": torch.arange(len(obs))}
+        with torch.no_grad(), evaluation_mode(policy):
+            dist = policy.distribution(steps, self.params)
+            actions = (without_noise(dist) if self.deterministic else dist.sample()).float()
+            infos = parameters_of(dist)
+            if state:
+                infos["state"] = policy._next_state(steps, actions)
+        return to_numpy(actions), {key: to_numpy(value).copy() for key, value in infos.items()}
+
+    def finish(self, infos: Infos) -> Infos:
+        return agent_infos(infos, self.policy._parts)

@@ -1,0 +1,44 @@
+"""Finding the tensors in a call's arguments, and what else a record of the call depends on."""
+
+from typing import Any
+
+from torch import Tensor
+
+from rlkit.tracing.guards import PLAIN
+
+
+class Layout:
+    """Two calls with equal `key` differ only in the values of `tensors`, and in `others`.
+
+    `others` has the name of each entry that is neither a tensor nor plain, such as `paths`, or None
+    for one without a name.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        self.tensors: list[Tensor] = []
+        self.others: set[Any] = set()
+        self._parts: list[Any] = []
+        self._add([(None, argument) for argument in arguments])
+        self.key = tuple(self._parts)
+
+    def _add(self, entries: Any) -> None:
+        parts = self._parts
+        for name, value in entries:
+            if isinstance(value, Tensor):
+                self.tensors.append(value)
+                parts += name, value.shape, value.dtype, value.requires_grad
+            elif isinstance(value, dict):
+                parts += name, dict, len(value)
+                self._add(value.items())
+            elif isinstance(value, PLAIN):
+                parts += name, type(value), value
+            elif isinstance(value, list | tuple) and (name is None or _all_tensors(value)):
+                parts += name, type(value), len(value)
+                self._add([(name, item) for item in value])
+            else:
+                parts += name, object
+                self.others.add(name)
+
+
+def _all_tensors(items: Any) -> bool:
+    return bool(items) and all(isinstance(item, Tensor) for item in items)

@@ -1,0 +1,85 @@
+"""Which code may be recorded: the mark, and the one rule that reads it."""
+
+import inspect
+import sys
+from functools import lru_cache
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+# The mark is a constant in the function's code, so a running frame shows it and a pickle keeps it.
+_MARK = "rlkit.traceable"
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "typing_extensions", "gymnasium"}
+_Function = TypeVar("_Function")
+
+
+class Untraceable(Exception):
+    """The message says why a call cannot be replayed."""
+
+
+class Unmarked(Untraceable):
+    """Code of the user's ran that lacks `@traceable`."""
+
+
+def traceable(function: _Function) -> _Function:
+    """Promise that a function only computes tensors from tensors, so that it may be replayed.
+
+    The promise covers the plain functions that it calls, but not a `forward` of your own, or any
+    other code of yours that rlkit calls for it. On a class, it marks each method.
+    """
+    if isinstance(function, type):
+        for member in vars(function).values():
+            _mark(member)
+    elif not _mark(function) and not inspect.isbuiltin(function):
+        raise TypeError(f"traceable marks a function, a method or a class, not {function!r}")
+    return function
+
+
+def _mark(function: Any) -> bool:
+    layers = _layers(function)
+    for layer in layers:
+        if _MARK not in (constants := layer.__code__.co_consts):
+            layer.__code__ = layer.__code__.replace(co_consts=(*constants, _MARK))
+    return bool(layers)
+
+
+def _layers(function: Any) -> list[Any]:
+    """The Python functions in a callable, from its outermost decorator inwards."""
+    own = [function] if inspect.isfunction(function) else []
+    for name in ("__func__", "func", "fget", "__wrapped__"):
+        if callable(inner := getattr(function, name, None)):
+            return own + _layers(inner)
+    return own
+
+
+def is_marked(function: Any) -> bool:
+    call = getattr(function, "forward", type(function).__call__)
+    return any(_MARK in layer.__code__.co_consts for layer in _layers(function) or _layers(call))
+
+
+@lru_cache(maxsize=4096)
+def author_of(module: str | None) -> str:
+    """Whose code a module holds: "rlkit", "library" or "user"."""
+    package = str(module).partition(".")[0]
+    return "rlkit" if package == "rlkit" else "library" if package in _LIBRARIES else "user"
+
+
+def author_at(frame: FrameType) -> str:
+    return author_of(frame.f_globals.get("__name__"))
+
+
+def lacks_mark(frame: FrameType) -> bool:
+    """Whether a function that is about to run needs the mark, and does not have it.
+
+    A user's function is covered if a user's function called it, as that one has passed this rule.
+    It needs a mark of its own if rlkit called it, or torch did as the `forward` of a module.
+    """
+    if author_at(frame) != "user" or _MARK in frame.f_code.co_consts:
+        return False
+    caller = frame.f_back
+    while caller and author_at(caller) == "library" and caller.f_code.co_name != "_call_impl":
+        caller = caller.f_back
+    return caller is None or author_at(caller) != "user"
+
+
+def describe(code: CodeType) -> str:
+    return f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno})"

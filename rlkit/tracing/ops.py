@@ -1,0 +1,538 @@
+"""The table of torch's operations in NumPy. A call that uses any other runs through torch.
+
+An entry has the name and the arguments of the operation in `torch.ops.aten`, and works on the
+values of values.py. Its result is converted to the dtype that torch gave. No entry may give a shape
+that depends on values. `tests/tracing/test_ops.py` holds each to torch.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from rlkit.tracing.marks import Untraceable
+
+OPS: dict[str, Callable[..., Any]] = {}
+X = Any  # a Value, or where torch allows that, a number
+Axes = int | Sequence[int] | None
+
+
+def op(function: Callable[..., Any]) -> Callable[..., Any]:
+    OPS[function.__name__.rstrip("_")] = function
+    return function
+
+
+def _require(condition: Any, form: str) -> None:
+    if not condition:
+        raise Untraceable(f"{form} cannot be replayed")
+
+
+# Elementwise arithmetic
+
+_SAME_NAME = "abs exp expm1 log log1p log2 sqrt sin cos tanh floor ceil sign isnan reciprocal \
+maximum minimum logaddexp remainder logical_and logical_or logical_not bitwise_and bitwise_or \
+bitwise_not"
+OPS |= {name: getattr(np, name) for name in _SAME_NAME.split()}
+OPS |= {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater}
+OPS |= {"ge": np.greater_equal, "neg": np.negative, "mul": np.multiply, "sgn": np.sign}
+OPS |= {"atanh": np.arctanh, "atan2": np.arctan2}
+OPS |= {
+    "add": lambda x, y, alpha=1: x + (y if alpha == 1 else y * alpha),
+    "sub": lambda x, y, alpha=1: x - (y if alpha == 1 else y * alpha),
+    "rsub": lambda x, y, alpha=1: y - x * alpha,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "lerp": lambda start, end, weight: start + (end - start) * weight,
+    "addcmul": lambda x, y, z, value=1: x + y * z * value,
+    "clamp_min": np.maximum,
+    "clamp_max": np.minimum,
+    "masked_fill": lambda x, mask, value: where(mask, value, x),
+}
+
+
+@op
+def div(x: X, y: X, rounding_mode: str | None = None) -> X:
+    _require(rounding_mode is None, "a division that rounds")
+    return x / y
+
+
+@op
+def pow_(x: X, exponent: X) -> X:
+    if isinstance(exponent, int | float) and exponent in (1, 2):
+        return x if exponent == 1 else x * x
+    return np.power(x, exponent)
+
+
+@op
+def clamp(x: X, low: X = None, high: X = None) -> X:
+    x = x if low is None else np.maximum(x, low)
+    return x if high is None else np.minimum(x, high)
+
+
+@op
+def where(condition: X, x: X, y: X) -> X:
+    dtype = np.result_type(*(getattr(each, "array", each) for each in (x, y)))
+    x, y = (v if hasattr(v, "tape") else condition.tape.constant(v, dtype) for v in (x, y))
+    return condition.apply(np.where, x, y)
+
+
+def _zero_unless(condition: X, x: X) -> X:
+    """`where(condition, x, 0)`, but quick. A product of the bits also turns inf and nan into 0."""
+    bits = x.view(np.ndarray.view, f"i{x.dtype.itemsize}")
+    return (bits * condition.astype(bits.dtype)).view(np.ndarray.view, x.dtype)
+
+
+@op
+def erf(x: X) -> X:
+    """In float32, formula 7.1.26 of Abramowitz and Stegun, whose error is below 2e-7."""
+    if x.dtype == np.float64:
+        return x.apply(np.vectorize(math.erf, [float]))
+    t = 1 / (1 + 0.3275911 * abs(x))
+    coefficients = 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592
+    polynomial = reduce(lambda total, coefficient: (total + coefficient) * t, coefficients, 0.0)
+    return np.copysign(1 - polynomial * np.exp(-(x * x)), x)
+
+
+# Activations
+
+
+@op
+def sigmoid(x: X) -> X:
+    return 1 / (1 + np.exp(-x))
+
+
+@op
+def softplus(x: X, beta: float = 1, threshold: float = 20) -> X:
+    return where(x * beta > threshold, x, np.log1p(np.exp(x * beta)) / beta)
+
+
+@op
+def elu(x: X, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> X:
+    return (np.maximum(x, 0) + (np.exp(np.minimum(x, 0) * input_scale) - 1) * alpha) * scale
+
+
+@op
+def elu_backward(
+    grad: X, alpha: float, scale: float, input_scale: float, is_result: bool, x: X
+) -> X:
+    negative = np.minimum(x, 0)
+    slope = negative / scale + alpha if is_result else np.exp(negative * input_scale) * alpha
+    slope = slope * input_scale  # for a positive x this is alpha * input_scale, and should be 1
+    if alpha * input_scale != 1:
+        slope = where(x > 0, 1, slope)
+    return grad * (slope * scale)
+
+
+def _gelu_gate(x: X, approximate: str) -> tuple[X, X]:
+    """The normal distribution function or its approximation by tanh, and the derivative of that."""
+    if approximate == "none":
+        return (erf(x * math.sqrt(0.5)) + 1) * 0.5, np.exp(x * x * -0.5) / math.sqrt(2 * math.pi)
+    factor = math.sqrt(2 / math.pi)
+    t = np.tanh(x * (x * x * 0.044715 + 1) * factor)
+    return (t + 1) * 0.5, (1 - t * t) * (x * x * (3 * 0.044715) + 1) * (factor / 2)
+
+
+@op
+def gelu_backward(grad: X, x: X, approximate: str = "none") -> X:
+    gate, slope = _gelu_gate(x, approximate)
+    return grad * (gate + x * slope)
+
+
+@op
+def mish_backward(grad: X, x: X) -> X:
+    gate = np.tanh(softplus(x))
+    return grad * (gate + x * sigmoid(x) * (1 - gate * gate))
+
+
+OPS |= {
+    "relu": lambda x: np.maximum(x, 0),
+    "threshold_backward": lambda grad, x, threshold: _zero_unless(x > threshold, grad),
+    "leaky_relu": lambda x, slope=0.01: np.maximum(x, 0) + np.minimum(x, 0) * slope,
+    "leaky_relu_backward": lambda grad, x, slope, _: where(x > 0, grad, grad * slope),
+    "hardtanh": lambda x, low=-1, high=1: clamp(x, low, high),
+    "hardtanh_backward": lambda grad, x, low, high: _zero_unless((x > low) & (x < high), grad),
+    "tanh_backward": lambda grad, y: grad * (1 - y * y),
+    "sigmoid_backward": lambda grad, y: grad * (y * (1 - y)),
+    "silu": lambda x: x * sigmoid(x),
+    "silu_backward": lambda grad, x: grad * (sigmoid(x) * (1 + x * (1 - sigmoid(x)))),
+    "gelu": lambda x, approximate="none": x * _gelu_gate(x, approximate)[0],
+    "mish": lambda x: x * np.tanh(softplus(x)),
+    "softplus_backward": lambda grad, x, beta, threshold: (
+        grad * where(x * beta > threshold, 1, sigmoid(x * beta))
+    ),
+    "log_sigmoid_forward": lambda x: (-softplus(-x, threshold=40), x),
+    "log_sigmoid_backward": lambda grad, x, _: grad * sigmoid(-x),
+}
+
+# Products and reductions
+
+
+def _dot(x: X, y: X) -> X:
+    return x.tape.note("out", np.ndarray.dot, x, y)
+
+
+@op
+def mm(x: X, y: X) -> X:
+    if x.tape.by_row:
+        return x.tape.note("out", np.vecmat, x.contiguous(), y.contiguous())
+    return _dot(x, y)
+
+
+@op
+def bmm(x: X, y: X) -> X:
+    return x.tape.note("out", np.matmul, x.contiguous(), y.contiguous())
+
+
+def _axes(x: X, axes: Axes) -> tuple[int, ...]:
+    listed = [axes] if isinstance(axes, int) else axes or range(x.ndim)
+    return tuple(sorted(axis % x.ndim for axis in listed)) if x.ndim else ()
+
+
+def _reduce(ufunc: np.ufunc, x: X, axes: Axes = None, keepdim: bool = False) -> X:
+    axes, n = _axes(x, axes), _count(x, axes)
+    shape = [1 if i in axes else k for i, k in enumerate(x.shape) if keepdim or i not in axes]
+    if n == 1:
+        return x.reshape(*shape)
+    if ufunc is np.add and n and x.dtype.kind == "f" and not x.tape.by_row:
+        ones = x.tape.constant(np.ones(n, x.dtype))  # a product with these is the quickest sum
+        if axes[0] == x.ndim - len(axes):
+            return _dot(x.reshape(-1, n).contiguous(), ones).reshape(*shape)
+        if axes[-1] == len(axes) - 1:
+            return _dot(ones, x.reshape(n, -1).contiguous()).reshape(*shape)
+    return x.tape.note("out", ufunc.reduce, x.contiguous(), axes).reshape(*shape)
+
+
+def _count(x: X, axes: Axes) -> int:
+    return math.prod(x.shape[axis] for axis in _axes(x, axes))
+
+
+@op
+def sum_(x: X, axes: Axes = None, keepdim: bool = False) -> X:
+    return _reduce(np.add, x, axes, keepdim)
+
+
+@op
+def mean(x: X, axes: Axes = None, keepdim: bool = False) -> X:
+    return sum_(x, axes, keepdim) / float(_count(x, axes))
+
+
+@op
+def var(x: X, axes: Axes = None, correction: float | None = None, keepdim: bool = False) -> X:
+    centred, degrees = x - mean(x, axes, True), _count(x, axes) - (correction is None or correction)
+    return sum_(centred * centred, axes, keepdim) / max(degrees, 0)
+
+
+@op
+def linalg_vector_norm(x: X, order: float = 2, axes: Axes = None, keepdim: bool = False) -> X:
+    _require(order in (1, 2), f"a norm of order {order}")
+    return sum_(abs(x), axes, keepdim) if order == 1 else np.sqrt(sum_(x * x, axes, keepdim))
+
+
+def _position(find: Any, x: X, axis: int | None = None, keepdim: bool = False) -> X:
+    found = x.apply(find, axis)
+    return found.reshape(*_reduce(np.maximum, x, axis, True).shape) if keepdim else found
+
+
+def _extreme(ufunc: np.ufunc, find: Any, x: X, axis: int | None = None, keepdim: bool = False) -> X:
+    extreme = _reduce(ufunc, x, axis, keepdim)
+    return extreme if axis is None else (extreme, _position(find, x, axis, keepdim))
+
+
+@op
+def logsumexp(x: X, axes: Axes, keepdim: bool = False) -> X:
+    limit = np.finfo(x.dtype).max  # an infinite shift would give nan
+    shift = clamp(_reduce(np.maximum, x, axes, True), -limit, limit)
+    logarithm = np.log(sum_(np.exp(x - shift), axes, keepdim))
+    return logarithm + shift.reshape(*logarithm.shape)
+
+
+@op
+def _softmax(x: X, axis: int, _: bool) -> X:
+    weights = np.exp(x - _reduce(np.maximum, x, axis, True))
+    return weights / sum_(weights, axis, True)
+
+
+@op
+def _log_softmax(x: X, axis: int, _: bool) -> X:
+    shifted = x - _reduce(np.maximum, x, axis, True)
+    return shifted - np.log(sum_(np.exp(shifted), axis, True))
+
+
+OPS |= {
+    "addmm": lambda bias, x, y, beta=1, alpha=1: mm(x, y) * alpha + bias * beta,
+    "mv": lambda x, y: mm(x, y[:, None])[:, 0],
+    "dot": lambda x, y: sum_(x * y),
+    "std": lambda *args, **kwargs: np.sqrt(var(*args, **kwargs)),
+    "amax": lambda x, *args: _reduce(np.maximum, x, *args),
+    "amin": lambda x, *args: _reduce(np.minimum, x, *args),
+    "any": lambda x, *args: _reduce(np.logical_or, x, *args),
+    "all": lambda x, *args: _reduce(np.logical_and, x, *args),
+    "argmax": lambda x, *args: _position(np.ndarray.argmax, x, *args),
+    "argmin": lambda x, *args: _position(np.ndarray.argmin, x, *args),
+    "max": lambda x, *args: _extreme(np.maximum, np.ndarray.argmax, x, *args),
+    "min": lambda x, *args: _extreme(np.minimum, np.ndarray.argmin, x, *args),
+    "cumsum": lambda x, axis: x.apply(np.cumsum, axis),
+    "_softmax_backward_data": lambda grad, y, axis, _: y * (grad - sum_(grad * y, axis, True)),
+    "_log_softmax_backward_data": lambda grad, y, axis, _: (
+        grad - np.exp(y) * sum_(grad, axis, True)
+    ),
+}
+
+# Shapes and indices
+
+
+def _along(x: X, axis: int, index: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * (axis % x.ndim), index)
+
+
+@op
+def slice_(x: X, axis: int = 0, start: X = None, stop: X = None, step: int = 1) -> X:
+    return x[_along(x, axis, slice(start, stop, step))]
+
+
+@op
+def split_with_sizes(x: X, sizes: Sequence[int], axis: int = 0) -> X:
+    return [slice_(x, axis, *ends) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+@op
+def split(x: X, size: int, axis: int = 0) -> X:
+    return [slice_(x, axis, start, start + size) for start in range(0, x.shape[axis], size)]
+
+
+def _concatenate(axis: int, *parts: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    return np.concatenate(parts, axis, out=out)
+
+
+@op
+def cat(parts: Sequence[X], axis: int = 0) -> X:
+    parts = [part for part in parts if part.array.size] or parts[:1]
+    return parts[0] if len(parts) == 1 else parts[0].tape.note("out", _concatenate, axis, *parts)
+
+
+def _placed(part: np.ndarray, shape: tuple[int, ...], axis: int, index: Any) -> np.ndarray:
+    whole = np.zeros(shape, part.dtype)
+    whole[_along(whole, axis, index)] = part
+    return whole
+
+
+def _place(part: X, shape: tuple[int, ...], axis: int, index: Any) -> X:
+    """Zeros, with `part` at an index along one axis."""
+    fills_it = part.array.size == math.prod(shape)
+    return part.reshape(*shape) if fills_it else part.apply(_placed, shape, axis, index)
+
+
+def _coordinates(index: X, axis: int) -> list[X]:
+    """Where `gather` reads and `scatter` writes, as an array of indices for each axis."""
+    grid = [index.tape.constant(each) for each in np.indices(index.shape, sparse=True)]
+    grid[axis] = index.apply(_not_negative)
+    return grid
+
+
+def _not_negative(index: np.ndarray) -> np.ndarray:
+    if index.size and index.flat[index.argmin()] < 0:  # NumPy would count from the end
+        raise IndexError(f"index {index.min()} is out of bounds")
+    return index
+
+
+def _read(x: np.ndarray, *indices: Any) -> np.ndarray:
+    return x[indices]
+
+
+def _written(x: np.ndarray, values: Any, adds: bool, *indices: Any) -> np.ndarray:
+    x = x.copy()
+    (np.add.at if adds else np.ndarray.__setitem__)(x, indices, values)  # type: ignore[operator]
+    return x
+
+
+def _indices(indices: Sequence[X]) -> list[Any]:
+    return [slice(None) if index is None else index for index in indices]
+
+
+@op
+def index_put(x: X, indices: Sequence[X], values: X, accumulate: bool = False) -> X:
+    masks = any(index is not None and index.dtype == bool for index in indices)
+    _require(values.array.size == 1 or not masks, "writing several values through a mask")
+    return x.apply(_written, values, accumulate, *_indices(indices))
+
+
+def _scatter(x: X, axis: int, index: X, source: X, adds: bool) -> X:
+    if hasattr(source, "tape"):
+        source = source[tuple(map(slice, index.shape))]
+    return x.apply(_written, source, adds, *_coordinates(index, axis))
+
+
+@op
+def embedding_dense_backward(grad: X, index: X, n: int, padding: int, by_frequency: bool) -> X:
+    _require(padding < 0 and not by_frequency, "this kind of embedding")
+    zeros = grad.tape.constant(np.zeros((n, grad.shape[-1]), grad.dtype))
+    return index_put(zeros, [index], grad, True)
+
+
+OPS |= dict.fromkeys(["alias", "detach", "clone", "_to_copy", "lift_fresh"], lambda x: x)
+OPS |= {
+    "view": lambda x, shape: x.reshape(*shape),
+    "expand": lambda x, shape: x.expand(shape),
+    "t": lambda x: x.transpose(),
+    "transpose": lambda x, first, second: x.view(np.swapaxes, first, second),
+    "permute": lambda x, axes: x.transpose(*axes),
+    "flip": lambda x, axes: x.view(np.flip, axes),
+    "repeat": lambda x, repeats: x.apply(np.tile, repeats),
+    "select": lambda x, axis, index: x[_along(x, axis, index)],
+    "unbind": lambda x, axis=0: [x[_along(x, axis, i)] for i in range(x.shape[axis])],
+    "unsafe_split": split,
+    "stack": lambda parts, axis=0: cat([x.view(np.expand_dims, axis) for x in parts], axis),
+    "select_backward": _place,
+    "slice_backward": lambda grad, shape, axis, *ends: _place(grad, shape, axis, slice(*ends)),
+    "gather": lambda x, axis, index, sparse_grad=False: x.apply(_read, *_coordinates(index, axis)),
+    "scatter": lambda x, axis, index, source: _scatter(x, axis, index, source, False),
+    "scatter_add": lambda x, axis, index, source: _scatter(x, axis, index, source, True),
+    "index": lambda x, indices: x.apply(_read, *_indices(indices)),
+    "index_select": lambda x, axis, index: x.apply(np.take, index.apply(_not_negative), axis),
+    "index_add": lambda x, axis, index, y: x.apply(_written, y, True, *_along(x, axis, index)),
+    "embedding": lambda weight, index, *_: weight.apply(_read, index.apply(_not_negative)),
+    "arange": np.arange,
+}
+
+# Layers
+
+
+def _affine(x: X, weight: X, bias: X) -> X:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+@op
+def native_layer_norm(x: X, shape: Sequence[int], weight: X, bias: X, eps: float) -> X:
+    axes = range(-len(shape), 0)
+    centre, inverse_std = mean(x, axes, True), 1 / np.sqrt(var(x, axes, 0, True) + eps)
+    return _affine((x - centre) * inverse_std, weight, bias), centre, inverse_std
+
+
+@op
+def native_layer_norm_backward(
+    grad: X, x: X, shape: Sequence[int], centre: X, inverse_std: X, weight: X, *_: Any
+) -> X:
+    axes, normalized = range(-len(shape), 0), (x - centre) * inverse_std
+    inner = _affine(grad, weight, None)
+    inner = inner - mean(inner, axes, True) - normalized * mean(inner * normalized, axes, True)
+    of_weight, of_bias = (sum_(each.reshape(-1, *shape), 0) for each in (grad * normalized, grad))
+    return inner * inverse_std, of_weight, of_bias
+
+
+@op
+def native_batch_norm(x: X, *args: Any) -> X:
+    *vectors, training, _, eps = args
+    _require(not training, "batch normalisation in training mode")
+    shape = (-1, *[1] * (x.ndim - 2))
+    weight, bias, centre, variance = (v if v is None else v.reshape(*shape) for v in vectors)
+    return _affine((x - centre) / np.sqrt(variance + eps), weight, bias), centre, variance
+
+
+def _padded(x: np.ndarray, pads: Sequence[int], fill: float) -> np.ndarray:
+    return np.pad(x, [(0, 0), *((pad, pad) for pad in pads), (0, 0)], constant_values=fill)
+
+
+def _windows(x: X, size: Any, stride: Any, pads: Any, dilation: Any, fill: float) -> X:
+    """(N, channels, *sides) -> (N, *positions, *size, channels)"""
+    n = x.ndim - 2
+    size, stride, pads, dilation = (v * (n // len(v)) for v in (size, stride, pads, dilation))
+    x = x.transpose(0, *range(2, 2 + n), 1).contiguous()
+    x = x.apply(_padded, pads, fill) if any(pads) else x
+    spans = [(k - 1) * gap + 1 for k, gap in zip(size, dilation, strict=True)]
+    x = x.view(sliding_window_view, spans, tuple(range(1, 1 + n)))
+    x = x[tuple(slice(None, None, step) for step in (1, *stride, 1, *dilation))]
+    return x.view(np.moveaxis, 1 + n, -1)
+
+
+@op
+def convolution(x: X, weight: X, bias: X, stride: Any, pads: Any, dilation: Any, *args: Any) -> X:
+    transposed, _, groups = args
+    _require(x.tape.by_row, "learning through a convolution")
+    _require(groups == 1 and not transposed, "a grouped or transposed convolution")
+    windows = _windows(x, weight.shape[2:], stride, pads, dilation, 0)
+    kernel = weight.view(np.moveaxis, (1, 0), (-2, -1)).reshape(-1, weight.shape[0])
+    y = _affine(bmm(windows.reshape(x.shape[0], -1, kernel.shape[0]), kernel), None, bias)
+    return y.reshape(*windows.shape[: x.ndim - 1], -1).view(np.moveaxis, -1, 1)
+
+
+@op
+def max_pool2d_with_indices(
+    x: X, size: Any, stride: Any = (), pads: Any = (0,), dilation: Any = (1,), ceil: bool = False
+) -> X:
+    """Without the indices, which only the gradient needs."""
+    _require(x.ndim == 4 and not ceil, "this kind of pooling")
+    windows = _windows(x, size, stride or size, pads, dilation, -math.inf)
+    return _reduce(np.maximum, windows, (3, 4)).view(np.moveaxis, -1, 1)
+
+
+# Losses. A reduction is 0 for none, 1 for the mean and 2 for the sum.
+
+
+def _reduced(losses: X, reduction: int) -> X:
+    return losses if reduction == 0 else mean(losses) if reduction == 1 else sum_(losses)
+
+
+def _spread(grad: X, x: X, reduction: int) -> X:
+    return grad / x.array.size if reduction == 1 else grad
+
+
+@op
+def huber_loss(x: X, target: X, reduction: int = 1, delta: float = 1.0) -> X:
+    slope = clamp(x - target, -delta, delta)
+    return _reduced(slope * (x - target - slope * 0.5), reduction)
+
+
+@op
+def huber_loss_backward(grad: X, x: X, target: X, reduction: int, delta: float) -> X:
+    return clamp(x - target, -delta, delta) * _spread(grad, x, reduction)
+
+
+@op
+def binary_cross_entropy_with_logits(
+    x: X, target: X, weight: X = None, positive_weight: X = None, reduction: int = 1
+) -> X:
+    factor = 1 if positive_weight is None else (positive_weight - 1) * target + 1
+    losses = (1 - target) * x + softplus(-x, threshold=40) * factor
+    return _reduced(_affine(losses, weight, None), reduction)
+
+
+def _labels(x: X, target: X, weight: X, ignored: int) -> X:
+    """Each row's weight, in the column of its class."""
+    _require(x.ndim == 2 and weight is None, "a likelihood loss with weights")
+    classes = where(target == ignored, 0, target)[:, None]
+    counted = (target != ignored).astype(x.dtype)[:, None]
+    return _scatter(x.tape.constant(np.zeros(x.shape, x.dtype)), 1, classes, counted, False)
+
+
+@op
+def nll_loss_forward(x: X, target: X, weight: X, reduction: int, ignored: int) -> X:
+    labels = _labels(x, target, weight, ignored)
+    losses, total = -sum_(_zero_unless(labels > 0, x), 1), sum_(labels)
+    return sum_(losses) / total if reduction == 1 else _reduced(losses, reduction), total
+
+
+@op
+def nll_loss_backward(
+    grad: X, x: X, target: X, weight: X, reduction: int, ignored: int, total: X
+) -> X:
+    grad = grad[:, None] if reduction == 0 else grad / total if reduction == 1 else grad
+    return _labels(x, target, weight, ignored) * -grad
+
+
+OPS |= {
+    "mse_loss": lambda x, target, reduction=1: _reduced(pow_(x - target, 2), reduction),
+    "mse_loss_backward": lambda grad, x, target, reduction: (
+        (x - target) * (_spread(grad, x, reduction) * 2)
+    ),
+    "smooth_l1_loss": lambda x, target, reduction=1, beta=1.0: (
+        huber_loss(x, target, reduction, beta) / beta
+    ),
+    "smooth_l1_loss_backward": lambda grad, x, target, reduction, beta: huber_loss_backward(
+        grad / beta, x, target, reduction, beta
+    ),
+    "xlogy": lambda x, y: where(x == 0, 0, x * np.log(y)),
+}

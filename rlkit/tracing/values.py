@@ -1,0 +1,167 @@
+"""Arrays that remember how they were computed.
+
+The table of ops is ordinary NumPy on these values. Each operation is carried out at once, which
+gives its shape and dtype, and is noted on a tape, from which program.py makes a list of calls.
+"""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+_SMALL = 2**14  # numbers in an array for which a call costs more than its arithmetic
+_NEUTRAL = {np.add: 0, np.subtract: 0, np.multiply: 1, np.true_divide: 1}  # as second operand
+
+
+class Changes(IntEnum):
+    """How often a value changes, and so how often it must be computed."""
+
+    NEVER = 0
+    SELDOM = 1
+    ALWAYS = 2
+
+
+class Tape:
+    """With `by_row`, no product spans rows, so that a row has the same bits in any batch."""
+
+    def __init__(self, by_row: bool) -> None:
+        self.by_row = by_row
+        self.values: dict[Any, Value] = {}  # by what computes them, so that nothing is done twice
+
+    def source(self, array: np.ndarray, changes: Changes) -> "Value":
+        return Value(self, array, changes)
+
+    def constant(self, value: Any, dtype: Any = None) -> "Value":
+        array = np.array(value, dtype)
+        key = array.shape, array.dtype, array.tobytes()
+        return self.values.setdefault(key, Value(self, array, Changes.NEVER))
+
+    def note(self, kind: str, function: Callable[..., Any], *args: Any) -> "Value":
+        """`kind` says how the function gives its result.
+
+        "view": as a view of its first argument. "out" and "elementwise": by writing to `out=`.
+        "return" and "random": as a new array.
+        """
+        key = function, *(id(arg) if type(arg) is Value else repr(arg) for arg in args)
+        if key not in self.values or kind == "random":
+            array = np.asarray(function(*arrays_of(args)))
+            if kind == "random":
+                key, changes = (len(self.values),), Changes.ALWAYS
+            else:
+                changes = max(arg.changes for arg in args if type(arg) is Value)
+            if kind in ("return", "random"):
+                array = array.copy()
+            self.values[key] = Value(self, array, changes, kind, function, args)
+        return self.values[key]
+
+
+def arrays_of(args: tuple[Any, ...]) -> list[Any]:
+    return [arg.array if type(arg) is Value else arg for arg in args]
+
+
+class Value(NDArrayOperatorsMixin):
+    """`owner` is the value whose memory this one uses: itself, unless it is a view."""
+
+    __slots__ = ("args", "array", "changes", "function", "kind", "owner", "tape")
+    __hash__ = object.__hash__
+
+    def __init__(
+        self,
+        tape: Tape,
+        array: np.ndarray,
+        changes: Changes,
+        kind: str = "source",
+        function: Any = None,
+        args: tuple[Any, ...] = (),
+    ) -> None:
+        self.tape, self.array, self.changes = tape, array, changes
+        self.kind, self.function, self.args = kind, function, args
+        self.owner: Value = args[0].owner if kind == "view" else self
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.array.ndim
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
+
+    def view(self, function: Callable[..., np.ndarray], *args: Any) -> "Value":
+        return self.tape.note("view", function, self, *args)
+
+    def apply(self, function: Callable[..., Any], *args: Any) -> "Value":
+        return self.tape.note("return", function, self, *args)
+
+    def __getitem__(self, index: tuple[Any, ...]) -> "Value":
+        """Slices, numbers and None only."""
+        return self.view(np.ndarray.__getitem__, index if ... in index else (*index, ...))
+
+    def transpose(self, *axes: int) -> "Value":
+        return self.view(np.ndarray.transpose, *axes)
+
+    def expand(self, shape: tuple[int, ...]) -> "Value":
+        return self if shape == self.shape else self.view(np.broadcast_to, shape)
+
+    def reshape(self, *shape: int) -> "Value":
+        if shape == self.shape:
+            return self
+        is_view = not self.array.size or np.may_share_memory(self.array.reshape(shape), self.array)
+        return (self if is_view else self.contiguous()).view(np.ndarray.reshape, shape)
+
+    def contiguous(self) -> "Value":
+        return self if self.array.flags.c_contiguous else self._copy(self.dtype)
+
+    def astype(self, dtype: Any) -> "Value":
+        if self.dtype == dtype:
+            return self
+        return self._unexpanded()._copy(np.dtype(dtype)).expand(self.shape)
+
+    def _copy(self, dtype: np.dtype) -> "Value":
+        return self.tape.note("out", _copy, self, dtype)
+
+    def _unexpanded(self) -> "Value":
+        """Without the repeats that `expand` made."""
+        if self.array.flags.c_contiguous or 0 not in self.array.strides:
+            return self
+        return self[tuple(slice(None if stride else 1) for stride in self.array.strides)]
+
+    def _is_always(self, number: Any) -> bool:
+        return self.changes is Changes.NEVER and self.array.size == 1 and self.array == number
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> "Value":
+        """Elementwise functions. NumPy's operators come here too."""
+        dtype = np.result_type(*arrays_of(operands))
+        values = [x if type(x) is Value else self.tape.constant(x, dtype) for x in operands]
+        shape = np.broadcast(*arrays_of(tuple(values))).shape
+        values = [value._unexpanded() for value in values]
+        if ufunc in (np.add, np.multiply) and values[0].changes is Changes.NEVER:
+            values.reverse()
+        if ufunc in _NEUTRAL and values[1]._is_always(_NEUTRAL[ufunc]):
+            return values[0].astype(dtype).expand(shape)
+        if len(values) == 2:
+            values = [_prepared(a, b, ufunc) for a, b in (values, values[::-1])]
+        return self.tape.note("elementwise", ufunc, *values).expand(shape)
+
+
+def _prepared(value: Value, other: Value, ufunc: np.ufunc) -> Value:
+    """In small arrays broadcasting costs more than the arithmetic, so it is done beforehand."""
+    if value.array.size == 1 and ufunc not in (np.maximum, np.minimum):
+        return value.reshape() if other.ndim >= value.ndim else value
+    if value.changes < other.changes == Changes.ALWAYS and other.array.flags.c_contiguous:
+        both = np.broadcast(value.array, other.array)
+        if both.size <= _SMALL:
+            return value.expand(both.shape).contiguous()
+    return value
+
+
+def _copy(array: np.ndarray, dtype: np.dtype, out: np.ndarray | None = None) -> np.ndarray:
+    if out is None:
+        return array.astype(dtype, order="C")
+    out[...] = array
+    return out
