@@ -1,10 +1,13 @@
 """rlkit beside Stable-Baselines3, Tianshou and SBX, on an otherwise idle Linux machine.
 
 speed: env steps a second for the same work, peak memory and start-up time.
+own:   on one core, a researcher's own code beside Stable-Baselines3, and the built-in algorithms
+       beside those of an earlier commit.
 race:  TRPO's time to a training return on HalfCheetah-v5, each library with its tuned settings.
 """
 
 import argparse
+import compileall
 import json
 import os
 import queue
@@ -16,7 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = {
@@ -25,11 +28,19 @@ PEERS = {
     "sbx": ["sbx-rl==0.28.0"],
 }
 LIBRARIES = {"trpo": ["rlkit", "sb3", "tianshou"], "ppo": ["rlkit", "sb3", "tianshou", "sbx"]}
+# Our work, its env, and the library and the work that it is held to.
+OWN = [
+    *((work, "HalfCheetah-v5", "sb3", "ppo") for work in ("ppo-subclass", "ppo-policy")),
+    *((work, "HalfCheetah-v5", "sb3", "ppo") for work in ("ppo-scratch", "ppo")),
+    *((work, "HalfCheetah-v5", "earlier", work) for work in ("ppo", "trpo", "ppo-wide")),
+    ("dqn", "CartPole-v1", "earlier", "dqn"),
+    ("ppo-conv", "ALE/Pong-v5", "earlier", "ppo-conv"),
+]
 CORES = sorted(os.sched_getaffinity(0))
 
 
 def python_of(library):
-    return sys.executable if library == "rlkit" else args.peers.resolve() / library / "bin/python"
+    return args.peers.resolve() / library / "bin/python" if library in PEERS else sys.executable
 
 
 def install(peer):
@@ -126,6 +137,41 @@ def speed():
             print("|", " | ".join(cells), "|", flush=True)
 
 
+def own():
+    print("| work | steps/s | beside | steps/s | ratio | quartiles | MB | first update, s |")
+    print("| --- " * 8 + "|")
+    for work, env, other, their_work in OWN:
+        if args.works and work not in args.works:
+            continue
+        with ExitStack() as stack:
+            sources = {"rlkit": ROOT, "sb3": "", "earlier": stack.enter_context(earlier_source())}
+            asks, starts, peaks = [], [], []
+            for side, algo in ("rlkit", work), (other, their_work):
+                prefix = "taskset", "-c", CORES[-1], "env", f"PYTHONPATH={sources[side]}"
+                library, start = side.replace("earlier", "rlkit"), time.perf_counter()
+                ask = stack.enter_context(learner("serve", library, algo, env, prefix=prefix))
+                ask(subprocesses=False)
+                starts.append(f"{time.perf_counter() - start:.1f}")
+                peaks.append(f"{ask(threads=1, seconds=args.seconds)['peak_mb']:.0f}")
+                asks.append(ask)
+            rounds = [[rate(ask, 1) for ask in asks] for _ in range(args.rounds)]
+        ours, theirs = (f"{median(rates):,.0f}" for rates in zip(*rounds, strict=True))
+        low, ratio, high = (f"{x:.2f}" for x in quantiles([a / b for a, b in rounds]))
+        beside = args.earlier if other == "earlier" else other
+        cells = [f"{work}, {env}", ours, beside, theirs, ratio, f"{low}-{high}"]
+        print("|", " | ".join([*cells, ", ".join(peaks), ", ".join(starts)]), "|", flush=True)
+
+
+@contextmanager
+def earlier_source():
+    """A folder with the package as it was at the commit `--earlier`, compiled as ours is."""
+    with tempfile.TemporaryDirectory() as folder:
+        archive = subprocess.check_output(["git", "archive", args.earlier, "rlkit"], cwd=ROOT)
+        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        compileall.compile_dir(folder, quiet=1)
+        yield folder
+
+
 def race():
     free = queue.SimpleQueue()
     for core in CORES:
@@ -152,10 +198,12 @@ def race():
 
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("parts", nargs="+", choices=["install", "speed", "race"])
+parser.add_argument("parts", nargs="+", choices=["install", "speed", "own", "race"])
 parser.add_argument("--peers", type=Path, default=ROOT / "data/peers", help="their environments")
 parser.add_argument("--algos", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
 parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "HalfCheetah-v5"])
+parser.add_argument("--works", nargs="+", choices=sorted({work for work, *_ in OWN}))
+parser.add_argument("--earlier", default="9421229", help="the commit that `own` compares with")
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a turn")
 parser.add_argument("--target", type=float, default=2500)
@@ -164,9 +212,11 @@ parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
 parser.add_argument("--sb3-seeds", type=int, nargs="+", default=[1, 2, 3])
 args = parser.parse_args()
 
-for name in PEERS:
+for name in PEERS if {"install", "speed"} & set(args.parts) else ["sb3"]:
     install(name)
 if "speed" in args.parts:
     speed()
+if "own" in args.parts:
+    own()
 if "race" in args.parts:
     race()
