@@ -14,6 +14,7 @@ from torch import nn
 
 from rlkit import (
     DQN,
+    GradientStep,
     MLPQPolicy,
     RandomPolicy,
     VectorizedSampler,
@@ -22,6 +23,7 @@ from rlkit import (
     logger,
     make_env,
     run_experiment,
+    traceable,
 )
 
 PRETRAINING_STEPS = 4000
@@ -66,10 +68,13 @@ class Embedding(nn.Module):
             nn.Linear(2 * n_bits, 64), nn.ReLU(), nn.Linear(64, spec.action_space.flat_dim)
         )
 
+    @traceable
     def forward(self, observations):
         return self.encoder(observations).sigmoid()
 
-    def loss(self, before, actions, after, penalty=10.0):
+    @traceable
+    def loss(self, batch, penalty=10.0):
+        before, actions, after = batch
         units = torch.cat([self(before), self(after)], 1)
         undecided = torch.minimum(units, 1 - units).square().mean()
         return nn.functional.cross_entropy(self.inverse(units), actions) + penalty * undecided
@@ -105,11 +110,10 @@ def pretrain(env, n_updates=500):
     )
     embedding = Embedding(env.spec)
     optimizer = torch.optim.Adam(embedding.parameters(), lr=2e-2)
+    step = GradientStep(embedding.loss, optimizer, name=None)
     for _ in range(n_updates):
         rows = torch.randint(len(training[0]), (128,))
-        optimizer.zero_grad()
-        embedding.loss(*(part[rows] for part in training)).backward()
-        optimizer.step()
+        step([part[rows] for part in training])
     return embedding, embedding.accuracy(*held_out)
 
 
