@@ -20,6 +20,7 @@ Bad input raises a `ValueError` or a `TypeError`. `help(name)` has the whole doc
 `python scripts/write_reference.py` writes this page.
 """
 TOPICS = {
+    "tracing": "Algorithms",
     "experiment": "Runs",
     "run": "Runs",
     "envs": "Envs",

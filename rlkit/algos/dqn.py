@@ -94,11 +94,13 @@ class DQN(OffPolicyPolopt):
     @torch.no_grad()
     def targets(self, samples_data: SamplesData) -> Tensor:
         """What the values of the minibatch's actions should be, (N,)."""
-        values = choosing = self._q_values(self.target, samples_data, "next_observations")
+        values = self._q_values(self.target, samples_data, "next_observations")
         if self.double:
             with evaluation_mode(self.policy):
                 choosing = self._q_values(self.policy, samples_data, "next_observations")
-        best = values.gather(1, choosing.argmax(1, keepdim=True))[:, 0]
+            best = values.gather(1, choosing.argmax(1, keepdim=True))[:, 0]
+        else:
+            best = values.amax(1)
         best = best.where(best != MASKED_LOGIT, 0)  # a last observation may allow no action
         return samples_data["rewards"] + samples_data["discounts"] * best
 

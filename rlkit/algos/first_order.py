@@ -27,7 +27,6 @@ from rlkit.algos.schedules import (
 from rlkit.baselines.neural import learns_with_policy, observations_and_returns
 from rlkit.logger._table import record_mean
 from rlkit.optimizers.adam import Adam
-from rlkit.optimizers.gradient_record import Evaluation
 from rlkit.policies.distributions import entropy
 from rlkit.run.keys import Keys
 from rlkit.samplers.paths import Path
@@ -128,33 +127,26 @@ class FirstOrder(BatchPolopt):
 
     @traceable
     def _objective(self, batch: Any, **numbers: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        token = _numbers.set(numbers)
+        token, learning_rate = _numbers.set(numbers), self.learning_rate
         try:
             loss = self.loss(batch)
         finally:
             _numbers.reset(token)
+        if self.learning_rate is not learning_rate:  # a subclass's loss may adapt it
+            self._follow_learning_rate()
         return add_terms(self, loss, batch, numbers), {"loss": loss}
 
     def _descend(self, batch: Any, minibatch_size: int | None = None) -> Tensor:
         """A step on `loss` and the extra losses, or an epoch of them. Returns what `loss` gave."""
-        step = self._gradient_step = self._gradient_step or _LoggedStep(self, self._objective, None)
+        step = self._gradient_step = self._gradient_step or OwnStep(self, self._objective, None)
+        self._follow_learning_rate()
         if minibatch_size is None:
             step(batch, **self._scheduled_numbers())
         else:
             step.epoch(batch, minibatch_size, **self._scheduled_numbers())
-        return step.outputs["loss"]
-
-
-class _LoggedStep(OwnStep):
-    def _evaluate(self, batch: Any, numbers: dict[str, Any]) -> Evaluation:
-        evaluation = super()._evaluate(batch, numbers)
-        self.algo._follow_learning_rate()  # only now, because a subclass's loss may set it
-        return evaluation
-
-    def _log(self, evaluation: Evaluation) -> None:
-        super()._log(evaluation)
-        record_mean("GradNorm", self.grad_norm)
+        record_mean("GradNorm", step.grad_norm)
         record_mean("LearningRate", float(self.optimizer.param_groups[0]["lr"]))
+        return step.outputs["loss"]
 
 
 def _has_fixed_std(policy: Any) -> bool:
@@ -223,12 +215,12 @@ class ActorCritic(FirstOrder):
         """policy loss + value_coeff * value loss - entropy_coeff * entropy"""
         dist, values = self._outputs(samples_data)
         loss = self._policy_loss(dist.log_prob(samples_data["actions"]), samples_data)
-        logger.record_tabular("PolicyLoss", loss)
+        record_mean("PolicyLoss", loss)
         if values is not None:
             value_loss = torch.nn.functional.mse_loss(
                 values, self.baseline._scaled(samples_data["returns"])
             )
-            logger.record_tabular("ValueLoss", value_loss)
+            record_mean("ValueLoss", value_loss)
             loss = loss + self.value_coeff * value_loss
         if torch.is_tensor(coeff := self._entropy_weight()) or coeff:
             loss = loss - coeff * entropy(dist, samples_data["actions"]).mean()

@@ -17,6 +17,7 @@ from rlkit.envs.recipe import make_env
 from rlkit.logger._snapshots import files_due, write_snapshot
 from rlkit.logger._state import state as logger_state
 from rlkit.logger._text import warn
+from rlkit.policies.networks import to_numpy
 from rlkit.policies.per_agent import policies_in
 from rlkit.run.arguments import MAY_CHANGE, summarize
 from rlkit.run.context import current, one_blas_thread, resolve_seed
@@ -24,8 +25,8 @@ from rlkit.run.keys import Keys
 from rlkit.run.names import is_ours
 from rlkit.run.plain import Decoder
 from rlkit.run.seeds import (
+    compact_global_states,
     derive_seed,
-    global_states,
     isolated_globals,
     seed_globals,
     set_global_states,
@@ -419,7 +420,7 @@ class TrainingLoop:
         """Stop before a useless policy replaces the last good snapshot."""
         weights = self.policy.named_parameters() if isinstance(self.policy, torch.nn.Module) else ()
         for name, weight in weights:
-            if not weight.isfinite().all():
+            if not np.isfinite(to_numpy(weight.float())).all():
                 raise InputError(
                     f"the update of iteration {self.current_itr} made the policy's {name} nan or "
                     "infinite; check the loss, or take smaller steps"
@@ -456,7 +457,7 @@ class TrainingLoop:
         """All that a resume needs: what the algorithm holds, and the global generators."""
         return {
             "attributes": self._prepare().capture(self.device),
-            "generators": global_states(),
+            "generators": compact_global_states(),
             "seeds_taken": dict(current().seeds_taken),
             "torch_threads": torch.get_num_threads(),
         }

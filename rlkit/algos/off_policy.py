@@ -192,7 +192,9 @@ class OffPolicyPolopt(TrainingLoop):
         return self.replay.sample(self.minibatch_size, exponent)
 
     def _as_tensors(self, steps: dict[str, Any]) -> SamplesData:
-        return {key: torch.as_tensor(value, device=self.device) for key, value in steps.items()}
+        tensors = dict(zip(steps, map(torch.from_numpy, steps.values()), strict=True))
+        on_cpu = self.device.type == "cpu"
+        return tensors if on_cpu else {key: x.to(self.device) for key, x in tensors.items()}
 
     def _journal_in_run(self) -> Journal | None:
         run = current().directory

@@ -10,8 +10,8 @@ from rlkit.optimizers.gradient_step import GradientStep
 class OwnStep(GradientStep):
     """It takes the `optimizer` and the `max_grad_norm` that the algorithm has at each moment.
 
-    A subclass's loss may hold tensors that it steps itself, such as a Lagrange multiplier. A loss
-    that is not traced therefore gives them their gradients, as `loss.backward()` does.
+    A subclass's loss may hold tensors that it steps itself, such as a Lagrange multiplier. They
+    get their gradients, as from `loss.backward()`.
     """
 
     _fills_all_gradients = True

@@ -14,6 +14,7 @@ from rlkit.algos.samples import SamplesData, standardized
 from rlkit.algos.schedules import Schedule
 from rlkit.baselines.advantages import compute_advantages
 from rlkit.baselines.neural import learns_with_policy
+from rlkit.logger._table import record_mean
 from rlkit.policies.networks import evaluation_mode
 
 
@@ -61,9 +62,7 @@ class PPO(ActorCritic):
 
     def _policy_loss(self, log_prob: Tensor, batch: SamplesData) -> Tensor:
         ratio = (log_prob - batch["old_log_prob"]).exp()
-        logger.record_tabular(
-            "ClipFraction", ((ratio.detach() - 1).abs() > self.clip_range).float().mean()
-        )
+        record_mean("ClipFraction", ((ratio.detach() - 1).abs() > self.clip_range).float().mean())
         return -clipped_gain(ratio, batch["advantages"], self.clip_range).mean()
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:

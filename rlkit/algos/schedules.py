@@ -42,7 +42,13 @@ def is_constant(schedule: Any) -> bool:
 def scale_learning_rates(optimizer: Any, before: float, now: float) -> None:
     """A schedule has moved from `before` to `now`. Each group of weights keeps its ratio to it."""
     groups = optimizer.param_groups
-    reference = before or float(groups[0]["lr"])  # a warm-up starts at 0
+    rates = [float(group["lr"]) for group in groups]
+    if rates != [before * group.get("schedule_ratio", math.nan) for group in groups]:
+        # These rates are new, or a user has set them, perhaps together with the schedule.
+        reference = now if now in rates and before not in rates else before
+        if len(set(rates)) == 1 or not reference:
+            reference = rates[0]
+        for group, rate in zip(groups, rates, strict=True):
+            group["schedule_ratio"] = rate / reference if reference else 1.0
     for group in groups:
-        ratio = float(group["lr"]) / reference if reference else 1.0
-        group["lr"] = now * group.setdefault("schedule_ratio", ratio)
+        group["lr"] = now * group["schedule_ratio"]

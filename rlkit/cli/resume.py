@@ -6,6 +6,7 @@ from typing import Any
 
 import rlkit
 from rlkit import logger
+from rlkit._checks import printable
 from rlkit.cli.parser import Parser, whole_number
 from rlkit.run.context import BACKENDS
 
@@ -26,7 +27,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     add_tensorboard_flag(parser)
     arguments = vars(parser.parse_args(argv))
     with tensorboard_if_asked(arguments):
-        print(f"Done: {rlkit.resume_experiment(**arguments)}")
+        print(f"Done: {printable(str(rlkit.resume_experiment(**arguments)))}")
 
 
 def add_tensorboard_flag(parser: Parser) -> None:

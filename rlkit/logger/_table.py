@@ -72,10 +72,13 @@ def record_columns(columns: Columns) -> None:
             counts.pop(name, None)
 
 
-def record_mean(key: str, value: float) -> None:
-    """The cell holds the mean of all that it is given for this row."""
+def record_mean(key: str, value: Any) -> None:
+    """The cell holds the mean of all the numbers or tensors that it is given for this row."""
     now = state()
-    _add_to_mean(now.row, now.counts, "".join(now.tabular_prefixes) + key, value)
+    if hasattr(value, "detach") and now.collected is not None:
+        return record_tabular(key, value)
+    number = value.item() if hasattr(value, "item") else value
+    _add_to_mean(now.row, now.counts, "".join(now.tabular_prefixes) + key, number)
 
 
 def _add_to_mean(row: dict[str, Any], counts: dict[str, int], name: str, value: float) -> None:

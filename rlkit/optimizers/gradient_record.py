@@ -54,8 +54,10 @@ class Record:
         self._steady = {ref for ref, held in recorder.captured.items() if not held.requires_grad}
         memory = [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in recorder.captured.values()]
         self._identity = self._graph.nodes, self._graph.outputs, self._steady, memory
-        if unread := layout.others & {None, *self.guards.names}:
-            raise Untraceable(f"it is given {min(map(repr, unread))}, which is not a tensor")
+        if others := layout.others - ({"paths", "episodes"} - self.guards.names):
+            raise Untraceable(f"it is given {min(others)}, which is not a tensor")
+        if len(set(self._weights)) < len(self._weights):
+            raise Untraceable("its optimizer lists a weight twice")
         if any(tensor.requires_grad for tensor in layout.tensors):
             raise Untraceable("a tensor of its batch requires a gradient")
         if len({weight.dtype for weight in self._weights}) != 1:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from rlkit._checks import InputError
 from rlkit.logger._state import state as logger_state
@@ -28,7 +29,7 @@ _MOST_RECORDS_OF_A_LAYOUT = 4
 class Gradients:
     """It keeps records for one iteration only, so that a resumed run makes the same choices.
 
-    With `fills_all`, autograd also gives gradients to tensors that are not among the weights.
+    With `fills_all`, tensors that are not among the weights get their gradients too.
     """
 
     def __init__(self, fills_all: bool) -> None:
@@ -58,24 +59,26 @@ class Gradients:
             if self._credit < _RECORDING_COST:
                 self._credit += _EARNED_BY_AUTOGRAD
                 if len(records) > 1:
-                    _report(
-                        f"{records[0].guards.changed_name()} keeps changing; pass it as a number"
-                    )
+                    _report(loss, f"it reads {records[0].guards.changed()}, which keeps changing")
+                elif not records and layout.has_plain_entries:
+                    _report(loss, "the shapes or the plain values in its batch keep changing")
             elif self._may_record(loss, weights, layout):
                 self._credit -= _RECORDING_COST
                 return self._record(loss, weights, batch, numbers, layout, key)
         return _evaluated(*self._differentiate(loss, weights, batch, numbers), weights)
 
     def _may_record(self, loss: Any, weights: list[Tensor], layout: Layout) -> bool:
+        if any(map(is_lazy, weights)):
+            return False  # this call gives them their shapes
         size = sum(weight.numel() for weight in weights if weight.requires_grad)
         rows = max((len(tensor) for tensor in layout.tensors if tensor.ndim), default=1)
         if not is_marked(loss):
             if author_of(getattr(loss, "__module__", None)) != "rlkit":
-                _report(f"{getattr(loss, '__qualname__', 'the loss')} is not marked @traceable")
+                _report(loss, "it is not marked @traceable")
         elif not all(tensor.is_cpu for tensor in (*weights, *layout.tensors)):
-            _report("it is on a GPU")
+            _report(loss, "it is on a GPU")
         elif size > MOST_WEIGHTS or size * rows > _MOST_WEIGHTS_TIMES_ROWS:
-            _report("at this size a replay would gain nothing")
+            _report(loss, "at this size a replay would gain nothing")
         else:
             return True
         self._refused = True
@@ -87,17 +90,13 @@ class Gradients:
         weights: list[Tensor],
         batch: Any,
         numbers: dict[str, Tensor],
-        recorder: Recorder | None = None,
     ) -> tuple[Tensor, dict[str, Tensor], Columns]:
         with torch.enable_grad(), collecting() as columns:
             value, outputs = _loss_and_outputs(loss(batch, **numbers))
         for weight in weights:
             weight.grad = None
-        is_traced = recorder and not (recorder.refusal or recorder.unmarked)
         trained = [weight for weight in weights if weight.requires_grad]
-        torch.autograd.backward(
-            value, inputs=None if self._fills_all and not is_traced else trained
-        )
+        torch.autograd.backward(value, inputs=None if self._fills_all else trained)
         return value, outputs, columns
 
     def _record(
@@ -109,16 +108,20 @@ class Gradients:
         layout: Layout,
         key: Any,
     ) -> Evaluation:
-        recorder, generator = Recorder(layout.tensors, loss), torch.get_rng_state()
+        generator = torch.get_rng_state()
+        with torch.enable_grad():
+            recorder = Recorder(layout.tensors, loss)
         with recorder.recording():
-            results = self._differentiate(loss, weights, batch, numbers, recorder)
+            results = self._differentiate(loss, weights, batch, numbers)
         try:
-            if Layout(batch, numbers).key != layout.key:
+            if not Layout(batch, numbers).is_just(layout):
                 recorder.refuse("it changes its batch", at_line=False)
+            if self._fills_all and _leaves_of(results[0]) - set(weights):
+                recorder.refuse("a tensor outside the optimizer gets a gradient", at_line=False)
             record = Record(recorder, layout, weights, *results)
             evaluation = record.check(layout, generator, self._earlier.get(key, []))
         except Untraceable as refusal:
-            _report(str(refusal))
+            _report(loss, str(refusal))
             self._refused = True
             return _evaluated(*results, weights)
         self._records[key] = [record, *self._records[key]][:_MOST_RECORDS_OF_A_LAYOUT]
@@ -143,5 +146,20 @@ def _evaluated(
     return Evaluation(loss.item(), outputs, columns, reached)
 
 
-def _report(reason: str) -> None:
-    log_once(f"A gradient step runs through autograd and is not traced: {reason}")
+def _leaves_of(value: Tensor) -> set[Tensor]:
+    """The tensors that `value.backward()` gives gradients to."""
+    nodes: list[Any] = [value.grad_fn]
+    seen = {None, value.grad_fn}
+    for node in nodes:
+        new = {earlier for earlier, _ in getattr(node, "next_functions", ())} - seen
+        seen |= new
+        nodes += new
+    return {node.variable for node in nodes if hasattr(node, "variable")}
+
+
+def _report(loss: Any, reason: str) -> None:
+    """A built-in loss goes by the class of the algorithm or the baseline that it belongs to."""
+    name = getattr(loss, "__qualname__", "the loss")
+    if author_of(getattr(loss, "__module__", None)) == "rlkit" and hasattr(loss, "__self__"):
+        name = f"the loss of {type(loss.__self__).__name__}"
+    log_once(f"The gradient step on {name} runs through autograd and is not traced: {reason}")

@@ -20,9 +20,12 @@ class SharedRMSprop(torch.optim.Optimizer):
     def _restore(self, square_avg: Tensor) -> None:
         self.weights, self.square_avg = self._own_weights(), square_avg
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"square_avg": self.square_avg.clone()}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._restore(torch.zeros_like(self._own_weights()))
+        self._restore(state.get("square_avg", torch.zeros_like(self._own_weights())))
 
     def state_dict(self) -> dict[str, Any]:
         return {"square_avg": self.square_avg}

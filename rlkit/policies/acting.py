@@ -42,7 +42,7 @@ def actor_of(
     greedy: bool = False,
 ) -> Actor:
     """With a `state_dim` it is a step of a `RecurrentActor`. A `greedy` one only finds the mode."""
-    with _lock, evaluation_mode(policy):
+    with _lock, evaluation_mode(policy), torch.no_grad():
         if getattr(_local, "iteration", None) is not logger_state().iteration:
             _local.iteration, _local.records = logger_state().iteration, {}
         _, record = _local.records.pop(id(policy), (None, None))

@@ -1,5 +1,6 @@
 """Distributions over flat actions."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -49,6 +50,19 @@ class Product(td.Distribution):
 def _product_kl(p: Product, q: Product) -> Tensor:
     pairs = zip(p.factors, q.factors, strict=True)
     return torch.stack([td.kl_divergence(*pair) for pair in pairs]).sum(0)
+
+
+class DiagonalGaussian(td.Independent):
+    """Independent normal columns. Its `log_prob` takes fewer operations than torch's."""
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        normal = self.base_dist
+        z = (value - normal.loc) / normal.scale
+        constant = 0.5 * math.log(2 * math.pi) * z.shape[-1]
+        return -0.5 * z.square().sum(-1) - (normal.scale.log().sum(-1) + constant)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> td.Independent:
+        return td.Independent(self.base_dist, 1, False).expand(batch_shape)
 
 
 class Choice(td.OneHotCategorical):
@@ -113,7 +127,7 @@ def action_distribution(parts: list[Part], outputs: Tensor, log_std: Tensor) -> 
             own_log_std = log_std[..., n_real : n_real + own.shape[-1]]
             normal = td.Normal(own, own_log_std.exp(), validate_args=False)
             vars(normal)["log_scale"] = own_log_std  # log(exp(x)) is not x to the last bit
-            factors.append(td.Independent(normal, 1, False))
+            factors.append(DiagonalGaussian(normal, 1, False))
             n_real += own.shape[-1]
     return factors[0] if len(factors) == 1 else Product(factors)
 
@@ -233,7 +247,7 @@ def fisher_blocks(dist: Any) -> list[tuple[Tensor, Callable[[Tensor], Tensor]]]:
     kind = type(dist)
     if kind is Product:
         return [block for factor in dist.factors for block in fisher_blocks(factor)]
-    if kind is td.Independent:
+    if kind in (td.Independent, DiagonalGaussian):
         return fisher_blocks(dist.base_dist)
     if kind is td.Normal:
         precision = dist.scale.detach() ** -2

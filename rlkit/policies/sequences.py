@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from rlkit.tracing.marks import refuse_tracing
+
 SINGLE_STEPS = "_single_steps"  # a key that says that each step of a batch is a sequence
 
 
@@ -41,6 +43,7 @@ class SingleSteps:
 
 def find_sequences(samples_data: Mapping[str, Any]) -> Sequences:
     """Steps with neither `timesteps` nor `path_index` are taken as one sequence."""
+    refuse_tracing("the lengths of a recurrent policy's sequences differ from batch to batch")
     n = len(samples_data["observations"])
     is_first = torch.arange(n) == 0
     for key, increment in ("timesteps", 1), ("path_index", 0):

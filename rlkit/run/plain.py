@@ -28,6 +28,10 @@ class Encoded(dict[str, Any]):
     """A dict that is plain all the way down. Encoding and decoding leave it as it is."""
 
 
+class _UntrustedEncoded(Encoded):
+    """Its strings carry the mark of untrusted text, which a file cannot hold."""
+
+
 class Encoder:
     def encode(self, value: Any) -> Any:
         kind = type(value)
@@ -37,8 +41,9 @@ class Encoder:
             return str(value)
         if kind in (list, tuple):
             return kind(map(self.encode, value))
-        if kind is Encoded:
-            return node("encoded", data=map_text(str, dict(value)))
+        if isinstance(value, Encoded):
+            is_marked = kind is _UntrustedEncoded
+            return node("encoded", data=map_text(str, dict(value)) if is_marked else dict(value))
         if kind in (dict, OrderedDict):
             if TAG not in value and all(type(key) in SCALARS for key in value):
                 return kind((key, self.encode(item)) for key, item in value.items())
@@ -95,7 +100,8 @@ class Decoder:
     def decode_node(self, kind: str, data: Node) -> Any:
         match kind:
             case "encoded":
-                return Encoded(map_text(self.decode, data["data"]))
+                kind_of_dict = Encoded if self.trusted else _UntrustedEncoded
+                return kind_of_dict(map_text(self.decode, data["data"]))
             case "dict":
                 return dict(self.decode(data["items"]))
             case "set":

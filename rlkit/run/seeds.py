@@ -47,8 +47,16 @@ def global_states() -> dict[str, Any]:
     return states
 
 
+def compact_global_states() -> dict[str, Any]:
+    """For a snapshot, which takes far longer over Python's 625 numbers than over one array."""
+    version, numbers, gaussian = random.getstate()
+    return global_states() | {"python": (version, np.array(numbers), gaussian)}
+
+
 def set_global_states(states: dict[str, Any]) -> None:
-    random.setstate(states["python"])
+    version, numbers, gaussian = states["python"]
+    is_array = isinstance(numbers, np.ndarray)
+    random.setstate((version, tuple(numbers.tolist()) if is_array else numbers, gaussian))
     np.random.set_state(states["numpy"])
     if "torch" in states:
         torch = sys.modules["torch"]

@@ -1,5 +1,6 @@
 """Finding the tensors in a call's arguments, and what else a record of the call depends on."""
 
+from operator import is_
 from typing import Any
 
 from torch import Tensor
@@ -10,16 +11,20 @@ from rlkit.tracing.guards import PLAIN
 class Layout:
     """Two calls with equal `key` differ only in the values of `tensors`, and in `others`.
 
-    `others` has the name of each entry that is neither a tensor nor plain, such as `paths`, or None
-    for one without a name.
+    `others` has the name of each entry that is neither a tensor nor plain, such as `paths`.
     """
 
     def __init__(self, *arguments: Any) -> None:
         self.tensors: list[Tensor] = []
-        self.others: set[Any] = set()
+        self.others: set[str] = set()
+        self.has_plain_entries = False
         self._parts: list[Any] = []
         self._add([(None, argument) for argument in arguments])
         self.key = tuple(self._parts)
+
+    def is_just(self, other: "Layout") -> bool:
+        """Whether it has the very same tensors."""
+        return self.key == other.key and all(map(is_, self.tensors, other.tensors))
 
     def _add(self, entries: Any) -> None:
         parts = self._parts
@@ -32,12 +37,13 @@ class Layout:
                 self._add(value.items())
             elif isinstance(value, PLAIN):
                 parts += name, type(value), value
+                self.has_plain_entries = True
             elif isinstance(value, list | tuple) and (name is None or _all_tensors(value)):
                 parts += name, type(value), len(value)
                 self._add([(name, item) for item in value])
             else:
                 parts += name, object
-                self.others.add(name)
+                self.others.add(f"a {type(value).__name__}" if name is None else str(name))
 
 
 def _all_tensors(items: Any) -> bool:

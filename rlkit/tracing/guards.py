@@ -7,9 +7,12 @@ a new recording. Modules need no rule of their own: torch's code names `training
 and the hooks.
 """
 
+import array
+import ctypes
 import dis
+import inspect
 import random
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -22,17 +25,24 @@ from types import (
     MemberDescriptorType,
     MethodType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import Any
 
 import numpy as np
 import torch
+from torch.distributions import Distribution
+from torch.distributions.utils import lazy_property
+from torch.utils._python_dispatch import _disable_current_modes
 
 from rlkit.tracing.marks import author_at, author_of
 
 PLAIN = (type(None), bool, int, float, str, np.generic)
 _UNREPEATABLE = (Iterator, random.Random, np.random.Generator, np.random.RandomState)
 _TENSOR_SWITCHES = ("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set, tuple)
+_BUFFERS = (np.ndarray, bytearray, array.array, ctypes._SimpleCData, ctypes.Array)
+_MOST_BYTES = 2**20  # of an array that is compared before every replay
 _REFLECTION = frozenset({"getattr", "vars", "attrgetter", "__dict__", "asdict"})
 
 
@@ -57,7 +67,7 @@ class Guards:
         self._found: dict[int, Any] = {}
         self._namespaces: list[tuple[Any, Any]] = []  # (an object, its attributes by name)
         self._codes: set[CodeType] = set()
-        self._reflects = False
+        self._reflects, self._differentiates = False, torch.is_grad_enabled()
         # Each is kept as columns, so that `hold` needs no loop in Python.
         self._items: tuple[list[Any], ...] = [], [], []  # containers, keys, values
         self._attributes: tuple[list[Any], ...] = [], [], []  # objects, names, values
@@ -68,25 +78,29 @@ class Guards:
             self._search(root)
 
     def hold(self) -> bool:
-        containers, keys, items = self._items
-        objects, names, attributes = self._attributes
         try:
             return (
                 not any(self._empty)
                 and list(map(len, self._sizes[0])) == self._sizes[1]
                 and list(map(call, self._readings[0])) == self._readings[1]
-                and _same(list(map(getitem, containers, keys)), items)
-                and _same(list(map(getattr, objects, names)), attributes)
+                and _same(getitem, *self._items)
+                and _same(getattr, *self._attributes)
             )
         except (LookupError, AttributeError, ValueError):
             return False
 
-    def changed_name(self) -> str:
-        """For a message: what keeps the guards from holding, if that has a name."""
+    def changed(self) -> str:
+        """For a message: what keeps the guards from holding."""
         for container, key, item in zip(*self._items, strict=True):
-            if isinstance(container, dict) and not _same([container.get(key)], [item]):
+            if isinstance(container, dict) and not _same(dict.get, [container], [key], [item]):
                 return repr(key)
-        return "an attribute or a variable"
+        for container, size in zip(*self._sizes, strict=True):
+            if isinstance(container, dict) and len(container) > size:
+                return repr(next(reversed(container)))
+        for read, result in zip(*self._readings, strict=True):
+            if read() != result:
+                return "a tensor's `.data`" if type(result) is int else "an array or a set"
+        return "a list, a dict or a variable"
 
     def enter(self, frame: FrameType) -> None:
         """Remember what the function that is about to run can read."""
@@ -109,7 +123,7 @@ class Guards:
     def _look_up(self, owner: Any, namespace: Any, names: Any) -> None:
         names = namespace.keys() & names
         if self._reflects:
-            names |= {name for name, value in namespace.items() if isinstance(value, PLAIN)}
+            names |= {name for name, value in namespace.items() if _may_be_read(value)}
         for name in names:
             if not isinstance(namespace[name], MemberDescriptorType):
                 self._keep_item(namespace, name)
@@ -124,8 +138,9 @@ class Guards:
 
     def _keep(self, columns: tuple[list[Any], ...], owner: Any, key: Any, value: Any) -> None:
         _append(columns, owner, key, value)
-        if isinstance(key, str) and key.endswith("_hooks") and value:
-            self.obstacle = "a module or a weight has a hook"
+        is_hooked = isinstance(key, str) and key.endswith("_hooks") and value
+        if is_hooked and (self._differentiates or "forward" in key):
+            self.obstacle = f"a module or a weight has a hook, in `{key}`"
         self._search(value)
 
     def _keep_reading(self, read: Callable[[], Any]) -> None:
@@ -139,6 +154,8 @@ class Guards:
         if isinstance(value, PLAIN) or id(value) in self._found:
             return
         self._found[id(value)] = value
+        if isinstance(value, _CONTAINERS) and type(value) not in _CONTAINERS:
+            self._search_object(value)
         if isinstance(value, torch.Tensor):
             self.tensors[id(value)] = value
             if value.layout is torch.strided:
@@ -154,8 +171,10 @@ class Guards:
         elif isinstance(value, tuple):
             for item in value:
                 self._search(item)
-        elif isinstance(value, np.ndarray):
-            self._keep_reading(value.tobytes)
+        elif isinstance(value, np.ndarray) and value.nbytes > _MOST_BYTES:
+            self.obstacle = f"it can read a NumPy array of the shape {value.shape}"
+        elif isinstance(value, _BUFFERS):
+            self._keep_reading(getattr(value, "tobytes", None) or partial(bytes, value))
         elif isinstance(value, set):
             self._keep_reading(value.copy)
         elif isinstance(value, FunctionType):
@@ -180,6 +199,8 @@ class Guards:
             self._search_object(value)
 
     def _search_object(self, value: Any) -> None:
+        if isinstance(value, Distribution):
+            _fill_caches(value)
         if hasattr(value, "__dict__"):
             _append(self._sizes, vars(value), len(vars(value)))
             self._keep_namespace(value, vars(value))
@@ -194,8 +215,23 @@ def _append(columns: tuple[list[Any], ...], *entries: Any) -> None:
         column.append(entry)
 
 
-def _same(now: list[Any], before: list[Any]) -> bool:
-    return all(map(is_, now, before)) or all(
+def _may_be_read(value: Any) -> bool:
+    """By code that computes the names that it reads. That leaves out a sampler or an optimizer."""
+    is_data = isinstance(value, (*PLAIN, *_CONTAINERS, *_BUFFERS, SimpleNamespace, torch.Tensor))
+    is_users = author_of(type(value).__module__) == "user"
+    return is_data or is_users or isinstance(value, torch.nn.Module)
+
+
+def _fill_caches(dist: Distribution) -> None:
+    """Or only a process's first call would compute them, and a resumed run would differ."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        for name in dir(type(dist)):
+            if isinstance(inspect.getattr_static(type(dist), name), lazy_property):
+                getattr(dist, name)
+
+
+def _same(get: Callable[..., Any], owners: list[Any], keys: list[Any], before: list[Any]) -> bool:
+    return all(map(is_, map(get, owners, keys), before)) or all(
         a is b or (type(a) is type(b) and isinstance(a, PLAIN) and a == b)
-        for a, b in zip(now, before, strict=True)
+        for a, b in zip(map(get, owners, keys), before, strict=True)
     )

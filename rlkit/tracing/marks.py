@@ -34,6 +34,10 @@ def traceable(function: _Function) -> _Function:
     return function
 
 
+def refuse_tracing(reason: str) -> None:
+    """Does nothing, but a recording that gets here is given up for this reason."""
+
+
 def _mark(function: Any) -> bool:
     layers = _layers(function)
     for layer in layers:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from rlkit.tracing.marks import Untraceable
+from rlkit.tracing.values import Changes
 
 OPS: dict[str, Callable[..., Any]] = {}
 X = Any  # a Value, or where torch allows that, a number
@@ -177,13 +178,20 @@ def _dot(x: X, y: X) -> X:
 @op
 def mm(x: X, y: X) -> X:
     if x.tape.by_row:
-        return x.tape.note("out", np.vecmat, x.contiguous(), y.contiguous())
-    return _dot(x, y)
+        return bmm(x, y)
+    # BLAS is slower on a transposed matrix. One that seldom changes is worth a copy.
+    return _dot(x, y.contiguous() if y.changes < x.changes else y)
 
 
 @op
 def bmm(x: X, y: X) -> X:
-    return x.tape.note("out", np.matmul, x.contiguous(), y.contiguous())
+    if not x.tape.by_row:
+        return x.tape.note("out", np.matmul, x.contiguous(), y.contiguous())
+    if y.changes is not Changes.ALWAYS:
+        return x.tape.note("out", np.vecmat, x.contiguous(), y.contiguous()[..., None, :, :])
+    # The batch's rows may be y's columns, so each entry of the result is a product of its own.
+    columns = y.view(np.swapaxes, -1, -2).contiguous()[..., None, :, :]
+    return x.tape.note("out", np.vecdot, x.contiguous()[..., None, :], columns)
 
 
 def _axes(x: X, axes: Axes) -> tuple[int, ...]:
@@ -202,6 +210,9 @@ def _reduce(ufunc: np.ufunc, x: X, axes: Axes = None, keepdim: bool = False) -> 
             return _dot(x.reshape(-1, n).contiguous(), ones).reshape(*shape)
         if axes[-1] == len(axes) - 1:
             return _dot(ones, x.reshape(n, -1).contiguous()).reshape(*shape)
+    if ufunc is np.add and x.tape.by_row:  # along other axes, the order depends on the shape
+        last = tuple(range(x.ndim - len(axes), x.ndim))
+        x, axes = x.view(np.moveaxis, axes, last), last
     return x.tape.note("out", ufunc.reduce, x.contiguous(), axes).reshape(*shape)
 
 
@@ -455,7 +466,8 @@ def convolution(x: X, weight: X, bias: X, stride: Any, pads: Any, dilation: Any,
     _require(groups == 1 and not transposed, "a grouped or transposed convolution")
     windows = _windows(x, weight.shape[2:], stride, pads, dilation, 0)
     kernel = weight.view(np.moveaxis, (1, 0), (-2, -1)).reshape(-1, weight.shape[0])
-    y = _affine(bmm(windows.reshape(x.shape[0], -1, kernel.shape[0]), kernel), None, bias)
+    images = windows.reshape(x.shape[0], -1, kernel.shape[0]).contiguous()
+    y = _affine(x.tape.note("out", np.matmul, images, kernel.contiguous()), None, bias)
     return y.reshape(*windows.shape[: x.ndim - 1], -1).view(np.moveaxis, -1, 1)
 
 
@@ -498,6 +510,20 @@ def binary_cross_entropy_with_logits(
     factor = 1 if positive_weight is None else (positive_weight - 1) * target + 1
     losses = (1 - target) * x + softplus(-x, threshold=40) * factor
     return _reduced(_affine(losses, weight, None), reduction)
+
+
+@op
+def binary_cross_entropy(x: X, target: X, weight: X = None, reduction: int = 1) -> X:
+    logs = np.maximum(np.log(x), -100), np.maximum(np.log1p(-x), -100)
+    return _reduced(_affine((target - 1) * logs[1] - target * logs[0], weight, None), reduction)
+
+
+@op
+def binary_cross_entropy_backward(
+    grad: X, x: X, target: X, weight: X = None, reduction: int = 1
+) -> X:
+    slope = (x - target) / np.maximum(x * (1 - x), 1e-12)
+    return _affine(slope * _spread(grad, x, reduction), weight, None)
 
 
 def _labels(x: X, target: X, weight: X, ignored: int) -> X:

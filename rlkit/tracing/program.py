@@ -13,6 +13,7 @@ from rlkit.tracing.ops import OPS
 from rlkit.tracing.values import Changes, Tape, Value, arrays_of
 
 Call = Callable[[], Any]
+_TAKE_MASKS = ("where", "masked_fill")
 _NEED_KEYWORD = (np.maximum, np.minimum)
 
 
@@ -97,8 +98,8 @@ def _translate(node: Node, tape: Tape, resolve: Callable[[Any], Any]) -> dict[Re
     args, kwargs = substituted(node.args, resolve), dict(substituted(node.kwargs, resolve))
     made: Any
     if node.promotes and node.results[0]:
-        dtype = node.results[0][1]
-        args = [x.astype(dtype) if type(x) is Value and x.dtype != bool else x for x in args]
+        dtype, kept = node.results[0][1], bool if node.op in _TAKE_MASKS else object
+        args = [x.astype(dtype) if type(x) is Value and x.dtype != kept else x for x in args]
     made = (
         tape.note("random", node.op, *args) if callable(node.op) else OPS[node.op](*args, **kwargs)
     )

@@ -20,7 +20,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlkit.tracing.graph import Constant, Graph, Node, Ref, ref, substituted
 from rlkit.tracing.guards import Guards
-from rlkit.tracing.marks import Unmarked, Untraceable, author_at, describe, lacks_mark
+from rlkit.tracing.marks import (
+    Unmarked,
+    Untraceable,
+    author_at,
+    describe,
+    lacks_mark,
+    refuse_tracing,
+)
 from rlkit.tracing.ops import OPS
 
 _DTYPE_NAMES = "float32 float64 int64 int32 int16 int8 uint8 bool"
@@ -34,8 +41,9 @@ _DRAWS = ("rand", "normal", "uniform", "bernoulli", "multinomial", "exponential"
 _ESCAPES = {"item", "tolist", "numpy", "__array__", "__dlpack__", "__float__", "__int__"}
 _ESCAPES |= {"__bool__", "__index__", "__repr__", "__format__", "register_hook", "retain_grad"}
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
-_NAMES_MATTER = ("torch.nn.", "torch.distributions.", "rlkit.")
-_NAMES_DO_NOT_MATTER = ("rlkit.tracing.", "rlkit.logger.")
+# The machinery of a recording, whose code reads nothing of the recorded call's.
+_MACHINERY = ("rlkit.tracing.", "rlkit.logger.", "torch._", "torch.overrides", "torch.utils.")
+_MACHINERY += ("torch.autograd", "contextlib")  # type: ignore[assignment]
 
 
 class Recorder:
@@ -82,12 +90,12 @@ class Recorder:
             self.refuse("it draws from np.random or random", at_line=False)
         if self.guards.obstacle:
             self.refuse(self.guards.obstacle, at_line=False)
-        if not self.guards.hold():
-            self.refuse(f"it changes {self.guards.changed_name()}", at_line=False)
+        if not (self.unmarked or self.guards.hold()):
+            self.refuse(f"it changes {self.guards.changed()}", at_line=False)
 
     def graph(self, outputs: Sequence[Tensor]) -> Graph:
         """Raises the refusal, if there is one."""
-        if refusal := self.refusal or self.unmarked:
+        if refusal := self.unmarked or self.refusal:
             raise refusal
         refs = substituted(outputs, self._ref)
         captured = {name: tensor.detach().numpy() for name, tensor in self.captured.items()}
@@ -101,7 +109,9 @@ class Recorder:
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         """Python calls this whenever a function starts."""
         module = frame.f_globals.get("__name__") or ""
-        if self._importing or self.refusal or module.startswith(_NAMES_DO_NOT_MATTER):
+        if frame.f_code is refuse_tracing.__code__:
+            self.refuse(frame.f_locals["reason"], at_line=False)
+        if self._importing or self.refusal or module.startswith(_MACHINERY):
             return None
         if frame.f_code.co_name == "_find_and_load":  # only a process's first call would import
             self._importing = True
@@ -112,7 +122,7 @@ class Recorder:
             self.unmarked = Unmarked(f"{describe(frame.f_code)} is not marked @traceable")
             if self._strict:
                 raise self.unmarked
-        if module.startswith(_NAMES_MATTER) or author_at(frame) == "user":
+        if not self.unmarked:
             self.guards.enter(frame)
         return None
 
@@ -143,6 +153,8 @@ class Recorder:
     def add(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], made: Any) -> None:
         op, writes, is_pointwise, convert = _properties(func)
         results = made if isinstance(made, tuple | list) else [made]
+        if writes:
+            self._ref(args[0])  # a conversion may drop the tensor that is written to
         if convert:
             op, args, kwargs = convert(op, args, kwargs, results[0])
         named = [pair for pair in kwargs.items() if pair[0] not in _PLACEMENT]
@@ -186,7 +198,7 @@ class _Operations(TorchDispatchMode):
         sys.settrace(None)
         try:
             made = func(*args, **kwargs or {})
-            if not self.recorder.refusal:
+            if not (self.recorder.refusal or self.recorder.unmarked):
                 try:
                     self.recorder.add(func, args, kwargs or {}, made)
                 except Untraceable as error:
@@ -250,12 +262,14 @@ def _properties(func: Any) -> tuple[Any, bool, bool, Callable[..., Any] | None]:
         return kind, writes, False, _as_fill
     if name in _RESHAPES:
         return name, writes, False, _as_reshape
+    if name in ("linspace", "eye"):
+        return "lift_fresh", writes, False, _as_constant
     convert = {"index": _as_index, "lift_fresh": _as_constant}.get(name)
     return name, writes, torch.Tag.pointwise in func.tags, convert if name in OPS else _unknown
 
 
 def _unknown(name: str, args: Any, kwargs: Any, made: Any) -> Any:
-    is_value = not isinstance(made, Tensor)
+    is_value = isinstance(made, int | float)
     raise Untraceable("it reads a tensor's value" if is_value else f"{name} cannot be replayed")
 
 
@@ -266,6 +280,8 @@ def _as_index(name: str, args: Any, kwargs: Any, made: Tensor) -> Any:
 
 
 def _as_constant(name: str, args: Any, kwargs: Any, made: Tensor) -> Any:
+    if _holds([x for x in args if x is not made], Tensor):
+        raise Untraceable("it reads a tensor's value")
     if not made.untyped_storage().resizable():
         raise Untraceable("it makes a tensor from NumPy data")
     return name, [Constant.of(_checked(made).numpy())], {}
