@@ -33,12 +33,12 @@ def _require(condition: Any, form: str) -> None:
 
 # Elementwise arithmetic
 
-_SAME_NAME = "abs exp expm1 log log1p log2 sqrt sin cos tanh floor ceil sign isnan reciprocal \
+_SAME_NAME = "abs exp expm1 log log1p log2 sqrt sin cos tanh floor ceil isnan reciprocal \
 maximum minimum logaddexp remainder logical_and logical_or logical_not bitwise_and bitwise_or \
 bitwise_not"
 OPS |= {name: getattr(np, name) for name in _SAME_NAME.split()}
 OPS |= {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater}
-OPS |= {"ge": np.greater_equal, "neg": np.negative, "mul": np.multiply, "sgn": np.sign}
+OPS |= {"ge": np.greater_equal, "neg": np.negative, "mul": np.multiply}
 OPS |= {"atanh": np.arctanh, "atan2": np.arctan2}
 OPS |= {
     "add": lambda x, y, alpha=1: x + (y if alpha == 1 else y * alpha),
@@ -47,6 +47,7 @@ OPS |= {
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "lerp": lambda start, end, weight: start + (end - start) * weight,
     "addcmul": lambda x, y, z, value=1: x + y * z * value,
+    "sgn": lambda x: sign(x),
     "clamp_min": np.maximum,
     "clamp_max": np.minimum,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
@@ -64,6 +65,18 @@ def pow_(x: X, exponent: X) -> X:
     if isinstance(exponent, int | float) and exponent in (1, 2):
         return x if exponent == 1 else x * x
     return np.power(x, exponent)
+
+
+@op
+def sign(x: X) -> X:
+    """0 for nan, as in torch, so that `abs` passes no nan back from an entry that is masked out."""
+    return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+
+
+@op
+def xlogy(x: X, y: X) -> X:
+    x = x if hasattr(x, "tape") else y.tape.constant(x, y.dtype)
+    return where((x == 0) & ~np.isnan(y), 0, x * np.log(y))
 
 
 @op
@@ -262,7 +275,7 @@ def _log_softmax(x: X, axis: int, _: bool) -> X:
 
 
 OPS |= {
-    "addmm": lambda bias, x, y, beta=1, alpha=1: mm(x, y) * alpha + bias * beta,
+    "addmm": lambda bias, x, y, beta=1, alpha=1: mm(x, y) * alpha + (bias * beta if beta else 0),
     "mv": lambda x, y: mm(x, y[:, None])[:, 0],
     "dot": lambda x, y: sum_(x * y),
     "std": lambda *args, **kwargs: np.sqrt(var(*args, **kwargs)),
@@ -534,5 +547,4 @@ OPS |= {
     "smooth_l1_loss_backward": lambda grad, x, target, reduction, beta: huber_loss_backward(
         grad / beta, x, target, reduction, beta
     ),
-    "xlogy": lambda x, y: where(x == 0, 0, x * np.log(y)),
 }
