@@ -13,6 +13,10 @@ from rlkit.tracing.marks import traceable
 class VPG(FirstOrder):
     """One Adam step on the whole batch in each iteration."""
 
+    def _objective(self, batch: SamplesData, **numbers: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Not marked `traceable`, as an iteration's only step would never be replayed."""
+        return super()._objective(batch, **numbers)
+
     @traceable
     def loss(self, samples_data: SamplesData) -> Tensor:
         """-mean(log probability * advantage)"""

@@ -55,7 +55,7 @@ class Record:
         memory = [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in recorder.captured.values()]
         self._identity = self._graph.nodes, self._graph.outputs, self._steady, memory
         if others := layout.others - ({"paths", "episodes"} - self.guards.names):
-            raise Untraceable(f"it is given {min(others)}, which is not a tensor")
+            raise Untraceable(f"it is given {min(others)!r}, which is not a tensor")
         if len(set(self._weights)) < len(self._weights):
             raise Untraceable("its optimizer lists a weight twice")
         if any(tensor.requires_grad for tensor in layout.tensors):

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch._utils import _unflatten_dense_tensors
 
 from rlkit._checks import InputError, check_optional_positive
 from rlkit.logger._table import record_columns, record_mean
 from rlkit.optimizers.gradient_record import Evaluation
 from rlkit.optimizers.gradients import Gradients
 from rlkit.optimizers.minibatches import SamplesData, minibatch_rows, take_steps
-from rlkit.optimizers.updates import fused_update, is_plain_adam
+from rlkit.optimizers.updates import FlatUpdate, has_rule
 from rlkit.run.keys import Keys
 from rlkit.tracing.batches import Layout
 
@@ -34,10 +33,10 @@ class GradientStep:
     clipping, and `traced` says whether the step was replayed.
     """
 
-    _keys = Keys(transient=("_gradients", "_flat_gradient", "outputs", "grad_norm", "traced"))
+    _keys = Keys(transient=("_gradients", "_update", "outputs", "grad_norm", "traced"))
     _fills_all_gradients = False
     _gradients: Gradients | None = None
-    _flat_gradient: np.ndarray  # after a replay, each `.grad` is a view of it
+    _update: FlatUpdate | None = None
     outputs: dict[str, Tensor] = {}  # noqa: RUF012  (each step replaces it)
     grad_norm = math.nan
     traced = False
@@ -59,7 +58,7 @@ class GradientStep:
         self.max_grad_norm = check_optional_positive("max_grad_norm", max_grad_norm)
 
     def __call__(self, batch: Any, /, **numbers: Any) -> float:
-        return self._step(batch, numbers)[0].loss
+        return self._step(batch, numbers).loss
 
     def epoch(self, samples_data: SamplesData, size: int, /, **numbers: Any) -> float:
         """A step on each of `minibatches(samples_data, size)`. Returns the mean loss, and leaves
@@ -67,41 +66,40 @@ class GradientStep:
 
         It is quicker than that loop, because nothing else can run between its steps.
         """
-        losses, norms, arrays, record, update, n_rows = [], [], None, None, None, 0
+        losses, norms, arrays, record, n_rows = [], [], None, None, 0
         for rows in minibatch_rows(samples_data, size):
-            if record and update and len(rows) == n_rows:
+            if record and self._update and len(rows) == n_rows:
                 if arrays is None:
                     tensors = Layout(take_steps(samples_data, slice(None))).tensors
                     arrays = [tensor.contiguous().numpy() for tensor in tensors]
                 evaluation = record.replay_on_rows(arrays, rows.numpy())
-                self._clip_flat(np.concatenate(evaluation.gradients, None, out=self._flat_gradient))
+                self._clip(evaluation, self._update)
                 self._log(evaluation)
-                update()
+                self._update.repeat()
             else:
-                evaluation, update = self._step(take_steps(samples_data, rows), numbers)
-                record, n_rows = evaluation.record, len(rows)
+                evaluation, n_rows = self._step(take_steps(samples_data, rows), numbers), len(rows)
+                record = evaluation.record if self._update and self._update.can_repeat else None
             losses.append(evaluation.loss)
             norms.append(self.grad_norm)
         self.grad_norm = sum(norms) / len(norms)
         return sum(losses) / len(losses)
 
-    def _step(self, batch: Any, numbers: dict[str, Any]) -> tuple[Evaluation, Any]:
-        """Also returns the optimizer's update as a function, if that can be repeated."""
+    def _step(self, batch: Any, numbers: dict[str, Any]) -> Evaluation:
         evaluation = self._evaluate(batch, numbers)
         self._log(evaluation)
-        if update := fused_update(self.optimizer):
-            update()
-        elif isinstance(self.optimizer, torch.optim.LBFGS):  # it evaluates several points
+        if isinstance(self.optimizer, torch.optim.LBFGS):  # it evaluates several points
             known = [evaluation]
             self.optimizer.step(lambda: (known or [self._evaluate(batch, numbers)]).pop().loss)
+        elif self._update and evaluation.record:
+            self._update.step()
         else:
             self.optimizer.step()
-        return evaluation, update
+        return evaluation
 
     def _evaluate(self, batch: Any, numbers: dict[str, Any]) -> Evaluation:
         """Leave the clipped gradient in `.grad`."""
-        if not is_plain_adam(self.optimizer):
-            self.optimizer.zero_grad()
+        if not has_rule(self.optimizer):
+            self.optimizer.zero_grad()  # one of a user's may do more there
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         if self._gradients is None:
             self._gradients = Gradients(self._fills_all_gradients)
@@ -110,16 +108,18 @@ class GradientStep:
         if evaluation.record is None:
             self.grad_norm = clip_gradient(evaluation.weights, self.max_grad_norm)
             return evaluation
-        self._flat_gradient = np.concatenate(evaluation.gradients, None)
-        self._clip_flat(self._flat_gradient)
-        for weight in weights if len(weights) > len(evaluation.weights) else ():
-            weight.grad = None
-        views = _unflatten_dense_tensors(torch.from_numpy(self._flat_gradient), evaluation.weights)
-        for weight, view in zip(evaluation.weights, views, strict=True):
-            weight.grad = view
+        update = self._update
+        if update and update.serves(self.optimizer, evaluation.weights):
+            update.set_grads()
+        else:
+            update = None
+        if update is None or update.is_gradient_kept():
+            update = self._update = FlatUpdate(self.optimizer, evaluation.weights)
+        self._clip(evaluation, update)
         return evaluation
 
-    def _clip_flat(self, gradient: np.ndarray) -> None:
+    def _clip(self, evaluation: Evaluation, update: FlatUpdate) -> None:
+        gradient = np.concatenate(evaluation.gradients, None, out=update.gradient)
         self.grad_norm = norm = _finite(math.sqrt(np.vdot(gradient, gradient)))
         if (max_norm := self.max_grad_norm) and norm > max_norm:
             gradient *= max_norm / norm

@@ -1,30 +1,172 @@
-"""An optimizer's step, without the Python around it.
+"""The steps of Adam, AdamW, RMSprop and SGD in NumPy, on the optimizer's own weights and state.
 
-For a small network, `Adam.step` spends ten times longer on its bookkeeping than on its arithmetic,
-and it imports torch's compiler. So Adam and AdamW go straight to torch's fused kernel, on the
-optimizer's own state and with the settings that it has at that moment.
+A group's gradients and moments each lie in one vector, so a step takes a dozen calls, however many
+tensors there are. The tensors in `.grad` and in `optimizer.state` are views of those vectors.
 """
 
 import importlib
-from collections.abc import Callable
-from functools import partial
-from itertools import chain
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, chain, pairwise
+from operator import attrgetter, is_
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, optim
 
 from rlkit.optimizers.adam import Adam
+from rlkit.tracing.values import aligned
 
+Group = dict[str, Any]
+State = dict[str, np.ndarray]
+
+
+def _adam(group: Group, state: State, gradient: np.ndarray, change: np.ndarray) -> None:
+    """change = lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)"""
+    (beta1, beta2), t = map(float, group["betas"]), state["step"].item(0)
+    m, v = state["exp_avg"], state["exp_avg_sq"]
+    m *= beta1
+    m += np.multiply(gradient, 1 - beta1, change)
+    _average_squares(v, gradient, beta2, change)
+    correction = math.sqrt(1 - beta2**t)
+    np.sqrt(v, change)
+    change += float(group["eps"]) * correction
+    np.divide(m, change, change)
+    change *= float(group["lr"]) * correction / (1 - beta1**t)
+
+
+def _rmsprop(group: Group, state: State, gradient: np.ndarray, change: np.ndarray) -> None:
+    """change = lr * gradient / (sqrt(v) + eps)"""
+    _average_squares(state["square_avg"], gradient, float(group["alpha"]), change)
+    np.sqrt(state["square_avg"], change)
+    change += float(group["eps"])
+    np.divide(gradient, change, change)
+    change *= float(group["lr"])
+
+
+def _sgd(group: Group, state: State, gradient: np.ndarray, change: np.ndarray) -> None:
+    if momentum := float(group["momentum"]):
+        velocity = state["momentum_buffer"]
+        velocity *= momentum
+        velocity += gradient
+        gradient = gradient + momentum * velocity if group["nesterov"] else velocity
+    np.multiply(gradient, float(group["lr"]), change)
+
+
+def _average_squares(v: np.ndarray, gradient: np.ndarray, decay: float, work: np.ndarray) -> None:
+    np.square(gradient, work)
+    work *= 1 - decay
+    v *= decay
+    v += work
+
+
+# For each optimizer: its rule, the names of its state, and the settings that the rule lacks.
+_ADAM = _adam, ("step", "exp_avg", "exp_avg_sq"), ("amsgrad",)
+_RULES: dict[type, tuple[Callable[..., None], tuple[str, ...], tuple[str, ...]]] = {
+    Adam: _ADAM,
+    optim.Adam: _ADAM,
+    optim.AdamW: _ADAM,
+    optim.RMSprop: (_rmsprop, ("step", "square_avg"), ("momentum", "centered")),
+    optim.SGD: (_sgd, ("momentum_buffer",), ("dampening",)),
+}
 _BASE: Any = importlib.import_module("torch.optim.optimizer")
-_OTHER_SETTINGS = ("amsgrad", "maximize", "differentiable", "capturable")
-_ONE = torch.ones(())
+_grad_of = attrgetter("grad")
 
 
-def is_plain_adam(optimizer: Any) -> bool:
-    """Whether its step runs no code of a user's. A scheduler's wrapper only notes the call."""
+class FlatUpdate:
+    """For replayed gradients of `weights`, which are in the order of the optimizer's groups."""
+
+    def __init__(self, optimizer: Any, weights: Sequence[Tensor]) -> None:
+        self.optimizer, self.weights, self._memory = optimizer, weights, _memory_of(weights)
+        self.can_repeat = False  # whether the last step ran no code but the rules here
+        vector = torch.cat([weight.detach().ravel() for weight in weights])
+        parts = vector.split([weight.numel() for weight in weights])
+        self._grads = [part.view_as(w).detach() for part, w in zip(parts, weights, strict=True)]
+        self.gradient, self._storage = vector.numpy(), vector.untyped_storage()
+        del vector, parts
+        self.set_grads()
+        self._own_references = self._references()
+        self._groups: list[_FlatGroup] = []
+        self._owners: list[Any] = []
+        self._addresses: list[int] = []
+
+    def serves(self, optimizer: Any, weights: Sequence[Tensor]) -> bool:
+        """Each record has its own list of weights, and guards their memory while it holds."""
+        if weights is not self.weights and _memory_of(weights) == self._memory:
+            self.weights = weights
+        return optimizer is self.optimizer and weights is self.weights
+
+    def is_gradient_kept(self) -> bool:
+        """Whether other code holds on to a `.grad`, or to a view of it. Call `set_grads` first."""
+        return self._references() > self._own_references
+
+    def _references(self) -> int:
+        of_tensors = sum(map(sys.getrefcount, self._grads))
+        return of_tensors + torch._C._storage_Use_Count(self._storage._cdata)
+
+    def set_grads(self) -> None:
+        """Leave `gradient` in the weights' `.grad`, and None in that of the optimizer's others."""
+        groups = self.optimizer.param_groups
+        if sum([len(group["params"]) for group in groups]) > len(self.weights):
+            for weight in (weight for group in groups for weight in group["params"]):
+                weight.grad = None
+        if not all(map(is_, map(_grad_of, self.weights), self._grads)):
+            for weight, grad in zip(self.weights, self._grads, strict=True):
+                weight.grad = grad
+
+    def step(self) -> None:
+        """What no rule here covers is left to the optimizer itself."""
+        is_known = has_rule(self.optimizer)
+        if is_known and not self._is_current():
+            self._groups, self._owners = list(self._flattened()), self._present_owners()
+            self._addresses = self._present_addresses()
+        self.can_repeat = is_known and all([group.is_covered() for group in self._groups])
+        if not self.can_repeat:
+            return self.optimizer.step()
+        self.repeat()
+        self.optimizer._opt_called = True  # a scheduler checks that steps come before its own
+        torch.autograd.graph.increment_version(self.weights)
+
+    @np.errstate(all="ignore")
+    def repeat(self) -> None:
+        """Another step, when only `gradient` has changed since the last."""
+        for group in self._groups:
+            group.step()
+
+    def _is_current(self) -> bool:
+        """False once the optimizer's groups or state have been replaced, as by a resume."""
+        owners = self._present_owners()
+        same = len(owners) == len(self._owners) and all(map(is_, owners, self._owners))
+        return same and self._present_addresses() == self._addresses
+
+    def _present_owners(self) -> list[Any]:
+        groups = self.optimizer.param_groups
+        firsts = [weight for group in groups for weight in group["params"][:1]]
+        return [*groups, *firsts, *self.optimizer.state.values()]
+
+    def _present_addresses(self) -> list[int]:
+        entries = chain.from_iterable(map(dict.values, self.optimizer.state.values()))
+        return [entry.data_ptr() for entry in entries if type(entry) is Tensor]
+
+    def _flattened(self) -> Iterator["_FlatGroup"]:
+        start, reached = 0, set(map(id, self.weights))
+        for group in self.optimizer.param_groups:
+            if weights := [weight for weight in group["params"] if id(weight) in reached]:
+                stop = start + sum(weight.numel() for weight in weights)
+                yield _FlatGroup(self.optimizer, group, weights, self.gradient[start:stop])
+                start = stop
+
+
+def _memory_of(weights: Sequence[Tensor]) -> list[Any]:
+    return [(id(weight), weight.data_ptr(), weight.shape) for weight in weights]
+
+
+def has_rule(optimizer: Any) -> bool:
+    """A scheduler's wrapper around `step` only notes the call."""
     own_step = vars(optimizer).get("step")
-    return type(optimizer) in (Adam, optim.Adam, optim.AdamW) and not (
+    return type(optimizer) in _RULES and not (
         (own_step and not hasattr(own_step, "_wrapped_by_lr_sched"))
         or optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
@@ -33,54 +175,57 @@ def is_plain_adam(optimizer: Any) -> bool:
     )
 
 
-def fused_update(optimizer: Any) -> Callable[[], None] | None:
-    """A function that does what `optimizer.step` does, or None if only that can.
-
-    It may be called again for as long as nothing but the numbers in `.grad` changes.
-    """
-    if not is_plain_adam(optimizer):
-        return None
-    kernels, counts = [], []
-    for group in optimizer.param_groups:
-        if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
-            continue
-        gradients = [weight.grad for weight in weights]
-        if any(map(group.get, _OTHER_SETTINGS)) or not _are_plain(weights, gradients):
-            return None
-        states = [optimizer.state[weight] or _start(optimizer, weight) for weight in weights]
-        steps, means, squares = ([s[k] for s in states] for k in ("step", "exp_avg", "exp_avg_sq"))
-        decoupled = type(optimizer) is optim.AdamW or group.get("decoupled_weight_decay")
-        kernel = partial(
-            torch._fused_adamw_ if decoupled else torch._fused_adam_,
-            *(weights, gradients, means, squares, [], steps),
-            **{name: float(group[name]) for name in ("lr", "eps", "weight_decay")},
-            **{"beta1": float(group["betas"][0]), "beta2": float(group["betas"][1])},
-            **{"amsgrad": False, "maximize": False},
+class _FlatGroup:
+    def __init__(
+        self, optimizer: Any, group: Group, weights: list[Tensor], gradient: np.ndarray
+    ) -> None:
+        self._rule, names, lacking = _RULES[type(optimizer)]
+        self._lacking = (*lacking, "maximize", "differentiable", "capturable")
+        self._group, self._gradient, self._change = group, gradient, aligned(gradient)
+        self._is_adamw = type(optimizer) is optim.AdamW
+        self._arrays = [weight.detach().numpy() for weight in weights]
+        self._pairs = list(zip(self._arrays, _views(self._change, weights), strict=True))
+        self._state: State = {}
+        self._is_flat = not any(map(group.get, self._lacking)) and all(
+            weight.is_contiguous() for weight in weights
         )
-        kernels.append((kernel, weights))
-        counts += steps
-    optimizer._opt_called = True  # a scheduler checks that steps come before its own
+        if self._is_flat and (self._rule is not _sgd or group["momentum"]):
+            for name in names:
+                self._flatten(name, [optimizer.state[weight] for weight in weights], weights)
 
-    def update() -> None:
-        with torch.no_grad():
-            torch._foreach_add_(counts, _ONE, alpha=1)
-            for kernel, weights in kernels:
-                kernel()
-                torch.autograd.graph.increment_version(weights)
+    def _flatten(self, name: str, states: list[Any], weights: list[Tensor]) -> None:
+        """A state that is missing starts at zero, as in torch."""
+        templates = [torch.zeros(())] * len(weights) if name == "step" else weights
+        parts = [
+            torch.zeros_like(template) if state.get(name) is None else state[name].detach()
+            for state, template in zip(states, templates, strict=True)
+        ]
+        self._state[name] = vector = aligned(np.concatenate([part.numpy() for part in parts], None))
+        for state, view in zip(states, _views(vector, templates), strict=True):
+            state[name] = torch.from_numpy(view)
 
-    return update if kernels else None
+    def is_covered(self) -> bool:
+        if "step" in self._state:
+            fits = len(set(self._state["step"].tolist())) == 1
+        else:
+            fits = bool(self._state) or not self._group.get("momentum")
+        return fits and self._is_flat and not any(map(self._group.get, self._lacking))
+
+    def step(self) -> None:
+        group, gradient = self._group, self._gradient
+        if decay := float(group["weight_decay"]):
+            if self._is_adamw or group.get("decoupled_weight_decay"):
+                for array in self._arrays:
+                    array *= 1 - float(group["lr"]) * decay
+            else:
+                gradient = gradient + decay * np.concatenate(self._arrays, None)
+        if "step" in self._state:
+            self._state["step"] += 1
+        self._rule(group, self._state, gradient, self._change)
+        for array, change in self._pairs:
+            array -= change
 
 
-def _are_plain(weights: list[Tensor], gradients: list[Tensor]) -> bool:
-    """The kernel takes dense real tensors on the CPU, each of them once."""
-    return (
-        len(set(map(id, weights))) == len(weights)
-        and all([weight.is_cpu and weight.is_floating_point() for weight in weights])
-        and all(map(Tensor.is_contiguous, chain(weights, gradients)))
-    )
-
-
-def _start(optimizer: Any, weight: Tensor) -> dict[str, Tensor]:
-    moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-    optimizer.state[weight].update(step=torch.zeros((), dtype=torch.float32), **moments)
-    return optimizer.state[weight]
+def _views(vector: np.ndarray, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    ends = pairwise(accumulate((tensor.numel() for tensor in tensors), initial=0))
+    return [vector[a:b].reshape(t.shape) for (a, b), t in zip(ends, tensors, strict=True)]

@@ -43,7 +43,7 @@ class Layout:
                 self._add([(name, item) for item in value])
             else:
                 parts += name, object
-                self.others.add(f"a {type(value).__name__}" if name is None else str(name))
+                self.others.add(type(value).__name__ if name is None else str(name))
 
 
 def _all_tensors(items: Any) -> bool:

@@ -89,6 +89,7 @@ class Recorder:
         if generators != _global_generators():
             self.refuse("it draws from np.random or random", at_line=False)
         if self.guards.obstacle:
+            self.unmarked = None  # a mark would not help
             self.refuse(self.guards.obstacle, at_line=False)
         if not (self.unmarked or self.guards.hold()):
             self.refuse(f"it changes {self.guards.changed()}", at_line=False)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 _SMALL = 2**14  # numbers in an array for which a call costs more than its arithmetic
+_CACHE_LINE = 64
 _NEUTRAL = {np.add: 0, np.subtract: 0, np.multiply: 1, np.true_divide: 1}  # as second operand
 
 
@@ -51,10 +52,20 @@ class Tape:
                 key, changes = (len(self.values),), Changes.ALWAYS
             else:
                 changes = max(arg.changes for arg in args if type(arg) is Value)
-            if kind in ("return", "random"):
-                array = array.copy()
+            if kind != "view":
+                array = aligned(array)
             self.values[key] = Value(self, array, changes, kind, function, args)
         return self.values[key]
+
+
+def aligned(array: np.ndarray) -> np.ndarray:
+    """A copy that starts on a cache line, where vector instructions read it faster."""
+    memory = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
+    start = -memory.__array_interface__["data"][0] % _CACHE_LINE
+    order: Any = "F" if array.flags.fnc else "C"
+    copy: np.ndarray = np.ndarray(array.shape, array.dtype, memory, start, order=order)
+    copy[...] = array
+    return copy
 
 
 def arrays_of(args: tuple[Any, ...]) -> list[Any]:

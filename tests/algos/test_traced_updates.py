@@ -426,3 +426,21 @@ def test_steps_whose_returns_were_not_filtered_with_them_are_not_learnt_from():
 
     with pytest.raises(KeyError, match="returns"):
         small(Careless, baseline=MLPBaseline(Walk, (4,))).train()
+
+
+def test_a_rate_that_is_set_on_the_algorithm_and_its_optimizer_is_the_rate():
+    def halve(algo, itr, row):
+        algo.learning_rate /= 2
+        algo.optimizer.param_groups[0]["lr"] = algo.learning_rate
+        rates.append(row["LearningRate"])
+
+    rates = []
+    small(PPO, learning_rate=0.004).train([halve])
+    assert rates == [0.004, 0.002, 0.001]
+
+
+def test_a_critic_with_an_optimizer_of_its_own_gets_its_gradients():
+    algo = build(PPO)
+    algo.optimizer = torch.optim.Adam(algo.policy.parameters())
+    algo.train()
+    assert all(weight.grad.any() for weight in algo.baseline.parameters())

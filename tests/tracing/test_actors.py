@@ -164,3 +164,28 @@ def test_an_unmarked_forward_runs_once_for_each_step_and_on_no_trial_rows(capsys
     np.testing.assert_allclose(np.concatenate(seen), expected, rtol=1e-6)
     [line] = refusals(capsys)
     assert "Watching.forward" in line and "is not marked @traceable" in line
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x, w: torch.bmm(x.expand(9, -1, -1), w).sum(0),
+        lambda x, w: (w.view(-1, 4) @ x.T).T[:, :4],
+    ],
+    ids=["ensemble", "rows on the right"],
+)
+def test_a_row_has_the_same_bits_however_a_product_is_written(mix, capsys):
+    weights, obs = torch.randn(9, 4, 4), observations(70)
+    policy = OwnPolicy(WIDE, lambda x: normal(mix(x, weights)))
+    sample(env_with(WIDE), 5, policy, call={"log": True})
+    assert not refusals(capsys)
+    actions = policy.get_actions(obs, deterministic=True)[0]
+    alone = [policy.get_action(row, deterministic=True)[0] for row in obs]
+    np.testing.assert_array_equal(actions, alone)
+
+
+def test_a_hook_on_a_gradient_does_not_affect_acting(capsys):
+    policy = OwnPolicy(WIDE, normal)
+    policy.net[0].weight.register_hook(lambda gradient: gradient)
+    sample(env_with(WIDE), 5, policy, call={"log": True})
+    assert not refusals(capsys)

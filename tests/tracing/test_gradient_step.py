@@ -199,3 +199,20 @@ def test_a_loss_that_returns_something_else_is_refused(result, message, step_on,
 def test_a_number_that_is_not_one_is_refused(step_on, weight):
     with pytest.raises(ValueError, match="scale must be a number"):
         step_on(lambda x, scale: weight @ x)(vector(1, 1), scale="high")
+
+
+@pytest.mark.parametrize("keep", [lambda grad: grad, torch.ravel, torch.Tensor.detach])
+def test_a_gradient_that_is_kept_is_not_overwritten(keep, step_on, weight):
+    step, kept = step_on(lambda batch: weight @ batch["x"]), []
+    for x in 1, 2, 3:
+        step({"x": vector(x, x)})
+        kept.append(keep(weight.grad))
+    assert [gradient[0] for gradient in kept] == [1, 2, 3]
+
+
+def test_a_lazy_layer_gets_its_shape_in_the_first_step():
+    layer = torch.nn.LazyLinear(1)
+    loss = traceable(lambda batch: layer(batch["x"]).square().mean())
+    step = GradientStep(loss, torch.optim.SGD(layer.parameters(), 0.1))
+    losses = [step({"x": torch.ones(2, 3)}) for _ in range(3)]
+    assert losses[2] < losses[0] and step.traced

@@ -75,6 +75,8 @@ ARITHMETIC = {
     "abs and sign": lambda x, tied: (x.abs(), tied.abs(), tied.sign(), tied.detach().sgn()),
     "abs of a masked nan": lambda x, y: (x - y.detach().log()).abs().where(y > 0, 0),
     "rounding": lambda x, labels: (x.floor(), x.ceil(), x % 0.7, x % -0.7, (labels - 2) % 3),
+    "functions of a mask": lambda x: (x > 0).exp() * x,
+    "constants": lambda x: x @ torch.eye(3).to(x) + torch.linspace(0, 1, 3).to(x),
     "lerp": lambda x, y, fraction: (x.lerp(y, 0.3), x.lerp(y, fraction)),
     "addcmul": lambda x, y, row: (x.addcmul(y, row), x.addcmul(y, row, value=-2)),
     "extremes": lambda tied, also_tied: (tied.maximum(also_tied), torch.min(tied, also_tied)),
@@ -195,6 +197,7 @@ LAYERS_AND_LOSSES = {
     "huber": lambda x, y: [*in_each_reduction(F.huber_loss, x, y, delta=0.6), F.huber_loss(x, y)],
     "smooth_l1": lambda x, y: in_each_reduction(F.smooth_l1_loss, x, y, beta=0.6),
     "binary cross-entropy": lambda wide, fraction, row, bias: [
+        *in_each_reduction(F.binary_cross_entropy, fraction, fraction.detach().flip(0)),
         *in_each_reduction(F.binary_cross_entropy_with_logits, wide, fraction),
         F.binary_cross_entropy_with_logits(wide, fraction, row.detach(), pos_weight=bias.detach()),
     ],

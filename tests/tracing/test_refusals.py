@@ -96,12 +96,57 @@ def test_a_draw_from_an_own_generator_is_made_at_each_step(kind, capsys):
     assert "draw from" in assert_refused(make, capsys)
 
 
-def test_a_write_to_a_buffer_is_made_at_each_step(capsys):
+WRITES = {
+    "add_": lambda total, errors: total.add_(1),
+    "copy_": lambda total, errors: total.copy_(errors.detach().mean()),
+    "fill_": lambda total, errors: total.fill_(2),
+    "normal_": lambda total, errors: total.normal_(),
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_to_a_buffer_is_made_at_each_step(name, capsys):
     def make():
-        total = torch.zeros(())
-        return OfErrors(lambda errors: errors.mean() * total.add_(1))
+        total = torch.ones((), dtype=torch.float64)
+        return OfErrors(lambda e: e.mean() * total.clone() * WRITES[name](total, e))
 
     assert "writes to" in assert_refused(make, capsys)
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_to_a_buffer_that_is_never_read_is_noticed(name, capsys):
+    def make():
+        total = torch.ones((), dtype=torch.float64)
+        return OfErrors(lambda e: [WRITES[name](total, e), e.mean()][1])
+
+    assert "writes to" in assert_refused(make, capsys)
+
+
+def test_a_loss_that_replaces_an_entry_of_its_batch_does_so_at_each_step(capsys):
+    class Centring(Regression):
+        @traceable
+        def loss(self, batch):
+            batch["targets"] = batch["targets"] - batch["targets"].mean()
+            return super().loss(batch)
+
+    assert "it changes its batch" in assert_refused(Centring, capsys)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_weight_that_is_listed_twice_moves_as_in_torch(capsys):
+    def make():
+        problem = Regression()
+        problem.optimizer = torch.optim.Adam([*problem.net.parameters(), problem.net[0].weight])
+        return problem
+
+    assert "lists a weight twice" in assert_refused(make, capsys)
+
+
+def test_a_batch_of_lists_is_read_anew_at_each_step():
+    weight = torch.zeros((), requires_grad=True)
+    loss = traceable(lambda batch: weight + sum(torch.tensor(v).sum() for v in batch.values()))
+    step = GradientStep(loss, torch.optim.SGD([weight], 1.0))
+    assert [step({"numbers": [x, x]}) for x in (1.0, 2.0, 3.0)] == [2, 4 - 1, 6 - 2]
 
 
 def test_a_counter_in_a_marked_loss_keeps_counting(capsys):
@@ -153,7 +198,7 @@ def test_a_hook_runs_at_each_step_from_when_it_is_added(name, steps_before, caps
 
     assert_as_autograd(train)
     [line] = refusals(capsys)
-    assert "hook" in line
+    assert "has a hook" in line
 
 
 @pytest.mark.parametrize(
@@ -180,7 +225,10 @@ def test_an_unmarked_loss_keeps_its_side_effects(capsys):
             calls.append(1)
             return super().loss(batch)
 
-    assert "Unmarked.loss is not marked @traceable" in assert_refused(Unmarked, capsys)
+    assert (
+        "Unmarked.loss runs through autograd and is not traced: it is not marked @traceable"
+        in assert_refused(Unmarked, capsys)
+    )
     assert len(calls) == 2 * N_STEPS  # half of them are the reference's
 
 

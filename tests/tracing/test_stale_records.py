@@ -1,6 +1,8 @@
 """After anything that a recorded loss read has changed, steps are still autograd's."""
 
 import copy
+import multiprocessing
+from collections import ChainMap, UserDict, deque
 from types import SimpleNamespace
 
 import pytest
@@ -186,7 +188,7 @@ def test_an_attribute_that_changes_at_each_step_is_followed_and_the_log_names_it
 
     assert_as_autograd(train)
     [line] = refusals(capsys)
-    assert "'limit' keeps changing" in line
+    assert "'limit', which keeps changing" in line
 
 
 def test_shapes_that_keep_changing_are_not_all_recorded():
@@ -197,3 +199,47 @@ def test_shapes_that_keep_changing_are_not_all_recorded():
             step(random_batch(n))
             traced.append(step.traced)
     assert backward.call_count == 30 and 0 < sum(traced) < 6
+
+
+class Window(deque):
+    factor = 1.0
+
+
+def holder_and_reader(kind):
+    """An object that holds a factor, a function that reads it, and one that sets it."""
+    match kind:
+        case "UserDict" | "ChainMap":
+            held = UserDict(c=1.0) if kind == "UserDict" else ChainMap({"c": 1.0})
+            return held, lambda p: p.held["c"], lambda: held.update(c=3.0)
+        case "shared memory":
+            held = multiprocessing.Value("d", 1.0)
+            return held, lambda p: p.held.value, lambda: setattr(held, "value", 3.0)
+        case "attribute of a container":
+            held = Window()
+            return held, lambda p: p.held.factor, lambda: setattr(held, "factor", 3.0)
+        case "computed name":
+            held, half = {"c": 1.0}, "he"
+            return held, lambda p: getattr(p, half + "ld")["c"], lambda: held.update(c=3.0)
+
+
+@pytest.mark.parametrize(
+    "kind", ["UserDict", "ChainMap", "shared memory", "attribute of a container", "computed name"]
+)
+def test_a_number_is_followed_however_it_is_held(kind):
+    def train(step_class):
+        problem = Regression()
+        problem.held, read, change = holder_and_reader(kind)
+        step = step_class(traceable(lambda b: read(problem) * problem.loss(b)), problem.optimizer)
+        losses = [step(random_batch()) for _ in range(2)]
+        change()
+        return losses + [step(random_batch()) for _ in range(2)]
+
+    assert assert_as_autograd(train) == 2
+
+
+def test_a_distributions_cache_does_not_keep_the_first_call_from_being_traced():
+    prior = torch.distributions.Categorical(probs=torch.tensor([0.2, 0.8]))
+    logits = torch.zeros(2, requires_grad=True)
+    loss = traceable(lambda batch: -(logits.softmax(0) * prior.logits).sum())
+    step = GradientStep(loss, torch.optim.SGD([logits], 0.1))
+    assert step({}) == pytest.approx(0.9163, abs=1e-4) and step.traced
