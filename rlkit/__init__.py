@@ -32,11 +32,11 @@ _NAMES_BY_MODULE = {
     "baselines.linear": ["LinearFeatureBaseline"],
     "baselines.neural": ["ConvBaseline", "MLPBaseline"],
     "baselines.shared": ["SharedBaseline"],
-    "envs.cheetah": ["HalfCheetahRandDirec", "HalfCheetahRandVel"],
-    "envs.point": ["PointEnvRandGoal"],
+    "envs.tasks.cheetah": ["HalfCheetahRandDirec", "HalfCheetahRandVel"],
+    "envs.tasks.point": ["PointEnvRandGoal"],
     "envs.recipe": ["EnvRecipe", "make_atari", "make_env", "normalize"],
     "envs.spec": ["EnvSpec"],
-    "envs.tasks": ["AppendTaskContext"],
+    "envs.tasks.contract": ["AppendTaskContext"],
     "experiment.runs": ["resume_experiment", "run_experiment"],
     "experiment.sweeps": ["run_sweep"],
     "experiment.training": ["train"],
@@ -58,13 +58,13 @@ _NAMES_BY_MODULE = {
     "policies.stochastic": ["StochasticPolicy"],
     "replay.buffer": ["ReplayBuffer"],
     "results.comparison": ["compare"],
-    "results.export": ["export_onnx"],
+    "export.onnx": ["export_onnx"],
     "results.plots": ["plot"],
     "results.progress": ["load_progress"],
     "results.report": ["report"],
     "results.runs": ["load_runs"],
     "results.snapshots": ["load_policy", "load_snapshot", "save_policy"],
-    "results.video": ["RecordVideo", "record_video"],
+    "export.video": ["RecordVideo", "record_video"],
     "run.context": ["set_seed"],
     "samplers.evaluation": ["evaluate", "rollout"],
     "samplers.vectorized": ["VectorizedSampler"],
@@ -73,7 +73,7 @@ _NAMES_BY_MODULE = {
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 
 # `from rlkit import *` must work without MuJoCo.
-__all__ = ["logger", *(name for name, module in _MODULES.items() if module != "envs.cheetah")]
+__all__ = ["logger", *(name for name, module in _MODULES.items() if module != "envs.tasks.cheetah")]
 
 for _task, _limit in (
     ("PointEnvRandGoal", 100),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import rlkit
 from rlkit import logger
-from rlkit.algos.signature import parameters_of
+from rlkit.training.signature import parameters_of
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
 INTRODUCTION = """# Public API

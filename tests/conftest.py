@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rlkit import set_seed
-from rlkit.logger import _state
+from rlkit.logger import state
 
 # A shell starts a background job with SIGINT ignored, and the tests' processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -16,4 +16,4 @@ def fresh_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.set_num_threads(1)
     set_seed(0)
-    _state.states[:] = [_state.State()]
+    state.states[:] = [state.State()]

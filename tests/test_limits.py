@@ -7,7 +7,7 @@ import re
 import pytest
 
 import rlkit
-from rlkit.algos.signature import parameters_of
+from rlkit.training.signature import parameters_of
 from tests.helpers import python, write_script
 from tests.toy_envs import Catch, Walk
 

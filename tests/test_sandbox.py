@@ -8,7 +8,7 @@ import torch
 
 import rlkit
 from rlkit import TRPO, GaussianMLPPolicy, RandomPolicy, VectorizedSampler, evaluate, load_progress
-from rlkit.algos.loop import TrainingLoop
+from rlkit.training.loop import TrainingLoop
 from sandbox import count_exploration, gated, lagrangian_trpo, start_states
 from tests.helpers import ROOT, rows_of, small
 from tests.toy_envs import Count

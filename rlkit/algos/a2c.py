@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 
-from rlkit._checks import check_int
 from rlkit.algos.first_order import ActorCritic
-from rlkit.algos.samples import SamplesData
-from rlkit.algos.schedules import Schedule
+from rlkit.checks import check_int
+from rlkit.types import SamplesData, Schedule
 
 RMSPROP = {"alpha": 0.99, "eps": 1e-5}
 

@@ -9,19 +9,19 @@ import numpy as np
 import torch
 
 from rlkit import logger
-from rlkit._checks import InputError
 from rlkit.algos.a2c import A2C, RMSPROP
-from rlkit.algos.columns import merge_rows
-from rlkit.algos.samples import SamplesData
 from rlkit.baselines.neural import learns_with_policy, observations_and_returns
+from rlkit.checks import InputError
 from rlkit.optimizers.shared_rmsprop import SharedRMSprop
 from rlkit.policies.statistics import RunningStats
 from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed, seed_globals
+from rlkit.samplers.backends.pool import WorkerPool
+from rlkit.samplers.backends.worker import WorkerError
 from rlkit.samplers.calls import CallHistory
 from rlkit.samplers.loop import Report
-from rlkit.samplers.pool import WorkerPool
-from rlkit.samplers.worker import WorkerError
+from rlkit.training.columns import merge_rows
+from rlkit.types import SamplesData
 
 
 class A3C(A2C):

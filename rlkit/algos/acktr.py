@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 from rlkit import logger
-from rlkit._checks import InputError, check_float, check_int, check_positive
 from rlkit.algos.a2c import A2C
-from rlkit.algos.divergence import kl_from_now
-from rlkit.algos.samples import SamplesData
-from rlkit.algos.schedules import Schedule
 from rlkit.baselines.neural import learns_with_policy
 from rlkit.baselines.shared import SharedBaseline
+from rlkit.checks import InputError, check_float, check_int, check_positive
 from rlkit.optimizers.kfac import KFAC
+from rlkit.policies.divergence import kl_from_now
+from rlkit.types import SamplesData, Schedule
 
 _MOST_TRIALS = 10
 

@@ -5,16 +5,16 @@ from time import perf_counter
 from typing import Any
 
 from rlkit import logger
-from rlkit._checks import InputError, check_bool, check_float
-from rlkit.algos.columns import merge_rows, record_episodes, recorded_apart
-from rlkit.algos.loop import DEFAULT_N_ITR, TrainingLoop
-from rlkit.algos.samples import SamplesData, build_samples_data, describe_batch
 from rlkit.baselines.advantages import compute_advantages
 from rlkit.baselines.shared import SharedBaseline
+from rlkit.checks import InputError, check_bool, check_float
 from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.policies.per_agent import AgentPolicies
 from rlkit.policies.q_policy import QPolicy
-from rlkit.samplers.paths import Path
+from rlkit.training.columns import merge_rows, record_episodes, recorded_apart
+from rlkit.training.loop import DEFAULT_N_ITR, TrainingLoop
+from rlkit.training.samples_data import build_samples_data, describe_batch
+from rlkit.types import Path, SamplesData
 
 
 class BatchPolopt(TrainingLoop):

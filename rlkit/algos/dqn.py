@@ -9,21 +9,20 @@ from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from rlkit import logger
-from rlkit._checks import InputError, check_bool, check_int, check_optional_positive, check_positive
 from rlkit.algos.off_policy import OffPolicyPolopt
 from rlkit.algos.own_step import OwnStep
-from rlkit.algos.samples import SamplesData
-from rlkit.algos.schedules import Schedule, check_schedule, scale_learning_rates, value_at
+from rlkit.checks import InputError, check_bool, check_int, check_optional_positive, check_positive
+from rlkit.envs.masks import MASKED_LOGIT
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_record import Evaluation
 from rlkit.optimizers.gradient_step import clip_gradient
-from rlkit.policies.masks import MASKED_LOGIT
 from rlkit.policies.networks import evaluation_mode
 from rlkit.policies.per_agent import AgentPolicies, policies_in
 from rlkit.policies.q_policy import QPolicy
 from rlkit.run.keys import Keys
-from rlkit.samplers.paths import Path
 from rlkit.tracing.marks import traceable
+from rlkit.training.schedules import check_schedule, scale_learning_rates, value_at
+from rlkit.types import Path, SamplesData, Schedule
 
 
 class DQN(OffPolicyPolopt):

@@ -11,26 +11,19 @@ import torch
 from torch import Tensor
 
 from rlkit import logger
-from rlkit._checks import InputError, check_float, check_optional_positive
 from rlkit.algos.batch_polopt import BatchPolopt
-from rlkit.algos.divergence import require_stochastic
 from rlkit.algos.losses.term import LossTerm, add_terms, check_terms
 from rlkit.algos.own_step import OwnStep
-from rlkit.algos.samples import SamplesData
-from rlkit.algos.schedules import (
-    Schedule,
-    check_schedule,
-    is_constant,
-    scale_learning_rates,
-    value_at,
-)
 from rlkit.baselines.neural import learns_with_policy, observations_and_returns
-from rlkit.logger._table import record_mean
+from rlkit.checks import InputError, check_float, check_optional_positive
+from rlkit.logger.table import record_mean
 from rlkit.optimizers.adam import Adam
 from rlkit.policies.distributions import entropy
+from rlkit.policies.divergence import require_stochastic
 from rlkit.run.keys import Keys
-from rlkit.samplers.paths import Path
 from rlkit.tracing.marks import traceable
+from rlkit.training.schedules import check_schedule, is_constant, scale_learning_rates, value_at
+from rlkit.types import Path, SamplesData, Schedule
 
 # The step's scheduled numbers reach `loss` this way, because its overrides take only the batch.
 _numbers: ContextVar[Mapping[str, Tensor]] = ContextVar("numbers", default=MappingProxyType({}))

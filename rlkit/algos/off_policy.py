@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rlkit import logger
-from rlkit._checks import (
+from rlkit.checks import (
     InputError,
     check_bool,
     check_float,
@@ -15,10 +15,6 @@ from rlkit._checks import (
     check_limit,
     check_positive,
 )
-from rlkit.algos.columns import merge_rows, recorded_apart
-from rlkit.algos.loop import TrainingLoop
-from rlkit.algos.samples import SamplesData
-from rlkit.algos.schedules import Schedule, check_schedule, value_at
 from rlkit.policies.random import RandomPolicy
 from rlkit.replay.buffer import ReplayBuffer
 from rlkit.replay.frames import frame_stack_of, newest_frames
@@ -26,7 +22,10 @@ from rlkit.replay.journal import Journal
 from rlkit.run.context import current
 from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed
-from rlkit.samplers.paths import Path
+from rlkit.training.columns import merge_rows, recorded_apart
+from rlkit.training.loop import TrainingLoop
+from rlkit.training.schedules import check_schedule, value_at
+from rlkit.types import Path, SamplesData, Schedule
 
 REPLAY = "replay"  # the folder in a run directory
 

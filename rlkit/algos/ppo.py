@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from rlkit import logger
-from rlkit._checks import check_bool, check_int, check_optional_positive, check_positive
-from rlkit.algos.divergence import kl_from_now
 from rlkit.algos.first_order import ActorCritic
-from rlkit.algos.samples import SamplesData, standardized
-from rlkit.algos.schedules import Schedule
 from rlkit.baselines.advantages import compute_advantages
 from rlkit.baselines.neural import learns_with_policy
-from rlkit.logger._table import record_mean
+from rlkit.checks import check_bool, check_int, check_optional_positive, check_positive
+from rlkit.logger.table import record_mean
+from rlkit.policies.divergence import kl_from_now
 from rlkit.policies.networks import evaluation_mode
+from rlkit.training.samples_data import standardized
+from rlkit.types import SamplesData, Schedule
 
 
 def clipped_gain(ratio: Tensor, advantages: Tensor, clip_range: float) -> Tensor:

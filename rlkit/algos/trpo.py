@@ -6,18 +6,18 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from rlkit.algos.fisher import MeanKL, traced_fisher_product
-from rlkit.algos.samples import SamplesData
 from rlkit.algos.trust_region import TrustRegion
-from rlkit.logger._text import log_once
+from rlkit.logger.text import log_once
 from rlkit.optimizers.conjugate_gradient import (
     Product,
     Scalar,
     hessian_product,
 )
+from rlkit.optimizers.fisher import MeanKL, traced_fisher_product
 from rlkit.optimizers.minibatches import minibatches
 from rlkit.policies.networks import evaluation_mode
 from rlkit.tracing.marks import Untraceable
+from rlkit.types import SamplesData
 
 # A Fisher product holds the graph of at most this many steps, and of fewer for large observations.
 _CHUNK_STEPS, _CHUNK_NUMBERS = 2**15, 2**24

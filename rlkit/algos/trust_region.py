@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from rlkit import logger
-from rlkit._checks import InputError
 from rlkit.algos.batch_polopt import BatchPolopt
-from rlkit.algos.divergence import require_stochastic
-from rlkit.algos.schedules import Schedule, check_schedule, value_at
+from rlkit.checks import InputError
 from rlkit.optimizers.conjugate_gradient import (
     ConjugateGradientOptimizer,
     Product,
     Scalar,
     flat_gradient,
 )
+from rlkit.policies.divergence import require_stochastic
+from rlkit.training.schedules import check_schedule, value_at
+from rlkit.types import Schedule
 
 
 class TrustRegion(BatchPolopt):

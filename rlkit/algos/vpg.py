@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from rlkit import logger
-from rlkit.algos.divergence import kl_from_now
 from rlkit.algos.first_order import FirstOrder
-from rlkit.algos.samples import SamplesData
+from rlkit.policies.divergence import kl_from_now
 from rlkit.tracing.marks import traceable
+from rlkit.types import SamplesData
 
 
 class VPG(FirstOrder):

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError, check_float
-from rlkit.baselines.base import Path, StateBaseline, timesteps_of
+from rlkit.baselines.base import StateBaseline, timesteps_of
+from rlkit.checks import InputError, check_float
+from rlkit.types import Path
 
 
 def compute_advantages(

@@ -6,8 +6,7 @@ import numpy as np
 
 from rlkit.envs.recipe import as_spec
 from rlkit.envs.spec import EnvSpec
-
-Path = dict[str, Any]
+from rlkit.types import Path
 
 
 class StateBaseline:
@@ -46,9 +45,9 @@ class ZeroBaseline(StateBaseline):
     def _values(self, observations: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
         return np.zeros(len(observations))
 
-    def _to_plain(self) -> dict[str, Any]:
+    def __rlkit_to_plain__(self) -> dict[str, Any]:
         return {"env_spec": self.env_spec}
 
     @classmethod
-    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         return cls(plain["env_spec"])

@@ -4,9 +4,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlkit._checks import InputError, check_float
-from rlkit.baselines.base import Path, StateBaseline, timesteps_of
+from rlkit.baselines.base import StateBaseline, timesteps_of
+from rlkit.checks import InputError, check_float
 from rlkit.envs.recipe import as_spec
+from rlkit.types import Path
 
 _MOST_COLUMNS = 4096  # the normal equations then take half a gigabyte
 
@@ -50,14 +51,14 @@ class LinearFeatureBaseline(StateBaseline):
             return np.zeros(len(observations))
         return self._features(observations, timesteps) @ self.coefficients
 
-    def _summary(self) -> dict[str, Any]:
+    def __rlkit_summary__(self) -> dict[str, Any]:
         return {"class": type(self).__name__, "reg_coeff": self.reg_coeff}
 
-    def _to_plain(self) -> dict[str, Any]:
+    def __rlkit_to_plain__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("env_spec", "reg_coeff", "coefficients")}
 
     @classmethod
-    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         baseline = cls(plain["env_spec"], plain["reg_coeff"])
         baseline.coefficients = plain["coefficients"]
         return baseline

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit._checks import check_bool, check_int, check_positive
-from rlkit.baselines.base import Path, StateBaseline
+from rlkit.baselines.base import StateBaseline
+from rlkit.checks import check_bool, check_int, check_positive
 from rlkit.envs.recipe import as_spec
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
@@ -18,6 +18,7 @@ from rlkit.policies.statistics import ObservationStats, RunningStats
 from rlkit.policies.stock import StockModule
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
+from rlkit.types import Path
 
 _CHUNK_NUMBERS = 2**22  # of observations in one forward pass, so that images fit in memory
 
@@ -117,13 +118,13 @@ class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
     def _squared_error(self, batch: dict[str, Tensor]) -> Tensor:
         return nn.functional.mse_loss(self(batch["observations"]), batch["targets"])
 
-    def _to_plain(self) -> dict[str, Any] | None:
-        plain = super()._to_plain()
+    def __rlkit_to_plain__(self) -> dict[str, Any] | None:
+        plain = super().__rlkit_to_plain__()
         return plain and plain | {"optimizer": self.optimizer.state_dict()}
 
     @classmethod
-    def _from_plain(cls, plain: dict[str, Any]) -> Self:
-        baseline = super()._from_plain(plain)
+    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
+        baseline = super().__rlkit_from_plain__(plain)
         baseline.optimizer.load_state_dict(plain["optimizer"])
         return baseline
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit._checks import InputError
-from rlkit.baselines.base import Path
 from rlkit.baselines.neural import ValueModule
+from rlkit.checks import InputError
 from rlkit.policies.networks import evaluation_mode, initialized
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
+from rlkit.types import Path
 
 
 class SharedBaseline(ValueModule):
@@ -55,11 +55,11 @@ class SharedBaseline(ValueModule):
             "a SharedBaseline is trained by A2C, A3C, PPO or ACKTR, and has no fit of its own"
         )
 
-    def _to_plain(self) -> dict[str, Any]:
+    def __rlkit_to_plain__(self) -> dict[str, Any]:
         return {"policy": self.policy, "state": self.state_dict()}
 
     @classmethod
-    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         if not isinstance(plain["policy"], StochasticPolicy):
             return plain["policy"]  # sealed, and so this must be too
         baseline = cls(plain["policy"])

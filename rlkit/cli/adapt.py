@@ -5,7 +5,7 @@ import math
 from tabulate import tabulate
 
 import rlkit
-from rlkit._checks import InputError, check_int
+from rlkit.checks import InputError, check_int
 from rlkit.cli.eval import add_snapshot_arguments, open_snapshot
 from rlkit.cli.parser import Parser, whole_number
 

@@ -5,10 +5,11 @@ import os
 from typing import Any
 
 import rlkit
-from rlkit._checks import InputError, check_int
+from rlkit.checks import InputError, check_int
 from rlkit.cli.parser import Parser, whole_number
-from rlkit.results.outputs import has_display
+from rlkit.envs.recipe import preprocessed_like
 from rlkit.results.text import counted
+from rlkit.run.outputs import has_display
 
 
 def add_snapshot_arguments(parser: Parser) -> None:
@@ -33,7 +34,7 @@ def open_snapshot(args: argparse.Namespace) -> tuple[Any, Any, int | None]:
     if args.env is None:
         env = rlkit.make_env(stored)
     elif hasattr(stored, "_around"):
-        env = stored._around(args.env)
+        env = preprocessed_like(stored, args.env)
     else:
         env = (rlkit.make_env if raw_actions_of(policy) is None else rlkit.normalize)(args.env)
     trained_limit = snapshot.get("max_path_length") if args.env is None else None
@@ -55,7 +56,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     policy, env, limit = open_snapshot(args)
     how = check_int("--episodes", n), not args.stochastic, args.seed
     if args.render:
-        from rlkit.results.rendering import play  # imports torch, which --help does not need
+        from rlkit.export.rendering import play  # imports torch, which --help does not need
 
         for index, episode in enumerate(play(policy, env, *how, limit, None)):
             paid, length = episode["returns"][0], episode["lengths"][0]

@@ -2,7 +2,7 @@
 
 import rlkit
 from rlkit.cli.parser import Parser
-from rlkit.results.outputs import check_output
+from rlkit.run.outputs import check_output
 
 
 def run(parser: Parser, argv: list[str]) -> None:
@@ -13,14 +13,14 @@ def run(parser: Parser, argv: list[str]) -> None:
     args = parser.parse_args(argv)
     check_output(args.output, [".onnx"])
     # These import torch, which --help does not need.
-    from rlkit.results.export import write_onnx
+    from rlkit.export.onnx import write_onnx
     from rlkit.results.snapshots import raw_actions_of
 
     policy = rlkit.load_policy(args.path, args.trusted)
     env = rlkit.load_snapshot(args.path, args.trusted).get("env")
     if hasattr(env, "_normalized"):
         # Only normalize() makes the env matter, and other envs need not be installed or trusted.
-        file = rlkit.export_onnx(policy, args.output, env if env._normalized else None)
+        file = rlkit.export_onnx(policy, args.output, env if env.origin.normalized else None)
     else:
         file = write_onnx(policy, args.output, raw_actions_of(policy))
     print(f"Wrote {file}")

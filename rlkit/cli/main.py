@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 
 from rlkit import __version__
-from rlkit._checks import InputError, printable_lines
+from rlkit.checks import InputError, printable_lines
 from rlkit.cli.parser import Parser
 
 COMMANDS = {

@@ -9,8 +9,8 @@ import typing
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from rlkit._checks import InputError, suggestion
-from rlkit.algos.schedules import Schedule
+from rlkit.checks import InputError, suggestion
+from rlkit.types import Schedule
 
 
 class Parser(argparse.ArgumentParser):

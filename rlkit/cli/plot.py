@@ -8,15 +8,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rlkit._checks import check_positive, import_extra
+from rlkit.checks import check_positive, import_extra
 from rlkit.cli.parser import Parser, whole_number
 from rlkit.cli.runs import add_group_arguments, add_run_arguments, parse
 from rlkit.results.columns import NothingYet
 from rlkit.results.curves import make_panels
-from rlkit.results.outputs import has_display
 from rlkit.results.plots import draw_figure, new_window, plot
 from rlkit.results.runs import find_runs
 from rlkit.results.terminal import draw_text
+from rlkit.run.outputs import has_display
 
 
 def run(parser: Parser, argv: list[str]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import rlkit
 from rlkit import logger
-from rlkit._checks import printable
+from rlkit.checks import printable
 from rlkit.cli.parser import Parser, whole_number
 from rlkit.run.context import BACKENDS
 

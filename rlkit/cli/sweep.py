@@ -6,7 +6,7 @@ import sys
 from itertools import product
 from typing import Any
 
-from rlkit._checks import InputError, check_choice, suggestion
+from rlkit.checks import InputError, check_choice, suggestion
 from rlkit.cli.parser import Parser, whole_number
 from rlkit.cli.train import add_algorithm_flags, add_setting_flags
 from rlkit.experiment.presets import ALGORITHMS

@@ -4,14 +4,14 @@ import argparse
 import shlex
 
 import rlkit
-from rlkit._checks import check_choice
-from rlkit.algos.signature import parameters_of
+from rlkit.checks import check_choice
 from rlkit.cli.parser import Parser, add_flags, json_object, whole_number
 from rlkit.cli.resume import add_tensorboard_flag, tensorboard_if_asked
 from rlkit.experiment.presets import ALGORITHMS, BASELINES, POLICIES
 from rlkit.experiment.training import train
-from rlkit.logger._state import SNAPSHOT_MODES
+from rlkit.logger.state import SNAPSHOT_MODES
 from rlkit.run.context import BACKENDS
+from rlkit.training.signature import parameters_of
 
 
 def run(parser: Parser, argv: list[str]) -> None:

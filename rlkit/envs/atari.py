@@ -4,7 +4,7 @@ from typing import Any
 
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLimit
 
-from rlkit._checks import import_extra
+from rlkit.checks import import_extra
 
 _MOST_STEPS = 27_000  # 30 minutes of play
 

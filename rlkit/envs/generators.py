@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
+from rlkit.envs.batch.team import team_of
 from rlkit.envs.spec import layers
-from rlkit.envs.team import team_of
 from rlkit.run.seeds import derive_seed
 
 _SPACES = ("observation_space", "action_space")

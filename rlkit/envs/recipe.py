@@ -12,13 +12,13 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as _Registration
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 
-from rlkit._checks import InputError, import_extra, missing_extra
+from rlkit.checks import InputError, import_extra, missing_extra
 from rlkit.envs.atari import is_atari, preprocessed
+from rlkit.envs.batch.team import ParallelId, Team, is_multi_agent, team_of
 from rlkit.envs.normalized import NormalizedActions
 from rlkit.envs.registry import portable
 from rlkit.envs.rewards import ReducedReward, check_metric
 from rlkit.envs.spec import EnvSpec, layers, spec_of
-from rlkit.envs.team import ParallelId, Team, is_multi_agent, team_of
 from rlkit.run.keys import Keys
 from rlkit.run.pickling import copy_of
 from rlkit.run.seeds import isolated_globals
@@ -28,6 +28,28 @@ from rlkit.run.trust import refuse_untrusted
 _PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "mpe2/", "sisl/")
 
 
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """What an env is made from, and how it is then wrapped."""
+
+    _keys = Keys(
+        fixed={
+            "name": "name",
+            "source": "source",
+            "kwargs": "kwargs",
+            "normalized": "normalized",
+            "atari": "atari",
+            "reward_metric": "reward_metric",
+        }
+    )
+    name: str
+    source: Any  # gymnasium's registration, a function, or an instance
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    normalized: bool = False
+    atari: bool = False
+    reward_metric: Any = None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class EnvRecipe:
     """What `make_env` returns. `spec` describes the env, and `build()` makes a copy of it.
@@ -35,43 +57,30 @@ class EnvRecipe:
     For a multi-agent env, `agents` names them, and `spec` describes any one of them.
     """
 
-    _keys = Keys(
-        fixed={
-            "name": "_name",
-            "source": "_source",
-            "kwargs": "_kwargs",
-            "normalized": "_normalized",
-            "atari": "_atari",
-            "reward_metric": "_reward_metric",
-        },
-        transient=("_storable",),
-    )
+    _keys = Keys(parts={"origin": Origin}, transient=("_storable",))
     spec: EnvSpec
-    _name: str
-    _source: Any  # gymnasium's registration, a function, or an instance
-    _kwargs: dict[str, Any] = field(default_factory=dict)
-    _normalized: bool = False
-    _atari: bool = False
-    _reward_metric: Any = None
+    origin: Origin
     agents: tuple[Any, ...] = ()
 
     _constant = True
 
     def build(self) -> gymnasium.Env:
-        env = _construct(self._source, self._kwargs | ({"frameskip": 1} if self._atari else {}))
+        env = _construct(
+            self.origin.source, self.origin.kwargs | ({"frameskip": 1} if self.origin.atari else {})
+        )
         if isinstance(env, gymnasium.vector.VectorEnv):
             raise InputError("pass one env, not a vector env: the sampler makes its own copies")
         if is_multi_agent(env):
             env = Team(env)
         if team := team_of(env):
-            if self._normalized:
+            if self.origin.normalized:
                 team.normalize_actions()
             return env
-        if self._atari:
+        if self.origin.atari:
             env = preprocessed(env)
-        if self._reward_metric is not None:
-            env = ReducedReward(env, self._reward_metric)
-        return NormalizedActions(env) if self._normalized else env
+        if self.origin.reward_metric is not None:
+            env = ReducedReward(env, self.origin.reward_metric)
+        return NormalizedActions(env) if self.origin.normalized else env
 
     @property
     def observation_space(self) -> Any:
@@ -82,51 +91,42 @@ class EnvRecipe:
         return self.spec.action_space
 
     def __repr__(self) -> str:
-        arguments = "".join(f", {key}={value!r}" for key, value in self._kwargs.items())
-        made = f"make_{'atari' if self._atari else 'env'}({self._name!r}{arguments})"
-        return f"normalize({made})" if self._normalized else made
+        arguments = "".join(f", {key}={value!r}" for key, value in self.origin.kwargs.items())
+        made = f"make_{'atari' if self.origin.atari else 'env'}({self.origin.name!r}{arguments})"
+        return f"normalize({made})" if self.origin.normalized else made
 
-    def _summary(self) -> dict[str, Any]:
+    def __rlkit_summary__(self) -> dict[str, Any]:
         return {
-            "name": self._name,
-            "kwargs": self._kwargs,
-            "normalized": self._normalized,
-            "atari": self._atari or None,
-            "reward_metric": self._reward_metric,
+            "name": self.origin.name,
+            "kwargs": self.origin.kwargs,
+            "normalized": self.origin.normalized,
+            "atari": self.origin.atari or None,
+            "reward_metric": self.origin.reward_metric,
         }
-
-    def _around(self, env: Any) -> "EnvRecipe":
-        """Another env, with the preprocessing of this one."""
-        other = make_env(env)
-        return _examined(
-            replace(
-                other, _normalized=self._normalized, _atari=self._atari and is_atari(other._source)
-            )
-        )
 
     @cached_property
     def _storable(self) -> bool:
         try:
-            dump_stored((self._source, self._kwargs, self._reward_metric))
+            dump_stored((self.origin.source, self.origin.kwargs, self.origin.reward_metric))
         except Exception:
             return False  # training in one process needs no pickle, so its snapshots do without
         return True
 
-    def _to_plain(self) -> dict[str, Any]:
-        source = self._source if self._storable else None
-        kwargs = self._kwargs if self._storable else {}
+    def __rlkit_to_plain__(self) -> dict[str, Any]:
+        source = self.origin.source if self._storable else None
+        kwargs = self.origin.kwargs if self._storable else {}
         env_id = source.id if isinstance(source, _Registration | ParallelId) else None
-        return self._summary() | {
+        return self.__rlkit_summary__() | {
             "spec": self.spec,
             "id": env_id,
             "source": source,
             "kwargs": kwargs,
-            "reward_metric": self._reward_metric if self._storable else None,
+            "reward_metric": self.origin.reward_metric if self._storable else None,
             "agents": self.agents,
         }
 
     @classmethod
-    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         # An id that this process knows needs no stored code, and so no trust.
         env_id, agents = plain["id"], plain.get("agents", ())
         if env_id and plain.get("atari") and importlib.util.find_spec("ale_py"):
@@ -135,7 +135,7 @@ class EnvRecipe:
         if env_id and agents and ":" not in env_id:  # a module's name would be code to import
             source = ParallelId(env_id)
         options = plain["normalized"], bool(plain.get("atari")), plain.get("reward_metric")
-        return cls(plain["spec"], plain["name"], source, plain["kwargs"], *options, agents)
+        return cls(plain["spec"], Origin(plain["name"], source, plain["kwargs"], *options), agents)
 
 
 def _is_instance(source: Any) -> bool:
@@ -202,10 +202,11 @@ def _not_an_env(source: Any) -> str:
     )
 
 
-def _examined(recipe: EnvRecipe) -> EnvRecipe:
-    """The recipe with the spec and the agents that a copy turns out to have."""
-    if recipe._kwargs and _is_instance(recipe._source):
-        names = ", ".join(recipe._kwargs)
+def _examined(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
+    """The recipe with a changed origin, and the spec and agents that a copy turns out to have."""
+    recipe = replace(recipe, origin=replace(recipe.origin, **changes))
+    if recipe.origin.kwargs and _is_instance(recipe.origin.source):
+        names = ", ".join(recipe.origin.kwargs)
         raise InputError(f"{names} cannot be passed to an env that is already made")
     with isolated_globals():
         env = recipe.build()
@@ -243,7 +244,7 @@ def _unexamined(env: Any) -> EnvRecipe:
         name = getattr(env, "__name__", type(env).__name__)
     else:
         raise InputError(_not_an_env(env))
-    return EnvRecipe(None, name, env)  # type: ignore[arg-type]
+    return EnvRecipe(None, Origin(name, env))  # type: ignore[arg-type]
 
 
 def make_env(env: Any, *, reward_metric: Any = None, **kwargs: Any) -> EnvRecipe:
@@ -257,8 +258,8 @@ def make_env(env: Any, *, reward_metric: Any = None, **kwargs: Any) -> EnvRecipe
     if isinstance(env, EnvRecipe) and not kwargs and reward_metric is None:
         return env
     recipe = _unexamined(env)
-    metric = recipe._reward_metric if reward_metric is None else check_metric(reward_metric)
-    return _examined(replace(recipe, _kwargs=recipe._kwargs | kwargs, _reward_metric=metric))
+    metric = recipe.origin.reward_metric if reward_metric is None else check_metric(reward_metric)
+    return _examined(recipe, kwargs=recipe.origin.kwargs | kwargs, reward_metric=metric)
 
 
 def make_atari(env: str, **kwargs: Any) -> EnvRecipe:
@@ -268,11 +269,11 @@ def make_atari(env: str, **kwargs: Any) -> EnvRecipe:
     grey, (4, 84, 84). An episode begins with up to 30 idle frames, and is one whole game.
     """
     recipe = _unexamined(env)
-    if not is_atari(recipe._source):
-        raise InputError(f"{recipe._name} is not an Atari id such as ALE/Pong-v5")
+    if not is_atari(recipe.origin.source):
+        raise InputError(f"{recipe.origin.name} is not an Atari id such as ALE/Pong-v5")
     if "frameskip" in kwargs:
         raise InputError("the preprocessing skips frames itself, so it takes no frameskip")
-    return _examined(replace(recipe, _kwargs=recipe._kwargs | kwargs, _atari=True))
+    return _examined(recipe, kwargs=recipe.origin.kwargs | kwargs, atari=True)
 
 
 def normalize(env: Any) -> EnvRecipe:
@@ -280,7 +281,14 @@ def normalize(env: Any) -> EnvRecipe:
 
     Observations are normalised by the policy (`normalize_obs=True`), not here.
     """
-    return _examined(replace(_unexamined(env), _normalized=True))
+    return _examined(_unexamined(env), normalized=True)
+
+
+def preprocessed_like(recipe: EnvRecipe, env: Any) -> EnvRecipe:
+    """Another env, with the preprocessing of this recipe."""
+    other = make_env(env)
+    atari = recipe.origin.atari and is_atari(other.origin.source)
+    return _examined(other, normalized=recipe.origin.normalized, atari=atari)
 
 
 def as_spec(env: Any) -> EnvSpec:

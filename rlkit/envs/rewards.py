@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rlkit._checks import InputError, check_choice
+from rlkit.checks import InputError, check_choice
 from rlkit.run.keys import Keys
 
 _NAMED: dict[str, Any] = {"mean": np.mean, "sum": np.sum, "min": np.min, "max": np.max}

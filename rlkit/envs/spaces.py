@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from rlkit._checks import InputError, check_limit
+from rlkit.checks import InputError, check_limit
 from rlkit.run.keys import Keys
 
 
 class Part(NamedTuple):
     """Columns of the flat vector that hold reals, one one-hot choice, or independent bits."""
 
-    kind: str  # "real", "choice" or "bits"
+    kind: str  # "real", "categorical" or "bernoulli"
     columns: slice
 
 
@@ -32,7 +32,7 @@ class FlatSpace:
     def flatten_n(self, values: Any) -> np.ndarray:
         flats: np.ndarray = np.empty((len(values), self.flat_dim), self.flat_dtype)
         for flat, value in zip(flats, values, strict=True):
-            self._write(flat, value)
+            self.write_flat(flat, value)
         return flats
 
     def unflatten(self, flat: Any) -> Any:
@@ -42,34 +42,34 @@ class FlatSpace:
         gradients pass through, and discrete parts stay one-hot.
         """
         if hasattr(flat, "requires_grad"):
-            return self._split(flat)
+            return self.split_tensor(flat)
         return self.unflatten_n(np.asarray(flat)[None])[0]
 
     def unflatten_n(self, flats: Any) -> Any:
         """An array of values; for Dict and Tuple spaces, a list."""
         if hasattr(flats, "requires_grad"):
-            return self._split(flats)
-        return self._values(np.asarray(flats), clip=False)
+            return self.split_tensor(flats)
+        return self.to_values(np.asarray(flats), clip=False)
 
-    def _write(self, flat: np.ndarray, value: Any) -> None:
+    def write_flat(self, flat: np.ndarray, value: Any) -> None:
         raise NotImplementedError
 
-    def _values(self, flats: np.ndarray, clip: bool) -> Any:
+    def to_values(self, flats: np.ndarray, clip: bool) -> Any:
         raise NotImplementedError
 
-    def _split(self, tensor: Any) -> Any:
+    def split_tensor(self, tensor: Any) -> Any:
         return tensor
 
-    def _leaves(self, start: int = 0) -> Iterator[tuple[Any, slice]]:
+    def leaves(self, start: int = 0) -> Iterator[tuple[Any, slice]]:
         yield self, slice(start, start + self.flat_dim)
 
-    def _sizes(self) -> tuple[str, list[int]]:
+    def kind_and_sizes(self) -> tuple[str, list[int]]:
         raise NotImplementedError
 
-    def _parts(self) -> list[Part]:
+    def parts(self) -> list[Part]:
         parts = []
-        for leaf, columns in self._leaves():
-            kind, sizes = leaf._sizes()
+        for leaf, columns in self.leaves():
+            kind, sizes = leaf.kind_and_sizes()
             parts += [Part(kind, part) for part in _slices(sizes, columns.start)]
         return parts
 
@@ -94,13 +94,13 @@ class Box(FlatSpace, spaces.Box):
         if self.dtype == np.uint8 and len(self.shape) >= 2:
             self.flat_dtype = np.uint8
 
-    def _write(self, flat: np.ndarray, value: Any) -> None:
+    def write_flat(self, flat: np.ndarray, value: Any) -> None:
         if type(value) is np.ndarray and value.shape == self._shape:
             flat[:] = value.ravel()
         else:
             flat[:] = _array(value, self)
 
-    def _values(self, flats: np.ndarray, clip: bool) -> Any:
+    def to_values(self, flats: np.ndarray, clip: bool) -> Any:
         values = flats.reshape(len(flats), *self.shape)
         if self.low.dtype.kind != "f" and values.dtype.kind == "f":
             values = np.rint(values)
@@ -108,10 +108,10 @@ class Box(FlatSpace, spaces.Box):
             values = np.minimum(np.maximum(values, self.low), self.high)
         return values.astype(self.dtype)
 
-    def _split(self, tensor: Any) -> Any:
+    def split_tensor(self, tensor: Any) -> Any:
         return tensor.reshape(*tensor.shape[:-1], *self.shape)
 
-    def _sizes(self) -> tuple[str, list[int]]:
+    def kind_and_sizes(self) -> tuple[str, list[int]]:
         return "real", [self.flat_dim]
 
 
@@ -121,61 +121,61 @@ class Discrete(FlatSpace, spaces.Discrete):
     def _prepare(self) -> None:
         self.flat_dim, self._first = int(self.n), int(self.start)
 
-    def _write(self, flat: np.ndarray, value: Any) -> None:
+    def write_flat(self, flat: np.ndarray, value: Any) -> None:
         number = value if type(value) is int else _array(value, self).item()
         if number % 1 or not 0 <= number - self._first < self.flat_dim:
             raise InputError(f"the value {number!r} does not fit {self}")
         flat[:] = 0
         flat[int(number) - self._first] = 1
 
-    def _values(self, flats: np.ndarray, clip: bool) -> Any:
+    def to_values(self, flats: np.ndarray, clip: bool) -> Any:
         return flats.argmax(1) + self._first if self._first else flats.argmax(1)
 
-    def _sizes(self) -> tuple[str, list[int]]:
-        return "choice", [self.flat_dim]
+    def kind_and_sizes(self) -> tuple[str, list[int]]:
+        return "categorical", [self.flat_dim]
 
 
 class MultiDiscrete(FlatSpace, spaces.MultiDiscrete):
     _keys = Keys(fixed={"columns": "_columns", "offsets": "_offsets"})
 
     def _prepare(self) -> None:
-        self._columns = _slices(self._sizes()[1])
+        self._columns = _slices(self.kind_and_sizes()[1])
         self._offsets = np.array([columns.start for columns in self._columns])
         self.flat_dim = self._columns[-1].stop
 
-    def _write(self, flat: np.ndarray, value: Any) -> None:
+    def write_flat(self, flat: np.ndarray, value: Any) -> None:
         choices = _array(value, self) - self.start.ravel().astype(int)
         if ((choices < 0) | (choices >= self.nvec.ravel()) | (choices % 1 != 0)).any():
             raise InputError(f"the value {np.asarray(value).tolist()} does not fit {self}")
         flat[:] = 0
         flat[self._offsets + choices.astype(int)] = 1
 
-    def _values(self, flats: np.ndarray, clip: bool) -> Any:
+    def to_values(self, flats: np.ndarray, clip: bool) -> Any:
         choices = np.stack([flats[:, columns].argmax(1) for columns in self._columns], 1)
         return (choices.reshape(len(flats), *self.shape) + self.start).astype(self.dtype)
 
-    def _sizes(self) -> tuple[str, list[int]]:
-        return "choice", self.nvec.ravel().tolist()
+    def kind_and_sizes(self) -> tuple[str, list[int]]:
+        return "categorical", self.nvec.ravel().tolist()
 
 
 class MultiBinary(FlatSpace, spaces.MultiBinary):
     def _prepare(self) -> None:
         self.flat_dim = math.prod(self.shape)
 
-    def _write(self, flat: np.ndarray, value: Any) -> None:
+    def write_flat(self, flat: np.ndarray, value: Any) -> None:
         bits = _array(value, self)
         if ((bits != 0) & (bits != 1)).any():
             raise InputError(f"the value {np.asarray(value).tolist()} does not fit {self}")
         flat[:] = bits
 
-    def _values(self, flats: np.ndarray, clip: bool) -> Any:
+    def to_values(self, flats: np.ndarray, clip: bool) -> Any:
         return (flats > 0.5).reshape(len(flats), *self.shape).astype(self.dtype)
 
-    def _split(self, tensor: Any) -> Any:
+    def split_tensor(self, tensor: Any) -> Any:
         return tensor.reshape(*tensor.shape[:-1], *self.shape)
 
-    def _sizes(self) -> tuple[str, list[int]]:
-        return "bits", [self.flat_dim]
+    def kind_and_sizes(self) -> tuple[str, list[int]]:
+        return "bernoulli", [self.flat_dim]
 
 
 class _Nested(FlatSpace):
@@ -195,27 +195,31 @@ class _Nested(FlatSpace):
     def _join(self, values: Any) -> Any:
         raise NotImplementedError
 
-    def _write(self, flat: np.ndarray, value: Any) -> None:
+    def write_flat(self, flat: np.ndarray, value: Any) -> None:
         for key, member, columns in self._members:
             try:
                 item = value[key]
             except (LookupError, TypeError):
                 raise InputError(f"entry {key!r} is missing") from None
             try:
-                member._write(flat[columns], item)
+                member.write_flat(flat[columns], item)
             except InputError as error:
                 raise InputError(f"in entry {key!r}, {error}") from None
 
-    def _values(self, flats: np.ndarray, clip: bool) -> Any:
-        members = [member._values(flats[:, columns], clip) for _, member, columns in self._members]
+    def to_values(self, flats: np.ndarray, clip: bool) -> Any:
+        members = [
+            member.to_values(flats[:, columns], clip) for _, member, columns in self._members
+        ]
         return [self._join(values) for values in zip(*members, strict=True)]
 
-    def _split(self, tensor: Any) -> Any:
-        return self._join(part._split(tensor[..., columns]) for _, part, columns in self._members)
+    def split_tensor(self, tensor: Any) -> Any:
+        return self._join(
+            part.split_tensor(tensor[..., columns]) for _, part, columns in self._members
+        )
 
-    def _leaves(self, start: int = 0) -> Iterator[tuple[Any, slice]]:
+    def leaves(self, start: int = 0) -> Iterator[tuple[Any, slice]]:
         for _, member, columns in self._members:
-            yield from member._leaves(start + columns.start)
+            yield from member.leaves(start + columns.start)
 
 
 class Dict(_Nested, spaces.Dict):
@@ -255,7 +259,7 @@ def flat_space(space: Any) -> Any:
 
 def env_actions(space: Any, flats: np.ndarray) -> Any:
     """What the env is given for each flat action: a new value, within the bounds."""
-    actions = space._values(flats, clip=True)
+    actions = space.to_values(flats, clip=True)
     if type(space) is Discrete:
         return actions.tolist()
     return [np.asarray(a) for a in actions] if space.shape == () else actions

@@ -6,7 +6,7 @@ from typing import Any, Self
 import gymnasium
 from gymnasium import spaces
 
-from rlkit._checks import InputError, check_optional_int
+from rlkit.checks import InputError, check_optional_int
 from rlkit.envs.spaces import flat_space
 from rlkit.run.keys import Keys
 
@@ -40,10 +40,10 @@ class EnvSpec:
             vars(self)["_raw_actions"] = raw_actions
         return self
 
-    def _summary(self) -> str:
+    def __rlkit_summary__(self) -> str:
         return "EnvSpec"
 
-    def _to_plain(self) -> dict[str, Any]:
+    def __rlkit_to_plain__(self) -> dict[str, Any]:
         return {
             "observation_space": _describe(self.observation_space),
             "action_space": _describe(self.action_space),
@@ -52,7 +52,7 @@ class EnvSpec:
         }
 
     @classmethod
-    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         observations, actions = _build(plain["observation_space"]), _build(plain["action_space"])
         spec, raw = cls(observations, actions, plain["max_path_length"]), plain.get("raw_actions")
         return spec._mapped_to(_build(raw)) if raw else spec
@@ -112,7 +112,7 @@ def _layout(space: Any) -> Any:
         return [(key, _layout(member)) for key, member in space.items()]
     if isinstance(space, spaces.Tuple):
         return [_layout(member) for member in space]
-    return space.shape, space._sizes()
+    return space.shape, space.kind_and_sizes()
 
 
 def check_fit(what: str, made_for: EnvSpec, env: EnvSpec, actions: bool = True) -> None:

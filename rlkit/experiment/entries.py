@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from rlkit._checks import InputError, check_int
+from rlkit.checks import InputError, check_int
 from rlkit.experiment.variants import VariantGenerator, within_limit
 from rlkit.run.arguments import MAY_CHANGE, summarize
 

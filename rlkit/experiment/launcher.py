@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.envs.registry import export_registry, import_registry
 from rlkit.experiment.presets import train_variant
 from rlkit.run.directory import LAUNCHER

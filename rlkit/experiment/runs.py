@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from rlkit import logger
-from rlkit._checks import InputError, check_bool, check_choice, check_int, check_optional_int
-from rlkit.algos.loop import check_device
+from rlkit.checks import InputError, check_bool, check_choice, check_int, check_optional_int
 from rlkit.experiment.launcher import Experiment, open_launcher, pack_launcher
-from rlkit.logger._run import logging_to
-from rlkit.logger._state import SNAPSHOT_MODES
+from rlkit.logger.run_output import logging_to
+from rlkit.logger.state import SNAPSHOT_MODES
 from rlkit.run.arguments import refuse_changes, summarize
 from rlkit.run.context import BACKENDS, Context, activate, current
 from rlkit.run.directory import LAUNCHER, PROGRESS, VARIANT, RunDirectory, read_metadata
@@ -21,6 +20,7 @@ from rlkit.run.files import StrPath, read_json, replace_file, write_json
 from rlkit.run.seeds import draw_seed
 from rlkit.run.signals import raising_on_sigterm
 from rlkit.run.terminal import outliving_the_terminal
+from rlkit.training.loop import check_device
 
 
 def run_experiment(

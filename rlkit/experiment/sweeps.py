@@ -10,7 +10,7 @@ from typing import Any
 from tabulate import tabulate
 
 from rlkit import logger
-from rlkit._checks import InputError, check_bool, check_choice, check_int, check_optional_int
+from rlkit.checks import InputError, check_bool, check_choice, check_int, check_optional_int
 from rlkit.experiment.entries import Entry, list_entries
 from rlkit.experiment.jobs import GRACE_SECONDS, OUTPUT, POLL_SECONDS, Job, LocalJob, RayJob
 from rlkit.experiment.launcher import pack_launcher
@@ -25,7 +25,7 @@ from rlkit.run.files import StrPath, read_json
 from rlkit.run.pickling import dumps
 from rlkit.run.signals import raising_on_sigterm
 from rlkit.run.terminal import outliving_the_terminal
-from rlkit.samplers.cluster import connect, cpus_by_node
+from rlkit.samplers.backends.cluster import connect, cpus_by_node
 
 _DONE = ("finished", "finished earlier")
 

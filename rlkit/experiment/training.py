@@ -5,13 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from rlkit._checks import InputError, check_choice
+from rlkit.checks import InputError, check_choice
 from rlkit.experiment.presets import build_algorithm, make_variant, train_variant
 from rlkit.experiment.runs import run_experiment
 from rlkit.run.context import BACKENDS, Context, activate
 from rlkit.run.files import StrPath
 from rlkit.run.seeds import isolated_globals
-from rlkit.samplers.cluster import cpus_by_node
+from rlkit.samplers.backends.cluster import cpus_by_node
 
 _MOST_WORKERS = 8
 

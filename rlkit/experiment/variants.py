@@ -6,8 +6,8 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import islice
 from typing import Any, Self
 
-from rlkit._checks import InputError, suggestion
-from rlkit._limits import LIMITS
+from rlkit.checks import InputError, suggestion
+from rlkit.limits import LIMITS
 from rlkit.run.keys import Keys
 
 

@@ -1,6 +1,6 @@
 """The tabular logger, with rllab's functions."""
 
-from rlkit.logger._snapshots import (
+from rlkit.logger.snapshots import (
     get_snapshot_dir,
     get_snapshot_gap,
     get_snapshot_mode,
@@ -9,7 +9,7 @@ from rlkit.logger._snapshots import (
     set_snapshot_gap,
     set_snapshot_mode,
 )
-from rlkit.logger._table import (
+from rlkit.logger.table import (
     add_tabular_output,
     dump_tabular,
     pop_tabular_prefix,
@@ -19,8 +19,8 @@ from rlkit.logger._table import (
     remove_tabular_output,
     tabular_prefix,
 )
-from rlkit.logger._tensorboard import add_tensorboard_output, remove_tensorboard_output
-from rlkit.logger._text import (
+from rlkit.logger.tensorboard import add_tensorboard_output, remove_tensorboard_output
+from rlkit.logger.text import (
     add_text_output,
     log,
     pop_prefix,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlkit._checks import check_float, check_int, check_positive
+from rlkit.checks import check_float, check_int, check_positive
 
 Scalar = Callable[[], Tensor]  # a function of the parameters' current values
 Product = Callable[[Tensor], Tensor]  # v -> F v, on flat vectors
@@ -132,6 +132,6 @@ class ConjugateGradientOptimizer:
         step = self.natural_step(product or hessian_product([constraint], params), gradient, bound)
         return self.line_search(params, step, loss, constraint, bound)
 
-    def _summary(self) -> dict[str, Any]:
+    def __rlkit_summary__(self) -> dict[str, Any]:
         names = ("cg_iters", "reg_coeff", "subsample_factor", "backtrack_ratio", "max_backtracks")
         return {"class": type(self).__name__} | {name: getattr(self, name) for name in names}

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.logger._table import Columns
+from rlkit.logger.table import Columns
 from rlkit.tracing.batches import Layout
 from rlkit.tracing.check import check_replay, refusing_on_error
 from rlkit.tracing.marks import Untraceable

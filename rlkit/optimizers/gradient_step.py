@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit._checks import InputError, check_optional_positive
-from rlkit.logger._table import record_columns, record_mean
+from rlkit.checks import InputError, check_optional_positive
+from rlkit.logger.table import record_columns, record_mean
 from rlkit.optimizers.gradient_record import Evaluation
 from rlkit.optimizers.gradients import Gradients
-from rlkit.optimizers.minibatches import SamplesData, minibatch_rows, take_steps
+from rlkit.optimizers.minibatches import minibatch_rows, take_steps
 from rlkit.optimizers.updates import FlatUpdate, has_rule
 from rlkit.run.keys import Keys
 from rlkit.tracing.batches import Layout
+from rlkit.types import SamplesData
 
 
 class GradientStep:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from rlkit._checks import InputError
-from rlkit.logger._state import state as logger_state
-from rlkit.logger._table import Columns, collecting
-from rlkit.logger._text import log_once
+from rlkit.checks import InputError
+from rlkit.logger.state import state as logger_state
+from rlkit.logger.table import Columns, collecting
+from rlkit.logger.text import log_once
 from rlkit.optimizers.gradient_record import Evaluation, Record
 from rlkit.tracing.batches import Layout
 from rlkit.tracing.marks import Untraceable, author_of, is_marked

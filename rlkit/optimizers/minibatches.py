@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 from itertools import repeat
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from rlkit._checks import check_int
-from rlkit.policies.actors import STATE
+from rlkit.actors.base import STATE
+from rlkit.checks import check_int
 from rlkit.policies.sequences import find_sequences
+from rlkit.types import SamplesData
 
-SamplesData = dict[str, Any]
 _BLOCK_NUMBERS = 2**18  # of observations that are copied at once
 
 

@@ -11,21 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit._checks import InputError
-from rlkit.logger._state import state as logger_state
-from rlkit.policies.actors import STATE, Actor, Infos
+from rlkit.actors.base import STATE
+from rlkit.actors.traced import TracedActor, agent_infos
+from rlkit.checks import InputError
+from rlkit.envs.masks import check_mask
+from rlkit.logger.state import state as logger_state
 from rlkit.policies.distributions import action_from_noise, parameters_of, without_noise
-from rlkit.policies.masks import check_mask
 from rlkit.policies.networks import evaluation_mode, to_numpy
 from rlkit.policies.random import RandomActor
 from rlkit.policies.sequences import SINGLE_STEPS
-from rlkit.policies.traced_actor import TracedActor, agent_infos
 from rlkit.run.pickling import dumps
 from rlkit.tracing.check import check_replay, refusing_on_error
 from rlkit.tracing.guards import Guards
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.program import Program
 from rlkit.tracing.rows import N_ROWS, record_for_any_rows
+from rlkit.types import Actor, Infos
 
 Weights = Mapping[str, Tensor]
 _MOST_RECORDS = 64

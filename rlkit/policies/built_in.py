@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from rlkit._checks import InputError, check_bool, check_positive
+from rlkit.checks import InputError, check_bool, check_positive
 from rlkit.policies.distributions import action_distribution
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.policies.stock import StockModule
 from rlkit.run.keys import Keys
 
-REAL, DISCRETE = frozenset({"real"}), frozenset({"choice", "bits"})
+REAL, DISCRETE = frozenset({"real"}), frozenset({"categorical", "bernoulli"})
 
 
 class BuiltInPolicy(StochasticPolicy, StockModule):

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from rlkit._checks import InputError, check_int
+from rlkit.checks import InputError, check_int
 from rlkit.policies.built_in import DISCRETE, BuiltInPolicy
 from rlkit.policies.networks import (
     MLP,
@@ -52,7 +52,7 @@ class ImageLayout:
 def find_image(space: Any) -> ImageLayout | None:
     """The first Box with two to four axes: [frames,] then a picture, whose channels are the shorter
     of its outer axes."""
-    for leaf, columns in space._leaves():
+    for leaf, columns in space.leaves():
         if isinstance(leaf, spaces.Box) and len(leaf.shape) in (2, 3, 4):
             *frames, a, b, c = leaf.shape if len(leaf.shape) > 2 else (*leaf.shape, 1)
             scale = 1 / max(1, int(leaf.high.max())) if leaf.dtype == np.uint8 else 1.0

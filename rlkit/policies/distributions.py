@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
+from rlkit.envs.masks import MASKED_LOGIT
 from rlkit.envs.spaces import Part
-from rlkit.policies.masks import MASKED_LOGIT
 from rlkit.tracing.marks import Untraceable
 
 
@@ -119,9 +119,9 @@ def action_distribution(parts: list[Part], outputs: Tensor, log_std: Tensor) -> 
     n_real = 0
     for kind, columns in parts:
         own = outputs if len(parts) == 1 else outputs[..., columns]
-        if kind == "choice":
+        if kind == "categorical":
             factors.append(choice(own))
-        elif kind == "bits":
+        elif kind == "bernoulli":
             factors.append(td.Independent(Bits(logits=own, validate_args=False), 1, False))
         else:
             own_log_std = log_std[..., n_real : n_real + own.shape[-1]]
@@ -147,7 +147,7 @@ def conform(made: Any, parts: list[Part], n: int) -> td.Distribution:
         dist = td.Independent(dist, 1)
     fits = dist.batch_shape == (n,) and dist.event_shape == (size,)
     if isinstance(dist, td.OneHotCategorical):
-        fits = fits and kinds == {"choice"} and len(parts) == 1
+        fits = fits and kinds == {"categorical"} and len(parts) == 1
     elif isinstance(dist, Product):
         fits = fits and dist.sizes == [part.columns.stop - part.columns.start for part in parts]
     elif is_gaussian(dist):
@@ -232,9 +232,9 @@ def action_from_noise(dist: Any, noise: Tensor, parts: list[Part]) -> Tensor:
             return dist.loc + dist.scale * noise
         if kinds == {"real"} and _is_just(dist, td.MultivariateNormal):
             return dist.loc + (dist.scale_tril * noise[:, None]).sum(-1)
-        if kinds == {"choice"} and _is_just(dist, td.OneHotCategorical):
+        if kinds == {"categorical"} and _is_just(dist, td.OneHotCategorical):
             return one_hot_of_largest(getattr(dist, "scores", dist.logits) + noise)
-        if kinds == {"bits"} and _is_just(dist, td.Bernoulli):
+        if kinds == {"bernoulli"} and _is_just(dist, td.Bernoulli):
             return (dist.logits + noise > 0).to(dist.logits)
     raise Untraceable(f"a {type(dist).__name__} cannot be drawn from each env's own noise")
 

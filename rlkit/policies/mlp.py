@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from rlkit._checks import InputError, check_bool
+from rlkit.checks import InputError, check_bool
 from rlkit.policies.built_in import DISCRETE, REAL, BuiltInPolicy
 from rlkit.policies.networks import MLP, check_nonlinearity, check_sizes
 from rlkit.tracing.marks import traceable

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rlkit._checks import InputError, check_choice, check_int, check_limit
+from rlkit.checks import InputError, check_choice, check_int, check_limit
 from rlkit.run.keys import Keys
 from rlkit.run.names import stable_name
 

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.run.keys import Keys
 
 
@@ -42,14 +42,14 @@ class AgentPolicies(nn.Module):
             infos[agent] = {key: value[0] for key, value in own.items()}
         return actions, infos
 
-    def _summary(self) -> dict[Any, Any]:
+    def __rlkit_summary__(self) -> dict[Any, Any]:
         return self._by_agent
 
-    def _to_plain(self) -> dict[str, Any]:
+    def __rlkit_to_plain__(self) -> dict[str, Any]:
         return {"policies": self._by_agent}
 
     @classmethod
-    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         return cls(plain["policies"])
 
 

@@ -8,18 +8,18 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.distributions import Distribution
 
-from rlkit._checks import InputError, check_bool, check_float
+from rlkit.actors.epsilon import EpsilonActor
+from rlkit.checks import InputError, check_bool, check_float
+from rlkit.envs.masks import MASKED_LOGIT
 from rlkit.policies.acting import actor_of
-from rlkit.policies.actors import Actor
 from rlkit.policies.built_in import BuiltInPolicy
 from rlkit.policies.conv import ConvNet
 from rlkit.policies.distributions import choice, one_hot_of_largest
-from rlkit.policies.epsilon import EpsilonActor
-from rlkit.policies.masks import MASKED_LOGIT
 from rlkit.policies.networks import MLP, check_nonlinearity, check_sizes
 from rlkit.policies.random import RandomPolicy
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.tracing.marks import traceable
+from rlkit.types import Actor
 
 
 class QPolicy(StochasticPolicy):
@@ -70,8 +70,8 @@ class QPolicy(StochasticPolicy):
         probs = epsilon * allowed / allowed.sum(1, keepdim=True) + (1 - epsilon) * best
         return choice(probs.log().clamp(min=MASKED_LOGIT), mode=best)
 
-    def _actor(self, deterministic: bool, params: Any = None) -> Actor:
-        random = RandomPolicy(self.env_spec)._actor(False)
+    def __rlkit_actor__(self, deterministic: bool, params: Any = None) -> Actor:
+        random = RandomPolicy(self.env_spec).__rlkit_actor__(False)
         named = None if params is None else self._by_name(params)
         greedy = actor_of(self, True, named, greedy=True)
         return EpsilonActor(greedy, random, 0 if deterministic else self.epsilon)

@@ -5,10 +5,11 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
-from rlkit._checks import InputError
+from rlkit.actors.base import ActsThroughActor
+from rlkit.checks import InputError
+from rlkit.envs.masks import mask_columns, masked
 from rlkit.envs.recipe import as_spec
-from rlkit.policies.actors import Actor, ActsThroughActor, Infos
-from rlkit.policies.masks import mask_columns, masked
+from rlkit.types import Actor, Infos
 
 
 class RandomPolicy(ActsThroughActor):
@@ -17,16 +18,16 @@ class RandomPolicy(ActsThroughActor):
     def __init__(self, env_spec: Any) -> None:
         self.env_spec = as_spec(env_spec)
 
-    def _actor(self, deterministic: bool, params: Any = None) -> Actor:
+    def __rlkit_actor__(self, deterministic: bool, params: Any = None) -> Actor:
         if params is not None:
             raise InputError("a RandomPolicy has no params")
         return RandomActor(self.action_space, mask_columns(self.env_spec))
 
-    def _to_plain(self) -> dict[str, Any]:
+    def __rlkit_to_plain__(self) -> dict[str, Any]:
         return {"env_spec": self.env_spec}
 
     @classmethod
-    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         return cls(plain["env_spec"])
 
 
@@ -35,11 +36,11 @@ class RandomActor(Actor):
 
     def __init__(self, space: Any, mask: slice | None) -> None:
         self.space, self.noise_dim = space, space.flat_dim
-        self.parts, self.mask = space._parts(), mask
+        self.parts, self.mask = space.parts(), mask
 
     def draw_noise(self, rng: Any, n: int) -> np.ndarray:
         actions = np.zeros((n, self.noise_dim), np.float32)
-        for leaf, columns in self.space._leaves():
+        for leaf, columns in self.space.leaves():
             if isinstance(leaf, spaces.Box):
                 actions[:, columns] = _draw_in_box(leaf, rng, n)
         for kind, columns in self.parts:
@@ -53,9 +54,9 @@ class RandomActor(Actor):
         )
         for kind, columns in self.parts:
             scores = actions[:, columns]
-            if kind == "choice":
+            if kind == "categorical":
                 scores[:] = scores.argmax(1, keepdims=True) == np.arange(scores.shape[1])
-            elif kind == "bits":
+            elif kind == "bernoulli":
                 scores[:] = scores >= 0.5
         return actions, {}
 

@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from rlkit._checks import InputError, check_bool, check_int
+from rlkit.actors.base import STATE
+from rlkit.actors.traced import RecurrentActor
+from rlkit.checks import InputError, check_bool, check_int
 from rlkit.policies.acting import actor_of
-from rlkit.policies.actors import STATE, Actor, Infos
 from rlkit.policies.built_in import DISCRETE, REAL, BuiltInPolicy
 from rlkit.policies.networks import MLP, check_weights
 from rlkit.policies.sequences import SINGLE_STEPS, Sequences, SingleSteps, find_sequences
-from rlkit.policies.traced_actor import RecurrentActor
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
+from rlkit.types import Actor, Infos
 
 
 @contextmanager
@@ -107,7 +108,7 @@ class RecurrentPolicy(BuiltInPolicy):
             last_action = last_action.where(sequences.is_first[:, None].to(obs.device), shifted)
         return torch.cat([obs, last_action], 1), hidden[sequences.firsts], sequences
 
-    def _actor(self, deterministic: bool, params: Any = None) -> Actor:
+    def __rlkit_actor__(self, deterministic: bool, params: Any = None) -> Actor:
         if params is not None:
             raise InputError(f"{type(self).__name__} is recurrent, and cannot act with params")
         state_dim = self._n_hidden + self._n_action

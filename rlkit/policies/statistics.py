@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 
 OBS_CLIP = 10.0
 
@@ -51,7 +51,7 @@ class ObservationStats(RunningStats):
     def __init__(self, space: Any, mask: slice | None = None) -> None:
         super().__init__(space.flat_dim)
         self.register_buffer("real", torch.zeros(space.flat_dim, dtype=torch.bool), False)
-        for kind, columns in space._parts():
+        for kind, columns in space.parts():
             self.real[columns] = kind == "real"
         if mask is not None:
             self.real[mask] = False

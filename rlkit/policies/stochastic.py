@@ -9,15 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from rlkit._checks import InputError, check_bool
+from rlkit.actors.base import ActsThroughActor
+from rlkit.checks import InputError, check_bool
+from rlkit.envs.masks import mask_columns
 from rlkit.envs.recipe import as_spec
 from rlkit.policies.acting import actor_of
-from rlkit.policies.actors import Actor, ActsThroughActor
 from rlkit.policies.distributions import conform, with_mask
-from rlkit.policies.masks import mask_columns
 from rlkit.policies.networks import to_numpy
 from rlkit.policies.statistics import ObservationStats
 from rlkit.run.keys import Keys
+from rlkit.types import Actor
 
 
 class StochasticPolicy(ActsThroughActor, nn.Module):
@@ -34,7 +35,7 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
     def __init__(self, env_spec: Any, normalize_obs: bool = False) -> None:
         super().__init__()
         self.env_spec = as_spec(env_spec)
-        self._parts = self.action_space._parts()
+        self._parts = self.action_space.parts()
         self._mask = mask_columns(self.env_spec)
         normalize = check_bool("normalize_obs", normalize_obs)
         self.obs_stats = ObservationStats(self.observation_space, self._mask) if normalize else None
@@ -101,5 +102,5 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
         obs = torch.as_tensor(observations).to(like)
         return obs if self.obs_stats is None else self.obs_stats(obs)
 
-    def _actor(self, deterministic: bool, params: Any = None) -> Actor:
+    def __rlkit_actor__(self, deterministic: bool, params: Any = None) -> Actor:
         return actor_of(self, deterministic, None if params is None else self._by_name(params))

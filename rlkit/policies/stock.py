@@ -23,10 +23,10 @@ class StockModule(nn.Module):
         plain = not any(map(callable, self._arguments.values()))
         return plain and structure(self) == self._structure
 
-    def _summary(self) -> dict[str, Any]:
+    def __rlkit_summary__(self) -> dict[str, Any]:
         return {"class": type(self).__name__, **self._arguments}
 
-    def _to_plain(self) -> dict[str, Any] | None:
+    def __rlkit_to_plain__(self) -> dict[str, Any] | None:
         if not self._is_as_built():
             return None
         return {
@@ -38,7 +38,7 @@ class StockModule(nn.Module):
         }
 
     @classmethod
-    def _from_plain(cls, plain: dict[str, Any]) -> Self:
+    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         module = cls(plain["env_spec"], **plain["arguments"])
         for name, tensor in module.named_parameters():
             tensor.data = tensor.data.to(plain["state"][name].dtype)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.run.files import replace_file
 
 _VERSION = 1

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlkit._checks import InputError, check_float, check_int, check_limit
+from rlkit.checks import InputError, check_float, check_int, check_limit
 from rlkit.envs.recipe import as_spec
 from rlkit.replay.archive import read_archive, write_archive
 from rlkit.replay.frames import Member, members_of, stacked

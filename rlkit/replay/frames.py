@@ -31,7 +31,7 @@ class Member(NamedTuple):
 def members_of(space: Any) -> list[Member]:
     return [
         Member(columns.start, columns.stop, np.dtype(leaf.flat_dtype).name)
-        for leaf, columns in space._leaves()
+        for leaf, columns in space.leaves()
     ]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.replay.archive import read_archive, write_archive
 from rlkit.replay.buffer import ReplayBuffer
 from rlkit.replay.ring import Ring, Rows

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.run.keys import Keys
 
 Rows = dict[str, np.ndarray]

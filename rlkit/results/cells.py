@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 
 Rows = Sequence[tuple[int, list[str]]]  # each with the number of its line
 

@@ -4,7 +4,7 @@ import difflib
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from rlkit._checks import InputError, printable
+from rlkit.checks import InputError, printable
 
 AXES = {"steps": "TotalEnvSteps", "iteration": "Iteration", "time": "Time"}
 AXIS_LABELS = {"TotalEnvSteps": "Environment steps", "Time": "Time (s)"}

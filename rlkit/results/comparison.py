@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError, check_bool, check_choice, check_int
+from rlkit.checks import InputError, check_bool, check_choice, check_int
 from rlkit.results import tables
 from rlkit.results.columns import AXES, selector
 from rlkit.results.curves import renamed

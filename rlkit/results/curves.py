@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError, check_int, printable
+from rlkit.checks import InputError, check_int, printable
 from rlkit.results.columns import AXES, AXIS_LABELS, selector
 from rlkit.results.groups import Grouping, Keys
 from rlkit.results.intervals import check_estimate, estimate

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.results.columns import unknown
 from rlkit.results.runs import SYNONYMS, Run
 from rlkit.results.text import natural_order

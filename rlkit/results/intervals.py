@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from rlkit._checks import InputError, check_choice, check_float
+from rlkit.checks import InputError, check_choice, check_float
 
 STATISTICS = {"mean": "mean", "iqm": "interquartile mean"}
 N_RESAMPLES = 4000

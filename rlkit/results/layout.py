@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.results.cells import is_number
 
 _LINES_SEARCHED = 50

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError, import_extra
+from rlkit.checks import InputError, import_extra
 from rlkit.results.curves import COLORS, Panel, legend_entries, make_panels
 from rlkit.results.groups import Keys
-from rlkit.results.outputs import check_output, write_output
 from rlkit.results.runs import Sources, Where
 from rlkit.run.files import StrPath
+from rlkit.run.outputs import check_output, write_output
 
 _DASHES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)))
 _AS_TEXT = {"parse_math": False, "usetex": False}  # a $ in a variant is no formula

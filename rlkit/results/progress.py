@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rlkit._checks import InputError
-from rlkit.logger._csv import unguard
+from rlkit.checks import InputError
+from rlkit.logger.csv_output import unguard
 from rlkit.results.cells import Rows, decimal_mark, is_number, to_number
 from rlkit.results.layout import Layout, find_layout
 from rlkit.results.text import counted

@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError, import_extra
+from rlkit.checks import InputError, import_extra
 from rlkit.results.columns import AXES, AXIS_LABELS, find_column, return_column
 from rlkit.results.comparison import total
 from rlkit.results.curves import COLORS
 from rlkit.results.groups import SELF_EVIDENT, Grouping
-from rlkit.results.outputs import check_output, write_output
 from rlkit.results.runs import Run, Sources, Where, read_runs, with_problems
 from rlkit.results.series import breaks_off, choose_x, column_names, in_order, numbers_or_none
 from rlkit.results.text import natural_order
 from rlkit.run.files import StrPath
+from rlkit.run.outputs import check_output, write_output
 
 MOST_ROWS = 500
 PHASES = {

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError, printable
+from rlkit.checks import InputError, printable
 from rlkit.results.cells import is_missing, is_number
 from rlkit.results.columns import NothingYet, find_column, unknown
 from rlkit.results.progress import PROGRESS, Columns, progress_file, read_columns

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rlkit._checks import InputError, printable
+from rlkit.checks import InputError, printable
 from rlkit.results.columns import AXES, NothingYet, find_column, return_column, unknown
 from rlkit.results.runs import Run, with_problems
 

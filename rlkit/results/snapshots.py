@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.policies.per_agent import policies_in
-from rlkit.results.outputs import write_output
 from rlkit.run.context import current
 from rlkit.run.files import StrPath
+from rlkit.run.outputs import write_output
 from rlkit.run.plain import Decoder
 from rlkit.run.snapshot import NEWEST, pack_snapshot, read_snapshot, reporting_damage
 from rlkit.run.trust import Sealed

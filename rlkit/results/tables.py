@@ -9,8 +9,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from rlkit._checks import printable
-from rlkit.logger._csv import guard
+from rlkit.checks import printable
+from rlkit.logger.csv_output import guard
 
 _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import import_extra
+from rlkit.checks import import_extra
 from rlkit.results.curves import Panel, legend_entries
 
 _COLORS = (33, 202, 36, 175, 214, 117, 99, 245)  # of the terminal's 256

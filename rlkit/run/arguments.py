@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 
 MAY_CHANGE = frozenset(
     {"n_itr", "n_timesteps", "n_parallel", "backend", "timeout", "max_restarts", "device"}
@@ -37,8 +37,8 @@ def summarize(value: Any) -> Any:
         return sorted((summarize(item) for item in value), key=repr)
     if isinstance(value, PurePath | torch.device):
         return str(value)
-    if hasattr(type(value), "_summary"):
-        return summarize(value._summary())
+    if hasattr(type(value), "__rlkit_summary__"):
+        return summarize(value.__rlkit_summary__())
     if isinstance(value, Enum):
         return str(value)
     if isinstance(value, partial):

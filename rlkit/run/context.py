@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from threadpoolctl import ThreadpoolController
 
-from rlkit._checks import check_int
+from rlkit.checks import check_int
 from rlkit.run.seeds import derive_seed, draw_seed, seed_globals
 
 if TYPE_CHECKING:

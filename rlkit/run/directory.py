@@ -17,7 +17,7 @@ from typing import Any, Self
 
 import filelock
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.run.arguments import refuse_changes, summarize
 from rlkit.run.files import read_json, write_json
 from rlkit.run.migration import FORMAT_VERSION, upgrade_metadata

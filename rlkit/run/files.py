@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 
 StrPath = str | os.PathLike[str]
 

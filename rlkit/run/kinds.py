@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.run.keys import MARK, by_key, by_name, not_saved
 from rlkit.run.names import is_ours
 from rlkit.run.plain import SCALARS
@@ -119,7 +119,7 @@ def read_attributes(value: Any) -> dict[str, Any]:
 
 
 def write_attributes(value: Any, attributes: dict[str, Any]) -> None:
-    for name, item in by_name(type(value), attributes).items():
+    for name, item in by_name(type(value), attributes, value).items():
         if inspect.ismemberdescriptor(getattr(type(value), name, None)):  # a slot
             object.__setattr__(value, name, item)
         else:
@@ -142,7 +142,7 @@ def _set_switches(module: torch.nn.Module, switches: dict[str, dict[str, Any]]) 
             raise InputError(f"the saved part {name!r} has no place in it")
         skipped = not_saved(parts[name])
         kept = {key: item for key, item in scalars.items() if key not in skipped}
-        for attribute, item in by_name(type(parts[name]), kept).items():
+        for attribute, item in by_name(type(parts[name]), kept, parts[name]).items():
             setattr(parts[name], attribute, item)
 
 

@@ -155,7 +155,7 @@ def upgrade_attributes(
             continue
         keys, state = _keys_by_old_name(type(live)), dict(state)
         renames += [(f"{old_path}.{name}", f"{path}.{key}") for name, key in keys.items()]
-        left_behind += [f"{path}.{key}" for key in keys_of(type(live)).fixed]
+        left_behind += [f"{path}.{key}" for key in keys_of(live.__class__).fixed]
         if kind == "module" and "switches" in state:
             parts = dict(live.named_modules())
             switches = {
@@ -262,7 +262,7 @@ class _Format1Unpickler(pickle._Unpickler):
     def load_build(self) -> None:
         obj, state = self.stack[-2:]
         if type(state) is dict and (old := _keys_by_old_name(type(obj))):
-            keys = keys_of(type(obj))
+            keys = keys_of(obj.__class__)
             known = {*keys.saved, *keys.fixed}
             kept: dict[Any, Any] = {
                 old.get(k, k): v for k, v in state.items() if k not in old or old[k] in known

@@ -11,7 +11,7 @@ from typing import Any
 
 _LOCATIONS = {
     "ActorCritic": "rlkit.algos.first_order:ActorCritic",
-    "ActsThroughActor": "rlkit.policies.actors:ActsThroughActor",
+    "ActsThroughActor": "rlkit.actors.base:ActsThroughActor",
     "Adam": "rlkit.optimizers.adam:Adam",
     "Bits": "rlkit.policies.distributions:Bits",
     "Box": "rlkit.envs.spaces:Box",
@@ -36,7 +36,7 @@ _LOCATIONS = {
     "MultiDiscrete": "rlkit.envs.spaces:MultiDiscrete",
     "NormalizedActions": "rlkit.envs.normalized:NormalizedActions",
     "ObservationStats": "rlkit.policies.statistics:ObservationStats",
-    "ParallelId": "rlkit.envs.team:ParallelId",
+    "ParallelId": "rlkit.envs.batch.team:ParallelId",
     "Part": "rlkit.envs.spaces:Part",
     "Product": "rlkit.policies.distributions:Product",
     "RecurrentPolicy": "rlkit.policies.recurrent:RecurrentPolicy",
@@ -48,8 +48,8 @@ _LOCATIONS = {
     "StepResult": "rlkit.optimizers.conjugate_gradient:StepResult",
     "StockModule": "rlkit.policies.stock:StockModule",
     "SumTree": "rlkit.replay.priorities:SumTree",
-    "Team": "rlkit.envs.team:Team",
-    "TrainingLoop": "rlkit.algos.loop:TrainingLoop",
+    "Team": "rlkit.envs.batch.team:Team",
+    "TrainingLoop": "rlkit.training.loop:TrainingLoop",
     "Tuple": "rlkit.envs.spaces:Tuple",
     "UntrustedEncoded": "rlkit.run.plain:_UntrustedEncoded",
     "UntrustedText": "rlkit.run.trust:UntrustedText",

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.run.names import find_by_name, stable_name
 from rlkit.run.seeds import isolated_globals
 from rlkit.run.stored import dump_stored, load_stored
@@ -72,14 +72,14 @@ class Encoder:
     def encode_object(self, value: Any) -> Node:
         """A built-in part goes by its public name, so that moving its code breaks no snapshot."""
         kind = type(value)
-        if _is_part(kind) and (plain := value._to_plain()) is not None:
+        if _is_part(kind) and (plain := value.__rlkit_to_plain__()) is not None:
             return node("part", name=stable_name(kind), data=self.encode(plain))
         name = f"class {value.__name__}" if isinstance(value, type) else kind.__name__
         return node("pickle", type=name, data=dump_stored(value))
 
 
 def _is_part(kind: Any) -> bool:
-    return hasattr(kind, "_to_plain") and stable_name(kind) is not None
+    return hasattr(kind, "__rlkit_to_plain__") and stable_name(kind) is not None
 
 
 class Decoder:
@@ -118,7 +118,7 @@ class Decoder:
                 part: Any = find_by_name(data["name"]) if data["name"].isidentifier() else None
                 if _is_part(part):
                     with isolated_globals():  # building a network draws its first weights
-                        return part._from_plain(self.decode(data["data"]))
+                        return part.__rlkit_from_plain__(self.decode(data["data"]))
             case "pickle":
                 return load_stored(data["data"]) if self.trusted else Sealed(data["type"])
         raise InputError(

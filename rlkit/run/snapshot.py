@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.run.migration import FORMAT_VERSION, upgrade_snapshot
 from rlkit.run.plain import Encoder
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.run.keys import MARK, not_saved
 from rlkit.run.kinds import (
     WITH_ATTRIBUTES,

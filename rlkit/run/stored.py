@@ -15,7 +15,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.run.keys import by_key, by_name, has_keys
 from rlkit.run.names import find_by_name, stable_name
 from rlkit.run.pickling import Pickler, is_on_cpu, is_tensor_or_device, reduce_on_cpu

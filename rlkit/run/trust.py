@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 
 _ADVICE = "if you trust the file, pass trusted=True (--trusted on the command line)"
 

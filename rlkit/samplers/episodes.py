@@ -9,10 +9,8 @@ from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.rewards import reduce_rewards
 from rlkit.run.keys import Keys
 from rlkit.samplers.infos import Columns
-from rlkit.samplers.paths import Path
 from rlkit.samplers.teams import by_episode
-
-Episode = dict[str, Any]
+from rlkit.types import Episode, Path
 
 
 class EpisodeTracker:
@@ -52,7 +50,7 @@ class EpisodeTracker:
                 _add_infos(episode, path["env_infos"])
             if group[-1]["team_done"]:
                 for key, vector in zip(("return", "discounted_return"), sums, strict=True):
-                    episode[key] = reduce_rewards(env._reward_metric, vector)
+                    episode[key] = reduce_rewards(env.origin.reward_metric, vector)
                 episode["agent_returns"] = dict(zip(env.agents, sums[0].tolist(), strict=True))
                 ended.append(self._end(group[0]["env_index"]))
         return ended

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import check_int
+from rlkit.checks import check_int
 from rlkit.envs.recipe import make_env
 from rlkit.run.context import resolve_seed
 from rlkit.samplers.episodes import EpisodeTracker
-from rlkit.samplers.paths import Path
 from rlkit.samplers.vectorized import VectorizedSampler
+from rlkit.types import Path
 
 MOST_ENVS = 16
 

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.envs.spaces import env_actions
-from rlkit.policies.actors import Actor
 from rlkit.run.seeds import derive_generator
 from rlkit.samplers.infos import (
     Columns,
@@ -22,6 +21,7 @@ from rlkit.samplers.infos import (
 )
 from rlkit.samplers.slot import EnvSlot
 from rlkit.samplers.stepping import Stepper, all_finite, write_observation
+from rlkit.types import Actor
 
 Report = Callable[[int], None]  # takes the number of steps so far
 REPORT_SECONDS = 0.1

@@ -1,13 +1,10 @@
 """Cutting what the envs did into paths."""
 
-from typing import Any
-
 import numpy as np
 
 from rlkit.samplers.infos import concatenate_columns, take_rows
 from rlkit.samplers.loop import Trace
-
-Path = dict[str, Any]
+from rlkit.types import Path
 
 
 def build_paths(traces: list[Trace]) -> list[Path]:

@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.envs.generators import EnvGenerators, attribute_holders, seed_spaces
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import env_actions
 from rlkit.envs.spec import env_method, layers, spec_of
-from rlkit.envs.tasks import task_method
+from rlkit.envs.tasks.contract import task_method
 from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
 from rlkit.run.sparse import dense_blocks, join_rows, sparse_rows
 from rlkit.run.stored import load_stored

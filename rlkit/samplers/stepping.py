@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError
+from rlkit.checks import InputError
 from rlkit.envs.spaces import Box
 from rlkit.samplers.infos import copy_info, only_immutables
 
@@ -20,7 +20,7 @@ def all_finite(array: np.ndarray) -> bool:
 
 
 def write_observation(space: Any, flat: np.ndarray, observation: Any) -> None:
-    space._write(flat, observation)
+    space.write_flat(flat, observation)
     if not all_finite(flat):
         column = np.isfinite(flat).argmin()
         raise InputError(f"it is {flat[column]} in flat column {column}")

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError
+from rlkit.actors.base import make_actor
+from rlkit.actors.team import TeamActor
+from rlkit.checks import InputError
+from rlkit.envs.batch.team import AGE, LEFT, REWARD, TERMINATED
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spec import EnvSpec, check_fit
-from rlkit.envs.team import AGE, LEFT, REWARD, TERMINATED
-from rlkit.policies.actors import Actor, make_actor
-from rlkit.policies.team_actor import TeamActor
 from rlkit.samplers.infos import take_rows
-from rlkit.samplers.paths import Path
+from rlkit.types import Actor, Path
 
 
 def actor_for(policy: Any, env: EnvRecipe, deterministic: bool, params: Any = None) -> Actor:

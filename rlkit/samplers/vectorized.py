@@ -14,7 +14,8 @@ import numpy as np
 from tqdm import tqdm
 
 from rlkit import logger
-from rlkit._checks import (
+from rlkit.actors.base import TaskActor
+from rlkit.checks import (
     InputError,
     check_bool,
     check_choice,
@@ -25,19 +26,19 @@ from rlkit._checks import (
 )
 from rlkit.envs.recipe import make_env
 from rlkit.envs.spec import EnvSpec, check_fit
-from rlkit.logger._text import log_once, warn
-from rlkit.policies.actors import Actor, TaskActor
+from rlkit.logger.text import log_once, warn
 from rlkit.run.context import BACKENDS, current, resolve_seed
 from rlkit.run.keys import Keys
 from rlkit.run.migration import FORMAT_VERSION, upgrade_sampler_state
 from rlkit.run.seeds import derive_seed
 from rlkit.run.stored import dump_stored
+from rlkit.samplers.backends.group import InProcess, warn_of_lost_episodes
+from rlkit.samplers.backends.pool import WorkerPool
 from rlkit.samplers.calls import CallHistory, Message
-from rlkit.samplers.group import InProcess, warn_of_lost_episodes
 from rlkit.samplers.loop import Job, Report
-from rlkit.samplers.paths import Path, build_paths
-from rlkit.samplers.pool import WorkerPool
+from rlkit.samplers.paths import build_paths
 from rlkit.samplers.teams import actor_for, agent_paths
+from rlkit.types import Actor, Path
 
 _MANY_CALL_BYTES = 2**21
 _LONG_EPISODE_STEPS = 30_000
@@ -114,7 +115,7 @@ class VectorizedSampler:
     def _require_time_limit(self, alternative: str = "") -> None:
         if self.max_path_length is None:
             raise InputError(
-                f"{self.env._name} has no time limit, so an episode may never end; "
+                f"{self.env.origin.name} has no time limit, so an episode may never end; "
                 f"set max_path_length{alternative}"
             )
 
@@ -181,7 +182,7 @@ class VectorizedSampler:
         self._n_batches += 1
         if any(share.drew_globals for share in shares):
             warn(
-                f"{self.env._name} draws from np.random or random, or from torch's global "
+                f"{self.env.origin.name} draws from np.random or random, or from torch's global "
                 "generator, so results depend on n_parallel and a resume may not be exact; draw "
                 "from self.np_random instead"
             )
@@ -240,9 +241,9 @@ class VectorizedSampler:
     def _warn_of_endless_episodes(self, paths: list[Path]) -> None:
         if any(p["timesteps"][0] <= _LONG_EPISODE_STEPS <= p["timesteps"][-1] for p in paths):
             warn(
-                f"an episode of {self.env._name} has passed {_LONG_EPISODE_STEPS:,} steps. Every "
-                "snapshot holds all its actions, and a resume replays them; to bound that, set "
-                "max_path_length"
+                f"an episode of {self.env.origin.name} has passed {_LONG_EPISODE_STEPS:,} steps. "
+                "Every snapshot holds all its actions, and a resume replays them; to bound that, "
+                "set max_path_length"
             )
 
     def _warn_of_overshoot(self) -> None:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from rlkit import load_progress, load_snapshot, logger, make_env, run_experiment
-from rlkit.logger._csv import CsvOutput
+from rlkit.logger.csv_output import CsvOutput
 from rlkit.run.directory import RunDirectory
 from tests.helpers import ROOT, files_of, python, small, table
 from tests.toy_envs import Forgetful

@@ -26,7 +26,13 @@ OF_LIBRARIES = {*vars(torch.nn.Module()), "_np_random", "_np_random_seed", "_sha
 
 def our_classes():
     found = pkgutil.walk_packages(rlkit.__path__, "rlkit.")
-    skipped = ("rlkit.__main__", "rlkit.cli", "rlkit.results", "rlkit.logger", "rlkit.envs.cheetah")
+    skipped = (
+        "rlkit.__main__",
+        "rlkit.cli",
+        "rlkit.results",
+        "rlkit.logger",
+        "rlkit.envs.tasks.cheetah",
+    )
     modules = [name for _, name, _ in found if not name.startswith(skipped)]
     values = (value for name in modules for value in vars(importlib.import_module(name)).values())
     return {value for value in values if isinstance(value, type) and names.is_ours(value)}
@@ -34,7 +40,7 @@ def our_classes():
 
 def declared(cls):
     keys = keys_of(cls)
-    return {*keys.saved.values(), *keys.fixed.values(), *keys.transient}
+    return {*keys.saved.values(), *keys.fixed.values(), *keys.transient, *keys.parts}
 
 
 def parts_of(value, seen):

@@ -18,7 +18,7 @@ from rlkit import (
     make_env,
     run_experiment,
 )
-from rlkit.samplers import journal
+from rlkit.samplers.backends import journal
 from tests.helpers import OwnGaussian, assert_same, sample, small, small_dqn, table
 from tests.samplers.changing_envs import Levelled, Sampled, Scored, Wide
 from tests.toy_envs import Count, Walk

@@ -14,9 +14,9 @@ from rlkit import (
     make_env,
     run_experiment,
 )
-from rlkit.samplers import journal
-from rlkit.samplers.processes import ProcessWorker
-from rlkit.samplers.worker import WorkerLost
+from rlkit.samplers.backends import journal
+from rlkit.samplers.backends.processes import ProcessWorker
+from rlkit.samplers.backends.worker import WorkerLost
 from tests.faults import Fragile
 from tests.helpers import assert_same, small, table
 from tests.toy_envs import Forgetful, Walk

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from rlkit import GradientStep, set_seed, traceable
-from rlkit.algos import fisher, trpo
-from rlkit.optimizers import gradients
+from rlkit.algos import trpo
+from rlkit.optimizers import fisher, gradients
 from rlkit.tracing import ops
 
 OPS = ops.OPS

@@ -10,23 +10,22 @@ import torch
 from torch import Tensor
 
 from rlkit import logger
-from rlkit._checks import InputError, check_float, check_int, check_limit, check_positive
+from rlkit.actors.base import ActsThroughActor, make_actor
 from rlkit.algos.losses.term import LossTerm
-from rlkit.algos.samples import SamplesData, concatenate_paths
-from rlkit.algos.schedules import Schedule
+from rlkit.checks import InputError, check_float, check_int, check_limit, check_positive
 from rlkit.envs.recipe import make_env
 from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.optimizers.minibatches import minibatches, take_steps
-from rlkit.policies.actors import Actor, ActsThroughActor, Infos, make_actor
 from rlkit.policies.distributions import Product, central_action
 from rlkit.policies.networks import evaluation_mode
 from rlkit.policies.random import RandomPolicy
 from rlkit.policies.recurrent import RecurrentPolicy
 from rlkit.run.keys import Keys
 from rlkit.samplers.evaluation import sample_episodes
-from rlkit.samplers.paths import Path
 from rlkit.samplers.vectorized import check_policy
 from rlkit.tracing.marks import traceable
+from rlkit.training.samples_data import concatenate_paths
+from rlkit.types import Actor, Infos, Path, SamplesData, Schedule
 
 
 class ImitationLoss(LossTerm):
@@ -177,12 +176,12 @@ class _Disturbed(ActsThroughActor, Actor):
     def __init__(self, expert: Any, env_spec: Any, noise: float) -> None:
         self.env_spec, self.noise = env_spec, noise
         self.expert = make_actor(expert, env_spec, deterministic=True)
-        self.random = RandomPolicy(env_spec)._actor(False)
-        self.parts, self.size = self.action_space._parts(), self.action_space.flat_dim
+        self.random = RandomPolicy(env_spec).__rlkit_actor__(False)
+        self.parts, self.size = self.action_space.parts(), self.action_space.flat_dim
         self.noise_dim = 2 * self.size + 1 + self.expert.noise_dim
         self.global_generators = self.expert.global_generators
 
-    def _actor(self, deterministic: bool, params: Any = None) -> Actor:
+    def __rlkit_actor__(self, deterministic: bool, params: Any = None) -> Actor:
         return self
 
     def start(self, envs: np.ndarray) -> None:
@@ -205,7 +204,7 @@ class _Disturbed(ActsThroughActor, Actor):
             noise, [self.size, 2 * self.size, 2 * self.size + 1], 1
         )
         clean = self.expert.act(obs, own, envs)[0]
-        clean = self.action_space.flatten_n(self.action_space._values(clean, clip=True))
+        clean = self.action_space.flatten_n(self.action_space.to_values(clean, clip=True))
         actions = np.where(coin < self.noise, self.random.act(obs, uniform, envs)[0], clean)
         for kind, columns in self.parts:
             if kind == "real":

@@ -7,13 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit._checks import InputError
 from rlkit.algos.losses.term import LossTerm
-from rlkit.algos.samples import SamplesData
-from rlkit.algos.schedules import Schedule
+from rlkit.checks import InputError
 from rlkit.policies.distributions import central_action
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
+from rlkit.types import SamplesData, Schedule
 
 
 class _Mirror:

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from rlkit import logger
-from rlkit._checks import InputError
-from rlkit.algos.samples import SamplesData
-from rlkit.algos.schedules import Schedule, check_schedule
+from rlkit.checks import InputError
+from rlkit.training.schedules import check_schedule
+from rlkit.types import SamplesData, Schedule
 
 
 class LossTerm:
@@ -32,7 +32,7 @@ class LossTerm:
         """Further columns, once for each iteration."""
         return {}
 
-    def _summary(self) -> dict[str, Any]:
+    def __rlkit_summary__(self) -> dict[str, Any]:
         return {"name": self.name, "weight": self.weight}
 
 

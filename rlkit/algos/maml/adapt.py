@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rlkit._checks import InputError, check_float, check_int, check_limit
 from rlkit.algos.maml.inner import PAPER_ESTIMATES, InnerLoop, default_n_envs, task_samples
 from rlkit.baselines.linear import LinearFeatureBaseline
+from rlkit.checks import InputError, check_float, check_int, check_limit
 from rlkit.envs.recipe import make_env
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.context import resolve_seed

@@ -10,10 +10,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from rlkit import logger
-from rlkit._checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
 from rlkit.algos.batch_polopt import BatchPolopt
-from rlkit.algos.columns import record_task_episodes
-from rlkit.algos.divergence import require_stochastic
 from rlkit.algos.maml.groups import TaskGroup, Weights, task_mean
 from rlkit.algos.maml.inner import (
     INNER_LOSSES,
@@ -22,13 +19,16 @@ from rlkit.algos.maml.inner import (
     default_n_envs,
     task_samples,
 )
-from rlkit.algos.samples import SamplesData, describe_batch
-from rlkit.envs.tasks import require_tasks
+from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
+from rlkit.envs.tasks.contract import require_tasks
+from rlkit.policies.divergence import require_stochastic
 from rlkit.policies.networks import evaluation_mode
 from rlkit.policies.recurrent import RecurrentPolicy
 from rlkit.run.keys import Keys
-from rlkit.samplers.episodes import Episode, EpisodeTracker
-from rlkit.samplers.paths import Path
+from rlkit.samplers.episodes import EpisodeTracker
+from rlkit.training.columns import record_task_episodes
+from rlkit.training.samples_data import describe_batch
+from rlkit.types import Episode, Path, SamplesData
 
 _OLD_NAMES = {
     "batch_size": "MAML counts episodes for each task: maml_rl's batch_size is paths_per_task",

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from rlkit.algos.samples import SamplesData
 from rlkit.optimizers.minibatches import take_steps
+from rlkit.types import SamplesData
 
 Weights = dict[str, Tensor]
 
 # Small tasks cost calls, and vmap makes one call of many. The gain fades as tasks grow
-# (scripts/benchmark_maml.py --batching), while the padded copies of a group grow with them.
+# (benchmarks/benchmark_maml.py --batching), while the padded copies of a group grow with them.
 GROUP_NUMBERS = 2**26  # steps times weights, over a group
 FEWEST_TO_BATCH = 3
 

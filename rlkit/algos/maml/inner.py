@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.algos.divergence import kl_between
 from rlkit.algos.maml.groups import TaskGroup, Weights, gradient_step, make_groups, task_mean
-from rlkit.algos.samples import SamplesData, build_samples_data
 from rlkit.baselines.advantages import compute_advantages, discounted_sums
+from rlkit.policies.divergence import kl_between
 from rlkit.policies.networks import evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
-from rlkit.samplers.paths import Path
+from rlkit.training.samples_data import build_samples_data
+from rlkit.types import Path, SamplesData
 
 INNER_LOSSES = ("ratio", "log_likelihood")
 PAPER_ESTIMATES = {

@@ -8,22 +8,23 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from rlkit import logger
-from rlkit._checks import check_float, check_int, check_positive
-from rlkit.algos.divergence import kl_between
 from rlkit.algos.first_order import FirstOrder
 from rlkit.algos.losses.term import add_terms
 from rlkit.algos.maml.base import BatchMAMLPolopt
 from rlkit.algos.maml.groups import TaskGroup, Weights, task_mean
 from rlkit.algos.ppo import clipped_gain
-from rlkit.algos.samples import SamplesData, concatenate_paths
 from rlkit.algos.trust_region import TrustRegion
+from rlkit.checks import check_float, check_int, check_positive
 from rlkit.optimizers.conjugate_gradient import (
     Product,
     flat_gradient,
     hessian_product,
 )
 from rlkit.optimizers.minibatches import minibatches
+from rlkit.policies.divergence import kl_between
 from rlkit.policies.networks import evaluation_mode
+from rlkit.training.samples_data import concatenate_paths
+from rlkit.types import SamplesData
 
 
 def _ratio(dist: Distribution, batch: SamplesData) -> Tensor:

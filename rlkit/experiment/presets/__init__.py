@@ -10,7 +10,7 @@ from importlib.resources import files
 from typing import Any
 
 import rlkit
-from rlkit._checks import InputError, check_choice
+from rlkit.checks import InputError, check_choice
 from rlkit.envs.atari import is_atari
 from rlkit.envs.recipe import EnvRecipe, make_atari, make_env
 from rlkit.policies.conv import find_image
@@ -61,22 +61,22 @@ def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
 def _recipe(env: str, arguments: dict[str, Any]) -> EnvRecipe:
     """An Atari game gets the usual preprocessing, if its observations are pictures."""
     recipe = make_env(env, **arguments)
-    pictures = is_atari(recipe._source) and len(recipe.observation_space.shape) > 1
+    pictures = is_atari(recipe.origin.source) and len(recipe.observation_space.shape) > 1
     return make_atari(env, **arguments) if pictures else recipe
 
 
 def _families(recipe: Any) -> list[str]:
     """The tables under `on` that apply to an env, in their order."""
     image = find_image(recipe.observation_space)
-    discrete = all(part.kind != "real" for part in recipe.action_space._parts())
+    discrete = all(part.kind != "real" for part in recipe.action_space.parts())
     applies = {
         "continuous": not discrete,
-        "mujoco": ".mujoco." in str(getattr(recipe._source, "entry_point", "")),
+        "mujoco": ".mujoco." in str(getattr(recipe.origin.source, "entry_point", "")),
         "image": discrete and image is not None and sorted(image.shape)[1] >= 5,
-        "atari": recipe._atari,
+        "atari": recipe.origin.atari,
         "multiagent": bool(recipe.agents),
     }
-    return [*(family for family in applies if applies[family]), recipe._source.id]
+    return [*(family for family in applies if applies[family]), recipe.origin.source.id]
 
 
 def make_variant(algo: str, env: str, settings: dict[str, Any]) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def make_variant(algo: str, env: str, settings: dict[str, Any]) -> dict[str, Any
 
 
 def _policy_class(kind: str, action_space: Any) -> Any:
-    kinds = {part.kind for part in action_space._parts()}
+    kinds = {part.kind for part in action_space.parts()}
     family = "Gaussian" if kinds == {"real"} else "" if "real" in kinds else "Categorical"
     layer = "Conv" if check_choice("policy", kind, POLICIES) == "conv" else kind.upper()
     if not hasattr(rlkit, name := f"{family}{layer}Policy"):
@@ -117,7 +117,7 @@ def _q_policy(env: EnvRecipe, arguments: dict[str, Any]) -> Any:
     if not arguments.pop("per_agent", False):
         return policy_class(env.spec, **own)
     if not env.agents:
-        raise InputError(f"per_agent needs a multi-agent env, and {env._name} is not one")
+        raise InputError(f"per_agent needs a multi-agent env, and {env.origin.name} is not one")
     return rlkit.AgentPolicies({agent: policy_class(env.spec, **own) for agent in env.agents})
 
 

@@ -1,0 +1,191 @@
+"""Actors: what stands in for a policy where the envs are. Nothing here imports torch."""
+
+import inspect
+import pickle
+import random
+import warnings
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from rlkit.checks import InputError
+from rlkit.envs.spec import EnvSpec
+from rlkit.run.pickling import dumps
+from rlkit.types import Actor, Infos
+
+STATE = "recurrent_state"  # the agent info that holds the state before each step
+
+
+class TaskActor(Actor):
+    """An actor for each task. The envs of a task are neighbours."""
+
+    def __init__(self, actors: list[Actor], envs_per_task: int) -> None:
+        self.actors = actors
+        self.edges = np.arange(len(actors) + 1) * envs_per_task
+        self.noise_dim, self.may_diverge = actors[0].noise_dim, actors[0].may_diverge
+        self.global_generators = actors[0].global_generators
+        self.why_untraced = actors[0].why_untraced
+
+    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
+        return self.actors[0].draw_noise(rng, n)
+
+    def finish(self, infos: Infos) -> Infos:
+        return self.actors[0].finish(infos)
+
+    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
+        edges = envs.searchsorted(self.edges).tolist()
+        actions, infos = zip(
+            *(
+                actor.act(obs[first:stop], noise[first:stop], envs[first:stop])
+                for actor, first, stop in zip(self.actors, edges, edges[1:], strict=False)
+                if first < stop
+            ),
+            strict=True,
+        )
+        return np.concatenate(actions), {k: np.concatenate([i[k] for i in infos]) for k in infos[0]}
+
+
+# Off while a sampler calls a user's get_actions, which may call a built-in one: paths must hold
+# actions as they were drawn, or their probabilities are wrong. The sampler clips them itself.
+_clipping = ContextVar("clipping", default=True)
+
+# While the learner's object is unchanged, a worker goes on with its own copy of it, so that what
+# the object remembers of a running episode is not wound back at every batch.
+_load_policy: Callable[[bytes], Any] = lru_cache(maxsize=4)(pickle.loads)
+
+
+class PlainActor(Actor):
+    """Any object with `get_actions`. It always sees a row for every env, so it may keep state."""
+
+    global_generators = frozenset({"np.random", "random", "torch"})
+
+    def __init__(self, policy: Any, spec: EnvSpec, deterministic: bool) -> None:
+        self.policy, self.spec = policy, spec
+        taken = inspect.signature(policy.get_actions).parameters.values()
+        asks = deterministic and any(
+            p.name == "deterministic" or p.kind is p.VAR_KEYWORD for p in taken
+        )
+        self._is_copy = False
+        self.keywords = {"deterministic": True} if asks else {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"policy": dumps(self.policy)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, policy=_load_policy(state["policy"]), _is_copy=True)
+
+    def start(self, envs: np.ndarray) -> None:
+        self._first = int(envs[0])
+        self._dones = np.zeros(len(envs), bool)
+        self._obs: np.ndarray | None = None
+        if self._is_copy:
+            _reseed_generators(self.policy)
+
+    def begin_episode(self, env: int, state: np.ndarray | None = None) -> None:
+        self._dones[env - self._first] = state is None
+
+    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
+        rows, n = envs - self._first, len(self._dones)
+        if self._obs is None:
+            self._obs = np.repeat(obs[:1], n, axis=0)
+        self._obs[rows] = obs
+        if self._dones.any() and hasattr(self.policy, "reset"):
+            self.policy.reset(self._dones)
+        self._dones = np.zeros(n, bool)
+        observations = self.spec.observation_space.unflatten_n(self._obs)
+        token = _clipping.set(False)
+        try:
+            result = self.policy.get_actions(observations, **self.keywords)
+        finally:
+            _clipping.reset(token)
+        name = type(self.policy).__name__
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise InputError(f"{name}.get_actions must return (actions, a dict of agent infos)")
+        if len(result[0]) != n:
+            raise InputError(f"{name} gave {len(result[0])} actions for {n} observations")
+        try:
+            actions = self.spec.action_space.flatten_n(result[0]).astype(np.float32)
+        except InputError as error:
+            raise InputError(f"{name} gave an action that the env cannot take: {error}") from None
+        return actions[rows], _take(result[1], rows, n)
+
+
+def _reseed_generators(policy: Any) -> None:
+    """Or every worker's copy would draw the same numbers."""
+    for value in getattr(policy, "__dict__", {}).values():
+        if isinstance(value, np.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)(random.getrandbits(64)).state
+        elif isinstance(value, np.random.RandomState | random.Random):
+            value.seed(random.getrandbits(32))
+
+
+def _take(infos: Infos, rows: np.ndarray, n: int) -> Infos:
+    taken: Infos = {}
+    for key, value in infos.items():
+        if isinstance(value, dict):
+            taken[key] = _take(value, rows, n)
+        elif np.ndim(value) == 0 or len(value) != n:
+            raise InputError(f"the agent info {key!r} must have an entry for each observation")
+        else:
+            taken[key] = np.asarray(value)[rows]
+    return taken
+
+
+def make_actor(policy: Any, spec: EnvSpec, deterministic: bool, params: Any = None) -> Actor:
+    # A subclass that has its own get_actions wants it to be called.
+    owner = next((c for c in type(policy).__mro__ if "get_actions" in vars(c)), object)
+    if "__rlkit_actor__" in vars(owner) and "get_actions" not in vars(policy):
+        if type(policy).get_action is not ActsThroughActor.get_action:
+            name = type(policy).__name__
+            warnings.warn(
+                f"a sampler never calls {name}.get_action; override get_actions", stacklevel=3
+            )
+        return policy.__rlkit_actor__(deterministic, params)
+    if hasattr(policy, "_acting_state"):
+        name = type(policy).__name__
+        raise InputError(f"{name} is recurrent, so a sampler cannot use its own get_actions")
+    if params is not None:
+        raise InputError("params needs a StochasticPolicy that leaves get_actions as it is")
+    return PlainActor(policy, spec, deterministic)
+
+
+class ActsThroughActor:
+    """`get_action` and `get_actions` for a policy that can make an actor."""
+
+    env_spec: EnvSpec
+
+    def __rlkit_actor__(self, deterministic: bool, params: Any = None) -> Actor:
+        raise NotImplementedError
+
+    @property
+    def observation_space(self) -> Any:
+        return self.env_spec.observation_space
+
+    @property
+    def action_space(self) -> Any:
+        return self.env_spec.action_space
+
+    def reset(self, dones: Any = None) -> None:
+        """Clear the recurrent state where `dones` is true, or everywhere."""
+
+    def get_actions(self, observations: Any, deterministic: bool = False) -> tuple[Any, Infos]:
+        """Actions that the env accepts for a batch of raw observations, and their agent infos."""
+        try:
+            obs = self.observation_space.flatten_n(observations)
+        except InputError as error:
+            raise InputError(f"the policy cannot take this observation: {error}") from None
+        actor = self.__rlkit_actor__(deterministic)
+        actions, infos = self._act(actor, obs)
+        return self.action_space.to_values(actions, _clipping.get()), actor.finish(infos)
+
+    def _act(self, actor: Any, obs: np.ndarray) -> tuple[np.ndarray, Infos]:
+        return actor.act(obs, actor.draw_noise(np.random, len(obs)), np.arange(len(obs)))
+
+    def get_action(self, observation: Any, deterministic: bool = False) -> tuple[Any, Infos]:
+        """The same for one observation."""
+        keywords = {"deterministic": True} if deterministic else {}
+        actions, infos = self.get_actions([observation], **keywords)
+        return actions[0], {key: value[0] for key, value in infos.items()}

@@ -1,0 +1,128 @@
+"""Acting by a replay of the policy's `forward`, in NumPy. Nothing here imports torch.
+
+A row has the same bits in any batch, and all noise comes from the env's own generator, so these
+actors act the same on any number of workers.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlkit.actors.base import STATE
+from rlkit.checks import InputError
+from rlkit.envs.masks import check_mask
+from rlkit.envs.spaces import Part
+from rlkit.tracing.graph import Graph
+from rlkit.tracing.program import Program
+from rlkit.types import Actor, Infos
+
+
+class TracedActor(Actor):
+    """`graph` maps observations, noise and any recurrent state to the actions and to `names`."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        parts: list[Part],
+        mask: slice | None,
+        graph: Graph,
+        deterministic: bool,
+    ) -> None:
+        self.graph, self.names, self.parts = graph, names, parts
+        self.mask, self.deterministic = mask, deterministic
+        self.noise_dim = parts[-1].columns.stop
+        self.may_diverge = any(part.kind == "real" for part in parts)
+        self._program: Program | None = None
+        self._n_rows = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_program": None, "_n_rows": 0}
+
+    def refresh(self) -> None:
+        """Take up what the weights are now."""
+        if self._program is not None:
+            self._program.refresh()
+
+    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
+        noise = super().draw_noise(rng, n)
+        if not self.deterministic:
+            draws = {
+                "real": rng.standard_normal,
+                "categorical": rng.gumbel,
+                "bernoulli": rng.logistic,
+            }
+            for kind, columns in self.parts:
+                noise[:, columns] = draws[kind](size=(n, columns.stop - columns.start))
+        return noise
+
+    def act(
+        self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray, *state: np.ndarray
+    ) -> tuple[np.ndarray, Infos]:
+        if self.mask is not None:
+            check_mask(obs[:, self.mask], self.parts)
+        n, inputs, program = len(obs), (obs, noise, *state), self._program
+        # As envs finish their episodes, a program for somewhat more rows still serves.
+        if program is None or not n <= self._n_rows < 2 * n:
+            program = Program(self.graph, inputs, self.graph.captured, n_rows=n, by_row=True)
+            self._program, self._n_rows = program, n
+        for index, array in program.inputs:
+            array[:n] = inputs[index]
+        actions, *others = [output[:n].copy() for output in program.run()]
+        return actions, dict(zip(self.names, others, strict=True))
+
+    def finish(self, infos: Infos) -> Infos:
+        return agent_infos(infos, self.parts)
+
+
+def agent_infos(parameters: Infos, parts: list[Part]) -> Infos:
+    """What paths hold of the distributions' parameters: `mean`, `log_std` and `prob`."""
+    if any(np.isnan(values).any() for values in parameters.values()):
+        raise InputError("the policy gave a distribution whose parameters are nan")
+    infos: Infos = {name: parameters[name] for name in ("mean", "log_std") if name in parameters}
+    if "logits" in parameters:
+        discrete = [part for part in parts if part.kind != "real"]
+        ends = np.cumsum([columns.stop - columns.start for _, columns in discrete])
+        pairs = zip(discrete, np.split(parameters["logits"], ends[:-1], 1), strict=False)
+        if probs := [_probabilities(part.kind, logits) for part, logits in pairs]:
+            infos["prob"] = np.concatenate(probs, 1)
+    return infos
+
+
+def _probabilities(kind: str, logits: np.ndarray) -> np.ndarray:
+    if kind == "bernoulli":
+        return 0.5 * np.tanh(0.5 * logits) + 0.5
+    weights = np.exp(logits - logits.max(1, keepdims=True))
+    return weights / weights.sum(1, keepdims=True)
+
+
+class RecurrentActor(Actor):
+    """Keeps a state for each env. `step` takes it, and gives the next one as the info `state`."""
+
+    def __init__(self, step: Any, state_dim: int) -> None:
+        self.step, self.state_dim = step, state_dim
+        self.noise_dim, self.why_untraced = step.noise_dim, step.why_untraced
+        self.global_generators = step.global_generators
+
+    def start(self, envs: np.ndarray) -> None:
+        self._first = int(envs[0])
+        self.states = np.zeros((len(envs), self.state_dim), np.float32)
+
+    def begin_episode(self, env: int, state: np.ndarray | None = None) -> None:
+        fits = state is not None and state.shape == self.states.shape[1:]
+        self.states[env - self._first] = state if fits else 0
+
+    def state_of(self, env: int) -> np.ndarray | None:
+        return self.states[env - self._first].copy()
+
+    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
+        return self.step.draw_noise(rng, n)
+
+    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
+        state = self.states[envs - self._first]
+        actions, infos = self.step.act(obs, noise, envs, state)
+        self.states[envs - self._first] = infos.pop("state")
+        return actions, infos | {STATE: state}
+
+    def finish(self, infos: Infos) -> Infos:
+        return self.step.finish(infos) | {STATE: infos[STATE]}

@@ -1,0 +1,125 @@
+"""Checks on what users pass in."""
+
+import difflib
+import importlib
+import math
+import numbers
+import re
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+
+from rlkit.limits import LIMITS
+
+# The extra of rlkit that brings each optional package.
+_EXTRAS = {
+    "mujoco": "mujoco",
+    "ale_py": "atari",
+    "cv2": "atari",
+    "pettingzoo": "multiagent",
+    "mpe2": "multiagent",
+    "ray": "ray",
+    "matplotlib": "plot",
+    "plotext": "plot",
+    "plotly": "plot",
+    "av": "video",
+    "pil": "video",
+    "pygame": "video",
+    "tensorboard": "tensorboard",
+    "onnx": "onnx",
+    "onnxscript": "onnx",
+}
+
+
+class InputError(ValueError):
+    """A user's mistake. The command line prints its message without a traceback."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())  # it may quote a file
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that they break no line and steer no terminal."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def printable_lines(text: str) -> str:
+    """The same, but line breaks and tabs stay."""
+    return re.sub(r"[^\n\t -~]+", lambda match: printable(match[0]), text)
+
+
+def check_limit(name: str, size: float, kind: str | None = None) -> None:
+    """Refuse a size above the limit of its kind. By default the name's last word is the kind."""
+    limit = LIMITS.get(kind or name.split()[-1].strip("-").replace("-", "_"), math.inf)
+    if size > limit:
+        raise InputError(f"{name} is {size:,}, and the limit is {limit:,}")
+
+
+def check_int(name: str, value: Any, least: int = 1) -> int:
+    """Whole floats pass too, because budgets are written as 1e6."""
+    whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+    if not whole or isinstance(value, bool) or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    check_limit(name, int(value))
+    return int(value)
+
+
+def check_optional_int(name: str, value: Any, least: int = 1) -> int | None:
+    return None if value is None else check_int(name, value, least)
+
+
+def check_float(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
+        raise InputError(f"{name} must be a finite number, not {value!r}")
+    if not least <= float(value) <= most:
+        bounds = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+        raise InputError(f"{name} must be {bounds}, not {value!r}")
+    return float(value)
+
+
+def check_positive(name: str, value: Any, most: float = math.inf) -> float:
+    if not 0 < check_float(name, value) <= most:
+        limit = "" if most == math.inf else f" and at most {most:g}"
+        raise InputError(f"{name} must be above 0{limit}, not {value!r}")
+    return float(value)
+
+
+def check_optional_positive(name: str, value: Any) -> float | None:
+    return None if value is None else check_positive(name, value)
+
+
+def check_bool(name: str, value: Any) -> bool:
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise InputError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    return value
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message that offers the nearest known word, if one is near."""
+    near = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {near[0]!r}?" if near else ""
+
+
+def missing_extra(error: Exception) -> InputError:
+    """A message that names the extra, from an error that names a missing package."""
+    for package, extra in _EXTRAS.items():
+        if re.search(rf"\b{package}\b", str(error).lower()):
+            return InputError(
+                f"{package} is not installed; it comes with rlkit's extra {extra!r}: "
+                f'pip install ".[{extra}]" in a clone of rlkit'
+            )
+    return InputError(str(error))
+
+
+def import_extra(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise missing_extra(error) from None

@@ -1,0 +1,1 @@
+"""Envs that stand for several: a team of agents."""

@@ -1,0 +1,1 @@
+"""Envs that have tasks, for meta-learning."""

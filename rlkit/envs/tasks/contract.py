@@ -1,0 +1,91 @@
+"""Envs that have tasks."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rlkit.checks import InputError
+from rlkit.envs.spec import env_method, layers
+from rlkit.run.keys import Keys
+
+_METHODS = {
+    "sample_tasks": "sample_tasks(n), which draws a list of n tasks from self.np_random",
+    "set_task": "set_task(task), which makes one of them the task of the episodes that follow",
+}
+
+
+def task_method(env: Any, name: str) -> Any:
+    missing = [text for method, text in _METHODS.items() if env_method(env, method) is None]
+    if (method := env_method(env, name)) is None:
+        raise InputError(
+            f"{type(layers(env)[-1]).__name__} has no tasks: add {'; and '.join(missing)}"
+        )
+    return method
+
+
+def require_tasks(env: Any) -> None:
+    for name in _METHODS:
+        task_method(env, name)
+
+
+class AppendTaskContext(gymnasium.Wrapper):
+    """Shows the task to the policy: the observation is flattened, and the task's numbers follow.
+
+    Those are the env's `task_context(task)` if it has that method, and else the task itself. Until
+    `set_task` is called, each episode draws a new task, so that any algorithm can learn them all.
+    """
+
+    _keys = Keys(saved={"is_set": "_is_set", "context": "_context"})
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        require_tasks(env)
+        if (
+            isinstance(space := env.observation_space, gymnasium.spaces.Dict)
+            and "action_mask" in space.spaces
+        ):
+            raise InputError(
+                "AppendTaskContext flattens observations, which would hide action_mask"
+            )
+        self._is_set = False
+        self._context = self._context_of(task_method(env, "sample_tasks")(1)[0])
+        flat: Any = gymnasium.spaces.flatten_space(env.observation_space)
+        unbounded = np.full(len(self._context), np.inf)
+        low, high = np.append(flat.low, -unbounded), np.append(flat.high, unbounded)
+        self.observation_space = gymnasium.spaces.Box(low, high, dtype=np.float64)
+
+    def _context_of(self, task: Any) -> np.ndarray:
+        describe = env_method(self.env, "task_context")
+        try:
+            return np.array(describe(task) if describe else task, float).ravel()
+        except (TypeError, ValueError):
+            raise InputError(
+                f"the task {task!r} is not numbers; give the env a method task_context(task) that "
+                "returns some"
+            ) from None
+
+    def _enter_task(self, task: Any) -> None:
+        task_method(self.env, "set_task")(task)
+        self._context = self._context_of(task)
+
+    def set_task(self, task: Any) -> None:
+        self._enter_task(task)
+        self._is_set = True
+
+    def _observe(self, observation: Any) -> np.ndarray:
+        flat: Any = gymnasium.spaces.flatten(self.env.observation_space, observation)
+        return np.append(flat, self._context)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        if not self._is_set:
+            if seed is not None:
+                self.env.reset(seed=seed, options=options)  # seeds the draw of the task
+            self._enter_task(task_method(self.env, "sample_tasks")(1)[0])
+            seed = None
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self._observe(observation), info
+
+    def step(self, action: Any) -> Any:
+        observation, *rest = self.env.step(action)
+        return self._observe(observation), *rest

@@ -1,0 +1,1 @@
+"""A policy as an ONNX file, and its episodes as video."""

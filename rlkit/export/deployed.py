@@ -1,0 +1,122 @@
+"""A policy as one function from raw observations to the env's actions, fit for tracing."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch import distributions as td
+
+from rlkit.policies.distributions import conform, with_mask
+from rlkit.policies.recurrent import RecurrentPolicy
+from rlkit.policies.sequences import SingleSteps
+from rlkit.policies.stochastic import StochasticPolicy
+
+
+def named_leaves(space: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """The members of a space in the order of the flat vector, with names such as `action.arm`."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, member in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from named_leaves(member, f"{name}.{key}")
+    else:
+        yield name, space
+
+
+class Deployed(nn.Module):
+    """`env_actions` is the env's own space: the policy's, unless `normalize` lies between them."""
+
+    def __init__(self, policy: StochasticPolicy, env_actions: Any) -> None:
+        super().__init__()
+        self.policy: Any = policy
+        self.is_recurrent = isinstance(policy, RecurrentPolicy)
+        self.observations = dict(named_leaves(policy.observation_space, "observation"))
+        self.actions = dict(named_leaves(env_actions, "action"))
+        self.input_names = [*self.observations, *["state"] * self.is_recurrent]
+        self.output_names = [*self.actions, *["next_state"] * self.is_recurrent]
+
+    def example(self, n: int) -> tuple[Tensor, ...]:
+        inputs = []
+        for leaf in self.observations.values():
+            value = np.broadcast_to(getattr(leaf, "start", 1), (n, *leaf.shape))
+            inputs.append(torch.tensor(value).to(_dtype(leaf)))
+        if self.is_recurrent:
+            inputs.append(torch.zeros(n, self.policy._n_hidden + self.policy._n_action))
+        return tuple(inputs)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        policy = self.policy
+        flat = torch.cat(list(map(_flat, self.observations.values(), inputs)), 1)
+        if not self.is_recurrent and type(policy).distribution is not StochasticPolicy.distribution:
+            dist = policy.distribution({"observations": flat})
+        else:
+            # As policy.distribution, whose len() would fix the size of the batch.
+            obs = policy._inputs(flat)
+            arguments: tuple[Any, ...] = (obs,)
+            if self.is_recurrent:
+                hidden, last = inputs[-1].to(obs).split([policy._n_hidden, policy._n_action], 1)
+                arguments = torch.cat([obs, last], 1), hidden, SingleSteps()
+            dist = conform(policy(*arguments), policy._parts, obs.shape[0])
+            if policy._mask is not None:
+                dist = with_mask(dist, obs[:, policy._mask] != 0)
+        action = _without_noise(dist).float()
+        pairs = zip(policy.action_space.leaves(), self.actions.values(), strict=True)
+        outputs = [_value(own, real, action[:, columns]) for (own, columns), real in pairs]
+        if self.is_recurrent:
+            hidden = policy._run(*arguments)[1].float()
+            outputs.append(torch.cat([hidden, action[:, : policy._n_action]], 1))
+        return tuple(outputs)
+
+
+def _dtype(leaf: Any) -> torch.dtype:
+    if isinstance(leaf, spaces.Box) and leaf.low.dtype.kind == "f":
+        return torch.float32
+    return torch.uint8 if isinstance(leaf, spaces.Box) and leaf.dtype == np.uint8 else torch.int64
+
+
+def _flat(leaf: Any, value: Tensor) -> Tensor:
+    kind, sizes = leaf.kind_and_sizes()
+    if kind != "categorical":
+        return value.reshape(-1, leaf.flat_dim).float()
+    rows, firsts = value.reshape(-1, len(sizes)), np.ravel(leaf.start).tolist()
+    hot = [
+        rows[:, index, None] == torch.arange(first, first + size)
+        for index, (first, size) in enumerate(zip(firsts, sizes, strict=True))
+    ]
+    return torch.cat(hot, 1).float()
+
+
+def _value(own: Any, real: Any, flat: Tensor) -> Tensor:
+    kind, sizes = own.kind_and_sizes()
+    if kind == "categorical":
+        value = torch.stack([part.argmax(1) for part in flat.split(sizes, 1)], 1)
+        value = value + torch.tensor(np.ravel(own.start))
+    elif kind == "bernoulli":
+        value = flat > 0.5
+    else:
+        low, high = (np.ravel(bound).astype(float) for bound in (real.low, real.high))
+        value = flat
+        if own is not real:
+            bounded = np.isfinite(low) & np.isfinite(high)
+            a, b = np.where(bounded, low, -1), np.where(bounded, high, 1)
+            value = torch.tensor((a + b) / 2).float() + flat * torch.tensor((b - a) / 2).float()
+        value = value if real.low.dtype.kind == "f" else value.round()
+        value = value.maximum(torch.tensor(low).float()).minimum(torch.tensor(high).float())
+    return value.reshape(-1, *real.shape).to(_dtype(real))
+
+
+def _without_noise(dist: td.Distribution) -> Tensor:
+    """As the policies' `without_noise`, but with no branch that depends on the numbers."""
+    if isinstance(dist, td.Independent | td.TransformedDistribution):
+        action = _without_noise(dist.base_dist)
+        for transform in getattr(dist, "transforms", ()):
+            action = transform(action)
+        return action
+    if isinstance(dist, td.Bernoulli):
+        return dist.logits > 0
+    try:
+        mode = dist.mode
+    except NotImplementedError:
+        return dist.mean
+    return mode.where(~mode.isnan(), dist.mean) if isinstance(dist, td.Beta) else mode

@@ -1,0 +1,101 @@
+"""A policy as an ONNX file."""
+
+import copy
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rlkit.checks import InputError, import_extra
+from rlkit.envs.recipe import make_env
+from rlkit.envs.spec import check_fit
+from rlkit.export.deployed import Deployed
+from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.run.files import StrPath
+from rlkit.run.outputs import check_output, write_output
+
+OPSET = 18
+
+
+def export_onnx(policy: Any, output: StrPath, env: Any = None) -> Path:
+    """Write the policy without its noise: a batch of raw observations in, actions out.
+
+    The file holds the observation statistics, any mask and the action bounds. If the policy was
+    trained on `normalize(env)`, pass that as `env`, and the actions are in the env's own units.
+    A recurrent policy also takes `state`, zeros at an episode's start, and gives `next_state`.
+    """
+    actions = None
+    if env is not None and isinstance(policy, StochasticPolicy):
+        recipe = make_env(env)
+        check_fit("policy", policy.env_spec, recipe.spec)
+        if recipe.origin.normalized:
+            actions = make_env(
+                replace(recipe, origin=replace(recipe.origin, normalized=False)).build
+            ).action_space
+    return write_onnx(policy, output, actions)
+
+
+def write_onnx(policy: Any, output: StrPath, actions: Any) -> Path:
+    """`actions` is the env's own action space, or None if that is the policy's."""
+    file = check_output(output, [".onnx"])
+    if not isinstance(policy, StochasticPolicy):
+        raise InputError(
+            f"only a StochasticPolicy can be exported, not a {type(policy).__name__}; "
+            "load_policy opens a run's, and each agent's policy is exported by itself"
+        )
+    import_extra("onnxscript")
+    policy = copy.deepcopy(policy).cpu().float()
+    actions = policy.action_space if actions is None else actions
+    write_output(file, _traced(Deployed(policy, actions).eval()).SerializeToString())
+    return file
+
+
+def _traced(module: Deployed) -> Any:
+    example = module.example(3)  # torch takes a size of 1 as fixed
+    batch = torch.export.Dim("batch")
+    try:
+        with _tracing():
+            program: Any = torch.onnx.export(
+                module,
+                example,
+                input_names=module.input_names,
+                output_names=module.output_names,
+                dynamic_shapes=(tuple({0: batch} for _ in example),),
+                opset_version=OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+        model = program.model_proto
+        fixed = any(own.type.tensor_type.shape.dim[0].dim_value for own in model.graph.input)
+        cause = "it fixes the size of the batch" if fixed else ""
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+    if cause:
+        raise InputError(
+            f"{type(module.policy).__name__} cannot be exported: {cause}. Its forward must use "
+            "torch alone, no `if` on a tensor's values, and obs.shape[0] in place of len(obs)"
+        )
+    for node in model.graph.node:
+        del node.metadata_props[:]  # stack traces, with the paths of this machine
+    return model
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    """Distributions check their arguments by branching on them, and the exporter is talkative."""
+    distribution = torch.distributions.Distribution
+    validates, disabled = distribution._validate_args, logging.root.manager.disable
+    distribution.set_default_validate_args(False)
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+        distribution.set_default_validate_args(validates)

@@ -1,0 +1,140 @@
+"""Playing episodes on an env that draws them."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from rlkit.checks import InputError, check_int, missing_extra
+from rlkit.envs.recipe import EnvRecipe, make_env
+from rlkit.envs.spec import layers
+from rlkit.run.context import resolve_seed
+from rlkit.run.outputs import has_display
+from rlkit.run.seeds import derive_seed, isolated_globals
+from rlkit.samplers.evaluation import evaluate
+
+Sink = Callable[[np.ndarray, float], None]  # takes a frame, and the env's frames a second
+
+
+class _Camera(gymnasium.Wrapper):
+    def __init__(self, env: Any, sink: Sink) -> None:
+        super().__init__(env)
+        self._sink = sink
+        self._fps = env.metadata.get("render_fps") or 30
+        if any(isinstance(own, gymnasium.wrappers.AtariPreprocessing) for own in layers(env)):
+            self._fps = 15  # a step is 4 of the console's 60 frames a second
+        self._is_new = False
+
+    def reset(self, **keywords: Any) -> Any:
+        self._is_new = True  # an episode that is never stepped is not shown
+        return self.env.reset(**keywords)
+
+    def step(self, action: Any) -> Any:
+        if self._is_new:
+            self._is_new = False
+            self._shoot()
+        result = self.env.step(action)
+        self._shoot()
+        return result
+
+    def _shoot(self) -> None:
+        try:
+            frame = np.asarray(self.env.render())
+        except NotImplementedError:
+            frame = np.empty(0)
+        except gymnasium.error.DependencyNotInstalled:
+            raise
+        except Exception as error:
+            if not hasattr(self.env.unwrapped, "mujoco_renderer"):
+                raise
+            raise InputError(
+                f"MuJoCo cannot render with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')} ({error}); "
+                "without a screen it needs EGL, as in Debian's libegl1 and libgl1-mesa-dri"
+            ) from error
+        frame = np.dstack([frame] * 3) if frame.ndim == 2 else frame
+        if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
+            raise InputError(
+                f"{type(self.env.unwrapped).__name__} cannot be filmed: its render() must return "
+                "a uint8 array of shape (height, width, 3)"
+            )
+        self._sink(frame[..., :3], self._fps)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Shown(EnvRecipe):
+    """Its copies draw themselves: for a sink, or without one in a window."""
+
+    _sink: Sink | None = None
+
+    def build(self) -> gymnasium.Env:
+        mode = "rgb_array" if self._sink else "human"
+        plain = EnvRecipe(**{k: v for k, v in vars(self).items() if k in _FIELDS})
+        if _takes_mode(self.origin.source):
+            origin = replace(self.origin, kwargs=self.origin.kwargs | {"render_mode": mode})
+            env = replace(plain, origin=origin).build()
+        else:
+            env = plain.build()
+            env.unwrapped.render_mode = mode  # most envs read it only when they draw
+        if mode not in (env.metadata.get("render_modes") or [mode]):
+            env.close()
+            raise InputError(f"{self.origin.name} does not have the render mode {mode!r}")
+        return _Camera(env, self._sink) if self._sink else env
+
+
+_FIELDS = EnvRecipe.__dataclass_fields__
+
+
+def _takes_mode(source: Any) -> bool:
+    if hasattr(source, "entry_point"):  # a registration
+        entry = source.entry_point
+        is_name = isinstance(entry, str)
+        source = gymnasium.envs.registration.load_env_creator(entry) if is_name else entry
+    try:
+        parameters = inspect.signature(source).parameters.values()
+    except (TypeError, ValueError):
+        return False
+    return any(own.name == "render_mode" or own.kind is own.VAR_KEYWORD for own in parameters)
+
+
+@contextmanager
+def _offscreen() -> Iterator[None]:
+    """MuJoCo's default back end needs a screen."""
+    choose = sys.platform == "linux" and not has_display() and "MUJOCO_GL" not in os.environ
+    if choose:
+        os.environ["MUJOCO_GL"] = "egl"
+    try:
+        yield
+    finally:
+        if choose:
+            del os.environ["MUJOCO_GL"]
+
+
+def play(
+    policy: Any,
+    env: Any,
+    n_episodes: int,
+    deterministic: bool,
+    seed: int | None,
+    max_path_length: int | None,
+    sink: Sink | None,
+) -> Iterator[dict[str, np.ndarray]]:
+    """What `evaluate` gives, for one episode after another."""
+    n_episodes, seed = check_int("n_episodes", n_episodes), resolve_seed(seed, "video")
+    recipe = make_env(env)
+    shown = _Shown(**{name: getattr(recipe, name) for name in _FIELDS}, _sink=sink)
+    for episode in range(n_episodes):
+        own = derive_seed(seed, "episode", episode) if episode else seed
+        try:
+            with _offscreen(), isolated_globals(own):
+                result = evaluate(
+                    policy, shown, 1, deterministic, own, max_path_length=max_path_length
+                )
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise missing_extra(error) from None
+        yield result

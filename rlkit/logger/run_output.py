@@ -1,0 +1,49 @@
+"""Pointing the logger at a run's directory."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+from rlkit.checks import InputError
+from rlkit.logger.progress import Progress
+from rlkit.logger.snapshots import save_last_params
+from rlkit.logger.state import State, states
+from rlkit.logger.text import log, release_held_lines, write_to_files
+from rlkit.run.directory import DEBUG_LOG, RunDirectory, is_interruption
+
+
+@contextmanager
+def logging_to(run: RunDirectory, name: str, mode: str, gap: int) -> Iterator[None]:
+    """debug.log gets its lines only once the run starts, so that a refusal changes no file."""
+    run.on_start.append(release_held_lines)
+    outer, progress = states[-1], Progress(run)
+    states.append(
+        State(
+            prefixes=[*outer.prefixes, f"[{name}] "],
+            text_outputs=[*outer.text_outputs, run.path / DEBUG_LOG],
+            held_lines={run.path / DEBUG_LOG: []},
+            tabular_outputs=outer.tabular_outputs | {progress.path: progress},
+            snapshot_dir=run.path,
+            snapshot_mode=mode,
+            snapshot_gap=gap,
+        )
+    )
+    try:
+        with closing(progress):
+            yield
+            save_last_params()
+            progress.finish()
+    except Exception as error:
+        with suppress(OSError):
+            write_to_files(traceback.format_exc())
+            if not isinstance(error, InputError):
+                release_held_lines()
+        raise
+    except BaseException as error:
+        with suppress(OSError):
+            release_held_lines()
+            if is_interruption(error):
+                log(f"Interrupted. {run.way_on()}")
+        raise
+    finally:
+        states.pop()

@@ -1,0 +1,123 @@
+"""TRPO's constraint, and products with its Hessian, the Fisher matrix.
+
+The KL divergence and its gradient are zero at the old policy, so its Hessian there is F = J' M J.
+J is the Jacobian of the distribution's parameters by the weights, and M is the KL's Hessian in
+those parameters. That needs no second derivative of the network.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import grad
+
+from rlkit.optimizers.conjugate_gradient import Product, flat_gradient
+from rlkit.optimizers.gradients import MOST_WEIGHTS
+from rlkit.optimizers.minibatches import take_steps
+from rlkit.policies.distributions import fisher_blocks
+from rlkit.policies.divergence import kl_from_now
+from rlkit.policies.networks import evaluation_mode
+from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.tracing.batches import Layout
+from rlkit.tracing.check import check_replay, refusing_on_error
+from rlkit.tracing.graph import ref
+from rlkit.tracing.marks import Untraceable
+from rlkit.tracing.program import Program
+from rlkit.tracing.rows import N_ROWS, record_for_any_rows
+from rlkit.types import SamplesData
+
+
+class MeanKL:
+    """A function that gives the mean KL(the policy as it is now, the policy as it is then)."""
+
+    def __init__(self, policy: StochasticPolicy, samples_data: SamplesData) -> None:
+        self.policy, self.samples_data = policy, samples_data
+        self.old_weights = policy.get_param_values()
+        self._kl = kl_from_now(policy, samples_data)
+
+    def __call__(self) -> Tensor:
+        return self._kl().mean()
+
+
+def _fisher_times(policy: Any, steps: SamplesData, vector: Tensor) -> Tensor:
+    """J' M J vector, summed over the steps. The vector is flat over the trainable weights."""
+    weights = list(policy._trainable().values())
+    blocks = [
+        block for block in fisher_blocks(policy.distribution(steps)) if block[0].requires_grad
+    ]
+    parameters, metrics = zip(*blocks, strict=True)
+    # J' u is linear in u, so its derivative by u gives J.
+    u = [torch.zeros_like(parameter, requires_grad=True) for parameter in parameters]
+    pulled = grad(_inner(parameters, u), weights, create_graph=True, materialize_grads=True)
+    parts = vector.split([weight.numel() for weight in weights])
+    pushed = grad(_inner(pulled, parts), u, retain_graph=True, materialize_grads=True)
+    weighted = [metric(each) for metric, each in zip(metrics, pushed, strict=True)]
+    return flat_gradient(_inner(parameters, weighted), weights)
+
+
+def _inner(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
+    """`grad` could take the second as `grad_outputs`, but would then import torch's compiler."""
+    products = [a.ravel() @ b.ravel() for a, b in zip(first, second, strict=True)]
+    return torch.stack(products).sum()
+
+
+def traced_fisher_product(terms: Sequence[MeanKL], shares: Sequence[float]) -> Product:
+    """v -> F v for the sum of share * term, replayed in NumPy; or it raises `Untraceable`.
+
+    With one term, all that does not depend on v is computed once. Several take turns in the same
+    arrays, to bound the memory.
+    """
+    policy, weights = terms[0].policy, terms[0].policy.get_param_values()
+    if any(t.policy is not policy or not np.array_equal(t.old_weights, weights) for t in terms):
+        raise Untraceable("the constraint is not about the policy as it is now")
+    if len(weights) > MOST_WEIGHTS or not next(policy.parameters()).is_cpu:
+        raise Untraceable("at this size, or on a GPU, a replay would gain nothing")
+    chunks = [take_steps(term.samples_data, slice(None)) for term in terms]
+    sizes = [len(chunk["observations"]) for chunk in chunks]
+    trial = take_steps(chunks[0], torch.arange(N_ROWS) % sizes[0])
+    others = {k: v for k, v in terms[0].samples_data.items() if k not in ("paths", "episodes")}
+
+    rows, direction = Layout(trial).tensors, np.sin(np.arange(len(weights)), dtype=weights.dtype)
+    with torch.enable_grad(), evaluation_mode(policy):
+        function = partial(_on_rows, policy, others, trial)
+        recording = record_for_any_rows(function, rows, torch.from_numpy(direction))
+    graph = recording.graph.frozen()
+    steady = {*graph.captured, *map(ref, range(len(rows) if len(terms) == 1 else 0))}
+
+    def program_for(arrays: list[np.ndarray]) -> Program:
+        return Program(graph, [*arrays, direction], steady, n_rows=len(arrays[0]))
+
+    with refusing_on_error():
+        inputs = [[x.numpy() for x in Layout(chunk).tensors] for chunk in (trial, *chunks)]
+        check_replay(program_for(inputs.pop(0)).run(), list(recording.results.values()), 1e-6)
+        programs = {
+            n: program_for(arrays) for n, arrays in dict(zip(sizes, inputs, strict=True)).items()
+        }
+
+    def product(vector: Tensor) -> Tensor:
+        v = vector.detach().numpy()
+        images = (
+            share / n * programs[n](*arrays, v)[0]
+            for share, n, arrays in zip(shares, sizes, inputs, strict=True)
+        )
+        return torch.from_numpy(np.asarray(sum(images)))
+
+    return product
+
+
+def _on_rows(
+    policy: Any, others: SamplesData, like: SamplesData, *inputs: Tensor
+) -> dict[str, Any]:
+    """`inputs` are the tensors of a batch that is laid out as `like`, and then the vector."""
+    remaining = iter(inputs)
+    steps = others | _filled(like, remaining)
+    return {"product": _fisher_times(policy, steps, next(remaining))}
+
+
+def _filled(like: SamplesData, tensors: Iterator[Tensor]) -> SamplesData:
+    return {
+        k: _filled(v, tensors) if isinstance(v, dict) else next(tensors) for k, v in like.items()
+    }

@@ -1,0 +1,1 @@
+"""Where the step loop runs: in the learner's process, in workers, or on Ray."""

@@ -1,0 +1,49 @@
+"""Numbers that change as a run goes on."""
+
+import math
+from typing import Any
+
+from rlkit.checks import InputError, check_float, check_positive
+
+
+def check_schedule(name: str, schedule: Any, least: float = 0, most: float = math.inf) -> Any:
+    if callable(schedule):
+        check_float(f"{name} at progress 0", schedule(0.0), least, most)
+        return schedule
+    if not isinstance(schedule, list | tuple):
+        return check_float(name, schedule, least, most)
+    if not 1 <= len(schedule) <= 3:
+        raise InputError(
+            f"{name} takes a number, (start, end) or (start, end, share), not {schedule!r}"
+        )
+    ends = [check_float(name, value, least, most) for value in schedule[:2]]
+    shares = [check_positive(f"the share of {name}", share, most=1) for share in schedule[2:]]
+    return ends[0] if len(ends) == 1 else (*ends, *shares)
+
+
+def value_at(schedule: Any, progress: float) -> float:
+    if callable(schedule):
+        return float(schedule(progress))
+    if not isinstance(schedule, list | tuple):
+        return float(schedule)
+    start, end, share = (*schedule, 1)[:3]
+    return start + (end - start) * min(progress / share, 1)
+
+
+def is_constant(schedule: Any) -> bool:
+    return not (callable(schedule) or isinstance(schedule, list | tuple))
+
+
+def scale_learning_rates(optimizer: Any, before: float, now: float) -> None:
+    """A schedule has moved from `before` to `now`. Each group of weights keeps its ratio to it."""
+    groups = optimizer.param_groups
+    rates = [float(group["lr"]) for group in groups]
+    if rates != [before * group.get("schedule_ratio", math.nan) for group in groups]:
+        # These rates are new, or a user has set them, perhaps together with the schedule.
+        reference = now if now in rates and before not in rates else before
+        if len(set(rates)) == 1 or not reference:
+            reference = rates[0]
+        for group, rate in zip(groups, rates, strict=True):
+            group["schedule_ratio"] = rate / reference if reference else 1.0
+    for group in groups:
+        group["lr"] = now * group["schedule_ratio"]

@@ -1,0 +1,109 @@
+"""The contracts between rlkit's packages.
+
+Shapes are written with N for the steps of a batch, T for those of one path, and obs_dim and
+action_dim for the columns of a flat observation and a flat action.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+if TYPE_CHECKING:  # workers import this module, and must not import torch
+    from torch import Tensor
+    from torch.distributions import Distribution
+
+# Consecutive steps of one episode, as NumPy arrays: `observations` (T, obs_dim), `actions`
+# (T, action_dim), `rewards`, `terminals` and `timesteps` (T,), and the dicts `env_infos` and
+# `agent_infos`. `last_observation` (obs_dim,) follows the last step, and `truncated` says that a
+# time limit ended the episode there.
+Path = dict[str, Any]
+
+# The steps of many paths, joined into tensors of N rows under the same keys, with `advantages`,
+# `returns` and `old_log_prob`. `paths` and `episodes` are lists.
+SamplesData = dict[str, Any]
+
+# The totals of a finished episode, such as its `return` and its `length`.
+Episode = dict[str, Any]
+
+# What a policy says about its actions: arrays with a row for each, by name.
+Infos = dict[str, Any]
+
+# A constant; (start, end) or (start, end, share of the run), in a straight line; or a function of
+# the run's progress, which goes from 0 to 1.
+Schedule = float | Sequence[float] | Callable[[float], float]
+
+
+class Policy(Protocol):
+    """All that a sampler needs. Algorithms that learn by gradients need a `StochasticPolicy`."""
+
+    def get_actions(self, observations: Any, /) -> tuple[Any, Infos]:
+        """An action for each of the env's own observations, and their agent infos."""
+
+
+class Actor:
+    """What stands in for a policy where the envs are, for one batch.
+
+    An actor that takes all its randomness from `draw_noise`, and computes each row apart from the
+    others, acts the same however the envs are shared out among processes. A subclass writes `act`.
+    """
+
+    noise_dim = 0
+    may_diverge = True  # whether each action must be checked for nan
+    global_generators: frozenset[str] = frozenset()  # those that it may draw from while it acts
+    why_untraced: str | None = None  # why it acts through torch, if it does
+
+    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
+        """Flat actions (n, action_dim) for `obs` (n, obs_dim) and `noise` (n, noise_dim).
+
+        Row i of every argument and result belongs to env `envs[i]`, and `envs` ascends.
+        """
+        raise NotImplementedError
+
+    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
+        """The randomness of `n` actions, (n, noise_dim). Zeros give the deterministic action."""
+        return np.zeros((n, self.noise_dim), np.float32)
+
+    def finish(self, infos: Infos) -> Infos:
+        """The agent infos from what `act` gave for many steps: cheaper once than at each step."""
+        return infos
+
+    # Only an actor that remembers, such as a recurrent one, needs these three.
+
+    def start(self, envs: np.ndarray) -> None:
+        """Learn which envs this copy acts for."""
+
+    def begin_episode(self, env: int, state: np.ndarray | None = None) -> None:
+        """Learn that an env has been reset; or with `state`, that its episode goes on."""
+
+    def state_of(self, env: int) -> np.ndarray | None:
+        """What it remembers of an episode that will go on in the next batch."""
+        return None
+
+
+class Baseline(Protocol):
+    """An estimate of the return from each step, which makes the advantages less noisy."""
+
+    def fit(self, paths: list[Path], /) -> None:
+        """Learn from the paths' `returns`."""
+
+    def predict(self, path: Path, /) -> np.ndarray:
+        """A value for each step, (T,)."""
+
+
+class Critic(Baseline, Protocol):
+    """A neural baseline that an actor-critic algorithm trains in the policy's gradient steps.
+
+    It learns returns that are standardised by `return_stats`.
+    """
+
+    return_stats: Any
+
+    def parameters(self) -> Any: ...
+
+    def modules(self) -> Any: ...
+
+    def __rlkit_with_policy__(
+        self, policy: Any, samples_data: Mapping[str, Any]
+    ) -> "tuple[Distribution, Tensor]":
+        """The policy's distribution and the standardised values (N,), which may share layers."""
