@@ -1,4 +1,4 @@
-"""Actors: what stands in for a policy where the envs are. Nothing here imports torch."""
+"""From a policy to its actor, and from an actor to the policy's `get_actions`."""
 
 import inspect
 import pickle
@@ -14,38 +14,9 @@ import numpy as np
 from rlkit.checks import InputError
 from rlkit.envs.spec import EnvSpec
 from rlkit.run.pickling import dumps
-from rlkit.types import Actor, Infos
+from rlkit.types import Actor, Infos, Policy
 
 STATE = "recurrent_state"  # the agent info that holds the state before each step
-
-
-class TaskActor(Actor):
-    """An actor for each task. The envs of a task are neighbours."""
-
-    def __init__(self, actors: list[Actor], envs_per_task: int) -> None:
-        self.actors = actors
-        self.edges = np.arange(len(actors) + 1) * envs_per_task
-        self.noise_dim, self.may_diverge = actors[0].noise_dim, actors[0].may_diverge
-        self.global_generators = actors[0].global_generators
-        self.why_untraced = actors[0].why_untraced
-
-    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
-        return self.actors[0].draw_noise(rng, n)
-
-    def finish(self, infos: Infos) -> Infos:
-        return self.actors[0].finish(infos)
-
-    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
-        edges = envs.searchsorted(self.edges).tolist()
-        actions, infos = zip(
-            *(
-                actor.act(obs[first:stop], noise[first:stop], envs[first:stop])
-                for actor, first, stop in zip(self.actors, edges, edges[1:], strict=False)
-                if first < stop
-            ),
-            strict=True,
-        )
-        return np.concatenate(actions), {k: np.concatenate([i[k] for i in infos]) for k in infos[0]}
 
 
 # Off while a sampler calls a user's get_actions, which may call a built-in one: paths must hold
@@ -57,12 +28,12 @@ _clipping = ContextVar("clipping", default=True)
 _load_policy: Callable[[bytes], Any] = lru_cache(maxsize=4)(pickle.loads)
 
 
-class PlainActor(Actor):
+class GetActionsActor(Actor):
     """Any object with `get_actions`. It always sees a row for every env, so it may keep state."""
 
     global_generators = frozenset({"np.random", "random", "torch"})
 
-    def __init__(self, policy: Any, spec: EnvSpec, deterministic: bool) -> None:
+    def __init__(self, policy: Policy, spec: EnvSpec, deterministic: bool) -> None:
         self.policy, self.spec = policy, spec
         taken = inspect.signature(policy.get_actions).parameters.values()
         asks = deterministic and any(
@@ -113,7 +84,7 @@ class PlainActor(Actor):
         return actions[rows], _take(result[1], rows, n)
 
 
-def _reseed_generators(policy: Any) -> None:
+def _reseed_generators(policy: Policy) -> None:
     """Or every worker's copy would draw the same numbers."""
     for value in getattr(policy, "__dict__", {}).values():
         if isinstance(value, np.random.Generator):
@@ -134,22 +105,28 @@ def _take(infos: Infos, rows: np.ndarray, n: int) -> Infos:
     return taken
 
 
-def make_actor(policy: Any, spec: EnvSpec, deterministic: bool, params: Any = None) -> Actor:
+def state_dim_of(policy: Policy) -> int:
+    """The size of the state that a recurrent policy carries from step to step; else 0."""
+    return getattr(policy, "__rlkit_state_dim__", 0)
+
+
+def make_actor(policy: Policy, spec: EnvSpec, deterministic: bool, params: Any = None) -> Actor:
     # A subclass that has its own get_actions wants it to be called.
     owner = next((c for c in type(policy).__mro__ if "get_actions" in vars(c)), object)
-    if "__rlkit_actor__" in vars(owner) and "get_actions" not in vars(policy):
+    is_inherited = owner is ActsThroughActor and "get_actions" not in vars(policy)
+    if isinstance(policy, ActsThroughActor) and is_inherited:
         if type(policy).get_action is not ActsThroughActor.get_action:
             name = type(policy).__name__
             warnings.warn(
                 f"a sampler never calls {name}.get_action; override get_actions", stacklevel=3
             )
         return policy.__rlkit_actor__(deterministic, params)
-    if hasattr(policy, "_acting_state"):
+    if state_dim_of(policy):
         name = type(policy).__name__
         raise InputError(f"{name} is recurrent, so a sampler cannot use its own get_actions")
     if params is not None:
         raise InputError("params needs a StochasticPolicy that leaves get_actions as it is")
-    return PlainActor(policy, spec, deterministic)
+    return GetActionsActor(policy, spec, deterministic)
 
 
 class ActsThroughActor:

@@ -1,4 +1,4 @@
-"""Epsilon-greedy acting. Nothing here imports torch."""
+"""Epsilon-greedy acting."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Acting for all agents of multi-agent envs. Nothing here imports torch."""
+"""Acting for all agents of multi-agent envs."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Acting by a replay of the policy's `forward`, in NumPy. Nothing here imports torch.
+"""Acting by a replay of the policy's `forward`, in NumPy.
 
 A row has the same bits in any batch, and all noise comes from the env's own generator, so these
 actors act the same on any number of workers.
@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.actors.base import STATE
 from rlkit.checks import InputError
 from rlkit.envs.masks import check_mask
 from rlkit.envs.spaces import Part
@@ -94,35 +93,3 @@ def _probabilities(kind: str, logits: np.ndarray) -> np.ndarray:
         return 0.5 * np.tanh(0.5 * logits) + 0.5
     weights = np.exp(logits - logits.max(1, keepdims=True))
     return weights / weights.sum(1, keepdims=True)
-
-
-class RecurrentActor(Actor):
-    """Keeps a state for each env. `step` takes it, and gives the next one as the info `state`."""
-
-    def __init__(self, step: Any, state_dim: int) -> None:
-        self.step, self.state_dim = step, state_dim
-        self.noise_dim, self.why_untraced = step.noise_dim, step.why_untraced
-        self.global_generators = step.global_generators
-
-    def start(self, envs: np.ndarray) -> None:
-        self._first = int(envs[0])
-        self.states = np.zeros((len(envs), self.state_dim), np.float32)
-
-    def begin_episode(self, env: int, state: np.ndarray | None = None) -> None:
-        fits = state is not None and state.shape == self.states.shape[1:]
-        self.states[env - self._first] = state if fits else 0
-
-    def state_of(self, env: int) -> np.ndarray | None:
-        return self.states[env - self._first].copy()
-
-    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
-        return self.step.draw_noise(rng, n)
-
-    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
-        state = self.states[envs - self._first]
-        actions, infos = self.step.act(obs, noise, envs, state)
-        self.states[envs - self._first] = infos.pop("state")
-        return actions, infos | {STATE: state}
-
-    def finish(self, infos: Infos) -> Infos:
-        return self.step.finish(infos) | {STATE: infos[STATE]}

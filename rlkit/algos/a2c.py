@@ -1,12 +1,19 @@
-"""Synchronous advantage actor-critic (Mnih et al., 2016)."""
+"""Synchronous advantage actor-critic (Mnih et al., 2016).
+
+maximise  E[ log pi(a | s) A(s, a) - c_v (V(s) - R)^2 + c_e H(pi) ]
+"""
 
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from rlkit.algos.first_order import ActorCritic
+from rlkit.algos.actor_critic import ActorCritic
 from rlkit.checks import check_int
-from rlkit.types import SamplesData, Schedule
+from rlkit.logger.table import record_mean
+from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.tracing.marks import traceable
+from rlkit.types import Baseline, SamplesData, Schedule
 
 RMSPROP = {"alpha": 0.99, "eps": 1e-5}
 
@@ -21,8 +28,8 @@ class A2C(ActorCritic):
     def __init__(
         self,
         env: Any,
-        policy: Any,
-        baseline: Any,
+        policy: StochasticPolicy,
+        baseline: Baseline,
         *,
         updates_per_itr: int = 50,
         batch_size: int = 80,
@@ -40,10 +47,18 @@ class A2C(ActorCritic):
         )
         super().__init__(env, policy, baseline, **kwargs)
 
-    def _make_optimizer(self) -> Any:
+    def _make_optimizer(self, weights: list[Tensor]) -> Any:
         return torch.optim.RMSprop(
-            self._trained(), alpha=RMSPROP["alpha"], eps=RMSPROP["eps"], foreach=True
+            weights, alpha=RMSPROP["alpha"], eps=RMSPROP["eps"], foreach=True
         )
 
+    @traceable
+    def loss(self, samples_data: SamplesData) -> Tensor:
+        """policy loss + value_coeff * value loss - entropy_coeff * entropy"""
+        dist, values = self._distribution_and_values(samples_data)
+        policy_loss = -(dist.log_prob(samples_data["actions"]) * samples_data["advantages"]).mean()
+        record_mean("PolicyLoss", policy_loss)
+        return policy_loss + self._value_term(values, samples_data) - self._entropy_term(dist)
+
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        self._descend(samples_data)
+        self._take_steps(samples_data)

@@ -1,7 +1,12 @@
-"""Asynchronous advantage actor-critic (Mnih et al., 2016)."""
+"""Asynchronous advantage actor-critic (Mnih et al., 2016).
+
+Each worker has a copy of the algorithm and envs of its own. Again and again it reads the shared
+weights, samples a batch, and applies A2C's update to the shared weights.
+"""
 
 import os
 import tempfile
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +15,20 @@ import torch
 
 from rlkit import logger
 from rlkit.algos.a2c import A2C, RMSPROP
-from rlkit.baselines.neural import learns_with_policy, observations_and_returns
+from rlkit.baselines.critic import is_critic, joined, update_statistics_preserving_values
 from rlkit.checks import InputError
 from rlkit.optimizers.shared_rmsprop import SharedRMSprop
-from rlkit.policies.statistics import RunningStats
+from rlkit.policies.statistics import RunningStats, update_obs_stats
+from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed, seed_globals
 from rlkit.samplers.backends.pool import WorkerPool
 from rlkit.samplers.backends.worker import WorkerError
-from rlkit.samplers.calls import CallHistory
+from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.loop import Report
-from rlkit.training.columns import merge_rows
-from rlkit.types import SamplesData
+from rlkit.samplers.vectorized import VectorizedSampler
+from rlkit.training.row import MergedRow, recorded_apart, share_times
+from rlkit.types import Baseline, Critic, SamplesData
 
 
 class A3C(A2C):
@@ -36,12 +43,13 @@ class A3C(A2C):
 
     _keys = Keys(fixed={"restarts": "_restarts"}, transient=("_pool", "_counts"))
     _pool: WorkerPool | None = None
+    baseline: Critic
 
     def __init__(
         self,
         env: Any,
-        policy: Any,
-        baseline: Any,
+        policy: StochasticPolicy,
+        baseline: Baseline,
         *,
         batch_size: int = 40,
         n_envs: int | None = 8,
@@ -50,7 +58,7 @@ class A3C(A2C):
     ) -> None:
         kwargs.update(batch_size=batch_size, n_envs=n_envs, updates_per_itr=updates_per_itr)
         super().__init__(env, policy, baseline, **kwargs)
-        if not learns_with_policy(baseline):
+        if not is_critic(baseline):
             name = type(baseline).__name__
             raise InputError(
                 f"A3C cannot share a {name}; use MLPBaseline, ConvBaseline or SharedBaseline"
@@ -69,15 +77,15 @@ class A3C(A2C):
             )
         self._restarts = 0
 
-    def _make_optimizer(self) -> SharedRMSprop:
-        return SharedRMSprop(self._trained(), **RMSPROP)
+    def _make_optimizer(self, weights: list[torch.Tensor]) -> SharedRMSprop:
+        return SharedRMSprop(weights, **RMSPROP)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_pool": None, "_counts": None}
 
     def _start_workers(self) -> WorkerPool:
         n_workers, square_avg = self.sampler.n_parallel, self.optimizer.square_avg
-        self._pool = pool = WorkerPool(n_workers, n_workers, self.sampler.timeout, _Learner)
+        self._pool = pool = WorkerPool(n_workers, n_workers, self.sampler.timeout, _Worker)
         with tempfile.NamedTemporaryFile(
             dir="/dev/shm" if os.path.isdir("/dev/shm") else None
         ) as file:
@@ -91,14 +99,14 @@ class A3C(A2C):
             pool.request("attach", derive_seed(self.seed, self.current_itr), file.name, n_workers)
         return pool
 
-    def _learn(self) -> list[Any]:
+    def _learn_in_workers(self) -> list[Any]:
         """The workers learn until they have made an iteration's steps together; then they wait."""
         while True:
             try:
                 pool = self._pool or self._start_workers()
                 self.optimizer.push()
                 self._counts[:] = 0
-                return pool.request("learn", 0, self, self.updates_per_itr * self.batch_size)
+                return pool.request("learn", 0, self._learn_in_worker)
             except WorkerError as error:
                 if self._restarts == self.sampler.max_restarts:
                     raise
@@ -107,21 +115,43 @@ class A3C(A2C):
                 logger.log(f"{error}; starting the iteration again with new workers")
                 self._close_workers(wait=False)
 
-    def _iterate(self, itr: int) -> SamplesData:
-        self._follow_schedules()
-        shares = self._learn()
+    def _run_iteration(self, itr: int) -> SamplesData:
+        by_worker = self._learn_in_workers()
         self.optimizer.pull()
         self.total_env_steps += int(self._counts.sum())
+        paths = []
+        with MergedRow(self.log_infos) as merged:
+            for row, its_paths, episodes in chain(*by_worker):
+                merged.rows.append(share_times(row, len(by_worker)))
+                merged.episodes += episodes
+                paths += its_paths
+        # The statistics jump by a whole iteration's steps, which would upset the values.
+        update_statistics_preserving_values(self.baseline, paths)
+        update_obs_stats(self.policy, paths)
+        return {"paths": paths, "episodes": merged.episodes}
 
-        rows, batches = ([x for share in shares for x in share[part]] for part in range(2))
-        samples_data = {
-            key: [x for batch in batches for x in batch[key]] for key in ("paths", "episodes")
-        }
-        merge_rows(rows, samples_data["episodes"], self.log_infos, len(shares))
-        self._record_terms()
-        self.baseline._update_stats_keeping_values(*observations_and_returns(samples_data["paths"]))
-        self._update_obs_stats(samples_data["paths"])
-        return samples_data
+    def _learn_in_worker(self, worker: "_Worker", report: Report) -> list[tuple[Any, ...]]:
+        """This runs on a worker's copy of the algorithm. Returns what each update logs."""
+        self.sampler = worker.sampler = self.sampler.__rlkit_replica__(worker.seed, worker.sampler)
+        self._episodes = worker.episodes = worker.episodes or self._episodes
+        self.optimizer.weights, self.optimizer.square_avg = worker.shared
+        for module in (*self.policy.modules(), *self.baseline.modules()):
+            if isinstance(module, RunningStats):
+                module.frozen = True  # the parent updates them, from all workers' steps
+        n_steps, self.updates_per_itr = self.updates_per_itr * self.batch_size, 1
+        updates, first = [], self.total_env_steps
+        while (done := int(worker.counts.sum())) < n_steps:
+            self.total_env_steps = first + done
+            self.optimizer.pull()
+            with recorded_apart() as row:
+                samples_data = super()._run_iteration(self.current_itr)
+            worker.counts[worker.number] += self.total_env_steps - first - done
+            paths = samples_data["paths"]
+            if not self.store_paths:  # the statistics need only these
+                paths = [{key: joined(paths, key) for key in ("observations", "returns")}]
+            updates.append((row, paths, samples_data["episodes"]))
+            report(done)
+        return updates
 
     def _close_workers(self, wait: bool) -> None:
         pool, self._pool = self._pool, None
@@ -139,62 +169,22 @@ def _map_memory(file: str, n_workers: int) -> tuple[np.ndarray, torch.Tensor]:
     return memory[:n_workers], torch.from_numpy(memory[n_workers:].view(np.float32)).view(2, -1)
 
 
-class _Learner:
-    """A worker. It gets the algorithm anew in each iteration, and keeps its own envs."""
+class _Worker:
+    """It gets the algorithm anew in each iteration, and keeps its envs and their episodes."""
 
     def __init__(self, indices: range) -> None:
         self.number = indices[0]
-        self.kept: dict[str, Any] = {}
+        self.sampler: VectorizedSampler | None = None
+        self.episodes: EpisodeTracker | None = None
 
     def handle(self, name: str, seed: int, args: tuple[Any, ...], report: Report) -> Any:
         if name == "learn":
-            return self.learn(report, *args)
+            (learn,) = args
+            return learn(self, report)
         self.seed = derive_seed(seed, self.number)
         self.counts, self.shared = _map_memory(*args)
         return seed_globals(self.seed)
 
-    def learn(self, report: Report, algo: A3C, n_steps: int) -> tuple[list[Any], ...]:
-        calls, given = algo.sampler._calls, algo.sampler
-        if not self.kept:
-            vars(algo.sampler).update(
-                seed=self.seed, n_parallel=1, timeout=None, max_restarts=0, _states=None
-            )
-            algo.sampler._calls = CallHistory()
-            self.kept = {"sampler": algo.sampler, "_episodes": algo._episodes}
-        vars(algo).update(self.kept)
-        algo.sampler.policy = algo.policy
-        algo.sampler.max_path_length = given.max_path_length
-        algo.sampler.whole_paths = given.whole_paths
-        attributes = {place: name for name, places in calls.sets.items() for place in places}
-        for place in range(len(algo.sampler._calls.messages), len(calls.messages)):
-            algo.sampler._send(calls.messages[place], attributes.get(place))
-        for module in (*algo.policy.modules(), *algo.baseline.modules()):
-            if isinstance(module, RunningStats):
-                module.frozen = True  # the parent updates them, from all workers' steps
-        algo.optimizer.weights, algo.optimizer.square_avg = self.shared
-
-        rows, batches, first = [], [], algo.total_env_steps
-        while (done := int(self.counts.sum())) < n_steps:
-            algo.total_env_steps = first + done
-            algo.optimizer.pull()
-            row, samples_data = algo._update_apart(algo.current_itr)
-            self.counts[self.number] += algo.total_env_steps - first - done
-            rows.append(row)
-            paths = samples_data["paths"]
-            if not algo.store_paths:
-                paths = [
-                    dict(
-                        zip(
-                            ("observations", "returns"),
-                            observations_and_returns(paths),
-                            strict=True,
-                        )
-                    )
-                ]
-            batches.append({"paths": paths, "episodes": samples_data["episodes"]})
-            report(done)
-        return rows, batches
-
     def close(self) -> None:
-        if self.kept:
-            self.kept["sampler"].close()
+        if self.sampler is not None:
+            self.sampler.close()

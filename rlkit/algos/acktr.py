@@ -1,4 +1,8 @@
-"""Actor-critic with a Kronecker-factored trust region (Wu et al., 2017)."""
+"""Actor-critic with a Kronecker-factored trust region (Wu et al., 2017).
+
+It is A2C with the step eta F^-1 g, where g is the loss's gradient, and F is the Fisher matrix as
+K-FAC approximates it. eta = min(learning_rate, sqrt(2 delta / g'F^-1 g)) keeps KL <= delta.
+"""
 
 import math
 from typing import Any
@@ -8,14 +12,15 @@ from torch import Tensor
 
 from rlkit import logger
 from rlkit.algos.a2c import A2C
-from rlkit.baselines.neural import learns_with_policy
+from rlkit.baselines.critic import is_critic
 from rlkit.baselines.shared import SharedBaseline
 from rlkit.checks import InputError, check_float, check_int, check_positive
 from rlkit.optimizers.kfac import KFAC
 from rlkit.policies.divergence import kl_from_now
-from rlkit.types import SamplesData, Schedule
+from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.types import Baseline, SamplesData, Schedule
 
-_MOST_TRIALS = 10
+_MAX_BACKTRACKS = 10
 
 
 class ACKTR(A2C):
@@ -33,8 +38,8 @@ class ACKTR(A2C):
     def __init__(
         self,
         env: Any,
-        policy: Any,
-        baseline: Any,
+        policy: StochasticPolicy,
+        baseline: Baseline,
         *,
         step_size: float = 0.002,
         value_step_size: float = 0.1,
@@ -62,16 +67,16 @@ class ACKTR(A2C):
             env, policy, baseline, batch_size=batch_size, updates_per_itr=updates_per_itr, **kwargs
         )
 
-    def _make_optimizer(self) -> KFAC:
+    def _make_optimizer(self, weights: list[Tensor]) -> KFAC:
         if any(isinstance(module, torch.nn.RNNBase) for module in self.policy.modules()):
             name = type(self.policy).__name__
             raise InputError(
                 f"ACKTR cannot train {name}: K-FAC here does not factor recurrent layers"
             )
-        models = [[self.policy]]
+        models: list[list[Any]] = [[self.policy]]
         if isinstance(self.baseline, SharedBaseline):
             models = [[self.policy, self.baseline]]
-        elif learns_with_policy(self.baseline):
+        elif is_critic(self.baseline):
             models.append([self.baseline])
         return KFAC(
             models,
@@ -84,20 +89,20 @@ class ACKTR(A2C):
 
     def _sampled_log_likelihoods(self, batch: SamplesData) -> Tensor:
         """Of new actions, and of values drawn from a unit Gaussian around the baseline's."""
-        dist, values = self._outputs(batch)
+        dist, values = self._distribution_and_values(batch)
         scores = dist.log_prob(dist.sample())
         if values is None:
             return scores
         return scores - (values.detach() + torch.randn_like(values) - values).square() / 2
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        kl = torch.no_grad()(kl_from_now(self.policy, samples_data))
+        kl = self._kl_since_sampling = torch.no_grad()(kl_from_now(self.policy, samples_data))
         self.optimizer.bounds = [self.step_size, self.value_step_size]
         self.optimizer.update_curvature(lambda: self._sampled_log_likelihoods(samples_data))
-        self._descend(samples_data)
-        # Running factors lag when the policy reaches new states, and then predict far too little.
-        for _ in range(_MOST_TRIALS):
-            if (moved := kl().mean().item()) <= self.step_size:
+        self._take_steps(samples_data)
+        # In new states the running estimate of F lags, and predicts far too small a KL.
+        for _ in range(_MAX_BACKTRACKS):
+            if (mean_kl := kl().mean().item()) <= self.step_size:
                 break
-            self.optimizer.shorten(0.9 * math.sqrt(self.step_size / moved))
-        logger.record_tabular("MeanKL", moved)
+            self.optimizer.shorten(0.9 * math.sqrt(self.step_size / mean_kl))
+        logger.record_tabular("MeanKL", mean_kl)

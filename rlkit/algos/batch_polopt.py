@@ -1,40 +1,53 @@
-"""The base class of on-policy algorithms."""
+"""The base class of on-policy algorithms. `_run_iteration` shows what an iteration does."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
 from time import perf_counter
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from rlkit import logger
-from rlkit.baselines.advantages import compute_advantages
+from rlkit.baselines.critic import is_critic, update_statistics
 from rlkit.baselines.shared import SharedBaseline
 from rlkit.checks import InputError, check_bool, check_float
 from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.policies.per_agent import AgentPolicies
 from rlkit.policies.q_policy import QPolicy
-from rlkit.training.columns import merge_rows, record_episodes, recorded_apart
-from rlkit.training.loop import DEFAULT_N_ITR, TrainingLoop
-from rlkit.training.samples_data import build_samples_data, describe_batch
-from rlkit.types import Path, SamplesData
+from rlkit.policies.statistics import update_obs_stats
+from rlkit.run.keys import Keys
+from rlkit.training.advantages import AdvantageEstimator
+from rlkit.training.columns import batch_columns, record_episodes
+from rlkit.training.devices import on_device
+from rlkit.training.length import DEFAULT_N_ITR
+from rlkit.training.loop import TrainingLoop
+from rlkit.training.row import MergedRow
+from rlkit.training.samples_data import add_old_log_prob
+from rlkit.types import Baseline, Path, Policy, SamplesData
 
 
 class BatchPolopt(TrainingLoop):
     """Samples a batch, estimates advantages, and calls `optimize_policy`, which a subclass writes.
 
     gae_lambda: 1 gives discounted sums, 0 one-step differences.
-    center_adv: give each batch's advantages mean 0 and deviation 1.
+    center_adv: give each batch's advantages mean 0 and standard deviation 1.
     positive_adv: then shift them so that all are positive.
     bootstrap_truncated: value what lies past a time limit by the baseline, instead of at 0.
     store_paths: put the batch's paths into each snapshot.
     """
 
+    _keys = Keys(transient=("_kl_since_sampling",))
     updates_per_itr = 1
-    _trains_baseline = False
+    _trains_critic = False
+    _kl_since_sampling: Callable[[], Tensor] | None = None  # left by an update that logs MeanKL
 
     def __init__(
         self,
         env: Any,
-        policy: Any,
-        baseline: Any,
+        policy: Policy,
+        baseline: Baseline,
         *,
         n_itr: int = DEFAULT_N_ITR,
         n_timesteps: int | None = None,
@@ -87,42 +100,37 @@ class BatchPolopt(TrainingLoop):
             seed=seed,
             device=device,
         )
-        if isinstance(policy, QPolicy | AgentPolicies):
-            raise InputError(
-                f"{type(self).__name__} cannot train a {type(policy).__name__}; DQN can"
-            )
-        if isinstance(baseline, type) or not all(hasattr(baseline, m) for m in ("fit", "predict")):
-            raise InputError(
-                f"a baseline is an object with fit(paths) and predict(path), not {baseline!r}; "
-                "for none, pass ZeroBaseline(env.spec)"
-            )
-        if isinstance(spec := getattr(baseline, "env_spec", None), EnvSpec):
-            check_fit("baseline", spec, self.env.spec, actions=False)
-        if isinstance(baseline, SharedBaseline) and not self._trains_baseline:
-            raise InputError(
-                f"{type(self).__name__} cannot train a SharedBaseline; PPO, A2C, A3C and ACKTR can"
-            )
-        if isinstance(baseline, SharedBaseline) and baseline.policy is not policy:
-            raise InputError("the SharedBaseline was made for another policy")
-        self.baseline = self._on_device(baseline)
-        self._refuse_stale_optimizers()
+        self._check_networks(policy, baseline)
+        self.baseline = on_device(baseline, self.device)
+        self._change_watch.refuse_stale_optimizers(self)
+
+    def _run_iteration(self, itr: int) -> SamplesData:
+        """Paths are sampled, processed, and learned from. The loop then logs the row."""
+        with MergedRow(self.log_infos, is_needed=self.updates_per_itr > 1) as row:
+            for _ in row.repeat(self.updates_per_itr):
+                paths = self.obtain_samples(itr)
+                with self._learning_from(paths):
+                    samples_data = self.process_samples(itr, paths)
+                    self.log_diagnostics(paths)
+                    self.optimize_policy(itr, samples_data)
+                if row.is_needed:
+                    row.episodes += samples_data["episodes"]
+        return samples_data
 
     def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
         """Add `advantages` and `returns` to the paths, fit the baseline, and join the steps."""
         episodes = self._episodes.add(paths, self.discount, self.env)
         record_episodes(episodes, self.log_infos)
-        rewards = [self._shaped(itr, path) for path in paths]
-        estimates = compute_advantages(
-            paths, self.baseline, self.discount, self.gae_lambda, rewards, self.bootstrap_truncated
-        )
-        for path, advantages, returns in zip(paths, *estimates, strict=True):
-            path.update(advantages=advantages, returns=returns)
-        samples_data = build_samples_data(
-            paths, rewards, self.center_adv, self.positive_adv, self.device
-        )
-        for name, value in describe_batch(self.policy, samples_data).items():
+        rewards = [self._rewards_to_learn(itr, path, path["rewards"]) for path in paths]
+        estimator = self._advantage_estimator()
+        samples_data = estimator.process(paths, rewards, self.baseline, self.device)
+        dist = add_old_log_prob(samples_data, self.policy)
+        for name, value in batch_columns(samples_data, dist).items():
             logger.record_tabular(name, value)
-        self._fit_baseline(paths)
+        if self._trains_critic and is_critic(self.baseline):
+            update_statistics(self.baseline, paths)  # its weights learn in `optimize_policy`
+        else:
+            self.baseline.fit(paths)
         return samples_data | {"episodes": episodes}
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
@@ -133,33 +141,38 @@ class BatchPolopt(TrainingLoop):
         paths = {"paths": samples_data["paths"]} if self.store_paths else {}
         return super().get_itr_snapshot(itr, samples_data) | {"baseline": self.baseline} | paths
 
-    def _fit_baseline(self, paths: list[Path]) -> None:
-        self.baseline.fit(paths)
+    @contextmanager
+    def _learning_from(self, paths: list[Path]) -> Iterator[None]:
+        """Count the steps, time the block, and then update the policy's observation statistics.
 
-    def _iterate(self, itr: int) -> SamplesData:
-        if self.updates_per_itr == 1:
-            return self._update(itr)
-        rows, episodes = [], []
-        for _ in range(self.updates_per_itr):
-            row, samples_data = self._update_apart(itr)
-            rows.append(row)
-            episodes += samples_data["episodes"]
-        merge_rows(rows, episodes, self.log_infos)
-        return samples_data
-
-    def _update_apart(self, itr: int) -> tuple[dict[str, Any], SamplesData]:
-        """An update, and the columns that it would have recorded."""
-        rows: list[dict[str, Any]] = []
-        with recorded_apart(rows):
-            return rows[0], self._update(itr)
-
-    def _update(self, itr: int) -> SamplesData:
-        paths = self.obtain_samples(itr)
+        Those come last, so that the update sees the very policy that acted. They move the policy
+        too, and TotalMeanKL is the KL divergence of both changes together.
+        """
         self._count_steps(paths)
         start = perf_counter()
-        samples_data = self.process_samples(itr, paths)
-        self.log_diagnostics(paths)
-        self.optimize_policy(itr, samples_data)
-        self._update_obs_stats(paths)  # only now, so that the update saw the policy that acted
+        yield
+        kl, self._kl_since_sampling = self._kl_since_sampling, None
+        if update_obs_stats(self.policy, paths) and kl is not None:
+            with torch.no_grad():
+                logger.record_tabular("TotalMeanKL", kl().mean())
         logger.record_tabular("OptimizeTime", perf_counter() - start)
-        return samples_data
+
+    def _advantage_estimator(self) -> AdvantageEstimator:
+        names = (field.name for field in fields(AdvantageEstimator))
+        return AdvantageEstimator(**{name: getattr(self, name) for name in names})
+
+    def _check_networks(self, policy: Policy, baseline: Baseline) -> None:
+        name = type(self).__name__
+        if isinstance(policy, QPolicy | AgentPolicies):
+            raise InputError(f"{name} cannot train a {type(policy).__name__}; DQN can")
+        if isinstance(baseline, type) or not all(hasattr(baseline, m) for m in ("fit", "predict")):
+            raise InputError(
+                f"a baseline is an object with fit(paths) and predict(path), not {baseline!r}; "
+                "for none, pass ZeroBaseline(env.spec)"
+            )
+        if isinstance(spec := getattr(baseline, "env_spec", None), EnvSpec):
+            check_fit("baseline", spec, self.env.spec, actions=False)
+        if isinstance(baseline, SharedBaseline) and not self._trains_critic:
+            raise InputError(f"{name} cannot train a SharedBaseline; PPO, A2C, A3C and ACKTR can")
+        if isinstance(baseline, SharedBaseline) and baseline.policy is not policy:
+            raise InputError("the SharedBaseline was made for another policy")

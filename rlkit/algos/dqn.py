@@ -1,4 +1,10 @@
-"""Deep Q-learning (Mnih et al., 2015), and double Q-learning (van Hasselt et al., 2016)."""
+"""Deep Q-learning (Mnih et al., 2015), and double Q-learning (van Hasselt et al., 2016).
+
+    y = r + discount * Q'(s', argmax_a Q'(s', a)),  or with double Q-learning argmax_a Q(s', a)
+    minimise  E[ huber(Q(s, a) - y) ]
+
+Q' is the target network: a copy of Q that is renewed every `target_interval` updates.
+"""
 
 import copy
 from typing import Any
@@ -9,19 +15,18 @@ from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from rlkit import logger
+from rlkit.algos.built_in_step import built_in_step
 from rlkit.algos.off_policy import OffPolicyPolopt
-from rlkit.algos.own_step import OwnStep
 from rlkit.checks import InputError, check_bool, check_int, check_optional_positive, check_positive
 from rlkit.envs.masks import MASKED_LOGIT
 from rlkit.optimizers.adam import Adam
-from rlkit.optimizers.gradient_record import Evaluation
-from rlkit.optimizers.gradient_step import clip_gradient
-from rlkit.policies.networks import evaluation_mode
-from rlkit.policies.per_agent import AgentPolicies, policies_in
+from rlkit.optimizers.gradient_step import GradientStep
+from rlkit.policies.modules import evaluation_mode
+from rlkit.policies.per_agent import AgentPolicies, policies_in, q_values_of
 from rlkit.policies.q_policy import QPolicy
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
-from rlkit.training.schedules import check_schedule, scale_learning_rates, value_at
+from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at
 from rlkit.types import Path, SamplesData, Schedule
 
 
@@ -33,17 +38,18 @@ class DQN(OffPolicyPolopt):
     target_interval: updates between two copies of the policy into the target network.
     double: let the policy choose the next action, and the target network value it.
     huber_delta: the loss is half the squared error up to this error, and linear past it.
-    max_grad_norm: scale a longer gradient down to this length.
+    max_grad_norm: scale a longer gradient down to this norm.
     clip_rewards: learn from the sign of each reward. Logged returns stay the env's own.
     """
 
     _keys = Keys(saved={"rate": "_rate"}, transient=("_gradient_step",))
-    _gradient_step: OwnStep | None = None
+    _gradient_step: GradientStep | None = None
+    policy: QPolicy | AgentPolicies
 
     def __init__(
         self,
         env: Any,
-        policy: Any,
+        policy: QPolicy | AgentPolicies,
         *,
         learning_rate: Schedule = 5e-4,
         epsilon: Schedule = (1.0, 0.05, 0.1),
@@ -61,11 +67,11 @@ class DQN(OffPolicyPolopt):
         self.huber_delta = check_positive("huber_delta", huber_delta)
         self.max_grad_norm = check_optional_positive("max_grad_norm", max_grad_norm)
         self.clip_rewards = check_bool("clip_rewards", clip_rewards)
-        for own in policy._by_agent.values() if isinstance(policy, AgentPolicies) else [policy]:
-            if not isinstance(own, QPolicy):
+        for member in policies_in(policy):
+            if not isinstance(member, QPolicy):
                 raise InputError(
-                    f"DQN needs a QPolicy, such as MLPQPolicy, not a {type(own).__name__}; for one "
-                    "network for each agent, AgentPolicies of them"
+                    f"DQN needs a QPolicy, such as MLPQPolicy, not a {type(member).__name__}; for "
+                    "one network for each agent, AgentPolicies of them"
                 )
         super().__init__(env, policy, **kwargs)
         self.target = copy.deepcopy(self.policy).eval().requires_grad_(False)
@@ -76,71 +82,45 @@ class DQN(OffPolicyPolopt):
         epsilon = value_at(self.epsilon, self.progress)
         for policy in policies_in(self.policy):
             policy.epsilon = epsilon
-        # While the rate stands still, a subclass's own optimizer or scheduler is left alone.
-        if (rate := value_at(self.learning_rate, self.progress)) != self._rate:
-            scale_learning_rates(self.optimizer, self._rate, rate)
-            self._rate = rate
+        rate = value_at(self.learning_rate, self.progress)
+        self._rate = follow_learning_rate(self.optimizer, self._rate, rate)
         logger.record_tabular(
             "Epsilon", 1.0 if self.total_env_steps < self.warmup_steps else epsilon
         )
         return super().obtain_samples(itr)
 
-    def _shaped(self, itr: int, path: Path) -> np.ndarray:
-        clipped = {"rewards": np.sign(path["rewards"])} if self.clip_rewards else {}
-        return super()._shaped(itr, path | clipped)
+    def _rewards_before_shaping(self, path: Path) -> np.ndarray:
+        return np.sign(path["rewards"]) if self.clip_rewards else path["rewards"]
 
     @traceable
     @torch.no_grad()
     def targets(self, samples_data: SamplesData) -> Tensor:
         """What the values of the minibatch's actions should be, (N,)."""
-        values = self._q_values(self.target, samples_data, "next_observations")
+        next_q = q_values_of(self.target, samples_data, "next_observations", self.env.agents)
         if self.double:
             with evaluation_mode(self.policy):
-                choosing = self._q_values(self.policy, samples_data, "next_observations")
-            best = values.gather(1, choosing.argmax(1, keepdim=True))[:, 0]
+                online = q_values_of(
+                    self.policy, samples_data, "next_observations", self.env.agents
+                )
+            next_value = next_q.gather(1, online.argmax(1, keepdim=True))[:, 0]
         else:
-            best = values.amax(1)
-        best = best.where(best != MASKED_LOGIT, 0)  # a last observation may allow no action
-        return samples_data["rewards"] + samples_data["discounts"] * best
+            next_value = next_q.amax(1)
+        next_value = next_value.where(next_value != MASKED_LOGIT, 0)  # if no action is allowed
+        return samples_data["rewards"] + samples_data["discounts"] * next_value
 
     @traceable
     def _loss(self, samples_data: SamplesData) -> tuple[Tensor, dict[str, Tensor]]:
+        """The weighted Huber loss, and the absolute TD errors (N,), which become priorities."""
         targets = self.targets(samples_data)
-        values = self._q_values(self.policy, samples_data, "observations")
-        taken = values.gather(1, samples_data["actions"].argmax(1, keepdim=True))[:, 0]
-        losses = huber_loss(taken, targets.to(taken), reduction="none", delta=self.huber_delta)
-        logger.record_tabular("AverageQ", taken.mean())
-        return (samples_data["weights"] * losses).mean(), {"errors": (taken - targets).abs()}
+        all_q = q_values_of(self.policy, samples_data, "observations", self.env.agents)
+        q = all_q.gather(1, samples_data["actions"].argmax(1, keepdim=True))[:, 0]
+        losses = huber_loss(q, targets.to(q), reduction="none", delta=self.huber_delta)
+        logger.record_tabular("AverageQ", q.mean())
+        return (samples_data["weights"] * losses).mean(), {"td_errors": (q - targets).abs()}
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         if self.total_updates % self.target_interval == 0:
             self.target.load_state_dict(self.policy.state_dict())
-        if self._gradient_step is None:
-            is_team = isinstance(self.policy, AgentPolicies)
-            self._gradient_step = (_TeamStep if is_team else OwnStep)(self, self._loss, "Loss")
-        self._gradient_step(samples_data)
-        self.replay.update_priorities(
-            samples_data["indices"], self._gradient_step.outputs["errors"]
-        )
-
-    def _q_values(self, policy: Any, samples_data: SamplesData, key: str) -> Tensor:
-        if not isinstance(policy, AgentPolicies):
-            return policy.q_values(samples_data[key])
-        agents = samples_data["agent_index"]
-        parts = [
-            policy[self.env.agents[index]].q_values(samples_data[key][agents == index])
-            for index in agents.unique().tolist()
-        ]
-        return torch.cat(parts)[agents.argsort(stable=True).argsort()]
-
-
-class _TeamStep(OwnStep):
-    """Each agent's gradient is clipped apart from the others'."""
-
-    max_grad_norm = None
-
-    def _evaluate(self, batch: Any, numbers: dict[str, Any]) -> Evaluation:
-        evaluation = super()._evaluate(batch, numbers)
-        for policy in policies_in(self.algo.policy):
-            clip_gradient(list(policy.parameters()), self.algo.max_grad_norm)
-        return evaluation
+        step = self._gradient_step = self._gradient_step or built_in_step(self, self._loss, "Loss")
+        step(samples_data)
+        self.replay.update_priorities(samples_data["indices"], step.outputs["td_errors"])

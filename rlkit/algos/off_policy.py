@@ -1,9 +1,10 @@
-"""The base class of algorithms that learn from a replay buffer."""
+"""The base class of off-policy algorithms. `_run_iteration` shows what an iteration does."""
 
 import warnings
 from time import perf_counter
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from rlkit import logger
@@ -16,16 +17,20 @@ from rlkit.checks import (
     check_positive,
 )
 from rlkit.policies.random import RandomPolicy
+from rlkit.policies.statistics import update_obs_stats
 from rlkit.replay.buffer import ReplayBuffer
-from rlkit.replay.frames import frame_stack_of, newest_frames
+from rlkit.replay.frames import Member, frame_stack_of, members_of, newest_frames
 from rlkit.replay.journal import Journal
 from rlkit.run.context import current
 from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed
-from rlkit.training.columns import merge_rows, recorded_apart
-from rlkit.training.loop import TrainingLoop
+from rlkit.training.changes import refuse_diverged
+from rlkit.training.loop import SAMPLER_SETTINGS, TrainingLoop
+from rlkit.training.row import MergedRow
 from rlkit.training.schedules import check_schedule, value_at
-from rlkit.types import Path, SamplesData, Schedule
+from rlkit.training.signature import refuse_arguments
+from rlkit.training.snapshots import STATE_ENTRIES
+from rlkit.types import Path, Policy, SamplesData, Schedule
 
 REPLAY = "replay"  # the folder in a run directory
 
@@ -53,17 +58,17 @@ class OffPolicyPolopt(TrainingLoop):
     )
     _not_saved: tuple[str, ...] = ("replay", "save_replay")
     _journal: Journal | None = None
-    _settings_of_parts = (
-        *TrainingLoop._settings_of_parts,
+    _watched_settings = (
+        *SAMPLER_SETTINGS,
         *("discount", "n_step", "replay_capacity", "priority_exponent"),
     )
-    _state_entries = (*TrainingLoop._state_entries, "replay")
-    _not_arguments: tuple[str, ...] = ("whole_paths",)
+    _state_entries = (*STATE_ENTRIES, "replay")
+    __rlkit_refused_arguments__: ClassVar = {"whole_paths": "a batch cuts its episodes"}
 
     def __init__(
         self,
         env: Any,
-        policy: Any,
+        policy: Policy,
         *,
         batch_size: int = 64,
         batches_per_itr: int = 32,
@@ -81,8 +86,7 @@ class OffPolicyPolopt(TrainingLoop):
     ) -> None:
         if type(self).optimize_policy is OffPolicyPolopt.optimize_policy:
             raise TypeError(f"{type(self).__name__} must define optimize_policy(itr, samples_data)")
-        if "whole_paths" in kwargs:
-            raise TypeError("unexpected keyword argument 'whole_paths': a batch cuts its episodes")
+        refuse_arguments(self.__rlkit_refused_arguments__, kwargs)
         self.batches_per_itr = check_int("batches_per_itr", batches_per_itr)
         self.updates_per_step = check_positive("updates_per_step", updates_per_step)
         self.minibatch_size = check_int("minibatch_size", minibatch_size)
@@ -114,18 +118,33 @@ class OffPolicyPolopt(TrainingLoop):
         self._updates_due = 0.0
         self._learns_from = self.warmup_steps  # in env steps
 
+    def _run_iteration(self, itr: int) -> SamplesData:
+        """Each batch is sampled and stored, and earns some updates on replayed minibatches."""
+        minibatch: SamplesData = {}
+        with MergedRow(self.log_infos) as row:
+            for _ in row.repeat(self.batches_per_itr):
+                self._run_length.steps_in_hand = 0
+                paths = self.obtain_samples(itr)
+                start, n_steps = perf_counter(), self._count_steps(paths)
+                row.episodes += self._episodes.add(paths, self.discount, self.env)
+                self.log_diagnostics(paths)
+                update_obs_stats(self.policy, paths)
+                self._store(self.process_paths(itr, [self._shaped(itr, path) for path in paths]))
+                for _ in row.repeat(self._count_updates(n_steps)):
+                    minibatch = self._draw_minibatch()
+                    self.optimize_policy(itr, minibatch)
+                    self.total_updates += 1
+                logger.record_tabular("OptimizeTime", perf_counter() - start)
+                refuse_diverged(self.policy, itr)
+        logger.record_tabular("ReplaySize", len(self.replay))
+        logger.record_tabular("TotalUpdates", self.total_updates)
+        return minibatch
+
     def obtain_samples(self, itr: int) -> list[Path]:
         if self.total_env_steps >= self.warmup_steps:
             return super().obtain_samples(itr)
         self._pass_on_settings()
         return self.sampler.obtain_samples(itr, policy=RandomPolicy(self.env.spec))
-
-    def _apply_setting(self, name: str) -> bool:
-        if name == "discount":
-            self.replay.discount = check_float(name, self.discount, 0, 1)
-        elif name == "n_step":
-            self.replay.n_step = check_int(name, self.n_step)
-        return name in ("discount", "n_step") or super()._apply_setting(name)
 
     def process_paths(self, itr: int, paths: list[Path]) -> list[Path]:
         """The paths to store. Change, add or drop any; what is logged stays as the env gave it."""
@@ -138,62 +157,49 @@ class OffPolicyPolopt(TrainingLoop):
         """
         raise NotImplementedError
 
-    def _iterate(self, itr: int) -> SamplesData:
-        rows: list[dict[str, Any]] = []
-        episodes, samples_data = [], {}
-        for _ in range(self.batches_per_itr):
-            self._unlearnt_steps = 0
-            with recorded_apart(rows):
-                paths = self.obtain_samples(itr)
-                start = perf_counter()
-                self._count_steps(paths)
-                episodes += self._episodes.add(paths, self.discount, self.env)
-                self.log_diagnostics(paths)
-                self._update_obs_stats(paths)
-                paths = [path | {"rewards": self._shaped(itr, path)} for path in paths]
-                self._store(self.process_paths(itr, paths))
-                if n_updates := self._count_updates():
-                    samples_data = self._learn(itr, n_updates, rows)
-                logger.record_tabular("OptimizeTime", perf_counter() - start)
-            self._refuse_diverged()
-        merge_rows(rows, episodes, self.log_infos)
-        logger.record_tabular("ReplaySize", len(self.replay))
-        logger.record_tabular("TotalUpdates", self.total_updates)
-        return samples_data
+    def _shaped(self, itr: int, path: Path) -> Path:
+        """The path with the rewards to learn from, and with any key that `shape_rewards` adds."""
+        rewards = self._rewards_to_learn(itr, path, self._rewards_before_shaping(path))
+        return path | {"rewards": rewards}
+
+    def _rewards_before_shaping(self, path: Path) -> np.ndarray:
+        return path["rewards"]
 
     def _store(self, paths: Any) -> None:
         if not isinstance(paths, list | tuple):
             raise InputError("process_paths must return the list of paths to store")
-        if (stack := self.replay.frame_stack) > 1:
-            keys, members = ("observations", "last_observation"), self.replay._members
-            paths = [p | {k: newest_frames(p[k], members, stack) for k in keys} for p in paths]
+        if (stack := self.replay.frame_stack) > 1:  # the buffer holds each frame once
+            members, keys = (
+                members_of(self.env.observation_space),
+                ("observations", "last_observation"),
+            )
+            frames = [Member(m.start // stack, m.stop // stack, m.dtype) for m in members]
+            paths = [p | {k: newest_frames(p[k], frames, stack) for k in keys} for p in paths]
         self.replay.add_paths(paths)
 
-    def _count_updates(self) -> int:
-        """Those that the newest batch earns. A fraction of one is carried over."""
-        steps = min(self._unlearnt_steps, self.total_env_steps - self._learns_from)
-        if steps <= 0 or not len(self.replay):
+    def _count_updates(self, n_steps: int) -> int:
+        """The number of updates due for the env steps just collected. A fraction carries over."""
+        n_steps = min(n_steps, self.total_env_steps - self._learns_from)
+        if n_steps <= 0 or not len(self.replay):
             return 0
-        count, self._updates_due = divmod(self._updates_due + steps * self.updates_per_step, 1)
+        count, self._updates_due = divmod(self._updates_due + n_steps * self.updates_per_step, 1)
         return int(count)
 
-    def _learn(self, itr: int, n_updates: int, rows: list[dict[str, Any]]) -> SamplesData:
-        """Adds each update's columns to `rows`, and returns the last minibatch."""
-        for _ in range(n_updates):
-            with recorded_apart(rows):
-                samples_data = self._as_tensors(self._draw_minibatch())
-                self.optimize_policy(itr, samples_data)
-            self.total_updates += 1
-        return samples_data
-
-    def _draw_minibatch(self) -> dict[str, Any]:
+    def _draw_minibatch(self) -> SamplesData:
         exponent = value_at(self.importance_exponent, self.progress) if self.prioritized else 1
-        return self.replay.sample(self.minibatch_size, exponent)
+        steps = self.replay.sample(self.minibatch_size, exponent)
+        if self.device.type == "cpu":
+            return {key: torch.from_numpy(array) for key, array in steps.items()}
+        return {key: torch.as_tensor(array, device=self.device) for key, array in steps.items()}
 
-    def _as_tensors(self, steps: dict[str, Any]) -> SamplesData:
-        tensors = dict(zip(steps, map(torch.from_numpy, steps.values()), strict=True))
-        on_cpu = self.device.type == "cpu"
-        return tensors if on_cpu else {key: x.to(self.device) for key, x in tensors.items()}
+    def _apply_setting(self, name: str) -> bool:
+        if name == "discount":
+            self.replay.discount = check_float(name, self.discount, 0, 1)
+        elif name == "n_step":
+            self.replay.n_step = check_int(name, self.n_step)
+        return name in ("discount", "n_step") or super()._apply_setting(name)
+
+    # The replay buffer in snapshots
 
     def _journal_in_run(self) -> Journal | None:
         run = current().directory
@@ -207,9 +213,10 @@ class OffPolicyPolopt(TrainingLoop):
             replay = journal.save(self.replay) if journal else self.replay.state_dict()
         return super().state_dict() | {"replay": replay}
 
-    def _snapshot_written(self) -> None:
-        if self._journal is not None:
-            self._journal.tidy()
+    def _save_if_due(self, itr: int, samples_data: SamplesData, is_last: bool) -> bool:
+        if (is_saved := super()._save_if_due(itr, samples_data, is_last)) and self._journal:
+            self._journal.tidy()  # the files that only earlier snapshots needed may go
+        return is_saved
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
@@ -218,7 +225,7 @@ class OffPolicyPolopt(TrainingLoop):
             self.replay.load_state_dict(replay)
         elif replay is not None and journal is not None and journal.folder.is_dir():
             journal.load(self.replay, replay)
-        elif not self._at_end():
+        elif not self._is_finished():
             self._learns_from = self.total_env_steps + self.warmup_steps
             warnings.warn(
                 "the replay buffer was not kept, so this resume is not exact: the policy fills it "

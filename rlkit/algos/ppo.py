@@ -1,44 +1,57 @@
-"""Proximal policy optimisation with the clipped objective (Schulman et al., 2017)."""
+"""Proximal policy optimisation with the clipped objective (Schulman et al., 2017).
 
+r = pi(a | s) / pi_old(a | s)
+maximise  E[ min(r A, clip(r, 1 - epsilon, 1 + epsilon) A) - c_v (V(s) - R)^2 + c_e H(pi) ]
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from rlkit import logger
-from rlkit.algos.first_order import ActorCritic
-from rlkit.baselines.advantages import compute_advantages
-from rlkit.baselines.neural import learns_with_policy
-from rlkit.checks import check_bool, check_int, check_optional_positive, check_positive
+from rlkit.algos.actor_critic import ActorCritic
+from rlkit.baselines.critic import is_critic
+from rlkit.checks import (
+    check_bool,
+    check_int,
+    check_optional_positive,
+    check_positive,
+)
 from rlkit.logger.table import record_mean
-from rlkit.policies.divergence import kl_from_now
-from rlkit.policies.networks import evaluation_mode
-from rlkit.training.samples_data import standardized
-from rlkit.types import SamplesData, Schedule
+from rlkit.policies.divergence import kl_from_now, probability_ratio
+from rlkit.policies.modules import evaluation_mode
+from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.run.keys import Keys
+from rlkit.tracing.marks import traceable
+from rlkit.types import Baseline, Path, SamplesData, Schedule
 
 
-def clipped_gain(ratio: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
-    return torch.minimum(
-        ratio * advantages, ratio.clamp(1 - clip_range, 1 + clip_range) * advantages
-    )
+def clipped_objective(ratio: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
+    """At each step, (N,)."""
+    clipped = ratio.clamp(1 - clip_range, 1 + clip_range)
+    return torch.minimum(ratio * advantages, clipped * advantages)
 
 
 class PPO(ActorCritic):
-    """Passes of Adam over minibatches, on an objective that stops paying for large changes.
+    """Epochs of Adam over minibatches, on an objective that gains nothing from large changes.
 
-    n_epochs: passes over each batch.
+    n_epochs: epochs on each batch.
     minibatch_size: steps in a minibatch.
     clip_range: how far from 1 the probability ratio is rewarded for moving.
-    target_kl: make no further pass once the mean KL divergence exceeds this.
-    recompute_advantages: estimate advantages anew, with the current baseline, for each pass.
+    target_kl: begin no further epoch once the mean KL divergence exceeds this.
+    recompute_advantages: estimate advantages anew, with the current critic, for each epoch.
     """
+
+    _keys = Keys(transient=("_unedited_estimates",))
+    _unedited_estimates: Mapping[str, Tensor] = {}
 
     def __init__(
         self,
         env: Any,
-        policy: Any,
-        baseline: Any,
+        policy: StochasticPolicy,
+        baseline: Baseline,
         *,
         n_epochs: int = 10,
         minibatch_size: int = 64,
@@ -60,38 +73,40 @@ class PPO(ActorCritic):
         )
         super().__init__(env, policy, baseline, **kwargs)
 
-    def _policy_loss(self, log_prob: Tensor, batch: SamplesData) -> Tensor:
-        ratio = (log_prob - batch["old_log_prob"]).exp()
+    @traceable
+    def loss(self, samples_data: SamplesData) -> Tensor:
+        """policy loss + value_coeff * value loss - entropy_coeff * entropy"""
+        dist, values = self._distribution_and_values(samples_data)
+        ratio = probability_ratio(dist, samples_data)
+        policy_loss = -clipped_objective(ratio, samples_data["advantages"], self.clip_range).mean()
         record_mean("ClipFraction", ((ratio.detach() - 1).abs() > self.clip_range).float().mean())
-        return -clipped_gain(ratio, batch["advantages"], self.clip_range).mean()
+        record_mean("PolicyLoss", policy_loss)
+        return policy_loss + self._value_term(values, samples_data) - self._entropy_term(dist)
+
+    def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
+        samples_data = super().process_samples(itr, paths)
+        self._unedited_estimates = {k: samples_data[k].clone() for k in ("advantages", "returns")}
+        return samples_data
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        kl = torch.no_grad()(kl_from_now(self.policy, samples_data))
+        kl = self._kl_since_sampling = torch.no_grad()(kl_from_now(self.policy, samples_data))
+        keys = self._keys_to_recompute(samples_data)
         for epoch in range(self.n_epochs):
-            # Any other baseline has been fitted to this very batch, and would explain it away.
-            if epoch and self.recompute_advantages and learns_with_policy(self.baseline):
-                samples_data = self._with_new_advantages(samples_data)
-            with evaluation_mode(self.policy):  # dropout would pass for a change of the policy
-                self._descend(samples_data, self.minibatch_size)
+            if epoch and keys:
+                estimates = self._advantage_estimator().estimate_again(samples_data, self.baseline)
+                samples_data = samples_data | {key: estimates[key] for key in keys}
+            with evaluation_mode(self.policy):  # dropout would look like a change of the policy
+                self._take_steps(samples_data, self.minibatch_size)
             if self.target_kl is not None and kl().mean() > self.target_kl:
                 break
         logger.record_tabular("MeanKL", kl().mean())
         logger.record_tabular("Epochs", epoch + 1)
 
-    def _with_new_advantages(self, samples_data: SamplesData) -> SamplesData:
-        paths = samples_data.get("paths", ())
-        lengths = [len(path["rewards"]) for path in paths]
-        if sum(lengths) != len(samples_data["rewards"]):
-            return samples_data  # a subclass has picked steps out of the paths
-        rewards = np.split(samples_data["rewards"].cpu().numpy(), np.cumsum(lengths)[:-1])
-        estimates = compute_advantages(
-            paths, self.baseline, self.discount, self.gae_lambda, rewards, self.bootstrap_truncated
-        )
-        advantages, returns = map(np.concatenate, estimates)
-        new = {
-            "advantages": standardized(advantages, self.center_adv, self.positive_adv),
-            "returns": returns,
-        }
-        return samples_data | {
-            key: torch.as_tensor(v).to(samples_data[key]) for key, v in new.items()
-        }
+    def _keys_to_recompute(self, samples_data: SamplesData) -> list[str]:
+        """`advantages` and `returns`, except for one that a subclass has edited."""
+        # A separately fitted baseline has already seen these returns, so new advantages would be
+        # biased towards zero.
+        if not (self.recompute_advantages and is_critic(self.baseline) and "paths" in samples_data):
+            return []
+        unedited = self._unedited_estimates.items()
+        return [k for k, made in unedited if k in samples_data and made.equal(samples_data[k])]

@@ -1,43 +1,58 @@
-"""Trust region policy optimisation (Schulman et al., 2015), and its truncated form."""
+"""Trust region policy optimisation (Schulman et al., 2015), and its truncated form.
 
-import math
+    maximise    E[ pi(a | s) / pi_old(a | s) * A(s, a) ]
+    subject to  E[ KL(pi_old(. | s), pi(. | s)) ] <= delta
+
+With g the objective's gradient and F the constraint's Hessian, conjugate gradients solve F x = g.
+The step sqrt(2 delta / x'Fx) x is then shrunk until the objective rises and the constraint holds.
+"""
+
 from functools import partial
 from typing import Any, ClassVar
 
 from torch import Tensor
 
-from rlkit.algos.trust_region import TrustRegion
-from rlkit.logger.text import log_once
-from rlkit.optimizers.conjugate_gradient import (
-    Product,
-    Scalar,
-    hessian_product,
-)
-from rlkit.optimizers.fisher import MeanKL, traced_fisher_product
-from rlkit.optimizers.minibatches import minibatches
-from rlkit.policies.networks import evaluation_mode
-from rlkit.tracing.marks import Untraceable
-from rlkit.types import SamplesData
-
-# A Fisher product holds the graph of at most this many steps, and of fewer for large observations.
-_CHUNK_STEPS, _CHUNK_NUMBERS = 2**15, 2**24
+from rlkit.algos.batch_polopt import BatchPolopt
+from rlkit.optimizers.conjugate_gradient import ConjugateGradientOptimizer, Product, Scalar
+from rlkit.optimizers.fisher import MeanKL, fisher_product
+from rlkit.optimizers.trust_region import check_optimizer, trust_region_step
+from rlkit.policies.divergence import probability_ratio
+from rlkit.policies.modules import evaluation_mode
+from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
+from rlkit.training.schedules import check_schedule, value_at
+from rlkit.types import Baseline, SamplesData, Schedule
 
 
-def _chunk_size(width: int) -> int:
-    return max(1, min(_CHUNK_STEPS, _CHUNK_NUMBERS // width))
+class TRPO(BatchPolopt):
+    """Minimises `loss` subject to mean KL(old policy, new policy) <= `step_size`.
 
+    step_size: the bound on the mean KL divergence of an update, or a schedule.
+    optimizer: a ConjugateGradientOptimizer to use.
+    optimizer_args: or else the arguments of one.
+    """
 
-def _weighted(share: float, kl: Scalar) -> Tensor:
-    return share * kl()
+    policy: StochasticPolicy
+    _optimizer_defaults: ClassVar[dict[str, Any]] = {}
 
-
-class TRPO(TrustRegion):
-    """Minimises `loss` subject to mean KL(old policy, new policy) <= `step_size`."""
+    def __init__(
+        self,
+        env: Any,
+        policy: StochasticPolicy,
+        baseline: Baseline,
+        *,
+        step_size: Schedule = 0.01,
+        optimizer: ConjugateGradientOptimizer | None = None,
+        optimizer_args: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.step_size = check_schedule("step_size", step_size, 1e-12)
+        self.optimizer = check_optimizer(optimizer, optimizer_args, **self._optimizer_defaults)
+        super().__init__(env, policy, baseline, **kwargs)
+        require_stochastic(policy, type(self))
 
     def loss(self, samples_data: SamplesData) -> Tensor:
         """-mean(new probability / old probability * advantage)"""
-        log_prob = self.policy.distribution(samples_data).log_prob(samples_data["actions"])
-        ratio = (log_prob - samples_data["old_log_prob"]).exp()
+        ratio = probability_ratio(self.policy.distribution(samples_data), samples_data)
         return -(ratio * samples_data["advantages"]).mean()
 
     def constraint(self, samples_data: SamplesData) -> Scalar:
@@ -46,26 +61,20 @@ class TRPO(TrustRegion):
 
     def fisher_product(self, samples_data: SamplesData) -> Product:
         """v -> F v, where F is the constraint's Hessian at the current trainable weights."""
-        if self.optimizer.subsample_factor < 1:
-            size = math.ceil(self.optimizer.subsample_factor * len(samples_data["observations"]))
-            samples_data = next(minibatches(samples_data, size))
-        n, width = samples_data["observations"].shape
-        size = _chunk_size(width)
-        chunks = [samples_data] if n <= size else list(minibatches(samples_data, size))
-        kls: list[Any] = list(map(self.constraint, chunks))
-        shares = [len(chunk["observations"]) / n for chunk in chunks]
-        if all(type(kl) is MeanKL for kl in kls):
-            try:
-                return traced_fisher_product(kls, shares)
-            except Untraceable as refusal:
-                log_once(f"Fisher products run through autograd and are not traced: {refusal}")
-        terms = [partial(_weighted, *pair) for pair in zip(shares, kls, strict=True)]
-        return hessian_product(terms, list(self.policy._trainable().values()))
+        share = self.optimizer.subsample_factor
+        return fisher_product(self.policy, samples_data, self.constraint, share)
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         with evaluation_mode(self.policy):  # with dropout on, no step could keep to the bound
-            loss, kl = partial(self.loss, samples_data), self.constraint(samples_data)
-            self._take_step(loss, kl, partial(self.fisher_product, samples_data))
+            kl = self._kl_since_sampling = self.constraint(samples_data)
+            trust_region_step(
+                self.optimizer,
+                self.policy,
+                loss=partial(self.loss, samples_data),
+                kl=kl,
+                fisher_product=partial(self.fisher_product, samples_data),
+                max_kl=value_at(self.step_size, self.progress),
+            )
 
 
 class TNPG(TRPO):

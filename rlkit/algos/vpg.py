@@ -1,21 +1,56 @@
-"""Vanilla policy gradient (Williams, 1992)."""
+"""Vanilla policy gradient, or REINFORCE with a baseline (Williams, 1992).
+
+maximise  E[ log pi(a | s) * A(s, a) ]
+"""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlkit import logger
-from rlkit.algos.first_order import FirstOrder
+from rlkit.algos.batch_polopt import BatchPolopt
+from rlkit.algos.first_order import FirstOrderStep
+from rlkit.algos.losses.term import LossTerm
+from rlkit.optimizers.adam import Adam
 from rlkit.policies.divergence import kl_from_now
+from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
+from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
-from rlkit.types import SamplesData
+from rlkit.types import Baseline, SamplesData, Schedule
 
 
-class VPG(FirstOrder):
-    """One Adam step on the whole batch in each iteration."""
+class VPG(BatchPolopt):
+    """One Adam step on the whole batch in each iteration.
 
-    def _objective(self, batch: SamplesData, **numbers: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """Not marked `traceable`, as an iteration's only step would never be replayed."""
-        return super()._objective(batch, **numbers)
+    learning_rate: the optimizer's step size, or a schedule: its start and its end.
+    max_grad_norm: scale a longer gradient down to this norm.
+    action_std: set the fixed standard deviation of Gaussian actions to this, or by a schedule.
+    extra_losses: LossTerm objects, added to every step's loss.
+    """
+
+    _keys = Keys(parts={"_first_order": FirstOrderStep})
+    policy: StochasticPolicy
+
+    def __init__(
+        self,
+        env: Any,
+        policy: StochasticPolicy,
+        baseline: Baseline,
+        *,
+        learning_rate: Schedule = 1e-3,
+        max_grad_norm: float | None = None,
+        action_std: Schedule | None = None,
+        extra_losses: Sequence[LossTerm] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(env, policy, baseline, **kwargs)
+        require_stochastic(policy, type(self))
+        self.optimizer = Adam(self.policy.parameters(), fused=True)
+        self._first_order = FirstOrderStep(
+            self, learning_rate, max_grad_norm, action_std, extra_losses
+        )
 
     @traceable
     def loss(self, samples_data: SamplesData) -> Tensor:
@@ -24,10 +59,19 @@ class VPG(FirstOrder):
         return -(log_prob * samples_data["advantages"]).mean()
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        kl = kl_from_now(self.policy, samples_data)
-        loss = self._descend(samples_data)
+        kl = self._kl_since_sampling = kl_from_now(self.policy, samples_data)
+        # A record lasts for one iteration, so that of an iteration's only step would never be used.
+        loss_before = self._first_order.take_untraced(self, samples_data, for_terms=samples_data)
         with torch.no_grad():
-            logger.record_tabular("LossBefore", loss)
+            logger.record_tabular("LossBefore", loss_before)
             logger.record_tabular("LossAfter", self.loss(samples_data))
-            logger.record_tabular("MeanKL", (moved := kl()).mean())
-            logger.record_tabular("MaxKL", moved.max())
+            logger.record_tabular("MeanKL", (divergences := kl()).mean())
+            logger.record_tabular("MaxKL", divergences.max())
+
+    def _before_iteration(self) -> None:
+        super()._before_iteration()
+        self._first_order.before_iteration(self)
+
+    def _after_iteration(self) -> None:
+        self._first_order.after_iteration(self)
+        super()._after_iteration()

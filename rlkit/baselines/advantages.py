@@ -7,12 +7,12 @@ import numpy as np
 
 from rlkit.baselines.base import StateBaseline, timesteps_of
 from rlkit.checks import InputError, check_float
-from rlkit.types import Path
+from rlkit.types import Baseline, Path
 
 
 def compute_advantages(
     paths: Sequence[Path],
-    baseline: Any,
+    baseline: Baseline,
     discount: float,
     gae_lambda: float,
     rewards: Sequence[Any] | None = None,
@@ -38,9 +38,9 @@ def compute_advantages(
         for path in paths
     ]
     advantages, returns = [], []
-    for path, own, values in zip(paths, rewards, _values(paths, baseline, goes_on), strict=True):
-        own = _per_step(own, len(path["rewards"]), "the rewards")
-        advantages.append(discounted_sums(own + discount * values[1:] - values[:-1], decay))
+    for path, r, values in zip(paths, rewards, _values(paths, baseline, goes_on), strict=True):
+        r = _per_step(r, len(path["rewards"]), "the rewards")
+        advantages.append(discounted_sums(r + discount * values[1:] - values[:-1], decay))
         returns.append(advantages[-1] + values[:-1])
     return advantages, returns
 
@@ -63,14 +63,17 @@ def _per_step(values: Any, n: int, what: str) -> np.ndarray:
     return array.reshape(n)
 
 
-def _values(paths: Sequence[Path], baseline: Any, goes_on: list[bool]) -> list[np.ndarray]:
+def _values(paths: Sequence[Path], baseline: Baseline, goes_on: list[bool]) -> list[np.ndarray]:
     """For each path, the values of its T steps and of what comes after them."""
     what = f"the predictions of {type(baseline).__name__}"
     if paths and getattr(baseline.predict, "__func__", None) is StateBaseline.predict:
+        # It looks at each step alone, so one call serves for all paths.
         rows = [x for p in paths for x in (p["observations"], p["last_observation"][None])]
         steps = [x for p in paths for t in [timesteps_of(p)] for x in (t, t[-1:] + 1)]
         observations = np.concatenate(rows)
-        joined = baseline._values(observations, np.concatenate(steps))
+        joined = baseline.predict(
+            {"observations": observations, "timesteps": np.concatenate(steps)}
+        )
         stops = np.cumsum([len(path["rewards"]) + 1 for path in paths])
         joined = _per_step(joined, len(observations), what)
         joined[stops - 1] *= goes_on

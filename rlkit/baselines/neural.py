@@ -6,57 +6,24 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from rlkit.baselines.base import StateBaseline
+from rlkit.baselines.critic import ValueModule, joined, update_statistics, value_targets
 from rlkit.checks import check_bool, check_int, check_positive
 from rlkit.envs.recipe import as_spec
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.policies.conv import ConvNet
-from rlkit.policies.networks import MLP, check_nonlinearity, check_sizes, to_numpy
-from rlkit.policies.statistics import ObservationStats, RunningStats
+from rlkit.policies.encoders.conv import ConvNet
+from rlkit.policies.encoders.mlp import MLP, check_nonlinearity, check_sizes
+from rlkit.policies.statistics import ObservationStats
+from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.policies.stock import StockModule
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.types import Path
 
 _CHUNK_NUMBERS = 2**22  # of observations in one forward pass, so that images fit in memory
-
-
-class ValueModule(nn.Module):
-    """A value function that an actor-critic algorithm can train in its own steps.
-
-    It learns returns in units of their running deviation, so that the same settings suit any scale
-    of reward. `predict` gives values in the rewards' own units.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.return_stats = RunningStats(1)
-
-    def _update_stats(self, observations: np.ndarray, returns: np.ndarray) -> None:
-        self.return_stats.update(returns)
-
-    @torch.no_grad()
-    def _update_stats_keeping_values(self, observations: np.ndarray, returns: np.ndarray) -> None:
-        """For a large jump of the statistics: rescale the last layer against it (PopArt)."""
-        stats = self.return_stats
-        mean, std = stats.mean.item(), stats.std.item()
-        self._update_stats(observations, returns)
-        last = [module for module in self.modules() if isinstance(module, nn.Linear)][-1]
-        last.weight *= std / stats.std.item()
-        last.bias.mul_(std).add_(mean - stats.mean.item()).div_(stats.std.item())
-
-    def _scaled(self, returns: Tensor) -> Tensor:
-        stats = self.return_stats
-        return ((returns.to(stats.mean) - stats.mean) / stats.std).to(next(self.parameters()))
-
-    def _unscaled(self, values: Tensor) -> np.ndarray:
-        return to_numpy(values * self.return_stats.std + self.return_stats.mean)
-
-    def _with_policy(self, policy: Any, batch: Mapping[str, Any]) -> tuple[Any, Tensor]:
-        """The policy's distribution on the batch, and the scaled values."""
-        raise NotImplementedError
 
 
 class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
@@ -80,34 +47,28 @@ class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
 
     @traceable
     def forward(self, observations: Any) -> Tensor:
-        return self.network(self._inputs(observations))[:, 0]
-
-    def _inputs(self, observations: Any) -> Tensor:
+        """The standardised values (N,) of flat observations (N, obs_dim)."""
         obs = torch.as_tensor(observations).to(next(self.parameters()))
-        return obs if self.obs_stats is None else self.obs_stats(obs)
+        return self.network(obs if self.obs_stats is None else self.obs_stats(obs))[:, 0]
 
-    def _with_policy(self, policy: Any, batch: Mapping[str, Any]) -> tuple[Any, Tensor]:
-        return policy.distribution(batch), self(batch["observations"])
+    def __rlkit_with_policy__(
+        self, policy: StochasticPolicy, samples_data: Mapping[str, Any]
+    ) -> tuple[Distribution, Tensor]:
+        return policy.distribution(samples_data), self(samples_data["observations"])
 
     @torch.no_grad()
     def _values(self, observations: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
         chunks = torch.as_tensor(observations).split(
             max(1, _CHUNK_NUMBERS // observations.shape[1])
         )
-        return self._unscaled(torch.cat([self(chunk) for chunk in chunks]))
-
-    def _update_stats(self, observations: np.ndarray, returns: np.ndarray) -> None:
-        super()._update_stats(observations, returns)
-        if self.obs_stats is not None:
-            self.obs_stats.update(observations)
+        return self._in_reward_units(torch.cat([self(chunk) for chunk in chunks]))
 
     def fit(self, paths: list[Path]) -> None:
-        """`n_epochs` passes of Adam over the paths' steps."""
-        observations, returns = observations_and_returns(paths)
-        self._update_stats(observations, returns)
+        """`n_epochs` epochs of Adam on the squared error of the values."""
+        update_statistics(self, paths)
         batch = {
-            "observations": torch.as_tensor(observations),
-            "targets": self._scaled(torch.as_tensor(returns)),
+            "observations": torch.as_tensor(joined(paths, "observations")),
+            "targets": value_targets(self, torch.as_tensor(joined(paths, "returns"))),
         }
         if self._gradient_step is None or self._gradient_step.optimizer is not self.optimizer:
             self._gradient_step = GradientStep(self._squared_error, self.optimizer, name=None)
@@ -127,18 +88,6 @@ class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
         baseline = super().__rlkit_from_plain__(plain)
         baseline.optimizer.load_state_dict(plain["optimizer"])
         return baseline
-
-
-def observations_and_returns(paths: list[Path]) -> tuple[np.ndarray, np.ndarray]:
-    observations, returns = (
-        np.concatenate([p[key] for p in paths]) for key in ("observations", "returns")
-    )
-    return observations, returns
-
-
-def learns_with_policy(baseline: Any) -> bool:
-    """A subclass with its own `fit` wants that to be called."""
-    return isinstance(baseline, ValueModule) and type(baseline).fit.__module__.startswith("rlkit.")  # type: ignore[attr-defined]
 
 
 class MLPBaseline(_NetworkBaseline):
@@ -196,4 +145,4 @@ class ConvBaseline(_NetworkBaseline):
         )
         self.network = network
         fitting = self._set_up_fitting(learning_rate, n_epochs, minibatch_size)
-        self._built_with(**network._arguments, **fitting)
+        self._built_with(**network.arguments, **fitting)

@@ -7,10 +7,12 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from rlkit.baselines.neural import ValueModule
+from rlkit.baselines.critic import ValueModule
 from rlkit.checks import InputError
-from rlkit.policies.networks import evaluation_mode, initialized
+from rlkit.policies.encoders.mlp import initialized
+from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
 from rlkit.types import Path
@@ -37,18 +39,20 @@ class SharedBaseline(ValueModule):
     def _last_layer(self) -> Any:
         return self.policy.get_submodule(self._layer_name)
 
-    def _with_policy(self, policy: Any, batch: Mapping[str, Any]) -> tuple[Any, Tensor]:
+    def __rlkit_with_policy__(
+        self, policy: StochasticPolicy, samples_data: Mapping[str, Any]
+    ) -> tuple[Distribution, Tensor]:
         features: list[Tensor] = []
         with self._last_layer().register_forward_pre_hook(
             lambda _, inputs: features.extend(inputs)
         ):
-            dist = self.policy.distribution(batch)
+            dist = self.policy.distribution(samples_data)
         return dist, self.head(features[-1])[:, 0]
 
     @torch.no_grad()
     def predict(self, path: Path) -> np.ndarray:
         with evaluation_mode(self.policy):
-            return self._unscaled(self._with_policy(self.policy, path)[1])
+            return self._in_reward_units(self.__rlkit_with_policy__(self.policy, path)[1])
 
     def fit(self, paths: list[Path]) -> None:
         raise InputError(

@@ -9,9 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 from torch import distributions as td
 
-from rlkit.policies.distributions import conform, with_mask
-from rlkit.policies.recurrent import RecurrentPolicy
-from rlkit.policies.sequences import SingleSteps
+from rlkit.actors.base import state_dim_of
 from rlkit.policies.stochastic import StochasticPolicy
 
 
@@ -29,8 +27,7 @@ class Deployed(nn.Module):
 
     def __init__(self, policy: StochasticPolicy, env_actions: Any) -> None:
         super().__init__()
-        self.policy: Any = policy
-        self.is_recurrent = isinstance(policy, RecurrentPolicy)
+        self.policy, self.is_recurrent = policy, state_dim_of(policy) > 0
         self.observations = dict(named_leaves(policy.observation_space, "observation"))
         self.actions = dict(named_leaves(env_actions, "action"))
         self.input_names = [*self.observations, *["state"] * self.is_recurrent]
@@ -42,31 +39,16 @@ class Deployed(nn.Module):
             value = np.broadcast_to(getattr(leaf, "start", 1), (n, *leaf.shape))
             inputs.append(torch.tensor(value).to(_dtype(leaf)))
         if self.is_recurrent:
-            inputs.append(torch.zeros(n, self.policy._n_hidden + self.policy._n_action))
+            inputs.append(torch.zeros(n, state_dim_of(self.policy)))
         return tuple(inputs)
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        policy = self.policy
         flat = torch.cat(list(map(_flat, self.observations.values(), inputs)), 1)
-        if not self.is_recurrent and type(policy).distribution is not StochasticPolicy.distribution:
-            dist = policy.distribution({"observations": flat})
-        else:
-            # As policy.distribution, whose len() would fix the size of the batch.
-            obs = policy._inputs(flat)
-            arguments: tuple[Any, ...] = (obs,)
-            if self.is_recurrent:
-                hidden, last = inputs[-1].to(obs).split([policy._n_hidden, policy._n_action], 1)
-                arguments = torch.cat([obs, last], 1), hidden, SingleSteps()
-            dist = conform(policy(*arguments), policy._parts, obs.shape[0])
-            if policy._mask is not None:
-                dist = with_mask(dist, obs[:, policy._mask] != 0)
-        action = _without_noise(dist).float()
-        pairs = zip(policy.action_space.leaves(), self.actions.values(), strict=True)
-        outputs = [_value(own, real, action[:, columns]) for (own, columns), real in pairs]
-        if self.is_recurrent:
-            hidden = policy._run(*arguments)[1].float()
-            outputs.append(torch.cat([hidden, action[:, : policy._n_action]], 1))
-        return tuple(outputs)
+        state = inputs[len(self.observations) :]
+        step = self.policy.__rlkit_step__(_deterministic_action, flat, *state)
+        pairs = zip(self.policy.action_space.leaves(), self.actions.values(), strict=True)
+        outputs = [_value(leaf, real, step["actions"][:, at]) for (leaf, at), real in pairs]
+        return (*outputs, step["state"]) if self.is_recurrent else tuple(outputs)
 
 
 def _dtype(leaf: Any) -> torch.dtype:
@@ -87,17 +69,17 @@ def _flat(leaf: Any, value: Tensor) -> Tensor:
     return torch.cat(hot, 1).float()
 
 
-def _value(own: Any, real: Any, flat: Tensor) -> Tensor:
-    kind, sizes = own.kind_and_sizes()
+def _value(leaf: Any, real: Any, flat: Tensor) -> Tensor:
+    kind, sizes = leaf.kind_and_sizes()
     if kind == "categorical":
         value = torch.stack([part.argmax(1) for part in flat.split(sizes, 1)], 1)
-        value = value + torch.tensor(np.ravel(own.start))
+        value = value + torch.tensor(np.ravel(leaf.start))
     elif kind == "bernoulli":
         value = flat > 0.5
     else:
         low, high = (np.ravel(bound).astype(float) for bound in (real.low, real.high))
         value = flat
-        if own is not real:
+        if leaf is not real:
             bounded = np.isfinite(low) & np.isfinite(high)
             a, b = np.where(bounded, low, -1), np.where(bounded, high, 1)
             value = torch.tensor((a + b) / 2).float() + flat * torch.tensor((b - a) / 2).float()
@@ -106,10 +88,10 @@ def _value(own: Any, real: Any, flat: Tensor) -> Tensor:
     return value.reshape(-1, *real.shape).to(_dtype(real))
 
 
-def _without_noise(dist: td.Distribution) -> Tensor:
-    """As the policies' `without_noise`, but with no branch that depends on the numbers."""
+def _deterministic_action(dist: td.Distribution) -> Tensor:
+    """As the policies' `deterministic_action`, but with no branch on the numbers."""
     if isinstance(dist, td.Independent | td.TransformedDistribution):
-        action = _without_noise(dist.base_dist)
+        action = _deterministic_action(dist.base_dist)
         for transform in getattr(dist, "transforms", ()):
             action = transform(action)
         return action

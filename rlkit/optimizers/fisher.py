@@ -5,7 +5,8 @@ J is the Jacobian of the distribution's parameters by the weights, and M is the 
 those parameters. That needs no second derivative of the network.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,12 +15,13 @@ import torch
 from torch import Tensor
 from torch.autograd import grad
 
-from rlkit.optimizers.conjugate_gradient import Product, flat_gradient
+from rlkit.logger.text import log_once
+from rlkit.optimizers.conjugate_gradient import Product, Scalar, flat_gradient, hessian_product
 from rlkit.optimizers.gradients import MOST_WEIGHTS
-from rlkit.optimizers.minibatches import take_steps
+from rlkit.optimizers.minibatches import minibatches, take_steps
 from rlkit.policies.distributions import fisher_blocks
 from rlkit.policies.divergence import kl_from_now
-from rlkit.policies.networks import evaluation_mode
+from rlkit.policies.modules import evaluation_mode, trainable_weights
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.tracing.batches import Layout
 from rlkit.tracing.check import check_replay, refusing_on_error
@@ -28,6 +30,9 @@ from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.program import Program
 from rlkit.tracing.rows import N_ROWS, record_for_any_rows
 from rlkit.types import SamplesData
+
+# A product holds the graph of at most this many steps, and of fewer for large observations.
+_CHUNK_STEPS, _CHUNK_NUMBERS = 2**15, 2**24
 
 
 class MeanKL:
@@ -42,9 +47,40 @@ class MeanKL:
         return self._kl().mean()
 
 
-def _fisher_times(policy: Any, steps: SamplesData, vector: Tensor) -> Tensor:
+def fisher_product(
+    policy: StochasticPolicy,
+    samples_data: SamplesData,
+    constraint: Callable[[SamplesData], Scalar],
+    subsample_factor: float = 1.0,
+) -> Product:
+    """v -> F v, where F is the Hessian of `constraint(samples_data)` in the trainable weights.
+
+    F is estimated on a random share `subsample_factor` of the steps.
+    """
+    if subsample_factor < 1:
+        n_steps = math.ceil(subsample_factor * len(samples_data["observations"]))
+        samples_data = next(minibatches(samples_data, n_steps))
+    n_steps, obs_dim = samples_data["observations"].shape
+    size = max(1, min(_CHUNK_STEPS, _CHUNK_NUMBERS // obs_dim))
+    chunks = [samples_data] if n_steps <= size else list(minibatches(samples_data, size))
+    kls: list[Any] = list(map(constraint, chunks))
+    shares = [len(chunk["observations"]) / n_steps for chunk in chunks]
+    if all(isinstance(kl, MeanKL) for kl in kls):  # only of this one is the form J' M J known
+        try:
+            return _traced_product(kls, shares)
+        except Untraceable as refusal:
+            log_once(f"Fisher products run through autograd and are not traced: {refusal}")
+    terms = [partial(_weighted, *pair) for pair in zip(shares, kls, strict=True)]
+    return hessian_product(terms, list(trainable_weights(policy).values()))
+
+
+def _weighted(share: float, kl: Scalar) -> Tensor:
+    return share * kl()
+
+
+def _fisher_times(policy: StochasticPolicy, steps: SamplesData, vector: Tensor) -> Tensor:
     """J' M J vector, summed over the steps. The vector is flat over the trainable weights."""
-    weights = list(policy._trainable().values())
+    weights = list(trainable_weights(policy).values())
     blocks = [
         block for block in fisher_blocks(policy.distribution(steps)) if block[0].requires_grad
     ]
@@ -64,7 +100,7 @@ def _inner(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
     return torch.stack(products).sum()
 
 
-def traced_fisher_product(terms: Sequence[MeanKL], shares: Sequence[float]) -> Product:
+def _traced_product(terms: Sequence[MeanKL], shares: Sequence[float]) -> Product:
     """v -> F v for the sum of share * term, replayed in NumPy; or it raises `Untraceable`.
 
     With one term, all that does not depend on v is computed once. Several take turns in the same
@@ -109,7 +145,7 @@ def traced_fisher_product(terms: Sequence[MeanKL], shares: Sequence[float]) -> P
 
 
 def _on_rows(
-    policy: Any, others: SamplesData, like: SamplesData, *inputs: Tensor
+    policy: StochasticPolicy, others: SamplesData, like: SamplesData, *inputs: Tensor
 ) -> dict[str, Any]:
     """`inputs` are the tensors of a batch that is laid out as `like`, and then the vector."""
     remaining = iter(inputs)

@@ -28,7 +28,7 @@ class Evaluation(NamedTuple):
 
 
 class Record:
-    _program: Program
+    program: Program
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Record:
         self._graph = recorder.graph(self._computed)
         self._steady = {ref for ref, held in recorder.captured.items() if not held.requires_grad}
         memory = [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in recorder.captured.values()]
-        self._identity = self._graph.nodes, self._graph.outputs, self._steady, memory
+        self.identity = self._graph.nodes, self._graph.outputs, self._steady, memory
         if others := layout.others - ({"paths", "episodes"} - self.guards.names):
             raise Untraceable(f"it is given {min(others)!r}, which is not a tensor")
         if len(set(self._weights)) < len(self._weights):
@@ -77,8 +77,8 @@ class Record:
         try:
             with refusing_on_error():
                 inputs = [tensor.numpy() for tensor in layout.tensors]
-                built = (other._program for other in earlier if other._identity == self._identity)
-                self._program = next(built, None) or Program(self._graph, inputs, self._steady)
+                built = (other.program for other in earlier if other.identity == self.identity)
+                self.program = next(built, None) or Program(self._graph, inputs, self._steady)
                 torch.set_rng_state(generator)
                 evaluation = self.replay(layout)
             if not after.equal(torch.get_rng_state()):
@@ -86,7 +86,7 @@ class Record:
         finally:
             torch.set_rng_state(after)
         first_gradient = -len(self._weights)
-        replayed, computed, self._computed = self._program.outputs, self._computed, []
+        replayed, computed, self._computed = self.program.outputs, self._computed, []
         check_replay(replayed[:first_gradient], computed[:first_gradient], floor=1e-4)
         largest = max(np.abs(array).max(initial=0) for array in replayed[first_gradient:])
         check_replay(replayed[first_gradient:], computed[first_gradient:], 1e-5 * largest + 1e-6)
@@ -97,20 +97,20 @@ class Record:
         return self.guards.hold() and all(map(is_, pinned, self._pinned.values()))
 
     def replay(self, layout: Layout) -> Evaluation:
-        for index, array in self._program.inputs:
+        for index, array in self.program.inputs:
             array[...] = layout.tensors[index].numpy()
         return self._run()
 
     def replay_on_rows(self, arrays: Sequence[np.ndarray], rows: np.ndarray) -> Evaluation:
         """The first inputs are these rows of `arrays`, and the others stay as they were."""
-        for index, array in self._program.inputs:
+        for index, array in self.program.inputs:
             if index < len(arrays):
                 arrays[index].take(rows, 0, array, "clip")  # checking the rows would cost a copy
         return self._run()
 
     def _run(self) -> Evaluation:
-        self._program.refresh_if_changed()
-        results = iter(self._program.run())
+        self.program.refresh_if_changed()
+        results = iter(self.program.run())
         loss = next(results).item()
         columns = [*self._constants, *zip(self._means, results, strict=False)]
         outputs = {name: torch.from_numpy(next(results).copy()) for name in self._output_names}

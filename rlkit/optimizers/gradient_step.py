@@ -30,16 +30,16 @@ class GradientStep:
     name: the column for the iteration's mean loss, or None. A tensor that the loss gives to
         `logger.record_tabular` is averaged too.
 
-    After a step, `outputs` is the loss's dict, `grad_norm` is the gradient's length before
-    clipping, and `traced` says whether the step was replayed.
+    After a step, `outputs` is the loss's dict, and `traced` says whether the step was replayed.
+    `grad_norms` has the gradient's norm before clipping, for each step of the last call.
     """
 
-    _keys = Keys(transient=("_gradients", "_update", "outputs", "grad_norm", "traced"))
+    _keys = Keys(transient=("_gradients", "_update", "outputs", "grad_norms", "traced"))
     _fills_all_gradients = False
     _gradients: Gradients | None = None
     _update: FlatUpdate | None = None
     outputs: dict[str, Tensor] = {}  # noqa: RUF012  (each step replaces it)
-    grad_norm = math.nan
+    grad_norms: Sequence[float] = ()
     traced = False
 
     def __init__(
@@ -62,12 +62,12 @@ class GradientStep:
         return self._step(batch, numbers).loss
 
     def epoch(self, samples_data: SamplesData, size: int, /, **numbers: Any) -> float:
-        """A step on each of `minibatches(samples_data, size)`. Returns the mean loss, and leaves
-        the mean of the gradients' lengths in `grad_norm`.
+        """A step on each of `minibatches(samples_data, size)`. Returns the mean loss.
 
         It is quicker than that loop, because nothing else can run between its steps.
         """
-        losses, norms, arrays, record, n_rows = [], [], None, None, 0
+        norms: list[float] = []
+        losses, arrays, record, n_rows = [], None, None, 0
         for rows in minibatch_rows(samples_data, size):
             if record and self._update and len(rows) == n_rows:
                 if arrays is None:
@@ -81,8 +81,8 @@ class GradientStep:
                 evaluation, n_rows = self._step(take_steps(samples_data, rows), numbers), len(rows)
                 record = evaluation.record if self._update and self._update.can_repeat else None
             losses.append(evaluation.loss)
-            norms.append(self.grad_norm)
-        self.grad_norm = sum(norms) / len(norms)
+            norms += self.grad_norms
+        self.grad_norms = norms
         return sum(losses) / len(losses)
 
     def _step(self, batch: Any, numbers: dict[str, Any]) -> Evaluation:
@@ -107,7 +107,7 @@ class GradientStep:
         tensors = {name: _as_tensor(name, value, weights[0]) for name, value in numbers.items()}
         evaluation = self._gradients(self.loss, weights, batch, tensors)
         if evaluation.record is None:
-            self.grad_norm = clip_gradient(evaluation.weights, self.max_grad_norm)
+            self.grad_norms = [clip_gradient(evaluation.weights, self.max_grad_norm)]
             return evaluation
         update = self._update
         if update and update.serves(self.optimizer, evaluation.weights):
@@ -121,7 +121,8 @@ class GradientStep:
 
     def _clip(self, evaluation: Evaluation, update: FlatUpdate) -> None:
         gradient = np.concatenate(evaluation.gradients, None, out=update.gradient)
-        self.grad_norm = norm = _finite(math.sqrt(np.vdot(gradient, gradient)))
+        norm = _finite(math.sqrt(np.vdot(gradient, gradient)))
+        self.grad_norms = [norm]
         if (max_norm := self.max_grad_norm) and norm > max_norm:
             gradient *= max_norm / norm
 
@@ -132,7 +133,7 @@ class GradientStep:
             record_mean(self.name, evaluation.loss)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in GradientStep._keys.transient}
+        return {k: v for k, v in vars(self).items() if k not in self._keys.transient}
 
 
 def _as_tensor(name: str, number: Any, like: Tensor) -> Tensor:

@@ -15,14 +15,14 @@ _PROBES = 8
 
 def _is_factored(module: nn.Module) -> bool:
     if type(module) is nn.Conv2d:
-        plain = (
+        is_simple = (
             module.groups == 1
             and module.padding_mode == "zeros"
             and not isinstance(module.padding, str)
         )
     else:
-        plain = type(module) is nn.Linear
-    return plain and all(weight.requires_grad for weight in module.parameters())
+        is_simple = type(module) is nn.Linear
+    return is_simple and all(weight.requires_grad for weight in module.parameters())
 
 
 def _rows(layer: Any, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:

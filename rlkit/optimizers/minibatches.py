@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rlkit.actors.base import STATE
 from rlkit.checks import check_int
-from rlkit.policies.sequences import find_sequences
+from rlkit.policies.encoders.sequences import find_sequences
 from rlkit.types import SamplesData
 
 _BLOCK_NUMBERS = 2**18  # of observations that are copied at once

@@ -2,24 +2,26 @@
 
 import pickle
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from operator import methodcaller
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from rlkit.actors.base import STATE
+from rlkit.actors.base import state_dim_of
+from rlkit.actors.random import RandomActor
 from rlkit.actors.traced import TracedActor, agent_infos
 from rlkit.checks import InputError
-from rlkit.envs.masks import check_mask
+from rlkit.envs.masks import check_mask, mask_columns
+from rlkit.envs.spaces import Part
 from rlkit.logger.state import state as logger_state
-from rlkit.policies.distributions import action_from_noise, parameters_of, without_noise
-from rlkit.policies.networks import evaluation_mode, to_numpy
-from rlkit.policies.random import RandomActor
-from rlkit.policies.sequences import SINGLE_STEPS
+from rlkit.policies.distributions import action_from_noise, deterministic_action
+from rlkit.policies.modules import Weights, evaluation_mode, to_numpy, weights_by_name
 from rlkit.run.pickling import dumps
 from rlkit.tracing.check import check_replay, refusing_on_error
 from rlkit.tracing.guards import Guards
@@ -28,28 +30,28 @@ from rlkit.tracing.program import Program
 from rlkit.tracing.rows import N_ROWS, record_for_any_rows
 from rlkit.types import Actor, Infos
 
-Weights = Mapping[str, Tensor]
+if TYPE_CHECKING:
+    from rlkit.policies.stochastic import StochasticPolicy
+
+Choose = Callable[[Distribution], Tensor]  # gives flat actions, (N, action_dim)
 _MOST_RECORDS = 64
 _lock = threading.RLock()  # a recording switches some of torch's global settings
 _local = threading.local()  # a program has one set of arrays, so threads cannot share it
 
 
-def actor_of(
-    policy: Any,
-    deterministic: bool,
-    params: Weights | None,
-    *,
-    state_dim: int = 0,
-    greedy: bool = False,
-) -> Actor:
-    """With a `state_dim` it is a step of a `RecurrentActor`. A `greedy` one only finds the mode."""
+def actor_of(policy: "StochasticPolicy", deterministic: bool, params: Any = None) -> Actor:
+    """An actor for the policy's `__rlkit_step__`, with `params` in place of its weights.
+
+    A policy is recorded once in an iteration, and again if something that it read has changed.
+    """
+    params = None if params is None else weights_by_name(policy, params)
     with _lock, evaluation_mode(policy), torch.no_grad():
         if getattr(_local, "iteration", None) is not logger_state().iteration:
             _local.iteration, _local.records = logger_state().iteration, {}
         _, record = _local.records.pop(id(policy), (None, None))
         if record is None or (isinstance(record, _Record) and not record.guards.hold()):
             try:
-                record = _Record(policy, state_dim, greedy)
+                record = _Record(policy)
             except Untraceable as refusal:
                 record = str(refusal)
         _local.records[id(policy)] = policy, record  # the policy keeps its id taken
@@ -60,31 +62,22 @@ def actor_of(
     return record.actor(deterministic, params)
 
 
-@torch.no_grad()
-def _act(
-    policy: Any, greedy: bool, obs: Tensor, noise: Tensor, *state: Tensor
+def _step_from_noise(
+    policy: "StochasticPolicy", parts: list[Part], obs: Tensor, noise: Tensor, *state: Tensor
 ) -> dict[str, Tensor]:
     """What a traced actor computes."""
-    steps: dict[str, Any] = {"observations": obs}
-    if state:
-        steps |= {"agent_infos": {STATE: state[0]}, SINGLE_STEPS: True}
-    dist = policy.distribution(steps)
-    if greedy:
-        return {"actions": without_noise(dist).float()}
-    results = {"actions": action_from_noise(dist, noise, policy._parts).float()}
-    if state:
-        results["state"] = policy._next_state(steps, results["actions"])
-    return results | parameters_of(dist)
+    return policy.__rlkit_step__(partial(action_from_noise, noise=noise, parts=parts), obs, *state)
 
 
 class _Record:
-    def __init__(self, policy: Any, state_dim: int, greedy: bool) -> None:
+    def __init__(self, policy: "StochasticPolicy") -> None:
+        parts, mask = policy.action_space.parts(), mask_columns(policy.env_spec)
         named = _named_tensors(policy)
         self._is_on_cpu = all(tensor.is_cpu for tensor in named.values())
         recorded = policy if self._is_on_cpu else pickle.loads(dumps(policy))
-        rows = _trial_rows(policy, state_dim)
+        rows = _trial_rows(policy, mask)
         graph, self.guards, captured, results = record_for_any_rows(
-            partial(_act, recorded, greedy), list(map(torch.from_numpy, rows))
+            partial(_step_from_noise, recorded, parts), list(map(torch.from_numpy, rows))
         )
         if not self._is_on_cpu:
             self.guards = Guards(policy, names=self.guards.names)
@@ -101,7 +94,7 @@ class _Record:
         self._named = {name: named[name] for name in self._refs}
         self._weights = [ref for ref, held in captured.items() if isinstance(held, nn.Parameter)]
         self._graph = graph
-        self._make = partial(TracedActor, list(results)[1:], policy._parts, policy._mask)
+        self._make = partial(TracedActor, list(results)[1:], parts, mask)
         self._actors: dict[bool, TracedActor] = {}
 
     def actor(self, deterministic: bool, params: Weights | None) -> Actor:
@@ -124,15 +117,15 @@ def _named_tensors(policy: nn.Module) -> dict[str, Tensor]:
     return dict([*weights, *policy.named_buffers(remove_duplicate=False)])
 
 
-def _trial_rows(policy: Any, state_dim: int) -> list[np.ndarray]:
+def _trial_rows(policy: "StochasticPolicy", mask: slice | None) -> list[np.ndarray]:
     """Observations from within the space, noise, and any recurrent state."""
     rng, space = np.random.default_rng(0), policy.observation_space
     drawing = RandomActor(space, None)
     obs = drawing.act(np.zeros(0), drawing.draw_noise(rng, N_ROWS), np.zeros(0))[0]
     obs = np.where(abs(obs) < 1e6, obs, np.sign(obs))  # a bound may stand for infinity
-    if policy._mask is not None:
-        obs[:, policy._mask] = rng.random(obs[:, policy._mask].shape) < 0.9
-    sizes = policy.action_space.flat_dim, *[state_dim] * bool(state_dim)
+    if mask is not None:
+        obs[:, mask] = rng.random(obs[:, mask].shape) < 0.9
+    sizes = filter(None, (policy.action_space.flat_dim, state_dim_of(policy)))
     others = [rng.standard_normal((N_ROWS, size), np.float32) for size in sizes]
     return [obs.astype(space.flat_dtype), *others]
 
@@ -142,27 +135,24 @@ class TorchActor(Actor):
 
     global_generators = frozenset({"torch"})
 
-    def __init__(self, policy: Any, deterministic: bool, params: Weights | None, why: str) -> None:
-        self.policy, self.deterministic = policy, deterministic
+    def __init__(
+        self, policy: "StochasticPolicy", deterministic: bool, params: Weights | None, why: str
+    ) -> None:
+        self.policy, self.deterministic, self.why_untraced = policy, deterministic, why
         self.params = params and {name: value.detach().cpu() for name, value in params.items()}
-        self.why_untraced = why
+        self.parts, self.mask = policy.action_space.parts(), mask_columns(policy.env_spec)
 
     def act(
         self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray, *state: np.ndarray
     ) -> tuple[np.ndarray, Infos]:
-        policy = self.policy
-        if policy._mask is not None:
-            check_mask(obs[:, policy._mask], policy._parts)
-        steps: dict[str, Any] = {"observations": torch.tensor(obs)}
-        if state:
-            steps |= {"agent_infos": {STATE: state[0]}, "path_index": torch.arange(len(obs))}
-        with torch.no_grad(), evaluation_mode(policy):
-            dist = policy.distribution(steps, self.params)
-            actions = (without_noise(dist) if self.deterministic else dist.sample()).float()
-            infos = parameters_of(dist)
-            if state:
-                infos["state"] = policy._next_state(steps, actions)
-        return to_numpy(actions), {key: to_numpy(value).copy() for key, value in infos.items()}
+        if self.mask is not None:
+            check_mask(obs[:, self.mask], self.parts)
+        choose = deterministic_action if self.deterministic else methodcaller("sample")
+        inputs = map(torch.tensor, (obs, *state))
+        with torch.no_grad(), evaluation_mode(self.policy):
+            results = self.policy.__rlkit_step__(choose, *inputs, params=self.params)
+        infos = {key: to_numpy(value).copy() for key, value in results.items()}
+        return infos.pop("actions"), infos
 
     def finish(self, infos: Infos) -> Infos:
-        return agent_infos(infos, self.policy._parts)
+        return agent_infos(infos, self.parts)

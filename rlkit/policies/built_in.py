@@ -1,4 +1,7 @@
-"""What the built-in policies share: a network gives means and logits."""
+"""What the built-in policies share. Each is an encoder (encoders/) and a head (heads.py).
+
+The encoder is the attribute `network`, whose last linear layer gives the head's inputs.
+"""
 
 import inspect
 import math
@@ -9,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from rlkit.checks import InputError, check_bool, check_positive
-from rlkit.policies.distributions import action_distribution
+from rlkit.policies.heads import distribution_head
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.policies.stock import StockModule
 from rlkit.run.keys import Keys
@@ -41,8 +44,10 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
             raise InputError(f"{name} does not fit the action space {self.action_space}{hint}")
         self._n_real = sum(c.stop - c.start for kind, c in self._parts if kind == "real")
 
-    def _add_log_std(self, learn_std: bool, init_std: float, min_std: float) -> dict[str, Any]:
-        """One log deviation for each real column. Returns the arguments that apply."""
+    def _add_log_std(
+        self, learn_std: bool = False, init_std: float = 1.0, min_std: float = 1.0
+    ) -> dict[str, Any]:
+        """A log standard deviation for each Gaussian column. Returns the arguments that apply."""
         arguments = {
             "learn_std": check_bool("learn_std", learn_std),
             "init_std": check_positive("init_std", init_std),
@@ -56,5 +61,6 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
             self.register_buffer("log_std", log_std)
         return arguments if self._n_real else {}
 
-    def _distribution_of(self, outputs: Tensor, log_std: Tensor) -> Distribution:
-        return action_distribution(self._parts, outputs, log_std.clamp(self.min_log_std))
+    def _distribution_head(self, outputs: Tensor, log_std: Tensor | None = None) -> Distribution:
+        log_std = self.log_std if log_std is None else log_std
+        return distribution_head(self._parts, outputs, log_std.clamp(min=self.min_log_std))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +16,7 @@ from rlkit.envs.spaces import Part
 from rlkit.tracing.marks import Untraceable
 
 
-class Product(td.Distribution):
+class Joint(td.Distribution):
     """Independent distributions over neighbouring columns."""
 
     def __init__(self, factors: Sequence[td.Distribution]) -> None:
@@ -46,8 +47,8 @@ class Product(td.Distribution):
         return torch.stack([factor.entropy() for factor in self.factors]).sum(0)
 
 
-@td.register_kl(Product, Product)
-def _product_kl(p: Product, q: Product) -> Tensor:
+@td.register_kl(Joint, Joint)
+def _joint_kl(p: Joint, q: Joint) -> Tensor:
     pairs = zip(p.factors, q.factors, strict=True)
     return torch.stack([td.kl_divergence(*pair) for pair in pairs]).sum(0)
 
@@ -65,8 +66,8 @@ class DiagonalGaussian(td.Independent):
         return td.Independent(self.base_dist, 1, False).expand(batch_shape)
 
 
-class Choice(td.OneHotCategorical):
-    """`choice` makes one."""
+class Categorical(td.OneHotCategorical):
+    """Over one-hot rows. Make one with `categorical`."""
 
     @cached_property
     def scores(self) -> Tensor:
@@ -81,8 +82,9 @@ class Choice(td.OneHotCategorical):
         return (self.logits * value).sum(-1)
 
 
-def choice(scores: Tensor, **known: Tensor) -> Choice:
-    dist = Choice(logits=scores, validate_args=False)
+def categorical(scores: Tensor, **known: Tensor) -> Categorical:
+    """softmax(scores), for scores (N, n). `known` gives properties that need not be computed."""
+    dist = Categorical(logits=scores, validate_args=False)
     vars(dist).update(known, scores=scores)
     return dist
 
@@ -92,7 +94,9 @@ def one_hot_of_largest(scores: Tensor) -> Tensor:
     return (columns == scores.argmax(-1, keepdim=True)).to(scores)
 
 
-class Bits(td.Bernoulli):
+class Bernoulli(td.Bernoulli):
+    """It takes actions of any dtype, and its mode is never nan."""
+
     def log_prob(self, value: Tensor) -> Tensor:
         return super().log_prob(value.to(self.logits))
 
@@ -102,34 +106,15 @@ class Bits(td.Bernoulli):
 
 
 # torch's own forms go through probabilities, and are infinite once one of them rounds to 0 or 1.
-@td.register_kl(Choice, Choice)
-def _choice_kl(p: Choice, q: Choice) -> Tensor:
+@td.register_kl(Categorical, Categorical)
+def _categorical_kl(p: Categorical, q: Categorical) -> Tensor:
     return (p.probs * (p.logits - q.logits)).sum(-1)
 
 
-@td.register_kl(Bits, Bits)
-def _bits_kl(p: Bits, q: Bits) -> Tensor:
+@td.register_kl(Bernoulli, Bernoulli)
+def _bernoulli_kl(p: Bernoulli, q: Bernoulli) -> Tensor:
     softplus = torch.nn.functional.softplus
     return p.probs * (p.logits - q.logits) - softplus(p.logits) + softplus(q.logits)
-
-
-def action_distribution(parts: list[Part], outputs: Tensor, log_std: Tensor) -> td.Distribution:
-    """`outputs`, (N, action_dim), holds means and logits; `log_std` has the real columns alone."""
-    factors: list[td.Distribution] = []
-    n_real = 0
-    for kind, columns in parts:
-        own = outputs if len(parts) == 1 else outputs[..., columns]
-        if kind == "categorical":
-            factors.append(choice(own))
-        elif kind == "bernoulli":
-            factors.append(td.Independent(Bits(logits=own, validate_args=False), 1, False))
-        else:
-            own_log_std = log_std[..., n_real : n_real + own.shape[-1]]
-            normal = td.Normal(own, own_log_std.exp(), validate_args=False)
-            vars(normal)["log_scale"] = own_log_std  # log(exp(x)) is not x to the last bit
-            factors.append(DiagonalGaussian(normal, 1, False))
-            n_real += own.shape[-1]
-    return factors[0] if len(factors) == 1 else Product(factors)
 
 
 def conform(made: Any, parts: list[Part], n: int) -> td.Distribution:
@@ -141,14 +126,14 @@ def conform(made: Any, parts: list[Part], n: int) -> td.Distribution:
     if isinstance(dist, td.Categorical):
         logits = dist.logits.clamp(min=-1e30)  # 0 * -inf would be nan
         rows = logits.unbind(1) if logits.ndim == 3 else [logits]
-        choices = [choice(row) for row in rows]
-        dist = choices[0] if len(choices) == 1 else Product(choices)
+        choices = [categorical(row) for row in rows]
+        dist = choices[0] if len(choices) == 1 else Joint(choices)
     elif len(dist.batch_shape) == 2 and not dist.event_shape:
         dist = td.Independent(dist, 1)
     fits = dist.batch_shape == (n,) and dist.event_shape == (size,)
     if isinstance(dist, td.OneHotCategorical):
         fits = fits and kinds == {"categorical"} and len(parts) == 1
-    elif isinstance(dist, Product):
+    elif isinstance(dist, Joint):
         fits = fits and dist.sizes == [part.columns.stop - part.columns.start for part in parts]
     elif is_gaussian(dist):
         fits = fits and kinds == {"real"}
@@ -164,13 +149,13 @@ def conform(made: Any, parts: list[Part], n: int) -> td.Distribution:
 
 def with_mask(dist: td.Distribution, allowed: Tensor) -> td.Distribution:
     """The distribution in which what is not allowed has probability 0."""
-    if isinstance(dist, Product):
-        return Product(list(map(with_mask, dist.factors, allowed.split(dist.sizes, -1))))
+    if isinstance(dist, Joint):
+        return Joint(list(map(with_mask, dist.factors, allowed.split(dist.sizes, -1))))
     if isinstance(dist, td.OneHotCategorical):
-        return choice(dist.logits.where(allowed, MASKED_LOGIT))
+        return categorical(dist.logits.where(allowed, MASKED_LOGIT))
     if isinstance(dist, td.Independent) and isinstance(dist.base_dist, td.Bernoulli):
         logits = dist.base_dist.logits.where(allowed, MASKED_LOGIT)
-        return td.Independent(Bits(logits=logits, validate_args=False), 1, False)
+        return td.Independent(Bernoulli(logits=logits, validate_args=False), 1, False)
     return dist
 
 
@@ -181,14 +166,14 @@ def is_gaussian(dist: td.Distribution) -> bool:
 
 def gaussian_std(dist: td.Distribution) -> Tensor | None:
     """The standard deviations of the Gaussian columns, if there are any."""
-    factors = dist.factors if isinstance(dist, Product) else [dist]
+    factors = dist.factors if isinstance(dist, Joint) else [dist]
     stds = [factor.stddev for factor in factors if is_gaussian(factor)]
     return torch.cat(stds, -1) if stds else None
 
 
 def parameters_of(dist: td.Distribution) -> dict[str, Tensor]:
     """`mean` and `log_std` for the Gaussian columns, and `logits` for the discrete ones."""
-    if isinstance(dist, Product):
+    if isinstance(dist, Joint):
         parts = list(map(parameters_of, dist.factors))
         names = dict.fromkeys(name for part in parts for name in part)
         return {name: torch.cat([p[name] for p in parts if name in p], -1) for name in names}
@@ -205,21 +190,21 @@ def parameters_of(dist: td.Distribution) -> dict[str, Tensor]:
 
 def _is_just(dist: Any, cls: type) -> bool:
     """Whether it is a `cls`, and no subclass that draws in another way."""
-    methods = ("sample", "rsample", "mode")[: 2 if isinstance(dist, Choice | Bits) else 3]
+    methods = ("sample", "rsample", "mode")[: 2 if isinstance(dist, Categorical | Bernoulli) else 3]
     return isinstance(dist, cls) and all(getattr(type(dist), m) is getattr(cls, m) for m in methods)
 
 
 def action_from_noise(dist: Any, noise: Tensor, parts: list[Part]) -> Tensor:
-    """A draw, as a function of `noise`, (N, action_dim). Zeros give the action without noise.
+    """A draw, as a function of `noise`, (N, action_dim). Zeros give the deterministic action.
 
-    The noise is normal in real columns. It is Gumbel's in a choice, as the largest of the logits
-    plus that is a draw from their softmax. It is logistic in bits, as a logit plus that is positive
-    with the probability sigmoid(logit).
+    The noise is standard normal in Gaussian columns. In categorical ones it is Gumbel noise, as
+    argmax(logits + noise) is a draw from softmax(logits). In Bernoulli ones it is logistic, as
+    logit + noise > 0 with the probability sigmoid(logit).
     """
     kinds = {part.kind for part in parts}
-    if isinstance(dist, Product):
+    if isinstance(dist, Joint):
         pieces = zip(dist.factors, noise.split(dist.sizes, -1), parts, strict=True)
-        return torch.cat([action_from_noise(d, own, [part]) for d, own, part in pieces], -1)
+        return torch.cat([action_from_noise(d, columns, [part]) for d, columns, part in pieces], -1)
     if _is_just(dist, td.Independent):
         return action_from_noise(dist.base_dist, noise, parts)
     if _is_just(dist, td.TransformedDistribution):
@@ -245,32 +230,32 @@ def fisher_blocks(dist: Any) -> list[tuple[Tensor, Callable[[Tensor], Tensor]]]:
     For these distributions the Hessian has no entries between two parameters.
     """
     kind = type(dist)
-    if kind is Product:
+    if kind is Joint:
         return [block for factor in dist.factors for block in fisher_blocks(factor)]
     if kind in (td.Independent, DiagonalGaussian):
         return fisher_blocks(dist.base_dist)
     if kind is td.Normal:
         precision = dist.scale.detach() ** -2
         return [(dist.loc, lambda u: precision * u), (dist.scale, lambda u: 2 * precision * u)]
-    if kind in (Choice, td.OneHotCategorical):
+    if kind in (Categorical, td.OneHotCategorical):
         p, scores = dist.probs.detach(), getattr(dist, "scores", dist.logits)
         return [(scores, lambda u: p * (u - (p * u).sum(-1, keepdim=True)))]
-    if kind in (Bits, td.Bernoulli):
+    if kind in (Bernoulli, td.Bernoulli):
         p = dist.probs.detach()
         return [(dist.logits, lambda u: p * (1 - p) * u)]
     raise Untraceable(f"the parameters of a {kind.__name__} are not known")
 
 
-def without_noise(dist: td.Distribution) -> Tensor:
+def deterministic_action(dist: td.Distribution) -> Tensor:
     """The mode; for a transformed distribution, the image of its base's."""
     if isinstance(dist, td.Independent):
-        return without_noise(dist.base_dist)
+        return deterministic_action(dist.base_dist)
     if isinstance(dist, td.TransformedDistribution):
-        action = without_noise(dist.base_dist)
+        action = deterministic_action(dist.base_dist)
         for transform in dist.transforms:
             action = transform(action)
         return action
-    if isinstance(dist, Choice):
+    if isinstance(dist, Categorical):
         return dist.mode
     try:
         mode = dist.mode
@@ -282,16 +267,44 @@ def without_noise(dist: td.Distribution) -> Tensor:
 
 
 def central_action(dist: td.Distribution) -> Tensor:
-    """The mean, with gradients; where torch has none, the action without noise."""
+    """The mean, with gradients; where torch has none, the deterministic action."""
     try:
         return dist.mean
     except NotImplementedError:
-        return without_noise(dist)
+        return deterministic_action(dist)
 
 
 def entropy(dist: td.Distribution, actions: Tensor) -> Tensor:
-    """Exact where torch has a formula, else estimated from the actions that were drawn."""
+    """(N,), for the log: exact where torch has a formula, else -log p(actions)."""
     try:
-        return dist.entropy()
+        return dist.entropy().detach()
     except NotImplementedError:
-        return -dist.log_prob(actions)
+        return -dist.log_prob(actions).detach()
+
+
+def differentiable_entropy(dist: td.Distribution) -> Tensor:
+    """(N,), for a loss: exact where torch has a formula, else an estimate from a new draw.
+
+    -log p of the actions in a batch would not do: its gradient is 0 on average.
+    """
+    with suppress(NotImplementedError):
+        return dist.entropy()
+    if isinstance(dist, td.Independent):
+        return _row_sums(differentiable_entropy(dist.base_dist))
+    if isinstance(dist, td.TransformedDistribution) and dist.has_rsample:
+        # H(f(X)) = H(X) + E[log |det f'(X)|]. Inverting f instead would overflow in a tanh.
+        x, total = dist.base_dist.rsample(), _row_sums(differentiable_entropy(dist.base_dist))
+        for transform in dist.transforms:
+            y = transform(x)
+            x, total = y, total + _row_sums(transform.log_abs_det_jacobian(x, y))
+        return total
+    if dist.has_rsample:
+        return -dist.log_prob(dist.rsample())
+    # The gradient of the entropy is E[-log p * grad log p], as for any expectation.
+    log_prob = dist.log_prob(dist.sample())
+    surprise = -log_prob.detach()
+    return surprise + surprise * (log_prob - log_prob.detach())
+
+
+def _row_sums(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1).sum(1)

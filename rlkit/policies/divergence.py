@@ -1,27 +1,22 @@
 """How far an update has moved a policy."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch.distributions import Distribution, kl_divergence
 
-from rlkit.checks import InputError
-from rlkit.policies.networks import evaluation_mode
+from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.types import SamplesData
 
 
-def require_stochastic(algo: Any) -> None:
-    name = type(algo).__name__
-    if not isinstance(algo.policy, StochasticPolicy):
-        raise InputError(f"{name} needs a StochasticPolicy, not a {type(algo.policy).__name__}")
-    if not algo.policy._trainable():
-        raise InputError(f"{name} needs a policy with trainable weights")
+def probability_ratio(dist: Distribution, samples_data: SamplesData) -> torch.Tensor:
+    """pi(a | s) / pi_old(a | s) at each step, (N,), where `dist` is pi."""
+    return (dist.log_prob(samples_data["actions"]) - samples_data["old_log_prob"]).exp()
 
 
 def kl_from_now(policy: StochasticPolicy, samples_data: SamplesData) -> Callable[[], torch.Tensor]:
-    """A function giving KL(the policy as it is now, the policy as it is then) at each step."""
+    """A function giving KL(the policy as it is now, the policy as it is then), (N,)."""
     with torch.no_grad(), evaluation_mode(policy):
         # Copies, because a distribution may hold a view of a weight that is about to change.
         weights = {name: weight.clone() for name, weight in policy.named_parameters()}

@@ -1,4 +1,4 @@
-"""Policies that are one multilayer perceptron."""
+"""Policies whose encoder is a multilayer perceptron."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 
 from rlkit.checks import InputError, check_bool
 from rlkit.policies.built_in import DISCRETE, REAL, BuiltInPolicy
-from rlkit.policies.networks import MLP, check_nonlinearity, check_sizes
+from rlkit.policies.encoders.mlp import MLP, check_nonlinearity, check_sizes
 from rlkit.tracing.marks import traceable
 
 
@@ -36,7 +36,7 @@ class MLPPolicy(BuiltInPolicy):
         hidden_sizes = check_sizes("hidden_sizes", hidden_sizes)
         nonlinearity = check_nonlinearity(hidden_nonlinearity)
         if check_bool("adaptive_std", adaptive_std) and not learn_std:
-            raise InputError("adaptive_std=True learns the deviation, so it needs learn_std=True")
+            raise InputError("adaptive_std=True needs learn_std=True, as its network learns")
         sizes = [self.observation_space.flat_dim, *hidden_sizes]
         self.network = MLP([*sizes, self.action_space.flat_dim], nonlinearity, output_gain=0.01)
         std = self._add_log_std(learn_std and not adaptive_std, init_std, min_std)
@@ -54,8 +54,8 @@ class MLPPolicy(BuiltInPolicy):
 
     @traceable
     def forward(self, obs: Tensor) -> Distribution:
-        log_std = self.log_std if self.std_network is None else self.std_network(obs)
-        return self._distribution_of(self.network(obs), log_std)
+        log_std = None if self.std_network is None else self.std_network(obs)
+        return self._distribution_head(self.network(obs), log_std)
 
 
 class GaussianMLPPolicy(MLPPolicy):

@@ -1,18 +1,23 @@
 """A policy for each agent of a multi-agent env."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from rlkit.checks import InputError
 from rlkit.run.keys import Keys
+from rlkit.types import Path, Policy, SamplesData
+
+if TYPE_CHECKING:
+    from rlkit.policies.q_policy import QPolicy
 
 
 class AgentPolicies(nn.Module):
     """From a dict that maps each of the env's agents to its policy. Index it by agent."""
 
-    _keys = Keys(saved={"by_agent": "_by_agent"})
+    _keys = Keys(saved={"by_agent": "__rlkit_by_agent__"})
 
     def __init__(self, policies: Mapping[Any, Any]) -> None:
         super().__init__()
@@ -20,7 +25,7 @@ class AgentPolicies(nn.Module):
             raise InputError(
                 f"AgentPolicies takes a dict from agents to policies, not {policies!r}"
             )
-        self._by_agent = dict(policies)
+        self.__rlkit_by_agent__ = dict(policies)
         for index, (agent, policy) in enumerate(policies.items()):
             if isinstance(policy, type) or not hasattr(policy, "get_actions"):
                 cause = getattr(policy, "message", f"it is {policy!r}")  # a sealed one explains
@@ -29,7 +34,7 @@ class AgentPolicies(nn.Module):
                 self.add_module(str(index), policy)
 
     def __getitem__(self, agent: Any) -> Any:
-        return self._by_agent[agent]
+        return self.__rlkit_by_agent__[agent]
 
     def get_actions(
         self, observations: Mapping[Any, Any], deterministic: bool = False
@@ -38,21 +43,50 @@ class AgentPolicies(nn.Module):
         keywords = {"deterministic": True} if deterministic else {}
         actions, infos = {}, {}
         for agent, observation in observations.items():
-            (actions[agent],), own = self[agent].get_actions([observation], **keywords)
-            infos[agent] = {key: value[0] for key, value in own.items()}
+            (actions[agent],), batched = self[agent].get_actions([observation], **keywords)
+            infos[agent] = {key: value[0] for key, value in batched.items()}
         return actions, infos
 
     def __rlkit_summary__(self) -> dict[Any, Any]:
-        return self._by_agent
+        return self.__rlkit_by_agent__
 
     def __rlkit_to_plain__(self) -> dict[str, Any]:
-        return {"policies": self._by_agent}
+        return {"policies": self.__rlkit_by_agent__}
 
     @classmethod
     def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         return cls(plain["policies"])
 
 
-def policies_in(policy: Any) -> list[Any]:
+# Algorithms treat one policy and a policy for each agent alike, through these functions.
+
+
+def policies_in(policy: Policy) -> list[Any]:
     """Each once, even if some agents share it."""
-    return list(policy.children()) if isinstance(policy, AgentPolicies) else [policy]
+    if not isinstance(policy, AgentPolicies):
+        return [policy]
+    return list({id(member): member for member in policy.__rlkit_by_agent__.values()}.values())
+
+
+def paths_by_policy(policy: Policy, paths: list[Path]) -> list[tuple[Policy, list[Path]]]:
+    """Each of `policies_in(policy)`, with the paths of its agents."""
+    if not isinstance(policy, AgentPolicies):
+        return [(policy, paths)]
+    return [
+        (member, [path for path in paths if policy[path["agent_id"]] is member])
+        for member in policies_in(policy)
+    ]
+
+
+def q_values_of(
+    policy: "QPolicy | AgentPolicies", samples_data: SamplesData, key: str, agents: Sequence[Any]
+) -> Tensor:
+    """(N, n_actions) at the observations under `key`, each row from its own agent's network."""
+    if not isinstance(policy, AgentPolicies):
+        return policy.q_values(samples_data[key])
+    indices = samples_data["agent_index"]
+    by_agent = [
+        policy[agents[index]].q_values(samples_data[key][indices == index])
+        for index in indices.unique().tolist()
+    ]
+    return torch.cat(by_agent)[indices.argsort(stable=True).argsort()]

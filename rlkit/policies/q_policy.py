@@ -9,14 +9,16 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from rlkit.actors.epsilon import EpsilonActor
+from rlkit.actors.random import RandomActor
 from rlkit.checks import InputError, check_bool, check_float
 from rlkit.envs.masks import MASKED_LOGIT
-from rlkit.policies.acting import actor_of
+from rlkit.policies.acting import Choose, actor_of
 from rlkit.policies.built_in import BuiltInPolicy
-from rlkit.policies.conv import ConvNet
-from rlkit.policies.distributions import choice, one_hot_of_largest
-from rlkit.policies.networks import MLP, check_nonlinearity, check_sizes
-from rlkit.policies.random import RandomPolicy
+from rlkit.policies.distributions import deterministic_action
+from rlkit.policies.encoders.conv import ConvNet
+from rlkit.policies.encoders.mlp import MLP, check_nonlinearity, check_sizes
+from rlkit.policies.heads import dueling_head, epsilon_greedy_head
+from rlkit.policies.modules import call_with_weights
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.tracing.marks import traceable
 from rlkit.types import Actor
@@ -51,10 +53,7 @@ class QPolicy(StochasticPolicy):
     def q_values(self, observations: Any, params: Any = None) -> Tensor:
         """The same for flat observations as paths hold them. A masked action has -1e9."""
         obs = self._inputs(observations)
-        if params is None:
-            values = self(obs)
-        else:
-            values = torch.func.functional_call(self, self._by_name(params), obs)
+        values = call_with_weights(self, params, obs)
         if getattr(values, "shape", None) != (obs.shape[0], self.action_space.flat_dim):
             raise InputError(
                 f"{type(self).__name__}.forward must return a tensor with a row for each "
@@ -64,36 +63,36 @@ class QPolicy(StochasticPolicy):
 
     def distribution(self, samples_data: Mapping[str, Any], params: Any = None) -> Distribution:
         values = self.q_values(samples_data["observations"], params)
-        allowed = (values != MASKED_LOGIT).to(values)
-        best = one_hot_of_largest(values)
-        epsilon = self._epsilon.clamp(max=1 - 1e-5).to(values)
-        probs = epsilon * allowed / allowed.sum(1, keepdim=True) + (1 - epsilon) * best
-        return choice(probs.log().clamp(min=MASKED_LOGIT), mode=best)
+        return epsilon_greedy_head(values, self._epsilon)
+
+    def __rlkit_step__(
+        self, choose: Choose, obs: Tensor, *state: Tensor, params: Any = None
+    ) -> dict[str, Tensor]:
+        """The greedy action. Its actor adds the exploration."""
+        dist = self.distribution({"observations": obs}, params)
+        return {"actions": deterministic_action(dist).float()}
 
     def __rlkit_actor__(self, deterministic: bool, params: Any = None) -> Actor:
-        random = RandomPolicy(self.env_spec).__rlkit_actor__(False)
-        named = None if params is None else self._by_name(params)
-        greedy = actor_of(self, True, named, greedy=True)
+        greedy, random = actor_of(self, True, params), RandomActor(self.action_space, self._mask)
         return EpsilonActor(greedy, random, 0 if deterministic else self.epsilon)
 
 
 class _BuiltInQPolicy(QPolicy, BuiltInPolicy):
-    """With a `value` network it is dueling: Q = V + A - mean(A), where `network` gives A."""
+    """`network` gives the action values; or if there is a `value` network, their advantages."""
 
     network: Any
     value: MLP | None
 
-    def _finish(self, dueling: bool, sizes: list[int], **arguments: Any) -> None:
+    def _add_value_network(self, dueling: bool, sizes: list[int], **arguments: Any) -> None:
+        """Call this last in a constructor, with that constructor's other arguments."""
         self.value = None
         if check_bool("dueling", dueling):
             self.value = MLP([*sizes, 1], arguments["hidden_nonlinearity"], output_gain=0.01)
-        self._add_log_std(False, 1.0, 1.0)
+        self._add_log_std()
         self._built_with(dueling=bool(dueling), **arguments)
 
-    def _combined(self, outputs: Tensor, features: Tensor) -> Tensor:
-        if self.value is None:
-            return outputs
-        return self.value(features) + outputs - outputs.mean(1, keepdim=True)
+    def _value_head(self, outputs: Tensor, features: Tensor) -> Tensor:
+        return outputs if self.value is None else dueling_head(outputs, self.value(features))
 
 
 class MLPQPolicy(_BuiltInQPolicy):
@@ -113,7 +112,7 @@ class MLPQPolicy(_BuiltInQPolicy):
         nonlinearity = check_nonlinearity(hidden_nonlinearity)
         sizes = [self.observation_space.flat_dim, *hidden_sizes]
         self.network = MLP([*sizes, self.action_space.flat_dim], nonlinearity, output_gain=0.01)
-        self._finish(
+        self._add_value_network(
             dueling,
             sizes,
             hidden_sizes=hidden_sizes,
@@ -123,7 +122,7 @@ class MLPQPolicy(_BuiltInQPolicy):
 
     @traceable
     def forward(self, obs: Tensor) -> Tensor:  # type: ignore[override]
-        return self._combined(self.network(obs), obs)
+        return self._value_head(self.network(obs), obs)
 
 
 class ConvQPolicy(_BuiltInQPolicy):
@@ -147,9 +146,9 @@ class ConvQPolicy(_BuiltInQPolicy):
         space, n_outputs = self.observation_space, self.action_space.flat_dim
         self.network = ConvNet(space, n_outputs, *convs, hidden_sizes, hidden_nonlinearity)
         sizes = [layer.in_features for layer in self.network.head.layers]
-        self._finish(dueling, sizes, **self.network._arguments)
+        self._add_value_network(dueling, sizes, **self.network.arguments)
 
     @traceable
     def forward(self, obs: Tensor) -> Tensor:  # type: ignore[override]
         features = self.network.features(obs)
-        return self._combined(self.network.head(features), features)
+        return self._value_head(self.network.head(features), features)

@@ -2,14 +2,12 @@
 
 from typing import Any, Self
 
-import numpy as np
-from gymnasium import spaces
-
 from rlkit.actors.base import ActsThroughActor
+from rlkit.actors.random import RandomActor
 from rlkit.checks import InputError
-from rlkit.envs.masks import mask_columns, masked
+from rlkit.envs.masks import mask_columns
 from rlkit.envs.recipe import as_spec
-from rlkit.types import Actor, Infos
+from rlkit.types import Actor
 
 
 class RandomPolicy(ActsThroughActor):
@@ -29,47 +27,3 @@ class RandomPolicy(ActsThroughActor):
     @classmethod
     def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         return cls(plain["env_spec"])
-
-
-class RandomActor(Actor):
-    """Its noise is the action in the real columns, and a random score in the others."""
-
-    def __init__(self, space: Any, mask: slice | None) -> None:
-        self.space, self.noise_dim = space, space.flat_dim
-        self.parts, self.mask = space.parts(), mask
-
-    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
-        actions = np.zeros((n, self.noise_dim), np.float32)
-        for leaf, columns in self.space.leaves():
-            if isinstance(leaf, spaces.Box):
-                actions[:, columns] = _draw_in_box(leaf, rng, n)
-        for kind, columns in self.parts:
-            if kind != "real":
-                actions[:, columns] = rng.random((n, columns.stop - columns.start))
-        return actions
-
-    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
-        actions = (
-            noise.copy() if self.mask is None else masked(noise, obs[:, self.mask], self.parts)
-        )
-        for kind, columns in self.parts:
-            scores = actions[:, columns]
-            if kind == "categorical":
-                scores[:] = scores.argmax(1, keepdims=True) == np.arange(scores.shape[1])
-            elif kind == "bernoulli":
-                scores[:] = scores >= 0.5
-        return actions, {}
-
-
-def _draw_in_box(box: spaces.Box, rng: Any, n: int) -> np.ndarray:
-    low, high = box.low.ravel().astype(float), box.high.ravel().astype(float)
-    uniform, normal = rng.random((n, low.size)), rng.standard_normal((n, low.size))
-    if box.low.dtype.kind != "f":
-        return np.floor(low + uniform * (high - low + 1))
-    below, above = np.isfinite(low), np.isfinite(high)
-    low, high = np.where(below, low, 0), np.where(above, high, 0)
-    return np.select(
-        [below & above, below, above],
-        [low + uniform * (high - low), low + abs(normal), high - abs(normal)],
-        normal,
-    )

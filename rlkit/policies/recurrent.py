@@ -1,7 +1,6 @@
 """GRU and LSTM policies."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,28 +9,17 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from rlkit.actors.base import STATE
-from rlkit.actors.traced import RecurrentActor
+from rlkit.actors.recurrent import RecurrentActor
 from rlkit.checks import InputError, check_bool, check_int
-from rlkit.policies.acting import actor_of
+from rlkit.policies.acting import Choose, actor_of
 from rlkit.policies.built_in import DISCRETE, REAL, BuiltInPolicy
-from rlkit.policies.networks import MLP, check_weights
-from rlkit.policies.sequences import SINGLE_STEPS, Sequences, SingleSteps, find_sequences
+from rlkit.policies.distributions import parameters_of
+from rlkit.policies.encoders.mlp import MLP
+from rlkit.policies.encoders.recurrent import recurrent_layer, run_layer
+from rlkit.policies.encoders.sequences import SINGLE_STEPS, Sequences, SingleSteps, find_sequences
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.types import Actor, Infos
-
-
-@contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """TRPO differentiates twice, which cuDNN's kernels do not offer.
-
-    `torch.backends.cudnn.flags` would also reset the flags that it is not given.
-    """
-    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = enabled
 
 
 class RecurrentPolicy(BuiltInPolicy):
@@ -62,13 +50,7 @@ class RecurrentPolicy(BuiltInPolicy):
         self._n_action = n_outputs * check_bool("state_include_action", state_include_action)
         self._n_hidden = hidden_dim * (2 if self._layer is nn.LSTM else 1)
         n_inputs = self.observation_space.flat_dim + self._n_action
-        check_weights((4 if self._layer is nn.LSTM else 3) * hidden_dim * (n_inputs + hidden_dim))
-        self.rnn = self._layer(n_inputs, hidden_dim)
-        for name, weight in self.rnn.named_parameters():
-            for gate in weight.detach().split(hidden_dim):
-                nn.init.orthogonal_(gate) if "weight" in name else nn.init.zeros_(gate)
-        # In both layers the second gate keeps the old state. Start with it mostly open.
-        self.rnn.get_parameter("bias_hh_l0").detach()[hidden_dim : 2 * hidden_dim] = 1
+        self.rnn = recurrent_layer(self._layer, n_inputs, hidden_dim)
         self.network = MLP([hidden_dim, n_outputs], "tanh", output_gain=0.01)
         self._acting_state: np.ndarray | None = None
         self._built_with(
@@ -81,22 +63,18 @@ class RecurrentPolicy(BuiltInPolicy):
     @traceable
     def forward(self, inputs: Tensor, state: Tensor, sequences: Sequences) -> Distribution:  # type: ignore[override]
         """`inputs` has a row for each step, and `state` one for each sequence."""
-        hidden, _ = self._run(inputs, state, sequences)
-        return self._distribution_of(self.network(hidden), self.log_std)
+        features, _ = run_layer(self.rnn, inputs, state, sequences)
+        return self._distribution_head(self.network(features))
 
-    def _run(self, inputs: Tensor, state: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
-        """The layer's output at each step, and each sequence's last state."""
-        parts = tuple(part.contiguous() for part in state[None].split(self.rnn.hidden_size, -1))
-        with _without_cudnn() if inputs.is_cuda else nullcontext():
-            outputs, last = self.rnn(sequences.pack(inputs), parts if len(parts) > 1 else parts[0])
-        return sequences.unpack(outputs), (torch.cat(last, -1) if len(parts) > 1 else last)[0]
+    @property
+    def __rlkit_state_dim__(self) -> int:
+        return self._n_hidden + self._n_action
 
     def _forward_arguments(self, obs: Tensor, samples_data: Mapping[str, Any]) -> tuple[Any, ...]:
         stored = samples_data.get("agent_infos", {}).get(STATE)
-        width = self._n_hidden + self._n_action
-        state = (
-            obs.new_zeros(len(obs), width) if stored is None else torch.as_tensor(stored).to(obs)
-        )
+        if stored is None:
+            stored = obs.new_zeros(len(obs), self.__rlkit_state_dim__)
+        state = torch.as_tensor(stored).to(obs)
         hidden, last_action = state.split([self._n_hidden, self._n_action], 1)
         if SINGLE_STEPS in samples_data:
             return torch.cat([obs, last_action], 1), hidden, SingleSteps()
@@ -111,13 +89,17 @@ class RecurrentPolicy(BuiltInPolicy):
     def __rlkit_actor__(self, deterministic: bool, params: Any = None) -> Actor:
         if params is not None:
             raise InputError(f"{type(self).__name__} is recurrent, and cannot act with params")
-        state_dim = self._n_hidden + self._n_action
-        return RecurrentActor(actor_of(self, deterministic, None, state_dim=state_dim), state_dim)
+        return RecurrentActor(actor_of(self, deterministic), self.__rlkit_state_dim__)
 
-    def _next_state(self, steps: Mapping[str, Any], actions: Tensor) -> Tensor:
-        """After one step of each of several sequences."""
-        arguments = self._forward_arguments(self._inputs(steps["observations"]), steps)
-        return torch.cat([self._run(*arguments)[1].float(), actions[:, : self._n_action]], 1)
+    def __rlkit_step__(
+        self, choose: Choose, obs: Tensor, *state: Tensor, params: Any = None
+    ) -> dict[str, Tensor]:
+        steps = {"observations": obs, "agent_infos": {STATE: state[0]}, SINGLE_STEPS: True}
+        dist = self.distribution(steps)
+        actions = choose(dist).float()
+        _, hidden = run_layer(self.rnn, *self._forward_arguments(self._inputs(obs), steps))
+        next_state = torch.cat([hidden.float(), actions[:, : self._n_action]], 1)
+        return {"actions": actions, "state": next_state} | parameters_of(dist)
 
     def reset(self, dones: Any = None) -> None:
         state = self._acting_state

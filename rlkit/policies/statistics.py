@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlkit.checks import InputError
+from rlkit.policies.per_agent import paths_by_policy
+from rlkit.types import Path, Policy
 
 OBS_CLIP = 10.0
 
@@ -64,3 +67,13 @@ class ObservationStats(RunningStats):
     def forward(self, obs: Tensor) -> Tensor:
         shift, scale = self.affine(obs.dtype)
         return ((obs - shift) * scale).clamp(-OBS_CLIP, OBS_CLIP)
+
+
+def update_obs_stats(policy: Policy, paths: list[Path]) -> bool:
+    """Show the paths' observations to a policy that normalises them. False if it does not."""
+    has_stats = False
+    for member, its_paths in paths_by_policy(policy, paths):
+        if its_paths and (stats := getattr(member, "obs_stats", None)) is not None:
+            stats.update(np.concatenate([path["observations"] for path in its_paths]))
+            has_stats = True
+    return has_stats

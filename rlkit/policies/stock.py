@@ -5,8 +5,8 @@ from typing import Any, Self
 from torch import nn
 
 from rlkit.envs.spec import EnvSpec
-from rlkit.policies.networks import structure
 from rlkit.run.keys import Keys
+from rlkit.run.names import stable_name
 
 
 class StockModule(nn.Module):
@@ -20,8 +20,8 @@ class StockModule(nn.Module):
 
     def _is_as_built(self) -> bool:
         """Whether its arguments still say what it computes."""
-        plain = not any(map(callable, self._arguments.values()))
-        return plain and structure(self) == self._structure
+        has_code = any(map(callable, self._arguments.values()))
+        return not has_code and structure(self) == self._structure
 
     def __rlkit_summary__(self) -> dict[str, Any]:
         return {"class": type(self).__name__, **self._arguments}
@@ -33,7 +33,7 @@ class StockModule(nn.Module):
             "env_spec": self.env_spec,
             "arguments": self._arguments,
             "state": self.state_dict(),
-            "adaptation": vars(self).get("_adaptation"),
+            "adaptation": vars(self).get("__rlkit_adaptation__"),
             "frozen": [name for name, part in self.named_modules() if vars(part).get("frozen")],
         }
 
@@ -46,5 +46,25 @@ class StockModule(nn.Module):
         for name in plain["frozen"]:
             vars(module.get_submodule(name))["frozen"] = True
         if plain.get("adaptation"):
-            vars(module)["_adaptation"] = plain["adaptation"]
+            vars(module)["__rlkit_adaptation__"] = plain["adaptation"]
         return module
+
+
+def _class_name(cls: type) -> tuple[str, str]:
+    return ("rlkit", name) if (name := stable_name(cls)) else (cls.__module__, cls.__name__)
+
+
+def structure(module: nn.Module) -> list[Any]:
+    """Differs from its earlier value once a user has replaced, added or hooked a part."""
+    return [
+        (
+            name,
+            _class_name(type(part)),
+            bool(part._forward_hooks or part._forward_pre_hooks),  # noqa: SLF001  (no public list)
+            "forward" in vars(part) or "activate" in vars(part),
+            [(key, tuple(weight.shape)) for key, weight in part.named_parameters(recurse=False)],
+            [key for key, _ in part.named_buffers(recurse=False)],
+            part.nonlinearity if isinstance(getattr(part, "nonlinearity", 0), str) else None,
+        )
+        for name, part in module.named_modules()
+    ]

@@ -7,6 +7,7 @@ stored code: an old pickle is only wrapped in a new one, which calls `load_forma
 import io
 import pickle
 from collections.abc import Mapping, Sequence
+from pickle import _Unpickler
 from typing import Any
 
 from rlkit.run.keys import MARK, by_name, keys_of
@@ -21,6 +22,7 @@ _TAG = "__rlkit__"
 # name without its underscore. Those that today's classes have no key for were transient.
 _ATTRIBUTES = {
     "A3C": "_pool _counts _restarts",
+    "ActorCritic": "_notes _rate",
     "AgentPolicies": "_by_agent",
     "AppendTaskContext": "_is_set _context",
     "BatchMAMLPolopt": "_inner",
@@ -31,10 +33,10 @@ _ATTRIBUTES = {
     "Discrete": "_first",
     "EnvRecipe": "_name _source _kwargs _normalized _atari _reward_metric _storable",
     "EpisodeTracker": "running",
-    "FirstOrder": "_notes _rate",
     "ImageLayout": "columns shape channels_first scale frames",
     "ImitationLoss": "_training _validation",
     "InnerLoop": "policy loss_kind first_order _can_batch",
+    "MAMLVPG": "_notes _rate",
     "MLP": "nonlinearity",
     "MirrorLoss": "_obs _action",
     "MultiDiscrete": "_columns _offsets",
@@ -55,6 +57,7 @@ _ATTRIBUTES = {
     "TrainingLoop": "_given _seeds_globals _eval_sampler _sampled_policy _episodes _horizon "
     "_unlearnt_steps _seconds _best_return _stopped_under _live",
     "Tuple": "_members",
+    "VPG": "_notes _rate",
     "VariantGenerator": "_values",
     "VectorizedSampler": "_n_batches _n_task_draws _calls _states _backend _finalizer",
     "_Mirror": "indices signs",
@@ -155,7 +158,8 @@ def upgrade_attributes(
             continue
         keys, state = _keys_by_old_name(type(live)), dict(state)
         renames += [(f"{old_path}.{name}", f"{path}.{key}") for name, key in keys.items()]
-        left_behind += [f"{path}.{key}" for key in keys_of(live.__class__).fixed]
+        restored = keys_of(live.__class__).saved
+        left_behind += [f"{path}.{key}" for key in keys.values() if key not in restored]
         if kind == "module" and "switches" in state:
             parts = dict(live.named_modules())
             switches = {
@@ -218,7 +222,7 @@ def load_format_1(destination: Destination, data: bytes, renames: _Renames) -> A
     return unpickler.load()
 
 
-class _Format1Unpickler(pickle._Unpickler):
+class _Format1Unpickler(_Unpickler):
     """Only the unpickler that is written in Python lets a subclass see an object's state."""
 
     destination: Destination
@@ -270,7 +274,7 @@ class _Format1Unpickler(pickle._Unpickler):
             self.stack[-1] = by_name(type(obj), kept | _changed_values(kept))
         super().load_build()  # type: ignore[misc]
 
-    dispatch = pickle._Unpickler.dispatch | {pickle.BUILD[0]: load_build}  # type: ignore[assignment]
+    dispatch = _Unpickler.dispatch | {pickle.BUILD[0]: load_build}  # type: ignore[assignment]
 
 
 class _Forgotten:
@@ -279,11 +283,15 @@ class _Forgotten:
 
 def _changed_values(attributes: dict[str, Any]) -> dict[str, Any]:
     """Those of a pickled object's attributes that have another form today."""
+    changed: dict[str, Any] = {}
     if structure := attributes.get("@structure"):
         kinds = ((m.startswith("rlkit.") and "rlkit") or m for _, (m, _), *_ in structure)
         parts = zip(structure, kinds, strict=True)
-        return {"@structure": [(part[0], (kind, part[1][1]), *part[2:]) for part, kind in parts]}
+        changed["@structure"] = [(part[0], (kind, part[1][1]), *part[2:]) for part, kind in parts]
+    if "@parts" in attributes:
+        new_kinds = {"real": "real", "choice": "categorical", "bits": "bernoulli"}
+        changed["@parts"] = [p._replace(kind=new_kinds[p.kind]) for p in attributes["@parts"]]
     if "@n_task_draws" in attributes:
         calls = find_by_name("CallHistory")(list(map(_wrapped, attributes["@calls"])))
-        return {"@calls": calls, "@states": _env_states(attributes["@states"])}
-    return {}
+        changed |= {"@calls": calls, "@states": _env_states(attributes["@states"])}
+    return changed

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.rewards import reduce_rewards
 from rlkit.run.keys import Keys
 from rlkit.samplers.infos import Columns
-from rlkit.samplers.teams import by_episode
+from rlkit.samplers.teams import agents_of
 from rlkit.types import Episode, Path
 
 
@@ -21,38 +20,19 @@ class EpisodeTracker:
     def __init__(self) -> None:
         self.running: dict[int, Episode] = {}
 
-    def add(
-        self, paths: list[Path], discount: float, env: EnvRecipe | None = None
-    ) -> list[Episode]:
-        """The episodes that end in these paths. Those of a multi-agent env need `env`."""
-        if env is not None and env.agents:
-            return self._add_teams(paths, discount, env)
-        ended = []
-        for path in paths:
-            rewards, timesteps = path["rewards"], path["timesteps"]
-            if episode := self._extend(path["env_index"], timesteps[0], len(rewards)):
-                episode["return"] += float(rewards.sum())
-                episode["discounted_return"] += float((rewards * discount**timesteps).sum())
-                _add_infos(episode, path["env_infos"])
-                if path["terminals"][-1] or path["truncated"]:
-                    ended.append(self._end(path["env_index"]))
-        return ended
-
-    def _add_teams(self, paths: list[Path], discount: float, env: EnvRecipe) -> list[Episode]:
-        ended = []
-        for group, steps in by_episode(paths):
-            if not (episode := self._extend(group[0]["env_index"], steps.start, len(steps))):
+    def add(self, paths: list[Path], discount: float, env: EnvRecipe) -> list[Episode]:
+        """The episodes that end in these paths of the env."""
+        agents, ended = agents_of(env), []
+        for group, timesteps, ends_episode in agents.stretches(paths):
+            index = group[0]["env_index"]
+            if not (episode := self._extend(index, timesteps.start, len(timesteps))):
                 continue
-            sums = episode.setdefault("agent_returns", np.zeros((2, len(env.agents))))
             for path in group:
-                discounted = path["rewards"] * discount ** path["team_timesteps"]
-                sums[:, path["agent_index"][0]] += path["rewards"].sum(), discounted.sum()
+                agents.add_rewards(episode, path, discount)
                 _add_infos(episode, path["env_infos"])
-            if group[-1]["team_done"]:
-                for key, vector in zip(("return", "discounted_return"), sums, strict=True):
-                    episode[key] = reduce_rewards(env.origin.reward_metric, vector)
-                episode["agent_returns"] = dict(zip(env.agents, sums[0].tolist(), strict=True))
-                ended.append(self._end(group[0]["env_index"]))
+            if ends_episode:
+                agents.finish(episode)
+                ended.append(self.running.pop(index) | {"env_index": index})
         return ended
 
     def _extend(self, env: int, first_step: int, n_steps: int) -> Episode | None:
@@ -65,9 +45,6 @@ class EpisodeTracker:
         episode["length"] += n_steps
         self.running[env] = episode
         return episode
-
-    def _end(self, env: int) -> Episode:
-        return self.running.pop(env) | {"env_index": env}
 
 
 def _scalar_columns(infos: Columns, prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:

@@ -9,14 +9,14 @@ from rlkit.envs.recipe import make_env
 from rlkit.run.context import resolve_seed
 from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.vectorized import VectorizedSampler
-from rlkit.types import Path
+from rlkit.types import Path, Policy
 
 MOST_ENVS = 16
 
 
 def sample_episodes(
     env: Any,
-    policy: Any,
+    policy: Policy,
     n: int,
     max_path_length: int | None,
     deterministic: bool,
@@ -38,7 +38,7 @@ def sample_episodes(
 
 def rollout(
     env: Any,
-    policy: Any,
+    policy: Policy,
     max_path_length: int | None = None,
     *,
     deterministic: bool = False,
@@ -50,7 +50,7 @@ def rollout(
 
 
 def evaluate(
-    policy: Any,
+    policy: Policy,
     env: Any,
     n_episodes: int = 10,
     deterministic: bool = True,

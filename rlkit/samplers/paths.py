@@ -1,10 +1,13 @@
-"""Cutting what the envs did into paths."""
+"""Cutting what the envs did into paths, and remembering which policy drew them."""
+
+import weakref
+from typing import Any
 
 import numpy as np
 
 from rlkit.samplers.infos import concatenate_columns, take_rows
 from rlkit.samplers.loop import Trace
-from rlkit.types import Path
+from rlkit.types import Path, Policy
 
 
 def build_paths(traces: list[Trace]) -> list[Path]:
@@ -36,3 +39,25 @@ def build_paths(traces: list[Trace]) -> list[Path]:
             start = stop
         offset += length
     return paths
+
+
+# By the id of the array that holds a path's actions, for as long as that lives. Paths thus stay
+# dicts of arrays, which users may copy, mix and store.
+_policies: dict[int, Policy] = {}
+
+
+def _holder_of_actions(path: Path) -> Any:
+    actions = path["actions"]
+    return actions.base if isinstance(getattr(actions, "base", None), np.ndarray) else actions
+
+
+def note_policy(paths: list[Path], policy: Policy) -> None:
+    for array in map(_holder_of_actions, paths):
+        if id(array) not in _policies:
+            _policies[id(array)] = policy
+            weakref.finalize(array, _policies.pop, id(array))
+
+
+def policy_that_drew(path: Path) -> Policy | None:
+    """None if the path's actions are not a sampler's own, as when they were loaded or replaced."""
+    return _policies.get(id(_holder_of_actions(path)))

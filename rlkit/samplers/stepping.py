@@ -67,9 +67,9 @@ class Stepper:
         try:
             observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
             obs = np.array(observations, self._space.flat_dtype)
-            paid = list(map(float, rewards))
+            numbers = list(map(float, rewards))
             usual = obs.shape[1:] == self._space.shape and all_finite(obs)
-            if not (usual and math.isfinite(sum(paid))):
+            if not (usual and math.isfinite(sum(numbers))):
                 return None
             if not any(infos):
                 infos = (_NO_INFO,) * len(infos)
@@ -79,7 +79,7 @@ class Stepper:
                 return None
         except (TypeError, ValueError):
             return None
-        return obs.reshape(len(obs), -1), paid, terminated, truncated, infos
+        return obs.reshape(len(obs), -1), numbers, terminated, truncated, infos
 
     def _read_each(self, n: int, result_of: Callable[[int], Any]) -> Outcome:
         obs = np.empty((n, self._space.flat_dim), self._space.flat_dtype)
@@ -98,17 +98,17 @@ class Stepper:
         except (TypeError, ValueError) as error:
             raise InputError(f"bad observation from {self._where(index)}: {error}") from None
         try:
-            paid = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+            number = float(reward.item() if isinstance(reward, np.ndarray) else reward)
         except (TypeError, ValueError):
             where = self._where(index)
             hint = "; a vector needs a reward_metric" if np.ndim(reward) else ""
             message = f"bad reward from {where}: {reward!r} is not one number{hint}"
             raise InputError(message) from None
-        if not math.isfinite(paid):
-            raise InputError(f"bad reward from {self._where(index)}: it is {paid}")
+        if not math.isfinite(number):
+            raise InputError(f"bad reward from {self._where(index)}: it is {number}")
         if info and not isinstance(info, dict):
             raise InputError(f"bad info from {self._where(index)}: {info!r} is not a dict")
-        return paid, terminated, truncated, copy_info(info) if info else _NO_INFO
+        return number, terminated, truncated, copy_info(info) if info else _NO_INFO
 
 
 def _share_nothing(results: list[Any]) -> bool:

@@ -1,4 +1,4 @@
-"""Multi-agent envs: from a team's paths to its agents', and back."""
+"""Multi-agent envs: from a team's paths to its agents', and back to the team's episodes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,31 +10,60 @@ from rlkit.actors.team import TeamActor
 from rlkit.checks import InputError
 from rlkit.envs.batch.team import AGE, LEFT, REWARD, TERMINATED
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.rewards import reduce_rewards
 from rlkit.envs.spec import EnvSpec, check_fit
+from rlkit.samplers.agents import Agents, Stretch, check_agents
 from rlkit.samplers.infos import take_rows
-from rlkit.types import Actor, Path
+from rlkit.types import Actor, Episode, Path, Policy
 
 
-def actor_for(policy: Any, env: EnvRecipe, deterministic: bool, params: Any = None) -> Actor:
-    by_agent = getattr(policy, "_by_agent", None)
-    if by_agent is not None and set(by_agent) != set(env.agents):
-        raise InputError(
-            f"there are policies for the agents {list(by_agent)}, but the env's are "
-            f"{list(env.agents)}"
-        )
-    if not env.agents:
-        return make_actor(policy, env.spec, deterministic, params)
-    if params is not None:
-        raise InputError("params, and so MAML, needs an env with one agent")
-    policies = [policy] if by_agent is None else [by_agent[agent] for agent in env.agents]
-    for own in policies if by_agent else ():
-        if isinstance(made_for := getattr(own, "env_spec", None), EnvSpec):
-            check_fit("policy", made_for, env.spec)
-    actors = [make_actor(own, env.spec, deterministic) for own in policies]
-    return TeamActor(actors, len(env.agents))
+def agents_of(env: EnvRecipe) -> Agents:
+    return TeamOfAgents(env) if env.agents else Agents(env)
 
 
-def agent_paths(path: Path, agents: Sequence[Any]) -> list[Path]:
+class TeamOfAgents(Agents):
+    """The step loop sees the team as one env. Users get a path for each agent."""
+
+    def actor_for(self, policy: Policy, deterministic: bool, params: Any = None) -> Actor:
+        if params is not None:
+            raise InputError("params, and so MAML, needs an env with one agent")
+        policies = check_agents(policy, self.env.agents)
+        for member in policies:
+            if isinstance(made_for := getattr(member, "env_spec", None), EnvSpec):
+                check_fit("policy", made_for, self.env.spec)
+        actors = [make_actor(member, self.env.spec, deterministic) for member in policies]
+        return TeamActor(actors, len(self.env.agents))
+
+    def split(self, paths: list[Path]) -> list[Path]:
+        return [part for path in paths for part in _agent_paths(path, self.env.agents)]
+
+    def count_steps(self, paths: Sequence[Path]) -> int:
+        return sum(len(stretch.timesteps) for stretch in self.stretches(paths))
+
+    def stretches(self, paths: Sequence[Path]) -> Iterator[Stretch]:
+        group: list[Path] = []
+        for path, following in zip(paths, [*paths[1:], None], strict=False):
+            group.append(path)
+            is_envs_last = following is None or following["env_index"] != path["env_index"]
+            if path["team_done"] or is_envs_last:
+                steps = np.concatenate([member["team_timesteps"] for member in group])
+                yield Stretch(group, range(steps.min(), steps.max() + 1), path["team_done"])
+                group = []
+
+    def add_rewards(self, episode: Episode, path: Path, discount: float) -> None:
+        """Each agent's return is kept apart, over its discounted return, until the episode ends."""
+        sums = episode.setdefault("agent_returns", np.zeros((2, len(self.env.agents))))
+        discounted = path["rewards"] * discount ** path["team_timesteps"]
+        sums[:, path["agent_index"][0]] += path["rewards"].sum(), discounted.sum()
+
+    def finish(self, episode: Episode) -> None:
+        sums = episode["agent_returns"]
+        for key, vector in zip(("return", "discounted_return"), sums, strict=True):
+            episode[key] = reduce_rewards(self.env.origin.reward_metric, vector)
+        episode["agent_returns"] = dict(zip(self.env.agents, sums[0].tolist(), strict=True))
+
+
+def _agent_paths(path: Path, agents: Sequence[Any]) -> list[Path]:
     """A path for each stay of each agent within a team's path."""
     n, outcomes = len(path["rewards"]), path["env_infos"]["outcomes"]
     seen = np.concatenate([path["observations"], path["last_observation"][None]])
@@ -45,18 +74,18 @@ def agent_paths(path: Path, agents: Sequence[Any]) -> list[Path]:
     per_actor = len(agents) // len(path["agent_infos"])
     paths = []
     for index, agent in enumerate(agents):
-        own, env_infos = outcomes[:, index], path["env_infos"]["agents"].get(index, {})
+        outcome, env_infos = outcomes[:, index], path["env_infos"]["agents"].get(index, {})
         agent_infos = path["agent_infos"][str(index // per_actor)]
         edges = np.flatnonzero(np.diff(seen[:n, index, -1] > 0, prepend=False, append=False))
         for start, stop in edges.reshape(-1, 2).tolist():
-            steps, (terminated, left) = slice(start, stop), own[stop - 1, [TERMINATED, LEFT]]
+            steps, (terminated, left) = slice(start, stop), outcome[stop - 1, [TERMINATED, LEFT]]
             paths.append(
                 {
                     "observations": seen[steps, index, :-1].copy(),
                     "actions": actions[steps, index].copy(),
-                    "rewards": own[steps, REWARD].copy(),
-                    "terminals": own[steps, TERMINATED] > 0,
-                    "timesteps": own[steps, AGE].astype(int),
+                    "rewards": outcome[steps, REWARD].copy(),
+                    "terminals": outcome[steps, TERMINATED] > 0,
+                    "timesteps": outcome[steps, AGE].astype(int),
                     "env_infos": take_rows(env_infos, steps) if isinstance(env_infos, dict) else {},
                     "agent_infos": take_rows(agent_infos, (steps, index % per_actor)),
                     "truncated": bool(not terminated and (left or path["truncated"])),
@@ -70,21 +99,3 @@ def agent_paths(path: Path, agents: Sequence[Any]) -> list[Path]:
             )
     paths[-1]["team_done"] = bool(path["terminals"][-1] or path["truncated"])
     return paths
-
-
-def by_episode(paths: Sequence[Path]) -> Iterator[tuple[list[Path], range]]:
-    """The agents' paths in each episode of a batch, and the episode's steps that they cover."""
-    group: list[Path] = []
-    for path, following in zip(paths, [*paths[1:], None], strict=False):
-        group.append(path)
-        if path["team_done"] or following is None or following["env_index"] != path["env_index"]:
-            steps = np.concatenate([own["team_timesteps"] for own in group])
-            yield group, range(steps.min(), steps.max() + 1)
-            group = []
-
-
-def count_steps(paths: Sequence[Path]) -> int:
-    """Env steps. One step of a multi-agent env counts once."""
-    if paths and "agent_id" in paths[0]:
-        return sum(len(steps) for _, steps in by_episode(paths))
-    return sum(len(path["rewards"]) for path in paths)

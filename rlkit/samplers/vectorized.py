@@ -1,5 +1,6 @@
 """The sampler that users see."""
 
+import copy
 import math
 import sys
 import warnings
@@ -14,7 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from rlkit import logger
-from rlkit.actors.base import TaskActor
+from rlkit.actors.tasks import TaskActor
 from rlkit.checks import (
     InputError,
     check_bool,
@@ -36,9 +37,9 @@ from rlkit.samplers.backends.group import InProcess, warn_of_lost_episodes
 from rlkit.samplers.backends.pool import WorkerPool
 from rlkit.samplers.calls import CallHistory, Message
 from rlkit.samplers.loop import Job, Report
-from rlkit.samplers.paths import build_paths
-from rlkit.samplers.teams import actor_for, agent_paths
-from rlkit.types import Actor, Path
+from rlkit.samplers.paths import build_paths, note_policy
+from rlkit.samplers.teams import agents_of
+from rlkit.types import Path, Policy
 
 _MANY_CALL_BYTES = 2**21
 _LONG_EPISODE_STEPS = 30_000
@@ -74,7 +75,7 @@ class VectorizedSampler:
     def __init__(
         self,
         env: Any,
-        policy: Any,
+        policy: Policy,
         batch_size: int,
         max_path_length: int | None = None,
         n_envs: int | None = None,
@@ -96,7 +97,7 @@ class VectorizedSampler:
         )
         self.max_path_length = min(filter(None, limits), default=None)
         if self.whole_paths:
-            self._require_time_limit(", or whole_paths=False")
+            require_time_limit(self, ", or whole_paths=False")
         self.n_envs = check_optional_int("n_envs", n_envs) or self._default_n_envs()
         check_limit("a batch's size in bytes", self.batch_size * self._bytes_per_step())
         self.n_parallel = check_optional_int("n_parallel", n_parallel) or current().n_parallel
@@ -111,13 +112,6 @@ class VectorizedSampler:
             "max_path_length": self.max_path_length,
             "whole_paths": self.whole_paths,
         }
-
-    def _require_time_limit(self, alternative: str = "") -> None:
-        if self.max_path_length is None:
-            raise InputError(
-                f"{self.env.origin.name} has no time limit, so an episode may never end; "
-                f"set max_path_length{alternative}"
-            )
 
     def _default_n_envs(self) -> int:
         # With quotas just under the time limit, episodes that reach it overshoot little.
@@ -136,7 +130,7 @@ class VectorizedSampler:
         params: Sequence[Any] | None = None,
         return_dict: bool = False,
         reset_options: dict[str, Any] | Callable[[np.random.Generator], Any] | None = None,
-        policy: Any = None,
+        policy: Policy | None = None,
         deterministic: bool = False,
         log: bool = True,
         log_prefix: str = "",
@@ -149,7 +143,7 @@ class VectorizedSampler:
         params: the policy's weights for each group, as flat vectors or dicts by name.
         return_dict: a dict of lists, keyed by the task's number, or else by the env's.
         reset_options: gymnasium's `options`, or a function that draws them from a generator.
-        policy, deterministic: act with another policy; act without noise.
+        policy, deterministic: act with another policy; act deterministically.
         log, log_prefix: whether the three time columns are recorded, and how their names start.
         """
         n_tasks = self._count_tasks(reset_args, params)
@@ -163,11 +157,11 @@ class VectorizedSampler:
         self._start()
 
         start = perf_counter()
-        actor: Actor
+        agents = agents_of(self.env)
         if params is None:
-            actor = actor_for(policy, self.env, deterministic)
+            actor = agents.actor_for(policy, deterministic)
         else:
-            actors = [actor_for(policy, self.env, deterministic, own) for own in params]
+            actors = [agents.actor_for(policy, deterministic, weights) for weights in params]
             actor = TaskActor(actors, per_task)
         if log and actor.why_untraced:
             log_once(
@@ -189,8 +183,8 @@ class VectorizedSampler:
         paths = build_paths([trace for share in shares for trace in share.traces])
         if self.max_path_length is None:
             self._warn_of_endless_episodes(paths)
-        if self.env.agents:
-            paths = [own for path in paths for own in agent_paths(path, self.env.agents)]
+        paths = agents.split(paths)
+        note_policy(paths, policy)
 
         if log:
             _, policy_time, env_time, _ = max(shares, key=lambda s: s.policy_time + s.env_time)
@@ -224,10 +218,12 @@ class VectorizedSampler:
             return [quota] * self.n_envs, "episode end" if self.whole_paths else "step"
         if batch_size is not None:
             raise InputError("give batch_size or n_paths, not both")
-        self._require_time_limit()
+        require_time_limit(self)
         if np.ndim(n_paths) == 0:
             per_task = _spread(check_int("n_paths", n_paths), n_tasks)
-            return [n for own in per_task for n in _spread(own, self.n_envs // n_tasks)], "episodes"
+            return [
+                n for count in per_task for n in _spread(count, self.n_envs // n_tasks)
+            ], "episodes"
         if len(n_paths) != self.n_envs:
             raise InputError(f"n_paths has {len(n_paths)} counts for {self.n_envs} envs")
         return [check_int("each of n_paths", count, least=0) for count in n_paths], "episodes"
@@ -324,6 +320,22 @@ class VectorizedSampler:
         self._calls, self._states = CallHistory(**state["calls"]), state["envs"]
         vars(self).update(state["settings"])
 
+    def __rlkit_replica__(self, seed: int, last: "VectorizedSampler | None") -> "VectorizedSampler":
+        """A sampler with envs of its own in this process, which have had this one's calls.
+
+        `last` is what this gave the last time. It is brought up to date, so its episodes go on.
+        """
+        replica: VectorizedSampler = last or copy.copy(self)
+        if last is None:
+            vars(replica).update(seed=seed, n_parallel=1, timeout=None, max_restarts=0)
+            replica._calls, replica._states = CallHistory(), None
+        for name in ("policy", "max_path_length", "whole_paths"):
+            setattr(replica, name, getattr(self, name))
+        attributes = {place: name for name, places in self._calls.sets.items() for place in places}
+        for place in range(len(replica._calls.messages), len(self._calls.messages)):
+            replica._send(self._calls.messages[place], attributes.get(place))
+        return replica
+
     def __getstate__(self) -> dict[str, Any]:
         """A copy builds envs of its own."""
         return vars(self) | {"_backend": None, "_finalizer": None}
@@ -371,14 +383,22 @@ class VectorizedSampler:
         self.close()
 
 
-def check_policy(policy: Any, spec: EnvSpec) -> Any:
+def require_time_limit(sampler: VectorizedSampler, advice: str = "") -> None:
+    if sampler.max_path_length is None:
+        raise InputError(
+            f"{sampler.env.origin.name} has no time limit, so an episode may never end; "
+            f"set max_path_length{advice}"
+        )
+
+
+def check_policy(policy: Policy, spec: EnvSpec) -> Policy:
     if isinstance(policy, type) or not callable(getattr(policy, "get_actions", None)):
         raise InputError(f"a policy is an object with get_actions(observations), not {policy!r}")
-    if isinstance(own := getattr(policy, "env_spec", None), EnvSpec):
-        check_fit("policy", own, spec)
-        if own.action_space != spec.action_space:
+    if isinstance(made_for := getattr(policy, "env_spec", None), EnvSpec):
+        check_fit("policy", made_for, spec)
+        if made_for.action_space != spec.action_space:
             warnings.warn(
-                f"the policy was built for the actions {own.action_space}, but the env takes "
+                f"the policy was built for the actions {made_for.action_space}, but the env takes "
                 f"{spec.action_space}; was only one of them made with normalize()?",
                 stacklevel=3,
             )

@@ -126,23 +126,23 @@ class Value(NDArrayOperatorsMixin):
         return (self if is_view else self.contiguous()).view(np.ndarray.reshape, shape)
 
     def contiguous(self) -> "Value":
-        return self if self.array.flags.c_contiguous else self._copy(self.dtype)
+        return self if self.array.flags.c_contiguous else self.copy(self.dtype)
 
     def astype(self, dtype: Any) -> "Value":
         if self.dtype == dtype:
             return self
-        return self._unexpanded()._copy(np.dtype(dtype)).expand(self.shape)
+        return self.unexpanded().copy(np.dtype(dtype)).expand(self.shape)
 
-    def _copy(self, dtype: np.dtype) -> "Value":
+    def copy(self, dtype: np.dtype) -> "Value":
         return self.tape.note("out", _copy, self, dtype)
 
-    def _unexpanded(self) -> "Value":
+    def unexpanded(self) -> "Value":
         """Without the repeats that `expand` made."""
         if self.array.flags.c_contiguous or 0 not in self.array.strides:
             return self
         return self[tuple(slice(None if stride else 1) for stride in self.array.strides)]
 
-    def _is_always(self, number: Any) -> bool:
+    def is_always(self, number: Any) -> bool:
         return self.changes is Changes.NEVER and self.array.size == 1 and self.array == number
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> "Value":
@@ -150,10 +150,10 @@ class Value(NDArrayOperatorsMixin):
         dtype = np.result_type(*arrays_of(operands))
         values = [x if type(x) is Value else self.tape.constant(x, dtype) for x in operands]
         shape = np.broadcast(*arrays_of(tuple(values))).shape
-        values = [value._unexpanded() for value in values]
+        values = [value.unexpanded() for value in values]
         if ufunc in (np.add, np.multiply) and values[0].changes is Changes.NEVER:
             values.reverse()
-        if ufunc in _NEUTRAL and values[1]._is_always(_NEUTRAL[ufunc]):
+        if ufunc in _NEUTRAL and values[1].is_always(_NEUTRAL[ufunc]):
             return values[0].astype(dtype).expand(shape)
         if len(values) == 2:
             values = [_prepared(a, b, ufunc) for a, b in (values, values[::-1])]

@@ -2,36 +2,36 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch.distributions import Distribution
 
 from rlkit import logger
+from rlkit.baselines.critic import joined
 from rlkit.checks import suggestion
-from rlkit.logger.state import state as logger_state
-from rlkit.types import Episode
-
-_TIMES = ("ExecTime", "OptimizeTime")
+from rlkit.policies.distributions import entropy, gaussian_std
+from rlkit.types import Episode, SamplesData
 
 
-def _over(statistic: Callable[[Any], Any], values: Sequence[float]) -> float:
+def _statistic(statistic: Callable[[Any], Any], values: Sequence[float]) -> float:
     return float(statistic(values)) if len(values) else math.nan
 
 
 def record_episodes(episodes: list[Episode], log_infos: Sequence[str] = ()) -> None:
     returns = [episode["return"] for episode in episodes]
-    logger.record_tabular("AverageReturn", _over(np.mean, returns))
-    logger.record_tabular("StdReturn", _over(np.std, returns))
-    logger.record_tabular("MaxReturn", _over(np.max, returns))
-    logger.record_tabular("MinReturn", _over(np.min, returns))
+    logger.record_tabular("AverageReturn", _statistic(np.mean, returns))
+    logger.record_tabular("StdReturn", _statistic(np.std, returns))
+    logger.record_tabular("MaxReturn", _statistic(np.max, returns))
+    logger.record_tabular("MinReturn", _statistic(np.min, returns))
     for column, key in ("DiscountedReturn", "discounted_return"), ("PathLength", "length"):
-        logger.record_tabular(f"Average{column}", _over(np.mean, [e[key] for e in episodes]))
+        logger.record_tabular(f"Average{column}", _statistic(np.mean, [e[key] for e in episodes]))
     logger.record_tabular("NumTrajs", len(episodes))
     for agent in episodes[0].get("agent_returns", ()) if episodes else ():
-        own = [episode["agent_returns"][agent] for episode in episodes]
-        logger.record_tabular(f"AverageReturn/{agent}", np.mean(own))
+        agent_returns = [episode["agent_returns"][agent] for episode in episodes]
+        logger.record_tabular(f"AverageReturn/{agent}", np.mean(agent_returns))
     if any("success" in episode for episode in episodes):
         logger.record_tabular("SuccessRate", np.mean([e.get("success", 0) for e in episodes]))
     known = {key for episode in episodes for key in episode["info_sums"]}
@@ -59,36 +59,17 @@ def record_task_episodes(by_task: list[list[Episode]], log_infos: Sequence[str])
     return float(np.mean([episode["return"] for episode in means]))
 
 
-@contextmanager
-def recorded_apart(rows: list[dict[str, Any]]) -> Iterator[None]:
-    """What the block records becomes a new entry of `rows`, and not a part of the current row."""
-    state = logger_state()
-    outer, state.row, state.counts = (state.row, state.counts), {}, {}
-    rows.append(state.row)
-    try:
-        yield
-    finally:
-        state.row, state.counts = outer
-
-
-def merge_rows(
-    rows: list[dict[str, Any]],
-    episodes: list[Episode],
-    log_infos: Sequence[str],
-    n_workers: int = 1,
-) -> None:
-    """Record one row for many updates: a worker's total of each time, and the mean of the rest."""
-    for column in dict.fromkeys(column for row in rows for column in row):
-        values = [row[column] for row in rows if column in row and row[column] == row[column]]
-        if any(isinstance(value, str) for value in values):
-            logger.record_tabular(column, values[-1])
-        elif column.endswith(_TIMES):
-            logger.record_tabular(column, sum(values) / n_workers)
-        else:  # a constant keeps its last digit
-            logger.record_tabular(
-                column, _over(np.mean, values[: 1 if len(set(values)) == 1 else None])
-            )
-    record_episodes(episodes, log_infos)
+@torch.no_grad()
+def batch_columns(samples_data: SamplesData, dist: Distribution | None) -> dict[str, float]:
+    """How well the baseline predicted the batch, and how random the policy's `dist` is on it."""
+    returns, advantages = (joined(samples_data["paths"], key) for key in ("returns", "advantages"))
+    columns = {"ExplainedVariance": explained_variance(returns - advantages, returns)}
+    if dist is not None:
+        mean_entropy = entropy(dist, samples_data["actions"]).mean()
+        columns.update(Entropy=float(mean_entropy), Perplexity=float(mean_entropy.double().exp()))
+        if (std := gaussian_std(dist)) is not None:
+            columns["AveragePolicyStd"] = float(std.mean())
+    return columns
 
 
 def explained_variance(predicted: np.ndarray, target: np.ndarray) -> float:

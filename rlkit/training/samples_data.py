@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributions import Distribution
 
+from rlkit.actors.random import RandomActor
 from rlkit.checks import InputError
-from rlkit.policies.distributions import entropy, gaussian_std
-from rlkit.policies.networks import evaluation_mode
+from rlkit.envs.masks import mask_columns
+from rlkit.policies.modules import evaluation_mode
+from rlkit.policies.random import RandomPolicy
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.training.columns import explained_variance
-from rlkit.types import SamplesData
+from rlkit.samplers.paths import policy_that_drew
+from rlkit.types import Path, Policy, SamplesData
 
 
-def concatenate_paths(paths: Sequence[dict[str, Any]], device: Any) -> SamplesData:
+def concatenate_paths(paths: Sequence[Path], device: Any) -> SamplesData:
     """Every numeric key that has an entry for each step of each path. Floats become float32."""
     lengths = [len(path["observations"]) for path in paths]
 
@@ -35,52 +38,51 @@ def concatenate_paths(paths: Sequence[dict[str, Any]], device: Any) -> SamplesDa
     return join(paths) | {"path_index": index.to(device)}
 
 
-def standardized(advantages: np.ndarray, center: bool, positive: bool) -> np.ndarray:
-    if center:
-        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-    return advantages - advantages.min() + 1e-8 if positive else advantages
-
-
-def build_samples_data(
-    paths: list[dict[str, Any]],
-    rewards: list[np.ndarray],
-    center: bool,
-    positive: bool,
-    device: Any,
-) -> SamplesData:
-    """For paths that have their advantages. `rewards` are those that are learnt from."""
-    advantages = np.concatenate([path["advantages"] for path in paths])
-    advantages = standardized(advantages, center, positive)
-    samples_data = concatenate_paths(paths, device)
-    for key, values in ("advantages", advantages), ("rewards", np.concatenate(rewards).ravel()):
-        samples_data[key] = torch.as_tensor(values, dtype=torch.float32, device=device)
-    return samples_data | {"paths": paths}
-
-
 @torch.no_grad()
-def describe_batch(policy: Any, samples_data: SamplesData, params: Any = None) -> dict[str, float]:
-    """Add `old_log_prob` to the batch, and return the columns on its baseline and its policy."""
-    targets, advantages = (
-        np.concatenate([path[key] for path in samples_data["paths"]])
-        for key in ("returns", "advantages")
-    )
-    columns = {"ExplainedVariance": explained_variance(targets - advantages, targets)}
+def add_old_log_prob(
+    samples_data: SamplesData, policy: Policy, params: Any = None
+) -> Distribution | None:
+    """Add each action's log-probability under the policy that drew it, unless the key is there.
+
+    Returns the distribution of `policy` at the steps, with `params` as its weights, if it has one.
+    """
     if not isinstance(policy, StochasticPolicy):
-        return columns
+        return None
     with evaluation_mode(policy):
         dist = policy.distribution(samples_data, params)
-    # From torch, not from the actor: the two differ in the last bit.
-    samples_data["old_log_prob"] = dist.log_prob(samples_data["actions"])
-    if not samples_data["old_log_prob"].isfinite().all():
+    if "old_log_prob" in samples_data:
+        return dist
+    # From torch, not from the actor: the two differ in the last bit, and the ratio must start at 1.
+    log_prob, start = dist.log_prob(samples_data["actions"]), 0
+    for path in samples_data["paths"]:
+        stop = start + len(path["observations"])
+        if (known := _log_prob_from_elsewhere(path, policy)) is not None:
+            log_prob[start:stop] = torch.as_tensor(known).to(log_prob)
+        start = stop
+    if not log_prob.isfinite().all():
         raise InputError(
             "an action that was taken has no finite log-probability under the policy: it lies on "
             "or past the edge of the distribution's support, as when a tanh saturates"
         )
-    mean_entropy = entropy(dist, samples_data["actions"]).mean()
-    columns.update(Entropy=float(mean_entropy), Perplexity=float(mean_entropy.double().exp()))
-    if (std := gaussian_std(dist)) is not None:
-        columns["AveragePolicyStd"] = float(std.mean())
-    return columns
+    samples_data["old_log_prob"] = log_prob
+    return dist
+
+
+def _log_prob_from_elsewhere(path: Path, learner: Policy) -> Any:
+    """(T,) if the path has its own, or if another policy with known probabilities drew it."""
+    if "old_log_prob" in path:
+        return path["old_log_prob"]
+    other = policy_that_drew(path)
+    if isinstance(other, RandomPolicy):
+        actor = RandomActor(other.action_space, mask_columns(other.env_spec))
+        return actor.log_prob(path["observations"], path["actions"])
+    if other is learner or not isinstance(other, StochasticPolicy):
+        return None
+    with evaluation_mode(other):
+        dist = other.distribution(path)
+    return dist.log_prob(
+        torch.as_tensor(path["actions"]).to(next(other.parameters(), torch.ones(0)))
+    )
 
 
 def _joined_steps(parts: list[Any], lengths: list[int]) -> np.ndarray | None:

@@ -34,8 +34,14 @@ def is_constant(schedule: Any) -> bool:
     return not (callable(schedule) or isinstance(schedule, list | tuple))
 
 
-def scale_learning_rates(optimizer: Any, before: float, now: float) -> None:
-    """A schedule has moved from `before` to `now`. Each group of weights keeps its ratio to it."""
+def follow_learning_rate(optimizer: Any, before: float, now: float) -> float:
+    """A schedule has moved from `before` to `now`, which this returns.
+
+    Each group of weights keeps its ratio to the schedule. While that stands still, the optimizer is
+    left alone, so a user's own rates or torch scheduler work.
+    """
+    if now == before:
+        return now
     groups = optimizer.param_groups
     rates = [float(group["lr"]) for group in groups]
     if rates != [before * group.get("schedule_ratio", math.nan) for group in groups]:
@@ -47,3 +53,4 @@ def scale_learning_rates(optimizer: Any, before: float, now: float) -> None:
             group["schedule_ratio"] = rate / reference if reference else 1.0
     for group in groups:
         group["lr"] = now * group["schedule_ratio"]
+    return now

@@ -19,7 +19,7 @@ from rlkit import (
     make_env,
     run_experiment,
 )
-from rlkit.algos.maml import groups, outer
+from rlkit.algos.maml import groups
 from rlkit.optimizers.conjugate_gradient import flat_gradient, hessian_product
 from tests.helpers import OwnGaussian, rows_of, small_maml
 from tests.toy_envs import Bandit, Count, Walk

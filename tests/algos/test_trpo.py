@@ -4,7 +4,7 @@ import torch
 from gymnasium import spaces
 
 from rlkit import TNPG, TRPO, VPG, ConjugateGradientOptimizer, MLPPolicy, make_env
-from rlkit.algos import trpo
+from rlkit.optimizers import fisher
 from tests.helpers import OwnGaussian, rows_of, small
 from tests.toy_envs import Echo, Walk
 
@@ -42,7 +42,7 @@ def mixed(**arguments):
 
 @pytest.mark.parametrize("chunk", [7, 1000])
 def test_the_fisher_product_agrees_with_the_dense_matrix(chunk, monkeypatch):
-    monkeypatch.setattr(trpo, "_CHUNK_STEPS", chunk)
+    monkeypatch.setattr(fisher, "_CHUNK_STEPS", chunk)
     algo = mixed()
     samples = batch_of(algo)
     fisher, product = (

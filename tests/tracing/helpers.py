@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from rlkit import GradientStep, set_seed, traceable
-from rlkit.algos import trpo
 from rlkit.optimizers import fisher, gradients
 from rlkit.tracing import ops
 
@@ -20,7 +19,7 @@ def switch_tracing_off(monkeypatch):
 
 
 def limit_fisher_chunks(monkeypatch, n_steps):
-    monkeypatch.setattr(trpo, "_CHUNK_STEPS", n_steps)
+    monkeypatch.setattr(fisher, "_CHUNK_STEPS", n_steps)
 
 
 def refusals(capsys):

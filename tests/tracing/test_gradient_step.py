@@ -101,7 +101,7 @@ def test_the_clipped_gradient_is_left_in_grad(step_on, weight):
     step = step_on(lambda x: weight @ x, max_grad_norm=2.5)
     for x, norm, clipped in ((3, 4), 5, [1.5, 2]), ((0, 1), 1, [0, 1]), ((-8, 6), 10, [-2, 1.5]):
         step(vector(*x))
-        assert step.grad_norm == norm and weight.grad.tolist() == clipped
+        assert step.grad_norms == [norm] and weight.grad.tolist() == clipped
     assert weight.tolist() == [1.25, -0.25]
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from rlkit.algos.losses.term import LossTerm
 from rlkit.checks import InputError
 from rlkit.policies.distributions import central_action
+from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.types import SamplesData, Schedule
@@ -63,7 +64,7 @@ class MirrorLoss(LossTerm):
         self._obs = _Mirror("obs", obs_indices, obs_signs)
         self._action = _Mirror("action", action_indices, action_signs)
 
-    def _check(self, policy: Any) -> None:
+    def __rlkit_check__(self, policy: StochasticPolicy) -> None:
         for what, mirror, space in (
             ("obs", self._obs, policy.observation_space),
             ("action", self._action, policy.action_space),
@@ -74,13 +75,15 @@ class MirrorLoss(LossTerm):
                 )
 
     @traceable
-    def asymmetry(self, policy: Any, batch: SamplesData) -> Tensor:
+    def asymmetry(self, policy: StochasticPolicy, batch: SamplesData) -> Tensor:
         """The loss on a batch or a path."""
         # A stored recurrent state has no mirror image, so both passes start their sequences blank.
         kept = ("observations", "actions", "timesteps", "path_index")
-        plain = {key: batch[key] for key in kept if key in batch}
-        mirrored = plain | {"observations": self._obs(batch["observations"])}
+        original = {key: batch[key] for key in kept if key in batch}
+        mirrored = original | {"observations": self._obs(batch["observations"])}
         if "actions" in batch:
             mirrored["actions"] = self._action(batch["actions"])
-        own, other = (central_action(policy.distribution(steps)) for steps in (plain, mirrored))
-        return (other - self._action(own)).square().sum(1).mean()
+        action, action_when_mirrored = (
+            central_action(policy.distribution(steps)) for steps in (original, mirrored)
+        )
+        return (action_when_mirrored - self._action(action)).square().sum(1).mean()

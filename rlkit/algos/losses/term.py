@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rlkit import logger
 from rlkit.checks import InputError
+from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.training.schedules import check_schedule
 from rlkit.types import SamplesData, Schedule
 
@@ -25,10 +26,10 @@ class LossTerm:
         self.name, self.function = name, function
         self.weight = check_schedule("weight", weight)
 
-    def _check(self, policy: Any) -> None:
+    def __rlkit_check__(self, policy: StochasticPolicy) -> None:
         """Refuse a policy that the term does not fit."""
 
-    def _columns(self, policy: Any) -> dict[str, float]:
+    def __rlkit_columns__(self, policy: StochasticPolicy) -> dict[str, float]:
         """Further columns, once for each iteration."""
         return {}
 
@@ -36,13 +37,13 @@ class LossTerm:
         return {"name": self.name, "weight": self.weight}
 
 
-def check_terms(terms: Any, policy: Any) -> list[LossTerm]:
+def check_terms(terms: Any, policy: StochasticPolicy) -> list[LossTerm]:
     if not isinstance(terms, Sequence) or not all(isinstance(term, LossTerm) for term in terms):
         raise InputError("extra_losses must be a list of LossTerm objects")
     if len({term.name for term in terms} - {"Policy", "Value"}) < len(terms):
         raise InputError("each of extra_losses needs a name of its own, and not Policy or Value")
     for term in terms:
-        term._check(policy)
+        term.__rlkit_check__(policy)
     return list(terms)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.algos.maml.inner import PAPER_ESTIMATES, InnerLoop, default_n_envs, task_samples
+from rlkit.algos.maml.inner import PAPER_ESTIMATES, InnerLoop, default_n_envs
 from rlkit.baselines.linear import LinearFeatureBaseline
 from rlkit.checks import InputError, check_float, check_int, check_limit
 from rlkit.envs.recipe import make_env
@@ -13,6 +13,8 @@ from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.context import resolve_seed
 from rlkit.run.seeds import isolated_globals
 from rlkit.samplers.vectorized import VectorizedSampler
+from rlkit.training.advantages import AdvantageEstimator
+from rlkit.types import Baseline
 
 
 def adapt(
@@ -24,7 +26,7 @@ def adapt(
     seed: int | None = None,
     *,
     tasks: Sequence[Any] | None = None,
-    baseline: Any = None,
+    baseline: Baseline | None = None,
     discount: float | None = None,
     gae_lambda: float | None = None,
     max_path_length: int | None = None,
@@ -47,17 +49,13 @@ def adapt(
     rates = [check_float("each of inner_lrs", rate, least=0) for rate in inner_lrs]
     env, seed = make_env(env), resolve_seed(seed, "evaluation")
     inner, n_envs = InnerLoop(policy, "log_likelihood"), default_n_envs(n_tasks, paths_per_task)
-    trained = policy._adaptation or PAPER_ESTIMATES
-    discount = trained["discount"] if discount is None else discount
-    settings: dict[str, Any] = {
-        "baseline": LinearFeatureBaseline(env) if baseline is None else baseline,
-        "discount": check_float("discount", discount, 0, 1),
-        "gae_lambda": trained["gae_lambda"] if gae_lambda is None else gae_lambda,
-        "bootstrap_truncated": trained["bootstrap_truncated"],
-        "center": trained["center_adv"],
-        "positive": False,
-        "device": next(policy.parameters()).device,
-    }
+    settings: dict[str, Any] = dict(policy.__rlkit_adaptation__ or PAPER_ESTIMATES)
+    if discount is not None:
+        settings["discount"] = check_float("discount", discount, 0, 1)
+    if gae_lambda is not None:
+        settings["gae_lambda"] = check_float("gae_lambda", gae_lambda, 0, 1)
+    estimator, device = AdvantageEstimator(**settings), next(policy.parameters()).device
+    baseline = LinearFeatureBaseline(env) if baseline is None else baseline
     sampler = VectorizedSampler(
         env, policy, 1, max_path_length, n_envs, True, n_parallel, seed=seed
     )
@@ -75,9 +73,9 @@ def adapt(
                 log=False,
             )
             rewards = [[path["rewards"] for path in paths] for paths in by_task.values()]
-            returns.append([np.mean([episode.sum() for episode in own]) for own in rewards])
+            returns.append([np.mean([episode.sum() for episode in task]) for task in rewards])
             if rate is not None:
                 pairs = zip(by_task.values(), rewards, strict=True)
-                batches = [task_samples(paths, own, **settings) for paths, own in pairs]
+                batches = [estimator.process_task(*pair, baseline, device) for pair in pairs]
                 weights = inner.advance(weights, batches, rate)
     return np.array(returns).T

@@ -1,40 +1,36 @@
-"""The base class of MAML algorithms."""
+"""Model-agnostic meta-learning (Finn et al., 2017): the base class.
 
-from collections.abc import Callable, Iterator
+weights_task = weights - inner_lr * gradient of L_task(weights)
+minimise  the mean over tasks of L_task(weights_task), on new episodes under weights_task
+"""
+
+from collections.abc import Callable
 from time import perf_counter
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from rlkit import logger
+from rlkit.actors.base import state_dim_of
 from rlkit.algos.batch_polopt import BatchPolopt
-from rlkit.algos.maml.groups import TaskGroup, Weights, task_mean
-from rlkit.algos.maml.inner import (
-    INNER_LOSSES,
-    PAPER_ESTIMATES,
-    InnerLoop,
-    default_n_envs,
-    task_samples,
-)
+from rlkit.algos.maml.groups import TaskGroup, task_mean
+from rlkit.algos.maml.inner import INNER_LOSSES, PAPER_ESTIMATES, InnerLoop, OfTask, default_n_envs
 from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
 from rlkit.envs.tasks.contract import require_tasks
-from rlkit.policies.divergence import require_stochastic
-from rlkit.policies.networks import evaluation_mode
-from rlkit.policies.recurrent import RecurrentPolicy
+from rlkit.policies.modules import Weights
+from rlkit.policies.statistics import update_obs_stats
+from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
 from rlkit.run.keys import Keys
 from rlkit.samplers.episodes import EpisodeTracker
-from rlkit.training.columns import record_task_episodes
-from rlkit.training.samples_data import describe_batch
-from rlkit.types import Episode, Path, SamplesData
-
-_OLD_NAMES = {
-    "batch_size": "MAML counts episodes for each task: maml_rl's batch_size is paths_per_task",
-    "grad_step_size": "maml_rl's grad_step_size is inner_lr",
-    "whole_paths": "MAML always samples whole episodes, so it has no whole_paths",
-}
+from rlkit.samplers.vectorized import VectorizedSampler
+from rlkit.training.columns import batch_columns, record_task_episodes
+from rlkit.training.evaluation import scratch_copy
+from rlkit.training.row import recorded_apart
+from rlkit.training.samples_data import add_old_log_prob
+from rlkit.training.signature import refuse_arguments
+from rlkit.types import Baseline, Path, SamplesData
 
 
 class BatchMAMLPolopt(BatchPolopt):
@@ -51,15 +47,20 @@ class BatchMAMLPolopt(BatchPolopt):
     eval_episodes: new tasks in an evaluation, each played once after adapting to it.
     """
 
-    _keys = Keys(saved={"inner": "_inner"})
-    _not_arguments = tuple(_OLD_NAMES)
-    _settings_of_parts = (*BatchPolopt._settings_of_parts, "inner_loss", "first_order")
+    _keys = Keys(transient=("_last_inner_loop",))
+    _last_inner_loop: InnerLoop | None = None
+    __rlkit_refused_arguments__: ClassVar = {
+        "batch_size": "MAML counts episodes for each task: maml_rl's batch_size is paths_per_task",
+        "grad_step_size": "maml_rl's grad_step_size is inner_lr",
+        "whole_paths": "MAML always samples whole episodes, so it has no whole_paths",
+    }
+    policy: StochasticPolicy
 
     def __init__(
         self,
         env: Any,
-        policy: Any,
-        baseline: Any,
+        policy: StochasticPolicy,
+        baseline: Baseline,
         *,
         meta_batch_size: int = 20,
         paths_per_task: int = 20,
@@ -70,8 +71,7 @@ class BatchMAMLPolopt(BatchPolopt):
         bootstrap_truncated: bool = False,
         **kwargs: Any,
     ) -> None:
-        for name in _OLD_NAMES.keys() & kwargs.keys():
-            raise TypeError(f"unexpected keyword argument {name!r}: {_OLD_NAMES[name]}")
+        refuse_arguments(self.__rlkit_refused_arguments__, kwargs)
         self.meta_batch_size = check_int("meta_batch_size", meta_batch_size)
         self.paths_per_task = check_int("paths_per_task", paths_per_task)
         check_limit(
@@ -86,20 +86,61 @@ class BatchMAMLPolopt(BatchPolopt):
         if check_int("n_envs", kwargs["n_envs"]) % self.meta_batch_size:
             raise InputError(f"n_envs must be a multiple of meta_batch_size, {meta_batch_size}")
         super().__init__(env, policy, baseline, bootstrap_truncated=bootstrap_truncated, **kwargs)
-        require_stochastic(self)
-        if isinstance(policy, RecurrentPolicy):
+        require_stochastic(policy, type(self))
+        if state_dim_of(policy):
             raise InputError(f"MAML cannot adapt {type(policy).__name__}, which is recurrent")
         for recipe in dict.fromkeys([self.env, self.eval_env]):
             with recipe.build() as probe:
                 require_tasks(probe)
-        self._inner = InnerLoop(self.policy, self.inner_loss, self.first_order)
 
-    def _apply_setting(self, name: str) -> bool:
-        if name == "inner_loss":
-            self._inner.loss_kind = check_choice(name, self.inner_loss, INNER_LOSSES)
-        elif name == "first_order":
-            self._inner.first_order = check_bool(name, self.first_order)
-        return name in ("inner_loss", "first_order") or super()._apply_setting(name)
+    def _run_iteration(self, itr: int) -> SamplesData:
+        """Sample and adapt to each task in turns, sample once more, and take the outer step."""
+        start, sampling_time = perf_counter(), 0.0
+        self.policy.__rlkit_adaptation__ = {name: getattr(self, name) for name in PAPER_ESTIMATES}
+        tasks = self.sampler.sample_tasks(self.meta_batch_size)
+        weights, steps = [self._inner_loop().start(len(tasks))], []  # both are [step][task]
+        for step in range(self.num_grad_updates + 1):
+            before = perf_counter()
+            by_task = self.obtain_samples(itr, tasks, weights[-1] if step else None, str(step))
+            sampling_time += perf_counter() - before
+            batches = [self.process_samples(itr, paths) for paths in by_task.values()]
+            paths = [path for batch in batches for path in batch["paths"]]
+            self._count_steps(paths)
+            with logger.tabular_prefix(str(step)):
+                mean_return = self._complete_and_record(batches, weights[-1])
+                self.log_diagnostics(paths)
+            steps.append(batches)
+            if step < self.num_grad_updates:
+                weights.append(self._inner_loop().advance(weights[-1], batches, self.inner_lr))
+        logger.record_tabular("AverageReturn", mean_return)
+
+        samples_data = {"tasks": tasks, "steps": steps, "params": weights, "paths": paths}
+        self.optimize_policy(itr, dict(samples_data))
+        update_obs_stats(self.policy, [p for step in steps for task in step for p in task["paths"]])
+        logger.record_tabular("OptimizeTime", perf_counter() - start - sampling_time)
+        return samples_data
+
+    def obtain_samples(  # type: ignore[override]
+        self, itr: int, tasks: list[Any], params: list[Weights] | None, log_prefix: str
+    ) -> dict[int, list[Path]]:
+        """The paths of every task, each under its own weights."""
+        self._pass_on_settings()
+        return self.sampler.obtain_samples(
+            itr,
+            n_paths=len(tasks) * self.paths_per_task,
+            reset_args=tasks,
+            params=params,
+            return_dict=True,
+            log_prefix=log_prefix,
+        )
+
+    def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
+        """The samples_data of one task at one step, with a baseline and centring of its own."""
+        episodes = EpisodeTracker().add(paths, self.discount, self.env)
+        rewards = [self._rewards_to_learn(itr, path, path["rewards"]) for path in paths]
+        estimator = self._advantage_estimator()
+        samples_data = estimator.process_task(paths, rewards, self.baseline, self.device)
+        return samples_data | {"episodes": episodes}
 
     def meta_mean(
         self, samples_data: SamplesData, function: Callable[[Distribution, SamplesData], Tensor]
@@ -119,115 +160,61 @@ class BatchMAMLPolopt(BatchPolopt):
 
         return self._over_tasks(samples_data, of_task)
 
-    def _over_tasks(self, samples_data: SamplesData, function: Callable[..., Tensor]) -> Tensor:
-        """The mean over tasks of `function(weights, batches, weights that drew the batches)`.
+    def _over_tasks(self, samples_data: SamplesData, function: OfTask) -> Tensor:
+        groups = self._task_groups(samples_data)
+        return self._inner_loop().mean_over_tasks(groups, self.inner_lr, function)
 
-        Each argument has an entry from before each inner step, and one from after the last.
-        """
+    def _adapted_kl(self, samples_data: SamplesData) -> Tensor:
+        """The mean KL divergence of the adapted policies from those that drew the last batches."""
+        kl = self._inner_loop().kl
+        return self._over_tasks(samples_data, lambda new, b, old: kl(new[-1], b[-1], old[-1]))
 
-        def of_task(batches: list[SamplesData], old_weights: list[Weights]) -> Tensor:
-            return function(
-                self._inner.trajectory(batches[:-1], self.inner_lr), batches, old_weights
-            )
-
-        values = []
-        with evaluation_mode(self.policy):
-            for group in self._groups(samples_data):
-                value = group.map(of_task, group.batches, group.weights)
-                values.append(value if group.size > 1 else value[None])
-        return torch.cat(values).mean(0)
-
-    def _groups(self, samples_data: SamplesData) -> list[TaskGroup]:
-        """Made on first use, so that a subclass may edit the steps before."""
+    def _task_groups(self, samples_data: SamplesData) -> list[TaskGroup]:
+        """They are made on first use, so that a subclass may edit the steps before."""
         if "_groups" not in samples_data:
-            samples_data["_groups"] = self._inner.groups(
-                samples_data["steps"], samples_data["params"]
-            )
+            steps, weights = samples_data["steps"], samples_data["params"]
+            samples_data["_groups"] = self._inner_loop().groups(steps, weights)
         return samples_data["_groups"]
 
-    def obtain_samples(  # type: ignore[override]
-        self, itr: int, tasks: list[Any], params: list[Weights] | None, log_prefix: str
-    ) -> dict[int, list[Path]]:
-        """The paths of every task, each under its own weights."""
-        self._pass_on_settings()
-        return self.sampler.obtain_samples(
-            itr,
-            n_paths=len(tasks) * self.paths_per_task,
-            reset_args=tasks,
-            params=params,
-            return_dict=True,
-            log_prefix=log_prefix,
-        )
+    def _inner_loop(self) -> InnerLoop:
+        """With the policy and the settings that the algorithm has now."""
+        loss_kind = check_choice("inner_loss", self.inner_loss, INNER_LOSSES)
+        inner_loop = InnerLoop(self.policy, loss_kind, check_bool("first_order", self.first_order))
+        if self._last_inner_loop is None or self._last_inner_loop != inner_loop:
+            self._last_inner_loop = inner_loop
+        return self._last_inner_loop
 
-    def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
-        """The samples_data of one task at one step, with a baseline and centring of its own."""
-        episodes = EpisodeTracker().add(paths, self.discount)
-        return task_samples(
-            paths,
-            [self._shaped(itr, path) for path in paths],
-            self.baseline,
-            discount=self.discount,
-            gae_lambda=self.gae_lambda,
-            bootstrap_truncated=self.bootstrap_truncated,
-            center=self.center_adv,
-            positive=self.positive_adv,
-            device=self.device,
-        ) | {"episodes": episodes}
-
-    def _iterate(self, itr: int) -> SamplesData:
-        start, sampling = perf_counter(), 0.0
-        self.policy._adaptation = {name: getattr(self, name) for name in PAPER_ESTIMATES}
-        tasks = self.sampler.sample_tasks(self.meta_batch_size)
-        weights, steps = [self._inner.start(len(tasks))], []
-        for step in range(self.num_grad_updates + 1):
-            before = perf_counter()
-            by_task = self.obtain_samples(itr, tasks, weights[-1] if step else None, str(step))
-            sampling += perf_counter() - before
-            batches, columns = self._process_tasks(itr, by_task, weights[-1])
-            paths = [path for batch in batches for path in batch["paths"]]
-            self._count_steps(paths)
-            with logger.tabular_prefix(str(step)):
-                score = record_task_episodes(
-                    [batch["episodes"] for batch in batches], self.log_infos
-                )
-                for name in columns[0]:
-                    logger.record_tabular(name, np.mean([own[name] for own in columns]))
-                self.log_diagnostics(paths)
-            steps.append(batches)
-            if step < self.num_grad_updates:
-                weights.append(self._inner.advance(weights[-1], batches, self.inner_lr))
-        logger.record_tabular("AverageReturn", score)
-
-        samples_data = {"tasks": tasks, "steps": steps, "params": weights, "paths": paths}
-        self.optimize_policy(itr, dict(samples_data))
-        self._update_obs_stats([path for step in steps for b in step for path in b["paths"]])
-        logger.record_tabular("OptimizeTime", perf_counter() - start - sampling)
-        return samples_data
-
-    def _process_tasks(
-        self, itr: int, by_task: dict[int, list[Path]], weights: list[Weights]
-    ) -> tuple[list[SamplesData], list[dict[str, float]]]:
-        batches = [self.process_samples(itr, paths) for paths in by_task.values()]
-        pairs = zip(batches, weights, strict=True)
-        return batches, [describe_batch(self.policy, batch, own) for batch, own in pairs]
+    def _complete_and_record(self, batches: list[SamplesData], weights: list[Weights]) -> float:
+        """Add `old_log_prob` to each task's batch, record the columns, and give the mean return."""
+        mean_return = record_task_episodes([batch["episodes"] for batch in batches], self.log_infos)
+        columns = [
+            batch_columns(batch, add_old_log_prob(batch, self.policy, task_weights))
+            for batch, task_weights in zip(batches, weights, strict=True)
+        ]
+        for name in columns[0]:
+            logger.record_tabular(name, np.mean([of_task[name] for of_task in columns]))
+        return mean_return
 
     def _n_eval_envs(self) -> int:
         return default_n_envs(self.eval_episodes, self.paths_per_task)
 
-    def _evaluation_episodes(self, sampler: Any) -> Iterator[list[Episode]]:
-        itr, n = self.current_itr, self.eval_episodes
-        tasks, weights = sampler.sample_tasks(n), self._inner.start(n)
-
-        def sample(n_paths: int, **keywords: Any) -> Any:
-            shared = {"reset_args": tasks, "params": weights, "log": False}
-            return sampler.obtain_samples(itr, n_paths=n_paths, **shared, **keywords)
-
+    def _prepare_evaluation(self, sampler: VectorizedSampler) -> dict[str, Any]:
+        """Adapt to new tasks as in training, and give those tasks and their weights."""
+        itr, n_paths = self.current_itr, self.eval_episodes * self.paths_per_task
+        tasks = sampler.sample_tasks(self.eval_episodes)
+        weights = self._inner_loop().start(len(tasks))
+        # A subclass's hooks may count or learn as they run, which must not reach the training.
+        scratch = scratch_copy(self)
         for _ in range(self.num_grad_updates):
-            by_task = sample(n * self.paths_per_task, return_dict=True)
-            batches, _ = self._process_tasks(itr, by_task, weights)
-            weights = self._inner.advance(weights, batches, self.inner_lr)
-        for deterministic in (True, False):
-            yield EpisodeTracker().add(sample(n, deterministic=deterministic), self.discount)
+            by_task = sampler.obtain_samples(
+                itr, n_paths=n_paths, reset_args=tasks, params=weights, return_dict=True, log=False
+            )
+            with recorded_apart():
+                batches = [scratch.process_samples(itr, paths) for paths in by_task.values()]
+            for batch, task_weights in zip(batches, weights, strict=True):
+                add_old_log_prob(batch, self.policy, task_weights)
+            weights = self._inner_loop().advance(weights, batches, self.inner_lr)
+        return {"reset_args": tasks, "params": weights}
 
-    def _standing_entries(self) -> dict[str, Any]:
-        return super()._standing_entries() | {"inner_lr": self.inner_lr, "baseline": self.baseline}
+    def _required_entries(self) -> dict[str, Any]:
+        return super()._required_entries() | {"inner_lr": self.inner_lr, "baseline": self.baseline}

@@ -1,6 +1,6 @@
 """Functions of each task's weights and steps, for several tasks in one call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from rlkit.optimizers.minibatches import take_steps
+from rlkit.policies.modules import Weights
 from rlkit.types import SamplesData
-
-Weights = dict[str, Tensor]
 
 # Small tasks cost calls, and vmap makes one call of many. The gain fades as tasks grow
 # (benchmarks/benchmark_maml.py --batching), while the padded copies of a group grow with them.
@@ -47,11 +46,11 @@ class TaskGroup:
         """Both arguments are indexed [step][task]."""
         self.size = len(batches[0])
         self.batches, self.weights = [], []
-        for own_batches, own_weights in zip(batches, weights, strict=True):
-            length = max(len(batch["observations"]) for batch in own_batches)
-            padded = [_padded(batch, length) for batch in own_batches]
+        for task_batches, task_weights in zip(batches, weights, strict=True):
+            length = max(len(batch["observations"]) for batch in task_batches)
+            padded = [_padded(batch, length) for batch in task_batches]
             self.batches.append(_stacked(padded) if self.size > 1 else padded[0])
-            self.weights.append(_stacked(own_weights) if self.size > 1 else own_weights[0])
+            self.weights.append(_stacked(task_weights) if self.size > 1 else task_weights[0])
 
     def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function` of each task's share of the arguments, stacked as they are."""
@@ -76,12 +75,3 @@ def make_groups(
         TaskGroup([step[first:stop] for step in batches], [step[first:stop] for step in weights])
         for first, stop in pairwise([*range(0, n_tasks, size), n_tasks])
     ]
-
-
-def gradient_step(
-    loss: Callable[[Weights], Tensor], weights: Mapping[str, Tensor], rate: float, first_order: bool
-) -> Weights:
-    """weights - rate * gradient. With `first_order`, the gradient counts as a constant."""
-    at = {name: weight.detach() if first_order else weight for name, weight in weights.items()}
-    gradient = torch.func.grad(loss)(at)
-    return {name: weight - rate * gradient[name] for name, weight in weights.items()}

@@ -1,22 +1,21 @@
-"""The inner loop: adapting a policy to each of several tasks."""
+"""MAML's inner loop: adapting a policy to each of several tasks, on any sampler's paths.
 
-import copy
+weights' = weights - rate * gradient of the inner loss on the task's batch
+"""
+
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.algos.maml.groups import TaskGroup, Weights, gradient_step, make_groups, task_mean
-from rlkit.baselines.advantages import compute_advantages, discounted_sums
-from rlkit.policies.divergence import kl_between
-from rlkit.policies.networks import evaluation_mode
+from rlkit.algos.maml.groups import TaskGroup, make_groups, task_mean
+from rlkit.policies.divergence import kl_between, probability_ratio
+from rlkit.policies.modules import Weights, evaluation_mode, trainable_weights
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
-from rlkit.training.samples_data import build_samples_data
-from rlkit.types import Path, SamplesData
+from rlkit.types import SamplesData
 
 INNER_LOSSES = ("ratio", "log_likelihood")
 PAPER_ESTIMATES = {
@@ -26,62 +25,50 @@ PAPER_ESTIMATES = {
     "bootstrap_truncated": False,
 }
 
+# A number for one task, from its adapted weights, its batches, and the weights that drew those.
+# Each of the three has an entry from before each inner step, and one from after the last.
+OfTask = Callable[[list[Weights], list[SamplesData], list[Weights]], Tensor]
+
 
 def default_n_envs(n_tasks: int, paths_per_task: int) -> int:
     """The most envs, up to 10 for each task, that all get the same number of episodes."""
     return n_tasks * max(n for n in range(1, 11) if paths_per_task % n == 0)
 
 
-def task_samples(
-    paths: list[Path],
-    rewards: list[np.ndarray],
-    baseline: Any,
-    *,
-    discount: float,
-    gae_lambda: float = 1.0,
-    bootstrap_truncated: bool = False,
-    **joining: Any,
-) -> SamplesData:
-    """One task's samples_data. A fresh copy of the baseline is fitted first, on discounted sums."""
-    for path, own in zip(paths, rewards, strict=True):
-        path["returns"] = discounted_sums(own.ravel(), discount)
-    baseline = copy.deepcopy(baseline)
-    baseline.fit(paths)
-    estimates = compute_advantages(
-        paths, baseline, discount, gae_lambda, rewards, bootstrap_truncated
-    )
-    for path, advantages, returns in zip(paths, *estimates, strict=True):
-        path.update(advantages=advantages, returns=returns)
-    return build_samples_data(paths, rewards, **joining)
-
-
 @dataclass
 class InnerLoop:
+    """With `first_order`, the inner gradients count as constants in the meta-gradient."""
+
     _keys = Keys(
         saved={"policy": "policy", "loss_kind": "loss_kind", "first_order": "first_order"},
-        transient=("_can_batch",),
+        transient=("can_vmap",),
     )
     policy: StochasticPolicy
     loss_kind: str = "ratio"
     first_order: bool = False
+    can_vmap: bool | None = field(default=None, compare=False)  # found on first use
 
     def start(self, n_tasks: int) -> list[Weights]:
-        return [
-            {name: w.detach().clone() for name, w in self.policy._trainable().items()}
-        ] * n_tasks
+        """Each task's weights before it adapts."""
+        weights = trainable_weights(self.policy)
+        return [{name: weight.detach().clone() for name, weight in weights.items()}] * n_tasks
 
     def loss(self, weights: Weights, batch: SamplesData) -> Tensor:
         """Both kinds have one gradient at the weights that drew the batch, but not one Hessian."""
-        log_prob = self.policy.distribution(batch, weights).log_prob(batch["actions"])
-        score = (log_prob - batch["old_log_prob"]).exp() if self.loss_kind == "ratio" else log_prob
+        dist = self.policy.distribution(batch, weights)
+        is_ratio = self.loss_kind == "ratio"
+        score = probability_ratio(dist, batch) if is_ratio else dist.log_prob(batch["actions"])
         return -task_mean(score * batch["advantages"], batch)
 
     def step(self, weights: Weights, batch: SamplesData, rate: float) -> Weights:
-        return gradient_step(lambda w: self.loss(w, batch), weights, rate, self.first_order)
+        """One task's weights after a step on its batch."""
+        at = {name: w.detach() if self.first_order else w for name, w in weights.items()}
+        gradient = (torch.func.grad if self.can_vmap else _by_autograd)(self.loss)(at, batch)
+        return {name: weight - rate * gradient[name] for name, weight in weights.items()}
 
     def trajectory(self, batches: Sequence[SamplesData], rate: float) -> list[Weights]:
         """One task's weights before each step and after all, as functions of the policy's own."""
-        weights: list[Weights] = [dict(self.policy._trainable())]
+        weights = [trainable_weights(self.policy)]
         for batch in batches:
             weights.append(self.step(weights[-1], batch, rate))
         return weights
@@ -90,35 +77,61 @@ class InnerLoop:
     def advance(
         self, weights: list[Weights], batches: list[SamplesData], rate: float
     ) -> list[Weights]:
-        """Each task's weights after one step on its own batch."""
+        """Each task's weights after one step on its own batch, to sample with."""
+        adapted = []
         with evaluation_mode(self.policy):
-            return [
-                adapted
-                for group in self.groups([batches], [weights])
-                for adapted in group.split(
-                    group.map(lambda w, b: self.step(w, b, rate), *group.weights, *group.batches)
-                )
-            ]
+            for group in self.groups([batches], [weights]):
+                stacked = group.map(partial(self.step, rate=rate), *group.weights, *group.batches)
+                adapted += group.split(stacked)
+        return adapted
+
+    def mean_over_tasks(self, groups: list[TaskGroup], rate: float, function: OfTask) -> Tensor:
+        """Its gradient reaches the policy's weights through the inner steps."""
+
+        def of_task(batches: list[SamplesData], old_weights: list[Weights]) -> Tensor:
+            return function(self.trajectory(batches[:-1], rate), batches, old_weights)
+
+        values = []
+        with evaluation_mode(self.policy):
+            for group in groups:
+                value = group.map(of_task, group.batches, group.weights)
+                values.append(value if group.size > 1 else value[None])
+        return torch.cat(values).mean(0)
+
+    def kl(self, weights: Weights, batch: SamplesData, old_weights: Weights) -> Tensor:
+        """One task's mean KL(the policy with `old_weights`, the policy with `weights`)."""
+        old, new = (self.policy.distribution(batch, each) for each in (old_weights, weights))
+        return task_mean(kl_between(old, new, batch["actions"]), batch)
 
     def groups(
         self, batches: Sequence[Sequence[SamplesData]], weights: Sequence[Sequence[Weights]]
     ) -> list[TaskGroup]:
-        if self._can_batch is None:
-            self._can_batch = _runs_under_vmap(self._probe, batches[0][0], weights[0][0])
-        return make_groups(batches, weights, self._can_batch)
+        """Both arguments are indexed [step][task]."""
+        if self.can_vmap is None:
+            self.can_vmap = self._runs_under_vmap(batches[0][0], weights[0][0])
+        return make_groups(batches, weights, self.can_vmap)
 
-    def _probe(self, weights: Weights, batch: SamplesData) -> Tensor:
-        dist = self.policy.distribution(batch, weights)
-        return self.loss(weights, batch) + kl_between(dist, dist, batch["actions"]).sum()
+    def _runs_under_vmap(self, batch: SamplesData, weights: Weights) -> bool:
+        """A policy that branches on values, or has a layer such as nn.GRU, goes task by task."""
+        group = TaskGroup([[batch] * 2], [[weights] * 2])
+        probe = torch.func.grad(lambda w, b: self.loss(w, b) + self.kl(w, b, w))
+        try:
+            group.map(probe, *group.weights, *group.batches)
+        except RuntimeError:
+            return False
+        return True
 
-    _can_batch: bool | None = None
 
+def _by_autograd(loss: Callable[..., Tensor]) -> Callable[[Weights, SamplesData], Weights]:
+    """As `torch.func.grad`, for layers that `torch.func` does not support."""
 
-def _runs_under_vmap(loss: Callable[..., Tensor], batch: SamplesData, weights: Weights) -> bool:
-    """A policy may branch on values, as parts of torch do. It then goes task by task."""
-    group = TaskGroup([[batch] * 2], [[weights] * 2])
-    try:
-        group.map(torch.func.grad(loss), *group.weights, *group.batches)
-    except RuntimeError:
-        return False
-    return True
+    def gradient(weights: Weights, batch: SamplesData) -> Weights:
+        is_nested = torch.is_grad_enabled() and any(w.requires_grad for w in weights.values())
+        with torch.enable_grad():
+            at = {k: w if is_nested else w.detach().requires_grad_() for k, w in weights.items()}
+            gradients = torch.autograd.grad(
+                loss(at, batch), list(at.values()), create_graph=is_nested, materialize_grads=True
+            )
+        return dict(zip(at, gradients, strict=True))
+
+    return gradient

@@ -13,7 +13,7 @@ import rlkit
 from rlkit.checks import InputError, check_choice
 from rlkit.envs.atari import is_atari
 from rlkit.envs.recipe import EnvRecipe, make_atari, make_env
-from rlkit.policies.conv import find_image
+from rlkit.policies.encoders.conv import find_image
 
 # The names of `rlkit train`, and the public names that they stand for.
 _NAMES = (

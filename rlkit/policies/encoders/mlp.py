@@ -1,8 +1,7 @@
-"""Networks for policies and baselines."""
+"""The multilayer perceptron, and the checks and the initialisation that all encoders share."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +12,6 @@ from torch.nn import functional
 
 from rlkit.checks import InputError, check_choice, check_int, check_limit
 from rlkit.run.keys import Keys
-from rlkit.run.names import stable_name
 
 # A snapshot stores these by name. The first spelling is the one that is called.
 _SPELLINGS: dict[str, tuple[Any, ...]] = {
@@ -48,29 +46,15 @@ def check_weights(n_weights: int) -> None:
 
 
 def initialized(layer: Any, gain: float = math.sqrt(2)) -> Any:
+    """The layer, with orthogonal weights and zero biases."""
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer
 
 
-def to_numpy(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().cpu().numpy()
-
-
-@contextmanager
-def evaluation_mode(module: nn.Module) -> Iterator[None]:
-    """Switch dropout and batch statistics off for the block."""
-    training = [part for part in module.modules() if part.training]
-    for part in training:
-        vars(part)["training"] = False
-    try:
-        yield
-    finally:
-        for part in training:
-            vars(part)["training"] = True
-
-
 class MLP(nn.Module):
+    """(N, sizes[0]) -> (N, sizes[-1]), with the nonlinearity between its linear layers."""
+
     _keys = Keys(saved={"nonlinearity": "nonlinearity"})
 
     def __init__(self, sizes: Sequence[int], nonlinearity: Any, output_gain: float) -> None:
@@ -91,23 +75,3 @@ class MLP(nn.Module):
     def activate(self, x: Tensor) -> Tensor:
         named = isinstance(self.nonlinearity, str)
         return (_SPELLINGS[self.nonlinearity][0] if named else self.nonlinearity)(x)
-
-
-def _class_name(cls: type) -> tuple[str, str]:
-    return ("rlkit", name) if (name := stable_name(cls)) else (cls.__module__, cls.__name__)
-
-
-def structure(module: nn.Module) -> list[Any]:
-    """Differs from its earlier value once a user has replaced, added or hooked a part."""
-    return [
-        (
-            name,
-            _class_name(type(part)),
-            bool(part._forward_hooks or part._forward_pre_hooks),
-            "forward" in vars(part) or "activate" in vars(part),
-            [(key, tuple(p.shape)) for key, p in part._parameters.items() if p is not None],
-            list(part._buffers),
-            part.nonlinearity if isinstance(getattr(part, "nonlinearity", 0), str) else None,
-        )
-        for name, part in module.named_modules()
-    ]

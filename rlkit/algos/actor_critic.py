@@ -1,0 +1,99 @@
+"""What PPO and A2C share: a critic that learns in the policy's steps, and an entropy bonus."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+from torch.nn.functional import mse_loss
+
+from rlkit.algos.batch_polopt import BatchPolopt
+from rlkit.algos.first_order import FirstOrderStep, scheduled
+from rlkit.algos.losses.term import LossTerm
+from rlkit.baselines.critic import is_critic, value_targets
+from rlkit.checks import check_float
+from rlkit.logger.table import record_mean
+from rlkit.optimizers.adam import Adam
+from rlkit.policies.distributions import differentiable_entropy
+from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
+from rlkit.run.keys import Keys
+from rlkit.training.schedules import check_schedule
+from rlkit.types import Baseline, SamplesData, Schedule
+
+
+class ActorCritic(BatchPolopt):
+    """Trains a neural baseline in the policy's steps. Any other baseline is fitted as usual.
+
+    entropy_coeff: the weight of the entropy bonus, or a schedule.
+    value_coeff: the weight of the value loss.
+    learning_rate: the optimizer's step size, or a schedule: its start and its end.
+    max_grad_norm: scale a longer gradient down to this norm.
+    action_std: set the fixed standard deviation of Gaussian actions to this, or by a schedule.
+    extra_losses: LossTerm objects, added to every step's loss.
+    """
+
+    _keys = Keys(parts={"_first_order": FirstOrderStep})
+    _trains_critic = True
+    policy: StochasticPolicy
+
+    def __init__(
+        self,
+        env: Any,
+        policy: StochasticPolicy,
+        baseline: Baseline,
+        *,
+        entropy_coeff: Schedule = 0.0,
+        value_coeff: float = 0.5,
+        learning_rate: Schedule = 1e-3,
+        max_grad_norm: float | None = None,
+        action_std: Schedule | None = None,
+        extra_losses: Sequence[LossTerm] = (),
+        **kwargs: Any,
+    ) -> None:
+        self.entropy_coeff = check_schedule("entropy_coeff", entropy_coeff)
+        self.value_coeff = check_float("value_coeff", value_coeff, least=0)
+        super().__init__(env, policy, baseline, **kwargs)
+        require_stochastic(policy, type(self))
+        critic_weights = baseline.parameters() if is_critic(baseline) else ()
+        self.optimizer = self._make_optimizer([*policy.parameters(), *critic_weights])
+        self._first_order = FirstOrderStep(
+            self, learning_rate, max_grad_norm, action_std, extra_losses
+        )
+
+    def _make_optimizer(self, weights: list[Tensor]) -> Any:
+        return Adam(weights, fused=True)
+
+    def _distribution_and_values(
+        self, samples_data: SamplesData
+    ) -> tuple[Distribution, Tensor | None]:
+        """The values (N,) are in the critic's own units, and None if the baseline is no critic."""
+        if is_critic(self.baseline):
+            return self.baseline.__rlkit_with_policy__(self.policy, samples_data)
+        return self.policy.distribution(samples_data), None
+
+    def _value_term(self, values: Tensor | None, samples_data: SamplesData) -> Tensor | float:
+        """value_coeff * mean((V(s) - return)^2)"""
+        if values is None or not is_critic(self.baseline):
+            return 0.0
+        value_loss = mse_loss(values, value_targets(self.baseline, samples_data["returns"]))
+        record_mean("ValueLoss", value_loss)
+        return self.value_coeff * value_loss
+
+    def _entropy_term(self, dist: Distribution) -> Tensor | float:
+        """entropy_coeff * mean(entropy)"""
+        coeff = scheduled(self, "entropy_coeff", self.entropy_coeff)
+        is_used = torch.is_tensor(coeff) or coeff
+        return coeff * differentiable_entropy(dist).mean() if is_used else 0.0
+
+    def _take_steps(self, samples_data: SamplesData, minibatch_size: int | None = None) -> None:
+        """One step on the whole batch, or an epoch of steps on minibatches."""
+        self._first_order.take(self, samples_data, minibatch_size, entropy_coeff=self.entropy_coeff)
+
+    def _before_iteration(self) -> None:
+        super()._before_iteration()
+        self._first_order.before_iteration(self)
+
+    def _after_iteration(self) -> None:
+        self._first_order.after_iteration(self)
+        super()._after_iteration()

@@ -1,0 +1,60 @@
+"""Critics: value functions that an actor-critic algorithm trains in its own gradient steps.
+
+A critic learns returns in units of their running standard deviation, so that the same settings
+suit any scale of reward. Its `predict` gives values in the rewards' own units.
+"""
+
+from typing import TypeGuard
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit.policies.modules import to_numpy
+from rlkit.policies.statistics import RunningStats
+from rlkit.run.names import is_ours
+from rlkit.types import Baseline, Critic, Path
+
+
+class ValueModule(nn.Module):
+    """The base of the built-in critics."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.return_stats = RunningStats(1)
+
+    def _in_reward_units(self, values: Tensor) -> np.ndarray:
+        return to_numpy(values * self.return_stats.std + self.return_stats.mean)
+
+
+def is_critic(baseline: Baseline) -> TypeGuard[Critic]:
+    """A subclass with a `fit` of its own wants that to be called, and so is fitted apart."""
+    return isinstance(baseline, ValueModule) and is_ours(type(baseline).fit)
+
+
+def value_targets(critic: Critic, returns: Tensor) -> Tensor:
+    """The returns (N,) in the units that the critic learns."""
+    stats = critic.return_stats
+    return ((returns.to(stats.mean) - stats.mean) / stats.std).to(next(critic.parameters()))
+
+
+def joined(paths: list[Path], key: str) -> np.ndarray:
+    return np.concatenate([path[key] for path in paths])
+
+
+def update_statistics(critic: Critic, paths: list[Path]) -> None:
+    """Those of the returns, and of the observations if the critic normalises them."""
+    critic.return_stats.update(joined(paths, "returns"))
+    if (obs_stats := getattr(critic, "obs_stats", None)) is not None:
+        obs_stats.update(joined(paths, "observations"))
+
+
+@torch.no_grad()
+def update_statistics_preserving_values(critic: Critic, paths: list[Path]) -> None:
+    """Also rescale the last layer, so that the new units change no value (PopArt)."""
+    stats = critic.return_stats
+    old_mean, old_std = stats.mean.item(), stats.std.item()
+    update_statistics(critic, paths)
+    last = [module for module in critic.modules() if isinstance(module, nn.Linear)][-1]
+    last.weight *= old_std / stats.std.item()
+    last.bias.mul_(old_std).add_(old_mean - stats.mean.item()).div_(stats.std.item())

@@ -1,0 +1,82 @@
+"""The trust-region step: lower a loss while the KL divergence from the old policy stays small."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlkit import logger
+from rlkit.checks import InputError
+from rlkit.optimizers.conjugate_gradient import (
+    ConjugateGradientOptimizer,
+    Product,
+    Scalar,
+    flat_gradient,
+)
+from rlkit.policies.modules import trainable_weights
+
+
+def trust_region_step(
+    optimizer: ConjugateGradientOptimizer,
+    policy: nn.Module,
+    loss: Scalar,
+    kl: Scalar,
+    fisher_product: Callable[[], Product],
+    max_kl: float,
+) -> None:
+    """Move the policy's trainable weights, and record the step's columns.
+
+    `loss` and `kl` are functions of those weights, and `fisher_product()` gives v -> F v for the
+    Hessian F of `kl`. They may come from any sampler's paths.
+    """
+    weights = list(trainable_weights(policy).values())
+    loss, kl = _cached(loss, weights), _cached(kl, weights)
+    with torch.no_grad():
+        loss_before, kl_before = float(loss()), float(kl())
+    result = optimizer.optimize(weights, loss, kl, max_kl, fisher_product())
+    if result.rejected and not (
+        math.isfinite(loss_before) and flat_gradient(loss(), weights).isfinite().all()
+    ):
+        raise InputError("the loss or its gradient is nan or infinite before the update")
+    with torch.no_grad():
+        loss_after, kl_after = float(loss()), float(kl())
+    logger.record_tabular("LossBefore", loss_before)
+    logger.record_tabular("LossAfter", loss_after)
+    logger.record_tabular("dLoss", loss_before - loss_after)
+    logger.record_tabular("MeanKLBefore", kl_before)
+    logger.record_tabular("MeanKL", kl_after)
+    logger.record_tabular("Backtracks", result.backtracks)
+    logger.record_tabular("StepRejected", result.rejected)
+
+
+def _cached(function: Scalar, weights: list[Tensor]) -> Scalar:
+    """Under `no_grad`, it gives its last value again while the weights are the same.
+
+    So the columns cost no forward pass beyond those of the line search.
+    """
+    last: list[Tensor] = []
+
+    def cached() -> Tensor:
+        now = torch.cat([weight.detach().ravel() for weight in weights])
+        if last and now.equal(last[0]) and not torch.is_grad_enabled():
+            return last[1]
+        value = function()
+        last[:] = now, value.detach()
+        return value
+
+    return cached
+
+
+def check_optimizer(
+    optimizer: Any, optimizer_args: dict[str, Any] | None, **defaults: Any
+) -> ConjugateGradientOptimizer:
+    """The optimizer that an algorithm was given, or else a new one."""
+    if optimizer is None:
+        return ConjugateGradientOptimizer(**defaults | (optimizer_args or {}))
+    if optimizer_args is not None:
+        raise InputError("give optimizer or optimizer_args, not both")
+    if not isinstance(optimizer, ConjugateGradientOptimizer):
+        raise InputError(f"optimizer must be a ConjugateGradientOptimizer, not {optimizer!r}")
+    return optimizer

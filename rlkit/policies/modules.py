@@ -1,0 +1,71 @@
+"""Working with a torch module's weights and modes."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit.checks import InputError
+
+Weights = dict[str, Tensor]  # by the names of `named_parameters`
+
+
+def to_numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().numpy()
+
+
+@contextmanager
+def evaluation_mode(module: nn.Module) -> Iterator[None]:
+    """Switch dropout and batch statistics off for the block."""
+    training = [part for part in module.modules() if part.training]
+    for part in training:
+        vars(part)["training"] = False
+    try:
+        yield
+    finally:
+        for part in training:
+            vars(part)["training"] = True
+
+
+def trainable_weights(module: nn.Module) -> Weights:
+    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+
+
+def weights_by_name(module: nn.Module, params: Any) -> Weights:
+    """`params` maps some of the module's tensors by name, or is a vector of the trainable ones."""
+    if isinstance(params, Mapping):
+        known = dict(chain(module.named_parameters(), module.named_buffers())) if params else {}
+        if unknown := params.keys() - known.keys():
+            raise InputError(f"the policy has no parameter named {min(unknown)!r}")
+        return {name: torch.as_tensor(value).to(known[name]) for name, value in params.items()}
+    weights, flat = trainable_weights(module), torch.as_tensor(params)
+    sizes = [weight.numel() for weight in weights.values()]
+    if flat.shape != (sum(sizes),):
+        raise InputError(
+            f"the policy has {sum(sizes)} trainable weights, but the vector has the shape "
+            f"{tuple(flat.shape)}"
+        )
+    pairs = zip(weights.items(), flat.split(sizes), strict=True)
+    return {name: part.view_as(weight).to(weight) for (name, weight), part in pairs}
+
+
+def call_with_weights(module: nn.Module, params: Any, *inputs: Any) -> Any:
+    """`module(*inputs)`, with `params` in place of its weights unless that is None."""
+    if params is None:
+        return module(*inputs)
+    known = dict(chain(module.named_parameters(), module.named_buffers()))
+    replacements = {id(known[name]): new for name, new in weights_by_name(module, params).items()}
+    # Each place that holds a weight is named once. torch's own handling of tied weights swaps a
+    # layer that is used twice two times, and then leaves the replacement in it.
+    places = {
+        name: replacements[id(tensor)]
+        for prefix, part in module.named_modules()
+        for members in (part.named_parameters, part.named_buffers)
+        for name, tensor in members(prefix, recurse=False, remove_duplicate=False)
+        if id(tensor) in replacements
+    }
+    return torch.func.functional_call(module, places, inputs, tie_weights=False)

@@ -1,0 +1,97 @@
+"""Evaluating the policy during training, and keeping the best one."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from time import perf_counter
+from typing import Any, TypeVar
+
+from rlkit import logger
+from rlkit.envs.recipe import EnvRecipe
+from rlkit.logger.snapshots import write_snapshot
+from rlkit.run.keys import Keys
+from rlkit.run.names import is_ours
+from rlkit.run.seeds import isolated_globals
+from rlkit.run.snapshot import BEST
+from rlkit.samplers.episodes import EpisodeTracker
+from rlkit.samplers.vectorized import VectorizedSampler, require_time_limit
+from rlkit.training.columns import record_episodes
+from rlkit.types import Episode, Policy
+
+_Algorithm = TypeVar("_Algorithm")
+_SHARED_OPTIONS = ("max_path_length", "n_parallel", "backend", "timeout", "max_restarts")
+
+
+class Evaluator:
+    """It has envs and random streams of its own, so evaluating changes nothing in the training."""
+
+    _keys = Keys(saved={"eval_sampler": "sampler", "best_return": "best_return"})
+
+    def __init__(self, sampler: VectorizedSampler | None) -> None:
+        self.sampler: Any = sampler  # None in a run without evaluation
+        self.best_return = -math.inf
+
+    def evaluate(
+        self,
+        prepare: Callable[[VectorizedSampler], dict[str, Any]],
+        itr: int,
+        n_episodes: int,
+        discount: float,
+        log_infos: Sequence[str],
+        seed: int,
+    ) -> float:
+        """Record the Eval columns, and return the deterministic policy's mean return.
+
+        `prepare(sampler)` may adapt the policy, and gives further arguments of `obtain_samples`.
+        """
+        start = perf_counter()
+        with isolated_globals(seed):
+            deterministic, stochastic = self._play(itr, n_episodes, discount, prepare(self.sampler))
+        for prefix, episodes in ("Eval", deterministic), ("EvalStochastic", stochastic):
+            with logger.tabular_prefix(prefix):
+                record_episodes(episodes, log_infos)
+        logger.record_tabular("EvalTime", perf_counter() - start)
+        return sum(episode["return"] for episode in deterministic) / len(deterministic)
+
+    def _play(
+        self, itr: int, n_episodes: int, discount: float, options: dict[str, Any]
+    ) -> Iterator[list[Episode]]:
+        for deterministic in (True, False):
+            paths = self.sampler.obtain_samples(
+                itr, n_paths=n_episodes, deterministic=deterministic, log=False, **options
+            )
+            yield EpisodeTracker().add(paths, discount, self.sampler.env)
+
+    def keep_if_best(self, mean_return: float, itr: int, entries: dict[str, Any]) -> None:
+        if mean_return > self.best_return:
+            self.best_return = mean_return
+            write_snapshot([BEST], itr, entries | {"eval_return": mean_return})
+
+
+def evaluation_sampler(
+    env: EnvRecipe, policy: Policy, n_envs: int, seed: int, training_options: dict[str, Any]
+) -> VectorizedSampler:
+    """It runs where the training sampler runs, which was made with `training_options`."""
+    options = {name: training_options[name] for name in _SHARED_OPTIONS if name in training_options}
+    sampler = VectorizedSampler(
+        env, policy, batch_size=1, n_envs=n_envs, whole_paths=False, seed=seed, **options
+    )
+    require_time_limit(sampler, " to evaluate on it")
+    return sampler
+
+
+def scratch_copy(algo: _Algorithm) -> _Algorithm:
+    """A copy of an algorithm whose hooks can run without changing the original.
+
+    It shares rlkit's own parts, such as the sampler, the policy, and whatever cannot be copied.
+    """
+    scratch = object.__new__(type(algo))
+    attributes = vars(algo)
+    shared = [v for k, v in attributes.items() if is_ours(type(v)) or k in ("policy", "sampler")]
+    copies: dict[int, Any] = {id(algo): scratch} | {id(part): part for part in shared}
+    for name, value in attributes.items():
+        vars(scratch)[name] = value
+        with suppress(Exception):
+            vars(scratch)[name] = copy.deepcopy(value, copies)
+    return scratch
