@@ -50,5 +50,5 @@ if __name__ == "__main__":
         headers = "tasks", "sampling, s", "update, s", "peak memory, MB"
         # The sizes take turns, and the best round counts, because a shared machine's speed drifts.
         rounds = [[(n, *apart({"meta_batch_size": n})) for n in (10, 20, 40)] for _ in range(3)]
-        rows = [list(map(min, *own)) for own in zip(*rounds, strict=True)]
+        rows = [list(map(min, *repeats)) for repeats in zip(*rounds, strict=True)]
     print(tabulate(rows, headers, "github", floatfmt=".2f"))

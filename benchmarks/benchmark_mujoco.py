@@ -65,6 +65,10 @@ print("| algorithm | env | without noise | for each seed | with noise | peak |")
 print("| --- " * 6 + "|")
 for algo, env in itertools.product(args.algos, args.envs):
     runs = [scores_of(algo, env, seed) for seed in args.seeds or SEEDS.get(algo, (1, 2, 3))]
-    plain, noisy, peak = (f"{np.mean([run[column] for run in runs]):.0f}" for column in runs[0])
+    deterministic, stochastic, peak = (
+        f"{np.mean([run[column] for run in runs]):.0f}" for column in runs[0]
+    )
     each = ", ".join(f"{run['without noise']:.0f}" for run in runs)
-    print("|", " | ".join([algo.upper(), env, plain, each, noisy, peak]), "|", flush=True)
+    print(
+        "|", " | ".join([algo.upper(), env, deterministic, each, stochastic, peak]), "|", flush=True
+    )

@@ -26,8 +26,8 @@ for seed in args.seeds:
     with tempfile.TemporaryDirectory() as run_dir, contextlib.redirect_stdout(io.StringIO()):
         train("maml-trpo", ENV, log_dir=run_dir, seed=seed, n_parallel=args.n_parallel)
         policy = load_policy(run_dir)
-    for (name, own), gae_lambda in zip(rows.items(), (None, 1), strict=True):
-        own.append(adapt(policy, ENV, seed=seed, gae_lambda=gae_lambda).mean(0))
-        print(f"seed {seed}, {name}: {own[-1].round(2)}", flush=True)
-means = [(name, *np.mean(own, 0)) for name, own in rows.items()]
+    for (name, returns), gae_lambda in zip(rows.items(), (None, 1), strict=True):
+        returns.append(adapt(policy, ENV, seed=seed, gae_lambda=gae_lambda).mean(0))
+        print(f"seed {seed}, {name}: {returns[-1].round(2)}", flush=True)
+means = [(name, *np.mean(returns, 0)) for name, returns in rows.items()]
 print(tabulate(means, ("adapting with", "0 steps", "1", "2", "3"), "github", floatfmt=".2f"))

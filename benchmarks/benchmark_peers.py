@@ -29,7 +29,7 @@ PEERS = {
 }
 LIBRARIES = {"trpo": ["rlkit", "sb3", "tianshou"], "ppo": ["rlkit", "sb3", "tianshou", "sbx"]}
 # Our work, its env, and the library and the work that it is held to.
-OWN = [
+USER_CODE_CASES = [
     *((work, "HalfCheetah-v5", "sb3", "ppo") for work in ("ppo-subclass", "ppo-policy")),
     *((work, "HalfCheetah-v5", "sb3", "ppo") for work in ("ppo-scratch", "ppo")),
     *((work, "HalfCheetah-v5", "earlier", work) for work in ("ppo", "trpo", "ppo-wide")),
@@ -119,17 +119,17 @@ def speed():
                 asks[library] = stack.enter_context(learner("serve", library, algo, env))
                 settings[library] = prepare(library, asks[library])
             for _ in range(args.rounds):  # in turns, so that all meet the same drift of the machine
-                for library, own in rates.items():
-                    own.append(rate(asks[library], settings[library][0]))
-        for library, own in rates.items():
+                for library, measured in rates.items():
+                    measured.append(rate(asks[library], settings[library][0]))
+        for library, measured in rates.items():
             threads, subprocesses, first_iteration, peak_mb = settings[library]
-            ratio = median(a / b for a, b in zip(rates["rlkit"], own, strict=True))
+            ratio = median(a / b for a, b in zip(rates["rlkit"], measured, strict=True))
             cells = [
                 f"{algo.upper()}, {env}" if library == "rlkit" else "",
                 library,
                 f"{threads}, {'subprocesses' if subprocesses else 'in process'}",
-                f"{median(own):,.0f}",
-                f"{min(own):,.0f}-{max(own):,.0f}",
+                f"{median(measured):,.0f}",
+                f"{min(measured):,.0f}-{max(measured):,.0f}",
                 "" if library == "rlkit" else f"{ratio:.1f}x",
                 f"{peak_mb:.0f}",
                 f"{first_iteration:.1f}",
@@ -137,10 +137,10 @@ def speed():
             print("|", " | ".join(cells), "|", flush=True)
 
 
-def own():
+def compare_user_code():
     print("| work | steps/s | beside | steps/s | ratio | quartiles | MB | first update, s |")
     print("| --- " * 8 + "|")
-    for work, env, other, their_work in OWN:
+    for work, env, other, their_work in USER_CODE_CASES:
         if args.works and work not in args.works:
             continue
         with ExitStack() as stack:
@@ -202,7 +202,7 @@ parser.add_argument("parts", nargs="+", choices=["install", "speed", "own", "rac
 parser.add_argument("--peers", type=Path, default=ROOT / "data/peers", help="their environments")
 parser.add_argument("--algos", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
 parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "HalfCheetah-v5"])
-parser.add_argument("--works", nargs="+", choices=sorted({work for work, *_ in OWN}))
+parser.add_argument("--works", nargs="+", choices=sorted({work for work, *_ in USER_CODE_CASES}))
 parser.add_argument("--earlier", default="9421229", help="the commit that `own` compares with")
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a turn")
@@ -217,6 +217,6 @@ for name in PEERS if {"install", "speed"} & set(args.parts) else ["sb3"]:
 if "speed" in args.parts:
     speed()
 if "own" in args.parts:
-    own()
+    compare_user_code()
 if "race" in args.parts:
     race()

@@ -81,10 +81,16 @@ def measure(env_id, batch_size, rounds):
                 run()
                 rates[name].append(batch_size / (time.perf_counter() - start))
     bare = rates["bare env.step"][1:]
-    for name, (_warm_up, *own) in rates.items():
-        ratios = [rate / limit for rate, limit in zip(own, bare, strict=True)]
+    for name, (_warm_up, *measured) in rates.items():
+        ratios = [rate / limit for rate, limit in zip(measured, bare, strict=True)]
         low, median, high = statistics.quantiles(ratios, n=4)
-        yield env_id, name, round(statistics.median(own)), f"{median:.2f}", f"{low:.2f}-{high:.2f}"
+        yield (
+            env_id,
+            name,
+            round(statistics.median(measured)),
+            f"{median:.2f}",
+            f"{low:.2f}-{high:.2f}",
+        )
 
 
 if __name__ == "__main__":

@@ -76,8 +76,8 @@ def measure_logging():
                 start = time.process_time()
                 output.write(row)
                 seconds[n_rows].append(time.process_time() - start)
-    for n_rows, own in seconds.items():
-        value = f"{statistics.median(own) * 1e3:.2f} ms"
+    for n_rows, times in seconds.items():
+        value = f"{statistics.median(times) * 1e3:.2f} ms"
         show(f"a CSV of {n_rows:,} rows", "CPU time to add a row of 20 columns", value)
 
 

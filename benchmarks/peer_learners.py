@@ -101,8 +101,8 @@ def sb3_workload(algo, env_id, subprocesses, tick, library="stable_baselines3"):
     if algo == "trpo":
         from sb3_contrib import TRPO
 
-        own = {"cg_max_steps": 10, "n_critic_updates": 10, "batch_size": 256}
-        model = TRPO("MlpPolicy", envs, **own, **shared)
+        trpo_args = {"cg_max_steps": 10, "n_critic_updates": 10, "batch_size": 256}
+        model = TRPO("MlpPolicy", envs, **trpo_args, **shared)
     else:
         model = __import__(library).PPO("MlpPolicy", envs, n_epochs=10, batch_size=64, **shared)
     sb3_train(model, tick)
@@ -158,19 +158,19 @@ def tianshou_workload(algo, env_id, subprocesses, tick):
         policy = ProbabilisticActorPolicy(actor=actor, dist_fn=gaussian, action_space=space)
     parts = {"policy": policy, "critic": ContinuousCritic(preprocess_net=net())}
     parts["max_batchsize"] = BATCH[algo]
-    if algo == "trpo":  # its value passes can only be on the whole batch, which is less work
+    if algo == "trpo":  # its value epochs can only use the whole batch, which is less work
         learner = TRPO(**parts, optim=AdamOptimizerFactory(lr=1e-3), optim_critic_iters=10)
-        passes = {"batch_size": None, "repeat": 1}
+        epochs = {"batch_size": None, "repeat": 1}
     else:
         learner = PPO(**parts, optim=AdamOptimizerFactory(lr=3e-4), ent_coef=0, max_grad_norm=0.5)
-        passes = {"batch_size": 64, "repeat": 10}
+        epochs = {"batch_size": 64, "repeat": 10}
     collector = Collector(learner, envs, VectorReplayBuffer(BATCH[algo], N_ENVS))
     collector.reset()
     try:
         while True:
             with policy_within_training_step(policy):
                 stats = collector.collect(n_step=BATCH[algo])
-                learner.update(collector.buffer, **passes)
+                learner.update(collector.buffer, **epochs)
             collector.reset_buffer(keep_statistics=True)
             tick(collector.collect_step, stats.returns)
     finally:

@@ -34,7 +34,7 @@ def run(parser: Parser, argv: list[str]) -> None:
         args.inner_lrs = [rate / 2 if step else rate for step in steps]
     baseline = None if rate is None else snapshot.get("baseline")
     if baseline is not None and not hasattr(baseline, "fit"):
-        # A user's own, opened without trust, explains itself.
+        # Without --trusted a user's baseline class is a placeholder, whose message says so.
         raise InputError(getattr(baseline, "message", f"{args.path} holds no valid baseline"))
     returns = rlkit.adapt(
         policy,
@@ -48,7 +48,11 @@ def run(parser: Parser, argv: list[str]) -> None:
         baseline=baseline,
     )
     rows = [
-        (step, own.mean(), own.std(ddof=1) / math.sqrt(len(own)) if len(own) > 1 else math.nan)
-        for step, own in enumerate(returns.T)
+        (
+            step,
+            by_task.mean(),
+            by_task.std(ddof=1) / math.sqrt(len(by_task)) if len(by_task) > 1 else math.nan,
+        )
+        for step, by_task in enumerate(returns.T)
     ]
     print(tabulate(rows, ("steps", "mean return", "standard error"), floatfmt=".4g"))

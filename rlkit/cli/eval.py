@@ -59,8 +59,8 @@ def run(parser: Parser, argv: list[str]) -> None:
         from rlkit.export.rendering import play  # imports torch, which --help does not need
 
         for index, episode in enumerate(play(policy, env, *how, limit, None)):
-            paid, length = episode["returns"][0], episode["lengths"][0]
-            print(f"episode {index}: return {paid:.6g} in {length} steps", flush=True)
+            total_reward, length = episode["returns"][0], episode["lengths"][0]
+            print(f"episode {index}: return {total_reward:.6g} in {length} steps", flush=True)
         return
     if args.video is None:
         result = rlkit.evaluate(policy, env, *how, max_path_length=limit)

@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "command", nargs="?", choices=COMMANDS, help=argparse.SUPPRESS, metavar="COMMAND"
     )
     argv = sys.argv[1:] if argv is None else list(argv)
-    plain_format = warnings.formatwarning
+    original_format = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: printable_lines(
         f"rlkit: warning: {message}\n"
     )
@@ -46,8 +46,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command is None:
             parser.print_help()
             return 2
-        own = Parser(prog=f"rlkit {command}", description=COMMANDS[command].capitalize() + ".")
-        importlib.import_module(f"rlkit.cli.{command}").run(own, argv[1:])
+        command_parser = Parser(
+            prog=f"rlkit {command}", description=COMMANDS[command].capitalize() + "."
+        )
+        importlib.import_module(f"rlkit.cli.{command}").run(command_parser, argv[1:])
     except BrokenPipeError:  # the reader, such as `head`, has gone
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -63,5 +65,5 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         return ending.code  # of a failed sweep, or of SIGTERM
     finally:
-        warnings.formatwarning = plain_format
+        warnings.formatwarning = original_format
     return 0

@@ -40,7 +40,7 @@ def parse(parser: Parser, argv: list[str]) -> dict[str, Any]:
     pairs = arguments["where"] or []
     arguments["where"] = {key: [v for k, v in pairs if k == key] for key, _ in pairs}
     if "rename" in arguments:
-        # A label such as step_size=0.01 has an = of its own, so the last one divides.
+        # A label such as step_size=0.01 contains an =, so split at the last one.
         texts = ("=".join(pair) for pair in arguments["rename"] or [])
         arguments["rename"] = dict(text.rsplit("=", 1) for text in texts)
     return arguments

@@ -6,7 +6,7 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLi
 
 from rlkit.checks import import_extra
 
-_MOST_STEPS = 27_000  # 30 minutes of play
+_MAX_STEPS = 27_000  # 30 minutes of play
 
 
 def is_atari(registration: Any) -> bool:
@@ -14,6 +14,6 @@ def is_atari(registration: Any) -> bool:
 
 
 def preprocessed(game: Any) -> Any:
-    """`game` shows every frame. Rewards stay its own, and losing a life ends nothing."""
+    """`game` must not skip frames. Rewards are not clipped, and a lost life ends no episode."""
     import_extra("cv2").setNumThreads(1)
-    return TimeLimit(FrameStackObservation(AtariPreprocessing(game), 4), _MOST_STEPS)
+    return TimeLimit(FrameStackObservation(AtariPreprocessing(game), 4), _MAX_STEPS)

@@ -21,7 +21,7 @@ from rlkit.envs.spec import layers
 from rlkit.run.seeds import derive_seed
 
 _SPACES = ("observation_space", "action_space")
-_DEEPEST, _MOST_MEMBERS = 3, 100  # an env may hold a whole data set, which is not searched
+_MAX_DEPTH, _MAX_MEMBERS = 3, 100  # an env may hold a whole data set, which is not searched
 _GLOBAL_GENERATORS = [getattr(draw, "__self__", None) for draw in (np.random.rand, random.random)]
 _in_use: weakref.WeakValueDictionary[int, Space] = weakref.WeakValueDictionary()
 
@@ -63,7 +63,7 @@ def seed_spaces(env: Any, seed: int) -> None:
 def _members(value: Any) -> Mapping[Any, Any]:
     """What a short container or a helper object holds."""
     if isinstance(value, dict | list | tuple):
-        if len(value) > _MOST_MEMBERS:
+        if len(value) > _MAX_MEMBERS:
             return {}
         return value if isinstance(value, dict) else dict(enumerate(value))
     if isinstance(value, Space | type | ModuleType) or inspect.isroutine(value):
@@ -77,7 +77,7 @@ def _attributes(env: Any) -> Iterator[tuple[str, Any, tuple[Any, ...], Any]]:
     seen = set(map(id, holders))
     level: list[tuple[str, Any, tuple[Any, ...], Mapping[Any, Any]]]
     level = [(f"{n}", x, (), getattr(x, "__dict__", {})) for n, x in enumerate(holders)]
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         found = [
             (f"{path}.{key}", holder, (*keys, key), value)
             for path, holder, keys, members in level

@@ -109,7 +109,7 @@ class EnvRecipe:
         try:
             dump_stored((self.origin.source, self.origin.kwargs, self.origin.reward_metric))
         except Exception:
-            return False  # training in one process needs no pickle, so its snapshots do without
+            return False  # it can still train in one process, and snapshots then omit the env
         return True
 
     def __rlkit_to_plain__(self) -> dict[str, Any]:
@@ -202,8 +202,8 @@ def _not_an_env(source: Any) -> str:
     )
 
 
-def _examined(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
-    """The recipe with a changed origin, and the spec and agents that a copy turns out to have."""
+def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
+    """Apply `changes` to the origin, and build the env once to find its spec and agents."""
     recipe = replace(recipe, origin=replace(recipe.origin, **changes))
     if recipe.origin.kwargs and _is_instance(recipe.origin.source):
         names = ", ".join(recipe.origin.kwargs)
@@ -230,7 +230,7 @@ def _examined(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
             env.close()
 
 
-def _unexamined(env: Any) -> EnvRecipe:
+def _unprobed(env: Any) -> EnvRecipe:
     if isinstance(env, EnvRecipe):
         return env
     if isinstance(env, str | _Registration):
@@ -257,9 +257,9 @@ def make_env(env: Any, *, reward_metric: Any = None, **kwargs: Any) -> EnvRecipe
     """
     if isinstance(env, EnvRecipe) and not kwargs and reward_metric is None:
         return env
-    recipe = _unexamined(env)
+    recipe = _unprobed(env)
     metric = recipe.origin.reward_metric if reward_metric is None else check_metric(reward_metric)
-    return _examined(recipe, kwargs=recipe.origin.kwargs | kwargs, reward_metric=metric)
+    return _probed(recipe, kwargs=recipe.origin.kwargs | kwargs, reward_metric=metric)
 
 
 def make_atari(env: str, **kwargs: Any) -> EnvRecipe:
@@ -268,12 +268,12 @@ def make_atari(env: str, **kwargs: Any) -> EnvRecipe:
     A step repeats its action for 4 frames, and an observation is the last 4 steps' pictures in
     grey, (4, 84, 84). An episode begins with up to 30 idle frames, and is one whole game.
     """
-    recipe = _unexamined(env)
+    recipe = _unprobed(env)
     if not is_atari(recipe.origin.source):
         raise InputError(f"{recipe.origin.name} is not an Atari id such as ALE/Pong-v5")
     if "frameskip" in kwargs:
         raise InputError("the preprocessing skips frames itself, so it takes no frameskip")
-    return _examined(recipe, kwargs=recipe.origin.kwargs | kwargs, atari=True)
+    return _probed(recipe, kwargs=recipe.origin.kwargs | kwargs, atari=True)
 
 
 def normalize(env: Any) -> EnvRecipe:
@@ -281,14 +281,14 @@ def normalize(env: Any) -> EnvRecipe:
 
     Observations are normalised by the policy (`normalize_obs=True`), not here.
     """
-    return _examined(_unexamined(env), normalized=True)
+    return _probed(_unprobed(env), normalized=True)
 
 
 def preprocessed_like(recipe: EnvRecipe, env: Any) -> EnvRecipe:
     """Another env, with the preprocessing of this recipe."""
     other = make_env(env)
     atari = recipe.origin.atari and is_atari(other.origin.source)
-    return _examined(other, normalized=recipe.origin.normalized, atari=atari)
+    return _probed(other, normalized=recipe.origin.normalized, atari=atari)
 
 
 def as_spec(env: Any) -> EnvSpec:

@@ -33,5 +33,5 @@ class ReducedReward(gymnasium.Wrapper):
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         vector = np.array(reward, float, ndmin=1)
-        paid = reduce_rewards(self._metric, vector)
-        return observation, paid, terminated, truncated, {**info, "reward_vector": vector}
+        reduced = reduce_rewards(self._metric, vector)
+        return observation, reduced, terminated, truncated, {**info, "reward_vector": vector}

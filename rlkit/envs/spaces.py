@@ -13,7 +13,8 @@ from rlkit.run.keys import Keys
 
 
 class Part(NamedTuple):
-    """Columns of the flat vector that hold reals, one one-hot choice, or independent bits."""
+    """Columns of the flat vector that hold real values, one one-hot categorical value, or Bernoulli
+    values."""
 
     kind: str  # "real", "categorical" or "bernoulli"
     columns: slice
@@ -144,15 +145,15 @@ class MultiDiscrete(FlatSpace, spaces.MultiDiscrete):
         self.flat_dim = self._columns[-1].stop
 
     def write_flat(self, flat: np.ndarray, value: Any) -> None:
-        choices = _array(value, self) - self.start.ravel().astype(int)
-        if ((choices < 0) | (choices >= self.nvec.ravel()) | (choices % 1 != 0)).any():
+        indices = _array(value, self) - self.start.ravel().astype(int)
+        if ((indices < 0) | (indices >= self.nvec.ravel()) | (indices % 1 != 0)).any():
             raise InputError(f"the value {np.asarray(value).tolist()} does not fit {self}")
         flat[:] = 0
-        flat[self._offsets + choices.astype(int)] = 1
+        flat[self._offsets + indices.astype(int)] = 1
 
     def to_values(self, flats: np.ndarray, clip: bool) -> Any:
-        choices = np.stack([flats[:, columns].argmax(1) for columns in self._columns], 1)
-        return (choices.reshape(len(flats), *self.shape) + self.start).astype(self.dtype)
+        indices = np.stack([flats[:, columns].argmax(1) for columns in self._columns], 1)
+        return (indices.reshape(len(flats), *self.shape) + self.start).astype(self.dtype)
 
     def kind_and_sizes(self) -> tuple[str, list[int]]:
         return "categorical", self.nvec.ravel().tolist()
@@ -163,10 +164,10 @@ class MultiBinary(FlatSpace, spaces.MultiBinary):
         self.flat_dim = math.prod(self.shape)
 
     def write_flat(self, flat: np.ndarray, value: Any) -> None:
-        bits = _array(value, self)
-        if ((bits != 0) & (bits != 1)).any():
+        flags = _array(value, self)
+        if ((flags != 0) & (flags != 1)).any():
             raise InputError(f"the value {np.asarray(value).tolist()} does not fit {self}")
-        flat[:] = bits
+        flat[:] = flags
 
     def to_values(self, flats: np.ndarray, clip: bool) -> Any:
         return (flats > 0.5).reshape(len(flats), *self.shape).astype(self.dtype)

@@ -118,7 +118,7 @@ def _layout(space: Any) -> Any:
 def check_fit(what: str, made_for: EnvSpec, env: EnvSpec, actions: bool = True) -> None:
     """Refuse a policy or a baseline that was built for another env."""
     for name in ("observation_space", "action_space")[: 1 + actions]:
-        own, given = getattr(made_for, name), getattr(env, name)
-        if _layout(own) != _layout(given):
-            message = f"the {what} was built for the {name} {own}, but the env's is {given}"
+        expected, given = getattr(made_for, name), getattr(env, name)
+        if _layout(expected) != _layout(given):
+            message = f"the {what} was built for the {name} {expected}, but the env's is {given}"
             raise InputError(" ".join(message.split()))

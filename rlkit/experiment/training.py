@@ -13,7 +13,7 @@ from rlkit.run.files import StrPath
 from rlkit.run.seeds import isolated_globals
 from rlkit.samplers.backends.cluster import cpus_by_node
 
-_MOST_WORKERS = 8
+_MAX_WORKERS = 8
 
 
 def usable_cores() -> int:
@@ -43,7 +43,7 @@ def train(
     variant = checked_variant(algo, env, settings, backend)
     if n_parallel is None:
         cores = sum(cpus_by_node()) if backend == "ray" else usable_cores()
-        n_parallel = max(1, min(cores, _MOST_WORKERS))
+        n_parallel = max(1, min(cores, _MAX_WORKERS))
     return run_experiment(
         train_variant,
         variant,

@@ -72,7 +72,7 @@ def _traced(module: Deployed) -> Any:
                 verbose=False,
             )
         model = program.model_proto
-        fixed = any(own.type.tensor_type.shape.dim[0].dim_value for own in model.graph.input)
+        fixed = any(entry.type.tensor_type.shape.dim[0].dim_value for entry in model.graph.input)
         cause = "it fixes the size of the batch" if fixed else ""
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().partition("\n")[0]

@@ -27,7 +27,7 @@ class _Camera(gymnasium.Wrapper):
         super().__init__(env)
         self._sink = sink
         self._fps = env.metadata.get("render_fps") or 30
-        if any(isinstance(own, gymnasium.wrappers.AtariPreprocessing) for own in layers(env)):
+        if any(isinstance(layer, gymnasium.wrappers.AtariPreprocessing) for layer in layers(env)):
             self._fps = 15  # a step is 4 of the console's 60 frames a second
         self._is_new = False
 
@@ -74,12 +74,12 @@ class _Shown(EnvRecipe):
 
     def build(self) -> gymnasium.Env:
         mode = "rgb_array" if self._sink else "human"
-        plain = EnvRecipe(**{k: v for k, v in vars(self).items() if k in _FIELDS})
+        recipe = EnvRecipe(**{k: v for k, v in vars(self).items() if k in _FIELDS})
         if _takes_mode(self.origin.source):
             origin = replace(self.origin, kwargs=self.origin.kwargs | {"render_mode": mode})
-            env = replace(plain, origin=origin).build()
+            env = replace(recipe, origin=origin).build()
         else:
-            env = plain.build()
+            env = recipe.build()
             env.unwrapped.render_mode = mode  # most envs read it only when they draw
         if mode not in (env.metadata.get("render_modes") or [mode]):
             env.close()
@@ -99,7 +99,10 @@ def _takes_mode(source: Any) -> bool:
         parameters = inspect.signature(source).parameters.values()
     except (TypeError, ValueError):
         return False
-    return any(own.name == "render_mode" or own.kind is own.VAR_KEYWORD for own in parameters)
+    return any(
+        parameter.name == "render_mode" or parameter.kind is parameter.VAR_KEYWORD
+        for parameter in parameters
+    )
 
 
 @contextmanager
@@ -129,11 +132,11 @@ def play(
     recipe = make_env(env)
     shown = _Shown(**{name: getattr(recipe, name) for name in _FIELDS}, _sink=sink)
     for episode in range(n_episodes):
-        own = derive_seed(seed, "episode", episode) if episode else seed
+        episode_seed = derive_seed(seed, "episode", episode) if episode else seed
         try:
-            with _offscreen(), isolated_globals(own):
+            with _offscreen(), isolated_globals(episode_seed):
                 result = evaluate(
-                    policy, shown, 1, deterministic, own, max_path_length=max_path_length
+                    policy, shown, 1, deterministic, episode_seed, max_path_length=max_path_length
                 )
         except gymnasium.error.DependencyNotInstalled as error:
             raise missing_extra(error) from None

@@ -36,9 +36,9 @@ def record_video(
     import_extra("av")
     encoder: Any = None
 
-    def add(frame: np.ndarray, own_fps: float) -> None:
+    def add(frame: np.ndarray, env_fps: float) -> None:
         nonlocal encoder
-        encoder = encoder or ENCODERS[file.suffix.lower()](fps or own_fps)
+        encoder = encoder or ENCODERS[file.suffix.lower()](fps or env_fps)
         encoder.add(frame)
 
     episodes = list(play(policy, env, n_episodes, deterministic, seed, max_path_length, add))

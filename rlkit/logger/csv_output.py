@@ -32,7 +32,7 @@ def csv_bytes(rows: Iterable[list[str]]) -> bytes:
     lines = []
     for row in rows:
         line = io.StringIO()
-        csv.writer(line).writerow(row)  # its own line end makes it quote both \r and \n
+        csv.writer(line).writerow(row)  # with the default \r\n line end, it quotes both \r and \n
         lines.append(line.getvalue().removesuffix("\r\n") + "\n")
     return "".join(lines).encode(errors="backslashreplace")
 
@@ -45,7 +45,7 @@ class CsvOutput:
         self._header: list[str] = []
 
     def read(self) -> tuple[list[str], list[list[str]], list[list[str]]]:
-        """The header, the rows, and in a list of its own a last row that may have been cut off."""
+        """The header, the rows, and a list with the last row if that may have been cut off."""
         data = self.path.read_bytes() if self.path.exists() else b""
         try:
             text = codecs.getincrementaldecoder("utf-8-sig")().decode(data)

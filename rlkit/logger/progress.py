@@ -24,10 +24,10 @@ class Progress(CsvOutput):
         self._check_layout(header, rows + unfinished)
         # A user's own loop may resume from files of its own, or start again from its seed. Its
         # first row tells which.
-        own_loop = rows and "algorithm" not in run.metadata
-        self._first_row = dict(zip(header, rows[0], strict=False)) if own_loop else None
+        is_user_loop = rows and "algorithm" not in run.metadata
+        self._first_row = dict(zip(header, rows[0], strict=False)) if is_user_loop else None
         if run.snapshot is None:
-            run.kept_rows = len(rows) if own_loop else 0
+            run.kept_rows = len(rows) if is_user_loop else 0
         else:
             resume = run.snapshot["resume"]
             # A user's loop may save its snapshot just before it dumps that iteration's row.
@@ -99,14 +99,14 @@ class Progress(CsvOutput):
         if self._handle is None or (exists and self.path.stat().st_size == self._size):
             return
         self._handle.seek(0)
-        own = self._handle.read()
-        whole = len(own) == self._size  # unless the file was written over in place
+        written = self._handle.read()
+        whole = len(written) == self._size  # unless the file was written over in place
         message = f"{self.path} was {'changed' if exists else 'deleted'} during the run"
         if whole and exists:
             replace_file(file := self._free_name("edited_progress"), self.path.read_bytes())
             message += f" (that version is now in {file})"
         if whole or not exists:
-            replace_file(self.path, own)
+            replace_file(self.path, written)
             self.rewrite(*self.read()[:2])
         if not self.path.exists() or not self.path.stat().st_size:
             self._header = []  # so that the next row brings the column names again

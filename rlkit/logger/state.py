@@ -1,4 +1,4 @@
-"""What the logger remembers between calls. A run has a state of its own."""
+"""What the logger remembers between calls. Each run has a separate state."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,7 +25,7 @@ class State:
     row: dict[str, Cell] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)  # of the values in a cell that is a mean
     collected: list[tuple[str, Any]] | None = None  # what a loss records, while it runs
-    iteration: object = field(default_factory=object)  # another object for each row
+    iteration: object = field(default_factory=object)  # a token that changes with each row
     snapshot_dir: Path | None = None
     snapshot_mode: str = "last"
     snapshot_gap: int = 1

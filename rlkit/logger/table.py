@@ -142,7 +142,7 @@ def dump_tabular(with_prefix: bool = False) -> None:
 
 
 @dataclass
-class _OwnOutput:
+class _FunctionOutput:
     function: Callable[[dict[str, Cell]], Any]
 
     def write(self, row: dict[str, Cell]) -> None:
@@ -153,7 +153,7 @@ def _key(output: Any) -> Any:
     if callable(output):
         # Equal functions are one output, and need not be hashable.
         outputs = state().tabular_outputs.items()
-        return next((key for key, own in outputs if own == _OwnOutput(output)), object())
+        return next((key for key, added in outputs if added == _FunctionOutput(output)), object())
     if not isinstance(output, str | os.PathLike):
         raise InputError(f"a tabular output is a path or a function of the row, not {output!r}")
     return Path(output).expanduser().resolve()
@@ -164,7 +164,7 @@ def add_tabular_output(path: StrPath | Callable[[dict[str, Cell]], Any]) -> None
     function, call that with each row as a dict."""
     key = _key(path)
     if callable(path):
-        state().tabular_outputs[key] = _OwnOutput(path)
+        state().tabular_outputs[key] = _FunctionOutput(path)
     elif key not in state().tabular_outputs:
         key.parent.mkdir(parents=True, exist_ok=True)
         state().tabular_outputs[key] = CsvOutput(key)

@@ -1,4 +1,4 @@
-"""Arrays and plain settings in one .npz file, with no pickle."""
+"""Arrays and a JSON header in one .npz file, with no pickle."""
 
 import io
 import json

@@ -17,7 +17,7 @@ from rlkit.run.files import StrPath
 from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_generator
 
-_LEAST_PRIORITY = 1e-6
+_MIN_PRIORITY = 1e-6
 _NOT_STEPS = ("observations", "last_observation", "timesteps", "team_timesteps")
 _MADE_BY_SAMPLE = ("next_observations", "discounts", "weights", "indices", "before")
 
@@ -105,7 +105,7 @@ class ReplayBuffer:
             stream = f"{path.get('env_index', 0)} {path.get('agent_id', '')}"
             timestep = int(path["timesteps"][0]) if "timesteps" in path else 0
             last, expected = still_open.pop(stream, (UNKNOWN, None))
-            if timestep != expected or not self._shows(last, frames[0]):
+            if timestep != expected or not self._ends_with(last, frames[0]):
                 blank = {name: np.zeros_like(column[:1]) for name, column in steps.items()}
                 pieces.append(self._rows(frames[:1], blank, UNKNOWN if timestep else START, stop))
                 last, stop = stop, stop + 1
@@ -168,12 +168,13 @@ class ReplayBuffer:
             for index, (start, stop, dtype) in enumerate(self._members)
         }
 
-    def _shows(self, serial: int, frame: np.ndarray) -> bool:
+    def _ends_with(self, serial: int, frame: np.ndarray) -> bool:
+        """Whether the stored path whose last row is `serial` ends with this observation."""
         if serial >= self._ring.stop:
-            return True  # it comes with the paths in hand
+            return True  # that row is among those being added, so it cannot be compared yet
         return serial >= self._ring.first and all(
-            np.array_equal(self._ring[name, np.array(serial)], own)
-            for name, own in self._split(frame).items()
+            np.array_equal(self._ring[name, np.array(serial)], member)
+            for name, member in self._split(frame).items()
         )
 
     def _append(self, rows: Rows, weights: np.ndarray | None = None) -> None:
@@ -259,7 +260,7 @@ class ReplayBuffer:
         held = (
             (indices >= ring.first) & (indices < ring.stop) & ring.usable[indices % self.capacity]
         )
-        weights = (priorities[held].astype(float) + _LEAST_PRIORITY) ** self.priority_exponent
+        weights = (priorities[held].astype(float) + _MIN_PRIORITY) ** self.priority_exponent
         self._tree.set(indices[held] % self.capacity, weights)
         self._top_weight = float(weights.max(initial=self._top_weight))
 
@@ -267,12 +268,12 @@ class ReplayBuffer:
         """Add all that another buffer holds, as the newest steps. It stays as it is."""
         if other._members != self._members:
             raise InputError("the buffers hold observations of different spaces")
-        theirs = other._ring
-        if theirs.first == theirs.stop:
+        source = other._ring
+        if source.first == source.stop:
             return
-        rows = theirs.rows(theirs.first, theirs.stop)
+        rows = source.rows(source.first, source.stop)
         before = rows["before"]
-        moved = np.where(before >= theirs.first, before - theirs.first + self._ring.stop, UNKNOWN)
+        moved = np.where(before >= source.first, before - source.first + self._ring.stop, UNKNOWN)
         rows["before"], weights = np.where(before == START, START, moved), None
         if self._tree is not None and other._tree is not None:
             power = self.priority_exponent / other.priority_exponent

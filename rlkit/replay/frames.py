@@ -38,12 +38,13 @@ def members_of(space: Any) -> list[Member]:
 def stacked(frames: list[np.ndarray]) -> np.ndarray:
     """Flat observations from each member's frames, (n, stack, size). As in gymnasium's
     FrameStackObservation, each member is stacked by itself, with its oldest frame first."""
-    flat = [own.reshape(len(own), -1) for own in frames]
+    flat = [member.reshape(len(member), -1) for member in frames]
     return flat[0] if len(flat) == 1 else np.concatenate(flat, 1)
 
 
 def newest_frames(observations: np.ndarray, members: list[Member], stack: int) -> np.ndarray:
-    """The reverse: one frame from each stack. `members` are those of a frame."""
+    """The newest frame of each stacked observation, from (..., stack * frame_dim) to
+    (..., frame_dim). `members` describe one frame."""
     parts = [
         observations[..., stack * m.stop - (m.stop - m.start) : stack * m.stop] for m in members
     ]

@@ -12,7 +12,7 @@ from rlkit.replay.buffer import ReplayBuffer
 from rlkit.replay.ring import Ring, Rows
 from rlkit.run.migration import upgrade_replay_files
 
-_MOST_BYTES = 2**26  # of a file, which passes through memory whole
+_MAX_BYTES = 2**26  # of one file, because each is held in memory while it is written or read
 
 
 class Journal:
@@ -28,7 +28,7 @@ class Journal:
             self._files, self._ring = [], ring
         self._files = [file for file in self._files if file[2] > ring.first]
         self.folder.mkdir(parents=True, exist_ok=True)
-        per_file = max(1, _MOST_BYTES * buffer.capacity // buffer.nbytes)
+        per_file = max(1, _MAX_BYTES * buffer.capacity // buffer.nbytes)
         for start in range(self._files[-1][2] if self._files else ring.first, ring.stop, per_file):
             # A new name each time, so that no file of an earlier snapshot is written over.
             name, stop = f"{start}_{secrets.token_hex(4)}.npz", min(start + per_file, ring.stop)

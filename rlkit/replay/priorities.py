@@ -8,7 +8,8 @@ from rlkit.run.keys import Keys
 class SumTree:
     """Each node holds the sum of its two children, and the leaves hold the weights.
 
-    A sum is always made anew from the children, so the tree's bits follow from the leaves alone.
+    A sum is always recomputed from the children, never adjusted by a difference. So rounding errors
+    do not build up, and a tree that is rebuilt from its leaves is exactly the same.
     """
 
     _keys = Keys(fixed={"depth": "_depth", "nodes": "_nodes", "size": "_size"})

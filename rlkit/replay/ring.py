@@ -52,17 +52,17 @@ class Ring:
     def check(self, rows: Rows) -> None:
         if not self.columns:
             return
-        old, new = ({k: v.shape[1:] for k, v in own.items()} for own in (self.columns, rows))
+        old, new = ({k: v.shape[1:] for k, v in table.items()} for table in (self.columns, rows))
         for name in old | new:
             if old.get(name) != new.get(name):
                 was, now = (
-                    f"the shape {own[name]} at each step" if name in own else "been missing"
-                    for own in (old, new)
+                    f"the shape {shapes[name]} at each step" if name in shapes else "been missing"
+                    for shapes in (old, new)
                 )
                 raise InputError(f"in the buffer {name!r} has {was}, but in the new steps {now}")
 
     def append(self, rows: Rows) -> np.ndarray:
-        """Returns the slots whose steps have come or gone."""
+        """Add rows, overwriting the oldest. Returns the slots whose `usable` may have changed."""
         self.check(rows)
         for name, column in rows.items():
             if name not in self.columns:

@@ -23,7 +23,7 @@ def _notation(decimal: str, thousands: str) -> re.Pattern[str]:
 
 
 _NOTATIONS = {".": _notation(".", ","), ",": _notation(",", ".")}
-_PLAIN = {
+_TO_FLOAT_SYNTAX = {
     decimal: str.maketrans(decimal, ".", thousands + _SPACERS)
     for decimal, thousands in (".,", ",.")
 }
@@ -44,7 +44,7 @@ def to_number(cell: str, decimal: str) -> float | None:
     if _SCIENTIFIC.fullmatch(text):
         return float(text.replace(",", "."))
     if match := _NOTATIONS[decimal].fullmatch(text):
-        return float(match[1].translate(_PLAIN[decimal])) / (100 if match[2] else 1)
+        return float(match[1].translate(_TO_FLOAT_SYNTAX[decimal])) / (100 if match[2] else 1)
     if text.lower().lstrip("+-") in ("nan", "inf", "infinity") and text[1:2] not in "+-":
         return float(text)
     return math.nan if is_missing(cell) else None

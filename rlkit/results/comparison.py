@@ -93,11 +93,13 @@ def compare(
             "group": renamed(group.label, rename),
             "seeds": len(usable),
         }
-        values = np.array([[own[-1] for own in means], [pick(own) for own in means]])
-        for name, own in zip(
+        values = np.array(
+            [[run_means[-1] for run_means in means], [pick(run_means) for run_means in means]]
+        )
+        for name, interval in zip(
             ("final", "best"), estimate(values, statistic, confidence).T.tolist(), strict=True
         ):
-            row |= dict(zip((name, f"{name}_low", f"{name}_high"), own, strict=True))
+            row |= dict(zip((name, f"{name}_low", f"{name}_high"), interval, strict=True))
         unfinished = Counter(r.status for r in group.runs if r.status not in (None, "finished"))
         notes = [f"{n} unfinished ({status})" for status, n in unfinished.items()]
         if len(usable) < len(group.runs):

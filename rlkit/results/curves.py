@@ -15,7 +15,7 @@ from rlkit.results.runs import Sources, Where, read_runs
 from rlkit.results.series import Series, all_series, choose_x, choose_y, moving_mean
 from rlkit.results.text import counted, natural_order
 
-MOST_POINTS, MOST_PANELS = 1000, 60
+MAX_POINTS, MAX_PANELS = 1000, 60
 # Mostly Okabe and Ito's colours, which colour-blind readers can tell apart.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5d3a9b", "#444444")
 
@@ -63,9 +63,9 @@ def make_panels(
     columns, x = [choose_y(read, name) for name in ys], choose_x(read, x)
     groups = Grouping(read, group_by, split_by).groups()
     titles = list(dict.fromkeys(group.panel for group in groups))
-    if len(titles) * len(columns) > MOST_PANELS:
+    if len(titles) * len(columns) > MAX_PANELS:
         raise InputError(
-            f"that makes {len(titles) * len(columns)} panels, and the limit is {MOST_PANELS}; "
+            f"that makes {len(titles) * len(columns)} panels, and the limit is {MAX_PANELS}; "
             "choose fewer runs or columns"
         )
 
@@ -83,14 +83,21 @@ def make_panels(
             for title in titles
         }
         for group in groups:
-            own = [series[run] for run in group.runs if run in series]
-            if own:
-                grid, values = _align([Series(s.x, moving_mean(s.y, smooth)) for s in own])
+            group_series = [series[run] for run in group.runs if run in series]
+            if group_series:
+                grid, values = _align([Series(s.x, moving_mean(s.y, smooth)) for s in group_series])
                 center, low, high = estimate(values, statistic, confidence)
                 complete = np.isfinite(values).all(1)
                 panels[group.panel].curves.append(
                     Curve(
-                        shown(group.label), len(own), group.noun, grid, center, low, high, complete
+                        shown(group.label),
+                        len(group_series),
+                        group.noun,
+                        grid,
+                        center,
+                        low,
+                        high,
+                        complete,
                     )
                 )
         rows.append(list(panels.values()))
@@ -111,17 +118,17 @@ def _align(series: list[Series]) -> tuple[np.ndarray, np.ndarray]:
     """Common x values, and each run's y there, (points, runs): nan outside the run's own range."""
     if len(series) == 1:
         return series[0].x, series[0].y[:, None]
-    grid = np.unique(np.concatenate([own.x for own in series]))
-    start, end = max(own.x[0] for own in series), min(own.x[-1] for own in series)
+    grid = np.unique(np.concatenate([run.x for run in series]))
+    start, end = max(run.x[0] for run in series), min(run.x[-1] for run in series)
     # Seeds rarely begin and end on the very same step. That is not worth showing.
     slack = 0.02 * (grid[-1] - grid[0])
-    first = max(own.x[0] for own in series if own.x[0] <= grid[0] + slack)
-    last = min(own.x[-1] for own in series if own.x[-1] >= grid[-1] - slack)
+    first = max(run.x[0] for run in series if run.x[0] <= grid[0] + slack)
+    last = min(run.x[-1] for run in series if run.x[-1] >= grid[-1] - slack)
     grid = grid[(first <= grid) & (grid <= last)]
-    if len(grid) > MOST_POINTS:
-        picks = np.linspace(0, len(grid) - 1, MOST_POINTS).round().astype(int)
+    if len(grid) > MAX_POINTS:
+        picks = np.linspace(0, len(grid) - 1, MAX_POINTS).round().astype(int)
         grid = np.union1d(grid[picks], [start, end])
-    return grid, np.stack([np.interp(grid, *own, np.nan, np.nan) for own in series], 1)
+    return grid, np.stack([np.interp(grid, *run, np.nan, np.nan) for run in series], 1)
 
 
 def legend_entries(panels: Sequence[Panel]) -> dict[str, str]:
@@ -129,8 +136,10 @@ def legend_entries(panels: Sequence[Panel]) -> dict[str, str]:
     curves = [curve for panel in panels for curve in panel.curves]
     entries = {}
     for label in sorted({curve.label for curve in curves}, key=natural_order):
-        own = [curve for curve in curves if curve.label == label]
-        least, most = min(c.n_runs for c in own), max(c.n_runs for c in own)
-        count = counted(most, min(curve.noun for curve in own))
-        entries[label] = f"{label} ({count})" if least == most else f"{label} ({least}-{count})"
+        labelled = [curve for curve in curves if curve.label == label]
+        min_runs, max_runs = min(c.n_runs for c in labelled), max(c.n_runs for c in labelled)
+        count = counted(max_runs, min(curve.noun for curve in labelled))
+        entries[label] = (
+            f"{label} ({count})" if min_runs == max_runs else f"{label} ({min_runs}-{count})"
+        )
     return entries

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 # These do not change what is learnt. The last three are in rllab's params.json.
 _INCIDENTAL = {"seed", "exp_name", "n_parallel", "backend", "log_dir", "args_data", "variant_data"}
-# Their values need no key before them.
+# A label shows these keys' values alone: "trpo", not "algo=trpo".
 SELF_EVIDENT = (*SYNONYMS["algo"], *SYNONYMS["env"], "folder", "run")
 
 
@@ -53,15 +53,17 @@ class Grouping:
             folder = name.with_suffix("") if path.is_file() else name.parent
             place = {"folder": folder.as_posix() if folder.name else root.name}
             self.settings[run] = place | {"run": name.as_posix()} | run._settings
-        own = list(dict.fromkeys(key for run in runs for key in run._settings))
-        self.keys = list(dict.fromkeys([*own, "folder", "run"]))
+        variant_keys = list(dict.fromkeys(key for run in runs for key in run._settings))
+        self.keys = list(dict.fromkeys([*variant_keys, "folder", "run"]))
         self._given = None if group_by is None else self._checked("group_by", group_by)
         if split_by is None:
             envs = [key for key in SYNONYMS["env"] if key not in (self._given or ())]
-            split_by = self._telling(runs, envs, [])
+            split_by = self._distinguishing(runs, envs, [])
         self.split_by = self._checked("split_by", split_by)
-        self._algo = [key for key in SYNONYMS["algo"] if key in own and key not in self.split_by]
-        meaningful = [key for key in own if key.rpartition(".")[2] not in _INCIDENTAL]
+        self._algo = [
+            key for key in SYNONYMS["algo"] if key in variant_keys and key not in self.split_by
+        ]
+        meaningful = [key for key in variant_keys if key.rpartition(".")[2] not in _INCIDENTAL]
         self._candidates = sorted(meaningful, key=lambda key: key not in SELF_EVIDENT)
 
     def _checked(self, name: str, keys: str | Sequence[str]) -> list[str]:
@@ -76,7 +78,9 @@ class Grouping:
     def _split(self, runs: list[Run], keys: list[str]) -> list[list[Run]]:
         return _partition(runs, lambda run: tuple(map(self.settings[run].get, keys)))
 
-    def _telling(self, runs: list[Run], candidates: list[str], known: list[str]) -> list[str]:
+    def _distinguishing(
+        self, runs: list[Run], candidates: list[str], known: list[str]
+    ) -> list[str]:
         """The candidates that tell more runs apart than the keys before them do.
 
         That leaves out what only follows from another key, as presets follow from the algorithm.
@@ -93,13 +97,17 @@ class Grouping:
         """The runs of each algorithm, with the keys that group them."""
         if self._given is not None:
             return [(self.runs, self._given)]
-        families, envs = [], self._telling(self.runs, list(SYNONYMS["env"]), self.split_by)
+        families, envs = [], self._distinguishing(self.runs, list(SYNONYMS["env"]), self.split_by)
         for runs in self._split(self.runs, self._algo):
-            keys = self._algo + envs + self._telling(runs, self._candidates, self.split_by + envs)
+            keys = (
+                self._algo
+                + envs
+                + self._distinguishing(runs, self._candidates, self.split_by + envs)
+            )
             # Equal variants in two folders are two experiments, unless their seeds add up.
             for part in self._split(runs, self.split_by + keys):
                 if len(self._split(part, ["seed"])) < len(part):
-                    keys += self._telling(part, ["folder"], keys)
+                    keys += self._distinguishing(part, ["folder"], keys)
             families.append((runs, keys))
         return families
 
@@ -109,9 +117,11 @@ class Grouping:
         return last if sum(other.rpartition(".")[2] == last for other in self.keys) == 1 else key
 
     def _label(self, run: Run, keys: list[str]) -> str:
-        own = self.settings[run]
+        settings = self.settings[run]
         parts = [
-            own[k] if k in SELF_EVIDENT else f"{self._short(k)}={own[k]}" for k in keys if k in own
+            settings[k] if k in SELF_EVIDENT else f"{self._short(k)}={settings[k]}"
+            for k in keys
+            if k in settings
         ]
         return ", ".join(parts) or ", ".join(f"no {key}" for key in keys)
 

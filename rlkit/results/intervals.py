@@ -44,10 +44,10 @@ def estimate(values: np.ndarray, statistic: str, confidence: float) -> np.ndarra
     result = np.full((3, len(values)), np.nan)
     for n in np.unique(counts[counts > 0]).tolist():
         points = counts == n
-        own = ordered[points, :n]
-        result[0, points] = own[:, _middle(n, statistic)].mean(1)
+        samples = ordered[points, :n]
+        result[0, points] = samples[:, _middle(n, statistic)].mean(1)
         if n > 1 and confidence:
-            resampled = np.sort(own @ _weights(n, statistic))
+            resampled = np.sort(samples @ _weights(n, statistic))
             tail = int((1 - confidence) / 2 * resampled.shape[1])
             result[1:, points] = resampled[:, [tail, -1 - tail]].T
     return result

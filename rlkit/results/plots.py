@@ -56,7 +56,7 @@ def plot(
     file = None if output is None else check_output(output, _UNDATED)
     import_extra("matplotlib")
     axes = None if ax is None else list(np.ravel(ax))
-    if axes is not None and not (axes and all(hasattr(own, "fill_between") for own in axes)):
+    if axes is not None and not (axes and all(hasattr(item, "fill_between") for item in axes)):
         raise InputError(f"ax must be matplotlib axes, not {ax!r}")
     # One axes has room for several envs if each keeps its own curve, which group_by would undo.
     if split_by is None and group_by is None and axes and len(axes) == 1:
@@ -153,7 +153,7 @@ def _draw_panel(panel: Panel, ax: Any, labels: list[str]) -> dict[str, Any]:
             label=entries[curve.label],
         )
         if not curve.complete.all():
-            # Where some runs have ended, the rest may be the lucky ones.
+            # Where some runs have ended, the mean of the others may be biased.
             joined = np.convolve(~curve.complete, np.ones(3))[1:-1] > 0
             partial = np.where(joined, curve.center, np.nan)
             ax.plot(curve.x, partial, color=color, linestyle=":", linewidth=1.3)

@@ -18,7 +18,7 @@ from rlkit.results.text import counted
 from rlkit.run.files import StrPath, read_json
 
 PROGRESS = "progress.csv"
-MOST_BYTES, MOST_LINES, MOST_CELLS, MOST_COLUMNS = 250_000_000, 2_000_000, 20_000_000, 10_000
+MAX_BYTES, MAX_LINES, MAX_CELLS, MAX_COLUMNS = 250_000_000, 2_000_000, 20_000_000, 10_000
 
 Columns = dict[str, np.ndarray]
 
@@ -57,19 +57,21 @@ def read_columns(
             if short or _is_unfinished(file.parent):
                 body.pop()
         places = {name: index for index, name in enumerate(names) if name and wanted(name)}
-        columns = _read_plain(body, layout, places) or _read_any(body, layout, places, file)
+        columns = _read_logged_numbers(body, layout, places) or _read_any(
+            body, layout, places, file
+        )
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
     return list(filter(None, names)), columns
 
 
-def _check_size(size: int, most: int, unit: str) -> None:
-    if size > most:
-        raise InputError(f"it has {size:,} {unit}, and the limit for a log is {most:,}")
+def _check_size(size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise InputError(f"it has {size:,} {unit}, and the limit for a log is {limit:,}")
 
 
 def _read_lines(file: Path) -> list[str]:
-    _check_size(file.stat().st_size, MOST_BYTES, "bytes")
+    _check_size(file.stat().st_size, MAX_BYTES, "bytes")
     data = file.read_bytes()
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
@@ -79,13 +81,13 @@ def _read_lines(file: Path) -> list[str]:
         text = data.decode("cp1252", errors="replace")  # Excel's plain "CSV"
     if "\0" in text:
         raise InputError("it is not a text file; save it as CSV in UTF-8")
-    if len(text) > MOST_LINES:
-        _check_size(max(map(text.count, "\n\r")), MOST_LINES, "lines")
-    if len(text) > MOST_CELLS:
-        _check_size(max(map(text.count, ",;\t")), MOST_CELLS, "cells")
+    if len(text) > MAX_LINES:
+        _check_size(max(map(text.count, "\n\r")), MAX_LINES, "lines")
+    if len(text) > MAX_CELLS:
+        _check_size(max(map(text.count, ",;\t")), MAX_CELLS, "cells")
     lines = io.StringIO(text, newline="").readlines()
     widths = (line.count(mark) + 1 for line in lines[:50] for mark in ",;\t")
-    _check_size(max(widths, default=0), MOST_COLUMNS, "columns")
+    _check_size(max(widths, default=0), MAX_COLUMNS, "columns")
     return lines
 
 
@@ -105,7 +107,7 @@ def _names(layout: Layout) -> list[str]:
     return names
 
 
-def _read_plain(body: list[str], layout: Layout, places: dict[str, int]) -> Columns | None:
+def _read_logged_numbers(body: list[str], layout: Layout, places: dict[str, int]) -> Columns | None:
     """The quick way, for numbers as a logger writes them. None for any other file."""
     n_commas = len(layout.header) - 1
     if layout.delimiter != "," or not all(layout.header) or not (places and body and n_commas):

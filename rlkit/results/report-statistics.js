@@ -3,7 +3,7 @@
 // intervals.py compute for `rlkit plot`.
 
 const RESAMPLES = 1000;
-const MOST_POINTS = 300;
+const MAX_POINTS = 300;
 const ascending = (a, b) => a - b;
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 
@@ -27,13 +27,13 @@ function interpolated({ x, y }, grid) {
 }
 
 function commonGrid(series) {
-  const all = [...new Set(series.flatMap((own) => own.x))].sort(ascending);
+  const all = [...new Set(series.flatMap((run) => run.x))].sort(ascending);
   const slack = 0.02 * (all.at(-1) - all[0]);
-  const first = Math.max(...series.map((own) => own.x[0]).filter((x) => x <= all[0] + slack));
-  const ends = series.map((own) => own.x.at(-1));
+  const first = Math.max(...series.map((run) => run.x[0]).filter((x) => x <= all[0] + slack));
+  const ends = series.map((run) => run.x.at(-1));
   const last = Math.min(...ends.filter((x) => x >= all.at(-1) - slack));
   const grid = all.filter((x) => first <= x && x <= last);
-  const stride = series.length > 1 ? Math.ceil(grid.length / MOST_POINTS) : 1;
+  const stride = series.length > 1 ? Math.ceil(grid.length / MAX_POINTS) : 1;
   return grid.filter((x, i) => i % stride === 0 || x === last);
 }
 
@@ -63,10 +63,10 @@ function estimate(values, statistic) {
   const center = mean(sorted.slice(cut, n - cut));
   if (n < 2) return { n, center, low: center, high: center };
   const all = resamples(n);
-  for (const own of all) {
+  for (const resample of all) {
     let sum = 0;
-    for (let i = cut; i < n - cut; i++) sum += sorted[own.ranks[i]];
-    own.value = sum / (n - 2 * cut);
+    for (let i = cut; i < n - cut; i++) sum += sorted[resample.ranks[i]];
+    resample.value = sum / (n - 2 * cut);
   }
   all.sort((a, b) => a.value - b.value); // quick: the point before left them nearly in order
   const bound = (index, step) => {
@@ -79,6 +79,6 @@ function estimate(values, statistic) {
 
 function curveOf(series, statistic) {
   const grid = commonGrid(series);
-  const values = series.map((own) => interpolated(own, grid));
-  return grid.map((x, i) => ({ x, ...estimate(values.map((own) => own[i]), statistic) }));
+  const values = series.map((run) => interpolated(run, grid));
+  return grid.map((x, i) => ({ x, ...estimate(values.map((run) => run[i]), statistic) }));
 }

@@ -38,8 +38,8 @@ function column(run, name) {
 
 function labelOf(run, keys) {
   const part = (key) => (data.selfEvident.includes(key) ? "" : `${key}=`) + run.settings.get(key);
-  const own = keys.filter((key) => run.settings.has(key));
-  return own.map(part).join(", ") || keys.map((key) => `no ${key}`).join(", ");
+  const present = keys.filter((key) => run.settings.has(key));
+  return present.map(part).join(", ") || keys.map((key) => `no ${key}`).join(", ");
 }
 
 function partition(items, label) {
@@ -140,8 +140,8 @@ function drawCurves(shown) {
   const panels = partition(members, ({ run }) => labelOf(run, split ? [split] : []));
   const cards = panels.map(() => element("div", { className: "card" }, element("div", {})));
   byId("panels").replaceChildren(...cards);
-  panels.forEach(([title, own], index) => {
-    const groups = partition(own, ({ run }) => label(run));
+  panels.forEach(([title, panelMembers], index) => {
+    const groups = partition(panelMembers, ({ run }) => label(run));
     const traces = groups.flatMap(([text, group]) => {
       const place = labels.indexOf(text);
       const dash = ["solid", "dash", "dashdot"][Math.floor(place / data.colors.length) % 3];
@@ -172,7 +172,7 @@ function drawTime(shown) {
   const timed = shown.filter((run) => Object.keys(run.seconds).length);
   const rows = timed.map((_, row) => row);
   const share = (run, phase) =>
-    (run.seconds[phase] ?? 0) / Object.values(run.seconds).reduce((sum, own) => sum + own, 0);
+    (run.seconds[phase] ?? 0) / Object.values(run.seconds).reduce((sum, seconds) => sum + seconds, 0);
   const traces = PHASES.filter((phase) => timed.some((run) => phase in run.seconds)).map((phase) => ({
     type: "bar",
     orientation: "h",
@@ -210,18 +210,18 @@ function drawTable(shown) {
   const row = (tag, cells, className = "") =>
     element("tr", { className }, ...cells.map((cell) => element(tag, {}, cell ?? "")));
   const body = shown.map((run) => {
-    const own = run.columns.get(y);
-    const last = short(own?.last) + (own?.breaksOff ? ", then nan or inf" : "");
+    const column = run.columns.get(y);
+    const last = short(column?.last) + (column?.breaksOff ? ", then nan or inf" : "");
     const cells = [run.name, run.status, last, ...keys.map((key) => run.settings.get(key))];
-    const isSound = (run.status ?? "finished") === "finished" && !own?.breaksOff;
+    const isSound = (run.status ?? "finished") === "finished" && !column?.breaksOff;
     return row("td", cells, isSound ? "" : "unfinished");
   });
   byId("runs").replaceChildren(row("th", ["run", "status", `last ${y}`, ...keys]), ...body);
 }
 
 function draw() {
-  const passes = (run) => [...hidden].every(([key, off]) => !off.has(run.settings.get(key) ?? null));
-  const shown = runs.filter(passes);
+  const isShown = (run) => [...hidden].every(([key, off]) => !off.has(run.settings.get(key) ?? null));
+  const shown = runs.filter(isShown);
   byId("count").textContent = `${shown.length} of ${counted(runs.length, "run")}`;
   drawCurves(shown);
   drawTime(shown);

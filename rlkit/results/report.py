@@ -21,7 +21,7 @@ from rlkit.results.text import natural_order
 from rlkit.run.files import StrPath
 from rlkit.run.outputs import check_output, write_output
 
-MOST_ROWS = 500
+MAX_ROWS = 500
 PHASES = {
     "policy": "PolicyExecTime",
     "env": "EnvExecTime",
@@ -40,16 +40,16 @@ def report(runs: Sources, output: StrPath, *, where: Where = None) -> Path:
     library = import_extra("plotly.offline").get_plotlyjs()
     problems: list[str] = []
     data = _data(read_runs(runs, where, problems=problems), problems)
-    own = files("rlkit.results")
+    package = files("rlkit.results")
     parts = {
-        "style": (own / "report.css").read_text("utf-8"),
+        "style": (package / "report.css").read_text("utf-8"),
         "library": library,
         # With no < in it, no text of a variant can end the script element.
         "data": json.dumps(data, allow_nan=False).replace("<", "\\u003c"),
-        "statistics": (own / "report-statistics.js").read_text("utf-8"),
-        "script": (own / "report.js").read_text("utf-8"),
+        "statistics": (package / "report-statistics.js").read_text("utf-8"),
+        "script": (package / "report.js").read_text("utf-8"),
     }
-    page = re.sub(r"{{(\w+)}}", lambda m: parts[m[1]], (own / "report.html").read_text("utf-8"))
+    page = re.sub(r"{{(\w+)}}", lambda m: parts[m[1]], (package / "report.html").read_text("utf-8"))
     write_output(file, page.encode())
     return file
 
@@ -67,14 +67,14 @@ def _data(runs: list[Run], problems: list[str]) -> dict[str, Any]:
     for name in filter(None, [return_column(column_names(runs)), *column_names(runs)]):
         names += [] if find_column(name, names) else [name]
     columns = [_columns(run, names, rows[run]) for run in runs]
-    names = [name for name in names if any(name in own for own in columns)]
+    names = [name for name in names if any(name in run_columns for run_columns in columns)]
     grouping = Grouping(runs)
     keys = {}
     for key in grouping.keys:
         values = {grouping.settings[run].get(key) for run in runs}
         if len(values) > 1 and key != "exp_name":
             keys[key] = sorted(values, key=lambda v: (v is None, natural_order(v or "")))
-    grouped = dict.fromkeys(key for _, own in grouping.families() for key in own)
+    grouped = dict.fromkeys(key for _, family_keys in grouping.families() for key in family_keys)
     return {
         "columns": names,
         "axes": {name: AXIS_LABELS.get(name, name) for name in AXES.values() if name in names},
@@ -93,21 +93,21 @@ def _data(runs: list[Run], problems: list[str]) -> dict[str, Any]:
                 "name": grouping.settings[run]["run"],
                 "status": run.status,
                 "settings": list(grouping.settings[run].items()),
-                "columns": list(own.items()),
+                "columns": list(run_columns.items()),
                 "seconds": _seconds(run, rows[run]),
             }
-            for run, own in zip(runs, columns, strict=True)
+            for run, run_columns in zip(runs, columns, strict=True)
         ],
     }
 
 
 def _columns(run: Run, names: list[str], rows: np.ndarray) -> dict[str, dict[str, Any]]:
-    """`values` is base64 of float32. A long run has the means of MOST_ROWS stretches."""
+    """`values` is base64 of float32. A long run has the means of MAX_ROWS stretches."""
     columns = {}
     for name in names:
         values = numbers_or_none(run, name)
         if values is not None and (finite := np.isfinite(values := values[rows])).any():
-            starts = np.arange(0, len(values), math.ceil(len(values) / MOST_ROWS))
+            starts = np.arange(0, len(values), math.ceil(len(values) / MAX_ROWS))
             with np.errstate(invalid="ignore", over="ignore"):
                 sums = np.add.reduceat(np.where(finite, values, 0), starts)
                 means = (sums / np.add.reduceat(finite.astype(int), starts)).astype("<f4")

@@ -169,7 +169,7 @@ def _open(file: Path) -> Run:
 
     def first_of(*names: str) -> dict[str, Any]:
         files = (file.with_name(name) for name in names)
-        return next((read_json(own) for own in files if own.is_file()), {})
+        return next((read_json(candidate) for candidate in files if candidate.is_file()), {})
 
     try:
         # rllab writes params.json for a run without a variant.

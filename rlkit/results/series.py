@@ -43,7 +43,8 @@ def choose_x(runs: list[Run], x: str | None) -> str:
 
 
 def _series_of(run: Run, x: str, y: str) -> Series:
-    """The rows in which both are finite. Of rows with one x, as after rllab's resume, the last."""
+    """The rows in which x and y are finite. If rows share an x, as after rllab's resume, the
+    last one counts."""
     run._numbers("Iteration")  # refuses a row such as a spreadsheet's "Total"
     xs, ys = run._numbers(x), run._numbers(y)
     if xs is None or ys is None:
@@ -56,7 +57,7 @@ def _series_of(run: Run, x: str, y: str) -> Series:
 
 
 def numbers_or_none(run: Run, name: str) -> np.ndarray | None:
-    """None for a column of text too."""
+    """As `numbers_of`, but a column of text gives None instead of an error."""
     found = find_column(name, run.progress)
     return None if found and run.progress[found].dtype.kind in "UO" else run._numbers(name)
 
@@ -64,7 +65,7 @@ def numbers_or_none(run: Run, name: str) -> np.ndarray | None:
 def in_order(run: Run) -> np.ndarray:
     """The rows' indices by iteration, as a spreadsheet may have sorted them by something else.
 
-    Of rows with one iteration and one count of steps, as after rllab's resume, the last.
+    If rows share an iteration and a step count, as after rllab's resume, the last one counts.
     """
     iterations = run._numbers("Iteration")
     if iterations is None or not len(iterations):

@@ -66,7 +66,7 @@ def _thread_pools() -> ThreadpoolController:
 
 
 def one_blas_thread() -> Any:
-    """A block in which NumPy gives the same bits as it does in a worker."""
+    """Limit BLAS to one thread, as in a worker, so that NumPy's results are identical there."""
     return _thread_pools().limit(limits=1, user_api="blas")
 
 

@@ -65,7 +65,7 @@ class RunDirectory:
         self.saved_itr: int | None = None  # the iteration that params.pt holds
         self.kept_rows = 0  # rows of the earlier attempt that its snapshot covers
         self.rows = 0  # rows that this attempt has logged, or skipped by loading the snapshot
-        self.last_row: list[tuple[str, str]] = []  # its cells, by which a snapshot knows the CSV
+        self.last_row: list[tuple[str, str]] = []  # a resume checks the CSV against these cells
         self.on_start: list[Callable[[], None]] = []
         self.trained = False
         self._resume = resume
@@ -140,12 +140,17 @@ class RunDirectory:
             raise InputError(f"{self.path} has no {NEWEST}; copy an itr_N.pt to that name")
 
     def check_snapshot_arguments(self, names: Iterable[str]) -> None:
-        """A snapshot that has no run id gives arguments instead. Training leaves `names` alone."""
+        """Refuse a snapshot without a run id if its arguments are not this run's.
+
+        Only `names` are compared: the arguments that training never changes.
+        """
         stored = summarize(self.snapshot["resume"].get("arguments", {})) if self.snapshot else {}
-        own = self.metadata.get("arguments", {})
+        recorded = self.metadata.get("arguments", {})
         for name in sorted(names):
-            if name in stored and name in own and stored[name] != own[name]:
-                raise self._foreign_snapshot(f" (its {name} is {stored[name]}, not {own[name]})")
+            if name in stored and name in recorded and stored[name] != recorded[name]:
+                raise self._foreign_snapshot(
+                    f" (its {name} is {stored[name]}, not {recorded[name]})"
+                )
 
     def _foreign_snapshot(self, evidence: str) -> InputError:
         return InputError(

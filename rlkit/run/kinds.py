@@ -93,7 +93,7 @@ def _assigned_by(cls: type) -> frozenset[str]:
 
 
 def attributes_of(kind: str | None, value: Any) -> dict[str, Any] | None:
-    """Those that are stored beside the state, by their keys. None if there can be none."""
+    """The attributes that are stored beside the state, by key. None if the kind has none."""
     if kind in WITH_ATTRIBUTES:
         return read_attributes(value)
     if not extends_its_kind(kind, value):
@@ -105,7 +105,7 @@ def attributes_of(kind: str | None, value: Any) -> dict[str, Any] | None:
 
 
 def read_attributes(value: Any) -> dict[str, Any]:
-    """Those that a resume restores, by their keys. A `device` is left to the next process."""
+    """The attributes that a resume restores, by key. `device` is not: the launcher sets it."""
     state: Any = object.__getstate__(value)
     in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
     skipped = not_saved(value)
@@ -147,7 +147,7 @@ def _set_switches(module: torch.nn.Module, switches: dict[str, dict[str, Any]]) 
 
 
 def read_state(kind: str, value: Any) -> Any:
-    """All but the attributes."""
+    """The value's state apart from its attributes, such as a module's weights."""
     match kind:
         case "module":
             return {"state_dict": value.state_dict(), "switches": _switches(value)}

@@ -31,7 +31,7 @@ class Pickler(_CopyingPickler):
 
 
 def is_tensor_or_device(obj: Any) -> bool:
-    """A Parameter does not count: its pickle holds a plain tensor."""
+    """A Parameter does not count: its pickle holds an ordinary tensor."""
     torch = sys.modules.get("torch")
     return torch is not None and type(obj) in (torch.Tensor, torch.device)
 

@@ -107,11 +107,14 @@ class LiveState:
             for name, tensor in (*value.named_parameters(), *value.named_buffers()):
                 self._add(f"{path}.{name}", tensor, "constant")
             for name, module in value.named_modules():
-                own = type(module).__module__.startswith(("torch.", "rlkit."))
-                self._add(f"{path}.{name}", module, "constant" if own else "object")
+                is_stock = type(module).__module__.startswith(("torch.", "rlkit."))
+                self._add(f"{path}.{name}", module, "constant" if is_stock else "object")
 
     def _add_extensions(self) -> None:
-        """These come last, so that what is also held elsewhere goes by that other path."""
+        """Add the attributes of users' subclasses of lists, optimizers and the like.
+
+        They come last, so that an object that is also held elsewhere keeps that other path.
+        """
         while found := [
             (path, attributes_of(kind, value) or {})
             for path, (kind, value) in self._anchors.items()

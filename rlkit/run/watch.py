@@ -19,7 +19,7 @@ from rlkit.run.kinds import is_from_a_library
 from rlkit.run.names import is_ours
 from rlkit.run.pickling import Pickler
 
-_MOST_BYTES = 2**24  # comparing more than this at every snapshot would slow training down
+_MAX_BYTES = 2**24  # comparing more than this at every snapshot would slow training down
 _Getter = Callable[[], Any]
 
 
@@ -96,7 +96,7 @@ class Watch:
         pickler.anchors = self._anchors
         with suppress(Exception):
             pickler.dump(get())
-            if stream.tell() <= _MOST_BYTES:
+            if stream.tell() <= _MAX_BYTES:
                 return zlib.crc32(stream.getvalue())
         return None
 

@@ -117,6 +117,6 @@ def test_an_unclear_file_gets_a_message(text, message):
 
 def test_a_huge_file_is_refused_unread():
     with open("progress.csv", "wb") as file:
-        file.truncate(progress.MOST_BYTES + 1)
+        file.truncate(progress.MAX_BYTES + 1)
     with pytest.raises(ValueError, match="limit for a log is 250,000,000"):
         load_progress(".")

@@ -48,11 +48,11 @@ def team_of(env: Any) -> "Team | None":
 
 def _common(kind: str, by_agent: dict[Any, Any]) -> Any:
     (first, space), *others = by_agent.items()
-    for agent, own in others:
-        if own != space:
+    for agent, other in others:
+        if other != space:
             raise InputError(
                 f"all agents need the same {kind} space, but {first} has {space} and {agent} has "
-                f"{own}; pad them in a wrapper"
+                f"{other}; pad them in a wrapper"
             )
     return space
 
@@ -81,9 +81,9 @@ class Team(gymnasium.Env):
             raise InputError("the env has no possible_agents")
         seen = {agent: env.observation_space(agent) for agent in self.agents}
         self._lengths = None
-        if all(isinstance(own, spaces.Box) and len(own.shape) == 1 for own in seen.values()):
-            lengths = [own.shape[0] for own in seen.values()]
-            if any(own != seen[self.agents[0]] for own in seen.values()):
+        if all(isinstance(space, spaces.Box) and len(space.shape) == 1 for space in seen.values()):
+            lengths = [space.shape[0] for space in seen.values()]
+            if any(space != seen[self.agents[0]] for space in seen.values()):
                 self._lengths = lengths
                 seen = {None: spaces.Box(-np.inf, np.inf, (max(lengths),))}
         actions = _common("action", {agent: env.action_space(agent) for agent in self.agents})
@@ -93,9 +93,9 @@ class Team(gymnasium.Env):
         self.agent_spec = EnvSpec(_common("observation", seen), actions, self.max_path_length)
         self._scale = lambda action: action
 
-        own, n = self.agent_spec.observation_space, len(self.agents)
-        low, high = (0, 255) if own.flat_dtype is np.uint8 else (-np.inf, np.inf)
-        self.observation_space = spaces.Box(low, high, (n, own.flat_dim + 1), own.flat_dtype)
+        flat, n = self.agent_spec.observation_space, len(self.agents)
+        low, high = (0, 255) if flat.flat_dtype is np.uint8 else (-np.inf, np.inf)
+        self.observation_space = spaces.Box(low, high, (n, flat.flat_dim + 1), flat.flat_dtype)
         self.action_space = spaces.Box(-np.inf, np.inf, (n, self.agent_spec.action_space.flat_dim))
         self.metadata = getattr(env, "metadata", self.metadata)
         self.render_mode = getattr(env, "render_mode", None)
@@ -135,12 +135,15 @@ class Team(gymnasium.Env):
                 raise InputError(f"{agent} got no observation, though it has not terminated")
         self._admit(observations, left)
         by_index = {index: infos.get(self.agents[index]) or {} for index in acting}
-        info = {"outcomes": outcomes, "agents": {i: own for i, own in by_index.items() if own}}
+        info = {
+            "outcomes": outcomes,
+            "agents": {i: entry for i, entry in by_index.items() if entry},
+        }
         over = not self._rows[:, -1].any()
         return self._rows.copy(), float(outcomes[:, REWARD].sum()), over, False, info
 
     def _admit(self, observations: dict[Any, Any], left: Any) -> None:
-        """Write the observations, and who acts next."""
+        """Write each agent's observation to its row, and its presence to the last column."""
         for index, (agent, row) in enumerate(zip(self.agents, self._rows, strict=True)):
             stays = agent in observations and agent in self._env.agents and agent not in left
             if agent in observations and (stays or row[-1]):

@@ -13,7 +13,10 @@ except gymnasium.error.DependencyNotInstalled as error:
 
 
 class _CheetahTask(HalfCheetahEnv):
-    """Pays `_pay(velocity) - 0.05 * |action|^2`. The task is a number, and is not observed."""
+    """The reward is `_forward_reward(velocity) - 0.05 * |action|^2`.
+
+    The task is a number, and is not observed.
+    """
 
     max_path_length = 200
 
@@ -26,12 +29,12 @@ class _CheetahTask(HalfCheetahEnv):
     def set_task(self, task: float) -> None:
         self.task = float(task)
 
-    def _pay(self, velocity: float) -> float:
+    def _forward_reward(self, velocity: float) -> float:
         raise NotImplementedError
 
     def step(self, action: Any) -> Any:
         observation, _, terminated, truncated, info = super().step(action)
-        info["reward_forward"] = self._pay(info["x_velocity"])
+        info["reward_forward"] = self._forward_reward(info["x_velocity"])
         return (
             observation,
             info["reward_forward"] + info["reward_ctrl"],
@@ -47,7 +50,7 @@ class HalfCheetahRandDirec(_CheetahTask):
     def sample_tasks(self, n: int) -> list[float]:
         return self.np_random.choice([-1.0, 1.0], n).tolist()
 
-    def _pay(self, velocity: float) -> float:
+    def _forward_reward(self, velocity: float) -> float:
         return self.task * velocity
 
 
@@ -57,5 +60,5 @@ class HalfCheetahRandVel(_CheetahTask):
     def sample_tasks(self, n: int) -> list[float]:
         return self.np_random.uniform(0, 2, n).tolist()
 
-    def _pay(self, velocity: float) -> float:
+    def _forward_reward(self, velocity: float) -> float:
         return -abs(velocity - self.task)

@@ -12,8 +12,9 @@ from rlkit.run.keys import Keys
 class PointEnvRandGoal(gymnasium.Env):
     """A point starts at the origin and must reach a goal that it does not observe.
 
-    A task is a goal, uniform in [-0.5, 0.5]^2. A move is 0.1 * clip(action, -1, 1), and pays minus
-    the distance to the goal after it. The episode ends within 0.01 of the goal on both axes.
+    A task is a goal, uniform in [-0.5, 0.5]^2. A move is 0.1 * clip(action, -1, 1), and its reward
+    is minus the distance to the goal after it. The episode ends within 0.01 of the goal on both
+    axes.
     """
 
     _keys = Keys(saved={"position": "_position"})

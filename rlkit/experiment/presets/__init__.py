@@ -85,11 +85,11 @@ def make_variant(algo: str, env: str, settings: dict[str, Any]) -> dict[str, Any
     for file in files(__package__).iterdir():
         if file.name.endswith(".toml"):
             presets |= tomllib.loads(file.read_text())
-    own = presets[check_choice("the algorithm", algo, ALGORITHMS)]
+    preset = presets[check_choice("the algorithm", algo, ALGORITHMS)]
     if not isinstance(env, str):
         raise InputError("train takes an env's id; for any other env, use run_experiment")
     families = _families(_recipe(env, settings.get("env_args", {})))
-    tables = [own]
+    tables = [preset]
     while "like" in tables[0]:
         tables.insert(0, presets[tables[0].pop("like")])
     variant: dict[str, Any] = {"algo": algo, "env": env}
@@ -112,13 +112,15 @@ def _policy_class(kind: str, action_space: Any) -> Any:
 def _q_policy(env: EnvRecipe, arguments: dict[str, Any]) -> Any:
     """Takes the policy's settings out of `arguments`."""
     kind = check_choice("DQN's policy", arguments.pop("policy"), ("mlp", "conv"))
-    own = {"dueling": arguments.pop("dueling", False)} | arguments.pop("policy_args", {})
+    policy_args = {"dueling": arguments.pop("dueling", False)} | arguments.pop("policy_args", {})
     policy_class = rlkit.MLPQPolicy if kind == "mlp" else rlkit.ConvQPolicy
     if not arguments.pop("per_agent", False):
-        return policy_class(env.spec, **own)
+        return policy_class(env.spec, **policy_args)
     if not env.agents:
         raise InputError(f"per_agent needs a multi-agent env, and {env.origin.name} is not one")
-    return rlkit.AgentPolicies({agent: policy_class(env.spec, **own) for agent in env.agents})
+    return rlkit.AgentPolicies(
+        {agent: policy_class(env.spec, **policy_args) for agent in env.agents}
+    )
 
 
 def build_algorithm(variant: dict[str, Any]) -> Any:

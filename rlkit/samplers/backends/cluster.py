@@ -35,9 +35,9 @@ def connect() -> Any:
             except (ConnectionError, ValueError) as error:
                 raise InputError(f"cannot join Ray at RAY_ADDRESS={address}: {error}") from error
             return ray
-        own_home = {"env_vars": {"HOME": str(Path.home())}}
+        real_home = {"env_vars": {"HOME": str(Path.home())}}
         with _keeping_to_this_machine():
-            ray.init(address="local", include_dashboard=False, runtime_env=own_home)
+            ray.init(address="local", include_dashboard=False, runtime_env=real_home)
     return ray
 
 

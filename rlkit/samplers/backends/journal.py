@@ -10,8 +10,8 @@ from typing import Any
 
 from rlkit.samplers.calls import CallHistory
 
-_MOST_SECONDS = 2.0
-_MOST_BYTES = 2**25
+_MAX_SECONDS = 2.0
+_MAX_BYTES = 2**25
 
 
 class Journal:
@@ -33,7 +33,7 @@ class Journal:
         self._bytes += len(message)
 
     def is_long(self) -> bool:
-        return self._bytes > _MOST_BYTES or time.monotonic() - self._since > _MOST_SECONDS
+        return self._bytes > _MAX_BYTES or time.monotonic() - self._since > _MAX_SECONDS
 
     def begin_again(self, checkpoint: list[Any]) -> None:
         self._calls.forget_unneeded([state for share in checkpoint for state in share])

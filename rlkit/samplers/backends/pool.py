@@ -34,7 +34,7 @@ class Worker(Protocol):
 
     @staticmethod
     def wait(workers: Collection[Any], seconds: float) -> list[Any]:
-        """Those that have something to `receive`."""
+        """The workers that have something to `receive`."""
 
     def send(self, message: Any) -> None: ...
 
@@ -42,7 +42,7 @@ class Worker(Protocol):
         """A result, an error, or the steps so far."""
 
     def check(self, watched: bool) -> int | None:
-        """Look at a silent worker. The steps so far, if it turns out to have gone on."""
+        """Check that a silent worker is alive. Returns its step count if it has made progress."""
 
     def dismiss(self) -> None:
         """Ask it to close its envs."""
@@ -51,7 +51,7 @@ class Worker(Protocol):
 
 
 @dataclass(eq=False)
-class _Post:
+class _Assignment:
     """A share of the envs, and the worker that holds it now."""
 
     number: int
@@ -59,7 +59,7 @@ class _Post:
     worker: Worker
     restarts: int = 0
     # The requests that it has yet to answer. All but the last bring a new worker up to date.
-    owed: list[Any] = field(default_factory=list)
+    pending: list[Any] = field(default_factory=list)
     restoring: bool = False
     deadline: float = 0.0
 
@@ -85,25 +85,25 @@ class WorkerPool:
         backend: str = "process",
         max_restarts: int = 0,
     ) -> None:
-        self._patience = timeout or float("inf")
+        self._timeout = timeout or float("inf")
         self._max_restarts = max_restarts
         self._journal = Journal() if max_restarts else None
         self._owner = os.getpid()
         self._kind = RayWorker if backend == "ray" else ProcessWorker
         self._setup = pickle.dumps((host, export_registry()))
-        self._posts: list[_Post] = []
+        self._assignments: list[_Assignment] = []
         edges = [number * n_envs // n_workers for number in range(n_workers + 1)]
         try:
             with self._kind.room_for(n_workers):
                 for number in range(n_workers):
                     share = range(*edges[number : number + 2])
-                    self._posts.append(_Post(number, share, self._start(number, share)))
+                    self._assignments.append(_Assignment(number, share, self._start(number, share)))
         except BaseException:
             self.close(wait=False)
             raise
 
     def _start(self, number: int, indices: range) -> Worker:
-        return self._kind(number, indices, self._setup, self._patience + _IMPORT_SECONDS)
+        return self._kind(number, indices, self._setup, self._timeout + _IMPORT_SECONDS)
 
     def request(self, name: str, seed: int, *args: Any, report: Report | None = None) -> list[Any]:
         """Every worker's answer. They also report progress if a bar or a timeout needs it."""
@@ -120,7 +120,7 @@ class WorkerPool:
         return results
 
     def _is_watched(self, report: Report | None) -> bool:
-        return report is not None or self._patience < float("inf")
+        return report is not None or self._timeout < float("inf")
 
     def _pack(
         self, name: str, seed: int, args: tuple[Any, ...], report: Report | None = None
@@ -135,86 +135,98 @@ class WorkerPool:
 
     def _exchange(self, message: bytes, report: Report | None = None) -> list[Any]:
         published = self._kind.publish(message)
-        for post in self._posts:
-            post.owed = [published]
-            self._send_next(post)
-        results: dict[_Post, Any] = {}
-        steps: dict[_Post, int] = {}
+        for assignment in self._assignments:
+            assignment.pending = [published]
+            self._send_next(assignment)
+        results: dict[_Assignment, Any] = {}
+        steps: dict[_Assignment, int] = {}
         next_check = time.monotonic() + _CHECK_SECONDS
-        while busy := {post.worker: post for post in self._posts if post.owed}:
+        while busy := {
+            assignment.worker: assignment for assignment in self._assignments if assignment.pending
+        }:
             ready = self._kind.wait(busy, _CHECK_SECONDS)
             now = time.monotonic()
             if check_all := now > next_check:
                 next_check = now + _CHECK_SECONDS
             for worker in busy if check_all else ready:
-                post = busy[worker]
+                assignment = busy[worker]
                 try:
-                    kind, content = worker.receive() if worker in ready else self._ask(post, report)
+                    kind, content = (
+                        worker.receive() if worker in ready else self._ask(assignment, report)
+                    )
                 except WorkerLost as loss:
-                    self._replace(post, str(loss))
+                    self._replace(assignment, str(loss))
                     continue
                 if kind == "error":
-                    raise _rebuilt(post.name, *content)
+                    raise _rebuilt(assignment.name, *content)
                 if kind == "result":
-                    results[post] = content
-                    self._answered(post, content)
+                    results[assignment] = content
+                    self._answered(assignment, content)
                 elif content is not None:
-                    post.deadline, steps[post] = time.monotonic() + self._patience, content
+                    assignment.deadline, steps[assignment] = (
+                        time.monotonic() + self._timeout,
+                        content,
+                    )
                     if report:
                         report(sum(steps.values()))
-        return [results[post] for post in self._posts]
+        return [results[assignment] for assignment in self._assignments]
 
-    def _ask(self, post: _Post, report: Report | None) -> tuple[str, Any]:
-        steps = post.worker.check(self._is_watched(report))
-        late = steps is None and time.monotonic() > post.deadline
-        if late and not self._kind.wait([post.worker], 0):
-            raise WorkerLost(f"made no step within the timeout of {self._patience:g} seconds")
+    def _ask(self, assignment: _Assignment, report: Report | None) -> tuple[str, Any]:
+        steps = assignment.worker.check(self._is_watched(report))
+        late = steps is None and time.monotonic() > assignment.deadline
+        if late and not self._kind.wait([assignment.worker], 0):
+            raise WorkerLost(f"made no step within the timeout of {self._timeout:g} seconds")
         return "progress", steps
 
-    def _send_next(self, post: _Post) -> None:
+    def _send_next(self, assignment: _Assignment) -> None:
         try:
-            post.worker.send(post.owed[0])
+            assignment.worker.send(assignment.pending[0])
         except WorkerLost as loss:
-            self._replace(post, str(loss))
-        post.deadline = time.monotonic() + self._patience + _IMPORT_SECONDS
+            self._replace(assignment, str(loss))
+        assignment.deadline = time.monotonic() + self._timeout + _IMPORT_SECONDS
 
-    def _answered(self, post: _Post, result: Any) -> None:
-        del post.owed[0]
-        if post.restoring:
-            post.restoring = False
+    def _answered(self, assignment: _Assignment, result: Any) -> None:
+        del assignment.pending[0]
+        if assignment.restoring:
+            assignment.restoring = False
             warn_of_lost_episodes(result, "restart")
-        if post.owed:
-            self._send_next(post)
+        if assignment.pending:
+            self._send_next(assignment)
 
-    def _replace(self, post: _Post, cause: str) -> None:
-        loss = f"{post.name} {cause}"
+    def _replace(self, assignment: _Assignment, cause: str) -> None:
+        loss = f"{assignment.name} {cause}"
         if self._journal is None:
             raise WorkerError(loss) from None
-        if post.restarts == self._max_restarts:
-            raise WorkerError(f"{loss}, and has used up max_restarts={post.restarts}") from None
-        post.restarts += 1
-        logger.log(f"{loss}; replacing it (restart {post.restarts} of {self._max_restarts})")
+        if assignment.restarts == self._max_restarts:
+            raise WorkerError(
+                f"{loss}, and has used up max_restarts={assignment.restarts}"
+            ) from None
+        assignment.restarts += 1
+        logger.log(f"{loss}; replacing it (restart {assignment.restarts} of {self._max_restarts})")
         begun = time.monotonic()
         # In this order, a CPU that is reserved on Ray is not given up in between.
-        lost, post.worker = post.worker, self._start(post.number, post.indices)
+        lost, assignment.worker = (
+            assignment.worker,
+            self._start(assignment.number, assignment.indices),
+        )
         lost.end(deadline=0)
-        for other in self._posts:  # nobody listened to them meanwhile
+        for other in self._assignments:  # the restart must not count against their timeouts
             other.deadline += time.monotonic() - begun
-        history = self._journal.history(post.number, post.indices, self._pack)
-        post.owed = [*map(self._kind.publish, history), post.owed[-1]]
-        post.restoring = bool(history)
-        self._send_next(post)
+        history = self._journal.history(assignment.number, assignment.indices, self._pack)
+        assignment.pending = [*map(self._kind.publish, history), assignment.pending[-1]]
+        assignment.restoring = bool(history)
+        self._send_next(assignment)
 
     def close(self, wait: bool = True) -> None:
         """End the workers. With `wait` they get a moment to close their envs."""
-        posts, self._posts = self._posts, []
+        assignments, self._assignments = self._assignments, []
         if os.getpid() != self._owner:
             return  # in a fork of the process that owns them
-        for post in posts:
-            post.worker.dismiss()
+        for assignment in assignments:
+            assignment.worker.dismiss()
         deadline = time.monotonic() + (5 if wait else 0)
-        for post in posts:
-            post.worker.end(deadline)
+        for assignment in assignments:
+            assignment.worker.end(deadline)
 
 
 def _rebuilt(name: str, pickled: bytes | None, trace: str) -> BaseException:

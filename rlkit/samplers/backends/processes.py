@@ -33,10 +33,10 @@ class ProcessWorker:
             raise InputError("worker processes need Linux or macOS; use n_parallel=1")
         return nullcontext()
 
-    def __init__(self, number: int, indices: range, setup: bytes, patience: float) -> None:
+    def __init__(self, number: int, indices: range, setup: bytes, timeout: float) -> None:
         ours, theirs = socket.socketpair()
-        if patience < math.inf:  # or a frozen worker would hold the parent in mid-message
-            limit = struct.pack("ll", math.ceil(patience), 0)
+        if timeout < math.inf:  # or a frozen worker would hold the parent in mid-message
+            limit = struct.pack("ll", math.ceil(timeout), 0)
             for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
                 ours.setsockopt(socket.SOL_SOCKET, option, limit)
         for end in (ours, theirs):

@@ -41,7 +41,7 @@ class _Actor:
             self._news.clear()
 
     def progress(self) -> int | None:
-        """It runs in a thread of its own, beside `answer`."""
+        """The newest step count, or None. Ray calls this in a second thread, during `answer`."""
         news = self._news[-1:]
         self._news.clear()
         return news[0] if news else None
@@ -117,7 +117,7 @@ class RayWorker:
         finally:
             cpus.clear()  # a traceback would keep them
 
-    def __init__(self, number: int, indices: range, setup: bytes, patience: float) -> None:
+    def __init__(self, number: int, indices: range, setup: bytes, timeout: float) -> None:
         ray = _ray()
         self._cpu: _Cpu | None = _cpu(number)
         self._session = _session()
