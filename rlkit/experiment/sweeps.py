@@ -11,8 +11,15 @@ from tabulate import tabulate
 
 from rlkit import logger
 from rlkit.checks import InputError, check_bool, check_choice, check_int, check_optional_int
+from rlkit.experiment.dispatch import (
+    GRACE_SECONDS,
+    OUTPUT,
+    POLL_SECONDS,
+    LocalProcess,
+    RayTask,
+    RunRequest,
+)
 from rlkit.experiment.entries import Entry, list_entries
-from rlkit.experiment.jobs import GRACE_SECONDS, OUTPUT, POLL_SECONDS, Job, LocalJob, RayJob
 from rlkit.experiment.launcher import pack_launcher
 from rlkit.experiment.presets import train_variant
 from rlkit.experiment.runs import check_folder, check_settings, lengths
@@ -90,9 +97,9 @@ def run_sweep(
             "build such objects inside the function"
         ) from error
 
-    def make_job(entry: Entry) -> Job:
+    def make_request(entry: Entry) -> RunRequest:
         launcher = pack_launcher(fn, entry.variant)
-        return Job(root / entry.name, launcher, options | {"seed": entry.seed})
+        return RunRequest(root / entry.name, launcher, options | {"seed": entry.seed})
 
     outcomes = {number: _status(root / entry.name, entry) for number, entry in entries.items()}
     due = {number: entry for number, entry in entries.items() if outcomes[number] not in _DONE}
@@ -101,11 +108,11 @@ def run_sweep(
         return [root / entry.name for entry in entries.values()]
     with raising_on_sigterm(), outliving_the_terminal():
         room = _room(backend, options["n_parallel"])
-        n_jobs, kind = min(n_jobs or room, len(due)), RayJob if backend == "ray" else LocalJob
+        n_jobs, kind = min(n_jobs or room, len(due)), RayTask if backend == "ray" else LocalProcess
         root.mkdir(parents=True, exist_ok=True)
         logger.log(f"Running {len(due)} of {len(entries)} runs in {root}, {n_jobs} at a time")
         try:
-            _run_all(due, lambda entry: kind(make_job(entry)), n_jobs, outcomes)
+            _run_all(due, lambda entry: kind(make_request(entry)), n_jobs, outcomes)
         finally:
             _show(root, entries, outcomes)
     if failed := [number for number in due if outcomes[number] not in _DONE]:
@@ -163,12 +170,12 @@ def _room(backend: str, n_parallel: int) -> int:
 
 def _run_all(
     due: dict[int, Entry],
-    start: Callable[[Entry], LocalJob | RayJob],
+    start: Callable[[Entry], LocalProcess | RayTask],
     n_jobs: int,
     outcomes: dict[int, str],
 ) -> None:
     waiting = deque(due)
-    running: dict[int, LocalJob | RayJob] = {}
+    running: dict[int, LocalProcess | RayTask] = {}
 
     def note(number: int, failure: str | None) -> None:
         outcomes[number] = "finished" if failure is None else f"failed: {failure}"
@@ -185,15 +192,15 @@ def _run_all(
                 else:
                     logger.log(f"{due[number].name} started")
             time.sleep(POLL_SECONDS)
-            for number in [number for number, job in running.items() if job.is_done()]:
+            for number in [number for number, process in running.items() if process.is_done()]:
                 note(number, running.pop(number).failure)
     finally:
-        for number, job in running.items():
+        for number, process in running.items():
             outcomes[number] = "interrupted"
-            job.stop()
+            process.stop()
         deadline = time.monotonic() + GRACE_SECONDS
-        for job in running.values():
-            job.end(deadline)
+        for process in running.values():
+            process.end(deadline)
 
 
 def _show(root: Path, entries: dict[int, Entry], outcomes: dict[int, str]) -> None:

@@ -12,7 +12,7 @@ import pytest
 
 from rlkit import VariantGenerator, load_progress, logger, run_experiment, run_sweep
 from rlkit.cli.main import main
-from rlkit.experiment.jobs import Job, LocalJob
+from rlkit.experiment.dispatch import LocalProcess, RunRequest
 from rlkit.experiment.launcher import pack_launcher
 from tests.helpers import files_of, is_alive, table, wait_for
 
@@ -149,10 +149,10 @@ def test_a_run_whose_sweep_has_died_is_interrupted_and_leaves_no_process():
         Path(f"{subprocess.Popen(['sleep', '60']).pid}.child").touch()
         time.sleep(3600)
 
-    job = LocalJob(Job(Path("run").resolve(), pack_launcher(fn, {}), {}))
+    process = LocalProcess(RunRequest(Path("run").resolve(), pack_launcher(fn, {}), {}))
     wait_for(lambda: any(Path().glob("*.child")))
-    job._connection.close()  # all that a run sees of its parent's death
-    job._process.wait(60)
+    process._connection.close()  # all that a run sees of its parent's death
+    process._process.wait(60)
     assert status(Path("run")) == "interrupted"
     wait_for(lambda: not is_alive(int(next(Path().glob("*.child")).stem)), seconds=20)
 

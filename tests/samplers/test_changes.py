@@ -18,7 +18,7 @@ from rlkit import (
     make_env,
     run_experiment,
 )
-from rlkit.samplers.backends import journal
+from rlkit.samplers.backends import request_log
 from tests.helpers import OwnGaussian, assert_same, sample, small, small_dqn, table
 from tests.samplers.changing_envs import Levelled, Sampled, Scored, Wide
 from tests.toy_envs import Count, Walk
@@ -165,7 +165,7 @@ def test_set_reaches_a_teams_env_and_survives_a_resume():
 
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_workers_get_what_was_set_even_after_a_restart(checkpoints, monkeypatch, tmp_path):
-    monkeypatch.setattr(journal.Journal, "is_long", lambda self: checkpoints)
+    monkeypatch.setattr(request_log.RequestLog, "is_long", lambda self: checkpoints)
 
     def batches(disturb, **arguments):
         with sampler_of(make_env(Scored, folder=tmp_path), 8, seed=3, **arguments) as sampler:

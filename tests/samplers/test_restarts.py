@@ -14,7 +14,7 @@ from rlkit import (
     make_env,
     run_experiment,
 )
-from rlkit.samplers.backends import journal
+from rlkit.samplers.backends import request_log
 from rlkit.samplers.backends.processes import ProcessWorker
 from rlkit.samplers.backends.worker import WorkerLost
 from tests.faults import Fragile
@@ -29,7 +29,7 @@ def env(tmp_path):
 
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_a_replaced_worker_has_its_episodes_tasks_and_calls_back(env, checkpoints, monkeypatch):
-    monkeypatch.setattr(journal.Journal, "is_long", lambda self: checkpoints)
+    monkeypatch.setattr(request_log.RequestLog, "is_long", lambda self: checkpoints)
     policy = MLPPolicy(env, (8,))
 
     def batches(disturb, **arguments):

@@ -13,9 +13,9 @@ from rlkit.checks import InputError
 from rlkit.envs.registry import export_registry
 from rlkit.run.pickling import dumps
 from rlkit.samplers.backends.group import EnvGroup, warn_of_lost_episodes
-from rlkit.samplers.backends.journal import Journal
 from rlkit.samplers.backends.processes import ProcessWorker
 from rlkit.samplers.backends.ray_actors import RayWorker
+from rlkit.samplers.backends.request_log import RequestLog
 from rlkit.samplers.backends.worker import WorkerError, WorkerLost
 from rlkit.samplers.loop import Report
 
@@ -87,7 +87,7 @@ class WorkerPool:
     ) -> None:
         self._timeout = timeout or float("inf")
         self._max_restarts = max_restarts
-        self._journal = Journal() if max_restarts else None
+        self._request_log = RequestLog() if max_restarts else None
         self._owner = os.getpid()
         self._kind = RayWorker if backend == "ray" else ProcessWorker
         self._setup = pickle.dumps((host, export_registry()))
@@ -109,13 +109,13 @@ class WorkerPool:
         """Every worker's answer. They also report progress if a bar or a timeout needs it."""
         message = self._pack(name, seed, args, report)
         results = self._exchange(message, report)
-        if self._journal is None:
+        if self._request_log is None:
             return results
         if name == "get_states":
-            self._journal.begin_again(results)
+            self._request_log.begin_again(results)
         else:
-            self._journal.add(name, seed, args, message)
-            if self._journal.is_long():
+            self._request_log.add(name, seed, args, message)
+            if self._request_log.is_long():
                 self.request("get_states", seed)
         return results
 
@@ -195,7 +195,7 @@ class WorkerPool:
 
     def _replace(self, assignment: _Assignment, cause: str) -> None:
         loss = f"{assignment.name} {cause}"
-        if self._journal is None:
+        if self._request_log is None:
             raise WorkerError(loss) from None
         if assignment.restarts == self._max_restarts:
             raise WorkerError(
@@ -212,7 +212,7 @@ class WorkerPool:
         lost.end(deadline=0)
         for other in self._assignments:  # the restart must not count against their timeouts
             other.deadline += time.monotonic() - begun
-        history = self._journal.history(assignment.number, assignment.indices, self._pack)
+        history = self._request_log.history(assignment.number, assignment.indices, self._pack)
         assignment.pending = [*map(self._kind.publish, history), assignment.pending[-1]]
         assignment.restoring = bool(history)
         self._send_next(assignment)

@@ -14,7 +14,7 @@ _MAX_SECONDS = 2.0
 _MAX_BYTES = 2**25
 
 
-class Journal:
+class RequestLog:
     def __init__(self) -> None:
         self._build: tuple[Any, ...] | None = None
         self._checkpoint: list[Any] | None = None  # the envs' states, worker by worker

@@ -23,12 +23,14 @@ GRACE_SECONDS = 20  # for a run that is told to stop, before it is killed
 
 _PROGRAM = (
     "import sys; channel, *sys.path[:] = sys.argv[1:]; del sys.argv[1:];"
-    "from rlkit.experiment.jobs import serve; serve(int(channel))"
+    "from rlkit.experiment.dispatch import serve; serve(int(channel))"
 )
 
 
 @dataclass
-class Job:
+class RunRequest:
+    """All that another process needs to start or resume one run."""
+
     directory: Path
     launcher: bytes
     options: dict[str, Any]  # of run_experiment
@@ -40,7 +42,7 @@ def serve(channel: int) -> None:
     """The program of a run's process."""
     os.set_inheritable(channel, False)
     connection = Connection(channel)
-    job = connection.recv()
+    request = connection.recv()
 
     def stop_with_parent() -> None:
         connection.poll(None)  # nothing more is sent, so this waits for the parent's end to close
@@ -56,11 +58,11 @@ def serve(channel: int) -> None:
     from rlkit.experiment.runs import run_experiment
     from rlkit.run.directory import describe_error
 
-    sys.orig_argv = job.command
+    sys.orig_argv = request.command
     try:
-        fn, variant, cwd = unpack_launcher(job.launcher)
+        fn, variant, cwd = unpack_launcher(request.launcher)
         os.chdir(cwd)
-        run_experiment(fn, variant, log_dir=job.directory, resume=True, **job.options)
+        run_experiment(fn, variant, log_dir=request.directory, resume=True, **request.options)
     except Exception as error:
         with suppress(OSError):  # on a full disk, the summary must still give the cause
             traceback.print_exc()
@@ -68,14 +70,14 @@ def serve(channel: int) -> None:
         sys.exit(1)
 
 
-class LocalJob:
-    def __init__(self, job: Job) -> None:
+class LocalProcess:
+    def __init__(self, request: RunRequest) -> None:
         self.failure: str | None = None
-        job.directory.mkdir(exist_ok=True)
+        request.directory.mkdir(exist_ok=True)
         self._connection, theirs = Pipe()
-        with theirs, (job.directory / OUTPUT).open("ab") as output:
+        with theirs, (request.directory / OUTPUT).open("ab") as output:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno()), *job.sys_path],
+                [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno()), *request.sys_path],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -83,7 +85,7 @@ class LocalJob:
                 start_new_session=True,  # Ctrl-C is for the sweep, which then stops its runs
             )
         with suppress(OSError):  # `is_done` will tell of its death
-            self._connection.send_bytes(pickle.dumps(job))
+            self._connection.send_bytes(pickle.dumps(request))
 
     def is_done(self) -> bool:
         if self._process.poll() is None:
@@ -110,10 +112,10 @@ class LocalJob:
         self._connection.close()
 
 
-def _run_on_node(job: Job) -> str | None:
-    if not job.directory.parent.is_dir():
+def _run_on_node(request: RunRequest) -> str | None:
+    if not request.directory.parent.is_dir():
         return f"the node {os.uname().nodename} does not share the sweep's directory"
-    local = LocalJob(job)
+    local = LocalProcess(request)
     try:
         while not local.is_done():
             time.sleep(POLL_SECONDS)
@@ -123,14 +125,14 @@ def _run_on_node(job: Job) -> str | None:
     return local.failure
 
 
-class RayJob:
+class RayTask:
     """If its node dies, Ray starts it again on another, where it resumes."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, request: RunRequest) -> None:
         self.failure: str | None = None
         self._ray = sys.modules["ray"]
-        task = self._ray.remote(num_cpus=job.options["n_parallel"], max_retries=3)(_run_on_node)
-        self._result = task.remote(job)
+        task = self._ray.remote(num_cpus=request.options["n_parallel"], max_retries=3)(_run_on_node)
+        self._result = task.remote(request)
 
     def is_done(self) -> bool:
         if not self._ray.wait([self._result], timeout=0)[0]:
