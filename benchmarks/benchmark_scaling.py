@@ -109,7 +109,7 @@ def measure_workers(case, n_parallel, **options):
 
 
 def measure_bytes():
-    exchange, sizes = WorkerPool._exchange, []
+    exchange, sizes = WorkerPool.exchange, []
 
     def counting(pool, message, report=None):
         results = exchange(pool, message, report)
@@ -118,7 +118,7 @@ def measure_bytes():
 
     with cheetah_sampler(1, timeout=600) as sampler:
         sampler.obtain_samples(batch_size=500, log=False)
-        with mock.patch.object(WorkerPool, "_exchange", counting):
+        with mock.patch.object(WorkerPool, "exchange", counting):
             sampler.obtain_samples(log=False)
             sampler.state_dict()
         memory = psutil.Process().children()[0].memory_info().rss / 1e6

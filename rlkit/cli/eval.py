@@ -2,14 +2,14 @@
 
 import argparse
 import os
-from typing import Any
 
 import rlkit
 from rlkit.checks import InputError, check_int
 from rlkit.cli.parser import Parser, whole_number
-from rlkit.envs.recipe import preprocessed_like
+from rlkit.envs.recipe import EnvRecipe, preprocessed_like
 from rlkit.results.text import counted
 from rlkit.run.outputs import has_display
+from rlkit.types import Policy
 
 
 def add_snapshot_arguments(parser: Parser) -> None:
@@ -22,7 +22,7 @@ def add_snapshot_arguments(parser: Parser) -> None:
     add("--trusted", action="store_true", help="open a user's own classes, which runs stored code")
 
 
-def open_snapshot(args: argparse.Namespace) -> tuple[Any, Any, int | None]:
+def open_snapshot(args: argparse.Namespace) -> tuple[Policy, EnvRecipe, int | None]:
     """The policy, the env and the time limit."""
     from rlkit.results.snapshots import raw_actions_of  # imports torch, which --help does not need
 
@@ -33,7 +33,7 @@ def open_snapshot(args: argparse.Namespace) -> tuple[Any, Any, int | None]:
         raise InputError(f"{args.path} holds no env; name one with --env")
     if args.env is None:
         env = rlkit.make_env(stored)
-    elif hasattr(stored, "_around"):
+    elif isinstance(stored, EnvRecipe):
         env = preprocessed_like(stored, args.env)
     else:
         env = (rlkit.make_env if raw_actions_of(policy) is None else rlkit.normalize)(args.env)

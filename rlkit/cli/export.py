@@ -13,12 +13,13 @@ def run(parser: Parser, argv: list[str]) -> None:
     args = parser.parse_args(argv)
     check_output(args.output, [".onnx"])
     # These import torch, which --help does not need.
+    from rlkit.envs.recipe import EnvRecipe
     from rlkit.export.onnx import write_onnx
     from rlkit.results.snapshots import raw_actions_of
 
     policy = rlkit.load_policy(args.path, args.trusted)
     env = rlkit.load_snapshot(args.path, args.trusted).get("env")
-    if hasattr(env, "_normalized"):
+    if isinstance(env, EnvRecipe):
         # Only normalize() makes the env matter, and other envs need not be installed or trusted.
         file = rlkit.export_onnx(policy, args.output, env if env.origin.normalized else None)
     else:

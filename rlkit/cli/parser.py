@@ -19,6 +19,10 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, formatter_class=raw, **keywords)
         self._negative_number_matcher = re.compile(r"-\.?\d")  # -1e3 is a value, not a flag
 
+    def destinations(self) -> set[str]:
+        """The names under which `parse_args` gives the arguments."""
+        return {action.dest for action in self._actions}
+
     def error(self, message: str) -> NoReturn:
         if unknown := re.match(r"unrecognized arguments: (--[^\s=]+)", message):
             message += suggestion(unknown[1], self._option_string_actions)

@@ -55,7 +55,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     fixed = vars(parser.parse_args(argv))
     options = {name: fixed.pop(name) for name in _OF_THE_SWEEP if name in fixed}
     axes = {name: fixed.pop(name).split(",") for name in ("algo", "env")}
-    known = {action.dest for action in parser._actions} - {*_OF_THE_SWEEP, *axes, "vary", "help"}
+    known = parser.destinations() - {*_OF_THE_SWEEP, *axes, "vary", "help"}
     for name, *values in fixed.pop("vary", []):
         head, dot, entry = name.partition(".")
         head = head.replace("-", "_")

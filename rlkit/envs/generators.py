@@ -8,8 +8,8 @@ import inspect
 import random
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
-from functools import reduce
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial, reduce
 from types import ModuleType
 from typing import Any
 
@@ -43,6 +43,11 @@ def _spaces_in(path: str, value: Any) -> Iterator[tuple[str, Space]]:
             yield from _spaces_in(f"{path}[{key}]", member)
 
 
+def _generator_of(space: Space) -> np.random.Generator | None:
+    """None for an unseeded space. Reading the public `np_random` would seed it at random."""
+    return space._np_random
+
+
 def seed_spaces(env: Any, seed: int) -> None:
     """A space that the env shares with its class or with another env is copied first."""
     copies: dict[int, Any] = {}
@@ -56,7 +61,7 @@ def seed_spaces(env: Any, seed: int) -> None:
     env.observation_space.seed(derive_seed(seed, "observations"))
     for path, space in _all_spaces(env):
         _in_use[id(space)] = space
-        if space._np_random is None:
+        if _generator_of(space) is None:
             space.seed(derive_seed(seed, path))
 
 
@@ -105,27 +110,28 @@ def _all_spaces(env: Any) -> list[tuple[str, Space]]:
 
 
 class EnvGenerators:
-    """Finds them in a new env, and reads and writes their states."""
+    """Finds the generators of a new env, and reads and writes their states."""
 
     def __init__(self, env: Any) -> None:
         kinds: tuple[type, ...] = (np.random.Generator, np.random.RandomState, random.Random)
         if torch := sys.modules.get("torch"):
             kinds += (torch.Generator,)
         self._kinds = kinds
-        self._places = {
-            path: (holder, keys)
+        # An env may replace a generator, so each is looked up again whenever it is needed.
+        self._getters: dict[str, Callable[[], Any]] = {
+            path: partial(_at, holder, keys)
             for path, holder, keys, value in _attributes(env)
             if isinstance(value, kinds) and value not in _GLOBAL_GENERATORS
         }
-        self._places |= {path: (space, ("_np_random",)) for path, space in _all_spaces(env)}
+        self._getters |= {path: partial(_generator_of, space) for path, space in _all_spaces(env)}
 
     def get_states(self) -> dict[str, Any]:
-        found = {path: _at(*place) for path, place in self._places.items()}
+        found = {path: get() for path, get in self._getters.items()}
         return {path: _state_of(rng) for path, rng in found.items() if isinstance(rng, self._kinds)}
 
     def set_states(self, states: dict[str, Any]) -> None:
-        for path in states.keys() & self._places.keys():
-            rng = _at(*self._places[path])
+        for path in states.keys() & self._getters.keys():
+            rng = self._getters[path]()
             if isinstance(rng, np.random.Generator):
                 rng.bit_generator.state = states[path]
             elif rng is not None:

@@ -3,10 +3,9 @@
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 
 from rlkit.checks import InputError
-from rlkit.envs.spaces import Part
+from rlkit.envs.spaces import Dict, Part
 from rlkit.envs.spec import EnvSpec
 
 MASKED_LOGIT = -1e9  # its probability is exactly 0, and unlike -inf it keeps 0 * logit at 0
@@ -15,9 +14,9 @@ MASKED_LOGIT = -1e9  # its probability is exactly 0, and unlike -inf it keeps 0 
 def mask_columns(spec: EnvSpec) -> slice | None:
     """Where flat observations hold the mask, which has a column for each of the flat action's."""
     space: Any = spec.observation_space
-    if not isinstance(space, spaces.Dict) or "action_mask" not in space.spaces:
+    if not isinstance(space, Dict) or "action_mask" not in space.spaces:
         return None
-    _, mask, columns = next(entry for entry in space._members if entry[0] == "action_mask")  # type: ignore[attr-defined]
+    mask: Any = space["action_mask"]
     if all(part.kind == "real" for part in spec.action_space.parts()):
         raise InputError(
             "the observations have an action_mask, but only discrete actions can be masked"
@@ -27,7 +26,7 @@ def mask_columns(spec: EnvSpec) -> slice | None:
             f"action_mask has {mask.flat_dim} entries, but needs one for each of the "
             f"{spec.action_space.flat_dim} columns of the flat action"
         )
-    return columns
+    return space.columns_of("action_mask")
 
 
 def check_mask(mask: np.ndarray, parts: list[Part]) -> None:

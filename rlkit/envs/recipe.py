@@ -62,7 +62,7 @@ class EnvRecipe:
     origin: Origin
     agents: tuple[Any, ...] = ()
 
-    _constant = True
+    __rlkit_constant__ = True
 
     def build(self) -> gymnasium.Env:
         env = _construct(
@@ -223,7 +223,7 @@ def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
             return replace(recipe, spec=team.agent_spec, agents=team.agents)
         spec = spec_of(env)
         if isinstance(env, NormalizedActions):
-            spec._mapped_to(env.env.action_space)
+            spec.__rlkit_set_raw_actions__(env.env.action_space)
         return replace(recipe, spec=spec)
     finally:
         if hasattr(env, "close"):

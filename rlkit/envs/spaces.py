@@ -25,7 +25,17 @@ class FlatSpace:
 
     flat_dim: int
     flat_dtype: type = np.float32
-    _constant = True
+    __rlkit_constant__ = True
+
+    def copy_from(self, space: Any) -> None:
+        """Become a copy of a gymnasium space of the same kind, with no random generator yet."""
+        vars(self).update(vars(space))
+        self._np_random: Any = None
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Work out the flat layout: `flat_dim` at least."""
+        raise NotImplementedError
 
     def flatten(self, value: Any) -> np.ndarray:
         return self.flatten_n([value])[0]
@@ -193,6 +203,10 @@ class _Nested(FlatSpace):
         if all(member.flat_dtype is np.uint8 for member in members.values()):
             self.flat_dtype = np.uint8
 
+    def columns_of(self, key: Any) -> slice:
+        """Where the flat vector holds one member."""
+        return next(columns for name, _, columns in self._members if name == key)
+
     def _join(self, values: Any) -> Any:
         raise NotImplementedError
 
@@ -248,8 +262,7 @@ def flat_space(space: Any) -> Any:
     for kind in (Box, Discrete, MultiDiscrete, MultiBinary, Dict, Tuple):
         if isinstance(space, getattr(spaces, kind.__name__)):
             flat: Any = object.__new__(kind)
-            vars(flat).update(vars(space), _np_random=None)
-            flat._prepare()
+            flat.copy_from(space)
             check_limit("a flat space's number of columns", flat.flat_dim)
             return flat
     raise InputError(

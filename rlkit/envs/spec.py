@@ -23,7 +23,7 @@ class EnvSpec:
     action_space: Any
     max_path_length: int | None = None
 
-    _constant = True
+    __rlkit_constant__ = True
     _keys = Keys(fixed={"raw_actions": "_raw_actions"})
     _raw_actions = None  # the env's own action space, where `normalize` has changed it
 
@@ -34,11 +34,14 @@ class EnvSpec:
             max_path_length=check_optional_int("max_path_length", self.max_path_length),
         )
 
-    def _mapped_to(self, raw_actions: Any) -> Self:
-        """Note the space that `normalize` maps the actions to, so that a policy carries it."""
+    def __rlkit_raw_actions__(self) -> Any:
+        """The space that `normalize` maps the actions to; None if it does not change them."""
+        return self._raw_actions
+
+    def __rlkit_set_raw_actions__(self, raw_actions: Any) -> None:
+        """The spec keeps that space so that a policy, saved without its env, still knows it."""
         if (raw_actions := flat_space(raw_actions)) != self.action_space:
             vars(self)["_raw_actions"] = raw_actions
-        return self
 
     def __rlkit_summary__(self) -> str:
         return "EnvSpec"
@@ -55,7 +58,9 @@ class EnvSpec:
     def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         observations, actions = _build(plain["observation_space"]), _build(plain["action_space"])
         spec, raw = cls(observations, actions, plain["max_path_length"]), plain.get("raw_actions")
-        return spec._mapped_to(_build(raw)) if raw else spec
+        if raw:
+            spec.__rlkit_set_raw_actions__(_build(raw))
+        return spec
 
 
 def layers(env: Any) -> list[Any]:
@@ -63,12 +68,21 @@ def layers(env: Any) -> list[Any]:
     return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
 
 
+def unwrapped(env: Any) -> Any:
+    """The env within gymnasium's wrappers. It need not be a `gymnasium.Env`."""
+    return env.unwrapped if isinstance(env, gymnasium.Wrapper) else env
+
+
 def env_method(env: Any, name: str) -> Any:
-    """Wrappers do not forward attributes, so look through them. None if no layer has it."""
-    return next((getattr(layer, name) for layer in layers(env) if hasattr(layer, name)), None)
+    """The attribute of the outermost wrapper that has it, or of the env; None if there is none."""
+    if isinstance(env, gymnasium.Wrapper):
+        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    return getattr(env, name, None)
 
 
 def spec_of(env: Any) -> EnvSpec:
+    # `env.spec.max_episode_steps` is the only public form of a TimeLimit's limit. An unregistered
+    # env has no spec, and with nested limits it gives the outermost, not the shortest.
     limits = [
         layer._max_episode_steps
         for layer in layers(env)

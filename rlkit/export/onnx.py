@@ -19,11 +19,12 @@ from rlkit.export.deployed import Deployed
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.files import StrPath
 from rlkit.run.outputs import check_output, write_output
+from rlkit.types import Policy
 
 OPSET = 18
 
 
-def export_onnx(policy: Any, output: StrPath, env: Any = None) -> Path:
+def export_onnx(policy: Policy, output: StrPath, env: Any = None) -> Path:
     """Write the policy without its noise: a batch of raw observations in, actions out.
 
     The file holds the observation statistics, any mask and the action bounds. If the policy was
@@ -41,7 +42,7 @@ def export_onnx(policy: Any, output: StrPath, env: Any = None) -> Path:
     return write_onnx(policy, output, actions)
 
 
-def write_onnx(policy: Any, output: StrPath, actions: Any) -> Path:
+def write_onnx(policy: Policy, output: StrPath, actions: Any) -> Path:
     """`actions` is the env's own action space, or None if that is the policy's."""
     file = check_output(output, [".onnx"])
     if not isinstance(policy, StochasticPolicy):
@@ -90,7 +91,8 @@ def _traced(module: Deployed) -> Any:
 def _tracing() -> Iterator[None]:
     """Distributions check their arguments by branching on them, and the exporter is talkative."""
     distribution = torch.distributions.Distribution
-    validates, disabled = distribution._validate_args, logging.root.manager.disable
+    validates = distribution._validate_args
+    disabled = logging.root.manager.disable
     distribution.set_default_validate_args(False)
     logging.disable(logging.ERROR)
     try:

@@ -18,6 +18,7 @@ from rlkit.run.context import resolve_seed
 from rlkit.run.outputs import has_display
 from rlkit.run.seeds import derive_seed, isolated_globals
 from rlkit.samplers.evaluation import evaluate
+from rlkit.types import Policy
 
 Sink = Callable[[np.ndarray, float], None]  # takes a frame, and the env's frames a second
 
@@ -119,7 +120,7 @@ def _offscreen() -> Iterator[None]:
 
 
 def play(
-    policy: Any,
+    policy: Policy,
     env: Any,
     n_episodes: int,
     deterministic: bool,

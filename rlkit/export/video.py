@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, import_extra
+from rlkit.checks import (
+    InputError,
+    check_bool,
+    check_choice,
+    check_float,
+    check_int,
+    check_optional_int,
+    import_extra,
+)
 from rlkit.export.encoders import ENCODERS
 from rlkit.export.rendering import play
 from rlkit.run.context import current
@@ -14,10 +22,11 @@ from rlkit.run.files import StrPath
 from rlkit.run.keys import Keys
 from rlkit.run.outputs import check_output, write_output
 from rlkit.run.seeds import derive_seed
+from rlkit.types import Policy
 
 
 def record_video(
-    policy: Any,
+    policy: Policy,
     env: Any,
     output: StrPath,
     n_episodes: int = 1,
@@ -63,7 +72,7 @@ class RecordVideo:
             "limit": "_limit",
         }
     )
-    _constant = True  # a resume takes the arguments that it is given
+    __rlkit_constant__ = True  # a resume takes the arguments that it is given
 
     def __init__(
         self,
@@ -79,8 +88,7 @@ class RecordVideo:
         self._format = check_choice("format", format, [suffix[1:] for suffix in ENCODERS])
         self._n_episodes = check_int("n_episodes", n_episodes)
         self._deterministic = check_bool("deterministic", deterministic)
-        limit = max_path_length
-        self._limit = None if limit is None else check_int("max_path_length", limit)
+        self._limit = check_optional_int("max_path_length", max_path_length)
         import_extra("av")
 
     def __call__(self, algo: Any, itr: int, row: dict[str, Any]) -> None:

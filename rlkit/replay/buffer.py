@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -20,6 +20,15 @@ from rlkit.run.seeds import derive_generator
 _MIN_PRIORITY = 1e-6
 _NOT_STEPS = ("observations", "last_observation", "timesteps", "team_timesteps")
 _MADE_BY_SAMPLE = ("next_observations", "discounts", "weights", "indices", "before")
+
+
+class Contents(NamedTuple):
+    """What a buffer holds, for the code that saves or merges it. The ring is not a copy."""
+
+    members: list[Member]
+    ring: Ring
+    weights: np.ndarray  # priority ** exponent of each row, oldest first; empty if it is uniform
+    header: dict[str, Any]  # all of the state that is not an array
 
 
 class ReplayBuffer:
@@ -92,7 +101,7 @@ class ReplayBuffer:
         """The size of its arrays when it is full. It is known after the first path."""
         ring = self._ring
         arrays = [*ring.columns.values(), ring.after, ring.usable]
-        return sum(a.nbytes for a in arrays) + (self._tree._nodes.nbytes if self._tree else 0)
+        return sum(a.nbytes for a in arrays) + (self._tree.nbytes if self._tree else 0)
 
     def add_paths(self, paths: Sequence[dict[str, Any]]) -> None:
         """Store the steps, with every numeric per-step key. A path that a batch cut is joined to
@@ -266,38 +275,46 @@ class ReplayBuffer:
 
     def merge(self, other: "ReplayBuffer") -> None:
         """Add all that another buffer holds, as the newest steps. It stays as it is."""
-        if other._members != self._members:
+        contents = other.__rlkit_contents__()
+        if contents.members != self._members:
             raise InputError("the buffers hold observations of different spaces")
-        source = other._ring
+        source = contents.ring
         if source.first == source.stop:
             return
         rows = source.rows(source.first, source.stop)
         before = rows["before"]
         moved = np.where(before >= source.first, before - source.first + self._ring.stop, UNKNOWN)
         rows["before"], weights = np.where(before == START, START, moved), None
-        if self._tree is not None and other._tree is not None:
+        if self._tree is not None and len(contents.weights):
             power = self.priority_exponent / other.priority_exponent
-            weights = other._weights() ** power
+            weights = contents.weights**power
             self._top_weight = float(weights.max(initial=self._top_weight))
             weights[weights == 0] = self._top_weight  # usable here, if the stacks are shorter
         self._append(rows, weights)
 
-    def _weights(self) -> np.ndarray:
-        """From the oldest row to the newest."""
-        serials = np.arange(self._ring.first, self._ring.stop)
-        return self._tree.weights[serials % self.capacity] if self._tree else np.zeros(0)
-
-    def _header(self) -> dict[str, Any]:
-        """All of the state that is not an array."""
-        return {
-            "first": self._ring.first,
+    def __rlkit_contents__(self) -> Contents:
+        ring, weights = self._ring, np.zeros(0)
+        if self._tree is not None:
+            weights = self._tree.weights[np.arange(ring.first, ring.stop) % self.capacity]
+        header = {
+            "first": ring.first,
             "open": dict(self._open),
             "top_weight": self._top_weight,
             "rng": self._rng.bit_generator.state,
         }
+        return Contents(self._members, ring, weights, header)
 
-    def _restore(self, header: dict[str, Any], parts: Iterable[Rows], weights: np.ndarray) -> None:
-        """`parts` hold the rows from the oldest to the newest."""
+    def __rlkit_restore__(
+        self, header: dict[str, Any], parts: Iterable[Rows], weights: np.ndarray
+    ) -> None:
+        """Replace the contents. `parts` hold the rows from the oldest to the newest.
+
+        The header of a file from `save` has the settings too, which then take the place of
+        `__init__`.
+        """
+        if "settings" in header:
+            self._set_up(**header["settings"])
+            self._rng = derive_generator(0)
         self.clear()
         ring = self._ring
         ring.first = ring.stop = header["first"]
@@ -310,11 +327,11 @@ class ReplayBuffer:
         self._rng.bit_generator.state = header["rng"]
 
     def state_dict(self) -> dict[str, Any]:
-        rows = self._ring.rows(self._ring.first, self._ring.stop)
-        return {"header": self._header(), "rows": rows, "weights": self._weights()}
+        _, ring, weights, header = self.__rlkit_contents__()
+        return {"header": header, "rows": ring.rows(ring.first, ring.stop), "weights": weights}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._restore(state["header"], [state["rows"]], state["weights"])
+        self.__rlkit_restore__(state["header"], [state["rows"]], state["weights"])
 
     def save(self, path: StrPath) -> None:
         """Write the buffer to one file in NumPy's .npz format, with no pickle in it."""
@@ -330,8 +347,6 @@ class ReplayBuffer:
         header, arrays = read_archive(Path(path).expanduser())
         if "settings" not in header:
             raise InputError(f"{path} is a part of a run's replay, which only a resume reads")
-        buffer = cls.__new__(cls)
-        buffer._set_up(**header["settings"])
-        buffer._rng, weights = derive_generator(0), arrays.pop("weights")
-        buffer._restore(header, [arrays], weights)
+        buffer, weights = cls.__new__(cls), arrays.pop("weights")
+        buffer.__rlkit_restore__(header, [arrays], weights)
         return buffer

@@ -23,7 +23,7 @@ class Journal:
 
     def save(self, buffer: ReplayBuffer) -> dict[str, Any]:
         """Write the rows that are new. Returns the rest of the state, for the snapshot."""
-        ring = buffer._ring
+        _, ring, weights, header = buffer.__rlkit_contents__()
         if ring is not self._ring:  # the buffer was cleared or replaced
             self._files, self._ring = [], ring
         self._files = [file for file in self._files if file[2] > ring.first]
@@ -34,7 +34,7 @@ class Journal:
             name, stop = f"{start}_{secrets.token_hex(4)}.npz", min(start + per_file, ring.stop)
             checksum = write_archive(self.folder / name, {}, ring.rows(start, stop))
             self._files.append((name, start, stop, checksum))
-        return {"header": buffer._header(), "files": self._files, "weights": buffer._weights()}
+        return {"header": header, "files": self._files, "weights": weights}
 
     def tidy(self) -> None:
         """Delete what the last `save` does not need. Call it once that snapshot is on disk."""
@@ -51,8 +51,9 @@ class Journal:
                     f"the snapshot needs {self.folder / name}, which is gone; to go on with an "
                     f"empty replay buffer, delete {self.folder}"
                 )
-        buffer._restore(state["header"], self._read(state["header"]["first"]), state["weights"])
-        self._ring = buffer._ring
+        header = state["header"]
+        buffer.__rlkit_restore__(header, self._read(header["first"]), state["weights"])
+        self._ring = buffer.__rlkit_contents__().ring
 
     def _read(self, first: int) -> Iterator[Rows]:
         for name, start, stop, checksum in self._files:

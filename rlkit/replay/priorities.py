@@ -23,6 +23,10 @@ class SumTree:
     def weights(self) -> np.ndarray:
         return self._nodes[1 << self._depth :][: self._size]
 
+    @property
+    def nbytes(self) -> int:
+        return self._nodes.nbytes
+
     def set(self, leaves: np.ndarray, weights: np.ndarray | float) -> None:
         nodes = leaves + (1 << self._depth)
         self._nodes[nodes] = weights

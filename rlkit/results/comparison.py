@@ -16,7 +16,7 @@ from rlkit.results.curves import renamed
 from rlkit.results.groups import Grouping, Keys
 from rlkit.results.intervals import STATISTICS, check_estimate, estimate
 from rlkit.results.runs import Run, Sources, Where, read_runs
-from rlkit.results.series import all_series, breaks_off, choose_x, choose_y, in_order
+from rlkit.results.series import all_series, breaks_off, choose_x, choose_y, in_order, numbers_of
 
 FORMATS = {".txt": "text", ".md": "markdown", ".tex": "latex", ".csv": "csv"}
 
@@ -122,7 +122,7 @@ def _window_means(values: np.ndarray, window: int) -> np.ndarray:
 def total(run: Run, name: str) -> float:
     """How far a counting column got; nan if the run has none."""
     with suppress(InputError):
-        if (column := run._numbers(name)) is not None and np.isfinite(column).any():
+        if (column := numbers_of(run, name)) is not None and np.isfinite(column).any():
             return float(column[np.isfinite(column)].max())
     return math.nan
 

@@ -29,7 +29,7 @@ class Group:
     @property
     def noun(self) -> str:
         """Runs that share a seed are not independent, and are not called seeds."""
-        seeds = [run._settings["seed"] for run in self.runs if "seed" in run._settings]
+        seeds = [s["seed"] for run in self.runs if "seed" in (s := run.__rlkit_settings__)]
         return "seed" if len(set(seeds)) == len(seeds) else "run"
 
 
@@ -52,8 +52,8 @@ class Grouping:
             name = path.relative_to(root)
             folder = name.with_suffix("") if path.is_file() else name.parent
             place = {"folder": folder.as_posix() if folder.name else root.name}
-            self.settings[run] = place | {"run": name.as_posix()} | run._settings
-        variant_keys = list(dict.fromkeys(key for run in runs for key in run._settings))
+            self.settings[run] = place | {"run": name.as_posix()} | run.__rlkit_settings__
+        variant_keys = list(dict.fromkeys(key for run in runs for key in run.__rlkit_settings__))
         self.keys = list(dict.fromkeys([*variant_keys, "folder", "run"]))
         self._given = None if group_by is None else self._checked("group_by", group_by)
         if split_by is None:

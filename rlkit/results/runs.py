@@ -8,11 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from rlkit.checks import InputError, printable
-from rlkit.results.cells import is_missing, is_number
-from rlkit.results.columns import NothingYet, find_column, unknown
+from rlkit.results.columns import NothingYet, unknown
 from rlkit.results.progress import PROGRESS, Columns, progress_file, read_columns
 from rlkit.results.text import natural_order, spelt
 from rlkit.run.files import StrPath, read_json
@@ -26,7 +23,7 @@ class Run:
     variant: dict[str, Any] = field(repr=False)
     metadata: dict[str, Any] = field(repr=False)
     progress: Columns = field(repr=False)
-    _names: list[str] = field(default_factory=list, repr=False)  # also of the columns not read
+    _names: list[str] = field(default_factory=list, repr=False)
 
     @property
     def status(self) -> str | None:
@@ -35,7 +32,7 @@ class Run:
         return status if isinstance(status, str) else None
 
     @cached_property
-    def _settings(self) -> dict[str, str]:
+    def __rlkit_settings__(self) -> dict[str, str]:
         """The variant as text, with nested keys joined by dots."""
         settings = dict(_flattened(self.variant))
         # A launcher need not put these in its variant, yet they tell its runs from others'.
@@ -45,17 +42,9 @@ class Run:
                 settings[key] = recorded[source]
         return settings
 
-    def _numbers(self, name: str) -> np.ndarray | None:
-        found = find_column(name, self.progress)
-        if found is None:
-            rows = max(map(len, self.progress.values()), default=0)
-            return np.arange(rows, dtype=float) if name == "Iteration" and rows else None
-        column = self.progress[found]
-        if column.dtype.kind not in "fiub":
-            words = (c for c in map(str, column) if not (is_number(c) or is_missing(c)))
-            example = next(words, str(column[0]))[:40]
-            raise InputError(f"the column {found!r} holds text, such as {example!r}")
-        return column
+    def __rlkit_column_names__(self) -> list[str]:
+        """The names of all the file's columns, although `progress` may hold only some."""
+        return self._names or list(self.progress)
 
 
 SYNONYMS = {"algo": ("algo", "algorithm"), "env": ("env", "env_id", "env_name")}
@@ -103,7 +92,8 @@ def read_runs(
     for run in _matching(list(opened), where) if opened else []:
         try:
             if isinstance(file := opened[run], Path) and file.exists():
-                run._names, run.progress = read_columns(file, wanted)
+                names, columns = read_columns(file, wanted)
+                run = Run(run.path, run.variant, run.metadata, columns, names)
             runs.append(run)
         except (InputError, OSError) as error:
             problems.append(str(error))
@@ -176,7 +166,7 @@ def _open(file: Path) -> Run:
         run = Run(
             file.parent, first_of("variant.json", "params.json"), first_of("metadata.json"), {}
         )
-        run._settings  # noqa: B018
+        run.__rlkit_settings__  # noqa: B018  (flattens the variant, which may recurse too deeply)
     except RecursionError:
         raise InputError(f"{file.parent}: its JSON is nested too deeply") from None
     return run
@@ -205,11 +195,12 @@ def _matching(runs: list[Run], where: Where) -> list[Run]:
     if not isinstance(where, Mapping | None):
         raise InputError(f"where must be a dict such as {{'algo': 'trpo'}}, not {where!r}")
     for key, value in (where or {}).items():
-        present = sorted({run._settings[key] for run in runs if key in run._settings})
+        settings = {run: run.__rlkit_settings__ for run in runs}
+        present = sorted({settings[run][key] for run in runs if key in settings[run]})
         if not present:
-            raise unknown("key", key, list({k: 0 for run in runs for k in run._settings}))
+            raise unknown("key", key, list({k: 0 for run in runs for k in settings[run]}))
         values = [value, *value] if isinstance(value, list | tuple | set | range) else [value]
-        runs = [run for run in runs if any(_is_value(run._settings.get(key), v) for v in values)]
+        runs = [run for run in runs if any(_is_value(settings[run].get(key), v) for v in values)]
         if not runs:
             raise NothingYet(
                 printable(f"no run has {key}={value!r}; its values are {', '.join(present[:20])}")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rlkit.checks import InputError, printable
+from rlkit.results.cells import is_missing, is_number
 from rlkit.results.columns import AXES, NothingYet, find_column, return_column, unknown
 from rlkit.results.runs import Run, with_problems
 
@@ -17,7 +18,7 @@ class Series(NamedTuple):
 
 
 def column_names(runs: list[Run]) -> list[str]:
-    names = list(dict.fromkeys(name for run in runs for name in run._names or run.progress))
+    names = list(dict.fromkeys(name for run in runs for name in run.__rlkit_column_names__()))
     if not names:
         raise NothingYet(f"{runs[0].path} has no rows yet")
     return names
@@ -42,11 +43,25 @@ def choose_x(runs: list[Run], x: str | None) -> str:
     return AXES["steps" if counted else "iteration"]
 
 
+def numbers_of(run: Run, name: str) -> np.ndarray | None:
+    """A numeric column; None if the run lacks it. A missing `Iteration` is the row numbers."""
+    found = find_column(name, run.progress)
+    if found is None:
+        rows = max(map(len, run.progress.values()), default=0)
+        return np.arange(rows, dtype=float) if name == "Iteration" and rows else None
+    column = run.progress[found]
+    if column.dtype.kind not in "fiub":
+        words = (c for c in map(str, column) if not (is_number(c) or is_missing(c)))
+        example = next(words, str(column[0]))[:40]
+        raise InputError(f"the column {found!r} holds text, such as {example!r}")
+    return column
+
+
 def _series_of(run: Run, x: str, y: str) -> Series:
     """The rows in which x and y are finite. If rows share an x, as after rllab's resume, the
     last one counts."""
-    run._numbers("Iteration")  # refuses a row such as a spreadsheet's "Total"
-    xs, ys = run._numbers(x), run._numbers(y)
+    numbers_of(run, "Iteration")  # refuses a row such as a spreadsheet's "Total"
+    xs, ys = numbers_of(run, x), numbers_of(run, y)
     if xs is None or ys is None:
         raise NothingYet(f"no column {x if xs is None else y!r}" if run.progress else "no rows yet")
     finite = (abs(xs) < _HUGE) & (abs(ys) < _HUGE)
@@ -59,7 +74,7 @@ def _series_of(run: Run, x: str, y: str) -> Series:
 def numbers_or_none(run: Run, name: str) -> np.ndarray | None:
     """As `numbers_of`, but a column of text gives None instead of an error."""
     found = find_column(name, run.progress)
-    return None if found and run.progress[found].dtype.kind in "UO" else run._numbers(name)
+    return None if found and run.progress[found].dtype.kind in "UO" else numbers_of(run, name)
 
 
 def in_order(run: Run) -> np.ndarray:
@@ -67,7 +82,7 @@ def in_order(run: Run) -> np.ndarray:
 
     If rows share an iteration and a step count, as after rllab's resume, the last one counts.
     """
-    iterations = run._numbers("Iteration")
+    iterations = numbers_of(run, "Iteration")
     if iterations is None or not len(iterations):
         return np.arange(0)
     steps = numbers_or_none(run, AXES["steps"])
@@ -82,7 +97,7 @@ def in_order(run: Run) -> np.ndarray:
 
 def breaks_off(run: Run, name: str, rows: np.ndarray) -> bool:
     """Whether a column's last number is followed by inf, or by more nan than any earlier one."""
-    column, episodes = run._numbers(name), run.progress.get("NumTrajs")
+    column, episodes = numbers_of(run, name), run.progress.get("NumTrajs")
     if column is None or not len(known := np.flatnonzero(abs(column[rows]) < _HUGE)):
         return False
     tail = rows[known[-1] + 1 :]

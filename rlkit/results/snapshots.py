@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.checks import InputError
+from rlkit.envs.spec import EnvSpec
 from rlkit.policies.per_agent import policies_in
 from rlkit.run.context import current
 from rlkit.run.files import StrPath
@@ -11,6 +12,7 @@ from rlkit.run.outputs import write_output
 from rlkit.run.plain import Decoder
 from rlkit.run.snapshot import NEWEST, pack_snapshot, read_snapshot, reporting_damage
 from rlkit.run.trust import Sealed
+from rlkit.types import Policy
 
 
 def _file(path: StrPath) -> Path:
@@ -55,12 +57,13 @@ def load_policy(path: StrPath, trusted: bool = False) -> Any:
     return policy
 
 
-def raw_actions_of(policy: Any) -> Any:
+def raw_actions_of(policy: Policy) -> Any:
     """The env's own action space, if the policy was built for `normalize(env)`; else None."""
-    return getattr(getattr(policies_in(policy)[0], "env_spec", None), "_raw_actions", None)
+    spec = getattr(policies_in(policy)[0], "env_spec", None)
+    return spec.__rlkit_raw_actions__() if isinstance(spec, EnvSpec) else None
 
 
-def save_policy(policy: Any, path: StrPath) -> Path:
+def save_policy(policy: Policy, path: StrPath) -> Path:
     """Write a policy to one file, which `load_policy`, `rlkit eval` and `rlkit export` take.
 
     The file holds no env, so `rlkit eval` needs `--env`. If the policy was built for

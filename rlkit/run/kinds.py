@@ -47,7 +47,7 @@ def kind_of(value: Any) -> str | None:
     """None for what is stored by value. A constant has no state."""
     if inspect.isroutine(value) or isinstance(value, type | types.ModuleType):
         return "constant"
-    if getattr(type(value), "_constant", False):
+    if any(getattr(type(value), mark, False) for mark in ("__rlkit_constant__", "_constant")):
         return "constant"
     if isinstance(value, torch.nn.Module):
         return "module"

@@ -54,7 +54,7 @@ class StateEncoder(Encoder):
         return dump_stored(value, self._pickled_paths, self._device)
 
     def pickled_objects(self) -> tuple[bytes | None, list[str]]:
-        """One pickle of all objects, which keeps shared references, and the names left out of it."""
+        """One pickle of all objects, to keep shared references; and the names left out."""
         objects = {index: value for index, (_, value) in enumerate(self._objects)}
         try:
             return self._dumps(objects) if objects else None, []

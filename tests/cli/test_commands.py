@@ -5,6 +5,7 @@ import gymnasium
 import numpy as np
 import pytest
 
+import rlkit
 from rlkit import adapt, load_policy, load_progress, run_experiment
 from rlkit.cli.main import main
 from tests.helpers import ROOT, python, small, table
@@ -108,3 +109,12 @@ def test_the_scripts_resume_and_replay_a_run():
     assert len(table("run")) == 3
     out = python(ROOT / "scripts/sim_policy.py", "run", "--episodes", 1, "--max-path-length", 3)
     assert out.endswith("episode 0: return 3 in 3 steps\n")
+
+
+def test_eval_preprocesses_another_env_as_it_did_the_runs_atari_game(capsys):
+    env = rlkit.make_atari("ALE/Pong-v5")
+    rlkit.logger.set_snapshot_dir(".")
+    rlkit.logger.save_itr_params(0, {"policy": rlkit.RandomPolicy(env), "env": env})
+    flags = ["--env", "ALE/SpaceInvaders-v5", "--episodes", "1", "--max-path-length", "3"]
+    assert main(["eval", "params.pt", *flags]) == 0
+    assert "length 3" in capsys.readouterr().out

@@ -11,7 +11,7 @@ from gymnasium import spaces
 from rlkit.checks import InputError, import_extra
 from rlkit.envs.normalized import unit_actions
 from rlkit.envs.spaces import env_actions
-from rlkit.envs.spec import EnvSpec, layers
+from rlkit.envs.spec import EnvSpec, unwrapped
 from rlkit.run.keys import Keys
 
 # The last column of an agent's row in the team's observation.
@@ -43,7 +43,7 @@ def is_multi_agent(env: Any) -> bool:
 
 
 def team_of(env: Any) -> "Team | None":
-    return base if isinstance(base := layers(env)[-1], Team) else None
+    return base if isinstance(base := unwrapped(env), Team) else None
 
 
 def _common(kind: str, by_agent: dict[Any, Any]) -> Any:
@@ -102,8 +102,8 @@ class Team(gymnasium.Env):
 
     def normalize_actions(self) -> None:
         unit, self._scale = unit_actions(raw := self._env.action_space(self.agents[0]))
-        spec = EnvSpec(self.agent_spec.observation_space, unit, self.max_path_length)
-        self.agent_spec = spec._mapped_to(raw)
+        self.agent_spec = EnvSpec(self.agent_spec.observation_space, unit, self.max_path_length)
+        self.agent_spec.__rlkit_set_raw_actions__(raw)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         observations, _ = self._env.reset(seed=seed, options=options)

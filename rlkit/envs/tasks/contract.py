@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 from rlkit.checks import InputError
-from rlkit.envs.spec import env_method, layers
+from rlkit.envs.spec import env_method, unwrapped
 from rlkit.run.keys import Keys
 
 _METHODS = {
@@ -19,7 +19,7 @@ def task_method(env: Any, name: str) -> Any:
     missing = [text for method, text in _METHODS.items() if env_method(env, method) is None]
     if (method := env_method(env, name)) is None:
         raise InputError(
-            f"{type(layers(env)[-1]).__name__} has no tasks: add {'; and '.join(missing)}"
+            f"{type(unwrapped(env)).__name__} has no tasks: add {'; and '.join(missing)}"
         )
     return method
 

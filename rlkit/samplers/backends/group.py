@@ -8,7 +8,7 @@ import numpy as np
 
 from rlkit.checks import InputError
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.spec import layers
+from rlkit.envs.spec import unwrapped
 from rlkit.logger.text import warn
 from rlkit.run.context import one_blas_thread
 from rlkit.run.seeds import derive_seed, isolated_globals
@@ -54,7 +54,7 @@ class EnvGroup:
         for index in self.indices:
             slot = EnvSlot(recipe, index, seed)
             self.slots.append(slot)
-            seen[id(layers(slot.env)[-1])] = slot  # kept, so that no later env gets its id
+            seen[id(unwrapped(slot.env))] = slot  # kept, so that no later env gets its id
             if len(seen) < len(self.slots):
                 raise InputError("the env function must build a new env each time it is called")
             state = states and states[index]

@@ -108,7 +108,7 @@ class WorkerPool:
     def request(self, name: str, seed: int, *args: Any, report: Report | None = None) -> list[Any]:
         """Every worker's answer. They also report progress if a bar or a timeout needs it."""
         message = self._pack(name, seed, args, report)
-        results = self._exchange(message, report)
+        results = self.exchange(message, report)
         if self._request_log is None:
             return results
         if name == "get_states":
@@ -133,7 +133,8 @@ class WorkerPool:
                 "make it picklable, or use n_parallel=1"
             ) from error
 
-    def _exchange(self, message: bytes, report: Report | None = None) -> list[Any]:
+    def exchange(self, message: bytes, report: Report | None = None) -> list[Any]:
+        """Send a packed request to every worker, and wait for their results."""
         published = self._kind.publish(message)
         for assignment in self._assignments:
             assignment.pending = [published]

@@ -41,7 +41,7 @@ class ProcessWorker:
                 ours.setsockopt(socket.SOL_SOCKET, option, limit)
         for end in (ours, theirs):
             end.setblocking(True)  # whatever default timeout the program has set
-        self._connection = Connection(ours.detach())
+        self.connection = Connection(ours.detach())
         lifeline, writing = os.pipe()
         self._lifeline = os.fdopen(writing, "wb")
         try:
@@ -66,27 +66,27 @@ class ProcessWorker:
 
     @staticmethod
     def wait(workers: Collection[Any], seconds: float) -> list[Any]:
-        by_connection = {worker._connection: worker for worker in workers}
+        by_connection = {worker.connection: worker for worker in workers}
         return [by_connection[ready] for ready in wait(list(by_connection), seconds)]
 
     def send(self, message: bytes) -> None:
         messages, self._unsent = [*self._unsent, message], []
         try:
             for each in messages:
-                self._connection.send_bytes(each)
+                self.connection.send_bytes(each)
         except OSError:
             raise self._death() from None
 
     def receive(self) -> tuple[str, Any]:
         try:
-            message = self._connection.recv_bytes()
+            message = self.connection.recv_bytes()
         except (EOFError, OSError):
             raise self._death() from None
         return pickle.loads(message)
 
     def check(self, watched: bool) -> None:
         # A child of its env may hold the pipe open.
-        if self._process.poll() is not None and not self._connection.poll():
+        if self._process.poll() is not None and not self.connection.poll():
             raise self._death()
 
     def _death(self) -> WorkerLost:
@@ -99,7 +99,7 @@ class ProcessWorker:
         return WorkerLost(describe_exit(self._process.returncode))
 
     def dismiss(self) -> None:
-        self._connection.close()
+        self.connection.close()
 
     def end(self, deadline: float) -> None:
         self.dismiss()

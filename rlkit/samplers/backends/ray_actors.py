@@ -133,8 +133,8 @@ class RayWorker:
             self.where = f"Ray actor on {names.get(node, node)}"
         path = [os.path.abspath(entry) for entry in sys.path]
         placed = _actor_class().options(scheduling_strategy=strategy)
-        self.__rlkit_actor__ = placed.remote(indices, setup, path, os.getcwd())
-        self._reply = self._progress = None
+        self._actor = placed.remote(indices, setup, path, os.getcwd())
+        self.reply = self._progress = None
 
     @staticmethod
     def publish(message: bytes) -> Any:
@@ -143,17 +143,17 @@ class RayWorker:
 
     @staticmethod
     def wait(workers: Collection[Any], seconds: float) -> list[Any]:
-        by_reply = {worker._reply: worker for worker in workers}
+        by_reply = {worker.reply: worker for worker in workers}
         if not _ray().wait(list(by_reply), timeout=seconds)[0]:
             return []
         ready, _ = _ray().wait(list(by_reply), num_returns=len(by_reply), timeout=0)
         return [by_reply[reply] for reply in ready]
 
     def send(self, message: Any) -> None:
-        self._reply, self._progress = self.__rlkit_actor__.answer.remote(message), None
+        self.reply, self._progress = self._actor.answer.remote(message), None
 
     def receive(self) -> tuple[str, Any]:
-        reply, self._reply = self._reply, None
+        reply, self.reply = self.reply, None
         try:
             return pickle.loads(_ray().get(reply))  # a copy, so its arrays can be written to
         except _ray().exceptions.RayError as error:
@@ -166,25 +166,23 @@ class RayWorker:
                 steps = ray.get(self._progress)
             self._progress = None
         if watched and self._progress is None:
-            self._progress = self.__rlkit_actor__.progress.options(
-                concurrency_group="progress"
-            ).remote()
+            self._progress = self._actor.progress.options(concurrency_group="progress").remote()
         return steps
 
     def dismiss(self) -> None:
         if self._is_reachable():
-            self._reply = self.__rlkit_actor__.close.remote()
+            self.reply = self._actor.close.remote()
 
     def end(self, deadline: float) -> None:
         if self._is_reachable():
-            if self._reply is not None:
-                _ray().wait([self._reply], timeout=max(0, deadline - time.monotonic()))
-            _ray().kill(self.__rlkit_actor__)
-        self.__rlkit_actor__ = self._reply = self._progress = None
+            if self.reply is not None:
+                _ray().wait([self.reply], timeout=max(0, deadline - time.monotonic()))
+            _ray().kill(self._actor)
+        self._actor = self.reply = self._progress = None
         self._cpu = None
 
     def _is_reachable(self) -> bool:
-        return self.__rlkit_actor__ is not None and _session() == self._session
+        return self._actor is not None and _session() == self._session
 
 
 def _cause(error: Exception) -> str:
