@@ -8,6 +8,7 @@ from rlkit.checks import InputError
 from rlkit.logger.progress import Progress
 from rlkit.logger.snapshots import save_last_params
 from rlkit.logger.state import State, states
+from rlkit.logger.tensorboard import TensorBoardOutput
 from rlkit.logger.text import log, release_held_lines, write_to_files
 from rlkit.run.directory import DEBUG_LOG, RunDirectory, is_interruption
 
@@ -46,4 +47,7 @@ def logging_to(run: RunDirectory, name: str, mode: str, gap: int) -> Iterator[No
                 log(f"Interrupted. {run.way_on()}")
         raise
     finally:
-        states.pop()
+        for key, output in states.pop().tabular_outputs.items():
+            if isinstance(output, TensorBoardOutput) and key not in outer.tabular_outputs:
+                with suppress(OSError):  # the row that could not be written has raised it already
+                    output.close()

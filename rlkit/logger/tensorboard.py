@@ -1,8 +1,6 @@
 """The table as TensorBoard's event files."""
 
 import math
-import os
-import time
 from pathlib import Path
 from typing import Any
 
@@ -12,53 +10,50 @@ from rlkit.logger.state import state
 from rlkit.run.context import current
 from rlkit.run.files import StrPath
 
-_STEPS = ("TotalEnvSteps", "Iteration")
+_STEP_COLUMNS = ("TotalEnvSteps", "Iteration")
 
 
-class _TensorBoard:
-    """Writes each row at once, with no thread and no open file, so a kill loses nothing."""
+class TensorBoardOutput:
+    """Rows go to torch's SummaryWriter. Each is flushed at once, so a kill loses none."""
 
     def __init__(self, directory: Path | None) -> None:
-        self._events = import_extra("tensorboard.compat.proto.event_pb2")
-        self._records = import_extra("tensorboard.summary.writer.record_writer")
+        self._writer_class = import_extra("torch.utils.tensorboard").SummaryWriter
         self._directory = directory
-        self._file: Path | None = None
+        self._writer: Any = None
         self._run: Any = None
-        self._axis: str | None = None
+        self._step_column: str | None = None
         self._step = -1
 
     def write(self, row: dict[str, Cell]) -> None:
-        run, events = current().directory, []
+        run = current().directory
         directory = self._directory or (run and run.path / "tensorboard")
         if not directory:
             raise InputError("outside run_experiment, add_tensorboard_output needs a directory")
+        if self._directory is None and run is not self._run:
+            self.close()
         numbers = {key: value for key, value in row.items() if not isinstance(value, str)}
-        is_new = self._file is None or (run is not self._run and self._directory is None)
-        if is_new or self._file is None:
-            # TensorBoard reads a directory's files in the order of their names.
-            seconds, rest = divmod(time.time_ns(), 10**9)
-            self._file = directory / f"events.out.tfevents.{seconds}.{rest:09}.{os.getpid()}"
-            self._run, self._axis = run, next((key for key in _STEPS if key in numbers), None)
-        if self._axis is None:
+        if self._writer is None:
+            self._run = run
+            self._step_column = next((key for key in _STEP_COLUMNS if key in numbers), None)
+        if self._step_column is None:
             self._step = run.rows - 1 if run else self._step + 1
-        elif math.isfinite(step := numbers.get(self._axis, math.nan)):
+        elif math.isfinite(step := numbers.get(self._step_column, math.nan)):
             self._step = int(step)
 
-        def event(**fields: Any) -> Any:
-            return self._events.Event(wall_time=time.time(), step=self._step, **fields)
-
-        if is_new:
-            # A start makes TensorBoard drop what a killed attempt wrote from this step on.
-            start = self._events.SessionLog(status=self._events.SessionLog.START)
-            events += [event(file_version="brain.Event:2"), event(session_log=start)]
-        events.append(event())
+        directory.mkdir(parents=True, exist_ok=True)  # in case it was deleted during the run
+        if self._writer is None:
+            # purge_step makes TensorBoard drop what an earlier attempt wrote from this step on.
+            self._writer = self._writer_class(str(directory), purge_step=self._step)
         for key, value in numbers.items():
             if not math.isnan(value):
-                events[-1].summary.value.add(tag=key, simple_value=value)
-        directory.mkdir(parents=True, exist_ok=True)
-        with self._file.open("ab") as file:
-            for own in events:
-                self._records.RecordWriter(file).write(own.SerializeToString())
+                self._writer.add_scalar(key, float(value), self._step)
+        self._writer.flush()
+
+    def close(self) -> None:
+        """End the writer's thread. A later row starts a new file."""
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
 
 
 def _key(directory: StrPath | None) -> tuple[str, Path | None]:
@@ -72,9 +67,11 @@ def add_tensorboard_output(directory: StrPath | None = None) -> None:
     key = _key(directory)
     if key[1] is not None:
         key[1].mkdir(parents=True, exist_ok=True)
-    state().tabular_outputs.setdefault(key, _TensorBoard(key[1]))
+    state().tabular_outputs.setdefault(key, TensorBoardOutput(key[1]))
 
 
 def remove_tensorboard_output(directory: StrPath | None = None) -> None:
-    if state().tabular_outputs.pop(_key(directory), None) is None:
+    output = state().tabular_outputs.pop(_key(directory), None)
+    if not isinstance(output, TensorBoardOutput):
         raise InputError(f"{directory or 'the run'} has no TensorBoard output")
+    output.close()

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -43,6 +45,18 @@ def test_tensorboard_shows_each_row_of_a_resumed_run_once():
     steps, values = zip(*scalars("run/tensorboard")["AverageReturn"], strict=True)
     assert list(steps) == columns["TotalEnvSteps"].tolist()
     assert values == pytest.approx(columns["AverageReturn"], rel=1e-6)
+
+
+def test_a_row_is_in_tensorboards_file_as_soon_as_it_is_logged():
+    def experiment(variant):
+        logger.add_tensorboard_output()
+        for value in range(3):
+            dump(a=value)
+            assert scalars("run/tensorboard")["a"][-1] == (value, value)
+
+    before = set(threading.enumerate())
+    run_experiment(experiment, log_dir="run")
+    assert set(threading.enumerate()) <= before
 
 
 def test_one_call_gives_each_later_run_its_own_tensorboard_directory():
