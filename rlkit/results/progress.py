@@ -1,6 +1,5 @@
 """Reading progress.csv, also after a spreadsheet has saved it."""
 
-import codecs
 import csv
 import io
 import warnings
@@ -8,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import charset_normalizer
 import numpy as np
 
 from rlkit.checks import InputError
@@ -19,6 +19,8 @@ from rlkit.run.files import StrPath, read_json
 
 PROGRESS = "progress.csv"
 MAX_BYTES, MAX_LINES, MAX_CELLS, MAX_COLUMNS = 250_000_000, 2_000_000, 20_000_000, 10_000
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what loggers and spreadsheets write
+_NON_ASCII = bytes(range(128, 256))
 
 Columns = dict[str, np.ndarray]
 
@@ -73,13 +75,11 @@ def _check_size(size: int, limit: int, unit: str) -> None:
 def _read_lines(file: Path) -> list[str]:
     _check_size(file.stat().st_size, MAX_BYTES, "bytes")
     data = file.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        # This decoder allows for a last character that a live run has only half written.
-        text = codecs.getincrementaldecoder("utf-16" if wide else "utf-8-sig")().decode(data)
-    except UnicodeError:
-        text = data.decode("cp1252", errors="replace")  # Excel's plain "CSV"
-    if "\0" in text:
+    if not data[-1:].isascii() and _is_unfinished(file.parent):
+        data = data.rstrip(_NON_ASCII)  # a half-written last row may end within a character
+    # A table is not prose, so the default threshold would refuse some for their many symbols.
+    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    if match is None or "\0" in (text := str(match)):
         raise InputError("it is not a text file; save it as CSV in UTF-8")
     if len(text) > MAX_LINES:
         _check_size(max(map(text.count, "\n\r")), MAX_LINES, "lines")

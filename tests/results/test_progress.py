@@ -16,7 +16,7 @@ GERMAN = REAL.replace(",", ";").replace(".", ",")
 PADDING = "," * HEADER.count(",")
 
 FORMS = {
-    "plain": REAL,
+    "as logged": REAL,
     "byte-order mark": REAL.encode("utf-8-sig"),
     "UTF-16 with tabs": REAL.replace(",", "\t").encode("utf-16"),
     "UTF-16 with decimal commas": GERMAN.replace(";", "\t").encode("utf-16"),
@@ -84,6 +84,16 @@ def test_a_leftover_point_does_not_make_quoted_decimal_commas_thousands_marks():
 def test_a_number_that_a_live_run_has_half_written_is_left_out():
     Path("metadata.json").write_text('{"status": "running"}')
     assert len(read(CLEAN + "2,-31")["Iteration"]) == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_names_keep_their_accents_and_symbols_in_any_encoding(encoding):
+    assert read("Größe,Wärme (°C)\n1,2\n".encode(encoding)) == {"Größe": 1, "Wärme (°C)": 2}
+
+
+def test_a_character_that_a_live_run_has_half_written_does_not_garble_the_rest():
+    Path("metadata.json").write_text('{"status": "running"}')
+    assert read("Größe,Ort\n1,Köln\n2,Kö".encode()[:-1]) == {"Größe": 1, "Ort": "Köln"}
 
 
 def test_a_stray_word_among_numbers_is_named():

@@ -84,7 +84,7 @@ def make_variant(algo: str, env: str, settings: dict[str, Any]) -> dict[str, Any
     presets: dict[str, Any] = {}
     for file in files(__package__).iterdir():
         if file.name.endswith(".toml"):
-            presets |= tomllib.loads(file.read_text())
+            presets |= tomllib.loads(file.read_text("utf-8"))
     preset = presets[check_choice("the algorithm", algo, ALGORITHMS)]
     if not isinstance(env, str):
         raise InputError("train takes an env's id; for any other env, use run_experiment")
