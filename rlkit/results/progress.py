@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -77,8 +78,16 @@ def _read_lines(file: Path) -> list[str]:
     data = file.read_bytes()
     if not data[-1:].isascii() and _is_unfinished(file.parent):
         data = data.rstrip(_NON_ASCII)  # a half-written last row may end within a character
-    # A table is not prose, so the default threshold would refuse some for their many symbols.
-    match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    # The library judges encodings by how much the text looks like prose, which a table never does.
+    # A sample of one character and no threshold leave it the first that decodes all the bytes.
+    match = charset_normalizer.from_bytes(
+        data,
+        cp_isolation=_ENCODINGS,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
     if match is None or "\0" in (text := str(match)):
         raise InputError("it is not a text file; save it as CSV in UTF-8")
     if len(text) > MAX_LINES:
