@@ -88,18 +88,9 @@ def make_panels(
                 grid, values = _align([Series(s.x, moving_mean(s.y, smooth)) for s in group_series])
                 center, low, high = estimate(values, statistic, confidence)
                 complete = np.isfinite(values).all(1)
-                panels[group.panel].curves.append(
-                    Curve(
-                        shown(group.label),
-                        len(group_series),
-                        group.noun,
-                        grid,
-                        center,
-                        low,
-                        high,
-                        complete,
-                    )
-                )
+                label, n_runs = shown(group.label), len(group_series)
+                curve = Curve(label, n_runs, group.noun, grid, center, low, high, complete)
+                panels[group.panel].curves.append(curve)
         rows.append(list(panels.values()))
     return rows
 

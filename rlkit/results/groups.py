@@ -99,11 +99,8 @@ class Grouping:
             return [(self.runs, self._given)]
         families, envs = [], self._distinguishing(self.runs, list(SYNONYMS["env"]), self.split_by)
         for runs in self._split(self.runs, self._algo):
-            keys = (
-                self._algo
-                + envs
-                + self._distinguishing(runs, self._candidates, self.split_by + envs)
-            )
+            varied = self._distinguishing(runs, self._candidates, self.split_by + envs)
+            keys = self._algo + envs + varied
             # Equal variants in two folders are two experiments, unless their seeds add up.
             for part in self._split(runs, self.split_by + keys):
                 if len(self._split(part, ["seed"])) < len(part):

@@ -73,7 +73,7 @@ def test_past_max_restarts_the_error_names_the_worker_and_the_cause(env):
 
 
 def test_a_frozen_worker_cannot_hold_the_parent_in_a_large_message():
-    worker = ProcessWorker(0, range(1), b"", patience=1)
+    worker = ProcessWorker(0, range(1), b"", timeout=1)
     psutil.Process().children()[0].suspend()
     with pytest.raises(WorkerLost, match="stopped answering"):
         worker.send(bytes(10**7))

@@ -142,9 +142,7 @@ class WorkerPool:
         results: dict[_Assignment, Any] = {}
         steps: dict[_Assignment, int] = {}
         next_check = time.monotonic() + _CHECK_SECONDS
-        while busy := {
-            assignment.worker: assignment for assignment in self._assignments if assignment.pending
-        }:
+        while busy := {each.worker: each for each in self._assignments if each.pending}:
             ready = self._kind.wait(busy, _CHECK_SECONDS)
             now = time.monotonic()
             if check_all := now > next_check:
@@ -164,10 +162,8 @@ class WorkerPool:
                     results[assignment] = content
                     self._answered(assignment, content)
                 elif content is not None:
-                    assignment.deadline, steps[assignment] = (
-                        time.monotonic() + self._timeout,
-                        content,
-                    )
+                    assignment.deadline = time.monotonic() + self._timeout
+                    steps[assignment] = content
                     if report:
                         report(sum(steps.values()))
         return [results[assignment] for assignment in self._assignments]
@@ -206,10 +202,8 @@ class WorkerPool:
         logger.log(f"{loss}; replacing it (restart {assignment.restarts} of {self._max_restarts})")
         begun = time.monotonic()
         # In this order, a CPU that is reserved on Ray is not given up in between.
-        lost, assignment.worker = (
-            assignment.worker,
-            self._start(assignment.number, assignment.indices),
-        )
+        lost = assignment.worker
+        assignment.worker = self._start(assignment.number, assignment.indices)
         lost.end(deadline=0)
         for other in self._assignments:  # the restart must not count against their timeouts
             other.deadline += time.monotonic() - begun
