@@ -45,7 +45,7 @@ def _spaces_in(path: str, value: Any) -> Iterator[tuple[str, Space]]:
 
 def _generator_of(space: Space) -> np.random.Generator | None:
     """None for an unseeded space. Reading the public `np_random` would seed it at random."""
-    return space._np_random
+    return space._np_random  # noqa: SLF001
 
 
 def seed_spaces(env: Any, seed: int) -> None:

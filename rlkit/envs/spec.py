@@ -84,7 +84,7 @@ def spec_of(env: Any) -> EnvSpec:
     # `env.spec.max_episode_steps` is the only public form of a TimeLimit's limit. An unregistered
     # env has no spec, and with nested limits it gives the outermost, not the shortest.
     limits = [
-        layer._max_episode_steps
+        layer._max_episode_steps  # noqa: SLF001
         for layer in layers(env)
         if isinstance(layer, gymnasium.wrappers.TimeLimit)
     ]

@@ -91,7 +91,7 @@ def _traced(module: Deployed) -> Any:
 def _tracing() -> Iterator[None]:
     """Distributions check their arguments by branching on them, and the exporter is talkative."""
     distribution = torch.distributions.Distribution
-    validates = distribution._validate_args
+    validates = distribution._validate_args  # noqa: SLF001  (torch has a setter, but no getter)
     disabled = logging.root.manager.disable
     distribution.set_default_validate_args(False)
     logging.disable(logging.ERROR)
