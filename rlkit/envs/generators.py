@@ -8,8 +8,8 @@ import inspect
 import random
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
-from functools import reduce
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial, reduce
 from types import ModuleType
 from typing import Any
 
@@ -21,7 +21,7 @@ from rlkit.envs.spec import layers
 from rlkit.run.seeds import derive_seed
 
 _SPACES = ("observation_space", "action_space")
-_DEEPEST, _MOST_MEMBERS = 3, 100  # an env may hold a whole data set, which is not searched
+_MAX_DEPTH, _MAX_MEMBERS = 3, 100  # an env may hold a whole data set, which is not searched
 _GLOBAL_GENERATORS = [getattr(draw, "__self__", None) for draw in (np.random.rand, random.random)]
 _in_use: weakref.WeakValueDictionary[int, Space] = weakref.WeakValueDictionary()
 
@@ -43,6 +43,11 @@ def _spaces_in(path: str, value: Any) -> Iterator[tuple[str, Space]]:
             yield from _spaces_in(f"{path}[{key}]", member)
 
 
+def _generator_of(space: Space) -> np.random.Generator | None:
+    """None for an unseeded space. Reading the public `np_random` would seed it at random."""
+    return space._np_random  # noqa: SLF001
+
+
 def seed_spaces(env: Any, seed: int) -> None:
     """A space that the env shares with its class or with another env is copied first."""
     copies: dict[int, Any] = {}
@@ -56,14 +61,14 @@ def seed_spaces(env: Any, seed: int) -> None:
     env.observation_space.seed(derive_seed(seed, "observations"))
     for path, space in _all_spaces(env):
         _in_use[id(space)] = space
-        if space._np_random is None:
+        if _generator_of(space) is None:
             space.seed(derive_seed(seed, path))
 
 
 def _members(value: Any) -> Mapping[Any, Any]:
     """What a short container or a helper object holds."""
     if isinstance(value, dict | list | tuple):
-        if len(value) > _MOST_MEMBERS:
+        if len(value) > _MAX_MEMBERS:
             return {}
         return value if isinstance(value, dict) else dict(enumerate(value))
     if isinstance(value, Space | type | ModuleType) or inspect.isroutine(value):
@@ -77,7 +82,7 @@ def _attributes(env: Any) -> Iterator[tuple[str, Any, tuple[Any, ...], Any]]:
     seen = set(map(id, holders))
     level: list[tuple[str, Any, tuple[Any, ...], Mapping[Any, Any]]]
     level = [(f"{n}", x, (), getattr(x, "__dict__", {})) for n, x in enumerate(holders)]
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         found = [
             (f"{path}.{key}", holder, (*keys, key), value)
             for path, holder, keys, members in level
@@ -105,27 +110,28 @@ def _all_spaces(env: Any) -> list[tuple[str, Space]]:
 
 
 class EnvGenerators:
-    """Finds them in a new env, and reads and writes their states."""
+    """Finds the generators of a new env, and reads and writes their states."""
 
     def __init__(self, env: Any) -> None:
         kinds: tuple[type, ...] = (np.random.Generator, np.random.RandomState, random.Random)
         if torch := sys.modules.get("torch"):
             kinds += (torch.Generator,)
         self._kinds = kinds
-        self._places = {
-            path: (holder, keys)
+        # An env may replace a generator, so each is looked up again whenever it is needed.
+        self._getters: dict[str, Callable[[], Any]] = {
+            path: partial(_at, holder, keys)
             for path, holder, keys, value in _attributes(env)
             if isinstance(value, kinds) and value not in _GLOBAL_GENERATORS
         }
-        self._places |= {path: (space, ("_np_random",)) for path, space in _all_spaces(env)}
+        self._getters |= {path: partial(_generator_of, space) for path, space in _all_spaces(env)}
 
     def get_states(self) -> dict[str, Any]:
-        found = {path: _at(*place) for path, place in self._places.items()}
+        found = {path: get() for path, get in self._getters.items()}
         return {path: _state_of(rng) for path, rng in found.items() if isinstance(rng, self._kinds)}
 
     def set_states(self, states: dict[str, Any]) -> None:
-        for path in states.keys() & self._places.keys():
-            rng = _at(*self._places[path])
+        for path in states.keys() & self._getters.keys():
+            rng = self._getters[path]()
             if isinstance(rng, np.random.Generator):
                 rng.bit_generator.state = states[path]
             elif rng is not None:

@@ -13,7 +13,8 @@ from rlkit.run.keys import Keys
 
 
 class Part(NamedTuple):
-    """Columns of the flat vector that hold reals, one one-hot choice, or independent bits."""
+    """Columns of the flat vector that hold real values, one one-hot categorical value, or Bernoulli
+    values."""
 
     kind: str  # "real", "categorical" or "bernoulli"
     columns: slice
@@ -24,7 +25,17 @@ class FlatSpace:
 
     flat_dim: int
     flat_dtype: type = np.float32
-    _constant = True
+    __rlkit_constant__ = True
+
+    def copy_from(self, space: Any) -> None:
+        """Become a copy of a gymnasium space of the same kind, with no random generator yet."""
+        vars(self).update(vars(space))
+        self._np_random: Any = None
+        self._prepare()
+
+    def _prepare(self) -> None:
+        """Work out the flat layout: `flat_dim` at least."""
+        raise NotImplementedError
 
     def flatten(self, value: Any) -> np.ndarray:
         return self.flatten_n([value])[0]
@@ -144,15 +155,15 @@ class MultiDiscrete(FlatSpace, spaces.MultiDiscrete):
         self.flat_dim = self._columns[-1].stop
 
     def write_flat(self, flat: np.ndarray, value: Any) -> None:
-        choices = _array(value, self) - self.start.ravel().astype(int)
-        if ((choices < 0) | (choices >= self.nvec.ravel()) | (choices % 1 != 0)).any():
+        indices = _array(value, self) - self.start.ravel().astype(int)
+        if ((indices < 0) | (indices >= self.nvec.ravel()) | (indices % 1 != 0)).any():
             raise InputError(f"the value {np.asarray(value).tolist()} does not fit {self}")
         flat[:] = 0
-        flat[self._offsets + choices.astype(int)] = 1
+        flat[self._offsets + indices.astype(int)] = 1
 
     def to_values(self, flats: np.ndarray, clip: bool) -> Any:
-        choices = np.stack([flats[:, columns].argmax(1) for columns in self._columns], 1)
-        return (choices.reshape(len(flats), *self.shape) + self.start).astype(self.dtype)
+        indices = np.stack([flats[:, columns].argmax(1) for columns in self._columns], 1)
+        return (indices.reshape(len(flats), *self.shape) + self.start).astype(self.dtype)
 
     def kind_and_sizes(self) -> tuple[str, list[int]]:
         return "categorical", self.nvec.ravel().tolist()
@@ -163,10 +174,10 @@ class MultiBinary(FlatSpace, spaces.MultiBinary):
         self.flat_dim = math.prod(self.shape)
 
     def write_flat(self, flat: np.ndarray, value: Any) -> None:
-        bits = _array(value, self)
-        if ((bits != 0) & (bits != 1)).any():
+        flags = _array(value, self)
+        if ((flags != 0) & (flags != 1)).any():
             raise InputError(f"the value {np.asarray(value).tolist()} does not fit {self}")
-        flat[:] = bits
+        flat[:] = flags
 
     def to_values(self, flats: np.ndarray, clip: bool) -> Any:
         return (flats > 0.5).reshape(len(flats), *self.shape).astype(self.dtype)
@@ -191,6 +202,10 @@ class _Nested(FlatSpace):
         self.flat_dim = columns[-1].stop
         if all(member.flat_dtype is np.uint8 for member in members.values()):
             self.flat_dtype = np.uint8
+
+    def columns_of(self, key: Any) -> slice:
+        """Where the flat vector holds one member."""
+        return next(columns for name, _, columns in self._members if name == key)
 
     def _join(self, values: Any) -> Any:
         raise NotImplementedError
@@ -247,8 +262,7 @@ def flat_space(space: Any) -> Any:
     for kind in (Box, Discrete, MultiDiscrete, MultiBinary, Dict, Tuple):
         if isinstance(space, getattr(spaces, kind.__name__)):
             flat: Any = object.__new__(kind)
-            vars(flat).update(vars(space), _np_random=None)
-            flat._prepare()
+            flat.copy_from(space)
             check_limit("a flat space's number of columns", flat.flat_dim)
             return flat
     raise InputError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -17,9 +17,18 @@ from rlkit.run.files import StrPath
 from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_generator
 
-_LEAST_PRIORITY = 1e-6
+_MIN_PRIORITY = 1e-6
 _NOT_STEPS = ("observations", "last_observation", "timesteps", "team_timesteps")
 _MADE_BY_SAMPLE = ("next_observations", "discounts", "weights", "indices", "before")
+
+
+class Contents(NamedTuple):
+    """What a buffer holds, for the code that saves or merges it. The ring is not a copy."""
+
+    members: list[Member]
+    ring: Ring
+    weights: np.ndarray  # priority ** exponent of each row, oldest first; empty if it is uniform
+    header: dict[str, Any]  # all of the state that is not an array
 
 
 class ReplayBuffer:
@@ -92,7 +101,7 @@ class ReplayBuffer:
         """The size of its arrays when it is full. It is known after the first path."""
         ring = self._ring
         arrays = [*ring.columns.values(), ring.after, ring.usable]
-        return sum(a.nbytes for a in arrays) + (self._tree._nodes.nbytes if self._tree else 0)
+        return sum(a.nbytes for a in arrays) + (self._tree.nbytes if self._tree else 0)
 
     def add_paths(self, paths: Sequence[dict[str, Any]]) -> None:
         """Store the steps, with every numeric per-step key. A path that a batch cut is joined to
@@ -105,7 +114,7 @@ class ReplayBuffer:
             stream = f"{path.get('env_index', 0)} {path.get('agent_id', '')}"
             timestep = int(path["timesteps"][0]) if "timesteps" in path else 0
             last, expected = still_open.pop(stream, (UNKNOWN, None))
-            if timestep != expected or not self._shows(last, frames[0]):
+            if timestep != expected or not self._ends_with(last, frames[0]):
                 blank = {name: np.zeros_like(column[:1]) for name, column in steps.items()}
                 pieces.append(self._rows(frames[:1], blank, UNKNOWN if timestep else START, stop))
                 last, stop = stop, stop + 1
@@ -168,12 +177,13 @@ class ReplayBuffer:
             for index, (start, stop, dtype) in enumerate(self._members)
         }
 
-    def _shows(self, serial: int, frame: np.ndarray) -> bool:
+    def _ends_with(self, serial: int, frame: np.ndarray) -> bool:
+        """Whether the stored path whose last row is `serial` ends with this observation."""
         if serial >= self._ring.stop:
-            return True  # it comes with the paths in hand
+            return True  # that row is among those being added, so it cannot be compared yet
         return serial >= self._ring.first and all(
-            np.array_equal(self._ring[name, np.array(serial)], own)
-            for name, own in self._split(frame).items()
+            np.array_equal(self._ring[name, np.array(serial)], member)
+            for name, member in self._split(frame).items()
         )
 
     def _append(self, rows: Rows, weights: np.ndarray | None = None) -> None:
@@ -259,44 +269,52 @@ class ReplayBuffer:
         held = (
             (indices >= ring.first) & (indices < ring.stop) & ring.usable[indices % self.capacity]
         )
-        weights = (priorities[held].astype(float) + _LEAST_PRIORITY) ** self.priority_exponent
+        weights = (priorities[held].astype(float) + _MIN_PRIORITY) ** self.priority_exponent
         self._tree.set(indices[held] % self.capacity, weights)
         self._top_weight = float(weights.max(initial=self._top_weight))
 
     def merge(self, other: "ReplayBuffer") -> None:
         """Add all that another buffer holds, as the newest steps. It stays as it is."""
-        if other._members != self._members:
+        contents = other.__rlkit_contents__()
+        if contents.members != self._members:
             raise InputError("the buffers hold observations of different spaces")
-        theirs = other._ring
-        if theirs.first == theirs.stop:
+        source = contents.ring
+        if source.first == source.stop:
             return
-        rows = theirs.rows(theirs.first, theirs.stop)
+        rows = source.rows(source.first, source.stop)
         before = rows["before"]
-        moved = np.where(before >= theirs.first, before - theirs.first + self._ring.stop, UNKNOWN)
+        moved = np.where(before >= source.first, before - source.first + self._ring.stop, UNKNOWN)
         rows["before"], weights = np.where(before == START, START, moved), None
-        if self._tree is not None and other._tree is not None:
+        if self._tree is not None and len(contents.weights):
             power = self.priority_exponent / other.priority_exponent
-            weights = other._weights() ** power
+            weights = contents.weights**power
             self._top_weight = float(weights.max(initial=self._top_weight))
             weights[weights == 0] = self._top_weight  # usable here, if the stacks are shorter
         self._append(rows, weights)
 
-    def _weights(self) -> np.ndarray:
-        """From the oldest row to the newest."""
-        serials = np.arange(self._ring.first, self._ring.stop)
-        return self._tree.weights[serials % self.capacity] if self._tree else np.zeros(0)
-
-    def _header(self) -> dict[str, Any]:
-        """All of the state that is not an array."""
-        return {
-            "first": self._ring.first,
+    def __rlkit_contents__(self) -> Contents:
+        ring, weights = self._ring, np.zeros(0)
+        if self._tree is not None:
+            weights = self._tree.weights[np.arange(ring.first, ring.stop) % self.capacity]
+        header = {
+            "first": ring.first,
             "open": dict(self._open),
             "top_weight": self._top_weight,
             "rng": self._rng.bit_generator.state,
         }
+        return Contents(self._members, ring, weights, header)
 
-    def _restore(self, header: dict[str, Any], parts: Iterable[Rows], weights: np.ndarray) -> None:
-        """`parts` hold the rows from the oldest to the newest."""
+    def __rlkit_restore__(
+        self, header: dict[str, Any], parts: Iterable[Rows], weights: np.ndarray
+    ) -> None:
+        """Replace the contents. `parts` hold the rows from the oldest to the newest.
+
+        The header of a file from `save` has the settings too, which then take the place of
+        `__init__`.
+        """
+        if "settings" in header:
+            self._set_up(**header["settings"])
+            self._rng = derive_generator(0)
         self.clear()
         ring = self._ring
         ring.first = ring.stop = header["first"]
@@ -309,11 +327,11 @@ class ReplayBuffer:
         self._rng.bit_generator.state = header["rng"]
 
     def state_dict(self) -> dict[str, Any]:
-        rows = self._ring.rows(self._ring.first, self._ring.stop)
-        return {"header": self._header(), "rows": rows, "weights": self._weights()}
+        _, ring, weights, header = self.__rlkit_contents__()
+        return {"header": header, "rows": ring.rows(ring.first, ring.stop), "weights": weights}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._restore(state["header"], [state["rows"]], state["weights"])
+        self.__rlkit_restore__(state["header"], [state["rows"]], state["weights"])
 
     def save(self, path: StrPath) -> None:
         """Write the buffer to one file in NumPy's .npz format, with no pickle in it."""
@@ -329,8 +347,6 @@ class ReplayBuffer:
         header, arrays = read_archive(Path(path).expanduser())
         if "settings" not in header:
             raise InputError(f"{path} is a part of a run's replay, which only a resume reads")
-        buffer = cls.__new__(cls)
-        buffer._set_up(**header["settings"])
-        buffer._rng, weights = derive_generator(0), arrays.pop("weights")
-        buffer._restore(header, [arrays], weights)
+        buffer, weights = cls.__new__(cls), arrays.pop("weights")
+        buffer.__rlkit_restore__(header, [arrays], weights)
         return buffer

@@ -16,7 +16,7 @@ from rlkit.results.curves import renamed
 from rlkit.results.groups import Grouping, Keys
 from rlkit.results.intervals import STATISTICS, check_estimate, estimate
 from rlkit.results.runs import Run, Sources, Where, read_runs
-from rlkit.results.series import all_series, breaks_off, choose_x, choose_y, in_order
+from rlkit.results.series import all_series, breaks_off, choose_x, choose_y, in_order, numbers_of
 
 FORMATS = {".txt": "text", ".md": "markdown", ".tex": "latex", ".csv": "csv"}
 
@@ -93,11 +93,13 @@ def compare(
             "group": renamed(group.label, rename),
             "seeds": len(usable),
         }
-        values = np.array([[own[-1] for own in means], [pick(own) for own in means]])
-        for name, own in zip(
+        values = np.array(
+            [[run_means[-1] for run_means in means], [pick(run_means) for run_means in means]]
+        )
+        for name, interval in zip(
             ("final", "best"), estimate(values, statistic, confidence).T.tolist(), strict=True
         ):
-            row |= dict(zip((name, f"{name}_low", f"{name}_high"), own, strict=True))
+            row |= dict(zip((name, f"{name}_low", f"{name}_high"), interval, strict=True))
         unfinished = Counter(r.status for r in group.runs if r.status not in (None, "finished"))
         notes = [f"{n} unfinished ({status})" for status, n in unfinished.items()]
         if len(usable) < len(group.runs):
@@ -120,7 +122,7 @@ def _window_means(values: np.ndarray, window: int) -> np.ndarray:
 def total(run: Run, name: str) -> float:
     """How far a counting column got; nan if the run has none."""
     with suppress(InputError):
-        if (column := run._numbers(name)) is not None and np.isfinite(column).any():
+        if (column := numbers_of(run, name)) is not None and np.isfinite(column).any():
             return float(column[np.isfinite(column)].max())
     return math.nan
 

@@ -1,13 +1,14 @@
 """Reading progress.csv, also after a spreadsheet has saved it."""
 
-import codecs
 import csv
 import io
+import math
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import charset_normalizer
 import numpy as np
 
 from rlkit.checks import InputError
@@ -18,7 +19,9 @@ from rlkit.results.text import counted
 from rlkit.run.files import StrPath, read_json
 
 PROGRESS = "progress.csv"
-MOST_BYTES, MOST_LINES, MOST_CELLS, MOST_COLUMNS = 250_000_000, 2_000_000, 20_000_000, 10_000
+MAX_BYTES, MAX_LINES, MAX_CELLS, MAX_COLUMNS = 250_000_000, 2_000_000, 20_000_000, 10_000
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what loggers and spreadsheets write
+_NON_ASCII = bytes(range(128, 256))
 
 Columns = dict[str, np.ndarray]
 
@@ -57,35 +60,43 @@ def read_columns(
             if short or _is_unfinished(file.parent):
                 body.pop()
         places = {name: index for index, name in enumerate(names) if name and wanted(name)}
-        columns = _read_plain(body, layout, places) or _read_any(body, layout, places, file)
+        columns = _read_logged_numbers(body, layout, places) or _read_any(
+            body, layout, places, file
+        )
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
     return list(filter(None, names)), columns
 
 
-def _check_size(size: int, most: int, unit: str) -> None:
-    if size > most:
-        raise InputError(f"it has {size:,} {unit}, and the limit for a log is {most:,}")
+def _check_size(size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise InputError(f"it has {size:,} {unit}, and the limit for a log is {limit:,}")
 
 
 def _read_lines(file: Path) -> list[str]:
-    _check_size(file.stat().st_size, MOST_BYTES, "bytes")
+    _check_size(file.stat().st_size, MAX_BYTES, "bytes")
     data = file.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        # This decoder allows for a last character that a live run has only half written.
-        text = codecs.getincrementaldecoder("utf-16" if wide else "utf-8-sig")().decode(data)
-    except UnicodeError:
-        text = data.decode("cp1252", errors="replace")  # Excel's plain "CSV"
-    if "\0" in text:
+    if not data[-1:].isascii() and _is_unfinished(file.parent):
+        data = data.rstrip(_NON_ASCII)  # a half-written last row may end within a character
+    # The library judges encodings by how much the text looks like prose, which a table never does.
+    # A sample of one character and no threshold leave it the first that decodes all the bytes.
+    match = charset_normalizer.from_bytes(
+        data,
+        cp_isolation=_ENCODINGS,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    if match is None or "\0" in (text := str(match)):
         raise InputError("it is not a text file; save it as CSV in UTF-8")
-    if len(text) > MOST_LINES:
-        _check_size(max(map(text.count, "\n\r")), MOST_LINES, "lines")
-    if len(text) > MOST_CELLS:
-        _check_size(max(map(text.count, ",;\t")), MOST_CELLS, "cells")
+    if len(text) > MAX_LINES:
+        _check_size(max(map(text.count, "\n\r")), MAX_LINES, "lines")
+    if len(text) > MAX_CELLS:
+        _check_size(max(map(text.count, ",;\t")), MAX_CELLS, "cells")
     lines = io.StringIO(text, newline="").readlines()
     widths = (line.count(mark) + 1 for line in lines[:50] for mark in ",;\t")
-    _check_size(max(widths, default=0), MOST_COLUMNS, "columns")
+    _check_size(max(widths, default=0), MAX_COLUMNS, "columns")
     return lines
 
 
@@ -105,7 +116,7 @@ def _names(layout: Layout) -> list[str]:
     return names
 
 
-def _read_plain(body: list[str], layout: Layout, places: dict[str, int]) -> Columns | None:
+def _read_logged_numbers(body: list[str], layout: Layout, places: dict[str, int]) -> Columns | None:
     """The quick way, for numbers as a logger writes them. None for any other file."""
     n_commas = len(layout.header) - 1
     if layout.delimiter != "," or not all(layout.header) or not (places and body and n_commas):
