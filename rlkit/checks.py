@@ -56,31 +56,35 @@ def check_limit(name: str, size: float, kind: str | None = None) -> None:
         raise InputError(f"{name} is {size:,}, and the limit is {limit:,}")
 
 
-def check_int(name: str, value: Any, least: int = 1) -> int:
+def check_int(name: str, value: Any, at_least: int = 1) -> int:
     """Whole floats pass too, because budgets are written as 1e6."""
     whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
-    if not whole or isinstance(value, bool) or value < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    if not whole or isinstance(value, bool) or value < at_least:
+        raise InputError(f"{name} must be a whole number of at least {at_least}, not {value!r}")
     check_limit(name, int(value))
     return int(value)
 
 
-def check_optional_int(name: str, value: Any, least: int = 1) -> int | None:
-    return None if value is None else check_int(name, value, least)
+def check_optional_int(name: str, value: Any, at_least: int = 1) -> int | None:
+    return None if value is None else check_int(name, value, at_least)
 
 
-def check_float(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+def check_float(
+    name: str, value: Any, at_least: float = -math.inf, at_most: float = math.inf
+) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise InputError(f"{name} must be a finite number, not {value!r}")
-    if not least <= float(value) <= most:
-        bounds = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+    if not at_least <= float(value) <= at_most:
+        bounds = (
+            f"at least {at_least:g}" if at_most == math.inf else f"from {at_least:g} to {at_most:g}"
+        )
         raise InputError(f"{name} must be {bounds}, not {value!r}")
     return float(value)
 
 
-def check_positive(name: str, value: Any, most: float = math.inf) -> float:
-    if not 0 < check_float(name, value) <= most:
-        limit = "" if most == math.inf else f" and at most {most:g}"
+def check_positive(name: str, value: Any, at_most: float = math.inf) -> float:
+    if not 0 < check_float(name, value) <= at_most:
+        limit = "" if at_most == math.inf else f" and at most {at_most:g}"
         raise InputError(f"{name} must be above 0{limit}, not {value!r}")
     return float(value)
 

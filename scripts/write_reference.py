@@ -20,7 +20,6 @@ Bad input raises a `ValueError` or a `TypeError`. `help(name)` has the whole doc
 `python scripts/write_reference.py` writes this page.
 """
 TOPICS = {
-    "tracing": "Algorithms",
     "experiment": "Runs",
     "run": "Runs",
     "envs": "Envs",
@@ -28,8 +27,10 @@ TOPICS = {
     "baselines": "Baselines",
     "algos": "Algorithms",
     "optimizers": "Algorithms",
+    "tracing": "Algorithms",
     "samplers": "Sampling and replay",
     "replay": "Sampling and replay",
+    "export": "Results",
     "results": "Results",
 }
 

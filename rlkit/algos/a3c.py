@@ -41,7 +41,7 @@ class A3C(A2C):
     updates_per_itr: updates in an iteration, by all workers together.
     """
 
-    _keys = Keys(fixed={"restarts": "_restarts"}, transient=("_pool", "_counts"))
+    __rlkit_keys__ = Keys(fixed={"restarts": "_restarts"}, transient=("_pool", "_counts"))
     _pool: WorkerPool | None = None
     baseline: Critic
 

@@ -33,7 +33,7 @@ class ActorCritic(BatchPolopt):
     extra_losses: LossTerm objects, added to every step's loss.
     """
 
-    _keys = Keys(parts={"_first_order": FirstOrderStep})
+    __rlkit_keys__ = Keys(parts={"_first_order": FirstOrderStep})
     _trains_critic = True
     policy: StochasticPolicy
 
@@ -52,7 +52,7 @@ class ActorCritic(BatchPolopt):
         **kwargs: Any,
     ) -> None:
         self.entropy_coeff = check_schedule("entropy_coeff", entropy_coeff)
-        self.value_coeff = check_float("value_coeff", value_coeff, least=0)
+        self.value_coeff = check_float("value_coeff", value_coeff, at_least=0)
         super().__init__(env, policy, baseline, **kwargs)
         require_stochastic(policy, type(self))
         critic_weights = baseline.parameters() if is_critic(baseline) else ()

@@ -38,7 +38,7 @@ class BatchPolopt(TrainingLoop):
     store_paths: put the batch's paths into each snapshot.
     """
 
-    _keys = Keys(transient=("_kl_since_sampling",))
+    __rlkit_keys__ = Keys(transient=("_kl_since_sampling",))
     updates_per_itr = 1
     _trains_critic = False
     _kl_since_sampling: Callable[[], Tensor] | None = None  # left by an update that logs MeanKL

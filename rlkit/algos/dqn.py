@@ -42,7 +42,7 @@ class DQN(OffPolicyPolopt):
     clip_rewards: learn from the sign of each reward. Logged returns stay the env's own.
     """
 
-    _keys = Keys(saved={"rate": "_rate"}, transient=("_gradient_step",))
+    __rlkit_keys__ = Keys(saved={"rate": "_rate"}, transient=("_gradient_step",))
     _gradient_step: GradientStep | None = None
     policy: QPolicy | AgentPolicies
 
@@ -61,7 +61,7 @@ class DQN(OffPolicyPolopt):
         **kwargs: Any,
     ) -> None:
         self.learning_rate = check_schedule("learning_rate", learning_rate)
-        self.epsilon = check_schedule("epsilon", epsilon, most=1)
+        self.epsilon = check_schedule("epsilon", epsilon, at_most=1)
         self.target_interval = check_int("target_interval", target_interval)
         self.double = check_bool("double", double)
         self.huber_delta = check_positive("huber_delta", huber_delta)

@@ -31,7 +31,7 @@ class FirstOrderStep:
     each step, so a subclass or a callback may change them.
     """
 
-    _keys = Keys(saved={"rate": "rate"}, transient=("step",))
+    __rlkit_keys__ = Keys(saved={"rate": "rate"}, transient=("step",))
     step: GradientStep | None = None
 
     def __init__(

@@ -52,7 +52,7 @@ class OffPolicyPolopt(TrainingLoop):
     save_replay: keep the buffer in the run directory, which an exact resume needs.
     """
 
-    _keys = Keys(
+    __rlkit_keys__ = Keys(
         saved={"updates_due": "_updates_due", "learns_from": "_learns_from"},
         transient=("_journal",),
     )
@@ -92,8 +92,8 @@ class OffPolicyPolopt(TrainingLoop):
         self.minibatch_size = check_int("minibatch_size", minibatch_size)
         check_limit("updates_per_step", self.updates_per_step)
         check_limit("minibatch_size", self.minibatch_size, "drawn_steps")
-        self.warmup_steps = check_int("warmup_steps", warmup_steps, least=0)
-        self.replay_capacity = check_int("replay_capacity", replay_capacity, least=2)
+        self.warmup_steps = check_int("warmup_steps", warmup_steps, at_least=0)
+        self.replay_capacity = check_int("replay_capacity", replay_capacity, at_least=2)
         self.n_step = check_int("n_step", n_step)
         self.prioritized = check_bool("prioritized", prioritized)
         self.priority_exponent = check_float("priority_exponent", priority_exponent, 0)

@@ -44,7 +44,7 @@ class PPO(ActorCritic):
     recompute_advantages: estimate advantages anew, with the current critic, for each epoch.
     """
 
-    _keys = Keys(transient=("_unedited_estimates",))
+    __rlkit_keys__ = Keys(transient=("_unedited_estimates",))
     _unedited_estimates: Mapping[str, Tensor] = {}
 
     def __init__(

@@ -30,7 +30,7 @@ class VPG(BatchPolopt):
     extra_losses: LossTerm objects, added to every step's loss.
     """
 
-    _keys = Keys(parts={"_first_order": FirstOrderStep})
+    __rlkit_keys__ = Keys(parts={"_first_order": FirstOrderStep})
     policy: StochasticPolicy
 
     def __init__(

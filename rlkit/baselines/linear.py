@@ -9,7 +9,7 @@ from rlkit.checks import InputError, check_float
 from rlkit.envs.recipe import as_spec
 from rlkit.types import Path
 
-_MOST_COLUMNS = 4096  # the normal equations then take half a gigabyte
+_MAX_COLUMNS = 4096  # the normal equations then take half a gigabyte
 
 
 class LinearFeatureBaseline(StateBaseline):
@@ -21,11 +21,11 @@ class LinearFeatureBaseline(StateBaseline):
 
     def __init__(self, env_spec: Any, reg_coeff: float = 1e-5) -> None:
         self.env_spec = as_spec(env_spec)
-        self.reg_coeff = check_float("reg_coeff", reg_coeff, least=0)
+        self.reg_coeff = check_float("reg_coeff", reg_coeff, at_least=0)
         self.coefficients: np.ndarray | None = None
-        if (columns := self.env_spec.observation_space.flat_dim) > _MOST_COLUMNS:
+        if (columns := self.env_spec.observation_space.flat_dim) > _MAX_COLUMNS:
             raise InputError(
-                f"LinearFeatureBaseline takes observations of up to {_MOST_COLUMNS} numbers, and "
+                f"LinearFeatureBaseline takes observations of up to {_MAX_COLUMNS} numbers, and "
                 f"these have {columns}; use MLPBaseline"
             )
 

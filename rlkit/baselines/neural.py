@@ -27,7 +27,7 @@ _CHUNK_NUMBERS = 2**22  # of observations in one forward pass, so that images fi
 
 
 class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
-    _keys = Keys(transient=("_gradient_step",))
+    __rlkit_keys__ = Keys(transient=("_gradient_step",))
     _gradient_step: GradientStep | None = None
     network: Any
     obs_stats: ObservationStats | None

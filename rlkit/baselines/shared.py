@@ -24,7 +24,7 @@ class SharedBaseline(ValueModule):
     A2C, A3C, PPO and ACKTR train it, and the trunk, in their own steps.
     """
 
-    _keys = Keys(fixed={"layer_name": "_layer_name"})
+    __rlkit_keys__ = Keys(fixed={"layer_name": "_layer_name"})
     policy: StochasticPolicy
 
     def __init__(self, policy: StochasticPolicy) -> None:

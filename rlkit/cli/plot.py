@@ -35,7 +35,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     options = parse(parser, argv)
     output, terminal, seconds = map(options.pop, ("output", "terminal", "watch"))
     if seconds is not None:
-        check_positive("--watch", seconds, most=86_400)
+        check_positive("--watch", seconds, at_most=86_400)
     window = None if output is not None or terminal else _window()
 
     def draw() -> None:

@@ -39,7 +39,7 @@ def unit_actions(space: Any) -> tuple[Any, Any]:
 
 
 class NormalizedActions(gymnasium.ActionWrapper):
-    _keys = Keys(fixed={"scale": "_scale"})
+    __rlkit_keys__ = Keys(fixed={"scale": "_scale"})
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)

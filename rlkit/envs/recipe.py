@@ -32,7 +32,7 @@ _PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "mpe2/", "si
 class Origin:
     """What an env is made from, and how it is then wrapped."""
 
-    _keys = Keys(
+    __rlkit_keys__ = Keys(
         fixed={
             "name": "name",
             "source": "source",
@@ -57,7 +57,7 @@ class EnvRecipe:
     For a multi-agent env, `agents` names them, and `spec` describes any one of them.
     """
 
-    _keys = Keys(parts={"origin": Origin}, transient=("_storable",))
+    __rlkit_keys__ = Keys(parts={"origin": Origin}, transient=("_storable",))
     spec: EnvSpec
     origin: Origin
     agents: tuple[Any, ...] = ()

@@ -24,7 +24,7 @@ def reduce_rewards(metric: Any, vector: np.ndarray) -> float:
 
 
 class ReducedReward(gymnasium.Wrapper):
-    _keys = Keys(fixed={"metric": "_metric"})
+    __rlkit_keys__ = Keys(fixed={"metric": "_metric"})
 
     def __init__(self, env: Any, metric: Any) -> None:
         super().__init__(env)

@@ -127,7 +127,7 @@ class Box(FlatSpace, spaces.Box):
 
 
 class Discrete(FlatSpace, spaces.Discrete):
-    _keys = Keys(fixed={"first": "_first"})
+    __rlkit_keys__ = Keys(fixed={"first": "_first"})
 
     def _prepare(self) -> None:
         self.flat_dim, self._first = int(self.n), int(self.start)
@@ -147,7 +147,7 @@ class Discrete(FlatSpace, spaces.Discrete):
 
 
 class MultiDiscrete(FlatSpace, spaces.MultiDiscrete):
-    _keys = Keys(fixed={"columns": "_columns", "offsets": "_offsets"})
+    __rlkit_keys__ = Keys(fixed={"columns": "_columns", "offsets": "_offsets"})
 
     def _prepare(self) -> None:
         self._columns = _slices(self.kind_and_sizes()[1])
@@ -192,7 +192,7 @@ class MultiBinary(FlatSpace, spaces.MultiBinary):
 class _Nested(FlatSpace):
     """Its members lie side by side, in the space's order."""
 
-    _keys = Keys(fixed={"members": "_members"})
+    __rlkit_keys__ = Keys(fixed={"members": "_members"})
 
     def _lay_out(self, members: dict[Any, FlatSpace]) -> None:
         if not members:

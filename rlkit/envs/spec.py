@@ -24,7 +24,7 @@ class EnvSpec:
     max_path_length: int | None = None
 
     __rlkit_constant__ = True
-    _keys = Keys(fixed={"raw_actions": "_raw_actions"})
+    __rlkit_keys__ = Keys(fixed={"raw_actions": "_raw_actions"})
     _raw_actions = None  # the env's own action space, where `normalize` has changed it
 
     def __post_init__(self) -> None:

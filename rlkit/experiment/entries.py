@@ -33,7 +33,7 @@ def list_entries(variants: Any, seeds: Any) -> list[Entry]:
         if any("seed" in variant for variant in listed):
             raise InputError("give seeds, or a key 'seed' in the variants, not both")
     pairs = within_limit(
-        (variant, check_int("a seed", seed, least=0))
+        (variant, check_int("a seed", seed, at_least=0))
         for variant in listed
         for seed in seeds or [variant.get("seed", 1)]
     )

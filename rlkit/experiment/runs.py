@@ -47,7 +47,7 @@ def run_experiment(
     if not isinstance(variant, Mapping | None):
         raise InputError(f"variant must be a dict, not {variant!r}")
     variant = dict(variant or {})
-    seed = check_optional_int("seed", variant.get("seed") if seed is None else seed, least=0)
+    seed = check_optional_int("seed", variant.get("seed") if seed is None else seed, at_least=0)
     if variant.get("seed") not in (None, seed):
         raise InputError(f"seed is {seed}, but the variant's seed is {variant['seed']}")
     settings = check_settings(n_parallel, backend, snapshot_mode, snapshot_gap)

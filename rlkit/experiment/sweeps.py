@@ -84,7 +84,7 @@ def run_sweep(
         raise InputError(f"{root} holds a run; a sweep needs a directory to put its runs in")
     entries = dict(enumerate(list_entries(variants, seeds)))
     if index is not None:
-        if (index := check_int("index", index, least=0)) not in entries:
+        if (index := check_int("index", index, at_least=0)) not in entries:
             raise InputError(f"index is {index}, but the entries are 0 to {len(entries) - 1}")
         entries = {index: entries[index]}
     if fn is train:

@@ -14,7 +14,7 @@ from rlkit.run.keys import Keys
 class VariantGenerator:
     """The product of lists of values, some of which may depend on others."""
 
-    _keys = Keys(saved={"values": "_values"})
+    __rlkit_keys__ = Keys(saved={"values": "_values"})
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}

@@ -62,7 +62,7 @@ class RecordVideo:
     All videos of a run start from the same state, and training goes as it would without them.
     """
 
-    _keys = Keys(
+    __rlkit_keys__ = Keys(
         fixed={
             "interval": "_interval",
             "directory": "_directory",

@@ -74,7 +74,7 @@ def save_itr_params(itr: int, params: dict[str, Any]) -> None:
     """
     if not isinstance(params, dict):
         raise TypeError(f"params must be a dict, not a {type(params).__name__}")
-    itr = check_int("itr", itr, least=0)
+    itr = check_int("itr", itr, at_least=0)
     names, run = files_due(itr), current().directory
     if run is not None and run.trained and run.path == state().snapshot_dir:
         warnings.warn(

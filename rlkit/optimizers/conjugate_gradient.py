@@ -60,9 +60,9 @@ class ConjugateGradientOptimizer:
         max_backtracks: int = 15,
     ) -> None:
         self.cg_iters = check_int("cg_iters", cg_iters)
-        self.reg_coeff = check_float("reg_coeff", reg_coeff, least=0)
-        self.subsample_factor = check_positive("subsample_factor", subsample_factor, most=1)
-        self.backtrack_ratio = check_positive("backtrack_ratio", backtrack_ratio, most=1)
+        self.reg_coeff = check_float("reg_coeff", reg_coeff, at_least=0)
+        self.subsample_factor = check_positive("subsample_factor", subsample_factor, at_most=1)
+        self.backtrack_ratio = check_positive("backtrack_ratio", backtrack_ratio, at_most=1)
         self.max_backtracks = check_int("max_backtracks", max_backtracks)
 
     def solve(self, product: Product, gradient: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from torch.autograd import grad
 
 from rlkit.logger.text import log_once
 from rlkit.optimizers.conjugate_gradient import Product, Scalar, flat_gradient, hessian_product
-from rlkit.optimizers.gradients import MOST_WEIGHTS
+from rlkit.optimizers.gradients import MAX_WEIGHTS
 from rlkit.optimizers.minibatches import minibatches, take_steps
 from rlkit.policies.distributions import fisher_blocks
 from rlkit.policies.divergence import kl_from_now
@@ -109,7 +109,7 @@ def _traced_product(terms: Sequence[MeanKL], shares: Sequence[float]) -> Product
     policy, weights = terms[0].policy, terms[0].policy.get_param_values()
     if any(t.policy is not policy or not np.array_equal(t.old_weights, weights) for t in terms):
         raise Untraceable("the constraint is not about the policy as it is now")
-    if len(weights) > MOST_WEIGHTS or not next(policy.parameters()).is_cpu:
+    if len(weights) > MAX_WEIGHTS or not next(policy.parameters()).is_cpu:
         raise Untraceable("at this size, or on a GPU, a replay would gain nothing")
     chunks = [take_steps(term.samples_data, slice(None)) for term in terms]
     sizes = [len(chunk["observations"]) for chunk in chunks]

@@ -34,7 +34,7 @@ class GradientStep:
     `grad_norms` has the gradient's norm before clipping, for each step of the last call.
     """
 
-    _keys = Keys(transient=("_gradients", "_update", "outputs", "grad_norms", "traced"))
+    __rlkit_keys__ = Keys(transient=("_gradients", "_update", "outputs", "grad_norms", "traced"))
     _fills_all_gradients = False
     _gradients: Gradients | None = None
     _update: FlatUpdate | None = None
@@ -133,7 +133,7 @@ class GradientStep:
             record_mean(self.name, evaluation.loss)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in self._keys.transient}
+        return {k: v for k, v in vars(self).items() if k not in self.__rlkit_keys__.transient}
 
 
 def _as_tensor(name: str, number: Any, like: Tensor) -> Tensor:

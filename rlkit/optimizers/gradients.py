@@ -18,12 +18,12 @@ from rlkit.tracing.marks import Untraceable, author_of, is_marked
 from rlkit.tracing.record import Recorder
 
 # Past these sizes the arithmetic is the cost, and torch is at least as good at that as NumPy.
-MOST_WEIGHTS, _MOST_WEIGHTS_TIMES_ROWS = 2**18, 2**26
+MAX_WEIGHTS, _MAX_WEIGHTS_TIMES_ROWS = 2**18, 2**26
 
 # A recording costs several calls through autograd, so where shapes or attributes keep changing it
 # must not be made each time. An iteration starts with some credit, and other calls earn more.
 _FIRST_CREDIT, _RECORDING_COST, _EARNED_BY_REPLAY, _EARNED_BY_AUTOGRAD = 300, 100, 25, 1
-_MOST_RECORDS_OF_A_LAYOUT = 4
+_MAX_RECORDS_OF_A_LAYOUT = 4
 
 
 class Gradients:
@@ -77,7 +77,7 @@ class Gradients:
                 _report(loss, "it is not marked @traceable")
         elif not all(tensor.is_cpu for tensor in (*weights, *layout.tensors)):
             _report(loss, "it is on a GPU")
-        elif size > MOST_WEIGHTS or size * rows > _MOST_WEIGHTS_TIMES_ROWS:
+        elif size > MAX_WEIGHTS or size * rows > _MAX_WEIGHTS_TIMES_ROWS:
             _report(loss, "at this size a replay would gain nothing")
         else:
             return True
@@ -124,7 +124,7 @@ class Gradients:
             _report(loss, str(refusal))
             self._refused = True
             return _evaluated(*results, weights)
-        self._records[key] = [record, *self._records[key]][:_MOST_RECORDS_OF_A_LAYOUT]
+        self._records[key] = [record, *self._records[key]][:_MAX_RECORDS_OF_A_LAYOUT]
         # The replay's result is the step's, so that its bits do not depend on when it is recorded.
         return evaluation
 

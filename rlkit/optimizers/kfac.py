@@ -46,7 +46,7 @@ class KFAC(torch.optim.Optimizer):
     diagonal. Each of `models`, a list of modules, has its own of `bounds`.
     """
 
-    _keys = Keys(fixed={"layers": "_layers"})
+    __rlkit_keys__ = Keys(fixed={"layers": "_layers"})
 
     def __init__(
         self,

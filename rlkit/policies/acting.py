@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from rlkit.policies.stochastic import StochasticPolicy
 
 Choose = Callable[[Distribution], Tensor]  # gives flat actions, (N, action_dim)
-_MOST_RECORDS = 64
+_MAX_RECORDS = 64
 _lock = threading.RLock()  # a recording switches some of torch's global settings
 _local = threading.local()  # a program has one set of arrays, so threads cannot share it
 
@@ -55,7 +55,7 @@ def actor_of(policy: "StochasticPolicy", deterministic: bool, params: Any = None
             except Untraceable as refusal:
                 record = str(refusal)
         _local.records[id(policy)] = policy, record  # the policy keeps its id taken
-        if len(_local.records) > _MOST_RECORDS:
+        if len(_local.records) > _MAX_RECORDS:
             del _local.records[next(iter(_local.records))]
     if isinstance(record, str):
         return TorchActor(policy, deterministic, params, record)

@@ -21,7 +21,7 @@ REAL, DISCRETE = frozenset({"real"}), frozenset({"categorical", "bernoulli"})
 
 
 class BuiltInPolicy(StochasticPolicy, StockModule):
-    _keys = Keys(saved={"min_log_std": "min_log_std"}, fixed={"n_real": "_n_real"})
+    __rlkit_keys__ = Keys(saved={"min_log_std": "min_log_std"}, fixed={"n_real": "_n_real"})
     _kinds: ClassVar[frozenset[str]] = REAL | DISCRETE
     log_std: Tensor
 
@@ -51,7 +51,7 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
         arguments = {
             "learn_std": check_bool("learn_std", learn_std),
             "init_std": check_positive("init_std", init_std),
-            "min_std": check_positive("min_std", min_std, most=init_std),
+            "min_std": check_positive("min_std", min_std, at_most=init_std),
         }
         self.min_log_std = math.log(min_std)
         log_std = torch.full((self._n_real,), math.log(init_std))

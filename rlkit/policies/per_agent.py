@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class AgentPolicies(nn.Module):
     """From a dict that maps each of the env's agents to its policy. Index it by agent."""
 
-    _keys = Keys(saved={"by_agent": "__rlkit_by_agent__"})
+    __rlkit_keys__ = Keys(saved={"by_agent": "__rlkit_by_agent__"})
 
     def __init__(self, policies: Mapping[Any, Any]) -> None:
         super().__init__()

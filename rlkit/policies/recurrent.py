@@ -29,7 +29,7 @@ class RecurrentPolicy(BuiltInPolicy):
     agent infos hold the state before it, so a sequence may begin anywhere in an episode.
     """
 
-    _keys = Keys(
+    __rlkit_keys__ = Keys(
         fixed={"n_action": "_n_action", "n_hidden": "_n_hidden", "acting_state": "_acting_state"}
     )
     _layer: ClassVar[type[nn.GRU] | type[nn.LSTM]]

@@ -27,7 +27,7 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
     has `update(observations)` and a `frozen` switch; without it, `obs_stats` is None.
     """
 
-    _keys = Keys(
+    __rlkit_keys__ = Keys(
         saved={"adaptation": "__rlkit_adaptation__"}, fixed={"parts": "_parts", "mask": "_mask"}
     )
     # How MAML estimated advantages for this policy. It adapts well only to gradients of that kind.

@@ -10,7 +10,7 @@ from rlkit.run.names import stable_name
 
 
 class StockModule(nn.Module):
-    _keys = Keys(fixed={"arguments": "_arguments", "structure": "_structure"})
+    __rlkit_keys__ = Keys(fixed={"arguments": "_arguments", "structure": "_structure"})
     env_spec: EnvSpec
 
     def _built_with(self, **arguments: Any) -> None:

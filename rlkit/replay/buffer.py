@@ -40,7 +40,7 @@ class ReplayBuffer:
     priority_exponent: 0 samples uniformly; above 0, by priority to this power.
     """
 
-    _keys = Keys(
+    __rlkit_keys__ = Keys(
         fixed={
             "members": "_members",
             "rng": "_rng",
@@ -77,7 +77,7 @@ class ReplayBuffer:
     ) -> None:
         self._members = [Member(*member) for member in members]
         self.frame_stack = check_int("frame_stack", frame_stack)
-        self.capacity = check_int("capacity", capacity, least=self.frame_stack + 1)
+        self.capacity = check_int("capacity", capacity, at_least=self.frame_stack + 1)
         self.n_step = check_int("n_step", n_step)
         self.discount = check_float("discount", discount, 0, 1)
         self.priority_exponent = check_float("priority_exponent", priority_exponent, 0)

@@ -12,7 +12,7 @@ class SumTree:
     do not build up, and a tree that is rebuilt from its leaves is exactly the same.
     """
 
-    _keys = Keys(fixed={"depth": "_depth", "nodes": "_nodes", "size": "_size"})
+    __rlkit_keys__ = Keys(fixed={"depth": "_depth", "nodes": "_nodes", "size": "_size"})
 
     def __init__(self, size: int) -> None:
         self._depth = (size - 1).bit_length()

@@ -18,7 +18,7 @@ class Ring:
     usable while the ring holds the `history` observations before its row, or all since the start.
     """
 
-    _keys = Keys(
+    __rlkit_keys__ = Keys(
         fixed={
             "capacity": "capacity",
             "history": "history",

@@ -43,7 +43,7 @@ def set_seed(seed: int) -> None:
     import torch  # noqa: F401  (so that it is seeded before the first weights are drawn)
 
     context = current()
-    context.seed = check_int("seed", seed, least=0)
+    context.seed = check_int("seed", seed, at_least=0)
     context.seeds_taken.clear()
     seed_globals(context.seed)
 
@@ -51,7 +51,7 @@ def set_seed(seed: int) -> None:
 def resolve_seed(seed: int | None, purpose: str) -> int:
     """The given seed, or else the run's next one for that purpose."""
     if seed is not None:
-        return check_int("seed", seed, least=0)
+        return check_int("seed", seed, at_least=0)
     context = current()
     if context.seed is None:
         return draw_seed()

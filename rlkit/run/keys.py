@@ -1,7 +1,7 @@
 """The keys under which attributes are stored.
 
 A public attribute, or a user's, goes by its name. Each of rlkit's classes lists its other
-attributes in `_keys`, so that they can be renamed without affecting a stored run.
+attributes in `__rlkit_keys__`, so that they can be renamed without affecting a stored run.
 """
 
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ def keys_of(cls: Any) -> Keys:
     fixed: dict[str, str] = {}
     transient: list[str] = []
     parts: dict[str, type] = {}
-    for keys in (vars(base)["_keys"] for base in cls.__mro__ if _declares_keys(base)):
+    for keys in (vars(base)["__rlkit_keys__"] for base in cls.__mro__ if _declares_keys(base)):
         saved |= {MARK + key: name for key, name in keys.saved.items()}
         fixed |= {MARK + key: name for key, name in keys.fixed.items()}
         transient += keys.transient
@@ -56,7 +56,7 @@ def keys_of(cls: Any) -> Keys:
 
 
 def _declares_keys(cls: type) -> bool:
-    return "_keys" in vars(cls) and is_ours(cls)
+    return "__rlkit_keys__" in vars(cls) and is_ours(cls)
 
 
 def has_keys(cls: type) -> bool:

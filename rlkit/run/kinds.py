@@ -47,7 +47,7 @@ def kind_of(value: Any) -> str | None:
     """None for what is stored by value. A constant has no state."""
     if inspect.isroutine(value) or isinstance(value, type | types.ModuleType):
         return "constant"
-    if any(getattr(type(value), mark, False) for mark in ("__rlkit_constant__", "_constant")):
+    if getattr(type(value), "__rlkit_constant__", False):
         return "constant"
     if isinstance(value, torch.nn.Module):
         return "module"

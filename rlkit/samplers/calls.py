@@ -19,7 +19,9 @@ class CallHistory:
     is kept, and it stands in for the earlier ones.
     """
 
-    _keys = Keys(fixed={"messages": "messages", "sets": "sets", "call_bytes": "call_bytes"})
+    __rlkit_keys__ = Keys(
+        fixed={"messages": "messages", "sets": "sets", "call_bytes": "call_bytes"}
+    )
 
     def __init__(
         self, messages: Iterable[Message] = (), sets: dict[str, list[int]] | None = None

@@ -15,7 +15,7 @@ from rlkit.types import Episode, Path
 class EpisodeTracker:
     """Sums each episode over the paths that it was cut into, whichever batches they are in."""
 
-    _keys = Keys(saved={"running": "running"})
+    __rlkit_keys__ = Keys(saved={"running": "running"})
 
     def __init__(self) -> None:
         self.running: dict[int, Episode] = {}

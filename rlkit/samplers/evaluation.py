@@ -11,7 +11,7 @@ from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.types import Path, Policy
 
-MOST_ENVS = 16
+MAX_ENVS = 16
 
 
 def sample_episodes(
@@ -27,7 +27,7 @@ def sample_episodes(
         policy,
         batch_size=1,
         max_path_length=max_path_length,
-        n_envs=min(n, MOST_ENVS),
+        n_envs=min(n, MAX_ENVS),
         whole_paths=False,
         n_parallel=1,
         backend="process",

@@ -59,7 +59,7 @@ class VectorizedSampler:
     The envs are built on first use and live until `close()` or the end of a `with` block.
     """
 
-    _keys = Keys(
+    __rlkit_keys__ = Keys(
         fixed={
             "n_batches": "_n_batches",
             "n_task_draws": "_n_task_draws",
@@ -103,7 +103,7 @@ class VectorizedSampler:
         self.n_parallel = check_optional_int("n_parallel", n_parallel) or current().n_parallel
         self.backend = check_choice("backend", backend or current().backend, BACKENDS)
         self.timeout = None if timeout is None else check_positive("timeout", timeout)
-        self.max_restarts = check_int("max_restarts", max_restarts, least=0)
+        self.max_restarts = check_int("max_restarts", max_restarts, at_least=0)
         self.seed = resolve_seed(seed, "sampler")
         self._n_batches = self._n_task_draws = 0
         self._calls = CallHistory()
@@ -226,7 +226,7 @@ class VectorizedSampler:
             ], "episodes"
         if len(n_paths) != self.n_envs:
             raise InputError(f"n_paths has {len(n_paths)} counts for {self.n_envs} envs")
-        return [check_int("each of n_paths", count, least=0) for count in n_paths], "episodes"
+        return [check_int("each of n_paths", count, at_least=0) for count in n_paths], "episodes"
 
     def _bytes_per_step(self) -> int:
         """Roughly what a step of one env takes in a path."""

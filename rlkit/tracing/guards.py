@@ -42,7 +42,7 @@ _UNREPEATABLE = (Iterator, random.Random, np.random.Generator, np.random.RandomS
 _TENSOR_SWITCHES = ("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set, tuple)
 _BUFFERS = (np.ndarray, bytearray, array.array, ctypes._SimpleCData, ctypes.Array)
-_MOST_BYTES = 2**20  # of an array that is compared before every replay
+_MAX_BYTES = 2**20  # of an array that is compared before every replay
 _REFLECTION = frozenset({"getattr", "vars", "attrgetter", "__dict__", "asdict"})
 
 
@@ -171,7 +171,7 @@ class Guards:
         elif isinstance(value, tuple):
             for item in value:
                 self._search(item)
-        elif isinstance(value, np.ndarray) and value.nbytes > _MOST_BYTES:
+        elif isinstance(value, np.ndarray) and value.nbytes > _MAX_BYTES:
             self.obstacle = f"it can read a NumPy array of the shape {value.shape}"
         elif isinstance(value, _BUFFERS):
             self._keep_reading(getattr(value, "tobytes", None) or partial(bytes, value))

@@ -64,7 +64,9 @@ def is_marked(function: Any) -> bool:
 def author_of(module: str | None) -> str:
     """Whose code a module holds: "rlkit", "library" or "user"."""
     package = str(module).partition(".")[0]
-    return "rlkit" if package == "rlkit" else "library" if package in _LIBRARIES else "user"
+    if package in _LIBRARIES or package.startswith("namedtuple_"):  # Python writes their `__new__`
+        return "library"
+    return "rlkit" if package == "rlkit" else "user"
 
 
 def author_at(frame: FrameType) -> str:

@@ -13,7 +13,7 @@ from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.record import Recorder
 
 FEW_ROWS, N_ROWS = 3, 5
-_MOST_KEPT = 64
+_MAX_KEPT = 64
 _for_any_rows: dict[Any, tuple[Node, ...]] = {}  # by the recording on N_ROWS rows
 
 
@@ -38,7 +38,7 @@ def record_for_any_rows(
     if (key := (graph.nodes, graph.outputs)) not in _for_any_rows:
         few = _record(function, [*(tensor[:FEW_ROWS] for tensor in rows), *others]).graph
         nodes = tuple(map(Node._make, _merged(few.nodes, graph.nodes)))
-        if len(_for_any_rows) > _MOST_KEPT:
+        if len(_for_any_rows) > _MAX_KEPT:
             _for_any_rows.clear()
         _for_any_rows[key] = replace(graph, nodes=nodes).pruned().nodes
     return recording._replace(graph=replace(graph, nodes=_for_any_rows[key]))

@@ -16,7 +16,7 @@ from rlkit.types import Policy
 class ChangeWatch:
     """A change either takes effect or is reported. None is silently ignored."""
 
-    _keys = Keys(fixed={"sampled_policy": "policy"}, transient=("settings", "weights"))
+    __rlkit_keys__ = Keys(fixed={"sampled_policy": "policy"}, transient=("settings", "weights"))
     settings: Mapping[str, Any] = {}
     weights: Collection[torch.Tensor] | None = None
 

@@ -26,7 +26,7 @@ _SHARED_OPTIONS = ("max_path_length", "n_parallel", "backend", "timeout", "max_r
 class Evaluator:
     """It has envs and random streams of its own, so evaluating changes nothing in the training."""
 
-    _keys = Keys(saved={"eval_sampler": "sampler", "best_return": "best_return"})
+    __rlkit_keys__ = Keys(saved={"eval_sampler": "sampler", "best_return": "best_return"})
 
     def __init__(self, sampler: VectorizedSampler | None) -> None:
         self.sampler: Any = sampler  # None in a run without evaluation

@@ -30,7 +30,7 @@ def is_reached(done: Sequence[int], length: Sequence[int | None]) -> bool:
 class RunLength:
     """Counts, and lengths, are pairs of iterations and env steps."""
 
-    _keys = Keys(
+    __rlkit_keys__ = Keys(
         saved={
             "horizon": "horizon",
             "unlearnt_steps": "steps_in_hand",

@@ -16,7 +16,7 @@ from rlkit.run.context import current, one_blas_thread, resolve_seed
 from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed, seed_globals
 from rlkit.samplers.episodes import EpisodeTracker
-from rlkit.samplers.evaluation import MOST_ENVS
+from rlkit.samplers.evaluation import MAX_ENVS
 from rlkit.samplers.teams import agents_of
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.changes import ChangeWatch, refuse_diverged
@@ -53,7 +53,7 @@ class TrainingLoop:
     device: where the policy and the baseline learn: cpu, cuda or cuda:N.
     """
 
-    _keys = Keys(
+    __rlkit_keys__ = Keys(
         saved={"episodes": "_episodes"},
         fixed={"given": "_given", "seeds_globals": "_seeds_globals"},
         transient=("_training_state",),
@@ -269,7 +269,7 @@ class TrainingLoop:
         return self.target_return is not None and mean_return >= self.target_return
 
     def _n_eval_envs(self) -> int:
-        return min(self.eval_episodes, MOST_ENVS)
+        return min(self.eval_episodes, MAX_ENVS)
 
     def _prepare_evaluation(self, sampler: VectorizedSampler) -> dict[str, Any]:
         """Further arguments of the evaluation sampler's `obtain_samples`."""

@@ -22,7 +22,7 @@ _SUMMED = ("ExecTime", "OptimizeTime")
 class ProgressRow:
     """Begins and finishes each iteration's row, and keeps the run's clock across resumes."""
 
-    _keys = Keys(saved={"seconds": "seconds"}, transient=("started_at",))
+    __rlkit_keys__ = Keys(saved={"seconds": "seconds"}, transient=("started_at",))
     started_at = 0.0
 
     def __init__(self) -> None:

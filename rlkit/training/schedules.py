@@ -6,18 +6,18 @@ from typing import Any
 from rlkit.checks import InputError, check_float, check_positive
 
 
-def check_schedule(name: str, schedule: Any, least: float = 0, most: float = math.inf) -> Any:
+def check_schedule(name: str, schedule: Any, at_least: float = 0, at_most: float = math.inf) -> Any:
     if callable(schedule):
-        check_float(f"{name} at progress 0", schedule(0.0), least, most)
+        check_float(f"{name} at progress 0", schedule(0.0), at_least, at_most)
         return schedule
     if not isinstance(schedule, list | tuple):
-        return check_float(name, schedule, least, most)
+        return check_float(name, schedule, at_least, at_most)
     if not 1 <= len(schedule) <= 3:
         raise InputError(
             f"{name} takes a number, (start, end) or (start, end, share), not {schedule!r}"
         )
-    ends = [check_float(name, value, least, most) for value in schedule[:2]]
-    shares = [check_positive(f"the share of {name}", share, most=1) for share in schedule[2:]]
+    ends = [check_float(name, value, at_least, at_most) for value in schedule[:2]]
+    shares = [check_positive(f"the share of {name}", share, at_most=1) for share in schedule[2:]]
     return ends[0] if len(ends) == 1 else (*ends, *shares)
 
 

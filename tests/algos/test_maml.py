@@ -20,6 +20,7 @@ from rlkit import (
     run_experiment,
 )
 from rlkit.algos.maml import groups
+from rlkit.algos.maml.inner import InnerLoop
 from rlkit.optimizers.conjugate_gradient import flat_gradient, hessian_product
 from tests.helpers import OwnGaussian, rows_of, small_maml
 from tests.toy_envs import Bandit, Count, Walk
@@ -49,11 +50,14 @@ def in_float64(algo, **arguments):
     ("n_steps", "first_order", "expected"),
     [(1, False, -0.96), (1, True, -1.2), (2, False, -0.8704), (2, True, -1.36)],
 )
-def test_the_meta_gradient_of_a_quadratic(n_steps, first_order, expected):
+@pytest.mark.parametrize("can_vmap", [True, False])
+def test_the_meta_gradient_of_a_quadratic(n_steps, first_order, expected, can_vmap):
+    inner = InnerLoop(None, first_order=first_order, can_vmap=can_vmap)
+    inner.loss = lambda weights, batch: weights["w"] ** 2
     w = torch.ones((), requires_grad=True)
     weights = {"w": w}
     for _ in range(n_steps):
-        weights = groups.gradient_step(lambda own: own["w"] ** 2, weights, 0.1, first_order)
+        weights = inner.step(weights, {}, 0.1)
     ((weights["w"] - 2) ** 2 / 2).backward()
     assert w.grad.item() == pytest.approx(expected)
 
@@ -83,7 +87,7 @@ def test_the_meta_gradient_matches_finite_differences(algo, inner_loss, n_steps,
 def test_the_fisher_product_is_the_hessian_of_the_adapted_kl(n_steps, grouping):
     algo = in_float64(MAMLTRPO, num_grad_updates=n_steps)
     samples, params = frozen_batch(algo), list(algo.policy.parameters())
-    plain = hessian_product([lambda: outer._adapted_kl(algo, samples)], params)
+    plain = hessian_product([lambda: algo._adapted_kl(samples)], params)
     vector = torch.randn(len(algo.policy.get_param_values()), dtype=torch.float64)
     assert torch.allclose(algo.fisher_product(samples)(vector), plain(vector), atol=1e-9)
 

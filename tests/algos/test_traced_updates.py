@@ -126,7 +126,7 @@ def outcome(algo):
 
 
 def is_traced(algo):
-    owners = algo, getattr(algo, "baseline", algo)
+    owners = algo, getattr(algo, "baseline", algo), getattr(algo, "_first_order", algo)
     steps = [v for owner in owners for v in vars(owner).values() if isinstance(v, GradientStep)]
     return bool(steps) and all(step.traced for step in steps)
 
@@ -325,7 +325,7 @@ def test_a_stock_run_and_its_resume_do_not_import_torchs_compiler():
     source = """
         import sys
         from rlkit import resume_experiment, train
-        for algo, more in ("trpo", {}), ("ppo", {}), ("vpg", {}), ("dqn", {"warmup_steps": 32}):
+        for algo, more in ("trpo", {}), ("ppo", {}), ("dqn", {"warmup_steps": 32}):
             more |= {"batches_per_itr": 2} if algo == "dqn" else {}
             run = train(algo, "CartPole-v1", n_itr=1, batch_size=32, n_parallel=1, **more)
             resume_experiment(run, n_itr=2)

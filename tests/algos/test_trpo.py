@@ -4,9 +4,9 @@ import torch
 from gymnasium import spaces
 
 from rlkit import TNPG, TRPO, VPG, ConjugateGradientOptimizer, MLPPolicy, make_env
-from rlkit.optimizers import fisher
 from tests.helpers import OwnGaussian, rows_of, small
 from tests.toy_envs import Echo, Walk
+from tests.tracing.helpers import limit_fisher_chunks
 
 
 def batch_of(algo):
@@ -42,7 +42,7 @@ def mixed(**arguments):
 
 @pytest.mark.parametrize("chunk", [7, 1000])
 def test_the_fisher_product_agrees_with_the_dense_matrix(chunk, monkeypatch):
-    monkeypatch.setattr(fisher, "_CHUNK_STEPS", chunk)
+    limit_fisher_chunks(monkeypatch, chunk)
     algo = mixed()
     samples = batch_of(algo)
     fisher, product = (

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from rlkit import LinearFeatureBaseline, MLPBaseline
+from rlkit.baselines.critic import update_statistics_preserving_values
 from tests.toy_envs import Walk
 
 
@@ -25,7 +26,7 @@ def test_a_jump_of_the_return_statistics_can_leave_the_values_alone():
     baseline, path = MLPBaseline(Walk, normalize_obs=False), path_with(lambda o, u: o[:, 0])
     baseline.fit([path])
     before = baseline.predict(path)
-    baseline._update_stats_keeping_values(path["observations"], 50 + 9 * path["returns"])
+    update_statistics_preserving_values(baseline, [path | {"returns": 50 + 9 * path["returns"]}])
     assert baseline.return_stats.mean > 20 and np.allclose(
         baseline.predict(path), before, atol=1e-4
     )

@@ -14,8 +14,8 @@ OPS = ops.OPS
 
 def switch_tracing_off(monkeypatch):
     """Every network is then too large for traced steps and Fisher products."""
-    monkeypatch.setattr(gradients, "MOST_WEIGHTS", 0)
-    monkeypatch.setattr(fisher, "MOST_WEIGHTS", 0)
+    monkeypatch.setattr(gradients, "MAX_WEIGHTS", 0)
+    monkeypatch.setattr(fisher, "MAX_WEIGHTS", 0)
 
 
 def limit_fisher_chunks(monkeypatch, n_steps):

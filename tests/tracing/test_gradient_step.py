@@ -216,3 +216,8 @@ def test_a_lazy_layer_gets_its_shape_in_the_first_step():
     step = GradientStep(loss, torch.optim.SGD(layer.parameters(), 0.1))
     losses = [step({"x": torch.ones(2, 3)}) for _ in range(3)]
     assert losses[2] < losses[0] and step.traced
+
+
+def test_a_function_of_a_mask_keeps_its_precision(step_on, weight):
+    step = step_on(lambda batch: ((batch["x"] > 0).exp() * weight).sum())
+    assert step({"x": vector(1, -1)}) == pytest.approx(math.e + 2, rel=1e-6)

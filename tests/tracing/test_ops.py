@@ -75,7 +75,7 @@ ARITHMETIC = {
     "abs and sign": lambda x, tied: (x.abs(), tied.abs(), tied.sign(), tied.detach().sgn()),
     "abs of a masked nan": lambda x, y: (x - y.detach().log()).abs().where(y > 0, 0),
     "rounding": lambda x, labels: (x.floor(), x.ceil(), x % 0.7, x % -0.7, (labels - 2) % 3),
-    "functions of a mask": lambda x: (x > 0).exp() * x,
+    "functions of a mask": lambda x: (x > 0).to(x).exp() * (x < 1) * x,
     "eye and linspace": lambda x: x @ torch.eye(3).to(x) + torch.linspace(0, 1, 3).to(x),
     "lerp": lambda x, y, fraction: (x.lerp(y, 0.3), x.lerp(y, fraction)),
     "addcmul": lambda x, y, row: (x.addcmul(y, row), x.addcmul(y, row, value=-2)),

@@ -32,7 +32,7 @@ class ImitationLoss(LossTerm):
     or else its `actions`. `validation_share` of the paths are held out, for `<name>ValidationLoss`.
     """
 
-    _keys = Keys(fixed={"training": "_training", "validation": "_validation"})
+    __rlkit_keys__ = Keys(fixed={"training": "_training", "validation": "_validation"})
 
     def __init__(
         self,

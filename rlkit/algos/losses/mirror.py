@@ -19,8 +19,8 @@ from rlkit.types import SamplesData, Schedule
 class _Mirror:
     """x -> signs * x[indices]"""
 
-    _keys = Keys(fixed={"indices": "indices", "signs": "signs"})
-    _constant = True
+    __rlkit_keys__ = Keys(fixed={"indices": "indices", "signs": "signs"})
+    __rlkit_constant__ = True
 
     def __init__(self, what: str, indices: Sequence[int], signs: Sequence[float] | None) -> None:
         self.indices, n = np.array(indices), len(indices)
@@ -49,7 +49,7 @@ class MirrorLoss(LossTerm):
     flat vector x is `signs * x[indices]`. Raw observations are mirrored, before any normalisation.
     """
 
-    _keys = Keys(fixed={"obs": "_obs", "action": "_action"})
+    __rlkit_keys__ = Keys(fixed={"obs": "_obs", "action": "_action"})
 
     def __init__(
         self,

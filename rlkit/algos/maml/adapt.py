@@ -46,7 +46,7 @@ def adapt(
     check_limit("n_tasks times paths_per_task", n_tasks * paths_per_task, "n_paths")
     if np.ndim(inner_lrs) != 1:
         raise InputError(f"inner_lrs must list a rate for each step, not be {inner_lrs!r}")
-    rates = [check_float("each of inner_lrs", rate, least=0) for rate in inner_lrs]
+    rates = [check_float("each of inner_lrs", rate, at_least=0) for rate in inner_lrs]
     env, seed = make_env(env), resolve_seed(seed, "evaluation")
     inner, n_envs = InnerLoop(policy, "log_likelihood"), default_n_envs(n_tasks, paths_per_task)
     settings: dict[str, Any] = dict(policy.__rlkit_adaptation__ or PAPER_ESTIMATES)

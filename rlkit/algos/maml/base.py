@@ -47,7 +47,7 @@ class BatchMAMLPolopt(BatchPolopt):
     eval_episodes: new tasks in an evaluation, each played once after adapting to it.
     """
 
-    _keys = Keys(transient=("_last_inner_loop",))
+    __rlkit_keys__ = Keys(transient=("_last_inner_loop",))
     _last_inner_loop: InnerLoop | None = None
     __rlkit_refused_arguments__: ClassVar = {
         "batch_size": "MAML counts episodes for each task: maml_rl's batch_size is paths_per_task",
@@ -77,8 +77,8 @@ class BatchMAMLPolopt(BatchPolopt):
         check_limit(
             "meta_batch_size times paths_per_task", meta_batch_size * paths_per_task, "n_paths"
         )
-        self.num_grad_updates = check_int("num_grad_updates", num_grad_updates, least=0)
-        self.inner_lr = check_float("inner_lr", inner_lr, least=0)
+        self.num_grad_updates = check_int("num_grad_updates", num_grad_updates, at_least=0)
+        self.inner_lr = check_float("inner_lr", inner_lr, at_least=0)
         self.first_order = check_bool("first_order", first_order)
         self.inner_loss = check_choice("inner_loss", inner_loss, INNER_LOSSES)
         if kwargs.get("n_envs") is None:

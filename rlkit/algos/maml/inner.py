@@ -39,7 +39,7 @@ def default_n_envs(n_tasks: int, paths_per_task: int) -> int:
 class InnerLoop:
     """With `first_order`, the inner gradients count as constants in the meta-gradient."""
 
-    _keys = Keys(
+    __rlkit_keys__ = Keys(
         saved={"policy": "policy", "loss_kind": "loss_kind", "first_order": "first_order"},
         transient=("can_vmap",),
     )

@@ -40,7 +40,7 @@ class MAMLPPO(MAMLVPG):
     ) -> None:
         self.n_epochs = check_int("n_epochs", n_epochs)
         self.clip_range = check_positive("clip_range", clip_range)
-        self.kl_coeff = check_float("kl_coeff", kl_coeff, least=0)
+        self.kl_coeff = check_float("kl_coeff", kl_coeff, at_least=0)
         super().__init__(env, policy, baseline, **kwargs)
 
     def loss(self, samples_data: SamplesData) -> Tensor:

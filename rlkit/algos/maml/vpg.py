@@ -31,7 +31,7 @@ class MAMLVPG(BatchMAMLPolopt):
     extra_losses: LossTerm objects, added to every step's loss.
     """
 
-    _keys = Keys(parts={"_first_order": FirstOrderStep})
+    __rlkit_keys__ = Keys(parts={"_first_order": FirstOrderStep})
     n_epochs = 1
     extra_losses: list[LossTerm]
 

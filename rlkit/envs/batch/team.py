@@ -24,7 +24,7 @@ REWARD, TERMINATED, LEFT, AGE = range(4)
 class ParallelId:
     """An id in PettingZoo's registry, as a function that builds the env."""
 
-    _keys = Keys(fixed={"id": "id"})
+    __rlkit_keys__ = Keys(fixed={"id": "id"})
     id: str
 
     def __call__(self, **kwargs: Any) -> Any:
@@ -63,7 +63,7 @@ class Team(gymnasium.Env):
     Observations that are vectors of different lengths are padded with zeros to the longest.
     """
 
-    _keys = Keys(
+    __rlkit_keys__ = Keys(
         saved={"env": "_env", "rows": "_rows", "ages": "_ages"},
         fixed={"lengths": "_lengths", "scale": "_scale", "agent_spec": "agent_spec"},
     )

@@ -36,7 +36,7 @@ class AppendTaskContext(gymnasium.Wrapper):
     `set_task` is called, each episode draws a new task, so that any algorithm can learn them all.
     """
 
-    _keys = Keys(saved={"is_set": "_is_set", "context": "_context"})
+    __rlkit_keys__ = Keys(saved={"is_set": "_is_set", "context": "_context"})
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)

@@ -17,7 +17,7 @@ class PointEnvRandGoal(gymnasium.Env):
     axes.
     """
 
-    _keys = Keys(saved={"position": "_position"})
+    __rlkit_keys__ = Keys(saved={"position": "_position"})
     max_path_length = 100
 
     def __init__(self) -> None:

@@ -28,7 +28,7 @@ _LARGE, _SMALL = ((32, 64, 64), (8, 4, 3), (4, 2, 1)), ((16, 32), (3, 3), (1, 2)
 class ImageLayout:
     """Where flat observations hold an image."""
 
-    _keys = Keys(
+    __rlkit_keys__ = Keys(
         fixed={
             "columns": "columns",
             "shape": "shape",
@@ -43,7 +43,7 @@ class ImageLayout:
     scale: float
     frames: int = 1  # of that shape, one after another; a network sees them as more channels
 
-    _constant = True
+    __rlkit_constant__ = True
 
 
 def find_image(space: Any) -> ImageLayout | None:
@@ -60,7 +60,7 @@ def find_image(space: Any) -> ImageLayout | None:
 class ConvNet(nn.Module):
     """Convolutions on the image, then an MLP on their outputs and any other columns."""
 
-    _keys = Keys(fixed={"image": "image", "arguments": "arguments"})
+    __rlkit_keys__ = Keys(fixed={"image": "image", "arguments": "arguments"})
 
     def __init__(
         self,

@@ -55,7 +55,7 @@ def initialized(layer: Any, gain: float = math.sqrt(2)) -> Any:
 class MLP(nn.Module):
     """(N, sizes[0]) -> (N, sizes[-1]), with the nonlinearity between its linear layers."""
 
-    _keys = Keys(saved={"nonlinearity": "nonlinearity"})
+    __rlkit_keys__ = Keys(saved={"nonlinearity": "nonlinearity"})
 
     def __init__(self, sizes: Sequence[int], nonlinearity: Any, output_gain: float) -> None:
         super().__init__()
