@@ -102,6 +102,7 @@ class BatchPolopt(TrainingLoop):
         )
         self._check_networks(policy, baseline)
         self.baseline = on_device(baseline, self.device)
+        self._kl_since_sampling = None
         self._change_watch.refuse_stale_optimizers(self)
 
     def _run_iteration(self, itr: int) -> SamplesData:
