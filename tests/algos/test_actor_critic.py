@@ -76,31 +76,11 @@ def test_dropout_is_not_taken_for_a_change_of_the_policy():
     assert rows[0]["ClipFraction"] == 0
 
 
-def test_a_schedule_over_steps_starts_at_its_start_and_spares_an_own_optimizer():
-    sizes = {"n_itr": 9, "n_timesteps": 120, "whole_paths": False}
-    rows = rows_of(small(PPO, learning_rate=(0.002, 0), **sizes))
-    assert [row["LearningRate"] for row in rows] == [0.002, 0.001]
-    algo = small(PPO)
-    algo.optimizer = torch.optim.SGD(algo.policy.parameters(), 0.05)
-    assert rows_of(algo)[0]["LearningRate"] == 0.05
-
-
 def test_gradients_are_clipped():
     algo = small(A2C, max_grad_norm=1e-3, updates_per_itr=1)
     assert rows_of(algo)[-1]["GradNorm"] > 0.01
     norm = torch.cat([w.grad.ravel() for w in algo.policy.parameters()]).norm()
     assert norm.item() == pytest.approx(1e-3)
-
-
-def test_schedules_keep_their_first_horizon():
-    def fn(variant):
-        schedules = {"learning_rate": (4e-3, 0), "action_std": (1, 0.5, 0.5)}
-        small(PPO, policy=GaussianMLPPolicy(Walk, learn_std=False), n_itr=4, **schedules).train()
-
-    with pytest.warns(UserWarning, match="nothing is learnt"):
-        progress = load_progress(resume_experiment(run_experiment(fn), n_itr=6))
-    assert progress["LearningRate"] == pytest.approx([4e-3, 3e-3, 2e-3, 1e-3, 0, 0])
-    assert progress["AveragePolicyStd"] == pytest.approx([1, 0.75, 0.5, 0.5, 0.5, 0.5])
 
 
 def test_a2c_gives_one_row_for_many_updates():

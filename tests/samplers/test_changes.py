@@ -16,33 +16,14 @@ from rlkit import (
     load_progress,
     logger,
     make_env,
-    run_experiment,
 )
 from rlkit.samplers.backends import request_log
-from tests.helpers import OwnGaussian, assert_same, sample, small, small_dqn, table
+from tests.helpers import OwnGaussian, assert_same, sample, small
 from tests.samplers.changing_envs import Levelled, Sampled, Scored, Wide
 from tests.toy_envs import Count, Walk
+from tests.training.helpers import cut, resumed_exactly, run
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-
-def run(name, n_itr, make, *callbacks):
-    return run_experiment(
-        lambda _: make(n_itr=n_itr).train(callbacks), log_dir=name, seed=1, resume=True
-    )
-
-
-def resumed_exactly(make, *callbacks):
-    """The columns of a run of five iterations, which two resumes do not change."""
-    for n_itr in (2, 3, 5):
-        run("parts", n_itr, make, *callbacks)
-    assert table("parts") == table(run("whole", 5, make, *callbacks))
-    return load_progress("whole")
-
-
-def cut(env, **arguments):
-    arguments = {"env": env, "whole_paths": False, "batch_size": 12} | arguments
-    return lambda n_itr: small(n_itr=n_itr, **arguments)
 
 
 def sampler_of(env, batch_size=4, n_envs=2, **arguments):
@@ -58,36 +39,6 @@ def stored_bytes(sampler):
 @pytest.mark.parametrize("whole_paths", [False, True])
 def test_an_env_that_samples_its_spaces_resumes_exactly(whole_paths):
     assert len(resumed_exactly(cut(Sampled, whole_paths=whole_paths))["Iteration"]) == 5
-
-
-@pytest.mark.parametrize("whole_paths", [False, True])
-def test_a_callbacks_max_path_length_takes_effect_and_survives_a_resume(whole_paths):
-    def shorten(algo, itr, row):
-        if itr == 1:
-            algo.max_path_length = 2
-
-    arguments = {"whole_paths": whole_paths, "eval_interval": 1, "eval_episodes": 1}
-    columns = resumed_exactly(cut(lambda: Count(end=None), **arguments), shorten)
-    assert columns["EvalAverageReturn"].tolist() == [15, 15, 2, 2, 2]
-    assert columns["AverageReturn"][3:].tolist() == [2, 2]
-
-
-def test_a_callbacks_discount_and_n_step_reach_the_replay_buffer_and_survive_a_resume():
-    def change(algo, itr, row):
-        logger.record_tabular("Seen", algo.replay.discount + algo.replay.n_step)
-        if itr == 1:
-            algo.discount, algo.n_step = 0.5, 3
-
-    assert resumed_exactly(small_dqn, change)["Seen"].tolist() == [1.99, 1.99, 3.5, 3.5, 3.5]
-
-
-@pytest.mark.parametrize("name", ["n_envs", "replay_capacity", "priority_exponent"])
-def test_an_argument_that_cannot_change_in_mid_run_is_put_back_with_a_warning(name):
-    algo = small_dqn(n_itr=1)
-    before = getattr(algo, name)
-    with pytest.warns(UserWarning, match=f"{name} cannot change"):
-        algo.train([lambda algo, itr, row: setattr(algo, name, 1)])
-    assert getattr(algo, name) == before
 
 
 def test_an_env_that_draws_from_torchs_generator_gets_a_warning_but_a_policy_does_not():

@@ -1,0 +1,86 @@
+import gc
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import torch
+
+from rlkit import (
+    TRPO,
+    VectorizedSampler,
+    load_snapshot,
+    run_experiment,
+    set_seed,
+)
+from tests.helpers import Recorder, files_of, rows_of, small, table
+from tests.toy_envs import Bandit
+from tests.training.helpers import counting
+
+
+def test_outside_a_run_set_seed_decides_and_no_file_is_written(tmp_path):
+    def weights(seed):
+        set_seed(seed)
+        (algo := small()).train()
+        return algo.policy.get_param_values().tobytes()
+
+    assert weights(1) == weights(1) != weights(2)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_nan_from_the_env_changes_no_statistic_and_no_snapshot():
+    class Spoiling(TRPO):
+        def obtain_samples(self, itr):
+            if itr == 2:
+                before.update(files=files_of("run"), count=self.policy.obs_stats.count.item())
+                self.sampler.call("add_wind", np.nan)
+            return super().obtain_samples(itr)
+
+    before, algo = {}, small(Spoiling)
+    with pytest.raises(ValueError, match="observation from env 0 at step 0"):
+        run_experiment(lambda v: algo.train(), log_dir="run")
+    assert algo.policy.obs_stats.count == before["count"]
+    assert all(
+        files_of("run")[name] == before["files"][name] for name in ("params.pt", "progress.csv")
+    )
+
+
+@pytest.mark.parametrize("fault", ["raise", "diverge"])
+def test_a_failed_update_leaves_no_worker_and_the_last_good_snapshot(fault):
+    class Failing(Recorder):
+        def optimize_policy(self, itr, samples_data):
+            assert psutil.Process().children()
+            if itr == 2 and fault == "raise":
+                raise ValueError("iteration 2")
+            if itr == 2:
+                self.policy.log_std.data.fill_(torch.nan)
+
+    with pytest.raises(ValueError, match="iteration 2"):
+        run_experiment(lambda v: small(Failing).train(), log_dir="run", n_parallel=2)
+    assert not psutil.Process().children()
+    assert len(table("run")) == 3 and load_snapshot("run")["itr"] == 1
+
+
+def test_memory_levels_off_over_100000_one_step_episodes():
+    blocks = []
+
+    def count(algo, itr, row):
+        algo.seen.clear()
+        gc.collect()
+        blocks.append(sys.getallocatedblocks())
+
+    sizes = {"n_itr": 10, "batch_size": 10_000, "n_envs": 10, "whole_paths": False}
+    small(Recorder, Bandit, **sizes).train([count])
+    assert blocks[-1] - blocks[2] < 1000
+
+
+def test_a_users_sampler_class_gets_its_arguments():
+    class Repeating(VectorizedSampler):
+        def __init__(self, *args, times, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.times = times
+
+        def obtain_samples(self, itr):
+            return super().obtain_samples(itr, n_paths=self.times)
+
+    assert rows_of(counting(sampler_cls=Repeating, sampler_args={"times": 4}))[0]["NumTrajs"] == 4

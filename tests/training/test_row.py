@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+
+from rlkit import (
+    load_progress,
+    load_snapshot,
+    logger,
+    make_env,
+    run_experiment,
+)
+from tests.helpers import rows_of
+from tests.toy_envs import Count, Scripted
+from tests.training.helpers import counting
+
+
+def test_the_columns_of_a_batch_worked_out_by_hand():
+    ends = iter([9, 2, 4])
+    (row,) = rows_of(counting(env=lambda: Count(next(ends)), batch_size=2, n_envs=2))
+    expected = {
+        "TotalEnvSteps": 6,
+        "NumTrajs": 2,
+        "AverageReturn": 3,
+        "StdReturn": 1,
+        "MinReturn": 2,
+        "MaxReturn": 4,
+        "AveragePathLength": 3,
+        "AverageDiscountedReturn": (1.5 + 1.875) / 2,
+        "Entropy": 0.5 * np.log(2 * np.pi * np.e),
+        "Perplexity": np.sqrt(2 * np.pi * np.e),
+        "AveragePolicyStd": 1,
+    }
+    returns, values = np.array([1.5, 1, 1.875, 1.75, 1.5, 1]), np.array([10, 12, 10, 12, 14, 16])
+    expected["ExplainedVariance"] = 1 - (returns - values).var() / returns.var()
+    assert {key: row[key] for key in expected} == pytest.approx(expected)
+
+
+def test_returns_count_whole_episodes_across_batches():
+    script = {1: {"info": {"cost": 2, "success": True}}, 5: {"info": {"cost": 3, "success": False}}}
+    env = make_env(Scripted, script=script, end=5)
+    rows = rows_of(counting(env=env, batch_size=2, whole_paths=False, n_itr=3, log_infos=["cost"]))
+    assert np.isnan([rows[0]["AverageReturn"], rows[1]["costAverage"]]).all()
+    assert [row["NumTrajs"] for row in rows] == [0, 0, 1]
+    keys = ("AverageReturn", "AverageDiscountedReturn", "costAverage", "SuccessRate")
+    assert [rows[2][key] for key in keys] == [5, 1.9375, 5, 1]
+
+
+def test_is_success_counts_at_the_last_step():
+    script = {1: {"info": {"is_success": True}}, 3: {"info": {"is_success": False}}}
+    assert rows_of(counting(env=lambda: Scripted(script)))[0]["SuccessRate"] == 0
+
+
+def test_a_callback_adds_a_column_changes_the_batch_and_stops_the_run():
+    def callback(algo, itr, row):
+        logger.record_tabular("Twice", 2 * row["TotalEnvSteps"])
+        algo.batch_size = 6
+        return itr == 1
+
+    run = run_experiment(lambda v: counting(n_itr=9).train([callback]), snapshot_gap=5)
+    assert load_progress(run)["Twice"].tolist() == [6, 18] and load_snapshot(run)["itr"] == 1
