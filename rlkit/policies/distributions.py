@@ -289,6 +289,8 @@ def differentiable_entropy(dist: td.Distribution) -> Tensor:
     """
     with suppress(NotImplementedError):
         return dist.entropy()
+    if isinstance(dist, Joint):
+        return torch.stack(list(map(differentiable_entropy, dist.factors))).sum(0)
     if isinstance(dist, td.Independent):
         return _row_sums(differentiable_entropy(dist.base_dist))
     if isinstance(dist, td.TransformedDistribution) and dist.has_rsample:
