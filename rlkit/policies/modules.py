@@ -35,10 +35,16 @@ def trainable_weights(module: nn.Module) -> Weights:
     return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
 
 
+def _tensors_by_name(module: nn.Module) -> Weights:
+    """Parameters and buffers. One that is used twice has both its names, as in `state_dict`."""
+    kinds = module.named_parameters, module.named_buffers
+    return dict(chain(*(members(remove_duplicate=False) for members in kinds)))
+
+
 def weights_by_name(module: nn.Module, params: Any) -> Weights:
     """`params` maps some of the module's tensors by name, or is a vector of the trainable ones."""
     if isinstance(params, Mapping):
-        known = dict(chain(module.named_parameters(), module.named_buffers())) if params else {}
+        known = _tensors_by_name(module) if params else {}
         if unknown := params.keys() - known.keys():
             raise InputError(f"the policy has no parameter named {min(unknown)!r}")
         return {name: torch.as_tensor(value).to(known[name]) for name, value in params.items()}
@@ -57,7 +63,7 @@ def call_with_weights(module: nn.Module, params: Any, *inputs: Any) -> Any:
     """`module(*inputs)`, with `params` in place of its weights unless that is None."""
     if params is None:
         return module(*inputs)
-    known = dict(chain(module.named_parameters(), module.named_buffers()))
+    known = _tensors_by_name(module)
     replacements = {id(known[name]): new for name, new in weights_by_name(module, params).items()}
     # Each place that holds a weight is named once. torch's own handling of tied weights swaps a
     # layer that is used twice two times, and then leaves the replacement in it.
