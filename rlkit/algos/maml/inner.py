@@ -3,14 +3,16 @@
 weights' = weights - rate * gradient of the inner loss on the task's batch
 """
 
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from rlkit.algos.maml.groups import TaskGroup, make_groups, task_mean
+from rlkit.optimizers.conjugate_gradient import flat_gradient
 from rlkit.policies.divergence import kl_between, probability_ratio
 from rlkit.policies.modules import Weights, evaluation_mode, trainable_weights
 from rlkit.policies.stochastic import StochasticPolicy
@@ -112,11 +114,23 @@ class InnerLoop:
         return make_groups(batches, weights, self.can_vmap)
 
     def _runs_under_vmap(self, batch: SamplesData, weights: Weights) -> bool:
-        """A policy that branches on values, or has a layer such as nn.GRU, goes task by task."""
-        group = TaskGroup([[batch] * 2], [[weights] * 2])
-        probe = torch.func.grad(lambda w, b: self.loss(w, b) + self.kl(w, b, w))
+        """A policy that branches on values, or has a layer such as nn.GRU, goes task by task.
+
+        A layer may fail in just one of the two uses: with each task's own weights, as in `advance`,
+        or with the policy's for all tasks and differentiated again, as in `mean_over_tasks`.
+        """
+        trial, group = (
+            replace(self, can_vmap=True),
+            TaskGroup([[batch] * 2] * 2, [[weights] * 2] * 2),
+        )
         try:
-            group.map(probe, *group.weights, *group.batches)
+            with torch.enable_grad(), evaluation_mode(self.policy), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # torch's remarks on a way that may not be taken
+                group.map(partial(trial.step, rate=0.0), group.weights[0], group.batches[0])
+                kl = trial.mean_over_tasks(
+                    [group], 0.0, lambda w, b, old: self.kl(w[1], b[1], old[1])
+                )
+                flat_gradient(kl, list(trainable_weights(self.policy).values()))
         except RuntimeError:
             return False
         return True
