@@ -11,12 +11,12 @@ from rlkit import logger
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.logger.snapshots import write_snapshot
 from rlkit.run.keys import Keys
-from rlkit.run.names import is_ours
 from rlkit.run.seeds import isolated_globals
 from rlkit.run.snapshot import BEST
 from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.vectorized import VectorizedSampler, require_time_limit
 from rlkit.training.columns import record_episodes
+from rlkit.training.snapshots import TrainingState
 from rlkit.types import Episode, Policy
 
 _Algorithm = TypeVar("_Algorithm")
@@ -84,11 +84,15 @@ def evaluation_sampler(
 def scratch_copy(algo: _Algorithm) -> _Algorithm:
     """A copy of an algorithm whose hooks can run without changing the original.
 
-    It shares rlkit's own parts, such as the sampler, the policy, and whatever cannot be copied.
+    It shares the policy, the envs, the samplers, the run's saved state, and whatever cannot be
+    copied. A subclass's own models and statistics are copied, even if their class is rlkit's.
     """
     scratch = object.__new__(type(algo))
     attributes = vars(algo)
-    shared = [v for k, v in attributes.items() if is_ours(type(v)) or k in ("policy", "sampler")]
+    kinds = EnvRecipe, VectorizedSampler, Evaluator, TrainingState
+    shared = [
+        v for k, v in attributes.items() if isinstance(v, kinds) or k in ("policy", "sampler")
+    ]
     copies: dict[int, Any] = {id(algo): scratch} | {id(part): part for part in shared}
     for name, value in attributes.items():
         vars(scratch)[name] = value

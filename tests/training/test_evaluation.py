@@ -1,15 +1,18 @@
 import numpy as np
 import pytest
+import torch
 
 from rlkit import (
+    MAMLVPG,
     MLPBaseline,
     evaluate,
     load_policy,
     load_progress,
     load_snapshot,
     run_experiment,
+    set_seed,
 )
-from tests.helpers import Recorder, small, table
+from tests.helpers import Recorder, rows_of, small, small_maml, table
 from tests.toy_envs import Count, Walk
 from tests.training.helpers import counting
 
@@ -51,3 +54,57 @@ def test_evaluation_changes_nothing_in_training():
 
     plain, evaluated = run([]), run([peek], eval_interval=1)
     assert [row[: len(plain[0])] for row in evaluated] == plain
+
+
+def test_evaluation_plays_eval_env_and_training_does_not():
+    (row,) = rows_of(counting(eval_env=lambda: Count(end=7), eval_episodes=1))
+    assert row["AverageReturn"] == 3
+    assert row["EvalAverageReturn"] == row["EvalStochasticAverageReturn"] == 7
+
+
+def test_maml_evaluates_on_the_tasks_of_eval_env():
+    class Paying(Count):
+        def sample_tasks(self, n):
+            return [self.end] * n
+
+    settings = {"eval_env": lambda: Paying(5), "eval_episodes": 2, "n_itr": 1}
+    (row,) = rows_of(small_maml(MAMLVPG, Paying, **settings))
+    assert (row["AverageReturn"], row["EvalAverageReturn"]) == (3 * 3, 5 * 5)
+
+
+class Shaping(MAMLVPG):
+    """Its bonus depends on every path that it has shaped."""
+
+    def init_opt(self):
+        self.calls, self.visits, self.rng = 0, {"steps": []}, np.random.default_rng(0)
+        self.novelty = MLPBaseline(Walk, (), n_epochs=1)
+
+    def count(self, path):
+        self.calls += 1
+        return self.calls
+
+    def collect(self, path):
+        self.visits["steps"].append(len(path["rewards"]))
+        return sum(self.visits["steps"])
+
+    def draw(self, path):
+        return self.rng.random() + np.random.random() + torch.rand(()).item()
+
+    def fit_a_built_in_model(self, path):
+        self.novelty.fit([path | {"returns": path["rewards"]}])
+        return self.novelty.predict(path)
+
+    def shape_rewards(self, itr, path):
+        return path["rewards"] + getattr(self, self.bonus)(path)
+
+
+@pytest.mark.parametrize("bonus", ["count", "collect", "draw", "fit_a_built_in_model"])
+def test_evaluating_maml_leaves_no_trace_in_what_its_hooks_remember(bonus):
+    def weights(**arguments):
+        set_seed(0)
+        algo = small_maml(Shaping, n_itr=2, meta_batch_size=2, paths_per_task=2, **arguments)
+        algo.bonus = bonus
+        algo.train()
+        return algo.policy.get_param_values().tolist()
+
+    assert weights(eval_interval=1, eval_episodes=2) == weights()
