@@ -2,14 +2,19 @@ import numpy as np
 import pytest
 
 from rlkit import (
+    ACKTR,
+    PPO,
+    TRPO,
+    VPG,
+    MLPPolicy,
     load_progress,
     load_snapshot,
     logger,
     make_env,
     run_experiment,
 )
-from tests.helpers import rows_of
-from tests.toy_envs import Count, Scripted
+from tests.helpers import rows_of, small
+from tests.toy_envs import Count, Scripted, Walk
 from tests.training.helpers import counting
 
 
@@ -57,3 +62,29 @@ def test_a_callback_adds_a_column_changes_the_batch_and_stops_the_run():
 
     run = run_experiment(lambda v: counting(n_itr=9).train([callback]), snapshot_gap=5)
     assert load_progress(run)["Twice"].tolist() == [6, 18] and load_snapshot(run)["itr"] == 1
+
+
+@pytest.mark.parametrize("algo", [TRPO, PPO, VPG, ACKTR])
+def test_total_mean_kl_is_the_distance_to_the_policy_that_acts_next(algo):
+    class Keeping(algo):
+        def log_diagnostics(self, paths):
+            acted.extend(paths)
+
+    acted, policy = [], MLPPolicy(Walk, (8,), normalize_obs=True)
+    policy.network.layers[-1].weight.data *= 100
+    settings = {"n_itr": 1} | ({"updates_per_itr": 1} if algo is ACKTR else {})
+    (row,) = rows_of(small(Keeping, make_env(Walk, offset=3), policy, **settings))
+    _, new = policy.get_actions(np.concatenate([path["observations"] for path in acted]))
+    old = {key: np.concatenate([path["agent_infos"][key] for path in acted]) for key in new}
+    spread = np.exp(2 * old["log_std"]) + (old["mean"] - new["mean"]) ** 2
+    kl = new["log_std"] - old["log_std"] + spread / (2 * np.exp(2 * new["log_std"])) - 0.5
+    assert row["TotalMeanKL"] == pytest.approx(kl.sum(1).mean(), rel=1e-4)
+    assert row["TotalMeanKL"] > 5 * row["MeanKL"]
+
+
+def test_total_mean_kl_is_mean_kl_with_frozen_statistics_and_absent_without_any():
+    frozen = small(n_itr=1)
+    frozen.policy.obs_stats.frozen = True
+    (row,) = rows_of(frozen)
+    assert row["TotalMeanKL"] == row["MeanKL"] > 0
+    assert "TotalMeanKL" not in rows_of(small(policy=MLPPolicy(Walk, (8,)), n_itr=1))[0]

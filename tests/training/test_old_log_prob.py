@@ -1,0 +1,90 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from rlkit import GaussianGRUPolicy, GaussianMLPPolicy, MLPQPolicy, RandomPolicy, make_env
+from tests.helpers import Recorder, sample, small
+from tests.toy_envs import Bandit, Echo, Masked, Walk
+
+
+def processed(paths, env=Walk):
+    return small(Recorder, env).process_samples(0, paths)
+
+
+def gaussian_log_prob(batch):
+    """From the mean and the standard deviation that were recorded as each action was drawn."""
+    infos = batch["agent_infos"]
+    normal = torch.distributions.Normal(infos["mean"], infos["log_std"].exp())
+    return normal.log_prob(batch["actions"]).sum(1)
+
+
+@pytest.mark.parametrize("n_parallel", [1, 2])
+def test_old_log_prob_is_that_of_whichever_policy_drew_each_path(n_parallel):
+    class Mixing(Recorder):
+        def obtain_samples(self, itr):
+            own = super().obtain_samples(itr)
+            others = self.sampler.obtain_samples(itr, policy=GaussianMLPPolicy(Walk, init_std=3))
+            return [dict(path) for path in others[::2]] + own
+
+    algo = small(Mixing, n_itr=1, sampler_args={"n_parallel": n_parallel})
+    algo.train()
+    (batch,) = algo.seen
+    assert len(batch["agent_infos"]["log_std"].unique()) == 2
+    assert torch.allclose(batch["old_log_prob"], gaussian_log_prob(batch), atol=1e-5)
+
+
+def test_a_recurrent_policy_that_drew_the_paths_is_scored_with_its_state():
+    other = GaussianGRUPolicy(Walk)
+    other.network.layers[-1].weight.data *= 100
+    batch = processed(sample(Walk, 30, other))
+    assert torch.allclose(batch["old_log_prob"], gaussian_log_prob(batch), atol=1e-4)
+
+
+def test_an_epsilon_greedy_policys_actions_have_its_chances():
+    other = MLPQPolicy(Bandit, ())
+    other.epsilon = 0.6
+    batch = processed(sample(Bandit, 30, other), Bandit)
+    is_greedy = batch["actions"].argmax(1) == other.get_action([1], deterministic=True)[0]
+    assert torch.allclose(batch["old_log_prob"].exp(), torch.where(is_greedy, 0.6, 0.2))
+
+
+def normal_density(x):
+    return np.exp(-(x**2) / 2) / math.sqrt(2 * math.pi)
+
+
+@pytest.mark.parametrize(
+    ("space", "density"),
+    [
+        (spaces.Box(-1, 3, (2,)), lambda a: 1 / 16),
+        (spaces.Box(-1, 3, (1,), np.int64), lambda a: 1 / 5),
+        (spaces.Box(-np.inf, np.inf, (1,)), lambda a: normal_density(a[:, 0])),
+        (spaces.Box(2, np.inf, (1,)), lambda a: 2 * normal_density(a[:, 0] - 2)),
+        (spaces.Box(-np.inf, 2, (1,)), lambda a: 2 * normal_density(a[:, 0] - 2)),
+        (spaces.MultiDiscrete([2, 3]), lambda a: 1 / 6),
+        (spaces.Tuple([spaces.MultiBinary(3), spaces.Box(0, 2, (1,))]), lambda a: 1 / 16),
+    ],
+    ids=["box", "integers", "unbounded", "from 2", "up to 2", "choices", "bits and box"],
+)
+def test_a_random_policys_actions_have_the_density_that_they_were_drawn_from(space, density):
+    env = make_env(lambda: Echo(spaces.Box(0, 1, (1,)), space))
+    batch = processed(sample(env, 10, RandomPolicy(env)), env)
+    assert np.allclose(batch["old_log_prob"].exp(), density(batch["actions"].numpy()))
+
+
+def test_a_random_policy_shares_the_chance_among_the_allowed_actions():
+    batch = processed(sample(Masked, 20), Masked)
+    masks = make_env(Masked).observation_space.unflatten(batch["observations"])["action_mask"]
+    assert torch.allclose(batch["old_log_prob"].exp(), 1 / masks.sum(1))
+
+
+@pytest.mark.parametrize("n_marked", [1, 3])
+def test_a_users_old_log_prob_is_kept_on_the_paths_that_have_it(n_marked):
+    env = make_env(Walk, stop_chance=0)
+    paths = sample(env, 6, max_path_length=2)
+    for path in paths[:n_marked]:
+        path["old_log_prob"] = np.full(2, -7.0)
+    expected = [-7] * 2 * n_marked + [-math.log(4)] * 2 * (3 - n_marked)
+    assert processed(paths, env)["old_log_prob"].tolist() == pytest.approx(expected)
