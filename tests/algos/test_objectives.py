@@ -203,3 +203,12 @@ def test_the_imitation_loss_of_a_discrete_action_is_minus_its_log_probability():
     terms = [ImitationLoss([path], validation_share=0)]
     (row,) = rows_of(small(VPG, make_env(Bandit), policy, extra_losses=terms, n_itr=1))
     assert row["ImitationLoss"] == pytest.approx(math.log(3))
+
+
+def test_the_imitation_loss_of_a_real_action_is_the_squared_distance_of_the_mean():
+    policy = UnitGaussian()
+    policy.set_param_values([1.0])
+    path = {"observations": np.ones((1, 1)), "actions": np.full((1, 1), 4.0)}
+    terms = [ImitationLoss([path], validation_share=0)]
+    (row,) = rows_of(small(VPG, Count, policy, extra_losses=terms, n_itr=1))
+    assert row["ImitationLoss"] == (4 - 1) ** 2
