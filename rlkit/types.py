@@ -41,6 +41,13 @@ class Policy(Protocol):
         """An action for each of the env's own observations, and their agent infos."""
 
 
+class HasDistribution(Protocol):
+    """What a loss needs of a policy. `StochasticPolicy` is the base class that provides it."""
+
+    def distribution(self, samples_data: Mapping[str, Any], params: Any = None) -> "Distribution":
+        """The distribution of flat actions at each step, with batch shape (N,)."""
+
+
 class Actor:
     """What stands in for a policy where the envs are, for one batch.
 
@@ -104,6 +111,6 @@ class Critic(Baseline, Protocol):
     def modules(self) -> Any: ...
 
     def __rlkit_with_policy__(
-        self, policy: Any, samples_data: Mapping[str, Any]
+        self, policy: HasDistribution, samples_data: Mapping[str, Any]
     ) -> "tuple[Distribution, Tensor]":
         """The policy's distribution and the standardised values (N,), which may share layers."""

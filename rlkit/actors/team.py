@@ -38,10 +38,10 @@ class TeamActor(Actor):
             actor.start(self._lanes(envs))
 
     def begin_episode(self, env: int, state: Any = None) -> None:
-        for agent, own in enumerate(state or ()):
-            if own is not None:
+        for agent, agent_state in enumerate(state or ()):
+            if agent_state is not None:
                 actor, lane = self._lane(env, agent)
-                actor.begin_episode(lane, own)
+                actor.begin_episode(lane, agent_state)
 
     def state_of(self, env: int) -> Any:
         lanes = (self._lane(env, agent) for agent in range(self.n_agents))
@@ -63,12 +63,14 @@ class TeamActor(Actor):
 
         actions, infos, start = [], {}, 0
         for index, actor in enumerate(self.actors):
-            own = rows[:, index * self.size : (index + 1) * self.size].reshape(n * self.size, -1)
+            its_obs = rows[:, index * self.size : (index + 1) * self.size].reshape(
+                n * self.size, -1
+            )
             stop = start + self.size * actor.noise_dim
-            own_noise = noise[:, start:stop].reshape(n * self.size, actor.noise_dim)
-            chosen, told = actor.act(own, own_noise, self._lanes(envs))
+            its_noise = noise[:, start:stop].reshape(n * self.size, actor.noise_dim)
+            chosen, its_infos = actor.act(its_obs, its_noise, self._lanes(envs))
             actions.append(chosen.reshape(n, -1))
-            infos[str(index)], start = _mapped(told, self._by_step), stop
+            infos[str(index)], start = _mapped(its_infos, self._by_step), stop
         return np.concatenate(actions, 1), infos
 
     def _by_step(self, column: np.ndarray) -> np.ndarray:

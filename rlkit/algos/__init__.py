@@ -1,1 +1,1 @@
-"""The training loop and the algorithms on it."""
+"""The two base classes of algorithms, and one file for each algorithm."""

@@ -164,13 +164,13 @@ class A3C(A2C):
 
 
 def _map_memory(file: str, n_workers: int) -> tuple[np.ndarray, torch.Tensor]:
-    """Each worker's step count, which it alone writes; and the weights over RMSprop's averages."""
+    """Each worker's own step count; and the weights and RMSprop's averages, (2, n)."""
     memory = np.asarray(np.memmap(file, np.int64, "r+"))
     return memory[:n_workers], torch.from_numpy(memory[n_workers:].view(np.float32)).view(2, -1)
 
 
 class _Worker:
-    """It gets the algorithm anew in each iteration, and keeps its envs and their episodes."""
+    """A worker gets the algorithm anew in each iteration, but keeps its envs and episodes."""
 
     def __init__(self, indices: range) -> None:
         self.number = indices[0]

@@ -96,7 +96,7 @@ class ACKTR(A2C):
         return scores - (values.detach() + torch.randn_like(values) - values).square() / 2
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        kl = self._kl_since_sampling = torch.no_grad()(kl_from_now(self.policy, samples_data))
+        kl = torch.no_grad()(kl_from_now(self.policy, samples_data))
         self.optimizer.bounds = [self.step_size, self.value_step_size]
         self.optimizer.update_curvature(lambda: self._sampled_log_likelihoods(samples_data))
         self._take_steps(samples_data)

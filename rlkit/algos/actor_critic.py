@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 from torch.nn.functional import mse_loss
 
 from rlkit.algos.batch_polopt import BatchPolopt
-from rlkit.algos.first_order import FirstOrderStep, scheduled
+from rlkit.algos.gradient_descent import GradientDescent, check_descent_settings, scheduled
 from rlkit.algos.losses.term import LossTerm
 from rlkit.baselines.critic import is_critic, value_targets
 from rlkit.checks import check_float
@@ -33,7 +33,7 @@ class ActorCritic(BatchPolopt):
     extra_losses: LossTerm objects, added to every step's loss.
     """
 
-    __rlkit_keys__ = Keys(parts={"_first_order": FirstOrderStep})
+    __rlkit_keys__ = Keys(parts={"_descent": GradientDescent})
     _trains_critic = True
     policy: StochasticPolicy
 
@@ -57,9 +57,13 @@ class ActorCritic(BatchPolopt):
         require_stochastic(policy, type(self))
         critic_weights = baseline.parameters() if is_critic(baseline) else ()
         self.optimizer = self._make_optimizer([*policy.parameters(), *critic_weights])
-        self._first_order = FirstOrderStep(
-            self, learning_rate, max_grad_norm, action_std, extra_losses
+        self.learning_rate, self.max_grad_norm, self.action_std, self.extra_losses = (
+            check_descent_settings(policy, learning_rate, max_grad_norm, action_std, extra_losses)
         )
+        self._descent = GradientDescent(self.optimizer, self.learning_rate)
+
+    def loss(self, samples_data: SamplesData) -> Tensor:
+        raise NotImplementedError
 
     def _make_optimizer(self, weights: list[Tensor]) -> Any:
         return Adam(weights, fused=True)
@@ -88,12 +92,4 @@ class ActorCritic(BatchPolopt):
 
     def _take_steps(self, samples_data: SamplesData, minibatch_size: int | None = None) -> None:
         """One step on the whole batch, or an epoch of steps on minibatches."""
-        self._first_order.take(self, samples_data, minibatch_size, entropy_coeff=self.entropy_coeff)
-
-    def _before_iteration(self) -> None:
-        super()._before_iteration()
-        self._first_order.before_iteration(self)
-
-    def _after_iteration(self) -> None:
-        self._first_order.after_iteration(self)
-        super()._after_iteration()
+        self._descent.take(self, samples_data, minibatch_size, entropy_coeff=self.entropy_coeff)

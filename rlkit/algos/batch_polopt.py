@@ -1,29 +1,24 @@
 """The base class of on-policy algorithms. `_run_iteration` shows what an iteration does."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import fields
-from time import perf_counter
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from rlkit import logger
+from rlkit.algos.gradient_descent import GradientDescent
 from rlkit.baselines.critic import is_critic, update_statistics
 from rlkit.baselines.shared import SharedBaseline
 from rlkit.checks import InputError, check_bool, check_float
 from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.policies.per_agent import AgentPolicies
 from rlkit.policies.q_policy import QPolicy
-from rlkit.policies.statistics import update_obs_stats
-from rlkit.run.keys import Keys
 from rlkit.training.advantages import AdvantageEstimator
 from rlkit.training.columns import batch_columns, record_episodes
 from rlkit.training.devices import on_device
 from rlkit.training.length import DEFAULT_N_ITR
 from rlkit.training.loop import TrainingLoop
-from rlkit.training.row import MergedRow
+from rlkit.training.obs_stats import updating_obs_stats
+from rlkit.training.row import MergedRow, timed
 from rlkit.training.samples_data import add_old_log_prob
 from rlkit.types import Baseline, Path, Policy, SamplesData
 
@@ -38,10 +33,8 @@ class BatchPolopt(TrainingLoop):
     store_paths: put the batch's paths into each snapshot.
     """
 
-    __rlkit_keys__ = Keys(transient=("_kl_since_sampling",))
     updates_per_itr = 1
     _trains_critic = False
-    _kl_since_sampling: Callable[[], Tensor] | None = None  # left by an update that logs MeanKL
 
     def __init__(
         self,
@@ -102,7 +95,6 @@ class BatchPolopt(TrainingLoop):
         )
         self._check_networks(policy, baseline)
         self.baseline = on_device(baseline, self.device)
-        self._kl_since_sampling = None
         self._change_watch.refuse_stale_optimizers(self)
 
     def _run_iteration(self, itr: int) -> SamplesData:
@@ -110,12 +102,12 @@ class BatchPolopt(TrainingLoop):
         with MergedRow(self.log_infos, is_needed=self.updates_per_itr > 1) as row:
             for _ in row.repeat(self.updates_per_itr):
                 paths = self.obtain_samples(itr)
-                with self._learning_from(paths):
+                self._count_steps(paths)
+                with timed("OptimizeTime"), updating_obs_stats(self, paths):
                     samples_data = self.process_samples(itr, paths)
                     self.log_diagnostics(paths)
                     self.optimize_policy(itr, samples_data)
-                if row.is_needed:
-                    row.episodes += samples_data["episodes"]
+                row.episodes += samples_data.get("episodes", ())
         return samples_data
 
     def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
@@ -142,21 +134,18 @@ class BatchPolopt(TrainingLoop):
         paths = {"paths": samples_data["paths"]} if self.store_paths else {}
         return super().get_itr_snapshot(itr, samples_data) | {"baseline": self.baseline} | paths
 
-    @contextmanager
-    def _learning_from(self, paths: list[Path]) -> Iterator[None]:
-        """Count the steps, time the block, and then update the policy's observation statistics.
+    def _before_iteration(self) -> None:
+        super()._before_iteration()
+        for part in self._scheduled_parts():
+            part.before_iteration(self)
 
-        Those come last, so that the update sees the very policy that acted. They move the policy
-        too, and TotalMeanKL is the KL divergence of both changes together.
-        """
-        self._count_steps(paths)
-        start = perf_counter()
-        yield
-        kl, self._kl_since_sampling = self._kl_since_sampling, None
-        if update_obs_stats(self.policy, paths) and kl is not None:
-            with torch.no_grad():
-                logger.record_tabular("TotalMeanKL", kl().mean())
-        logger.record_tabular("OptimizeTime", perf_counter() - start)
+    def _after_iteration(self) -> None:
+        for part in self._scheduled_parts():
+            part.after_iteration(self)
+        super()._after_iteration()
+
+    def _scheduled_parts(self) -> list[Any]:
+        return [part for part in vars(self).values() if isinstance(part, GradientDescent)]
 
     def _advantage_estimator(self) -> AdvantageEstimator:
         names = (field.name for field in fields(AdvantageEstimator))

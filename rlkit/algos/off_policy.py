@@ -1,7 +1,6 @@
 """The base class of off-policy algorithms. `_run_iteration` shows what an iteration does."""
 
 import warnings
-from time import perf_counter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,9 +23,8 @@ from rlkit.replay.journal import Journal
 from rlkit.run.context import current
 from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed
-from rlkit.training.changes import refuse_diverged
 from rlkit.training.loop import SAMPLER_SETTINGS, TrainingLoop
-from rlkit.training.row import MergedRow
+from rlkit.training.row import MergedRow, timed
 from rlkit.training.schedules import check_schedule, value_at
 from rlkit.training.signature import refuse_arguments
 from rlkit.training.snapshots import STATE_ENTRIES
@@ -53,11 +51,16 @@ class OffPolicyPolopt(TrainingLoop):
     """
 
     __rlkit_keys__ = Keys(
-        saved={"updates_due": "_updates_due", "learns_from": "_learns_from"},
+        saved={
+            "updates_due": "_updates_due",
+            "learns_from": "_learns_from",
+            "shaping_keys": "_shaping_keys",
+        },
         transient=("_journal",),
     )
     _not_saved: tuple[str, ...] = ("replay", "save_replay")
     _journal: Journal | None = None
+    _shaping_keys: tuple[str, ...] = ()  # those that `shape_rewards` has ever added to a path
     _watched_settings = (
         *SAMPLER_SETTINGS,
         *("discount", "n_step", "replay_capacity", "priority_exponent"),
@@ -119,23 +122,23 @@ class OffPolicyPolopt(TrainingLoop):
         self._learns_from = self.warmup_steps  # in env steps
 
     def _run_iteration(self, itr: int) -> SamplesData:
-        """Each batch is sampled and stored, and earns some updates on replayed minibatches."""
+        """Paths are sampled, processed and stored. Then the policy learns from replayed steps."""
         minibatch: SamplesData = {}
         with MergedRow(self.log_infos) as row:
             for _ in row.repeat(self.batches_per_itr):
-                self._run_length.steps_in_hand = 0
                 paths = self.obtain_samples(itr)
-                start, n_steps = perf_counter(), self._count_steps(paths)
-                row.episodes += self._episodes.add(paths, self.discount, self.env)
-                self.log_diagnostics(paths)
-                update_obs_stats(self.policy, paths)
-                self._store(self.process_paths(itr, [self._shaped(itr, path) for path in paths]))
-                for _ in row.repeat(self._count_updates(n_steps)):
-                    minibatch = self._draw_minibatch()
-                    self.optimize_policy(itr, minibatch)
-                    self.total_updates += 1
-                logger.record_tabular("OptimizeTime", perf_counter() - start)
-                refuse_diverged(self.policy, itr)
+                n_steps = self._count_steps(paths)
+                with timed("OptimizeTime"):
+                    row.episodes += self._episodes.add(paths, self.discount, self.env)
+                    self.log_diagnostics(paths)
+                    update_obs_stats(self.policy, paths)
+                    shaped_paths = [self._shaped(itr, path) for path in paths]
+                    self._store(self.process_paths(itr, shaped_paths))
+                    for _ in row.repeat(self._count_updates(n_steps)):
+                        minibatch = self._draw_minibatch()
+                        self.optimize_policy(itr, minibatch)
+                        self.total_updates += 1
+                self._after_batch()
         logger.record_tabular("ReplaySize", len(self.replay))
         logger.record_tabular("TotalUpdates", self.total_updates)
         return minibatch
@@ -159,7 +162,10 @@ class OffPolicyPolopt(TrainingLoop):
 
     def _shaped(self, itr: int, path: Path) -> Path:
         """The path with the rewards to learn from, and with any key that `shape_rewards` adds."""
+        sampled_keys = set(path)
         rewards = self._rewards_to_learn(itr, path, self._rewards_before_shaping(path))
+        if added := path.keys() - sampled_keys - set(self._shaping_keys):
+            self._shaping_keys += tuple(sorted(added))
         return path | {"rewards": rewards}
 
     def _rewards_before_shaping(self, path: Path) -> np.ndarray:
@@ -175,6 +181,8 @@ class OffPolicyPolopt(TrainingLoop):
             )
             frames = [Member(m.start // stack, m.stop // stack, m.dtype) for m in members]
             paths = [p | {k: newest_frames(p[k], frames, stack) for k in keys} for p in paths]
+        if self._shaping_keys:
+            paths = self.replay.__rlkit_conform__(paths, self._shaping_keys)
         self.replay.add_paths(paths)
 
     def _count_updates(self, n_steps: int) -> int:

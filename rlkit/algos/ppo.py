@@ -4,7 +4,6 @@ r = pi(a | s) / pi_old(a | s)
 maximise  E[ min(r A, clip(r, 1 - epsilon, 1 + epsilon) A) - c_v (V(s) - R)^2 + c_e H(pi) ]
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -23,13 +22,12 @@ from rlkit.logger.table import record_mean
 from rlkit.policies.divergence import kl_from_now, probability_ratio
 from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.types import Baseline, Path, SamplesData, Schedule
 
 
 def clipped_objective(ratio: Tensor, advantages: Tensor, clip_range: float) -> Tensor:
-    """At each step, (N,)."""
+    """min(r A, clip(r) A) at each step, (N,)."""
     clipped = ratio.clamp(1 - clip_range, 1 + clip_range)
     return torch.minimum(ratio * advantages, clipped * advantages)
 
@@ -43,9 +41,6 @@ class PPO(ActorCritic):
     target_kl: begin no further epoch once the mean KL divergence exceeds this.
     recompute_advantages: estimate advantages anew, with the current critic, for each epoch.
     """
-
-    __rlkit_keys__ = Keys(transient=("_unedited_estimates",))
-    _unedited_estimates: Mapping[str, Tensor] = {}
 
     def __init__(
         self,
@@ -85,11 +80,11 @@ class PPO(ActorCritic):
 
     def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
         samples_data = super().process_samples(itr, paths)
-        self._unedited_estimates = {k: samples_data[k].clone() for k in ("advantages", "returns")}
-        return samples_data
+        unedited = {key: samples_data[key].clone() for key in ("advantages", "returns")}
+        return samples_data | {"unedited": unedited}
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        kl = self._kl_since_sampling = torch.no_grad()(kl_from_now(self.policy, samples_data))
+        kl = torch.no_grad()(kl_from_now(self.policy, samples_data))
         keys = self._keys_to_recompute(samples_data)
         for epoch in range(self.n_epochs):
             if epoch and keys:
@@ -106,7 +101,10 @@ class PPO(ActorCritic):
         """`advantages` and `returns`, except for one that a subclass has edited."""
         # A separately fitted baseline has already seen these returns, so new advantages would be
         # biased towards zero.
-        if not (self.recompute_advantages and is_critic(self.baseline) and "paths" in samples_data):
+        if not (self.recompute_advantages and is_critic(self.baseline)):
             return []
-        unedited = self._unedited_estimates.items()
-        return [k for k, made in unedited if k in samples_data and made.equal(samples_data[k])]
+        n_in_paths = sum(len(path["rewards"]) for path in samples_data.get("paths", ()))
+        if n_in_paths != len(samples_data.get("rewards", [None])):
+            return []  # a subclass has picked steps out of the paths, or paths out of the batch
+        unedited = samples_data.get("unedited", {})
+        return [k for k in unedited if k in samples_data and unedited[k].equal(samples_data[k])]

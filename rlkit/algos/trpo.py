@@ -66,13 +66,12 @@ class TRPO(BatchPolopt):
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         with evaluation_mode(self.policy):  # with dropout on, no step could keep to the bound
-            kl = self._kl_since_sampling = self.constraint(samples_data)
             trust_region_step(
                 self.optimizer,
                 self.policy,
                 loss=partial(self.loss, samples_data),
-                kl=kl,
-                fisher_product=partial(self.fisher_product, samples_data),
+                kl=self.constraint(samples_data),
+                fisher=partial(self.fisher_product, samples_data),
                 max_kl=value_at(self.step_size, self.progress),
             )
 

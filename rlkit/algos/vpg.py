@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlkit import logger
 from rlkit.algos.batch_polopt import BatchPolopt
-from rlkit.algos.first_order import FirstOrderStep
+from rlkit.algos.gradient_descent import GradientDescent, check_descent_settings
 from rlkit.algos.losses.term import LossTerm
 from rlkit.optimizers.adam import Adam
 from rlkit.policies.divergence import kl_from_now
@@ -30,7 +30,7 @@ class VPG(BatchPolopt):
     extra_losses: LossTerm objects, added to every step's loss.
     """
 
-    __rlkit_keys__ = Keys(parts={"_first_order": FirstOrderStep})
+    __rlkit_keys__ = Keys(parts={"_descent": GradientDescent})
     policy: StochasticPolicy
 
     def __init__(
@@ -48,9 +48,10 @@ class VPG(BatchPolopt):
         super().__init__(env, policy, baseline, **kwargs)
         require_stochastic(policy, type(self))
         self.optimizer = Adam(self.policy.parameters(), fused=True)
-        self._first_order = FirstOrderStep(
-            self, learning_rate, max_grad_norm, action_std, extra_losses
+        self.learning_rate, self.max_grad_norm, self.action_std, self.extra_losses = (
+            check_descent_settings(policy, learning_rate, max_grad_norm, action_std, extra_losses)
         )
+        self._descent = GradientDescent(self.optimizer, self.learning_rate)
 
     @traceable
     def loss(self, samples_data: SamplesData) -> Tensor:
@@ -59,19 +60,11 @@ class VPG(BatchPolopt):
         return -(log_prob * samples_data["advantages"]).mean()
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        kl = self._kl_since_sampling = kl_from_now(self.policy, samples_data)
-        # A record lasts for one iteration, so that of an iteration's only step would never be used.
-        loss_before = self._first_order.take_untraced(self, samples_data, for_terms=samples_data)
+        kl = kl_from_now(self.policy, samples_data)
+        # Tracing pays only from an iteration's second step on, and there is just this one.
+        loss_before = self._descent.take_untraced(self, samples_data, for_terms=samples_data)
         with torch.no_grad():
             logger.record_tabular("LossBefore", loss_before)
             logger.record_tabular("LossAfter", self.loss(samples_data))
             logger.record_tabular("MeanKL", (divergences := kl()).mean())
             logger.record_tabular("MaxKL", divergences.max())
-
-    def _before_iteration(self) -> None:
-        super()._before_iteration()
-        self._first_order.before_iteration(self)
-
-    def _after_iteration(self) -> None:
-        self._first_order.after_iteration(self)
-        super()._after_iteration()

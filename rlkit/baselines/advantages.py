@@ -18,7 +18,7 @@ def compute_advantages(
     rewards: Sequence[Any] | None = None,
     bootstrap_truncated: bool = True,
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """The advantages and the returns of the paths: two lists with an array for each path.
+    """The advantages and the returns of the paths: two lists with an array (T,) for each.
 
         A[t] = sum over k of (discount * gae_lambda)^k * (r + discount * V(next) - V)[t + k]
         returns = A + V

@@ -43,7 +43,7 @@ def joined(paths: list[Path], key: str) -> np.ndarray:
 
 
 def update_statistics(critic: Critic, paths: list[Path]) -> None:
-    """Those of the returns, and of the observations if the critic normalises them."""
+    """Update the statistics of the returns, and of the observations if the critic has any."""
     critic.return_stats.update(joined(paths, "returns"))
     if (obs_stats := getattr(critic, "obs_stats", None)) is not None:
         obs_stats.update(joined(paths, "observations"))

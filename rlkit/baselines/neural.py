@@ -17,11 +17,10 @@ from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.policies.encoders.conv import ConvNet
 from rlkit.policies.encoders.mlp import MLP, check_nonlinearity, check_sizes
 from rlkit.policies.statistics import ObservationStats
-from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.policies.stock import StockModule
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
-from rlkit.types import Path
+from rlkit.types import HasDistribution, Path
 
 _CHUNK_NUMBERS = 2**22  # of observations in one forward pass, so that images fit in memory
 
@@ -52,7 +51,7 @@ class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
         return self.network(obs if self.obs_stats is None else self.obs_stats(obs))[:, 0]
 
     def __rlkit_with_policy__(
-        self, policy: StochasticPolicy, samples_data: Mapping[str, Any]
+        self, policy: HasDistribution, samples_data: Mapping[str, Any]
     ) -> tuple[Distribution, Tensor]:
         return policy.distribution(samples_data), self(samples_data["observations"])
 

@@ -15,7 +15,7 @@ from rlkit.policies.encoders.mlp import initialized
 from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
-from rlkit.types import Path
+from rlkit.types import HasDistribution, Path
 
 
 class SharedBaseline(ValueModule):
@@ -40,7 +40,7 @@ class SharedBaseline(ValueModule):
         return self.policy.get_submodule(self._layer_name)
 
     def __rlkit_with_policy__(
-        self, policy: StochasticPolicy, samples_data: Mapping[str, Any]
+        self, policy: HasDistribution, samples_data: Mapping[str, Any]
     ) -> tuple[Distribution, Tensor]:
         features: list[Tensor] = []
         with self._last_layer().register_forward_pre_hook(
@@ -65,7 +65,7 @@ class SharedBaseline(ValueModule):
     @classmethod
     def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         if not isinstance(plain["policy"], StochasticPolicy):
-            return plain["policy"]  # sealed, and so this must be too
+            return plain["policy"]  # a placeholder for a pickle that was not trusted
         baseline = cls(plain["policy"])
         baseline.load_state_dict(plain["state"])
         return baseline

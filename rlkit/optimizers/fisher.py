@@ -36,7 +36,7 @@ _CHUNK_STEPS, _CHUNK_NUMBERS = 2**15, 2**24
 
 
 class MeanKL:
-    """A function that gives the mean KL(the policy as it is now, the policy as it is then)."""
+    """Called, it gives the mean KL divergence from the policy as it was when this was made."""
 
     def __init__(self, policy: StochasticPolicy, samples_data: SamplesData) -> None:
         self.policy, self.samples_data = policy, samples_data

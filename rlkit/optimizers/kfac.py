@@ -43,7 +43,7 @@ class KFAC(torch.optim.Optimizer):
 
     A linear or convolutional layer's block of the Fisher matrix is taken as G (x) A: A is the
     second moment of its inputs, G that of the gradients at its outputs. Other weights get their
-    diagonal. Each of `models`, a list of modules, has its own of `bounds`.
+    diagonal. Each of `models`, a list of modules, has an entry in `bounds`.
     """
 
     __rlkit_keys__ = Keys(fixed={"layers": "_layers"})
@@ -61,14 +61,14 @@ class KFAC(torch.optim.Optimizer):
         self.momentum, self.inverse_interval = momentum, inverse_interval
         modules = [nn.ModuleList(model) for model in models]
         self._layers: dict[Any, Any] = {
-            part.weight: part for own in modules for part in own.modules() if _is_factored(part)
+            part.weight: part for model in modules for part in model.modules() if _is_factored(part)
         }
-        super().__init__([{"params": list(own.parameters())} for own in modules], {"lr": 1.0})
+        super().__init__([{"params": list(model.parameters())} for model in modules], {"lr": 1.0})
 
     def __getstate__(self) -> dict[str, Any]:
         """torch leaves a subclass's attributes out of a copy."""
-        own = ("bounds", "damping", "decay", "momentum", "inverse_interval", "_layers")
-        return super().__getstate__() | {k: v for k, v in vars(self).items() if k in own}
+        names = ("bounds", "damping", "decay", "momentum", "inverse_interval", "_layers")
+        return super().__getstate__() | {k: v for k, v in vars(self).items() if k in names}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -114,8 +114,8 @@ class KFAC(torch.optim.Optimizer):
             uses, gradients(scores.sum(), [use[2] for use in uses]), strict=True
         ):
             rows.setdefault(layer.weight, []).append(_rows(layer, inputs, at_output))
-        for weight, own in rows.items():
-            a, g = map(torch.cat, zip(*own, strict=True))
+        for weight, pairs in rows.items():
+            a, g = map(torch.cat, zip(*pairs, strict=True))
             self._average(weight, inputs=a.T @ a / len(a), outputs=g.T @ g / n)
 
         # A sum with random signs, squared, has the sum of the squares as its mean.

@@ -36,7 +36,7 @@ def take_steps(samples_data: SamplesData, rows: Tensor | slice) -> SamplesData:
 def minibatches(
     samples_data: SamplesData, size: int, whole_paths: bool = False
 ) -> Iterator[SamplesData]:
-    """One shuffled pass over the steps, `size` at a time. The last minibatch may be smaller.
+    """One shuffled epoch over the steps, `size` at a time. The last minibatch may be smaller.
 
     With `whole_paths`, or if a recurrent policy drew the steps, a minibatch is as many whole paths
     as it takes to reach `size`.

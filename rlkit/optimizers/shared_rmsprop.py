@@ -43,8 +43,10 @@ class SharedRMSprop(torch.optim.Optimizer):
     @torch.no_grad()
     def pull(self) -> None:
         """Overwrite this process's weights with the shared ones."""
-        own = self.param_groups[0]["params"]
-        for weight, shared in zip(own, self.weights.split([w.numel() for w in own]), strict=True):
+        local = self.param_groups[0]["params"]
+        for weight, shared in zip(
+            local, self.weights.split([w.numel() for w in local]), strict=True
+        ):
             weight.copy_(shared.view_as(weight))
 
     @torch.no_grad()

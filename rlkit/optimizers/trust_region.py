@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from rlkit import logger
 from rlkit.checks import InputError
@@ -23,19 +23,18 @@ def trust_region_step(
     policy: nn.Module,
     loss: Scalar,
     kl: Scalar,
-    fisher_product: Callable[[], Product],
     max_kl: float,
+    fisher: Callable[[], Product] | None = None,
 ) -> None:
     """Move the policy's trainable weights, and record the step's columns.
 
-    `loss` and `kl` are functions of those weights, and `fisher_product()` gives v -> F v for the
-    Hessian F of `kl`. They may come from any sampler's paths.
+    `loss` and `kl` are functions of those weights, on any sampler's paths. `fisher()` may give
+    a quicker v -> F v for the Hessian F of `kl` than differentiating that twice.
     """
     weights = list(trainable_weights(policy).values())
-    loss, kl = _cached(loss, weights), _cached(kl, weights)
     with torch.no_grad():
         loss_before, kl_before = float(loss()), float(kl())
-    result = optimizer.optimize(weights, loss, kl, max_kl, fisher_product())
+    result = optimizer.optimize(weights, loss, kl, max_kl, fisher and fisher())
     if result.rejected and not (
         math.isfinite(loss_before) and flat_gradient(loss(), weights).isfinite().all()
     ):
@@ -49,24 +48,6 @@ def trust_region_step(
     logger.record_tabular("MeanKL", kl_after)
     logger.record_tabular("Backtracks", result.backtracks)
     logger.record_tabular("StepRejected", result.rejected)
-
-
-def _cached(function: Scalar, weights: list[Tensor]) -> Scalar:
-    """Under `no_grad`, it gives its last value again while the weights are the same.
-
-    So the columns cost no forward pass beyond those of the line search.
-    """
-    last: list[Tensor] = []
-
-    def cached() -> Tensor:
-        now = torch.cat([weight.detach().ravel() for weight in weights])
-        if last and now.equal(last[0]) and not torch.is_grad_enabled():
-            return last[1]
-        value = function()
-        last[:] = now, value.detach()
-        return value
-
-    return cached
 
 
 def check_optimizer(

@@ -1,1 +1,1 @@
-"""Policies, and the actors that stand in for them where the envs are."""
+"""Policies: encoders, heads, and the public classes that are made of them."""

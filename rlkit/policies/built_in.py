@@ -1,6 +1,7 @@
 """What the built-in policies share. Each is an encoder (encoders/) and a head (heads.py).
 
-The encoder is the attribute `network`, whose last linear layer gives the head's inputs.
+The attribute `network` ends in the linear layer that gives the head's inputs. It is the whole
+encoder, except in a recurrent policy, whose `rnn` comes before it.
 """
 
 import inspect
@@ -21,6 +22,8 @@ REAL, DISCRETE = frozenset({"real"}), frozenset({"categorical", "bernoulli"})
 
 
 class BuiltInPolicy(StochasticPolicy, StockModule):
+    """A constructor makes the encoder, calls `_add_log_std`, and ends with `_built_with`."""
+
     __rlkit_keys__ = Keys(saved={"min_log_std": "min_log_std"}, fixed={"n_real": "_n_real"})
     _kinds: ClassVar[frozenset[str]] = REAL | DISCRETE
     log_std: Tensor
@@ -44,9 +47,7 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
             raise InputError(f"{name} does not fit the action space {self.action_space}{hint}")
         self._n_real = sum(c.stop - c.start for kind, c in self._parts if kind == "real")
 
-    def _add_log_std(
-        self, learn_std: bool = False, init_std: float = 1.0, min_std: float = 1.0
-    ) -> dict[str, Any]:
+    def _add_log_std(self, learn_std: bool, init_std: float, min_std: float) -> dict[str, Any]:
         """A log standard deviation for each Gaussian column. Returns the arguments that apply."""
         arguments = {
             "learn_std": check_bool("learn_std", learn_std),
@@ -60,6 +61,10 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
         else:
             self.register_buffer("log_std", log_std)
         return arguments if self._n_real else {}
+
+    def _add_empty_log_std(self) -> None:
+        """For discrete actions. Stored policies have the key `log_std` all the same."""
+        self._add_log_std(learn_std=False, init_std=1.0, min_std=1.0)
 
     def _distribution_head(self, outputs: Tensor, log_std: Tensor | None = None) -> Distribution:
         log_std = self.log_std if log_std is None else log_std

@@ -35,7 +35,7 @@ class CategoricalConvPolicy(BuiltInPolicy):
         convs = conv_filters, conv_filter_sizes, conv_strides, conv_pads
         space, n_outputs = self.observation_space, self.action_space.flat_dim
         self.network = ConvNet(space, n_outputs, *convs, hidden_sizes, hidden_nonlinearity)
-        self._add_log_std()
+        self._add_empty_log_std()
         self._built_with(**self.network.arguments)
 
     @traceable

@@ -16,7 +16,7 @@ def probability_ratio(dist: Distribution, samples_data: SamplesData) -> torch.Te
 
 
 def kl_from_now(policy: StochasticPolicy, samples_data: SamplesData) -> Callable[[], torch.Tensor]:
-    """A function giving KL(the policy as it is now, the policy as it is then), (N,)."""
+    """A function that gives KL(old, new), (N,): old is the policy now, and new at that call."""
     with torch.no_grad(), evaluation_mode(policy):
         # Copies, because a distribution may hold a view of a weight that is about to change.
         weights = {name: weight.clone() for name, weight in policy.named_parameters()}
@@ -30,7 +30,7 @@ def kl_from_now(policy: StochasticPolicy, samples_data: SamplesData) -> Callable
 
 
 def kl_between(old: Distribution, new: Distribution, actions: torch.Tensor) -> torch.Tensor:
-    """Exact where torch has a formula, else estimated from `actions`, which `old` drew."""
+    """(N,): exact where torch has a formula, else estimated from `actions`, which `old` drew."""
     try:
         return kl_divergence(old, new)
     except NotImplementedError:

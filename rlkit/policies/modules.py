@@ -41,6 +41,12 @@ def _tensors_by_name(module: nn.Module) -> Weights:
     return dict(chain(*(members(remove_duplicate=False) for members in kinds)))
 
 
+def frozen_tensors(module: nn.Module) -> Weights:
+    """Copies of its weights and buffers, which as `params` give the module as it is now."""
+    tensors = chain(module.named_parameters(), module.named_buffers())
+    return {name: tensor.detach().clone() for name, tensor in tensors}
+
+
 def weights_by_name(module: nn.Module, params: Any) -> Weights:
     """`params` maps some of the module's tensors by name, or is a vector of the trainable ones."""
     if isinstance(params, Mapping):

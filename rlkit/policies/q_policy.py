@@ -88,7 +88,7 @@ class _BuiltInQPolicy(QPolicy, BuiltInPolicy):
         self.value = None
         if check_bool("dueling", dueling):
             self.value = MLP([*sizes, 1], arguments["hidden_nonlinearity"], output_gain=0.01)
-        self._add_log_std()
+        self._add_empty_log_std()
         self._built_with(dueling=bool(dueling), **arguments)
 
     def _value_head(self, outputs: Tensor, features: Tensor) -> Tensor:

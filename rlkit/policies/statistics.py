@@ -33,6 +33,7 @@ class RunningStats(nn.Module):
 
     @torch.no_grad()
     def update(self, rows: Any) -> None:
+        """`rows` is an array or a tensor, (N, size)."""
         if self.frozen or not len(rows):
             return
         rows = torch.as_tensor(rows).reshape(-1, len(self.mean))
@@ -60,7 +61,7 @@ class ObservationStats(RunningStats):
             self.real[mask] = False
 
     def affine(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The shift and the scale."""
+        """The shift and the scale, each (obs_dim,)."""
         shift, scale = self.mean.where(self.real, 0), self.std.reciprocal().where(self.real, 1)
         return shift.to(dtype), scale.to(dtype)
 
@@ -69,11 +70,8 @@ class ObservationStats(RunningStats):
         return ((obs - shift) * scale).clamp(-OBS_CLIP, OBS_CLIP)
 
 
-def update_obs_stats(policy: Policy, paths: list[Path]) -> bool:
-    """Show the paths' observations to a policy that normalises them. False if it does not."""
-    has_stats = False
+def update_obs_stats(policy: Policy, paths: list[Path]) -> None:
+    """Show the paths' observations to a policy that normalises them."""
     for member, its_paths in paths_by_policy(policy, paths):
         if its_paths and (stats := getattr(member, "obs_stats", None)) is not None:
             stats.update(np.concatenate([path["observations"] for path in its_paths]))
-            has_stats = True
-    return has_stats

@@ -8,6 +8,7 @@ import numpy as np
 
 from rlkit.checks import InputError, check_float, check_int, check_limit
 from rlkit.envs.recipe import as_spec
+from rlkit.logger.text import warn
 from rlkit.replay.archive import read_archive, write_archive
 from rlkit.replay.frames import Member, members_of, stacked
 from rlkit.replay.priorities import SumTree
@@ -291,6 +292,26 @@ class ReplayBuffer:
             self._top_weight = float(weights.max(initial=self._top_weight))
             weights[weights == 0] = self._top_weight  # usable here, if the stacks are shorter
         self._append(rows, weights)
+
+    def __rlkit_conform__(
+        self, paths: Sequence[dict[str, Any]], optional_keys: Sequence[str]
+    ) -> list[dict[str, Any]]:
+        """The paths, with each of these keys in all of them or in none, as in the buffer."""
+        paths, columns = list(map(dict, paths)), self._ring.columns
+        for key in optional_keys:
+            having = [path for path in paths if key in path]
+            if key in columns and key not in _MADE_BY_SAMPLE:
+                for path in (path for path in paths if key not in path):
+                    warn(f"some paths lack {key!r}, which the replay buffer holds; it is nan there")
+                    path[key] = np.full((len(path["rewards"]), *columns[key].shape[1:]), np.nan)
+            elif columns or key in _MADE_BY_SAMPLE or len(having) < len(paths):
+                for path in having:
+                    if np.shape(path.pop(key))[:1] == (len(path["rewards"]),):
+                        warn(
+                            f"the replay buffer leaves out {key!r}. It takes only a key that all "
+                            "of its first paths have, and whose name its samples do not use"
+                        )
+        return paths
 
     def __rlkit_contents__(self) -> Contents:
         ring, weights = self._ring, np.zeros(0)

@@ -1,7 +1,7 @@
 """Cutting what the envs did into paths, and remembering which policy drew them."""
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,23 +41,28 @@ def build_paths(traces: list[Trace]) -> list[Path]:
     return paths
 
 
-# By the id of the array that holds a path's actions, for as long as that lives. Paths thus stay
-# dicts of arrays, which users may copy, mix and store.
-_policies: dict[int, Policy] = {}
+class Source(NamedTuple):
+    """What drew a path: a policy, with `params` as its weights unless that is None."""
+
+    policy: Policy
+    params: Any = None
 
 
-def _holder_of_actions(path: Path) -> Any:
-    actions = path["actions"]
-    return actions.base if isinstance(getattr(actions, "base", None), np.ndarray) else actions
+# By the id of a path's actions, or of the array that they are a view of, for as long as that lives.
+# Paths thus stay dicts of arrays, which users may copy, mix and store.
+_sources: dict[int, Source] = {}
 
 
-def note_policy(paths: list[Path], policy: Policy) -> None:
-    for array in map(_holder_of_actions, paths):
-        if id(array) not in _policies:
-            _policies[id(array)] = policy
-            weakref.finalize(array, _policies.pop, id(array))
+def note_source(paths: list[Path], source: Source) -> None:
+    for path in paths:
+        actions = path["actions"]
+        array = actions.base if source.params is None and actions.base is not None else actions
+        if id(array) not in _sources:
+            _sources[id(array)] = source
+            weakref.finalize(array, _sources.pop, id(array))
 
 
-def policy_that_drew(path: Path) -> Policy | None:
+def source_of(path: Path) -> Source | None:
     """None if the path's actions are not a sampler's own, as when they were loaded or replaced."""
-    return _policies.get(id(_holder_of_actions(path)))
+    actions = path["actions"]
+    return _sources.get(id(actions)) or _sources.get(id(getattr(actions, "base", None)))

@@ -51,7 +51,7 @@ class TeamOfAgents(Agents):
                 group = []
 
     def add_rewards(self, episode: Episode, path: Path, discount: float) -> None:
-        """Each agent's return is kept apart, over its discounted return, until the episode ends."""
+        """Until the episode ends, returns and discounted returns are kept by agent, (2, agents)."""
         sums = episode.setdefault("agent_returns", np.zeros((2, len(self.env.agents))))
         discounted = path["rewards"] * discount ** path["team_timesteps"]
         sums[:, path["agent_index"][0]] += path["rewards"].sum(), discounted.sum()

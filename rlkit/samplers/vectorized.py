@@ -37,7 +37,7 @@ from rlkit.samplers.backends.group import InProcess, warn_of_lost_episodes
 from rlkit.samplers.backends.pool import WorkerPool
 from rlkit.samplers.calls import CallHistory, Message
 from rlkit.samplers.loop import Job, Report
-from rlkit.samplers.paths import build_paths, note_policy
+from rlkit.samplers.paths import Source, build_paths, note_source
 from rlkit.samplers.teams import agents_of
 from rlkit.types import Path, Policy
 
@@ -184,7 +184,7 @@ class VectorizedSampler:
         if self.max_path_length is None:
             self._warn_of_endless_episodes(paths)
         paths = agents.split(paths)
-        note_policy(paths, policy)
+        self._note_sources(paths, policy, params, per_task)
 
         if log:
             _, policy_time, env_time, _ = max(shares, key=lambda s: s.policy_time + s.env_time)
@@ -199,6 +199,16 @@ class VectorizedSampler:
         for path in paths:
             grouped[path["env_index"] // per_task].append(path)
         return grouped
+
+    def _note_sources(self, paths: list[Path], policy: Policy, params: Any, per_task: int) -> None:
+        """So that `old_log_prob` can be that of the weights which drew each path."""
+        if params is not None:
+            for path in paths:
+                note_source([path], Source(policy, params[path["env_index"] // per_task]))
+        elif policy is not self.policy and hasattr(policy, "distribution"):
+            note_source(paths, Source(policy, copy.deepcopy(getattr(policy, "state_dict", dict)())))
+        else:
+            note_source(paths, Source(policy))
 
     def _count_tasks(self, reset_args: Any, params: Any) -> int | None:
         counts = {len(given) for given in (reset_args, params) if given is not None}

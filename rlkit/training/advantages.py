@@ -18,7 +18,8 @@ from rlkit.types import Baseline, Path, SamplesData
 class AdvantageEstimator:
     """Generalised advantage estimation, with the settings that `BatchPolopt` describes.
 
-    Its methods take `rewards`, an array (T,) for each path, in place of the paths' own.
+    Its methods take `rewards`, an array (T,) for each path, in place of the paths' own. A loss with
+    a probability ratio also needs `add_old_log_prob` on the batch.
     """
 
     discount: float = 0.99

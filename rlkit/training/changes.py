@@ -14,7 +14,7 @@ from rlkit.types import Policy
 
 
 class ChangeWatch:
-    """A change either takes effect or is reported. None is silently ignored."""
+    """Sees to it that a change takes effect, or else is reported."""
 
     __rlkit_keys__ = Keys(fixed={"sampled_policy": "policy"}, transient=("settings", "weights"))
     settings: Mapping[str, Any] = {}

@@ -24,7 +24,7 @@ _SHARED_OPTIONS = ("max_path_length", "n_parallel", "backend", "timeout", "max_r
 
 
 class Evaluator:
-    """It has envs and random streams of its own, so evaluating changes nothing in the training."""
+    """Evaluates on envs and random streams of its own, so that the training is not affected."""
 
     __rlkit_keys__ = Keys(saved={"eval_sampler": "sampler", "best_return": "best_return"})
 
@@ -72,7 +72,7 @@ class Evaluator:
 def evaluation_sampler(
     env: EnvRecipe, policy: Policy, n_envs: int, seed: int, training_options: dict[str, Any]
 ) -> VectorizedSampler:
-    """It runs where the training sampler runs, which was made with `training_options`."""
+    """A sampler that runs where the training sampler does, which has `training_options`."""
     options = {name: training_options[name] for name in _SHARED_OPTIONS if name in training_options}
     sampler = VectorizedSampler(
         env, policy, batch_size=1, n_envs=n_envs, whole_paths=False, seed=seed, **options
@@ -95,7 +95,17 @@ def scratch_copy(algo: _Algorithm) -> _Algorithm:
     ]
     copies: dict[int, Any] = {id(algo): scratch} | {id(part): part for part in shared}
     for name, value in attributes.items():
-        vars(scratch)[name] = value
-        with suppress(Exception):
-            vars(scratch)[name] = copy.deepcopy(value, copies)
+        vars(scratch)[name] = _copied(value, copies)
     return scratch
+
+
+def _copied(value: Any, copies: dict[int, Any]) -> Any:
+    """A deep copy. Where that fails, as for a file, a container's other items are still copied."""
+    with suppress(Exception):
+        attempt = dict(copies)  # a failed copy leaves unfinished ones in its memo
+        copied = copy.deepcopy(value, attempt)
+        copies.update(attempt)
+        return copied
+    if type(value) is dict:
+        return {key: _copied(item, copies) for key, item in value.items()}
+    return [_copied(item, copies) for item in value] if type(value) is list else value

@@ -23,27 +23,27 @@ def check_length(n_itr: Any, n_timesteps: Any) -> tuple[int | None, int | None]:
 
 
 def is_reached(done: Sequence[int], length: Sequence[int | None]) -> bool:
-    """Both are pairs of iterations and env steps."""
+    """Whether either count has reached its limit. Both pairs are (iterations, env steps)."""
     return any(count >= (limit or math.inf) for count, limit in zip(done, length, strict=True))
 
 
 class RunLength:
-    """Counts, and lengths, are pairs of iterations and env steps."""
+    """A run's progress towards its length, which is a pair (n_itr, n_timesteps)."""
 
     __rlkit_keys__ = Keys(
         saved={
             "horizon": "horizon",
-            "unlearnt_steps": "steps_in_hand",
+            "unlearnt_steps": "pending_steps",
             "stopped_under": "stopped_under",
         }
     )
 
     def __init__(self, length: tuple[int | None, int | None]) -> None:
         self.horizon = length  # schedules keep to it, even if a resume makes the run longer
-        self.steps_in_hand = 0  # those of the batch that is being learnt from
-        self.stopped_under: list[Any] | None = None  # the request under which the run stopped early
+        self.pending_steps = 0  # those of the batch that is being learnt from
+        self.stopped_under: list[Any] | None = None  # its length and callbacks, if it stopped early
 
     def progress(self, iterations: int, env_steps: int) -> float:
         """From 0 to 1. A batch counts once it has been learnt from, so the first update is at 0."""
-        counts = iterations, env_steps - self.steps_in_hand
+        counts = iterations, env_steps - self.pending_steps
         return min(1, max(n / end for n, end in zip(counts, self.horizon, strict=True) if end))

@@ -66,7 +66,7 @@ class TrainingLoop:
     )
     _not_saved: tuple[str, ...] = ("n_itr", "n_timesteps", "device", "sampler_args")
     _training_state: TrainingState | None = None
-    _watched_settings: tuple[str, ...] = SAMPLER_SETTINGS  # those that a part was built with
+    _watched_settings: tuple[str, ...] = SAMPLER_SETTINGS  # attributes that parts have copied
     _state_entries: tuple[str, ...] = STATE_ENTRIES
     _given: dict[str, Any]
 
@@ -183,19 +183,19 @@ class TrainingLoop:
         logger_state().said.clear()
         try:
             self._start_or_resume(callbacks)
-            self._run_iterations(callbacks)
+            self._loop(callbacks)
         except BaseException:
             logger_state().row.clear()
             self._close(wait=False)
             raise
         self._close(wait=True)
 
-    def _run_iterations(self, callbacks: Sequence[Callback]) -> None:
+    def _loop(self, callbacks: Sequence[Callback]) -> None:
         length, row = self._run_length, self._progress_row
-        # A run that stopped early stays stopped, unless it is asked for something new.
+        # A run that stopped early stays stopped, unless its length or its callbacks change.
         names = [getattr(callback, "__name__", type(callback).__name__) for callback in callbacks]
-        request = [self.n_itr, self.n_timesteps, *names]
-        while not self._is_finished() and length.stopped_under != request:
+        conditions = [self.n_itr, self.n_timesteps, *names]
+        while not self._is_finished() and length.stopped_under != conditions:
             itr = self.current_itr
             with logger.prefix(f"itr #{itr} | "), one_blas_thread():
                 row.begin(itr, self.total_env_steps)
@@ -204,12 +204,12 @@ class TrainingLoop:
                 self._after_iteration()
 
                 stop = self._evaluate_if_due(itr)
-                stop |= row.show(callbacks, self, itr)
+                stop |= row.call_back(callbacks, self, itr)
                 self._pass_on_settings()
                 logger.dump_tabular()
 
                 self.current_itr += 1
-                length.stopped_under = request if stop else None
+                length.stopped_under = conditions if stop else None
                 row.update_clock()
                 self._save_if_due(itr, samples_data, is_last=stop or self._is_finished())
                 row.update_clock()
@@ -223,8 +223,12 @@ class TrainingLoop:
 
     def _after_iteration(self) -> None:
         self._pass_on_policy()
-        self._run_length.steps_in_hand = 0
+        self._after_batch()
         logger.record_tabular("TotalEnvSteps", self.total_env_steps)
+
+    def _after_batch(self) -> None:
+        """The newest batch has been learnt from, and now counts towards `progress`."""
+        self._run_length.pending_steps = 0
         refuse_diverged(self.policy, self.current_itr)
 
     def _close(self, wait: bool) -> None:
@@ -242,7 +246,7 @@ class TrainingLoop:
         return is_reached((self.current_itr, self.total_env_steps), (self.n_itr, self.n_timesteps))
 
     def _count_steps(self, paths: list[Path]) -> int:
-        self._run_length.steps_in_hand = n_steps = agents_of(self.env).count_steps(paths)
+        self._run_length.pending_steps = n_steps = agents_of(self.env).count_steps(paths)
         self.total_env_steps += n_steps
         return n_steps
 

@@ -30,11 +30,12 @@ class ProgressRow:
 
     def begin(self, itr: int, env_steps: int) -> None:
         self.started_at = perf_counter()
-        logger_state().iteration = object()  # this ends all traced records, as a resume would
+        # Traced code is recorded anew in each iteration, so that a resumed run does the same.
+        logger_state().iteration = object()
         logger.record_tabular("Iteration", itr)
         logger.record_tabular("TotalEnvSteps", env_steps)  # to fix the column's place in the row
 
-    def show(self, callbacks: Sequence[Callback], algo: Any, itr: int) -> bool:
+    def call_back(self, callbacks: Sequence[Callback], algo: Any, itr: int) -> bool:
         """Record the times, and call each callback. True if one of them asks to stop."""
         elapsed = perf_counter() - self.started_at
         logger.record_tabular("Time", self.seconds + elapsed)
@@ -107,3 +108,10 @@ def recorded_apart() -> Iterator[Row]:
         yield state.row
     finally:
         state.row, state.counts = outer
+
+
+@contextmanager
+def timed(column: str) -> Iterator[None]:
+    start = perf_counter()
+    yield
+    logger.record_tabular(column, perf_counter() - start)

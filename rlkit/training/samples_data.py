@@ -13,7 +13,7 @@ from rlkit.envs.masks import mask_columns
 from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.random import RandomPolicy
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.samplers.paths import policy_that_drew
+from rlkit.samplers.paths import source_of
 from rlkit.types import Path, Policy, SamplesData
 
 
@@ -56,7 +56,7 @@ def add_old_log_prob(
     log_prob, start = dist.log_prob(samples_data["actions"]), 0
     for path in samples_data["paths"]:
         stop = start + len(path["observations"])
-        if (known := _log_prob_from_elsewhere(path, policy)) is not None:
+        if (known := _log_prob_from_elsewhere(path, policy, params)) is not None:
             log_prob[start:stop] = torch.as_tensor(known).to(log_prob)
         start = stop
     if not log_prob.isfinite().all():
@@ -68,18 +68,19 @@ def add_old_log_prob(
     return dist
 
 
-def _log_prob_from_elsewhere(path: Path, learner: Policy) -> Any:
+def _log_prob_from_elsewhere(path: Path, learner: Policy, params: Any) -> Any:
     """(T,) if the path has its own, or if another policy with known probabilities drew it."""
     if "old_log_prob" in path:
         return path["old_log_prob"]
-    other = policy_that_drew(path)
+    other, other_params = source_of(path) or (learner, None)
     if isinstance(other, RandomPolicy):
         actor = RandomActor(other.action_space, mask_columns(other.env_spec))
         return actor.log_prob(path["observations"], path["actions"])
-    if other is learner or not isinstance(other, StochasticPolicy):
+    is_learner = other is learner and (other_params is None or other_params is params)
+    if is_learner or not isinstance(other, StochasticPolicy):
         return None
     with evaluation_mode(other):
-        dist = other.distribution(path)
+        dist = other.distribution(path, other_params)
     return dist.log_prob(
         torch.as_tensor(path["actions"]).to(next(other.parameters(), torch.ones(0)))
     )

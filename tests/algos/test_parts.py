@@ -34,7 +34,7 @@ def test_a_trust_region_step_and_an_inner_step_improve_a_policy_without_an_algor
             policy,
             loss=loss,
             kl=MeanKL(policy, batch),
-            fisher_product=lambda: fisher_product(policy, batch, lambda b: MeanKL(policy, b)),
+            fisher=lambda: fisher_product(policy, batch, lambda b: MeanKL(policy, b)),
             max_kl=0.02,
         )
         after = chances()

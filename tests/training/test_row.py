@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 
@@ -88,3 +90,16 @@ def test_total_mean_kl_is_mean_kl_with_frozen_statistics_and_absent_without_any(
     (row,) = rows_of(frozen)
     assert row["TotalMeanKL"] == row["MeanKL"] > 0
     assert "TotalMeanKL" not in rows_of(small(policy=MLPPolicy(Walk, (8,)), n_itr=1))[0]
+
+
+def test_the_total_kl_covers_all_of_a_subclasss_updates():
+    class Undoing(TRPO):
+        def optimize_policy(self, itr, samples_data):
+            before = copy.deepcopy(self.policy)
+            super().optimize_policy(itr, samples_data)
+            self.policy = before
+
+    algo = small(Undoing, n_itr=1)
+    algo.policy.obs_stats.frozen = True
+    [row] = rows_of(algo)
+    assert row["MeanKL"] > 0 == row["TotalMeanKL"]

@@ -20,13 +20,13 @@ from rlkit.algos.maml.inner import INNER_LOSSES, PAPER_ESTIMATES, InnerLoop, OfT
 from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
 from rlkit.envs.tasks.contract import require_tasks
 from rlkit.policies.modules import Weights
-from rlkit.policies.statistics import update_obs_stats
 from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
 from rlkit.run.keys import Keys
 from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.columns import batch_columns, record_task_episodes
 from rlkit.training.evaluation import scratch_copy
+from rlkit.training.obs_stats import updating_obs_stats
 from rlkit.training.row import recorded_apart
 from rlkit.training.samples_data import add_old_log_prob
 from rlkit.training.signature import refuse_arguments
@@ -115,8 +115,9 @@ class BatchMAMLPolopt(BatchPolopt):
         logger.record_tabular("AverageReturn", mean_return)
 
         samples_data = {"tasks": tasks, "steps": steps, "params": weights, "paths": paths}
-        self.optimize_policy(itr, dict(samples_data))
-        update_obs_stats(self.policy, [p for step in steps for task in step for p in task["paths"]])
+        all_paths = [path for step in steps for task in step for path in task["paths"]]
+        with updating_obs_stats(self, all_paths):
+            self.optimize_policy(itr, dict(samples_data))
         logger.record_tabular("OptimizeTime", perf_counter() - start - sampling_time)
         return samples_data
 
@@ -170,14 +171,14 @@ class BatchMAMLPolopt(BatchPolopt):
         return self._over_tasks(samples_data, lambda new, b, old: kl(new[-1], b[-1], old[-1]))
 
     def _task_groups(self, samples_data: SamplesData) -> list[TaskGroup]:
-        """They are made on first use, so that a subclass may edit the steps before."""
+        """The tasks' batches, stacked on first use, so that a subclass may edit them before."""
         if "_groups" not in samples_data:
             steps, weights = samples_data["steps"], samples_data["params"]
             samples_data["_groups"] = self._inner_loop().groups(steps, weights)
         return samples_data["_groups"]
 
     def _inner_loop(self) -> InnerLoop:
-        """With the policy and the settings that the algorithm has now."""
+        """The inner loop for the policy and the settings that the algorithm has now."""
         loss_kind = check_choice("inner_loss", self.inner_loss, INNER_LOSSES)
         inner_loop = InnerLoop(self.policy, loss_kind, check_bool("first_order", self.first_order))
         if self._last_inner_loop is None or self._last_inner_loop != inner_loop:

@@ -1,6 +1,8 @@
 """MAML's inner loop: adapting a policy to each of several tasks, on any sampler's paths.
 
 weights' = weights - rate * gradient of the inner loss on the task's batch
+
+A batch is what `AdvantageEstimator.process` gives, with `old_log_prob` from `add_old_log_prob`.
 """
 
 import warnings
@@ -56,7 +58,7 @@ class InnerLoop:
         return [{name: weight.detach().clone() for name, weight in weights.items()}] * n_tasks
 
     def loss(self, weights: Weights, batch: SamplesData) -> Tensor:
-        """Both kinds have one gradient at the weights that drew the batch, but not one Hessian."""
+        """At the weights that drew the batch, both kinds have the same gradient, not Hessian."""
         dist = self.policy.distribution(batch, weights)
         is_ratio = self.loss_kind == "ratio"
         score = probability_ratio(dist, batch) if is_ratio else dist.log_prob(batch["actions"])
@@ -88,7 +90,7 @@ class InnerLoop:
         return adapted
 
     def mean_over_tasks(self, groups: list[TaskGroup], rate: float, function: OfTask) -> Tensor:
-        """Its gradient reaches the policy's weights through the inner steps."""
+        """The mean of `function`, whose gradient goes through the inner steps to the policy."""
 
         def of_task(batches: list[SamplesData], old_weights: list[Weights]) -> Tensor:
             return function(self.trajectory(batches[:-1], rate), batches, old_weights)

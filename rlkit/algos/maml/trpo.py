@@ -63,7 +63,7 @@ class MAMLTRPO(BatchMAMLPolopt):
             self.policy,
             loss=partial(self.loss, samples_data),
             kl=partial(self._adapted_kl, samples_data),
-            fisher_product=partial(self.fisher_product, samples_data),
+            fisher=partial(self.fisher_product, samples_data),
             max_kl=value_at(self.step_size, self.progress),
         )
 

@@ -1,4 +1,4 @@
-"""MAML with a plain gradient as its outer step. With pi' the policy adapted to a task:
+"""MAML with the vanilla policy gradient as its outer step. With pi' the policy adapted to a task:
 
 maximise  the mean over tasks of E[ log pi'(a | s) * A(s, a) ]
 """
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rlkit import logger
-from rlkit.algos.first_order import FirstOrderStep
+from rlkit.algos.gradient_descent import GradientDescent, check_descent_settings
 from rlkit.algos.losses.term import LossTerm
 from rlkit.algos.maml.base import BatchMAMLPolopt
 from rlkit.optimizers.adam import Adam
@@ -31,9 +31,8 @@ class MAMLVPG(BatchMAMLPolopt):
     extra_losses: LossTerm objects, added to every step's loss.
     """
 
-    __rlkit_keys__ = Keys(parts={"_first_order": FirstOrderStep})
+    __rlkit_keys__ = Keys(parts={"_descent": GradientDescent})
     n_epochs = 1
-    extra_losses: list[LossTerm]
 
     def __init__(
         self,
@@ -49,9 +48,10 @@ class MAMLVPG(BatchMAMLPolopt):
     ) -> None:
         super().__init__(env, policy, baseline, **kwargs)
         self.optimizer = Adam(self.policy.parameters(), fused=True)
-        self._first_order = FirstOrderStep(
-            self, learning_rate, max_grad_norm, action_std, extra_losses
+        self.learning_rate, self.max_grad_norm, self.action_std, self.extra_losses = (
+            check_descent_settings(policy, learning_rate, max_grad_norm, action_std, extra_losses)
         )
+        self._descent = GradientDescent(self.optimizer, self.learning_rate)
 
     def loss(self, samples_data: SamplesData) -> Tensor:
         """The mean over tasks of -mean(log probability * advantage), under the adapted weights."""
@@ -63,17 +63,9 @@ class MAMLVPG(BatchMAMLPolopt):
         paths = [path for batch in samples_data["steps"][0] for path in batch["paths"]]
         unadapted = concatenate_paths(paths, self.device) if self.extra_losses else {}
         for epoch in range(self.n_epochs):
-            loss = self._first_order.take_untraced(self, samples_data, for_terms=unadapted)
+            loss = self._descent.take_untraced(self, samples_data, for_terms=unadapted)
             if epoch == 0:
                 logger.record_tabular("LossBefore", loss)
         with torch.no_grad():
             logger.record_tabular("LossAfter", self.loss(samples_data))
             logger.record_tabular("MeanKL", self._adapted_kl(samples_data))
-
-    def _before_iteration(self) -> None:
-        super()._before_iteration()
-        self._first_order.before_iteration(self)
-
-    def _after_iteration(self) -> None:
-        self._first_order.after_iteration(self)
-        super()._after_iteration()

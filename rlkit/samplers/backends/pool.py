@@ -28,6 +28,12 @@ class Worker(Protocol):
 
     where: str
 
+    def __init__(self, number: int, indices: range, setup: bytes, timeout: float) -> None: ...
+
+    @staticmethod
+    def room_for(n_workers: int) -> Any:
+        """A context in which that many workers are started."""
+
     @staticmethod
     def publish(message: bytes) -> Any:
         """The message in the form in which `send` takes it, for any number of workers."""

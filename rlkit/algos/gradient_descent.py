@@ -2,19 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from rlkit import logger
 from rlkit.algos.built_in_step import built_in_step
-from rlkit.algos.losses.term import add_terms, check_terms
+from rlkit.algos.losses.term import LossTerm, add_terms, check_terms
 from rlkit.checks import InputError, check_optional_positive
 from rlkit.logger.table import record_mean
 from rlkit.optimizers.gradient_step import GradientStep
+from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.training.schedules import check_schedule, follow_learning_rate, is_constant, value_at
@@ -24,43 +25,64 @@ from rlkit.types import SamplesData, Schedule
 _numbers: ContextVar[Mapping[str, Tensor]] = ContextVar("numbers", default=MappingProxyType({}))
 
 
-class FirstOrderStep:
-    """Steps an algorithm's `optimizer` on its `loss` and `extra_losses`, and follows its schedules.
+class Algorithm(Protocol):
+    """What the part reads of its algorithm at each step. A subclass or a callback may change it."""
 
-    Making one sets the algorithm's attributes of the same names as the arguments. It reads them at
-    each step, so a subclass or a callback may change them.
-    """
+    policy: StochasticPolicy
+    optimizer: Any
+    learning_rate: Schedule
+    max_grad_norm: float | None
+    action_std: Schedule | None
+    extra_losses: list[LossTerm]
+
+    @property
+    def progress(self) -> float: ...
+
+    def loss(self, samples_data: SamplesData) -> Tensor: ...
+
+
+def check_descent_settings(
+    policy: StochasticPolicy,
+    learning_rate: Schedule,
+    max_grad_norm: float | None,
+    action_std: Schedule | None,
+    extra_losses: Sequence[LossTerm],
+) -> tuple[Schedule, float | None, Schedule | None, list[LossTerm]]:
+    return (
+        check_schedule("learning_rate", learning_rate),
+        check_optional_positive("max_grad_norm", max_grad_norm),
+        None if action_std is None else _check_action_std(policy, action_std),
+        check_terms(extra_losses, policy),
+    )
+
+
+class GradientDescent:
+    """Steps an algorithm's optimizer on its loss and extra losses, and follows its schedules."""
 
     __rlkit_keys__ = Keys(saved={"rate": "rate"}, transient=("step",))
     step: GradientStep | None = None
 
-    def __init__(
-        self,
-        algo: Any,
-        learning_rate: Schedule,
-        max_grad_norm: float | None,
-        action_std: Schedule | None,
-        extra_losses: Any,
-    ) -> None:
-        algo.learning_rate = check_schedule("learning_rate", learning_rate)
-        algo.max_grad_norm = check_optional_positive("max_grad_norm", max_grad_norm)
-        algo.action_std = None if action_std is None else _check_action_std(algo, action_std)
-        algo.extra_losses = check_terms(extra_losses, algo.policy)
-        self.rate = value_at(algo.learning_rate, 0)  # the schedule's last value
-        for group in algo.optimizer.param_groups:
+    def __init__(self, optimizer: Any, learning_rate: Schedule) -> None:
+        self.rate = value_at(learning_rate, 0)  # the schedule's last value
+        for group in optimizer.param_groups:
             group["lr"] = self.rate
 
-    def before_iteration(self, algo: Any) -> None:
+    def before_iteration(self, algo: Algorithm) -> None:
         if algo.action_std is not None:
-            algo.policy.log_std.fill_(math.log(value_at(algo.action_std, algo.progress)))
+            log_std = math.log(value_at(algo.action_std, algo.progress))
+            algo.policy.get_buffer("log_std").fill_(log_std)
 
-    def after_iteration(self, algo: Any) -> None:
+    def after_iteration(self, algo: Algorithm) -> None:
         for term in algo.extra_losses:
             for column, value in term.__rlkit_columns__(algo.policy).items():
                 logger.record_tabular(column, value)
 
     def take(
-        self, algo: Any, samples_data: SamplesData, size: int | None = None, **schedules: Schedule
+        self,
+        algo: Algorithm,
+        samples_data: SamplesData,
+        size: int | None = None,
+        **schedules: Schedule,
     ) -> None:
         """One traced step, or with `size` an epoch of steps on minibatches of that size.
 
@@ -74,21 +96,23 @@ class FirstOrderStep:
             step.epoch(samples_data, size, **numbers)
         _record(step)
 
-    def take_untraced(self, algo: Any, samples_data: SamplesData, for_terms: SamplesData) -> Tensor:
+    def take_untraced(
+        self, algo: Algorithm, samples_data: SamplesData, for_terms: SamplesData
+    ) -> Tensor:
         """One step through autograd, with the extra losses on `for_terms`. Returns the loss."""
         step = built_in_step(algo, _Objective(self, algo).of_two_batches, None)
         step((samples_data, for_terms), **self._prepare(algo, {}))
         _record(step)
         return step.outputs["loss"]
 
-    def follow_learning_rate(self, algo: Any) -> None:
+    def follow_learning_rate(self, algo: Algorithm) -> None:
         rate = value_at(algo.learning_rate, algo.progress)
         if rate == 0 and algo.progress == 1:
             message = "the learning rate's schedule has ended at 0, so nothing is learnt"
             warnings.warn(message, stacklevel=1)
         self.rate = follow_learning_rate(algo.optimizer, self.rate, rate)
 
-    def _prepare(self, algo: Any, schedules: dict[str, Schedule]) -> dict[str, float]:
+    def _prepare(self, algo: Algorithm, schedules: dict[str, Schedule]) -> dict[str, float]:
         """What the schedules give now. As inputs of a step, they move without a new recording."""
         self.follow_learning_rate(algo)
         numbers = {
@@ -102,8 +126,8 @@ class FirstOrderStep:
         return numbers
 
 
-def scheduled(algo: Any, name: str, schedule: Schedule) -> Any:
-    """For a loss: the value now of a schedule that `FirstOrderStep.take` got under this name."""
+def scheduled(algo: Algorithm, name: str, schedule: Schedule) -> Any:
+    """For a loss: the value now of a schedule that `GradientDescent.take` got under this name."""
     if is_constant(schedule):
         return schedule
     number = _numbers.get().get(name)
@@ -113,7 +137,7 @@ def scheduled(algo: Any, name: str, schedule: Schedule) -> Any:
 class _Objective:
     """An algorithm's loss plus its extra losses."""
 
-    def __init__(self, part: FirstOrderStep, algo: Any) -> None:
+    def __init__(self, part: GradientDescent, algo: Algorithm) -> None:
         self.part, self.algo = part, algo
         self.__qualname__ = f"{type(algo).__name__}.loss"  # its name in the log
 
@@ -140,8 +164,8 @@ def _record(step: GradientStep) -> None:
     record_mean("LearningRate", float(step.optimizer.param_groups[0]["lr"]))
 
 
-def _check_action_std(algo: Any, action_std: Schedule) -> Schedule:
-    log_std = dict(algo.policy.named_buffers()).get("log_std")
-    if log_std is None or not log_std.numel() or getattr(algo.policy, "std_network", None):
+def _check_action_std(policy: StochasticPolicy, action_std: Schedule) -> Schedule:
+    log_std = dict(policy.named_buffers()).get("log_std")
+    if log_std is None or not log_std.numel() or getattr(policy, "std_network", None):
         raise InputError("action_std needs a Gaussian policy that was made with learn_std=False")
     return check_schedule("action_std", action_std, 1e-6)
