@@ -37,7 +37,7 @@ _NAMES_BY_MODULE = {
     "baselines.shared": ["SharedBaseline"],
     "envs.tasks.cheetah": ["HalfCheetahRandDirec", "HalfCheetahRandVel"],
     "envs.tasks.point": ["PointEnvRandGoal"],
-    "envs.recipe": ["EnvRecipe", "make_atari", "make_env", "normalize"],
+    "envs.recipe": ["EnvRecipe", "make_atari", "make_env", "make_vec_env", "normalize"],
     "envs.spec": ["EnvSpec"],
     "envs.tasks.contract": ["AppendTaskContext"],
     "experiment.runs": ["resume_experiment", "run_experiment"],
@@ -78,12 +78,14 @@ _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name 
 # `from rlkit import *` must work without MuJoCo.
 __all__ = ["logger", *(name for name, module in _MODULES.items() if module != "envs.tasks.cheetah")]
 
-for _task, _limit in (
-    ("PointEnvRandGoal", 100),
-    ("HalfCheetahRandDirec", 200),
-    ("HalfCheetahRandVel", 200),
-):
-    gymnasium.register(f"rlkit/{_task}-v0", f"rlkit:{_task}", max_episode_steps=_limit)
+gymnasium.register(
+    "rlkit/PointEnvRandGoal-v0",
+    "rlkit:PointEnvRandGoal",
+    max_episode_steps=100,
+    vector_entry_point="rlkit.envs.tasks.point:PointVectorEnv",
+)
+for _task in "HalfCheetahRandDirec", "HalfCheetahRandVel":
+    gymnasium.register(f"rlkit/{_task}-v0", f"rlkit:{_task}", max_episode_steps=200)
 
 
 def __getattr__(name: str) -> Any:

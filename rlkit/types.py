@@ -5,7 +5,7 @@ action_dim for the columns of a flat observation and a flat action.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -114,3 +114,49 @@ class Critic(Baseline, Protocol):
         self, policy: HasDistribution, samples_data: Mapping[str, Any]
     ) -> "tuple[Distribution, Tensor]":
         """The policy's distribution and the standardised values (N,), which may share layers."""
+
+
+class Step(NamedTuple):
+    """What one step did to n rows of an `EnvBatch`. The loop may write to `observations`."""
+
+    observations: np.ndarray  # (n, obs_dim); where an episode ended, its true last one
+    rewards: Sequence[float] | np.ndarray
+    terminated: Sequence[Any] | np.ndarray
+    truncated: Sequence[Any] | np.ndarray
+    infos: Sequence[dict[str, Any]] | None  # None if all are empty
+    ended: Sequence[int]  # the places of the rows that terminated or were truncated
+    restarted: Sequence[int] = ()  # and of those that made no transition, but began an episode
+
+
+class Cut(NamedTuple):
+    """Where a batch left an episode that goes on in the next."""
+
+    observation: np.ndarray
+    timestep: int
+    policy_state: Any
+
+
+class EnvBatch(Protocol):
+    """Envs that are stepped with one call. Row i is the sampler's env `indices[i]`."""
+
+    spec: Any
+    indices: range
+    can_pause: bool  # whether `step` may be given only some of the rows
+
+    def begin(self, job: Any, describe: Callable[[int], str]) -> list[Cut | None]:
+        """Take up the job's tasks. Returns each row's running episode, or None if it needs a reset.
+
+        `describe(row)` names a row and its step, for an error.
+        """
+
+    def reset(self, rows: list[int], seeds: list[int | None], options: list[Any]) -> np.ndarray:
+        """The first observations of new episodes, (len(rows), obs_dim).
+
+        A row that can only restart in the next step gives any valid observation for now.
+        """
+
+    def step(self, rows: list[int], actions: np.ndarray) -> Step:
+        """`actions` are flat, (len(rows), action_dim)."""
+
+    def cut(self, row: int, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
+        """Keep a running episode. The row took `actions`, and was reset before steps `resets`."""

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 
 from rlkit import logger
 from rlkit.checks import (
@@ -102,7 +103,7 @@ class OffPolicyPolopt(TrainingLoop):
         self.priority_exponent = check_float("priority_exponent", priority_exponent, 0)
         self.importance_exponent = check_schedule("importance_exponent", importance_exponent)
         self.save_replay = check_bool("save_replay", save_replay)
-        if n_envs is None:
+        if n_envs is None and not isinstance(env, VectorEnv):  # which has its own number
             n_envs = min(4, check_int("batch_size", batch_size))
         super().__init__(
             env, policy, batch_size=batch_size, n_envs=n_envs, whole_paths=False, **kwargs

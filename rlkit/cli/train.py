@@ -43,6 +43,8 @@ def add_setting_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--snapshot-mode", choices=SNAPSHOT_MODES, help="which snapshots to keep (default: last)")
     add("--snapshot-gap", type=whole_number, metavar="N", help="iterations between snapshots")
+    text = "step the env's native vector form; for workers, give n_shards in --env-args"
+    add("--vectorized", action=argparse.BooleanOptionalAction, help=text)
     add("--policy", choices=POLICIES, help="the kind of policy")
     add("--baseline", choices=BASELINES, help="the kind of baseline")
     for part in ("env", "policy", "baseline"):

@@ -9,6 +9,7 @@ import random
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial, reduce
 from types import ModuleType
 from typing import Any
@@ -18,7 +19,7 @@ from gymnasium import Space, spaces
 
 from rlkit.envs.batch.team import team_of
 from rlkit.envs.spec import layers
-from rlkit.run.seeds import derive_seed
+from rlkit.run.seeds import derive_generator, derive_seed
 
 _SPACES = ("observation_space", "action_space")
 _MAX_DEPTH, _MAX_MEMBERS = 3, 100  # an env may hold a whole data set, which is not searched
@@ -142,3 +143,13 @@ def _state_of(rng: Any) -> Any:
     if isinstance(rng, np.random.Generator):
         return rng.bit_generator.state
     return rng.getstate() if isinstance(rng, random.Random) else rng.get_state()
+
+
+@contextmanager
+def drawing_from(env: Any, seed: int) -> Iterator[None]:
+    """What an env draws outside its episodes must be the same after a resume as before."""
+    generator, env.np_random = env.np_random, derive_generator(seed)
+    try:
+        yield
+    finally:
+        env.np_random = generator

@@ -10,21 +10,25 @@ from typing import Any, Self
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as _Registration
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward
+from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, vector
 
-from rlkit.checks import InputError, import_extra, missing_extra
+from rlkit.checks import InputError, check_int, check_limit, import_extra, missing_extra
 from rlkit.envs.atari import is_atari, preprocessed
 from rlkit.envs.batch.team import ParallelId, Team, is_multi_agent, team_of
-from rlkit.envs.normalized import NormalizedActions
+from rlkit.envs.normalized import NormalizedActions, unit_actions
 from rlkit.envs.registry import portable
 from rlkit.envs.rewards import ReducedReward, check_metric
 from rlkit.envs.spec import EnvSpec, layers, spec_of
+from rlkit.envs.vector import autoreset_mode_of, build_vector_env, vector_layers, vector_spec
 from rlkit.run.keys import Keys
 from rlkit.run.pickling import copy_of
 from rlkit.run.seeds import isolated_globals
 from rlkit.run.stored import dump_stored
 from rlkit.run.trust import refuse_untrusted
 
+_NORMALIZING = (NormalizeObservation, NormalizeReward)
+_NORMALIZING += (vector.NormalizeObservation, vector.NormalizeReward)  # type: ignore[assignment]
 _PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "mpe2/", "sisl/")
 
 
@@ -40,6 +44,7 @@ class Origin:
             "normalized": "normalized",
             "atari": "atari",
             "reward_metric": "reward_metric",
+            "n_shards": "n_shards",
         }
     )
     name: str
@@ -48,13 +53,19 @@ class Origin:
     normalized: bool = False
     atari: bool = False
     reward_metric: Any = None
+    n_shards: int = 0  # the vector envs that a sampler's envs are split into; 0 for single envs
+
+    @property
+    def is_vector_instance(self) -> bool:
+        return isinstance(self.source, VectorEnv)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class EnvRecipe:
     """What `make_env` returns. `spec` describes the env, and `build()` makes a copy of it.
 
-    For a multi-agent env, `agents` names them, and `spec` describes any one of them.
+    For a multi-agent env, `agents` names them, and `spec` describes any one of them. For a
+    recipe from `make_vec_env`, `spec` describes one row, and `build()` makes a vector env of one.
     """
 
     __rlkit_keys__ = Keys(parts={"origin": Origin}, transient=("_storable",))
@@ -64,12 +75,14 @@ class EnvRecipe:
 
     __rlkit_constant__ = True
 
-    def build(self) -> gymnasium.Env:
+    def build(self) -> Any:
+        if self.origin.n_shards:
+            return build_vector_env(self.origin.source, self.origin.kwargs, 1, seed=0)
         env = _construct(
             self.origin.source, self.origin.kwargs | ({"frameskip": 1} if self.origin.atari else {})
         )
-        if isinstance(env, gymnasium.vector.VectorEnv):
-            raise InputError("pass one env, not a vector env: the sampler makes its own copies")
+        if isinstance(env, VectorEnv):
+            raise InputError("make_env takes one env, not a vector env; use make_vec_env")
         if is_multi_agent(env):
             env = Team(env)
         if team := team_of(env):
@@ -92,7 +105,9 @@ class EnvRecipe:
 
     def __repr__(self) -> str:
         arguments = "".join(f", {key}={value!r}" for key, value in self.origin.kwargs.items())
-        made = f"make_{'atari' if self.origin.atari else 'env'}({self.origin.name!r}{arguments})"
+        kind = "atari" if self.origin.atari else "vec_env" if self.origin.n_shards else "env"
+        arguments = f", n_shards={self.origin.n_shards}" * (self.origin.n_shards > 1) + arguments
+        made = f"make_{kind}({self.origin.name!r}{arguments})"
         return f"normalize({made})" if self.origin.normalized else made
 
     def __rlkit_summary__(self) -> dict[str, Any]:
@@ -102,7 +117,7 @@ class EnvRecipe:
             "normalized": self.origin.normalized,
             "atari": self.origin.atari or None,
             "reward_metric": self.origin.reward_metric,
-        }
+        } | ({"n_shards": self.origin.n_shards} if self.origin.n_shards else {})
 
     @cached_property
     def _storable(self) -> bool:
@@ -129,13 +144,15 @@ class EnvRecipe:
     def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         # An id that this process knows needs no stored code, and so no trust.
         env_id, agents = plain["id"], plain.get("agents", ())
-        if env_id and plain.get("atari") and importlib.util.find_spec("ale_py"):
+        is_ale = plain.get("atari") or (plain.get("n_shards") and str(env_id).startswith("ALE/"))
+        if env_id and is_ale and importlib.util.find_spec("ale_py"):
             import_extra("ale_py")
         source = gymnasium.registry.get(env_id, plain["source"])
         if env_id and agents and ":" not in env_id:  # a module's name would be code to import
             source = ParallelId(env_id)
         options = plain["normalized"], bool(plain.get("atari")), plain.get("reward_metric")
-        return cls(plain["spec"], Origin(plain["name"], source, plain["kwargs"], *options), agents)
+        origin = Origin(plain["name"], source, plain["kwargs"], *options, plain.get("n_shards", 0))
+        return cls(plain["spec"], origin, agents)
 
 
 def _is_instance(source: Any) -> bool:
@@ -211,14 +228,16 @@ def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
     with isolated_globals():
         env = recipe.build()
     try:
-        for layer in layers(env):
-            if isinstance(layer, NormalizeObservation | NormalizeReward):
+        for layer in vector_layers(env) if recipe.origin.n_shards else layers(env):
+            if isinstance(layer, _NORMALIZING):
                 warnings.warn(
                     f"{type(layer).__name__} keeps statistics in each copy of the env, where "
                     "snapshots do not reach them; use the policy's normalize_obs=True, and "
                     "MLPBaseline, which scales returns",
                     stacklevel=3,
                 )
+        if recipe.origin.n_shards:
+            return replace(recipe, spec=_spec_of_rows(env, recipe.origin.normalized))
         if team := team_of(env):
             return replace(recipe, spec=team.agent_spec, agents=team.agents)
         spec = spec_of(env)
@@ -226,8 +245,17 @@ def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
             spec.__rlkit_set_raw_actions__(env.env.action_space)
         return replace(recipe, spec=spec)
     finally:
-        if hasattr(env, "close"):
+        if hasattr(env, "close") and not recipe.origin.is_vector_instance:
             env.close()
+
+
+def _spec_of_rows(env: VectorEnv, normalized: bool) -> EnvSpec:
+    autoreset_mode_of(env)  # to refuse an unknown one early
+    spec = vector_spec(env)
+    if normalized:
+        spec = replace(spec, action_space=unit_actions(env.single_action_space)[0])
+        spec.__rlkit_set_raw_actions__(env.single_action_space)
+    return spec
 
 
 def _unprobed(env: Any) -> EnvRecipe:
@@ -244,7 +272,8 @@ def _unprobed(env: Any) -> EnvRecipe:
         name = getattr(env, "__name__", type(env).__name__)
     else:
         raise InputError(_not_an_env(env))
-    return EnvRecipe(None, Origin(name, env))  # type: ignore[arg-type]
+    origin = Origin(name, env, n_shards=int(isinstance(env, VectorEnv)))
+    return EnvRecipe(None, origin)  # type: ignore[arg-type]
 
 
 def make_env(env: Any, *, reward_metric: Any = None, **kwargs: Any) -> EnvRecipe:
@@ -260,6 +289,28 @@ def make_env(env: Any, *, reward_metric: Any = None, **kwargs: Any) -> EnvRecipe
     recipe = _unprobed(env)
     metric = recipe.origin.reward_metric if reward_metric is None else check_metric(reward_metric)
     return _probed(recipe, kwargs=recipe.origin.kwargs | kwargs, reward_metric=metric)
+
+
+def make_vec_env(source: Any, n_shards: int = 1, **kwargs: Any) -> EnvRecipe:
+    """A recipe for envs that are stepped as one vector env. It is taken wherever an env is.
+
+    `source` is a gymnasium id with a native vector form, or a function of `num_envs` that returns a
+    `gymnasium.vector.VectorEnv`. `kwargs` go to it, and so does a `seed` if it has that parameter.
+    A sampler splits its `n_envs` into `n_shards` such envs, and a worker holds whole shards.
+    """
+    check_limit("n_shards", n_shards := check_int("n_shards", n_shards), "n_envs")
+    if names := kwargs.keys() & {"num_envs", "seed"}:
+        raise InputError(f"the sampler chooses {min(names)}; set its n_envs and seed instead")
+    recipe = _unprobed(source)
+    if recipe.origin.is_vector_instance and n_shards > 1:
+        raise InputError("a vector env that is already made cannot be split into shards")
+    is_single = recipe is source or _is_instance(source)
+    if (is_single and not recipe.origin.n_shards) or isinstance(recipe.origin.source, ParallelId):
+        raise InputError(f"{recipe.origin.name} is a single env; pass an id or a function instead")
+    metric = kwargs.pop("reward_metric", recipe.origin.reward_metric)
+    metric = None if metric is None else check_metric(metric)
+    kwargs = recipe.origin.kwargs | kwargs
+    return _probed(recipe, kwargs=kwargs, n_shards=n_shards, reward_metric=metric)
 
 
 def make_atari(env: str, **kwargs: Any) -> EnvRecipe:
@@ -287,6 +338,8 @@ def normalize(env: Any) -> EnvRecipe:
 def preprocessed_like(recipe: EnvRecipe, env: Any) -> EnvRecipe:
     """Another env, with the preprocessing of this recipe."""
     other = make_env(env)
+    if recipe.origin.n_shards and getattr(other.origin.source, "vector_entry_point", None):
+        return _probed(other, normalized=recipe.origin.normalized, n_shards=1)
     atari = recipe.origin.atari and is_atari(other.origin.source)
     return _probed(other, normalized=recipe.origin.normalized, atari=atari)
 
@@ -294,6 +347,6 @@ def preprocessed_like(recipe: EnvRecipe, env: Any) -> EnvRecipe:
 def as_spec(env: Any) -> EnvSpec:
     if isinstance(env, EnvSpec):
         return env
-    if _is_instance(env):
+    if _is_instance(env) and not isinstance(env, VectorEnv):
         return Team(env).agent_spec if is_multi_agent(env) else spec_of(env)
     return make_env(env).spec

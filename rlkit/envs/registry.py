@@ -15,8 +15,9 @@ Registration = tuple[bytes, bytes | None]  # the entry, and its entry point if t
 
 def portable(spec: Any) -> Any:
     """A registration that does not depend on this process's `__main__`."""
-    if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-        return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+    for name in ("entry_point", "vector_entry_point"):
+        if isinstance(entry := getattr(spec, name), str) and entry.startswith("__main__:"):
+            spec = dataclasses.replace(spec, **{name: load_env_creator(entry)})
     return spec
 
 

@@ -36,7 +36,8 @@ def train(
     """Train an algorithm, by name, on a gymnasium id with its presets. Returns the run directory.
 
     `settings` are arguments of the algorithm, and `env_args`, `policy` (mlp, gru, lstm or conv),
-    `policy_args`, `baseline` (mlp, conv, shared, linear or zero) and `baseline_args`.
+    `policy_args`, `baseline` (mlp, conv, shared, linear or zero) and `baseline_args`. With
+    `vectorized=True` the env is made by `make_vec_env`, which takes the `env_args`.
     `n_parallel` defaults to the cores, up to 8: this machine's, or with `backend="ray"` the
     cluster's.
     """

@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -119,6 +119,18 @@ def _offscreen() -> Iterator[None]:
             del os.environ["MUJOCO_GL"]
 
 
+def _single_form(recipe: EnvRecipe) -> EnvRecipe:
+    """A vector env is shown through the single env of the same id."""
+    if not recipe.origin.n_shards:
+        return recipe
+    if getattr(recipe.origin.source, "entry_point", None) is not None:
+        single = replace(recipe, origin=replace(recipe.origin, n_shards=0))
+        with closing(single.build()) as env:
+            if env.observation_space == recipe.observation_space:
+                return single
+    raise InputError(f"{recipe.origin.name} is a vector env; to show the policy, pass a single env")
+
+
 def play(
     policy: Policy,
     env: Any,
@@ -130,7 +142,7 @@ def play(
 ) -> Iterator[dict[str, np.ndarray]]:
     """What `evaluate` gives, for one episode after another."""
     n_episodes, seed = check_int("n_episodes", n_episodes), resolve_seed(seed, "video")
-    recipe = make_env(env)
+    recipe = _single_form(make_env(env))
     shown = _Shown(**{name: getattr(recipe, name) for name in _FIELDS}, _sink=sink)
     for episode in range(n_episodes):
         episode_seed = derive_seed(seed, "episode", episode) if episode else seed

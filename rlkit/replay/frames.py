@@ -53,6 +53,8 @@ def newest_frames(observations: np.ndarray, members: list[Member], stack: int) -
 
 def frame_stack_of(recipe: EnvRecipe) -> tuple[int, EnvSpec]:
     """The stack size and a frame's spec, if the env's observations are gymnasium's frame stacks."""
+    if recipe.origin.n_shards:
+        return 1, recipe.spec
     with isolated_globals():
         env = recipe.build()
     try:

@@ -37,6 +37,7 @@ _LOCATIONS = {
     "ObservationStats": "rlkit.policies.statistics:ObservationStats",
     "ParallelId": "rlkit.envs.batch.team:ParallelId",
     "Part": "rlkit.envs.spaces:Part",
+    "PointVectorEnv": "rlkit.envs.tasks.point:PointVectorEnv",
     "Product": "rlkit.policies.distributions:Joint",
     "RecurrentPolicy": "rlkit.policies.recurrent:RecurrentPolicy",
     "ReducedReward": "rlkit.envs.rewards:ReducedReward",

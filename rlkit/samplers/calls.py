@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, pairwise
 from typing import Any
 
+from rlkit.envs.batch.slot import Message
 from rlkit.run.keys import Keys
 
-Message = bytes | None  # a stored pickle of (method or None for a set, args, kwargs)
 _SMALL_BYTES = 1024
 
 

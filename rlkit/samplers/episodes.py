@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.envs.batch.infos import Columns
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.run.keys import Keys
-from rlkit.samplers.infos import Columns
 from rlkit.samplers.teams import agents_of
 from rlkit.types import Episode, Path
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import check_int
+from rlkit.envs.batch.env_set import rows_of_instance
 from rlkit.envs.recipe import make_env
 from rlkit.run.context import resolve_seed
 from rlkit.samplers.episodes import EpisodeTracker
@@ -22,12 +23,13 @@ def sample_episodes(
     deterministic: bool,
     seed: int | None,
 ) -> list[Path]:
+    env = make_env(env)
     with VectorizedSampler(
         env,
         policy,
         batch_size=1,
         max_path_length=max_path_length,
-        n_envs=min(n, MAX_ENVS),
+        n_envs=rows_of_instance(env) or min(n, MAX_ENVS),
         whole_paths=False,
         n_parallel=1,
         backend="process",

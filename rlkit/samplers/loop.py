@@ -1,27 +1,20 @@
-"""The step loop. Every back end runs it, on its own share of the envs."""
+"""The step loop. Every back end runs it, on each `EnvBatch` that it holds."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, compress
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rlkit.checks import InputError
-from rlkit.envs.spaces import env_actions
+from rlkit.envs.batch.env_list import all_finite
+from rlkit.envs.batch.infos import copy_info
 from rlkit.run.seeds import derive_generator
-from rlkit.samplers.infos import (
-    Columns,
-    concatenate_columns,
-    copy_info,
-    stack_infos,
-    take_rows,
-)
-from rlkit.samplers.slot import EnvSlot
-from rlkit.samplers.stepping import Stepper, all_finite, write_observation
-from rlkit.types import Actor
+from rlkit.samplers.noise import Noise
+from rlkit.samplers.trace import StepRecord, Trace
+from rlkit.types import Actor, Cut, EnvBatch, Step
 
 Report = Callable[[int], None]  # takes the number of steps so far
 REPORT_SECONDS = 0.1
@@ -40,198 +33,167 @@ class Job:
     tasks: list[Any] | None
 
 
-# A path within a trace: where it stops, its first timestep, whether it terminated, whether it was
-# truncated, and its last observation.
-Segment = tuple[int, int, bool, bool, np.ndarray]
-
-
-class Trace(NamedTuple):
-    """All that one env did in a batch."""
-
-    env_index: int
-    observations: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray
-    env_infos: Columns
-    agent_infos: Columns
-    segments: list[Segment]
-
-
-class Share(NamedTuple):
-    traces: list[Trace]
-    policy_time: float
-    env_time: float
-    drew_globals: bool = False  # whether an env used a global generator
-
-
 @dataclass(slots=True)
-class _Lane:
-    """An env's progress through the batch. Steps are counted from the start of the batch."""
+class _Row:
+    """An env's progress through the batch."""
 
-    slot: EnvSlot
+    number: int  # in its EnvBatch
     rng: np.random.Generator
     quota: int
-    origin: int = 0  # the step at which its episode began: negative if that was in an earlier batch
-    deadline: float = math.inf  # the step after which its path ends at the latest
-    resets: list[int] = field(default_factory=list)
-    segments: list[Segment] = field(default_factory=list)
+    is_done: bool
+    episode_start: int = 0  # the loop's step; negative if the episode began in an earlier batch
+    n_restarts: int = 0  # the loop's steps in which it made no transition
+    length: int = 0  # its transitions in finished paths
+    resets: list[int] = field(default_factory=list)  # the transitions before which it was reset
+    segments: list[tuple[Any, ...]] = field(default_factory=list)
+    cut: Cut | None = None
 
 
 class StepLoop:
-    """Steps the envs together until each has met its own quota.
+    """Steps a batch of envs until each has met its quota.
 
     An env's resets and noise come from its own generator, in an order that its own steps alone
-    decide, so its trace does not depend on which other envs share the loop.
+    decide, so its paths do not depend on which other envs share the loop.
     """
 
-    def __init__(self, slots: list[EnvSlot], job: Job) -> None:
-        self.job, self.spec = job, slots[0].spec
-        job.actor.start(np.array([slot.index for slot in slots]))
-        self.lanes = [
-            _Lane(slot, derive_generator(job.seed, slot.index), quota)
-            for slot in slots
-            if (quota := job.quotas[slot.index])
+    obs: np.ndarray  # (active rows, obs_dim)
+
+    def __init__(self, batch: EnvBatch, job: Job) -> None:
+        self.batch, self.job = batch, job
+        self.rows = [
+            _Row(number, derive_generator(job.seed, index), quota, is_done=not quota)
+            for number, index in enumerate(batch.indices)
+            for quota in [job.quotas[index]]
         ]
-        self.step = 0
-        self.block = 64 if job.until == "episodes" else min(256, max(job.quotas))
-        # These have a row for each env that is still active.
-        self.active = self.lanes
-        space = self.spec.observation_space
-        self.obs = np.zeros((len(self.lanes), space.flat_dim), space.flat_dtype)
-        self.noise = np.zeros((self.block, len(self.lanes), job.actor.noise_dim), np.float32)
+        self.n_steps, self.n_transitions, self.policy_time = 0, 0, 0.0
+        self.n_unfinished = sum(not row.is_done for row in self.rows)
+        self.limit = job.max_path_length or math.inf
+        self.next_limit = 0.0  # no episode reaches the time limit before this step
+        self.share = sum(row.quota for row in self.rows) if job.until == "step" else math.inf
 
-    def run(self, report: Report) -> Share:
-        if not self.lanes:
-            return Share([], 0.0, 0.0)
-        records: list[Any] = []
-        start = perf_counter()
-        for row, lane in enumerate(self.lanes):
-            self._enter(row, lane)
-        stepper = Stepper(self.spec.observation_space, self._where)
-        self._policy_time, self._n_steps, self._reported = 0.0, 0, start
-        while self.active:
-            finished = self._run_until_one_finishes(stepper, records, report)
-            kept = [row for row in range(len(self.active)) if row not in finished]
-            self.active = [self.active[row] for row in kept]
-            self.obs, self.noise = self.obs[kept], self.noise[:, kept]
-        env_time = perf_counter() - start - self._policy_time
-        return Share(self._traces(records), self._policy_time, env_time)
-
-    def _run_until_one_finishes(
-        self, stepper: Stepper, records: list[Any], report: Report
-    ) -> set[int]:
-        """Returns the rows of the envs that have met their quota."""
-        actor, active, action_space = self.job.actor, self.active, self.spec.action_space
-        envs = np.array([lane.slot.index for lane in active])
-        steps = [lane.slot.env.step for lane in active]
-        rows = range(len(active))
-        deadline = 0.0  # no lane's is earlier
-        finished: set[int] = set()
-        while not finished:
-            before = perf_counter()
-            if self.step % self.block == 0:
-                for row, lane in enumerate(active):
-                    self.noise[:, row] = actor.draw_noise(lane.rng, self.block)
-            obs = self.obs
-            actions, agent_infos = actor.act(obs, self.noise[self.step % self.block], envs)
+    def run(self, report: Report) -> Trace:
+        actor, record, reported = self.job.actor, StepRecord(len(self.rows)), perf_counter()
+        self._begin()
+        while self.n_unfinished:
+            start = perf_counter()
+            actions, agent_infos = actor.act(self.obs, self.noise.take(), self.env_indices)
             if actor.may_diverge and not all_finite(actions):
-                where = self._where(int(np.isfinite(actions).all(1).argmin()))
+                where = self._describe(self.numbers[np.isfinite(actions).all(1).argmin()])
                 raise InputError(f"the policy gave a nan or infinite action for {where}")
-            self._policy_time += perf_counter() - before
+            self.policy_time += perf_counter() - start
 
-            outcome = stepper.step(steps, env_actions(action_space, actions))
-            self.obs, rewards, terminated, truncated, infos = outcome
-            records.append((envs, obs, actions, rewards, infos, agent_infos))
-            step = self.step = self.step + 1
-            if step >= deadline or any(terminated) or any(truncated):
-                flagged = compress(rows, map(any, zip(terminated, truncated, strict=True)))
-                for row in rows if step >= deadline else flagged:
-                    ended = terminated[row] or truncated[row] or step >= active[row].deadline
-                    if ended and self._end_path(row, bool(terminated[row]), bool(truncated[row])):
-                        finished.add(row)
-                if step >= deadline:
-                    deadline = min(lane.deadline for lane in active)
-            self._n_steps += len(active)
-            if before - self._reported > REPORT_SECONDS:
-                report(self._n_steps)
-                self._reported = before
-        return finished
+            step = self.batch.step(self.numbers, actions)
+            record.add(self.number_array, self.obs, actions, agent_infos, step)
+            self.obs = step.observations
+            self.n_steps += 1
+            self.n_transitions += len(actions) - len(step.restarted)
+            if step.restarted:
+                self._restart(step.restarted)
+            if step.ended or self.n_steps >= self.next_limit or self.n_transitions >= self.share:
+                self._end_paths(step)
+            if start - reported > REPORT_SECONDS:
+                report(self.n_transitions)
+                reported = start
+        return self._trace(record)
 
-    def _where(self, row: int) -> str:
-        lane = self.active[row]
-        return f"env {lane.slot.index} at step {self.step - lane.origin} of its episode"
+    def _begin(self) -> None:
+        """Go on with the episodes that the last batch cut, and begin the others."""
+        job, space = self.job, self.batch.spec.observation_space
+        job.actor.start(np.array(self.batch.indices))
+        cuts = self.batch.begin(job, self._describe)
+        self._set_active([row for row in self.rows if row.quota or not self.batch.can_pause])
+        block = 64 if job.until == "episodes" else min(256, max(job.quotas))
+        self.noise = Noise(job.actor, [row.rng for row in self.active], block)
+        self.obs = np.zeros((len(self.active), space.flat_dim), space.flat_dtype)
+        for place, row in enumerate(self.active):
+            if (cut := cuts[row.number]) is not None:
+                self.obs[place], row.episode_start = cut.observation, -cut.timestep
+                if cut.policy_state is not None:
+                    job.actor.begin_episode(self.batch.indices[row.number], cut.policy_state)
+        self._reset([place for place, row in enumerate(self.active) if cuts[row.number] is None])
 
-    def _enter(self, row: int, lane: _Lane) -> None:
-        slot = lane.slot
-        if self.job.tasks is not None:
-            slot.set_task(self.job.tasks[slot.index], self.job.seed)
-        if slot.observation is None or self.job.until == "episodes":
-            self._reset(row, lane)
-        else:
-            self.obs[row] = slot.observation
-            self._set_origin(lane, -slot.timestep)
-            if slot.policy_state is not None:
-                self.job.actor.begin_episode(slot.index, slot.policy_state)
+    def _set_active(self, rows: list[_Row]) -> None:
+        """The rows that are stepped. Arrays of the loop have a place for each of them."""
+        self.active, self.numbers = rows, [row.number for row in rows]
+        self.number_array = np.array(self.numbers, int)
+        self.env_indices = self.number_array + self.batch.indices[0]
 
-    def _set_origin(self, lane: _Lane, origin: int) -> None:
-        lane.origin = origin
-        lane.deadline = origin + (self.job.max_path_length or math.inf)
-        if self.job.until == "step":
-            lane.deadline = min(lane.deadline, lane.quota)
+    def _reset(self, places: list[int]) -> None:
+        rows, given = [self.active[place] for place in places], self.job.reset_options
+        seeds, options = [], []
+        for row in rows:
+            options.append(given(row.rng) if callable(given) else given and copy_info(given))
+            seeds.append(None if row.resets else int(row.rng.integers(2**31)))  # seeding is slow
+            row.resets.append(self.n_steps - row.n_restarts)
+            self._begin_episode(row)
+        if rows:
+            self.obs[places] = self.batch.reset([row.number for row in rows], seeds, options)
 
-    def _reset(self, row: int, lane: _Lane) -> None:
-        options = self.job.reset_options
-        self._set_origin(lane, self.step)
-        try:
-            options = options(lane.rng) if callable(options) else options and copy_info(options)
-            seed = None if lane.resets else int(lane.rng.integers(2**31))
-            lane.resets.append(self.step)
-            observation = lane.slot.reset(seed, options, self.job.until == "step")
-        except Exception as error:
-            error.add_note(f"It was raised in the reset of env {lane.slot.index}.")
-            raise
-        try:
-            write_observation(self.spec.observation_space, self.obs[row], observation)
-        except InputError as error:
-            where = f"the reset of env {lane.slot.index}"
-            raise InputError(f"bad observation from {where}: {error}") from None
-        self.job.actor.begin_episode(lane.slot.index)
+    def _restart(self, places: Sequence[int]) -> None:
+        """The last step was only a reset for these rows, as under next-step autoreset."""
+        self.noise.put_back(places)
+        for place in places:
+            self.active[place].n_restarts += 1
+            self._begin_episode(self.active[place])
 
-    def _end_path(self, row: int, terminated: bool, truncated: bool) -> bool:
-        """Close the env's path, and begin the next unless the env is done with this batch."""
-        lane = self.active[row]
-        at_limit = self.step - lane.origin >= (self.job.max_path_length or math.inf)
-        truncated = (truncated or at_limit) and not terminated
-        first_timestep = max(0, -lane.origin)
-        lane.segments.append(
-            (self.step, first_timestep, terminated, truncated, self.obs[row].copy())
-        )
-        if terminated or truncated:
-            lane.slot.observation = None
-        if (len(lane.segments) if self.job.until == "episodes" else self.step) >= lane.quota:
-            return True
-        self._reset(row, lane)
-        return False
+    def _begin_episode(self, row: _Row) -> None:
+        row.episode_start = self.n_steps
+        self.job.actor.begin_episode(self.batch.indices[row.number])
 
-    def _traces(self, records: list[Any]) -> list[Trace]:
-        envs, observations, actions, rewards, infos, agent_infos = zip(*records, strict=True)
-        order = np.concatenate(envs).argsort(kind="stable")  # from step by step to env by env
-        joined = concatenate_columns(agent_infos, list(map(len, envs)))
-        columns = {
-            "observations": np.concatenate(observations),
-            "actions": np.concatenate(actions),
-            "rewards": np.fromiter(chain(*rewards), float, len(order)),
-            "env_infos": np.fromiter(chain(*infos), object, len(order)),
-            "agent_infos": self.job.actor.finish(joined),
-        }
-        traces, start = [], 0
-        for lane in self.lanes:
-            n_steps, _, terminated, truncated, last_observation = lane.segments[-1]
-            own = take_rows(columns, order[start : start + n_steps])
-            start += n_steps
-            own["env_infos"] = stack_infos(own["env_infos"].tolist())
-            traces.append(Trace(lane.slot.index, segments=lane.segments, **own))
-            if not (terminated or truncated):
-                lane.slot.cut(own["actions"], lane.resets, last_observation)
-                lane.slot.policy_state = self.job.actor.state_of(lane.slot.index)
-        return traces
+    def _end_paths(self, step: Step) -> None:
+        """Close the paths that end with this step. Then reset their rows, or stop stepping them."""
+        is_last, places = self.n_transitions >= self.share, step.ended
+        if is_last:
+            places = range(len(self.active))
+        elif checks_limit := self.n_steps >= self.next_limit:
+            latest = self.n_steps - self.limit
+            at_limit = (i for i, row in enumerate(self.active) if row.episode_start <= latest)
+            places = sorted({*places, *at_limit})
+        n_unfinished = self.n_unfinished
+        for place in places:
+            if not self.active[place].is_done:
+                self._end_path(self.active[place], place, step, is_last)
+        if not self.n_unfinished:
+            return
+        can_pause = self.batch.can_pause
+        self._reset([place for place in places if not (can_pause and self.active[place].is_done)])
+        if can_pause and self.n_unfinished < n_unfinished:
+            kept = [place for place, row in enumerate(self.active) if not row.is_done]
+            self._set_active([self.active[place] for place in kept])
+            self.obs = self.obs[kept]
+            self.noise.keep(kept)
+        if checks_limit:
+            self.next_limit = min(row.episode_start for row in self.active) + self.limit
+
+    def _end_path(self, row: _Row, place: int, step: Step, is_last: bool) -> None:
+        timestep, obs = self.n_steps - row.episode_start, self.obs[place].copy()
+        terminated = bool(step.terminated[place])
+        truncated = bool(step.truncated[place] or timestep >= self.limit) and not terminated
+        if length := self.n_steps - row.n_restarts - row.length:
+            row.segments.append((length, timestep - length, terminated, truncated, obs))
+            row.length += length
+        if not (terminated or truncated):
+            policy_state = self.job.actor.state_of(self.batch.indices[row.number])
+            row.cut = Cut(obs.copy(), timestep, policy_state)
+        count = len(row.segments) if self.job.until == "episodes" else row.length
+        if is_last or (self.job.until != "step" and count >= row.quota):
+            row.is_done = True
+            self.n_unfinished -= 1
+
+    def _trace(self, record: StepRecord) -> Trace:
+        lengths = [row.length for row in self.rows]
+        steps, env_infos = record.sorted(lengths, self.job.actor)
+        stop = 0
+        for row in self.rows:
+            stop += row.length
+            if row.cut is not None:
+                actions = steps["actions"][stop - row.length : stop]
+                self.batch.cut(row.number, row.cut, actions, row.resets)
+        segments = [row.segments for row in self.rows]
+        return Trace(steps, env_infos, list(self.batch.indices), lengths, segments)
+
+    def _describe(self, number: int) -> str:
+        timestep = self.n_steps - self.rows[number].episode_start
+        name = f"env {self.batch.indices[number]}"
+        name += "" if self.batch.can_pause else f" (row {number})"
+        return f"{name} at step {timestep} of its episode"

@@ -5,39 +5,40 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlkit.samplers.infos import concatenate_columns, take_rows
-from rlkit.samplers.loop import Trace
+from rlkit.envs.batch.infos import concatenate_columns, take_rows
+from rlkit.samplers.trace import Trace
 from rlkit.types import Path, Policy
 
 
 def build_paths(traces: list[Trace]) -> list[Path]:
     """Cut the traces into paths. All paths of a batch have the same info keys."""
-    lengths = [len(trace.rewards) for trace in traces]
-    env_infos = concatenate_columns([trace.env_infos for trace in traces], lengths)
-    agent_infos = concatenate_columns([trace.agent_infos for trace in traces], lengths)
+    sizes = [sum(trace.lengths) for trace in traces]
+    agent_infos = concatenate_columns([trace.steps["agent_infos"] for trace in traces], sizes)
+    by_env = [pair for t in traces for pair in zip(t.env_infos, t.lengths, strict=True) if pair[1]]
+    env_infos = concatenate_columns(*zip(*by_env, strict=True)) if by_env else {}
     paths, offset = [], 0
-    for trace, length in zip(traces, lengths, strict=True):
-        start = 0
-        for stop, first_timestep, terminated, truncated, last_observation in trace.segments:
-            terminals = np.zeros(stop - start, bool)
-            terminals[-1] = terminated
-            rows = slice(offset + start, offset + stop)
-            paths.append(
-                {
-                    "observations": trace.observations[start:stop],
-                    "actions": trace.actions[start:stop],
-                    "rewards": trace.rewards[start:stop],
-                    "terminals": terminals,
-                    "timesteps": np.arange(first_timestep, first_timestep + stop - start),
-                    "env_infos": take_rows(env_infos, rows) if env_infos else {},
-                    "agent_infos": take_rows(agent_infos, rows),
-                    "truncated": truncated,
-                    "last_observation": last_observation,
-                    "env_index": trace.env_index,
-                }
-            )
-            start = stop
-        offset += length
+    for trace, size in zip(traces, sizes, strict=True):
+        obs, actions, rewards = (trace.steps[key] for key in ("observations", "actions", "rewards"))
+        terminals, start = np.zeros(size, bool), 0
+        for env_index, segments in zip(trace.envs, trace.segments, strict=True):
+            for length, first_timestep, terminated, truncated, last_observation in segments:
+                steps, in_all = slice(start, start + length), slice(offset, offset + length)
+                start, offset = start + length, offset + length
+                terminals[start - 1] = terminated
+                paths.append(
+                    {
+                        "observations": obs[steps],
+                        "actions": actions[steps],
+                        "rewards": rewards[steps],
+                        "terminals": terminals[steps],
+                        "timesteps": np.arange(first_timestep, first_timestep + length),
+                        "env_infos": take_rows(env_infos, in_all) if env_infos else {},
+                        "agent_infos": take_rows(agent_infos, in_all),
+                        "truncated": truncated,
+                        "last_observation": last_observation,
+                        "env_index": env_index,
+                    }
+                )
     return paths
 
 

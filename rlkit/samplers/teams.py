@@ -8,12 +8,12 @@ import numpy as np
 from rlkit.actors.base import make_actor
 from rlkit.actors.team import TeamActor
 from rlkit.checks import InputError
+from rlkit.envs.batch.infos import take_rows
 from rlkit.envs.batch.team import AGE, LEFT, REWARD, TERMINATED
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.rewards import reduce_rewards
 from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.samplers.agents import Agents, Stretch, check_agents
-from rlkit.samplers.infos import take_rows
 from rlkit.types import Actor, Episode, Path, Policy
 
 

@@ -25,6 +25,7 @@ from rlkit.checks import (
     check_optional_int,
     check_positive,
 )
+from rlkit.envs.batch.env_set import EnvSet, check_n_envs, rows_of_instance, with_time_limit
 from rlkit.envs.recipe import make_env
 from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.logger.text import log_once, warn
@@ -51,6 +52,8 @@ class VectorizedSampler:
     Each env takes `ceil(batch_size / n_envs)` steps. With `whole_paths` it then finishes its
     episode; without, it stops there and goes on in the next batch. The paths depend on `seed` and
     `n_envs`, never on `n_parallel` or `backend`, which makes the workers processes or Ray actors.
+
+    The envs of `make_vec_env` are stepped as vector envs, each until it has its rows' share.
 
     A worker is lost if it dies, or makes no step for `timeout` seconds. Each is replaced up to
     `max_restarts` times, with no effect on the paths; after that its loss is an error. With either
@@ -98,12 +101,19 @@ class VectorizedSampler:
         self.max_path_length = min(filter(None, limits), default=None)
         if self.whole_paths:
             require_time_limit(self, ", or whole_paths=False")
-        self.n_envs = check_optional_int("n_envs", n_envs) or self._default_n_envs()
+        n_envs = check_optional_int("n_envs", n_envs) or rows_of_instance(self.env)
+        self.n_envs = check_n_envs(self.env, n_envs or self._default_n_envs())
         check_limit("a batch's size in bytes", self.batch_size * self._bytes_per_step())
         self.n_parallel = check_optional_int("n_parallel", n_parallel) or current().n_parallel
         self.backend = check_choice("backend", backend or current().backend, BACKENDS)
         self.timeout = None if timeout is None else check_positive("timeout", timeout)
         self.max_restarts = check_int("max_restarts", max_restarts, at_least=0)
+        if self.env.origin.is_vector_instance and self._needs_worker():
+            raise InputError(
+                "a vector env that is already made runs in this process, with no timeout, "
+                "max_restarts or Ray; for those, give make_vec_env a function of num_envs"
+            )
+        with_time_limit(self.env, self.max_path_length)  # to refuse early what cannot have it
         self.seed = resolve_seed(seed, "sampler")
         self._n_batches = self._n_task_draws = 0
         self._calls = CallHistory()
@@ -118,7 +128,7 @@ class VectorizedSampler:
         n_envs = math.ceil(self.batch_size / (self.max_path_length or math.inf))
         if not self.whole_paths:
             n_envs = max(n_envs, min(16, self.batch_size // 128))
-        return min(max(n_envs, 1), 100)
+        return max(min(n_envs, 100), self.env.origin.n_shards, 1)
 
     def obtain_samples(
         self,
@@ -318,12 +328,17 @@ class VectorizedSampler:
             "n_task_draws": self._n_task_draws,
             "calls": self._calls.as_dict(),
             "envs": states,
+            "n_envs": states and self.n_envs,
+            "n_shards": self.env.origin.n_shards,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = upgrade_sampler_state(state)
-        if state["envs"] is not None and len(state["envs"]) != self.n_envs:
-            raise InputError(f"n_envs was {len(state['envs'])} and is now {self.n_envs}")
+        n_envs = state.get("n_envs") or len(state["envs"] or range(self.n_envs))
+        if n_envs != self.n_envs:
+            raise InputError(f"n_envs was {n_envs} and is now {self.n_envs}")
+        if (n_shards := state.get("n_shards", 0)) != self.env.origin.n_shards:
+            raise InputError(f"n_shards was {n_shards} and is now {self.env.origin.n_shards}")
         self.close()
         self.seed, self._n_batches = state["seed"], state["n_batches"]
         self._n_task_draws = state["n_task_draws"]
@@ -353,23 +368,27 @@ class VectorizedSampler:
     def _start(self) -> InProcess | WorkerPool:
         if self._backend is not None:
             return self._backend
-        n_workers = min(self.n_parallel, self.n_envs)
+        envs = EnvSet(with_time_limit(self.env, self.max_path_length), self.n_envs)
+        n_workers = min(self.n_parallel, envs.n_units)
         backend: InProcess | WorkerPool
-        if n_workers == 1 and self.backend == "process" and not (self.timeout or self.max_restarts):
-            backend = InProcess(self.n_envs)
+        if n_workers == 1 and not self._needs_worker():
+            backend = InProcess(envs.n_units)
         else:
             backend = WorkerPool(
-                self.n_envs,
+                envs.n_units,
                 n_workers,
                 self.timeout,
                 backend=self.backend,
                 max_restarts=self.max_restarts,
             )
         self._backend, self._finalizer = backend, weakref.finalize(self, backend.close)
-        lost = self._request("build", self.seed, self.env, self.seed, self._states, self._calls)
+        lost = self._request("build", self.seed, envs, self.seed, self._states, self._calls)
         self._states = None
         warn_of_lost_episodes(list(chain(*lost)), "resume")
         return backend
+
+    def _needs_worker(self) -> bool:
+        return self.backend != "process" or bool(self.timeout or self.max_restarts)
 
     def _request(self, name: str, seed: int, *args: Any, report: Report | None = None) -> list[Any]:
         backend = self._start()

@@ -8,6 +8,7 @@ import torch
 
 from rlkit import logger
 from rlkit.checks import InputError, check_bool, check_float, check_int, check_optional_int
+from rlkit.envs.batch.env_set import rows_of_instance
 from rlkit.envs.recipe import make_env
 from rlkit.logger.snapshots import files_due, write_snapshot
 from rlkit.logger.state import state as logger_state
@@ -131,7 +132,11 @@ class TrainingLoop:
         )
         eval_sampler = None
         if self.eval_interval:
-            n_envs, seed = self._n_eval_envs(), derive_seed(self.seed, "evaluation")
+            origin = self.eval_env.origin
+            if origin.is_vector_instance and origin.source is self.env.origin.source:
+                raise InputError("evaluation cannot share the vector env; pass another as eval_env")
+            n_envs = rows_of_instance(self.eval_env) or self._n_eval_envs()
+            seed = derive_seed(self.seed, "evaluation")
             eval_sampler = evaluation_sampler(self.eval_env, policy, n_envs, seed, options)
 
         self.current_itr = 0

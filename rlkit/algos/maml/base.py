@@ -90,8 +90,12 @@ class BatchMAMLPolopt(BatchPolopt):
         if state_dim_of(policy):
             raise InputError(f"MAML cannot adapt {type(policy).__name__}, which is recurrent")
         for recipe in dict.fromkeys([self.env, self.eval_env]):
-            with recipe.build() as probe:
+            probe = recipe.build()
+            try:
                 require_tasks(probe)
+            finally:
+                if not recipe.origin.is_vector_instance:
+                    probe.close()
 
     def _run_iteration(self, itr: int) -> SamplesData:
         """Sample and adapt to each task in turns, sample once more, and take the outer step."""

@@ -1,1 +1,1 @@
-"""Envs that stand for several: a team of agents."""
+"""Batches of envs, as the step loop sees them: a list of envs, a team, and a vector env."""

@@ -4,9 +4,11 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from rlkit.checks import InputError
 from rlkit.envs.spec import env_method, unwrapped
+from rlkit.envs.vector import layer_with
 from rlkit.run.keys import Keys
 
 _METHODS = {
@@ -15,17 +17,30 @@ _METHODS = {
 }
 
 
+_VECTOR_METHODS = {
+    "sample_tasks": _METHODS["sample_tasks"],
+    "set_tasks": "set_tasks(tasks), which gives each row its task for the episodes that follow",
+}
+
+
+def _task_methods(env: Any) -> dict[str, Any]:
+    """Each method that the env needs for tasks, or None where it lacks it."""
+    if isinstance(env, VectorEnv):
+        return {name: getattr(layer_with(env, name), name, None) for name in _VECTOR_METHODS}
+    return {name: env_method(env, name) for name in _METHODS}
+
+
 def task_method(env: Any, name: str) -> Any:
-    missing = [text for method, text in _METHODS.items() if env_method(env, method) is None]
-    if (method := env_method(env, name)) is None:
-        raise InputError(
-            f"{type(unwrapped(env)).__name__} has no tasks: add {'; and '.join(missing)}"
-        )
-    return method
+    if (methods := _task_methods(env))[name] is None:
+        texts = _METHODS | _VECTOR_METHODS
+        missing = "; and ".join(texts[key] for key, method in methods.items() if method is None)
+        base = env.unwrapped if isinstance(env, VectorEnv) else unwrapped(env)
+        raise InputError(f"{type(base).__name__} has no tasks: add {missing}")
+    return methods[name]
 
 
 def require_tasks(env: Any) -> None:
-    for name in _METHODS:
+    for name in _task_methods(env):
         task_method(env, name)
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
 
 from rlkit.run.keys import Keys
 
@@ -46,3 +48,44 @@ class PointEnvRandGoal(gymnasium.Env):
         off_x, off_y = abs(x - self.goal[0]), abs(y - self.goal[1])
         arrived = off_x < 0.01 and off_y < 0.01
         return np.array((x, y), np.float32), -math.hypot(off_x, off_y), arrived, False, {}
+
+
+class PointVectorEnv(VectorEnv):
+    """`num_envs` points at once, each with a goal of its own. It has no autoreset."""
+
+    metadata = {"autoreset_mode": AutoresetMode.DISABLED}  # noqa: RUF012
+
+    def __init__(self, num_envs: int = 1, max_episode_steps: int = 100) -> None:
+        single = PointEnvRandGoal()
+        self.num_envs, self.max_episode_steps = num_envs, max_episode_steps
+        self.single_observation_space = single.observation_space
+        self.single_action_space = single.action_space
+        self.observation_space = batch_space(single.observation_space, num_envs)
+        self.action_space = batch_space(single.action_space, num_envs)
+        self.goals = np.full((num_envs, 2), 0.5)
+        self.positions, self.steps = np.zeros((num_envs, 2)), np.zeros(num_envs, int)
+
+    def sample_tasks(self, n: int) -> list[np.ndarray]:
+        return list(self.np_random.uniform(-0.5, 0.5, (n, 2)))
+
+    def set_tasks(self, tasks: Any) -> None:
+        self.goals = np.array(tasks, float).reshape(self.num_envs, 2)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        rows = (options or {}).get("reset_mask", slice(None))
+        self.positions[rows], self.steps[rows] = 0, 0
+        return self.positions.astype(np.float32), {}
+
+    def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict]:
+        self.positions += 0.1 * np.clip(np.asarray(actions, float), -1, 1)
+        self.steps += 1
+        off_x, off_y = abs(self.positions - self.goals).T
+        arrived, at_limit = (off_x < 0.01) & (off_y < 0.01), self.steps >= self.max_episode_steps
+        return self.positions.astype(np.float32), -np.hypot(off_x, off_y), arrived, at_limit, {}
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        return {"goals": self.goals, "positions": self.positions, "steps": self.steps}
+
+    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
+        self.goals, self.positions, self.steps = state["goals"], state["positions"], state["steps"]

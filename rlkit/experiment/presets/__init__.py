@@ -10,9 +10,9 @@ from importlib.resources import files
 from typing import Any
 
 import rlkit
-from rlkit.checks import InputError, check_choice
+from rlkit.checks import InputError, check_bool, check_choice
 from rlkit.envs.atari import is_atari
-from rlkit.envs.recipe import EnvRecipe, make_atari, make_env
+from rlkit.envs.recipe import EnvRecipe, make_atari, make_env, make_vec_env
 from rlkit.policies.encoders.conv import find_image
 
 # The names of `rlkit train`, and the public names that they stand for.
@@ -58,8 +58,10 @@ def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _recipe(env: str, arguments: dict[str, Any]) -> EnvRecipe:
+def _recipe(env: str, arguments: dict[str, Any], vectorized: bool) -> EnvRecipe:
     """An Atari game gets the usual preprocessing, if its observations are pictures."""
+    if check_bool("vectorized", vectorized):
+        return make_vec_env(env, **arguments)
     recipe = make_env(env, **arguments)
     pictures = is_atari(recipe.origin.source) and len(recipe.observation_space.shape) > 1
     return make_atari(env, **arguments) if pictures else recipe
@@ -73,7 +75,7 @@ def _families(recipe: Any) -> list[str]:
         "continuous": not discrete,
         "mujoco": ".mujoco." in str(getattr(recipe.origin.source, "entry_point", "")),
         "image": discrete and image is not None and sorted(image.shape)[1] >= 5,
-        "atari": recipe.origin.atari,
+        "atari": recipe.origin.atari or (recipe.origin.n_shards and is_atari(recipe.origin.source)),
         "multiagent": bool(recipe.agents),
     }
     return [*(family for family in applies if applies[family]), recipe.origin.source.id]
@@ -88,7 +90,9 @@ def make_variant(algo: str, env: str, settings: dict[str, Any]) -> dict[str, Any
     preset = presets[check_choice("the algorithm", algo, ALGORITHMS)]
     if not isinstance(env, str):
         raise InputError("train takes an env's id; for any other env, use run_experiment")
-    families = _families(_recipe(env, settings.get("env_args", {})))
+    families = _families(
+        _recipe(env, settings.get("env_args", {}), settings.get("vectorized", False))
+    )
     tables = [preset]
     while "like" in tables[0]:
         tables.insert(0, presets[tables[0].pop("like")])
@@ -125,7 +129,9 @@ def _q_policy(env: EnvRecipe, arguments: dict[str, Any]) -> Any:
 
 def build_algorithm(variant: dict[str, Any]) -> Any:
     arguments = dict(variant)
-    env = _recipe(arguments.pop("env"), arguments.pop("env_args", {}))
+    env = _recipe(
+        arguments.pop("env"), arguments.pop("env_args", {}), arguments.pop("vectorized", False)
+    )
     algorithm = getattr(rlkit, ALGORITHMS[arguments.pop("algo")])
     if issubclass(algorithm, rlkit.DQN):
         return algorithm(env, _q_policy(env, arguments), **arguments)

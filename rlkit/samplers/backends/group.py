@@ -2,19 +2,20 @@
 
 import random
 import sys
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from rlkit.checks import InputError
-from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.spec import unwrapped
+from rlkit.envs.batch.env_set import EnvSet, Unit, batches_of
+from rlkit.envs.spec import layers
 from rlkit.logger.text import warn
 from rlkit.run.context import one_blas_thread
 from rlkit.run.seeds import derive_seed, isolated_globals
 from rlkit.samplers.calls import CallHistory, Message
-from rlkit.samplers.loop import Job, Report, Share, StepLoop
-from rlkit.samplers.slot import EnvSlot
+from rlkit.samplers.loop import Job, Report, StepLoop
+from rlkit.samplers.trace import Trace
 
 
 def _global_positions() -> dict[str, Any]:
@@ -26,19 +27,37 @@ def _global_positions() -> dict[str, Any]:
     return positions
 
 
-def warn_of_lost_episodes(envs: list[int], occasion: str) -> None:
-    if envs:
+class Share(NamedTuple):
+    """What one process did in a batch."""
+
+    traces: list[Trace]
+    policy_time: float
+    env_time: float
+    drew_globals: bool  # whether an env used a global generator
+
+
+def warn_of_lost_episodes(lost: list[int | range], occasion: str) -> None:
+    """`lost` has single envs by their numbers, and shards as ranges of them."""
+    if envs := [index for index in lost if isinstance(index, int)]:
         warn(
             f"envs {envs} did not replay to their saved observations, so they go on from new "
             f"episodes and this {occasion} is not exact. An env that remembers across episodes "
             "needs state_dict() and load_state_dict()"
         )
+    elif lost:
+        warn(
+            "the vector env's state cannot be saved, so it begins new episodes and this "
+            f"{occasion} is not exact. Give it state_dict() and load_state_dict(), or use "
+            "whole_paths=True"
+        )
 
 
 class EnvGroup:
+    """`indices` number its units, which are single envs or shards."""
+
     def __init__(self, indices: range) -> None:
         self.indices = indices
-        self.slots: list[EnvSlot] = []
+        self.units: list[Unit] = []
 
     def handle(self, name: str, seed: int, args: tuple[Any, ...], report: Report) -> Any:
         """Code that draws from a global generator gets the same numbers as in a worker of the
@@ -47,57 +66,60 @@ class EnvGroup:
             return getattr(self, name)(report, *args)
 
     def build(
-        self, report: Report, recipe: EnvRecipe, seed: int, states: Any, calls: CallHistory
-    ) -> list[int]:
-        """Make the envs and restore them. Returns those whose episode did not replay."""
+        self, report: Report, envs: EnvSet, seed: int, states: Any, calls: CallHistory
+    ) -> list[int | range]:
+        """Make the envs and restore them. Returns those whose episodes could not go on."""
         lost, seen = [], {}
         for index in self.indices:
-            slot = EnvSlot(recipe, index, seed)
-            self.slots.append(slot)
-            seen[id(unwrapped(slot.env))] = slot  # kept, so that no later env gets its id
-            if len(seen) < len(self.slots):
+            self.units.append(unit := envs.build(index, seed))
+            seen[id(layers(unit.env)[-1])] = unit  # kept, so that no later env gets its id
+            if len(seen) < len(self.units):
                 raise InputError("the env function must build a new env each time it is called")
             state = states and states[index]
             try:
-                replayed = slot.restore(state, calls.messages)
+                is_restored = unit.restore(state, calls.messages)
             except Exception:
                 if not (state and state["record"]):
                     raise
                 # An env that has left its record may refuse the old actions, as a masked one does.
-                _close(self.slots.pop())
-                self.slots.append(EnvSlot(recipe, index, seed))
-                self.slots[-1].restore(state | {"record": None}, calls.messages)
-                replayed = False
-            if not replayed:
-                lost.append(index)
+                self.units.pop().close()
+                self.units.append(envs.build(index, seed))
+                self.units[-1].restore(state | {"record": None}, calls.messages)
+                is_restored = False
+            if not is_restored:
+                lost.append(getattr(unit, "indices", index))
             report(0)
         return lost
 
     def collect(self, report: Report, job: Job) -> Share:
-        before = _global_positions()
-        share = StepLoop(self.slots, job).run(report)
-        after = _global_positions()
+        before, start = _global_positions(), perf_counter()
+        traces: list[Trace] = []
+        policy_time, n_steps = 0.0, 0
+        for batch in batches_of(self.units):
+            if any(job.quotas[index] for index in batch.indices):
+                loop = StepLoop(batch, job)
+                traces.append(loop.run(lambda steps, done=n_steps: report(done + steps)))  # type: ignore[misc]
+                policy_time, n_steps = policy_time + loop.policy_time, n_steps + loop.n_transitions
+        env_time, after = perf_counter() - start - policy_time, _global_positions()
         drawn = {name for name in before if after[name] != before[name]}
-        return share._replace(drew_globals=bool(drawn - job.actor.global_generators))
+        return Share(traces, policy_time, env_time, bool(drawn - job.actor.global_generators))
 
     def call(self, report: Report, message: Message, attribute: str | None) -> list[Any]:
         """`attribute` says what the message sets, for whoever keeps a history of the requests."""
-        return [slot.call(message) for slot in self.slots]
+        return [result for unit in self.units for result in unit.call(message)]
 
     def sample_tasks(self, report: Report, n: int, seed: int) -> list[Any]:
-        return self.slots[0].sample_tasks(n, seed) if self.indices[0] == 0 else []
+        tasks = self.units[0].sample_tasks(n, seed) if self.indices[0] == 0 else []
+        if self.indices[0] == 0 and len(tasks) != n:
+            raise InputError(f"the env's sample_tasks({n}) gave {len(tasks)} tasks")
+        return tasks
 
     def get_states(self, report: Report) -> list[dict[str, Any]]:
-        return [slot.get_state() for slot in self.slots]
+        return [unit.get_state() for unit in self.units]
 
     def close(self) -> None:
-        while self.slots:
-            _close(self.slots.pop())
-
-
-def _close(slot: EnvSlot) -> None:
-    if close := getattr(slot.env, "close", None):
-        close()
+        while self.units:
+            self.units.pop().close()
 
 
 class InProcess:

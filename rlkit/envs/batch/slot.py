@@ -7,15 +7,14 @@ same state. So an env is stored as its last seed and the actions since, and thes
 import copy
 import inspect
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
 from rlkit.checks import InputError
-from rlkit.envs.generators import EnvGenerators, attribute_holders, seed_spaces
+from rlkit.envs.generators import EnvGenerators, attribute_holders, drawing_from, seed_spaces
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import env_actions
 from rlkit.envs.spec import env_method, layers, spec_of
@@ -23,7 +22,9 @@ from rlkit.envs.tasks.contract import task_method
 from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
 from rlkit.run.sparse import dense_blocks, join_rows, sparse_rows
 from rlkit.run.stored import load_stored
-from rlkit.samplers.calls import Message
+from rlkit.types import Cut
+
+Message = bytes | None  # a stored pickle of (a method, or None to set an attribute; args; kwargs)
 
 
 def build_seeded(recipe: EnvRecipe, seed: int) -> Any:
@@ -45,14 +46,12 @@ class EnvSlot:
         self._generators = EnvGenerators(self.env)
         self._n_calls = 0
         self._task: tuple[int, Any, int] | None = None  # the calls before it, the task, its seed
-        self.observation: np.ndarray | None = None  # where a batch cut the running episode
-        self.timestep = 0  # and after how many steps
-        self.policy_state: np.ndarray | None = None  # and a recurrent policy's state there
+        self.running: Cut | None = None  # where a batch cut the running episode
         self._record: dict[str, Any] = {}  # all since the last seeded reset
 
     def reset(self, seed: int | None, options: Any, may_be_cut: bool) -> Any:
         """Seeding is slow, so only an env's first reset in each batch has a seed."""
-        self.observation, self.timestep = None, 0
+        self.running = None
         if may_be_cut:
             if seed is not None:
                 self._record = {"seed": seed, "first_call": self._n_calls, **self._memory()}
@@ -63,7 +62,7 @@ class EnvSlot:
             raise InputError("the env's reset must return (observation, info), as in gymnasium")
         return result[0]
 
-    def cut(self, actions: np.ndarray, resets: list[int], observation: np.ndarray) -> None:
+    def cut(self, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
         """Keep a batch's actions for the episode that it left running.
 
         `resets` are the steps of the batch before which the env was reset.
@@ -71,62 +70,54 @@ class EnvSlot:
         if resets:
             self._record["lengths"] = np.diff(resets).tolist()  # of the episodes before this one
             self._record["actions"] = [sparse_rows(actions[resets[0] :])]
-            self.timestep = len(actions) - resets[-1]
         else:
             self._record["actions"].append(sparse_rows(actions))
-            self.timestep += len(actions)
-        self.observation = observation.copy()
+        self.running = cut
 
     def set_task(self, task: Any, seed: int) -> None:
-        with self._drawing_from(derive_seed(seed, "task", self.index)):
+        with drawing_from(layers(self.env)[-1], derive_seed(seed, "task", self.index)):
             task_method(self.env, "set_task")(copy.deepcopy(task))
-        self._task, self.observation = (self._n_calls, task, seed), None
-
-    @contextmanager
-    def _drawing_from(self, seed: int) -> Iterator[None]:
-        """What the env draws outside its episodes must be the same after a replay as before."""
-        base = layers(self.env)[-1]
-        own, base.np_random = base.np_random, derive_generator(seed)
-        try:
-            yield
-        finally:
-            base.np_random = own
+        self._task, self.running = (self._n_calls, task, seed), None
 
     def sample_tasks(self, n: int, seed: int) -> list[Any]:
-        with self._drawing_from(seed):
-            tasks = list(task_method(self.env, "sample_tasks")(n))
-        if len(tasks) != n:
-            raise InputError(f"the env's sample_tasks({n}) gave {len(tasks)} tasks")
-        return tasks
+        with drawing_from(layers(self.env)[-1], seed):
+            return list(task_method(self.env, "sample_tasks")(n))
 
-    def call(self, message: Message) -> Any:
-        """Call a method, or set an attribute. A message of None is only counted."""
+    def call(self, message: Message) -> list[Any]:
+        """Call a method, or set an attribute. Returns the result in a list, as a shard does.
+
+        A message of None is only counted.
+        """
         method, args, kwargs = load_stored(message) if message else (None, (), {})
         if method is not None and not any(hasattr(layer, method) for layer in layers(self.env)):
             raise InputError(f"the env has no method {method!r}")
         self._n_calls += 1
-        if self.observation is not None:
-            self._record["call_steps"].append(self.timestep)
+        if self.running is not None:
+            self._record["call_steps"].append(self.running.timestep)
         if message is None:
-            return None
+            return []
         seed = derive_seed(self._seed, "call", self._n_calls)
-        with self._drawing_from(seed), isolated_globals(seed):
+        with drawing_from(layers(self.env)[-1], seed), isolated_globals(seed):
             if method is None:
-                return _set_attribute(self.env, *args)
+                _set_attribute(self.env, *args)
+                return []
             found = env_method(self.env, method)
-            return found(*args, **kwargs) if callable(found) else found
+            return [found(*args, **kwargs) if callable(found) else found]
 
     def _memory(self) -> dict[str, Any]:
         """What the env carries from one episode into the next."""
         memory = [copy.deepcopy(layer.state_dict()) for layer in self._remembering]
         return {"memory": memory, "generators": self._generators.get_states()}
 
+    def close(self) -> None:
+        getattr(self.env, "close", lambda: None)()
+
     def get_state(self) -> dict[str, Any]:
-        if self.observation is None:
+        if self.running is None:
             return {"task": self._task, **self._memory(), "record": None}
         self._record["actions"] = [actions := join_rows(self._record["actions"])]
         record = copy.deepcopy(self._record | {"actions": actions})
-        record.update(observation=self.observation, policy_state=self.policy_state)
+        record.update(observation=self.running.observation, policy_state=self.running.policy_state)
         memory = {key: record.pop(key) for key in ("memory", "generators")}
         return {"task": self._task, **memory, "record": record}
 
@@ -170,8 +161,7 @@ class EnvSlot:
         self._catch_up(calls, len(calls))
         self._record.update(call_steps=list(record["call_steps"]), lengths=list(record["lengths"]))
         self._record["actions"] = [record["actions"]]
-        self.observation, self.timestep = flat, step + 1 - resets[-1]
-        self.policy_state = record["policy_state"]
+        self.running = Cut(flat, step + 1 - resets[-1], record["policy_state"])
         return True
 
 

@@ -1,0 +1,158 @@
+"""A list of gymnasium envs as an `EnvBatch`: stepping each once, and checking what they return."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import compress
+from operator import call, or_
+from typing import Any
+
+import numpy as np
+
+from rlkit.checks import InputError
+from rlkit.envs.batch.infos import copy_info, only_immutables
+from rlkit.envs.batch.slot import EnvSlot
+from rlkit.envs.spaces import Box, env_actions
+from rlkit.types import Cut, Step
+
+_NO_INFO: dict[str, Any] = {}
+
+
+def all_finite(array: np.ndarray) -> bool:
+    return b"\0" not in np.isfinite(array).tobytes()  # a third of the cost of .all()
+
+
+def write_observation(space: Any, flat: np.ndarray, observation: Any) -> None:
+    space.write_flat(flat, observation)
+    if not all_finite(flat):
+        column = np.isfinite(flat).argmin()
+        raise InputError(f"it is {flat[column]} in flat column {column}")
+
+
+class EnvList:
+    """Python code that runs between two simulator steps finds cold caches and is slow. So once
+    the first step has shown that the envs share no buffer, all step before any result is read."""
+
+    can_pause = True
+
+    def __init__(self, slots: list[EnvSlot]) -> None:
+        self.slots, self.spec = slots, slots[0].spec
+        self.indices = range(slots[0].index, slots[-1].index + 1)
+        self._space = self.spec.observation_space
+        self._together: bool | None = None if isinstance(self._space, Box) else False
+        self._rows: list[int] = []
+
+    def begin(self, job: Any, describe: Callable[[int], str]) -> list[Cut | None]:
+        self._describe, self._may_be_cut = describe, job.until == "step"
+        cuts = []
+        for slot in self.slots:
+            takes_part = job.quotas[slot.index] > 0
+            if takes_part and job.tasks is not None:
+                slot.set_task(job.tasks[slot.index], job.seed)
+            cuts.append(slot.running if takes_part and job.until != "episodes" else None)
+            slot.running = None if takes_part else slot.running
+        return cuts
+
+    def reset(self, rows: list[int], seeds: list[int | None], options: list[Any]) -> np.ndarray:
+        obs = np.empty((len(rows), self._space.flat_dim), self._space.flat_dtype)
+        for flat, row, seed, its_options in zip(obs, rows, seeds, options, strict=True):
+            slot = self.slots[row]
+            try:
+                observation = slot.reset(seed, its_options, self._may_be_cut)
+            except Exception as error:
+                error.add_note(f"It was raised in the reset of env {slot.index}.")
+                raise
+            try:
+                write_observation(self._space, flat, observation)
+            except InputError as error:
+                where = f"the reset of env {slot.index}"
+                raise InputError(f"bad observation from {where}: {error}") from None
+        return obs
+
+    def cut(self, row: int, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
+        self.slots[row].cut(cut, actions, resets)
+
+    def step(self, rows: list[int], actions: np.ndarray) -> Step:
+        if rows is not self._rows:
+            self._rows, self._steps = rows, [self.slots[row].env.step for row in rows]
+        given = env_actions(self.spec.action_space, actions)
+        results: list[Any] = []
+        if not self._together:
+            step = self._read_each(lambda i: self._step([self._steps[i]], [given[i]], results))
+            if self._together is None:
+                self._together = _share_nothing(results)
+            return step
+        self._step(self._steps, given, results)
+        if (quick := self._read_together(results)) is not None:
+            return quick
+        self._together = False
+        return self._read_each(results.__getitem__)
+
+    def _step(self, steps: Any, actions: Any, results: list[Any]) -> Any:
+        """Adds to `results`, and returns the last."""
+        try:
+            results.extend(map(call, steps, actions))
+        except Exception as error:
+            error.add_note(f"It was raised by {self._describe(self._rows[len(results)])}.")
+            raise
+        return results[-1]
+
+    def _read_together(self, results: list[Any]) -> Step | None:
+        """None if anything is out of the ordinary."""
+        try:
+            observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+            obs = np.array(observations, self._space.flat_dtype)
+            numbers = list(map(float, rewards))
+            is_usual = obs.shape[1:] == self._space.shape and all_finite(obs)
+            has_infos = any(infos)
+            if not (is_usual and math.isfinite(sum(numbers))):
+                return None
+            if has_infos and not only_immutables(infos):
+                return None
+        except (TypeError, ValueError):
+            return None
+        copies = list(map(dict, infos)) if has_infos else None
+        ended = _ended(terminated, truncated)
+        return Step(obs.reshape(len(obs), -1), numbers, terminated, truncated, copies, ended)
+
+    def _read_each(self, result_of: Callable[[int], Any]) -> Step:
+        obs = np.empty((len(self._rows), self._space.flat_dim), self._space.flat_dtype)
+        rest = [self._read(row, result_of(i), obs[i]) for i, row in enumerate(self._rows)]
+        rewards, terminated, truncated, infos = zip(*rest, strict=True)
+        return Step(obs, rewards, terminated, truncated, infos, _ended(terminated, truncated))
+
+    def _read(self, row: int, result: Any, flat: np.ndarray) -> tuple[float, Any, Any, Any]:
+        if not (isinstance(result, tuple | list) and len(result) == 5):
+            raise InputError(
+                "the env's step must return (observation, reward, terminated, truncated, info)"
+            )
+        observation, reward, terminated, truncated, info = result
+        try:
+            write_observation(self._space, flat, observation)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"bad observation from {self._describe(row)}: {error}") from None
+        try:
+            number = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+        except (TypeError, ValueError):
+            where = self._describe(row)
+            hint = "; a vector needs a reward_metric" if np.ndim(reward) else ""
+            message = f"bad reward from {where}: {reward!r} is not one number{hint}"
+            raise InputError(message) from None
+        if not math.isfinite(number):
+            raise InputError(f"bad reward from {self._describe(row)}: it is {number}")
+        if info and not isinstance(info, dict):
+            raise InputError(f"bad info from {self._describe(row)}: {info!r} is not a dict")
+        return number, terminated, truncated, copy_info(info) if info else _NO_INFO
+
+
+def _share_nothing(results: list[Any]) -> bool:
+    first, last = results[0], results[-1]
+    if not isinstance(first[0], np.ndarray):
+        return False
+    return len(results) == 1 or not (first[4] is last[4] or np.may_share_memory(first[0], last[0]))
+
+
+def _ended(terminated: Sequence[Any], truncated: Sequence[Any]) -> Sequence[int]:
+    if not (any(terminated) or any(truncated)):
+        return ()
+    flags = map(or_, map(bool, terminated), map(bool, truncated))
+    return list(compress(range(len(terminated)), flags))

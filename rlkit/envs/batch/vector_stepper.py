@@ -1,0 +1,193 @@
+"""Stepping a gymnasium vector env, whatever its autoreset mode.
+
+The three autoreset modes differ in what the step that ends an episode gives, and in what follows:
+
+    NEXT_STEP  the last observation; the row's next step is only its reset
+    SAME_STEP  the next episode's first observation, with the last one in the infos
+    DISABLED   the last observation; the row must be reset through a mask
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from rlkit.checks import InputError
+from rlkit.envs.batch.env_list import all_finite
+from rlkit.envs.batch.vector_values import (
+    BadRow,
+    as_array,
+    as_tensors,
+    batched_actions,
+    device_of,
+    final_infos,
+    infos_by_row,
+    write_rows,
+)
+from rlkit.envs.normalized import unit_actions
+from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.rewards import reduce_rewards
+from rlkit.envs.vector import autoreset_mode_of
+from rlkit.types import Step
+
+
+class VectorStepper:
+    """Resets and steps a vector env, and checks what it returns."""
+
+    def __init__(self, env: Any, recipe: EnvRecipe, first_index: int) -> None:
+        self.env, self.spec, self.n_rows = env, recipe.spec, env.num_envs
+        self.mode, self._first_index = autoreset_mode_of(env), first_index
+        self._reward_metric = recipe.origin.reward_metric
+        self._scale = unit_actions(env.single_action_space)[1] if recipe.origin.normalized else None
+        self.describe: Callable[[int], str] = lambda row: f"env {first_index + row}"
+        self.device: Any = None  # of the env's tensors, if it is written in torch
+        self.obs = self._empty(self.n_rows)  # as the env last gave them
+        self.first_obs: dict[int, np.ndarray] = {}  # of rows that the env has reset, or will next
+
+    def reset_all(self, seed: int | None, options: Any) -> np.ndarray:
+        self.obs, self.first_obs = self._reset(seed, options, self.n_rows), {}
+        return self.obs.copy()
+
+    def reset(self, rows: list[int], options: Any) -> np.ndarray:
+        """A row that the env resets by itself is left to it. Any other is reset through a mask."""
+        if masked := [row for row in rows if row not in self.first_obs]:
+            self.reset_through_mask(masked, options)
+        return np.array([self.first_obs.get(row, self.obs[row]) for row in rows])
+
+    def reset_through_mask(self, rows: list[int], options: Any = None) -> None:
+        mask = np.zeros(self.n_rows, bool)
+        mask[rows] = True
+        given = mask.copy() if self.device is None else as_tensors(mask.copy(), self.device)
+        obs = self._reset(None, {**(options or {}), "reset_mask": given}, len(rows))
+        if len(obs) < self.n_rows:  # EnvPool gives only the rows that it reset
+            self.obs[rows] = obs
+            return
+        if (moved := ~mask & (obs != self.obs).any(1)).any():
+            raise InputError(
+                f"{type(self.env.unwrapped).__name__} ignores reset_mask: a reset of "
+                f"{self._name(rows[0])} also moved {self._name(moved.argmax())}. rlkit resets "
+                "single rows when autoreset is DISABLED, or when max_path_length is below the "
+                "env's own limit; make the env with that limit instead"
+            )
+        self.obs = obs
+
+    def _reset(self, seed: int | None, options: Any, n_reset: int) -> np.ndarray:
+        result = self.env.reset(seed=seed, options=options)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise InputError("the vector env's reset must return (observations, infos)")
+        self.device = device_of(result[0])
+        n_rows = n_reset if _count_rows(result[0]) == n_reset else self.n_rows
+        return self._flat(result[0], n_rows, lambda row: f"the reset of {self._name(row)}")
+
+    def step(self, flat_actions: np.ndarray) -> Step:
+        actions = batched_actions(self.spec.action_space, flat_actions)
+        actions = actions if self._scale is None else self._scale(actions)
+        result = self.env.step(actions if self.device is None else as_tensors(actions, self.device))
+        if not (isinstance(result, tuple | list) and len(result) == 5):
+            raise InputError(
+                "the vector env's step must return (observations, rewards, terminations, "
+                "truncations, infos)"
+            )
+        before, self.obs = self.obs, self._flat(result[0], self.n_rows, self.describe)
+        obs, rewards = self.obs.copy(), self._rewards(result[1])
+        terminated = self._column(result[2], "terminations", bool)
+        truncated = self._column(result[3], "truncations", bool)
+        if not isinstance(infos := result[4], dict):
+            raise InputError(f"the vector env's infos must be a dict, not a {type(infos).__name__}")
+        by_row = infos_by_row(infos, self.n_rows) if infos else None
+
+        restarted = list(self.first_obs) if self.mode is AutoresetMode.NEXT_STEP else []
+        if restarted:
+            terminated[restarted] = truncated[restarted] = False
+        ended = (terminated | truncated).nonzero()[0].tolist()
+        self.first_obs = {}
+        if self.mode is AutoresetMode.NEXT_STEP:
+            # A last observation may allow no action, so the one before it stands in.
+            self.first_obs = {row: before[row] for row in ended}
+        elif self.mode is AutoresetMode.SAME_STEP and ended:
+            self.first_obs = {row: self.obs[row] for row in ended}
+            self._write_final(obs, by_row or [], infos, ended)
+        return Step(obs, rewards, terminated, truncated, by_row, ended, restarted)
+
+    def _write_final(
+        self, obs: np.ndarray, by_row: list[Any], infos: dict[str, Any], ended: list[int]
+    ) -> None:
+        """Put the ended episodes' last observations and infos in place of the new episodes'."""
+        if (final := infos.get("final_obs")) is None:
+            raise InputError(
+                f"the episode of {self.describe(ended[0])} ended, but the infos have no "
+                "'final_obs', which the autoreset mode SAME_STEP needs"
+            )
+        is_dense = not (isinstance(final, list) or getattr(final, "dtype", None) == np.dtype("O"))
+        last_infos = final_infos(infos, self.n_rows)
+        for row in ended:
+            one_row = _rows_of(final, slice(row, row + 1)) if is_dense else _as_batch(final[row])
+            obs[row] = self._flat(one_row, 1, lambda _, row=row: self.describe(row))[0]  # type: ignore[misc]
+            by_row[row] = by_row[row] if last_infos is None else last_infos[row]
+
+    def _flat(self, batch: Any, n_rows: int, describe: Callable[[int], str]) -> np.ndarray:
+        flats = self._empty(n_rows)
+        try:
+            write_rows(self.spec.observation_space, flats, batch)
+        except BadRow as error:
+            raise InputError(f"bad observation from {describe(error.row)}: {error}") from None
+        except InputError as error:
+            raise InputError(f"bad observations from {self._name_all()}: {error}") from None
+        if flats.dtype.kind == "f" and not all_finite(flats):
+            row, column = np.argwhere(~np.isfinite(flats))[0]
+            raise InputError(
+                f"bad observation from {describe(row)}: it is {flats[row, column]} in flat "
+                f"column {column}"
+            )
+        return flats
+
+    def _rewards(self, given: Any) -> np.ndarray:
+        if self._reward_metric is not None:
+            vectors = as_array(given).astype(float).reshape(self.n_rows, -1)
+            given = [reduce_rewards(self._reward_metric, vector) for vector in vectors]
+        if not all_finite(rewards := self._column(given, "rewards", float)):
+            row = int(np.isfinite(rewards).argmin())
+            raise InputError(f"bad reward from {self.describe(row)}: it is {rewards[row]}")
+        return rewards
+
+    def _column(self, given: Any, what: str, dtype: type) -> np.ndarray:
+        """A copy, (n_rows,)."""
+        array = as_array(given)
+        if array.shape not in ((self.n_rows,), (self.n_rows, 1)) or array.dtype.kind not in "biuf":
+            raise InputError(
+                f"bad {what} from {self._name_all()}: they have the shape {array.shape} and the "
+                f"dtype {array.dtype}, but must be one number for each of {self.n_rows} rows"
+            )
+        return array.astype(dtype).ravel()
+
+    def _empty(self, n_rows: int) -> np.ndarray:
+        space = self.spec.observation_space
+        return np.empty((n_rows, space.flat_dim), space.flat_dtype)
+
+    def _name(self, row: Any) -> str:
+        return f"env {self._first_index + row} (row {row})"
+
+    def _name_all(self) -> str:
+        return (
+            f"the vector env of envs {self._first_index} to {self._first_index + self.n_rows - 1}"
+        )
+
+
+def _count_rows(batch: Any) -> int | None:
+    if isinstance(batch, dict | tuple):
+        return _count_rows(next(iter(batch.values() if isinstance(batch, dict) else batch), None))
+    return len(batch) if getattr(batch, "ndim", 0) else None
+
+
+def _rows_of(batch: Any, rows: Any) -> Any:
+    """`batch[rows]`, in each array of a Dict's or a Tuple's batch."""
+    if isinstance(batch, dict):
+        return {key: _rows_of(entry, rows) for key, entry in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(_rows_of(entry, rows) for entry in batch)
+    return as_array(batch)[rows]
+
+
+def _as_batch(observation: Any) -> Any:
+    return _rows_of(observation, None)

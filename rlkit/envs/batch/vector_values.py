@@ -1,0 +1,113 @@
+"""Between a vector env's batched values and the sampler's flat rows."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.checks import InputError
+from rlkit.envs.batch.infos import copy_info
+
+_FINAL = ("final_obs", "final_info")
+
+
+def as_array(value: Any) -> np.ndarray:
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+def _members(space: Any) -> list[tuple[Any, Any, slice]]:
+    """The key, the space and the flat columns of each member of a Dict or a Tuple."""
+    members, start = [], 0
+    pairs: Any = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    for key, member in pairs:
+        members.append((key, member, slice(start, start := start + member.flat_dim)))
+    return members
+
+
+class BadRow(InputError):
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(cause)
+        self.row = row
+
+
+def write_rows(space: Any, flats: np.ndarray, batch: Any) -> None:
+    """Write a batch of n observations into `flats`, (n, flat_dim)."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, member, columns in _members(space):
+            try:
+                entry = batch[key]
+            except (LookupError, TypeError):
+                raise InputError(f"entry {key!r} is missing") from None
+            write_rows(member, flats[:, columns], entry)
+        return
+    values = as_array(batch)
+    if values.shape != (len(flats), *space.shape) or values.dtype.kind not in "biuf":
+        raise InputError(
+            f"they have the shape {values.shape} and the dtype {values.dtype}, but {len(flats)} "
+            f"rows of {space} need numbers of the shape {(len(flats), *space.shape)}"
+        )
+    if isinstance(space, spaces.Box):
+        flats[:] = values.reshape(flats.shape)
+        return
+    for row, value in enumerate(values):
+        try:
+            space.write_flat(flats[row], value)
+        except InputError as error:
+            raise BadRow(row, str(error)) from None
+
+
+def batched_actions(space: Any, flats: np.ndarray) -> Any:
+    """What a vector env is given for flat actions (n, flat_dim), within the bounds."""
+    if not isinstance(space, spaces.Dict | spaces.Tuple):
+        return space.to_values(flats, clip=True)
+    entries = {key: batched_actions(member, flats[:, at]) for key, member, at in _members(space)}
+    return entries if isinstance(space, spaces.Dict) else tuple(entries.values())
+
+
+def device_of(batch: Any) -> Any:
+    """The device of a batch of torch tensors; None for NumPy's arrays."""
+    if isinstance(batch, dict | tuple):
+        return device_of(next(iter(batch.values() if isinstance(batch, dict) else batch)))
+    return batch.device if hasattr(batch, "detach") else None
+
+
+def as_tensors(batch: Any, device: Any) -> Any:
+    if isinstance(batch, dict):
+        return {key: as_tensors(entry, device) for key, entry in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(as_tensors(entry, device) for entry in batch)
+    return sys.modules["torch"].as_tensor(batch, device=device)
+
+
+def infos_by_row(infos: dict[Any, Any], n: int) -> list[dict[Any, Any]]:
+    """A dict for each row, as a single env gives it. `_key` says which rows have `key`."""
+    rows: list[dict[Any, Any]] = [{} for _ in range(n)]
+    for key, value in infos.items():
+        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in infos
+        if is_mask or key in _FINAL:
+            continue
+        mask = infos.get(f"_{key}")
+        column = _by_row(value, n)
+        for row in range(n) if mask is None else np.flatnonzero(as_array(mask)).tolist():
+            rows[row][key] = column[row]
+    return rows
+
+
+def _by_row(value: Any, n: int) -> Any:
+    """Copies, as an env may write into the same arrays at its next step."""
+    if isinstance(value, dict):
+        return infos_by_row(value, n)
+    if hasattr(value, "detach"):
+        value = as_array(value)
+    if isinstance(value, np.ndarray) and value.shape[:1] == (n,) and value.dtype != object:
+        return value.copy()
+    is_batched = isinstance(value, list | tuple) or np.ndim(value) > 0
+    items = value if is_batched and len(value) == n else [value] * n
+    return list(copy_info(dict(enumerate(items))).values())
+
+
+def final_infos(infos: dict[Any, Any], n: int) -> list[dict[Any, Any]] | None:
+    """Under same-step autoreset, the infos of the episodes that ended; None if there are none."""
+    final = infos.get("final_info")
+    return None if final is None else [info or {} for info in _by_row(final, n)]

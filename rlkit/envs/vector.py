@@ -1,0 +1,120 @@
+"""Making gymnasium's vector envs, and finding out how they behave."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec as Registration
+from gymnasium.envs.registration import load_env_creator
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+
+from rlkit.checks import InputError
+from rlkit.envs.spec import EnvSpec, spec_of
+from rlkit.run.trust import refuse_untrusted
+
+
+def vector_layers(env: Any) -> list[Any]:
+    """A vector env's wrappers from the outside in, and then the env itself."""
+    return [env, *vector_layers(env.env)] if isinstance(env, VectorWrapper) else [env]
+
+
+def layer_with(env: Any, name: str) -> Any:
+    """The outermost layer that has the attribute, or None. Vector wrappers do not forward them."""
+    return next((layer for layer in vector_layers(env) if hasattr(layer, name)), None)
+
+
+def parameters_of_source(source: Any) -> Mapping[str, inspect.Parameter]:
+    if isinstance(source, Registration):
+        creator = source.vector_entry_point
+        source = load_env_creator(creator) if isinstance(creator, str) else creator
+    with suppress(TypeError, ValueError):
+        return inspect.signature(source).parameters
+    return {}
+
+
+def build_vector_env(source: Any, kwargs: dict[str, Any], num_envs: int, seed: int) -> VectorEnv:
+    """`source` is gymnasium's registration, a function of `num_envs`, or a vector env."""
+    refuse_untrusted(kwargs)
+    if isinstance(source, VectorEnv):
+        return source
+    parameters = parameters_of_source(source)
+    if "seed" in parameters:
+        kwargs = kwargs | {"seed": seed % 2**31}
+    if isinstance(source, Registration):
+        return _from_registration(source, kwargs, num_envs, parameters)
+    if not callable(source):
+        raise InputError(
+            getattr(source, "message", "the snapshot does not hold its env; name the env yourself")
+        )
+    first = next(iter(parameters.values()), None)
+    is_positional = first and first.kind <= first.POSITIONAL_OR_KEYWORD and first.name not in kwargs
+    if is_positional and "num_envs" not in parameters:
+        env = source(num_envs, **kwargs)
+    else:
+        env = source(num_envs=num_envs, **kwargs)
+    if not isinstance(env, VectorEnv):
+        raise InputError(
+            f"the function must return a gymnasium.vector.VectorEnv, not a {type(env).__name__}; "
+            "for an ordinary env, use make_env"
+        )
+    if env.num_envs != num_envs:
+        env.close()
+        raise InputError(f"the function was asked for {num_envs} envs, but made {env.num_envs}")
+    return env
+
+
+def _from_registration(
+    source: Registration, kwargs: dict[str, Any], num_envs: int, parameters: Mapping[str, Any]
+) -> VectorEnv:
+    if source.vector_entry_point is None:
+        raise InputError(
+            f"{source.id} has no native vector form. Use it as an ordinary env, which is no slower "
+            "than a SyncVectorEnv of it; or give make_vec_env a function of num_envs"
+        )
+    if "reward_clipping" in parameters:  # ALE's would otherwise report clipped scores
+        kwargs = {"reward_clipping": False} | kwargs
+    try:
+        return gymnasium.make_vec(source, num_envs, "vector_entry_point", **kwargs)
+    except (TypeError, ValueError, AssertionError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(f"cannot make {source.id} with {kwargs}: {error}") from error
+
+
+def autoreset_mode_of(env: Any) -> AutoresetMode:
+    # The attribute comes first, because the instances of a class may share one metadata dict.
+    holder = layer_with(env, "autoreset_mode")
+    mode = holder.autoreset_mode if holder else env.metadata.get("autoreset_mode")
+    with suppress(ValueError):
+        return AutoresetMode(mode)
+    raise InputError(
+        f"{type(env.unwrapped).__name__} has the autoreset mode {mode!r}, so there is no telling "
+        "what follows the end of an episode. Set metadata['autoreset_mode'] to NEXT_STEP, "
+        "SAME_STEP or DISABLED of gymnasium.vector.AutoresetMode"
+    )
+
+
+def vector_spec(env: Any) -> EnvSpec:
+    """The spaces and the time limit of any one row."""
+    for name in ("single_observation_space", "single_action_space"):
+        if getattr(env, name, None) is None:
+            raise InputError(f"the vector env {type(env).__name__} has no {name}")
+    limit = next(filter(None, _time_limits(env)), None)
+    return EnvSpec(env.single_observation_space, env.single_action_space, limit)
+
+
+def _time_limits(env: Any) -> Iterator[int | None]:
+    """There is no one place for it. These are where real vector envs keep it."""
+    base = vector_layers(env)[-1]
+    for name in ("max_episode_steps", "max_path_length"):
+        yield getattr(layer_with(env, name), name, None)
+    if isinstance(base, SyncVectorEnv):
+        yield spec_of(base.envs[0]).max_path_length
+    elif hasattr(base, "get_attr"):
+        yield getattr(base.get_attr("spec")[0], "max_episode_steps", None)
+    elif isinstance(config := getattr(base, "config", None), dict):  # EnvPool's
+        yield (limit := config.get("max_episode_steps", 0)) < 2**31 - 1 and limit
+    if isinstance(registration := getattr(base, "spec", None), Registration):
+        yield registration.kwargs.get("max_episode_steps", registration.max_episode_steps)
