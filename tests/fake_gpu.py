@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rlkit import traceable
+
 CPU = torch.device("cpu")
 # These take indices, lengths or a source on the CPU. Their results are where the first argument is.
 _MAY_MIX = {"copy_", "__getitem__", "__setitem__", "__set__", "_has_compatible_shallow_copy_type"}
@@ -43,6 +45,7 @@ class _Gpus(TorchFunctionMode):
         self.places[copy.untyped_storage()] = device
         return copy
 
+    @traceable
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, function.__name__
         if name == "__get__" and function.__self__ in (

@@ -36,7 +36,7 @@ def test_the_grid_launcher_sweeps_a_function_that_trains(monkeypatch):
     "launcher", ["trpo_hopper", "maml_point", "maml_cheetah", "lagrangian_trpo"]
 )
 def test_a_launcher_runs_for_one_iteration(launcher, monkeypatch):
-    monkeypatch.setattr(TrainingLoop, "_at_end", lambda self: self.current_itr >= 1)
+    monkeypatch.setattr(TrainingLoop, "_is_finished", lambda self: self.current_itr >= 1)
     # The paper's sizes take minutes.
     adapt, build = rlkit.adapt, rlkit.MAMLTRPO
     few = {"n_tasks": 2, "paths_per_task": 2}

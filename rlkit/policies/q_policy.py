@@ -52,7 +52,7 @@ class QPolicy(StochasticPolicy):
 
     def q_values(self, observations: Any, params: Any = None) -> Tensor:
         """The same for flat observations as paths hold them. A masked action has -1e9."""
-        obs = self._inputs(observations)
+        obs = self._inputs(observations, params)
         values = call_with_weights(self, params, obs)
         if getattr(values, "shape", None) != (obs.shape[0], self.action_space.flat_dim):
             raise InputError(

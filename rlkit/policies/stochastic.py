@@ -55,7 +55,7 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
 
         `params` replaces the weights for this call: a flat vector, or a dict of tensors by name.
         """
-        obs = self._inputs(samples_data["observations"])
+        obs = self._inputs(samples_data["observations"], params)
         made = call_with_weights(self, params, *self._forward_arguments(obs, samples_data))
         dist = conform(made, self._parts, obs.shape[0])
         return dist if self._mask is None else with_mask(dist, obs[:, self._mask] != 0)
@@ -70,10 +70,14 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
             for name, value in weights_by_name(self, values).items():
                 self.get_parameter(name).copy_(value)
 
-    def _inputs(self, observations: Any) -> Tensor:
+    def _inputs(self, observations: Any, params: Any = None) -> Tensor:
         """Flat observations (N, obs_dim), normalised, and with the weights' dtype and device."""
         obs = torch.as_tensor(observations).to(next(self.parameters(), torch.empty(0)))
-        return obs if self.obs_stats is None else self.obs_stats(obs)
+        if self.obs_stats is None:
+            return obs
+        names = params if isinstance(params, Mapping) else ()
+        stats = {n.partition(".")[2]: params[n] for n in names if n.startswith("obs_stats.")}
+        return call_with_weights(self.obs_stats, stats or None, obs)
 
     def _forward_arguments(self, obs: Tensor, samples_data: Mapping[str, Any]) -> tuple[Any, ...]:
         return (obs,)

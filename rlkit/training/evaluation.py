@@ -101,11 +101,11 @@ def scratch_copy(algo: _Algorithm) -> _Algorithm:
 
 def _copied(value: Any, copies: dict[int, Any]) -> Any:
     """A deep copy. Where that fails, as for a file, a container's other items are still copied."""
+    finished = dict(copies)
     with suppress(Exception):
-        attempt = dict(copies)  # a failed copy leaves unfinished ones in its memo
-        copied = copy.deepcopy(value, attempt)
-        copies.update(attempt)
-        return copied
+        return copy.deepcopy(value, copies)
+    copies.clear()  # a failed copy leaves unfinished ones there
+    copies.update(finished)
     if type(value) is dict:
         return {key: _copied(item, copies) for key, item in value.items()}
     return [_copied(item, copies) for item in value] if type(value) is list else value

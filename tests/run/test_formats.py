@@ -26,7 +26,9 @@ def test_format_1_opens_and_resumes():
     assert load_snapshot(run)["env"].spec.max_path_length == 200
     before = table(run)
     resume_experiment(run, n_itr=3)
-    assert table(run)[:3] == before and load_policy(run).obs_stats.count == 48
+    after = table(run)[:3]  # with any columns that are new since, at the end
+    assert [row[: len(before[0])] for row in after] == before
+    assert load_policy(run).obs_stats.count == 48
     assert load_progress(run)["TotalEnvSteps"].tolist() == [16, 32, 48]
 
 

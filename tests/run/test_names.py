@@ -122,7 +122,8 @@ def test_a_run_goes_on_exactly_after_private_attributes_are_renamed_and_modules_
         for folder, n_itr in (name, 2), (f"whole/{name}", 4):
             run_experiment(launcher, {"name": name, "n_itr": n_itr}, log_dir=folder, seed=1)
 
-    private = {name for cls in our_classes() for name in declared(cls) if re.match("_[a-z]", name)}
+    paths = (path for cls in our_classes() for path in declared(cls))
+    private = {name for path in paths for name in path.split(".") if re.match("_[a-z]", name)}
     attribute = re.compile(rf"\b({'|'.join(private)})\b(?! import|\.py)")
     package = re.compile(r'(rlkit\.|")(policies|replay|optimizers|envs)(?=\.\w)')
     shutil.copytree(ROOT / "rlkit", "rlkit", ignore=shutil.ignore_patterns("__pycache__"))
