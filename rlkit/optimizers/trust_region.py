@@ -32,15 +32,14 @@ def trust_region_step(
     a quicker v -> F v for the Hessian F of `kl` than differentiating that twice.
     """
     weights = list(trainable_weights(policy).values())
-    with torch.no_grad():
-        loss_before, kl_before = float(loss()), float(kl())
-    result = optimizer.optimize(weights, loss, kl, max_kl, fisher and fisher())
+    noted_loss, noted_kl = _Noted(loss, weights), _Noted(kl, weights)
+    loss_before, kl_before = noted_loss.value(), noted_kl.value()
+    result = optimizer.optimize(weights, noted_loss, noted_kl, max_kl, fisher and fisher())
     if result.rejected and not (
         math.isfinite(loss_before) and flat_gradient(loss(), weights).isfinite().all()
     ):
         raise InputError("the loss or its gradient is nan or infinite before the update")
-    with torch.no_grad():
-        loss_after, kl_after = float(loss()), float(kl())
+    loss_after, kl_after = noted_loss.value(), noted_kl.value()
     logger.record_tabular("LossBefore", loss_before)
     logger.record_tabular("LossAfter", loss_after)
     logger.record_tabular("dLoss", loss_before - loss_after)
@@ -48,6 +47,28 @@ def trust_region_step(
     logger.record_tabular("MeanKL", kl_after)
     logger.record_tabular("Backtracks", result.backtracks)
     logger.record_tabular("StepRejected", result.rejected)
+
+
+class _Noted:
+    """A function of the weights that notes its last value, which the columns can then reuse."""
+
+    def __init__(self, function: Scalar, weights: list[torch.Tensor]) -> None:
+        self._function, self._weights = function, weights
+        self._at, self._value = torch.empty(0), math.nan
+
+    def __call__(self) -> torch.Tensor:
+        result = self._function()
+        self._at, self._value = self._flat_weights(), float(result.detach())
+        return result
+
+    @torch.no_grad()
+    def value(self) -> float:
+        """At the weights as they are now."""
+        is_known = len(self._at) and self._at.equal(self._flat_weights())
+        return self._value if is_known else float(self())
+
+    def _flat_weights(self) -> torch.Tensor:
+        return torch.cat([weight.detach().ravel() for weight in self._weights])
 
 
 def check_optimizer(

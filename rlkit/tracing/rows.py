@@ -31,12 +31,12 @@ def record_for_any_rows(
 
     These calls are not a part of training, so they draw no random number and run no unmarked code.
     """
-    recording = _record(function, [*rows, *others])
+    recording = record_strictly(function, [*rows, *others])
     graph = recording.graph
     if any(callable(node.op) for node in graph.nodes):
         raise Untraceable("it draws random numbers")
     if (key := (graph.nodes, graph.outputs)) not in _for_any_rows:
-        few = _record(function, [*(tensor[:FEW_ROWS] for tensor in rows), *others]).graph
+        few = record_strictly(function, [*(tensor[:FEW_ROWS] for tensor in rows), *others]).graph
         nodes = tuple(map(Node._make, _merged(few.nodes, graph.nodes)))
         if len(_for_any_rows) > _MAX_KEPT:
             _for_any_rows.clear()
@@ -44,7 +44,8 @@ def record_for_any_rows(
     return recording._replace(graph=replace(graph, nodes=_for_any_rows[key]))
 
 
-def _record(function: Callable[..., dict[str, Tensor]], inputs: list[Tensor]) -> Recording:
+def record_strictly(function: Callable[..., dict[str, Tensor]], inputs: list[Tensor]) -> Recording:
+    """Record one call, which is given up before it runs unmarked code, and leaves no trace."""
     recorder = Recorder(inputs, function, strict=True)
     # With oneDNN, an LSTM is one operation that the table lacks.
     generator, onednn = torch.get_rng_state(), torch.backends.mkldnn.enabled

@@ -1,12 +1,14 @@
 """Functions of each task's weights and steps, for several tasks in one call."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from operator import itemgetter
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_flatten
 
 from rlkit.optimizers.minibatches import take_steps
 from rlkit.policies.modules import Weights
@@ -24,9 +26,20 @@ def task_mean(values: Tensor, batch: SamplesData) -> Tensor:
 
 
 def _padded(batch: SamplesData, length: int) -> SamplesData:
+    """The last step is repeated, with a weight of 0."""
     n, steps = len(batch["observations"]), torch.arange(length)
-    weights = ((steps < n) / n).to(batch["advantages"])
-    return take_steps(batch, steps.clamp(max=n - 1)) | {"step_weights": weights}
+    if "step_weights" not in batch:
+        batch = batch | {"step_weights": torch.full_like(batch["advantages"], 1 / n)}
+    elif n == length:
+        return batch
+    padded = take_steps(batch, steps.clamp(max=n - 1))
+    padded["step_weights"][n:] = 0
+    return padded
+
+
+def _equally_long(batches: Sequence[SamplesData]) -> list[SamplesData]:
+    length = max(len(batch["observations"]) for batch in batches)
+    return [_padded(batch, length) for batch in batches]
 
 
 def _stacked(trees: Sequence[Any]) -> Any:
@@ -37,20 +50,25 @@ def _stacked(trees: Sequence[Any]) -> Any:
     return {key: _stacked([tree[key] for tree in trees]) for key in shared}
 
 
+@dataclass
 class TaskGroup:
-    """Some tasks' batches, and the weights that drew them, before each inner step and after all."""
+    """Some tasks' batches, and the weights that drew them, before each inner step and after all.
 
-    def __init__(
-        self, batches: Sequence[Sequence[SamplesData]], weights: Sequence[Sequence[Weights]]
-    ):
+    With more than one task, each tensor has a first axis for the tasks.
+    """
+
+    size: int
+    batches: list[SamplesData]
+    weights: list[Weights]
+
+    @classmethod
+    def of(
+        cls, batches: Sequence[Sequence[SamplesData]], weights: Sequence[Sequence[Weights]]
+    ) -> Self:
         """Both arguments are indexed [step][task]."""
-        self.size = len(batches[0])
-        self.batches, self.weights = [], []
-        for task_batches, task_weights in zip(batches, weights, strict=True):
-            length = max(len(batch["observations"]) for batch in task_batches)
-            padded = [_padded(batch, length) for batch in task_batches]
-            self.batches.append(_stacked(padded) if self.size > 1 else padded[0])
-            self.weights.append(_stacked(task_weights) if self.size > 1 else task_weights[0])
+        size = len(batches[0])
+        join = _stacked if size > 1 else itemgetter(0)
+        return cls(size, [join(_equally_long(step)) for step in batches], list(map(join, weights)))
 
     def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function` of each task's share of the arguments, stacked as they are."""
@@ -60,7 +78,8 @@ class TaskGroup:
         """What `map` gave, task by task."""
         if self.size == 1:
             return [tree]
-        return [tree_map(lambda x, task=task: x[task], tree) for task in range(self.size)]
+        leaves, structure = tree_flatten(tree)
+        return [structure.unflatten(its) for its in zip(*map(torch.unbind, leaves), strict=True)]
 
 
 def make_groups(
@@ -72,6 +91,15 @@ def make_groups(
     if not batched or size < FEWEST_TO_BATCH:
         size = 1
     return [
-        TaskGroup([step[first:stop] for step in batches], [step[first:stop] for step in weights])
+        TaskGroup.of([step[first:stop] for step in batches], [step[first:stop] for step in weights])
         for first, stop in pairwise([*range(0, n_tasks, size), n_tasks])
     ]
+
+
+def single_tasks(groups: list[TaskGroup]) -> list[TaskGroup]:
+    """A group of one for each task, all with batches of the same lengths."""
+    batches = [task for group in groups for task in group.split(group.batches)]
+    weights = [task for group in groups for task in group.split(group.weights)]
+    by_step = map(_equally_long, zip(*batches, strict=True))
+    pairs = zip(zip(*by_step, strict=True), weights, strict=True)
+    return [TaskGroup(1, list(its_batches), its_weights) for its_batches, its_weights in pairs]

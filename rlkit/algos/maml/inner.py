@@ -9,12 +9,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from rlkit.algos.maml.groups import TaskGroup, make_groups, task_mean
-from rlkit.optimizers.conjugate_gradient import flat_gradient
+from rlkit.algos.maml.replay import replay_for_tasks
+from rlkit.optimizers.conjugate_gradient import Product, flat_gradient, hessian_product
 from rlkit.policies.divergence import kl_between, probability_ratio
 from rlkit.policies.modules import Weights, evaluation_mode, trainable_weights
 from rlkit.policies.stochastic import StochasticPolicy
@@ -92,15 +94,62 @@ class InnerLoop:
     def mean_over_tasks(self, groups: list[TaskGroup], rate: float, function: OfTask) -> Tensor:
         """The mean of `function`, whose gradient goes through the inner steps to the policy."""
 
-        def of_task(batches: list[SamplesData], old_weights: list[Weights]) -> Tensor:
-            return function(self.trajectory(batches[:-1], rate), batches, old_weights)
-
-        values = []
         with evaluation_mode(self.policy):
-            for group in groups:
-                value = group.map(of_task, group.batches, group.weights)
-                values.append(value if group.size > 1 else value[None])
-        return torch.cat(values).mean(0)
+            of_one = partial(self._of_group, rate, function)
+            if not torch.is_grad_enabled() and (replay := replay_for_tasks(of_one, groups)):
+                return replay().mean(0)
+            values = [self._of_group(rate, function, group) for group in groups]
+        pairs = zip(values, groups, strict=True)
+        return torch.cat([value if group.size > 1 else value[None] for value, group in pairs]).mean(
+            0
+        )
+
+    def _of_group(self, rate: float, function: OfTask, group: TaskGroup) -> Tensor:
+        trajectory = self._suited_to(group).trajectory
+
+        def of_task(batches: list[SamplesData], old_weights: list[Weights]) -> Tensor:
+            return function(trajectory(batches[:-1], rate), batches, old_weights)
+
+        return group.map(of_task, group.batches, group.weights)
+
+    def _suited_to(self, group: TaskGroup) -> Self:
+        """A single task does without `torch.func`, so that it can be recorded."""
+        return self if group.size > 1 else replace(self, can_vmap=False)
+
+    def fisher_product(self, groups: list[TaskGroup], rate: float) -> Product:
+        """v -> F v, for the Hessian F of the adapted policies' mean KL divergence."""
+        n_tasks = sum(group.size for group in groups)
+        weights = torch.cat([w.detach().ravel() for w in trainable_weights(self.policy).values()])
+        direction = torch.arange(len(weights)).to(weights).sin()  # on which a replay is checked
+        with evaluation_mode(self.policy), torch.enable_grad():
+            replay = replay_for_tasks(
+                lambda task, v: self._group_product(task, rate)(v), groups, direction
+            )
+            if replay is not None:
+                return lambda v: replay(v).mean(0)
+            products = [self._group_product(group, rate) for group in groups]
+        return lambda v: torch.stack([product(v) for product in products]).sum(0) / n_tasks
+
+    def _group_product(self, group: TaskGroup, rate: float) -> Product:
+        # The KL has no gradient where it is 0, so its Hessian is J' F J: J is the Jacobian of the
+        # inner steps, and F the adapted policy's Fisher matrix. That spares third derivatives.
+        params = list(trainable_weights(self.policy).values())
+        trajectory = self._suited_to(group).trajectory
+        adapted = group.map(lambda batches: trajectory(batches[:-1], rate)[-1], group.batches)
+        flat = torch.cat([weight.ravel() for weight in adapted.values()])
+        u = torch.zeros_like(flat, requires_grad=True)
+        transposed = flat_gradient(flat @ u, params, create_graph=True)  # J' u
+
+        old = group.weights[-1]
+        free = {name: weight.clone().requires_grad_() for name, weight in old.items()}
+        kls = group.map(self.kl, free, group.batches[-1], old)
+        fisher = hessian_product([kls.sum], list(free.values()))
+
+        def product(vector: Tensor) -> Tensor:
+            pushed = flat_gradient(transposed @ vector, [u], retain_graph=True)  # J v
+            return flat_gradient(flat @ fisher(pushed), params, retain_graph=True)
+
+        return product
 
     def kl(self, weights: Weights, batch: SamplesData, old_weights: Weights) -> Tensor:
         """One task's mean KL(the policy with `old_weights`, the policy with `weights`)."""
@@ -123,7 +172,7 @@ class InnerLoop:
         """
         trial, group = (
             replace(self, can_vmap=True),
-            TaskGroup([[batch] * 2] * 2, [[weights] * 2] * 2),
+            TaskGroup.of([[batch] * 2] * 2, [[weights] * 2] * 2),
         )
         try:
             with torch.enable_grad(), evaluation_mode(self.policy), warnings.catch_warnings():

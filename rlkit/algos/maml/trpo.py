@@ -8,21 +8,16 @@ import math
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rlkit.algos.maml.base import BatchMAMLPolopt
-from rlkit.algos.maml.groups import TaskGroup
 from rlkit.optimizers.conjugate_gradient import (
     ConjugateGradientOptimizer,
     Product,
-    flat_gradient,
-    hessian_product,
 )
 from rlkit.optimizers.minibatches import minibatches
 from rlkit.optimizers.trust_region import check_optimizer, trust_region_step
 from rlkit.policies.divergence import probability_ratio
-from rlkit.policies.modules import evaluation_mode, trainable_weights
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.training.schedules import check_schedule, value_at
 from rlkit.types import Baseline, SamplesData, Schedule
@@ -76,28 +71,4 @@ class MAMLTRPO(BatchMAMLPolopt):
                 for step in samples_data["steps"]
             ]
             groups = self._inner_loop().groups(steps, samples_data["params"])
-        with evaluation_mode(self.policy):
-            products = [self._group_product(group) for group in groups]
-        return lambda v: torch.stack([p(v) for p in products]).sum(0) / len(samples_data["tasks"])
-
-    def _group_product(self, group: TaskGroup) -> Product:
-        # The KL has no gradient where it is 0, so its Hessian is J' F J: J is the Jacobian of the
-        # inner steps, and F the adapted policy's Fisher matrix. That spares third derivatives.
-        params = list(trainable_weights(self.policy).values())
-        adapted = group.map(
-            lambda b: self._inner_loop().trajectory(b[:-1], self.inner_lr)[-1], group.batches
-        )
-        flat = torch.cat([weight.ravel() for weight in adapted.values()])
-        u = torch.zeros_like(flat, requires_grad=True)
-        transposed = flat_gradient(flat @ u, params, create_graph=True)  # J' u
-
-        old = group.weights[-1]
-        free = {name: weight.clone().requires_grad_() for name, weight in old.items()}
-        kls = group.map(self._inner_loop().kl, free, group.batches[-1], old)
-        fisher = hessian_product([kls.sum], list(free.values()))
-
-        def product(vector: Tensor) -> Tensor:
-            pushed = flat_gradient(transposed @ vector, [u], retain_graph=True)  # J v
-            return flat_gradient(flat @ fisher(pushed), params, retain_graph=True)
-
-        return product
+        return self._inner_loop().fisher_product(groups, self.inner_lr)
