@@ -4,16 +4,15 @@ from rlkit import (
     MAMLTRPO,
     GaussianMLPPolicy,
     LinearFeatureBaseline,
-    PointEnvRandGoal,
     adapt,
     logger,
-    make_env,
+    make_vec_env,
     run_experiment,
 )
 
 
 def experiment(variant):
-    env = make_env(PointEnvRandGoal)
+    env = make_vec_env("rlkit/PointEnvRandGoal-v0", n_shards=2)  # a shard for each worker
     policy = GaussianMLPPolicy(env.spec, hidden_sizes=(100, 100), hidden_nonlinearity="relu")
     MAMLTRPO(env, policy, LinearFeatureBaseline(env.spec), inner_lr=0.5, **variant).train()
     returns = adapt(policy, env, n_tasks=variant["meta_batch_size"])

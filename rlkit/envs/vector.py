@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
-from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from rlkit.checks import InputError
 from rlkit.envs.spec import EnvSpec, spec_of
@@ -25,7 +25,14 @@ def layer_with(env: Any, name: str) -> Any:
     return next((layer for layer in vector_layers(env) if hasattr(layer, name)), None)
 
 
+def holds_single_envs(base: Any) -> bool:
+    """Whether each row is an env of its own, which `call` and `set_attr` reach."""
+    return isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+
+
 def parameters_of_source(source: Any) -> Mapping[str, inspect.Parameter]:
+    if isinstance(source, VectorEnv):
+        return {}
     if isinstance(source, Registration):
         creator = source.vector_entry_point
         source = load_env_creator(creator) if isinstance(creator, str) else creator
@@ -86,7 +93,7 @@ def _from_registration(
 def autoreset_mode_of(env: Any) -> AutoresetMode:
     # The attribute comes first, because the instances of a class may share one metadata dict.
     holder = layer_with(env, "autoreset_mode")
-    mode = holder.autoreset_mode if holder else env.metadata.get("autoreset_mode")
+    mode = env.metadata.get("autoreset_mode") if holder is None else holder.autoreset_mode
     with suppress(ValueError):
         return AutoresetMode(mode)
     raise InputError(
@@ -112,9 +119,13 @@ def _time_limits(env: Any) -> Iterator[int | None]:
         yield getattr(layer_with(env, name), name, None)
     if isinstance(base, SyncVectorEnv):
         yield spec_of(base.envs[0]).max_path_length
-    elif hasattr(base, "get_attr"):
+    elif isinstance(base, AsyncVectorEnv):
         yield getattr(base.get_attr("spec")[0], "max_episode_steps", None)
+        if all(base.call("has_wrapper_attr", "max_path_length")):
+            yield base.get_attr("max_path_length")[0]
     elif isinstance(config := getattr(base, "config", None), dict):  # EnvPool's
         yield (limit := config.get("max_episode_steps", 0)) < 2**31 - 1 and limit
     if isinstance(registration := getattr(base, "spec", None), Registration):
         yield registration.kwargs.get("max_episode_steps", registration.max_episode_steps)
+        if frames := registration.kwargs.get("max_num_frames_per_episode"):  # ALE's
+            yield -(-frames // registration.kwargs.get("frameskip", 4))

@@ -35,7 +35,9 @@ def export_onnx(policy: Policy, output: StrPath, env: Any = None) -> Path:
     if env is not None and isinstance(policy, StochasticPolicy):
         recipe = make_env(env)
         check_fit("policy", policy.env_spec, recipe.spec)
-        if recipe.origin.normalized:
+        actions = recipe.spec.__rlkit_raw_actions__()
+        if actions is None and recipe.origin.normalized and not recipe.origin.n_shards:
+            # The spec in a format-1 snapshot lacks them.
             actions = make_env(
                 replace(recipe, origin=replace(recipe.origin, normalized=False)).build
             ).action_space

@@ -12,6 +12,7 @@ import gymnasium
 import numpy as np
 
 from rlkit.checks import InputError, check_int, missing_extra
+from rlkit.envs.atari import is_atari
 from rlkit.envs.recipe import EnvRecipe, make_env
 from rlkit.envs.spec import layers
 from rlkit.run.context import resolve_seed
@@ -124,7 +125,8 @@ def _single_form(recipe: EnvRecipe) -> EnvRecipe:
     if not recipe.origin.n_shards:
         return recipe
     if getattr(recipe.origin.source, "entry_point", None) is not None:
-        single = replace(recipe, origin=replace(recipe.origin, n_shards=0))
+        origin = replace(recipe.origin, n_shards=0, atari=is_atari(recipe.origin.source))
+        single = replace(recipe, origin=origin)
         with closing(single.build()) as env:
             if env.observation_space == recipe.observation_space:
                 return single

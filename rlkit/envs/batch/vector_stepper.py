@@ -9,20 +9,23 @@ The three autoreset modes differ in what the step that ends an episode gives, an
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rlkit.checks import InputError
-from rlkit.envs.batch.env_list import all_finite
+from rlkit.envs.batch.env_list import all_finite, write_observation
 from rlkit.envs.batch.vector_values import (
     BadRow,
     as_array,
     as_tensors,
     batched_actions,
+    count_rows,
     device_of,
     final_infos,
     infos_by_row,
+    rows_of,
     write_rows,
 )
 from rlkit.envs.normalized import unit_actions
@@ -30,6 +33,9 @@ from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.rewards import reduce_rewards
 from rlkit.envs.vector import autoreset_mode_of
 from rlkit.types import Step
+
+# By the id of each vector env, as the user may hand the same one to several samplers.
+_last_to_reset: "WeakValueDictionary[int, VectorStepper]" = WeakValueDictionary()
 
 
 class VectorStepper:
@@ -47,7 +53,15 @@ class VectorStepper:
 
     def reset_all(self, seed: int | None, options: Any) -> np.ndarray:
         self.obs, self.first_obs = self._reset(seed, options, self.n_rows), {}
+        _last_to_reset[id(self.env)] = self
         return self.obs.copy()
+
+    def check_undisturbed(self) -> None:
+        if _last_to_reset.get(id(self.env)) is not self:
+            raise InputError(
+                "another sampler or an evaluation has reset this vector env, so its episodes "
+                "cannot go on; give each its own, or give make_vec_env a function of num_envs"
+            )
 
     def reset(self, rows: list[int], options: Any) -> np.ndarray:
         """A row that the env resets by itself is left to it. Any other is reset through a mask."""
@@ -77,7 +91,7 @@ class VectorStepper:
         if not (isinstance(result, tuple) and len(result) == 2):
             raise InputError("the vector env's reset must return (observations, infos)")
         self.device = device_of(result[0])
-        n_rows = n_reset if _count_rows(result[0]) == n_reset else self.n_rows
+        n_rows = n_reset if count_rows(result[0]) == n_reset else self.n_rows
         return self._flat(result[0], n_rows, lambda row: f"the reset of {self._name(row)}")
 
     def step(self, flat_actions: np.ndarray) -> Step:
@@ -90,7 +104,7 @@ class VectorStepper:
                 "truncations, infos)"
             )
         before, self.obs = self.obs, self._flat(result[0], self.n_rows, self.describe)
-        obs, rewards = self.obs.copy(), self._rewards(result[1])
+        obs, (rewards, vectors) = self.obs.copy(), self._rewards(result[1])
         terminated = self._column(result[2], "terminations", bool)
         truncated = self._column(result[3], "truncations", bool)
         if not isinstance(infos := result[4], dict):
@@ -98,9 +112,9 @@ class VectorStepper:
         by_row = infos_by_row(infos, self.n_rows) if infos else None
 
         restarted = list(self.first_obs) if self.mode is AutoresetMode.NEXT_STEP else []
-        if restarted:
-            terminated[restarted] = truncated[restarted] = False
         ended = (terminated | truncated).nonzero()[0].tolist()
+        if ended:
+            self._check_mode(ended, infos)
         self.first_obs = {}
         if self.mode is AutoresetMode.NEXT_STEP:
             # A last observation may allow no action, so the one before it stands in.
@@ -108,23 +122,43 @@ class VectorStepper:
         elif self.mode is AutoresetMode.SAME_STEP and ended:
             self.first_obs = {row: self.obs[row] for row in ended}
             self._write_final(obs, by_row or [], infos, ended)
+        if vectors is not None:
+            pairs = zip(by_row or [{}] * self.n_rows, vectors, strict=True)
+            by_row = [info | {"reward_vector": vector} for info, vector in pairs]
         return Step(obs, rewards, terminated, truncated, by_row, ended, restarted)
+
+    def _check_mode(self, ended: list[int], infos: dict[str, Any]) -> None:
+        """A misstated mode would give paths that run from one episode into another."""
+        has_final, row = infos.get("final_obs") is not None, ended[0]
+        if self.mode is AutoresetMode.SAME_STEP:
+            if has_final:
+                return
+            fault = "the infos have no 'final_obs'"
+        elif has_final:
+            fault = "the infos have a 'final_obs', as under SAME_STEP"
+        elif again := self.first_obs.keys() & ended:
+            row, fault = min(again), "that step should only have reset it"
+        else:
+            return
+        raise InputError(
+            f"the vector env does not follow its autoreset mode {self.mode.name}: it ended "
+            f"{self.describe(row)}, but {fault}"
+        )
 
     def _write_final(
         self, obs: np.ndarray, by_row: list[Any], infos: dict[str, Any], ended: list[int]
     ) -> None:
         """Put the ended episodes' last observations and infos in place of the new episodes'."""
-        if (final := infos.get("final_obs")) is None:
-            raise InputError(
-                f"the episode of {self.describe(ended[0])} ended, but the infos have no "
-                "'final_obs', which the autoreset mode SAME_STEP needs"
-            )
+        final, last_infos = infos["final_obs"], final_infos(infos, self.n_rows)
         is_dense = not (isinstance(final, list) or getattr(final, "dtype", None) == np.dtype("O"))
-        last_infos = final_infos(infos, self.n_rows)
         for row in ended:
-            one_row = _rows_of(final, slice(row, row + 1)) if is_dense else _as_batch(final[row])
-            obs[row] = self._flat(one_row, 1, lambda _, row=row: self.describe(row))[0]  # type: ignore[misc]
-            by_row[row] = by_row[row] if last_infos is None else last_infos[row]
+            try:
+                last = rows_of(final, row) if is_dense else rows_of(final[row], ...)
+                write_observation(self.spec.observation_space, obs[row], last)
+            except (InputError, IndexError) as error:
+                raise InputError(f"bad final_obs from {self.describe(row)}: {error}") from None
+            if last_infos is not None:
+                by_row[row] = last_infos[row]
 
     def _flat(self, batch: Any, n_rows: int, describe: Callable[[int], str]) -> np.ndarray:
         flats = self._empty(n_rows)
@@ -142,14 +176,17 @@ class VectorStepper:
             )
         return flats
 
-    def _rewards(self, given: Any) -> np.ndarray:
+    def _rewards(self, given: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        """(n_rows,); and with a `reward_metric`, the vectors that they were reduced from."""
+        vectors = None
         if self._reward_metric is not None:
-            vectors = as_array(given).astype(float).reshape(self.n_rows, -1)
+            vectors = as_array(given).astype(float)
+            vectors = vectors[:, None] if vectors.ndim == 1 else np.atleast_2d(vectors)
             given = [reduce_rewards(self._reward_metric, vector) for vector in vectors]
         if not all_finite(rewards := self._column(given, "rewards", float)):
             row = int(np.isfinite(rewards).argmin())
             raise InputError(f"bad reward from {self.describe(row)}: it is {rewards[row]}")
-        return rewards
+        return rewards, vectors
 
     def _column(self, given: Any, what: str, dtype: type) -> np.ndarray:
         """A copy, (n_rows,)."""
@@ -172,22 +209,3 @@ class VectorStepper:
         return (
             f"the vector env of envs {self._first_index} to {self._first_index + self.n_rows - 1}"
         )
-
-
-def _count_rows(batch: Any) -> int | None:
-    if isinstance(batch, dict | tuple):
-        return _count_rows(next(iter(batch.values() if isinstance(batch, dict) else batch), None))
-    return len(batch) if getattr(batch, "ndim", 0) else None
-
-
-def _rows_of(batch: Any, rows: Any) -> Any:
-    """`batch[rows]`, in each array of a Dict's or a Tuple's batch."""
-    if isinstance(batch, dict):
-        return {key: _rows_of(entry, rows) for key, entry in batch.items()}
-    if isinstance(batch, tuple):
-        return tuple(_rows_of(entry, rows) for entry in batch)
-    return as_array(batch)[rows]
-
-
-def _as_batch(observation: Any) -> Any:
-    return _rows_of(observation, None)

@@ -1,6 +1,8 @@
 """Between a vector env's batched values and the sampler's flat rows."""
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,8 @@ def _members(space: Any) -> list[tuple[Any, Any, slice]]:
 
 
 class BadRow(InputError):
+    """One row of a batch does not fit its space."""
+
     def __init__(self, row: int, cause: str) -> None:
         super().__init__(cause)
         self.row = row
@@ -39,7 +43,11 @@ def write_rows(space: Any, flats: np.ndarray, batch: Any) -> None:
                 entry = batch[key]
             except (LookupError, TypeError):
                 raise InputError(f"entry {key!r} is missing") from None
-            write_rows(member, flats[:, columns], entry)
+            try:
+                write_rows(member, flats[:, columns], entry)
+            except InputError as error:
+                error.args = (f"in entry {key!r}, {error}",)
+                raise
         return
     values = as_array(batch)
     if values.shape != (len(flats), *space.shape) or values.dtype.kind not in "biuf":
@@ -65,19 +73,36 @@ def batched_actions(space: Any, flats: np.ndarray) -> Any:
     return entries if isinstance(space, spaces.Dict) else tuple(entries.values())
 
 
+def _first_array(batch: Any) -> Any:
+    if isinstance(batch, dict | tuple):
+        return _first_array(next(iter(batch.values() if isinstance(batch, dict) else batch), None))
+    return batch
+
+
+def _map_arrays(function: Callable[[Any], Any], batch: Any) -> Any:
+    """The batch of a Dict or a Tuple space has an array for each member."""
+    if isinstance(batch, dict):
+        return {key: _map_arrays(function, entry) for key, entry in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(_map_arrays(function, entry) for entry in batch)
+    return function(batch)
+
+
+def count_rows(batch: Any) -> int | None:
+    return len(array) if getattr(array := _first_array(batch), "ndim", 0) else None
+
+
+def rows_of(batch: Any, rows: Any) -> Any:
+    return _map_arrays(lambda array: as_array(array)[rows], batch)
+
+
 def device_of(batch: Any) -> Any:
     """The device of a batch of torch tensors; None for NumPy's arrays."""
-    if isinstance(batch, dict | tuple):
-        return device_of(next(iter(batch.values() if isinstance(batch, dict) else batch)))
-    return batch.device if hasattr(batch, "detach") else None
+    return array.device if hasattr(array := _first_array(batch), "detach") else None
 
 
 def as_tensors(batch: Any, device: Any) -> Any:
-    if isinstance(batch, dict):
-        return {key: as_tensors(entry, device) for key, entry in batch.items()}
-    if isinstance(batch, tuple):
-        return tuple(as_tensors(entry, device) for entry in batch)
-    return sys.modules["torch"].as_tensor(batch, device=device)
+    return _map_arrays(partial(sys.modules["torch"].as_tensor, device=device), batch)
 
 
 def infos_by_row(infos: dict[Any, Any], n: int) -> list[dict[Any, Any]]:
