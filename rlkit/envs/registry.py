@@ -10,12 +10,13 @@ from gymnasium.envs.registration import load_env_creator
 
 from rlkit.run.stored import dump_stored, load_stored
 
-Registration = tuple[bytes, bytes | None]  # the entry, and its entry point if that is an object
+_ENTRY_POINTS = ("entry_point", "vector_entry_point")
+Registration = tuple[bytes | None, ...]  # the entry, and then its entry points that are objects
 
 
 def portable(spec: Any) -> Any:
     """A registration that does not depend on this process's `__main__`."""
-    for name in ("entry_point", "vector_entry_point"):
+    for name in _ENTRY_POINTS:
         if isinstance(entry := getattr(spec, name), str) and entry.startswith("__main__:"):
             spec = dataclasses.replace(spec, **{name: load_env_creator(entry)})
     return spec
@@ -25,26 +26,42 @@ def export_registry() -> dict[str, Registration]:
     exported: dict[str, Registration] = {}
     for name, entry in gymnasium.registry.items():
         with suppress(Exception):  # then the id is unknown there, which matters only if it is used
-            spec = dataclasses.replace(portable(entry), vector_entry_point=None)
-            if callable(spec.entry_point):
-                bare = dataclasses.replace(spec, entry_point=None)
-                exported[name] = dump_stored(bare), dump_stored(spec.entry_point)
-            else:
-                exported[name] = dump_stored(spec), None
+            spec = portable(entry)
+            objects = {key: None for key in _ENTRY_POINTS if callable(getattr(spec, key))}
+            creator = dump_stored(spec.entry_point) if "entry_point" in objects else None
+            exported[name] = dump_stored(dataclasses.replace(spec, **objects)), creator
+            if "vector_entry_point" in objects:
+                exported[name] += (dump_stored(spec.vector_entry_point),)
     return exported
 
 
 def import_registry(exported: dict[str, Registration]) -> None:
     # A package such as ale_py registers its hundreds of ids again when it is imported here.
     warnings.filterwarnings("ignore", ".*Overriding environment", module="gymnasium")
-    for name, (pickled, creator) in exported.items():
+    for name, (pickled, *creators) in exported.items():
         with suppress(Exception):
-            spec = load_stored(pickled)
-            if creator is not None:
-                spec.entry_point = _opened_on_use(creator)
+            spec, known = load_stored(pickled or b""), gymnasium.registry.get(name)
+            if known and known.entry_point == spec.entry_point:  # older runs stored no vector form
+                spec.vector_entry_point = spec.vector_entry_point or known.vector_entry_point
+            for key, creator in zip(_ENTRY_POINTS, creators, strict=False):
+                if creator is not None:
+                    setattr(spec, key, _opened_on_use(creator))
             gymnasium.registry[name] = spec
 
 
 def _opened_on_use(creator: bytes) -> Any:
     """Opening an entry point imports its module, and most entries are never used."""
-    return lambda **kwargs: load_stored(creator)(**kwargs)
+
+    def create(**kwargs: Any) -> Any:
+        return load_stored(creator)(**kwargs)
+
+    vars(create)["__rlkit_pickled__"] = creator
+    return create
+
+
+def creator_of(entry_point: Any) -> Any:
+    """The class or the function that an entry point stands for."""
+    if isinstance(entry_point, str):
+        return load_env_creator(entry_point)
+    pickled = getattr(entry_point, "__rlkit_pickled__", None)
+    return entry_point if pickled is None else creator_of(load_stored(pickled))

@@ -7,10 +7,10 @@ from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
-from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from rlkit.checks import InputError
+from rlkit.envs.registry import creator_of
 from rlkit.envs.spec import EnvSpec, spec_of
 from rlkit.run.trust import refuse_untrusted
 
@@ -34,8 +34,7 @@ def parameters_of_source(source: Any) -> Mapping[str, inspect.Parameter]:
     if isinstance(source, VectorEnv):
         return {}
     if isinstance(source, Registration):
-        creator = source.vector_entry_point
-        source = load_env_creator(creator) if isinstance(creator, str) else creator
+        source = creator_of(source.vector_entry_point)
     with suppress(TypeError, ValueError):
         return inspect.signature(source).parameters
     return {}
