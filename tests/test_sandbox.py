@@ -2,6 +2,7 @@ import ast
 import runpy
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -9,8 +10,8 @@ import torch
 import rlkit
 from rlkit import TRPO, GaussianMLPPolicy, RandomPolicy, VectorizedSampler, evaluate, load_progress
 from rlkit.training.loop import TrainingLoop
-from sandbox import count_exploration, gated, lagrangian_trpo, start_states
-from tests.helpers import ROOT, rows_of, small
+from sandbox import count_exploration, gated, lagrangian_trpo, start_states, torch_pendulum
+from tests.helpers import ROOT, rows_of, sample, small, table
 from tests.toy_envs import Count
 
 
@@ -33,7 +34,7 @@ def test_the_grid_launcher_sweeps_a_function_that_trains(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "launcher", ["trpo_hopper", "maml_point", "maml_cheetah", "lagrangian_trpo"]
+    "launcher", ["trpo_hopper", "maml_point", "maml_cheetah", "lagrangian_trpo", "torch_pendulum"]
 )
 def test_a_launcher_runs_for_one_iteration(launcher, monkeypatch):
     monkeypatch.setattr(TrainingLoop, "_is_finished", lambda self: self.current_itr >= 1)
@@ -117,3 +118,33 @@ def test_the_count_bonus_solves_a_corridor_that_plain_dqn_does_not():
         return np.mean(result["returns"] >= 1)
 
     assert solved(bonus=True) >= 0.8 and solved(bonus=False) == 0
+
+
+def test_each_step_of_the_torch_pendulum_is_one_of_gymnasiums():
+    single, env = (
+        gymnasium.make("Pendulum-v1").unwrapped,
+        rlkit.make_vec_env(torch_pendulum.Pendulums),
+    )
+    paths = sample(env, 30, n_envs=3, max_path_length=5)
+    assert len({path["observations"][0, 0] for path in paths}) == 6
+    for path in paths:
+        seen = np.vstack([path["observations"], path["last_observation"]])
+        for step, (cos, sin, speed) in enumerate(path["observations"]):
+            single.state = np.arctan2(sin, cos), speed
+            obs, reward, *_ = single.step(path["actions"][step])
+            np.testing.assert_allclose(
+                [*obs, reward], [*seen[step + 1], path["rewards"][step]], atol=1e-4
+            )
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_run_on_the_torch_pendulum_resumes_exactly():
+    def run(name, n_itr):
+        def train(variant):
+            env = rlkit.make_vec_env(torch_pendulum.Pendulums, 2)
+            small(rlkit.PPO, env, n_itr=n_itr, whole_paths=False).train()
+
+        return rlkit.run_experiment(train, log_dir=name, seed=1, resume=True)
+
+    run("parts", 2)
+    assert table(run("parts", 4)) == table(run("whole", 4))

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from gymnasium.vector import VectorEnv
 
 from rlkit import logger
 from rlkit.checks import (
@@ -16,6 +15,8 @@ from rlkit.checks import (
     check_limit,
     check_positive,
 )
+from rlkit.envs.batch.env_set import rows_of_instance
+from rlkit.envs.recipe import make_env
 from rlkit.policies.random import RandomPolicy
 from rlkit.policies.statistics import update_obs_stats
 from rlkit.replay.buffer import ReplayBuffer
@@ -103,8 +104,9 @@ class OffPolicyPolopt(TrainingLoop):
         self.priority_exponent = check_float("priority_exponent", priority_exponent, 0)
         self.importance_exponent = check_schedule("importance_exponent", importance_exponent)
         self.save_replay = check_bool("save_replay", save_replay)
-        if n_envs is None and not isinstance(env, VectorEnv):  # which has its own number
-            n_envs = min(4, check_int("batch_size", batch_size))
+        if n_envs is None:
+            env = make_env(env)
+            n_envs = rows_of_instance(env) or min(4, check_int("batch_size", batch_size))
         super().__init__(
             env, policy, batch_size=batch_size, n_envs=n_envs, whole_paths=False, **kwargs
         )

@@ -3,9 +3,12 @@
 import json
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import onnxruntime
 import pytest
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.envs.registration import EnvSpec
 
 import rlkit
 from rlkit import load_policy, load_progress, make_vec_env, normalize, run_experiment
@@ -23,7 +26,7 @@ def with_critic(algo, env, **arguments):
 
 def recurrent(**arguments):
     env = normalize(make_vec_env(Drift, 2))
-    policy = rlkit.GaussianGRUPolicy(env, hidden_size=4)
+    policy = rlkit.GaussianGRUPolicy(env, hidden_dim=4)
     return small(rlkit.PPO, env, policy, whole_paths=False, **arguments)
 
 
@@ -103,7 +106,7 @@ def train(algo, env, log_dir, n_itr, *flags):
 
 
 def test_a_vectorized_run_resumes_and_is_evaluated_and_filmed_without_trust(capsys):
-    flags = "--batch-size", "64", "--env-args", '{"n_shards": 2}'
+    flags = "--batch-size", "64", "--learning-rate", "1e-3", "--env-args", '{"n_shards": 2}'
     train("ppo", "CartPole-v1", "parts", 2, *flags)
     train("ppo", "CartPole-v1", "whole", 4, *flags)
     assert main(["resume", "parts", "--n-itr", "4"]) == 0 and table("parts") == table("whole")
@@ -126,3 +129,16 @@ def test_a_vector_env_without_a_single_form_cannot_be_filmed():
         ValueError, match="Drift is a vector env; to show the policy, pass a single"
     ):
         rlkit.record_video(rlkit.RandomPolicy(env := make_vec_env(Drift)), env, "film.gif")
+
+
+def test_a_resume_knows_the_vector_form_that_the_launcher_registered(monkeypatch):
+    entry = EnvSpec("Cart-v0", vector_entry_point=CartPoleVectorEnv)
+    monkeypatch.setitem(gymnasium.registry, entry.id, entry)
+
+    def build(n_itr):
+        return small(env=make_vec_env("Cart-v0"), n_itr=n_itr, max_path_length=5)
+
+    whole = run(build)
+    run(build, "parts", n_itr=2)
+    del gymnasium.registry["Cart-v0"]
+    assert table(rlkit.resume_experiment("parts", n_itr=4)) == table(whole)

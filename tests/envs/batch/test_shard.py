@@ -160,15 +160,14 @@ def test_the_native_cartpole_goes_on_exactly_from_its_state():
     check_resume(make_vec_env("CartPole-v1", 2), max_path_length=5)
 
 
-@pytest.mark.parametrize("mode", [NEXT_STEP, SAME_STEP])
-def test_ales_vector_env_gives_whole_episodes_of_stacked_frames(mode):
+@pytest.mark.parametrize(("mode", "limit"), [(NEXT_STEP, None), (SAME_STEP, None), (NEXT_STEP, 9)])
+def test_ales_vector_env_gives_whole_episodes_of_stacked_frames(mode, limit):
     env = make_vec_env("ALE/Breakout-v5", autoreset_mode=mode, max_num_frames_per_episode=60)
     assert env.spec.max_path_length == 15
-    with VectorizedSampler(env, RandomPolicy(env), 1, 12, n_envs=2, seed=1) as sampler:
-        paths = sampler.obtain_samples(n_paths=10)
+    with VectorizedSampler(env, RandomPolicy(env), 1, limit, n_envs=2, seed=1) as sampler:
+        paths = sampler.obtain_samples(n_paths=4)
     for path in paths:
         stacks = np.vstack([path["observations"], path["last_observation"]]).reshape(-1, 4, 84 * 84)
         assert stacks.dtype == np.uint8 and path["truncated"]
         assert not stacks[0, 0].any() and np.array_equal(stacks[1:, :-1], stacks[:-1, 1:])
-    lengths = {len(path["rewards"]) for path in paths}
-    assert min(lengths) < max(lengths) == 12  # some end by ALE's limit, and some by the sampler's
+        assert len(path["rewards"]) == (limit or 15)

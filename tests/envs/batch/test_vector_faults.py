@@ -61,7 +61,7 @@ FAULTS = {
         6,
         SAME_STEP,
     ),
-    rf"bad final_obs from {ROW} 5 .* None": (put(None, INFOS, "final_obs", 1), 6, SAME_STEP),
+    rf"bad final_obs from {ROW} 5 .*None": (put(None, INFOS, "final_obs", 1), 6, SAME_STEP),
     rf"mode NEXT_STEP: it ended {ROW} 0 .* should only have reset": (put(True, TRUNCATIONS, 1), 7),
 }
 
@@ -76,7 +76,7 @@ def test_a_bad_step_is_refused(message):
     ("fault", "message"),
     [
         (put(7, OBS, "t", 1), rf"{ROW} 0 .*: in entry 't', the value 7 does not fit"),
-        (put({}, OBS), "entry 'action_mask' is missing"),
+        (put({}, OBS), "entry 't' is missing"),
         (put(np.ones(3), OBS, "action_mask"), r"in entry 'action_mask', .* shape \(3,\)"),
     ],
 )

@@ -80,7 +80,7 @@ def test_nested_observations_and_masks_are_those_of_a_list(mode, limit):
 
 @every_mode
 def test_a_recurrent_policy_forgets_where_it_does_in_a_list(mode):
-    policy = GaussianGRUPolicy(Clock, hidden_size=4)
+    policy = GaussianGRUPolicy(Clock, hidden_dim=4)
     check_against_list(vector_of(Clock, mode, n_shards=2), Clock, policy, max_path_length=4)
 
 
@@ -123,7 +123,7 @@ def test_reset_options_reach_an_env_without_autoreset():
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode is not NEXT_STEP])
 @pytest.mark.parametrize("limit", [None, 3])
 def test_cut_paths_are_those_of_a_list_where_no_step_is_only_a_reset(mode, limit):
-    vector, policy = vector_of(Clock, mode, n_shards=2), GaussianGRUPolicy(Clock, hidden_size=4)
+    vector, policy = vector_of(Clock, mode, n_shards=2), GaussianGRUPolicy(Clock, hidden_dim=4)
     check_against_list(vector, Clock, policy, max_path_length=limit, whole_paths=False)
 
 
@@ -132,7 +132,7 @@ def test_cut_paths_are_those_of_a_list_where_no_step_is_only_a_reset(mode, limit
 @pytest.mark.parametrize("batch_size", [4, 22])
 def test_cut_paths_join_up_to_whole_episodes(mode, limit, batch_size):
     """Under next-step autoreset the rows differ in length, so a list would cut them elsewhere."""
-    policy, by_env = GaussianGRUPolicy(Clock, hidden_size=4), [[], [], [], []]
+    policy, by_env = GaussianGRUPolicy(Clock, hidden_dim=4), [[], [], [], []]
     with VectorizedSampler(vector_of(Clock, mode), policy, batch_size, limit, 4, False) as sampler:
         for _ in range(200 // batch_size):
             paths = sampler.obtain_samples(log=False)

@@ -21,6 +21,7 @@ from rlkit import (
     run_experiment,
     run_sweep,
 )
+from tests.algos.test_vector_envs import ALGORITHMS as ON_VECTOR_ENVS
 from tests.faults import Fragile
 from tests.helpers import is_alive, sample, small, small_maml, table, wait_for
 from tests.loopback import python_on_loopback, ray_cluster
@@ -44,6 +45,7 @@ ALGORITHMS = {
     "PPO": lambda: small(PPO, whole_paths=False),
     "MAML": small_maml,
     "DQN": small_dqn,
+    **ON_VECTOR_ENVS,
 }
 
 
