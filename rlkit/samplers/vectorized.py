@@ -15,6 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from rlkit import logger
+from rlkit.actors.base import ActsThroughActor, GetActionsActor
 from rlkit.actors.tasks import TaskActor
 from rlkit.checks import (
     InputError,
@@ -40,7 +41,7 @@ from rlkit.samplers.calls import CallHistory, Message
 from rlkit.samplers.loop import Job, Report
 from rlkit.samplers.paths import Source, build_paths, note_source
 from rlkit.samplers.teams import agents_of
-from rlkit.types import Path, Policy
+from rlkit.types import Actor, Path, Policy
 
 _MANY_CALL_BYTES = 2**21
 _LONG_EPISODE_STEPS = 30_000
@@ -178,6 +179,8 @@ class VectorizedSampler:
                 "The policy acts through torch, so the run depends on n_parallel: "
                 + actor.why_untraced
             )
+        if until == "step" and min(self.env.origin.n_shards, self.n_envs) > self.n_parallel:
+            _warn_of_shared_state(actor)
         tasks = None if reset_args is None else [t for t in reset_args for _ in range(per_task)]
         seed = derive_seed(self.seed, "batch", self._n_batches)
         job = Job(seed, actor, quotas, until, self.max_path_length, reset_options, tasks)
@@ -432,6 +435,18 @@ def check_policy(policy: Policy, spec: EnvSpec) -> Policy:
                 stacklevel=3,
             )
     return policy
+
+
+def _warn_of_shared_state(actor: Actor) -> None:
+    """The shards of one process take turns, and a `get_actions` cannot tell whose turn it is."""
+    if isinstance(actor, GetActionsActor):
+        reset = getattr(type(actor.policy), "reset", ActsThroughActor.reset)
+        if reset is not ActsThroughActor.reset:
+            warn(
+                f"{type(actor.policy).__name__} has a reset method, but several shards share it in "
+                "one process, so what it remembers of one shard's running episodes reaches the "
+                "next shard's; use one shard for each worker, or whole_paths=True"
+            )
 
 
 def _spread(total: int, n: int) -> list[int]:
