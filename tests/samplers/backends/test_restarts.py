@@ -1,5 +1,6 @@
 import os
 import signal
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -20,11 +21,29 @@ from rlkit.samplers.backends.worker import WorkerLost
 from tests.faults import Fragile
 from tests.helpers import assert_same, small, table
 from tests.toy_envs import Forgetful, Walk
+from tests.toy_vectors import vector_of
 
 
 @pytest.fixture
 def env(tmp_path):
     return make_env(Fragile, folder=str(tmp_path))
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_a_replaced_worker_has_its_shards_back(tmp_path, checkpoints, monkeypatch):
+    monkeypatch.setattr(request_log.RequestLog, "is_long", lambda self: checkpoints)
+    env = vector_of(partial(Fragile, tmp_path), n_shards=3)
+    policy = MLPPolicy(env, (8,))
+
+    def batches(disturb, **arguments):
+        with VectorizedSampler(env, policy, 30, None, 6, False, seed=3, **arguments) as sampler:
+            paths = [sampler.obtain_samples(0), sampler.call("add_wind", 0.3)]
+            disturb()
+            return [*paths, sampler.obtain_samples(1), sampler.obtain_samples(2)]
+
+    disturbed = batches(Path("a.exit").touch, n_parallel=2, max_restarts=1)
+    assert not Path("a.exit").exists()
+    assert_same(disturbed, batches(lambda: None))
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
