@@ -5,6 +5,7 @@ actors act the same on any number of workers.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from rlkit.envs.spaces import Part
 from rlkit.tracing.graph import Graph
 from rlkit.tracing.program import Program
 from rlkit.types import Actor, Infos
+
+_NOISE_DISTRIBUTIONS = {"real": "standard_normal", "categorical": "gumbel", "bernoulli": "logistic"}
 
 
 class TracedActor(Actor):
@@ -46,13 +49,9 @@ class TracedActor(Actor):
     def draw_noise(self, rng: Any, n: int) -> np.ndarray:
         noise = super().draw_noise(rng, n)
         if not self.deterministic:
-            draws = {
-                "real": rng.standard_normal,
-                "categorical": rng.gumbel,
-                "bernoulli": rng.logistic,
-            }
             for kind, columns in self.parts:
-                noise[:, columns] = draws[kind](size=(n, columns.stop - columns.start))
+                draw = getattr(rng, _NOISE_DISTRIBUTIONS[kind])
+                noise[:, columns] = draw(size=(n, columns.stop - columns.start))
         return noise
 
     def act(
@@ -91,5 +90,6 @@ def agent_infos(parameters: Infos, parts: list[Part]) -> Infos:
 def _probabilities(kind: str, logits: np.ndarray) -> np.ndarray:
     if kind == "bernoulli":
         return 0.5 * np.tanh(0.5 * logits) + 0.5
-    weights = np.exp(logits - logits.max(1, keepdims=True))
-    return weights / weights.sum(1, keepdims=True)
+    columns = np.ascontiguousarray(logits.T)  # NumPy is slow along a short last axis
+    weights = np.exp(columns - columns.max(0))
+    return np.ascontiguousarray((weights / reduce(np.add, weights)).T)

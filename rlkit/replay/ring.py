@@ -1,5 +1,7 @@
 """A ring of rows that link to the rows before and after them in their episodes."""
 
+from functools import cache, partial
+
 import numpy as np
 
 from rlkit.checks import InputError
@@ -9,6 +11,8 @@ Rows = dict[str, np.ndarray]
 
 # In place of a link: the episode begins here; or it has more steps, which the ring does not hold.
 START, UNKNOWN = -1, -2
+
+_fits = cache(partial(np.can_cast, casting="same_kind"))
 
 
 class Ring:
@@ -67,28 +71,29 @@ class Ring:
         for name, column in rows.items():
             if name not in self.columns:
                 self.columns[name] = np.zeros((self.capacity, *column.shape[1:]), column.dtype)
-            elif not np.can_cast(column.dtype, self.columns[name].dtype, "same_kind"):
+            elif not _fits(column.dtype, self.columns[name].dtype):
                 self.columns[name] = self.columns[name].astype(column.dtype)
         stop = self.stop + len(rows["before"])
         first = max(self.first, stop - self.capacity)
         affected, lost = [], np.arange(self.first, min(first, self.stop))
-        for _ in range(self.history):
+        for _ in range(self.history if len(lost) else 0):
             lost = self.after[lost % self.capacity]
             lost = lost[lost >= 0]
-            affected.append(lost)
+            affected.append(lost[lost >= first])
 
-        new = np.arange(max(first, self.stop), stop)
+        new, n_kept = np.arange(max(first, self.stop), stop), stop - max(first, self.stop)
+        slots = new % self.capacity
         for name, column in rows.items():
-            self.columns[name][new % self.capacity] = column[new - self.stop]
+            self.columns[name][slots] = column[len(column) - n_kept :]
         self.first, self.stop = first, stop
-        before = self["before", new]
-        self.after[new % self.capacity] = UNKNOWN
-        self.after[before[before >= first] % self.capacity] = new[before >= first]
+        before = self.columns["before"][slots]
+        self.after[slots] = UNKNOWN
+        is_held = before >= first
+        self.after[before[is_held] % self.capacity] = new[is_held]
 
-        changed = np.unique(np.concatenate([*affected, new]))
-        changed = changed[changed >= first]
+        changed = np.unique(np.concatenate([*affected, new])) if affected else new
         slots, usable = changed % self.capacity, self._has_history(changed)
-        self.n_usable += int(usable.sum() - self.usable[slots].sum())
+        self.n_usable += int(np.count_nonzero(usable) - np.count_nonzero(self.usable[slots]))
         self.usable[slots] = usable
         return slots
 

@@ -1,7 +1,7 @@
 """The seed and the defaults that apply to whatever is built now."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -62,12 +62,14 @@ def resolve_seed(seed: int | None, purpose: str) -> int:
 
 @cache
 def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController()
+    return ThreadpoolController().select(user_api="blas")
 
 
 def one_blas_thread() -> Any:
     """Limit BLAS to one thread, as in a worker, so that NumPy's results are identical there."""
-    return _thread_pools().limit(limits=1, user_api="blas")
+    if all(pool.num_threads == 1 for pool in _thread_pools().lib_controllers):
+        return nullcontext()
+    return _thread_pools().limit(limits=1)
 
 
 @contextmanager

@@ -38,6 +38,20 @@ def seed_globals(seed: int, cuda: bool = True) -> None:
         seed_torch(seed % 2**64)
 
 
+def drawn_globals(seed: int) -> set[str]:
+    """The generators that have been drawn from since `seed_globals(seed)`. This moves them all."""
+
+    def next_numbers() -> dict[str, Any]:
+        numbers: dict[str, Any] = {"random": random.random(), "np.random": np.random.random()}
+        if torch := sys.modules.get("torch"):
+            numbers["torch"] = torch.get_rng_state().numpy().tobytes()
+        return numbers
+
+    now = next_numbers()
+    seed_globals(seed, cuda=False)
+    return {name for name, number in next_numbers().items() if number != now[name]}
+
+
 def global_states() -> dict[str, Any]:
     states = {"python": random.getstate(), "numpy": np.random.get_state()}
     if torch := sys.modules.get("torch"):

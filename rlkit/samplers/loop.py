@@ -65,14 +65,15 @@ class StepLoop:
             for number, index in enumerate(batch.indices)
             for quota in [job.quotas[index]]
         ]
-        self.n_steps, self.n_transitions, self.policy_time = 0, 0, 0.0
+        self.n_steps, self.n_transitions, self.policy_time, self.env_time = 0, 0, 0.0, 0.0
         self.n_unfinished = sum(not row.is_done for row in self.rows)
         self.limit = job.max_path_length or math.inf
         self.next_limit = 0.0  # no episode reaches the time limit before this step
         self.share = sum(row.quota for row in self.rows) if job.until == "step" else math.inf
 
     def run(self, report: Report) -> Trace:
-        actor, record, reported = self.job.actor, StepRecord(len(self.rows)), perf_counter()
+        actor, record = self.job.actor, StepRecord(len(self.rows))
+        began = reported = perf_counter()
         self._begin()
         while self.n_unfinished:
             start = perf_counter()
@@ -94,6 +95,7 @@ class StepLoop:
             if start - reported > REPORT_SECONDS:
                 report(self.n_transitions)
                 reported = start
+        self.env_time = perf_counter() - began - self.policy_time
         return self._trace(record)
 
     def _begin(self) -> None:
@@ -118,27 +120,32 @@ class StepLoop:
         self.number_array = np.array(self.numbers, int)
         self.env_indices = self.number_array + self.batch.indices[0]
 
-    def _reset(self, places: list[int]) -> None:
+    def _reset(self, places: Sequence[int]) -> None:
         rows, given = [self.active[place] for place in places], self.job.reset_options
-        seeds, options = [], []
+        options = [given] * len(rows)
+        if given:
+            options = [given(row.rng) if callable(given) else copy_info(given) for row in rows]
+        # Seeding is slow, so only a row's first reset in a batch has a seed.
+        seeds = [None if row.resets else int(row.rng.integers(2**31)) for row in rows]
         for row in rows:
-            options.append(given(row.rng) if callable(given) else given and copy_info(given))
-            seeds.append(None if row.resets else int(row.rng.integers(2**31)))  # seeding is slow
             row.resets.append(self.n_steps - row.n_restarts)
-            self._begin_episode(row)
         if rows:
+            self._begin_episodes(rows)
             self.obs[places] = self.batch.reset([row.number for row in rows], seeds, options)
 
     def _restart(self, places: Sequence[int]) -> None:
         """The last step was only a reset for these rows, as under next-step autoreset."""
         self.noise.put_back(places)
-        for place in places:
-            self.active[place].n_restarts += 1
-            self._begin_episode(self.active[place])
+        rows = [self.active[place] for place in places]
+        for row in rows:
+            row.n_restarts += 1
+        self._begin_episodes(rows)
 
-    def _begin_episode(self, row: _Row) -> None:
-        row.episode_start = self.n_steps
-        self.job.actor.begin_episode(self.batch.indices[row.number])
+    def _begin_episodes(self, rows: list[_Row]) -> None:
+        begin_episode, first_index = self.job.actor.begin_episode, self.batch.indices[0]
+        for row in rows:
+            row.episode_start = self.n_steps
+            begin_episode(first_index + row.number)
 
     def _end_paths(self, step: Step) -> None:
         """Close the paths that end with this step. Then reset their rows, or stop stepping them."""
@@ -150,9 +157,11 @@ class StepLoop:
             at_limit = (i for i, row in enumerate(self.active) if row.episode_start <= latest)
             places = sorted({*places, *at_limit})
         n_unfinished = self.n_unfinished
-        for place in places:
-            if not self.active[place].is_done:
-                self._end_path(self.active[place], place, step, is_last)
+        for place, last_obs in zip(places, self.obs.take(places, 0), strict=True):
+            if not (row := self.active[place]).is_done:
+                self._end_path(
+                    row, last_obs, step.terminated[place], step.truncated[place], is_last
+                )
         if not self.n_unfinished:
             return
         can_pause = self.batch.can_pause
@@ -165,10 +174,11 @@ class StepLoop:
         if checks_limit:
             self.next_limit = min(row.episode_start for row in self.active) + self.limit
 
-    def _end_path(self, row: _Row, place: int, step: Step, is_last: bool) -> None:
-        timestep, obs = self.n_steps - row.episode_start, self.obs[place].copy()
-        terminated = bool(step.terminated[place])
-        truncated = bool(step.truncated[place] or timestep >= self.limit) and not terminated
+    def _end_path(
+        self, row: _Row, obs: np.ndarray, terminated: Any, truncated: Any, is_last: bool
+    ) -> None:
+        timestep, terminated = self.n_steps - row.episode_start, bool(terminated)
+        truncated = not terminated and bool(truncated or timestep >= self.limit)
         if length := self.n_steps - row.n_restarts - row.length:
             row.segments.append((length, timestep - length, terminated, truncated, obs))
             row.length += length

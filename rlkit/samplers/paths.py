@@ -1,11 +1,15 @@
 """Cutting what the envs did into paths, and remembering which policy drew them."""
 
+import gc
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate, chain, pairwise, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlkit.envs.batch.infos import concatenate_columns, take_rows
+from rlkit.envs.batch.infos import Columns, concatenate_columns, take_rows
 from rlkit.samplers.trace import Trace
 from rlkit.types import Path, Policy
 
@@ -16,30 +20,55 @@ def build_paths(traces: list[Trace]) -> list[Path]:
     agent_infos = concatenate_columns([trace.steps["agent_infos"] for trace in traces], sizes)
     by_env = [pair for t in traces for pair in zip(t.env_infos, t.lengths, strict=True) if pair[1]]
     env_infos = concatenate_columns(*zip(*by_env, strict=True)) if by_env else {}
-    paths, offset = [], 0
-    for trace, size in zip(traces, sizes, strict=True):
-        obs, actions, rewards = (trace.steps[key] for key in ("observations", "actions", "rewards"))
-        terminals, start = np.zeros(size, bool), 0
-        for env_index, segments in zip(trace.envs, trace.segments, strict=True):
-            for length, first_timestep, terminated, truncated, last_observation in segments:
-                steps, in_all = slice(start, start + length), slice(offset, offset + length)
-                start, offset = start + length, offset + length
-                terminals[start - 1] = terminated
-                paths.append(
-                    {
-                        "observations": obs[steps],
-                        "actions": actions[steps],
-                        "rewards": rewards[steps],
-                        "terminals": terminals[steps],
-                        "timesteps": np.arange(first_timestep, first_timestep + length),
-                        "env_infos": take_rows(env_infos, in_all) if env_infos else {},
-                        "agent_infos": take_rows(agent_infos, in_all),
-                        "truncated": truncated,
-                        "last_observation": last_observation,
-                        "env_index": env_index,
-                    }
-                )
+    paths: list[Path] = []
+    with _without_collections():
+        for trace, (start, stop) in zip(
+            traces, pairwise(accumulate(sizes, initial=0)), strict=True
+        ):
+            infos = {"env_infos": env_infos, "agent_infos": agent_infos}
+            paths += _paths_of(trace, take_rows(infos, slice(start, stop)))
     return paths
+
+
+def _paths_of(trace: Trace, infos: Columns) -> list[Path]:
+    lengths, first_timesteps, terminated, truncated, last_observations = zip(
+        *chain(*trace.segments), strict=True
+    )
+    edges = list(accumulate(lengths, initial=0))
+    terminals = np.zeros(edges[-1], bool)
+    terminals[np.subtract(edges[1:], 1)] = terminated
+    timesteps = np.arange(edges[-1]) + np.subtract(first_timesteps, edges[:-1]).repeat(lengths)
+    steps = {key: trace.steps[key] for key in ("observations", "actions", "rewards")}
+    columns = steps | {"terminals": terminals, "timesteps": timesteps} | infos
+    paths = _cut(columns, list(map(slice, edges, edges[1:])))
+    envs = chain(*map(repeat, trace.envs, map(len, trace.segments)))
+    for path, *ending in zip(paths, truncated, last_observations, envs, strict=True):
+        path["truncated"], path["last_observation"], path["env_index"] = ending
+    return paths
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Thousands of new dicts would set off garbage collections, which find nothing to free."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _cut(columns: Columns, slices: list[slice]) -> list[Columns]:
+    """A dict of views for each slice."""
+    pieces: list[Columns] = [{} for _ in slices]
+    for key, column in columns.items():
+        parts = (
+            _cut(column, slices) if isinstance(column, dict) else map(column.__getitem__, slices)
+        )
+        for piece, part in zip(pieces, parts, strict=True):
+            piece[key] = part
+    return pieces
 
 
 class Source(NamedTuple):

@@ -1,12 +1,12 @@
 """What a batch of envs did: noted step by step, and then sorted env by env."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlkit.envs.batch.infos import Columns, concatenate_columns, stack_infos, take_rows
+from rlkit.envs.batch.infos import Columns, concatenate_columns, stack_infos
 from rlkit.types import Actor, Infos, Step
 
 
@@ -43,7 +43,7 @@ class StepRecord:
         rows, obs, actions, agent_infos, rewards, infos = zip(*self._steps, strict=True)
         sizes = list(map(len, rows))
         order = self._order(np.concatenate(rows), lengths)
-        steps = {
+        joined = {
             "observations": np.concatenate(obs),
             "actions": np.concatenate(actions),
             "rewards": np.concatenate(rewards),
@@ -52,9 +52,9 @@ class StepRecord:
         env_infos: list[Columns] = [{} for _ in lengths]
         if any(infos):
             by_step = chain(*(each or [{}] * n for each, n in zip(infos, sizes, strict=True)))
-            by_row = np.split(np.fromiter(by_step, object)[order], np.cumsum(lengths)[:-1])
-            env_infos = [stack_infos(its_infos.tolist()) for its_infos in by_row]
-        return take_rows(steps, order), env_infos
+            in_order = iter(np.fromiter(by_step, object)[order].tolist())
+            env_infos = [stack_infos(list(islice(in_order, length))) for length in lengths]
+        return _taken(joined, order), env_infos
 
     def _order(self, rows: np.ndarray, lengths: Sequence[int]) -> np.ndarray:
         rows = rows.astype(np.min_scalar_type(self._n_rows))  # small integers sort in linear time
@@ -66,3 +66,11 @@ class StepRecord:
         counts = np.bincount(rows[order], minlength=self._n_rows)
         place_in_row = np.arange(len(order)) - (counts.cumsum() - counts).repeat(counts)
         return order[place_in_row < np.repeat(lengths, counts)]
+
+
+def _taken(columns: Columns, order: np.ndarray) -> Columns:
+    """`take` is several times faster than indexing with an array."""
+    return {
+        key: _taken(column, order) if isinstance(column, dict) else column.take(order, 0)
+        for key, column in columns.items()
+    }

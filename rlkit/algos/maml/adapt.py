@@ -48,7 +48,10 @@ def adapt(
         raise InputError(f"inner_lrs must list a rate for each step, not be {inner_lrs!r}")
     rates = [check_float("each of inner_lrs", rate, at_least=0) for rate in inner_lrs]
     env, seed = make_env(env), resolve_seed(seed, "evaluation")
-    inner, n_envs = InnerLoop(policy, "log_likelihood"), default_n_envs(n_tasks, paths_per_task)
+    inner, n_envs = (
+        InnerLoop(policy, "log_likelihood"),
+        default_n_envs(env, n_tasks, paths_per_task),
+    )
     settings: dict[str, Any] = dict(policy.__rlkit_adaptation__ or PAPER_ESTIMATES)
     if discount is not None:
         settings["discount"] = check_float("discount", discount, 0, 1)

@@ -18,6 +18,7 @@ from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.maml.groups import TaskGroup, task_mean
 from rlkit.algos.maml.inner import INNER_LOSSES, PAPER_ESTIMATES, InnerLoop, OfTask, default_n_envs
 from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
+from rlkit.envs.recipe import make_env
 from rlkit.envs.tasks.contract import require_tasks
 from rlkit.policies.modules import Weights
 from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
@@ -82,7 +83,8 @@ class BatchMAMLPolopt(BatchPolopt):
         self.first_order = check_bool("first_order", first_order)
         self.inner_loss = check_choice("inner_loss", inner_loss, INNER_LOSSES)
         if kwargs.get("n_envs") is None:
-            kwargs["n_envs"] = default_n_envs(self.meta_batch_size, self.paths_per_task)
+            env = make_env(env)
+            kwargs["n_envs"] = default_n_envs(env, self.meta_batch_size, self.paths_per_task)
         if check_int("n_envs", kwargs["n_envs"]) % self.meta_batch_size:
             raise InputError(f"n_envs must be a multiple of meta_batch_size, {meta_batch_size}")
         super().__init__(env, policy, baseline, bootstrap_truncated=bootstrap_truncated, **kwargs)
@@ -201,7 +203,7 @@ class BatchMAMLPolopt(BatchPolopt):
         return mean_return
 
     def _n_eval_envs(self) -> int:
-        return default_n_envs(self.eval_episodes, self.paths_per_task)
+        return default_n_envs(self.eval_env, self.eval_episodes, self.paths_per_task)
 
     def _prepare_evaluation(self, sampler: VectorizedSampler) -> dict[str, Any]:
         """Adapt to new tasks as in training, and give those tasks and their weights."""

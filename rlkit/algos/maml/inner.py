@@ -16,6 +16,7 @@ from torch import Tensor
 
 from rlkit.algos.maml.groups import TaskGroup, make_groups, task_mean
 from rlkit.algos.maml.replay import replay_for_tasks
+from rlkit.envs.recipe import EnvRecipe
 from rlkit.optimizers.conjugate_gradient import Product, flat_gradient, hessian_product
 from rlkit.policies.divergence import kl_between, probability_ratio
 from rlkit.policies.modules import Weights, evaluation_mode, trainable_weights
@@ -36,9 +37,11 @@ PAPER_ESTIMATES = {
 OfTask = Callable[[list[Weights], list[SamplesData], list[Weights]], Tensor]
 
 
-def default_n_envs(n_tasks: int, paths_per_task: int) -> int:
-    """The most envs, up to 10 for each task, that all get the same number of episodes."""
-    return n_tasks * max(n for n in range(1, 11) if paths_per_task % n == 0)
+def default_n_envs(env: EnvRecipe, n_tasks: int, paths_per_task: int) -> int:
+    """The most envs that all get the same number of episodes: up to 10 single ones for each task,
+    or up to 100 rows of a vector env."""
+    most = 100 if env.origin.n_shards else 10
+    return n_tasks * max(n for n in range(1, most + 1) if paths_per_task % n == 0)
 
 
 @dataclass

@@ -79,6 +79,8 @@ def stack_infos(infos: Sequence[dict[Any, Any]]) -> Columns:
 
 def concatenate_columns(pieces: Sequence[Columns], lengths: Sequence[int]) -> Columns:
     """Join pieces that need not have the same keys."""
+    if len(pieces) == 1:
+        return pieces[0]
     joined: Columns = {}
     for key in dict.fromkeys(chain.from_iterable(pieces)):
         parts: list[Any] = [piece.get(key) for piece in pieces]

@@ -1,30 +1,17 @@
 """The envs that one process holds, and the requests that a back end passes to them."""
 
-import random
 import sys
-from time import perf_counter
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from rlkit.checks import InputError
 from rlkit.envs.batch.env_set import EnvSet, Unit, batches_of
 from rlkit.envs.spec import layers
 from rlkit.logger.text import warn
 from rlkit.run.context import one_blas_thread
-from rlkit.run.seeds import derive_seed, isolated_globals
+from rlkit.run.seeds import derive_seed, drawn_globals, isolated_globals
 from rlkit.samplers.calls import CallHistory, Message
 from rlkit.samplers.loop import Job, Report, StepLoop
 from rlkit.samplers.trace import Trace
-
-
-def _global_positions() -> dict[str, Any]:
-    """Where each global generator stands, by the name under which an env would call it."""
-    state: Any = np.random.get_state()
-    positions = {"np.random": (state[1][0], state[2]), "random": random.getstate()}
-    if torch := sys.modules.get("torch"):
-        positions["torch"] = torch.get_rng_state().numpy().tobytes()
-    return positions
 
 
 class Share(NamedTuple):
@@ -62,7 +49,8 @@ class EnvGroup:
     def handle(self, name: str, seed: int, args: tuple[Any, ...], report: Report) -> Any:
         """Code that draws from a global generator gets the same numbers as in a worker of the
         same share, and leaves the learner's alone."""
-        with isolated_globals(derive_seed(seed, "globals", self.indices[0])), one_blas_thread():
+        self._globals_seed = derive_seed(seed, "globals", self.indices[0])
+        with isolated_globals(self._globals_seed), one_blas_thread():
             return getattr(self, name)(report, *args)
 
     def build(
@@ -92,17 +80,16 @@ class EnvGroup:
         return lost
 
     def collect(self, report: Report, job: Job) -> Share:
-        before, start = _global_positions(), perf_counter()
-        traces: list[Trace] = []
-        policy_time, n_steps = 0.0, 0
+        had_torch, traces = "torch" in sys.modules, []
+        policy_time, env_time, n_steps = 0.0, 0.0, 0
         for batch in batches_of(self.units):
             if any(job.quotas[index] for index in batch.indices):
                 loop = StepLoop(batch, job)
                 traces.append(loop.run(lambda steps, done=n_steps: report(done + steps)))  # type: ignore[misc]
-                policy_time, n_steps = policy_time + loop.policy_time, n_steps + loop.n_transitions
-        env_time, after = perf_counter() - start - policy_time, _global_positions()
-        drawn = {name for name in before if after[name] != before[name]}
-        return Share(traces, policy_time, env_time, bool(drawn - job.actor.global_generators))
+                policy_time, env_time = policy_time + loop.policy_time, env_time + loop.env_time
+                n_steps += loop.n_transitions
+        drawn = drawn_globals(self._globals_seed) - job.actor.global_generators
+        return Share(traces, policy_time, env_time, bool(drawn if had_torch else drawn - {"torch"}))
 
     def call(self, report: Report, message: Message, attribute: str | None) -> list[Any]:
         """`attribute` says what the message sets, for whoever keeps a history of the requests."""
