@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.envs.bounds import finite_bounds
 from rlkit.envs.masks import masked
 from rlkit.types import Actor, Infos
 
@@ -54,22 +55,21 @@ class RandomActor(Actor):
 
 
 def _draw_in_box(box: spaces.Box, rng: Any, n: int) -> np.ndarray:
-    low, high = box.low.ravel().astype(float), box.high.ravel().astype(float)
+    low, high = map(np.ravel, finite_bounds(box))
     uniform, normal = rng.random((n, low.size)), rng.standard_normal((n, low.size))
-    if box.low.dtype.kind != "f":
-        return np.floor(low + uniform * (high - low + 1))
     below, above = np.isfinite(low), np.isfinite(high)
     low, high = np.where(below, low, 0), np.where(above, high, 0)
+    within = low + uniform * (high - low)
+    if box.low.dtype.kind != "f":
+        within = np.floor(low + uniform * (high - low + 1))
     return np.select(
-        [below & above, below, above],
-        [low + uniform * (high - low), low + abs(normal), high - abs(normal)],
-        normal,
+        [below & above, below, above], [within, low + abs(normal), high - abs(normal)], normal
     )
 
 
 def _log_density_in_box(box: spaces.Box, values: np.ndarray) -> np.ndarray:
     """Of what `_draw_in_box` gives: uniform, half-normal or normal in each column."""
-    low, high = box.low.ravel().astype(float), box.high.ravel().astype(float)
+    low, high = map(np.ravel, finite_bounds(box))
     below, above = np.isfinite(low), np.isfinite(high)
     width = high - low + (box.low.dtype.kind != "f")
     centre = np.where(below, low, np.where(above, high, 0))

@@ -16,7 +16,7 @@ from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.policies.encoders.conv import ConvNet
 from rlkit.policies.encoders.mlp import MLP, check_nonlinearity, check_sizes
-from rlkit.policies.statistics import ObservationStats
+from rlkit.policies.statistics import ObservationStats, stats_beside_images
 from rlkit.policies.stock import StockModule
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
@@ -120,7 +120,7 @@ class MLPBaseline(_NetworkBaseline):
 
 
 class ConvBaseline(_NetworkBaseline):
-    """The network of `CategoricalConvPolicy`, as a value function."""
+    """The network of `ConvPolicy`, as a value function."""
 
     def __init__(
         self,
@@ -135,13 +135,15 @@ class ConvBaseline(_NetworkBaseline):
         learning_rate: float = 1e-3,
         n_epochs: int = 4,
         minibatch_size: int = 256,
+        normalize_obs: bool = False,
     ) -> None:
         super().__init__()
-        self.env_spec, self.obs_stats = as_spec(env_spec), None
+        self.env_spec = as_spec(env_spec)
         convs = conv_filters, conv_filter_sizes, conv_strides, conv_pads
-        network = ConvNet(
-            self.env_spec.observation_space, 1, *convs, hidden_sizes, hidden_nonlinearity
+        self.network = ConvNet(self.env_spec, 1, *convs, hidden_sizes, hidden_nonlinearity)
+        self.obs_stats = stats_beside_images(self.env_spec, normalize_obs)
+        self._built_with(
+            **self.network.arguments,
+            **({"normalize_obs": True} if normalize_obs else {}),
+            **self._set_up_fitting(learning_rate, n_epochs, minibatch_size),
         )
-        self.network = network
-        fitting = self._set_up_fitting(learning_rate, n_epochs, minibatch_size)
-        self._built_with(**network.arguments, **fitting)

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+from typing import Any
 
 import rlkit
 from rlkit.checks import check_choice
@@ -39,12 +40,20 @@ def run(parser: Parser, argv: list[str]) -> None:
     print(f"Done. To measure the policy: rlkit eval {shlex.quote(str(run_dir))}")
 
 
+def _word_or_json(text: str) -> Any:
+    return json_object(text) if text.lstrip().startswith("{") else text
+
+
 def add_setting_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--snapshot-mode", choices=SNAPSHOT_MODES, help="which snapshots to keep (default: last)")
     add("--snapshot-gap", type=whole_number, metavar="N", help="iterations between snapshots")
     text = "step the env's native vector form; for workers, give n_shards in --env-args"
     add("--vectorized", action=argparse.BooleanOptionalAction, help=text)
+    text = "vector, image, channels_first or channels_last; or JSON with those or mask by entry"
+    add("--read-as", type=_word_or_json, metavar="KIND", help=text)
+    text = "heed a mask in the env's infos or its action_masks() (default: if it has one)"
+    add("--action-mask", action=argparse.BooleanOptionalAction, help=text)
     add("--policy", choices=POLICIES, help="the kind of policy")
     add("--baseline", choices=BASELINES, help="the kind of baseline")
     for part in ("env", "policy", "baseline"):

@@ -4,7 +4,7 @@ from typing import Any
 
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLimit
 
-from rlkit.checks import import_extra
+from rlkit.checks import check_optional_int, import_extra
 
 _MAX_STEPS = 27_000  # 30 minutes of play
 
@@ -13,7 +13,10 @@ def is_atari(registration: Any) -> bool:
     return str(getattr(registration, "entry_point", "")).startswith("ale_py")
 
 
-def preprocessed(game: Any) -> Any:
+def preprocessed(game: Any, max_steps: int | None) -> Any:
     """`game` must not skip frames. Rewards are not clipped, and a lost life ends no episode."""
     import_extra("cv2").setNumThreads(1)
-    return TimeLimit(FrameStackObservation(AtariPreprocessing(game), 4), _MAX_STEPS)
+    can_idle = game.unwrapped.get_action_meanings()[0] == "NOOP"  # Backgammon cannot
+    frames = FrameStackObservation(AtariPreprocessing(game, noop_max=30 * can_idle), 4)
+    limit = check_optional_int("max_episode_steps", None if max_steps == -1 else max_steps)
+    return TimeLimit(frames, limit or _MAX_STEPS)

@@ -1,11 +1,9 @@
-"""Action masks: the entry `action_mask` of a Dict observation, with 0 for what may not be done."""
-
-from typing import Any
+"""Action masks: an entry of the observation, with 0 for what may not be done."""
 
 import numpy as np
 
 from rlkit.checks import InputError
-from rlkit.envs.spaces import Dict, Part
+from rlkit.envs.spaces import Part
 from rlkit.envs.spec import EnvSpec
 
 MASKED_LOGIT = -1e9  # its probability is exactly 0, and unlike -inf it keeps 0 * logit at 0
@@ -13,20 +11,8 @@ MASKED_LOGIT = -1e9  # its probability is exactly 0, and unlike -inf it keeps 0 
 
 def mask_columns(spec: EnvSpec) -> slice | None:
     """Where flat observations hold the mask, which has a column for each of the flat action's."""
-    space: Any = spec.observation_space
-    if not isinstance(space, Dict) or "action_mask" not in space.spaces:
-        return None
-    mask: Any = space["action_mask"]
-    if all(part.kind == "real" for part in spec.action_space.parts()):
-        raise InputError(
-            "the observations have an action_mask, but only discrete actions can be masked"
-        )
-    if mask.flat_dim != spec.action_space.flat_dim:
-        raise InputError(
-            f"action_mask has {mask.flat_dim} entries, but needs one for each of the "
-            f"{spec.action_space.flat_dim} columns of the flat action"
-        )
-    return space.columns_of("action_mask")
+    mask = spec.__rlkit_mask__()
+    return None if mask is None else mask.columns
 
 
 def check_mask(mask: np.ndarray, parts: list[Part]) -> None:

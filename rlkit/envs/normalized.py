@@ -5,7 +5,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.utils import RecordConstructorArgs
 
+from rlkit.envs.bounds import centre_and_radius, finite_bounds
 from rlkit.run.keys import Keys
 
 
@@ -23,25 +25,25 @@ def unit_actions(space: Any) -> tuple[Any, Any]:
     if not isinstance(space, spaces.Box):
         return space, lambda action: action
 
-    bounded = np.isfinite(space.low) & np.isfinite(space.high)
-    low = np.where(bounded, space.low.astype(float), -1.0)
-    high = np.where(bounded, space.high.astype(float), 1.0)
+    low, high = finite_bounds(space)
+    bounded, (centre, radius) = np.isfinite(low) & np.isfinite(high), centre_and_radius(space)
     whole = space.low.dtype.kind != "f"
 
     def scale(action: Any) -> np.ndarray:
-        scaled = (high + low) / 2 + np.asarray(action) * (high - low) / 2
+        scaled = centre + np.asarray(action) * radius
         scaled = np.clip(np.rint(scaled) if whole else scaled, space.low, space.high)
         return np.asarray(scaled, space.dtype)
 
-    unit_low = np.where(bounded, -1.0, space.low).astype(np.float32)
-    unit_high = np.where(bounded, 1.0, space.high).astype(np.float32)
+    unit_low = np.where(bounded, -1.0, low).astype(np.float32)
+    unit_high = np.where(bounded, 1.0, high).astype(np.float32)
     return spaces.Box(unit_low, unit_high), scale
 
 
-class NormalizedActions(gymnasium.ActionWrapper):
+class NormalizedActions(gymnasium.ActionWrapper, RecordConstructorArgs):
     __rlkit_keys__ = Keys(fixed={"scale": "_scale"})
 
     def __init__(self, env: gymnasium.Env) -> None:
+        RecordConstructorArgs.__init__(self)
         super().__init__(env)
         self.action_space, self._scale = unit_actions(env.action_space)
 

@@ -16,10 +16,12 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward, vector
 from rlkit.checks import InputError, check_int, check_limit, import_extra, missing_extra
 from rlkit.envs.atari import is_atari, preprocessed
 from rlkit.envs.batch.team import ParallelId, Team, is_multi_agent, team_of
+from rlkit.envs.masked import MaskInObservation, MasksInObservations, mask_in, mask_method
 from rlkit.envs.normalized import NormalizedActions, unit_actions
+from rlkit.envs.reading import ReadAs
 from rlkit.envs.registry import portable
 from rlkit.envs.rewards import ReducedReward, check_metric
-from rlkit.envs.spec import EnvSpec, layers, spec_of
+from rlkit.envs.spec import EnvSpec, as_read_in_this_run, layers, spec_of, with_read_as
 from rlkit.envs.vector import autoreset_mode_of, build_vector_env, vector_layers, vector_spec
 from rlkit.run.keys import Keys
 from rlkit.run.pickling import copy_of
@@ -45,6 +47,8 @@ class Origin:
             "atari": "atari",
             "reward_metric": "reward_metric",
             "n_shards": "n_shards",
+            "masked": "masked",
+            "read_as": "read_as",
         }
     )
     name: str
@@ -54,6 +58,8 @@ class Origin:
     atari: bool = False
     reward_metric: Any = None
     n_shards: int = 0  # the vector envs that a sampler's envs are split into; 0 for single envs
+    masked: bool = False
+    read_as: ReadAs = None
 
     @property
     def is_vector_instance(self) -> bool:
@@ -68,19 +74,27 @@ class EnvRecipe:
     recipe from `make_vec_env`, `spec` describes one row, and `build()` makes a vector env of one.
     """
 
-    __rlkit_keys__ = Keys(parts={"origin": Origin}, transient=("_storable",))
+    __rlkit_keys__ = Keys(
+        fixed={"has_mask_method": "_has_mask_method"},
+        parts={"origin": Origin},
+        transient=("_storable",),
+    )
     spec: EnvSpec
     origin: Origin
     agents: tuple[Any, ...] = ()
+    _has_mask_method = False
 
     __rlkit_constant__ = True
 
     def build(self) -> Any:
         if self.origin.n_shards:
-            return build_vector_env(self.origin.source, self.origin.kwargs, 1, seed=0)
-        env = _construct(
-            self.origin.source, self.origin.kwargs | ({"frameskip": 1} if self.origin.atari else {})
-        )
+            rows = build_vector_env(self.origin.source, self.origin.kwargs, 1, seed=0)
+            return MasksInObservations(rows) if self.origin.masked else rows
+        kwargs = self.origin.kwargs
+        if self.origin.atari:  # a limit counts steps, so it goes outside the skipping of frames
+            kwargs = {k: v for k, v in kwargs.items() if k != "max_episode_steps"}
+            kwargs["frameskip"] = 1
+        env = _construct(self.origin.source, kwargs)
         if isinstance(env, VectorEnv):
             raise InputError("make_env takes one env, not a vector env; use make_vec_env")
         if is_multi_agent(env):
@@ -88,12 +102,19 @@ class EnvRecipe:
         if team := team_of(env):
             if self.origin.normalized:
                 team.normalize_actions()
+            if self.origin.masked:
+                team.add_masks()
             return env
         if self.origin.atari:
-            env = preprocessed(env)
+            env = preprocessed(env, self.origin.kwargs.get("max_episode_steps"))
         if self.origin.reward_metric is not None:
             env = ReducedReward(env, self.origin.reward_metric)
+        if self.origin.masked:
+            env = MaskInObservation(env)
         return NormalizedActions(env) if self.origin.normalized else env
+
+    def __rlkit_has_mask_method__(self) -> bool:
+        return self._has_mask_method
 
     @property
     def observation_space(self) -> Any:
@@ -107,17 +128,20 @@ class EnvRecipe:
         arguments = "".join(f", {key}={value!r}" for key, value in self.origin.kwargs.items())
         kind = "atari" if self.origin.atari else "vec_env" if self.origin.n_shards else "env"
         arguments = f", n_shards={self.origin.n_shards}" * (self.origin.n_shards > 1) + arguments
+        arguments += f", read_as={self.origin.read_as!r}" * bool(self.origin.read_as)
         made = f"make_{kind}({self.origin.name!r}{arguments})"
+        made = f"with_action_mask({made})" if self.origin.masked else made
         return f"normalize({made})" if self.origin.normalized else made
 
     def __rlkit_summary__(self) -> dict[str, Any]:
+        options = {name: getattr(self.origin, name) for name in ("n_shards", "masked", "read_as")}
         return {
             "name": self.origin.name,
             "kwargs": self.origin.kwargs,
             "normalized": self.origin.normalized,
             "atari": self.origin.atari or None,
             "reward_metric": self.origin.reward_metric,
-        } | ({"n_shards": self.origin.n_shards} if self.origin.n_shards else {})
+        } | {name: value for name, value in options.items() if value}
 
     @cached_property
     def _storable(self) -> bool:
@@ -152,6 +176,7 @@ class EnvRecipe:
             source = ParallelId(env_id)
         options = plain["normalized"], bool(plain.get("atari")), plain.get("reward_metric")
         origin = Origin(plain["name"], source, plain["kwargs"], *options, plain.get("n_shards", 0))
+        origin = replace(origin, masked=bool(plain.get("masked")), read_as=plain.get("read_as"))
         return cls(plain["spec"], origin, agents)
 
 
@@ -236,14 +261,18 @@ def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
                     "MLPBaseline, which scales returns",
                     stacklevel=3,
                 )
+        agents = ()
         if recipe.origin.n_shards:
-            return replace(recipe, spec=_spec_of_rows(env, recipe.origin.normalized))
-        if team := team_of(env):
-            return replace(recipe, spec=team.agent_spec, agents=team.agents)
-        spec = spec_of(env)
+            spec = _spec_of_rows(env, recipe.origin.normalized)
+        elif team := team_of(env):
+            spec, agents = team.agent_spec, team.agents
+        else:
+            spec = spec_of(env)
         if isinstance(env, NormalizedActions):
             spec.__rlkit_set_raw_actions__(env.env.action_space)
-        return replace(recipe, spec=spec)
+        recipe = replace(recipe, spec=with_read_as(spec, recipe.origin.read_as), agents=agents)
+        vars(recipe)["_has_mask_method"] = mask_method(env) is not None
+        return recipe
     finally:
         if hasattr(env, "close") and not recipe.origin.is_vector_instance:
             env.close()
@@ -276,19 +305,25 @@ def _unprobed(env: Any) -> EnvRecipe:
     return EnvRecipe(None, origin)  # type: ignore[arg-type]
 
 
-def make_env(env: Any, *, reward_metric: Any = None, **kwargs: Any) -> EnvRecipe:
+def make_env(
+    env: Any, *, reward_metric: Any = None, read_as: ReadAs = None, **kwargs: Any
+) -> EnvRecipe:
     """A recipe from an id, a function that returns an env, an instance, or a recipe.
 
     The env is gymnasium's kind, or a PettingZoo parallel env. `kwargs` go to the registry's `make`
     or to the function. An instance is never stepped: its copies are, and they have all that is set
     on it. `reward_metric` makes one number of the agents' returns, or of a vector reward: it is
     "mean" (the default for agents), "sum", "min", "max", or a function of the vector.
+
+    `read_as` overrules how networks read the observation: "vector", "image", "channels_first" or
+    "channels_last" for every Box with 2 to 4 axes, or a dict of those and "mask" by entry.
     """
-    if isinstance(env, EnvRecipe) and not kwargs and reward_metric is None:
+    if isinstance(env, EnvRecipe) and not kwargs and reward_metric is None and read_as is None:
         return env
     recipe = _unprobed(env)
     metric = recipe.origin.reward_metric if reward_metric is None else check_metric(reward_metric)
-    return _probed(recipe, kwargs=recipe.origin.kwargs | kwargs, reward_metric=metric)
+    kwargs, read_as = recipe.origin.kwargs | kwargs, read_as or recipe.origin.read_as
+    return _probed(recipe, kwargs=kwargs, reward_metric=metric, read_as=read_as)
 
 
 def make_vec_env(source: Any, n_shards: int = 1, **kwargs: Any) -> EnvRecipe:
@@ -309,8 +344,9 @@ def make_vec_env(source: Any, n_shards: int = 1, **kwargs: Any) -> EnvRecipe:
         raise InputError(f"{recipe.origin.name} is a single env; pass an id or a function instead")
     metric = kwargs.pop("reward_metric", recipe.origin.reward_metric)
     metric = None if metric is None else check_metric(metric)
+    read_as = kwargs.pop("read_as", None) or recipe.origin.read_as
     kwargs = recipe.origin.kwargs | kwargs
-    return _probed(recipe, kwargs=kwargs, n_shards=n_shards, reward_metric=metric)
+    return _probed(recipe, kwargs=kwargs, n_shards=n_shards, reward_metric=metric, read_as=read_as)
 
 
 def make_atari(env: str, **kwargs: Any) -> EnvRecipe:
@@ -324,15 +360,69 @@ def make_atari(env: str, **kwargs: Any) -> EnvRecipe:
         raise InputError(f"{recipe.origin.name} is not an Atari id such as ALE/Pong-v5")
     if "frameskip" in kwargs:
         raise InputError("the preprocessing skips frames itself, so it takes no frameskip")
-    return _probed(recipe, kwargs=recipe.origin.kwargs | kwargs, atari=True)
+    read_as = kwargs.pop("read_as", None) or recipe.origin.read_as
+    return _probed(recipe, kwargs=recipe.origin.kwargs | kwargs, atari=True, read_as=read_as)
 
 
 def normalize(env: Any) -> EnvRecipe:
     """A recipe whose actions are mapped from [-1, 1] to the env's bounds, where they are finite.
 
+    An action with a bound that is infinite, or as good as infinite like 1e30, is not scaled.
     Observations are normalised by the policy (`normalize_obs=True`), not here.
     """
     return _probed(_unprobed(env), normalized=True)
+
+
+def with_action_mask(env: Any) -> EnvRecipe:
+    """A recipe whose observations hold the env's action mask, which every policy then heeds.
+
+    The mask is `info["action_mask"]`, or the result of the env's method `action_masks()`. A Dict
+    observation gains the entry `action_mask`, and any other becomes a Dict of `observation` and
+    `action_mask`. An env whose observations hold a mask already is left as it is.
+    """
+    recipe = make_env(env)
+    if recipe.spec.__rlkit_mask__():
+        return recipe
+    if all(part.kind == "real" for part in recipe.action_space.parts()):
+        raise InputError(f"only discrete actions can be masked, not {recipe.action_space}")
+    if not offers_mask(recipe, may_step=True):
+        raise InputError(
+            f"{recipe.origin.name} has no action mask: neither an 'action_mask' in the info of its "
+            "reset or its first step, nor a method action_masks()"
+        )
+    return _probed(recipe, masked=True)
+
+
+def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:
+    """Whether there is a mask outside the observations. To see an info, this resets a copy."""
+    if recipe.spec.__rlkit_mask__() or all(p.kind == "real" for p in recipe.action_space.parts()):
+        return False
+    if recipe.__rlkit_has_mask_method__():
+        return True
+    with isolated_globals(0):
+        env = recipe.build()
+        try:
+            if team := team_of(env):
+                return any(mask_in(info) is not None for info in team.first_infos())
+            if mask_in(env.reset(seed=0)[1]) is not None:
+                return True
+            env.action_space.seed(0)
+            return may_step and mask_in(env.step(env.action_space.sample())[4]) is not None
+        finally:
+            if hasattr(env, "close") and not recipe.origin.is_vector_instance:
+                env.close()
+
+
+def env_for(policy: Any, env: Any) -> EnvRecipe:
+    """The env's recipe; with its action mask, if the policy was built for `with_action_mask`."""
+    recipe = make_env(env)
+    member = next(iter(getattr(policy, "__rlkit_by_agent__", {}).values()), policy)
+    spec = getattr(member, "env_spec", None)
+    if not isinstance(spec, EnvSpec) or recipe.origin.masked:
+        return recipe
+    n_added = spec.observation_space.flat_dim - recipe.observation_space.flat_dim
+    is_mask_added = n_added == recipe.action_space.flat_dim and spec.__rlkit_mask__()
+    return with_action_mask(recipe) if is_mask_added else recipe
 
 
 def preprocessed_like(recipe: EnvRecipe, env: Any) -> EnvRecipe:
@@ -346,7 +436,9 @@ def preprocessed_like(recipe: EnvRecipe, env: Any) -> EnvRecipe:
 
 def as_spec(env: Any) -> EnvSpec:
     if isinstance(env, EnvSpec):
-        return env
-    if _is_instance(env) and not isinstance(env, VectorEnv):
-        return Team(env).agent_spec if is_multi_agent(env) else spec_of(env)
-    return make_env(env).spec
+        spec = env
+    elif _is_instance(env) and not isinstance(env, VectorEnv):
+        spec = Team(env).agent_spec if is_multi_agent(env) else spec_of(env)
+    else:
+        spec = make_env(env).spec
+    return as_read_in_this_run(spec)

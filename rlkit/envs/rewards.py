@@ -4,6 +4,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.utils import RecordConstructorArgs
 
 from rlkit.checks import InputError, check_choice
 from rlkit.run.keys import Keys
@@ -23,10 +24,11 @@ def reduce_rewards(metric: Any, vector: np.ndarray) -> float:
         raise InputError(f"reward_metric must return one number, not {value!r}") from None
 
 
-class ReducedReward(gymnasium.Wrapper):
+class ReducedReward(gymnasium.Wrapper, RecordConstructorArgs):
     __rlkit_keys__ = Keys(fixed={"metric": "_metric"})
 
     def __init__(self, env: Any, metric: Any) -> None:
+        RecordConstructorArgs.__init__(self, metric=metric, _disable_deepcopy=True)
         super().__init__(env)
         self._metric = metric
 

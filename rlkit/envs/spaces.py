@@ -140,7 +140,8 @@ class Discrete(FlatSpace, spaces.Discrete):
         flat[int(number) - self._first] = 1
 
     def to_values(self, flats: np.ndarray, clip: bool) -> Any:
-        return flats.argmax(1) + self._first if self._first else flats.argmax(1)
+        values = flats.argmax(1) + self._first if self._first else flats.argmax(1)
+        return values.astype(self.dtype, copy=False)
 
     def kind_and_sizes(self) -> tuple[str, list[int]]:
         return "categorical", [self.flat_dim]
@@ -189,6 +190,53 @@ class MultiBinary(FlatSpace, spaces.MultiBinary):
         return "bernoulli", [self.flat_dim]
 
 
+class Text(FlatSpace, spaces.Space[str]):
+    """Stands for any space of strings in a Dict or a Tuple. It takes no columns."""
+
+    flat_dim, flat_dtype = 0, np.uint8
+
+    def __init__(self) -> None:
+        super().__init__(dtype=str)
+
+    def sample(self, mask: Any = None, probability: Any = None) -> str:
+        return ""
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str)
+
+    def __eq__(self, other: object) -> bool:
+        return _holds_text(other)
+
+    def __repr__(self) -> str:
+        return "Text()"
+
+    def to_values(self, flats: np.ndarray, clip: bool) -> Any:
+        return [""] * len(flats)
+
+    def leaves(self, start: int = 0) -> Iterator[tuple[Any, slice]]:
+        return iter(())
+
+    def kind_and_sizes(self) -> tuple[str, list[int]]:
+        return "text", []
+
+
+def _holds_text(space: Any) -> bool:
+    return isinstance(space, spaces.Space) and space.dtype is not None and space.dtype.kind in "US"
+
+
+def has_text(space: Any) -> bool:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return any(map(has_text, space.values() if isinstance(space, spaces.Dict) else space))
+    return isinstance(space, Text)
+
+
+def _flat_member(key: Any, space: Any) -> Any:
+    try:
+        return Text() if _holds_text(space) else flat_space(space)
+    except InputError as error:
+        raise InputError(f"in entry {key!r}, {error}") from None
+
+
 class _Nested(FlatSpace):
     """Its members lie side by side, in the space's order."""
 
@@ -203,15 +251,13 @@ class _Nested(FlatSpace):
         if all(member.flat_dtype is np.uint8 for member in members.values()):
             self.flat_dtype = np.uint8
 
-    def columns_of(self, key: Any) -> slice:
-        """Where the flat vector holds one member."""
-        return next(columns for name, _, columns in self._members if name == key)
-
     def _join(self, values: Any) -> Any:
         raise NotImplementedError
 
     def write_flat(self, flat: np.ndarray, value: Any) -> None:
         for key, member, columns in self._members:
+            if not member.flat_dim:
+                continue
             try:
                 item = value[key]
             except (LookupError, TypeError):
@@ -239,7 +285,7 @@ class _Nested(FlatSpace):
 
 class Dict(_Nested, spaces.Dict):
     def _prepare(self) -> None:
-        self.spaces = {key: flat_space(member) for key, member in self.spaces.items()}
+        self.spaces = {key: _flat_member(key, member) for key, member in self.spaces.items()}
         self._lay_out(self.spaces)  # type: ignore[arg-type]
 
     def _join(self, values: Any) -> Any:
@@ -248,7 +294,7 @@ class Dict(_Nested, spaces.Dict):
 
 class Tuple(_Nested, spaces.Tuple):
     def _prepare(self) -> None:
-        self.spaces = tuple(map(flat_space, self.spaces))
+        self.spaces = tuple(_flat_member(*pair) for pair in enumerate(self.spaces))
         self._lay_out(dict(enumerate(self.spaces)))  # type: ignore[arg-type]
 
     def _join(self, values: Any) -> Any:

@@ -23,7 +23,7 @@ from rlkit.experiment.entries import Entry, list_entries
 from rlkit.experiment.launcher import pack_launcher
 from rlkit.experiment.presets import train_variant
 from rlkit.experiment.runs import check_folder, check_settings, lengths
-from rlkit.experiment.training import checked_variant, train, usable_cores
+from rlkit.experiment.training import checked_variant, reading_rules_in, train, usable_cores
 from rlkit.experiment.variants import VariantGenerator
 from rlkit.run.arguments import refuse_changes, summarize
 from rlkit.run.context import BACKENDS, current
@@ -88,7 +88,7 @@ def run_sweep(
             raise InputError(f"index is {index}, but the entries are 0 to {len(entries) - 1}")
         entries = {index: entries[index]}
     if fn is train:
-        fn, entries = train_variant, _with_presets(entries)
+        fn, entries = train_variant, _with_presets(entries, root)
     try:
         dumps((fn, entries))
     except Exception as error:
@@ -123,17 +123,20 @@ def run_sweep(
     return [root / entry.name for entry in entries.values()]
 
 
-def _with_presets(entries: dict[int, Entry]) -> dict[int, Entry]:
+def _with_presets(entries: dict[int, Entry], root: Path) -> dict[int, Entry]:
     """The names stay those of what the user gave. Each variant is checked once, not each seed."""
-    full: dict[int, dict[str, Any]] = {}
-    for entry in entries.values():
-        if id(entry.variant) not in full:
-            settings = {key: value for key, value in entry.variant.items() if key != "seed"}
+    full: dict[tuple[int, int], dict[str, Any]] = {}
+    with_presets = {}
+    for number, entry in entries.items():
+        rules = reading_rules_in(root / entry.name)
+        if (key := (id(entry.variant), rules)) not in full:
+            settings = {name: value for name, value in entry.variant.items() if name != "seed"}
             if not {"algo", "env"} <= settings.keys():
                 raise InputError("in a sweep of train, each variant needs an algo and an env")
             algo, env = settings.pop("algo"), settings.pop("env")
-            full[id(entry.variant)] = checked_variant(algo, env, settings)
-    return {n: entry._replace(variant=full[id(entry.variant)]) for n, entry in entries.items()}
+            full[key] = checked_variant(algo, env, settings, rules=rules)
+        with_presets[number] = entry._replace(variant=full[key])
+    return with_presets
 
 
 def _status(directory: Path, entry: Entry) -> str:

@@ -2,13 +2,17 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rlkit.checks import InputError, check_choice
+from rlkit.envs.reading import RULES
+from rlkit.envs.spec import reading_rules_of
 from rlkit.experiment.presets import build_algorithm, make_variant, train_variant
 from rlkit.experiment.runs import run_experiment
 from rlkit.run.context import BACKENDS, Context, activate
+from rlkit.run.directory import read_metadata
 from rlkit.run.files import StrPath
 from rlkit.run.seeds import isolated_globals
 from rlkit.samplers.backends.cluster import cpus_by_node
@@ -38,10 +42,14 @@ def train(
     `settings` are arguments of the algorithm, and `env_args`, `policy` (mlp, gru, lstm or conv),
     `policy_args`, `baseline` (mlp, conv, shared, linear or zero) and `baseline_args`. With
     `vectorized=True` the env is made by `make_vec_env`, which takes the `env_args`.
+    `read_as` is that of `make_env`. `action_mask` says whether to use `with_action_mask`, which by
+    default is done if the env has a mask.
     `n_parallel` defaults to the cores, up to 8: this machine's, or with `backend="ray"` the
     cluster's.
     """
-    variant = checked_variant(algo, env, settings, backend)
+    variant = checked_variant(
+        algo, env, settings, backend, reading_rules_in(log_dir if resume else None)
+    )
     if n_parallel is None:
         cores = sum(cpus_by_node()) if backend == "ray" else usable_cores()
         n_parallel = max(1, min(cores, _MAX_WORKERS))
@@ -59,11 +67,19 @@ def train(
     )
 
 
+def reading_rules_in(run_dir: StrPath | None) -> int:
+    """A run that is there already goes on reading its env as it did when it began."""
+    path = None if run_dir is None else Path(run_dir).expanduser()
+    with suppress(OSError, InputError):  # the run itself will say what is wrong
+        return reading_rules_of(read_metadata(path) if path else {})
+    return RULES
+
+
 def checked_variant(
-    algo: str, env: str, settings: dict[str, Any], backend: str = "process"
+    algo: str, env: str, settings: dict[str, Any], backend: str = "process", rules: int = RULES
 ) -> dict[str, Any]:
     """The presets with `settings` over them, tried out: a bad one should leave no directory."""
-    variant = make_variant(algo, env, settings)
+    variant = make_variant(algo, env, settings, rules)
     context = Context(backend=check_choice("backend", backend, BACKENDS))
     try:
         with isolated_globals(), activate(context, seed=0):

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch import distributions as td
 
 from rlkit.actors.base import state_dim_of
+from rlkit.envs.bounds import centre_and_radius
+from rlkit.envs.spaces import Text
 from rlkit.policies.stochastic import StochasticPolicy
 
 
@@ -18,7 +20,7 @@ def named_leaves(space: Any, name: str) -> Iterator[tuple[str, Any]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, member in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from named_leaves(member, f"{name}.{key}")
-    else:
+    elif not isinstance(space, Text):
         yield name, space
 
 
@@ -80,9 +82,8 @@ def _value(leaf: Any, real: Any, flat: Tensor) -> Tensor:
         low, high = (np.ravel(bound).astype(float) for bound in (real.low, real.high))
         value = flat
         if leaf is not real:
-            bounded = np.isfinite(low) & np.isfinite(high)
-            a, b = np.where(bounded, low, -1), np.where(bounded, high, 1)
-            value = torch.tensor((a + b) / 2).float() + flat * torch.tensor((b - a) / 2).float()
+            centre, radius = (torch.tensor(np.ravel(x)).float() for x in centre_and_radius(real))
+            value = centre + flat * radius
         value = value if real.low.dtype.kind == "f" else value.round()
         value = value.maximum(torch.tensor(low).float()).minimum(torch.tensor(high).float())
     return value.reshape(-1, *real.shape).to(_dtype(real))

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from rlkit.checks import InputError, import_extra
-from rlkit.envs.recipe import make_env
+from rlkit.envs.recipe import env_for, make_env
 from rlkit.envs.spec import check_fit
 from rlkit.export.deployed import Deployed
 from rlkit.policies.stochastic import StochasticPolicy
@@ -33,7 +33,7 @@ def export_onnx(policy: Policy, output: StrPath, env: Any = None) -> Path:
     """
     actions = None
     if env is not None and isinstance(policy, StochasticPolicy):
-        recipe = make_env(env)
+        recipe = env_for(policy, env)
         check_fit("policy", policy.env_spec, recipe.spec)
         if recipe.origin.normalized:
             actions = make_env(

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 
 from rlkit.checks import InputError, check_int, missing_extra
-from rlkit.envs.recipe import EnvRecipe, make_env
+from rlkit.envs.recipe import EnvRecipe, env_for
 from rlkit.envs.spec import layers
 from rlkit.run.context import resolve_seed
 from rlkit.run.outputs import has_display
@@ -142,7 +142,7 @@ def play(
 ) -> Iterator[dict[str, np.ndarray]]:
     """What `evaluate` gives, for one episode after another."""
     n_episodes, seed = check_int("n_episodes", n_episodes), resolve_seed(seed, "video")
-    recipe = _single_form(make_env(env))
+    recipe = _single_form(env_for(policy, env))
     shown = _Shown(**{name: getattr(recipe, name) for name in _FIELDS}, _sink=sink)
     for episode in range(n_episodes):
         episode_seed = derive_seed(seed, "episode", episode) if episode else seed

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from rlkit.checks import InputError, check_bool, check_positive
+from rlkit.envs.bounds import real_ranges
 from rlkit.policies.heads import distribution_head
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.policies.stock import StockModule
@@ -24,9 +25,16 @@ REAL, DISCRETE = frozenset({"real"}), frozenset({"categorical", "bernoulli"})
 class BuiltInPolicy(StochasticPolicy, StockModule):
     """A constructor makes the encoder, calls `_add_log_std`, and ends with `_built_with`."""
 
-    __rlkit_keys__ = Keys(saved={"min_log_std": "min_log_std"}, fixed={"n_real": "_n_real"})
+    __rlkit_keys__ = Keys(
+        saved={"min_log_std": "min_log_std"},
+        fixed={"n_real": "_n_real", "scales_actions": "_scales_actions"},
+    )
     _kinds: ClassVar[frozenset[str]] = REAL | DISCRETE
+    _scales_actions = False
     log_std: Tensor
+    _action_centre: Tensor
+    _action_radius: Tensor
+    _log_radius: Tensor
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         old = "grad_step_size"
@@ -38,10 +46,10 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
         super().__init__(env_spec, normalize_obs)
         if not (kinds := {part.kind for part in self._parts}) <= self._kinds:
             name = type(self).__name__
-            other = "MLPPolicy"
+            other = "ConvPolicy" if "Conv" in name else "MLPPolicy"
             if kinds <= DISCRETE:
                 other = name.replace("Gaussian", "Categorical")
-            elif kinds == REAL and "Conv" not in name:
+            elif kinds == REAL:
                 other = name.replace("Categorical", "Gaussian")
             hint = f"; use {other}" if other != name else ""
             raise InputError(f"{name} does not fit the action space {self.action_space}{hint}")
@@ -62,10 +70,39 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
             self.register_buffer("log_std", log_std)
         return arguments if self._n_real else {}
 
+    def _add_action_scale(self, normalize_actions: bool) -> dict[str, Any]:
+        """The network then works in [-1, 1], and the head maps that to the actions' bounds.
+
+        Returns the arguments that apply.
+        """
+        if not (check_bool("normalize_actions", normalize_actions) and self._n_real):
+            return {}
+        is_real = torch.zeros(self.action_space.flat_dim, dtype=torch.bool)
+        for kind, columns in self._parts:
+            is_real[columns] = kind == "real"
+        centre, radius = torch.zeros(len(is_real)), torch.ones(len(is_real))
+        centre[is_real], radius[is_real] = (
+            torch.tensor(values).to(centre) for values in real_ranges(self.action_space)
+        )
+        self.register_buffer("_action_centre", centre, persistent=False)
+        self.register_buffer("_action_radius", radius, persistent=False)
+        self.register_buffer("_log_radius", radius[is_real].log(), persistent=False)
+        self._scales_actions = True
+        return {"normalize_actions": True}
+
+    def _in_network_units(self, actions: Tensor) -> Tensor:
+        """Flat actions, (N, action_dim), as an input of the network."""
+        if not self._scales_actions:
+            return actions
+        return (actions - self._action_centre) / self._action_radius
+
     def _add_empty_log_std(self) -> None:
         """For discrete actions. Stored policies have the key `log_std` all the same."""
         self._add_log_std(learn_std=False, init_std=1.0, min_std=1.0)
 
     def _distribution_head(self, outputs: Tensor, log_std: Tensor | None = None) -> Distribution:
-        log_std = self.log_std if log_std is None else log_std
-        return distribution_head(self._parts, outputs, log_std.clamp(min=self.min_log_std))
+        log_std = (self.log_std if log_std is None else log_std).clamp(min=self.min_log_std)
+        if self._scales_actions:
+            outputs = self._action_centre + self._action_radius * outputs
+            log_std = log_std + self._log_radius
+        return distribution_head(self._parts, outputs, log_std)

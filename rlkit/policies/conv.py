@@ -1,4 +1,4 @@
-"""The policy for images: convolutions, and a categorical head."""
+"""Policies for images, whose encoder is convolutional."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,17 +7,61 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from rlkit.policies.built_in import DISCRETE, BuiltInPolicy
+from rlkit.policies.built_in import DISCRETE, REAL, BuiltInPolicy
 from rlkit.policies.encoders.conv import ConvNet
+from rlkit.policies.statistics import stats_beside_images
 from rlkit.tracing.marks import traceable
 
 
-class CategoricalConvPolicy(BuiltInPolicy):
-    """For images and discrete actions. uint8 pixels are scaled to [0, 1].
+class ConvPolicy(BuiltInPolicy):
+    """For images and any action space. Each image is scaled by its bounds and convolved.
 
     The default convolutions are DQN's for an image of 36 pixels a side or more, and else 16 and 32
-    filters of size 3.
+    filters of size 3. `normalize_obs` standardises the Box entries that are not scaled so. The
+    other arguments are those of `MLPPolicy`.
     """
+
+    def __init__(
+        self,
+        env_spec: Any,
+        conv_filters: Sequence[int] | None = None,
+        conv_filter_sizes: Sequence[int] | None = None,
+        conv_strides: Sequence[int] | None = None,
+        conv_pads: Sequence[int] | None = None,
+        hidden_sizes: Sequence[int] = (128,),
+        hidden_nonlinearity: Any = torch.relu,
+        *,
+        learn_std: bool = True,
+        init_std: float = 1.0,
+        min_std: float = 1e-6,
+        normalize_obs: bool = False,
+        normalize_actions: bool = False,
+    ) -> None:
+        super().__init__(env_spec, normalize_obs=False)
+        convs = conv_filters, conv_filter_sizes, conv_strides, conv_pads
+        spec, n_outputs = self.env_spec, self.action_space.flat_dim
+        self.network = ConvNet(spec, n_outputs, *convs, hidden_sizes, hidden_nonlinearity)
+        self.obs_stats = stats_beside_images(spec, normalize_obs)
+        self._built_with(
+            **self.network.arguments,
+            **({"normalize_obs": True} if normalize_obs else {}),
+            **self._add_log_std(learn_std, init_std, min_std),
+            **self._add_action_scale(normalize_actions),
+        )
+
+    @traceable
+    def forward(self, obs: Tensor) -> Distribution:
+        return self._distribution_head(self.network(obs))
+
+
+class GaussianConvPolicy(ConvPolicy):
+    """For images and Box actions. Its agent infos are `mean` and `log_std`."""
+
+    _kinds = REAL
+
+
+class CategoricalConvPolicy(ConvPolicy):
+    """For images and discrete actions. Its agent info is `prob`."""
 
     _kinds = DISCRETE
 
@@ -30,14 +74,10 @@ class CategoricalConvPolicy(BuiltInPolicy):
         conv_pads: Sequence[int] | None = None,
         hidden_sizes: Sequence[int] = (128,),
         hidden_nonlinearity: Any = torch.relu,
+        *,
+        normalize_obs: bool = False,
     ) -> None:
-        super().__init__(env_spec, normalize_obs=False)
         convs = conv_filters, conv_filter_sizes, conv_strides, conv_pads
-        space, n_outputs = self.observation_space, self.action_space.flat_dim
-        self.network = ConvNet(space, n_outputs, *convs, hidden_sizes, hidden_nonlinearity)
-        self._add_empty_log_std()
-        self._built_with(**self.network.arguments)
-
-    @traceable
-    def forward(self, obs: Tensor) -> Distribution:
-        return self._distribution_head(self.network(obs))
+        super().__init__(
+            env_spec, *convs, hidden_sizes, hidden_nonlinearity, normalize_obs=normalize_obs
+        )

@@ -17,7 +17,9 @@ class MLPPolicy(BuiltInPolicy):
     """For any action space: Gaussian in its Box parts, categorical or Bernoulli in the others.
 
     The standard deviation is one parameter for each column, fixed unless `learn_std`; with
-    `adaptive_std`, a second network computes it from the observation.
+    `adaptive_std`, a second network computes it from the observation. With `normalize_actions`,
+    the network's means and standard deviations are in units in which the action bounds are -1 and
+    1. The policy still acts in the env's own units.
     """
 
     def __init__(
@@ -31,6 +33,7 @@ class MLPPolicy(BuiltInPolicy):
         adaptive_std: bool = False,
         min_std: float = 1e-6,
         normalize_obs: bool = False,
+        normalize_actions: bool = False,
     ) -> None:
         super().__init__(env_spec, normalize_obs)
         hidden_sizes = check_sizes("hidden_sizes", hidden_sizes)
@@ -50,6 +53,7 @@ class MLPPolicy(BuiltInPolicy):
             hidden_nonlinearity=nonlinearity,
             normalize_obs=bool(normalize_obs),
             **std,
+            **self._add_action_scale(normalize_actions),
         )
 
     @traceable

@@ -19,6 +19,7 @@ from rlkit.policies.encoders.conv import ConvNet
 from rlkit.policies.encoders.mlp import MLP, check_nonlinearity, check_sizes
 from rlkit.policies.heads import dueling_head, epsilon_greedy_head
 from rlkit.policies.modules import call_with_weights
+from rlkit.policies.statistics import stats_beside_images
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.tracing.marks import traceable
 from rlkit.types import Actor
@@ -140,13 +141,16 @@ class ConvQPolicy(_BuiltInQPolicy):
         hidden_nonlinearity: Any = torch.relu,
         *,
         dueling: bool = False,
+        normalize_obs: bool = False,
     ) -> None:
         super().__init__(env_spec)
         convs = conv_filters, conv_filter_sizes, conv_strides, conv_pads
-        space, n_outputs = self.observation_space, self.action_space.flat_dim
-        self.network = ConvNet(space, n_outputs, *convs, hidden_sizes, hidden_nonlinearity)
+        spec, n_outputs = self.env_spec, self.action_space.flat_dim
+        self.network = ConvNet(spec, n_outputs, *convs, hidden_sizes, hidden_nonlinearity)
+        self.obs_stats = stats_beside_images(spec, normalize_obs)
         sizes = [layer.in_features for layer in self.network.head.layers]
-        self._add_value_network(dueling, sizes, **self.network.arguments)
+        normalizing = {"normalize_obs": True} if normalize_obs else {}
+        self._add_value_network(dueling, sizes, **self.network.arguments, **normalizing)
 
     @traceable
     def forward(self, obs: Tensor) -> Tensor:  # type: ignore[override]

@@ -44,6 +44,7 @@ class RecurrentPolicy(BuiltInPolicy):
         init_std: float = 1.0,
         min_std: float = 1e-6,
         normalize_obs: bool = False,
+        normalize_actions: bool = False,
     ) -> None:
         super().__init__(env_spec, normalize_obs)
         hidden_dim, n_outputs = check_int("hidden_dim", hidden_dim), self.action_space.flat_dim
@@ -58,6 +59,7 @@ class RecurrentPolicy(BuiltInPolicy):
             state_include_action=bool(state_include_action),
             normalize_obs=bool(normalize_obs),
             **self._add_log_std(learn_std, init_std, min_std),
+            **self._add_action_scale(normalize_actions),
         )
 
     @traceable
@@ -82,7 +84,8 @@ class RecurrentPolicy(BuiltInPolicy):
         if self._n_action and not sequences.is_first.all():
             if "actions" not in samples_data:
                 raise InputError("a recurrent policy needs the actions of the steps too")
-            shifted = torch.as_tensor(samples_data["actions"]).to(obs).roll(1, 0)
+            actions = torch.as_tensor(samples_data["actions"]).to(obs)
+            shifted = self._in_network_units(actions).roll(1, 0)
             last_action = last_action.where(sequences.is_first[:, None].to(obs.device), shifted)
         return torch.cat([obs, last_action], 1), hidden[sequences.firsts], sequences
 
@@ -98,7 +101,8 @@ class RecurrentPolicy(BuiltInPolicy):
         dist = self.distribution(steps)
         actions = choose(dist).float()
         _, hidden = run_layer(self.rnn, *self._forward_arguments(self._inputs(obs), steps))
-        next_state = torch.cat([hidden.float(), actions[:, : self._n_action]], 1)
+        last_action = self._in_network_units(actions).float()[:, : self._n_action]
+        next_state = torch.cat([hidden.float(), last_action], 1)
         return {"actions": actions, "state": next_state} | parameters_of(dist)
 
     def reset(self, dones: Any = None) -> None:

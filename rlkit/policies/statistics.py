@@ -6,7 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit.checks import InputError
+from rlkit.checks import InputError, check_bool
+from rlkit.envs.masks import mask_columns
+from rlkit.envs.reading import for_convolutions
+from rlkit.envs.spec import EnvSpec
 from rlkit.policies.per_agent import paths_by_policy
 from rlkit.types import Path, Policy
 
@@ -68,6 +71,25 @@ class ObservationStats(RunningStats):
     def forward(self, obs: Tensor) -> Tensor:
         shift, scale = self.affine(obs.dtype)
         return ((obs - shift) * scale).clamp(-OBS_CLIP, OBS_CLIP)
+
+
+class StatsBesideImages(ObservationStats):
+    """For a convolutional network, which scales pixels by their bounds: these pass unchanged."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        super().__init__(spec.observation_space, mask_columns(spec))
+        for entry in for_convolutions(spec.__rlkit_reading__()):
+            if entry.is_scaled_by_bounds:
+                self.real[entry.columns] = False
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return super().forward(obs).where(self.real, obs)
+
+
+def stats_beside_images(spec: EnvSpec, normalize_obs: bool) -> StatsBesideImages | None:
+    """None unless they are asked for, and there is something besides pixels to standardise."""
+    stats = StatsBesideImages(spec) if check_bool("normalize_obs", normalize_obs) else None
+    return stats if stats is not None and stats.real.any() else None
 
 
 def update_obs_stats(policy: Policy, paths: list[Path]) -> None:

@@ -68,7 +68,7 @@ _Renames = Sequence[tuple[str, str]]  # the starts of anchors' paths, in format 
 def upgrade_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
     if metadata["format_version"] == FORMAT_VERSION:
         return metadata
-    return metadata | {"format_version": FORMAT_VERSION, "run_id": None}
+    return metadata | {"format_version": FORMAT_VERSION, "run_id": None, "reading_rules": 1}
 
 
 def upgrade_launcher(launcher: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from rlkit import logger
 from rlkit.checks import InputError, check_bool, check_float, check_int, check_optional_int
 from rlkit.envs.batch.env_set import rows_of_instance
-from rlkit.envs.recipe import make_env
+from rlkit.envs.recipe import env_for, make_env
 from rlkit.logger.snapshots import files_due, write_snapshot
 from rlkit.logger.state import state as logger_state
 from rlkit.run.arguments import summarize
@@ -22,6 +22,11 @@ from rlkit.samplers.teams import agents_of
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.changes import ChangeWatch, refuse_diverged
 from rlkit.training.devices import check_device, on_device
+from rlkit.training.env_notes import (
+    describe_reading,
+    warn_of_unheeded_mask,
+    warn_of_unreached_actions,
+)
 from rlkit.training.evaluation import Evaluator, evaluation_sampler
 from rlkit.training.length import DEFAULT_N_ITR, RunLength, check_length, is_reached
 from rlkit.training.row import Callback, ProgressRow
@@ -113,9 +118,10 @@ class TrainingLoop:
 
         self.env = make_env(env, reward_metric=reward_metric)
         self.policy = on_device(policy, self.device)
-        self.eval_env = (
-            self.env if eval_env is None else make_env(eval_env, reward_metric=reward_metric)
-        )
+        self.eval_env = self.env
+        if eval_env is not None:
+            self.eval_env = env_for(policy, make_env(eval_env, reward_metric=reward_metric))
+        warn_of_unreached_actions(policy)
         self.sampler_cls, self.sampler_args = sampler_cls, dict(sampler_args or {})
         options = {
             "batch_size": batch_size,
@@ -188,6 +194,7 @@ class TrainingLoop:
         logger_state().said.clear()
         try:
             self._start_or_resume(callbacks)
+            logger.log(describe_reading(self.policy, self.env))
             self._loop(callbacks)
         except BaseException:
             logger_state().row.clear()
@@ -251,6 +258,8 @@ class TrainingLoop:
         return is_reached((self.current_itr, self.total_env_steps), (self.n_itr, self.n_timesteps))
 
     def _count_steps(self, paths: list[Path]) -> int:
+        if not self.total_env_steps:
+            warn_of_unheeded_mask(self.env, paths)
         self._run_length.pending_steps = n_steps = agents_of(self.env).count_steps(paths)
         self.total_env_steps += n_steps
         return n_steps

@@ -4,6 +4,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv
 
 from rlkit.checks import InputError
@@ -44,7 +45,7 @@ def require_tasks(env: Any) -> None:
         task_method(env, name)
 
 
-class AppendTaskContext(gymnasium.Wrapper):
+class AppendTaskContext(gymnasium.Wrapper, RecordConstructorArgs):
     """Shows the task to the policy: the observation is flattened, and the task's numbers follow.
 
     Those are the env's `task_context(task)` if it has that method, and else the task itself. Until
@@ -54,6 +55,7 @@ class AppendTaskContext(gymnasium.Wrapper):
     __rlkit_keys__ = Keys(saved={"is_set": "_is_set", "context": "_context"})
 
     def __init__(self, env: gymnasium.Env) -> None:
+        RecordConstructorArgs.__init__(self)
         super().__init__(env)
         require_tasks(env)
         if (

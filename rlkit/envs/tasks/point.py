@@ -22,7 +22,8 @@ class PointEnvRandGoal(gymnasium.Env):
     __rlkit_keys__ = Keys(saved={"position": "_position"})
     max_path_length = 100
 
-    def __init__(self) -> None:
+    def __init__(self, render_mode: str | None = None) -> None:
+        self.render_mode = render_mode  # gymnasium passes it to every env; this one draws nothing
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,), np.float32)
         self.action_space = gymnasium.spaces.Box(-1, 1, (2,), np.float32)
         self.goal = 0.5, 0.5

@@ -2,18 +2,29 @@
 
 The TOML files here hold the settings. For an algorithm and an env, these tables are laid over each
 other in turn: [ALGO], [ALGO.on.FAMILY] and [ALGO.on."ENV-ID"]. `_families` names the families, and
-`like` names another set of tables to start from.
+`like` names another set of tables to start from. `_suited_to` then adds the scaling that the env's
+spaces call for.
 """
 
 import tomllib
 from importlib.resources import files
 from typing import Any
 
+import numpy as np
+
 import rlkit
 from rlkit.checks import InputError, check_bool, check_choice
 from rlkit.envs.atari import is_atari
-from rlkit.envs.recipe import EnvRecipe, make_atari, make_env, make_vec_env
-from rlkit.policies.encoders.conv import find_image
+from rlkit.envs.bounds import real_ranges
+from rlkit.envs.reading import RULES, for_convolutions
+from rlkit.envs.recipe import (
+    EnvRecipe,
+    make_atari,
+    make_env,
+    make_vec_env,
+    offers_mask,
+    with_action_mask,
+)
 
 # The names of `rlkit train`, and the public names that they stand for.
 _NAMES = (
@@ -58,31 +69,71 @@ def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _recipe(env: str, arguments: dict[str, Any], vectorized: bool) -> EnvRecipe:
-    """An Atari game gets the usual preprocessing, if its observations are pictures."""
-    if check_bool("vectorized", vectorized):
-        return make_vec_env(env, **arguments)
-    recipe = make_env(env, **arguments)
-    pictures = is_atari(recipe.origin.source) and len(recipe.observation_space.shape) > 1
-    return make_atari(env, **arguments) if pictures else recipe
+def _take_env(settings: dict[str, Any]) -> EnvRecipe:
+    """Takes the env's settings out of `settings`. An Atari game gets the usual preprocessing, if
+    its observations are pictures."""
+    env, arguments = settings.pop("env"), settings.pop("env_args", {})
+    if (read_as := settings.pop("read_as", None)) is not None:
+        arguments = arguments | {"read_as": read_as}
+    if check_bool("vectorized", settings.pop("vectorized", False)):
+        recipe = make_vec_env(env, **arguments)
+    else:
+        recipe = make_env(env, **arguments)
+        if is_atari(recipe.origin.source) and len(recipe.observation_space.shape) > 1:
+            recipe = make_atari(env, **arguments)
+    is_masked = check_bool("action_mask", settings.pop("action_mask", False))
+    return with_action_mask(recipe) if is_masked else recipe
 
 
-def _families(recipe: Any) -> list[str]:
+def _families(recipe: Any, rules: int) -> list[str]:
     """The tables under `on` that apply to an env, in their order."""
-    image = find_image(recipe.observation_space)
+    entries = recipe.spec.__rlkit_read_by__(rules).__rlkit_reading__()
     discrete = all(part.kind != "real" for part in recipe.action_space.parts())
+    has_image = any(entry.kind == "image" for entry in entries)
+    if rules == 1:
+        first = next((entry.layout for entry in entries if entry.layout), None)
+        has_image = discrete and first is not None and sorted(first.shape)[1] >= 5
     applies = {
         "continuous": not discrete,
         "mujoco": ".mujoco." in str(getattr(recipe.origin.source, "entry_point", "")),
-        "image": discrete and image is not None and sorted(image.shape)[1] >= 5,
+        "image": has_image,
         "atari": recipe.origin.atari or (recipe.origin.n_shards and is_atari(recipe.origin.source)),
         "multiagent": bool(recipe.agents),
     }
     return [*(family for family in applies if applies[family]), recipe.origin.source.id]
 
 
-def make_variant(algo: str, env: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """The presets with `settings` over them. A resume reads this, not the presets of its day."""
+def _suited_to(recipe: EnvRecipe, variant: dict[str, Any]) -> dict[str, Any]:
+    """The variant, with what the env calls for wherever it says nothing itself."""
+    entries = recipe.spec.__rlkit_reading__()
+    is_beside_images = any(
+        entry.is_real and not entry.is_scaled_by_bounds for entry in for_convolutions(entries)
+    )
+    has_axes = any(entry.is_real and entry.kind != "vector" for entry in entries)
+    # A range that lies around 0 with a radius near 1 is explored as it is.
+    centre, radius = real_ranges(recipe.action_space)
+    needs = {
+        ("policy", "normalize_obs"): is_beside_images if variant["policy"] == "conv" else has_axes,
+        ("baseline", "normalize_obs"): is_beside_images and variant.get("baseline") == "conv",
+        ("policy", "normalize_actions"): np.any((centre != 0) | (radius > 3) | (radius < 1 / 3)),
+    }
+    suited = dict(variant)
+    for (part, name), is_needed in needs.items():
+        arguments = suited.get(f"{part}_args", {})
+        if is_needed and isinstance(arguments, dict) and name not in arguments:
+            suited[f"{part}_args"] = arguments | {name: True}
+    if "action_mask" not in variant and offers_mask(recipe):
+        suited["action_mask"] = True
+    return suited
+
+
+def make_variant(
+    algo: str, env: str, settings: dict[str, Any], rules: int = RULES
+) -> dict[str, Any]:
+    """The presets with `settings` over them. A resume reads this, not the presets of its day.
+
+    `rules` are those for reading observations, which are older for a run that an older rlkit began.
+    """
     presets: dict[str, Any] = {}
     for file in files(__package__).iterdir():
         if file.name.endswith(".toml"):
@@ -90,9 +141,8 @@ def make_variant(algo: str, env: str, settings: dict[str, Any]) -> dict[str, Any
     preset = presets[check_choice("the algorithm", algo, ALGORITHMS)]
     if not isinstance(env, str):
         raise InputError("train takes an env's id; for any other env, use run_experiment")
-    families = _families(
-        _recipe(env, settings.get("env_args", {}), settings.get("vectorized", False))
-    )
+    recipe = _take_env(settings | {"env": env})
+    families = _families(recipe, rules)
     tables = [preset]
     while "like" in tables[0]:
         tables.insert(0, presets[tables[0].pop("like")])
@@ -101,7 +151,8 @@ def make_variant(algo: str, env: str, settings: dict[str, Any]) -> dict[str, Any
         special = table.pop("on", {})
         for layer in (table, *(special.get(family, {}) for family in families)):
             variant = _overlay(variant, layer)
-    return _overlay(variant, settings)
+    variant = _overlay(variant, settings)
+    return variant if rules == 1 else _suited_to(recipe, variant)
 
 
 def _policy_class(kind: str, action_space: Any) -> Any:
@@ -129,9 +180,7 @@ def _q_policy(env: EnvRecipe, arguments: dict[str, Any]) -> Any:
 
 def build_algorithm(variant: dict[str, Any]) -> Any:
     arguments = dict(variant)
-    env = _recipe(
-        arguments.pop("env"), arguments.pop("env_args", {}), arguments.pop("vectorized", False)
-    )
+    env = _take_env(arguments)
     algorithm = getattr(rlkit, ALGORITHMS[arguments.pop("algo")])
     if issubclass(algorithm, rlkit.DQN):
         return algorithm(env, _q_policy(env, arguments), **arguments)

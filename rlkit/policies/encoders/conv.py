@@ -1,16 +1,15 @@
-"""Convolutional networks, for observations that are or hold an image."""
+"""Convolutional networks, for observations that are or hold images."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from rlkit.checks import InputError, check_int
+from rlkit.envs.reading import ImageLayout, for_convolutions
+from rlkit.envs.spec import EnvSpec
 from rlkit.policies.encoders.mlp import (
     MLP,
     check_nonlinearity,
@@ -22,49 +21,65 @@ from rlkit.run.keys import Keys
 
 # Filters, their sizes and their strides: DQN's (Mnih et al., 2015), and a stack for small images.
 _LARGE, _SMALL = ((32, 64, 64), (8, 4, 3), (4, 2, 1)), ((16, 32), (3, 3), (1, 2))
+_ARGUMENTS = ("conv_filters", "conv_filter_sizes", "conv_strides", "conv_pads")
+_Sizes = tuple[tuple[int, ...], ...]  # a value for each of those arguments
 
 
-@dataclass(frozen=True)
-class ImageLayout:
-    """Where flat observations hold an image."""
-
-    __rlkit_keys__ = Keys(
-        fixed={
-            "columns": "columns",
-            "shape": "shape",
-            "channels_first": "channels_first",
-            "scale": "scale",
-            "frames": "frames",
-        }
+def _conv_sizes(image: ImageLayout, given: Sequence[Any]) -> _Sizes:
+    """The given arguments, with this image's defaults in place of None."""
+    defaults = _LARGE if min(image.sides) >= 36 else _SMALL
+    filters, sizes, strides = (
+        check_sizes(name, default if chosen is None else chosen)
+        for name, chosen, default in zip(_ARGUMENTS, given, defaults, strict=False)
     )
-    columns: slice
-    shape: tuple[int, int, int]
-    channels_first: bool
-    scale: float
-    frames: int = 1  # of that shape, one after another; a network sees them as more channels
+    pads = given[-1]
+    if pads is None and (filters, sizes, strides) == _SMALL:
+        pads = 0, 1  # or the stride would miss the last row and column of an even size
+    pads = tuple(check_int("each of conv_pads", pad, 0) for pad in pads or [0] * len(filters))
+    if not len(filters) == len(sizes) == len(strides) == len(pads):
+        raise InputError(
+            "conv_filters, conv_filter_sizes, conv_strides and conv_pads need one length"
+        )
+    return filters, sizes, strides, pads
 
-    __rlkit_constant__ = True
+
+def _conv_shapes(image: ImageLayout, sizes: _Sizes) -> tuple[list[tuple[Any, ...]], int]:
+    """The arguments of each Conv2d, and the number of outputs: 0 if the image is too small."""
+    shapes, channels, sides = [], image.channels * image.frames, list(image.sides)
+    for n_filters, size, stride, pad in zip(*sizes, strict=True):
+        shapes.append((channels, n_filters, size, stride, pad))
+        channels, sides = n_filters, [(side + 2 * pad - size) // stride + 1 for side in sides]
+        if min(sides) < 1:
+            return shapes, 0
+    return shapes, channels * math.prod(sides)
 
 
-def find_image(space: Any) -> ImageLayout | None:
-    """The first Box with two to four axes: [frames,] then a picture, whose channels are the shorter
-    of its outer axes."""
-    for leaf, columns in space.leaves():
-        if isinstance(leaf, spaces.Box) and len(leaf.shape) in (2, 3, 4):
-            *frames, a, b, c = leaf.shape if len(leaf.shape) > 2 else (*leaf.shape, 1)
-            scale = 1 / max(1, int(leaf.high.max())) if leaf.dtype == np.uint8 else 1.0
-            return ImageLayout(columns, (a, b, c), a < c, scale, *frames)
-    return None
+def _scaled(obs: Tensor, image: ImageLayout) -> Tensor:
+    pixels = obs[:, image.columns]
+    return (pixels - image.offset if image.offset else pixels) * image.scale
 
 
 class ConvNet(nn.Module):
-    """Convolutions on the image, then an MLP on their outputs and any other columns."""
+    """Convolutions on each image, then an MLP on their outputs and the other columns.
 
-    __rlkit_keys__ = Keys(fixed={"image": "image", "arguments": "arguments"})
+    `convs` are those of the first image, `image`. `more_convs` are those of `more_images`.
+    """
+
+    __rlkit_keys__ = Keys(
+        fixed={
+            "image": "image",
+            "more_images": "more_images",
+            "small_images": "small_images",
+            "arguments": "arguments",
+        }
+    )
+    more_images: tuple[ImageLayout, ...] = ()
+    small_images: tuple[ImageLayout, ...] = ()  # scaled, but not convolved
+    more_convs: Any
 
     def __init__(
         self,
-        space: Any,
+        spec: EnvSpec,
         n_outputs: int,
         conv_filters: Sequence[int] | None,
         conv_filter_sizes: Sequence[int] | None,
@@ -74,60 +89,67 @@ class ConvNet(nn.Module):
         hidden_nonlinearity: Any,
     ) -> None:
         super().__init__()
-        if (image := find_image(space)) is None:
-            raise InputError(f"a convolutional network needs a Box with 2 to 4 axes, not {space}")
-        self.image = image
-        channels, *sides = image.shape if image.channels_first else np.roll(image.shape, 1).tolist()
-        channels *= image.frames
-        given = conv_filters, conv_filter_sizes, conv_strides
-        defaults = _LARGE if min(sides) >= 36 else _SMALL
-        filters, sizes, strides = (
-            check_sizes(f"conv_{name}", default if chosen is None else chosen)
-            for name, chosen, default in zip(
-                ("filters", "filter_sizes", "strides"), given, defaults, strict=True
-            )
-        )
-        if conv_pads is None and (filters, sizes, strides) == _SMALL:
-            conv_pads = 0, 1  # or the stride would miss the last row and column of an even size
-        pads = tuple(check_int("each of conv_pads", p, 0) for p in conv_pads or [0] * len(filters))
-        if not len(filters) == len(sizes) == len(strides) == len(pads):
+        space, entries = spec.observation_space, for_convolutions(spec.__rlkit_reading__())
+        images = [entry.layout for entry in entries if entry.layout and entry.kind == "image"]
+        if not images:
+            unless = " that read_as does not call a vector" if spec.read_as else ""
             raise InputError(
-                "conv_filters, conv_filter_sizes, conv_strides and conv_pads need one length"
+                f"a convolutional network needs a Box with 2 to 4 axes{unless}, not {space}"
             )
-        shapes = []
-        for n_filters, size, stride, pad in zip(filters, sizes, strides, pads, strict=True):
-            shapes.append((channels, n_filters, size, stride, pad))
-            channels, sides = n_filters, [(side + 2 * pad - size) // stride + 1 for side in sides]
-            if min(sides) < 1:
+        self.image, self.more_images = images[0], tuple(images[1:])
+        self.small_images = tuple(e.layout for e in entries if e.layout and e.kind == "small image")
+
+        given = conv_filters, conv_filter_sizes, conv_strides, conv_pads
+        sizes = [_conv_sizes(image, given) for image in images]
+        stacks = list(map(_conv_shapes, images, sizes))
+        for index, image in enumerate(images):
+            if not stacks[index][1] and any(n for _, n in stacks):  # they are another image's sizes
+                stacks[index] = _conv_shapes(image, _conv_sizes(image, [None] * len(given)))
+        for image, its_sizes, (_, n) in zip(images, sizes, stacks, strict=True):
+            if not n:
                 raise InputError(
-                    f"an image of shape {image.shape} is too small for conv_filter_sizes {sizes}"
+                    f"an image of shape {image.shape} is too small for conv_filter_sizes "
+                    f"{its_sizes[1]}"
                 )
-        n_others = space.flat_dim - image.frames * math.prod(image.shape)
-        n_features = channels * math.prod(sides) + n_others
+        n_pixels = sum(image.frames * math.prod(image.shape) for image in images)
+        n_features = sum(n for _, n in stacks) + space.flat_dim - n_pixels
         hidden_sizes = check_sizes("hidden_sizes", hidden_sizes)
         nonlinearity = check_nonlinearity(hidden_nonlinearity)
-        n_in_convs = sum(n_in * n_out * size**2 for n_in, n_out, size, _, _ in shapes)
+        n_in_convs = sum(s[0] * s[1] * s[2] ** 2 for shapes, _ in stacks for s in shapes)
         check_weights(n_in_convs + n_features * (*hidden_sizes, n_outputs)[0])
-        self.convs = nn.ModuleList(initialized(nn.Conv2d(*shape)) for shape in shapes)
+        self.convs, *more_convs = (
+            nn.ModuleList(initialized(nn.Conv2d(*shape)) for shape in shapes)
+            for shapes, _ in stacks
+        )
+        if more_convs:
+            self.more_convs = nn.ModuleList(more_convs)
         self.head = MLP([n_features, *hidden_sizes, n_outputs], nonlinearity, output_gain=0.01)
-        self.arguments = {
-            "conv_filters": filters,
-            "conv_filter_sizes": sizes,
-            "conv_strides": strides,
-            "conv_pads": pads,
-            "hidden_sizes": hidden_sizes,
-            "hidden_nonlinearity": nonlinearity,
-        }
+        # With several images a default stays None, since it differs between them.
+        self.arguments: dict[str, Any] = {
+            name: None if more_convs and chosen is None else value
+            for name, chosen, value in zip(_ARGUMENTS, given, sizes[0], strict=True)
+        } | {"hidden_sizes": hidden_sizes, "hidden_nonlinearity": nonlinearity}
 
     def forward(self, obs: Tensor) -> Tensor:
         """(N, obs_dim) -> (N, n_outputs)"""
         return self.head(self.features(obs))
 
     def features(self, obs: Tensor) -> Tensor:
-        """The last convolution's outputs, and the columns that are not the image: (N, n)."""
-        image, columns = self.image, self.image.columns
-        x = obs[:, columns].reshape(-1, image.frames, *image.shape) * image.scale
+        """Each image's last convolution's outputs, and then the other columns: (N, n)."""
+        images = self.image, *self.more_images
+        stacks = self.convs, *(self.more_convs if self.more_images else ())
+        features = [self._convolved(obs, *pair) for pair in zip(images, stacks, strict=True)]
+        start = 0
+        for image in sorted((*images, *self.small_images), key=lambda image: image.columns.start):
+            features.append(obs[:, start : image.columns.start])
+            if image in self.small_images:
+                features.append(_scaled(obs, image))
+            start = image.columns.stop
+        return torch.cat([*features, obs[:, start:]], 1)
+
+    def _convolved(self, obs: Tensor, image: ImageLayout, convs: nn.ModuleList) -> Tensor:
+        x = _scaled(obs, image).reshape(-1, image.frames, *image.shape)
         x = (x if image.channels_first else x.permute(0, 1, 4, 2, 3)).flatten(1, 2)
-        for conv in self.convs:
+        for conv in convs:
             x = self.head.activate(conv(x))
-        return torch.cat([x.flatten(1), obs[:, : columns.start], obs[:, columns.stop :]], 1)
+        return x.flatten(1)

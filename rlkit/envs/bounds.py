@@ -1,0 +1,41 @@
+"""The bounds of a Box, and the map to them from [-1, 1]."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+_HUGE = 1e8
+
+
+def finite_bounds(box: Any) -> tuple[np.ndarray, np.ndarray]:
+    """`low` and `high` in float64, with infinity for a bound that only stands for it.
+
+    That is one of 1e8 or more, such as the largest float32, unless the whole range lies out there
+    as [2.4e9, 2.5e9] does.
+    """
+    low, high = box.low.astype(float), box.high.astype(float)
+    no_low, no_high = (low <= -_HUGE) & (low / 1e4 <= high), (high >= _HUGE) & (high / 1e4 >= low)
+    return np.where(no_low, -np.inf, low), np.where(no_high, np.inf, high)
+
+
+def centre_and_radius(box: Any) -> tuple[np.ndarray, np.ndarray]:
+    """centre + radius * x maps [-1, 1] to the bounds. They are 0 and 1 where a bound is missing."""
+    low, high = finite_bounds(box)
+    bounded = np.isfinite(low) & np.isfinite(high)
+    low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+    return (high + low) / 2, (high - low) / 2
+
+
+def real_ranges(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Where to explore each real column of a flat action: a centre and a radius, each (n_real,).
+
+    With a bound missing, that is 1 around the allowed value nearest to 0.
+    """
+    centres, radii = [np.zeros(0)], [np.zeros(0)]
+    for leaf, _ in space.leaves():
+        if isinstance(leaf, spaces.Box):
+            centre, radius = centre_and_radius(leaf)
+            centres.append(np.clip(centre, *finite_bounds(leaf)).ravel())
+            radii.append(np.where(radius > 0, radius, 1.0).ravel())
+    return np.concatenate(centres), np.concatenate(radii)

@@ -1,0 +1,161 @@
+"""The wrappers behind `with_action_mask`: they move a mask from an info or a method into the
+observation, where policies heed it and replay keeps it."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.utils import RecordConstructorArgs
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
+
+from rlkit.checks import InputError
+from rlkit.envs.reading import MASK_NAMES
+from rlkit.envs.spaces import flat_space
+from rlkit.envs.spec import env_method
+from rlkit.envs.vector import layer_with, vector_layers
+from rlkit.run.keys import Keys
+
+MASK, METHOD = MASK_NAMES
+
+
+def masked_space(space: Any, action_space: Any) -> spaces.Dict:
+    """A Dict gains the entry `action_mask`. Any other space becomes the entry `observation`."""
+    entries = space.items() if isinstance(space, spaces.Dict) else [("observation", space)]
+    return spaces.Dict([*entries, (MASK, spaces.MultiBinary(flat_space(action_space).flat_dim))])
+
+
+def masked_observation(space: Any, observation: Any, mask: Any) -> dict[Any, Any]:
+    """An observation of `masked_space(space)`."""
+    entries = observation if isinstance(space, spaces.Dict) else {"observation": observation}
+    return {**entries, MASK: mask}
+
+
+def mask_in(info: Any) -> Any:
+    """None if the info holds no mask."""
+    found = (info.get(name) for name in MASK_NAMES) if isinstance(info, Mapping) else ()
+    return next((mask for mask in found if mask is not None), None)
+
+
+def flat_mask(space: Any, mask: Any) -> np.ndarray:
+    """A 0 or 1 for each column of the flat action. None allows everything.
+
+    The mask is flat already, or is nested as the action space is, as `Space.sample` takes it.
+    """
+    try:
+        flat = _flags(space, mask)
+    except (TypeError, ValueError):
+        flat = np.zeros(0)
+    if flat.shape != (space.flat_dim,) or ((flat != 0) & (flat != 1)).any():
+        raise InputError(
+            f"the action mask {mask!r} does not fit {space}: it needs a 0 or a 1 for each of the "
+            f"{space.flat_dim} columns of the flat action"
+        )
+    return flat.astype(np.int8)
+
+
+def _flags(space: Any, mask: Any) -> np.ndarray:
+    if mask is None:
+        return np.ones(space.flat_dim)
+    if isinstance(space, spaces.Dict) and isinstance(mask, Mapping):
+        return np.concatenate([_flags(member, mask.get(key)) for key, member in space.items()])
+    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
+        is_by_member = isinstance(space, spaces.Tuple) and len(mask) == len(space)
+        parts = zip(space if is_by_member else [space] * len(mask), mask, strict=True)
+        return np.concatenate([_flags(member, part) for member, part in parts])
+    return np.asarray(mask.cpu() if hasattr(mask, "cpu") else mask, float).ravel()
+
+
+def mask_method(env: Any) -> Any:
+    """The env's `action_masks` method, or None. For a team it gives the masks by agent."""
+    if not isinstance(env, gymnasium.vector.VectorEnv):
+        return method if callable(method := env_method(env, METHOD)) else None
+    if callable(method := getattr(layer_with(env, METHOD), METHOD, None)):
+        return method
+    base = vector_layers(env)[-1]
+    if isinstance(base, SyncVectorEnv):
+        has_method = mask_method(base.envs[0]) is not None
+    else:
+        is_async = isinstance(base, gymnasium.vector.AsyncVectorEnv)
+        has_method = is_async and base.call("has_wrapper_attr", METHOD)[0]
+    return (lambda: base.call(METHOD)) if has_method else None
+
+
+def agent_mask(method: Any, infos: Any, agent: Any) -> Any:
+    """One agent's mask: from its info, or from a method of the agent or of nothing."""
+    if (mask := mask_in((infos or {}).get(agent))) is not None or method is None:
+        return mask
+    masks = method(agent) if inspect.signature(method).parameters else method()
+    return masks[agent] if isinstance(masks, Mapping) and agent in masks else masks
+
+
+class MaskInObservation(gymnasium.Wrapper, RecordConstructorArgs):
+    __rlkit_keys__ = Keys(fixed={"actions": "_actions"})
+
+    def __init__(self, env: Any) -> None:
+        RecordConstructorArgs.__init__(self)
+        super().__init__(env)
+        self._actions = flat_space(env.action_space)
+        self.observation_space = masked_space(env.observation_space, env.action_space)
+
+    def _observe(self, observation: Any, info: Any, terminated: bool = False) -> dict[Any, Any]:
+        mask = None if terminated else mask_in(info)  # no action follows, so none is asked for
+        if mask is None and not terminated and (method := mask_method(self.env)):
+            mask = method()
+        mask = flat_mask(self._actions, mask)
+        return masked_observation(self.env.observation_space, observation, mask)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self._observe(observation, info), info
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return self._observe(observation, info, terminated), reward, terminated, truncated, info
+
+
+class MasksInObservations(VectorWrapper):
+    """The same for a vector env. A row that the infos give no mask for allows everything."""
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self._actions, self._method = flat_space(env.single_action_space), mask_method(env)
+        self.single_observation_space = masked_space(env.single_observation_space, self._actions)
+        self.observation_space = batch_space(self.single_observation_space, env.num_envs)
+
+    def _masks(self, infos: Any, method: Any) -> np.ndarray:
+        """(num_envs, action_dim)"""
+        name = next((name for name in MASK_NAMES if name in infos), None)
+        masks = infos[name] if name else method() if method else None
+        is_given = infos.get(f"_{name}", np.full(self.num_envs, masks is not None))
+        rows = (_row(masks, row) if given else None for row, given in enumerate(is_given))
+        return np.array([flat_mask(self._actions, mask) for mask in rows])
+
+    def _observe(self, observations: Any, masks: Any) -> dict[Any, Any]:
+        return masked_observation(self.env.single_observation_space, observations, masks)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
+        observations, infos = self.env.reset(seed=seed, options=options)
+        return self._observe(observations, self._masks(infos, self._method)), infos
+
+    def step(self, actions: Any) -> Any:
+        observations, *outcome, infos = self.env.step(actions)
+        if (final := infos.get("final_obs")) is not None:
+            final_infos = infos.get("final_info")
+            masks = self._masks(final_infos if isinstance(final_infos, dict) else {}, None)
+            if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype("O"):
+                pairs = zip(final, masks, strict=True)
+                final = [None if last is None else self._observe(last, m) for last, m in pairs]
+            else:
+                final = self._observe(final, masks)
+            infos = infos | {"final_obs": final}
+        return self._observe(observations, self._masks(infos, self._method)), *outcome, infos
+
+
+def _row(batch: Any, row: int) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _row(entry, row) for key, entry in batch.items()}
+    return batch[row]

@@ -1,0 +1,232 @@
+"""What an observation is: which of its entries are images, vectors, discrete values, masks or text.
+
+This is the one place that decides it. The decision is made from the space and from the user's
+`read_as`, and is asked for through `EnvSpec.__rlkit_reading__`.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rlkit.checks import InputError, check_choice
+from rlkit.envs.bounds import finite_bounds
+from rlkit.envs.spaces import Text
+from rlkit.run.keys import Keys
+
+# A stored policy names the rules that it was trained under, so a change to them needs a new number.
+# Under rules 1 the image is the first Box with 2 to 4 axes, and only uint8 is scaled.
+RULES = 2
+MASK_NAMES = ("action_mask", "action_masks")
+CHOICES = ("vector", "image", "channels_first", "channels_last", "mask")
+_MIN_SIDE = 5  # of an image that convolutions help with
+
+ReadAs = str | Mapping[str, str] | None
+
+
+@dataclass(frozen=True)
+class ImageLayout:
+    """Where flat observations hold an image. A network sees (pixel - offset) * scale."""
+
+    __rlkit_keys__ = Keys(
+        fixed={
+            "columns": "columns",
+            "shape": "shape",
+            "channels_first": "channels_first",
+            "scale": "scale",
+            "frames": "frames",
+            "offset": "offset",
+        }
+    )
+    columns: slice
+    shape: tuple[int, int, int]
+    channels_first: bool
+    scale: float
+    frames: int = 1  # of that shape, one after another; a network sees them as more channels
+    offset: float = 0.0
+
+    __rlkit_constant__ = True
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        return self.shape[1:] if self.channels_first else self.shape[:2]
+
+    @property
+    def channels(self) -> int:
+        """Those of one frame."""
+        return self.shape[0 if self.channels_first else 2]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One Box, Discrete or the like of an observation, or a whole mask.
+
+    kind: "image", "small image" (pixels, but too few to convolve), "table" (any other Box with
+        several axes), "vector", "discrete", "mask" or "text".
+    layout: for a Box with 2 to 4 axes, what it is as an image, unless the user says it is none.
+    """
+
+    name: str  # such as "arm.camera"; an observation that is not nested is "observation"
+    kind: str
+    space: Any
+    columns: slice
+    layout: ImageLayout | None = None
+
+    @property
+    def is_scaled_by_bounds(self) -> bool:
+        return self.kind in ("image", "small image") and _is_bounded(self.space)
+
+    @property
+    def is_real(self) -> bool:
+        return self.kind not in ("discrete", "mask", "text")
+
+
+def read(space: Any, action_space: Any, read_as: ReadAs, rules: int) -> list[Entry]:
+    """The entries of a flat observation space, in the order of their columns."""
+    mask = find_mask(space, action_space, read_as, rules)
+    entries: list[Entry] = []
+    for name, member, columns in _members(space, skip=mask.name if mask else None):
+        if mask and name == mask.name:
+            may_be_image = rules == 1 and _has_image_axes(member)
+            layout = _layout(member, columns, None, rules) if may_be_image else None
+            entries.append(replace(mask, layout=layout))
+        elif not isinstance(member, spaces.Dict | spaces.Tuple):
+            entries.append(_entry(name, member, columns, _choice(read_as, name), rules))
+    return entries
+
+
+def for_convolutions(entries: list[Entry]) -> list[Entry]:
+    """The reading of a network that must have an image: if need be, the first Box that can be."""
+    if any(entry.kind == "image" for entry in entries):
+        return entries
+    first = next((entry for entry in entries if entry.layout), None)
+    return [replace(entry, kind="image") if entry is first else entry for entry in entries]
+
+
+def find_mask(space: Any, action_space: Any, read_as: ReadAs, rules: int) -> Entry | None:
+    """The entry that the user names, or else the one with a mask's name.
+
+    Its `columns` are one for each of the flat action's.
+    """
+    chosen = read_as if isinstance(read_as, Mapping) else {}
+    members = sorted(_members(space), key=lambda member: chosen.get(member[0]) != "mask")
+    is_maskable = any(part.kind != "real" for part in action_space.parts())
+    for name, member, columns in members:
+        is_declared = chosen.get(name, "mask" if name == MASK_NAMES[0] else None) == "mask"
+        is_named = rules > 1 and name not in chosen and name.rpartition(".")[2] in MASK_NAMES
+        if not (is_declared or is_named):
+            continue
+        if rules > 1 and isinstance(member, spaces.MultiDiscrete) and (member.nvec == 2).all():
+            columns = slice(columns.start + 1, columns.stop, 2)  # each flag is one-hot
+        size = len(range(columns.stop)[columns])
+        if is_maskable and size == action_space.flat_dim:
+            return Entry(name, "mask", member, columns)
+        if is_declared and not is_maskable:
+            raise InputError(
+                f"the observations have an {name}, but only discrete actions can be masked"
+            )
+        if is_declared:
+            raise InputError(
+                f"{name} has {size} entries, but needs one for each of the "
+                f"{action_space.flat_dim} columns of the flat action"
+            )
+    return None
+
+
+def check_read_as(read_as: Any, space: Any) -> ReadAs:
+    members = {name: member for name, member, _ in _members(space)}
+    if isinstance(read_as, str):
+        check_choice("read_as", read_as, CHOICES[:-1])
+        if read_as != "vector" and not any(map(_has_image_axes, members.values())):
+            raise InputError(f"read_as={read_as!r} needs a Box with 2 to 4 axes, not {space}")
+        return read_as
+    if not isinstance(read_as, Mapping | None):
+        raise InputError(f"read_as is one of {', '.join(CHOICES)}, or a dict of them by entry")
+    chosen = {str(name): choice for name, choice in (read_as or {}).items()}
+    for name, choice in chosen.items():
+        check_choice("an entry of read_as", name, members)
+        check_choice(f"read_as[{name!r}]", choice, CHOICES)
+        if choice not in ("vector", "mask") and not _has_image_axes(members[name]):
+            raise InputError(f"an image is a Box with 2 to 4 axes, but {name} is {members[name]}")
+    return chosen or None
+
+
+def _members(
+    space: Any, skip: str | None = None, name: str = "", start: int = 0
+) -> Iterator[tuple[str, Any, slice]]:
+    """The name, space and columns of all that is nested in a space, except within `skip`."""
+    is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
+    if name or not is_nested:
+        yield name or "observation", space, slice(start, start + space.flat_dim)
+    if is_nested and name != skip:
+        pairs: Any = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        for key, member in pairs:
+            yield from _members(member, skip, f"{name}.{key}" if name else str(key), start)
+            start += member.flat_dim
+
+
+def _choice(read_as: ReadAs, name: str) -> str | None:
+    """A choice for a Dict or a Tuple, or for the whole observation, holds for all within."""
+    if not isinstance(read_as, Mapping):
+        return read_as
+    while name and name not in read_as:
+        name = name.rpartition(".")[0]
+    return read_as.get(name)
+
+
+def _has_image_axes(space: Any) -> bool:
+    return isinstance(space, spaces.Box) and len(space.shape) in (2, 3, 4)
+
+
+def _is_bounded(box: Any) -> bool:
+    return bool(np.isfinite(finite_bounds(box)).all())
+
+
+def _entry(name: str, leaf: Any, columns: slice, choice: str | None, rules: int) -> Entry:
+    if not isinstance(leaf, spaces.Box):
+        return Entry(name, "text" if isinstance(leaf, Text) else "discrete", leaf, columns)
+    if choice == "vector" or not _has_image_axes(leaf):
+        return Entry(name, "table" if len(leaf.shape) > 1 else "vector", leaf, columns)
+    layout = _layout(leaf, columns, choice, rules)
+    kind = "table" if rules == 1 else "image" if choice else _kind_of_box(leaf, layout)
+    return Entry(name, kind, leaf, columns, layout)
+
+
+def _layout(box: Any, columns: slice, choice: str | None, rules: int) -> ImageLayout:
+    """The axes are [frames,] and a picture. Its channels are the outer axis that is not the side of
+    a square, as in (8, 8, 12), and else the shorter one."""
+    *frames, a, b, c = box.shape if len(box.shape) > 2 else (*box.shape, 1)
+    channels_first = a < c
+    if len(box.shape) > 2 and choice in ("channels_first", "channels_last"):
+        channels_first = choice == "channels_first"
+    elif rules > 1 and len(box.shape) > 2 and a != c and b in (a, c) and b >= 3:
+        channels_first = b == c
+    scale, offset = 1.0, 0.0
+    if box.dtype == np.uint8:
+        scale = 1 / max(1, int(box.high.max()))
+    elif rules > 1 and _is_bounded(box):
+        low, high = float(box.low.min()), float(box.high.max())
+        offset = min(max(low, 0.0), high)  # 0 stays 0 if it is within the bounds
+        scale = 1 / (max(high - offset, offset - low) or 1)
+    return ImageLayout(
+        columns, (a, b, c), channels_first, scale, frames[0] if frames else 1, offset
+    )
+
+
+def _kind_of_box(box: Any, layout: ImageLayout) -> str:
+    """An image has both the values and the shape of one."""
+    short, long = sorted(layout.sides)
+    has_channels = len(box.shape) > 2
+    has_pixels = box.dtype == np.uint16 or (box.low.min() >= -255 and box.high.max() <= 255)
+    if not has_channels:  # bounds that differ are those of a table's columns
+        has_pixels &= box.low.min() == box.low.max() and box.high.min() == box.high.max()
+    if short < _MIN_SIDE:
+        is_picture = box.dtype == np.uint8 or (has_pixels and has_channels)
+        return "small image" if is_picture else "table"
+    is_narrow = short < 20 and long > 3 * short
+    if is_narrow and not (has_channels and box.dtype == np.uint8):
+        return "table"
+    is_camera = has_channels and layout.channels <= 4 and (_is_bounded(box) or short >= 32)
+    return "image" if has_pixels or is_camera else "table"

@@ -1,0 +1,75 @@
+"""What a run says about its env: how observations are read, and what may keep it from learning."""
+
+import numpy as np
+
+from rlkit.envs.bounds import real_ranges
+from rlkit.envs.reading import MASK_NAMES, Entry, for_convolutions
+from rlkit.envs.recipe import EnvRecipe
+from rlkit.logger.text import warn
+from rlkit.policies.built_in import BuiltInPolicy
+from rlkit.policies.encoders.conv import ConvNet
+from rlkit.policies.per_agent import policies_in
+from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.types import Path, Policy
+
+
+def describe_reading(policy: Policy, env: EnvRecipe) -> str:
+    """One line on what each entry of the observation is, and what the policy does with it."""
+    member = policies_in(policy)[0]
+    spec, convolves, standardises = env.spec, False, False
+    if isinstance(member, StochasticPolicy):
+        spec, standardises = member.env_spec, member.obs_stats is not None
+        convolves = any(isinstance(module, ConvNet) for module in member.modules())
+    entries = spec.__rlkit_reading__()
+    entries = for_convolutions(entries) if convolves else entries
+    texts = [f"{entry.name}: {_describe(entry, convolves, standardises)}" for entry in entries]
+    return f"Observations are read as {'; '.join(texts)}"
+
+
+def _describe(entry: Entry, convolves: bool, standardises: bool) -> str:
+    if entry.kind == "discrete":
+        return f"discrete, in {entry.space.flat_dim} columns"
+    if not entry.is_real:
+        return "text, ignored" if entry.kind == "text" else "a mask of the actions"
+    words, layout = [f"{entry.kind} {entry.space.shape}"], entry.layout
+    if convolves and layout and entry.kind == "image":
+        place = "first" if layout.channels_first else "last"
+        words += [f"{layout.frames} frames"] * (layout.frames > 1)
+        words += [f"{layout.channels} channels {place}"] * (len(entry.space.shape) > 2)
+        words.append("convolved")
+    elif entry.kind != "vector":
+        words.append("flattened")
+    if convolves and layout and entry.is_scaled_by_bounds:
+        words += [f"less {layout.offset:g}"] * bool(layout.offset)
+        words.append(f"divided by {1 / layout.scale:g}")
+    else:
+        words.append("standardised" if standardises else "not scaled")
+    return ", ".join(words)
+
+
+def warn_of_unreached_actions(policy: Policy) -> None:
+    """A built-in Gaussian begins at 0, and explores a few standard deviations around it."""
+    arguments = policy.__rlkit_summary__() if isinstance(policy, BuiltInPolicy) else {}
+    if "init_std" not in arguments or arguments.get("normalize_actions"):
+        return
+    assert isinstance(policy, BuiltInPolicy)
+    std, (centre, radius) = arguments["init_std"], real_ranges(policy.action_space)
+    reach = max(std, 1.0)  # a smaller standard deviation is the user's choice
+    if np.any((abs(centre) > 3 * reach) | (radius >= 10 * reach) | (radius < min(std, 1) / 20)):
+        warn(
+            f"{type(policy).__name__} begins with actions of about 0 ± {std:g}, which do not suit "
+            f"the bounds of {policy.action_space}; give the policy normalize_actions=True, or "
+            "train on normalize(env)"
+        )
+
+
+def warn_of_unheeded_mask(env: EnvRecipe, paths: list[Path]) -> None:
+    if env.spec.__rlkit_mask__() or all(part.kind == "real" for part in env.action_space.parts()):
+        return
+    is_in_infos = any(name in path.get("env_infos", ()) for path in paths for name in MASK_NAMES)
+    if is_in_infos or env.__rlkit_has_mask_method__():
+        warn(
+            f"{env.origin.name} has an action mask in its {'infos' if is_in_infos else 'methods'}, "
+            "which the policy does not see, so it takes barred actions too; train on "
+            "with_action_mask(env), or pass --action-mask to rlkit train"
+        )
