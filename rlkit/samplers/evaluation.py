@@ -6,7 +6,7 @@ import numpy as np
 
 from rlkit.checks import check_int
 from rlkit.envs.batch.env_set import rows_of_instance
-from rlkit.envs.recipe import make_env
+from rlkit.envs.recipe import env_for
 from rlkit.run.context import resolve_seed
 from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.vectorized import VectorizedSampler
@@ -23,7 +23,7 @@ def sample_episodes(
     deterministic: bool,
     seed: int | None,
 ) -> list[Path]:
-    env = make_env(env)
+    env = env_for(policy, env)
     with VectorizedSampler(
         env,
         policy,
@@ -67,7 +67,7 @@ def evaluate(
     Nothing changes in the policy or in a training that is under way.
     """
     n_episodes = check_int("n_episodes", n_episodes)
-    env = make_env(env)
+    env = env_for(policy, env)
     paths = sample_episodes(env, policy, n_episodes, max_path_length, deterministic, seed)
     episodes = EpisodeTracker().add(paths, 1.0, env)
     result = {f"{key}s": np.array([e[key] for e in episodes]) for key in ("return", "length")}

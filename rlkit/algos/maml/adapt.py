@@ -8,7 +8,7 @@ import numpy as np
 from rlkit.algos.maml.inner import PAPER_ESTIMATES, InnerLoop, default_n_envs
 from rlkit.baselines.linear import LinearFeatureBaseline
 from rlkit.checks import InputError, check_float, check_int, check_limit
-from rlkit.envs.recipe import make_env
+from rlkit.envs.recipe import env_for
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.context import resolve_seed
 from rlkit.run.seeds import isolated_globals
@@ -47,7 +47,7 @@ def adapt(
     if np.ndim(inner_lrs) != 1:
         raise InputError(f"inner_lrs must list a rate for each step, not be {inner_lrs!r}")
     rates = [check_float("each of inner_lrs", rate, at_least=0) for rate in inner_lrs]
-    env, seed = make_env(env), resolve_seed(seed, "evaluation")
+    env, seed = env_for(policy, env), resolve_seed(seed, "evaluation")
     inner, n_envs = InnerLoop(policy, "log_likelihood"), default_n_envs(n_tasks, paths_per_task)
     settings: dict[str, Any] = dict(policy.__rlkit_adaptation__ or PAPER_ESTIMATES)
     if discount is not None:

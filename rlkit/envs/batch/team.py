@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.checks import InputError, import_extra
+from rlkit.envs.masked import agent_mask, flat_mask, mask_method, masked_observation, masked_space
 from rlkit.envs.normalized import unit_actions
 from rlkit.envs.spaces import env_actions
 from rlkit.envs.spec import EnvSpec, unwrapped
@@ -65,8 +66,14 @@ class Team(gymnasium.Env):
 
     __rlkit_keys__ = Keys(
         saved={"env": "_env", "rows": "_rows", "ages": "_ages"},
-        fixed={"lengths": "_lengths", "scale": "_scale", "agent_spec": "agent_spec"},
+        fixed={
+            "lengths": "_lengths",
+            "scale": "_scale",
+            "agent_spec": "agent_spec",
+            "unmasked": "_unmasked",
+        },
     )
+    _unmasked: Any = None  # an agent's own observation space, if `add_masks` has changed it
 
     def __init__(self, env: Any) -> None:
         if hasattr(env, "agent_iter"):
@@ -92,25 +99,39 @@ class Team(gymnasium.Env):
         self.max_path_length = next((n for n in limits if n and n < math.inf), None)
         self.agent_spec = EnvSpec(_common("observation", seen), actions, self.max_path_length)
         self._scale = lambda action: action
+        self.metadata = getattr(env, "metadata", self.metadata)
+        self.render_mode = getattr(env, "render_mode", None)
+        self._set_spaces()
 
+    def _set_spaces(self) -> None:
         flat, n = self.agent_spec.observation_space, len(self.agents)
         low, high = (0, 255) if flat.flat_dtype is np.uint8 else (-np.inf, np.inf)
         self.observation_space = spaces.Box(low, high, (n, flat.flat_dim + 1), flat.flat_dtype)
         self.action_space = spaces.Box(-np.inf, np.inf, (n, self.agent_spec.action_space.flat_dim))
-        self.metadata = getattr(env, "metadata", self.metadata)
-        self.render_mode = getattr(env, "render_mode", None)
 
     def normalize_actions(self) -> None:
         unit, self._scale = unit_actions(raw := self._env.action_space(self.agents[0]))
         self.agent_spec = EnvSpec(self.agent_spec.observation_space, unit, self.max_path_length)
         self.agent_spec.__rlkit_set_raw_actions__(raw)
 
+    def add_masks(self) -> None:
+        """Put each agent's action mask into its observation."""
+        spec, self._unmasked = self.agent_spec, self.agent_spec.observation_space
+        seen = masked_space(self._unmasked, spec.action_space)
+        self.agent_spec = EnvSpec(seen, spec.action_space, self.max_path_length)
+        self.agent_spec.__rlkit_set_raw_actions__(self._env.action_space(self.agents[0]))
+        self._set_spaces()
+
+    def first_infos(self) -> list[Any]:
+        """Reset the env, and give the agents' infos."""
+        return list((self._env.reset(seed=0)[1] or {}).values())
+
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        observations, _ = self._env.reset(seed=seed, options=options)
+        observations, infos = self._env.reset(seed=seed, options=options)
         space: Any = self.observation_space
         self._rows = np.zeros(space.shape, space.dtype)
         self._ages = np.zeros(len(self.agents))
-        self._admit(observations, ())
+        self._admit(observations, infos, ())
         if not self._rows[:, -1].any():
             raise InputError("the env has no agents after its reset")
         return self._rows.copy(), {}
@@ -133,7 +154,7 @@ class Team(gymnasium.Env):
                 left.append(agent)
             if not terminated and agent not in observations:
                 raise InputError(f"{agent} got no observation, though it has not terminated")
-        self._admit(observations, left)
+        self._admit(observations, infos, left)
         by_index = {index: infos.get(self.agents[index]) or {} for index in acting}
         info = {
             "outcomes": outcomes,
@@ -142,21 +163,25 @@ class Team(gymnasium.Env):
         over = not self._rows[:, -1].any()
         return self._rows.copy(), float(outcomes[:, REWARD].sum()), over, False, info
 
-    def _admit(self, observations: dict[Any, Any], left: Any) -> None:
+    def _admit(self, observations: dict[Any, Any], infos: Any, left: Any) -> None:
         """Write each agent's observation to its row, and its presence to the last column."""
         for index, (agent, row) in enumerate(zip(self.agents, self._rows, strict=True)):
             stays = agent in observations and agent in self._env.agents and agent not in left
             if agent in observations and (stays or row[-1]):
-                self._write(index, observations[agent])
+                self._write(index, observations[agent], infos, stays)
             row[-1] = ABSENT if not stays else PRESENT if row[-1] else NEW
             if row[-1] == NEW:
                 self._ages[index] = 0
 
-    def _write(self, index: int, observation: Any) -> None:
+    def _write(self, index: int, observation: Any, infos: Any, stays: bool) -> None:
         space = self.agent_spec.observation_space
         try:
             if self._lengths is not None:
-                observation = np.pad(observation, (0, space.flat_dim - self._lengths[index]))
+                observation = np.pad(observation, (0, max(self._lengths) - self._lengths[index]))
+            if self._unmasked is not None:
+                mask = agent_mask(mask_method(self) if stays else None, infos, self.agents[index])
+                mask = flat_mask(self.agent_spec.action_space, mask)
+                observation = masked_observation(self._unmasked, observation, mask)
             space.write_flat(self._rows[index, :-1], observation)
         except InputError as error:
             raise InputError(f"bad observation for {self.agents[index]}: {error}") from None

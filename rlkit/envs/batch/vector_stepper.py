@@ -25,6 +25,8 @@ from rlkit.envs.batch.vector_values import (
     infos_by_row,
     write_rows,
 )
+from rlkit.envs.masked import MasksInObservations
+from rlkit.envs.masks import mask_columns
 from rlkit.envs.normalized import unit_actions
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.rewards import reduce_rewards
@@ -38,6 +40,9 @@ class VectorStepper:
     def __init__(self, env: Any, recipe: EnvRecipe, first_index: int) -> None:
         self.env, self.spec, self.n_rows = env, recipe.spec, env.num_envs
         self.mode, self._first_index = autoreset_mode_of(env), first_index
+        self._added_mask = mask_columns(self.spec) if recipe.origin.masked else None
+        if self._added_mask is not None:
+            self.env = MasksInObservations(env)
         self._reward_metric = recipe.origin.reward_metric
         self._scale = unit_actions(env.single_action_space)[1] if recipe.origin.normalized else None
         self.describe: Callable[[int], str] = lambda row: f"env {first_index + row}"
@@ -63,6 +68,8 @@ class VectorStepper:
         if len(obs) < self.n_rows:  # EnvPool gives only the rows that it reset
             self.obs[rows] = obs
             return
+        if self._added_mask is not None:  # the infos are only those of the rows that were reset
+            obs[~mask, self._added_mask] = self.obs[~mask, self._added_mask]
         if (moved := ~mask & (obs != self.obs).any(1)).any():
             raise InputError(
                 f"{type(self.env.unwrapped).__name__} ignores reset_mask: a reset of "

@@ -35,6 +35,8 @@ def write_rows(space: Any, flats: np.ndarray, batch: Any) -> None:
     """Write a batch of n observations into `flats`, (n, flat_dim)."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, member, columns in _members(space):
+            if not member.flat_dim:  # text
+                continue
             try:
                 entry = batch[key]
             except (LookupError, TypeError):
