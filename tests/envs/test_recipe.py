@@ -4,8 +4,19 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.utils.env_checker import check_env
 
-from rlkit import MLPPolicy, RandomPolicy, VectorizedSampler, evaluate, make_env, normalize
+from rlkit import (
+    AppendTaskContext,
+    MLPPolicy,
+    RandomPolicy,
+    VectorizedSampler,
+    evaluate,
+    make_atari,
+    make_env,
+    normalize,
+    with_action_mask,
+)
 from tests.helpers import sample
 from tests.toy_envs import Count, Echo
 
@@ -77,3 +88,25 @@ def test_normalize_maps_unit_actions_to_the_bounds():
     copy.reset()
     assert copy.step((np.array([0.5, 7]), 1))[4]["action"].tolist() == [7.5, 7, 0, 1]
     assert copy.step((np.array([-3, 7]), 0))[4]["action"].tolist() == [0, 7, 1, 0]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: gymnasium.make("rlkit/PointEnvRandGoal-v0", render_mode=None).unwrapped,
+        lambda: gymnasium.make("rlkit/HalfCheetahRandDirec-v0", render_mode=None).unwrapped,
+        lambda: AppendTaskContext(gymnasium.make("rlkit/PointEnvRandGoal-v0")),
+        lambda: AppendTaskContext(gymnasium.make("rlkit/HalfCheetahRandVel-v0")),
+        lambda: normalize(make_env("Pendulum-v1", reward_metric="sum")).build(),
+        lambda: with_action_mask("Taxi-v4").build(),
+    ],
+)
+def test_our_envs_and_wrappers_pass_gymnasiums_checks(build):
+    check_env(build(), skip_render_check=True)
+
+
+def test_an_atari_limit_counts_steps_and_a_game_need_not_be_able_to_idle():
+    env = make_atari("ALE/Backgammon-v5", max_episode_steps=40)
+    assert env.spec.max_path_length == 40
+    assert evaluate(RandomPolicy(env), env, 1)["lengths"].tolist() == [40]

@@ -108,3 +108,21 @@ def test_what_cannot_be_exported_is_refused_and_leaves_no_file():
     with pytest.raises(ValueError, match="not a RandomPolicy"):
         export_onnx(rlkit.RandomPolicy(spec), "a.onnx")
     assert not list(Path().iterdir())
+
+
+def test_cameras_and_text_go_in_as_the_policy_reads_them_and_actions_come_out_in_bounds():
+    boxes = (
+        spaces.Box(0, 255, (6, 6, 3)),
+        spaces.Box(0, 255, (5, 5), np.uint8),
+        spaces.Box(0, 9, (2,)),
+    )
+    seen = spaces.Dict(dict(zip("abc", boxes, strict=True), mission=spaces.Text(4)))
+    spec = EnvSpec(seen, spaces.Box(np.float32([100, -1e30]), np.float32([200, 1e30])))
+    sizes = {"conv_filters": (2, 2), "hidden_sizes": ()}
+    policy = shaken(
+        rlkit.GaussianConvPolicy(spec, **sizes, normalize_obs=True, normalize_actions=True)
+    )
+    obs = observations(policy)
+    got = exported(policy)({f"observation.{key}": np.array([o[key] for o in obs]) for key in "abc"})
+    np.testing.assert_allclose(got["action"], policy.get_actions(obs, True)[0], atol=1e-3)
+    assert got["action"][:, 0].min() >= 100 and got["action"][:, 0].std() > 1

@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -9,11 +10,13 @@ from rlkit import (
     CategoricalConvPolicy,
     ConvBaseline,
     EnvSpec,
+    GaussianConvPolicy,
     evaluate,
     load_policy,
     run_experiment,
+    train,
 )
-from tests.toy_envs import Catch, Walk
+from tests.toy_envs import Catch, Echo, Walk
 
 IMAGES = {
     "channels last": spaces.Box(0, 255, (9, 11, 3), np.uint8),
@@ -86,3 +89,56 @@ def test_stacked_frames_are_more_channels():
     joined = torch.cat([frames[:, 0], frames[:, 1]], -1)
     expected = network((8, 9, 6)).features(joined.flatten(1))
     assert torch.allclose(network((2, 8, 9, 3)).features(frames.flatten(1)), expected, atol=1e-6)
+
+
+def features(space, observation, **arguments):
+    torch.manual_seed(0)
+    policy = CategoricalConvPolicy(EnvSpec(space, spaces.Discrete(2)), **arguments)
+    flat = torch.tensor(policy.observation_space.flatten_n([observation])).float()
+    return policy.network.features(flat)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype"), [(0, 255, np.uint8), (0, 255, np.float32), (100, 200, np.float64)]
+)
+def test_every_picture_is_scaled_by_its_bounds(low, high, dtype):
+    shapes = (9, 9, 3), (2, 2, 3), (3, 40, 40), (7, 6)
+    unit = [np.random.default_rng(0).integers(2, size=shape) for shape in shapes]
+    expected = features(spaces.Tuple(spaces.Box(0, 1, shape) for shape in shapes), unit)
+    assert expected.shape == (1, 32 * 4 * 4 + 64 + 32 * 3 * 2 + 12)
+    space = spaces.Tuple(spaces.Box(low, high, shape, dtype) for shape in shapes)
+    found = features(space, [low + (high - low) * picture for picture in unit])
+    assert torch.allclose(found, expected, atol=1e-5)
+
+
+def test_convolutions_that_one_image_is_too_small_for_are_the_others_alone():
+    space = spaces.Tuple([spaces.Box(0, 1, (6, 6)), spaces.Box(0, 1, (20, 20))])
+    convs = {"conv_filters": (5,), "conv_filter_sizes": (10,), "conv_strides": (10,)}
+    assert features(space, space.sample(), **convs).shape == (1, 32 * 2 * 2 + 5 * 2 * 2)
+
+
+CAMERAS = spaces.Dict(
+    front=spaces.Box(0, 255, (36, 36, 1), np.uint8),
+    rest=spaces.Tuple([spaces.Box(0, 1e4, (2,)), spaces.Box(0, 255, (3, 6, 6), np.uint8)]),
+)
+
+
+def test_only_what_lies_beside_the_images_is_standardised():
+    policy = GaussianConvPolicy(EnvSpec(CAMERAS, spaces.Box(-1, 1)), normalize_obs=True)
+    obs = torch.tensor(policy.observation_space.flatten_n([CAMERAS.sample() for _ in range(9)]))
+    policy.obs_stats.update(obs)
+    seen, raw = (policy.observation_space.unflatten(x) for x in (policy.obs_stats(obs), obs))
+    assert seen["front"].equal(raw["front"]) and seen["rest"][1].equal(raw["rest"][1])
+    assert torch.allclose(seen["rest"][0].std(0, correction=0), torch.ones(2))
+
+
+@pytest.mark.parametrize("algo", ["trpo", "acktr", "dqn"])
+def test_several_cameras_train_with_any_actions_and_the_policy_is_stored_whole(algo):
+    mixed = spaces.Tuple([spaces.Discrete(2), spaces.Box(5, 9)])
+    actions = {"trpo": mixed, "acktr": mixed[1], "dqn": mixed[0]}[algo]
+    gymnasium.register(f"Cameras-{algo}", lambda: Echo(CAMERAS, actions), max_episode_steps=5)
+    settings = {"warmup_steps": 10, "batches_per_itr": 2} if algo == "dqn" else {}
+    run = train(algo, f"Cameras-{algo}", n_itr=1, batch_size=16, n_parallel=1, **settings)
+    policy = load_policy(run)
+    assert len(policy.network.more_convs) == 1 and policy.obs_stats.count > 0
+    assert actions.contains(policy.get_action(CAMERAS.sample())[0])

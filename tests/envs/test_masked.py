@@ -1,0 +1,153 @@
+import warnings
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+
+import rlkit
+from rlkit import EnvSpec, MLPPolicy, evaluate, load_policy, make_env, with_action_mask
+from tests.helpers import sample, small, table
+from tests.toy_envs import Echo
+from tests.toy_teams import Signals
+
+FORMS = {
+    "bool": lambda flags: flags.astype(bool),
+    "list": lambda flags: flags.tolist(),
+    "by part": lambda flags: (flags[:2], flags[2:]),
+}
+
+
+class InInfo(gymnasium.Env):
+    """Allows one value in each part of the action, and pays 1 for taking both."""
+
+    observation_space, action_space = spaces.Discrete(2), spaces.MultiDiscrete([2, 3])
+    max_path_length = 9
+
+    def __init__(self, form="bool"):
+        self.form = form
+
+    def mask(self):
+        return FORMS[self.form](spaces.flatten(self.action_space, self.allowed).astype(np.int8))
+
+    def info(self):
+        return {"action_mask": self.mask()}
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.allowed = self.np_random.integers([2, 3])
+        return 0, self.info()
+
+    def step(self, action):
+        reward = float((action == self.allowed).all())
+        self.allowed = self.np_random.integers([2, 3])
+        return 0, reward, bool(self.np_random.random() < 0.3), False, self.info()
+
+
+class InMethod(InInfo):
+    action_masks = InInfo.mask
+
+    def info(self):
+        return {}
+
+
+def rewards(env, **arguments):
+    paths = sample(env, 60, MLPPolicy(env), n_envs=3, **arguments)
+    return np.concatenate([path["rewards"] for path in paths])
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("kind", [InInfo, InMethod])
+def test_a_mask_in_an_info_or_a_method_is_heeded(kind, form):
+    assert rewards(with_action_mask(partial(kind, form))).all()
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("kind", [InInfo, InMethod])
+def test_so_is_each_rows_in_a_vector_env(kind, mode):
+    rows = rlkit.make_vec_env(
+        lambda num_envs: SyncVectorEnv([kind] * num_envs, autoreset_mode=mode)
+    )
+    assert rewards(with_action_mask(rows), max_path_length=3).all()
+
+
+class Told(Signals):
+    """Each agent may only name its signal, and is told so in its info."""
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 1, (1 + (agent == "b"),))
+
+    def observe(self, agents):
+        super().observe(agents)
+        return {agent: np.zeros(1 + (agent == "b")) for agent in agents}
+
+    def infos(self):
+        return {a: {"action_mask": np.arange(3) == signal} for a, signal in self.signals.items()}
+
+    def reset(self, seed=None, options=None):
+        return super().reset(seed)[0], self.infos()
+
+    def step(self, actions):
+        return *super().step(actions)[:4], self.infos()
+
+
+class Asked(Told):
+    def infos(self):
+        return {}
+
+    def action_masks(self, agent):
+        return np.arange(3) == self.signals[agent]
+
+
+@pytest.mark.parametrize("kind", [Told, Asked])
+def test_so_is_each_agents_in_a_team(kind):
+    assert rewards(with_action_mask(kind)).all()
+
+
+@pytest.mark.parametrize("kind", [InInfo, InMethod, Told])
+def test_a_mask_that_is_not_heeded_gets_one_warning(kind):
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        small(env=kind).train()
+        small(env=with_action_mask(kind)).train()
+    assert sum("with_action_mask" in str(warning.message) for warning in said) == 1
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_train_heeds_taxis_mask_through_a_resume_and_an_evaluation(algo):
+    settings = {"batch_size": 40, "n_parallel": 1, "seed": 0, "max_path_length": 30}
+    settings |= {"batches_per_itr": 2, "warmup_steps": 40} if algo == "dqn" else {}
+    whole = rlkit.train(algo, "Taxi-v4", n_itr=2, **settings)
+    cut = rlkit.resume_experiment(rlkit.train(algo, "Taxi-v4", n_itr=1, **settings), n_itr=2)
+    assert table(cut)[1] == table(whole)[1] and len(table(cut)) == 3
+    for env in ("Taxi-v4", rlkit.load_snapshot(cut)["env"]):
+        result = evaluate(load_policy(cut), env, 3, deterministic=False, max_path_length=30)
+        assert (result["returns"] >= -30).all()  # a barred pickup or drop-off costs 10
+
+
+@pytest.mark.parametrize(
+    ("seen", "observation"),
+    [
+        (spaces.Dict(action_mask=spaces.MultiDiscrete([2] * 3)), {"action_mask": [0, 1, 0]}),
+        (spaces.Dict(action_masks=spaces.Box(0, 1, (3,), bool)), {"action_masks": [0, 1, 0]}),
+        (
+            spaces.Tuple([spaces.Discrete(2), spaces.Dict(action_mask=spaces.MultiBinary(3))]),
+            (1, {"action_mask": [0, 1, 0]}),
+        ),
+    ],
+)
+def test_a_mask_is_found_anywhere_in_an_observation(seen, observation):
+    policy = MLPPolicy(EnvSpec(seen, spaces.Discrete(3)), normalize_obs=True)
+    assert policy.get_action(observation)[1]["prob"].tolist() == [0, 1, 0]
+
+
+def test_a_missing_or_misshapen_mask_is_named():
+    with pytest.raises(ValueError, match="has no action mask"):
+        with_action_mask("CartPole-v1")
+    with pytest.raises(ValueError, match="only discrete actions"):
+        with_action_mask(lambda: Echo(spaces.Discrete(2), spaces.Box(0, 1)))
+    short = type("Short", (InInfo,), {"mask": lambda self: [1, 1]})
+    with pytest.raises(ValueError, match="each of the 5 columns"):
+        rewards(with_action_mask(make_env(short)))

@@ -1,0 +1,144 @@
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import rlkit
+from rlkit import EnvSpec, load_policy, make_env, save_policy
+from rlkit.cli.main import main
+from rlkit.experiment.presets import make_variant
+from rlkit.run.files import read_json, write_json
+from tests.helpers import sample, table
+from tests.toy_envs import Echo
+
+TWO = spaces.Discrete(2)
+PICTURE = spaces.Box(0, 255, (8, 8, 3), np.uint8)
+TABLE = spaces.Box(0, 1e4, (30, 5))
+
+
+def kinds(space, **keywords):
+    return {e.name: e.kind for e in EnvSpec(space, TWO, **keywords).__rlkit_reading__()}
+
+
+def registered(observations, actions=TWO):
+    gymnasium.registry.pop("Shown-v0", None)
+    gymnasium.register("Shown-v0", lambda: Echo(observations, actions), max_episode_steps=5)
+    return "Shown-v0"
+
+
+@pytest.mark.parametrize(
+    ("space", "kind"),
+    [
+        (TABLE, "table"),
+        (spaces.Box(0, 1, (30, 5)), "table"),
+        (spaces.Box(0, 1e4, (4, 30, 5)), "table"),
+        (spaces.Box(-np.inf, np.inf, (10, 10)), "table"),
+        (spaces.Box(0, np.tile(np.float32(range(1, 9)), (8, 1))), "table"),
+        (spaces.Box(0, 1, (10, 10)), "image"),
+        (spaces.Box(0, 255, (10, 10, 3)), "image"),
+        (spaces.Box(0, 1, (10, 10, 6), bool), "image"),
+        (spaces.Box(0, 65535, (20, 20), np.uint16), "image"),
+        (spaces.Box(-np.inf, np.inf, (3, 64, 64)), "image"),
+        (spaces.Box(0, 255, (4, 9, 9, 3), np.uint8), "image"),
+        (spaces.Box(0, 255, (2, 2, 3), np.uint8), "small image"),
+        (spaces.Box(0, 255, (128,), np.uint8), "vector"),
+    ],
+)
+def test_an_image_has_the_values_and_the_shape_of_one(space, kind):
+    assert kinds(space) == {"observation": kind}
+
+
+@pytest.mark.parametrize(
+    ("shape", "read_as", "channels"),
+    [
+        ((8, 8, 12), None, 12),
+        ((12, 8, 8), None, 12),
+        ((3, 9, 11), None, 3),
+        ((8, 6, 7), "channels_first", 8),
+        ((6, 7, 8), "channels_last", 8),
+        ((2, 6, 7, 8), "channels_last", 16),
+    ],
+)
+def test_the_channel_axis_is_found_or_named(shape, read_as, channels):
+    env = make_env(lambda: Echo(spaces.Box(0, 1, shape), TWO), read_as=read_as)
+    policy = load_policy(save_policy(rlkit.CategoricalConvPolicy(env), "policy.pt"))
+    for network in (policy.network, rlkit.ConvBaseline(env).network):
+        assert network.convs[0].in_channels == channels
+
+
+def test_entries_are_named_and_overruled_by_their_paths():
+    space = spaces.Dict(arm=spaces.Tuple([PICTURE, TABLE]), legal=spaces.MultiBinary(2))
+    assert kinds(space) == {"arm.0": "image", "arm.1": "table", "legal": "discrete"}
+    overruled = kinds(space, read_as={"arm": "vector", "arm.1": "image", "legal": "mask"})
+    assert overruled == {"arm.0": "table", "arm.1": "image", "legal": "mask"}
+    with pytest.raises(ValueError, match=r"arm\.0.*leg"):
+        kinds(space, read_as={"leg": "image"})
+    with pytest.raises(ValueError, match="2 to 4 axes, but legal"):
+        kinds(space, read_as={"legal": "image"})
+
+
+def test_the_presets_and_the_log_follow_the_reading():
+    for algo in ("ppo", "dqn"):
+        variant = make_variant(algo, registered(TABLE), {})
+        assert variant["policy"] == "mlp" and variant["policy_args"]["normalize_obs"]
+    assert make_variant("ppo", registered(PICTURE), {"policy": "gru"})["policy_args"] == {
+        "normalize_obs": True
+    }
+    seen = spaces.Dict(a=TABLE, b=PICTURE, mission=spaces.Text(9))
+    command = f"train ppo {registered(seen, spaces.Box(-1, 1, (2,)))} --n-itr 1 --batch-size 16"
+    command += ' --n-parallel 1 --log-dir run --read-as {"b":"channels_first"}'
+    assert main(command.split()) == 0
+    assert type(load_policy("run")) is rlkit.GaussianConvPolicy
+    assert (
+        "a: table (30, 5), flattened, standardised; b: image (8, 8, 3), 8 channels first, "
+        "convolved, divided by 255; mission: text, ignored\n"
+    ) in Path("run/debug.log").read_text()
+
+
+def test_text_takes_no_columns_and_cannot_be_all_or_an_action():
+    seen = spaces.Tuple([spaces.Text(5), spaces.Dict(say=spaces.Text(3), x=spaces.Discrete(3))])
+
+    class Talks(Echo):
+        def step(self, action):
+            return ("go", {"say": "a", "x": 1}), 0.0, True, False, {}
+
+    def rows(num_envs):
+        return gymnasium.vector.SyncVectorEnv([lambda: Talks(seen, TWO)] * num_envs)
+
+    for env in (lambda: Talks(seen, TWO), rlkit.make_vec_env(rows)):
+        assert sample(env, 2)[0]["last_observation"].tolist() == [0, 1, 0]
+    with pytest.raises(ValueError, match="nothing but text"):
+        EnvSpec(spaces.Dict(mission=spaces.Text(5)), TWO)
+    with pytest.raises(ValueError, match="cannot choose text"):
+        EnvSpec(TWO, seen)
+
+
+# The first rules give the board 8 channels and no scaling, and do not convolve the picture.
+MISREAD = spaces.Tuple([spaces.Box(0, 255, (8, 8, 12)), PICTURE])
+
+
+def test_a_policy_that_was_stored_without_its_rules_keeps_the_first():
+    policy = rlkit.CategoricalConvPolicy(EnvSpec(MISREAD, TWO).__rlkit_read_by__(1))
+    content = torch.load(save_policy(policy, "policy.pt"))
+    del content["params"]["policy"]["data"]["env_spec"]["data"]["reading_rules"]
+    torch.save(content, "old.pt")
+    network = load_policy(save_policy(load_policy("old.pt"), "again.pt")).network
+    assert (network.convs[0].in_channels, network.image.scale, network.more_images) == (8, 1, ())
+
+
+def test_a_run_that_began_under_the_first_rules_goes_on_under_them(monkeypatch):
+    env = registered(MISREAD, spaces.Box(100, 200, (1,)))
+    settings = {"batch_size": 16, "n_parallel": 1, "seed": 1, "baseline": "conv", "resume": True}
+    with monkeypatch.context() as patch, pytest.warns(match="normalize"):
+        patch.setattr("rlkit.envs.spec.RULES", 1)
+        patch.setattr("rlkit.experiment.training.RULES", 1)
+        rlkit.train("ppo", env, log_dir="whole", n_itr=3, **settings)
+        rlkit.train("ppo", env, log_dir="cut", n_itr=1, **settings)
+    write_json(path := Path("cut/metadata.json"), read_json(path) | {"reading_rules": 1})
+    with pytest.warns(match="normalize"):
+        rlkit.train("ppo", env, log_dir="cut", n_itr=2, **settings)
+        rlkit.resume_experiment("cut", n_itr=3)
+    assert table("cut") == table("whole")
