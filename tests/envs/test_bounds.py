@@ -16,13 +16,13 @@ LARGEST = np.finfo(np.float32).max
 
 
 class Dial(Echo):
-    """The best action is 170."""
+    """The reward is the action."""
 
     def __init__(self):
         super().__init__(SEEN, FAR)
 
     def step(self, action):
-        return self.observation_space.sample(), -abs(float(action[0]) - 170), True, False, {}
+        return self.observation_space.sample(), float(action[0]), True, False, {}
 
 
 gymnasium.register("Dial-v0", Dial, max_episode_steps=1)
@@ -30,9 +30,9 @@ gymnasium.register("Dial-v0", Dial, max_episode_steps=1)
 
 def test_train_explores_a_far_range_and_its_policy_acts_in_the_envs_units():
     run = rlkit.train("ppo", "Dial-v0", n_itr=8, batch_size=512, n_parallel=1, seed=0)
-    assert rlkit.load_progress(run)["MaxReturn"][0] > -1
-    assert rlkit.load_progress(run)["MinReturn"][0] == -70
-    assert evaluate(load_policy(run), "Dial-v0")["returns"].mean() > -8
+    assert rlkit.load_progress(run)["MaxReturn"][0] == 200
+    assert rlkit.load_progress(run)["MinReturn"][0] == 100
+    assert evaluate(load_policy(run), "Dial-v0")["returns"].mean() > 180
 
 
 def test_ranges_near_the_unit_one_are_left_as_they_are():

@@ -132,6 +132,7 @@ def test_a_policy_that_was_stored_without_its_rules_keeps_the_first():
 def test_a_run_that_began_under_the_first_rules_goes_on_under_them(monkeypatch):
     env = registered(MISREAD, spaces.Box(100, 200, (1,)))
     settings = {"batch_size": 16, "n_parallel": 1, "seed": 1, "baseline": "conv", "resume": True}
+    settings["learning_rate"] = 1e-3
     with monkeypatch.context() as patch, pytest.warns(match="normalize"):
         patch.setattr("rlkit.envs.spec.RULES", 1)
         patch.setattr("rlkit.experiment.training.RULES", 1)

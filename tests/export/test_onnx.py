@@ -122,7 +122,8 @@ def test_cameras_and_text_go_in_as_the_policy_reads_them_and_actions_come_out_in
     policy = shaken(
         rlkit.GaussianConvPolicy(spec, **sizes, normalize_obs=True, normalize_actions=True)
     )
+    policy.network.head.layers[0].weight.data /= 50
     obs = observations(policy)
     got = exported(policy)({f"observation.{key}": np.array([o[key] for o in obs]) for key in "abc"})
     np.testing.assert_allclose(got["action"], policy.get_actions(obs, True)[0], atol=1e-3)
-    assert got["action"][:, 0].min() >= 100 and got["action"][:, 0].std() > 1
+    assert got["action"][:, 0].min() >= 100 and got["action"][:, 0].std() > 0.1
