@@ -63,6 +63,9 @@ def sizes_of(function):
 def least_arguments(name, function):
     pictures = re.search("Conv|Categorical|QPolicy|DQN|OffPolicy", name)
     env = Catch if pictures else "rlkit/PointEnvRandGoal-v0"
+    if name == "GaussianConvPolicy":
+        env = rlkit.EnvSpec(Catch.observation_space, rlkit.PointEnvRandGoal().action_space)
+        return {"env_spec": env}
     offered = {
         "env": env,
         "env_spec": env,
