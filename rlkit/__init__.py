@@ -37,6 +37,8 @@ _NAMES_BY_MODULE = {
     "baselines.shared": ["SharedBaseline"],
     "envs.tasks.cheetah": ["HalfCheetahRandDirec", "HalfCheetahRandVel"],
     "envs.tasks.point": ["PointEnvRandGoal"],
+    "envs.tasks.bandit": ["BernoulliBandit"],
+    "envs.tasks.rl2": ["RL2Env"],
     "envs.recipe": [
         "EnvRecipe",
         "make_atari",
@@ -91,6 +93,7 @@ gymnasium.register(
     max_episode_steps=100,
     vector_entry_point="rlkit.envs.tasks.point:PointVectorEnv",
 )
+gymnasium.register("rlkit/BernoulliBandit-v0", "rlkit:BernoulliBandit")
 for _task in "HalfCheetahRandDirec", "HalfCheetahRandVel":
     gymnasium.register(f"rlkit/{_task}-v0", f"rlkit:{_task}", max_episode_steps=200)
 

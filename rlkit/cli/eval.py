@@ -67,10 +67,15 @@ def run(parser: Parser, argv: list[str]) -> None:
     else:
         result = rlkit.record_video(policy, env, args.video, *how, max_path_length=limit)
     returns, noise = result["returns"], "with" if args.stochastic else "without"
+    are_trials = "first_episode_returns" in result
+    played = counted(n, "trial" if are_trials else "episode")
     print(
-        f"{counted(n, 'episode')} {noise} noise: return {returns.mean():.6g} "
+        f"{played} {noise} noise: return {returns.mean():.6g} "
         f"(std {returns.std():.6g}, min {returns.min():.6g}, max {returns.max():.6g}), "
         f"length {result['lengths'].mean():.6g}"
     )
+    if are_trials:
+        first, last = (result[f"{which}_episode_returns"].mean() for which in ("first", "last"))
+        print(f"A trial's first episode: return {first:.6g}; its last: {last:.6g}")
     if args.video is not None:
         print(f"Wrote {args.video}")

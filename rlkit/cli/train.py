@@ -54,6 +54,8 @@ def add_setting_flags(parser: Parser) -> None:
     add("--read-as", type=_word_or_json, metavar="KIND", help=text)
     text = "heed a mask in the env's infos or its action_masks() (default: if it has one)"
     add("--action-mask", action=argparse.BooleanOptionalAction, help=text)
+    text = "join this many episodes of one task into a trial, as rl2 does"
+    add("--episodes-per-trial", type=whole_number, metavar="N", help=text)
     add("--policy", choices=POLICIES, help="the kind of policy")
     add("--baseline", choices=BASELINES, help="the kind of baseline")
     for part in ("env", "policy", "baseline"):
@@ -65,7 +67,8 @@ def add_algorithm_flags(parser: Parser, names: list[str]) -> None:
     first, *others = (getattr(rlkit, ALGORITHMS[name]) for name in names)
     shared = set(parameters_of(first)).intersection(*map(parameters_of, others))
     shared -= {"env", "policy", "baseline", "seed"}
-    group = parser.add_argument_group(f"arguments of {', '.join(ALGORITHMS[n] for n in names)}")
+    classes = dict.fromkeys(ALGORITHMS[name] for name in names)
+    group = parser.add_argument_group(f"arguments of {', '.join(classes)}")
     add_flags(group, first, {name: p for name, p in parameters_of(first).items() if name in shared})
     if names == ["dqn"]:
         for flag, text in (

@@ -22,6 +22,7 @@ from rlkit.envs.reading import ReadAs
 from rlkit.envs.registry import portable
 from rlkit.envs.rewards import ReducedReward, check_metric
 from rlkit.envs.spec import EnvSpec, as_read_in_this_run, layers, spec_of, with_read_as
+from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.vector import autoreset_mode_of, build_vector_env, vector_layers, vector_spec
 from rlkit.run.keys import Keys
 from rlkit.run.pickling import copy_of
@@ -49,6 +50,7 @@ class Origin:
             "n_shards": "n_shards",
             "masked": "masked",
             "read_as": "read_as",
+            "episodes_per_trial": "episodes_per_trial",
         }
     )
     name: str
@@ -60,6 +62,7 @@ class Origin:
     n_shards: int = 0  # the vector envs that a sampler's envs are split into; 0 for single envs
     masked: bool = False
     read_as: ReadAs = None
+    episodes_per_trial: int = 0  # of the `RL2Env` around it; 0 for none
 
     @property
     def is_vector_instance(self) -> bool:
@@ -109,6 +112,8 @@ class EnvRecipe:
             env = preprocessed(env, self.origin.kwargs.get("max_episode_steps"))
         if self.origin.reward_metric is not None:
             env = ReducedReward(env, self.origin.reward_metric)
+        if self.origin.episodes_per_trial:
+            env = RL2Env(env, self.origin.episodes_per_trial)
         if self.origin.masked:
             env = MaskInObservation(env)
         return NormalizedActions(env) if self.origin.normalized else env
@@ -130,11 +135,14 @@ class EnvRecipe:
         arguments = f", n_shards={self.origin.n_shards}" * (self.origin.n_shards > 1) + arguments
         arguments += f", read_as={self.origin.read_as!r}" * bool(self.origin.read_as)
         made = f"make_{kind}({self.origin.name!r}{arguments})"
+        if self.origin.episodes_per_trial:
+            made = f"RL2Env({made}, {self.origin.episodes_per_trial})"
         made = f"with_action_mask({made})" if self.origin.masked else made
         return f"normalize({made})" if self.origin.normalized else made
 
     def __rlkit_summary__(self) -> dict[str, Any]:
-        options = {name: getattr(self.origin, name) for name in ("n_shards", "masked", "read_as")}
+        names = ("n_shards", "masked", "read_as", "episodes_per_trial")
+        options = {name: getattr(self.origin, name) for name in names}
         return {
             "name": self.origin.name,
             "kwargs": self.origin.kwargs,
@@ -177,6 +185,7 @@ class EnvRecipe:
         options = plain["normalized"], bool(plain.get("atari")), plain.get("reward_metric")
         origin = Origin(plain["name"], source, plain["kwargs"], *options, plain.get("n_shards", 0))
         origin = replace(origin, masked=bool(plain.get("masked")), read_as=plain.get("read_as"))
+        origin = replace(origin, episodes_per_trial=plain.get("episodes_per_trial", 0))
         return cls(plain["spec"], origin, agents)
 
 
@@ -413,12 +422,27 @@ def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:
                 env.close()
 
 
+def in_trials(recipe: EnvRecipe, episodes_per_trial: int) -> EnvRecipe:
+    """The recipe with `RL2Env` around its env. A snapshot stores that as a number, not as code."""
+    episodes_per_trial = check_int("episodes_per_trial", episodes_per_trial)
+    if recipe.origin.n_shards or recipe.agents:
+        kind = "a multi-agent env" if recipe.agents else "vectorized"
+        raise InputError(f"trials need single envs with tasks, but {recipe.origin.name} is {kind}")
+    return _probed(recipe, episodes_per_trial=episodes_per_trial)
+
+
 def env_for(policy: Any, env: Any) -> EnvRecipe:
-    """The env's recipe; with its action mask, if the policy was built for `with_action_mask`."""
+    """The env's recipe; in trials and with its action mask, if the policy was built for those."""
     recipe = make_env(env)
     member = next(iter(getattr(policy, "__rlkit_by_agent__", {}).values()), policy)
     spec = getattr(member, "env_spec", None)
-    if not isinstance(spec, EnvSpec) or recipe.origin.masked:
+    if not isinstance(spec, EnvSpec):
+        return recipe
+    fits = spec.observation_space.flat_dim == recipe.observation_space.flat_dim
+    episodes_per_trial = spec.__rlkit_episodes_per_trial__()
+    if episodes_per_trial and not (fits or recipe.spec.__rlkit_episodes_per_trial__()):
+        recipe = in_trials(recipe, episodes_per_trial)
+    if recipe.origin.masked:
         return recipe
     n_added = spec.observation_space.flat_dim - recipe.observation_space.flat_dim
     is_mask_added = n_added == recipe.action_space.flat_dim and spec.__rlkit_mask__()

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, Self
 
 import gymnasium
@@ -12,6 +13,8 @@ from rlkit.envs.reading import RULES, Entry, ReadAs, check_read_as, find_mask, r
 from rlkit.envs.spaces import Text, flat_space, has_text
 from rlkit.run.context import current
 from rlkit.run.keys import Keys
+
+EPISODES_PER_TRIAL = "__rlkit_episodes_per_trial__"  # a method of `RL2Env`
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,14 @@ class EnvSpec:
     read_as: str | dict[str, str] | None = field(default=None, kw_only=True)
 
     __rlkit_constant__ = True
-    __rlkit_keys__ = Keys(fixed={"raw_actions": "_raw_actions", "reading_rules": "_reading_rules"})
+    __rlkit_keys__ = Keys(
+        fixed={
+            "raw_actions": "_raw_actions",
+            "reading_rules": "_reading_rules",
+            "episodes_per_trial": "_episodes_per_trial",
+        }
+    )
+    _episodes_per_trial = 0
     _raw_actions = None  # the env's own action space, where `normalize` has changed it
     # The rules by which a stored spec's observations are read. It is None in a new spec, and
     # missing from a pickle that is older than rules 2.
@@ -73,6 +83,10 @@ class EnvSpec:
         if (raw_actions := flat_space(raw_actions)) != self.action_space:
             vars(self)["_raw_actions"] = raw_actions
 
+    def __rlkit_episodes_per_trial__(self) -> int:
+        """Those of `RL2Env`, so that a saved policy still knows them; 0 for any other env."""
+        return self._episodes_per_trial
+
     def __rlkit_summary__(self) -> str:
         return "EnvSpec"
 
@@ -84,6 +98,7 @@ class EnvSpec:
             "raw_actions": None if self._raw_actions is None else _describe(self._raw_actions),
             "read_as": self.read_as,
             "reading_rules": self._reading_rules or RULES,
+            "episodes_per_trial": self._episodes_per_trial,
         }
 
     @classmethod
@@ -92,6 +107,7 @@ class EnvSpec:
         spec = cls(observations, actions, plain["max_path_length"], read_as=plain.get("read_as"))
         if raw := plain.get("raw_actions"):
             spec.__rlkit_set_raw_actions__(_build(raw))
+        vars(spec)["_episodes_per_trial"] = plain.get("episodes_per_trial", 0)
         return spec.__rlkit_read_by__(plain.get("reading_rules", 1))
 
 
@@ -133,16 +149,21 @@ def env_method(env: Any, name: str) -> Any:
 def spec_of(env: Any) -> EnvSpec:
     # `env.spec.max_episode_steps` is the only public form of a TimeLimit's limit. An unregistered
     # env has no spec, and with nested limits it gives the outermost, not the shortest.
+    # A limit within `RL2Env` ends only one episode of a trial.
+    outer = takewhile(lambda layer: not hasattr(type(layer), EPISODES_PER_TRIAL), layers(env))
     limits = [
         layer._max_episode_steps  # noqa: SLF001
-        for layer in layers(env)
+        for layer in outer
         if isinstance(layer, gymnasium.wrappers.TimeLimit)
     ]
     for name in ("observation_space", "action_space"):
         if getattr(env, name, None) is None:
             raise InputError(f"the env {type(env).__name__} has no {name}")
     limit = min(limits, default=env_method(env, "max_path_length"))
-    return EnvSpec(env.observation_space, env.action_space, limit)
+    spec = EnvSpec(env.observation_space, env.action_space, limit)
+    if episodes_per_trial := env_method(env, EPISODES_PER_TRIAL):
+        vars(spec)["_episodes_per_trial"] = episodes_per_trial()
+    return spec
 
 
 def _describe(space: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rlkit.checks import InputError
 from rlkit.envs.registry import creator_of
-from rlkit.envs.spec import EnvSpec, spec_of
+from rlkit.envs.spec import EPISODES_PER_TRIAL, EnvSpec, spec_of
 from rlkit.run.trust import refuse_untrusted
 
 
@@ -119,7 +119,8 @@ def _time_limits(env: Any) -> Iterator[int | None]:
     if isinstance(base, SyncVectorEnv):
         yield spec_of(base.envs[0]).max_path_length
     elif isinstance(base, AsyncVectorEnv):
-        yield getattr(base.get_attr("spec")[0], "max_episode_steps", None)
+        if not any(base.call("has_wrapper_attr", EPISODES_PER_TRIAL)):  # a trial has its own limit
+            yield getattr(base.get_attr("spec")[0], "max_episode_steps", None)
         if all(base.call("has_wrapper_attr", "max_path_length")):
             yield base.get_attr("max_path_length")[0]
     elif isinstance(config := getattr(base, "config", None), dict):  # EnvPool's

@@ -43,7 +43,7 @@ def train(
     `policy_args`, `baseline` (mlp, conv, shared, linear or zero) and `baseline_args`. With
     `vectorized=True` the env is made by `make_vec_env`, which takes the `env_args`.
     `read_as` is that of `make_env`. `action_mask` says whether to use `with_action_mask`, which by
-    default is done if the env has a mask.
+    default is done if the env has a mask. `episodes_per_trial` puts `RL2Env` around a task env.
     `n_parallel` defaults to the cores, up to 8: this machine's, or with `backend="ray"` the
     cluster's.
     """

@@ -7,6 +7,7 @@ import numpy as np
 
 from rlkit.envs.batch.infos import Columns
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.tasks.rl2 import TRIAL_RETURNS
 from rlkit.run.keys import Keys
 from rlkit.samplers.teams import agents_of
 from rlkit.types import Episode, Path
@@ -67,3 +68,5 @@ def _add_infos(episode: dict[str, Any], infos: Columns) -> None:
             episode["success"] = (
                 bool(reported[-1]) if len(reported) else episode.get("success", False)
             )
+        elif key in TRIAL_RETURNS and len(reported):
+            episode[key] = float(reported[-1])

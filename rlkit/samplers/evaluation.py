@@ -7,6 +7,7 @@ import numpy as np
 from rlkit.checks import check_int
 from rlkit.envs.batch.env_set import rows_of_instance
 from rlkit.envs.recipe import env_for
+from rlkit.envs.tasks.rl2 import TRIAL_RETURNS
 from rlkit.run.context import resolve_seed
 from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.vectorized import VectorizedSampler
@@ -64,7 +65,8 @@ def evaluate(
 
     For a multi-agent env the returns are the team's, and `agent_returns` has a column for each
     agent. Each copy of the env plays a fixed number of episodes, so short ones are not favoured.
-    Nothing changes in the policy or in a training that is under way.
+    Nothing changes in the policy or in a training that is under way. A policy that was built for
+    `RL2Env` plays trials, which also have `first_episode_returns` and `last_episode_returns`.
     """
     n_episodes = check_int("n_episodes", n_episodes)
     env = env_for(policy, env)
@@ -73,4 +75,6 @@ def evaluate(
     result = {f"{key}s": np.array([e[key] for e in episodes]) for key in ("return", "length")}
     if env.agents:
         result["agent_returns"] = np.array([list(e["agent_returns"].values()) for e in episodes])
+    if env.spec.__rlkit_episodes_per_trial__():
+        result |= {f"{k}s": np.array([e.get(k, np.nan) for e in episodes]) for k in TRIAL_RETURNS}
     return result

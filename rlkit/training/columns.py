@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from rlkit import logger
 from rlkit.baselines.critic import joined
 from rlkit.checks import suggestion
+from rlkit.envs.tasks.rl2 import FIRST_RETURN, LAST_RETURN
 from rlkit.policies.distributions import entropy, gaussian_std
 from rlkit.types import Episode, SamplesData
 
@@ -32,6 +33,9 @@ def record_episodes(episodes: list[Episode], log_infos: Sequence[str] = ()) -> N
     for agent in episodes[0].get("agent_returns", ()) if episodes else ():
         agent_returns = [episode["agent_returns"][agent] for episode in episodes]
         logger.record_tabular(f"AverageReturn/{agent}", np.mean(agent_returns))
+    for column, key in ("First", FIRST_RETURN), ("Last", LAST_RETURN):
+        if of_trials := [episode[key] for episode in episodes if key in episode]:
+            logger.record_tabular(f"Average{column}EpisodeReturn", np.mean(of_trials))
     if any("success" in episode for episode in episodes):
         logger.record_tabular("SuccessRate", np.mean([e.get("success", 0) for e in episodes]))
     known = {key for episode in episodes for key in episode["info_sums"]}

@@ -10,6 +10,7 @@ from rlkit import (
     AppendTaskContext,
     MLPPolicy,
     RandomPolicy,
+    RL2Env,
     VectorizedSampler,
     evaluate,
     make_atari,
@@ -100,6 +101,9 @@ def test_normalize_maps_unit_actions_to_the_bounds():
         lambda: AppendTaskContext(gymnasium.make("rlkit/HalfCheetahRandVel-v0")),
         lambda: normalize(make_env("Pendulum-v1", reward_metric="sum")).build(),
         lambda: with_action_mask("Taxi-v4").build(),
+        lambda: gymnasium.make("rlkit/BernoulliBandit-v0", render_mode=None).unwrapped,
+        lambda: RL2Env(gymnasium.make("rlkit/BernoulliBandit-v0"), 10),
+        lambda: RL2Env(gymnasium.make("rlkit/PointEnvRandGoal-v0"), 2),
     ],
 )
 def test_our_envs_and_wrappers_pass_gymnasiums_checks(build):

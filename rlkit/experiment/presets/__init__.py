@@ -19,6 +19,7 @@ from rlkit.envs.bounds import real_ranges
 from rlkit.envs.reading import RULES, for_convolutions
 from rlkit.envs.recipe import (
     EnvRecipe,
+    in_trials,
     make_atari,
     make_env,
     make_vec_env,
@@ -41,6 +42,7 @@ _NAMES = (
     "maml-ppo",
 )
 ALGORITHMS = {name: name.upper().replace("-", "") for name in _NAMES}
+ALGORITHMS |= {"mappo": "PPO", "rl2": "PPO"}  # these differ from it in their parts alone
 BASELINES = {
     "mlp": "MLPBaseline",
     "conv": "ConvBaseline",
@@ -81,6 +83,8 @@ def _take_env(settings: dict[str, Any]) -> EnvRecipe:
         recipe = make_env(env, **arguments)
         if is_atari(recipe.origin.source) and len(recipe.observation_space.shape) > 1:
             recipe = make_atari(env, **arguments)
+    if "episodes_per_trial" in settings:
+        recipe = in_trials(recipe, settings.pop("episodes_per_trial"))
     is_masked = check_bool("action_mask", settings.pop("action_mask", False))
     return with_action_mask(recipe) if is_masked else recipe
 
@@ -181,6 +185,10 @@ def _q_policy(env: EnvRecipe, arguments: dict[str, Any]) -> Any:
 def build_algorithm(variant: dict[str, Any]) -> Any:
     arguments = dict(variant)
     env = _take_env(arguments)
+    if variant["algo"] == "mappo" and not env.agents:
+        raise InputError(
+            f"mappo needs a PettingZoo parallel env, and {env.origin.name} has one agent; use ppo"
+        )
     algorithm = getattr(rlkit, ALGORITHMS[arguments.pop("algo")])
     if issubclass(algorithm, rlkit.DQN):
         return algorithm(env, _q_policy(env, arguments), **arguments)

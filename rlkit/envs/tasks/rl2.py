@@ -1,0 +1,147 @@
+"""RL² (Duan et al., 2016): several episodes of one task as one episode, called a trial.
+
+A recurrent policy that is trained on trials learns to find out the task in its hidden state.
+"""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.utils import RecordConstructorArgs
+
+from rlkit.checks import InputError, check_int
+from rlkit.envs.batch.team import team_of
+from rlkit.envs.generators import drawing_from
+from rlkit.envs.masked import masked_observation, masked_space
+from rlkit.envs.masks import mask_columns
+from rlkit.envs.reading import MASK_NAMES
+from rlkit.envs.spec import spec_of
+from rlkit.envs.tasks.contract import require_tasks, task_method
+from rlkit.run.keys import Keys
+from rlkit.run.seeds import derive_seed
+
+# The infos of the steps that end a trial's first and last episode.
+FIRST_RETURN, LAST_RETURN = TRIAL_RETURNS = "first_episode_return", "last_episode_return"
+
+
+class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
+    """One episode of this env is a trial: `n_episodes` episodes of `env`, all of one task.
+
+    `env` is a task env, or anything of which `make_env` makes one. Until `set_task` is called, each
+    trial draws a new task. The observation is one vector: the env's own and the last action, both
+    flattened; the last reward; and 1 if that step ended an episode. The last three are zeroed only
+    at the start of a trial. If the env's observations hold an action mask, the vector is the entry
+    `observation` of a Dict, beside `action_mask`.
+    """
+
+    __rlkit_keys__ = Keys(
+        saved={
+            "is_set": "_is_set",
+            "options": "_options",
+            "episode": "_episode",
+            "steps": "_steps",
+            "return": "_return",
+        },
+        fixed={"inner": "_inner", "mask": "_mask", "vector_space": "_vector_space"},
+    )
+
+    def __init__(self, env: Any, n_episodes: int) -> None:
+        self.n_episodes = check_int("n_episodes", n_episodes)
+        RecordConstructorArgs.__init__(self, n_episodes=self.n_episodes)
+        super().__init__(env := _single_env(env))
+        require_tasks(env)
+        self._inner = inner = spec_of(env)
+        if inner.__rlkit_episodes_per_trial__():
+            raise InputError("the env's episodes are trials already; wrap it in RL2Env only once")
+        self.max_path_length = inner.max_path_length and self.n_episodes * inner.max_path_length
+        size = inner.observation_space.flat_dim + inner.action_space.flat_dim + 2
+        self._vector_space = gymnasium.spaces.Box(-np.inf, np.inf, (size,), np.float32)
+        self._mask = mask_columns(inner)
+        self.observation_space = self._vector_space
+        if self._mask is not None:
+            self.observation_space = masked_space(self._vector_space, env.action_space)
+        self._is_set, self._options = False, None
+        self._episode, self._steps, self._return = 0, 0, 0.0
+
+    def __rlkit_episodes_per_trial__(self) -> int:
+        return self.n_episodes
+
+    def set_task(self, task: Any) -> None:
+        task_method(self.env, "set_task")(task)
+        self._is_set = True
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+        if not self._is_set:
+            task_method(self.env, "set_task")(self._new_task(seed))
+        self._episode, self._steps, self._return, self._options = 0, 0, 0.0, options
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self._observe(observation, None, 0.0, False), info
+
+    def _new_task(self, seed: int | None) -> Any:
+        sample_tasks = task_method(self.env, "sample_tasks")
+        if seed is None:
+            return sample_tasks(1)[0]
+        # With the episodes' own seed, their first random numbers would repeat the task's.
+        with drawing_from(self.unwrapped, derive_seed(seed, "task")):
+            return sample_tasks(1)[0]
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        reward = reward if type(reward) is float else _number(reward)
+        self._steps += 1
+        self._return += reward
+        ended = bool(terminated or truncated or self._steps == self._inner.max_path_length)
+        if ended:
+            observation, info = self._end_episode(observation, dict(info))
+        # Nothing follows a trial, so it terminates even if a time limit ends its last episode.
+        is_over = self._episode >= self.n_episodes
+        return self._observe(observation, action, reward, ended), reward, is_over, False, info
+
+    def _end_episode(self, observation: Any, info: dict) -> tuple[Any, dict]:
+        """Begins the next episode, if there is one. The observation and the mask are then its."""
+        self._episode += 1
+        if self._episode == 1:
+            info[FIRST_RETURN] = self._return
+        if self._episode >= self.n_episodes:
+            info[LAST_RETURN] = self._return
+            return observation, info
+        self._steps, self._return = 0, 0.0
+        observation, first_info = self.env.reset(options=self._options)
+        if info or first_info:
+            info = {key: value for key, value in info.items() if key not in MASK_NAMES}
+            info |= {key: first_info[key] for key in MASK_NAMES if key in first_info}
+        return observation, info
+
+    def _observe(self, observation: Any, action: Any, reward: float, ended: bool) -> Any:
+        vector = np.zeros(self._vector_space.shape, np.float32)
+        n_observed = self._inner.observation_space.flat_dim
+        self._inner.observation_space.write_flat(vector[:n_observed], observation)
+        if action is not None:
+            self._inner.action_space.write_flat(vector[n_observed:-2], action)
+        vector[-2], vector[-1] = reward, float(ended)
+        if self._mask is None:
+            return vector
+        mask = (vector[self._mask] != 0).astype(np.int8)
+        return masked_observation(self._vector_space, vector, mask)
+
+
+def _single_env(env: Any) -> gymnasium.Env:
+    if not isinstance(env, gymnasium.Env):
+        from rlkit.envs.recipe import make_env  # recipes are built with this module
+
+        env = make_env(env).build()
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        raise InputError("trials need single envs, and this is a vector env")
+    if not isinstance(env, gymnasium.Env) or team_of(env):
+        raise InputError("trials need a gymnasium.Env with one agent")
+    return env
+
+
+def _number(reward: Any) -> float:
+    try:
+        return float(np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise InputError(
+            f"the reward {reward!r} is not one number; for a vector, give RL2Env "
+            "make_env(env, reward_metric=...)"
+        ) from None
