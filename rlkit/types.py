@@ -16,7 +16,8 @@ if TYPE_CHECKING:  # workers import this module, and must not import torch
 # Consecutive steps of one episode, as NumPy arrays: `observations` (T, obs_dim), `actions`
 # (T, action_dim), `rewards`, `terminals` and `timesteps` (T,), and the dicts `env_infos` and
 # `agent_infos`. `last_observation` (obs_dim,) follows the last step, and `truncated` says that a
-# time limit ended the episode there.
+# time limit ended the episode there. On request, it also has the env's `states` (T, state_dim) and
+# `last_state`.
 Path = dict[str, Any]
 
 # The steps of many paths, joined into tensors of N rows under the same keys, with `advantages`,
@@ -105,6 +106,7 @@ class Critic(Baseline, Protocol):
     """
 
     return_stats: Any
+    __rlkit_inputs__: Any
 
     def parameters(self) -> Any: ...
 
@@ -157,6 +159,9 @@ class EnvBatch(Protocol):
 
     def step(self, rows: list[int], actions: np.ndarray) -> Step:
         """`actions` are flat, (len(rows), action_dim)."""
+
+    def state_reader(self, space: Any, describe: Callable[[int], str]) -> Callable[..., np.ndarray]:
+        """A function from rows to what their `state()` is now, (len(rows), state_dim)."""
 
     def cut(self, row: int, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
         """Keep a running episode. The row took `actions`, and was reset before steps `resets`."""

@@ -151,12 +151,15 @@ class ActsThroughActor:
     def get_actions(self, observations: Any, deterministic: bool = False) -> tuple[Any, Infos]:
         """Actions that the env accepts for a batch of raw observations, and their agent infos."""
         try:
-            obs = self.observation_space.flatten_n(observations)
+            obs = self._flat_observations(observations)
         except InputError as error:
             raise InputError(f"the policy cannot take this observation: {error}") from None
         actor = self.__rlkit_actor__(deterministic)
         actions, infos = self._act(actor, obs)
         return self.action_space.to_values(actions, _clipping.get()), actor.finish(infos)
+
+    def _flat_observations(self, observations: Any) -> np.ndarray:
+        return self.observation_space.flatten_n(observations)
 
     def _act(self, actor: Any, obs: np.ndarray) -> tuple[np.ndarray, Infos]:
         return actor.act(obs, actor.draw_noise(np.random, len(obs)), np.arange(len(obs)))

@@ -18,6 +18,7 @@ from rlkit.algos.a2c import A2C, RMSPROP
 from rlkit.baselines.critic import is_critic, joined, update_statistics_preserving_values
 from rlkit.checks import InputError
 from rlkit.optimizers.shared_rmsprop import SharedRMSprop
+from rlkit.policies.layers import layer_with_changing_buffers
 from rlkit.policies.statistics import RunningStats, update_obs_stats
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
@@ -61,15 +62,19 @@ class A3C(A2C):
         if not is_critic(baseline):
             name = type(baseline).__name__
             raise InputError(
-                f"A3C cannot share a {name}; use MLPBaseline, ConvBaseline or SharedBaseline"
+                f"A3C cannot share a {name}; use MLPBaseline, ConvBaseline, SharedBaseline "
+                "or another NeuralBaseline, with trains_with_policy"
             )
         if self.device.type != "cpu" or self.optimizer.weights.dtype != torch.float32:
             raise InputError(
                 "A3C shares float32 weights in the CPU's memory, so device must be 'cpu'"
             )
-        if any(getattr(part, "track_running_stats", False) for part in policy.modules()):
-            name = type(policy).__name__
-            raise InputError(f"A3C cannot train {name}: its workers do not share batch statistics")
+        for network in policy, baseline:
+            if (layer := layer_with_changing_buffers(network)) is not None:
+                raise InputError(
+                    f"A3C cannot train {type(network).__name__}: its workers do not share batch "
+                    f"statistics or other buffers that change, as in its {type(layer).__name__}"
+                )
         if self.sampler.backend != "process":
             raise InputError(
                 "A3C's workers share one machine's memory, so backend must be 'process'; "
@@ -148,7 +153,8 @@ class A3C(A2C):
             worker.counts[worker.number] += self.total_env_steps - first - done
             paths = samples_data["paths"]
             if not self.store_paths:  # the statistics need only these
-                paths = [{key: joined(paths, key) for key in ("observations", "returns")}]
+                keys = {"observations", "returns", *self.baseline.__rlkit_inputs__.keys}
+                paths = [{key: joined(paths, key) for key in keys}]
             updates.append((row, paths, samples_data["episodes"]))
             report(done)
         return updates

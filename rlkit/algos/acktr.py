@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from rlkit import logger
+from rlkit.actors.base import state_dim_of
 from rlkit.algos.a2c import A2C
+from rlkit.algos.networks import shares_weights
 from rlkit.baselines.critic import is_critic
 from rlkit.baselines.shared import SharedBaseline
 from rlkit.checks import InputError, check_float, check_int, check_positive
@@ -68,16 +70,20 @@ class ACKTR(A2C):
         )
 
     def _make_optimizer(self, weights: list[Tensor]) -> KFAC:
-        if any(isinstance(module, torch.nn.RNNBase) for module in self.policy.modules()):
-            name = type(self.policy).__name__
+        layers = [
+            type(m).__name__ for m in self.policy.modules() if isinstance(m, torch.nn.RNNBase)
+        ]
+        if layers or state_dim_of(self.policy):
             raise InputError(
-                f"ACKTR cannot train {name}: K-FAC here does not factor recurrent layers"
+                f"ACKTR cannot train {type(self.policy).__name__}: K-FAC here does not factor "
+                f"recurrent layers{f', such as its {layers[0]}' if layers else ''}"
             )
         models: list[list[Any]] = [[self.policy]]
         if isinstance(self.baseline, SharedBaseline):
             models = [[self.policy, self.baseline]]
         elif is_critic(self.baseline):
-            models.append([self.baseline])
+            is_one_model = shares_weights(self.policy, self.baseline.parameters())
+            models = [[self.policy, self.baseline]] if is_one_model else [*models, [self.baseline]]
         return KFAC(
             models,
             [self.step_size, self.value_step_size],

@@ -11,6 +11,7 @@ from torch.nn.functional import mse_loss
 from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.gradient_descent import GradientDescent, check_descent_settings, scheduled
 from rlkit.algos.losses.term import LossTerm
+from rlkit.algos.networks import weights_to_train
 from rlkit.baselines.critic import is_critic, value_targets
 from rlkit.checks import check_float
 from rlkit.logger.table import record_mean
@@ -55,8 +56,7 @@ class ActorCritic(BatchPolopt):
         self.value_coeff = check_float("value_coeff", value_coeff, at_least=0)
         super().__init__(env, policy, baseline, **kwargs)
         require_stochastic(policy, type(self))
-        critic_weights = baseline.parameters() if is_critic(baseline) else ()
-        self.optimizer = self._make_optimizer([*policy.parameters(), *critic_weights])
+        self.optimizer = self._make_optimizer(weights_to_train(policy, baseline))
         self.learning_rate, self.max_grad_norm, self.action_std, self.extra_losses = (
             check_descent_settings(policy, learning_rate, max_grad_norm, action_std, extra_losses)
         )

@@ -6,10 +6,9 @@ from typing import Any
 
 from rlkit import logger
 from rlkit.algos.gradient_descent import GradientDescent
+from rlkit.algos.networks import prepare_baseline, request_states
 from rlkit.baselines.critic import is_critic, update_statistics
-from rlkit.baselines.shared import SharedBaseline
 from rlkit.checks import InputError, check_bool, check_float
-from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.policies.per_agent import AgentPolicies
 from rlkit.policies.q_policy import QPolicy
 from rlkit.training.advantages import AdvantageEstimator
@@ -93,8 +92,13 @@ class BatchPolopt(TrainingLoop):
             seed=seed,
             device=device,
         )
-        self._check_networks(policy, baseline)
+        if isinstance(policy, QPolicy | AgentPolicies):
+            raise InputError(
+                f"{type(self).__name__} cannot train a {type(policy).__name__}; DQN can"
+            )
         self.baseline = on_device(baseline, self.device)
+        prepare_baseline(baseline, policy, self.env.spec, type(self), self._trains_critic)
+        request_states(baseline, self.sampler)
         self._change_watch.refuse_stale_optimizers(self)
 
     def _run_iteration(self, itr: int) -> SamplesData:
@@ -150,19 +154,3 @@ class BatchPolopt(TrainingLoop):
     def _advantage_estimator(self) -> AdvantageEstimator:
         names = (field.name for field in fields(AdvantageEstimator))
         return AdvantageEstimator(**{name: getattr(self, name) for name in names})
-
-    def _check_networks(self, policy: Policy, baseline: Baseline) -> None:
-        name = type(self).__name__
-        if isinstance(policy, QPolicy | AgentPolicies):
-            raise InputError(f"{name} cannot train a {type(policy).__name__}; DQN can")
-        if isinstance(baseline, type) or not all(hasattr(baseline, m) for m in ("fit", "predict")):
-            raise InputError(
-                f"a baseline is an object with fit(paths) and predict(path), not {baseline!r}; "
-                "for none, pass ZeroBaseline(env.spec)"
-            )
-        if isinstance(spec := getattr(baseline, "env_spec", None), EnvSpec):
-            check_fit("baseline", spec, self.env.spec, actions=False)
-        if isinstance(baseline, SharedBaseline) and not self._trains_critic:
-            raise InputError(f"{name} cannot train a SharedBaseline; PPO, A2C, A3C and ACKTR can")
-        if isinstance(baseline, SharedBaseline) and baseline.policy is not policy:
-            raise InputError("the SharedBaseline was made for another policy")

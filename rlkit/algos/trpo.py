@@ -13,10 +13,12 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from rlkit.algos.batch_polopt import BatchPolopt
+from rlkit.algos.networks import require_second_derivative
 from rlkit.optimizers.conjugate_gradient import ConjugateGradientOptimizer, Product, Scalar
 from rlkit.optimizers.fisher import MeanKL, fisher_product
 from rlkit.optimizers.trust_region import check_optimizer, trust_region_step
 from rlkit.policies.divergence import probability_ratio
+from rlkit.policies.layers import second_derivatives
 from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
 from rlkit.training.schedules import check_schedule, value_at
@@ -49,6 +51,8 @@ class TRPO(BatchPolopt):
         self.optimizer = check_optimizer(optimizer, optimizer_args, **self._optimizer_defaults)
         super().__init__(env, policy, baseline, **kwargs)
         require_stochastic(policy, type(self))
+        if type(self).fisher_product is TRPO.fisher_product:
+            require_second_derivative(policy, type(self))
 
     def loss(self, samples_data: SamplesData) -> Tensor:
         """-mean(new probability / old probability * advantage)"""
@@ -65,7 +69,8 @@ class TRPO(BatchPolopt):
         return fisher_product(self.policy, samples_data, self.constraint, share)
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        with evaluation_mode(self.policy):  # with dropout on, no step could keep to the bound
+        # With dropout on, no step could keep to the bound.
+        with evaluation_mode(self.policy), second_derivatives():
             trust_region_step(
                 self.optimizer,
                 self.policy,

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.baselines.base import StateBaseline, timesteps_of
+from rlkit.baselines.inputs import LAST_ROWS, reads_states, require_key
 from rlkit.checks import InputError, check_float
 from rlkit.types import Baseline, Path
 
@@ -66,16 +67,14 @@ def _per_step(values: Any, n: int, what: str) -> np.ndarray:
 def _values(paths: Sequence[Path], baseline: Baseline, goes_on: list[bool]) -> list[np.ndarray]:
     """For each path, the values of its T steps and of what comes after them."""
     what = f"the predictions of {type(baseline).__name__}"
+    keys = list(LAST_ROWS) if reads_states(baseline) else ["observations"]
     if paths and getattr(baseline.predict, "__func__", None) is StateBaseline.predict:
         # It looks at each step alone, so one call serves for all paths.
-        rows = [x for p in paths for x in (p["observations"], p["last_observation"][None])]
         steps = [x for p in paths for t in [timesteps_of(p)] for x in (t, t[-1:] + 1)]
-        observations = np.concatenate(rows)
-        joined = baseline.predict(
-            {"observations": observations, "timesteps": np.concatenate(steps)}
-        )
+        inputs = {key: _with_last_rows(paths, key) for key in keys}
+        joined = baseline.predict(inputs | {"timesteps": np.concatenate(steps)})
         stops = np.cumsum([len(path["rewards"]) + 1 for path in paths])
-        joined = _per_step(joined, len(observations), what)
+        joined = _per_step(joined, stops[-1], what)
         joined[stops - 1] *= goes_on
         return np.split(joined, stops[:-1])
     values = []
@@ -88,8 +87,16 @@ def _values(paths: Sequence[Path], baseline: Baseline, goes_on: list[bool]) -> l
     return values
 
 
+def _with_last_rows(paths: Sequence[Path], key: str) -> np.ndarray:
+    """Each path's observations or states, followed by the one after its last step."""
+    for path in paths:
+        require_key(path, key)
+        require_key(path, LAST_ROWS[key])
+    return np.concatenate([x for path in paths for x in (path[key], path[LAST_ROWS[key]][None])])
+
+
 def _one_step_longer(path: Path) -> Path:
-    """The new step has the last observation and no reward; other keys repeat their last value."""
+    """The new step has the last observation and state, and no reward. Other keys repeat."""
     n = len(path["rewards"])
 
     def padded(value: Any) -> Any:
@@ -100,9 +107,11 @@ def _one_step_longer(path: Path) -> Path:
         per_step = getattr(value, "shape", ())[:1] == (n,)  # an array or a tensor
         return value[[*range(n), n - 1]] if per_step else value
 
-    return padded(path) | {
-        "observations": np.concatenate([path["observations"], path["last_observation"][None]]),
+    longer = padded(path)
+    for key, last in LAST_ROWS.items():
+        if last in path:
+            longer |= {key: _with_last_rows([path], key), last: path[last]}
+    return longer | {
         "rewards": np.append(path["rewards"], 0),
         "timesteps": np.append(timesteps_of(path), timesteps_of(path)[-1] + 1),
-        "last_observation": path["last_observation"],
     }

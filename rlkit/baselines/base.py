@@ -4,33 +4,33 @@ from typing import Any, Self
 
 import numpy as np
 
+from rlkit.baselines.inputs import Inputs
 from rlkit.envs.recipe import as_spec
 from rlkit.envs.spec import EnvSpec
 from rlkit.types import Path
 
 
 class StateBaseline:
-    """A baseline that looks at the observation and the timestep alone.
+    """A baseline that looks at the inputs and the timestep of each step alone.
 
     It can therefore value the steps of many paths in one call.
     """
 
     env_spec: EnvSpec
+    __rlkit_inputs__ = Inputs()
 
     def predict(self, path: Path) -> np.ndarray:
         """A value for each step of the path."""
-        return self._values(np.asarray(path["observations"]), timesteps_of(path))
+        return self._values(self.__rlkit_inputs__.of(path), timesteps_of(path))
 
     def _values(self, observations: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
 
 def timesteps_of(path: Path) -> np.ndarray:
-    return (
-        np.asarray(path["timesteps"])
-        if "timesteps" in path
-        else np.arange(len(path["observations"]))
-    )
+    if "timesteps" in path:
+        return np.asarray(path["timesteps"])
+    return np.arange(len(path["observations" if "observations" in path else "states"]))
 
 
 class ZeroBaseline(StateBaseline):

@@ -4,20 +4,32 @@ A critic learns returns in units of their running standard deviation, so that th
 suit any scale of reward. Its `predict` gives values in the rewards' own units.
 """
 
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlkit.policies.modules import to_numpy
+from rlkit.baselines.inputs import Inputs
+from rlkit.policies.layers import run_trial
+from rlkit.policies.modules import to_numpy, trainable_weights
 from rlkit.policies.statistics import RunningStats
 from rlkit.run.names import is_ours
 from rlkit.types import Baseline, Critic, Path
 
 
+class _UnlessFitIsOverridden:
+    """A subclass with a `fit` of its own wants that to be called, unless it says otherwise."""
+
+    def __get__(self, baseline: Any, cls: Any) -> bool:
+        return is_ours(cls.fit)
+
+
 class ValueModule(nn.Module):
-    """The base of the built-in critics."""
+    """The base of the critics."""
+
+    __rlkit_inputs__ = Inputs()
+    trains_with_policy: Any = _UnlessFitIsOverridden()
 
     def __init__(self) -> None:
         super().__init__()
@@ -28,8 +40,7 @@ class ValueModule(nn.Module):
 
 
 def is_critic(baseline: Baseline) -> TypeGuard[Critic]:
-    """A subclass with a `fit` of its own wants that to be called, and so is fitted apart."""
-    return isinstance(baseline, ValueModule) and is_ours(type(baseline).fit)
+    return isinstance(baseline, ValueModule) and bool(baseline.trains_with_policy)
 
 
 def value_targets(critic: Critic, returns: Tensor) -> Tensor:
@@ -43,10 +54,10 @@ def joined(paths: list[Path], key: str) -> np.ndarray:
 
 
 def update_statistics(critic: Critic, paths: list[Path]) -> None:
-    """Update the statistics of the returns, and of the observations if the critic has any."""
+    """Update the statistics of the returns, and of the inputs if the critic has any."""
     critic.return_stats.update(joined(paths, "returns"))
     if (obs_stats := getattr(critic, "obs_stats", None)) is not None:
-        obs_stats.update(joined(paths, "observations"))
+        obs_stats.update(critic.__rlkit_inputs__.of_paths(paths))
 
 
 @torch.no_grad()
@@ -55,6 +66,19 @@ def update_statistics_preserving_values(critic: Critic, paths: list[Path]) -> No
     stats = critic.return_stats
     old_mean, old_std = stats.mean.item(), stats.std.item()
     update_statistics(critic, paths)
-    last = [module for module in critic.modules() if isinstance(module, nn.Linear)][-1]
-    last.weight *= old_std / stats.std.item()
-    last.bias.mul_(old_std).add_(old_mean - stats.mean.item()).div_(stats.std.item())
+    if (last := _output_layer(critic)) is not None:
+        last.weight *= old_std / stats.std.item()
+        last.bias.mul_(old_std).add_(old_mean - stats.mean.item()).div_(stats.std.item())
+
+
+def _output_layer(critic: Critic) -> Any:
+    """The trainable linear layer whose outputs are the values; None if there is none."""
+    values, calls = run_trial(critic)
+    for layer, _, _, output in calls:
+        is_plain = type(layer) is nn.Linear and trainable_weights(layer).keys() == {
+            "weight",
+            "bias",
+        }
+        if is_plain and output.ravel().equal(values):
+            return layer
+    return None

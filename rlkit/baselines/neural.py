@@ -1,7 +1,8 @@
-"""Neural value functions."""
+"""The base class of neural value functions."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,63 +11,76 @@ from torch.distributions import Distribution
 
 from rlkit.baselines.base import StateBaseline
 from rlkit.baselines.critic import ValueModule, joined, update_statistics, value_targets
-from rlkit.checks import check_bool, check_int, check_positive
+from rlkit.baselines.inputs import check_inputs
+from rlkit.checks import InputError, check_bool, check_int, check_positive
 from rlkit.envs.recipe import as_spec
+from rlkit.envs.spec import EnvSpec
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.policies.encoders.conv import ConvNet
-from rlkit.policies.encoders.mlp import MLP, check_nonlinearity, check_sizes
-from rlkit.policies.statistics import ObservationStats, stats_beside_images
-from rlkit.policies.stock import StockModule
+from rlkit.policies.layers import prepare_layers, trial_observations
+from rlkit.policies.modules import evaluation_mode, trainable_weights
+from rlkit.policies.statistics import ObservationStats
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.types import HasDistribution, Path
 
-_CHUNK_NUMBERS = 2**22  # of observations in one forward pass, so that images fit in memory
+_CHUNK_NUMBERS = 2**22  # of inputs in one forward pass, so that images fit in memory
 
 
-class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
-    __rlkit_keys__ = Keys(transient=("_gradient_step",))
+class NeuralBaseline(StateBaseline, ValueModule):
+    """A value function that learns by gradients. Subclass this and write `forward`.
+
+    While `trains_with_policy`, PPO, A2C, ACKTR and A3C train it in the policy's steps. Any other
+    algorithm calls `fit`, to which `learning_rate`, `n_epochs` and `minibatch_size` apply.
+
+    normalize_obs: standardise the real inputs by running statistics.
+    observation_keys: the entries of a Dict observation that it sees.
+    inputs: "observations"; "states", for the env's `state()`; or a list of both.
+    """
+
+    __rlkit_keys__ = Keys(
+        fixed={"first_rate": "_first_rate", "inputs": "__rlkit_inputs__"},
+        transient=("_gradient_step",),
+    )
     _gradient_step: GradientStep | None = None
-    network: Any
-    obs_stats: ObservationStats | None
+    optimizer: Any
 
-    def _set_up_fitting(
-        self, learning_rate: float, n_epochs: int, minibatch_size: int
-    ) -> dict[str, Any]:
+    def __init__(
+        self,
+        env_spec: Any,
+        *,
+        learning_rate: float = 1e-3,
+        n_epochs: int = 10,
+        minibatch_size: int = 256,
+        normalize_obs: bool = True,
+        observation_keys: Sequence[str] | None = None,
+        inputs: str | Sequence[str] = "observations",
+    ) -> None:
+        super().__init__()
+        self.env_spec = as_spec(env_spec)
+        self.__rlkit_inputs__ = check_inputs(self.env_spec, inputs, observation_keys)
         self.n_epochs = check_int("n_epochs", n_epochs)
         self.minibatch_size = check_int("minibatch_size", minibatch_size)
-        learning_rate = check_positive("learning_rate", learning_rate)
-        self.optimizer = Adam(self.network.parameters(), learning_rate, fused=True)
-        return {
-            "learning_rate": learning_rate,
-            "n_epochs": self.n_epochs,
-            "minibatch_size": self.minibatch_size,
-        }
+        self._first_rate = check_positive("learning_rate", learning_rate)
+        self.optimizer = None  # until the subclass has made its layers
+        self.obs_stats: ObservationStats | None = None
+        if check_bool("normalize_obs", normalize_obs):
+            self.obs_stats = ObservationStats(self._seen_spec().observation_space)
 
-    @traceable
-    def forward(self, observations: Any) -> Tensor:
-        """The standardised values (N,) of flat observations (N, obs_dim)."""
-        obs = torch.as_tensor(observations).to(next(self.parameters()))
-        return self.network(obs if self.obs_stats is None else self.obs_stats(obs))[:, 0]
+    def forward(self, obs: Tensor) -> Tensor:
+        """The values, (N,) or (N, 1), of flat and normalised inputs (N, input_dim).
 
-    def __rlkit_with_policy__(
-        self, policy: HasDistribution, samples_data: Mapping[str, Any]
-    ) -> tuple[Distribution, Tensor]:
-        return policy.distribution(samples_data), self(samples_data["observations"])
-
-    @torch.no_grad()
-    def _values(self, observations: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
-        chunks = torch.as_tensor(observations).split(
-            max(1, _CHUNK_NUMBERS // observations.shape[1])
-        )
-        return self._in_reward_units(torch.cat([self(chunk) for chunk in chunks]))
+        They are in units of the returns' running standard deviation, around their running mean.
+        Mark it `traceable`, and it learns as fast as the built-in baselines.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define forward(obs)")
 
     def fit(self, paths: list[Path]) -> None:
         """`n_epochs` epochs of Adam on the squared error of the values."""
+        self.__rlkit_prepare__()
         update_statistics(self, paths)
         batch = {
-            "observations": torch.as_tensor(joined(paths, "observations")),
+            "observations": torch.as_tensor(self.__rlkit_inputs__.of_paths(paths)),
             "targets": value_targets(self, torch.as_tensor(joined(paths, "returns"))),
         }
         if self._gradient_step is None or self._gradient_step.optimizer is not self.optimizer:
@@ -76,74 +90,52 @@ class _NetworkBaseline(StateBaseline, ValueModule, StockModule):
 
     @traceable
     def _squared_error(self, batch: dict[str, Tensor]) -> Tensor:
-        return nn.functional.mse_loss(self(batch["observations"]), batch["targets"])
+        return nn.functional.mse_loss(self._scaled_values(batch["observations"]), batch["targets"])
 
-    def __rlkit_to_plain__(self) -> dict[str, Any] | None:
-        plain = super().__rlkit_to_plain__()
-        return plain and plain | {"optimizer": self.optimizer.state_dict()}
+    def __rlkit_with_policy__(
+        self, policy: HasDistribution, samples_data: Mapping[str, Any]
+    ) -> tuple[Distribution, Tensor]:
+        inputs = self.__rlkit_inputs__.of(samples_data)
+        return policy.distribution(samples_data), self._scaled_values(inputs)
 
-    @classmethod
-    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
-        baseline = super().__rlkit_from_plain__(plain)
-        baseline.optimizer.load_state_dict(plain["optimizer"])
-        return baseline
+    @torch.no_grad()
+    def _values(self, inputs: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
+        chunks = torch.as_tensor(inputs).split(max(1, _CHUNK_NUMBERS // inputs.shape[1]))
+        with evaluation_mode(self):
+            return self._in_reward_units(torch.cat(list(map(self._scaled_values, chunks))))
 
+    def _scaled_values(self, inputs: Any) -> Tensor:
+        """The standardised values (N,), for inputs (N, input_dim) as paths hold them."""
+        n = inputs.shape[0]
+        # An epoch may end in a minibatch of one step, which has no batch statistics.
+        with evaluation_mode(self) if n == 1 else nullcontext():
+            values = self(self._forward_argument(inputs))
+        if (shape := getattr(values, "shape", None)) not in ((n,), (n, 1)):
+            raise InputError(
+                f"{type(self).__name__}.forward must return a tensor with one value for each of "
+                f"{n} rows, not {type(values).__name__ if shape is None else tuple(shape)}"
+            )
+        return values if values.ndim == 1 else values[:, 0]
 
-class MLPBaseline(_NetworkBaseline):
-    """An MLP on the observation."""
+    def _forward_argument(self, inputs: Any) -> Tensor:
+        return self._normalized(inputs)
 
-    def __init__(
-        self,
-        env_spec: Any,
-        hidden_sizes: Sequence[int] = (64, 64),
-        hidden_nonlinearity: Any = torch.tanh,
-        *,
-        learning_rate: float = 1e-3,
-        n_epochs: int = 10,
-        minibatch_size: int = 256,
-        normalize_obs: bool = True,
-    ) -> None:
-        super().__init__()
-        self.env_spec = as_spec(env_spec)
-        space = self.env_spec.observation_space
-        hidden_sizes = check_sizes("hidden_sizes", hidden_sizes)
-        nonlinearity = check_nonlinearity(hidden_nonlinearity)
-        self.network = MLP([space.flat_dim, *hidden_sizes, 1], nonlinearity, output_gain=0.01)
-        normalize_obs = check_bool("normalize_obs", normalize_obs)
-        self.obs_stats = ObservationStats(space) if normalize_obs else None
-        self._built_with(
-            hidden_sizes=hidden_sizes,
-            hidden_nonlinearity=nonlinearity,
-            normalize_obs=normalize_obs,
-            **self._set_up_fitting(learning_rate, n_epochs, minibatch_size),
-        )
+    def _normalized(self, inputs: Any) -> Tensor:
+        """Also with the weights' dtype and device."""
+        like = next(self.parameters(), torch.empty(0))
+        obs = torch.as_tensor(inputs).to(like.device, like.dtype)
+        return obs if self.obs_stats is None else self.obs_stats(obs)
 
+    def _seen_spec(self) -> EnvSpec:
+        return self.__rlkit_inputs__.spec(self.env_spec)
 
-class ConvBaseline(_NetworkBaseline):
-    """The network of `ConvPolicy`, as a value function."""
+    def __rlkit_trial__(self, rows: list[int]) -> Tensor:
+        return self._scaled_values(trial_observations(self._seen_spec().observation_space, rows))
 
-    def __init__(
-        self,
-        env_spec: Any,
-        conv_filters: Sequence[int] | None = None,
-        conv_filter_sizes: Sequence[int] | None = None,
-        conv_strides: Sequence[int] | None = None,
-        conv_pads: Sequence[int] | None = None,
-        hidden_sizes: Sequence[int] = (128,),
-        hidden_nonlinearity: Any = torch.relu,
-        *,
-        learning_rate: float = 1e-3,
-        n_epochs: int = 4,
-        minibatch_size: int = 256,
-        normalize_obs: bool = False,
-    ) -> None:
-        super().__init__()
-        self.env_spec = as_spec(env_spec)
-        convs = conv_filters, conv_filter_sizes, conv_strides, conv_pads
-        self.network = ConvNet(self.env_spec, 1, *convs, hidden_sizes, hidden_nonlinearity)
-        self.obs_stats = stats_beside_images(self.env_spec, normalize_obs)
-        self._built_with(
-            **self.network.arguments,
-            **({"normalize_obs": True} if normalize_obs else {}),
-            **self._set_up_fitting(learning_rate, n_epochs, minibatch_size),
-        )
+    def __rlkit_prepare__(self) -> None:
+        """Give lazy layers their weights, and make the optimizer if there is none yet."""
+        prepare_layers(self)
+        if self.optimizer is None:
+            if not trainable_weights(self):
+                raise InputError(f"{type(self).__name__} has no trainable weights")
+            self.optimizer = Adam(self.parameters(), self._first_rate, fused=True)

@@ -12,6 +12,7 @@ from torch.distributions import Distribution
 from rlkit.baselines.critic import ValueModule
 from rlkit.checks import InputError
 from rlkit.policies.encoders.mlp import initialized
+from rlkit.policies.layers import trial_observations
 from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
@@ -31,6 +32,7 @@ class SharedBaseline(ValueModule):
         super().__init__()
         if not isinstance(policy, StochasticPolicy):
             raise InputError(f"SharedBaseline takes the policy, not a {type(policy).__name__}")
+        policy.__rlkit_prepare__()
         vars(self)["policy"] = policy  # not as a submodule: its weights are not this one's
         self.env_spec = policy.env_spec
         self._layer_name = _last_linear(policy)
@@ -53,6 +55,11 @@ class SharedBaseline(ValueModule):
     def predict(self, path: Path) -> np.ndarray:
         with evaluation_mode(self.policy):
             return self._in_reward_units(self.__rlkit_with_policy__(self.policy, path)[1])
+
+    def __rlkit_trial__(self, rows: list[int]) -> Tensor:
+        steps = {"observations": trial_observations(self.policy.observation_space, rows)}
+        with evaluation_mode(self.policy):
+            return self.__rlkit_with_policy__(self.policy, steps)[1]
 
     def fit(self, paths: list[Path]) -> None:
         raise InputError(

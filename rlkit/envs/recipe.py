@@ -21,7 +21,15 @@ from rlkit.envs.normalized import NormalizedActions, unit_actions
 from rlkit.envs.reading import ReadAs
 from rlkit.envs.registry import portable
 from rlkit.envs.rewards import ReducedReward, check_metric
-from rlkit.envs.spec import EnvSpec, as_read_in_this_run, layers, spec_of, with_read_as
+from rlkit.envs.spec import (
+    EnvSpec,
+    as_read_in_this_run,
+    layers,
+    spec_of,
+    with_read_as,
+    with_state_finder,
+)
+from rlkit.envs.states import find_states
 from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.vector import autoreset_mode_of, build_vector_env, vector_layers, vector_spec
 from rlkit.run.keys import Keys
@@ -88,6 +96,14 @@ class EnvRecipe:
     _has_mask_method = False
 
     __rlkit_constant__ = True
+
+    def __post_init__(self) -> None:
+        if isinstance(self.spec, EnvSpec):
+            vars(self)["spec"] = with_state_finder(self.spec, lambda: find_states(self).space)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     def build(self) -> Any:
         if self.origin.n_shards:
@@ -463,6 +479,7 @@ def as_spec(env: Any) -> EnvSpec:
         spec = env
     elif _is_instance(env) and not isinstance(env, VectorEnv):
         spec = Team(env).agent_spec if is_multi_agent(env) else spec_of(env)
+        spec = with_state_finder(spec, lambda: find_states(make_env(env)).space)
     else:
         spec = make_env(env).spec
     return as_read_in_this_run(spec)

@@ -1,7 +1,9 @@
 """What policies and baselines need to know of an env."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 from typing import Any, Self
 
@@ -37,8 +39,12 @@ class EnvSpec:
             "raw_actions": "_raw_actions",
             "reading_rules": "_reading_rules",
             "episodes_per_trial": "_episodes_per_trial",
-        }
+            "state_space": "_state_space",
+        },
+        transient=("_find_state_space",),
     )
+    _state_space = None
+    _find_state_space = None  # it resets a copy of the env, so it is called only if need be
     _episodes_per_trial = 0
     _raw_actions = None  # the env's own action space, where `normalize` has changed it
     # The rules by which a stored spec's observations are read. It is None in a new spec, and
@@ -87,6 +93,17 @@ class EnvSpec:
         """Those of `RL2Env`, so that a saved policy still knows them; 0 for any other env."""
         return self._episodes_per_trial
 
+    def __rlkit_state_space__(self) -> Any:
+        """The space of the env's `state()`, or for a team without one, of all its observations."""
+        if self._state_space is None:
+            if self._find_state_space is None:
+                raise InputError(
+                    "this EnvSpec has come without its env, so it knows nothing of a state(); "
+                    "build the baseline from the env itself, or from make_env(env).spec"
+                )
+            vars(self)["_state_space"] = self._find_state_space()
+        return self._state_space
+
     def __rlkit_summary__(self) -> str:
         return "EnvSpec"
 
@@ -99,6 +116,7 @@ class EnvSpec:
             "read_as": self.read_as,
             "reading_rules": self._reading_rules or RULES,
             "episodes_per_trial": self._episodes_per_trial,
+            "state_space": None if self._state_space is None else _describe(self._state_space),
         }
 
     @classmethod
@@ -108,6 +126,8 @@ class EnvSpec:
         if raw := plain.get("raw_actions"):
             spec.__rlkit_set_raw_actions__(_build(raw))
         vars(spec)["_episodes_per_trial"] = plain.get("episodes_per_trial", 0)
+        if states := plain.get("state_space"):
+            vars(spec)["_state_space"] = flat_space(_build(states))
         return spec.__rlkit_read_by__(plain.get("reading_rules", 1))
 
 
@@ -121,6 +141,19 @@ def as_read_in_this_run(spec: EnvSpec) -> EnvSpec:
     run = current().directory
     rules = reading_rules_of(run.metadata if run else {})
     return spec if rules == RULES else spec.__rlkit_read_by__(rules)
+
+
+class _LeftOutOfPickles(partial[Any]):
+    """A policy holds its spec, and must not take the env's code along."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def with_state_finder(spec: EnvSpec, find_state_space: Callable[[], Any]) -> EnvSpec:
+    spec = copy.copy(spec)
+    vars(spec).update(_state_space=None, _find_state_space=_LeftOutOfPickles(find_state_space))
+    return spec
 
 
 def with_read_as(spec: EnvSpec, read_as: ReadAs) -> EnvSpec:
@@ -201,10 +234,14 @@ def _layout(space: Any) -> Any:
     return space.shape, space.kind_and_sizes()
 
 
+def have_same_layout(space: Any, other: Any) -> bool:
+    return _layout(space) == _layout(other)
+
+
 def check_fit(what: str, made_for: EnvSpec, env: EnvSpec, actions: bool = True) -> None:
     """Refuse a policy or a baseline that was built for another env."""
     for name in ("observation_space", "action_space")[: 1 + actions]:
         expected, given = getattr(made_for, name), getattr(env, name)
-        if _layout(expected) != _layout(given):
+        if not have_same_layout(expected, given):
             message = f"the {what} was built for the {name} {expected}, but the env's is {given}"
             raise InputError(" ".join(message.split()))

@@ -12,6 +12,7 @@ from torch import distributions as td
 from rlkit.actors.base import state_dim_of
 from rlkit.envs.bounds import centre_and_radius
 from rlkit.envs.spaces import Text
+from rlkit.policies.selection import needed_to_act
 from rlkit.policies.stochastic import StochasticPolicy
 
 
@@ -30,7 +31,9 @@ class Deployed(nn.Module):
     def __init__(self, policy: StochasticPolicy, env_actions: Any) -> None:
         super().__init__()
         self.policy, self.is_recurrent = policy, state_dim_of(policy) > 0
-        self.observations = dict(named_leaves(policy.observation_space, "observation"))
+        self.needed = needed_to_act(policy.env_spec, policy.__rlkit_selection__)
+        space = (self.needed.spec if self.needed else policy).observation_space
+        self.observations = dict(named_leaves(space, "observation"))
         self.actions = dict(named_leaves(env_actions, "action"))
         self.input_names = [*self.observations, *["state"] * self.is_recurrent]
         self.output_names = [*self.actions, *["next_state"] * self.is_recurrent]
@@ -46,11 +49,21 @@ class Deployed(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         flat = torch.cat(list(map(_flat, self.observations.values(), inputs)), 1)
+        if self.needed:
+            flat = self._among_zeros(flat, self.needed.columns)
         state = inputs[len(self.observations) :]
         step = self.policy.__rlkit_step__(_deterministic_action, flat, *state)
         pairs = zip(self.policy.action_space.leaves(), self.actions.values(), strict=True)
         outputs = [_value(leaf, real, step["actions"][:, at]) for (leaf, at), real in pairs]
         return (*outputs, step["state"]) if self.is_recurrent else tuple(outputs)
+
+    def _among_zeros(self, flat: Tensor, columns: tuple[slice, ...]) -> Tensor:
+        """Whole flat observations, (N, obs_dim), from those `columns` of them."""
+        parts = flat.split([part.stop - part.start for part in columns], 1)
+        starts = [part.start for part in columns[1:]] + [self.policy.observation_space.flat_dim]
+        pairs = zip(parts, columns, starts, strict=True)
+        padded = [nn.functional.pad(part, (0, start - at.stop)) for part, at, start in pairs]
+        return nn.functional.pad(torch.cat(padded, 1), (columns[0].start, 0))
 
 
 def _dtype(leaf: Any) -> torch.dtype:

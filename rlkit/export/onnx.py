@@ -1,6 +1,5 @@
 """A policy as an ONNX file."""
 
-import copy
 import io
 import logging
 import warnings
@@ -16,6 +15,7 @@ from rlkit.checks import InputError, import_extra
 from rlkit.envs.recipe import env_for, make_env
 from rlkit.envs.spec import check_fit
 from rlkit.export.deployed import Deployed
+from rlkit.policies.modules import copy_network
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.files import StrPath
 from rlkit.run.outputs import check_output, write_output
@@ -29,6 +29,7 @@ def export_onnx(policy: Policy, output: StrPath, env: Any = None) -> Path:
 
     The file holds the observation statistics, any mask and the action bounds. If the policy was
     trained on `normalize(env)`, pass that as `env`, and the actions are in the env's own units.
+    Entries of the observation that the policy does not need are not among the inputs.
     A recurrent policy also takes `state`, zeros at an episode's start, and gives `next_state`.
     """
     actions = None
@@ -53,7 +54,8 @@ def write_onnx(policy: Policy, output: StrPath, actions: Any) -> Path:
             "load_policy opens a run's, and each agent's policy is exported by itself"
         )
     import_extra("onnxscript")
-    policy = copy.deepcopy(policy).cpu().float()
+    policy.__rlkit_prepare__()
+    policy = copy_network(policy).cpu().float()
     actions = policy.action_space if actions is None else actions
     write_output(file, _traced(Deployed(policy, actions).eval()).SerializeToString())
     return file

@@ -22,7 +22,8 @@ def _is_factored(module: nn.Module) -> bool:
         )
     else:
         is_simple = type(module) is nn.Linear
-    return is_simple and all(weight.requires_grad for weight in module.parameters())
+    weights = dict(module.named_parameters())  # weight_norm computes `weight` from others
+    return is_simple and "weight" in weights and all(w.requires_grad for w in weights.values())
 
 
 def _rows(layer: Any, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:

@@ -50,6 +50,7 @@ def actor_of(policy: "StochasticPolicy", deterministic: bool, params: Any = None
             _local.iteration, _local.records = logger_state().iteration, {}
         _, record = _local.records.pop(id(policy), (None, None))
         if record is None or (isinstance(record, _Record) and not record.guards.hold()):
+            policy.__rlkit_prepare__()
             try:
                 record = _Record(policy)
             except Untraceable as refusal:

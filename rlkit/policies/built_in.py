@@ -42,8 +42,8 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
             raise TypeError(f"unexpected keyword argument {old!r}: it is MAML's inner_lr")
         return super().__new__(cls)
 
-    def __init__(self, env_spec: Any, normalize_obs: bool) -> None:
-        super().__init__(env_spec, normalize_obs)
+    def __init__(self, env_spec: Any, normalize_obs: bool, *, observation_keys: Any = None) -> None:
+        super().__init__(env_spec, normalize_obs, observation_keys=observation_keys)
         if not (kinds := {part.kind for part in self._parts}) <= self._kinds:
             name = type(self).__name__
             other = "ConvPolicy" if "Conv" in name else "MLPPolicy"
@@ -54,6 +54,11 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
             hint = f"; use {other}" if other != name else ""
             raise InputError(f"{name} does not fit the action space {self.action_space}{hint}")
         self._n_real = sum(c.stop - c.start for kind, c in self._parts if kind == "real")
+
+    def _built_with(self, **arguments: Any) -> None:
+        if self.__rlkit_selection__:
+            arguments["observation_keys"] = self.__rlkit_selection__.keys
+        super()._built_with(**arguments)
 
     def _add_log_std(self, learn_std: bool, init_std: float, min_std: float) -> dict[str, Any]:
         """A log standard deviation for each Gaussian column. Returns the arguments that apply."""

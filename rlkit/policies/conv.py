@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from rlkit.policies.built_in import DISCRETE, REAL, BuiltInPolicy
-from rlkit.policies.encoders.conv import ConvNet
+from rlkit.policies.encoders.networks import conv_network
 from rlkit.policies.statistics import stats_beside_images
+from rlkit.policies.stochastic import seen_spec
 from rlkit.tracing.marks import traceable
 
 
@@ -17,8 +18,9 @@ class ConvPolicy(BuiltInPolicy):
     """For images and any action space. Each image is scaled by its bounds and convolved.
 
     The default convolutions are DQN's for an image of 36 pixels a side or more, and else 16 and 32
-    filters of size 3. `normalize_obs` standardises the Box entries that are not scaled so. The
-    other arguments are those of `MLPPolicy`.
+    filters of size 3. `normalize_obs` standardises the Box entries that are not scaled so. An
+    `encoder` takes the place of the convolutions, and gets flat observations with scaled pixels.
+    The other arguments are those of `MLPPolicy`.
     """
 
     def __init__(
@@ -36,14 +38,18 @@ class ConvPolicy(BuiltInPolicy):
         min_std: float = 1e-6,
         normalize_obs: bool = False,
         normalize_actions: bool = False,
+        encoder: Any = None,
+        observation_keys: Sequence[str] | None = None,
     ) -> None:
-        super().__init__(env_spec, normalize_obs=False)
+        super().__init__(env_spec, normalize_obs=False, observation_keys=observation_keys)
         convs = conv_filters, conv_filter_sizes, conv_strides, conv_pads
-        spec, n_outputs = self.env_spec, self.action_space.flat_dim
-        self.network = ConvNet(spec, n_outputs, *convs, hidden_sizes, hidden_nonlinearity)
-        self.obs_stats = stats_beside_images(spec, normalize_obs)
+        spec, n_outputs = seen_spec(self), self.action_space.flat_dim
+        self.network, arguments = conv_network(
+            spec, n_outputs, convs, hidden_sizes, hidden_nonlinearity, encoder
+        )
+        self.obs_stats = stats_beside_images(spec, normalize_obs, self.__rlkit_selection__)
         self._built_with(
-            **self.network.arguments,
+            **arguments,
             **({"normalize_obs": True} if normalize_obs else {}),
             **self._add_log_std(learn_std, init_std, min_std),
             **self._add_action_scale(normalize_actions),
@@ -76,8 +82,16 @@ class CategoricalConvPolicy(ConvPolicy):
         hidden_nonlinearity: Any = torch.relu,
         *,
         normalize_obs: bool = False,
+        encoder: Any = None,
+        observation_keys: Sequence[str] | None = None,
     ) -> None:
         convs = conv_filters, conv_filter_sizes, conv_strides, conv_pads
         super().__init__(
-            env_spec, *convs, hidden_sizes, hidden_nonlinearity, normalize_obs=normalize_obs
+            env_spec,
+            *convs,
+            hidden_sizes,
+            hidden_nonlinearity,
+            normalize_obs=normalize_obs,
+            encoder=encoder,
+            observation_keys=observation_keys,
         )

@@ -9,7 +9,8 @@ from torch.distributions import Distribution
 
 from rlkit.checks import InputError, check_bool
 from rlkit.policies.built_in import DISCRETE, REAL, BuiltInPolicy
-from rlkit.policies.encoders.mlp import MLP, check_nonlinearity, check_sizes
+from rlkit.policies.encoders.networks import features_and_head, mlp_network, second_head
+from rlkit.policies.stochastic import seen_spec
 from rlkit.tracing.marks import traceable
 
 
@@ -20,6 +21,10 @@ class MLPPolicy(BuiltInPolicy):
     `adaptive_std`, a second network computes it from the observation. With `normalize_actions`,
     the network's means and standard deviations are in units in which the action bounds are -1 and
     1. The policy still acts in the env's own units.
+
+    `encoder` is a module of your own, from flat observations (N, obs_dim) to features (N, ...),
+    which `hidden_sizes` then follow. `observation_keys` picks the entries of a Dict observation
+    that the policy sees.
     """
 
     def __init__(
@@ -34,23 +39,23 @@ class MLPPolicy(BuiltInPolicy):
         min_std: float = 1e-6,
         normalize_obs: bool = False,
         normalize_actions: bool = False,
+        encoder: Any = None,
+        observation_keys: Sequence[str] | None = None,
     ) -> None:
-        super().__init__(env_spec, normalize_obs)
-        hidden_sizes = check_sizes("hidden_sizes", hidden_sizes)
-        nonlinearity = check_nonlinearity(hidden_nonlinearity)
+        super().__init__(env_spec, normalize_obs, observation_keys=observation_keys)
         if check_bool("adaptive_std", adaptive_std) and not learn_std:
             raise InputError("adaptive_std=True needs learn_std=True, as its network learns")
-        sizes = [self.observation_space.flat_dim, *hidden_sizes]
-        self.network = MLP([*sizes, self.action_space.flat_dim], nonlinearity, output_gain=0.01)
+        self.network, arguments = mlp_network(
+            seen_spec(self), self.action_space.flat_dim, hidden_sizes, hidden_nonlinearity, encoder
+        )
         std = self._add_log_std(learn_std and not adaptive_std, init_std, min_std)
         self.std_network = None
         if adaptive_std and self._n_real:
-            self.std_network = MLP([*sizes, self._n_real], nonlinearity, output_gain=0.01)
+            self.std_network = second_head(self.network, self._n_real)
             self.std_network.layers[-1].get_parameter("bias").detach().copy_(self.log_std)
             std.update(learn_std=True, adaptive_std=True)
         self._built_with(
-            hidden_sizes=hidden_sizes,
-            hidden_nonlinearity=nonlinearity,
+            **arguments,
             normalize_obs=bool(normalize_obs),
             **std,
             **self._add_action_scale(normalize_actions),
@@ -58,8 +63,11 @@ class MLPPolicy(BuiltInPolicy):
 
     @traceable
     def forward(self, obs: Tensor) -> Distribution:
-        log_std = None if self.std_network is None else self.std_network(obs)
-        return self._distribution_head(self.network(obs), log_std)
+        if self.std_network is None:
+            return self._distribution_head(self.network(obs))
+        features, head = features_and_head(self.network, obs)
+        log_std = self.std_network(features)
+        return self._distribution_head(head(features), log_std)
 
 
 class GaussianMLPPolicy(MLPPolicy):
@@ -80,5 +88,14 @@ class CategoricalMLPPolicy(MLPPolicy):
         hidden_nonlinearity: Any = torch.tanh,
         *,
         normalize_obs: bool = False,
+        encoder: Any = None,
+        observation_keys: Sequence[str] | None = None,
     ) -> None:
-        super().__init__(env_spec, hidden_sizes, hidden_nonlinearity, normalize_obs=normalize_obs)
+        super().__init__(
+            env_spec,
+            hidden_sizes,
+            hidden_nonlinearity,
+            normalize_obs=normalize_obs,
+            encoder=encoder,
+            observation_keys=observation_keys,
+        )

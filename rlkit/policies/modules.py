@@ -1,9 +1,10 @@
 """Working with a torch module's weights and modes."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from rlkit.checks import InputError
 
 Weights = dict[str, Tensor]  # by the names of `named_parameters`
+_Network = TypeVar("_Network")
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
@@ -22,13 +24,26 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
 def evaluation_mode(module: nn.Module) -> Iterator[None]:
     """Switch dropout and batch statistics off for the block."""
     training = [part for part in module.modules() if part.training]
-    for part in training:
-        vars(part)["training"] = False
+    _set_training(training, False)
     try:
         yield
     finally:
-        for part in training:
-            vars(part)["training"] = True
+        _set_training(training, True)
+
+
+def _set_training(parts: list[nn.Module], mode: bool) -> None:
+    for part in parts:
+        if "training" in vars(part):
+            vars(part)["training"] = mode  # several times faster than a module's own setattr
+        else:
+            part.training = mode  # TorchScript keeps it elsewhere
+
+
+def copy_network(network: _Network) -> _Network:
+    """A deep copy, even of a layer that keeps a computed weight, as `weight_norm` makes it do."""
+    parts = network.modules() if isinstance(network, nn.Module) else ()
+    held = (value for part in parts for value in vars(part).values() if torch.is_tensor(value))
+    return copy.deepcopy(network, {id(x): x.detach().clone() for x in held if not x.is_leaf})
 
 
 def trainable_weights(module: nn.Module) -> Weights:
@@ -80,4 +95,11 @@ def call_with_weights(module: nn.Module, params: Any, *inputs: Any) -> Any:
         for name, tensor in members(prefix, recurse=False, remove_duplicate=False)
         if id(tensor) in replacements
     }
-    return torch.func.functional_call(module, places, inputs, tie_weights=False)
+    # A hook may leave a weight behind that it has computed from the replacements.
+    hooked = [vars(part) for part in module.modules() if vars(part)["_forward_pre_hooks"]]
+    computed = [{k: v for k, v in held.items() if torch.is_tensor(v)} for held in hooked]
+    try:
+        return torch.func.functional_call(module, places, inputs, tie_weights=False)
+    finally:
+        for held, tensors in zip(hooked, computed, strict=True):
+            held.update(tensors)

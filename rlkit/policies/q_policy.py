@@ -15,12 +15,17 @@ from rlkit.envs.masks import MASKED_LOGIT
 from rlkit.policies.acting import Choose, actor_of
 from rlkit.policies.built_in import BuiltInPolicy
 from rlkit.policies.distributions import deterministic_action
-from rlkit.policies.encoders.conv import ConvNet
-from rlkit.policies.encoders.mlp import MLP, check_nonlinearity, check_sizes
+from rlkit.policies.encoders.mlp import MLP
+from rlkit.policies.encoders.networks import (
+    conv_network,
+    features_and_head,
+    mlp_network,
+    second_head,
+)
 from rlkit.policies.heads import dueling_head, epsilon_greedy_head
 from rlkit.policies.modules import call_with_weights
 from rlkit.policies.statistics import stats_beside_images
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.policies.stochastic import StochasticPolicy, seen_spec
 from rlkit.tracing.marks import traceable
 from rlkit.types import Actor
 
@@ -33,8 +38,14 @@ class QPolicy(StochasticPolicy):
 
     _epsilon: Tensor
 
-    def __init__(self, env_spec: Any, normalize_obs: bool = False) -> None:
-        super().__init__(env_spec, normalize_obs)
+    def __init__(
+        self,
+        env_spec: Any,
+        normalize_obs: bool = False,
+        *,
+        observation_keys: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(env_spec, normalize_obs, observation_keys=observation_keys)
         if not isinstance(self.action_space, spaces.Discrete):
             raise InputError(f"action values need Discrete actions, not {self.action_space}")
         self.register_buffer("_epsilon", torch.tensor(0.05, dtype=torch.float64))
@@ -60,7 +71,9 @@ class QPolicy(StochasticPolicy):
                 f"{type(self).__name__}.forward must return a tensor with a row for each "
                 f"observation, and a column for each of the {self.action_space.flat_dim} actions"
             )
-        return values if self._mask is None else values.where(obs[:, self._mask] != 0, MASKED_LOGIT)
+        if self._mask is None:
+            return values
+        return values.where(self._allowed_actions(observations, obs.device), MASKED_LOGIT)
 
     def distribution(self, samples_data: Mapping[str, Any], params: Any = None) -> Distribution:
         values = self.q_values(samples_data["observations"], params)
@@ -84,16 +97,20 @@ class _BuiltInQPolicy(QPolicy, BuiltInPolicy):
     network: Any
     value: MLP | None
 
-    def _add_value_network(self, dueling: bool, sizes: list[int], **arguments: Any) -> None:
+    def _add_value_network(self, dueling: bool, **arguments: Any) -> None:
         """Call this last in a constructor, with that constructor's other arguments."""
         self.value = None
         if check_bool("dueling", dueling):
-            self.value = MLP([*sizes, 1], arguments["hidden_nonlinearity"], output_gain=0.01)
+            self.value = second_head(self.network, 1)
         self._add_empty_log_std()
         self._built_with(dueling=bool(dueling), **arguments)
 
-    def _value_head(self, outputs: Tensor, features: Tensor) -> Tensor:
-        return outputs if self.value is None else dueling_head(outputs, self.value(features))
+    @traceable
+    def forward(self, obs: Tensor) -> Tensor:  # type: ignore[override]
+        if self.value is None:
+            return self.network(obs)
+        features, head = features_and_head(self.network, obs)
+        return dueling_head(head(features), self.value(features))
 
 
 class MLPQPolicy(_BuiltInQPolicy):
@@ -107,23 +124,14 @@ class MLPQPolicy(_BuiltInQPolicy):
         *,
         dueling: bool = False,
         normalize_obs: bool = False,
+        encoder: Any = None,
+        observation_keys: Sequence[str] | None = None,
     ) -> None:
-        super().__init__(env_spec, normalize_obs)
-        hidden_sizes = check_sizes("hidden_sizes", hidden_sizes)
-        nonlinearity = check_nonlinearity(hidden_nonlinearity)
-        sizes = [self.observation_space.flat_dim, *hidden_sizes]
-        self.network = MLP([*sizes, self.action_space.flat_dim], nonlinearity, output_gain=0.01)
-        self._add_value_network(
-            dueling,
-            sizes,
-            hidden_sizes=hidden_sizes,
-            hidden_nonlinearity=nonlinearity,
-            normalize_obs=bool(normalize_obs),
+        super().__init__(env_spec, normalize_obs, observation_keys=observation_keys)
+        self.network, arguments = mlp_network(
+            seen_spec(self), self.action_space.flat_dim, hidden_sizes, hidden_nonlinearity, encoder
         )
-
-    @traceable
-    def forward(self, obs: Tensor) -> Tensor:  # type: ignore[override]
-        return self._value_head(self.network(obs), obs)
+        self._add_value_network(dueling, **arguments, normalize_obs=bool(normalize_obs))
 
 
 class ConvQPolicy(_BuiltInQPolicy):
@@ -142,17 +150,15 @@ class ConvQPolicy(_BuiltInQPolicy):
         *,
         dueling: bool = False,
         normalize_obs: bool = False,
+        encoder: Any = None,
+        observation_keys: Sequence[str] | None = None,
     ) -> None:
-        super().__init__(env_spec)
+        super().__init__(env_spec, observation_keys=observation_keys)
         convs = conv_filters, conv_filter_sizes, conv_strides, conv_pads
-        spec, n_outputs = self.env_spec, self.action_space.flat_dim
-        self.network = ConvNet(spec, n_outputs, *convs, hidden_sizes, hidden_nonlinearity)
-        self.obs_stats = stats_beside_images(spec, normalize_obs)
-        sizes = [layer.in_features for layer in self.network.head.layers]
+        spec, n_outputs = seen_spec(self), self.action_space.flat_dim
+        self.network, arguments = conv_network(
+            spec, n_outputs, convs, hidden_sizes, hidden_nonlinearity, encoder
+        )
+        self.obs_stats = stats_beside_images(spec, normalize_obs, self.__rlkit_selection__)
         normalizing = {"normalize_obs": True} if normalize_obs else {}
-        self._add_value_network(dueling, sizes, **self.network.arguments, **normalizing)
-
-    @traceable
-    def forward(self, obs: Tensor) -> Tensor:  # type: ignore[override]
-        features = self.network.features(obs)
-        return self._value_head(self.network.head(features), features)
+        self._add_value_network(dueling, **arguments, **normalizing)

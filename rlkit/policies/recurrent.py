@@ -1,76 +1,95 @@
-"""GRU and LSTM policies."""
+"""The base class of policies with a memory."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.distributions import Distribution
+from torch import Tensor
 
 from rlkit.actors.base import STATE
 from rlkit.actors.recurrent import RecurrentActor
-from rlkit.checks import InputError, check_bool, check_int
+from rlkit.checks import InputError, check_bool, check_int, check_limit
 from rlkit.policies.acting import Choose, actor_of
-from rlkit.policies.built_in import DISCRETE, REAL, BuiltInPolicy
 from rlkit.policies.distributions import parameters_of
-from rlkit.policies.encoders.mlp import MLP
-from rlkit.policies.encoders.recurrent import recurrent_layer, run_layer
-from rlkit.policies.encoders.sequences import SINGLE_STEPS, Sequences, SingleSteps, find_sequences
+from rlkit.policies.encoders.sequences import SINGLE_STEPS, SingleSteps, find_sequences
+from rlkit.policies.modules import call_with_weights, evaluation_mode
+from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
-from rlkit.tracing.marks import traceable
 from rlkit.types import Actor, Infos
 
 
-class RecurrentPolicy(BuiltInPolicy):
-    """One recurrent layer, and a linear one after it.
+class RecurrentPolicy(StochasticPolicy):
+    """A policy that carries a state from step to step. Subclass this and write `forward`.
 
-    Its state is the layer's, followed by the last action if `state_include_action`. Each step's
-    agent infos hold the state before it, so a sequence may begin anywhere in an episode.
+    The state has `state_dim` numbers, which are zeros when an episode begins. With
+    `state_include_action`, the last flat action is appended to the observation.
+
+    Each step's agent infos hold the state before it, followed by any last action, so a sequence
+    may begin anywhere in an episode.
     """
 
     __rlkit_keys__ = Keys(
         fixed={"n_action": "_n_action", "n_hidden": "_n_hidden", "acting_state": "_acting_state"}
     )
-    _layer: ClassVar[type[nn.GRU] | type[nn.LSTM]]
 
     def __init__(
         self,
         env_spec: Any,
-        hidden_dim: int = 32,
-        state_include_action: bool = True,
+        state_dim: int,
+        state_include_action: bool = False,
         *,
-        learn_std: bool = True,
-        init_std: float = 1.0,
-        min_std: float = 1e-6,
         normalize_obs: bool = False,
-        normalize_actions: bool = False,
+        observation_keys: Sequence[str] | None = None,
     ) -> None:
-        super().__init__(env_spec, normalize_obs)
-        hidden_dim, n_outputs = check_int("hidden_dim", hidden_dim), self.action_space.flat_dim
-        self._n_action = n_outputs * check_bool("state_include_action", state_include_action)
-        self._n_hidden = hidden_dim * (2 if self._layer is nn.LSTM else 1)
-        n_inputs = self.observation_space.flat_dim + self._n_action
-        self.rnn = recurrent_layer(self._layer, n_inputs, hidden_dim)
-        self.network = MLP([hidden_dim, n_outputs], "tanh", output_gain=0.01)
+        super().__init__(env_spec, normalize_obs, observation_keys=observation_keys)
+        self._n_hidden = check_int("state_dim", state_dim)
+        check_limit("state_dim", self._n_hidden, "columns")
+        includes_action = check_bool("state_include_action", state_include_action)
+        self._n_action = self.action_space.flat_dim * includes_action
         self._acting_state: np.ndarray | None = None
-        self._built_with(
-            hidden_dim=hidden_dim,
-            state_include_action=bool(state_include_action),
-            normalize_obs=bool(normalize_obs),
-            **self._add_log_std(learn_std, init_std, min_std),
-            **self._add_action_scale(normalize_actions),
-        )
 
-    @traceable
-    def forward(self, inputs: Tensor, state: Tensor, sequences: Sequences) -> Distribution:  # type: ignore[override]
-        """`inputs` has a row for each step, and `state` one for each sequence."""
-        features, _ = run_layer(self.rnn, inputs, state, sequences)
-        return self._distribution_head(self.network(features))
+    def forward(self, obs: Tensor, state: Tensor) -> Any:  # type: ignore[override]
+        """One step: the distribution of flat actions, and the next state (N, state_dim).
 
-    @property
-    def __rlkit_state_dim__(self) -> int:
-        return self._n_hidden + self._n_action
+        `obs` (N, obs_dim) is flat and normalised, and `state` (N, state_dim) is what the step
+        before returned. Mark it `traceable`, and it acts as the built-in policies do.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define forward(obs, state)")
+
+    # These two run `forward` over time. `inputs` has a row for each step, and `state` one for each
+    # sequence. A layer that takes whole sequences at once overrides both.
+
+    def _over_sequences(self, inputs: Tensor, state: Tensor, sequences: Any, params: Any) -> Any:
+        """The distribution at every step."""
+        if not isinstance(sequences, SingleSteps):
+            # Distributions cannot be joined, so the loop only finds the state before each step.
+            packed, states = sequences.pack(inputs), [state]
+            steps = packed.data.split(packed.batch_sizes.tolist())
+            with evaluation_mode(self):  # the state is then the one that the policy acted with
+                for step, following in pairwise(steps):
+                    n = len(following)  # the longest sequences come first
+                    states.append(self._one_step(step[:n], states[-1][:n], params)[1])
+            state = sequences.unpack(packed._replace(data=torch.cat(states)))
+        return self._one_step(inputs, state, params)[0]
+
+    def _next_state(self, inputs: Tensor, state: Tensor, sequences: SingleSteps) -> Tensor:
+        return self._one_step(inputs, state)[1]
+
+    def _one_step(self, inputs: Tensor, state: Tensor, params: Any = None) -> tuple[Any, Tensor]:
+        result = call_with_weights(self, params, inputs, state)
+        is_pair = isinstance(result, tuple) and len(result) == 2
+        if not (is_pair and getattr(result[1], "shape", None) == state.shape):
+            raise InputError(
+                f"{type(self).__name__}.forward must return a distribution and the next state, "
+                f"which is one tensor of the shape (N, {self._n_hidden})"
+            )
+        return result
+
+    def _run_forward(self, obs: Tensor, samples_data: Mapping[str, Any], params: Any) -> Any:
+        inputs, state, sequences = self._forward_arguments(obs, samples_data)
+        return self._over_sequences(inputs, state, sequences, params)
 
     def _forward_arguments(self, obs: Tensor, samples_data: Mapping[str, Any]) -> tuple[Any, ...]:
         stored = samples_data.get("agent_infos", {}).get(STATE)
@@ -85,9 +104,16 @@ class RecurrentPolicy(BuiltInPolicy):
             if "actions" not in samples_data:
                 raise InputError("a recurrent policy needs the actions of the steps too")
             actions = torch.as_tensor(samples_data["actions"]).to(obs)
-            shifted = self._in_network_units(actions).roll(1, 0)
+            shifted = self._actions_as_inputs(actions).roll(1, 0)
             last_action = last_action.where(sequences.is_first[:, None].to(obs.device), shifted)
         return torch.cat([obs, last_action], 1), hidden[sequences.firsts], sequences
+
+    def _actions_as_inputs(self, actions: Tensor) -> Tensor:
+        return actions
+
+    @property
+    def __rlkit_state_dim__(self) -> int:
+        return self._n_hidden + self._n_action
 
     def __rlkit_actor__(self, deterministic: bool, params: Any = None) -> Actor:
         if params is not None:
@@ -100,8 +126,8 @@ class RecurrentPolicy(BuiltInPolicy):
         steps = {"observations": obs, "agent_infos": {STATE: state[0]}, SINGLE_STEPS: True}
         dist = self.distribution(steps)
         actions = choose(dist).float()
-        _, hidden = run_layer(self.rnn, *self._forward_arguments(self._inputs(obs), steps))
-        last_action = self._in_network_units(actions).float()[:, : self._n_action]
+        hidden = self._next_state(*self._forward_arguments(self._inputs(obs), steps))
+        last_action = self._actions_as_inputs(actions).float()[:, : self._n_action]
         next_state = torch.cat([hidden.float(), last_action], 1)
         return {"actions": actions, "state": next_state} | parameters_of(dist)
 
@@ -123,41 +149,3 @@ class RecurrentPolicy(BuiltInPolicy):
             actor.states = self._acting_state
         self._acting_state = actor.states
         return super()._act(actor, obs)
-
-
-class _CategoricalRecurrentPolicy(RecurrentPolicy):
-    _kinds = DISCRETE
-
-    def __init__(
-        self,
-        env_spec: Any,
-        hidden_dim: int = 32,
-        state_include_action: bool = True,
-        *,
-        normalize_obs: bool = False,
-    ) -> None:
-        super().__init__(env_spec, hidden_dim, state_include_action, normalize_obs=normalize_obs)
-
-
-class GaussianGRUPolicy(RecurrentPolicy):
-    """A GRU, for Box actions."""
-
-    _kinds, _layer = REAL, nn.GRU
-
-
-class GaussianLSTMPolicy(RecurrentPolicy):
-    """An LSTM, for Box actions."""
-
-    _kinds, _layer = REAL, nn.LSTM
-
-
-class CategoricalGRUPolicy(_CategoricalRecurrentPolicy):
-    """A GRU, for discrete actions."""
-
-    _layer = nn.GRU
-
-
-class CategoricalLSTMPolicy(_CategoricalRecurrentPolicy):
-    """An LSTM, for discrete actions."""
-
-    _layer = nn.LSTM

@@ -11,6 +11,8 @@ from rlkit.envs.masks import mask_columns
 from rlkit.envs.reading import for_convolutions
 from rlkit.envs.spec import EnvSpec
 from rlkit.policies.per_agent import paths_by_policy
+from rlkit.policies.selection import Selection
+from rlkit.run.keys import Keys
 from rlkit.types import Path, Policy
 
 OBS_CLIP = 10.0
@@ -51,17 +53,30 @@ class RunningStats(nn.Module):
 
 
 class ObservationStats(RunningStats):
-    """Standardises and clips the real columns of flat observations; one-hots and masks pass."""
+    """Standardises and clips the real columns of flat observations; one-hots and masks pass.
 
+    With a `selection`, `space` has only the chosen entries, and `update` also takes whole rows.
+    """
+
+    __rlkit_keys__ = Keys(fixed={"selection": "_selection"})
+    _selection: Selection | None = None
     real: Tensor
 
-    def __init__(self, space: Any, mask: slice | None = None) -> None:
+    def __init__(
+        self, space: Any, mask: slice | None = None, selection: Selection | None = None
+    ) -> None:
         super().__init__(space.flat_dim)
+        self._selection = selection
         self.register_buffer("real", torch.zeros(space.flat_dim, dtype=torch.bool), False)
         for kind, columns in space.parts():
             self.real[columns] = kind == "real"
         if mask is not None:
             self.real[mask] = False
+
+    def update(self, rows: Any) -> None:
+        if self._selection and len(rows) and np.shape(rows)[-1] != len(self.mean):
+            rows = self._selection(torch.atleast_2d(torch.as_tensor(rows)))
+        super().update(rows)
 
     def affine(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The shift and the scale, each (obs_dim,)."""
@@ -76,8 +91,8 @@ class ObservationStats(RunningStats):
 class StatsBesideImages(ObservationStats):
     """For a convolutional network, which scales pixels by their bounds: these pass unchanged."""
 
-    def __init__(self, spec: EnvSpec) -> None:
-        super().__init__(spec.observation_space, mask_columns(spec))
+    def __init__(self, spec: EnvSpec, selection: Selection | None = None) -> None:
+        super().__init__(spec.observation_space, mask_columns(spec), selection)
         for entry in for_convolutions(spec.__rlkit_reading__()):
             if entry.is_scaled_by_bounds:
                 self.real[entry.columns] = False
@@ -86,9 +101,13 @@ class StatsBesideImages(ObservationStats):
         return super().forward(obs).where(self.real, obs)
 
 
-def stats_beside_images(spec: EnvSpec, normalize_obs: bool) -> StatsBesideImages | None:
+def stats_beside_images(
+    spec: EnvSpec, normalize_obs: bool, selection: Selection | None = None
+) -> StatsBesideImages | None:
     """None unless they are asked for, and there is something besides pixels to standardise."""
-    stats = StatsBesideImages(spec) if check_bool("normalize_obs", normalize_obs) else None
+    stats = (
+        StatsBesideImages(spec, selection) if check_bool("normalize_obs", normalize_obs) else None
+    )
     return stats if stats is not None and stats.real.any() else None
 
 

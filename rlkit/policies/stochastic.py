@@ -1,6 +1,6 @@
 """The base class of policies that learn."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,20 @@ from rlkit.actors.base import ActsThroughActor
 from rlkit.checks import InputError, check_bool
 from rlkit.envs.masks import mask_columns
 from rlkit.envs.recipe import as_spec
+from rlkit.envs.spec import EnvSpec
 from rlkit.policies.acting import Choose, actor_of
 from rlkit.policies.distributions import conform, parameters_of, with_mask
+from rlkit.policies.layers import (
+    prepare_layers,
+    refuse_mixed_rows,
+    trial_observations,
+    uses_batch_statistics,
+)
 from rlkit.policies.modules import call_with_weights, to_numpy, trainable_weights, weights_by_name
+from rlkit.policies.selection import Selection, needed_to_act, select
 from rlkit.policies.statistics import ObservationStats
 from rlkit.run.keys import Keys
+from rlkit.run.seeds import isolated_globals
 from rlkit.types import Actor, Policy
 
 
@@ -25,21 +34,35 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
 
     With `normalize_obs`, `obs_stats` holds the `count`, `mean` and `var` of the observations, and
     has `update(observations)` and a `frozen` switch; without it, `obs_stats` is None.
+
+    `observation_keys` picks the entries of a Dict observation that `forward` gets, in the space's
+    order. An action mask applies whether or not it is listed.
     """
 
     __rlkit_keys__ = Keys(
-        saved={"adaptation": "__rlkit_adaptation__"}, fixed={"parts": "_parts", "mask": "_mask"}
+        saved={"adaptation": "__rlkit_adaptation__"},
+        fixed={"parts": "_parts", "mask": "_mask", "selection": "__rlkit_selection__"},
     )
+    __rlkit_selection__: Selection | None = None
     # How MAML estimated advantages for this policy. It adapts well only to gradients of that kind.
     __rlkit_adaptation__: dict[str, Any] | None = None
 
-    def __init__(self, env_spec: Any, normalize_obs: bool = False) -> None:
+    def __init__(
+        self,
+        env_spec: Any,
+        normalize_obs: bool = False,
+        *,
+        observation_keys: Sequence[str] | None = None,
+    ) -> None:
         super().__init__()
         self.env_spec = as_spec(env_spec)
         self._parts = self.action_space.parts()
         self._mask = mask_columns(self.env_spec)
-        normalize = check_bool("normalize_obs", normalize_obs)
-        self.obs_stats = ObservationStats(self.observation_space, self._mask) if normalize else None
+        self.__rlkit_selection__ = selection = select(self.env_spec, observation_keys)
+        self.obs_stats: ObservationStats | None = None
+        if check_bool("normalize_obs", normalize_obs):
+            seen = seen_spec(self)
+            self.obs_stats = ObservationStats(seen.observation_space, mask_columns(seen), selection)
 
     def forward(self, obs: Tensor) -> Distribution:
         """The distribution of flat actions, for flat and normalised observations (N, obs_dim).
@@ -56,9 +79,10 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
         `params` replaces the weights for this call: a flat vector, or a dict of tensors by name.
         """
         obs = self._inputs(samples_data["observations"], params)
-        made = call_with_weights(self, params, *self._forward_arguments(obs, samples_data))
-        dist = conform(made, self._parts, obs.shape[0])
-        return dist if self._mask is None else with_mask(dist, obs[:, self._mask] != 0)
+        dist = conform(self._run_forward(obs, samples_data, params), self._parts, obs.shape[0])
+        if self._mask is None:
+            return dist
+        return with_mask(dist, self._allowed_actions(samples_data["observations"], obs.device))
 
     def get_param_values(self) -> np.ndarray:
         """A copy of the trainable weights, as one vector."""
@@ -71,16 +95,46 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
                 self.get_parameter(name).copy_(value)
 
     def _inputs(self, observations: Any, params: Any = None) -> Tensor:
-        """Flat observations (N, obs_dim), normalised, and with the weights' dtype and device."""
-        obs = torch.as_tensor(observations).to(next(self.parameters(), torch.empty(0)))
+        """The columns that `forward` gets, normalised, and with the weights' dtype and device."""
+        obs = torch.as_tensor(observations)
+        if self.__rlkit_selection__:
+            obs = self.__rlkit_selection__(obs)
+        obs = obs.to(next(self.parameters(), torch.empty(0)))
         if self.obs_stats is None:
             return obs
         names = params if isinstance(params, Mapping) else ()
         stats = {n.partition(".")[2]: params[n] for n in names if n.startswith("obs_stats.")}
         return call_with_weights(self.obs_stats, stats or None, obs)
 
-    def _forward_arguments(self, obs: Tensor, samples_data: Mapping[str, Any]) -> tuple[Any, ...]:
-        return (obs,)
+    def _allowed_actions(self, observations: Any, device: torch.device) -> Tensor:
+        """(N, action_dim), from whole flat observations."""
+        return (torch.as_tensor(observations)[:, self._mask] != 0).to(device)
+
+    def _run_forward(self, obs: Tensor, samples_data: Mapping[str, Any], params: Any) -> Any:
+        return call_with_weights(self, params, obs)
+
+    def _flat_observations(self, observations: Any) -> np.ndarray:
+        """Entries that it does not see may be missing, as privileged ones are outside training."""
+        if (needed := needed_to_act(self.env_spec, self.__rlkit_selection__)) is None:
+            return super()._flat_observations(observations)
+        space = self.observation_space
+        obs = np.zeros((len(observations), space.flat_dim), space.flat_dtype)
+        obs[:, needed.indices] = needed.spec.observation_space.flatten_n(observations)
+        return obs
+
+    def __rlkit_trial__(self, rows: list[int]) -> Tensor:
+        obs = trial_observations(self.observation_space, rows)
+        if self._mask is not None:
+            obs[:, self._mask] = 1
+        dist = self.distribution({"observations": obs, "timesteps": np.zeros(len(obs), int)})
+        with isolated_globals(0):
+            return dist.log_prob(dist.sample())
+
+    def __rlkit_prepare__(self) -> None:
+        """Call this before the policy is copied, or its weights are given to an optimizer."""
+        prepare_layers(self)
+        if uses_batch_statistics(self):
+            refuse_mixed_rows(self)
 
     def __rlkit_step__(
         self, choose: Choose, obs: Tensor, *state: Tensor, params: Any = None
@@ -95,6 +149,11 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
 
     def __rlkit_actor__(self, deterministic: bool, params: Any = None) -> Actor:
         return actor_of(self, deterministic, params)
+
+
+def seen_spec(policy: StochasticPolicy) -> EnvSpec:
+    """The env's spec, as if the observation had only the entries that the policy sees."""
+    return policy.__rlkit_selection__.spec if policy.__rlkit_selection__ else policy.env_spec
 
 
 def require_stochastic(policy: Policy, algorithm: type) -> None:

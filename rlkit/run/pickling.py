@@ -1,11 +1,14 @@
 """Pickles for copying an object, and for sending it to another process of the same run."""
 
+import importlib
 import io
 import pickle
 import sys
 from typing import Any
 
 import cloudpickle
+
+_PARAMETRIZE = "torch.nn.utils.parametrize"
 
 
 class _CopyingPickler(cloudpickle.Pickler):
@@ -14,7 +17,20 @@ class _CopyingPickler(cloudpickle.Pickler):
         # physics, edits to the model and attributes set later. Store the attributes instead.
         if getattr(type(obj).__getstate__, "__qualname__", "") == "EzPickle.__getstate__":
             return object.__new__, (type(obj),), vars(obj), None, None, _update_attributes
+        # A layer with a parametrization, such as weight_norm, has a class that torch made for it
+        # alone, and which refuses to be pickled.
+        if type(obj).__module__ == _PARAMETRIZE and hasattr(obj, "parametrizations"):
+            arguments = type(obj).__base__, list(obj.parametrizations)
+            return _new_parametrized, arguments, vars(obj), None, None, _update_attributes
         return super().reducer_override(obj)
+
+
+def _new_parametrized(layer_class: Any, names: list[str]) -> Any:
+    parametrize, layer = importlib.import_module(_PARAMETRIZE), object.__new__(layer_class)
+    parametrize._inject_new_class(layer)  # noqa: SLF001  (the public way would draw new weights)
+    for name in names:
+        parametrize._inject_property(layer, name)  # noqa: SLF001
+    return layer
 
 
 def _update_attributes(obj: Any, state: dict[str, Any]) -> None:

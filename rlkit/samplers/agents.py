@@ -27,8 +27,11 @@ class Agents:
         check_agents(policy, ())
         return make_actor(policy, self.env.spec, deterministic, params)
 
-    def split(self, paths: list[Path]) -> list[Path]:
-        """From the step loop's paths to those that users get."""
+    def split(self, paths: list[Path], joins_observations: bool = False) -> list[Path]:
+        """From the step loop's paths to those that users get.
+
+        With `joins_observations`, a team's paths get all its agents' observations as `states`.
+        """
         return paths
 
     def count_steps(self, paths: Sequence[Path]) -> int:

@@ -31,6 +31,7 @@ class Job:
     max_path_length: int | None
     reset_options: Any
     tasks: list[Any] | None
+    state_space: Any = field(default=None, kw_only=True)  # if given, `state()` is recorded
 
 
 @dataclass(slots=True)
@@ -47,6 +48,7 @@ class _Row:
     resets: list[int] = field(default_factory=list)  # the transitions before which it was reset
     segments: list[tuple[Any, ...]] = field(default_factory=list)
     cut: Cut | None = None
+    last_states: list[np.ndarray] = field(default_factory=list)  # one for each segment, or none
 
 
 class StepLoop:
@@ -83,6 +85,8 @@ class StepLoop:
                 raise InputError(f"the policy gave a nan or infinite action for {where}")
             self.policy_time += perf_counter() - start
 
+            if self.read_states:
+                record.states.append(self.read_states(self.numbers))
             step = self.batch.step(self.numbers, actions)
             record.add(self.number_array, self.obs, actions, agent_infos, step)
             self.obs = step.observations
@@ -103,6 +107,9 @@ class StepLoop:
         job, space = self.job, self.batch.spec.observation_space
         job.actor.start(np.array(self.batch.indices))
         cuts = self.batch.begin(job, self._describe)
+        self.read_states = None
+        if job.state_space is not None:
+            self.read_states = self.batch.state_reader(job.state_space, self._describe)
         self._set_active([row for row in self.rows if row.quota or not self.batch.can_pause])
         block = 64 if job.until == "episodes" else min(256, max(job.quotas))
         self.noise = Noise(job.actor, [row.rng for row in self.active], block)
@@ -162,6 +169,10 @@ class StepLoop:
                 self._end_path(
                     row, last_obs, step.terminated[place], step.truncated[place], is_last
                 )
+        if self.read_states:
+            rows = [row for row in self.active if len(row.last_states) < len(row.segments)]
+            for row, state in zip(rows, self.read_states([r.number for r in rows]), strict=True):
+                row.last_states.append(state)
         if not self.n_unfinished:
             return
         can_pause = self.batch.can_pause
@@ -200,7 +211,8 @@ class StepLoop:
                 actions = steps["actions"][stop - row.length : stop]
                 self.batch.cut(row.number, row.cut, actions, row.resets)
         segments = [row.segments for row in self.rows]
-        return Trace(steps, env_infos, list(self.batch.indices), lengths, segments)
+        last_states = [state for row in self.rows for state in row.last_states]
+        return Trace(steps, env_infos, list(self.batch.indices), lengths, segments, last_states)
 
     def _describe(self, number: int) -> str:
         timestep = self.n_steps - self.rows[number].episode_start

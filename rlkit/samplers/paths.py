@@ -38,12 +38,14 @@ def _paths_of(trace: Trace, infos: Columns) -> list[Path]:
     terminals = np.zeros(edges[-1], bool)
     terminals[np.subtract(edges[1:], 1)] = terminated
     timesteps = np.arange(edges[-1]) + np.subtract(first_timesteps, edges[:-1]).repeat(lengths)
-    steps = {key: trace.steps[key] for key in ("observations", "actions", "rewards")}
+    steps = {key: column for key, column in trace.steps.items() if key != "agent_infos"}
     columns = steps | {"terminals": terminals, "timesteps": timesteps} | infos
     paths = _cut(columns, list(map(slice, edges, edges[1:])))
     envs = chain(*map(repeat, trace.envs, map(len, trace.segments)))
     for path, *ending in zip(paths, truncated, last_observations, envs, strict=True):
         path["truncated"], path["last_observation"], path["env_index"] = ending
+    for path, last_state in zip(paths, trace.last_states, strict=False):
+        path["last_state"] = last_state
     return paths
 
 

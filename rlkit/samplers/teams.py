@@ -34,8 +34,9 @@ class TeamOfAgents(Agents):
         actors = [make_actor(member, self.env.spec, deterministic) for member in policies]
         return TeamActor(actors, len(self.env.agents))
 
-    def split(self, paths: list[Path]) -> list[Path]:
-        return [part for path in paths for part in _agent_paths(path, self.env.agents)]
+    def split(self, paths: list[Path], joins_observations: bool = False) -> list[Path]:
+        agents = self.env.agents
+        return [part for path in paths for part in _agent_paths(path, agents, joins_observations)]
 
     def count_steps(self, paths: Sequence[Path]) -> int:
         return sum(len(stretch.timesteps) for stretch in self.stretches(paths))
@@ -63,7 +64,7 @@ class TeamOfAgents(Agents):
         episode["agent_returns"] = dict(zip(self.env.agents, sums[0].tolist(), strict=True))
 
 
-def _agent_paths(path: Path, agents: Sequence[Any]) -> list[Path]:
+def _agent_paths(path: Path, agents: Sequence[Any], joins_observations: bool) -> list[Path]:
     """A path for each stay of each agent within a team's path."""
     n, outcomes = len(path["rewards"]), path["env_infos"]["outcomes"]
     seen = np.concatenate([path["observations"], path["last_observation"][None]])
@@ -97,5 +98,23 @@ def _agent_paths(path: Path, agents: Sequence[Any]) -> list[Path]:
                     "team_done": False,
                 }
             )
+            if joins_observations:
+                paths[-1] |= _joined_observations(seen[start : stop + 1], has_left=bool(left))
+            elif "states" in path:
+                last_state = path["states"][stop] if stop < n else path["last_state"]
+                paths[-1].update(states=path["states"][steps].copy(), last_state=last_state.copy())
     paths[-1]["team_done"] = bool(path["terminals"][-1] or path["truncated"])
     return paths
+
+
+def _joined_observations(seen: np.ndarray, has_left: bool) -> Path:
+    """An agent's `states` and `last_state`, from the team's rows (T + 1, agents, obs_dim + 1).
+
+    An absent agent's columns are zeros. If this agent has left, its last state still shows all
+    that took part in its last step, as a time limit takes them all out.
+    """
+    is_shown = seen[:, :, -1:] > 0
+    if has_left:
+        is_shown[-1] |= is_shown[-2]
+    joined = (seen[:, :, :-1] * is_shown).reshape(len(seen), -1)
+    return {"states": joined[:-1], "last_state": joined[-1]}

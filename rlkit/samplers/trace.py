@@ -19,6 +19,7 @@ class Trace(NamedTuple):
     lengths: list[int]
     # For each env's paths: (length, first timestep, terminated, truncated, last observation)
     segments: list[list[tuple[Any, ...]]]
+    last_states: Sequence[np.ndarray] = ()  # for each path, if `steps` has `states`
 
 
 class StepRecord:
@@ -27,6 +28,7 @@ class StepRecord:
 
     def __init__(self, n_rows: int) -> None:
         self._steps: list[tuple[Any, ...]] = []
+        self.states: list[np.ndarray] = []  # from before each step, if they are wanted
         self._skipped: list[int] = []
         self._n_rows, self._size = n_rows, 0
 
@@ -49,6 +51,8 @@ class StepRecord:
             "rewards": np.concatenate(rewards),
             "agent_infos": actor.finish(concatenate_columns(agent_infos, sizes)),
         }
+        if self.states:
+            joined["states"] = np.concatenate(self.states)
         env_infos: list[Columns] = [{} for _ in lengths]
         if any(infos):
             by_step = chain(*(each or [{}] * n for each, n in zip(infos, sizes, strict=True)))

@@ -29,6 +29,7 @@ from rlkit.checks import (
 from rlkit.envs.batch.env_set import EnvSet, check_n_envs, rows_of_instance, with_time_limit
 from rlkit.envs.recipe import make_env
 from rlkit.envs.spec import EnvSpec, check_fit
+from rlkit.envs.states import States, find_states
 from rlkit.logger.text import log_once, warn
 from rlkit.run.context import BACKENDS, current, resolve_seed
 from rlkit.run.keys import Keys
@@ -60,6 +61,8 @@ class VectorizedSampler:
     `max_restarts` times, with no effect on the paths; after that its loss is an error. With either
     argument, or on Ray, even `n_parallel=1` uses a worker.
 
+    With `states`, paths also have `states` and `last_state`, from the env's `state()`.
+
     The envs are built on first use and live until `close()` or the end of a `with` block.
     """
 
@@ -70,11 +73,13 @@ class VectorizedSampler:
             "calls": "_calls",
             "states": "_states",
             "built_with": "_built_with",
+            "recorded_states": "_recorded_states",
         },
         transient=("_backend", "_finalizer"),
     )
     _backend: InProcess | WorkerPool | None = None
     _built_with: Mapping[str, Any] = {}
+    _recorded_states: States | None = None
 
     def __init__(
         self,
@@ -90,6 +95,7 @@ class VectorizedSampler:
         *,
         timeout: float | None = None,
         max_restarts: int = 0,
+        states: bool = False,
     ) -> None:
         self.env = make_env(env)
         self.policy = check_policy(policy, self.env.spec)
@@ -123,6 +129,13 @@ class VectorizedSampler:
             "max_path_length": self.max_path_length,
             "whole_paths": self.whole_paths,
         }
+        if check_bool("states", states):
+            self.__rlkit_record_states__()
+
+    def __rlkit_record_states__(self) -> Any:
+        """From now on, paths have `states` and `last_state`. Returns their space."""
+        self._recorded_states = self._recorded_states or find_states(self.env)
+        return self._recorded_states.space
 
     def _default_n_envs(self) -> int:
         # With quotas just under the time limit, episodes that reach it overshoot little.
@@ -184,6 +197,8 @@ class VectorizedSampler:
         tasks = None if reset_args is None else [t for t in reset_args for _ in range(per_task)]
         seed = derive_seed(self.seed, "batch", self._n_batches)
         job = Job(seed, actor, quotas, until, self.max_path_length, reset_options, tasks)
+        states = self._recorded_states
+        job.state_space = states.space if states and not states.are_joined else None
         with _progress_bar(itr, None if until == "episodes" else sum(quotas)) as report:
             shares = self._request("collect", seed, job, report=report)
         self._n_batches += 1
@@ -196,7 +211,7 @@ class VectorizedSampler:
         paths = build_paths([trace for share in shares for trace in share.traces])
         if self.max_path_length is None:
             self._warn_of_endless_episodes(paths)
-        paths = agents.split(paths)
+        paths = agents.split(paths, bool(states and states.are_joined))
         self._note_sources(paths, policy, params, per_task)
 
         if log:

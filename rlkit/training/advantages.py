@@ -1,6 +1,5 @@
 """From any sampler's paths to the `samples_data` that a policy gradient needs."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 
 from rlkit.baselines.advantages import compute_advantages, discounted_sums
 from rlkit.baselines.critic import joined
+from rlkit.policies.modules import copy_network
 from rlkit.training.samples_data import concatenate_paths
 from rlkit.types import Baseline, Path, SamplesData
 
@@ -49,7 +49,7 @@ class AdvantageEstimator:
         """The same for a task that the baseline has never seen: a copy is fitted to it first."""
         for path, path_rewards in zip(paths, rewards, strict=True):
             path["returns"] = discounted_sums(path_rewards.ravel(), self.discount)
-        baseline = copy.deepcopy(baseline)
+        baseline = copy_network(baseline)
         baseline.fit(paths)
         return self.process(paths, rewards, baseline, device)
 

@@ -9,7 +9,7 @@ from rlkit.logger.text import warn
 from rlkit.policies.built_in import BuiltInPolicy
 from rlkit.policies.encoders.conv import ConvNet
 from rlkit.policies.per_agent import policies_in
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.policies.stochastic import StochasticPolicy, seen_spec
 from rlkit.types import Path, Policy
 
 
@@ -18,7 +18,7 @@ def describe_reading(policy: Policy, env: EnvRecipe) -> str:
     member = policies_in(policy)[0]
     spec, convolves, standardises = env.spec, False, False
     if isinstance(member, StochasticPolicy):
-        spec, standardises = member.env_spec, member.obs_stats is not None
+        spec, standardises = seen_spec(member), member.obs_stats is not None
         convolves = any(isinstance(module, ConvNet) for module in member.modules())
     entries = spec.__rlkit_reading__()
     entries = for_convolutions(entries) if convolves else entries

@@ -12,6 +12,8 @@ from rlkit.envs.batch.env_set import rows_of_instance
 from rlkit.envs.recipe import env_for, make_env
 from rlkit.logger.snapshots import files_due, write_snapshot
 from rlkit.logger.state import state as logger_state
+from rlkit.policies.per_agent import policies_in
+from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.arguments import summarize
 from rlkit.run.context import current, one_blas_thread, resolve_seed
 from rlkit.run.keys import Keys
@@ -118,6 +120,9 @@ class TrainingLoop:
 
         self.env = make_env(env, reward_metric=reward_metric)
         self.policy = on_device(policy, self.device)
+        for member in policies_in(policy):
+            if isinstance(member, StochasticPolicy):
+                member.__rlkit_prepare__()
         self.eval_env = self.env
         if eval_env is not None:
             self.eval_env = env_for(policy, make_env(eval_env, reward_metric=reward_metric))

@@ -25,7 +25,7 @@ def concatenate_paths(paths: Sequence[Path], device: Any) -> SamplesData:
         joined: SamplesData = {}
         for key in dicts[0]:
             parts = [entries.get(key) for entries in dicts]
-            if key == "last_observation":
+            if key in ("last_observation", "last_state"):
                 continue
             if all(isinstance(part, dict) for part in parts):
                 joined[key] = join(parts)  # type: ignore[arg-type]

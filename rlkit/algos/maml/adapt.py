@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.algos.maml.inner import PAPER_ESTIMATES, InnerLoop, default_n_envs
+from rlkit.algos.networks import request_states
 from rlkit.baselines.linear import LinearFeatureBaseline
 from rlkit.checks import InputError, check_float, check_int, check_limit
 from rlkit.envs.recipe import env_for
@@ -48,6 +49,7 @@ def adapt(
         raise InputError(f"inner_lrs must list a rate for each step, not be {inner_lrs!r}")
     rates = [check_float("each of inner_lrs", rate, at_least=0) for rate in inner_lrs]
     env, seed = env_for(policy, env), resolve_seed(seed, "evaluation")
+    policy.__rlkit_prepare__()
     inner = InnerLoop(policy, "log_likelihood")
     n_envs = default_n_envs(env, n_tasks, paths_per_task)
     settings: dict[str, Any] = dict(policy.__rlkit_adaptation__ or PAPER_ESTIMATES)
@@ -60,6 +62,7 @@ def adapt(
     sampler = VectorizedSampler(
         env, policy, 1, max_path_length, n_envs, True, n_parallel, seed=seed
     )
+    request_states(baseline, sampler)
     with sampler, isolated_globals(seed):
         tasks = sampler.sample_tasks(n_tasks) if tasks is None else tasks
         weights = inner.start(n_tasks)

@@ -17,9 +17,11 @@ from rlkit.actors.base import state_dim_of
 from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.maml.groups import TaskGroup, task_mean
 from rlkit.algos.maml.inner import INNER_LOSSES, PAPER_ESTIMATES, InnerLoop, OfTask, default_n_envs
+from rlkit.algos.networks import request_states, require_second_derivative
 from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
 from rlkit.envs.recipe import make_env
 from rlkit.envs.tasks.contract import require_tasks
+from rlkit.policies.layers import second_derivatives
 from rlkit.policies.modules import Weights
 from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
 from rlkit.run.keys import Keys
@@ -91,6 +93,9 @@ class BatchMAMLPolopt(BatchPolopt):
         require_stochastic(policy, type(self))
         if state_dim_of(policy):
             raise InputError(f"MAML cannot adapt {type(policy).__name__}, which is recurrent")
+        if not self.first_order:
+            require_second_derivative(policy, type(self))
+        request_states(baseline, self._run_evaluator.sampler)  # an evaluation adapts too
         for recipe in dict.fromkeys([self.env, self.eval_env]):
             probe = recipe.build()
             try:
@@ -122,7 +127,7 @@ class BatchMAMLPolopt(BatchPolopt):
 
         samples_data = {"tasks": tasks, "steps": steps, "params": weights, "paths": paths}
         all_paths = [path for step in steps for task in step for path in task["paths"]]
-        with updating_obs_stats(self, all_paths):
+        with updating_obs_stats(self, all_paths), second_derivatives():
             self.optimize_policy(itr, dict(samples_data))
         logger.record_tabular("OptimizeTime", perf_counter() - start - sampling_time)
         return samples_data

@@ -12,6 +12,7 @@ from rlkit.checks import InputError
 from rlkit.envs.batch.infos import copy_info, only_immutables
 from rlkit.envs.batch.slot import EnvSlot
 from rlkit.envs.spaces import Box, env_actions
+from rlkit.envs.states import StateReader
 from rlkit.types import Cut, Step
 
 _NO_INFO: dict[str, Any] = {}
@@ -67,6 +68,9 @@ class EnvList:
                 where = f"the reset of env {slot.index}"
                 raise InputError(f"bad observation from {where}: {error}") from None
         return obs
+
+    def state_reader(self, space: Any, describe: Callable[[int], str]) -> StateReader:
+        return StateReader([slot.env for slot in self.slots], space, describe)
 
     def cut(self, row: int, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
         self.slots[row].cut(cut, actions, resets)

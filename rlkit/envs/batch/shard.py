@@ -21,6 +21,7 @@ from rlkit.envs.batch.vector_access import (
 )
 from rlkit.envs.batch.vector_stepper import VectorStepper
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.states import StateReader
 from rlkit.envs.tasks.contract import task_method
 from rlkit.envs.vector import build_vector_env, parameters_of_source
 from rlkit.run.seeds import derive_seed, isolated_globals
@@ -99,6 +100,9 @@ class Shard:
 
     def step(self, rows: list[int], actions: np.ndarray) -> Step:
         return self._stepper.step(actions)
+
+    def state_reader(self, space: Any, describe: Callable[[int], str]) -> StateReader:
+        return StateReader(self.env, space, describe)
 
     def cut(self, row: int, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
         self._cuts[row] = cut

@@ -1,0 +1,79 @@
+"""What an algorithm needs of its policy and its baseline, checked when it is built."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from rlkit.actors.base import state_dim_of
+from rlkit.baselines.critic import ValueModule, is_critic
+from rlkit.baselines.inputs import check_states_fit, reads_states
+from rlkit.baselines.neural import NeuralBaseline
+from rlkit.baselines.shared import SharedBaseline
+from rlkit.checks import InputError
+from rlkit.envs.spec import EnvSpec, check_fit
+from rlkit.policies.built_in import BuiltInPolicy
+from rlkit.policies.encoders.custom import has_encoder
+from rlkit.policies.layers import refuse_without_second_derivative
+from rlkit.policies.modules import trainable_weights
+from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.samplers.vectorized import VectorizedSampler
+from rlkit.types import Baseline, Policy
+
+
+def prepare_baseline(
+    baseline: Baseline, policy: Policy, spec: EnvSpec, algorithm: type, trains_critic: bool
+) -> None:
+    """`trains_critic` says whether the algorithm can train it in the policy's steps."""
+    name = algorithm.__name__
+    if isinstance(baseline, type) or not all(hasattr(baseline, m) for m in ("fit", "predict")):
+        raise InputError(
+            f"a baseline is an object with fit(paths) and predict(path), not {baseline!r}; "
+            "for none, pass ZeroBaseline(env.spec)"
+        )
+    if isinstance(made_for := getattr(baseline, "env_spec", None), EnvSpec):
+        check_fit("baseline", made_for, spec, actions=False)
+    if isinstance(baseline, SharedBaseline):
+        if not trains_critic:
+            raise InputError(f"{name} cannot train a SharedBaseline; PPO, A2C, A3C and ACKTR can")
+        if baseline.policy is not policy:
+            raise InputError("the SharedBaseline was made for another policy")
+    if getattr(baseline, "trains_with_policy", False) and not isinstance(baseline, ValueModule):
+        raise InputError(
+            f"{type(baseline).__name__} has trains_with_policy, but only a subclass of "
+            "NeuralBaseline can be trained in the policy's steps"
+        )
+    if isinstance(baseline, NeuralBaseline):
+        baseline.__rlkit_prepare__()
+        groups = getattr(baseline.optimizer, "param_groups", ())
+        fitted = [weight for group in groups for weight in group["params"]]
+        if shares_weights(policy, fitted) and not (trains_critic and is_critic(baseline)):
+            raise InputError(
+                f"the policy and the baseline share an encoder or other weights, and {name} fits "
+                "this baseline apart, which would move the policy outside its own update. Give "
+                "each its own copy (copy.deepcopy), or freeze the encoder; PPO, A2C, A3C and ACKTR "
+                "can share one with a baseline that has trains_with_policy"
+            )
+
+
+def request_states(baseline: Baseline, sampler: Any) -> None:
+    """If the baseline reads them. A sampler of another kind must see to that itself."""
+    if reads_states(baseline) and isinstance(sampler, VectorizedSampler):
+        check_states_fit(baseline, sampler.__rlkit_record_states__())
+
+
+def shares_weights(policy: Policy, weights: Any) -> bool:
+    """Whether any of these is a trainable weight of the policy."""
+    own = trainable_weights(policy).values() if isinstance(policy, nn.Module) else ()
+    return not set(own).isdisjoint(weights)
+
+
+def weights_to_train(policy: StochasticPolicy, baseline: Baseline) -> list[Tensor]:
+    """The policy's and then a critic's. One that they share is listed once."""
+    critic_weights = baseline.parameters() if is_critic(baseline) else ()
+    return list(dict.fromkeys([*policy.parameters(), *critic_weights]))
+
+
+def require_second_derivative(policy: StochasticPolicy, algorithm: type) -> None:
+    """Of a user's encoder or recurrent cell."""
+    if has_encoder(policy) or (state_dim_of(policy) and not isinstance(policy, BuiltInPolicy)):
+        refuse_without_second_derivative(policy, algorithm)

@@ -1,0 +1,119 @@
+"""The built-in neural value functions. Each is a policy's network with one output."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from rlkit.baselines.neural import NeuralBaseline
+from rlkit.checks import check_bool
+from rlkit.policies.encoders.networks import conv_network, mlp_network
+from rlkit.policies.statistics import ObservationStats, stats_beside_images
+from rlkit.policies.stock import StockModule
+from rlkit.tracing.marks import traceable
+
+
+class _NetworkBaseline(NeuralBaseline, StockModule):
+    network: Any
+
+    @traceable
+    def forward(self, observations: Any) -> Tensor:
+        """The standardised values (N,) of flat inputs (N, input_dim), which it normalises."""
+        return self.network(self._normalized(observations))[:, 0]
+
+    def _forward_argument(self, inputs: Any) -> Any:
+        return inputs  # users call and override this `forward` with rows as paths hold them
+
+    def _built_with(self, **arguments: Any) -> None:
+        self.__rlkit_prepare__()
+        super()._built_with(
+            **arguments,
+            learning_rate=self._first_rate,
+            n_epochs=self.n_epochs,
+            minibatch_size=self.minibatch_size,
+            **self.__rlkit_inputs__.arguments(),
+        )
+
+    def __rlkit_to_plain__(self) -> dict[str, Any] | None:
+        plain = super().__rlkit_to_plain__()
+        chosen = {key: value for key, value in vars(self).items() if key == "trains_with_policy"}
+        return plain and plain | {"optimizer": self.optimizer.state_dict()} | chosen
+
+    @classmethod
+    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
+        baseline = super().__rlkit_from_plain__(plain)
+        baseline.optimizer.load_state_dict(plain["optimizer"])
+        if "trains_with_policy" in plain:
+            baseline.trains_with_policy = plain["trains_with_policy"]
+        return baseline
+
+
+class MLPBaseline(_NetworkBaseline):
+    """An MLP on the observation, on the env's state, or on what `encoder` makes of those."""
+
+    def __init__(
+        self,
+        env_spec: Any,
+        hidden_sizes: Sequence[int] = (64, 64),
+        hidden_nonlinearity: Any = torch.tanh,
+        *,
+        learning_rate: float = 1e-3,
+        n_epochs: int = 10,
+        minibatch_size: int = 256,
+        normalize_obs: bool = True,
+        encoder: Any = None,
+        observation_keys: Sequence[str] | None = None,
+        inputs: str | Sequence[str] = "observations",
+    ) -> None:
+        super().__init__(
+            env_spec,
+            learning_rate=learning_rate,
+            n_epochs=n_epochs,
+            minibatch_size=minibatch_size,
+            normalize_obs=False,
+            observation_keys=observation_keys,
+            inputs=inputs,
+        )
+        spec, normalize_obs = self._seen_spec(), check_bool("normalize_obs", normalize_obs)
+        self.network, arguments = mlp_network(spec, 1, hidden_sizes, hidden_nonlinearity, encoder)
+        self.obs_stats = ObservationStats(spec.observation_space) if normalize_obs else None
+        self._built_with(**arguments, normalize_obs=normalize_obs)
+
+
+class ConvBaseline(_NetworkBaseline):
+    """The network of `ConvPolicy`, as a value function."""
+
+    def __init__(
+        self,
+        env_spec: Any,
+        conv_filters: Sequence[int] | None = None,
+        conv_filter_sizes: Sequence[int] | None = None,
+        conv_strides: Sequence[int] | None = None,
+        conv_pads: Sequence[int] | None = None,
+        hidden_sizes: Sequence[int] = (128,),
+        hidden_nonlinearity: Any = torch.relu,
+        *,
+        learning_rate: float = 1e-3,
+        n_epochs: int = 4,
+        minibatch_size: int = 256,
+        normalize_obs: bool = False,
+        encoder: Any = None,
+        observation_keys: Sequence[str] | None = None,
+        inputs: str | Sequence[str] = "observations",
+    ) -> None:
+        super().__init__(
+            env_spec,
+            learning_rate=learning_rate,
+            n_epochs=n_epochs,
+            minibatch_size=minibatch_size,
+            normalize_obs=False,
+            observation_keys=observation_keys,
+            inputs=inputs,
+        )
+        spec, convs = self._seen_spec(), (conv_filters, conv_filter_sizes, conv_strides, conv_pads)
+        self.network, arguments = conv_network(
+            spec, 1, convs, hidden_sizes, hidden_nonlinearity, encoder
+        )
+        self.obs_stats = stats_beside_images(spec, normalize_obs)
+        self._built_with(**arguments, **({"normalize_obs": True} if normalize_obs else {}))

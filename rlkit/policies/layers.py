@@ -1,0 +1,192 @@
+"""Getting a user's layers ready to act and to learn, and refusing by name those that cannot.
+
+The checks run a network on made-up inputs. Its method `__rlkit_trial__(rows)` does that: it takes
+those rows of `trial_observations`, and gives a tensor with a row for each.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parameter import is_lazy
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from rlkit.actors.random import RandomActor
+from rlkit.checks import InputError
+from rlkit.policies.modules import copy_network, evaluation_mode, trainable_weights
+from rlkit.run.names import is_ours
+from rlkit.run.pickling import dumps
+from rlkit.run.seeds import isolated_globals
+
+_ROWS, _OTHER_ROWS = [0, 1, 2], [0, 3, 4]
+
+
+class Call(NamedTuple):
+    """A layer's call, with copies of its tensors."""
+
+    layer: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any
+
+
+def trial_observations(space: Any, rows: list[int]) -> np.ndarray:
+    """Those rows of five flat observations from within the space, which are always the same."""
+    drawing, rng = RandomActor(space, None), np.random.default_rng(0)
+    obs = drawing.act(np.zeros(0), drawing.draw_noise(rng, 5), np.zeros(0))[0][rows]
+    return np.where(abs(obs) < 1e6, obs, np.sign(obs))  # a bound may stand for infinity
+
+
+def run_trial(network: Any, rows: list[int] = _ROWS) -> tuple[Tensor, list[Call]]:
+    """The result in evaluation mode, and the layers' calls in the order in which they ended."""
+    with _noting_calls(network) as calls, evaluation_mode(network), isolated_globals(0):
+        return network.__rlkit_trial__(rows), calls
+
+
+@contextmanager
+def _noting_calls(network: nn.Module) -> Iterator[list[Call]]:
+    calls: list[Call] = []
+
+    def note(layer: nn.Module, *values: Any) -> None:
+        calls.append(Call(layer, *tree_map_only(Tensor, lambda x: x.detach().clone(), values)))
+
+    with ExitStack() as hooks:
+        for layer in network.modules():
+            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+                hooks.enter_context(layer.register_forward_hook(note, with_kwargs=True))
+        yield calls
+
+
+def prepare_layers(network: Any) -> None:
+    """Give lazy layers their weights, or each copy of the network would draw its own."""
+    if any(map(_is_lazy, network.modules())):
+        with torch.no_grad(), evaluation_mode(network):
+            network.__rlkit_trial__(_ROWS)
+    for layer in filter(_is_lazy, network.modules()):
+        raise InputError(
+            f"the {type(layer).__name__} has no weights, because forward does not call it; call "
+            "it once yourself, or give it its sizes"
+        )
+
+
+def _is_lazy(layer: nn.Module) -> bool:
+    return any(map(is_lazy, chain(layer.parameters(False), layer.buffers(False))))
+
+
+def refuse_unpicklable(network: Any) -> None:
+    try:
+        dumps(network)
+    except Exception as error:
+        for child in network.children() if isinstance(network, nn.Module) else ():
+            refuse_unpicklable(child)
+        raise InputError(
+            f"the {type(network).__name__} cannot be saved in snapshots or sent to workers: {error}"
+        ) from error
+
+
+def refuse_sparse_gradients(network: nn.Module) -> None:
+    for layer in network.modules():
+        if vars(layer).get("sparse") is True and trainable_weights(layer):
+            raise InputError(
+                f"the {type(layer).__name__} gives sparse gradients, which the algorithms' "
+                "optimizers do not take; make it with sparse=False"
+            )
+
+
+def uses_batch_statistics(network: nn.Module) -> bool:
+    """Whether a layer may do so even in evaluation mode."""
+    return any(vars(layer).get("track_running_stats") is False for layer in network.modules())
+
+
+@torch.no_grad()
+def refuse_mixed_rows(network: Any) -> None:
+    """A network acts on a row for each env, and learns on shuffled steps. Its result for one row
+    must therefore not depend on the others."""
+    result, calls = run_trial(network, _ROWS)
+    other_result, other_calls = run_trial(network, _OTHER_ROWS)
+    if _begin_alike(result, other_result):
+        return
+    at_fault = (
+        call.layer
+        for call, other in zip(calls, other_calls, strict=False)
+        if _begin_alike(call.args, other.args) and not _begin_alike(call.output, other.output)
+    )
+    raise InputError(
+        f"the {type(next(at_fault, network)).__name__} mixes the rows of a batch, so a step would "
+        "get one result when it is sampled and another when it is learnt from. Keep the first "
+        "axis for the batch, and let batch normalisation track running statistics"
+    )
+
+
+def _begin_alike(first: Any, second: Any) -> bool:
+    """Whether the first tensors in the two have the same first row."""
+    return all(
+        a.shape == b.shape and torch.allclose(a[:1], b[:1], atol=1e-7, equal_nan=True)
+        for a, b in zip(_tensors_in(first)[:1], _tensors_in(second), strict=False)
+        if a.ndim
+    )
+
+
+def _tensors_in(values: Any) -> list[Tensor]:
+    return list(filter(torch.is_tensor, tree_leaves(values)))
+
+
+def second_derivatives() -> AbstractContextManager[None]:
+    """In this block attention is computed step by step, as its fused kernels have none."""
+    return sdpa_kernel(SDPBackend.MATH)
+
+
+@torch.enable_grad()
+def refuse_without_second_derivative(network: Any, algorithm: type) -> None:
+    network = copy_network(network).cpu()
+    with second_derivatives(), evaluation_mode(network), isolated_globals(0):
+        result, calls = run_trial(network)
+        if (error := _second_derivative_error(result, list(network.parameters()))) is None:
+            return
+        at_fault = (call.layer for call in calls if _lacks_second_derivative(call))
+        raise InputError(
+            f"{algorithm.__name__} differentiates the policy twice, which torch cannot do for its "
+            f"{type(next(at_fault, network)).__name__} ({error}); use another layer, or PPO"
+        )
+
+
+def _lacks_second_derivative(call: Call) -> bool:
+    sources = [x.requires_grad_() for x in _tensors_in(call.args) if x.is_floating_point()]
+    output = call.layer(*tree_map_only(Tensor, Tensor.clone, call.args), **call.kwargs)
+    return _second_derivative_error(output, [*sources, *call.layer.parameters()]) is not None
+
+
+def _second_derivative_error(values: Any, sources: list[Tensor]) -> RuntimeError | None:
+    sources = [source for source in sources if source.requires_grad]
+    try:
+        for _ in range(2):
+            if terms := [x.square().sum() for x in _tensors_in(values) if x.requires_grad]:
+                total = torch.stack(terms).sum()
+                values = torch.autograd.grad(total, sources, create_graph=True, allow_unused=True)
+    except RuntimeError as error:
+        return error
+    return None
+
+
+def layer_with_changing_buffers(network: Any) -> nn.Module | None:
+    """One that updates a buffer whenever it runs in training mode, as batch normalisation does."""
+    if all(is_ours(type(layer)) or not list(layer.buffers(False)) for layer in network.modules()):
+        return None
+    copy = copy_network(network)
+    before = {name: (x, x.clone(), _n_writes(x)) for name, x in copy.named_buffers()}
+    with torch.no_grad(), isolated_globals(0):
+        copy.__rlkit_trial__(_ROWS)
+    for name, buffer in copy.named_buffers():
+        old, values, n_writes = before.get(name, (None, buffer, 0))
+        if buffer is not old or _n_writes(buffer) != n_writes or not buffer.equal(values):
+            return network.get_submodule(name.rpartition(".")[0])
+    return None
+
+
+def _n_writes(tensor: Tensor) -> int:
+    return tensor._version  # noqa: SLF001  (a converged power iteration writes equal values)
