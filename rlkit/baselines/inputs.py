@@ -30,7 +30,7 @@ class Inputs:
 
     def of(self, steps: Mapping[str, Any]) -> Any:
         """The inputs (N, input_dim) at the steps of a path, or of `samples_data`."""
-        parts = []
+        parts: list[Any] = []
         for key in self.keys:
             require_key(steps, key)
             rows = steps[key] if torch.is_tensor(steps[key]) else np.asarray(steps[key])

@@ -126,6 +126,6 @@ class StateReader:
             except (TypeError, ValueError) as error:
                 raise InputError(f"bad state() from {self._describe(row)}: {error}") from None
         if not (is_finite := np.isfinite(flats).all(1)).all():
-            where = self._describe(rows[is_finite.argmin()])
+            where = self._describe(rows[int(is_finite.argmin())])
             raise InputError(f"bad state() from {where}: it holds a nan or an infinite number")
         return flats

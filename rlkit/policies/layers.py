@@ -23,7 +23,8 @@ from rlkit.run.names import is_ours
 from rlkit.run.pickling import dumps
 from rlkit.run.seeds import isolated_globals
 
-_ROWS, _OTHER_ROWS = [0, 1, 2], [0, 3, 4]
+_ROWS, _OTHER_ROWS = [0, 1, 2], [3, 1, 4]
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 class Call(NamedTuple):
@@ -98,9 +99,11 @@ def refuse_sparse_gradients(network: nn.Module) -> None:
             )
 
 
-def uses_batch_statistics(network: nn.Module) -> bool:
-    """Whether a layer may do so even in evaluation mode."""
-    return any(vars(layer).get("track_running_stats") is False for layer in network.modules())
+def refuse_batch_statistics(network: nn.Module) -> None:
+    """Without running statistics, batch normalisation mixes rows even in evaluation mode."""
+    for layer in network.modules():
+        if isinstance(layer, _BATCH_NORMS) and layer.running_mean is None:
+            raise _mixing_error(layer)
 
 
 @torch.no_grad()
@@ -109,24 +112,28 @@ def refuse_mixed_rows(network: Any) -> None:
     must therefore not depend on the others."""
     result, calls = run_trial(network, _ROWS)
     other_result, other_calls = run_trial(network, _OTHER_ROWS)
-    if _begin_alike(result, other_result):
+    if _share_a_row(result, other_result):
         return
     at_fault = (
         call.layer
         for call, other in zip(calls, other_calls, strict=False)
-        if _begin_alike(call.args, other.args) and not _begin_alike(call.output, other.output)
+        if _share_a_row(call.args, other.args) and not _share_a_row(call.output, other.output)
     )
-    raise InputError(
-        f"the {type(next(at_fault, network)).__name__} mixes the rows of a batch, so a step would "
-        "get one result when it is sampled and another when it is learnt from. Keep the first "
-        "axis for the batch, and let batch normalisation track running statistics"
+    raise _mixing_error(next(at_fault, network))
+
+
+def _mixing_error(layer: nn.Module) -> InputError:
+    return InputError(
+        f"the {type(layer).__name__} mixes the rows of a batch, so a step would get one result "
+        "when it is sampled and another when it is learnt from. Keep the first axis for the batch, "
+        "and let batch normalisation track running statistics"
     )
 
 
-def _begin_alike(first: Any, second: Any) -> bool:
-    """Whether the first tensors in the two have the same first row."""
+def _share_a_row(first: Any, second: Any) -> bool:
+    """Whether the first tensors in the two have the same middle row."""
     return all(
-        a.shape == b.shape and torch.allclose(a[:1], b[:1], atol=1e-7, equal_nan=True)
+        a.shape == b.shape and torch.allclose(a[1:2], b[1:2], atol=1e-7, equal_nan=True)
         for a, b in zip(_tensors_in(first)[:1], _tensors_in(second), strict=False)
         if a.ndim
     )

@@ -17,9 +17,8 @@ from rlkit.policies.acting import Choose, actor_of
 from rlkit.policies.distributions import conform, parameters_of, with_mask
 from rlkit.policies.layers import (
     prepare_layers,
-    refuse_mixed_rows,
+    refuse_batch_statistics,
     trial_observations,
-    uses_batch_statistics,
 )
 from rlkit.policies.modules import call_with_weights, to_numpy, trainable_weights, weights_by_name
 from rlkit.policies.selection import Selection, needed_to_act, select
@@ -133,8 +132,7 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
     def __rlkit_prepare__(self) -> None:
         """Call this before the policy is copied, or its weights are given to an optimizer."""
         prepare_layers(self)
-        if uses_batch_statistics(self):
-            refuse_mixed_rows(self)
+        refuse_batch_statistics(self)
 
     def __rlkit_step__(
         self, choose: Choose, obs: Tensor, *state: Tensor, params: Any = None

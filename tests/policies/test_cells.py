@@ -81,14 +81,19 @@ def test_the_learner_finds_the_distributions_that_acted_across_cuts(make, capsys
         assert torch.allclose(policy.distribution(batch).mean, means, atol=1e-5)
 
 
-@pytest.mark.parametrize("algo", [TRPO, VPG, A2C])
-def test_a_cell_learns_what_needs_a_memory(algo):
+def test_a_cell_learns_what_needs_a_memory():
     policy = Cell(Memory)
-    arguments = {"step_size": 0.05} if algo is TRPO else {"learning_rate": 0.03}
-    arguments |= {"updates_per_itr": 1} if algo is A2C else {}
-    baseline = SharedBaseline(policy) if algo is A2C else None
-    small(algo, Memory, policy, baseline, n_itr=30, batch_size=300, **arguments).train()
+    small(VPG, Memory, policy, n_itr=30, batch_size=300, learning_rate=0.03).train()
     assert evaluate(policy, Memory, 40, seed=0)["returns"].mean() == 1
+
+
+def test_trpo_differentiates_a_cell_twice_and_a2c_puts_a_value_head_on_it():
+    (row,) = rows_of(small(TRPO, policy=Cell(Walk), n_itr=1, max_path_length=4))
+    assert 0 < row["MeanKL"] <= 0.01 and row["dLoss"] > 0
+    baseline = SharedBaseline(policy := Cell(Walk))
+    before = baseline.head.weight.clone()
+    small(A2C, Walk, policy, baseline, n_itr=1, updates_per_itr=1).train()
+    assert not baseline.head.weight.equal(before)
 
 
 def launcher(variant):

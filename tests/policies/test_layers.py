@@ -63,6 +63,7 @@ def assert_acts_as_it_learns(policy, acting, **arguments):
     np.testing.assert_allclose(path["agent_infos"]["mean"], expected, atol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
 @pytest.mark.parametrize("algo", [TRPO, PPO, A2C, ACKTR, MAMLTRPO])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_a_trained_policy_and_its_saved_copy_act_as_the_learner_does(layer, algo):
@@ -71,9 +72,8 @@ def test_a_trained_policy_and_its_saved_copy_act_as_the_learner_does(layer, algo
     if algo is MAMLTRPO:
         small_maml(policy=policy, n_itr=1).train()
     else:
-        small(
-            algo, policy=policy, n_itr=1, **{"updates_per_itr": 2} if "C" in algo.__name__ else {}
-        ).train()
+        arguments = {"updates_per_itr": 2} if issubclass(algo, A2C) else {}
+        small(algo, policy=policy, n_itr=1, **arguments).train()
     assert not np.array_equal(policy.get_param_values(), before)
     loaded = load_policy(save_policy(policy, "policy.pt"), trusted=True)
     assert_acts_as_it_learns(policy, loaded)
@@ -110,6 +110,16 @@ class Locked(nn.Identity):
         self.lock = threading.Lock()
 
 
+class OverRows(nn.GRU):
+    """Given two axes, a GRU takes the first for time."""
+
+    def __init__(self):
+        super().__init__(4, 3)
+
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
 class Lookup(nn.Module):
     def __init__(self, table):
         super().__init__()
@@ -124,6 +134,7 @@ class Lookup(nn.Module):
     [
         (lambda: nn.BatchNorm1d(4, track_running_stats=False), "BatchNorm1d mixes the rows"),
         (lambda: nn.Softmax(0), "Softmax mixes the rows"),
+        (OverRows, "OverRows mixes the rows"),
         (Locked, "Locked cannot be saved"),
         (lambda: Lookup(nn.Embedding(2, 3, sparse=True)), "Embedding gives sparse gradients"),
     ],

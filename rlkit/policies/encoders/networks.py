@@ -63,7 +63,7 @@ def conv_network(
 
 def second_head(network: Any, n_outputs: int) -> MLP:
     """Another MLP like the one that the network ends in, for the same features."""
-    mlp = network if isinstance(network, MLP) else network.head
+    mlp: Any = network if isinstance(network, MLP) else network.head
     sizes = [layer.in_features for layer in mlp.layers]
     return MLP([*sizes, n_outputs], mlp.nonlinearity, output_gain=0.01)
 
