@@ -128,7 +128,7 @@ class Drift(VectorEnv):
         self.t = np.where(self.ended, 0, self.t + 1)
         terminated, truncated = (abs(self.x[:, 0]) > 3) & (self.t > 0), self.t == 7
         self.ended = terminated | truncated
-        return self.x, -abs(self.x[:, 0]), terminated, truncated, {}
+        return self.x, -abs(self.x[:, 0]) * (self.t > 0), terminated, truncated, {}
 
 
 class Locked(Drift):

@@ -120,8 +120,9 @@ def _time_limits(env: Any) -> Iterator[int | None]:
         yield spec_of(base.envs[0]).max_path_length
     elif isinstance(base, AsyncVectorEnv):
         yield getattr(base.get_attr("spec")[0], "max_episode_steps", None)
-        if all(base.call("has_wrapper_attr", "max_path_length")):
-            yield base.get_attr("max_path_length")[0]
+        for name in ("_max_episode_steps", "max_path_length"):  # the first is a TimeLimit's
+            if all(base.call("has_wrapper_attr", name)):
+                yield base.get_attr(name)[0]
     elif isinstance(config := getattr(base, "config", None), dict):  # EnvPool's
         yield (limit := config.get("max_episode_steps", 0)) < 2**31 - 1 and limit
     if isinstance(registration := getattr(base, "spec", None), Registration):

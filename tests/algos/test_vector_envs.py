@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 import rlkit
 from rlkit import load_policy, load_progress, make_vec_env, normalize, run_experiment
 from rlkit.cli.main import main
+from rlkit.envs.tasks.point import PointVectorEnv
 from tests.helpers import rows_of, small, small_dqn, small_maml, table
 from tests.toy_vectors import SAME_STEP, Clock, Drift, Locked, Menu, vector_of
 
@@ -68,6 +69,12 @@ def test_maml_learns_on_the_vector_point_task_what_it_does_on_the_single_one(alg
         return [load_progress(run_dir)[key] for key in ("AverageReturn", "EvalAverageReturn")]
 
     np.testing.assert_allclose(returns(make_vec_env(POINT, 2)), returns(POINT), rtol=1e-5)
+
+
+def test_maml_and_adapt_take_their_number_of_envs_from_an_instance():
+    algo = small_maml(env=PointVectorEnv(6), n_itr=1)
+    assert algo.n_envs == 6 and rows_of(algo)[0]["TotalEnvSteps"] == 2 * 3 * 4 * 8
+    assert rlkit.adapt(algo.policy, PointVectorEnv(4, 5), 2, [0.1], 3).shape == (2, 2)
 
 
 def test_a3c_trains_on_a_vector_env_in_each_worker():

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from rlkit.algos.maml.groups import TaskGroup, make_groups, task_mean
 from rlkit.algos.maml.replay import replay_for_tasks
+from rlkit.checks import InputError
+from rlkit.envs.batch.env_set import rows_of_instance
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.optimizers.conjugate_gradient import Product, flat_gradient, hessian_product
 from rlkit.policies.divergence import kl_between, probability_ratio
@@ -39,9 +41,16 @@ OfTask = Callable[[list[Weights], list[SamplesData], list[Weights]], Tensor]
 
 def default_n_envs(env: EnvRecipe, n_tasks: int, paths_per_task: int) -> int:
     """The most envs that all get the same number of episodes: up to 10 single ones for each task,
-    or up to 100 rows of a vector env."""
-    most = 100 if env.origin.n_shards else 10
-    return n_tasks * max(n for n in range(1, most + 1) if paths_per_task % n == 0)
+    or up to 100 rows of a vector env. A vector env that is already made has its own number."""
+    if n_rows := rows_of_instance(env):
+        if n_rows % n_tasks:
+            raise InputError(
+                f"the vector env has {n_rows} rows, which cannot be split evenly among {n_tasks} "
+                "tasks; give make_vec_env a function of num_envs"
+            )
+        return n_rows
+    max_per_task = 100 if env.origin.n_shards else 10
+    return n_tasks * max(n for n in range(1, max_per_task + 1) if paths_per_task % n == 0)
 
 
 @dataclass
@@ -96,16 +105,12 @@ class InnerLoop:
 
     def mean_over_tasks(self, groups: list[TaskGroup], rate: float, function: OfTask) -> Tensor:
         """The mean of `function`, whose gradient goes through the inner steps to the policy."""
-
+        of_group = partial(self._of_group, rate, function)
         with evaluation_mode(self.policy):
-            of_one = partial(self._of_group, rate, function)
-            if not torch.is_grad_enabled() and (replay := replay_for_tasks(of_one, groups)):
+            if not torch.is_grad_enabled() and (replay := replay_for_tasks(of_group, groups)):
                 return replay().mean(0)
-            values = [self._of_group(rate, function, group) for group in groups]
-        pairs = zip(values, groups, strict=True)
-        return torch.cat([value if group.size > 1 else value[None] for value, group in pairs]).mean(
-            0
-        )
+            by_task = [of_group(g) if g.size > 1 else of_group(g)[None] for g in groups]
+        return torch.cat(by_task).mean(0)
 
     def _of_group(self, rate: float, function: OfTask, group: TaskGroup) -> Tensor:
         trajectory = self._suited_to(group).trajectory

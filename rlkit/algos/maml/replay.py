@@ -51,7 +51,7 @@ def replay_for_tasks(
 
     def replay(*given: Tensor) -> Tensor:
         shared = [tensor.detach().numpy() for tensor in given]
-        return torch.from_numpy(np.stack([program(*shared, *own)[0].copy() for own in arrays]))
+        return torch.from_numpy(np.stack([program(*shared, *task)[0].copy() for task in arrays]))
 
     return replay
 

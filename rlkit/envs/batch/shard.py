@@ -11,18 +11,12 @@ from gymnasium.vector import AutoresetMode
 
 from rlkit.checks import InputError
 from rlkit.envs.batch.slot import Message
-from rlkit.envs.batch.vector_access import (
-    call_rows,
-    load_state,
-    seed_generators,
-    seeded,
-    set_attribute,
-    state_of,
-)
+from rlkit.envs.batch.vector_access import call_rows, seed_generators, seeded, set_attribute
+from rlkit.envs.batch.vector_state import load_state, state_of
 from rlkit.envs.batch.vector_stepper import VectorStepper
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.tasks.contract import task_method
-from rlkit.envs.vector import build_vector_env, parameters_of_source
+from rlkit.envs.vector import Registration, build_vector_env, parameters_of_source
 from rlkit.run.seeds import derive_seed, isolated_globals
 from rlkit.run.stored import load_stored
 from rlkit.types import Cut, Step
@@ -85,7 +79,9 @@ class Shard:
                 "autoreset mode is DISABLED, as its own resets would ignore them"
             )
         wanted = min(job.max_path_length or math.inf, self.spec.max_path_length or math.inf)
-        if (limit := self._recipe.origin.kwargs.get("max_episode_steps") or math.inf) < wanted:
+        origin = self._recipe.origin  # only an id is given a limit by the sampler
+        limit = isinstance(origin.source, Registration) and origin.kwargs.get("max_episode_steps")
+        if limit and limit < wanted:
             raise InputError(
                 f"the vector env was made with max_episode_steps={limit}, so max_path_length "
                 f"cannot now be raised to {job.max_path_length}"
@@ -154,13 +150,13 @@ class Shard:
 
     def restore(self, state: dict[str, Any] | None, calls: Sequence[Message]) -> bool:
         """Bring a new vector env to `state`. False if its running episodes had to be given up."""
-        state = state or {"tasks": None, "env": None}
-        self._repeat(calls, state["tasks"])
-        if state["env"] is None:
-            return "cuts" not in state
+        self._repeat(calls, state["tasks"] if state else None)
+        if not state:
+            return True
         # An env or a wrapper may make its arrays and its generators only when it is reset.
         self._stepper.reset_all(None if self._is_rebuilt_to_seed else 0, None)
-        load_state(self.env, state["env"])
+        if not load_state(self.env, state["env"]):
+            return "cuts" not in state
         if "cuts" in state:
             rows, *columns = copy.deepcopy(state["cuts"])
             self._cuts = dict(zip(rows, map(Cut, *columns), strict=True))

@@ -1,4 +1,4 @@
-"""Reaching into a vector env between batches: its methods, attributes, generators and state."""
+"""Reaching into a vector env between batches: its methods, attributes and generators."""
 
 import copy
 from collections.abc import Iterator
@@ -6,10 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from rlkit.checks import InputError
-from rlkit.envs.generators import EnvGenerators
 from rlkit.envs.vector import holds_single_envs, layer_with, vector_layers
 from rlkit.run.seeds import derive_generator, isolated_globals
-from rlkit.run.stored import dump_stored, load_stored
 
 
 def call_rows(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -53,32 +51,3 @@ def seeded(env: Any, seed: int) -> Iterator[None]:
         base.set_attr("np_random", generators)
     else:
         base.np_random = generators
-
-
-def _remembering(env: Any) -> list[Any]:
-    return [layer for layer in vector_layers(env) if hasattr(type(layer), "state_dict")]
-
-
-def state_of(env: Any) -> dict[str, Any] | None:
-    """The layers' `state_dict`s if the innermost has one, or else a pickle; None if that fails."""
-    base = vector_layers(env)[-1]
-    if hasattr(type(base), "state_dict"):
-        memory = [copy.deepcopy(layer.state_dict()) for layer in _remembering(env)]
-        return {"memory": memory, "generators": EnvGenerators(base).get_states()}
-    try:
-        return {"pickle": dump_stored(env)}
-    except Exception:
-        return None  # it holds a simulator's handle, or processes
-
-
-def load_state(env: Any, state: dict[str, Any]) -> None:
-    """It changes `env` in place, since the user may hold that object."""
-    if "pickle" not in state:
-        for layer, memory in zip(_remembering(env), state["memory"], strict=True):
-            layer.load_state_dict(copy.deepcopy(memory))
-        EnvGenerators(vector_layers(env)[-1]).set_states(state["generators"])
-        return
-    layers, loaded = vector_layers(env), vector_layers(load_stored(state["pickle"]))
-    for layer, its_copy in zip(layers, loaded, strict=True):
-        vars(layer).update(vars(its_copy) | ({} if layer is layers[-1] else {"env": layer.env}))
-    loaded[-1].closed = True  # or its finalizer would close what it has just handed over

@@ -34,7 +34,10 @@ from rlkit.envs.normalized import unit_actions
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.rewards import reduce_rewards
 from rlkit.envs.vector import autoreset_mode_of
+from rlkit.logger.text import warn
 from rlkit.types import Step
+
+_SUSPECT_FINALS = 20  # episodes, before a warning that their last observations seem lost
 
 # By the id of each vector env, as the user may hand the same one to several samplers.
 _last_to_reset: "WeakValueDictionary[int, VectorStepper]" = WeakValueDictionary()
@@ -55,9 +58,13 @@ class VectorStepper:
         self.device: Any = None  # of the env's tensors, if it is written in torch
         self.obs = self._empty(self.n_rows)  # as the env last gave them
         self.first_obs: dict[int, np.ndarray] = {}  # of rows that the env has reset, or will next
+        self._reset_info_keys: set[Any] = set()
+        self._checks_finals, self._n_suspect_finals = True, 0
+        self._checks_reset_reward = env is env.unwrapped  # a wrapper may add to every reward
 
     def reset_all(self, seed: int | None, options: Any) -> np.ndarray:
-        self.obs, self.first_obs = self._reset(seed, options, self.n_rows), {}
+        self.obs, infos = self._reset(seed, options, self.n_rows)
+        self.first_obs, self._reset_info_keys = {}, set(infos)
         _last_to_reset[id(self.env.unwrapped)] = self
         return self.obs.copy()
 
@@ -78,7 +85,7 @@ class VectorStepper:
         mask = np.zeros(self.n_rows, bool)
         mask[rows] = True
         given = mask.copy() if self.device is None else as_tensors(mask.copy(), self.device)
-        obs = self._reset(None, {**(options or {}), "reset_mask": given}, len(rows))
+        obs, _ = self._reset(None, {**(options or {}), "reset_mask": given}, len(rows))
         if len(obs) < self.n_rows:  # EnvPool gives only the rows that it reset
             self.obs[rows] = obs
             return
@@ -89,17 +96,19 @@ class VectorStepper:
                 f"{type(self.env.unwrapped).__name__} ignores reset_mask: a reset of "
                 f"{self._name(rows[0])} also moved {self._name(moved.argmax())}. rlkit resets "
                 "single rows when autoreset is DISABLED, or when max_path_length is below the "
-                "env's own limit; make the env with that limit instead"
+                "env's own limit. Either make the env with that limit, or have a masked reset "
+                "return the other rows' observations as they were, with no new noise"
             )
         self.obs = obs
 
-    def _reset(self, seed: int | None, options: Any, n_reset: int) -> np.ndarray:
+    def _reset(self, seed: int | None, options: Any, n_reset: int) -> tuple[np.ndarray, Any]:
         result = self.env.reset(seed=seed, options=options)
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise InputError("the vector env's reset must return (observations, infos)")
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise InputError("the vector env's reset must return (observations, infos), with a dict of infos")
         self.device = device_of(result[0])
         n_rows = n_reset if count_rows(result[0]) == n_reset else self.n_rows
-        return self._flat(result[0], n_rows, lambda row: f"the reset of {self._name(row)}")
+        obs = self._flat(result[0], n_rows, lambda row: f"the reset of {self._name(row)}")
+        return obs, result[1]
 
     def step(self, flat_actions: np.ndarray) -> Step:
         actions = batched_actions(self.spec.action_space, flat_actions)
@@ -112,8 +121,8 @@ class VectorStepper:
             )
         before, self.obs = self.obs, self._flat(result[0], self.n_rows, self.describe)
         obs, (rewards, vectors) = self.obs.copy(), self._rewards(result[1])
-        terminated = self._column(result[2], "terminations", bool)
-        truncated = self._column(result[3], "truncations", bool)
+        terminated = self._column(result[2], "termination", bool)
+        truncated = self._column(result[3], "truncation", bool)
         if not isinstance(infos := result[4], dict):
             raise InputError(f"the vector env's infos must be a dict, not a {type(infos).__name__}")
         by_row = infos_by_row(infos, self.n_rows) if infos else None
@@ -122,6 +131,8 @@ class VectorStepper:
         ended = (terminated | truncated).nonzero()[0].tolist()
         if ended:
             self._check_mode(ended, infos)
+        if restarted and self._checks_reset_reward and rewards[restarted[0]]:
+            self._warn_of_reset_reward()
         self.first_obs = {}
         if self.mode is AutoresetMode.NEXT_STEP:
             # A last observation may allow no action, so the one before it stands in.
@@ -129,6 +140,8 @@ class VectorStepper:
         elif self.mode is AutoresetMode.SAME_STEP and ended:
             self.first_obs = {row: self.obs[row] for row in ended}
             self._write_final(obs, by_row or [], infos, ended)
+            if self._checks_finals:
+                self._check_finals(before[ended], obs[ended], self.obs[ended])
         if vectors is not None:
             pairs = zip(by_row or [{}] * self.n_rows, vectors, strict=True)
             by_row = [info | {"reward_vector": vector} for info, vector in pairs]
@@ -158,6 +171,12 @@ class VectorStepper:
         """Put the ended episodes' last observations and infos in place of the new episodes'."""
         final, last_infos = infos["final_obs"], final_infos(infos, self.n_rows)
         is_dense = not (isinstance(final, list) or getattr(final, "dtype", None) == np.dtype("O"))
+        n_finals = count_rows(final) if is_dense else len(final)
+        if n_finals not in (self.n_rows, None):
+            raise InputError(
+                f"bad final_obs from {self._name_all()}: it has {n_finals} rows, but needs all "
+                f"{self.n_rows}, whichever of them ended"
+            )
         for row in ended:
             try:
                 last = rows_of(final, row) if is_dense else rows_of(final[row], ...)
@@ -165,7 +184,33 @@ class VectorStepper:
             except (InputError, IndexError) as error:
                 raise InputError(f"bad final_obs from {self.describe(row)}: {error}") from None
             if last_infos is not None:
-                by_row[row] = last_infos[row]
+                # What a reset does not report is about this step, as a wrapper's statistics are.
+                added = {k: v for k, v in by_row[row].items() if k not in self._reset_info_keys}
+                by_row[row] = added | last_infos[row]
+
+    def _check_finals(self, before: np.ndarray, last: np.ndarray, first: np.ndarray) -> None:
+        """An episode may jump to where the next one begins, but hardly every time.
+
+        Each is (ended rows, obs_dim): before the last step, after it, and after the reset.
+        """
+        self._checks_finals = np.array_equal(last, first)
+        self._n_suspect_finals += (last != before).any(1).sum()
+        if self._checks_finals and self._n_suspect_finals >= _SUSPECT_FINALS:
+            self._checks_finals = False
+            warn(
+                f"the final_obs of {type(self.env.unwrapped).__name__} has always been the next "
+                "episode's first observation, so the paths' last_observation may be wrong. It "
+                "must be copied before the reset writes into the same array"
+            )
+
+    def _warn_of_reset_reward(self) -> None:
+        self._checks_reset_reward = False
+        warn(
+            f"{type(self.env.unwrapped).__name__} gave a reward in the step after an episode's "
+            "end, which under NEXT_STEP is only a reset and is not recorded. If it resets a row in "
+            "the step that ends the episode, its autoreset mode is SAME_STEP; otherwise make that "
+            "reward 0"
+        )
 
     def _flat(self, batch: Any, n_rows: int, describe: Callable[[int], str]) -> np.ndarray:
         flats = self._empty(n_rows)
@@ -190,19 +235,19 @@ class VectorStepper:
             vectors = as_array(given).astype(float)
             vectors = vectors[:, None] if vectors.ndim == 1 else np.atleast_2d(vectors)
             given = [reduce_rewards(self._reward_metric, vector) for vector in vectors]
-        if not all_finite(rewards := self._column(given, "rewards", float)):
-            row = int(np.isfinite(rewards).argmin())
-            raise InputError(f"bad reward from {self.describe(row)}: it is {rewards[row]}")
-        return rewards, vectors
+        return self._column(given, "reward", float), vectors
 
     def _column(self, given: Any, what: str, dtype: type) -> np.ndarray:
         """A copy, (n_rows,)."""
         array = as_array(given)
         if array.shape not in ((self.n_rows,), (self.n_rows, 1)) or array.dtype.kind not in "biuf":
             raise InputError(
-                f"bad {what} from {self._name_all()}: they have the shape {array.shape} and the "
+                f"bad {what}s from {self._name_all()}: they have the shape {array.shape} and the "
                 f"dtype {array.dtype}, but must be one number for each of {self.n_rows} rows"
             )
+        if array.dtype.kind == "f" and not all_finite(array):
+            row = int(np.isfinite(array).argmin())
+            raise InputError(f"bad {what} from {self.describe(row)}: it is {array.flat[row]}")
         return array.astype(dtype).ravel()
 
     def _empty(self, n_rows: int) -> np.ndarray:

@@ -1,11 +1,14 @@
 """Seeds, calls and saved state of vector envs, the real ones among them."""
 
+import pickle
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.vector import AsyncVectorEnv
+import torch
+from gymnasium.vector import AsyncVectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from rlkit import GaussianMLPPolicy, RandomPolicy, VectorizedSampler, make_vec_env
@@ -72,6 +75,100 @@ def test_a_wrapper_without_state_dict_works_after_a_resume():
         batches(sampler, 1)
         other.load_state_dict(sampler.state_dict())
         assert_same(*([path["rewards"] for path in batches(s)[-1]] for s in (sampler, other)))
+
+
+class Viewed(Drift):
+    """As in many simulators, `position` and `speed` are views of the array that it steps."""
+
+    single_observation_space = gymnasium.spaces.Box(-np.inf, np.inf, (2,))
+
+    def __init__(self, num_envs, zeros=np.zeros):
+        super().__init__(num_envs)
+        self.state = zeros((3, num_envs)).T
+        self.body = SimpleNamespace(position=self.state[:, 1], speed=self.state[:, 2])
+
+    def reset(self, **keywords):
+        self.state[:] = 0
+        return self.state[:, 1:], super().reset(**keywords)[1]
+
+    def step(self, actions):
+        x, *outcome = super().step(np.asarray(actions))
+        for row in range(self.num_envs):
+            self.body.speed[row] = x[row, 0]
+        self.body.position += self.body.speed
+        return self.state[:, 1:], *outcome
+
+
+class Delegating(Drift):
+    """It holds a bound method of itself."""
+
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.observe = self.with_clock
+
+    def with_clock(self):
+        return self.x + self.t[:, None]
+
+    def step(self, actions):
+        outcome = super().step(actions)[1:]
+        return self.observe(), *outcome
+
+
+class Counting(VectorWrapper):
+    """It has a state of its own and no `state_dict`, and holds a part of the env."""
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.n_steps, self.handle = 0, env.handle
+
+    def step(self, actions):
+        self.n_steps += 1
+        obs, *outcome = self.env.step(actions)
+        return obs + self.n_steps, *outcome
+
+
+class SavedCounting(Counting):
+    def state_dict(self):
+        return {"n_steps": self.n_steps}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("source", "whole_paths"),
+    [
+        (Viewed, False),
+        (Viewed, True),
+        (partial(Viewed, zeros=torch.zeros), False),
+        (Delegating, False),
+        (lambda n: Counting(Saving(n)), False),
+        (lambda n: SavedCounting(Locked(n)), True),
+    ],
+)
+def test_views_references_and_wrappers_are_as_they_were_after_each_resume(source, whole_paths):
+    env, state = make_vec_env(source), None
+    with sampler_of(env, whole_paths) as sampler:
+        expected = batches(sampler, 3)
+    for batch in expected:
+        with sampler_of(env, whole_paths) as sampler:
+            if state:
+                sampler.load_state_dict(state)
+            assert_same(batches(sampler, 1), [batch])
+            state = pickle.loads(pickle.dumps(sampler.state_dict()))
+
+
+def test_a_function_may_keep_its_time_limit_to_itself():
+    env = make_vec_env(lambda n, max_episode_steps: Drift(n), max_episode_steps=3)
+    assert len(sample(env, 12, n_envs=2)) >= 2
+
+
+def test_the_time_limit_of_unregistered_envs_in_processes_is_found():
+    def limited():
+        return gymnasium.wrappers.TimeLimit(Clock(), 4)
+
+    assert make_vec_env(lambda n: AsyncVectorEnv([limited] * n)).spec.max_path_length == 4
 
 
 @pytest.mark.parametrize("source", [Locked, Pool])

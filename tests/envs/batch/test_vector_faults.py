@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import VectorWrapper
+from gymnasium.wrappers.vector import TransformReward
 
 from rlkit import RandomPolicy, VectorizedSampler, evaluate, make_env, make_vec_env
 from tests.helpers import sample, small, small_maml
@@ -48,6 +49,12 @@ FAULTS = {
     r"observations .* dtype <U1": (put(np.full((3, 2), "x"), OBS),),
     r"bad rewards .* shape \(3, 2\)": (put(np.ones((3, 2)), REWARDS),),
     r"bad terminations .* shape \(\)": (put(False, TERMINATIONS),),
+    rf"bad termination from {ROW} 2 .*: it is nan": (put(np.array([0, np.nan, 0]), TERMINATIONS),),
+    r"bad final_obs .* it has 1 rows, but needs all 3": (
+        put(np.ones((1, 2)), INFOS, "final_obs"),
+        6,
+        SAME_STEP,
+    ),
     r"bad truncations .* dtype object": (put([None] * 3, TRUNCATIONS),),
     "infos must be a dict, not a list": (put([{}] * 3, INFOS),),
     r"must return \(observations, rewards, terminations": (lambda result: result[:4],),
@@ -105,6 +112,38 @@ class Claiming(VectorWrapper):
 def test_same_step_resets_under_another_name_are_refused(claimed):
     with pytest.raises(ValueError, match=rf"mode {claimed.name}: .*row \d.* have a 'final_obs'"):
         sample_from(lambda n: Claiming(sync(n, Clock, SAME_STEP), claimed))
+
+
+def test_an_env_that_claims_next_step_but_pays_for_that_step_is_warned_of():
+    class ResetsAtOnce(Drift):
+        def step(self, actions):
+            self.t = (self.t + 1) % 3
+            never = np.zeros(self.num_envs, bool)
+            return self.t[:, None], np.ones(self.num_envs), self.t == 0, never, {}
+
+    with pytest.warns(UserWarning, match="ResetsAtOnce gave a reward .* mode is SAME_STEP"):
+        sample_from(ResetsAtOnce)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_wrapper_may_add_to_the_reward_of_a_reset():
+    paths = sample_from(lambda n: TransformReward(sync(n), lambda rewards: rewards - 3))
+    assert {path["rewards"][0] for path in paths} == {-2}
+
+
+def test_last_observations_that_a_reset_has_overwritten_are_warned_of():
+    class OneArray(Clock):
+        def reset(self, **keywords):
+            self.array = getattr(self, "array", np.zeros(2, np.float32))
+            self.array[:], info = super().reset(**keywords)
+            return self.array, info
+
+        def step(self, action):
+            self.array[:], *rest = super().step(action)
+            return self.array, *rest
+
+    with pytest.warns(UserWarning, match="final_obs .* always been the next episode's first"):
+        sample(vector_of(partial(OneArray, edge=3), SAME_STEP), 200, n_envs=3, seed=1)
 
 
 @pytest.mark.parametrize("metadata", [{}, {"autoreset_mode": "sometimes"}])
@@ -172,6 +211,7 @@ MISUSES = {
     "evaluation cannot share": lambda: small(env=Drift(3), eval_interval=1),
     "one dict of reset_options": lambda: sample_from(Drift, call={"reset_options": {"a": 1}}),
     "Drift has no tasks: add sample_tasks.*set_tasks": lambda: small_maml(env=make_vec_env(Drift)),
+    "4 rows, which cannot be split evenly among 3 tasks": lambda: small_maml(env=Drift(4)),
     "no method 'missing'": lambda: call_missing(make_vec_env(Drift)),
     "has no method 'missing'": lambda: call_missing(vector_of()),
 }

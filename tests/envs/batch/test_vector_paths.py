@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import VectorWrapper
 from gymnasium.wrappers import TransformReward
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from rlkit import (
     CategoricalMLPPolicy,
@@ -20,7 +21,7 @@ from rlkit import (
 )
 from tests.helpers import assert_same, sample
 from tests.toy_envs import SPACES, Echo
-from tests.toy_vectors import DISABLED, MODES, NEXT_STEP, Clock, Menu, Reusing, sync, vector_of
+from tests.toy_vectors import DISABLED, MODES, NEXT_STEP, SAME_STEP, Clock, Menu, Reusing, sync, vector_of
 
 every_mode = pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode.name)
 
@@ -192,3 +193,11 @@ def test_a_policy_with_state_of_its_own_acts_as_in_a_list(mode):
 def test_such_a_policy_is_warned_of_cut_episodes_in_shards_that_share_a_process():
     with pytest.warns(UserWarning, match="Counting.*several shards"):
         sample(vector_of(n_shards=2), 12, Counting(), n_envs=4, whole_paths=False)
+
+
+@pytest.mark.parametrize("mode", [NEXT_STEP, SAME_STEP])
+def test_what_a_vector_wrapper_reports_of_an_episodes_end_is_in_its_last_step(mode):
+    env = make_vec_env(lambda n: RecordEpisodeStatistics(sync(n, Clock, mode)))
+    for path in sample(env, 30, n_envs=3, seed=1):
+        assert path["env_infos"]["episode"]["r"][-1] == path["rewards"].sum()
+        assert "at_reset" not in path["env_infos"]
