@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from rlkit.checks import InputError
+from rlkit.checks import InputError, check_optional_int
 from rlkit.envs.registry import creator_of
 from rlkit.envs.spec import EnvSpec, spec_of
 from rlkit.run.trust import refuse_untrusted
@@ -115,7 +115,7 @@ def _time_limits(env: Any) -> Iterator[int | None]:
     """There is no one place for it. These are where real vector envs keep it."""
     base = vector_layers(env)[-1]
     for name in ("max_episode_steps", "max_path_length"):
-        yield getattr(layer_with(env, name), name, None)
+        yield check_optional_int(name, getattr(layer_with(env, name), name, None))
     if isinstance(base, SyncVectorEnv):
         yield spec_of(base.envs[0]).max_path_length
     elif isinstance(base, AsyncVectorEnv):

@@ -141,7 +141,7 @@ class TrainingLoop:
             origin = self.eval_env.origin
             if origin.is_vector_instance and origin.source is self.env.origin.source:
                 raise InputError("evaluation cannot share the vector env; pass another as eval_env")
-            n_envs = rows_of_instance(self.eval_env) or self._n_eval_envs()
+            n_envs = self._n_eval_envs()
             seed = derive_seed(self.seed, "evaluation")
             eval_sampler = evaluation_sampler(self.eval_env, policy, n_envs, seed, options)
 
@@ -287,7 +287,7 @@ class TrainingLoop:
         return self.target_return is not None and mean_return >= self.target_return
 
     def _n_eval_envs(self) -> int:
-        return min(self.eval_episodes, MAX_ENVS)
+        return rows_of_instance(self.eval_env) or min(self.eval_episodes, MAX_ENVS)
 
     def _prepare_evaluation(self, sampler: VectorizedSampler) -> dict[str, Any]:
         """Further arguments of the evaluation sampler's `obtain_samples`."""

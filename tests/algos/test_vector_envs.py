@@ -77,6 +77,11 @@ def test_maml_and_adapt_take_their_number_of_envs_from_an_instance():
     assert rlkit.adapt(algo.policy, PointVectorEnv(4, 5), 2, [0.1], 3).shape == (2, 2)
 
 
+def test_mamls_own_choice_of_rows_is_within_the_limit_on_envs():
+    algo = small_maml(env=make_vec_env(POINT), meta_batch_size=2000, paths_per_task=100)
+    assert algo.n_envs == 2000 * 50
+
+
 def test_a3c_trains_on_a_vector_env_in_each_worker():
     def build(n_itr):
         return with_critic(rlkit.A3C, make_vec_env("CartPole-v1"), updates_per_itr=4)

@@ -19,6 +19,7 @@ from rlkit.algos.maml.replay import replay_for_tasks
 from rlkit.checks import InputError
 from rlkit.envs.batch.env_set import rows_of_instance
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.limits import LIMITS
 from rlkit.optimizers.conjugate_gradient import Product, flat_gradient, hessian_product
 from rlkit.policies.divergence import kl_between, probability_ratio
 from rlkit.policies.modules import Weights, evaluation_mode, trainable_weights
@@ -49,7 +50,7 @@ def default_n_envs(env: EnvRecipe, n_tasks: int, paths_per_task: int) -> int:
                 "tasks; give make_vec_env a function of num_envs"
             )
         return n_rows
-    max_per_task = 100 if env.origin.n_shards else 10
+    max_per_task = min(100 if env.origin.n_shards else 10, LIMITS["n_envs"] // n_tasks or 1)
     return n_tasks * max(n for n in range(1, max_per_task + 1) if paths_per_task % n == 0)
 
 

@@ -8,6 +8,7 @@ would refer to a copy of the env. So those are stored as references.
 
 import copy
 import io
+import pickle
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from gymnasium.utils import EzPickle
 
 from rlkit.envs.generators import EnvGenerators
 from rlkit.envs.vector import vector_layers
@@ -23,11 +25,33 @@ from rlkit.run.stored import Destination, dump_stored, load_stored
 
 
 def _has_state_dict(layer: Any) -> bool:
-    return hasattr(type(layer), "state_dict")
+    return hasattr(type(layer), "state_dict") and hasattr(type(layer), "load_state_dict")
+
+
+def _is_ez_pickled(layer: Any) -> bool:
+    """gymnasium's EzPickle keeps only the constructor's arguments, so it is passed over."""
+    return type(layer).__getstate__ is EzPickle.__getstate__
+
+
+def _attributes_of(layer: Any) -> Any:
+    """What a pickle would hold. It fails if there is more, as in a subclass of a C++ simulator."""
+    if _is_ez_pickled(layer):
+        return vars(layer)
+    return layer.__reduce_ex__(pickle.HIGHEST_PROTOCOL)[2]
+
+
+def _set_attributes(layer: Any, saved: Any) -> None:
+    if hasattr(layer, "__setstate__") and not _is_ez_pickled(layer):
+        layer.__setstate__(saved)
+        return
+    attributes, slots = saved if isinstance(saved, tuple) else (saved, {})
+    vars(layer).update(attributes or {})
+    for name, value in slots.items():
+        setattr(layer, name, value)
 
 
 def state_of(env: Any) -> dict[str, Any]:
-    """`attributes` is None if they cannot be pickled, as a simulator's handle or a process cannot."""
+    """Its `attributes` are None if they cannot be pickled, as when one is a simulator's handle."""
     layers = vector_layers(env)[::-1]
     state: dict[str, Any] = {
         "memory": [copy.deepcopy(layer.state_dict()) for layer in filter(_has_state_dict, layers)],
@@ -36,7 +60,7 @@ def state_of(env: Any) -> dict[str, Any]:
     }
     anchors = {id(part): name for name, part in _live_parts(layers).items()}
     with suppress(Exception):
-        attributes = [vars(layer) for layer in layers if not _has_state_dict(layer)]
+        attributes = [_attributes_of(layer) for layer in layers if not _has_state_dict(layer)]
         state["attributes"] = _dump(attributes, anchors)
     return state
 
@@ -50,7 +74,7 @@ def load_state(env: Any, state: dict[str, Any]) -> bool:
         pickled = [layer for layer in layers if not _has_state_dict(layer)]
         loaded = _load(state["attributes"], _live_parts(layers))
         for layer, attributes in zip(pickled, loaded, strict=True):
-            vars(layer).update(attributes)
+            _set_attributes(layer, attributes)
     for layer, generators in zip(layers, state["generators"], strict=True):
         EnvGenerators(layer).set_states(generators)
     return state["attributes"] is not None

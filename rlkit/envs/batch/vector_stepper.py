@@ -60,7 +60,8 @@ class VectorStepper:
         self.first_obs: dict[int, np.ndarray] = {}  # of rows that the env has reset, or will next
         self._reset_info_keys: set[Any] = set()
         self._checks_finals, self._n_suspect_finals = True, 0
-        self._checks_reset_reward = env is env.unwrapped  # a wrapper may add to every reward
+        # A wrapper or a metric may add to every reward, that of a reset too.
+        self._checks_reset_reward = env is env.unwrapped and self._reward_metric is None
 
     def reset_all(self, seed: int | None, options: Any) -> np.ndarray:
         self.obs, infos = self._reset(seed, options, self.n_rows)
@@ -104,7 +105,9 @@ class VectorStepper:
     def _reset(self, seed: int | None, options: Any, n_reset: int) -> tuple[np.ndarray, Any]:
         result = self.env.reset(seed=seed, options=options)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise InputError("the vector env's reset must return (observations, infos), with a dict of infos")
+            raise InputError(
+                "the vector env's reset must return (observations, infos), with a dict of infos"
+            )
         self.device = device_of(result[0])
         n_rows = n_reset if count_rows(result[0]) == n_reset else self.n_rows
         obs = self._flat(result[0], n_rows, lambda row: f"the reset of {self._name(row)}")

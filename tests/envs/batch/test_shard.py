@@ -1,6 +1,8 @@
 """Seeds, calls and saved state of vector envs, the real ones among them."""
 
+import mmap
 import pickle
+import threading
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,6 +10,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium.utils import EzPickle
 from gymnasium.vector import AsyncVectorEnv, VectorWrapper
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
@@ -135,10 +138,43 @@ class SavedCounting(Counting):
         vars(self).update(state)
 
 
+class Reopening(Locked):
+    """Its pickle leaves the handle out."""
+
+    def __getstate__(self):
+        return [pair for pair in vars(self).items() if pair[0] != "handle"]
+
+    def __setstate__(self, pairs):
+        vars(self).update(pairs, handle=threading.Lock())
+
+
+class Slotted(Drift):
+    __slots__ = ("x",)
+
+
+class Easy(Drift, EzPickle):
+    def __init__(self, num_envs):
+        Drift.__init__(self, num_envs)
+        EzPickle.__init__(self, num_envs)
+
+
+class OnlySaving(Drift):
+    def state_dict(self):
+        return {}
+
+
+class Compiled(Drift, mmap.mmap):
+    """Like EnvPool's envs, it inherits from a compiled class, whose state is in no attribute."""
+
+    def __new__(cls, num_envs):
+        return mmap.mmap.__new__(cls, -1, 8)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(
     ("source", "whole_paths"),
     [
+        *((source, False) for source in (Reopening, Slotted, Easy, OnlySaving)),
         (Viewed, False),
         (Viewed, True),
         (partial(Viewed, zeros=torch.zeros), False),
@@ -171,7 +207,7 @@ def test_the_time_limit_of_unregistered_envs_in_processes_is_found():
     assert make_vec_env(lambda n: AsyncVectorEnv([limited] * n)).spec.max_path_length == 4
 
 
-@pytest.mark.parametrize("source", [Locked, Pool])
+@pytest.mark.parametrize("source", [Locked, Pool, Compiled])
 def test_episodes_that_cannot_be_saved_begin_again_with_a_warning(source):
     with sampler_of(make_vec_env(source)) as sampler:
         batches(sampler, 1)

@@ -9,6 +9,7 @@ from gymnasium.vector import VectorWrapper
 from gymnasium.wrappers.vector import TransformReward
 
 from rlkit import RandomPolicy, VectorizedSampler, evaluate, make_env, make_vec_env
+from rlkit.envs.tasks.point import PointVectorEnv
 from tests.helpers import sample, small, small_maml
 from tests.toy_vectors import (
     DISABLED,
@@ -131,6 +132,12 @@ def test_a_wrapper_may_add_to_the_reward_of_a_reset():
     assert {path["rewards"][0] for path in paths} == {-2}
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_reward_metric_may_add_to_the_reward_of_a_reset():
+    env = make_vec_env(sync, reward_metric=lambda rewards: rewards.sum() - 3)
+    assert {path["rewards"][0] for path in sample(env, 30, n_envs=3)} == {-2}
+
+
 def test_last_observations_that_a_reset_has_overwritten_are_warned_of():
     class OneArray(Clock):
         def reset(self, **keywords):
@@ -212,6 +219,12 @@ MISUSES = {
     "one dict of reset_options": lambda: sample_from(Drift, call={"reset_options": {"a": 1}}),
     "Drift has no tasks: add sample_tasks.*set_tasks": lambda: small_maml(env=make_vec_env(Drift)),
     "4 rows, which cannot be split evenly among 3 tasks": lambda: small_maml(env=Drift(4)),
+    "4 rows, which cannot be split evenly among 10 tasks": lambda: small_maml(
+        env=Drift(3), eval_env=Drift(4), eval_interval=1, eval_episodes=10
+    ),
+    "max_episode_steps must be a whole number .* not array": lambda: make_vec_env(
+        PointVectorEnv, max_episode_steps=np.array([5, 6])
+    ),
     "no method 'missing'": lambda: call_missing(make_vec_env(Drift)),
     "has no method 'missing'": lambda: call_missing(vector_of()),
 }
