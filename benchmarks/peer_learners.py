@@ -55,7 +55,10 @@ def rlkit_workload(algo, env_id, subprocesses, tick):
             return TRPO(*parts, optimizer_args={"cg_iters": 10, "reg_coeff": 0.1}, **shared)
         if variant == "scratch":
             return ppo(*parts, **shared)
-        return ppo(*parts, n_epochs=10, minibatch_size=64, recompute_advantages=False, **shared)
+        shared |= {"n_epochs": 10, "minibatch_size": 64, "recompute_advantages": False}
+        if variant == "conv":  # or an iteration would take minutes
+            shared |= {"batch_size": 128, "n_envs": 4, "n_epochs": 1}
+        return ppo(*parts, **shared)
 
     rlkit_train(build, len(CORES) if subprocesses else 1, 0, tick)
 
