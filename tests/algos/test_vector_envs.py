@@ -73,7 +73,7 @@ def test_maml_learns_on_the_vector_point_task_what_it_does_on_the_single_one(alg
 
 def test_maml_and_adapt_take_their_number_of_envs_from_an_instance():
     algo = small_maml(env=PointVectorEnv(6), n_itr=1)
-    assert algo.n_envs == 6 and rows_of(algo)[0]["TotalEnvSteps"] == 2 * 3 * 4 * 8
+    assert algo.n_envs == 6 and rows_of(algo)[0]["1NumTrajs"] == 3 * 4
     assert rlkit.adapt(algo.policy, PointVectorEnv(4, 5), 2, [0.1], 3).shape == (2, 2)
 
 
