@@ -21,6 +21,7 @@ def test_the_hooks_run_in_order_under_the_iterations_prefix(capsys):
         setattr(Talking, name, lambda *a, n=name, f=inherited: logger.log(n) or f(*a))
     counting(Talking).train([lambda *_: logger.log("callback")])
     lines = [line.split(" | ", 1)[1] for line in capsys.readouterr().out.splitlines()]
+    assert lines.pop(1).startswith("Observations are read as")
     assert lines[:6] == ["init_opt", *(f"itr #0 | {name}" for name in [*hooks, "callback"])]
 
 
