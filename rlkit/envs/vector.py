@@ -55,6 +55,8 @@ def build_vector_env(source: Any, kwargs: dict[str, Any], num_envs: int, seed: i
             getattr(source, "message", "the snapshot does not hold its env; name the env yourself")
         )
     first = next(iter(parameters.values()), None)
+    if first is None and inspect.isfunction(source):
+        raise InputError("the function must take num_envs, as the sampler chooses the number")
     is_positional = first and first.kind <= first.POSITIONAL_OR_KEYWORD and first.name not in kwargs
     if is_positional and "num_envs" not in parameters:
         env = source(num_envs, **kwargs)
@@ -65,6 +67,8 @@ def build_vector_env(source: Any, kwargs: dict[str, Any], num_envs: int, seed: i
             f"the function must return a gymnasium.vector.VectorEnv, not a {type(env).__name__}; "
             "for an ordinary env, use make_env"
         )
+    if not hasattr(env, "num_envs"):
+        raise InputError(f"the vector env {type(env).__name__} must set its attribute num_envs")
     if env.num_envs != num_envs:
         env.close()
         raise InputError(f"the function was asked for {num_envs} envs, but made {env.num_envs}")

@@ -208,6 +208,8 @@ MISUSES = {
         lambda n: Clock()
     ),
     "asked for 1 envs, but made 2": lambda: make_vec_env(lambda n: Drift(2)),
+    "must take num_envs": lambda: make_vec_env(lambda: Drift(2)),
+    "must set its attribute num_envs": lambda: make_vec_env(lambda n: object.__new__(Drift)),
     "Clock is a single env": lambda: make_vec_env(Clock()),
     "use make_vec_env": lambda: make_env(partial(Drift, 2)),
     "the sampler chooses num_envs": lambda: make_vec_env(Drift, num_envs=3),
