@@ -9,7 +9,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from rlkit.checks import InputError
+from rlkit.checks import InputError, check_optional_int
 from rlkit.envs.registry import creator_of
 from rlkit.envs.spec import EPISODES_PER_TRIAL, EnvSpec, spec_of
 from rlkit.run.trust import refuse_untrusted
@@ -55,6 +55,8 @@ def build_vector_env(source: Any, kwargs: dict[str, Any], num_envs: int, seed: i
             getattr(source, "message", "the snapshot does not hold its env; name the env yourself")
         )
     first = next(iter(parameters.values()), None)
+    if first is None and inspect.isfunction(source):
+        raise InputError("the function must take num_envs, as the sampler chooses the number")
     is_positional = first and first.kind <= first.POSITIONAL_OR_KEYWORD and first.name not in kwargs
     if is_positional and "num_envs" not in parameters:
         env = source(num_envs, **kwargs)
@@ -65,6 +67,8 @@ def build_vector_env(source: Any, kwargs: dict[str, Any], num_envs: int, seed: i
             f"the function must return a gymnasium.vector.VectorEnv, not a {type(env).__name__}; "
             "for an ordinary env, use make_env"
         )
+    if not hasattr(env, "num_envs"):
+        raise InputError(f"the vector env {type(env).__name__} must set its attribute num_envs")
     if env.num_envs != num_envs:
         env.close()
         raise InputError(f"the function was asked for {num_envs} envs, but made {env.num_envs}")
@@ -115,14 +119,17 @@ def _time_limits(env: Any) -> Iterator[int | None]:
     """There is no one place for it. These are where real vector envs keep it."""
     base = vector_layers(env)[-1]
     for name in ("max_episode_steps", "max_path_length"):
-        yield getattr(layer_with(env, name), name, None)
+        yield check_optional_int(name, getattr(layer_with(env, name), name, None))
     if isinstance(base, SyncVectorEnv):
         yield spec_of(base.envs[0]).max_path_length
     elif isinstance(base, AsyncVectorEnv):
+        names = ["max_path_length"]
         if not any(base.call("has_wrapper_attr", EPISODES_PER_TRIAL)):  # a trial has its own limit
             yield getattr(base.get_attr("spec")[0], "max_episode_steps", None)
-        if all(base.call("has_wrapper_attr", "max_path_length")):
-            yield base.get_attr("max_path_length")[0]
+            names.insert(0, "_max_episode_steps")  # a TimeLimit's
+        for name in names:
+            if all(base.call("has_wrapper_attr", name)):
+                yield base.get_attr(name)[0]
     elif isinstance(config := getattr(base, "config", None), dict):  # EnvPool's
         yield (limit := config.get("max_episode_steps", 0)) < 2**31 - 1 and limit
     if isinstance(registration := getattr(base, "spec", None), Registration):
