@@ -21,6 +21,7 @@ from rlkit.envs.masks import check_mask, mask_columns
 from rlkit.envs.spaces import Part
 from rlkit.logger.state import state as logger_state
 from rlkit.policies.distributions import action_from_noise, deterministic_action
+from rlkit.policies.layers import pickled
 from rlkit.policies.modules import Weights, evaluation_mode, to_numpy, weights_by_name
 from rlkit.run.pickling import dumps
 from rlkit.tracing.check import check_replay, refusing_on_error
@@ -142,6 +143,12 @@ class TorchActor(Actor):
         self.policy, self.deterministic, self.why_untraced = policy, deterministic, why
         self.params = params and {name: value.detach().cpu() for name, value in params.items()}
         self.parts, self.mask = policy.action_space.parts(), mask_columns(policy.env_spec)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"policy": pickled(self.policy)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, policy=pickle.loads(state["policy"]))
 
     def act(
         self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray, *state: np.ndarray

@@ -79,12 +79,13 @@ def _is_lazy(layer: nn.Module) -> bool:
     return any(map(is_lazy, chain(layer.parameters(False), layer.buffers(False))))
 
 
-def refuse_unpicklable(network: Any) -> None:
+def pickled(network: Any) -> bytes:
+    """If that fails, the error names the innermost layer that cannot be pickled."""
     try:
-        dumps(network)
+        return dumps(network)
     except Exception as error:
         for child in network.children() if isinstance(network, nn.Module) else ():
-            refuse_unpicklable(child)
+            pickled(child)
         raise InputError(
             f"the {type(network).__name__} cannot be saved in snapshots or sent to workers: {error}"
         ) from error

@@ -78,7 +78,7 @@ def test_only_a_convolutional_network_scales_the_pixels_for_its_encoder():
 def test_hidden_sizes_follow_the_encoder_and_so_does_a_second_head():
     policy = rlkit.GaussianMLPPolicy(Walk, (5,), encoder=Waves(), adaptive_std=True)
     shapes = [tuple(w.shape) for name, w in policy.named_parameters() if "weight" in name]
-    assert shapes == [(3, 2), (5, 6), (2, 5), (5, 6), (2, 5)]
+    assert shapes == [(5, 6), (2, 5), (3, 2), (5, 6), (2, 5)]
 
 
 @pytest.mark.parametrize("name", ["MLPPolicy", "CategoricalGRUPolicy", "MLPQPolicy"])

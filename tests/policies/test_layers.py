@@ -144,6 +144,13 @@ def test_an_encoder_with_a_layer_that_cannot_work_is_refused_by_that_layers_clas
         MLPPolicy(Walk, encoder=encoder_with(layer()))
 
 
+def test_a_users_policy_that_workers_cannot_get_is_refused_by_the_layers_class():
+    policy = OwnGaussian(Walk)
+    policy.mean[1] = Locked()
+    with pytest.raises(ValueError, match="Locked cannot be saved"):
+        sample(Walk, 10, policy, n_envs=2, n_parallel=2)
+
+
 def test_a_users_policy_that_acts_on_batch_statistics_is_refused_too():
     policy = OwnGaussian(Walk)
     policy.mean[1] = nn.BatchNorm1d(8, track_running_stats=False)

@@ -10,13 +10,13 @@ from rlkit.envs.reading import for_convolutions
 from rlkit.envs.spec import EnvSpec
 from rlkit.policies.encoders.mlp import MLP
 from rlkit.policies.layers import (
+    pickled,
     prepare_layers,
     refuse_mixed_rows,
     refuse_sparse_gradients,
-    refuse_unpicklable,
     trial_observations,
 )
-from rlkit.policies.modules import evaluation_mode
+from rlkit.policies.modules import copy_network, evaluation_mode
 from rlkit.run.keys import Keys
 
 
@@ -39,6 +39,8 @@ class EncoderNet(nn.Module):
             raise InputError(
                 f"encoder must be a torch module, such as nn.Linear(4, 64), not {encoder!r}"
             )
+        # The first weight sets the dtype of the observations, and an encoder may keep another.
+        self.register_module("head", None)
         self.encoder, self.scales_pixels = encoder, scales_pixels
         if scales_pixels:
             self._add_pixel_scale(spec)
@@ -47,9 +49,9 @@ class EncoderNet(nn.Module):
         with torch.no_grad(), evaluation_mode(self):
             self.n_features = self.__rlkit_trial__([0, 1, 2])[0].numel()
         prepare_layers(self)
-        refuse_unpicklable(encoder)
+        pickled(encoder)  # to refuse now what a snapshot could not hold
         refuse_sparse_gradients(self)
-        refuse_mixed_rows(self)
+        refuse_mixed_rows(copy_network(self))
 
     def _add_pixel_scale(self, spec: EnvSpec) -> None:
         n_columns = spec.observation_space.flat_dim
