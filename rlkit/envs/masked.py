@@ -16,6 +16,7 @@ from rlkit.checks import InputError
 from rlkit.envs.reading import MASK_NAMES
 from rlkit.envs.spaces import flat_space
 from rlkit.envs.spec import env_method
+from rlkit.envs.values import check_step, read_flag, read_reset
 from rlkit.envs.vector import layer_with, vector_layers
 from rlkit.run.keys import Keys
 
@@ -108,12 +109,13 @@ class MaskInObservation(gymnasium.Wrapper, RecordConstructorArgs):
         mask = flat_mask(self._actions, mask)
         return masked_observation(self.env.observation_space, observation, mask)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
-        observation, info = self.env.reset(seed=seed, options=options)
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        observation, info = read_reset(self.env.reset(seed=seed, options=options))
         return self._observe(observation, info), info
 
     def step(self, action: Any) -> Any:
-        observation, reward, terminated, truncated, info = self.env.step(action)
+        observation, reward, terminated, truncated, info = check_step(self.env.step(action))
+        terminated = read_flag("terminated", terminated)
         return self._observe(observation, info, terminated), reward, terminated, truncated, info
 
 

@@ -1,9 +1,9 @@
 """Recipes from which any process can build copies of an env."""
 
-import importlib
 import importlib.util
-import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -11,27 +11,35 @@ from typing import Any, Self
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as _Registration
 from gymnasium.vector import VectorEnv
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward, vector
+from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, NormalizeReward, vector
 
-from rlkit.checks import InputError, check_int, check_limit, import_extra, missing_extra
+from rlkit.checks import InputError, check_int, check_limit, import_extra
 from rlkit.envs.atari import is_atari, preprocessed
 from rlkit.envs.batch.team import ParallelId, Team, is_multi_agent, team_of
-from rlkit.envs.masked import MaskInObservation, MasksInObservations, mask_in, mask_method
+from rlkit.envs.copies import building, close_env, is_kept_by
+from rlkit.envs.generators import attribute_holders
+from rlkit.envs.interface import bridge, is_from_old_gym, old_gym_error
+from rlkit.envs.masked import (
+    MaskInObservation,
+    MasksInObservations,
+    mask_in,
+    mask_method,
+    masked_space,
+)
 from rlkit.envs.normalized import NormalizedActions, unit_actions
 from rlkit.envs.reading import ReadAs
-from rlkit.envs.registry import portable
 from rlkit.envs.rewards import ReducedReward, check_metric
-from rlkit.envs.spec import EnvSpec, as_read_in_this_run, layers, spec_of, with_read_as
+from rlkit.envs.sources import construct, is_instance, not_an_env, registration_of
+from rlkit.envs.spec import EnvSpec, as_read_in_this_run, layers, spec_of, with_read_as, with_spaces
+from rlkit.envs.values import BadValue, check_step, read_reset
 from rlkit.envs.vector import autoreset_mode_of, build_vector_env, vector_layers, vector_spec
 from rlkit.run.keys import Keys
-from rlkit.run.pickling import copy_of
 from rlkit.run.seeds import isolated_globals
 from rlkit.run.stored import dump_stored
-from rlkit.run.trust import refuse_untrusted
 
 _NORMALIZING = (NormalizeObservation, NormalizeReward)
 _NORMALIZING += (vector.NormalizeObservation, vector.NormalizeReward)  # type: ignore[assignment]
-_PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "mpe2/", "sisl/")
+_WRAPPING = frozenset({"normalized", "masked", "reward_metric", "read_as"})
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,7 +83,7 @@ class EnvRecipe:
     """
 
     __rlkit_keys__ = Keys(
-        fixed={"has_mask_method": "_has_mask_method"},
+        fixed={"has_mask_method": "_has_mask_method", "may_stack_frames": "_may_stack_frames"},
         parts={"origin": Origin},
         transient=("_storable",),
     )
@@ -83,38 +91,18 @@ class EnvRecipe:
     origin: Origin
     agents: tuple[Any, ...] = ()
     _has_mask_method = False
+    _may_stack_frames = True
 
     __rlkit_constant__ = True
 
     def build(self) -> Any:
-        if self.origin.n_shards:
-            rows = build_vector_env(self.origin.source, self.origin.kwargs, 1, seed=0)
-            return MasksInObservations(rows) if self.origin.masked else rows
-        kwargs = self.origin.kwargs
-        if self.origin.atari:  # a limit counts steps, so it goes outside the skipping of frames
-            kwargs = {k: v for k, v in kwargs.items() if k != "max_episode_steps"}
-            kwargs["frameskip"] = 1
-        env = _construct(self.origin.source, kwargs)
-        if isinstance(env, VectorEnv):
-            raise InputError("make_env takes one env, not a vector env; use make_vec_env")
-        if is_multi_agent(env):
-            env = Team(env)
-        if team := team_of(env):
-            if self.origin.normalized:
-                team.normalize_actions()
-            if self.origin.masked:
-                team.add_masks()
-            return env
-        if self.origin.atari:
-            env = preprocessed(env, self.origin.kwargs.get("max_episode_steps"))
-        if self.origin.reward_metric is not None:
-            env = ReducedReward(env, self.origin.reward_metric)
-        if self.origin.masked:
-            env = MaskInObservation(env)
-        return NormalizedActions(env) if self.origin.normalized else env
+        return _build(self.origin)
 
     def __rlkit_has_mask_method__(self) -> bool:
         return self._has_mask_method
+
+    def __rlkit_may_stack_frames__(self) -> bool:
+        return self._may_stack_frames
 
     @property
     def observation_space(self) -> Any:
@@ -180,127 +168,117 @@ class EnvRecipe:
         return cls(plain["spec"], origin, agents)
 
 
-def _is_instance(source: Any) -> bool:
-    return not isinstance(source, type) and hasattr(type(source), "step")
-
-
-def _registration(name: str) -> Any:
-    refuse_untrusted(name)
-    module, _, env_id = name.rpartition(":")
-    try:
-        if module:
-            importlib.import_module(module)
-        if env_id.startswith("ALE/") or "NoFrameskip" in env_id:
-            import_extra("ale_py")
-        if env_id not in gymnasium.registry and env_id.startswith(_PETTINGZOO_FAMILIES):
-            return ParallelId(name)
-        if module and env_id in getattr(sys.modules.get("pettingzoo"), "parallel_registry", ()):
-            return ParallelId(name)
-        if env_id not in gymnasium.registry:
-            # As gymnasium.make does, take the newest version if the id names none.
-            versions = [s for s in gymnasium.registry.values() if s.id == f"{env_id}-v{s.version}"]
-            env_id = max(versions, key=lambda spec: spec.version or 0).id if versions else env_id
-        return portable(gymnasium.spec(env_id))
-    except (gymnasium.error.Error, ImportError) as error:
-        raise InputError(f"unknown env {name!r}: {error}") from None
-
-
-def _construct(source: Any, kwargs: dict[str, Any]) -> Any:
-    refuse_untrusted(kwargs)
-    if isinstance(source, _Registration):
-        try:
-            return gymnasium.make(source, **kwargs)
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise missing_extra(error) from None
-        except (TypeError, ValueError, AssertionError) as error:
-            if not kwargs or isinstance(error, InputError):
-                raise
-            cause = str(error).split(" was raised from")[0]
-            raise InputError(f"cannot make {source.id} with {kwargs}: {cause}") from error
-    if _is_instance(source):
-        try:
-            return copy_of(source)
-        except Exception as error:
-            raise InputError(
-                f"this {type(source).__name__} cannot be copied with all that is set on it "
-                f"({error}); pass a function that builds the env and sets it up instead"
-            ) from error
-    if source is None:
-        raise InputError("the snapshot does not hold its env; name the env yourself")
-    if not callable(source):
-        raise InputError(_not_an_env(source))
-    env = source(**kwargs)
-    if isinstance(env, EnvRecipe):
-        return env.build()
-    if not _is_instance(env):
+def _build(origin: Origin, only_to_look: bool = False) -> Any:
+    """With `only_to_look`, an instance is neither copied nor changed."""
+    if origin.n_shards:
+        rows = build_vector_env(origin.source, origin.kwargs, 1, seed=0)
+        return MasksInObservations(rows) if origin.masked else rows
+    kwargs = origin.kwargs
+    if origin.atari:  # a limit counts steps, so it goes outside the skipping of frames
+        kwargs = {k: v for k, v in kwargs.items() if k != "max_episode_steps"} | {"frameskip": 1}
+    env = construct(origin.source, kwargs, copies=not only_to_look)
+    env = env.build() if isinstance(env, EnvRecipe) else env
+    if not is_instance(env):
         raise InputError(f"the env function must return an env, but it returned {env!r}")
-    return env
+    if isinstance(env, VectorEnv):
+        raise InputError("make_env takes one env, not a vector env; use make_vec_env")
+    if is_from_old_gym(env):
+        raise old_gym_error(origin.name)
+    env = Team(env) if is_multi_agent(env) else env
+    if not only_to_look:
+        bridge(attribute_holders(env))
+    if team := team_of(env):
+        if origin.normalized:
+            team.normalize_actions()
+        if origin.masked:
+            team.add_masks()
+        return env
+    if origin.atari:
+        env = preprocessed(env, origin.kwargs.get("max_episode_steps"))
+    if origin.reward_metric is not None:
+        env = ReducedReward(env, origin.reward_metric)
+    if origin.masked:
+        env = MaskInObservation(env)
+    return NormalizedActions(env) if origin.normalized else env
 
 
-def _not_an_env(source: Any) -> str:
-    return getattr(source, "message", None) or (  # a sealed entry of a snapshot explains itself
-        "an env is a gymnasium id, a function that returns an env, an env, or the result of "
-        f"make_env; this is a {type(source).__name__}"
-    )
+@contextmanager
+def probe(origin: Origin, only_to_look: bool = True) -> Iterator[Any]:
+    """A copy for a moment. It is closed only if it is all ours: an instance's copy may share the
+    instance's simulator, and a function may hand out an env that it keeps."""
+    with isolated_globals(0):
+        with building(origin.name, "a copy to inspect"):
+            env = _build(origin, only_to_look)
+        try:
+            yield env
+        finally:
+            if not (is_instance(origin.source) or is_kept_by(origin.source, origin.kwargs, env)):
+                close_env(env)
 
 
 def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
-    """Apply `changes` to the origin, and build the env once to find its spec and agents."""
-    recipe = replace(recipe, origin=replace(recipe.origin, **changes))
-    if recipe.origin.kwargs and _is_instance(recipe.origin.source):
-        names = ", ".join(recipe.origin.kwargs)
+    """Apply `changes` to the origin, and find the spec and the agents. No copy is built for a
+    change that only adds a wrapper of ours, whose effect on the spec is known."""
+    before, origin = recipe.origin, replace(recipe.origin, **changes)
+    changed = {name for name, value in changes.items() if value is not getattr(before, name)}
+    if recipe.spec is None or changed - _WRAPPING or before.normalized > origin.normalized:
+        recipe = _inspected(replace(origin, normalized=False, masked=False))
+    spec = with_read_as(recipe.spec, None)
+    if origin.masked > recipe.origin.masked:
+        seen = masked_space(spec.observation_space, spec.action_space)
+        spec = with_spaces(spec, seen, spec.action_space)
+    if origin.normalized > recipe.origin.normalized:
+        raw = spec.action_space
+        spec = with_spaces(spec, spec.observation_space, unit_actions(raw)[0])
+        spec.__rlkit_set_raw_actions__(raw)
+    probed = replace(recipe, spec=with_read_as(spec, origin.read_as), origin=origin)
+    for name in ("_has_mask_method", "_may_stack_frames"):
+        vars(probed)[name] = getattr(recipe, name)
+    return probed
+
+
+def _inspected(origin: Origin) -> EnvRecipe:
+    if origin.kwargs and is_instance(origin.source):
+        names = ", ".join(origin.kwargs)
         raise InputError(f"{names} cannot be passed to an env that is already made")
-    with isolated_globals():
-        env = recipe.build()
-    try:
-        for layer in vector_layers(env) if recipe.origin.n_shards else layers(env):
+    with probe(origin) as env:
+        found = vector_layers(env) if origin.n_shards else layers(env)
+        for layer in found:
             if isinstance(layer, _NORMALIZING):
                 warnings.warn(
                     f"{type(layer).__name__} keeps statistics in each copy of the env, where "
                     "snapshots do not reach them; use the policy's normalize_obs=True, and "
                     "MLPBaseline, which scales returns",
-                    stacklevel=3,
+                    stacklevel=4,
                 )
-        agents = ()
-        if recipe.origin.n_shards:
-            spec = _spec_of_rows(env, recipe.origin.normalized)
+        if origin.n_shards:
+            autoreset_mode_of(env)  # to refuse an unknown one early
+            recipe = EnvRecipe(vector_spec(env), origin)
         elif team := team_of(env):
-            spec, agents = team.agent_spec, team.agents
+            recipe = EnvRecipe(team.agent_spec, origin, team.agents)
         else:
-            spec = spec_of(env)
+            recipe = EnvRecipe(spec_of(env), origin)
         if isinstance(env, NormalizedActions):
-            spec.__rlkit_set_raw_actions__(env.env.action_space)
-        recipe = replace(recipe, spec=with_read_as(spec, recipe.origin.read_as), agents=agents)
+            recipe.spec.__rlkit_set_raw_actions__(env.env.action_space)
         vars(recipe)["_has_mask_method"] = mask_method(env) is not None
+        vars(recipe)["_may_stack_frames"] = FrameStackObservation in map(type, found)
         return recipe
-    finally:
-        if hasattr(env, "close") and not recipe.origin.is_vector_instance:
-            env.close()
-
-
-def _spec_of_rows(env: VectorEnv, normalized: bool) -> EnvSpec:
-    autoreset_mode_of(env)  # to refuse an unknown one early
-    spec = vector_spec(env)
-    if normalized:
-        spec = replace(spec, action_space=unit_actions(env.single_action_space)[0])
-        spec.__rlkit_set_raw_actions__(env.single_action_space)
-    return spec
 
 
 def _unprobed(env: Any) -> EnvRecipe:
     if isinstance(env, EnvRecipe):
         return env
     if isinstance(env, str | _Registration):
-        env = _registration(env) if isinstance(env, str) else env
+        env = registration_of(env) if isinstance(env, str) else env
         name = env.id
-    elif _is_instance(env):
+    elif is_instance(env):
         name = type(getattr(env, "unwrapped", env)).__name__
     elif hasattr(env, "get_actions"):
         raise InputError(f"got a {type(env).__name__} for the env: are env and policy swapped?")
     elif callable(env):
         name = getattr(env, "__name__", type(env).__name__)
     else:
-        raise InputError(_not_an_env(env))
+        raise InputError(not_an_env(env))
     origin = Origin(name, env, n_shards=int(isinstance(env, VectorEnv)))
     return EnvRecipe(None, origin)  # type: ignore[arg-type]
 
@@ -322,7 +300,8 @@ def make_env(
         return env
     recipe = _unprobed(env)
     metric = recipe.origin.reward_metric if reward_metric is None else check_metric(reward_metric)
-    kwargs, read_as = recipe.origin.kwargs | kwargs, read_as or recipe.origin.read_as
+    kwargs = recipe.origin.kwargs | kwargs if kwargs else recipe.origin.kwargs
+    read_as = read_as or recipe.origin.read_as
     return _probed(recipe, kwargs=kwargs, reward_metric=metric, read_as=read_as)
 
 
@@ -339,7 +318,7 @@ def make_vec_env(source: Any, n_shards: int = 1, **kwargs: Any) -> EnvRecipe:
     recipe = _unprobed(source)
     if recipe.origin.is_vector_instance and n_shards > 1:
         raise InputError("a vector env that is already made cannot be split into shards")
-    is_single = recipe is source or _is_instance(source)
+    is_single = recipe is source or is_instance(source)
     if (is_single and not recipe.origin.n_shards) or isinstance(recipe.origin.source, ParallelId):
         raise InputError(f"{recipe.origin.name} is a single env; pass an id or a function instead")
     metric = kwargs.pop("reward_metric", recipe.origin.reward_metric)
@@ -399,18 +378,17 @@ def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:
         return False
     if recipe.__rlkit_has_mask_method__():
         return True
-    with isolated_globals(0):
-        env = recipe.build()
+    with probe(recipe.origin, only_to_look=False) as env:
         try:
             if team := team_of(env):
                 return any(mask_in(info) is not None for info in team.first_infos())
-            if mask_in(env.reset(seed=0)[1]) is not None:
+            if mask_in(read_reset(env.reset(seed=0))[1]) is not None:
                 return True
             env.action_space.seed(0)
-            return may_step and mask_in(env.step(env.action_space.sample())[4]) is not None
-        finally:
-            if hasattr(env, "close") and not recipe.origin.is_vector_instance:
-                env.close()
+            step = may_step and check_step(env.step(env.action_space.sample()))
+        except BadValue as error:
+            raise error.located(recipe.origin.name) from None
+        return bool(step) and mask_in(step[4]) is not None
 
 
 def env_for(policy: Any, env: Any) -> EnvRecipe:
@@ -437,7 +415,7 @@ def preprocessed_like(recipe: EnvRecipe, env: Any) -> EnvRecipe:
 def as_spec(env: Any) -> EnvSpec:
     if isinstance(env, EnvSpec):
         spec = env
-    elif _is_instance(env) and not isinstance(env, VectorEnv):
+    elif is_instance(env) and not (isinstance(env, VectorEnv) or is_from_old_gym(env)):
         spec = Team(env).agent_spec if is_multi_agent(env) else spec_of(env)
     else:
         spec = make_env(env).spec

@@ -9,6 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.checks import InputError, check_limit
+from rlkit.envs.interface import is_from_old_gym, old_gym_error
+from rlkit.envs.values import as_array, is_numeric, shown
 from rlkit.run.keys import Keys
 
 
@@ -91,10 +93,10 @@ def _slices(sizes: Sequence[int], start: int = 0) -> list[slice]:
 
 
 def _array(value: Any, space: Any) -> np.ndarray:
-    array = np.asarray(value)
+    array = as_array(value)
     one_number = array.size == 1 == math.prod(space.shape)
-    if array.dtype.kind not in "biuf" or (array.shape != space.shape and not one_number):
-        found = f"shape {array.shape}" if array.dtype.kind in "biuf" else f"the value {value!r}"
+    if not is_numeric(array) or (array.shape != space.shape and not one_number):
+        found = f"shape {array.shape}" if is_numeric(array) else f"the value {shown(value)}"
         raise InputError(f"{found} does not fit {space}")
     return array.ravel()
 
@@ -106,10 +108,15 @@ class Box(FlatSpace, spaces.Box):
             self.flat_dtype = np.uint8
 
     def write_flat(self, flat: np.ndarray, value: Any) -> None:
-        if type(value) is np.ndarray and value.shape == self._shape:
+        if type(value) is np.ndarray and value.shape == self._shape and value.dtype == self.dtype:
             flat[:] = value.ravel()
-        else:
-            flat[:] = _array(value, self)
+            return
+        values = _array(value, self)
+        if self.flat_dtype is np.uint8 and values.dtype != np.uint8:
+            is_byte = (values >= 0) & (values <= 255) & (np.floor(values) == values)
+            if not is_byte.all():
+                raise InputError(f"the value {values[is_byte.argmin()]} does not fit {self}")
+        flat[:] = values
 
     def to_values(self, flats: np.ndarray, clip: bool) -> Any:
         values = flats.reshape(len(flats), *self.shape)
@@ -158,7 +165,7 @@ class MultiDiscrete(FlatSpace, spaces.MultiDiscrete):
     def write_flat(self, flat: np.ndarray, value: Any) -> None:
         indices = _array(value, self) - self.start.ravel().astype(int)
         if ((indices < 0) | (indices >= self.nvec.ravel()) | (indices % 1 != 0)).any():
-            raise InputError(f"the value {np.asarray(value).tolist()} does not fit {self}")
+            raise InputError(f"the value {as_array(value).tolist()} does not fit {self}")
         flat[:] = 0
         flat[self._offsets + indices.astype(int)] = 1
 
@@ -177,7 +184,7 @@ class MultiBinary(FlatSpace, spaces.MultiBinary):
     def write_flat(self, flat: np.ndarray, value: Any) -> None:
         flags = _array(value, self)
         if ((flags != 0) & (flags != 1)).any():
-            raise InputError(f"the value {np.asarray(value).tolist()} does not fit {self}")
+            raise InputError(f"the value {as_array(value).tolist()} does not fit {self}")
         flat[:] = flags
 
     def to_values(self, flats: np.ndarray, clip: bool) -> Any:
@@ -311,6 +318,8 @@ def flat_space(space: Any) -> Any:
             flat.copy_from(space)
             check_limit("a flat space's number of columns", flat.flat_dim)
             return flat
+    if is_from_old_gym(space):
+        raise old_gym_error(f"the space {space!r}")
     raise InputError(
         f"the space {space!r} cannot be flattened; rlkit takes gymnasium's Box, Discrete, "
         "MultiDiscrete and MultiBinary, and Dict and Tuple spaces of them"

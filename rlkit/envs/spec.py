@@ -113,6 +113,13 @@ def with_read_as(spec: EnvSpec, read_as: ReadAs) -> EnvSpec:
     return spec
 
 
+def with_spaces(spec: EnvSpec, observation_space: Any, action_space: Any) -> EnvSpec:
+    spec = copy.copy(spec)
+    vars(spec).update(observation_space=observation_space, action_space=action_space)
+    spec.__post_init__()
+    return spec
+
+
 def layers(env: Any) -> list[Any]:
     """An env's wrappers from the outside in, and then the env itself."""
     return [env, *layers(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]

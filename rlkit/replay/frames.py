@@ -6,10 +6,9 @@ import numpy as np
 from gymnasium import ActionWrapper, RewardWrapper
 from gymnasium.wrappers import FrameStackObservation, RecordEpisodeStatistics, TimeLimit
 
-from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.recipe import EnvRecipe, probe
 from rlkit.envs.rewards import ReducedReward
 from rlkit.envs.spec import EnvSpec, layers
-from rlkit.run.seeds import isolated_globals
 
 _KEEP_OBSERVATIONS = (
     ActionWrapper,
@@ -53,11 +52,9 @@ def newest_frames(observations: np.ndarray, members: list[Member], stack: int) -
 
 def frame_stack_of(recipe: EnvRecipe) -> tuple[int, EnvSpec]:
     """The stack size and a frame's spec, if the env's observations are gymnasium's frame stacks."""
-    if recipe.origin.n_shards:
+    if recipe.origin.n_shards or not recipe.__rlkit_may_stack_frames__():
         return 1, recipe.spec
-    with isolated_globals():
-        env = recipe.build()
-    try:
+    with probe(recipe.origin) as env:
         for layer in layers(env):
             if type(layer) is FrameStackObservation and layer.padding_type == "reset":
                 frame = EnvSpec(layer.env.observation_space, env.action_space)
@@ -68,5 +65,3 @@ def frame_stack_of(recipe: EnvRecipe) -> tuple[int, EnvSpec]:
             if not isinstance(layer, _KEEP_OBSERVATIONS):
                 break
         return 1, recipe.spec
-    finally:
-        getattr(env, "close", lambda: None)()

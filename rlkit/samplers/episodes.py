@@ -7,6 +7,8 @@ import numpy as np
 
 from rlkit.envs.batch.infos import Columns
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.values import as_array, one_number
+from rlkit.logger.text import warn
 from rlkit.run.keys import Keys
 from rlkit.samplers.teams import agents_of
 from rlkit.types import Episode, Path
@@ -51,8 +53,28 @@ def _scalar_columns(infos: Columns, prefix: str = "") -> Iterator[tuple[str, np.
     for key, column in infos.items():
         if isinstance(column, dict):
             yield from _scalar_columns(column, f"{prefix}{key}.")
-        elif column.ndim == 1 and column.dtype.kind in "biuf":
-            yield f"{prefix}{key}", column
+        elif (numbers := _one_number_each(column)) is not None:
+            yield f"{prefix}{key}", numbers
+        elif not prefix and key in ("success", "is_success"):
+            value = next((v for v in column if v is not None and one_number(v) is None), None)
+            if value is not None:
+                warn(
+                    f"info[{key!r}] is not one true or false value, so SuccessRate leaves it out: "
+                    f"it has the type {type(value).__name__} and the shape {as_array(value).shape}"
+                )
+
+
+def _one_number_each(column: np.ndarray) -> np.ndarray | None:
+    """(T,), with nan where a step has no value. None unless each value is or holds one number."""
+    if column.dtype != object:
+        return column.reshape(-1) if column.size == len(column) else None
+    numbers = np.full(len(column), np.nan)
+    for step, value in enumerate(column):
+        if value is not None:
+            if isinstance(value, str) or (number := one_number(value)) is None:
+                return None
+            numbers[step] = number
+    return None if np.isnan(numbers).all() else numbers
 
 
 def _add_infos(episode: dict[str, Any], infos: Columns) -> None:

@@ -8,11 +8,27 @@ from rlkit.checks import check_int
 from rlkit.envs.batch.env_set import rows_of_instance
 from rlkit.envs.recipe import env_for
 from rlkit.run.context import resolve_seed
-from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.types import Path, Policy
 
 MAX_ENVS = 16
+
+
+def _sampler(
+    env: Any, policy: Policy, n_episodes: int, max_path_length: int | None, seed: int | None
+) -> VectorizedSampler:
+    env = env_for(policy, env)
+    return VectorizedSampler(
+        env,
+        policy,
+        batch_size=1,
+        max_path_length=max_path_length,
+        n_envs=rows_of_instance(env) or min(n_episodes, MAX_ENVS),
+        whole_paths=False,
+        n_parallel=1,
+        backend="process",
+        seed=resolve_seed(seed, "evaluation"),
+    )
 
 
 def sample_episodes(
@@ -23,18 +39,7 @@ def sample_episodes(
     deterministic: bool,
     seed: int | None,
 ) -> list[Path]:
-    env = env_for(policy, env)
-    with VectorizedSampler(
-        env,
-        policy,
-        batch_size=1,
-        max_path_length=max_path_length,
-        n_envs=rows_of_instance(env) or min(n, MAX_ENVS),
-        whole_paths=False,
-        n_parallel=1,
-        backend="process",
-        seed=resolve_seed(seed, "evaluation"),
-    ) as sampler:
+    with _sampler(env, policy, n, max_path_length, seed) as sampler:
         return sampler.obtain_samples(n_paths=n, deterministic=deterministic, log=False)
 
 
@@ -68,8 +73,8 @@ def evaluate(
     """
     n_episodes = check_int("n_episodes", n_episodes)
     env = env_for(policy, env)
-    paths = sample_episodes(env, policy, n_episodes, max_path_length, deterministic, seed)
-    episodes = EpisodeTracker().add(paths, 1.0, env)
+    with _sampler(env, policy, n_episodes, max_path_length, seed) as sampler:
+        episodes = sampler.__rlkit_play__(0, n_episodes, deterministic, discount=1.0)
     result = {f"{key}s": np.array([e[key] for e in episodes]) for key in ("return", "length")}
     if env.agents:
         result["agent_returns"] = np.array([list(e["agent_returns"].values()) for e in episodes])

@@ -1,7 +1,7 @@
 """The step loop. Every back end runs it, on each `EnvBatch` that it holds."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import InputError
-from rlkit.envs.batch.env_list import all_finite
 from rlkit.envs.batch.infos import copy_info
+from rlkit.envs.values import all_finite
 from rlkit.run.seeds import derive_generator
 from rlkit.samplers.noise import Noise
 from rlkit.samplers.trace import StepRecord, Trace
@@ -18,6 +18,9 @@ from rlkit.types import Actor, Cut, EnvBatch, Step
 
 Report = Callable[[int], None]  # takes the number of steps so far
 REPORT_SECONDS = 0.1
+# Where a batch waits for an episode that has no time limit, it is an error to pass either of these.
+MAX_EPISODE_STEPS = 1_000_000
+MAX_EPISODE_BYTES = 10**9  # of its observations, if they are kept
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Job:
     max_path_length: int | None
     reset_options: Any
     tasks: list[Any] | None
+    discount: float | None = None  # if given, only the episodes' totals are wanted, and no paths
 
 
 @dataclass(slots=True)
@@ -44,6 +48,8 @@ class _Row:
     episode_start: int = 0  # the loop's step; negative if the episode began in an earlier batch
     n_restarts: int = 0  # the loop's steps in which it made no transition
     length: int = 0  # its transitions in finished paths
+    n_traced: int = 0  # those of them that an earlier trace holds
+    n_paths: int = 0
     resets: list[int] = field(default_factory=list)  # the transitions before which it was reset
     segments: list[tuple[Any, ...]] = field(default_factory=list)
     cut: Cut | None = None
@@ -67,15 +73,28 @@ class StepLoop:
         ]
         self.n_steps, self.n_transitions, self.policy_time, self.env_time = 0, 0, 0.0, 0.0
         self.n_unfinished = sum(not row.is_done for row in self.rows)
-        self.limit = job.max_path_length or math.inf
+        self.limit = job.max_path_length or (math.inf if job.until == "step" else self._cap())
         self.next_limit = 0.0  # no episode reaches the time limit before this step
         self.share = sum(row.quota for row in self.rows) if job.until == "step" else math.inf
 
-    def run(self, report: Report) -> Trace:
+    def _cap(self) -> int:
+        space = self.batch.spec.observation_space
+        step_bytes = space.flat_dim * np.dtype(space.flat_dtype).itemsize
+        keeps_steps = self.job.discount is None
+        return min(MAX_EPISODE_STEPS, MAX_EPISODE_BYTES // (step_bytes if keeps_steps else 1))
+
+    def run(self, report: Report, steps_per_trace: int = 0) -> Iterator[Trace]:
+        """The batch as one trace, or in pieces that each cover `steps_per_trace` steps."""
         actor, record = self.job.actor, StepRecord(len(self.rows))
         began = reported = perf_counter()
         self._begin()
         while self.n_unfinished:
+            if steps_per_trace and self.n_steps and not self.n_steps % steps_per_trace:
+                for row, obs in zip(self.active, self.obs.copy(), strict=True):
+                    if not row.is_done:
+                        self._add_segment(row, obs, False, False)
+                yield self._trace(record)
+                record = StepRecord(len(self.rows))
             start = perf_counter()
             actions, agent_infos = actor.act(self.obs, self.noise.take(), self.env_indices)
             if actor.may_diverge and not all_finite(actions):
@@ -96,7 +115,7 @@ class StepLoop:
                 report(self.n_transitions)
                 reported = start
         self.env_time = perf_counter() - began - self.policy_time
-        return self._trace(record)
+        yield self._trace(record)
 
     def _begin(self) -> None:
         """Go on with the episodes that the last batch cut, and begin the others."""
@@ -178,28 +197,40 @@ class StepLoop:
         self, row: _Row, obs: np.ndarray, terminated: Any, truncated: Any, is_last: bool
     ) -> None:
         timestep, terminated = self.n_steps - row.episode_start, bool(terminated)
+        if timestep >= self.limit and not (terminated or truncated or self.job.max_path_length):
+            raise InputError(
+                f"the episode of env {self.batch.indices[row.number]} has no time limit, and has "
+                f"not ended in {timestep:,} steps; set max_path_length"
+            )
         truncated = not terminated and bool(truncated or timestep >= self.limit)
-        if length := self.n_steps - row.n_restarts - row.length:
-            row.segments.append((length, timestep - length, terminated, truncated, obs))
-            row.length += length
+        row.n_paths += self._add_segment(row, obs, terminated, truncated)
         if not (terminated or truncated):
             policy_state = self.job.actor.state_of(self.batch.indices[row.number])
             row.cut = Cut(obs.copy(), timestep, policy_state)
-        count = len(row.segments) if self.job.until == "episodes" else row.length
+        count = row.n_paths if self.job.until == "episodes" else row.length
         if is_last or (self.job.until != "step" and count >= row.quota):
             row.is_done = True
             self.n_unfinished -= 1
 
+    def _add_segment(self, row: _Row, obs: np.ndarray, terminated: bool, truncated: bool) -> bool:
+        """Make a path of the row's transitions since its last one. False if there are none."""
+        if length := self.n_steps - row.n_restarts - row.length:
+            first_timestep = self.n_steps - row.episode_start - length
+            row.segments.append((length, first_timestep, terminated, truncated, obs))
+            row.length += length
+        return length > 0
+
     def _trace(self, record: StepRecord) -> Trace:
-        lengths = [row.length for row in self.rows]
+        lengths = [row.length - row.n_traced for row in self.rows]
+        segments = [row.segments for row in self.rows]
         steps, env_infos = record.sorted(lengths, self.job.actor)
         stop = 0
-        for row in self.rows:
-            stop += row.length
+        for row, length in zip(self.rows, lengths, strict=True):
+            stop += length
+            row.n_traced, row.segments = row.length, []
             if row.cut is not None:
-                actions = steps["actions"][stop - row.length : stop]
+                actions = steps["actions"][stop - length : stop]
                 self.batch.cut(row.number, row.cut, actions, row.resets)
-        segments = [row.segments for row in self.rows]
         return Trace(steps, env_infos, list(self.batch.indices), lengths, segments)
 
     def _describe(self, number: int) -> str:

@@ -11,8 +11,9 @@ from rlkit.checks import InputError
 from rlkit.envs.batch.infos import take_rows
 from rlkit.envs.batch.team import AGE, LEFT, REWARD, TERMINATED
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.rewards import reduce_rewards
+from rlkit.envs.rewards import team_return
 from rlkit.envs.spec import EnvSpec, check_fit
+from rlkit.logger.text import warn
 from rlkit.samplers.agents import Agents, Stretch, check_agents
 from rlkit.types import Actor, Episode, Path, Policy
 
@@ -51,15 +52,21 @@ class TeamOfAgents(Agents):
                 group = []
 
     def add_rewards(self, episode: Episode, path: Path, discount: float) -> None:
-        """Until the episode ends, returns and discounted returns are kept by agent, (2, agents)."""
-        sums = episode.setdefault("agent_returns", np.zeros((2, len(self.env.agents))))
-        discounted = path["rewards"] * discount ** path["team_timesteps"]
-        sums[:, path["agent_index"][0]] += path["rewards"].sum(), discounted.sum()
+        """Until the episode ends, returns and discounted returns are kept by agent, (2, agents).
+        They are nan for an agent that has not acted."""
+        sums = episode.setdefault("agent_returns", np.full((2, len(self.env.agents)), np.nan))
+        index, discounted = (
+            path["agent_index"][0],
+            path["rewards"] * discount ** path["team_timesteps"],
+        )
+        if np.isnan(sums[0, index]):
+            sums[:, index] = 0
+        sums[:, index] += path["rewards"].sum(), discounted.sum()
 
     def finish(self, episode: Episode) -> None:
         sums = episode["agent_returns"]
         for key, vector in zip(("return", "discounted_return"), sums, strict=True):
-            episode[key] = reduce_rewards(self.env.origin.reward_metric, vector)
+            episode[key] = team_return(self.env.origin.reward_metric, vector)
         episode["agent_returns"] = dict(zip(self.env.agents, sums[0].tolist(), strict=True))
 
 
@@ -76,7 +83,13 @@ def _agent_paths(path: Path, agents: Sequence[Any]) -> list[Path]:
     for index, agent in enumerate(agents):
         outcome, env_infos = outcomes[:, index], path["env_infos"]["agents"].get(index, {})
         agent_infos = path["agent_infos"][str(index // per_actor)]
-        edges = np.flatnonzero(np.diff(seen[:n, index, -1] > 0, prepend=False, append=False))
+        acted = seen[:n, index, -1] > 0
+        if outcome[~acted, REWARD].any():
+            warn(
+                f"{agent} got a reward for a step in which it did not act, and no path or return "
+                "holds that reward; keep the agent in the episode until it has had its rewards"
+            )
+        edges = np.flatnonzero(np.diff(acted, prepend=False, append=False))
         for start, stop in edges.reshape(-1, 2).tolist():
             steps, (terminated, left) = slice(start, stop), outcome[stop - 1, [TERMINATED, LEFT]]
             paths.append(

@@ -3,10 +3,10 @@
 import copy
 import math
 import sys
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from time import perf_counter
 from typing import Any, Self
@@ -15,7 +15,6 @@ import numpy as np
 from tqdm import tqdm
 
 from rlkit import logger
-from rlkit.actors.base import ActsThroughActor, GetActionsActor
 from rlkit.actors.tasks import TaskActor
 from rlkit.checks import (
     InputError,
@@ -28,23 +27,29 @@ from rlkit.checks import (
 )
 from rlkit.envs.batch.env_set import EnvSet, check_n_envs, rows_of_instance, with_time_limit
 from rlkit.envs.recipe import make_env
-from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.logger.text import log_once, warn
 from rlkit.run.context import BACKENDS, current, resolve_seed
 from rlkit.run.keys import Keys
 from rlkit.run.migration import FORMAT_VERSION, upgrade_sampler_state
 from rlkit.run.seeds import derive_seed
 from rlkit.run.stored import dump_stored
-from rlkit.samplers.backends.group import InProcess, warn_of_lost_episodes
+from rlkit.samplers.backends.group import InProcess, Share, warn_of_lost_episodes
 from rlkit.samplers.backends.pool import WorkerPool
 from rlkit.samplers.calls import CallHistory, Message
+from rlkit.samplers.cautions import (
+    check_policy,
+    warn_of_endless_episodes,
+    warn_of_env_habits,
+    warn_of_overshoot,
+    warn_of_shared_state,
+)
 from rlkit.samplers.loop import Job, Report
 from rlkit.samplers.paths import Source, build_paths, note_source
 from rlkit.samplers.teams import agents_of
-from rlkit.types import Actor, Path, Policy
+from rlkit.samplers.totals import bytes_per_step
+from rlkit.types import Actor, Episode, Path, Policy
 
 _MANY_CALL_BYTES = 2**21
-_LONG_EPISODE_STEPS = 30_000
 
 
 class VectorizedSampler:
@@ -100,11 +105,9 @@ class VectorizedSampler:
             self.env.spec.max_path_length,
         )
         self.max_path_length = min(filter(None, limits), default=None)
-        if self.whole_paths:
-            require_time_limit(self, ", or whole_paths=False")
         n_envs = check_optional_int("n_envs", n_envs) or rows_of_instance(self.env)
         self.n_envs = check_n_envs(self.env, n_envs or self._default_n_envs())
-        check_limit("a batch's size in bytes", self.batch_size * self._bytes_per_step())
+        check_limit("a batch's size in bytes", self.batch_size * bytes_per_step(self.env))
         self.n_parallel = check_optional_int("n_parallel", n_parallel) or current().n_parallel
         self.backend = check_choice("backend", backend or current().backend, BACKENDS)
         self.timeout = None if timeout is None else check_positive("timeout", timeout)
@@ -168,39 +171,23 @@ class VectorizedSampler:
         self._start()
 
         start = perf_counter()
-        agents = agents_of(self.env)
-        if params is None:
-            actor = agents.actor_for(policy, deterministic)
-        else:
-            actors = [agents.actor_for(policy, deterministic, weights) for weights in params]
-            actor = TaskActor(actors, per_task)
+        actor = self._actor(policy, deterministic, params)
         if log and actor.why_untraced:
             log_once(
                 "The policy acts through torch, so the run depends on n_parallel: "
                 + actor.why_untraced
             )
         if until == "step" and min(self.env.origin.n_shards, self.n_envs) > self.n_parallel:
-            _warn_of_shared_state(actor)
-        tasks = None if reset_args is None else [t for t in reset_args for _ in range(per_task)]
-        seed = derive_seed(self.seed, "batch", self._n_batches)
-        job = Job(seed, actor, quotas, until, self.max_path_length, reset_options, tasks)
-        with _progress_bar(itr, None if until == "episodes" else sum(quotas)) as report:
-            shares = self._request("collect", seed, job, report=report)
-        self._n_batches += 1
-        if any(share.drew_globals for share in shares):
-            warn(
-                f"{self.env.origin.name} draws from np.random or random, or from torch's global "
-                "generator, so results depend on n_parallel and a resume may not be exact; draw "
-                "from self.np_random instead"
-            )
+            warn_of_shared_state(actor)
+        shares = self._collect(itr, actor, quotas, until, reset_args, reset_options)
         paths = build_paths([trace for share in shares for trace in share.traces])
-        if self.max_path_length is None:
-            self._warn_of_endless_episodes(paths)
-        paths = agents.split(paths)
+        if self.max_path_length is None and until == "step":
+            warn_of_endless_episodes(self.env, paths)
+        paths = agents_of(self.env).split(paths)
         self._note_sources(paths, policy, params, per_task)
 
         if log:
-            _, policy_time, env_time, _ = max(shares, key=lambda s: s.policy_time + s.env_time)
+            _, policy_time, env_time, *_ = max(shares, key=lambda s: s.policy_time + s.env_time)
             with logger.tabular_prefix(log_prefix):
                 logger.record_tabular("PolicyExecTime", policy_time)
                 logger.record_tabular("EnvExecTime", env_time)
@@ -212,6 +199,49 @@ class VectorizedSampler:
         for path in paths:
             grouped[path["env_index"] // per_task].append(path)
         return grouped
+
+    def __rlkit_play__(
+        self,
+        itr: int,
+        n_episodes: int,
+        deterministic: bool,
+        discount: float,
+        reset_args: Sequence[Any] | None = None,
+        params: Sequence[Any] | None = None,
+    ) -> list[Episode]:
+        """The totals of the episodes that `obtain_samples(n_paths=n_episodes)` would give."""
+        quotas, until = self._quotas(None, n_episodes, self._count_tasks(reset_args, params) or 1)
+        self._start("evaluation")
+        actor = self._actor(self.policy, deterministic, params)
+        shares = self._collect(itr, actor, quotas, until, reset_args, None, discount)
+        return [episode for share in shares for episode in share.episodes]
+
+    def _actor(self, policy: Policy, deterministic: bool, params: Any) -> Actor:
+        agents = agents_of(self.env)
+        if params is None:
+            return agents.actor_for(policy, deterministic)
+        actors = [agents.actor_for(policy, deterministic, weights) for weights in params]
+        return TaskActor(actors, self.n_envs // len(params))
+
+    def _collect(
+        self,
+        itr: int,
+        actor: Actor,
+        quotas: list[int],
+        until: str,
+        tasks: Any,
+        options: Any,
+        discount: float | None = None,
+    ) -> list[Share]:
+        if tasks is not None:
+            tasks = [task for task in tasks for _ in range(self.n_envs // len(tasks))]
+        seed = derive_seed(self.seed, "batch", self._n_batches)
+        job = Job(seed, actor, quotas, until, self.max_path_length, options, tasks, discount)
+        with _progress_bar(itr, None if until == "episodes" else sum(quotas)) as report:
+            shares = self._request("collect", seed, job, report=report)
+        self._n_batches += 1
+        warn_of_env_habits(self.env, shares)
+        return shares
 
     def _note_sources(self, paths: list[Path], policy: Policy, params: Any, per_task: int) -> None:
         """So that `old_log_prob` can be that of the weights which drew each path."""
@@ -237,11 +267,10 @@ class VectorizedSampler:
             steps = check_int("batch_size", self.batch_size if batch_size is None else batch_size)
             quota = math.ceil(steps / self.n_envs)
             if self.whole_paths:
-                self._warn_of_overshoot()
+                warn_of_overshoot(self.env, self.n_envs, self.max_path_length or 0)
             return [quota] * self.n_envs, "episode end" if self.whole_paths else "step"
         if batch_size is not None:
             raise InputError("give batch_size or n_paths, not both")
-        require_time_limit(self)
         if np.ndim(n_paths) == 0:
             per_task = _spread(check_int("n_paths", n_paths), n_tasks)
             return [
@@ -250,31 +279,6 @@ class VectorizedSampler:
         if len(n_paths) != self.n_envs:
             raise InputError(f"n_paths has {len(n_paths)} counts for {self.n_envs} envs")
         return [check_int("each of n_paths", count, at_least=0) for count in n_paths], "episodes"
-
-    def _bytes_per_step(self) -> int:
-        """Roughly what a step of one env takes in a path."""
-        observations, actions = self.env.observation_space, self.env.action_space
-        obs_bytes = observations.flat_dim * np.dtype(observations.flat_dtype).itemsize
-        return (len(self.env.agents) or 1) * (obs_bytes + 12 * actions.flat_dim + 17)
-
-    def _warn_of_endless_episodes(self, paths: list[Path]) -> None:
-        if any(p["timesteps"][0] <= _LONG_EPISODE_STEPS <= p["timesteps"][-1] for p in paths):
-            warn(
-                f"an episode of {self.env.origin.name} has passed {_LONG_EPISODE_STEPS:,} steps. "
-                "Every snapshot holds all its actions, and a resume replays them; to bound that, "
-                "set max_path_length"
-            )
-
-    def _warn_of_overshoot(self) -> None:
-        longest = self.max_path_length or 0
-        gigabytes = self.n_envs * longest * self._bytes_per_step() / 1e9
-        if gigabytes > 1:
-            warnings.warn(
-                f"with whole_paths=True, {self.n_envs} envs that finish episodes of up to "
-                f"{longest} steps may add {gigabytes:.1f} GB to a batch; use whole_paths=False, "
-                "fewer envs or a lower max_path_length",
-                stacklevel=4,
-            )
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, and return the results in env order.
@@ -368,15 +372,16 @@ class VectorizedSampler:
         """A copy builds envs of its own."""
         return vars(self) | {"_backend": None, "_finalizer": None}
 
-    def _start(self) -> InProcess | WorkerPool:
+    def _start(self, purpose: str = "sampling") -> InProcess | WorkerPool:
         if self._backend is not None:
             return self._backend
-        envs = EnvSet(with_time_limit(self.env, self.max_path_length), self.n_envs)
+        envs = EnvSet(with_time_limit(self.env, self.max_path_length), self.n_envs, purpose)
         n_workers = min(self.n_parallel, envs.n_units)
         backend: InProcess | WorkerPool
         if n_workers == 1 and not self._needs_worker():
             backend = InProcess(envs.n_units)
         else:
+            envs = replace(envs, is_on_workers=True)
             backend = WorkerPool(
                 envs.n_units,
                 n_workers,
@@ -413,40 +418,6 @@ class VectorizedSampler:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def require_time_limit(sampler: VectorizedSampler, advice: str = "") -> None:
-    if sampler.max_path_length is None:
-        raise InputError(
-            f"{sampler.env.origin.name} has no time limit, so an episode may never end; "
-            f"set max_path_length{advice}"
-        )
-
-
-def check_policy(policy: Policy, spec: EnvSpec) -> Policy:
-    if isinstance(policy, type) or not callable(getattr(policy, "get_actions", None)):
-        raise InputError(f"a policy is an object with get_actions(observations), not {policy!r}")
-    if isinstance(made_for := getattr(policy, "env_spec", None), EnvSpec):
-        check_fit("policy", made_for, spec)
-        if made_for.action_space != spec.action_space:
-            warnings.warn(
-                f"the policy was built for the actions {made_for.action_space}, but the env takes "
-                f"{spec.action_space}; was only one of them made with normalize()?",
-                stacklevel=3,
-            )
-    return policy
-
-
-def _warn_of_shared_state(actor: Actor) -> None:
-    """The shards of one process take turns, and a `get_actions` cannot tell whose turn it is."""
-    if isinstance(actor, GetActionsActor):
-        reset = getattr(type(actor.policy), "reset", ActsThroughActor.reset)
-        if reset is not ActsThroughActor.reset:
-            warn(
-                f"{type(actor.policy).__name__} has a reset method, but several shards share it in "
-                "one process, so what it remembers of one shard's running episodes reaches the "
-                "next shard's; use one shard for each worker, or whole_paths=True"
-            )
 
 
 def _spread(total: int, n: int) -> list[int]:

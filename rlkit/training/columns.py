@@ -31,7 +31,8 @@ def record_episodes(episodes: list[Episode], log_infos: Sequence[str] = ()) -> N
     logger.record_tabular("NumTrajs", len(episodes))
     for agent in episodes[0].get("agent_returns", ()) if episodes else ():
         agent_returns = [episode["agent_returns"][agent] for episode in episodes]
-        logger.record_tabular(f"AverageReturn/{agent}", np.mean(agent_returns))
+        when_playing = [value for value in agent_returns if not math.isnan(value)]
+        logger.record_tabular(f"AverageReturn/{agent}", _statistic(np.mean, when_playing))
     if any("success" in episode for episode in episodes):
         logger.record_tabular("SuccessRate", np.mean([e.get("success", 0) for e in episodes]))
     known = {key for episode in episodes for key in episode["info_sums"]}

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import perf_counter
 from typing import Any, TypeVar
@@ -13,11 +13,10 @@ from rlkit.logger.snapshots import write_snapshot
 from rlkit.run.keys import Keys
 from rlkit.run.seeds import isolated_globals
 from rlkit.run.snapshot import BEST
-from rlkit.samplers.episodes import EpisodeTracker
-from rlkit.samplers.vectorized import VectorizedSampler, require_time_limit
+from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.columns import record_episodes
 from rlkit.training.snapshots import TrainingState
-from rlkit.types import Episode, Policy
+from rlkit.types import Policy
 
 _Algorithm = TypeVar("_Algorithm")
 _SHARED_OPTIONS = ("max_path_length", "n_parallel", "backend", "timeout", "max_restarts")
@@ -43,25 +42,18 @@ class Evaluator:
     ) -> float:
         """Record the Eval columns, and return the deterministic policy's mean return.
 
-        `prepare(sampler)` may adapt the policy, and gives further arguments of `obtain_samples`.
+        `prepare(sampler)` may adapt the policy, and gives the `reset_args` and `params` to play with.
         """
         start = perf_counter()
         with isolated_globals(seed):
-            deterministic, stochastic = self._play(itr, n_episodes, discount, prepare(self.sampler))
+            options = prepare(self.sampler)
+            deterministic = self.sampler.__rlkit_play__(itr, n_episodes, True, discount, **options)
+            stochastic = self.sampler.__rlkit_play__(itr, n_episodes, False, discount, **options)
         for prefix, episodes in ("Eval", deterministic), ("EvalStochastic", stochastic):
             with logger.tabular_prefix(prefix):
                 record_episodes(episodes, log_infos)
         logger.record_tabular("EvalTime", perf_counter() - start)
         return sum(episode["return"] for episode in deterministic) / len(deterministic)
-
-    def _play(
-        self, itr: int, n_episodes: int, discount: float, options: dict[str, Any]
-    ) -> Iterator[list[Episode]]:
-        for deterministic in (True, False):
-            paths = self.sampler.obtain_samples(
-                itr, n_paths=n_episodes, deterministic=deterministic, log=False, **options
-            )
-            yield EpisodeTracker().add(paths, discount, self.sampler.env)
 
     def keep_if_best(self, mean_return: float, itr: int, entries: dict[str, Any]) -> None:
         if mean_return > self.best_return:
@@ -74,11 +66,9 @@ def evaluation_sampler(
 ) -> VectorizedSampler:
     """A sampler that runs where the training sampler does, which has `training_options`."""
     options = {name: training_options[name] for name in _SHARED_OPTIONS if name in training_options}
-    sampler = VectorizedSampler(
+    return VectorizedSampler(
         env, policy, batch_size=1, n_envs=n_envs, whole_paths=False, seed=seed, **options
     )
-    require_time_limit(sampler, " to evaluate on it")
-    return sampler
 
 
 def scratch_copy(algo: _Algorithm) -> _Algorithm:

@@ -178,3 +178,75 @@ def test_a_snapshot_holds_a_pettingzoo_id_without_code():
     result = evaluate(snapshot["policy"], snapshot["env"], deterministic=False)
     assert set(result["lengths"]) == {5}
     assert_same(result["returns"], result["agent_returns"].max(1))
+
+
+class Bench(Shifts):
+    """Agent "a" plays every episode, "b" every other one, and "c" never. Each step costs a player 1."""
+
+    possible_agents = ("a", "b", "c")
+    n_episodes = 0
+
+    def reset(self, seed=None, options=None):
+        self.t, self.n_episodes = 0, self.n_episodes + 1
+        self.agents = ["a", "b"][: 1 + self.n_episodes % 2]
+        return self.observe(self.agents), {}
+
+    def step(self, actions):
+        self.t += 1
+        return self.observe(actions), dict.fromkeys(actions, -1), {}, self.t == 4, {}
+
+
+@pytest.mark.parametrize("metric", ["mean", "max", "min", np.mean, lambda returns: returns[0]])
+def test_an_agent_counts_only_in_the_episodes_that_it_plays(metric):
+    sizes = {"n_itr": 1, "batch_size": 16, "n_envs": 1, "eval_interval": 1, "eval_episodes": 20}
+    (row,) = rows_of(small(Recorder, Bench, reward_metric=metric, **sizes))
+    for prefix in ("", "Eval"):
+        names = ("AverageReturn", "MaxReturn", "AverageReturn/a", "AverageReturn/b")
+        assert [row[prefix + name] for name in names] == [-4] * 4
+        assert np.isnan(row[f"{prefix}AverageReturn/c"])
+
+
+def test_a_metric_that_needs_an_absent_agent_says_why_it_gives_nan():
+    env = make_env(Bench, reward_metric=lambda returns: returns[0] + returns[2])
+    with pytest.warns(UserWarning, match="some agents took no part"):
+        result = evaluate(RandomPolicy(env.spec), env, 1)
+    assert np.isnan(result["returns"]).all()
+    assert np.array_equal(result["agent_returns"], [[-4, -4, np.nan]], equal_nan=True)
+
+
+class Careless(Shifts):
+    """It lists and shows "a" after its end on step 2. All end on step 5."""
+
+    possible_agents = agents = ("a", "b")
+    max_cycles, late_reward = 9, 0
+
+    def reset(self, seed=None, options=None):
+        self.t = 0
+        return self.observe("ab") | {"common": None}, {}
+
+    def observe(self, agents):
+        return {agent: np.float32([0, self.t]) for agent in agents}
+
+    def step(self, actions):
+        self.t += 1
+        rewards = {"a": self.late_reward} | dict.fromkeys(actions, 1)
+        return self.observe("ab"), rewards, {"a": self.t >= 2, "__all__": self.t == 5}, {}, None
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [{}, {"agents": None}, {"possible_agents": ["a", "b", "a"]}, {"possible_agents": {"b", "a"}}],
+)
+def test_careless_lists_of_agents_give_true_paths(listing):
+    env = type("Env", (Careless,), listing)
+    paths = rollout(env, RandomPolicy(env))
+    assert [(path["agent_id"], len(path["rewards"])) for path in paths] == [("a", 2), ("b", 5)]
+    assert all(path["terminals"][-1] for path in paths)
+
+
+def test_neither_an_unknown_agent_nor_a_reward_for_an_absent_one_is_dropped_silently():
+    policy = RandomPolicy(Careless)
+    with pytest.raises(ValueError, match="reset of env 0: 'x' is not among the possible_agents"):
+        rollout(type("Env", (Careless,), {"agents": ["a", "x"]}), policy)
+    with pytest.warns(UserWarning, match="a got a reward for a step in which it did not act"):
+        rollout(type("Env", (Careless,), {"late_reward": 3}), policy)

@@ -192,7 +192,6 @@ def test_the_progress_bar_shows_on_a_terminal_only(terminal, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"max_path_length": None}, "no time limit.*set max_path_length"),
         ({"n_envs": 0}, "n_envs must be"),
         ({"backend": "gpu"}, "backend must be"),
         ({"policy": CategoricalMLPPolicy("CartPole-v1")}, "built for the observation_space"),

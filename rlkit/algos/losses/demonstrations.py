@@ -10,8 +10,8 @@ from rlkit.actors.random import RandomActor
 from rlkit.checks import InputError, check_float, check_int
 from rlkit.envs.masks import mask_columns
 from rlkit.envs.recipe import make_env
+from rlkit.samplers.cautions import check_policy
 from rlkit.samplers.evaluation import sample_episodes
-from rlkit.samplers.vectorized import check_policy
 from rlkit.types import Actor, Infos, Path, Policy
 
 

@@ -18,7 +18,7 @@ from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.maml.groups import TaskGroup, task_mean
 from rlkit.algos.maml.inner import INNER_LOSSES, PAPER_ESTIMATES, InnerLoop, OfTask, default_n_envs
 from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
-from rlkit.envs.recipe import make_env
+from rlkit.envs.recipe import make_env, probe
 from rlkit.envs.tasks.contract import require_tasks
 from rlkit.policies.modules import Weights
 from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
@@ -92,12 +92,8 @@ class BatchMAMLPolopt(BatchPolopt):
         if state_dim_of(policy):
             raise InputError(f"MAML cannot adapt {type(policy).__name__}, which is recurrent")
         for recipe in dict.fromkeys([self.env, self.eval_env]):
-            probe = recipe.build()
-            try:
-                require_tasks(probe)
-            finally:
-                if not recipe.origin.is_vector_instance:
-                    probe.close()
+            with probe(recipe.origin) as copy:
+                require_tasks(copy)
 
     def _run_iteration(self, itr: int) -> SamplesData:
         """Sample and adapt to each task in turns, sample once more, and take the outer step."""

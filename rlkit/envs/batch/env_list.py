@@ -8,24 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.checks import InputError
 from rlkit.envs.batch.infos import copy_info, only_immutables
 from rlkit.envs.batch.slot import EnvSlot
 from rlkit.envs.spaces import Box, env_actions
+from rlkit.envs.values import (
+    USUAL_FLAGS,
+    USUAL_REWARDS,
+    BadValue,
+    all_finite,
+    check_step,
+    read_flag,
+    read_info,
+    read_reward,
+    write_observation,
+)
 from rlkit.types import Cut, Step
 
 _NO_INFO: dict[str, Any] = {}
-
-
-def all_finite(array: np.ndarray) -> bool:
-    return b"\0" not in np.isfinite(array).tobytes()  # a third of the cost of .all()
-
-
-def write_observation(space: Any, flat: np.ndarray, observation: Any) -> None:
-    space.write_flat(flat, observation)
-    if not all_finite(flat):
-        column = np.isfinite(flat).argmin()
-        raise InputError(f"it is {flat[column]} in flat column {column}")
 
 
 class EnvList:
@@ -39,6 +38,7 @@ class EnvList:
         self.indices = range(slots[0].index, slots[-1].index + 1)
         self._space = self.spec.observation_space
         self._together: bool | None = None if isinstance(self._space, Box) else False
+        self._usual_dtypes = "B" if self._space.flat_dtype is np.uint8 else "?bBhHiIlLqQefd"
         self._rows: list[int] = []
 
     def begin(self, job: Any, describe: Callable[[int], str]) -> list[Cut | None]:
@@ -49,6 +49,8 @@ class EnvList:
             if takes_part and job.tasks is not None:
                 slot.set_task(job.tasks[slot.index], job.seed)
             cuts.append(slot.running if takes_part and job.until != "episodes" else None)
+            if takes_part:
+                slot.turn.take(slot, goes_on=cuts[-1] is not None)
             slot.running = None if takes_part else slot.running
         return cuts
 
@@ -57,15 +59,14 @@ class EnvList:
         for flat, row, seed, its_options in zip(obs, rows, seeds, options, strict=True):
             slot = self.slots[row]
             try:
-                observation = slot.reset(seed, its_options, self._may_be_cut)
+                write_observation(
+                    self._space, flat, slot.reset(seed, its_options, self._may_be_cut)
+                )
+            except BadValue as error:
+                raise error.located(f"the reset of env {slot.index}") from None
             except Exception as error:
                 error.add_note(f"It was raised in the reset of env {slot.index}.")
                 raise
-            try:
-                write_observation(self._space, flat, observation)
-            except InputError as error:
-                where = f"the reset of env {slot.index}"
-                raise InputError(f"bad observation from {where}: {error}") from None
         return obs
 
     def cut(self, row: int, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
@@ -91,6 +92,8 @@ class EnvList:
         """Adds to `results`, and returns the last."""
         try:
             results.extend(map(call, steps, actions))
+        except BadValue as error:  # from one of rlkit's wrappers
+            raise error.located(self._describe(self._rows[len(results)])) from None
         except Exception as error:
             error.add_note(f"It was raised by {self._describe(self._rows[len(results)])}.")
             raise
@@ -100,15 +103,19 @@ class EnvList:
         """None if anything is out of the ordinary."""
         try:
             observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-            obs = np.array(observations, self._space.flat_dtype)
-            numbers = list(map(float, rewards))
-            is_usual = obs.shape[1:] == self._space.shape and all_finite(obs)
-            has_infos = any(infos)
-            if not (is_usual and math.isfinite(sum(numbers))):
+            obs, has_infos = np.array(observations), any(infos)
+            if not (
+                USUAL_REWARDS.issuperset(map(type, rewards))
+                and USUAL_FLAGS.issuperset(map(type, terminated + truncated))
+                and (not has_infos or only_immutables(infos))
+                and obs.shape[1:] == self._space.shape
+                and obs.dtype.char in self._usual_dtypes
+            ):
                 return None
-            if has_infos and not only_immutables(infos):
-                return None
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, RuntimeError):
+            return None
+        obs, numbers = obs.astype(self._space.flat_dtype, copy=False), list(map(float, rewards))
+        if not (all_finite(obs) and math.isfinite(sum(numbers))):
             return None
         copies = list(map(dict, infos)) if has_infos else None
         ended = _ended(terminated, truncated)
@@ -121,27 +128,16 @@ class EnvList:
         return Step(obs, rewards, terminated, truncated, infos, _ended(terminated, truncated))
 
     def _read(self, row: int, result: Any, flat: np.ndarray) -> tuple[float, Any, Any, Any]:
-        if not (isinstance(result, tuple | list) and len(result) == 5):
-            raise InputError(
-                "the env's step must return (observation, reward, terminated, truncated, info)"
-            )
-        observation, reward, terminated, truncated, info = result
         try:
+            observation, reward, terminated, truncated, info = check_step(result)
             write_observation(self._space, flat, observation)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"bad observation from {self._describe(row)}: {error}") from None
-        try:
-            number = float(reward.item() if isinstance(reward, np.ndarray) else reward)
-        except (TypeError, ValueError):
-            where = self._describe(row)
-            hint = "; a vector needs a reward_metric" if np.ndim(reward) else ""
-            message = f"bad reward from {where}: {reward!r} is not one number{hint}"
-            raise InputError(message) from None
-        if not math.isfinite(number):
-            raise InputError(f"bad reward from {self._describe(row)}: it is {number}")
-        if info and not isinstance(info, dict):
-            raise InputError(f"bad info from {self._describe(row)}: {info!r} is not a dict")
-        return number, terminated, truncated, copy_info(info) if info else _NO_INFO
+            if not (type(terminated) is type(truncated) is bool):
+                terminated = read_flag("terminated", terminated)
+                truncated = read_flag("truncated", truncated)
+            reward, info = read_reward(reward), read_info(info)
+        except BadValue as error:
+            raise error.located(self._describe(row)) from None
+        return reward, terminated, truncated, copy_info(info) if info else _NO_INFO
 
 
 def _share_nothing(results: list[Any]) -> bool:

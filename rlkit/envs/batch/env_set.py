@@ -8,6 +8,7 @@ from rlkit.envs.batch.env_list import EnvList
 from rlkit.envs.batch.shard import Shard
 from rlkit.envs.batch.slot import EnvSlot
 from rlkit.envs.batch.vector_stepper import VectorStepper
+from rlkit.envs.copies import building
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.vector import Registration, build_vector_env, parameters_of_source
 from rlkit.run.seeds import isolated_globals
@@ -20,16 +21,20 @@ Unit = EnvSlot | Shard
 class EnvSet:
     recipe: EnvRecipe
     n_envs: int
+    purpose: str = "sampling"
+    is_on_workers: bool = False
 
     @property
     def n_units(self) -> int:
         return min(self.recipe.origin.n_shards or self.n_envs, self.n_envs)
 
     def build(self, number: int, seed: int) -> Unit:
-        if not self.recipe.origin.n_shards:
-            return EnvSlot(self.recipe, number, seed)
-        first, stop = (edge * self.n_envs // self.n_units for edge in (number, number + 1))
-        return Shard(self.recipe, range(first, stop), seed)
+        which = f"copy {number + 1} of {self.n_units} for {self.purpose}"
+        with building(self.recipe.origin.name, which, may_have_rivals=self.is_on_workers):
+            if not self.recipe.origin.n_shards:
+                return EnvSlot(self.recipe, number, seed)
+            first, stop = (edge * self.n_envs // self.n_units for edge in (number, number + 1))
+            return Shard(self.recipe, range(first, stop), seed)
 
 
 def batches_of(units: list[Any]) -> list[EnvBatch]:

@@ -2,12 +2,17 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+
+from rlkit.envs.values import as_array, is_tensor
+from rlkit.run.pickling import dumps
 
 Columns = dict[Any, Any]  # arrays with a row for each step, or dicts of them
 
@@ -15,9 +20,9 @@ _NUMBERS = (bool, int, float, np.bool_, np.float32, np.float64, np.int32, np.int
 _IMMUTABLE = frozenset({*_NUMBERS, str, type(None)})
 
 
-def copy_info(info: dict[Any, Any]) -> dict[Any, Any]:
+def copy_info(info: Mapping[Any, Any]) -> dict[Any, Any]:
     """An env may write into the same dict and the same arrays at its next step."""
-    if only_immutables([info]):
+    if _IMMUTABLE.issuperset(map(type, info.values())):
         return dict(info)
     return {key: _copy(value) for key, value in info.items()}
 
@@ -32,6 +37,12 @@ def _copy(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.copy()
     try:
+        if is_tensor(value):
+            return as_array(value).copy()[()]
+        if type(value) in (dict, MappingProxyType):
+            return copy_info(value)
+        if type(value) in (list, tuple):
+            return type(value)(map(_copy, value))
         return copy.deepcopy(value)
     except Exception:
         return value  # a handle, such as a lock or a file
@@ -117,6 +128,21 @@ def _filled(part: Any, n: int, shape: tuple[int, ...] | None) -> np.ndarray:
     if isinstance(part, dict):
         return _objects([take_rows(part, step) for step in range(n)])
     return _objects([None] * n if part is None else part)
+
+
+def drop_unpicklable(columns: Columns) -> set[str]:
+    """Remove the entries that cannot be sent to another process, and return their keys."""
+    dropped: set[str] = set()
+    for key, column in list(columns.items()):
+        if isinstance(column, dict):
+            dropped |= drop_unpicklable(column)
+        elif column.dtype == object and not _IMMUTABLE.issuperset(map(type, column)):
+            try:
+                pickle.loads(dumps(column))
+            except Exception:
+                del columns[key]
+                dropped.add(str(key))
+    return dropped
 
 
 def take_rows(columns: Columns, rows: Any) -> Columns:

@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import InputError
+from rlkit.envs.copies import close_env, open_copies, turn_at
 from rlkit.envs.generators import EnvGenerators, attribute_holders, drawing_from, seed_spaces
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import env_actions
 from rlkit.envs.spec import env_method, layers, spec_of
 from rlkit.envs.tasks.contract import task_method
+from rlkit.envs.values import read_flag, read_reset
 from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
 from rlkit.run.sparse import dense_blocks, join_rows, sparse_rows
 from rlkit.run.stored import load_stored
@@ -40,7 +42,8 @@ class EnvSlot:
     def __init__(self, recipe: EnvRecipe, index: int, seed: int) -> None:
         self._seed = derive_seed(seed, "build", index)
         self.env = build_seeded(recipe, self._seed)
-        self.index = index
+        self.index, self.turn = index, turn_at(self.env)
+        open_copies[self] = recipe.origin.name
         self.spec = spec_of(self.env) if recipe.agents else recipe.spec
         self._remembering = [x for x in layers(self.env) if hasattr(type(x), "state_dict")]
         self._generators = EnvGenerators(self.env)
@@ -57,10 +60,7 @@ class EnvSlot:
                 self._record = {"seed": seed, "first_call": self._n_calls, **self._memory()}
                 self._record.update(options=[], actions=[], call_steps=[])
             self._record["options"].append(options and copy.deepcopy(options))
-        result = self.env.reset(seed=seed, options=options)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise InputError("the env's reset must return (observation, info), as in gymnasium")
-        return result[0]
+        return read_reset(self.env.reset(seed=seed, options=options))[0]
 
     def cut(self, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
         """Keep a batch's actions for the episode that it left running.
@@ -110,7 +110,8 @@ class EnvSlot:
         return {"memory": memory, "generators": self._generators.get_states()}
 
     def close(self) -> None:
-        getattr(self.env, "close", lambda: None)()
+        open_copies.pop(self, None)
+        close_env(self.env)
 
     def get_state(self) -> dict[str, Any]:
         if self.running is None:
@@ -154,7 +155,7 @@ class EnvSlot:
                 return False
             self._catch_up(calls, record["first_call"] + bisect_right(call_steps, step))
             observation, _, terminated, truncated, _ = self.env.step(action)
-            ended = terminated or truncated
+            ended = read_flag("terminated", terminated) or read_flag("truncated", truncated)
         flat = self.spec.observation_space.flatten(observation)
         if ended or not np.array_equal(flat, record["observation"]):
             return False

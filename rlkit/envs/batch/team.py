@@ -1,6 +1,7 @@
 """A PettingZoo parallel env as one gymnasium env, so that the one step loop can run it."""
 
 import math
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +14,23 @@ from rlkit.envs.masked import agent_mask, flat_mask, mask_method, masked_observa
 from rlkit.envs.normalized import unit_actions
 from rlkit.envs.spaces import env_actions
 from rlkit.envs.spec import EnvSpec, unwrapped
+from rlkit.envs.values import (
+    BadValue,
+    as_array,
+    check_step,
+    read_flag,
+    read_info,
+    read_reset,
+    read_reward,
+    shown,
+    write_observation,
+)
 from rlkit.run.keys import Keys
 
 # The last column of an agent's row in the team's observation.
 ABSENT, PRESENT, NEW = 0, 1, 2
 # The columns of the info "outcomes". An agent's age is the number of its steps before this one.
+# An agent that did not act has only its reward there.
 REWARD, TERMINATED, LEFT, AGE = range(4)
 
 
@@ -83,7 +96,9 @@ class Team(gymnasium.Env):
             )
         self._env = env
         self._rows: np.ndarray
-        self.agents = tuple(env.possible_agents)
+        listed = env.possible_agents  # the order of a set differs between processes
+        listed = sorted(listed, key=str) if isinstance(listed, set | frozenset) else listed
+        self.agents = tuple(dict.fromkeys(listed.tolist() if hasattr(listed, "tolist") else listed))
         if not self.agents:
             raise InputError("the env has no possible_agents")
         seen = {agent: env.observation_space(agent) for agent in self.agents}
@@ -124,14 +139,15 @@ class Team(gymnasium.Env):
 
     def first_infos(self) -> list[Any]:
         """Reset the env, and give the agents' infos."""
-        return list((self._env.reset(seed=0)[1] or {}).values())
+        return list(read_reset(self._env.reset(seed=0))[1].values())
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        observations, infos = self._env.reset(seed=seed, options=options)
+        observations, infos = read_reset(self._env.reset(seed=seed, options=options))
         space: Any = self.observation_space
         self._rows = np.zeros(space.shape, space.dtype)
         self._ages = np.zeros(len(self.agents))
-        self._admit(observations, infos, ())
+        observations = _by_agent("observations", observations)
+        self._admit(observations, infos, self._listed(observations))
         if not self._rows[:, -1].any():
             raise InputError("the env has no agents after its reset")
         return self._rows.copy(), {}
@@ -140,51 +156,83 @@ class Team(gymnasium.Env):
         acting = np.flatnonzero(self._rows[:, -1]).tolist()
         chosen = env_actions(self.agent_spec.action_space, action[acting])
         actions = {self.agents[i]: self._scale(a) for i, a in zip(acting, chosen, strict=True)}
-        observations, rewards, terminations, truncations, infos = self._env.step(actions)
+        observations, rewards, terminations, truncations, infos = check_step(
+            self._env.step(actions)
+        )
+        observations = _by_agent("observations", observations)
+        rewards, infos = _by_agent("rewards", rewards), read_info(infos)
+        terminated_agents = self._flagged("terminated", terminations)
+        truncated_agents = self._flagged("truncated", truncations)
+        listed = self._listed(observations)
 
-        outcomes, left = np.zeros((len(self.agents), 4)), []
-        for index, agent in zip(acting, actions, strict=True):
-            truncated = bool(truncations.get(agent))
-            gone = agent not in self._env.agents
-            terminated = bool(terminations.get(agent)) or (gone and not truncated)
-            reward = _number(rewards.get(agent, 0), agent)
+        outcomes, agent_infos = np.zeros((len(self.agents), 4)), {}
+        for index, agent in enumerate(self.agents):
+            if agent not in actions:
+                if (reward := rewards.get(agent)) is not None:
+                    outcomes[index, REWARD] = _for(agent, read_reward, reward, "")
+                continue
+            truncated = agent in truncated_agents
+            terminated = agent in terminated_agents or not (truncated or agent in listed)
+            reward = _for(agent, read_reward, rewards.get(agent, 0), "")
             outcomes[index] = reward, terminated, terminated or truncated, self._ages[index]
             self._ages[index] += 1
-            if terminated or truncated:
-                left.append(agent)
             if not terminated and agent not in observations:
-                raise InputError(f"{agent} got no observation, though it has not terminated")
-        self._admit(observations, infos, left)
-        by_index = {index: infos.get(self.agents[index]) or {} for index in acting}
-        info = {
-            "outcomes": outcomes,
-            "agents": {i: entry for i, entry in by_index.items() if entry},
-        }
+                raise BadValue(
+                    "result", f"{agent} got no observation, though it has not terminated"
+                )
+            if entry := _for(agent, read_info, infos.get(agent)):
+                agent_infos[index] = entry
+        # Many envs go on listing an agent that is done, and its flag then says so.
+        self._admit(observations, infos, listed - terminated_agents - truncated_agents)
+        info = {"outcomes": outcomes, "agents": agent_infos}
         over = not self._rows[:, -1].any()
         return self._rows.copy(), float(outcomes[:, REWARD].sum()), over, False, info
 
-    def _admit(self, observations: dict[Any, Any], infos: Any, left: Any) -> None:
+    def _listed(self, observations: Mapping[Any, Any]) -> set[Any]:
+        """The env's `agents`; if it keeps no such list, those that it gave observations to."""
+        if (agents := getattr(self._env, "agents", None)) is None:
+            return observations.keys() & self.agents
+        if unknown := (listed := set(agents)).difference(self.agents):
+            cause = f"{min(unknown, key=str)!r} is not among the possible_agents"
+            raise BadValue("list of agents", f"{cause} {shown(list(self.agents))}")
+        return listed
+
+    def _flagged(self, name: str, flags: Any) -> set[Any]:
+        """The agents whose flag is true. One flag alone, or one under "__all__", is everyone's."""
+        if not isinstance(flags, Mapping):
+            flags = {"__all__": flags}
+        if read_flag(name, flags.get("__all__")):
+            return set(self.agents)
+        return {
+            agent
+            for agent in self.agents
+            if (flag := flags.get(agent, False)) is not False and _for(agent, read_flag, name, flag)
+        }
+
+    def _admit(self, observations: Mapping[Any, Any], infos: Any, playing: Container[Any]) -> None:
         """Write each agent's observation to its row, and its presence to the last column."""
         for index, (agent, row) in enumerate(zip(self.agents, self._rows, strict=True)):
-            stays = agent in observations and agent in self._env.agents and agent not in left
+            stays = agent in observations and agent in playing
             if agent in observations and (stays or row[-1]):
-                self._write(index, observations[agent], infos, stays)
+                _for(agent, self._write, index, observations[agent], infos, stays)
             row[-1] = ABSENT if not stays else PRESENT if row[-1] else NEW
             if row[-1] == NEW:
                 self._ages[index] = 0
 
     def _write(self, index: int, observation: Any, infos: Any, stays: bool) -> None:
-        space = self.agent_spec.observation_space
-        try:
-            if self._lengths is not None:
-                observation = np.pad(observation, (0, max(self._lengths) - self._lengths[index]))
-            if self._unmasked is not None:
-                mask = agent_mask(mask_method(self) if stays else None, infos, self.agents[index])
+        if self._lengths is not None:
+            observation, length = as_array(observation), self._lengths[index]
+            if observation.shape != (length,):
+                raise BadValue("observation", f"shape {observation.shape} does not fit ({length},)")
+            observation = np.pad(observation, (0, max(self._lengths) - length))
+        if self._unmasked is not None:
+            mask = agent_mask(mask_method(self) if stays else None, infos, self.agents[index])
+            try:
                 mask = flat_mask(self.agent_spec.action_space, mask)
-                observation = masked_observation(self._unmasked, observation, mask)
-            space.write_flat(self._rows[index, :-1], observation)
-        except InputError as error:
-            raise InputError(f"bad observation for {self.agents[index]}: {error}") from None
+            except InputError as error:
+                raise BadValue("observation", str(error)) from None
+            observation = masked_observation(self._unmasked, observation, mask)
+        write_observation(self.agent_spec.observation_space, self._rows[index, :-1], observation)
 
     def state_dict(self) -> Any:
         return getattr(self._env, "state_dict", lambda: None)()
@@ -212,8 +260,15 @@ class Team(gymnasium.Env):
         return getattr(owner, name)
 
 
-def _number(reward: Any, agent: Any) -> float:
+def _by_agent(what: str, values: Any) -> Mapping[Any, Any]:
+    if not isinstance(values, Mapping):
+        raise BadValue(what, f"{shown(values)} is not a dict by agent")
+    return values
+
+
+def _for(agent: Any, read: Callable[..., Any], *args: Any) -> Any:
+    """`read(*args)`, with the agent named if a value is bad."""
     try:
-        return float(np.asarray(reward).item())
-    except (TypeError, ValueError):
-        raise InputError(f"bad reward for {agent}: {reward!r} is not one number") from None
+        return read(*args)
+    except BadValue as error:
+        raise error.for_agent(agent) from None

@@ -5,13 +5,16 @@ from typing import Any, NamedTuple
 
 from rlkit.checks import InputError
 from rlkit.envs.batch.env_set import EnvSet, Unit, batches_of
-from rlkit.envs.spec import layers
+from rlkit.envs.batch.infos import drop_unpicklable
+from rlkit.envs.generators import attribute_holders
 from rlkit.logger.text import warn
 from rlkit.run.context import one_blas_thread
 from rlkit.run.seeds import derive_seed, drawn_globals, isolated_globals
 from rlkit.samplers.calls import CallHistory, Message
 from rlkit.samplers.loop import Job, Report, StepLoop
+from rlkit.samplers.totals import ATARI_PATIENCE, EndsWhenStuck, add_up, steps_per_trace
 from rlkit.samplers.trace import Trace
+from rlkit.types import Episode
 
 
 class Share(NamedTuple):
@@ -21,6 +24,8 @@ class Share(NamedTuple):
     policy_time: float
     env_time: float
     drew_globals: bool  # whether an env used a global generator
+    episodes: list[Episode]  # in place of the traces, if the job wants totals
+    dropped_infos: set[str]  # the keys of entries that cannot leave a worker
 
 
 def warn_of_lost_episodes(lost: list[int | range], occasion: str) -> None:
@@ -57,10 +62,12 @@ class EnvGroup:
         self, report: Report, envs: EnvSet, seed: int, states: Any, calls: CallHistory
     ) -> list[int | range]:
         """Make the envs and restore them. Returns those whose episodes could not go on."""
-        lost, seen = [], {}
+        self._envs, lost, seen = envs, [], {}
         for index in self.indices:
             self.units.append(unit := envs.build(index, seed))
-            seen[id(layers(unit.env)[-1])] = unit  # kept, so that no later env gets its id
+            seen[id(attribute_holders(unit.env)[-1])] = (
+                unit  # kept, so that no later env gets its id
+            )
             if len(seen) < len(self.units):
                 raise InputError("the env function must build a new env each time it is called")
             state = states and states[index]
@@ -80,16 +87,33 @@ class EnvGroup:
         return lost
 
     def collect(self, report: Report, job: Job) -> Share:
-        had_torch, traces = "torch" in sys.modules, []
+        had_torch, env = "torch" in sys.modules, self._envs.recipe
+        traces: list[Trace] = []
+        episodes: list[Episode] = []
         policy_time, env_time, n_steps = 0.0, 0.0, 0
+
+        def report_all(steps: int) -> None:
+            report(n_steps + steps)
+
+        batch: Any
         for batch in batches_of(self.units):
-            if any(job.quotas[index] for index in batch.indices):
+            if not any(job.quotas[index] for index in batch.indices):
+                continue
+            if job.discount is None:
                 loop = StepLoop(batch, job)
-                traces.append(loop.run(lambda steps, done=n_steps: report(done + steps)))  # type: ignore[misc]
-                policy_time, env_time = policy_time + loop.policy_time, env_time + loop.env_time
-                n_steps += loop.n_transitions
+                traces += loop.run(report_all)
+            else:
+                loop = StepLoop(
+                    EndsWhenStuck(batch, ATARI_PATIENCE) if env.origin.atari else batch, job
+                )
+                episodes += add_up(loop.run(report_all, steps_per_trace(env)), env, job.discount)
+            policy_time, env_time = policy_time + loop.policy_time, env_time + loop.env_time
+            n_steps += loop.n_transitions
         drawn = drawn_globals(self._globals_seed) - job.actor.global_generators
-        return Share(traces, policy_time, env_time, bool(drawn if had_torch else drawn - {"torch"}))
+        drew_globals = bool(drawn if had_torch else drawn - {"torch"})
+        sent = [infos for trace in traces for infos in trace.env_infos if self._envs.is_on_workers]
+        dropped = set().union(*map(drop_unpicklable, sent))
+        return Share(traces, policy_time, env_time, drew_globals, episodes, dropped)
 
     def call(self, report: Report, message: Message, attribute: str | None) -> list[Any]:
         """`attribute` says what the message sets, for whoever keeps a history of the requests."""

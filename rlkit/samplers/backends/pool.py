@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from rlkit import logger
 from rlkit.checks import InputError
 from rlkit.envs.registry import export_registry
+from rlkit.envs.values import name_envs
 from rlkit.run.pickling import dumps
 from rlkit.samplers.backends.group import EnvGroup, warn_of_lost_episodes
 from rlkit.samplers.backends.processes import ProcessWorker
@@ -71,8 +72,7 @@ class _Assignment:
 
     @property
     def name(self) -> str:
-        envs = f"envs {self.indices[0]} to {self.indices[-1]}"
-        return f"worker {self.number} ({self.worker.where}, {envs})"
+        return f"worker {self.number} ({self.worker.where}, {name_envs(self.indices)})"
 
 
 class WorkerPool:

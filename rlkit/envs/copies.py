@@ -1,0 +1,77 @@
+"""The copies of envs that are open in this process, and the ways in which they can collide."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from rlkit.checks import InputError
+from rlkit.envs.generators import attribute_holders
+
+# The env's name, for each slot of a sampler that has not closed its env.
+open_copies: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+_turns: WeakValueDictionary[int, "Turn"] = WeakValueDictionary()  # by the id of each open env
+
+_ADVICE = (
+    "If the simulator allows only one live copy, set n_envs=1, train without evaluation "
+    "(eval_interval=None), and evaluate once the training is over, with n_episodes=1"
+)
+
+
+def close_env(env: Any) -> None:
+    getattr(env, "close", lambda: None)()
+
+
+@contextmanager
+def building(name: str, which: str, may_have_rivals: bool = False) -> Iterator[None]:
+    """Name the copy in any error. `may_have_rivals` says that other processes may hold copies."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        if n_open := list(open_copies.values()).count(name):
+            others = "another copy was" if n_open == 1 else f"{n_open} other copies were"
+            raise InputError(
+                f"{name} raised {type(error).__name__}: {error}, when {which} was being built "
+                f"and {others} open. {_ADVICE}"
+            ) from error
+        advice = f" {_ADVICE}." * may_have_rivals
+        error.add_note(f"It was raised by {name}, when {which} was being built.{advice}")
+        raise
+
+
+class Turn:
+    """Which of the slots that hold one and the same env has used it last."""
+
+    def __init__(self) -> None:
+        self._last: int | None = None
+
+    def take(self, slot: Any, goes_on: bool) -> None:
+        """With `goes_on`, the slot continues an episode of an earlier batch."""
+        if goes_on and self._last not in (None, id(slot)):
+            raise InputError(
+                "another sampler or an evaluation has used this very env, so its episode cannot "
+                "go on; the env function must build a new env each time it is called"
+            )
+        self._last = id(slot)
+
+
+def turn_at(env: Any) -> Turn:
+    return _turns.setdefault(id(attribute_holders(env)[-1]), Turn())
+
+
+def is_kept_by(function: Any, kwargs: dict[str, Any], env: Any) -> bool:
+    """Whether a function handed out an env that it holds on to, as `lambda: robot` does."""
+    held = list(kwargs.values())
+    while isinstance(function, partial):
+        held += [*function.args, *function.keywords.values()]
+        function = function.func
+    if inspect.ismethod(function):
+        held += [function.__self__, *getattr(function.__self__, "__dict__", {}).values()]
+    with suppress(TypeError, ValueError):  # it is a class, or is not written in Python
+        names = inspect.getclosurevars(function)
+        held += [*names.nonlocals.values(), *names.globals.values(), *(function.__defaults__ or ())]
+    return any(value is layer for value in held for layer in attribute_holders(env))

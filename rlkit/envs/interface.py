@@ -1,0 +1,72 @@
+"""Envs whose interface is not quite today's gymnasium's: what is bridged, and what is refused."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from gymnasium.utils import seeding
+from gymnasium.wrappers import PassiveEnvChecker
+
+from rlkit.checks import InputError
+
+_RESET_KEYWORDS = frozenset({"seed", "options"})
+
+
+def is_from_old_gym(value: Any) -> bool:
+    """`value` is a class or an instance."""
+    classes = (value if isinstance(value, type) else type(value)).__mro__
+    return any(cls.__module__.startswith("gym.") for cls in classes)
+
+
+def is_old_gym_id(env_id: str) -> bool:
+    registry = getattr(sys.modules.get("gym.envs"), "registry", ())
+    return env_id in getattr(registry, "env_specs", registry)
+
+
+def old_gym_error(name: str) -> InputError:
+    return InputError(
+        f"{name} is from the old gym package, and rlkit takes gymnasium's envs. Install shimmy, "
+        "and pass or register a function that returns shimmy.GymV26CompatibilityV0(env=your_env); "
+        "or GymV21CompatibilityV0 if its step returns four values"
+    )
+
+
+def bridge(layers: Iterable[Any]) -> None:
+    """Let each of an env's layers be reset with `seed` and `options`, as its wrappers will do."""
+    for layer in layers:
+        if isinstance(layer, PassiveEnvChecker):
+            # rlkit checks every result, and understands values that this wrapper fails on.
+            layer.checked_reset = layer.checked_step = layer.checked_data_reuse = True
+        elif missing := _missing_keywords(getattr(layer, "reset", None)):
+            layer.reset = partial(_reset_without, missing, layer, layer.reset)
+
+
+def _missing_keywords(reset: Any) -> frozenset[str]:
+    with suppress(TypeError, ValueError):
+        parameters = inspect.signature(reset).parameters
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return _RESET_KEYWORDS.difference(parameters)
+    return frozenset()
+
+
+def _reset_without(
+    missing: frozenset[str],
+    layer: Any,
+    reset: Callable[..., Any],
+    seed: int | None = None,
+    options: Any = None,
+) -> Any:
+    if "options" in missing and options:
+        raise InputError(
+            f"the reset of {type(layer).__name__} has no parameter `options`, so it cannot be "
+            f"given {list(options)}"
+        )
+    if "seed" in missing and seed is not None:
+        getattr(layer, "unwrapped", layer).np_random = seeding.np_random(seed)[0]
+        if callable(set_seed := getattr(layer, "seed", None)):
+            set_seed(seed)
+    keywords = {"seed": seed, "options": options}
+    return reset(**{name: value for name, value in keywords.items() if name not in missing})

@@ -1,0 +1,144 @@
+"""What the values that an env returns mean, whether they are Python's, NumPy's or torch's.
+
+Single envs, teams and vector envs all follow these rules.
+"""
+
+import math
+import numbers
+import reprlib
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from typing import Any, Self
+
+import numpy as np
+
+from rlkit.checks import InputError
+
+# Values of these types need no closer look, which spares ordinary envs the functions below.
+USUAL_REWARDS = frozenset({float, int, bool, np.float32, np.float64, np.int32, np.int64})
+USUAL_FLAGS = frozenset({bool, np.bool_, int, np.int64})
+_REALS, _SEQUENCES = (numbers.Real, Decimal), (tuple, list)
+
+
+class BadValue(InputError):
+    """A value that has no clear meaning. The code that knows the env and the step adds them."""
+
+    def __init__(self, what: str, cause: str) -> None:
+        super().__init__(f"bad {what}: {cause}")
+        self.what, self.cause = what, cause
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.what, self.cause)
+
+    def for_agent(self, agent: Any) -> Self:
+        return type(self)(f"{self.what} for {agent}", self.cause)
+
+    def located(self, where: str) -> InputError:
+        return InputError(f"bad {self.what} from {where}: {self.cause}")
+
+
+def shown(value: Any) -> str:
+    """A value's repr on one short line."""
+    short = reprlib.Repr()
+    short.maxother = short.maxstring = 80
+    return " ".join(short.repr(value).split())
+
+
+def name_envs(indices: range) -> str:
+    return f"env {indices[0]}" if len(indices) == 1 else f"envs {indices[0]} to {indices[-1]}"
+
+
+def is_tensor(value: Any) -> bool:
+    return hasattr(type(value), "detach") and hasattr(value, "requires_grad")
+
+
+def as_array(value: Any) -> np.ndarray:
+    """An array that may share memory with `value`. Its dtype is a number's if all entries are."""
+    if type(value) is np.ndarray and value.dtype.kind != "O":
+        return value
+    if is_tensor(value):
+        tensor = value.detach().cpu()
+        is_half = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16
+        return np.asarray(tensor.float() if is_half else tensor)
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError):  # it is ragged, or holds tensors with gradients
+        array = np.fromiter(value if isinstance(value, Iterable) else [value], object)
+    if array.dtype != object:
+        return array
+    if not array.ndim:
+        return np.array(float(item)) if isinstance(item := array[()], _REALS) else array
+    entries = [as_array(entry) for entry in array]
+    is_regular = len({entry.shape for entry in entries}) == 1
+    return np.array(entries) if is_regular and all(map(is_numeric, entries)) else array
+
+
+def is_numeric(array: np.ndarray) -> bool:
+    return array.dtype.kind in "biuf"
+
+
+def all_finite(array: np.ndarray) -> bool:
+    return b"\0" not in np.isfinite(array).tobytes()  # a third of the cost of .all()
+
+
+def write_observation(space: Any, flat: np.ndarray, observation: Any) -> None:
+    """Flatten an observation into `flat`, (flat_dim,)."""
+    try:
+        space.write_flat(flat, observation)
+    except (TypeError, ValueError) as error:
+        raise BadValue("observation", str(error)) from None
+    if not all_finite(flat):
+        column = np.isfinite(flat).argmin()
+        raise BadValue("observation", f"it is {flat[column]} in flat column {column}")
+
+
+def one_number(value: Any) -> float | None:
+    """The number that a scalar, or an array or a list of one entry, holds. Else None."""
+    array = as_array(value)
+    return float(array.item()) if array.size == 1 and is_numeric(array) else None
+
+
+def read_reward(value: Any, advice: str = "; a vector needs a reward_metric") -> float:
+    """`advice` is given for a reward of several numbers."""
+    number = float(value) if type(value) in USUAL_REWARDS else one_number(value)
+    if number is None:
+        is_vector = is_numeric(array := as_array(value)) and array.size > 1
+        raise BadValue("reward", f"{shown(value)} is not one number{advice * is_vector}")
+    if not math.isfinite(number):
+        raise BadValue("reward", f"it is {number}")
+    return number
+
+
+def read_flag(name: str, value: Any) -> bool:
+    """As in Python, None and 0 are false, and any other whole number is true."""
+    if type(value) in USUAL_FLAGS or value is None:
+        return bool(value)
+    if (number := one_number(value)) is None or not number.is_integer():
+        raise BadValue(f"{name} flag", f"{shown(value)} is not one true or false value")
+    return bool(number)
+
+
+def read_info(value: Any) -> Mapping[Any, Any]:
+    """None, and an empty list or tuple, are an empty info."""
+    if type(value) is dict or isinstance(value, Mapping):
+        return value
+    if value is None or (isinstance(value, list | tuple) and not value):
+        return {}
+    raise BadValue("info", f"{shown(value)} is not a dict")
+
+
+def read_reset(result: Any) -> tuple[Any, Mapping[Any, Any]]:
+    """The observation and the info."""
+    is_pair = isinstance(result, _SEQUENCES) and len(result) == 2
+    if not (is_pair and (type(info := result[1]) is dict or isinstance(info, Mapping | None))):
+        cause = f"reset must return (observation, info), as in gymnasium, not {shown(result)}"
+        raise BadValue("result", cause)
+    return result[0], info or {}
+
+
+def check_step(result: Any) -> Any:
+    if not (isinstance(result, _SEQUENCES) and len(result) == 5):
+        found = f"{len(result)} values" if isinstance(result, tuple | list) else shown(result)
+        names = "(observation, reward, terminated, truncated, info)"
+        raise BadValue("result", f"step must return {names}, as in gymnasium, not {found}")
+    return result

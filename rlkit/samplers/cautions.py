@@ -1,0 +1,74 @@
+"""What a sampler refuses in a policy, and what it warns of."""
+
+import warnings
+
+from rlkit.actors.base import ActsThroughActor, GetActionsActor
+from rlkit.checks import InputError
+from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.spec import EnvSpec, check_fit
+from rlkit.logger.text import warn
+from rlkit.samplers.backends.group import Share
+from rlkit.samplers.totals import bytes_per_step
+from rlkit.types import Actor, Path, Policy
+
+_LONG_EPISODE_STEPS = 30_000
+
+
+def check_policy(policy: Policy, spec: EnvSpec) -> Policy:
+    if isinstance(policy, type) or not callable(getattr(policy, "get_actions", None)):
+        raise InputError(f"a policy is an object with get_actions(observations), not {policy!r}")
+    if isinstance(made_for := getattr(policy, "env_spec", None), EnvSpec):
+        check_fit("policy", made_for, spec)
+        if made_for.action_space != spec.action_space:
+            warnings.warn(
+                f"the policy was built for the actions {made_for.action_space}, but the env takes "
+                f"{spec.action_space}; was only one of them made with normalize()?",
+                stacklevel=3,
+            )
+    return policy
+
+
+def warn_of_shared_state(actor: Actor) -> None:
+    """The shards of one process take turns, and a `get_actions` cannot tell whose turn it is."""
+    if isinstance(actor, GetActionsActor):
+        reset = getattr(type(actor.policy), "reset", ActsThroughActor.reset)
+        if reset is not ActsThroughActor.reset:
+            warn(
+                f"{type(actor.policy).__name__} has a reset method, but several shards share it in "
+                "one process, so what it remembers of one shard's running episodes reaches the "
+                "next shard's; use one shard for each worker, or whole_paths=True"
+            )
+
+
+def warn_of_env_habits(env: EnvRecipe, shares: list[Share]) -> None:
+    if any(share.drew_globals for share in shares):
+        warn(
+            f"{env.origin.name} draws from np.random or random, or from torch's global "
+            "generator, so results depend on n_parallel and a resume may not be exact; draw "
+            "from self.np_random instead"
+        )
+    for key in sorted({key for share in shares for key in share.dropped_infos}):
+        warn(
+            f"the entry {key!r} in the infos of {env.origin.name} cannot be pickled, so paths "
+            "that come from workers leave it out"
+        )
+
+
+def warn_of_endless_episodes(env: EnvRecipe, paths: list[Path]) -> None:
+    if any(p["timesteps"][0] <= _LONG_EPISODE_STEPS <= p["timesteps"][-1] for p in paths):
+        warn(
+            f"an episode of {env.origin.name} has passed {_LONG_EPISODE_STEPS:,} steps. "
+            "Every snapshot holds all its actions, and a resume replays them; to bound that, "
+            "set max_path_length"
+        )
+
+
+def warn_of_overshoot(env: EnvRecipe, n_envs: int, max_path_length: int) -> None:
+    gigabytes = n_envs * max_path_length * bytes_per_step(env) / 1e9
+    if gigabytes > 1:
+        warnings.warn(
+            f"with whole_paths=True, {n_envs} envs that finish episodes of up to "
+            f"{max_path_length} steps may add {gigabytes:.1f} GB to a batch; use "
+            "whole_paths=False, fewer envs or a lower max_path_length",
+            stacklevel=4,
+        )
