@@ -38,7 +38,7 @@ def add_up(traces: Iterable[Trace], env: EnvRecipe, discount: float) -> list[Epi
 
 
 class EndsWhenStuck:
-    """An `EnvBatch` whose episodes are truncated after `patience` steps in a row without a reward."""
+    """An `EnvBatch` that truncates an episode after `patience` steps in a row with no reward."""
 
     def __init__(self, batch: EnvBatch, patience: int) -> None:
         self._batch, self._patience = batch, patience

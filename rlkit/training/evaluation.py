@@ -42,7 +42,7 @@ class Evaluator:
     ) -> float:
         """Record the Eval columns, and return the deterministic policy's mean return.
 
-        `prepare(sampler)` may adapt the policy, and gives the `reset_args` and `params` to play with.
+        `prepare(sampler)` may adapt the policy, and gives any `reset_args` and `params`.
         """
         start = perf_counter()
         with isolated_globals(seed):

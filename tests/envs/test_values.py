@@ -166,7 +166,7 @@ def test_an_info_is_any_mapping_or_none_and_its_tensors_become_arrays():
     assert infos(None) == {}
     columns = infos(MappingProxyType({"a": with_gradient(2.0), "b": {"c": [torch.tensor(3)]}}))
     assert columns["a"][1] == 2 and columns["b"]["c"][1].tolist() == [3]
-    with pytest.raises(ValueError, match="bad info from env 0 at step 1 .*'done' is not a dict"):
+    with pytest.raises(ValueError, match=r"bad info from env 0 at step 1 .*'done' is not a dict"):
         infos("done")
 
 
@@ -204,7 +204,7 @@ def test_a_vector_reward_may_be_a_tensor():
     env = make_env(single("reward", with_gradient([1.0, 4.0])), reward_metric="sum")
     assert rollout(env, RandomPolicy(env.spec))["rewards"].tolist() == [1, 5, 1]
     env = make_env(single("reward", "1"), reward_metric="sum")
-    with pytest.raises(ValueError, match="bad reward from env 0 at step 1 .*'1'"):
+    with pytest.raises(ValueError, match=r"bad reward from env 0 at step 1 .*'1'"):
         rollout(env, RandomPolicy(env.spec))
 
 
@@ -229,7 +229,7 @@ def test_a_reset_needs_neither_options_nor_a_seed(cls):
         first, again = (evaluate(RandomPolicy(env), env, 2, seed=1) for _ in range(2))
         assert first["lengths"].tolist() == [3, 3]
         assert first["returns"].tolist() == again["returns"].tolist()
-    with pytest.raises(ValueError, match="has no parameter `options`.*'start'"):
+    with pytest.raises(ValueError, match=r"has no parameter `options`.*'start'"):
         VectorizedSampler(cls, RandomPolicy(cls), 1).obtain_samples(reset_options={"start": 1})
 
 

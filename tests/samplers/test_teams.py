@@ -181,7 +181,7 @@ def test_a_snapshot_holds_a_pettingzoo_id_without_code():
 
 
 class Bench(Shifts):
-    """Agent "a" plays every episode, "b" every other one, and "c" never. Each step costs a player 1."""
+    """Agent "a" plays every episode, "b" every other one, and "c" never. A step costs 1."""
 
     possible_agents = ("a", "b", "c")
     n_episodes = 0

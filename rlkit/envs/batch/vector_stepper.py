@@ -8,6 +8,7 @@ The three autoreset modes differ in what the step that ends an episode gives, an
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,16 +16,15 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rlkit.checks import InputError
-from rlkit.envs.batch.env_list import all_finite, write_observation
 from rlkit.envs.batch.vector_values import (
     BadRow,
-    as_array,
     as_tensors,
     batched_actions,
     count_rows,
     device_of,
     final_infos,
     infos_by_row,
+    read_rows,
     rows_of,
     write_rows,
 )
@@ -33,6 +33,18 @@ from rlkit.envs.masks import mask_columns
 from rlkit.envs.normalized import unit_actions
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.rewards import reduce_rewards
+from rlkit.envs.values import (
+    BadValue,
+    all_finite,
+    as_array,
+    is_numeric,
+    name_envs,
+    read_flag,
+    read_info,
+    read_reset,
+    read_reward,
+    write_observation,
+)
 from rlkit.envs.vector import autoreset_mode_of
 from rlkit.logger.text import warn
 from rlkit.types import Step
@@ -102,9 +114,10 @@ class VectorStepper:
         self.obs = obs
 
     def _reset(self, seed: int | None, options: Any, n_reset: int) -> tuple[np.ndarray, Any]:
-        result = self.env.reset(seed=seed, options=options)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise InputError("the vector env's reset must return (observations, infos), with a dict of infos")
+        try:
+            result = read_reset(self.env.reset(seed=seed, options=options))
+        except BadValue as error:
+            raise error.located(self._name_all()) from None
         self.device = device_of(result[0])
         n_rows = n_reset if count_rows(result[0]) == n_reset else self.n_rows
         obs = self._flat(result[0], n_rows, lambda row: f"the reset of {self._name(row)}")
@@ -121,10 +134,12 @@ class VectorStepper:
             )
         before, self.obs = self.obs, self._flat(result[0], self.n_rows, self.describe)
         obs, (rewards, vectors) = self.obs.copy(), self._rewards(result[1])
-        terminated = self._column(result[2], "termination", bool)
-        truncated = self._column(result[3], "truncation", bool)
-        if not isinstance(infos := result[4], dict):
-            raise InputError(f"the vector env's infos must be a dict, not a {type(infos).__name__}")
+        terminated = self._flags(result[2], "terminated")
+        truncated = self._flags(result[3], "truncated")
+        try:
+            infos: Any = read_info(result[4])
+        except BadValue as error:
+            raise error.located(self._name_all()) from None
         by_row = infos_by_row(infos, self.n_rows) if infos else None
 
         restarted = list(self.first_obs) if self.mode is AutoresetMode.NEXT_STEP else []
@@ -182,7 +197,8 @@ class VectorStepper:
                 last = rows_of(final, row) if is_dense else rows_of(final[row], ...)
                 write_observation(self.spec.observation_space, obs[row], last)
             except (InputError, IndexError) as error:
-                raise InputError(f"bad final_obs from {self.describe(row)}: {error}") from None
+                cause = error.cause if isinstance(error, BadValue) else error
+                raise InputError(f"bad final_obs from {self.describe(row)}: {cause}") from None
             if last_infos is not None:
                 # What a reset does not report is about this step, as a wrapper's statistics are.
                 added = {k: v for k, v in by_row[row].items() if k not in self._reset_info_keys}
@@ -235,20 +251,28 @@ class VectorStepper:
             vectors = as_array(given).astype(float)
             vectors = vectors[:, None] if vectors.ndim == 1 else np.atleast_2d(vectors)
             given = [reduce_rewards(self._reward_metric, vector) for vector in vectors]
-        return self._column(given, "reward", float), vectors
+        array = self._column(given, "rewards")
+        if array.size == self.n_rows and is_numeric(array) and all_finite(array):
+            return array.astype(float).ravel(), vectors
+        return np.array(read_rows(given, read_reward, self.describe)), vectors
 
-    def _column(self, given: Any, what: str, dtype: type) -> np.ndarray:
+    def _flags(self, given: Any, name: str) -> np.ndarray:
         """A copy, (n_rows,)."""
+        array = self._column(given, f"{name} flags")
+        kind = array.dtype.kind
+        is_whole = kind in "biu" or (kind == "f" and ((array == 0) | (array == 1)).all())
+        if array.size == self.n_rows and is_whole:
+            return array.astype(bool).ravel()
+        return np.array(read_rows(given, partial(read_flag, name), self.describe))
+
+    def _column(self, given: Any, what: str) -> np.ndarray:
         array = as_array(given)
-        if array.shape not in ((self.n_rows,), (self.n_rows, 1)) or array.dtype.kind not in "biuf":
+        if array.shape[:1] != (self.n_rows,):
             raise InputError(
-                f"bad {what}s from {self._name_all()}: they have the shape {array.shape} and the "
+                f"bad {what} from {self._name_all()}: they have the shape {array.shape} and the "
                 f"dtype {array.dtype}, but must be one number for each of {self.n_rows} rows"
             )
-        if array.dtype.kind == "f" and not all_finite(array):
-            row = int(np.isfinite(array).argmin())
-            raise InputError(f"bad {what} from {self.describe(row)}: it is {array.flat[row]}")
-        return array.astype(dtype).ravel()
+        return array
 
     def _empty(self, n_rows: int) -> np.ndarray:
         space = self.spec.observation_space
@@ -258,6 +282,5 @@ class VectorStepper:
         return f"env {self._first_index + row} (row {row})"
 
     def _name_all(self) -> str:
-        return (
-            f"the vector env of envs {self._first_index} to {self._first_index + self.n_rows - 1}"
-        )
+        rows = range(self._first_index, self._first_index + self.n_rows)
+        return f"the vector env of {name_envs(rows)}"

@@ -10,12 +10,9 @@ from gymnasium import spaces
 
 from rlkit.checks import InputError
 from rlkit.envs.batch.infos import copy_info
+from rlkit.envs.values import BadValue, as_array, is_numeric, is_tensor
 
 _FINAL = ("final_obs", "final_info")
-
-
-def as_array(value: Any) -> np.ndarray:
-    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
 
 
 def _members(space: Any) -> list[tuple[Any, Any, slice]]:
@@ -52,12 +49,14 @@ def write_rows(space: Any, flats: np.ndarray, batch: Any) -> None:
                 raise
         return
     values = as_array(batch)
-    if values.shape != (len(flats), *space.shape) or values.dtype.kind not in "biuf":
+    is_regular = values.shape == (len(flats), *space.shape) and is_numeric(values)
+    if not is_regular and (is_numeric(values) or values.shape[:1] != (len(flats),)):
         raise InputError(
             f"they have the shape {values.shape} and the dtype {values.dtype}, but {len(flats)} "
             f"rows of {space} need numbers of the shape {(len(flats), *space.shape)}"
         )
-    if isinstance(space, spaces.Box):
+    may_not_fit = space.flat_dtype is np.uint8 and values.dtype != np.uint8
+    if is_regular and isinstance(space, spaces.Box) and not may_not_fit:
         flats[:] = values.reshape(flats.shape)
         return
     for row, value in enumerate(values):
@@ -65,6 +64,17 @@ def write_rows(space: Any, flats: np.ndarray, batch: Any) -> None:
             space.write_flat(flats[row], value)
         except InputError as error:
             raise BadRow(row, str(error)) from None
+
+
+def read_rows(given: Any, read: Callable[[Any], Any], describe: Callable[[int], str]) -> list[Any]:
+    """What `read` makes of each row's value, by the rules for a single env."""
+    rows = []
+    for row, value in enumerate(given if isinstance(given, list | tuple) else as_array(given)):
+        try:
+            rows.append(read(value))
+        except BadValue as error:
+            raise error.located(describe(row)) from None
+    return rows
 
 
 def batched_actions(space: Any, flats: np.ndarray) -> Any:
@@ -125,7 +135,7 @@ def _by_row(value: Any, n: int) -> Any:
     """Copies, as an env may write into the same arrays at its next step."""
     if isinstance(value, dict):
         return infos_by_row(value, n)
-    if hasattr(value, "detach"):
+    if is_tensor(value):
         value = as_array(value)
     if isinstance(value, np.ndarray) and value.shape[:1] == (n,) and value.dtype != object:
         return value.copy()

@@ -21,7 +21,17 @@ from rlkit import (
 )
 from tests.helpers import assert_same, sample
 from tests.toy_envs import SPACES, Echo
-from tests.toy_vectors import DISABLED, MODES, NEXT_STEP, SAME_STEP, Clock, Menu, Reusing, sync, vector_of
+from tests.toy_vectors import (
+    DISABLED,
+    MODES,
+    NEXT_STEP,
+    SAME_STEP,
+    Clock,
+    Menu,
+    Reusing,
+    sync,
+    vector_of,
+)
 
 every_mode = pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode.name)
 
