@@ -385,10 +385,10 @@ def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:
             if mask_in(read_reset(env.reset(seed=0))[1]) is not None:
                 return True
             env.action_space.seed(0)
-            step = may_step and check_step(env.step(env.action_space.sample()))
+            info = may_step and check_step(env.step(env.action_space.sample()))[4]
         except BadValue as error:
             raise error.located(recipe.origin.name) from None
-        return bool(step) and mask_in(step[4]) is not None
+        return mask_in(info) is not None
 
 
 def env_for(policy: Any, env: Any) -> EnvRecipe:

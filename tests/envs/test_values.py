@@ -197,7 +197,7 @@ def test_an_info_entry_that_cannot_leave_a_worker_is_left_out_with_a_warning():
     with sampler, pytest.warns(UserWarning, match="'(lock|lines)' in the infos of Locked") as said:
         infos = sampler.obtain_samples(log=False)[1]["env_infos"]
     assert len(said) == 2 and list(infos) == ["deep", "kept"] and list(infos["deep"]) == ["t"]
-    assert infos["kept"].tolist() == [{0}, {1}, {2}]
+    assert infos["kept"].tolist() == [{1}, {2}, {3}]
 
 
 def test_a_vector_reward_may_be_a_tensor():
