@@ -46,17 +46,17 @@ FAULTS = {
         put(np.ones((2, 2)), OBS),
     ),
     r"observations .* shape \(3,\)": (put(np.ones(3), OBS),),
-    r"observations .* dtype <U1": (put(np.full((3, 2), "x"), OBS),),
-    r"bad rewards .* shape \(3, 2\)": (put(np.ones((3, 2)), REWARDS),),
-    r"bad terminations .* shape \(\)": (put(False, TERMINATIONS),),
-    rf"bad termination from {ROW} 2 .*: it is nan": (put(np.array([0, np.nan, 0]), TERMINATIONS),),
+    r"observation from env 0 .*<U1": (put(np.full((3, 2), "x"), OBS),),
+    r"bad reward from env 0 .* is not one number": (put(np.ones((3, 2)), REWARDS),),
+    r"bad terminated flags .* shape \(\)": (put(False, TERMINATIONS),),
+    rf"bad terminated flag from {ROW} 2 .*nan": (put(np.array([0, np.nan, 0]), TERMINATIONS),),
     r"bad final_obs .* it has 1 rows, but needs all 3": (
         put(np.ones((1, 2)), INFOS, "final_obs"),
         6,
         SAME_STEP,
     ),
-    r"bad truncations .* dtype object": (put([None] * 3, TRUNCATIONS),),
-    "infos must be a dict, not a list": (put([{}] * 3, INFOS),),
+    r"bad truncated flag from env 0 .*'no'": (put(["no"] * 3, TRUNCATIONS),),
+    r"bad info from .* is not a dict": (put([{}] * 3, INFOS),),
     r"must return \(observations, rewards, terminations": (lambda result: result[:4],),
     rf"mode SAME_STEP: it ended {ROW} 2 .* no 'final_obs'": (
         put(True, TERMINATIONS, 1),
@@ -159,7 +159,7 @@ def test_a_bad_reset_is_refused():
 
     with pytest.raises(ValueError, match=r"the reset of env 2 \(row 2\): it is nan"):
         sample_from(Nan)
-    with pytest.raises(ValueError, match=r"reset must return \(observations, infos\)"):
+    with pytest.raises(ValueError, match=r"reset must return \(observation, info\)"):
         sample_from(type("Old", (Drift,), {"reset": lambda self, **keywords: np.zeros((3, 1))}))
 
 
