@@ -72,7 +72,8 @@ class VectorStepper:
         self.first_obs: dict[int, np.ndarray] = {}  # of rows that the env has reset, or will next
         self._reset_info_keys: set[Any] = set()
         self._checks_finals, self._n_suspect_finals = True, 0
-        self._checks_reset_reward = env is env.unwrapped  # a wrapper may add to every reward
+        # A wrapper or a metric may add to every reward, that of a reset too.
+        self._checks_reset_reward = env is env.unwrapped and self._reward_metric is None
 
     def reset_all(self, seed: int | None, options: Any) -> np.ndarray:
         self.obs, infos = self._reset(seed, options, self.n_rows)
