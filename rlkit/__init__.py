@@ -32,11 +32,14 @@ _NAMES_BY_MODULE = {
     "algos.vpg": ["VPG"],
     "baselines.advantages": ["compute_advantages"],
     "baselines.base": ["ZeroBaseline"],
+    "baselines.built_in": ["ConvBaseline", "MLPBaseline"],
     "baselines.linear": ["LinearFeatureBaseline"],
-    "baselines.neural": ["ConvBaseline", "MLPBaseline"],
+    "baselines.neural": ["NeuralBaseline"],
     "baselines.shared": ["SharedBaseline"],
     "envs.tasks.cheetah": ["HalfCheetahRandDirec", "HalfCheetahRandVel"],
     "envs.tasks.point": ["PointEnvRandGoal"],
+    "envs.tasks.bandit": ["BernoulliBandit"],
+    "envs.tasks.rl2": ["RL2Env"],
     "envs.recipe": [
         "EnvRecipe",
         "make_atari",
@@ -59,12 +62,13 @@ _NAMES_BY_MODULE = {
     "policies.per_agent": ["AgentPolicies"],
     "policies.q_policy": ["ConvQPolicy", "MLPQPolicy", "QPolicy"],
     "policies.random": ["RandomPolicy"],
-    "policies.recurrent": [
+    "policies.gru_lstm": [
         "CategoricalGRUPolicy",
         "CategoricalLSTMPolicy",
         "GaussianGRUPolicy",
         "GaussianLSTMPolicy",
     ],
+    "policies.recurrent": ["RecurrentPolicy"],
     "policies.stochastic": ["StochasticPolicy"],
     "replay.buffer": ["ReplayBuffer"],
     "results.comparison": ["compare"],
@@ -91,6 +95,7 @@ gymnasium.register(
     max_episode_steps=100,
     vector_entry_point="rlkit.envs.tasks.point:PointVectorEnv",
 )
+gymnasium.register("rlkit/BernoulliBandit-v0", "rlkit:BernoulliBandit")
 for _task in "HalfCheetahRandDirec", "HalfCheetahRandVel":
     gymnasium.register(f"rlkit/{_task}-v0", f"rlkit:{_task}", max_episode_steps=200)
 

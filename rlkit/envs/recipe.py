@@ -2,9 +2,7 @@
 
 import importlib.util
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,64 +12,37 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, NormalizeReward, vector
 
 from rlkit.checks import InputError, check_int, check_limit, import_extra
-from rlkit.envs.atari import is_atari, preprocessed
+from rlkit.envs.atari import is_atari
 from rlkit.envs.batch.team import ParallelId, Team, is_multi_agent, team_of
-from rlkit.envs.copies import building, close_env, is_kept_by
-from rlkit.envs.generators import attribute_holders
-from rlkit.envs.interface import bridge, is_from_old_gym, old_gym_error
+from rlkit.envs.interface import is_from_old_gym
 from rlkit.envs.masked import (
-    MaskInObservation,
-    MasksInObservations,
     mask_in,
     mask_method,
     masked_space,
 )
 from rlkit.envs.normalized import NormalizedActions, unit_actions
+from rlkit.envs.origin import Origin, build_env, probe
 from rlkit.envs.reading import ReadAs
-from rlkit.envs.rewards import ReducedReward, check_metric
-from rlkit.envs.sources import construct, is_instance, not_an_env, registration_of
-from rlkit.envs.spec import EnvSpec, as_read_in_this_run, layers, spec_of, with_read_as, with_spaces
+from rlkit.envs.rewards import check_metric
+from rlkit.envs.sources import is_instance, not_an_env, registration_of
+from rlkit.envs.spec import (
+    EnvSpec,
+    as_read_in_this_run,
+    layers,
+    spec_of,
+    with_read_as,
+    with_spaces,
+    with_state_finder,
+)
+from rlkit.envs.states import States, states_of
 from rlkit.envs.values import BadValue, check_step, read_reset
-from rlkit.envs.vector import autoreset_mode_of, build_vector_env, vector_layers, vector_spec
+from rlkit.envs.vector import autoreset_mode_of, vector_layers, vector_spec
 from rlkit.run.keys import Keys
-from rlkit.run.seeds import isolated_globals
 from rlkit.run.stored import dump_stored
 
 _NORMALIZING = (NormalizeObservation, NormalizeReward)
 _NORMALIZING += (vector.NormalizeObservation, vector.NormalizeReward)  # type: ignore[assignment]
 _WRAPPING = frozenset({"normalized", "masked", "reward_metric", "read_as"})
-
-
-@dataclass(frozen=True, eq=False)
-class Origin:
-    """What an env is made from, and how it is then wrapped."""
-
-    __rlkit_keys__ = Keys(
-        fixed={
-            "name": "name",
-            "source": "source",
-            "kwargs": "kwargs",
-            "normalized": "normalized",
-            "atari": "atari",
-            "reward_metric": "reward_metric",
-            "n_shards": "n_shards",
-            "masked": "masked",
-            "read_as": "read_as",
-        }
-    )
-    name: str
-    source: Any  # gymnasium's registration, a function, or an instance
-    kwargs: dict[str, Any] = field(default_factory=dict)
-    normalized: bool = False
-    atari: bool = False
-    reward_metric: Any = None
-    n_shards: int = 0  # the vector envs that a sampler's envs are split into; 0 for single envs
-    masked: bool = False
-    read_as: ReadAs = None
-
-    @property
-    def is_vector_instance(self) -> bool:
-        return isinstance(self.source, VectorEnv)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,7 +56,7 @@ class EnvRecipe:
     __rlkit_keys__ = Keys(
         fixed={"has_mask_method": "_has_mask_method", "may_stack_frames": "_may_stack_frames"},
         parts={"origin": Origin},
-        transient=("_storable",),
+        transient=("_storable", "_states"),
     )
     spec: EnvSpec
     origin: Origin
@@ -95,14 +66,30 @@ class EnvRecipe:
 
     __rlkit_constant__ = True
 
+    def __post_init__(self) -> None:
+        if isinstance(self.spec, EnvSpec):
+            vars(self)["spec"] = with_state_finder(self.spec, lambda: self.__rlkit_states__().space)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
+
     def build(self) -> Any:
-        return _build(self.origin)
+        return build_env(self.origin)
 
     def __rlkit_has_mask_method__(self) -> bool:
         return self._has_mask_method
 
     def __rlkit_may_stack_frames__(self) -> bool:
         return self._may_stack_frames
+
+    def __rlkit_states__(self) -> States:
+        return self._states
+
+    @cached_property
+    def _states(self) -> States:
+        with probe(self.origin, only_to_look=False) as env:
+            return states_of(env, self)
 
     @property
     def observation_space(self) -> Any:
@@ -118,11 +105,14 @@ class EnvRecipe:
         arguments = f", n_shards={self.origin.n_shards}" * (self.origin.n_shards > 1) + arguments
         arguments += f", read_as={self.origin.read_as!r}" * bool(self.origin.read_as)
         made = f"make_{kind}({self.origin.name!r}{arguments})"
+        if self.origin.episodes_per_trial:
+            made = f"RL2Env({made}, {self.origin.episodes_per_trial})"
         made = f"with_action_mask({made})" if self.origin.masked else made
         return f"normalize({made})" if self.origin.normalized else made
 
     def __rlkit_summary__(self) -> dict[str, Any]:
-        options = {name: getattr(self.origin, name) for name in ("n_shards", "masked", "read_as")}
+        names = ("n_shards", "masked", "read_as", "episodes_per_trial")
+        options = {name: getattr(self.origin, name) for name in names}
         return {
             "name": self.origin.name,
             "kwargs": self.origin.kwargs,
@@ -165,55 +155,8 @@ class EnvRecipe:
         options = plain["normalized"], bool(plain.get("atari")), plain.get("reward_metric")
         origin = Origin(plain["name"], source, plain["kwargs"], *options, plain.get("n_shards", 0))
         origin = replace(origin, masked=bool(plain.get("masked")), read_as=plain.get("read_as"))
+        origin = replace(origin, episodes_per_trial=plain.get("episodes_per_trial", 0))
         return cls(plain["spec"], origin, agents)
-
-
-def _build(origin: Origin, only_to_look: bool = False) -> Any:
-    """With `only_to_look`, an instance is neither copied nor changed."""
-    if origin.n_shards:
-        rows = build_vector_env(origin.source, origin.kwargs, 1, seed=0)
-        return MasksInObservations(rows) if origin.masked else rows
-    kwargs = origin.kwargs
-    if origin.atari:  # a limit counts steps, so it goes outside the skipping of frames
-        kwargs = {k: v for k, v in kwargs.items() if k != "max_episode_steps"} | {"frameskip": 1}
-    env = construct(origin.source, kwargs, copies=not only_to_look)
-    env = env.build() if isinstance(env, EnvRecipe) else env
-    if not is_instance(env):
-        raise InputError(f"the env function must return an env, but it returned {env!r}")
-    if isinstance(env, VectorEnv):
-        raise InputError("make_env takes one env, not a vector env; use make_vec_env")
-    if is_from_old_gym(env):
-        raise old_gym_error(origin.name)
-    env = Team(env) if is_multi_agent(env) else env
-    if not only_to_look:
-        bridge(attribute_holders(env))
-    if team := team_of(env):
-        if origin.normalized:
-            team.normalize_actions()
-        if origin.masked:
-            team.add_masks()
-        return env
-    if origin.atari:
-        env = preprocessed(env, origin.kwargs.get("max_episode_steps"))
-    if origin.reward_metric is not None:
-        env = ReducedReward(env, origin.reward_metric)
-    if origin.masked:
-        env = MaskInObservation(env)
-    return NormalizedActions(env) if origin.normalized else env
-
-
-@contextmanager
-def probe(origin: Origin, only_to_look: bool = True) -> Iterator[Any]:
-    """A copy for a moment. It is closed only if it is all ours: an instance's copy may share the
-    instance's simulator, and a function may hand out an env that it keeps."""
-    with isolated_globals(0):
-        with building(origin.name, "a copy to inspect"):
-            env = _build(origin, only_to_look)
-        try:
-            yield env
-        finally:
-            if not (is_instance(origin.source) or is_kept_by(origin.source, origin.kwargs, env)):
-                close_env(env)
 
 
 def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
@@ -391,12 +334,27 @@ def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:
         return mask_in(info) is not None
 
 
+def in_trials(recipe: EnvRecipe, episodes_per_trial: int) -> EnvRecipe:
+    """The recipe with `RL2Env` around its env. A snapshot stores that as a number, not as code."""
+    episodes_per_trial = check_int("episodes_per_trial", episodes_per_trial)
+    if recipe.origin.n_shards or recipe.agents:
+        kind = "a multi-agent env" if recipe.agents else "vectorized"
+        raise InputError(f"trials need single envs with tasks, but {recipe.origin.name} is {kind}")
+    return _probed(recipe, episodes_per_trial=episodes_per_trial)
+
+
 def env_for(policy: Any, env: Any) -> EnvRecipe:
-    """The env's recipe; with its action mask, if the policy was built for `with_action_mask`."""
+    """The env's recipe; in trials and with its action mask, if the policy was built for those."""
     recipe = make_env(env)
     member = next(iter(getattr(policy, "__rlkit_by_agent__", {}).values()), policy)
     spec = getattr(member, "env_spec", None)
-    if not isinstance(spec, EnvSpec) or recipe.origin.masked:
+    if not isinstance(spec, EnvSpec):
+        return recipe
+    fits = spec.observation_space.flat_dim == recipe.observation_space.flat_dim
+    episodes_per_trial = spec.__rlkit_episodes_per_trial__()
+    if episodes_per_trial and not (fits or recipe.spec.__rlkit_episodes_per_trial__()):
+        recipe = in_trials(recipe, episodes_per_trial)
+    if recipe.origin.masked:
         return recipe
     n_added = spec.observation_space.flat_dim - recipe.observation_space.flat_dim
     is_mask_added = n_added == recipe.action_space.flat_dim and spec.__rlkit_mask__()
@@ -417,6 +375,7 @@ def as_spec(env: Any) -> EnvSpec:
         spec = env
     elif is_instance(env) and not (isinstance(env, VectorEnv) or is_from_old_gym(env)):
         spec = Team(env).agent_spec if is_multi_agent(env) else spec_of(env)
+        spec = with_state_finder(spec, lambda: make_env(env).__rlkit_states__().space)
     else:
         spec = make_env(env).spec
     return as_read_in_this_run(spec)

@@ -6,7 +6,8 @@ import numpy as np
 from gymnasium import ActionWrapper, RewardWrapper
 from gymnasium.wrappers import FrameStackObservation, RecordEpisodeStatistics, TimeLimit
 
-from rlkit.envs.recipe import EnvRecipe, probe
+from rlkit.envs.origin import probe
+from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.rewards import ReducedReward
 from rlkit.envs.spec import EnvSpec, layers
 

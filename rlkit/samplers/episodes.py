@@ -7,6 +7,7 @@ import numpy as np
 
 from rlkit.envs.batch.infos import Columns
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.tasks.rl2 import TRIAL_RETURNS
 from rlkit.envs.values import as_array, one_number
 from rlkit.logger.text import warn
 from rlkit.run.keys import Keys
@@ -89,3 +90,5 @@ def _add_infos(episode: dict[str, Any], infos: Columns) -> None:
             episode["success"] = (
                 bool(reported[-1]) if len(reported) else episode.get("success", False)
             )
+        elif key in TRIAL_RETURNS and len(reported):
+            episode[key] = float(reported[-1])

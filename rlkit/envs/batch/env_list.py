@@ -11,6 +11,7 @@ import numpy as np
 from rlkit.envs.batch.infos import copy_info, only_immutables
 from rlkit.envs.batch.slot import EnvSlot
 from rlkit.envs.spaces import Box, env_actions
+from rlkit.envs.states import StateReader
 from rlkit.envs.values import (
     USUAL_FLAGS,
     USUAL_REWARDS,
@@ -68,6 +69,9 @@ class EnvList:
                 error.add_note(f"It was raised in the reset of env {slot.index}.")
                 raise
         return obs
+
+    def state_reader(self, space: Any, describe: Callable[[int], str]) -> StateReader:
+        return StateReader([slot.env for slot in self.slots], space, describe)
 
     def cut(self, row: int, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
         self.slots[row].cut(cut, actions, resets)

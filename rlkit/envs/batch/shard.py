@@ -15,6 +15,7 @@ from rlkit.envs.batch.vector_access import call_rows, seed_generators, seeded, s
 from rlkit.envs.batch.vector_state import load_state, state_of
 from rlkit.envs.batch.vector_stepper import VectorStepper
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.states import StateReader
 from rlkit.envs.tasks.contract import task_method
 from rlkit.envs.vector import Registration, build_vector_env, parameters_of_source
 from rlkit.run.seeds import derive_seed, isolated_globals
@@ -95,6 +96,9 @@ class Shard:
 
     def step(self, rows: list[int], actions: np.ndarray) -> Step:
         return self._stepper.step(actions)
+
+    def state_reader(self, space: Any, describe: Callable[[int], str]) -> StateReader:
+        return StateReader(self.env, space, describe)
 
     def cut(self, row: int, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
         self._cuts[row] = cut
