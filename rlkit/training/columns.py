@@ -32,7 +32,8 @@ def record_episodes(episodes: list[Episode], log_infos: Sequence[str] = ()) -> N
     logger.record_tabular("NumTrajs", len(episodes))
     for agent in episodes[0].get("agent_returns", ()) if episodes else ():
         agent_returns = [episode["agent_returns"][agent] for episode in episodes]
-        logger.record_tabular(f"AverageReturn/{agent}", np.mean(agent_returns))
+        when_playing = [value for value in agent_returns if not math.isnan(value)]
+        logger.record_tabular(f"AverageReturn/{agent}", _statistic(np.mean, when_playing))
     for column, key in ("First", FIRST_RETURN), ("Last", LAST_RETURN):
         if of_trials := [episode[key] for episode in episodes if key in episode]:
             logger.record_tabular(f"Average{column}EpisodeReturn", np.mean(of_trials))

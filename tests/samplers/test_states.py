@@ -11,7 +11,7 @@ from rlkit import MLPBaseline, RandomPolicy, VectorizedSampler, make_env, make_v
 from tests.helpers import assert_same, sample
 from tests.toy_envs import Count
 from tests.toy_states import CountWithState, ShiftsWithState, WalkWithState
-from tests.toy_teams import Shifts
+from tests.toy_teams import Shifts, Signals
 from tests.toy_vectors import DISABLED, NEXT_STEP, SAME_STEP
 
 
@@ -88,9 +88,55 @@ def test_a_team_without_a_state_gets_all_observations_joined(env):
     early, steady, late = sample(env, 4, states=True)
     joined = [[0, 0, 1, 0, 0, 0], [0, 1, 1, 1, 2, 1], [0, 0, 1, 2, 2, 2], [0, 0, 1, 3, 2, 3]]
     assert steady["states"].tolist() == joined and late["states"].tolist() == joined[1:]
-    assert early["last_state"].tolist() == [0, 2, 1, 2, 2, 2]
+    assert early["last_state"].tolist() == joined[2]
     assert steady["last_state"].tolist() == late["last_state"].tolist() == [0, 0, 1, 4, 2, 4]
     assert MLPBaseline(env, inputs="states").predict(steady).shape == (4,)
+
+
+def test_the_state_past_a_time_limit_lacks_an_agent_that_terminated_in_the_last_step():
+    class Ends(Shifts):
+        def step(self, actions):
+            observations, rewards, ended, truncated, infos = super().step(actions)
+            return observations, rewards, ended | {"late": self.t == 4}, truncated, infos
+
+    assert sample(Ends, 4, states=True)[1]["last_state"].tolist() == [0, 0, 1, 4, 0, 0]
+
+
+class SignalsWithState(Signals):
+    def state(self):
+        return [self.signals.get(agent, -1) for agent in self.possible_agents]
+
+
+@pytest.mark.parametrize("env", [WalkWithState, SignalsWithState, Signals])
+def test_states_go_on_exactly_from_a_saved_sampler(env):
+    def sampler(n_parallel=1):
+        sizes = {"batch_size": 9, "n_envs": 3, "whole_paths": False, "n_parallel": n_parallel}
+        return VectorizedSampler(env, RandomPolicy(env), seed=1, states=True, **sizes)
+
+    with sampler() as first, sampler(2 if env is SignalsWithState else 1) as second:
+        first.obtain_samples(log=False)
+        second.load_state_dict(first.state_dict())
+        paths = first.obtain_samples(log=False)
+        assert any(path["timesteps"][0] for path in paths) and "last_state" in paths[0]
+        assert_same(paths, second.obtain_samples(log=False))
+
+
+def test_one_copy_is_reset_to_find_the_state_and_a_simulator_of_the_users_stays_open():
+    events = []
+
+    class Robot(CountWithState):
+        def reset(self, seed=None):
+            events.append("reset")
+            return super().reset(seed)
+
+        def close(self):
+            events.append("close")
+
+    robot = Robot()
+    env = make_env(lambda: robot)
+    MLPBaseline(env.spec, inputs="states")
+    VectorizedSampler(env, RandomPolicy(env), 10, states=True)
+    assert events == ["reset"]
 
 
 def test_a_state_is_flattened_by_the_envs_state_space():

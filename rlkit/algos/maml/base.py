@@ -19,6 +19,7 @@ from rlkit.algos.maml.groups import TaskGroup, task_mean
 from rlkit.algos.maml.inner import INNER_LOSSES, PAPER_ESTIMATES, InnerLoop, OfTask, default_n_envs
 from rlkit.algos.networks import request_states, require_second_derivative
 from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
+from rlkit.envs.origin import probe
 from rlkit.envs.recipe import make_env
 from rlkit.envs.tasks.contract import require_tasks
 from rlkit.policies.layers import second_derivatives
@@ -97,12 +98,8 @@ class BatchMAMLPolopt(BatchPolopt):
             require_second_derivative(policy, type(self))
         request_states(baseline, self._run_evaluator.sampler)  # an evaluation adapts too
         for recipe in dict.fromkeys([self.env, self.eval_env]):
-            probe = recipe.build()
-            try:
-                require_tasks(probe)
-            finally:
-                if not recipe.origin.is_vector_instance:
-                    probe.close()
+            with probe(recipe.origin) as copy:
+                require_tasks(copy)
 
     def _run_iteration(self, itr: int) -> SamplesData:
         """Sample and adapt to each task in turns, sample once more, and take the outer step."""

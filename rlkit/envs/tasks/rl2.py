@@ -17,11 +17,13 @@ from rlkit.envs.masks import mask_columns
 from rlkit.envs.reading import MASK_NAMES
 from rlkit.envs.spec import spec_of
 from rlkit.envs.tasks.contract import require_tasks, task_method
+from rlkit.envs.values import check_step, read_flag, read_info, read_reset, read_reward
 from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed
 
 # The infos of the steps that end a trial's first and last episode.
 FIRST_RETURN, LAST_RETURN = TRIAL_RETURNS = "first_episode_return", "last_episode_return"
+_REWARD_ADVICE = "; for a vector, give RL2Env make_env(env, reward_metric=...)"
 
 
 class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
@@ -70,11 +72,11 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
         task_method(self.env, "set_task")(task)
         self._is_set = True
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict]:
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
         if not self._is_set:
             task_method(self.env, "set_task")(self._new_task(seed))
         self._episode, self._steps, self._return, self._options = 0, 0, 0.0, options
-        observation, info = self.env.reset(seed=seed, options=options)
+        observation, info = read_reset(self.env.reset(seed=seed, options=options))
         return self._observe(observation, None, 0.0, False), info
 
     def _new_task(self, seed: int | None) -> Any:
@@ -86,11 +88,12 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
             return sample_tasks(1)[0]
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        reward = reward if type(reward) is float else _number(reward)
+        observation, reward, terminated, truncated, info = check_step(self.env.step(action))
+        reward, info = read_reward(reward, _REWARD_ADVICE), read_info(info)
         self._steps += 1
         self._return += reward
-        ended = bool(terminated or truncated or self._steps == self._inner.max_path_length)
+        ended = read_flag("terminated", terminated) | read_flag("truncated", truncated)
+        ended |= self._steps == self._inner.max_path_length
         if ended:
             observation, info = self._end_episode(observation, dict(info))
         # Nothing follows a trial, so it terminates even if a time limit ends its last episode.
@@ -106,7 +109,7 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
             info[LAST_RETURN] = self._return
             return observation, info
         self._steps, self._return = 0, 0.0
-        observation, first_info = self.env.reset(options=self._options)
+        observation, first_info = read_reset(self.env.reset(options=self._options))
         if info or first_info:
             info = {key: value for key, value in info.items() if key not in MASK_NAMES}
             info |= {key: first_info[key] for key in MASK_NAMES if key in first_info}
@@ -135,13 +138,3 @@ def _single_env(env: Any) -> gymnasium.Env:
     if not isinstance(env, gymnasium.Env) or team_of(env):
         raise InputError("trials need a gymnasium.Env with one agent")
     return env
-
-
-def _number(reward: Any) -> float:
-    try:
-        return float(np.asarray(reward).item())
-    except (TypeError, ValueError):
-        raise InputError(
-            f"the reward {reward!r} is not one number; for a vector, give RL2Env "
-            "make_env(env, reward_metric=...)"
-        ) from None
