@@ -28,14 +28,23 @@ def recurrent_layer(kind: type[Layer], n_inputs: int, hidden_dim: int) -> Layer:
 def run_layer(
     layer: Layer, inputs: Tensor, state: Tensor, sequences: Sequences
 ) -> tuple[Tensor, Tensor]:
-    """The outputs (N, hidden_dim) for `inputs` (N, n_inputs), and each sequence's last state.
+    """The outputs (N, hidden_dim) for `inputs` (N, n_inputs), and the longest sequences' last state.
 
-    `state` has a row for each sequence: h, and for an LSTM then c.
+    `state` has a row for each sequence, longest first: h, and for an LSTM then c.
+
+    The layer gets dense blocks. With a `PackedSequence`, torch's backward pass on a CPU takes time
+    in proportion to the square of the length, and an LSTM cannot use its fused kernel.
     """
-    parts = tuple(part.contiguous() for part in state[None].split(layer.hidden_size, -1))
+    parts, outputs = state[None].split(layer.hidden_size, -1), []
     with _without_cudnn() if inputs.is_cuda else nullcontext():
-        outputs, last = layer(sequences.pack(inputs), parts if len(parts) > 1 else parts[0])
-    return sequences.unpack(outputs), (torch.cat(last, -1) if len(parts) > 1 else last)[0]
+        for block in sequences.to_blocks(inputs):
+            if outputs:  # some sequences have ended
+                parts = tuple(part[:, : block.shape[1]] for part in parts)
+            parts = tuple(part.contiguous() for part in parts)
+            output, last = layer(block, parts if len(parts) > 1 else parts[0])
+            parts = last if len(parts) > 1 else (last,)
+            outputs.append(output)
+    return sequences.from_blocks(outputs), (torch.cat(parts, -1) if len(parts) > 1 else last)[0]
 
 
 @contextmanager

@@ -30,15 +30,25 @@ class Sequences(NamedTuple):
     def unpack(self, packed: PackedSequence) -> Tensor:
         return packed.data[self.order.argsort()]
 
+    def to_blocks(self, steps: Tensor) -> list[Tensor]:
+        """The steps (N, dim) as blocks (positions, sequences, dim), cut wherever a sequence ends."""
+        widths, lengths = self.batch_sizes.unique_consecutive(return_counts=True)
+        blocks = steps.index_select(0, self.order.to(steps.device)).split((widths * lengths).tolist())
+        return [block.unflatten(0, (-1, n)) for block, n in zip(blocks, widths.tolist(), strict=True)]
+
+    def from_blocks(self, blocks: list[Tensor]) -> Tensor:
+        packed = torch.cat([block.flatten(0, 1) for block in blocks])
+        return packed.index_select(0, self.order.argsort().to(packed.device))
+
 
 class SingleSteps:
     """Stands for `Sequences` in which each has one step. It has no shape that depends on values."""
 
-    def pack(self, steps: Tensor) -> Tensor:
-        return steps[None]
+    def to_blocks(self, steps: Tensor) -> list[Tensor]:
+        return [steps[None]]
 
-    def unpack(self, outputs: Tensor) -> Tensor:
-        return outputs[0]
+    def from_blocks(self, blocks: list[Tensor]) -> Tensor:
+        return blocks[0][0]
 
 
 def find_sequences(samples_data: Mapping[str, Any]) -> Sequences:
