@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.baselines.base import StateBaseline, timesteps_of
+from rlkit.baselines.shared import predict_each
 from rlkit.checks import InputError, check_float
 from rlkit.types import Baseline, Path
 
@@ -78,13 +79,13 @@ def _values(paths: Sequence[Path], baseline: Baseline, goes_on: list[bool]) -> l
         joined = _per_step(joined, len(observations), what)
         joined[stops - 1] *= goes_on
         return np.split(joined, stops[:-1])
+    longer = [_one_step_longer(p) if on else p for p, on in zip(paths, goes_on, strict=True)]
     values = []
-    for path, bootstrapped in zip(paths, goes_on, strict=True):
-        n = len(path["rewards"])
-        if bootstrapped:
-            values.append(_per_step(baseline.predict(_one_step_longer(path)), n + 1, what))
-        else:
-            values.append(np.append(_per_step(baseline.predict(path), n, what), 0))
+    for path, predicted, bootstrapped in zip(
+        paths, predict_each(baseline, longer), goes_on, strict=True
+    ):
+        predicted = _per_step(predicted, len(path["rewards"]) + bootstrapped, what)
+        values.append(predicted if bootstrapped else np.append(predicted, 0))
     return values
 
 

@@ -1,6 +1,6 @@
 """A value function on the policy's own features."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from rlkit.baselines.critic import ValueModule
+from rlkit.actors.base import STATE
+from rlkit.baselines.critic import ValueModule, joined
 from rlkit.checks import InputError
 from rlkit.policies.encoders.mlp import initialized
 from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
-from rlkit.types import HasDistribution, Path
+from rlkit.types import Baseline, HasDistribution, Path
 
 
 class SharedBaseline(ValueModule):
@@ -69,6 +70,21 @@ class SharedBaseline(ValueModule):
         baseline = cls(plain["policy"])
         baseline.load_state_dict(plain["state"])
         return baseline
+
+
+def predict_each(baseline: Baseline, paths: list[Path]) -> Iterable[np.ndarray]:
+    """The values (T,) of each path. On a recurrent policy, one pass serves for all of them."""
+    is_shared = getattr(baseline.predict, "__func__", None) is SharedBaseline.predict
+    if not (is_shared and paths and all(STATE in path.get("agent_infos", ()) for path in paths)):
+        return map(baseline.predict, paths)
+    lengths = [len(path["observations"]) for path in paths]
+    steps = {
+        "observations": joined(paths, "observations"),
+        "actions": joined(paths, "actions"),
+        "agent_infos": {STATE: joined([path["agent_infos"] for path in paths], STATE)},
+        "path_index": np.arange(len(paths)).repeat(lengths),
+    }
+    return np.split(baseline.predict(steps), np.cumsum(lengths)[:-1])
 
 
 @torch.no_grad()

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -13,6 +15,8 @@ from rlkit import (
     GaussianGRUPolicy,
     GaussianLSTMPolicy,
     MLPBaseline,
+    SharedBaseline,
+    compute_advantages,
     evaluate,
     load_policy,
     make_env,
@@ -92,6 +96,40 @@ def test_the_gradient_through_time_matches_finite_differences():
     batch = batches(policy := GaussianLSTMPolicy(Walk, 2).double())[1]
     weights = torch.tensor(policy.get_param_values(), requires_grad=True)
     assert torch.autograd.gradcheck(lambda w: policy.distribution(batch, w).mean.sum(), weights)
+
+
+@pytest.mark.parametrize("policy", [GaussianGRUPolicy, GaussianLSTMPolicy])
+@pytest.mark.parametrize("lengths", [[4, 4, 4], [2, 5, 1, 5, 3]])
+def test_a_batch_has_the_first_and_second_derivatives_of_single_steps_in_a_row(policy, lengths):
+    policy = scrambled(policy(Walk, 3, state_include_action=False))
+    obs, weights = torch.randn(sum(lengths), 2), list(policy.rnn.parameters())
+    cell = (torch.nn.GRUCell if isinstance(policy, GaussianGRUPolicy) else torch.nn.LSTMCell)(2, 3)
+    cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh = weights
+    outputs = []
+    for sequence in obs.split(lengths):
+        state = None
+        for row in sequence:
+            state = cell(row, state)
+            outputs.append(state[0] if isinstance(state, tuple) else state)
+
+    def derivatives(means):
+        first = torch.autograd.grad(means.square().sum(), weights, create_graph=True)
+        return means, first, torch.autograd.grad(sum(g.square().sum() for g in first), weights)
+
+    batch = {"observations": obs, "timesteps": torch.cat(list(map(torch.arange, lengths)))}
+    expected = derivatives(policy.network(torch.stack(outputs)))
+    actual = derivatives(policy.distribution(batch).mean)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_shared_baseline_values_a_batch_as_it_values_each_path_alone():
+    paths = batches(policy := GaussianGRUPolicy(Walk))[1]["paths"]
+    assert {bool(path["terminals"][-1]) for path in paths} == {True, False}
+    baseline = SharedBaseline(policy)
+    torch.nn.init.normal_(baseline.head.weight)
+    one_by_one = SimpleNamespace(predict=lambda path: baseline.predict(path))
+    together, alone = (compute_advantages(paths, b, 0.9, 0.5)[0] for b in (baseline, one_by_one))
+    assert np.allclose(np.concatenate(together), np.concatenate(alone), atol=1e-5)
 
 
 @pytest.mark.parametrize("algo", [VPG, A2C, Reinforce])
