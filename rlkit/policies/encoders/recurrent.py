@@ -28,12 +28,12 @@ def recurrent_layer(kind: type[Layer], n_inputs: int, hidden_dim: int) -> Layer:
 def run_layer(
     layer: Layer, inputs: Tensor, state: Tensor, sequences: Sequences
 ) -> tuple[Tensor, Tensor]:
-    """The outputs (N, hidden_dim) for `inputs` (N, n_inputs), and the longest sequences' last state.
+    """The outputs (N, hidden_dim) for `inputs` (N, n_inputs), and for `SingleSteps` the next state.
 
     `state` has a row for each sequence, longest first: h, and for an LSTM then c.
 
     The layer gets dense blocks. With a `PackedSequence`, torch's backward pass on a CPU takes time
-    in proportion to the square of the length, and an LSTM cannot use its fused kernel.
+    in proportion to the square of the length, and an LSTM is fused only if all lengths are equal.
     """
     parts, outputs = state[None].split(layer.hidden_size, -1), []
     with _without_cudnn() if inputs.is_cuda else nullcontext():

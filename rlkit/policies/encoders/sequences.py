@@ -31,14 +31,32 @@ class Sequences(NamedTuple):
         return packed.data[self.order.argsort()]
 
     def to_blocks(self, steps: Tensor) -> list[Tensor]:
-        """The steps (N, dim) as blocks (positions, sequences, dim), cut wherever a sequence ends."""
-        widths, lengths = self.batch_sizes.unique_consecutive(return_counts=True)
-        blocks = steps.index_select(0, self.order.to(steps.device)).split((widths * lengths).tolist())
-        return [block.unflatten(0, (-1, n)) for block, n in zip(blocks, widths.tolist(), strict=True)]
+        """The steps (N, dim) as blocks (positions, sequences, dim) that follow each other in time.
+
+        Zeros follow a sequence's end. A new block begins whenever half of the sequences have ended,
+        so there are few blocks, and most of each is steps.
+        """
+        shapes, places = self._layout()
+        sizes = [length * width for length, width in shapes]
+        padded = steps.new_zeros(sum(sizes), steps.shape[1])
+        blocks = padded.index_copy(0, places.to(steps.device), steps).split(sizes)
+        return [block.unflatten(0, shape) for block, shape in zip(blocks, shapes, strict=True)]
 
     def from_blocks(self, blocks: list[Tensor]) -> Tensor:
-        packed = torch.cat([block.flatten(0, 1) for block in blocks])
-        return packed.index_select(0, self.order.argsort().to(packed.device))
+        padded = torch.cat([block.flatten(0, 1) for block in blocks])
+        return padded.index_select(0, self._layout()[1].to(padded.device))
+
+    def _layout(self) -> tuple[list[tuple[int, int]], Tensor]:
+        """Each block's positions and sequences, and each step's row (N,) in the joined blocks."""
+        counts = self.batch_sizes
+        halvings = (counts[0] // counts).double().log2().floor()
+        lengths = halvings.unique_consecutive(return_counts=True)[1]
+        widths = counts[lengths.cumsum(0) - lengths]
+        padding = widths.repeat_interleave(lengths) - counts
+        places = torch.empty_like(self.order)
+        padding_before = (padding.cumsum(0) - padding).repeat_interleave(counts)
+        places[self.order] = torch.arange(len(places)) + padding_before
+        return list(zip(lengths.tolist(), widths.tolist(), strict=True)), places
 
 
 class SingleSteps:
