@@ -48,6 +48,8 @@ for case in args.cases:
     figures = np.array([measure(case, seed, args.log_dir) for seed in args.seeds])
     means = figures.mean(0)
     means[2] = np.linalg.norm(figures[:, 2]) / len(figures)
-    rows = [(seed, *row) for seed, row in zip([*args.seeds, "mean"], [*figures, means], strict=True)]
+    rows = [
+        (seed, *row) for seed, row in zip([*args.seeds, "mean"], [*figures, means], strict=True)
+    ]
     formats = ("", ",.0f", *[".2f"] * 4)
     print(f"{case}\n{tabulate(rows, HEADERS, 'github', floatfmt=formats)}", flush=True)

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import VectorWrapper
+from gymnasium.wrappers.vector import TransformReward
 
 from rlkit import RandomPolicy, VectorizedSampler, evaluate, make_env, make_vec_env
+from rlkit.envs.tasks.point import PointVectorEnv
 from tests.helpers import sample, small, small_maml
 from tests.toy_vectors import (
     DISABLED,
@@ -48,6 +50,12 @@ FAULTS = {
     r"observations .* dtype <U1": (put(np.full((3, 2), "x"), OBS),),
     r"bad rewards .* shape \(3, 2\)": (put(np.ones((3, 2)), REWARDS),),
     r"bad terminations .* shape \(\)": (put(False, TERMINATIONS),),
+    rf"bad termination from {ROW} 2 .*: it is nan": (put(np.array([0, np.nan, 0]), TERMINATIONS),),
+    r"bad final_obs .* it has 1 rows, but needs all 3": (
+        put(np.ones((1, 2)), INFOS, "final_obs"),
+        6,
+        SAME_STEP,
+    ),
     r"bad truncations .* dtype object": (put([None] * 3, TRUNCATIONS),),
     "infos must be a dict, not a list": (put([{}] * 3, INFOS),),
     r"must return \(observations, rewards, terminations": (lambda result: result[:4],),
@@ -107,6 +115,44 @@ def test_same_step_resets_under_another_name_are_refused(claimed):
         sample_from(lambda n: Claiming(sync(n, Clock, SAME_STEP), claimed))
 
 
+def test_an_env_that_claims_next_step_but_pays_for_that_step_is_warned_of():
+    class ResetsAtOnce(Drift):
+        def step(self, actions):
+            self.t = (self.t + 1) % 3
+            never = np.zeros(self.num_envs, bool)
+            return self.t[:, None], np.ones(self.num_envs), self.t == 0, never, {}
+
+    with pytest.warns(UserWarning, match="ResetsAtOnce gave a reward .* mode is SAME_STEP"):
+        sample_from(ResetsAtOnce)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_wrapper_may_add_to_the_reward_of_a_reset():
+    paths = sample_from(lambda n: TransformReward(sync(n), lambda rewards: rewards - 3))
+    assert {path["rewards"][0] for path in paths} == {-2}
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_reward_metric_may_add_to_the_reward_of_a_reset():
+    env = make_vec_env(sync, reward_metric=lambda rewards: rewards.sum() - 3)
+    assert {path["rewards"][0] for path in sample(env, 30, n_envs=3)} == {-2}
+
+
+def test_last_observations_that_a_reset_has_overwritten_are_warned_of():
+    class OneArray(Clock):
+        def reset(self, **keywords):
+            self.array = getattr(self, "array", np.zeros(2, np.float32))
+            self.array[:], info = super().reset(**keywords)
+            return self.array, info
+
+        def step(self, action):
+            self.array[:], *rest = super().step(action)
+            return self.array, *rest
+
+    with pytest.warns(UserWarning, match="final_obs .* always been the next episode's first"):
+        sample(vector_of(partial(OneArray, edge=3), SAME_STEP), 200, n_envs=3, seed=1)
+
+
 @pytest.mark.parametrize("metadata", [{}, {"autoreset_mode": "sometimes"}])
 def test_an_unknown_mode_is_refused_at_once(metadata):
     with pytest.raises(ValueError, match=r"Odd has the autoreset mode (None|'sometimes')"):
@@ -162,6 +208,8 @@ MISUSES = {
         lambda n: Clock()
     ),
     "asked for 1 envs, but made 2": lambda: make_vec_env(lambda n: Drift(2)),
+    "must take num_envs": lambda: make_vec_env(lambda: Drift(2)),
+    "must set its attribute num_envs": lambda: make_vec_env(lambda n: object.__new__(Drift)),
     "Clock is a single env": lambda: make_vec_env(Clock()),
     "use make_vec_env": lambda: make_env(partial(Drift, 2)),
     "the sampler chooses num_envs": lambda: make_vec_env(Drift, num_envs=3),
@@ -172,6 +220,13 @@ MISUSES = {
     "evaluation cannot share": lambda: small(env=Drift(3), eval_interval=1),
     "one dict of reset_options": lambda: sample_from(Drift, call={"reset_options": {"a": 1}}),
     "Drift has no tasks: add sample_tasks.*set_tasks": lambda: small_maml(env=make_vec_env(Drift)),
+    "4 rows, which cannot be split evenly among 3 tasks": lambda: small_maml(env=Drift(4)),
+    "4 rows, which cannot be split evenly among 10 tasks": lambda: small_maml(
+        env=Drift(3), eval_env=Drift(4), eval_interval=1, eval_episodes=10
+    ),
+    "max_episode_steps must be a whole number .* not array": lambda: make_vec_env(
+        PointVectorEnv, max_episode_steps=np.array([5, 6])
+    ),
     "no method 'missing'": lambda: call_missing(make_vec_env(Drift)),
     "has no method 'missing'": lambda: call_missing(vector_of()),
 }
