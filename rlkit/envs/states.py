@@ -8,11 +8,11 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rlkit.checks import InputError
-from rlkit.envs.batch.vector_values import as_array, rows_of
+from rlkit.envs.batch.vector_values import rows_of
 from rlkit.envs.spaces import flat_space
 from rlkit.envs.spec import env_method
+from rlkit.envs.values import as_array
 from rlkit.envs.vector import autoreset_mode_of, holds_single_envs, layer_with, vector_layers
-from rlkit.run.seeds import isolated_globals
 
 if TYPE_CHECKING:
     from rlkit.envs.recipe import EnvRecipe
@@ -25,16 +25,10 @@ class States(NamedTuple):
     are_joined: bool = False
 
 
-def find_states(recipe: "EnvRecipe") -> States:
-    """To see a state, this resets a copy of the env."""
-    with isolated_globals(0):
-        env = recipe.build()
-        try:
-            env.reset(seed=0)
-            space = _space_of_rows(env) if recipe.origin.n_shards else _space_of(env)
-        finally:
-            if hasattr(env, "close") and not recipe.origin.is_vector_instance:
-                env.close()
+def states_of(env: Any, recipe: "EnvRecipe") -> States:
+    """`env` is a copy of the recipe's, which this resets to see a state."""
+    env.reset(seed=0)
+    space = _space_of_rows(env) if recipe.origin.n_shards else _space_of(env)
     if space is not None:
         return States(space)
     if recipe.agents:
@@ -122,7 +116,7 @@ class StateReader:
         flats = np.empty((len(rows), self._space.flat_dim), self._space.flat_dtype)
         for row, flat, state in zip(rows, flats, self._read(rows), strict=True):
             try:
-                self._space.write_flat(flat, as_array(state) if hasattr(state, "cpu") else state)
+                self._space.write_flat(flat, state)
             except (TypeError, ValueError) as error:
                 raise InputError(f"bad state() from {self._describe(row)}: {error}") from None
         if not (is_finite := np.isfinite(flats).all(1)).all():
