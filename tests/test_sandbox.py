@@ -1,6 +1,8 @@
 import ast
 import runpy
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -148,3 +150,33 @@ def test_a_run_on_the_torch_pendulum_resumes_exactly():
 
     run("parts", 2)
     assert table(run("parts", 4)) == table(run("whole", 4))
+
+
+class Reach(gymnasium.Env):
+    """Keeps to Meta-World's contract. Any first step reaches a goal that is a training task."""
+
+    observation_space = action_space = gymnasium.spaces.Box(-1, 1, (2,))
+
+    def set_task(self, task):
+        self.task = task
+
+    def reset(self, *, seed=None, options=None):
+        self.is_solved = self.task == "training"
+        return np.zeros(2, np.float32), {}
+
+    def step(self, action):
+        success, self.is_solved = float(self.is_solved), False
+        return np.float32(action), float(action[0]), False, False, {"success": success}
+
+
+def test_the_metaworld_launcher_reports_success_on_the_held_out_tasks(monkeypatch, capsys):
+    classes = {"reach-v3": Reach}
+    tasks = {"train_tasks": ["training"] * 3, "test_tasks": ["held out"] * 2}
+    ml1 = SimpleNamespace(train_classes=classes, test_classes=classes, **tasks)
+    monkeypatch.setitem(sys.modules, "metaworld", SimpleNamespace(ML1=lambda name, seed: ml1))
+    names = runpy.run_path(str(ROOT / "sandbox/maml_metaworld.py"))
+    names["main"](names["VARIANT"] | {"n_itr": 1, "max_path_length": 3, "eval_episodes": 2})
+    assert capsys.readouterr().out.endswith(
+        "training goals: 100% before adapting, 100% after.\n"
+        "On held-out goals, after adapting: 0%, and 0% without noise.\n"
+    )

@@ -143,3 +143,44 @@ def test_a_run_that_began_under_the_first_rules_goes_on_under_them(monkeypatch):
         rlkit.train("ppo", env, log_dir="cut", n_itr=2, **settings)
         rlkit.resume_experiment("cut", n_itr=3)
     assert table("cut") == table("whole")
+
+
+class HigherHalf(gymnasium.Env):
+    """Pays 1 for naming the half of a random table's rows that has the higher sum."""
+
+    observation_space, action_space = TABLE, TWO
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.table = self.np_random.uniform(0, 1e4, TABLE.shape).astype(np.float32)
+        return self.table, {}
+
+    def step(self, action):
+        answer = self.table.reshape(2, -1).sum(1).argmax()
+        return self.table.copy(), float(action == answer), True, False, {}
+
+
+def test_train_learns_from_a_table_of_large_numbers():
+    gymnasium.register("HigherHalf-v0", HigherHalf, max_episode_steps=1)
+    run = rlkit.train("ppo", "HigherHalf-v0", n_timesteps=30_000, n_parallel=1, seed=0)
+    assert rlkit.evaluate(load_policy(run), "HigherHalf-v0", 1000)["returns"].mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("space", "is_standardised"),
+    [
+        (spaces.Box(-10, 10, (3,)), False),
+        (spaces.Box(0, 255, (128,), np.uint8), True),
+        (spaces.Box(-np.inf, 0, (3,)), True),
+        (spaces.Dict(a=spaces.Box(0, 1), b=spaces.Box(0, 1e4)), True),
+    ],
+)
+def test_dqn_standardises_vectors_that_can_be_large(space, is_standardised):
+    arguments = make_variant("dqn", registered(space), {})["policy_args"]
+    assert arguments.get("normalize_obs", False) == is_standardised
+
+
+def test_a_second_camera_does_not_make_the_first_step_large():
+    cameras = spaces.Dict(a=PICTURE, b=spaces.Box(0, 255, (12, 12, 3), np.uint8))
+    run = rlkit.train("ppo", registered(cameras), n_itr=1, batch_size=128, n_parallel=1, seed=0)
+    assert rlkit.load_progress(run)["MeanKL"][0] < 0.1

@@ -15,7 +15,7 @@ import numpy as np
 import rlkit
 from rlkit.checks import InputError, check_bool, check_choice
 from rlkit.envs.atari import is_atari
-from rlkit.envs.bounds import real_ranges
+from rlkit.envs.bounds import finite_bounds, real_ranges
 from rlkit.envs.reading import RULES, for_convolutions
 from rlkit.envs.recipe import (
     EnvRecipe,
@@ -49,6 +49,7 @@ BASELINES = {
     "zero": "ZeroBaseline",
 }
 POLICIES = ("mlp", "gru", "lstm", "conv")
+_SMALL_BOUND = 32
 
 
 def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
@@ -109,11 +110,16 @@ def _suited_to(recipe: EnvRecipe, variant: dict[str, Any]) -> dict[str, Any]:
     is_beside_images = any(
         entry.is_real and not entry.is_scaled_by_bounds for entry in for_convolutions(entries)
     )
-    has_axes = any(entry.is_real and entry.kind != "vector" for entry in entries)
+    # Only DQN's presets leave observations as they are, which suits vectors of small numbers alone.
+    is_large = any(
+        entry.kind != "vector" or np.abs(finite_bounds(entry.space)).max(initial=0) > _SMALL_BOUND
+        for entry in entries
+        if entry.is_real
+    )
     # A range that lies around 0 with a radius near 1 is explored as it is.
     centre, radius = real_ranges(recipe.action_space)
     needs = {
-        ("policy", "normalize_obs"): is_beside_images if variant["policy"] == "conv" else has_axes,
+        ("policy", "normalize_obs"): is_beside_images if variant["policy"] == "conv" else is_large,
         ("baseline", "normalize_obs"): is_beside_images and variant.get("baseline") == "conv",
         ("policy", "normalize_actions"): np.any((centre != 0) | (radius > 3) | (radius < 1 / 3)),
     }
