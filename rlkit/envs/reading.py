@@ -28,7 +28,10 @@ ReadAs = str | Mapping[str, str] | None
 
 @dataclass(frozen=True)
 class ImageLayout:
-    """Where flat observations hold an image. A network sees (pixel - offset) * scale."""
+    """Where flat observations hold an image. A network sees (pixel - offset) * scale.
+
+    Where the channels' bounds differ, `scale` and `offset` have a number for each channel.
+    """
 
     __rlkit_keys__ = Keys(
         fixed={
@@ -43,9 +46,9 @@ class ImageLayout:
     columns: slice
     shape: tuple[int, int, int]
     channels_first: bool
-    scale: float
+    scale: float | tuple[float, ...]
     frames: int = 1  # of that shape, one after another; a network sees them as more channels
-    offset: float = 0.0
+    offset: float | tuple[float, ...] = 0.0
 
     __rlkit_constant__ = True
 
@@ -203,16 +206,23 @@ def _layout(box: Any, columns: slice, choice: str | None, rules: int) -> ImageLa
         channels_first = choice == "channels_first"
     elif rules > 1 and len(box.shape) > 2 and a != c and b in (a, c) and b >= 3:
         channels_first = b == c
-    scale, offset = 1.0, 0.0
-    if box.dtype == np.uint8:
-        scale = 1 / max(1, int(box.high.max()))
-    elif rules > 1 and _is_bounded(box):
-        low, high = float(box.low.min()), float(box.high.max())
-        offset = min(max(low, 0.0), high)  # 0 stays 0 if it is within the bounds
-        scale = 1 / (max(high - offset, offset - low) or 1)
-    return ImageLayout(
-        columns, (a, b, c), channels_first, scale, frames[0] if frames else 1, offset
-    )
+    layout = ImageLayout(columns, (a, b, c), channels_first, 1.0, frames[0] if frames else 1)
+    if rules == 1 and box.dtype == np.uint8:
+        return replace(layout, scale=1 / max(1, int(box.high.max())))
+    return _with_scale(layout, box) if rules > 1 and _is_bounded(box) else layout
+
+
+def _with_scale(layout: ImageLayout, box: Any) -> ImageLayout:
+    """Each channel's bounds are mapped into [-1, 1], and 0 stays 0 if it lies within them."""
+    other_axes = (0, 2, 3) if layout.channels_first else (0, 1, 2)
+    low, high = (bound.reshape(-1, *layout.shape) for bound in finite_bounds(box))
+    low, high = low.min(other_axes), high.max(other_axes)
+    offset = np.clip(0, low, high)
+    radius = np.maximum(high - offset, offset - low)
+    scale = 1 / np.where(radius > 0, radius, 1)
+    if np.ptp(scale) or np.ptp(offset):
+        return replace(layout, scale=tuple(scale.tolist()), offset=tuple(offset.tolist()))
+    return replace(layout, scale=float(scale[0]), offset=float(offset[0]))
 
 
 def _kind_of_box(box: Any, layout: ImageLayout) -> str:

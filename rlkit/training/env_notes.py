@@ -1,5 +1,7 @@
 """What a run says about its env: how observations are read, and what may keep it from learning."""
 
+from typing import Any
+
 import numpy as np
 
 from rlkit.envs.bounds import real_ranges
@@ -40,11 +42,16 @@ def _describe(entry: Entry, convolves: bool, standardises: bool) -> str:
     elif entry.kind != "vector":
         words.append("flattened")
     if convolves and layout and entry.is_scaled_by_bounds:
-        words += [f"less {layout.offset:g}"] * bool(layout.offset)
-        words.append(f"divided by {1 / layout.scale:g}")
+        words += [f"less {_by_channel(layout.offset)}"] * bool(np.any(layout.offset))
+        words.append(f"divided by {_by_channel(np.reciprocal(layout.scale))}")
     else:
         words.append("standardised" if standardises else "not scaled")
     return ", ".join(words)
+
+
+def _by_channel(numbers: Any) -> str:
+    text = ", ".join(f"{number:g}" for number in np.ravel(numbers))
+    return f"({text})" if np.ndim(numbers) else text
 
 
 def warn_of_unreached_actions(policy: Policy) -> None:

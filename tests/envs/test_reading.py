@@ -184,3 +184,21 @@ def test_a_second_camera_does_not_make_the_first_step_large():
     cameras = spaces.Dict(a=PICTURE, b=spaces.Box(0, 255, (12, 12, 3), np.uint8))
     run = rlkit.train("ppo", registered(cameras), n_itr=1, batch_size=128, n_parallel=1, seed=0)
     assert rlkit.load_progress(run)["MeanKL"][0] < 0.1
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+@pytest.mark.filterwarnings("error")
+def test_channels_whose_bounds_differ_are_each_scaled_by_their_own(axis):
+    def image(*channels):
+        return np.moveaxis(np.broadcast_to(np.float32(channels), (8, 8, 3)), 2, axis)
+
+    def policy(box):
+        torch.manual_seed(0)
+        return rlkit.GaussianConvPolicy(EnvSpec(box, spaces.Box(-1, 1)))
+
+    with_depth = spaces.Box(image(0, -2, 1000), image(255, 1, 5000))
+    mean = policy(with_depth).get_action(image(51, -1, 4000))[1]["mean"]
+    unit = policy(spaces.Box(-1, 1, with_depth.shape))
+    assert mean == pytest.approx(unit.get_action(image(0.2, -0.5, 0.75))[1]["mean"], 1e-4)
+    run = rlkit.train("ppo", registered(with_depth), n_itr=1, batch_size=16, n_parallel=1)
+    assert "less (0, 0, 1000), divided by (255, 2, 4000)" in (run / "debug.log").read_text()
