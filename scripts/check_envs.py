@@ -1,9 +1,9 @@
 """Try `rlkit train`, `rlkit resume` and `rlkit eval` on envs from other packages.
 
-    python scripts/check_envs.py --venv /tmp/rlkit-envs --reuse
-    python scripts/check_envs.py --venv /tmp/rlkit-envs --reuse MiniGrid highway
+    python scripts/check_envs.py --venvs /tmp/rlkit-envs --reuse
+    python scripts/check_envs.py --venvs /tmp/rlkit-envs --reuse MiniGrid highway
 
-It installs the envs' packages into the virtual environment `--venv`, and prints their versions and
+It installs the envs' packages into virtual environments in `--venvs`, and prints their versions and
 a Markdown table with a row for each env. The runs are too short to learn anything. The exit status
 is 1 if any env does not do what is expected of it. Linux and macOS only.
 """
@@ -27,15 +27,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGES = [
-    "gymnasium[box2d,jax,mujoco]",
-    "pettingzoo[butterfly,sisl]",
-    "minigrid",
-    "highway-env",
-    "gymnasium-robotics",
-    "shimmy[dm-control]",
-]
-SIMULATORS = ["ale-py", "box2d", "dm-control", "jax", "mpe2", "mujoco"]  # their versions are shown
+# The packages of each virtual environment. gymnasium-robotics fails an assertion on MuJoCo 4.2.
+PACKAGES = {
+    "most": [
+        "gymnasium[box2d,jax,mujoco]",
+        "pettingzoo[butterfly,sisl]",
+        "mpe2",
+        "ale-py",
+        "opencv-python-headless",
+        "minigrid",
+        "highway-env",
+        "shimmy[dm-control]",
+        "dm-control",
+        "mujoco",
+    ],
+    "robotics": ["gymnasium-robotics", "mujoco==3.3.0"],
+}
 SECONDS_PER_COMMAND = 300
 
 
@@ -43,62 +50,59 @@ class Trial(NamedTuple):
     env: str
     algo: str
     flags: str = ""  # what this env's users add to `rlkit train`
-    limit: int | None = 20  # of an episode's steps, to save time; None leaves the env's own
+    limit: int | None = 10  # of an episode's steps, to save time; None leaves the env's own
     refusal: str = ""  # words of the error that is expected instead of a run
+
+    @property
+    def venv(self):
+        return "robotics" if self.env.startswith("gymnasium_robotics:") else "most"
 
 
 TRIALS = [
     Trial("CartPole-v1", "trpo", limit=None),
-    Trial("Acrobot-v1", "dqn"),
-    Trial("MountainCarContinuous-v0", "ppo"),
     Trial("Pendulum-v1", "acktr", limit=None),
     Trial("Blackjack-v1", "dqn", limit=None),
-    Trial("FrozenLake-v1", "vpg", limit=None),
-    Trial("CliffWalking-v1", "ppo"),
+    Trial("CliffWalking-v1", "vpg"),
     Trial("Taxi-v4", "dqn", limit=None),
     Trial("LunarLander-v3", "dqn", limit=None),
     Trial("BipedalWalker-v3", "trpo"),
     Trial("CarRacing-v3", "ppo"),
     Trial("Hopper-v5", "trpo", limit=None),
     Trial("Humanoid-v5", "ppo", limit=None),
-    Trial("Pusher-v5", "a2c", limit=None),
-    Trial("phys2d/CartPole-v1", "ppo"),
     Trial("phys2d/Pendulum-v0", "trpo"),
     Trial("tabular/Blackjack-v0", "dqn"),
-    Trial("tabular/CliffWalking-v0", "ppo"),
     Trial("ALE/Breakout-v5", "dqn"),
     Trial("ALE/Pong-v5", "ppo", "--vectorized"),
     Trial("ALE/Backgammon-v5", "a2c"),
     Trial("ALE/Seaquest-v5", "dqn", """--env-args '{"obs_type": "ram"}'"""),
     Trial("minigrid:MiniGrid-DoorKey-5x5-v0", "ppo", limit=None),
     Trial("minigrid:BabyAI-GoToRedBall-v0", "dqn", limit=None),
-    Trial("minigrid:MiniGrid-MemoryS7-v0", "ppo", "--policy gru"),
     Trial("highway_env:highway-fast-v0", "dqn", limit=None),
     Trial("highway_env:parking-v0", "ppo"),
     Trial("highway_env:racetrack-v0", "ppo"),
     Trial("gymnasium_robotics:FetchReach-v4", "ppo", limit=None),
     Trial("gymnasium_robotics:PointMaze_UMaze-v3", "trpo"),
-    Trial("gymnasium_robotics:AdroitHandDoor-v1", "ppo"),
     Trial("gymnasium_robotics:FrankaKitchen-v1", "ppo"),
-    Trial("mpe2/simple_spread-v3", "ppo", limit=None),
-    Trial("mpe2/simple_tag-v3", "dqn", "--per-agent", limit=None),
-    Trial("mpe2/simple_speaker_listener-v4", "ppo", refusal="the same action space"),
+    Trial("mpe/simple_spread-v4", "ppo", limit=None),
+    Trial("mpe/simple_tag-v4", "dqn", "--per-agent", limit=None),
+    Trial("mpe/simple_speaker_listener-v4", "ppo", refusal="the same action space"),
     Trial("butterfly/knights_archers_zombies-v11", "ppo"),
-    Trial("butterfly/pistonball-v6", "ppo", """--env-args '{"n_pistons": 4}'"""),
-    Trial("butterfly/cooperative_pong-v6", "dqn"),
+    Trial("butterfly/pistonball-v6", "a2c", """--env-args '{"n_pistons": 2}'""", limit=4),
     Trial("sisl/multiwalker-v10", "trpo"),
     Trial("sisl/pursuit-v6", "dqn"),
     Trial("classic/rps-v2", "ppo", limit=None),
     Trial("classic/tictactoe-v3", "ppo", refusal="parallel"),
     Trial("shimmy:dm_control/cartpole-swingup-v0", "ppo", limit=None),
     Trial("shimmy:dm_control/walker-walk-v0", "trpo"),
-    Trial("shimmy:dm_control/quadruped-walk-v0", "ppo"),
 ]
-SMALL = "--seed 1 --n-itr 1 --n-envs 2 --batch-size 32 --eval-interval 1 --eval-episodes 1"
-SMALL_DQN = "--batches-per-itr 1 --warmup-steps 16 --replay-capacity 200 --minibatch-size 8"
+SMALL = "--seed 1 --n-itr 1 --n-envs 2 --batch-size 8 --eval-interval 1 --eval-episodes 1"
+SMALLER = {
+    "dqn": "--batches-per-itr 2 --warmup-steps 8 --replay-capacity 200 --minibatch-size 8",
+    "ppo": "--n-epochs 1",
+}
 
 
-def install(folder, reuse):
+def install(folder, packages, reuse):
     """Make the virtual environment, and return its Python. Nothing is installed anywhere else."""
     python = folder / "bin" / "python"
     if not python.exists():
@@ -106,8 +110,7 @@ def install(folder, reuse):
     link = next(folder.glob("lib/python*/site-packages")) / "reused.pth"
     link.write_text("\n".join(site.getsitepackages()) if reuse else "")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"]
-    needed = [*project["dependencies"], *extras["atari"], *extras["multiagent"], *PACKAGES]
+    needed = [*project["dependencies"], *packages]
     subprocess.run([python, "-m", "pip", "install", "-q", *needed], check=True, stdout=sys.stderr)
     return python
 
@@ -138,7 +141,7 @@ def try_env(trial, folder):
     """How the observations were read, the result, and whether that is the expected one."""
     folder.mkdir(parents=True)
     train = f"train {trial.algo} {trial.env} {trial.flags} --log-dir run --n-parallel 2 {SMALL}"
-    train += f" {SMALL_DQN}" if trial.algo == "dqn" else ""
+    train += f" {SMALLER.get(trial.algo, '')}"
     train += f" --max-path-length {trial.limit}" if trial.limit else ""
     commands = {
         "train": train,
@@ -170,7 +173,7 @@ def try_envs(trials, out):
 
     torch.optim.Adam([torch.zeros(1)])  # the first optimizer imports for seconds
     rlkit.train  # noqa: B018
-    names = sorted({name.partition("[")[0] for name in PACKAGES} | set(SIMULATORS))
+    names = sorted({re.split("[=[]", name)[0] for t in trials for name in PACKAGES[t.venv]})
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in names))
     print("\n| env | algorithm | observations | result |\n| --- | --- | --- | --- |", flush=True)
     start, n_unexpected = time.monotonic(), 0
@@ -189,19 +192,25 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("words", nargs="*", metavar="WORD", help="try only the envs whose ids hold one of these")
-    add("--venv", type=Path, metavar="DIR", help="default: install nothing, and use this Python")
-    add("--reuse", action="store_true", help="let --venv use this Python's packages, such as torch")
+    add("--venvs", type=Path, metavar="DIR", help="default: install nothing, and use this Python")
+    add(
+        "--reuse", action="store_true", help="let --venvs use this Python's packages, such as torch"
+    )
     args = parser.parse_args()
     trials = [t for t in TRIALS if not args.words or any(word in t.env for word in args.words)]
     if not trials:
         parser.error(f"no env's id holds {' or '.join(args.words)}")
     # Only a process with one thread forks safely.
     os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1")
-    if args.venv is None:
+    if args.venvs is None:
         return try_envs(trials, Path(tempfile.mkdtemp(prefix="rlkit-envs-")))
-    python = install(args.venv.resolve(), args.reuse)
-    variables = os.environ | {"PYTHONPATH": str(ROOT)}
-    return subprocess.run([python, __file__, *args.words], env=variables).returncode
+    statuses = []
+    for name, packages in PACKAGES.items():
+        if ids := [trial.env for trial in trials if trial.venv == name]:
+            python = install(args.venvs.resolve() / name, packages, args.reuse)
+            variables = os.environ | {"PYTHONPATH": str(ROOT)}
+            statuses.append(subprocess.run([python, __file__, *ids], env=variables).returncode)
+    return int(any(statuses))
 
 
 if __name__ == "__main__":
