@@ -1,6 +1,6 @@
 """MAML on Meta-World's ML1, where a task is a goal that the policy is not shown.
 
-It trains on 50 goals, and reports how often it reaches 50 held-out ones after one inner step.
+It trains on 50 goals, and reports how often it reaches held-out ones after one inner step.
 Meta-World pins an old MuJoCo, so `pip install metaworld` in a virtual environment of its own.
 """
 
@@ -53,11 +53,12 @@ def experiment(variant):
     ml1 = metaworld.ML1(name, seed=0)
     env = make_env(lambda: MetaWorldTasks(ml1.train_classes[name], ml1.train_tasks))
     held_out = make_env(lambda: MetaWorldTasks(ml1.test_classes[name], ml1.test_tasks))
+    settings["eval_interval"] = settings["n_itr"]  # once, at the end
     policy = GaussianMLPPolicy(env.spec, hidden_sizes=(64, 64), normalize_obs=True)
     MAMLTRPO(env, policy, LinearFeatureBaseline(env.spec), eval_env=held_out, **settings).train()
 
 
-# These sizes take minutes on one core. The benchmark's episodes have 500 steps.
+# These sizes are for a first look. The benchmark has episodes of 500 steps, and millions of steps.
 VARIANT = {
     "name": "reach-v3",
     "max_path_length": 100,
@@ -69,8 +70,7 @@ VARIANT = {
     "inner_loss": "log_likelihood",
     "gae_lambda": 0.95,
     "step_size": 0.05,
-    "eval_interval": 20,
-    "eval_episodes": 50,
+    "eval_episodes": 10,
 }
 
 

@@ -175,7 +175,7 @@ def test_the_metaworld_launcher_reports_success_on_the_held_out_tasks(monkeypatc
     ml1 = SimpleNamespace(train_classes=classes, test_classes=classes, **tasks)
     monkeypatch.setitem(sys.modules, "metaworld", SimpleNamespace(ML1=lambda name, seed: ml1))
     names = runpy.run_path(str(ROOT / "sandbox/maml_metaworld.py"))
-    names["main"](names["VARIANT"] | {"n_itr": 1, "max_path_length": 3, "eval_episodes": 2})
+    names["main"](names["VARIANT"] | {"n_itr": 2, "max_path_length": 3, "eval_episodes": 2})
     assert capsys.readouterr().out.endswith(
         "training goals: 100% before adapting, 100% after.\n"
         "On held-out goals, after adapting: 0%, and 0% without noise.\n"

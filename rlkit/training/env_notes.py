@@ -36,8 +36,9 @@ def _describe(entry: Entry, convolves: bool, standardises: bool) -> str:
     words, layout = [f"{entry.kind} {entry.space.shape}"], entry.layout
     if convolves and layout and entry.kind == "image":
         place = "first" if layout.channels_first else "last"
+        noun = "channel" if layout.channels == 1 else "channels"
         words += [f"{layout.frames} frames"] * (layout.frames > 1)
-        words += [f"{layout.channels} channels {place}"] * (len(entry.space.shape) > 2)
+        words += [f"{layout.channels} {noun} {place}"] * (len(entry.space.shape) > 2)
         words.append("convolved")
     elif entry.kind != "vector":
         words.append("flattened")
