@@ -41,7 +41,9 @@ def registration_of(name: str) -> Any:
     except (gymnasium.error.Error, ImportError) as error:
         if is_old_gym_id(env_id):
             raise old_gym_error(name) from None
-        raise InputError(f"unknown env {name!r}: {error}") from None
+        is_missing = isinstance(error, gymnasium.error.UnregisteredEnv) and not module
+        hint = f" (if a package registers it, write PACKAGE:{name})" if is_missing else ""
+        raise InputError(f"unknown env {name!r}: {error}{hint}") from None
 
 
 def construct(source: Any, kwargs: dict[str, Any], copies: bool = True) -> Any:

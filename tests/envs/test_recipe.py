@@ -61,6 +61,7 @@ def test_a_function_that_returns_one_env_again_and_again_is_refused():
     ("env", "kwargs", "message"),
     [
         ("CartPol-v1", {}, "unknown env.*CartPole"),
+        ("MiniGrid-Empty-5x5-v0", {}, "write PACKAGE:MiniGrid-Empty-5x5-v0"),
         ("no_such_module:A-v0", {}, "unknown env.*no_such_module"),
         ("CartPole-v1", {"colour": 1}, "colour"),
         (3, {}, "an env is a gymnasium id"),
