@@ -138,3 +138,9 @@ def test_no_worker_outlives_a_signal_to_the_parent(ending):
     workers = [int(file.stem) for file in Path().glob("*.stuck")]
     wait_for(lambda: not any(map(is_alive, workers)), seconds=20)
     assert load_progress("run")["Iteration"].tolist() == [0, 1]
+
+
+def test_a_worker_that_holds_one_env_is_named_with_just_that():
+    env = make_env(Faulty, fault="exit", safe_pid=os.getpid())
+    with pytest.raises(RuntimeError, match=r"worker 0 \(pid \d+, env 0\)"):
+        sample(env, 3, timeout=60)
