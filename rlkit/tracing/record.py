@@ -201,7 +201,8 @@ class _Operations(TorchDispatchMode):
             made = func(*args, **kwargs or {})
             if not (self.recorder.refusal or self.recorder.unmarked):
                 try:
-                    self.recorder.add(func, args, kwargs or {}, made)
+                    with torch._C.DisableTorchFunction():  # `_Functions` may still be listening
+                        self.recorder.add(func, args, kwargs or {}, made)
                 except Untraceable as error:
                     self.recorder.refuse(str(error))
             return made
