@@ -1,5 +1,7 @@
 """What a run says about its env: how observations are read, and what may keep it from learning."""
 
+from typing import Any
+
 import numpy as np
 
 from rlkit.envs.bounds import real_ranges
@@ -34,17 +36,23 @@ def _describe(entry: Entry, convolves: bool, standardises: bool) -> str:
     words, layout = [f"{entry.kind} {entry.space.shape}"], entry.layout
     if convolves and layout and entry.kind == "image":
         place = "first" if layout.channels_first else "last"
+        noun = "channel" if layout.channels == 1 else "channels"
         words += [f"{layout.frames} frames"] * (layout.frames > 1)
-        words += [f"{layout.channels} channels {place}"] * (len(entry.space.shape) > 2)
+        words += [f"{layout.channels} {noun} {place}"] * (len(entry.space.shape) > 2)
         words.append("convolved")
     elif entry.kind != "vector":
         words.append("flattened")
     if convolves and layout and entry.is_scaled_by_bounds:
-        words += [f"less {layout.offset:g}"] * bool(layout.offset)
-        words.append(f"divided by {1 / layout.scale:g}")
+        words += [f"less {_by_channel(layout.offset)}"] * bool(np.any(layout.offset))
+        words.append(f"divided by {_by_channel(np.reciprocal(layout.scale))}")
     else:
         words.append("standardised" if standardises else "not scaled")
     return ", ".join(words)
+
+
+def _by_channel(numbers: Any) -> str:
+    text = ", ".join(f"{number:g}" for number in np.ravel(numbers))
+    return f"({text})" if np.ndim(numbers) else text
 
 
 def warn_of_unreached_actions(policy: Policy) -> None:

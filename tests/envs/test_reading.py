@@ -143,3 +143,63 @@ def test_a_run_that_began_under_the_first_rules_goes_on_under_them(monkeypatch):
         rlkit.train("ppo", env, log_dir="cut", n_itr=2, **settings)
         rlkit.resume_experiment("cut", n_itr=3)
     assert table("cut") == table("whole")
+
+
+class HigherHalf(gymnasium.Env):
+    """Pays 1 for naming the half of a random table's rows whose numbers are higher."""
+
+    observation_space, action_space = TABLE, TWO
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.table = self.np_random.uniform(0, 7e3, TABLE.shape).astype(np.float32)
+        self.answer = self.np_random.integers(2)
+        self.table.reshape(2, -1)[self.answer] += 3e3
+        return self.table, {}
+
+    def step(self, action):
+        return self.table.copy(), float(action == self.answer), True, False, {}
+
+
+def test_train_learns_from_a_table_of_large_numbers():
+    gymnasium.register("HigherHalf-v0", HigherHalf, max_episode_steps=1)
+    run = rlkit.train("ppo", "HigherHalf-v0", n_itr=3, batch_size=256, n_parallel=1, seed=0)
+    assert rlkit.evaluate(load_policy(run), "HigherHalf-v0", 200)["returns"].mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("space", "is_standardised"),
+    [
+        (spaces.Box(-10, 10, (3,)), False),
+        (spaces.Box(0, 255, (128,), np.uint8), True),
+        (spaces.Box(-np.inf, 0, (3,)), True),
+        (spaces.Dict(a=spaces.Box(0, 1), b=spaces.Box(0, 1e4)), True),
+    ],
+)
+def test_dqn_standardises_vectors_that_can_be_large(space, is_standardised):
+    arguments = make_variant("dqn", registered(space), {})["policy_args"]
+    assert arguments.get("normalize_obs", False) == is_standardised
+
+
+def test_a_second_camera_does_not_make_the_first_step_large():
+    cameras = spaces.Dict(a=PICTURE, b=spaces.Box(0, 255, (12, 12, 3), np.uint8))
+    run = rlkit.train("ppo", registered(cameras), n_itr=1, batch_size=128, n_parallel=1, seed=0)
+    assert rlkit.load_progress(run)["MeanKL"][0] < 0.1
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+@pytest.mark.filterwarnings("error")
+def test_channels_whose_bounds_differ_are_each_scaled_by_their_own(axis):
+    def image(*channels):
+        return np.moveaxis(np.broadcast_to(np.float32(channels), (8, 8, 3)), 2, axis)
+
+    def policy(box):
+        torch.manual_seed(0)
+        return rlkit.GaussianConvPolicy(EnvSpec(box, spaces.Box(-1, 1)))
+
+    with_depth = spaces.Box(image(0, -2, 1000), image(255, 1, 5000))
+    mean = policy(with_depth).get_action(image(51, -1, 4000))[1]["mean"]
+    unit = policy(spaces.Box(-1, 1, with_depth.shape))
+    assert mean == pytest.approx(unit.get_action(image(0.2, -0.5, 0.75))[1]["mean"], 1e-4)
+    run = rlkit.train("ppo", registered(with_depth), n_itr=1, batch_size=16, n_parallel=1)
+    assert "less (0, 0, 1000), divided by (255, 2, 4000)" in (run / "debug.log").read_text()
