@@ -61,6 +61,11 @@ class ImageLayout:
         """Those of one frame."""
         return self.shape[0 if self.channels_first else 2]
 
+    @property
+    def by_channel(self) -> tuple[int, ...]:
+        """The shape in which `scale` and `offset` broadcast over a frame."""
+        return (-1, 1, 1) if self.channels_first else (-1,)
+
 
 @dataclass(frozen=True)
 class Entry:

@@ -6,6 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from gymnasium import spaces
 from torch import nn
 
 import rlkit
@@ -73,6 +74,14 @@ def test_only_a_convolutional_network_scales_the_pixels_for_its_encoder():
     for kind, white in (rlkit.ConvPolicy, 1), (MLPPolicy, 255):
         run(kind(Catch, encoder=(spy := Spy())), np.full((1, 64), 255, np.uint8))
         assert spy.shown == [pytest.approx([white] * 64)]
+
+
+@pytest.mark.parametrize("axis", [0, 2])
+def test_an_encoder_gets_each_channel_scaled_by_its_own_bounds(axis):
+    high = np.moveaxis(np.ones((6, 6, 3), np.float32) * [1, 10, 100], 2, axis).astype(np.float32)
+    spec = rlkit.EnvSpec(spaces.Box(0 * high, high), spaces.Discrete(2))
+    run(rlkit.ConvPolicy(spec, encoder=(spy := Spy())), high.reshape(1, -1))
+    assert spy.shown == [pytest.approx([1] * 108)]
 
 
 def test_hidden_sizes_follow_the_encoder_and_so_does_a_second_head():

@@ -58,8 +58,7 @@ def _scaled(obs: Tensor, image: ImageLayout) -> Tensor:
     pixels = obs[:, image.columns]
     if not isinstance(image.scale, tuple):
         return (pixels - image.offset if image.offset else pixels) * image.scale
-    by_channel = (-1, 1, 1) if image.channels_first else (-1,)
-    offset, scale = (obs.new_tensor(x).reshape(by_channel) for x in (image.offset, image.scale))
+    offset, scale = (obs.new_tensor(x).view(image.by_channel) for x in (image.offset, image.scale))
     return ((pixels.reshape(-1, image.frames, *image.shape) - offset) * scale).flatten(1)
 
 

@@ -58,10 +58,12 @@ class EncoderNet(nn.Module):
         offset, scale = torch.zeros(n_columns), torch.ones(n_columns)
         for entry in for_convolutions(spec.__rlkit_reading__()):
             if entry.layout and entry.kind in ("image", "small image"):
-                offset[entry.columns], scale[entry.columns] = (
-                    entry.layout.offset,
-                    entry.layout.scale,
-                )
+                image = entry.layout
+                shape = image.frames, *image.shape
+                for flat, numbers in (offset, image.offset), (scale, image.scale):
+                    flat[entry.columns].view(shape)[:] = torch.tensor(numbers).view(
+                        image.by_channel
+                    )
         self.register_buffer("pixel_offset", offset, persistent=False)
         self.register_buffer("pixel_scale", scale, persistent=False)
 
