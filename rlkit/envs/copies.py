@@ -7,7 +7,9 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from rlkit.checks import InputError
+from gymnasium.error import DependencyNotInstalled
+
+from rlkit.checks import InputError, missing_extra
 from rlkit.envs.generators import attribute_holders
 
 # The env's name, for each slot of a sampler that has not closed its env.
@@ -31,6 +33,8 @@ def building(name: str, which: str, may_have_rivals: bool = False) -> Iterator[N
         yield
     except InputError:
         raise
+    except (ModuleNotFoundError, DependencyNotInstalled) as error:
+        raise InputError(f"cannot make {name}: {missing_extra(error)}") from error
     except Exception as error:
         if n_open := list(open_copies.values()).count(name):
             others = "another copy was" if n_open == 1 else f"{n_open} other copies were"

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 
-from rlkit.checks import InputError, import_extra, missing_extra
+from rlkit.checks import InputError, import_extra
 from rlkit.envs.batch.team import ParallelId
 from rlkit.envs.interface import is_from_old_gym, is_old_gym_id, old_gym_error
 from rlkit.envs.registry import creator_of, portable
@@ -52,8 +52,6 @@ def construct(source: Any, kwargs: dict[str, Any], copies: bool = True) -> Any:
     if isinstance(source, Registration):
         try:
             return gymnasium.make(source, **kwargs)
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise missing_extra(error) from None
         except (TypeError, ValueError, AssertionError) as error:
             if "Gym is incompatible" in str(error) or is_from_old_gym(
                 creator_of(source.entry_point)

@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 
 from rlkit import (
     RandomPolicy,
@@ -17,6 +18,7 @@ from rlkit import (
     normalize,
     rollout,
 )
+from rlkit.cli.main import main
 from rlkit.samplers import loop
 from rlkit.samplers.backends import group
 from tests.helpers import Recorder, rows_of, small, small_dqn
@@ -155,3 +157,12 @@ def test_an_evaluation_ends_an_atari_game_in_which_nothing_is_earned(monkeypatch
     assert evaluate(Idle(), make_atari("ALE/Breakout-v5"), 1)["lengths"] == [40]
     # Skiing has a reward at every step.
     assert evaluate(Idle(), make_atari("ALE/Skiing-v5", max_episode_steps=60), 1)["lengths"] == [60]
+
+
+@pytest.mark.parametrize("flag", ["--vectorized", "--no-vectorized"])
+def test_an_env_that_needs_a_missing_package_gets_one_line(flag, capsys, monkeypatch):
+    entry = EnvSpec("Needy-v0", "not_installed:Env", vector_entry_point="not_installed:Envs")
+    monkeypatch.setitem(gymnasium.registry, entry.id, entry)
+    assert main(["train", "ppo", entry.id, flag]) == 2
+    said = capsys.readouterr().err
+    assert said == "rlkit: error: cannot make Needy-v0: No module named 'not_installed'\n"
