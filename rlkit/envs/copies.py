@@ -7,10 +7,13 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
+from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.error import DependencyNotInstalled
+from gymnasium.vector import VectorEnv
 
 from rlkit.checks import InputError, missing_extra
 from rlkit.envs.generators import attribute_holders
+from rlkit.envs.registry import creator_of
 
 # The env's name, for each slot of a sampler that has not closed its env.
 open_copies: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
@@ -68,8 +71,11 @@ def turn_at(env: Any) -> Turn:
 
 
 def is_kept_by(function: Any, kwargs: dict[str, Any], env: Any) -> bool:
-    """Whether a function handed out an env that it holds on to, as `lambda: robot` does."""
+    """Whether a function, or a registration's, handed out an env that it holds on to, as
+    `lambda: robot` does."""
     held = list(kwargs.values())
+    if isinstance(function, Registration) and not isinstance(env, VectorEnv):
+        function = creator_of(function.entry_point)
     while isinstance(function, partial):
         held += [*function.args, *function.keywords.values()]
         function = function.func

@@ -78,7 +78,8 @@ def test_a_copy_that_cannot_be_built_is_named_with_the_way_to_do_without(events,
 def test_looking_at_an_env_does_not_close_a_simulator_that_the_user_holds(events):
     robot = Logged()
     wrapped = lambda: gymnasium.wrappers.TimeLimit(robot, 5)  # noqa: E731
-    for source in (robot, lambda: robot, wrapped, partial(lambda env: env, robot)):
+    registered = EnvSpec("Robot-v0", lambda: robot)
+    for source in (robot, lambda: robot, wrapped, partial(lambda env: env, robot), registered):
         normalize(source)
     assert events == ["open"]
 
