@@ -343,6 +343,14 @@ def make_atari(env: str, **kwargs: Any) -> EnvRecipe:
     return _probed(recipe, kwargs=recipe.origin.kwargs | kwargs, atari=True, read_as=read_as)
 
 
+def shows_atari_screen(env: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this is an Atari id whose observations are pictures. No copy is built."""
+    origin = _unprobed(env).origin
+    if not is_atari(origin.source):
+        return False
+    return (origin.source.kwargs | origin.kwargs | kwargs).get("obs_type") != "ram"
+
+
 def normalize(env: Any) -> EnvRecipe:
     """A recipe whose actions are mapped from [-1, 1] to the env's bounds, where they are finite.
 
@@ -369,7 +377,12 @@ def with_action_mask(env: Any) -> EnvRecipe:
             f"{recipe.origin.name} has no action mask: neither an 'action_mask' in the info of its "
             "reset or its first step, nor a method action_masks()"
         )
-    return _probed(recipe, masked=True)
+    return with_known_mask(recipe)
+
+
+def with_known_mask(recipe: EnvRecipe) -> EnvRecipe:
+    """`with_action_mask` for an env whose mask has been found before, so no copy is reset."""
+    return recipe if recipe.spec.__rlkit_mask__() else _probed(recipe, masked=True)
 
 
 def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:

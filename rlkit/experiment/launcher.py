@@ -5,6 +5,7 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,12 @@ Experiment = Callable[[dict[str, Any]], Any]
 
 
 def pack_launcher(fn: Experiment, variant: dict[str, Any]) -> bytes:
+    is_preset = (fn.func if isinstance(fn, partial) else fn) is train_variant
     return pickle.dumps(
         {
             "format_version": FORMAT_VERSION,
             # `rlkit train` is stored as None, so that its code is free to move.
-            "call": dump_stored((None if fn is train_variant else fn, variant)),
+            "call": dump_stored((None if is_preset else fn, variant)),
             "registry": export_registry(),
             "sys_path": [os.path.abspath(entry) for entry in sys.path],
             "cwd": os.getcwd(),

@@ -134,7 +134,7 @@ def _with_presets(entries: dict[int, Entry], root: Path) -> dict[int, Entry]:
             if not {"algo", "env"} <= settings.keys():
                 raise InputError("in a sweep of train, each variant needs an algo and an env")
             algo, env = settings.pop("algo"), settings.pop("env")
-            full[key] = checked_variant(algo, env, settings, rules=rules)
+            full[key] = checked_variant(algo, env, settings, rules=rules)[0]
         with_presets[number] = entry._replace(variant=full[key])
     return with_presets
 

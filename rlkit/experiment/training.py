@@ -3,13 +3,15 @@
 import os
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rlkit.checks import InputError, check_choice
 from rlkit.envs.reading import RULES
+from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spec import reading_rules_of
-from rlkit.experiment.presets import build_algorithm, make_variant, train_variant
+from rlkit.experiment.presets import build_algorithm, train_variant, variant_and_env
 from rlkit.experiment.runs import run_experiment
 from rlkit.run.context import BACKENDS, Context, activate
 from rlkit.run.directory import read_metadata
@@ -47,14 +49,14 @@ def train(
     `n_parallel` defaults to the cores, up to 8: this machine's, or with `backend="ray"` the
     cluster's.
     """
-    variant = checked_variant(
+    variant, recipe = checked_variant(
         algo, env, settings, backend, reading_rules_in(log_dir if resume else None)
     )
     if n_parallel is None:
         cores = sum(cpus_by_node()) if backend == "ray" else usable_cores()
         n_parallel = max(1, min(cores, _MAX_WORKERS))
     return run_experiment(
-        train_variant,
+        partial(train_variant, env=recipe),
         variant,
         exp_prefix=re.sub(r"[^\w.-]", "-", f"{algo}_{env}"),
         log_dir=log_dir,
@@ -77,18 +79,18 @@ def reading_rules_in(run_dir: StrPath | None) -> int:
 
 def checked_variant(
     algo: str, env: str, settings: dict[str, Any], backend: str = "process", rules: int = RULES
-) -> dict[str, Any]:
-    """The presets with `settings` over them, tried out: a bad one should leave no directory."""
-    variant = make_variant(algo, env, settings, rules)
+) -> tuple[dict[str, Any], EnvRecipe]:
+    """`variant_and_env`, tried out: a bad setting should leave no directory."""
+    variant, recipe = variant_and_env(algo, env, settings, rules)
     context = Context(backend=check_choice("backend", backend, BACKENDS))
     try:
         with isolated_globals(), activate(context, seed=0):
-            build_algorithm(variant)
+            build_algorithm(variant, recipe)
     except TypeError as error:
         if "keyword argument" not in str(error):
             raise
         raise ArgumentError(str(error).replace(".__init__()", "")) from None
-    return variant
+    return variant, recipe
 
 
 class ArgumentError(InputError, TypeError):

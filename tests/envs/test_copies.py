@@ -2,6 +2,7 @@
 
 import tracemalloc
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -16,7 +17,9 @@ from rlkit import (
     make_atari,
     make_env,
     normalize,
+    resume_experiment,
     rollout,
+    train,
 )
 from rlkit.cli.main import main
 from rlkit.samplers import loop
@@ -167,3 +170,22 @@ def test_an_env_that_needs_a_missing_package_gets_one_line(flag, capsys, monkeyp
     assert main(["train", "ppo", entry.id, flag]) == 2
     said = capsys.readouterr().err
     assert said == "rlkit: error: cannot make Needy-v0: No module named 'not_installed'\n"
+
+
+@pytest.mark.parametrize(("is_discrete", "n_copies"), [(False, 2), (True, 3)])
+def test_train_reads_the_spaces_once_and_looks_for_a_mask_once(is_discrete, n_copies, monkeypatch):
+    class Noted(Count):
+        def __init__(self):
+            super().__init__()
+            self.action_space = spaces.Discrete(2) if is_discrete else self.action_space
+            Path("copies").write_text(Path("copies").read_text() + "x")
+
+        def reset(self, seed=None, options=None):
+            return super().reset(seed)[0], {"action_mask": [0, 1]}
+
+    monkeypatch.setitem(gymnasium.registry, "Noted-v0", EnvSpec("Noted-v0", Noted))
+    Path("copies").write_text("")
+    run = train("vpg", "Noted-v0", n_itr=1, batch_size=6, n_envs=1, n_parallel=1)
+    assert len(Path("copies").read_text()) == n_copies
+    resume_experiment(run, n_itr=2)
+    assert len(Path("copies").read_text()) == n_copies + 2

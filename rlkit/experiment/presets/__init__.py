@@ -23,7 +23,9 @@ from rlkit.envs.recipe import (
     make_env,
     make_vec_env,
     offers_mask,
+    shows_atari_screen,
     with_action_mask,
+    with_known_mask,
 )
 
 # The names of `rlkit train`, and the public names that they stand for.
@@ -49,6 +51,7 @@ BASELINES = {
     "zero": "ZeroBaseline",
 }
 POLICIES = ("mlp", "gru", "lstm", "conv")
+_ENV_SETTINGS = ("env", "env_args", "read_as", "vectorized", "action_mask")
 _SMALL_BOUND = 32
 
 
@@ -70,20 +73,15 @@ def _overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _take_env(settings: dict[str, Any]) -> EnvRecipe:
-    """Takes the env's settings out of `settings`. An Atari game gets the usual preprocessing, if
-    its observations are pictures."""
-    env, arguments = settings.pop("env"), settings.pop("env_args", {})
-    if (read_as := settings.pop("read_as", None)) is not None:
+def _env_of(settings: dict[str, Any]) -> EnvRecipe:
+    """The env, without its mask. An Atari game gets the usual preprocessing, if its observations
+    are pictures."""
+    env, arguments = settings["env"], settings.get("env_args", {})
+    if (read_as := settings.get("read_as")) is not None:
         arguments = arguments | {"read_as": read_as}
-    if check_bool("vectorized", settings.pop("vectorized", False)):
-        recipe = make_vec_env(env, **arguments)
-    else:
-        recipe = make_env(env, **arguments)
-        if is_atari(recipe.origin.source) and len(recipe.observation_space.shape) > 1:
-            recipe = make_atari(env, **arguments)
-    is_masked = check_bool("action_mask", settings.pop("action_mask", False))
-    return with_action_mask(recipe) if is_masked else recipe
+    if check_bool("vectorized", settings.get("vectorized", False)):
+        return make_vec_env(env, **arguments)
+    return (make_atari if shows_atari_screen(env, arguments) else make_env)(env, **arguments)
 
 
 def _families(recipe: Any, rules: int) -> list[str]:
@@ -136,7 +134,14 @@ def _suited_to(recipe: EnvRecipe, variant: dict[str, Any]) -> dict[str, Any]:
 def make_variant(
     algo: str, env: str, settings: dict[str, Any], rules: int = RULES
 ) -> dict[str, Any]:
-    """The presets with `settings` over them. A resume reads this, not the presets of its day.
+    """The presets with `settings` over them. A resume reads this, not the presets of its day."""
+    return variant_and_env(algo, env, settings, rules)[0]
+
+
+def variant_and_env(
+    algo: str, env: str, settings: dict[str, Any], rules: int
+) -> tuple[dict[str, Any], EnvRecipe]:
+    """The variant, and the env's recipe, with which `build_algorithm` needs no copy of its own.
 
     `rules` are those for reading observations, which are older for a run that an older rlkit began.
     """
@@ -147,7 +152,9 @@ def make_variant(
     preset = presets[check_choice("the algorithm", algo, ALGORITHMS)]
     if not isinstance(env, str):
         raise InputError("train takes an env's id; for any other env, use run_experiment")
-    recipe = _take_env(settings | {"env": env})
+    recipe = _env_of(settings | {"env": env})
+    if check_bool("action_mask", settings.get("action_mask", False)):
+        recipe = with_action_mask(recipe)
     families = _families(recipe, rules)
     tables = [preset]
     while "like" in tables[0]:
@@ -158,7 +165,7 @@ def make_variant(
         for layer in (table, *(special.get(family, {}) for family in families)):
             variant = _overlay(variant, layer)
     variant = _overlay(variant, settings)
-    return variant if rules == 1 else _suited_to(recipe, variant)
+    return (variant if rules == 1 else _suited_to(recipe, variant)), recipe
 
 
 def _policy_class(kind: str, action_space: Any) -> Any:
@@ -184,9 +191,10 @@ def _q_policy(env: EnvRecipe, arguments: dict[str, Any]) -> Any:
     )
 
 
-def build_algorithm(variant: dict[str, Any]) -> Any:
-    arguments = dict(variant)
-    env = _take_env(arguments)
+def build_algorithm(variant: dict[str, Any], env: EnvRecipe | None = None) -> Any:
+    env = env or _env_of(variant)
+    env = with_known_mask(env) if variant.get("action_mask") else env
+    arguments = {name: value for name, value in variant.items() if name not in _ENV_SETTINGS}
     algorithm = getattr(rlkit, ALGORITHMS[arguments.pop("algo")])
     if issubclass(algorithm, rlkit.DQN):
         return algorithm(env, _q_policy(env, arguments), **arguments)
@@ -201,5 +209,5 @@ def build_algorithm(variant: dict[str, Any]) -> Any:
     return algorithm(env, policy, baseline, **arguments)
 
 
-def train_variant(variant: dict[str, Any]) -> None:
-    build_algorithm(variant).train()
+def train_variant(variant: dict[str, Any], env: EnvRecipe | None = None) -> None:
+    build_algorithm(variant, env).train()
