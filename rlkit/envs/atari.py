@@ -6,6 +6,7 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLi
 
 from rlkit.checks import check_optional_int, import_extra
 
+FRAMES_SHAPE = (4, 84, 84)  # of a preprocessed observation
 _MAX_STEPS = 27_000  # 30 minutes of play
 
 

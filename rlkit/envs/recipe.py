@@ -14,7 +14,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, NormalizeReward, vector
 
 from rlkit.checks import InputError, check_int, check_limit, import_extra
-from rlkit.envs.atari import is_atari, preprocessed
+from rlkit.envs.atari import FRAMES_SHAPE, is_atari, preprocessed
 from rlkit.envs.batch.team import ParallelId, Team, is_multi_agent, team_of
 from rlkit.envs.copies import building, close_env, is_kept_by
 from rlkit.envs.generators import attribute_holders
@@ -405,10 +405,13 @@ def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:
 
 
 def env_for(policy: Any, env: Any) -> EnvRecipe:
-    """The env's recipe; with its action mask, if the policy was built for `with_action_mask`."""
-    recipe = make_env(env)
+    """The env's recipe, with what the policy was built for: `with_action_mask`, or for an id,
+    `make_atari`."""
     member = next(iter(getattr(policy, "__rlkit_by_agent__", {}).values()), policy)
     spec = getattr(member, "env_spec", None)
+    sees_frames = isinstance(spec, EnvSpec) and spec.observation_space.shape == FRAMES_SHAPE
+    is_game = sees_frames and isinstance(env, str) and shows_atari_screen(env, {})
+    recipe = make_atari(env) if is_game else make_env(env)
     if not isinstance(spec, EnvSpec) or recipe.origin.masked:
         return recipe
     n_added = spec.observation_space.flat_dim - recipe.observation_space.flat_dim

@@ -189,3 +189,8 @@ def test_train_reads_the_spaces_once_and_looks_for_a_mask_once(is_discrete, n_co
     assert len(Path("copies").read_text()) == n_copies
     resume_experiment(run, n_itr=2)
     assert len(Path("copies").read_text()) == n_copies + 2
+
+
+def test_a_policy_for_preprocessed_frames_is_evaluated_on_the_games_id():
+    policy = RandomPolicy(make_atari("ALE/Pong-v5"))
+    assert evaluate(policy, "ALE/Pong-v5", 1, max_path_length=3)["lengths"] == [3]
