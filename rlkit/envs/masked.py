@@ -12,11 +12,18 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from rlkit.checks import InputError
 from rlkit.envs.reading import MASK_NAMES
 from rlkit.envs.spaces import flat_space
 from rlkit.envs.spec import env_method
-from rlkit.envs.values import check_step, read_flag, read_reset
+from rlkit.envs.values import (
+    BadValue,
+    as_array,
+    check_step,
+    is_numeric,
+    read_flag,
+    read_reset,
+    shown,
+)
 from rlkit.envs.vector import layer_with, vector_layers
 from rlkit.run.keys import Keys
 
@@ -32,6 +39,8 @@ def masked_space(space: Any, action_space: Any) -> spaces.Dict:
 def masked_observation(space: Any, observation: Any, mask: Any) -> dict[Any, Any]:
     """An observation of `masked_space(space)`."""
     entries = observation if isinstance(space, spaces.Dict) else {"observation": observation}
+    if not hasattr(entries, "keys"):
+        raise BadValue("observation", f"{shown(observation)} is not a dict")
     return {**entries, MASK: mask}
 
 
@@ -46,28 +55,43 @@ def flat_mask(space: Any, mask: Any) -> np.ndarray:
 
     The mask is flat already, or is nested as the action space is, as `Space.sample` takes it.
     """
-    try:
-        flat = _flags(space, mask)
-    except (TypeError, ValueError):
-        flat = np.zeros(0)
-    if flat.shape != (space.flat_dim,) or ((flat != 0) & (flat != 1)).any():
-        raise InputError(
-            f"the action mask {mask!r} does not fit {space}: it needs a 0 or a 1 for each of the "
-            f"{space.flat_dim} columns of the flat action"
+    if (flat := _flags(space, mask)) is None or ((flat != 0) & (flat != 1)).any():
+        raise BadValue(
+            "action mask",
+            f"{shown(mask)} does not fit {space}: it needs a 0 or a 1 for each of the "
+            f"{space.flat_dim} columns of the flat action, flat or nested as the action is",
         )
     return flat.astype(np.int8)
 
 
-def _flags(space: Any, mask: Any) -> np.ndarray:
+def _flags(space: Any, mask: Any) -> np.ndarray | None:
+    """None unless each part of the mask has the size of its part of the action."""
     if mask is None:
         return np.ones(space.flat_dim)
-    if isinstance(space, spaces.Dict) and isinstance(mask, Mapping):
-        return np.concatenate([_flags(member, mask.get(key)) for key, member in space.items()])
-    if isinstance(mask, tuple | list) and not all(map(np.isscalar, mask)):
-        is_by_member = isinstance(space, spaces.Tuple) and len(mask) == len(space)
-        parts = zip(space if is_by_member else [space] * len(mask), mask, strict=True)
-        return np.concatenate([_flags(member, part) for member, part in parts])
-    return np.asarray(mask.cpu() if hasattr(mask, "cpu") else mask, float).ravel()
+    members: list[Any] = []
+    if isinstance(mask, Mapping):
+        if isinstance(space, spaces.Dict) and mask.keys() <= space.keys():
+            members, mask = list(space.values()), [mask.get(key) for key in space]
+    elif is_numeric(array := as_array(mask)) and array.size == space.flat_dim:
+        return array.ravel()
+    elif isinstance(mask, tuple | list | np.ndarray) and array.ndim:
+        members = _members(space)
+    if not members or len(members) != len(mask):
+        return None
+    parts = [part for part in map(_flags, members, mask) if part is not None]
+    return np.concatenate(parts) if len(parts) == len(members) else None
+
+
+def _members(space: Any) -> list[Any]:
+    """The spaces that the entries of a sequence of masks are for."""
+    if isinstance(space, spaces.MultiDiscrete) and space.shape:
+        return [
+            flat_space(spaces.MultiDiscrete(n) if n.ndim else spaces.Discrete(n))
+            for n in space.nvec
+        ]
+    if isinstance(space, spaces.Dict):
+        return list(space.values())
+    return list(space) if isinstance(space, spaces.Tuple) else []
 
 
 def mask_method(env: Any) -> Any:

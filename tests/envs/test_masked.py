@@ -4,6 +4,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
@@ -17,6 +18,8 @@ FORMS = {
     "bool": lambda flags: flags.astype(bool),
     "list": lambda flags: flags.tolist(),
     "by part": lambda flags: (flags[:2], flags[2:]),
+    "bfloat16": lambda flags: torch.tensor(flags, dtype=torch.bfloat16),
+    "with a gradient": lambda flags: torch.tensor(flags, dtype=float, requires_grad=True),
 }
 
 
@@ -151,3 +154,30 @@ def test_a_missing_or_misshapen_mask_is_named():
     short = type("Short", (InInfo,), {"mask": lambda self: [1, 1]})
     with pytest.raises(ValueError, match="each of the 5 columns"):
         rewards(with_action_mask(make_env(short)))
+
+
+def first_mask(actions, mask):
+    env = type("Env", (InInfo,), {"action_space": actions, "mask": lambda self: mask})
+    return with_action_mask(env).build().reset(seed=0)[0]["action_mask"].tolist()
+
+
+def test_a_part_of_a_nested_mask_may_be_left_open():
+    assert first_mask(spaces.MultiDiscrete([2, 3]), (None, [0, 1, 0])) == [1, 1, 0, 1, 0]
+    named = spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(2))
+    assert first_mask(named, {"b": [0, 1]}) == [1, 1, 0, 1]
+    grid = spaces.MultiDiscrete([[1, 2], [2, 1]])
+    assert first_mask(grid, (([1], [0, 1]), ([1, 0], [1]))) == [1, 0, 1, 1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("actions", "mask"),
+    [
+        (spaces.MultiDiscrete([2, 3]), ([1, 1, 0], [1, 0])),
+        (spaces.Dict(move=spaces.Discrete(2)), {"moves": [0, 1]}),
+        (spaces.Discrete(2), "01"),
+    ],
+)
+def test_a_mask_whose_parts_are_not_the_actions_is_named_with_its_env(actions, mask):
+    env = type("Env", (InInfo,), {"action_space": actions, "mask": lambda self: mask})
+    with pytest.raises(ValueError, match="bad action mask from the reset of env 0"):
+        rewards(with_action_mask(env))

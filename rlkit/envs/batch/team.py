@@ -227,10 +227,7 @@ class Team(gymnasium.Env):
             observation = np.pad(observation, (0, max(self._lengths) - length))
         if self._unmasked is not None:
             mask = agent_mask(mask_method(self) if stays else None, infos, self.agents[index])
-            try:
-                mask = flat_mask(self.agent_spec.action_space, mask)
-            except InputError as error:
-                raise BadValue("observation", str(error)) from None
+            mask = flat_mask(self.agent_spec.action_space, mask)
             observation = masked_observation(self._unmasked, observation, mask)
         write_observation(self.agent_spec.observation_space, self._rows[index, :-1], observation)
 

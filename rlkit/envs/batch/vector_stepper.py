@@ -127,7 +127,11 @@ class VectorStepper:
     def step(self, flat_actions: np.ndarray) -> Step:
         actions = batched_actions(self.spec.action_space, flat_actions)
         actions = actions if self._scale is None else self._scale(actions)
-        result = self.env.step(actions if self.device is None else as_tensors(actions, self.device))
+        actions = actions if self.device is None else as_tensors(actions, self.device)
+        try:
+            result = self.env.step(actions)
+        except BadValue as error:  # from one of rlkit's wrappers
+            raise error.located(self._name_all()) from None
         if not (isinstance(result, tuple | list) and len(result) == 5):
             raise InputError(
                 "the vector env's step must return (observations, rewards, terminations, "
