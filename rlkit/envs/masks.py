@@ -16,6 +16,11 @@ def mask_columns(spec: EnvSpec) -> slice | None:
 
 
 def check_mask(mask: np.ndarray, parts: list[Part]) -> None:
+    if mask.min(initial=0) < 0:
+        raise InputError(
+            f"an observation's action_mask holds {mask.min():g}, but a mask is not added to the "
+            "logits: it has 1 for an action that is allowed, and 0 for one that is not"
+        )
     if not all(mask[:, columns].any(1).all() for kind, columns in parts if kind == "categorical"):
         raise InputError("an observation's action_mask allows no action at all")
 

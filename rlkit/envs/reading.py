@@ -125,6 +125,8 @@ def find_mask(space: Any, action_space: Any, read_as: ReadAs, rules: int) -> Ent
             columns = slice(columns.start + 1, columns.stop, 2)  # each flag is one-hot
         size = len(range(columns.stop)[columns])
         if is_maskable and size == action_space.flat_dim:
+            if rules > 1:
+                _check_order(name, member, action_space)
             return Entry(name, "mask", member, columns)
         if is_declared and not is_maskable:
             raise InputError(
@@ -136,6 +138,17 @@ def find_mask(space: Any, action_space: Any, read_as: ReadAs, rules: int) -> Ent
                 f"{action_space.flat_dim} columns of the flat action"
             )
     return None
+
+
+def _check_order(name: str, mask: Any, action_space: Any) -> None:
+    """A mask is applied column by column, so what both spaces name must lie in the same columns."""
+    in_action = {part: columns for part, _, columns in _members(action_space)}
+    for part, _, columns in _members(mask):
+        if isinstance(mask, spaces.Dict) and in_action.get(part, columns) != columns:
+            raise InputError(
+                f"{name}.{part} does not lie where the action's {part} does; give {name} the "
+                f"entries of {action_space}, in the same order and with one flag for each column"
+            )
 
 
 def check_read_as(read_as: Any, space: Any) -> ReadAs:

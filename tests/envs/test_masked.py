@@ -181,3 +181,14 @@ def test_a_mask_whose_parts_are_not_the_actions_is_named_with_its_env(actions, m
     env = type("Env", (InInfo,), {"action_space": actions, "mask": lambda self: mask})
     with pytest.raises(ValueError, match="bad action mask from the reset of env 0"):
         rewards(with_action_mask(env))
+
+
+def test_a_mask_in_an_observation_is_never_applied_to_other_actions_than_it_means():
+    flags, choice = spaces.MultiBinary(2), spaces.Discrete(2)
+    seen = spaces.Dict(action_mask=spaces.Dict([("a", flags), ("b", flags)]))
+    MLPPolicy(EnvSpec(seen, spaces.Dict([("a", choice), ("b", choice)])))
+    with pytest.raises(ValueError, match="in the same order"):
+        MLPPolicy(EnvSpec(seen, spaces.Dict([("b", choice), ("a", choice)])))
+    policy = MLPPolicy(EnvSpec(spaces.Dict(action_mask=spaces.Box(-1e9, 0, (2,))), choice))
+    with pytest.raises(ValueError, match="not added to the logits"):
+        policy.get_action({"action_mask": [0, -1e9]})
