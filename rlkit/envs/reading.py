@@ -4,7 +4,7 @@ This is the one place that decides it. The decision is made from the space and f
 `read_as`, and is asked for through `EnvSpec.__rlkit_reading__`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -160,13 +160,19 @@ def check_read_as(read_as: Any, space: Any) -> ReadAs:
         return read_as
     if not isinstance(read_as, Mapping | None):
         raise InputError(f"read_as is one of {', '.join(CHOICES)}, or a dict of them by entry")
-    chosen = {str(name): choice for name, choice in (read_as or {}).items()}
+    chosen = {_entry_name(str(name), members): choice for name, choice in (read_as or {}).items()}
     for name, choice in chosen.items():
         check_choice("an entry of read_as", name, members)
         check_choice(f"read_as[{name!r}]", choice, CHOICES)
         if choice not in ("vector", "mask") and not _has_image_axes(members[name]):
             raise InputError(f"an image is a Box with 2 to 4 axes, but {name} is {members[name]}")
     return chosen or None
+
+
+def _entry_name(name: str, names: Container[str]) -> str:
+    """`with_action_mask` puts a Tuple in the entry `observation`, so a member has two names."""
+    spellings = name, f"observation.{name}", name.removeprefix("observation.")
+    return next((spelling for spelling in spellings if spelling in names), name)
 
 
 def _members(

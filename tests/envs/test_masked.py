@@ -192,3 +192,11 @@ def test_a_mask_in_an_observation_is_never_applied_to_other_actions_than_it_mean
     policy = MLPPolicy(EnvSpec(spaces.Dict(action_mask=spaces.Box(-1e9, 0, (2,))), choice))
     with pytest.raises(ValueError, match="not added to the logits"):
         policy.get_action({"action_mask": [0, -1e9]})
+
+
+@pytest.mark.parametrize("name", ["0", "observation.0"])
+def test_read_as_names_a_member_of_a_tuple_with_and_without_the_mask(name):
+    seen = spaces.Tuple([spaces.Box(0, 1, (8, 8))])
+    env = make_env(type("Env", (InMethod,), {"observation_space": seen}), read_as={name: "vector"})
+    for recipe in (env, with_action_mask(env)):
+        assert recipe.spec.__rlkit_reading__()[0].kind == "table"
