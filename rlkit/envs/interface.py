@@ -7,10 +7,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from gymnasium import Wrapper
 from gymnasium.utils import seeding
 from gymnasium.wrappers import PassiveEnvChecker
 
 from rlkit.checks import InputError
+from rlkit.envs.values import check_step
 
 _RESET_KEYWORDS = frozenset({"seed", "options"})
 
@@ -37,11 +39,29 @@ def old_gym_error(name: str) -> InputError:
 def bridge(layers: Iterable[Any]) -> None:
     """Let each of an env's layers be reset with `seed` and `options`, as its wrappers will do."""
     for layer in layers:
+        if _is_stock_wrapper(layer) and not _is_stock_wrapper(layer.env):
+            _check_first_step(layer.env)
         if isinstance(layer, PassiveEnvChecker):
             # rlkit checks every result, and understands values that this wrapper fails on.
             layer.checked_reset = layer.checked_step = layer.checked_data_reuse = True
         elif missing := _missing_keywords(getattr(layer, "reset", None)):
             layer.reset = partial(_reset_without, missing, layer, layer.reset)
+
+
+def _is_stock_wrapper(layer: Any) -> bool:
+    return isinstance(layer, Wrapper) and type(layer).__module__.startswith("gymnasium.")
+
+
+def _check_first_step(env: Any) -> None:
+    """gymnasium's wrappers unpack a step's result before rlkit can say what is wrong with it."""
+    if "step" not in vars(env):
+        env.step = partial(_first_step, env)
+
+
+def _first_step(env: Any, action: Any) -> Any:
+    if getattr(env.step, "func", None) is _first_step:  # a user may have wrapped it meanwhile
+        del env.step
+    return check_step(type(env).step(env, action))
 
 
 def _missing_keywords(reset: Any) -> frozenset[str]:

@@ -246,3 +246,10 @@ def test_an_env_of_the_old_gym_package_gets_the_line_that_converts_it(monkeypatc
         for use in (make_env, RandomPolicy):
             with pytest.raises(ValueError, match=r"old gym package.*shimmy.GymV26CompatibilityV0"):
                 use(env)
+
+
+def test_a_step_of_four_values_is_named_even_within_a_time_limit():
+    old = type("Old", (Count,), {"step": lambda self, action: (self.observe(), 1, False, {})})
+    env = make_env(gymnasium.envs.registration.EnvSpec("Old-v0", old, max_episode_steps=9))
+    with pytest.raises(ValueError, match=r"env 0 at step 0.*step must return.*not 4 values"):
+        rollout(env, RandomPolicy(env))
