@@ -11,7 +11,10 @@ from gymnasium import spaces
 from rlkit.checks import InputError, check_limit
 from rlkit.envs.interface import is_from_old_gym, old_gym_error
 from rlkit.envs.values import as_array, is_numeric, shown
+from rlkit.logger.text import warn
 from rlkit.run.keys import Keys
+
+_CONTAINERS = (dict, tuple, list)
 
 
 class Part(NamedTuple):
@@ -262,6 +265,11 @@ class _Nested(FlatSpace):
         raise NotImplementedError
 
     def write_flat(self, flat: np.ndarray, value: Any) -> None:
+        if isinstance(value, _CONTAINERS) and len(value) > len(self._members):
+            keys = value if isinstance(value, dict) else range(len(value))
+            known = [key for key, _, _ in self._members]
+            extra = [key for key in keys if key not in known]
+            warn(f"the entries {shown(extra)} are left out, because their space has only {known}")
         for key, member, columns in self._members:
             if not member.flat_dim:
                 continue

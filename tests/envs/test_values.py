@@ -253,3 +253,16 @@ def test_a_step_of_four_values_is_named_even_within_a_time_limit():
     env = make_env(gymnasium.envs.registration.EnvSpec("Old-v0", old, max_episode_steps=9))
     with pytest.raises(ValueError, match=r"env 0 at step 0.*step must return.*not 4 values"):
         rollout(env, RandomPolicy(env))
+
+
+@pytest.mark.parametrize(
+    ("space", "value", "extra"),
+    [
+        (spaces.Dict(a=spaces.Discrete(2)), {"a": 1, "goal": 0}, "'goal'"),
+        (spaces.Tuple([spaces.Discrete(2)]), (1, 0), "1"),
+    ],
+)
+def test_an_entry_that_the_space_lacks_is_left_out_with_a_warning(space, value, extra):
+    env = single("observation", value, space)
+    with pytest.warns(UserWarning, match=rf"entries \[{extra}\] are left out"):
+        rollout(env, RandomPolicy(env))
