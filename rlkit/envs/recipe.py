@@ -394,7 +394,7 @@ def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:
     with probe(recipe.origin, only_to_look=False) as env:
         try:
             if team := team_of(env):
-                return any(mask_in(info) is not None for info in team.first_infos())
+                return any(mask_in(info) is not None for info in team.first_infos(may_step))
             if mask_in(read_reset(env.reset(seed=0))[1]) is not None:
                 return True
             env.action_space.seed(0)

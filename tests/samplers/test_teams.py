@@ -20,6 +20,7 @@ from rlkit import (
     normalize,
     rollout,
     run_experiment,
+    with_action_mask,
 )
 from tests.helpers import FixedBaseline, Recorder, assert_same, rows_of, sample, small, small_dqn
 from tests.toy_envs import Scripted
@@ -250,3 +251,18 @@ def test_neither_an_unknown_agent_nor_a_reward_for_an_absent_one_is_dropped_sile
         rollout(type("Env", (Careless,), {"agents": ["a", "x"]}), policy)
     with pytest.warns(UserWarning, match="a got a reward for a step in which it did not act"):
         rollout(type("Env", (Careless,), {"late_reward": 3}), policy)
+
+
+@pytest.mark.parametrize("gone", [{"observation": None}, {"action_mask": []}])
+def test_an_agent_that_has_terminated_needs_neither_an_observation_nor_a_mask(gone):
+    class Env(Shifts):
+        def step(self, actions):
+            observations, *outcome, _ = super().step(actions)
+            infos = {agent: {"action_mask": [1, 1]} for agent in observations}
+            if self.t == 2:
+                observations["early"] = gone.get("observation", observations["early"])
+                infos["early"] |= gone
+            return observations, *outcome, infos
+
+    env = with_action_mask(Env)
+    assert [len(path["rewards"]) for path in rollout(env, RandomPolicy(env))] == [2, 4, 3]

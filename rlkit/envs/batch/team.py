@@ -1,7 +1,8 @@
 """A PettingZoo parallel env as one gymnasium env, so that the one step loop can run it."""
 
+import copy
 import math
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -137,20 +138,30 @@ class Team(gymnasium.Env):
         self.agent_spec.__rlkit_set_raw_actions__(self._env.action_space(self.agents[0]))
         self._set_spaces()
 
-    def first_infos(self) -> list[Any]:
-        """Reset the env, and give the agents' infos."""
-        return list(read_reset(self._env.reset(seed=0))[1].values())
+    def first_infos(self, may_step: bool) -> Iterator[Any]:
+        """The agents' infos from a reset, and if more are asked for, from one random step."""
+        yield from self._reset(seed=0, options=None).values()
+        if may_step:
+            space = copy.deepcopy(self.agent_spec.action_space)
+            space.seed(0)
+            actions = space.flatten_n([space.sample() for _ in self.agents])
+            yield from self.step(actions)[4]["agents"].values()
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self._reset(seed, options)
+        return self._rows.copy(), {}
+
+    def _reset(self, seed: int | None, options: Any) -> Mapping[Any, Any]:
+        """Returns the agents' infos."""
         observations, infos = read_reset(self._env.reset(seed=seed, options=options))
         space: Any = self.observation_space
         self._rows = np.zeros(space.shape, space.dtype)
         self._ages = np.zeros(len(self.agents))
-        observations = _by_agent("observations", observations)
+        observations = _given(observations)
         self._admit(observations, infos, self._listed(observations))
         if not self._rows[:, -1].any():
             raise InputError("the env has no agents after its reset")
-        return self._rows.copy(), {}
+        return infos
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         acting = np.flatnonzero(self._rows[:, -1]).tolist()
@@ -159,7 +170,7 @@ class Team(gymnasium.Env):
         observations, rewards, terminations, truncations, infos = check_step(
             self._env.step(actions)
         )
-        observations = _by_agent("observations", observations)
+        observations = _given(observations)
         rewards, infos = _by_agent("rewards", rewards), read_info(infos)
         terminated_agents = self._flagged("terminated", terminations)
         truncated_agents = self._flagged("truncated", truncations)
@@ -182,6 +193,8 @@ class Team(gymnasium.Env):
                 )
             if entry := _for(agent, read_info, infos.get(agent)):
                 agent_infos[index] = entry
+        if self._unmasked is not None:  # no action follows a termination, so its mask is not read
+            infos = {agent: infos[agent] for agent in infos.keys() - terminated_agents}
         # Many envs go on listing an agent that is done, and its flag then says so.
         self._admit(observations, infos, listed - terminated_agents - truncated_agents)
         info = {"outcomes": outcomes, "agents": agent_infos}
@@ -261,6 +274,12 @@ def _by_agent(what: str, values: Any) -> Mapping[Any, Any]:
     if not isinstance(values, Mapping):
         raise BadValue(what, f"{shown(values)} is not a dict by agent")
     return values
+
+
+def _given(observations: Any) -> Mapping[Any, Any]:
+    """None is no observation, as some envs give to an agent that is not playing."""
+    pairs = _by_agent("observations", observations).items()
+    return {agent: observation for agent, observation in pairs if observation is not None}
 
 
 def _for(agent: Any, read: Callable[..., Any], *args: Any) -> Any:
