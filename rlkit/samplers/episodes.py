@@ -31,9 +31,14 @@ class EpisodeTracker:
                 continue
             for path in group:
                 agents.add_rewards(episode, path, discount)
-                _add_infos(episode, path["env_infos"])
+                _add_infos(
+                    episode,
+                    path["env_infos"],
+                    path["team_timesteps" if env.agents else "timesteps"],
+                )
             if ends_episode:
                 agents.finish(episode)
+                episode.pop("success_step", None)
                 ended.append(self.running.pop(index) | {"env_index": index})
         return ended
 
@@ -77,7 +82,7 @@ def _one_number_each(column: np.ndarray) -> np.ndarray | None:
     return None if np.isnan(numbers).all() else numbers
 
 
-def _add_infos(episode: dict[str, Any], infos: Columns) -> None:
+def _add_infos(episode: dict[str, Any], infos: Columns, timesteps: np.ndarray) -> None:
     sums = episode["info_sums"]
     for key, column in _scalar_columns(infos):
         reported = column[column == column]  # nan marks the steps that lacked the key
@@ -86,6 +91,11 @@ def _add_infos(episode: dict[str, Any], infos: Columns) -> None:
         if key == "success":
             episode["success"] = episode.get("success", False) or bool(reported.any())
         elif key == "is_success":
-            episode["success"] = (
-                bool(reported[-1]) if len(reported) else episode.get("success", False)
+            episode.setdefault("success", False)
+            step, latest = (
+                timesteps[column == column].max(initial=-1),
+                episode.get("success_step", -1),
             )
+            if len(reported) and step >= latest:  # agents that report at one step must all succeed
+                episode["success"] = bool(reported[-1]) and (step > latest or episode["success"])
+                episode["success_step"] = int(step)

@@ -266,3 +266,18 @@ def test_an_agent_that_has_terminated_needs_neither_an_observation_nor_a_mask(go
 
     env = with_action_mask(Env)
     assert [len(path["rewards"]) for path in rollout(env, RandomPolicy(env))] == [2, 4, 3]
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+@pytest.mark.parametrize(("a_leaves", "rate"), [(2, 1), (5, 0)])
+def test_a_teams_success_is_that_of_its_last_step_in_any_order_of_agents(order, a_leaves, rate):
+    class Env(Careless):
+        possible_agents = tuple(order)
+
+        def step(self, actions):
+            observations, rewards, ended, *_ = super().step(actions)
+            infos = {agent: {"is_success": agent == "b" and self.t == 5} for agent in actions}
+            return observations, rewards, ended | {"a": self.t >= a_leaves}, {}, infos
+
+    (row,) = rows_of(small(Recorder, Env, n_itr=1))
+    assert row["SuccessRate"] == rate
