@@ -21,11 +21,15 @@ def describe_reading(policy: Policy, env: EnvRecipe) -> str:
     spec, convolves, standardises = env.spec, False, False
     if isinstance(member, StochasticPolicy):
         spec, standardises = member.env_spec, member.obs_stats is not None
-        convolves = any(isinstance(module, ConvNet) for module in member.modules())
+        convolves = _convolves(member)
     entries = spec.__rlkit_reading__()
     entries = for_convolutions(entries) if convolves else entries
     texts = [f"{entry.name}: {_describe(entry, convolves, standardises)}" for entry in entries]
     return f"Observations are read as {'; '.join(texts)}"
+
+
+def _convolves(policy: StochasticPolicy) -> bool:
+    return any(isinstance(module, ConvNet) for module in policy.modules())
 
 
 def _describe(entry: Entry, convolves: bool, standardises: bool) -> str:
@@ -69,6 +73,24 @@ def warn_of_unreached_actions(policy: Policy) -> None:
             f"the bounds of {policy.action_space}; give the policy normalize_actions=True, or "
             "train on normalize(env)"
         )
+
+
+def warn_of_misscaled_images(policy: Policy, paths: list[Path]) -> None:
+    """A convolutional network trusts an image's bounds, which a wrapper may have left stale."""
+    member = policies_in(policy)[0]
+    if not (paths and isinstance(member, StochasticPolicy) and _convolves(member)):
+        return
+    for entry in for_convolutions(member.env_spec.__rlkit_reading__()):
+        if entry.layout and entry.is_scaled_by_bounds:
+            pixels = [path["observations"][:, entry.columns] for path in paths]
+            low, high = float(min(map(np.min, pixels))), float(max(map(np.max, pixels)))
+            bounds = float(entry.space.low.min()), float(entry.space.high.max())
+            if high > low and not 0.01 < (high - low) / (bounds[1] - bounds[0] or 1) < 10:
+                warn(
+                    f"{entry.name} is scaled by its bounds, {bounds[0]:g} to {bounds[1]:g}, but in "
+                    f"the first batch its values run from {low:g} to {high:g}; if they stay so, "
+                    "give its Box bounds that fit them, or the policy may learn little from it"
+                )
 
 
 def warn_of_unheeded_mask(env: EnvRecipe, paths: list[Path]) -> None:

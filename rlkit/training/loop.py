@@ -24,6 +24,7 @@ from rlkit.training.changes import ChangeWatch, refuse_diverged
 from rlkit.training.devices import check_device, on_device
 from rlkit.training.env_notes import (
     describe_reading,
+    warn_of_misscaled_images,
     warn_of_unheeded_mask,
     warn_of_unreached_actions,
 )
@@ -260,6 +261,7 @@ class TrainingLoop:
     def _count_steps(self, paths: list[Path]) -> int:
         if not self.total_env_steps:
             warn_of_unheeded_mask(self.env, paths)
+            warn_of_misscaled_images(self.policy, paths)
         self._run_length.pending_steps = n_steps = agents_of(self.env).count_steps(paths)
         self.total_env_steps += n_steps
         return n_steps

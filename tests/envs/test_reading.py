@@ -11,8 +11,8 @@ from rlkit import EnvSpec, load_policy, make_env, save_policy
 from rlkit.cli.main import main
 from rlkit.experiment.presets import make_variant
 from rlkit.run.files import read_json, write_json
-from tests.helpers import sample, table
-from tests.toy_envs import Echo
+from tests.helpers import Recorder, sample, small, table
+from tests.toy_envs import Count, Echo
 
 TWO = spaces.Discrete(2)
 PICTURE = spaces.Box(0, 255, (8, 8, 3), np.uint8)
@@ -203,3 +203,18 @@ def test_channels_whose_bounds_differ_are_each_scaled_by_their_own(axis):
     assert mean == pytest.approx(unit.get_action(image(0.2, -0.5, 0.75))[1]["mean"], 1e-4)
     run = rlkit.train("ppo", registered(with_depth), n_itr=1, batch_size=16, n_parallel=1)
     assert "less (0, 0, 1000), divided by (255, 2, 4000)" in (run / "debug.log").read_text()
+
+
+@pytest.mark.parametrize(("bound", "brightest"), [(255, 1), (1, 255), (255, 10)])
+def test_pixels_that_do_not_suit_their_bounds_get_a_warning(bound, brightest, recwarn):
+    class Camera(Count):
+        def __init__(self):
+            super().__init__()
+            self.observation_space = spaces.Box(0, bound, (8, 8))
+
+        def observe(self):
+            return brightest * np.eye(8)
+
+    small(Recorder, Camera, rlkit.ConvPolicy(Camera), n_itr=1).train()
+    said = [w for w in recwarn if f"its values run from 0 to {brightest};" in str(w.message)]
+    assert len(said) == (brightest != 10)
