@@ -62,12 +62,18 @@ def _by_channel(numbers: Any) -> str:
 def warn_of_unreached_actions(policy: Policy) -> None:
     """A built-in Gaussian begins at 0, and explores a few standard deviations around it."""
     arguments = policy.__rlkit_summary__() if isinstance(policy, BuiltInPolicy) else {}
-    if "init_std" not in arguments or arguments.get("normalize_actions"):
+    if "init_std" not in arguments:
         return
     assert isinstance(policy, BuiltInPolicy)
     std, (centre, radius) = arguments["init_std"], real_ranges(policy.action_space)
     reach = max(std, 1.0)  # a smaller standard deviation is the user's choice
-    if np.any((abs(centre) > 3 * reach) | (radius >= 10 * reach) | (radius < min(std, 1) / 20)):
+    if arguments.get("normalize_actions"):
+        if np.any(radius < 10 * np.spacing(abs(centre).astype(np.float32))):
+            warn(
+                f"a policy acts in float32, which has too few values within {policy.action_space}; "
+                "train on normalize(env), or shift that range towards 0 in a wrapper"
+            )
+    elif np.any((abs(centre) > 3 * reach) | (radius >= 10 * reach) | (radius < min(std, 1) / 20)):
         warn(
             f"{type(policy).__name__} begins with actions of about 0 ± {std:g}, which do not suit "
             f"the bounds of {policy.action_space}; give the policy normalize_actions=True, or "

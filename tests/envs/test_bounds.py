@@ -104,3 +104,9 @@ def test_a_nested_discrete_action_has_its_spaces_dtype():
     policy = load_policy(rlkit.save_policy(MLPPolicy(EnvSpec(SEEN, actions)), "policy.pt"))
     assert actions.contains(policy.get_action(np.zeros(2))[0])
     sample(lambda: Echo(SEEN, actions), 5)
+
+
+def test_a_range_that_float32_cannot_resolve_gets_a_warning():
+    env = rlkit.make_env(lambda: Echo(SEEN, spaces.Box(1e6, 1e6 + 0.01, (1,), np.float64)))
+    with pytest.warns(match="too few values"):
+        small(env=env, policy=MLPPolicy(env, normalize_actions=True), n_itr=1).train()
