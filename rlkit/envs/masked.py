@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 
 from rlkit.envs.reading import MASK_NAMES
 from rlkit.envs.spaces import flat_space
-from rlkit.envs.spec import env_method
+from rlkit.envs.spec import env_method, layers
 from rlkit.envs.values import (
     BadValue,
     as_array,
@@ -95,8 +95,13 @@ def _members(space: Any) -> list[Any]:
 
 
 def mask_method(env: Any) -> Any:
-    """The env's `action_masks` method, or None. For a team it gives the masks by agent."""
+    """A function for the env's `action_masks`, or None. For a team it gives the masks by agent."""
     if not isinstance(env, gymnasium.vector.VectorEnv):
+        *wrappers, base = layers(env)
+        within = base.inner_envs() if hasattr(type(base), "inner_envs") else ()  # of a team
+        for layer in (*wrappers, base, *within):
+            if isinstance(getattr(type(layer), METHOD, None), property):
+                return lambda: getattr(layer, METHOD)  # not now, as it may fail before a reset
         return method if callable(method := env_method(env, METHOD)) else None
     if callable(method := getattr(layer_with(env, METHOD), METHOD, None)):
         return method

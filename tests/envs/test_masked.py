@@ -56,13 +56,18 @@ class InMethod(InInfo):
         return {}
 
 
+class InProperty(InMethod):
+    allowed = None  # so that it fails before a reset
+    action_masks = property(InInfo.mask)
+
+
 def rewards(env, **arguments):
     paths = sample(env, 60, MLPPolicy(env), n_envs=3, **arguments)
     return np.concatenate([path["rewards"] for path in paths])
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("kind", [InInfo, InMethod])
+@pytest.mark.parametrize("kind", [InInfo, InMethod, InProperty])
 def test_a_mask_in_an_info_or_a_method_is_heeded(kind, form):
     assert rewards(with_action_mask(partial(kind, form))).all()
 
@@ -104,7 +109,11 @@ class Asked(Told):
         return np.arange(3) == self.signals[agent]
 
 
-@pytest.mark.parametrize("kind", [Told, Asked])
+class Shown(Asked):
+    action_masks = property(lambda self: {a: Asked.action_masks(self, a) for a in self.signals})
+
+
+@pytest.mark.parametrize("kind", [Told, Asked, Shown])
 def test_so_is_each_agents_in_a_team(kind):
     assert rewards(with_action_mask(kind)).all()
 
