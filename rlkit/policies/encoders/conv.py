@@ -56,7 +56,7 @@ def _conv_shapes(image: ImageLayout, sizes: _Sizes) -> tuple[list[tuple[Any, ...
 
 def _scaled(obs: Tensor, image: ImageLayout) -> Tensor:
     pixels = obs[:, image.columns]
-    if not isinstance(image.scale, tuple):
+    if not (isinstance(image.scale, tuple) or isinstance(image.offset, tuple)):
         return (pixels - image.offset if image.offset else pixels) * image.scale
     by_channel = (-1, 1, 1) if image.channels_first else (-1,)
     offset, scale = (obs.new_tensor(x).reshape(by_channel) for x in (image.offset, image.scale))
