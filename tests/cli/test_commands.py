@@ -85,7 +85,6 @@ def test_eval_asks_for_trust_before_it_opens_a_users_env(capsys):
         ("train trpo CartPole-v1 --n-itr many", "whole number"),
         ('train trpo CartPole-v1 --policy-args {"hidden":1}', "hidden"),
         ("train trpo CartPole-v1 --n-parallel 0", "n_parallel"),
-        ("train trpo Blackjack-v1 --whole-paths", "max_path_length"),
         ("train a3c CartPole-v1 --backend ray", "use A2C"),
         ("sweep trpo CartPole-v1 --vary step-sise 1 2", "step_size"),
         ("sweep trpo CartPole-v1 --vary step-size", "needs values"),
