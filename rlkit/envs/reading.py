@@ -4,7 +4,7 @@ This is the one place that decides it. The decision is made from the space and f
 `read_as`, and is asked for through `EnvSpec.__rlkit_reading__`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -130,6 +130,8 @@ def find_mask(space: Any, action_space: Any, read_as: ReadAs, rules: int) -> Ent
             columns = slice(columns.start + 1, columns.stop, 2)  # each flag is one-hot
         size = len(range(columns.stop)[columns])
         if is_maskable and size == action_space.flat_dim:
+            if rules > 1:
+                _check_order(name, member, action_space)
             return Entry(name, "mask", member, columns)
         if is_declared and not is_maskable:
             raise InputError(
@@ -143,6 +145,17 @@ def find_mask(space: Any, action_space: Any, read_as: ReadAs, rules: int) -> Ent
     return None
 
 
+def _check_order(name: str, mask: Any, action_space: Any) -> None:
+    """A mask is applied column by column, so what both spaces name must lie in the same columns."""
+    in_action = {part: columns for part, _, columns in _members(action_space)}
+    for part, _, columns in _members(mask):
+        if isinstance(mask, spaces.Dict) and in_action.get(part, columns) != columns:
+            raise InputError(
+                f"{name}.{part} does not lie where the action's {part} does; give {name} the "
+                f"entries of {action_space}, in the same order and with one flag for each column"
+            )
+
+
 def check_read_as(read_as: Any, space: Any) -> ReadAs:
     members = {name: member for name, member, _ in _members(space)}
     if isinstance(read_as, str):
@@ -152,13 +165,19 @@ def check_read_as(read_as: Any, space: Any) -> ReadAs:
         return read_as
     if not isinstance(read_as, Mapping | None):
         raise InputError(f"read_as is one of {', '.join(CHOICES)}, or a dict of them by entry")
-    chosen = {str(name): choice for name, choice in (read_as or {}).items()}
+    chosen = {_entry_name(str(name), members): choice for name, choice in (read_as or {}).items()}
     for name, choice in chosen.items():
         check_choice("an entry of read_as", name, members)
         check_choice(f"read_as[{name!r}]", choice, CHOICES)
         if choice not in ("vector", "mask") and not _has_image_axes(members[name]):
             raise InputError(f"an image is a Box with 2 to 4 axes, but {name} is {members[name]}")
     return chosen or None
+
+
+def _entry_name(name: str, names: Container[str]) -> str:
+    """`with_action_mask` puts a Tuple in the entry `observation`, so a member has two names."""
+    spellings = name, f"observation.{name}", name.removeprefix("observation.")
+    return next((spelling for spelling in spellings if spelling in names), name)
 
 
 def _members(

@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, NormalizeReward, vector
 
 from rlkit.checks import InputError, check_int, check_limit, import_extra
-from rlkit.envs.atari import is_atari
+from rlkit.envs.atari import FRAMES_SHAPE, is_atari
 from rlkit.envs.batch.team import ParallelId, Team, is_multi_agent, team_of
 from rlkit.envs.interface import is_from_old_gym
 from rlkit.envs.masked import (
@@ -286,6 +286,14 @@ def make_atari(env: str, **kwargs: Any) -> EnvRecipe:
     return _probed(recipe, kwargs=recipe.origin.kwargs | kwargs, atari=True, read_as=read_as)
 
 
+def shows_atari_screen(env: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether this is an Atari id whose observations are pictures. No copy is built."""
+    origin = _unprobed(env).origin
+    if not is_atari(origin.source):
+        return False
+    return (origin.source.kwargs | origin.kwargs | kwargs).get("obs_type") != "ram"
+
+
 def normalize(env: Any) -> EnvRecipe:
     """A recipe whose actions are mapped from [-1, 1] to the env's bounds, where they are finite.
 
@@ -312,7 +320,12 @@ def with_action_mask(env: Any) -> EnvRecipe:
             f"{recipe.origin.name} has no action mask: neither an 'action_mask' in the info of its "
             "reset or its first step, nor a method action_masks()"
         )
-    return _probed(recipe, masked=True)
+    return with_known_mask(recipe)
+
+
+def with_known_mask(recipe: EnvRecipe) -> EnvRecipe:
+    """`with_action_mask` for an env whose mask has been found before, so no copy is reset."""
+    return recipe if recipe.spec.__rlkit_mask__() else _probed(recipe, masked=True)
 
 
 def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:
@@ -324,7 +337,7 @@ def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:
     with probe(recipe.origin, only_to_look=False) as env:
         try:
             if team := team_of(env):
-                return any(mask_in(info) is not None for info in team.first_infos())
+                return any(mask_in(info) is not None for info in team.first_infos(may_step))
             if mask_in(read_reset(env.reset(seed=0))[1]) is not None:
                 return True
             env.action_space.seed(0)
@@ -344,12 +357,15 @@ def in_trials(recipe: EnvRecipe, episodes_per_trial: int) -> EnvRecipe:
 
 
 def env_for(policy: Any, env: Any) -> EnvRecipe:
-    """The env's recipe; in trials and with its action mask, if the policy was built for those."""
-    recipe = make_env(env)
+    """The env's recipe, with what the policy was built for: trials, an action mask, or for an id,
+    `make_atari`."""
     member = next(iter(getattr(policy, "__rlkit_by_agent__", {}).values()), policy)
     spec = getattr(member, "env_spec", None)
     if not isinstance(spec, EnvSpec):
-        return recipe
+        return make_env(env)
+    sees_frames = spec.observation_space.shape == FRAMES_SHAPE
+    is_game = sees_frames and isinstance(env, str) and shows_atari_screen(env, {})
+    recipe = make_atari(env) if is_game else make_env(env)
     fits = spec.observation_space.flat_dim == recipe.observation_space.flat_dim
     episodes_per_trial = spec.__rlkit_episodes_per_trial__()
     if episodes_per_trial and not (fits or recipe.spec.__rlkit_episodes_per_trial__()):

@@ -21,11 +21,15 @@ def describe_reading(policy: Policy, env: EnvRecipe) -> str:
     spec, convolves, standardises = env.spec, False, False
     if isinstance(member, StochasticPolicy):
         spec, standardises = seen_spec(member), member.obs_stats is not None
-        convolves = any(isinstance(module, ConvNet) for module in member.modules())
+        convolves = _convolves(member)
     entries = spec.__rlkit_reading__()
     entries = for_convolutions(entries) if convolves else entries
     texts = [f"{entry.name}: {_describe(entry, convolves, standardises)}" for entry in entries]
     return f"Observations are read as {'; '.join(texts)}"
+
+
+def _convolves(policy: StochasticPolicy) -> bool:
+    return any(isinstance(module, ConvNet) for module in policy.modules())
 
 
 def _describe(entry: Entry, convolves: bool, standardises: bool) -> str:
@@ -58,17 +62,42 @@ def _by_channel(numbers: Any) -> str:
 def warn_of_unreached_actions(policy: Policy) -> None:
     """A built-in Gaussian begins at 0, and explores a few standard deviations around it."""
     arguments = policy.__rlkit_summary__() if isinstance(policy, BuiltInPolicy) else {}
-    if "init_std" not in arguments or arguments.get("normalize_actions"):
+    if "init_std" not in arguments:
         return
     assert isinstance(policy, BuiltInPolicy)
     std, (centre, radius) = arguments["init_std"], real_ranges(policy.action_space)
     reach = max(std, 1.0)  # a smaller standard deviation is the user's choice
-    if np.any((abs(centre) > 3 * reach) | (radius >= 10 * reach) | (radius < min(std, 1) / 20)):
+    if arguments.get("normalize_actions"):
+        if np.any(radius < 10 * np.spacing(abs(centre).astype(np.float32))):
+            warn(
+                f"a policy acts in float32, which has too few values within {policy.action_space}; "
+                "train on normalize(env), or shift that range towards 0 in a wrapper"
+            )
+    elif np.any((abs(centre) > 3 * reach) | (radius >= 10 * reach) | (radius < min(std, 1) / 20)):
         warn(
             f"{type(policy).__name__} begins with actions of about 0 ± {std:g}, which do not suit "
             f"the bounds of {policy.action_space}; give the policy normalize_actions=True, or "
             "train on normalize(env)"
         )
+
+
+def warn_of_misscaled_images(policy: Policy, paths: list[Path]) -> None:
+    """A convolutional network trusts an image's bounds, which a wrapper may have left stale."""
+    member = policies_in(policy)[0]
+    if not (paths and isinstance(member, StochasticPolicy) and _convolves(member)):
+        return
+    seen = {entry.name for entry in seen_spec(member).__rlkit_reading__()}
+    for entry in for_convolutions(member.env_spec.__rlkit_reading__()):
+        if entry.layout and entry.is_scaled_by_bounds and entry.name in seen:
+            pixels = [path["observations"][:, entry.columns] for path in paths]
+            low, high = float(min(map(np.min, pixels))), float(max(map(np.max, pixels)))
+            bounds = float(entry.space.low.min()), float(entry.space.high.max())
+            if high > low and not 0.01 < (high - low) / (bounds[1] - bounds[0] or 1) < 10:
+                warn(
+                    f"{entry.name} is scaled by its bounds, {bounds[0]:g} to {bounds[1]:g}, but in "
+                    f"the first batch its values run from {low:g} to {high:g}; if they stay so, "
+                    "give its Box bounds that fit them, or the policy may learn little from it"
+                )
 
 
 def warn_of_unheeded_mask(env: EnvRecipe, paths: list[Path]) -> None:

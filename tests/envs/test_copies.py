@@ -2,11 +2,13 @@
 
 import tracemalloc
 from functools import partial
+from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 
 from rlkit import (
     RandomPolicy,
@@ -15,8 +17,11 @@ from rlkit import (
     make_atari,
     make_env,
     normalize,
+    resume_experiment,
     rollout,
+    train,
 )
+from rlkit.cli.main import main
 from rlkit.samplers import loop
 from rlkit.samplers.backends import group
 from tests.helpers import Recorder, rows_of, small, small_dqn
@@ -76,7 +81,8 @@ def test_a_copy_that_cannot_be_built_is_named_with_the_way_to_do_without(events,
 def test_looking_at_an_env_does_not_close_a_simulator_that_the_user_holds(events):
     robot = Logged()
     wrapped = lambda: gymnasium.wrappers.TimeLimit(robot, 5)  # noqa: E731
-    for source in (robot, lambda: robot, wrapped, partial(lambda env: env, robot)):
+    registered = EnvSpec("Robot-v0", lambda: robot)
+    for source in (robot, lambda: robot, wrapped, partial(lambda env: env, robot), registered):
         normalize(source)
     assert events == ["open"]
 
@@ -155,3 +161,36 @@ def test_an_evaluation_ends_an_atari_game_in_which_nothing_is_earned(monkeypatch
     assert evaluate(Idle(), make_atari("ALE/Breakout-v5"), 1)["lengths"] == [40]
     # Skiing has a reward at every step.
     assert evaluate(Idle(), make_atari("ALE/Skiing-v5", max_episode_steps=60), 1)["lengths"] == [60]
+
+
+@pytest.mark.parametrize("flag", ["--vectorized", "--no-vectorized"])
+def test_an_env_that_needs_a_missing_package_gets_one_line(flag, capsys, monkeypatch):
+    entry = EnvSpec("Needy-v0", "not_installed:Env", vector_entry_point="not_installed:Envs")
+    monkeypatch.setitem(gymnasium.registry, entry.id, entry)
+    assert main(["train", "ppo", entry.id, flag]) == 2
+    said = capsys.readouterr().err
+    assert said == "rlkit: error: cannot make Needy-v0: No module named 'not_installed'\n"
+
+
+@pytest.mark.parametrize(("is_discrete", "n_copies"), [(False, 2), (True, 3)])
+def test_train_reads_the_spaces_once_and_looks_for_a_mask_once(is_discrete, n_copies, monkeypatch):
+    class Noted(Count):
+        def __init__(self):
+            super().__init__()
+            self.action_space = spaces.Discrete(2) if is_discrete else self.action_space
+            Path("copies").write_text(Path("copies").read_text() + "x")
+
+        def reset(self, seed=None, options=None):
+            return super().reset(seed)[0], {"action_mask": [0, 1]}
+
+    monkeypatch.setitem(gymnasium.registry, "Noted-v0", EnvSpec("Noted-v0", Noted))
+    Path("copies").write_text("")
+    run = train("vpg", "Noted-v0", n_itr=1, batch_size=6, n_envs=1, n_parallel=1)
+    assert len(Path("copies").read_text()) == n_copies
+    resume_experiment(run, n_itr=2)
+    assert len(Path("copies").read_text()) == n_copies + 2
+
+
+def test_a_policy_for_preprocessed_frames_is_evaluated_on_the_games_id():
+    policy = RandomPolicy(make_atari("ALE/Pong-v5"))
+    assert evaluate(policy, "ALE/Pong-v5", 1, max_path_length=3)["lengths"] == [3]

@@ -4,6 +4,7 @@ from functools import partial
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
@@ -17,6 +18,8 @@ FORMS = {
     "bool": lambda flags: flags.astype(bool),
     "list": lambda flags: flags.tolist(),
     "by part": lambda flags: (flags[:2], flags[2:]),
+    "bfloat16": lambda flags: torch.tensor(flags, dtype=torch.bfloat16),
+    "with a gradient": lambda flags: torch.tensor(flags, dtype=float, requires_grad=True),
 }
 
 
@@ -53,13 +56,18 @@ class InMethod(InInfo):
         return {}
 
 
+class InProperty(InMethod):
+    allowed = None  # so that it fails before a reset
+    action_masks = property(InInfo.mask)
+
+
 def rewards(env, **arguments):
     paths = sample(env, 60, MLPPolicy(env), n_envs=3, **arguments)
     return np.concatenate([path["rewards"] for path in paths])
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("kind", [InInfo, InMethod])
+@pytest.mark.parametrize("kind", [InInfo, InMethod, InProperty])
 def test_a_mask_in_an_info_or_a_method_is_heeded(kind, form):
     assert rewards(with_action_mask(partial(kind, form))).all()
 
@@ -101,7 +109,11 @@ class Asked(Told):
         return np.arange(3) == self.signals[agent]
 
 
-@pytest.mark.parametrize("kind", [Told, Asked])
+class Shown(Asked):
+    action_masks = property(lambda self: {a: Asked.action_masks(self, a) for a in self.signals})
+
+
+@pytest.mark.parametrize("kind", [Told, Asked, Shown])
 def test_so_is_each_agents_in_a_team(kind):
     assert rewards(with_action_mask(kind)).all()
 
@@ -151,3 +163,49 @@ def test_a_missing_or_misshapen_mask_is_named():
     short = type("Short", (InInfo,), {"mask": lambda self: [1, 1]})
     with pytest.raises(ValueError, match="each of the 5 columns"):
         rewards(with_action_mask(make_env(short)))
+
+
+def first_mask(actions, mask):
+    env = type("Env", (InInfo,), {"action_space": actions, "mask": lambda self: mask})
+    return with_action_mask(env).build().reset(seed=0)[0]["action_mask"].tolist()
+
+
+def test_a_part_of_a_nested_mask_may_be_left_open():
+    assert first_mask(spaces.MultiDiscrete([2, 3]), (None, [0, 1, 0])) == [1, 1, 0, 1, 0]
+    named = spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(2))
+    assert first_mask(named, {"b": [0, 1]}) == [1, 1, 0, 1]
+    grid = spaces.MultiDiscrete([[1, 2], [2, 1]])
+    assert first_mask(grid, (([1], [0, 1]), ([1, 0], [1]))) == [1, 0, 1, 1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("actions", "mask"),
+    [
+        (spaces.MultiDiscrete([2, 3]), ([1, 1, 0], [1, 0])),
+        (spaces.Dict(move=spaces.Discrete(2)), {"moves": [0, 1]}),
+        (spaces.Discrete(2), "01"),
+    ],
+)
+def test_a_mask_whose_parts_are_not_the_actions_is_named_with_its_env(actions, mask):
+    env = type("Env", (InInfo,), {"action_space": actions, "mask": lambda self: mask})
+    with pytest.raises(ValueError, match="bad action mask from the reset of env 0"):
+        rewards(with_action_mask(env))
+
+
+def test_a_mask_in_an_observation_is_never_applied_to_other_actions_than_it_means():
+    flags, choice = spaces.MultiBinary(2), spaces.Discrete(2)
+    seen = spaces.Dict(action_mask=spaces.Dict([("a", flags), ("b", flags)]))
+    MLPPolicy(EnvSpec(seen, spaces.Dict([("a", choice), ("b", choice)])))
+    with pytest.raises(ValueError, match="in the same order"):
+        MLPPolicy(EnvSpec(seen, spaces.Dict([("b", choice), ("a", choice)])))
+    policy = MLPPolicy(EnvSpec(spaces.Dict(action_mask=spaces.Box(-1e9, 0, (2,))), choice))
+    with pytest.raises(ValueError, match="not added to the logits"):
+        policy.get_action({"action_mask": [0, -1e9]})
+
+
+@pytest.mark.parametrize("name", ["0", "observation.0"])
+def test_read_as_names_a_member_of_a_tuple_with_and_without_the_mask(name):
+    seen = spaces.Tuple([spaces.Box(0, 1, (8, 8))])
+    env = make_env(type("Env", (InMethod,), {"observation_space": seen}), read_as={name: "vector"})
+    for recipe in (env, with_action_mask(env)):
+        assert recipe.spec.__rlkit_reading__()[0].kind == "table"
