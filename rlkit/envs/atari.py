@@ -14,6 +14,11 @@ def is_atari(registration: Any) -> bool:
     return str(getattr(registration, "entry_point", "")).startswith("ale_py")
 
 
+def is_atari_id(env_id: str) -> bool:
+    """Whether `ale_py` must be imported to register this id."""
+    return env_id.startswith("ALE/") or "NoFrameskip" in env_id
+
+
 def preprocessed(game: Any, max_steps: int | None) -> Any:
     """`game` must not skip frames. Rewards are not clipped, and a lost life ends no episode."""
     import_extra("cv2").setNumThreads(1)

@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, NormalizeReward, vector
 
 from rlkit.checks import InputError, check_int, check_limit, import_extra
-from rlkit.envs.atari import FRAMES_SHAPE, is_atari
+from rlkit.envs.atari import FRAMES_SHAPE, is_atari, is_atari_id
 from rlkit.envs.batch.team import ParallelId, Team, is_multi_agent, team_of
 from rlkit.envs.interface import is_from_old_gym
 from rlkit.envs.masked import (
@@ -146,7 +146,7 @@ class EnvRecipe:
     def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         # An id that this process knows needs no stored code, and so no trust.
         env_id, agents = plain["id"], plain.get("agents", ())
-        is_ale = plain.get("atari") or (plain.get("n_shards") and str(env_id).startswith("ALE/"))
+        is_ale = plain.get("atari") or is_atari_id(str(env_id))
         if env_id and is_ale and importlib.util.find_spec("ale_py"):
             import_extra("ale_py")
         source = gymnasium.registry.get(env_id, plain["source"])

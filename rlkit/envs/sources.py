@@ -8,6 +8,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 
 from rlkit.checks import InputError, import_extra
+from rlkit.envs.atari import is_atari_id
 from rlkit.envs.batch.team import ParallelId
 from rlkit.envs.interface import is_from_old_gym, is_old_gym_id, old_gym_error
 from rlkit.envs.registry import creator_of, portable
@@ -27,7 +28,7 @@ def registration_of(name: str) -> Any:
     try:
         if module:
             importlib.import_module(module)
-        if env_id.startswith("ALE/") or "NoFrameskip" in env_id:
+        if is_atari_id(env_id):
             import_extra("ale_py")
         if env_id not in gymnasium.registry and env_id.startswith(_PETTINGZOO_FAMILIES):
             return ParallelId(name)
