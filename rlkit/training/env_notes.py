@@ -10,6 +10,7 @@ from rlkit.envs.recipe import EnvRecipe
 from rlkit.logger.text import warn
 from rlkit.policies.built_in import BuiltInPolicy
 from rlkit.policies.encoders.conv import ConvNet
+from rlkit.policies.encoders.custom import EncoderNet, has_encoder
 from rlkit.policies.per_agent import policies_in
 from rlkit.policies.stochastic import StochasticPolicy, seen_spec
 from rlkit.types import Path, Policy
@@ -18,27 +19,38 @@ from rlkit.types import Path, Policy
 def describe_reading(policy: Policy, env: EnvRecipe) -> str:
     """One line on what each entry of the observation is, and what the policy does with it."""
     member = policies_in(policy)[0]
-    spec, convolves, standardises = env.spec, False, False
+    spec = seen = env.spec
+    scales_pixels = standardises = encodes = False
     if isinstance(member, StochasticPolicy):
-        spec, standardises = seen_spec(member), member.obs_stats is not None
-        convolves = _convolves(member)
-    entries = spec.__rlkit_reading__()
-    entries = for_convolutions(entries) if convolves else entries
-    texts = [f"{entry.name}: {_describe(entry, convolves, standardises)}" for entry in entries]
+        spec, seen, standardises = member.env_spec, seen_spec(member), member.obs_stats is not None
+        scales_pixels, encodes = _scales_pixels(member), has_encoder(member)
+    entries = seen.__rlkit_reading__()
+    by_name = {e.name: e for e in (for_convolutions(entries) if scales_pixels else entries)}
+    texts = []
+    for entry in spec.__rlkit_reading__():
+        text = "not seen"
+        if entry.name in by_name or entry.kind == "mask":  # a mask applies even if it is not seen
+            text = _describe(by_name.get(entry.name, entry), scales_pixels, standardises, encodes)
+        texts.append(f"{entry.name}: {text}")
+    texts += ["then passed to the policy's encoder"] * encodes
     return f"Observations are read as {'; '.join(texts)}"
 
 
-def _convolves(policy: StochasticPolicy) -> bool:
-    return any(isinstance(module, ConvNet) for module in policy.modules())
+def _scales_pixels(policy: StochasticPolicy) -> bool:
+    """Convolutions do, and so does an encoder that takes their place."""
+    return any(
+        isinstance(module, ConvNet) or (isinstance(module, EncoderNet) and module.scales_pixels)
+        for module in policy.modules()
+    )
 
 
-def _describe(entry: Entry, convolves: bool, standardises: bool) -> str:
+def _describe(entry: Entry, scales_pixels: bool, standardises: bool, encodes: bool) -> str:
     if entry.kind == "discrete":
         return f"discrete, in {entry.space.flat_dim} columns"
     if not entry.is_real:
         return "text, ignored" if entry.kind == "text" else "a mask of the actions"
     words, layout = [f"{entry.kind} {entry.space.shape}"], entry.layout
-    if convolves and layout and entry.kind == "image":
+    if scales_pixels and not encodes and layout and entry.kind == "image":
         place = "first" if layout.channels_first else "last"
         noun = "channel" if layout.channels == 1 else "channels"
         words += [f"{layout.frames} frames"] * (layout.frames > 1)
@@ -46,7 +58,7 @@ def _describe(entry: Entry, convolves: bool, standardises: bool) -> str:
         words.append("convolved")
     elif entry.kind != "vector":
         words.append("flattened")
-    if convolves and layout and entry.is_scaled_by_bounds:
+    if scales_pixels and layout and entry.is_scaled_by_bounds:
         words += [f"less {_by_channel(layout.offset)}"] * bool(np.any(layout.offset))
         words.append(f"divided by {_by_channel(np.reciprocal(layout.scale))}")
     else:
@@ -84,7 +96,7 @@ def warn_of_unreached_actions(policy: Policy) -> None:
 def warn_of_misscaled_images(policy: Policy, paths: list[Path]) -> None:
     """A convolutional network trusts an image's bounds, which a wrapper may have left stale."""
     member = policies_in(policy)[0]
-    if not (paths and isinstance(member, StochasticPolicy) and _convolves(member)):
+    if not (paths and isinstance(member, StochasticPolicy) and _scales_pixels(member)):
         return
     seen = {entry.name for entry in seen_spec(member).__rlkit_reading__()}
     for entry in for_convolutions(member.env_spec.__rlkit_reading__()):

@@ -194,3 +194,29 @@ def test_a_baseline_that_is_fitted_apart_may_share_only_a_frozen_encoder(algo):
 def test_a_bad_encoder_or_key_is_refused_with_the_reason(arguments, message):
     with pytest.raises(ValueError, match=message):
         MLPPolicy(Walk, **arguments)
+
+
+def test_the_log_says_which_entries_the_policy_sees_and_how_its_encoder_gets_them(capsys):
+    class Filmed(Secret):
+        observation_space = spaces.Dict(
+            camera=spaces.Box(0, 200, (6, 6), np.uint8), **Secret.observation_space
+        )
+
+        def observe(self):
+            return super().observe() | {"camera": np.eye(6, dtype=np.uint8)}
+
+    policy = rlkit.ConvPolicy(
+        Filmed(), encoder=Spy(), observation_keys=["camera", "seen"], normalize_obs=True
+    )
+    with pytest.warns(UserWarning, match="camera is scaled by its bounds, 0 to 200"):
+        small(VPG, Filmed, policy, rlkit.ZeroBaseline(Filmed), n_itr=1, batch_size=4).train()
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if "are read as" in line)
+    assert set(line.partition("read as ")[2].split("; ")) == {
+        "camera: image (6, 6), flattened, divided by 200",
+        "seen: vector (2,), standardised",
+        "secret: not seen",
+        "arm.angle: not seen",
+        "arm.grip: not seen",
+        "action_mask: a mask of the actions",
+        "then passed to the policy's encoder",
+    }
