@@ -91,7 +91,7 @@ def build_env(origin: Origin, only_to_look: bool = False) -> Any:
     if origin.reward_metric is not None:
         env = ReducedReward(env, origin.reward_metric)
     if origin.episodes_per_trial:
-        env = RL2Env(env, origin.episodes_per_trial)
+        env = RL2Env(env, origin.episodes_per_trial, read_as=origin.read_as)
     if origin.masked:
         env = MaskInObservation(env)
     return NormalizedActions(env) if origin.normalized else env

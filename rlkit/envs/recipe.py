@@ -35,6 +35,7 @@ from rlkit.envs.spec import (
     with_state_finder,
 )
 from rlkit.envs.states import States, states_of
+from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.values import BadValue, check_step, read_reset
 from rlkit.envs.vector import autoreset_mode_of, vector_layers, vector_spec
 from rlkit.run.keys import Keys
@@ -174,7 +175,8 @@ def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
         raw = spec.action_space
         spec = with_spaces(spec, spec.observation_space, unit_actions(raw)[0])
         spec.__rlkit_set_raw_actions__(raw)
-    probed = replace(recipe, spec=with_read_as(spec, origin.read_as), origin=origin)
+    read_as = None if origin.episodes_per_trial else origin.read_as  # `RL2Env` has applied it
+    probed = replace(recipe, spec=with_read_as(spec, read_as), origin=origin)
     for name in ("_has_mask_method", "_may_stack_frames"):
         vars(probed)[name] = getattr(recipe, name)
     return probed
@@ -201,8 +203,9 @@ def _inspected(origin: Origin) -> EnvRecipe:
             recipe = EnvRecipe(team.agent_spec, origin, team.agents)
         else:
             recipe = EnvRecipe(spec_of(env), origin)
-        if isinstance(env, NormalizedActions):
-            recipe.spec.__rlkit_set_raw_actions__(env.env.action_space)
+        acting = env.env if isinstance(env, RL2Env) else env
+        if isinstance(acting, NormalizedActions):
+            recipe.spec.__rlkit_set_raw_actions__(acting.env.action_space)
         vars(recipe)["_has_mask_method"] = mask_method(env) is not None
         vars(recipe)["_may_stack_frames"] = FrameStackObservation in map(type, found)
         return recipe

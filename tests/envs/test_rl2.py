@@ -20,6 +20,8 @@ from rlkit import (
     save_policy,
     with_action_mask,
 )
+from rlkit.envs.reading import RULES
+from rlkit.experiment.presets import variant_and_env
 from tests.helpers import assert_same, rows_of, sample, small
 
 BANDIT, POINT = "rlkit/BernoulliBandit-v0", "rlkit/PointEnvRandGoal-v0"
@@ -29,7 +31,7 @@ class Rising(gymnasium.Env):
     """Each step of the k-th episode since `set_task` has the reward k. An episode has two steps."""
 
     observation_space, action_space = spaces.Box(0, 2, (1,)), spaces.Discrete(2)
-    max_path_length = 2
+    max_path_length, task, episode = 2, None, 0
 
     def sample_tasks(self, n):
         return self.np_random.random(n).tolist()
@@ -209,3 +211,44 @@ def test_a_saved_policy_plays_trials_of_its_own_length_unless_it_is_given_others
 def test_what_cannot_work_is_refused_with_the_cause(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+class Pushed(Rising):
+    action_space = spaces.Box(2, 6, (1,))
+
+    def mask(self):
+        return None
+
+
+@pytest.mark.parametrize(
+    ("wrap", "task_env", "action", "recorded"),
+    [(normalize, Pushed, np.float32([0.5]), [5]), (with_action_mask, Rising, 0, [1, 0])],
+)
+def test_rlkits_wrappers_give_the_same_trials_inside_and_outside(wrap, task_env, action, recorded):
+    inside = make_env(lambda: RL2Env(wrap(task_env), 2))
+    outside = wrap(lambda: RL2Env(task_env(), 2))
+    assert inside.spec.__rlkit_raw_actions__() == outside.spec.__rlkit_raw_actions__()
+    for recipe in inside, outside:
+        (env := recipe.build()).reset(seed=0)
+        flat = recipe.observation_space.flatten(env.step(action)[0])
+        assert flat[1 : 3 + len(recorded)].tolist() == [*recorded, 1, 0]
+    policy = MLPPolicy(inside.spec)
+    assert_same(evaluate(policy, wrap(task_env), 1, seed=1), evaluate(policy, inside, 1, seed=1))
+
+
+class Legal(Rising):
+    observation_space = spaces.Dict(legal=spaces.MultiBinary(2), x=Rising.observation_space)
+
+    def observe(self):
+        return {"legal": self.mask(), "x": super().observe()}
+
+
+def test_a_mask_that_read_as_names_is_heeded_in_trials(monkeypatch):
+    registration = gymnasium.envs.registration.EnvSpec("Legal-v0", Legal, disable_env_checker=True)
+    monkeypatch.setitem(gymnasium.registry, "Legal-v0", registration)
+    named = {"read_as": {"legal": "mask"}}
+    by_hand = make_env(lambda: RL2Env(make_env(Legal, **named), 3))
+    by_preset = variant_and_env("rl2", "Legal-v0", named | {"episodes_per_trial": 3}, RULES)[1]
+    for env in by_hand, by_preset:
+        for path in sample(env, 1, MLPPolicy(env.spec), call={"n_paths": 3}):
+            assert path["actions"].argmax(1).tolist() == [0, 0, 1, 1, 0, 0]

@@ -14,8 +14,9 @@ from rlkit.envs.batch.team import team_of
 from rlkit.envs.generators import drawing_from
 from rlkit.envs.masked import masked_observation, masked_space
 from rlkit.envs.masks import mask_columns
-from rlkit.envs.reading import MASK_NAMES
-from rlkit.envs.spec import spec_of
+from rlkit.envs.normalized import NormalizedActions
+from rlkit.envs.reading import MASK_NAMES, ReadAs
+from rlkit.envs.spec import spec_of, with_read_as
 from rlkit.envs.tasks.contract import require_tasks, task_method
 from rlkit.envs.values import check_step, read_flag, read_info, read_reset, read_reward
 from rlkit.run.keys import Keys
@@ -32,8 +33,12 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
     `env` is a task env, or anything of which `make_env` makes one. Until `set_task` is called, each
     trial draws a new task. The observation is one vector: the env's own and the last action, both
     flattened; the last reward; and 1 if that step ended an episode. The last three are zeroed only
-    at the start of a trial. If the env's observations hold an action mask, the vector is the entry
-    `observation` of a Dict, beside `action_mask`.
+    at the start of a trial. If the env's observations hold an action mask, it is taken out of the
+    vector, which is then the entry `observation` of a Dict, beside `action_mask`. `read_as`, by
+    default a recipe's own, can name the entry that is the mask.
+
+    The last action is in the env's own units. So the observations are the same whether `normalize`
+    and `with_action_mask` are applied inside this wrapper or outside it.
     """
 
     __rlkit_keys__ = Keys(
@@ -47,18 +52,20 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
         fixed={"inner": "_inner", "mask": "_mask", "vector_space": "_vector_space"},
     )
 
-    def __init__(self, env: Any, n_episodes: int) -> None:
+    def __init__(self, env: Any, n_episodes: int, *, read_as: ReadAs = None) -> None:
         self.n_episodes = check_int("n_episodes", n_episodes)
-        RecordConstructorArgs.__init__(self, n_episodes=self.n_episodes)
+        read_as = read_as or getattr(getattr(env, "spec", None), "read_as", None)
+        RecordConstructorArgs.__init__(self, n_episodes=self.n_episodes, read_as=read_as)
         super().__init__(env := _single_env(env))
         require_tasks(env)
-        self._inner = inner = spec_of(env)
+        self._inner = inner = with_read_as(spec_of(env), read_as)
         if inner.__rlkit_episodes_per_trial__():
             raise InputError("the env's episodes are trials already; wrap it in RL2Env only once")
         self.max_path_length = inner.max_path_length and self.n_episodes * inner.max_path_length
         size = inner.observation_space.flat_dim + inner.action_space.flat_dim + 2
-        self._vector_space = gymnasium.spaces.Box(-np.inf, np.inf, (size,), np.float32)
         self._mask = mask_columns(inner)
+        size -= 0 if self._mask is None else inner.action_space.flat_dim
+        self._vector_space = gymnasium.spaces.Box(-np.inf, np.inf, (size,), np.float32)
         self.observation_space = self._vector_space
         if self._mask is not None:
             self.observation_space = masked_space(self._vector_space, env.action_space)
@@ -116,16 +123,18 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
         return observation, info
 
     def _observe(self, observation: Any, action: Any, reward: float, ended: bool) -> Any:
-        vector = np.zeros(self._vector_space.shape, np.float32)
         n_observed = self._inner.observation_space.flat_dim
+        vector = np.zeros(n_observed + self._inner.action_space.flat_dim + 2, np.float32)
         self._inner.observation_space.write_flat(vector[:n_observed], observation)
         if action is not None:
+            if isinstance(self.env, NormalizedActions):
+                action = self.env.action(action)
             self._inner.action_space.write_flat(vector[n_observed:-2], action)
         vector[-2], vector[-1] = reward, float(ended)
         if self._mask is None:
             return vector
         mask = (vector[self._mask] != 0).astype(np.int8)
-        return masked_observation(self._vector_space, vector, mask)
+        return masked_observation(self._vector_space, np.delete(vector, self._mask), mask)
 
 
 def _single_env(env: Any) -> gymnasium.Env:
