@@ -35,7 +35,8 @@ def run_layer(
     The layer gets dense blocks. With a `PackedSequence`, torch's backward pass on a CPU takes time
     in proportion to the square of the length, and an LSTM is fused only if all lengths are equal.
     """
-    parts, outputs = state[None].split(layer.hidden_size, -1), []
+    parts = state[None].split(layer.hidden_size, -1)
+    outputs: list[Tensor] = []
     with _without_cudnn() if inputs.is_cuda else nullcontext():
         for block in sequences.to_blocks(inputs):
             if outputs:  # some sequences have ended
