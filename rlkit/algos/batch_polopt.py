@@ -6,7 +6,7 @@ from typing import Any
 
 from rlkit import logger
 from rlkit.algos.gradient_descent import GradientDescent
-from rlkit.algos.networks import prepare_baseline, request_states
+from rlkit.algos.networks import check_own_networks, prepare_baseline, request_states
 from rlkit.baselines.critic import is_critic, update_statistics
 from rlkit.checks import InputError, check_bool, check_float
 from rlkit.policies.per_agent import AgentPolicies
@@ -98,6 +98,7 @@ class BatchPolopt(TrainingLoop):
             )
         self.baseline = on_device(baseline, self.device)
         prepare_baseline(baseline, policy, self.env.spec, type(self), self._trains_critic)
+        check_own_networks(policy, baseline)
         request_states(baseline, self.sampler)
         self._change_watch.refuse_stale_optimizers(self)
 

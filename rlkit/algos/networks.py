@@ -13,9 +13,11 @@ from rlkit.checks import InputError
 from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.policies.built_in import BuiltInPolicy
 from rlkit.policies.encoders.custom import has_encoder
-from rlkit.policies.layers import refuse_without_second_derivative
+from rlkit.policies.layers import check_layers, refuse_without_second_derivative
 from rlkit.policies.modules import trainable_weights
+from rlkit.policies.recurrent import RecurrentPolicy
 from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.policies.stock import StockModule
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.types import Baseline, Policy
 
@@ -53,6 +55,14 @@ def prepare_baseline(
                 "each its own copy (copy.deepcopy), or freeze the encoder; PPO, A2C, A3C and ACKTR "
                 "can share one with a baseline that has trains_with_policy"
             )
+
+
+def check_own_networks(*networks: Any) -> None:
+    """A user's cell or critic must meet what an encoder meets when its network is built."""
+    for network in networks:
+        is_built_in = isinstance(network, StockModule)
+        if isinstance(network, RecurrentPolicy | NeuralBaseline) and not is_built_in:
+            check_layers(network)
 
 
 def request_states(baseline: Baseline, sampler: Any) -> None:

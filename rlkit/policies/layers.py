@@ -5,7 +5,7 @@ those rows of `trial_observations`, and gives a tensor with a row for each.
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -91,7 +91,16 @@ def pickled(network: Any) -> bytes:
         ) from error
 
 
-def refuse_sparse_gradients(network: nn.Module) -> None:
+def check_layers(network: Any) -> None:
+    """Run a user's encoder, cell or critic, so that what cannot work fails before any sampling."""
+    _refuse_sparse_gradients(network)
+    refuse_batch_statistics(network)
+    with suppress(Exception):  # one that cannot be copied can still train in one process
+        network = copy_network(network)
+    _refuse_mixed_rows(network)
+
+
+def _refuse_sparse_gradients(network: nn.Module) -> None:
     for layer in network.modules():
         if vars(layer).get("sparse") is True and trainable_weights(layer):
             raise InputError(
@@ -108,7 +117,7 @@ def refuse_batch_statistics(network: nn.Module) -> None:
 
 
 @torch.no_grad()
-def refuse_mixed_rows(network: Any) -> None:
+def _refuse_mixed_rows(network: Any) -> None:
     """A network acts on a row for each env, and learns on shuffled steps. Its result for one row
     must therefore not depend on the others."""
     result, calls = run_trial(network, _ROWS)

@@ -127,7 +127,9 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
             obs[:, self._mask] = 1
         dist = self.distribution({"observations": obs, "timesteps": np.zeros(len(obs), int)})
         with isolated_globals(0):
-            return dist.log_prob(dist.sample())
+            actions = dist.sample()
+        # A Gaussian sample's log-probability alone would not show a change of the mean.
+        return torch.column_stack([actions, dist.log_prob(actions)])
 
     def __rlkit_prepare__(self) -> None:
         """Call this before the policy is copied, or its weights are given to an optimizer."""

@@ -125,4 +125,4 @@ def test_what_cannot_work_with_a_cell_is_refused_with_the_reason():
             return super().forward(obs, state)[0]
 
     with pytest.raises(ValueError, match="must return a distribution and the next state"):
-        rows_of(small(PPO, Count, Forgets()))
+        small(PPO, Count, Forgets())

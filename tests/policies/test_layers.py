@@ -19,6 +19,8 @@ from rlkit import (
     MLPBaseline,
     MLPPolicy,
     MLPQPolicy,
+    NeuralBaseline,
+    RecurrentPolicy,
     load_policy,
     save_policy,
 )
@@ -175,3 +177,38 @@ def test_a3c_refuses_buffers_that_change_in_the_policy_or_the_critic(layer, name
         policy, critic = MLPPolicy(Walk, encoder=in_policy), MLPBaseline(Walk, encoder=in_critic)
         with pytest.raises(ValueError, match=name):
             small(A3C, policy=policy, baseline=critic)
+
+
+class Centred(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+class LayeredCell(RecurrentPolicy):
+    def __init__(self, layer):
+        super().__init__(Walk, 2)
+        self.layers = nn.Sequential(nn.Linear(2, 2), layer)
+
+    def forward(self, obs, state):
+        state = self.layers(obs + state)
+        return torch.distributions.Normal(state, 1.0), state
+
+
+class LayeredCritic(NeuralBaseline):
+    def __init__(self, layer):
+        super().__init__(Walk)
+        self.layers = nn.Sequential(layer, nn.Linear(2, 1))
+
+    def forward(self, obs):
+        return self.layers(obs)
+
+
+@pytest.mark.parametrize(("part", "make"), [("policy", LayeredCell), ("baseline", LayeredCritic)])
+def test_a_cell_or_a_critic_is_refused_by_its_layers_class_before_any_sampling(part, make):
+    for layer, message in [
+        (Centred(), "the Centred mixes the rows"),
+        (nn.BatchNorm1d(2, track_running_stats=False), "the BatchNorm1d mixes the rows"),
+        (nn.Embedding(2, 2, sparse=True), "the Embedding gives sparse gradients"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            small(PPO, **{part: make(layer)})

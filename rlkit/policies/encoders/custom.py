@@ -9,14 +9,8 @@ from rlkit.checks import InputError
 from rlkit.envs.reading import for_convolutions
 from rlkit.envs.spec import EnvSpec
 from rlkit.policies.encoders.mlp import MLP
-from rlkit.policies.layers import (
-    pickled,
-    prepare_layers,
-    refuse_mixed_rows,
-    refuse_sparse_gradients,
-    trial_observations,
-)
-from rlkit.policies.modules import copy_network, evaluation_mode
+from rlkit.policies.layers import check_layers, pickled, prepare_layers, trial_observations
+from rlkit.policies.modules import evaluation_mode
 from rlkit.run.keys import Keys
 
 
@@ -50,8 +44,7 @@ class EncoderNet(nn.Module):
             self.n_features = self.__rlkit_trial__([0, 1, 2])[0].numel()
         prepare_layers(self)
         pickled(encoder)  # to refuse now what a snapshot could not hold
-        refuse_sparse_gradients(self)
-        refuse_mixed_rows(copy_network(self))
+        check_layers(self)
 
     def _add_pixel_scale(self, spec: EnvSpec) -> None:
         n_columns = spec.observation_space.flat_dim
