@@ -83,7 +83,7 @@ def least_arguments(name, function):
 
 
 # Their minibatches are parts of a batch, however large they are asked to be.
-SPLITS = {"PPO minibatch_size", "MLPBaseline minibatch_size", "ConvBaseline minibatch_size"}
+SPLITS = {f"{n} minibatch_size" for n in ("PPO", "NeuralBaseline", "MLPBaseline", "ConvBaseline")}
 
 
 def test_every_size_argument_has_a_limit():
