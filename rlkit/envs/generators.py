@@ -102,6 +102,11 @@ def _at(holder: Any, keys: tuple[Any, ...]) -> Any:
     return reduce(lambda at, key: _members(at).get(key), keys[1:], getattr(holder, keys[0], None))
 
 
+def _put(holder: Any, keys: tuple[Any, ...], value: Any) -> None:
+    parent = _at(holder, keys[:-1]) if keys[1:] else holder
+    (parent if isinstance(parent, dict | list) else vars(parent))[keys[-1]] = value
+
+
 def _all_spaces(env: Any) -> list[tuple[str, Space]]:
     found: dict[int, tuple[str, Space]] = {}
     for path, _, _, value in _attributes(env):
@@ -119,10 +124,13 @@ class EnvGenerators:
             kinds += (torch.Generator,)
         self._kinds = kinds
         # An env may replace a generator, so each is looked up again whenever it is needed.
-        self._getters: dict[str, Callable[[], Any]] = {
-            path: partial(_at, holder, keys)
+        self._places = {
+            path: (holder, keys)
             for path, holder, keys, value in _attributes(env)
             if isinstance(value, kinds) and value not in _GLOBAL_GENERATORS
+        }
+        self._getters: dict[str, Callable[[], Any]] = {
+            path: partial(_at, *place) for path, place in self._places.items()
         }
         self._getters |= {path: partial(_generator_of, space) for path, space in _all_spaces(env)}
 
@@ -132,11 +140,29 @@ class EnvGenerators:
 
     def set_states(self, states: dict[str, Any]) -> None:
         for path in states.keys() & self._getters.keys():
-            rng = self._getters[path]()
-            if isinstance(rng, np.random.Generator):
-                rng.bit_generator.state = states[path]
-            elif rng is not None:
-                (rng.setstate if isinstance(rng, random.Random) else rng.set_state)(states[path])
+            rng, state = self._getters[path](), states[path]
+            if rng is None:
+                continue
+            try:
+                _set_state(rng, state)
+            except (TypeError, ValueError, LookupError):  # the env had put another kind there
+                _set_state(rng := _generator_for(state), state)
+                _put(*self._places[path], rng)
+
+
+def _generator_for(state: Any) -> Any:
+    if isinstance(state, dict):
+        return np.random.Generator(getattr(np.random, state["bit_generator"])())
+    if isinstance(state, tuple):
+        return np.random.RandomState() if isinstance(state[0], str) else random.Random()
+    return sys.modules["torch"].Generator()
+
+
+def _set_state(rng: Any, state: Any) -> None:
+    if isinstance(rng, np.random.Generator):
+        rng.bit_generator.state = state
+    else:
+        (rng.setstate if isinstance(rng, random.Random) else rng.set_state)(state)
 
 
 def _state_of(rng: Any) -> Any:

@@ -1,5 +1,6 @@
 """What changes in mid-run takes effect, survives a resume, and keeps snapshots small."""
 
+import random
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -162,6 +163,26 @@ class Helped(Walk):
 def test_the_generators_that_an_envs_containers_and_helpers_hold_are_restored():
     def make():
         return VectorizedSampler(Helped, RandomPolicy(Helped), 7, 5, whole_paths=False, seed=1)
+
+    with make() as first, make() as second:
+        first.obtain_samples()
+        second.load_state_dict(first.state_dict())
+        assert_same(*([p["rewards"] for p in own.obtain_samples()] for own in (first, second)))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [np.random.RandomState, random.Random, lambda n: np.random.Generator(np.random.MT19937(n))],
+)
+def test_so_is_a_generator_that_the_env_has_replaced_by_one_of_another_kind(kind):
+    class Replacing(Helped):
+        def reset(self, *, seed=None, options=None):
+            if seed is not None:
+                self.noises["reward"][0] = kind(seed)
+            return super().reset(seed=seed)
+
+    def make():
+        return VectorizedSampler(Replacing, RandomPolicy(Helped), 7, 5, whole_paths=False, seed=1)
 
     with make() as first, make() as second:
         first.obtain_samples()

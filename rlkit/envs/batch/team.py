@@ -47,6 +47,8 @@ class ParallelId:
         module, _, name = self.id.rpartition(":")
         if module or name.startswith("mpe"):
             import_extra(module or "mpe2")
+        if name in pettingzoo.aec_registry and name not in pettingzoo.parallel_registry:
+            raise InputError(f"{self.id} takes turns (AEC), and rlkit needs a parallel env")
         try:
             return pettingzoo.make("parallel", name, **kwargs)
         except pettingzoo.env_registry.exceptions.PettingZooRegistryError as error:
