@@ -128,9 +128,16 @@ def test_it_learns_cartpole(algo, arguments, shared):
     env = make_env("CartPole-v1")
     policy = MLPPolicy(env, normalize_obs=True)
     baseline = SharedBaseline(policy) if shared else MLPBaseline(env, (32, 32))
-    rows = rows_of(algo(env, policy, baseline, n_timesteps=25_000, whole_paths=False, **arguments))
-    # Random actions earn 22. The best row counts, as a policy may fall back after it has learnt.
-    assert np.nanmax([row["AverageReturn"] for row in rows]) > 120
+    returns = []
+
+    def has_learnt(algo, itr, row):
+        returns.append(row["AverageReturn"])
+        return returns[-1] > 120  # random actions earn 22
+
+    algo(env, policy, baseline, n_timesteps=25_000, whole_paths=False, **arguments).train(
+        [has_learnt]
+    )
+    assert returns[-1] > 120
 
 
 def test_acktr_keeps_its_kl_bound_even_with_stale_factors():

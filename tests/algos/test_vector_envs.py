@@ -57,7 +57,8 @@ def test_an_algorithm_learns_what_it_does_from_a_list_of_the_same_envs(name):
     def csv(make):
         if name == "DQN":
             return table(run(lambda n_itr: small_dqn(make(Menu), **EVALUATED)))
-        return table(run(lambda n_itr: with_critic(getattr(rlkit, name), make(Clock), **EVALUATED)))
+        arguments = EVALUATED | ({"updates_per_itr": 3} if name in ("A2C", "ACKTR") else {})
+        return table(run(lambda n_itr: with_critic(getattr(rlkit, name), make(Clock), **arguments)))
 
     assert csv(lambda single: vector_of(single, SAME_STEP, 2)) == csv(rlkit.make_env)
 

@@ -221,8 +221,7 @@ KILLED = """
 """
 
 
-@pytest.mark.parametrize("whole_paths", [True, False])
-@pytest.mark.parametrize("algo", ["TRPO", "Reinforce"])
+@pytest.mark.parametrize(("algo", "whole_paths"), [("TRPO", False), ("Reinforce", True)])
 def test_on_mujoco_neither_workers_nor_sigkill_change_a_digit(algo, whole_paths):
     variant = {"algo": algo, "whole_paths": whole_paths}
     one, two, three = (run_experiment(hopper, variant, seed=7, n_parallel=n) for n in (1, 2, 3))

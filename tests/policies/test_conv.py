@@ -59,7 +59,8 @@ def test_it_learns_to_catch_from_pixels(algo, arguments, least):
             CategoricalConvPolicy(Catch, **sizes),
             ConvBaseline(Catch, **sizes, n_epochs=1),
         )
-        algo(*parts, n_itr=50, batch_size=700, n_envs=20, **arguments).train()
+        learner = algo(*parts, n_itr=50, batch_size=700, n_envs=20, **arguments)
+        learner.train([lambda algo, itr, row: row["AverageReturn"] >= min(least + 0.2, 0.98)])
 
     policy = load_policy(run_experiment(fn, seed=0, snapshot_gap=99))
     assert evaluate(policy, Catch, 100, seed=0)["returns"].mean() > least

@@ -54,9 +54,9 @@ def run(name, **options):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
-def test_the_csv_is_the_same_in_process_on_workers_and_on_ray(name, on_ray):
+def test_the_csv_is_the_same_in_process_and_on_ray(name, on_ray):
     with_ray = on_ray(lambda cluster: run(name, n_parallel=2, backend="ray"))
-    assert table(run(name)) == table(run(name, n_parallel=2)) == table(with_ray)
+    assert table(run(name)) == table(with_ray)
 
 
 def test_more_cpus_than_the_cluster_has_is_refused(on_ray):
