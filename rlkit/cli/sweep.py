@@ -7,9 +7,10 @@ from itertools import product
 from typing import Any
 
 from rlkit.checks import InputError, check_choice, suggestion
+from rlkit.cli.algorithm_flags import add_algorithm_flags
 from rlkit.cli.parser import Parser, whole_number
-from rlkit.cli.train import add_algorithm_flags, add_setting_flags
-from rlkit.experiment.presets import ALGORITHMS
+from rlkit.cli.train import add_setting_flags
+from rlkit.experiment.presets.parts import ALGORITHMS
 from rlkit.experiment.sweeps import SweepError, run_sweep
 from rlkit.experiment.training import train
 from rlkit.experiment.variants import within_limit

@@ -4,15 +4,14 @@ import argparse
 import shlex
 from typing import Any
 
-import rlkit
 from rlkit.checks import check_choice
-from rlkit.cli.parser import Parser, add_flags, json_object, whole_number
+from rlkit.cli.algorithm_flags import add_algorithm_flags
+from rlkit.cli.parser import Parser, json_object, whole_number
 from rlkit.cli.resume import add_tensorboard_flag, tensorboard_if_asked
-from rlkit.experiment.presets import ALGORITHMS, BASELINES, POLICIES
+from rlkit.experiment.presets.parts import ALGORITHMS, BASELINES, POLICIES
 from rlkit.experiment.training import train
 from rlkit.logger.state import SNAPSHOT_MODES
 from rlkit.run.context import BACKENDS
-from rlkit.training.signature import parameters_of
 
 
 def run(parser: Parser, argv: list[str]) -> None:
@@ -60,19 +59,3 @@ def add_setting_flags(parser: Parser) -> None:
     add("--baseline", choices=BASELINES, help="the kind of baseline")
     for part in ("env", "policy", "baseline"):
         add(f"--{part}-args", type=json_object, metavar="JSON", help=f"arguments of the {part}")
-
-
-def add_algorithm_flags(parser: Parser, names: list[str]) -> None:
-    """A flag for each argument that all of these algorithms take."""
-    first, *others = (getattr(rlkit, ALGORITHMS[name]) for name in names)
-    shared = set(parameters_of(first)).intersection(*map(parameters_of, others))
-    shared -= {"env", "policy", "baseline", "seed"}
-    classes = dict.fromkeys(ALGORITHMS[name] for name in names)
-    group = parser.add_argument_group(f"arguments of {', '.join(classes)}")
-    add_flags(group, first, {name: p for name, p in parameters_of(first).items() if name in shared})
-    if names == ["dqn"]:
-        for flag, text in (
-            ("--dueling", "value the state and each action's advantage apart."),
-            ("--per-agent", "give each agent of a multi-agent env a network of its own."),
-        ):
-            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)

@@ -1,0 +1,75 @@
+"""An algorithm with its networks, from their names and arguments."""
+
+from typing import Any
+
+import rlkit
+from rlkit.checks import InputError, check_choice
+from rlkit.envs.recipe import EnvRecipe
+
+# The names of `rlkit train`, and the public names that they stand for.
+_NAMES = (
+    "trpo",
+    "tnpg",
+    "vpg",
+    "ppo",
+    "a2c",
+    "acktr",
+    "a3c",
+    "dqn",
+    "maml-trpo",
+    "maml-vpg",
+    "maml-ppo",
+)
+ALGORITHMS = {name: name.upper().replace("-", "") for name in _NAMES}
+ALGORITHMS |= {"mappo": "PPO", "rl2": "PPO"}  # these differ from it in their parts alone
+BASELINES = {
+    "mlp": "MLPBaseline",
+    "conv": "ConvBaseline",
+    "shared": "SharedBaseline",
+    "linear": "LinearFeatureBaseline",
+    "zero": "ZeroBaseline",
+}
+POLICIES = ("mlp", "gru", "lstm", "conv")
+
+
+def assemble(env: EnvRecipe, arguments: dict[str, Any]) -> Any:
+    """`arguments` are a variant without the env's settings. This takes entries out of them."""
+    if arguments["algo"] == "mappo" and not env.agents:
+        raise InputError(
+            f"mappo needs a PettingZoo parallel env, and {env.origin.name} has one agent; use ppo"
+        )
+    algorithm = getattr(rlkit, ALGORITHMS[arguments.pop("algo")])
+    if issubclass(algorithm, rlkit.DQN):
+        return algorithm(env, _q_policy(env, arguments), **arguments)
+    policy_class = _policy_class(arguments.pop("policy"), env.action_space)
+    policy = policy_class(env.spec, **arguments.pop("policy_args", {}))
+    kind = check_choice("baseline", arguments.pop("baseline"), BASELINES)
+    baseline_class, made_for = (
+        getattr(rlkit, BASELINES[kind]),
+        policy if kind == "shared" else env.spec,
+    )
+    baseline = baseline_class(made_for, **arguments.pop("baseline_args", {}))
+    return algorithm(env, policy, baseline, **arguments)
+
+
+def _policy_class(kind: str, action_space: Any) -> Any:
+    kinds = {part.kind for part in action_space.parts()}
+    family = "Gaussian" if kinds == {"real"} else "" if "real" in kinds else "Categorical"
+    layer = "Conv" if check_choice("policy", kind, POLICIES) == "conv" else kind.upper()
+    if not hasattr(rlkit, name := f"{family}{layer}Policy"):
+        raise InputError(f"there is no {kind} policy for the action space {action_space}")
+    return getattr(rlkit, name)
+
+
+def _q_policy(env: EnvRecipe, arguments: dict[str, Any]) -> Any:
+    """Takes the policy's settings out of `arguments`."""
+    kind = check_choice("DQN's policy", arguments.pop("policy"), ("mlp", "conv"))
+    policy_args = {"dueling": arguments.pop("dueling", False)} | arguments.pop("policy_args", {})
+    policy_class = rlkit.MLPQPolicy if kind == "mlp" else rlkit.ConvQPolicy
+    if not arguments.pop("per_agent", False):
+        return policy_class(env.spec, **policy_args)
+    if not env.agents:
+        raise InputError(f"per_agent needs a multi-agent env, and {env.origin.name} is not one")
+    return rlkit.AgentPolicies(
+        {agent: policy_class(env.spec, **policy_args) for agent in env.agents}
+    )

@@ -1,0 +1,104 @@
+"""The settings that an algorithm gets for an env.
+
+The TOML files here hold them. These tables are laid over each other in turn: [ALGO],
+[ALGO.on.FAMILY] and [ALGO.on."ENV-ID"]. `_families` names the families, and `like` names another
+set of tables to start from. `suited_to` then adds the scaling that the env's spaces call for.
+"""
+
+import tomllib
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+
+from rlkit.envs.atari import is_atari
+from rlkit.envs.bounds import finite_bounds, real_ranges
+from rlkit.envs.reading import for_convolutions
+from rlkit.envs.recipe import EnvRecipe, offers_mask
+
+_SMALL_BOUND = 32
+
+
+def laid_over_presets(
+    algo: str, recipe: EnvRecipe, settings: dict[str, Any], rules: int
+) -> dict[str, Any]:
+    """The user's `settings`, and the presets wherever those say nothing."""
+    presets: dict[str, Any] = {}
+    for file in files(__package__).iterdir():
+        if file.name.endswith(".toml"):
+            presets |= tomllib.loads(file.read_text("utf-8"))
+    tables = [presets[algo]]
+    while "like" in tables[0]:
+        tables.insert(0, presets[tables[0].pop("like")])
+    families = _families(recipe, rules)
+    merged: dict[str, Any] = {}
+    for table in tables:
+        special = table.pop("on", {})
+        for layer in (table, *(special.get(family, {}) for family in families)):
+            merged = overlay(merged, layer)
+    return overlay(merged, settings)
+
+
+def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """Dicts of arguments are merged, unless they were meant for a part that is now another."""
+    merged = dict(below)
+    for part in ("policy", "baseline", "optimizer"):
+        if above.get(part, below.get(part)) != below.get(part):
+            dropped = merged.pop(f"{part}_args", {})
+            if part == "policy" and above[part] != "conv" and "normalize_obs" in dropped:
+                merged["policy_args"] = {"normalize_obs": dropped["normalize_obs"]}
+    if "n_itr" in above or "n_timesteps" in above:
+        merged = {
+            key: value for key, value in merged.items() if key not in ("n_itr", "n_timesteps")
+        }
+    for key, value in above.items():
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = merged[key] | value if both else value
+    return merged
+
+
+def _families(recipe: Any, rules: int) -> list[str]:
+    """The tables under `on` that apply to an env, in their order."""
+    entries = recipe.spec.__rlkit_read_by__(rules).__rlkit_reading__()
+    discrete = all(part.kind != "real" for part in recipe.action_space.parts())
+    has_image = any(entry.kind == "image" for entry in entries)
+    if rules == 1:
+        first = next((entry.layout for entry in entries if entry.layout), None)
+        has_image = discrete and first is not None and sorted(first.shape)[1] >= 5
+    applies = {
+        "continuous": not discrete,
+        "mujoco": ".mujoco." in str(getattr(recipe.origin.source, "entry_point", "")),
+        "image": has_image,
+        "atari": recipe.origin.atari or (recipe.origin.n_shards and is_atari(recipe.origin.source)),
+        "multiagent": bool(recipe.agents),
+    }
+    return [*(family for family in applies if applies[family]), recipe.origin.source.id]
+
+
+def suited_to(recipe: EnvRecipe, variant: dict[str, Any]) -> dict[str, Any]:
+    """The variant, with what the env calls for wherever it says nothing itself."""
+    entries = recipe.spec.__rlkit_reading__()
+    is_beside_images = any(
+        entry.is_real and not entry.is_scaled_by_bounds for entry in for_convolutions(entries)
+    )
+    # Only DQN's presets leave observations as they are, which suits vectors of small numbers alone.
+    is_large = any(
+        entry.kind != "vector" or np.abs(finite_bounds(entry.space)).max(initial=0) > _SMALL_BOUND
+        for entry in entries
+        if entry.is_real
+    )
+    # A range that lies around 0 with a radius near 1 is explored as it is.
+    centre, radius = real_ranges(recipe.action_space)
+    needs = {
+        ("policy", "normalize_obs"): is_beside_images if variant["policy"] == "conv" else is_large,
+        ("baseline", "normalize_obs"): is_beside_images and variant.get("baseline") == "conv",
+        ("policy", "normalize_actions"): np.any((centre != 0) | (radius > 3) | (radius < 1 / 3)),
+    }
+    suited = dict(variant)
+    for (part, name), is_needed in needs.items():
+        arguments = suited.get(f"{part}_args", {})
+        if is_needed and isinstance(arguments, dict) and name not in arguments:
+            suited[f"{part}_args"] = arguments | {name: True}
+    if "action_mask" not in variant and offers_mask(recipe):
+        suited["action_mask"] = True
+    return suited
