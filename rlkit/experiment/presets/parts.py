@@ -1,5 +1,6 @@
 """An algorithm with its networks, from their names and arguments."""
 
+from collections.abc import Callable
 from typing import Any
 
 import rlkit
@@ -30,26 +31,36 @@ BASELINES = {
     "zero": "ZeroBaseline",
 }
 POLICIES = ("mlp", "gru", "lstm", "conv")
+Prepare = Callable[[str, Any], None]
 
 
-def assemble(env: EnvRecipe, arguments: dict[str, Any]) -> Any:
-    """`arguments` are a variant without the env's settings. This takes entries out of them."""
+def assemble(env: EnvRecipe, arguments: dict[str, Any], prepare: Prepare | None = None) -> Any:
+    """`arguments` are a variant without the env's settings. This takes entries out of them.
+
+    `prepare(name, network)` sees each network before the algorithm does.
+    """
     if arguments["algo"] == "mappo" and not env.agents:
         raise InputError(
             f"mappo needs a PettingZoo parallel env, and {env.origin.name} has one agent; use ppo"
         )
     algorithm = getattr(rlkit, ALGORITHMS[arguments.pop("algo")])
     if issubclass(algorithm, rlkit.DQN):
-        return algorithm(env, _q_policy(env, arguments), **arguments)
+        networks = {"policy": _q_policy(env, arguments)}
+    else:
+        networks = _policy_and_baseline(env, arguments)
+    if prepare:
+        for name, network in networks.items():
+            prepare(name, network)
+    return algorithm(env, *networks.values(), **arguments)
+
+
+def _policy_and_baseline(env: EnvRecipe, arguments: dict[str, Any]) -> dict[str, Any]:
     policy_class = _policy_class(arguments.pop("policy"), env.action_space)
     policy = policy_class(env.spec, **arguments.pop("policy_args", {}))
     kind = check_choice("baseline", arguments.pop("baseline"), BASELINES)
-    baseline_class, made_for = (
-        getattr(rlkit, BASELINES[kind]),
-        policy if kind == "shared" else env.spec,
-    )
-    baseline = baseline_class(made_for, **arguments.pop("baseline_args", {}))
-    return algorithm(env, policy, baseline, **arguments)
+    made_for = policy if kind == "shared" else env.spec
+    baseline = getattr(rlkit, BASELINES[kind])(made_for, **arguments.pop("baseline_args", {}))
+    return {"policy": policy, "baseline": baseline}
 
 
 def _policy_class(kind: str, action_space: Any) -> Any:
