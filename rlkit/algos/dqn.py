@@ -20,7 +20,7 @@ from rlkit.checks import InputError, check_bool, check_int, check_optional_posit
 from rlkit.envs.masks import MASKED_LOGIT
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.policies.modules import copy_network, evaluation_mode
+from rlkit.policies.modules import evaluation_mode, target_copy
 from rlkit.policies.per_agent import AgentPolicies, policies_in, q_values_of
 from rlkit.policies.q_policy import QPolicy
 from rlkit.run.keys import Keys
@@ -73,7 +73,7 @@ class DQN(OffPolicyPolopt):
                     "one network for each agent, AgentPolicies of them"
                 )
         super().__init__(env, policy, **kwargs)
-        self.target = copy_network(self.policy).eval().requires_grad_(False)
+        self.target = target_copy(self.policy)
         self._rate = value_at(self.learning_rate, 0)
         self.optimizer = Adam(self.policy.parameters(), self._rate, fused=True)
 

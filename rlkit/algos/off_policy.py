@@ -20,7 +20,8 @@ from rlkit.envs.recipe import make_env
 from rlkit.policies.random import RandomPolicy
 from rlkit.policies.statistics import update_obs_stats
 from rlkit.replay.buffer import ReplayBuffer
-from rlkit.replay.frames import Member, frame_stack_of, members_of, newest_frames
+from rlkit.replay.frames import frame_stack_of
+from rlkit.replay.hindsight import HindsightReplay
 from rlkit.replay.journal import Journal
 from rlkit.run.context import current
 from rlkit.run.keys import Keys
@@ -50,6 +51,8 @@ class OffPolicyPolopt(TrainingLoop):
     priority_exponent: how much priorities count: 0 not at all, 1 in proportion.
     importance_exponent: how fully weights undo that, or a schedule: its start and its end.
     save_replay: keep the buffer in the run directory, which an exact resume needs.
+    her: replay steps with goals that were achieved later, as `HindsightReplay` does.
+    her_goals: such steps in a minibatch for each one that keeps its goal.
     """
 
     __rlkit_keys__ = Keys(
@@ -86,6 +89,8 @@ class OffPolicyPolopt(TrainingLoop):
         priority_exponent: float = 0.6,
         importance_exponent: Schedule = (0.4, 1.0),
         save_replay: bool = True,
+        her: bool = False,
+        her_goals: float = 4,
         n_envs: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -110,16 +115,19 @@ class OffPolicyPolopt(TrainingLoop):
         super().__init__(
             env, policy, batch_size=batch_size, n_envs=n_envs, whole_paths=False, **kwargs
         )
-        frame_stack, frame_spec = frame_stack_of(self.env)
-        self.replay = ReplayBuffer(
-            frame_spec,
-            self.replay_capacity,
-            n_step=self.n_step,
-            discount=self.discount,
-            frame_stack=frame_stack,
-            priority_exponent=self.priority_exponent * self.prioritized,
-            seed=derive_seed(self.seed, "replay"),
-        )
+        options: dict[str, Any] = {
+            "n_step": self.n_step,
+            "discount": self.discount,
+            "priority_exponent": self.priority_exponent * self.prioritized,
+            "seed": derive_seed(self.seed, "replay"),
+        }
+        self.replay: ReplayBuffer
+        if check_bool("her", her):
+            n_goals = check_float("her_goals", her_goals, 0)
+            self.replay = HindsightReplay(self.env, replay_capacity, n_goals=n_goals, **options)
+        else:
+            stack, frame = frame_stack_of(self.env)
+            self.replay = ReplayBuffer(frame, replay_capacity, frame_stack=stack, **options)
         self.total_updates = 0
         self._updates_due = 0.0
         self._learns_from = self.warmup_steps  # in env steps
@@ -134,7 +142,7 @@ class OffPolicyPolopt(TrainingLoop):
                 with timed("OptimizeTime"):
                     row.episodes += self._episodes.add(paths, self.discount, self.env)
                     self.log_diagnostics(paths)
-                    update_obs_stats(self.policy, paths)
+                    self._before_updates(paths)
                     shaped_paths = [self._shaped(itr, path) for path in paths]
                     self._store(self.process_paths(itr, shaped_paths))
                     for _ in row.repeat(self._count_updates(n_steps)):
@@ -163,6 +171,9 @@ class OffPolicyPolopt(TrainingLoop):
         """
         raise NotImplementedError
 
+    def _before_updates(self, paths: list[Path]) -> None:
+        update_obs_stats(self.policy, paths)
+
     def _shaped(self, itr: int, path: Path) -> Path:
         """The path with the rewards to learn from, and with any key that `shape_rewards` adds."""
         sampled_keys = set(path)
@@ -177,16 +188,7 @@ class OffPolicyPolopt(TrainingLoop):
     def _store(self, paths: Any) -> None:
         if not isinstance(paths, list | tuple):
             raise InputError("process_paths must return the list of paths to store")
-        if (stack := self.replay.frame_stack) > 1:  # the buffer holds each frame once
-            members, keys = (
-                members_of(self.env.observation_space),
-                ("observations", "last_observation"),
-            )
-            frames = [Member(m.start // stack, m.stop // stack, m.dtype) for m in members]
-            paths = [p | {k: newest_frames(p[k], frames, stack) for k in keys} for p in paths]
-        if self._shaping_keys:
-            paths = self.replay.__rlkit_conform__(paths, self._shaping_keys)
-        self.replay.add_paths(paths)
+        self.replay.add_paths(self.replay.__rlkit_conform__(paths, self._shaping_keys))
 
     def _count_updates(self, n_steps: int) -> int:
         """The number of updates due for the env steps just collected. A fraction carries over."""

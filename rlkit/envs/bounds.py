@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.checks import InputError
+
 _HUGE = 1e8
 
 
@@ -39,3 +41,20 @@ def real_ranges(space: Any) -> tuple[np.ndarray, np.ndarray]:
             centres.append(np.clip(centre, *finite_bounds(leaf)).ravel())
             radii.append(np.where(radius > 0, radius, 1.0).ravel())
     return np.concatenate(centres), np.concatenate(radii)
+
+
+def require_finite_box(space: Any, user: str) -> tuple[np.ndarray, np.ndarray]:
+    """`low` and `high` of each column of a flat action. `user` names what needs them."""
+    leaves = [leaf for leaf, _ in space.leaves()]
+    if not all(isinstance(leaf, spaces.Box) for leaf in leaves):
+        other = "DQN or PPO" if isinstance(space, spaces.Discrete) else "PPO or TRPO"
+        raise InputError(f"{user} needs actions in a Box, not in {space}; for those, use {other}")
+    low, high = (
+        np.concatenate(side, None) for side in zip(*map(finite_bounds, leaves), strict=True)
+    )
+    if not np.isfinite([low, high]).all():
+        raise InputError(
+            f"{user} needs finite bounds on every action, which {space} lacks; give the Box "
+            "bounds, or use PPO or TRPO"
+        )
+    return low, high

@@ -66,6 +66,32 @@ class DiagonalGaussian(td.Independent):
         return td.Independent(self.base_dist, 1, False).expand(batch_shape)
 
 
+class PointMass(td.Distribution):
+    """A deterministic policy's actions, (N, action_dim). It has no density."""
+
+    def __init__(self, actions: Tensor) -> None:
+        self.actions = actions
+        super().__init__(actions.shape[:-1], actions.shape[-1:], False)
+
+    @property
+    def arg_constraints(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def mean(self) -> Tensor:
+        return self.actions
+
+    mode = mean
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self.actions.detach().expand(*sample_shape, *self.actions.shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        raise InputError(
+            "a deterministic policy gives its actions no probability; train it with TD3 or DDPG"
+        )
+
+
 class Categorical(td.OneHotCategorical):
     """Over one-hot rows. Make one with `categorical`."""
 
@@ -205,6 +231,8 @@ def action_from_noise(dist: Any, noise: Tensor, parts: list[Part]) -> Tensor:
     if isinstance(dist, Joint):
         pieces = zip(dist.factors, noise.split(dist.sizes, -1), parts, strict=True)
         return torch.cat([action_from_noise(d, columns, [part]) for d, columns, part in pieces], -1)
+    if type(dist) is PointMass:
+        return dist.actions
     if _is_just(dist, td.Independent):
         return action_from_noise(dist.base_dist, noise, parts)
     if _is_just(dist, td.TransformedDistribution):
@@ -255,7 +283,7 @@ def deterministic_action(dist: td.Distribution) -> Tensor:
         for transform in dist.transforms:
             action = transform(action)
         return action
-    if isinstance(dist, Categorical):
+    if isinstance(dist, Categorical | td.Normal):
         return dist.mode
     try:
         mode = dist.mode
@@ -272,6 +300,22 @@ def central_action(dist: td.Distribution) -> Tensor:
         return dist.mean
     except NotImplementedError:
         return deterministic_action(dist)
+
+
+def rsample_with_log_prob(dist: td.Distribution) -> tuple[Tensor, Tensor]:
+    """A draw (N, action_dim) and its log-probability (N,), both with gradients.
+
+    A transform is never inverted, as that loses the draw once a tanh has rounded it to 1.
+    """
+    if isinstance(dist, td.Independent) and type(dist.base_dist) is not td.Normal:
+        return rsample_with_log_prob(dist.base_dist)
+    if not isinstance(dist, td.TransformedDistribution):
+        return (x := dist.rsample()), _row_sums(dist.log_prob(x))
+    x, log_prob = rsample_with_log_prob(dist.base_dist)
+    for transform in dist.transforms:
+        y = transform(x)
+        x, log_prob = y, log_prob - _row_sums(transform.log_abs_det_jacobian(x, y))
+    return x, log_prob
 
 
 def entropy(dist: td.Distribution, actions: Tensor) -> Tensor:

@@ -46,6 +46,28 @@ def copy_network(network: _Network) -> _Network:
     return copy.deepcopy(network, {id(x): x.detach().clone() for x in held if not x.is_leaf})
 
 
+def target_copy(network: Any) -> Any:
+    """A copy that takes no gradients, and always runs in evaluation mode."""
+    return copy_network(network).eval().requires_grad_(False)
+
+
+@torch.no_grad()
+def soft_update(target: nn.Module, network: nn.Module, tau: float) -> None:
+    """Move each weight of `target` the share `tau` of the way to that of `network`, and copy the
+    buffers. The lists are read directly, as `parameters()` takes longer than the arithmetic."""
+    layers = [list(map(vars, each.modules())) for each in (target, network)]
+    weights, buffers = (
+        [
+            {x: None for part in parts for x in part[kind].values() if x is not None}
+            for parts in layers
+        ]
+        for kind in ("_parameters", "_buffers")
+    )
+    torch._foreach_lerp_(list(weights[0]), list(weights[1]), tau)
+    if buffers[0]:
+        torch._foreach_copy_(list(buffers[0]), list(buffers[1]))
+
+
 def trainable_weights(module: nn.Module) -> Weights:
     return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
 

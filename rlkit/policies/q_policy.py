@@ -47,7 +47,10 @@ class QPolicy(StochasticPolicy):
     ) -> None:
         super().__init__(env_spec, normalize_obs, observation_keys=observation_keys)
         if not isinstance(self.action_space, spaces.Discrete):
-            raise InputError(f"action values need Discrete actions, not {self.action_space}")
+            other = "SAC or PPO" if isinstance(self.action_space, spaces.Box) else "PPO"
+            raise InputError(
+                f"action values need Discrete actions, not {self.action_space}; use {other}"
+            )
         self.register_buffer("_epsilon", torch.tensor(0.05, dtype=torch.float64))
 
     @property

@@ -53,7 +53,7 @@ def select(spec: EnvSpec, observation_keys: Any) -> Selection | None:
     given = [observation_keys] if isinstance(observation_keys, str) else observation_keys
     if not isinstance(given, Collection):
         raise InputError(f"observation_keys must be a list of keys, not {observation_keys!r}")
-    known, asked = dict(_entries(space)), set(map(str, given))
+    known, asked = dict(entries_of(space)), set(map(str, given))
     if unknown := sorted(asked - known.keys()):
         raise InputError(
             f"observation_keys has {', '.join(map(repr, unknown))}, but the observation's keys are "
@@ -73,7 +73,7 @@ def needed_to_act(spec: EnvSpec, selection: Selection | None) -> Selection | Non
     """What a policy sees, and the action mask, which applies whether it is seen or not."""
     if selection is None or (mask := spec.__rlkit_mask__()) is None:
         return selection
-    names = (name for name, _ in _entries(spec.observation_space))
+    names = (name for name, _ in entries_of(spec.observation_space))
     holders = [name for name in names if name == mask.name or _is_within(mask.name, [name])]
     return select(spec, [*selection.keys, holders[-1]])
 
@@ -89,12 +89,12 @@ def _is_within(name: str, keys: Collection[str]) -> bool:
     return any(name.startswith(f"{key}.") for key in keys)
 
 
-def _entries(space: Any, prefix: str = "", start: int = 0) -> Iterator[tuple[str, slice]]:
+def entries_of(space: Any, prefix: str = "", start: int = 0) -> Iterator[tuple[str, slice]]:
     """The name and the columns of each entry. A Dict comes before its own entries."""
     for key, member in space.items():
         yield f"{prefix}{key}", slice(start, start + member.flat_dim)
         if isinstance(member, spaces.Dict):
-            yield from _entries(member, f"{prefix}{key}.", start)
+            yield from entries_of(member, f"{prefix}{key}.", start)
         start += member.flat_dim
 
 

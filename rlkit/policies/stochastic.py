@@ -20,7 +20,13 @@ from rlkit.policies.layers import (
     refuse_batch_statistics,
     trial_observations,
 )
-from rlkit.policies.modules import call_with_weights, to_numpy, trainable_weights, weights_by_name
+from rlkit.policies.modules import (
+    call_with_weights,
+    evaluation_mode,
+    to_numpy,
+    trainable_weights,
+    weights_by_name,
+)
 from rlkit.policies.selection import Selection, needed_to_act, select
 from rlkit.policies.statistics import ObservationStats
 from rlkit.run.keys import Keys
@@ -162,3 +168,15 @@ def require_stochastic(policy: Policy, algorithm: type) -> None:
         raise InputError(f"{name} needs a StochasticPolicy, not a {type(policy).__name__}")
     if not trainable_weights(policy):
         raise InputError(f"{name} needs a policy with trainable weights")
+
+
+def require_reparameterized(policy: StochasticPolicy, algorithm: type) -> None:
+    """Gradients must pass through its draws."""
+    obs = trial_observations(policy.observation_space, [0, 1, 2])
+    with torch.no_grad(), evaluation_mode(policy):
+        dist = policy.distribution({"observations": obs})
+    if not dist.has_rsample:
+        raise InputError(
+            f"{algorithm.__name__} needs a policy whose distribution has rsample(), such as "
+            f"TanhGaussianMLPPolicy, but {type(policy).__name__} gives a {type(dist).__name__}"
+        )

@@ -10,7 +10,7 @@ from rlkit.checks import InputError, check_float, check_int, check_limit
 from rlkit.envs.recipe import as_spec
 from rlkit.logger.text import warn
 from rlkit.replay.archive import read_archive, write_archive
-from rlkit.replay.frames import Member, members_of, stacked
+from rlkit.replay.frames import Member, members_of, newest_frames, stacked
 from rlkit.replay.priorities import SumTree
 from rlkit.replay.ring import START, UNKNOWN, Ring, Rows
 from rlkit.run.context import resolve_seed
@@ -106,7 +106,7 @@ class ReplayBuffer:
 
     def add_paths(self, paths: Sequence[dict[str, Any]]) -> None:
         """Store the steps, with every numeric per-step key. A path that a batch cut is joined to
-        the next one of the same env and agent."""
+        the next one of the same env and agent. Paths may hold single frames, or whole stacks."""
         if isinstance(paths, dict):
             raise InputError("add_paths takes a list of paths, not one path")
         pieces, stop, still_open = [], self._ring.stop, dict(self._open)
@@ -123,12 +123,14 @@ class ReplayBuffer:
             stop += len(frames) - 1
             if not (steps["terminals"][-1] or path.get("truncated")):
                 still_open[stream] = [stop - 1, timestep + len(frames) - 1]
-        if not pieces:
-            return
+        if pieces:
+            self._append(self._join(pieces))
+            self._open = still_open
+
+    def _join(self, pieces: list[Rows]) -> Rows:
         if differing := [name for piece in pieces for name in piece.keys() ^ pieces[0].keys()]:
             raise InputError(f"only some of the paths have {differing[0]!r} at each step")
-        self._append({name: np.concatenate([p[name] for p in pieces]) for name in pieces[0]})
-        self._open = still_open
+        return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
     def _read(self, path: dict[str, Any]) -> tuple[np.ndarray, Rows]:
         """A path's T + 1 observations, and its other keys that have T entries."""
@@ -137,7 +139,12 @@ class ReplayBuffer:
                 raise InputError(f"a path needs {key!r}")
         n, size = len(path["observations"]), self._members[-1].stop
         shapes = np.shape(path["observations"]), np.shape(path["last_observation"])
-        if shapes != ((n, size), (size,)) or not n:
+        if (stack := self.frame_stack) > 1 and shapes == ((n, stack * size), (stack * size,)):
+            keys = "observations", "last_observation"
+            path = path | {
+                k: newest_frames(np.asarray(path[k]), self._members, stack) for k in keys
+            }
+        elif shapes != ((n, size), (size,)) or not n:
             raise InputError(
                 f"a path needs flat observations of the shape (T, {size}), and a last_observation "
                 f"of the shape ({size},), but this one has {shapes[0]} and {shapes[1]}"
@@ -225,10 +232,13 @@ class ReplayBuffer:
             slots = np.concatenate([slots, drawn[ring.usable.take(drawn)]])
         return slots[:size]
 
+    def _path_keys(self) -> list[str]:
+        """The columns that are stored as the paths had them."""
+        return [name for name in self._ring.columns if name != "before" and name[:7] != "frames "]
+
     def _steps(self, serials: np.ndarray) -> dict[str, np.ndarray]:
         ring = self._ring
-        names = [name for name in ring.columns if name != "before" and name[:7] != "frames "]
-        steps = {name: ring[name, serials] for name in names}
+        steps = {name: ring[name, serials] for name in self._path_keys()}
         ends, discounts = serials, np.full(len(serials), self.discount, np.float32)
         for _ in range(self.n_step - 1):
             after = ring.after[ends % self.capacity]
@@ -296,8 +306,15 @@ class ReplayBuffer:
     def __rlkit_conform__(
         self, paths: Sequence[dict[str, Any]], optional_keys: Sequence[str]
     ) -> list[dict[str, Any]]:
-        """The paths, with each of these keys in all of them or in none, as in the buffer."""
+        """The paths, with each of these keys in all of them or in none, as in the buffer.
+
+        Any other key that only the buffer has, as from demonstrations, is nan in them.
+        """
         paths, columns = list(map(dict, paths)), self._ring.columns
+        required = "actions", "rewards", "terminals"
+        for key in (key for key in self._path_keys() if key not in (*optional_keys, *required)):
+            for path in (path for path in paths if key not in path):
+                path[key] = np.full((len(path["rewards"]), *columns[key].shape[1:]), np.nan)
         for key in optional_keys:
             having = [path for path in paths if key in path]
             if key in columns and key not in _MADE_BY_SAMPLE:

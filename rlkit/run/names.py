@@ -10,6 +10,7 @@ from functools import reduce
 from typing import Any
 
 _LOCATIONS = {
+    "ActionBounds": "rlkit.policies.bounded:ActionBounds",
     "ActorCritic": "rlkit.algos.actor_critic:ActorCritic",
     "ActsThroughActor": "rlkit.actors.base:ActsThroughActor",
     "Adam": "rlkit.optimizers.adam:Adam",
@@ -19,6 +20,7 @@ _LOCATIONS = {
     "CallHistory": "rlkit.samplers.calls:CallHistory",
     "Choice": "rlkit.policies.distributions:Categorical",
     "ConvNet": "rlkit.policies.encoders.conv:ConvNet",
+    "Critics": "rlkit.baselines.q_functions:Critics",
     "DiagonalGaussian": "rlkit.policies.distributions:DiagonalGaussian",
     "Dict": "rlkit.envs.spaces:Dict",
     "Discrete": "rlkit.envs.spaces:Discrete",
@@ -26,6 +28,7 @@ _LOCATIONS = {
     "EncoderNet": "rlkit.policies.encoders.custom:EncoderNet",
     "EpisodeTracker": "rlkit.samplers.episodes:EpisodeTracker",
     "FlatSpace": "rlkit.envs.spaces:FlatSpace",
+    "GoalRules": "rlkit.replay.goals:GoalRules",
     "ImageLayout": "rlkit.envs.reading:ImageLayout",
     "ImitationLoss._on_a_minibatch": "rlkit.algos.losses.imitation:ImitationLoss._on_a_minibatch",
     "InnerLoop": "rlkit.algos.maml.inner:InnerLoop",
@@ -42,6 +45,7 @@ _LOCATIONS = {
     "Part": "rlkit.envs.spaces:Part",
     "PointVectorEnv": "rlkit.envs.tasks.point:PointVectorEnv",
     "Product": "rlkit.policies.distributions:Joint",
+    "QActorCritic": "rlkit.algos.q_actor_critic:QActorCritic",
     "ReducedReward": "rlkit.envs.rewards:ReducedReward",
     "Ring": "rlkit.replay.ring:Ring",
     "RunningStats": "rlkit.policies.statistics:RunningStats",
@@ -61,6 +65,7 @@ _LOCATIONS = {
     "UntrustedText": "rlkit.run.trust:UntrustedText",
     "_Mirror": "rlkit.algos.losses.mirror:_Mirror",
     "_NetworkBaseline": "rlkit.baselines.built_in:_NetworkBaseline",
+    "_BoundedPolicy": "rlkit.policies.bounded:_BoundedPolicy",
     "_BuiltInQPolicy": "rlkit.policies.q_policy:_BuiltInQPolicy",
     "_RecurrentLayerPolicy": "rlkit.policies.gru_lstm:_RecurrentLayerPolicy",
     "new_parametrized": "rlkit.run.pickling:_new_parametrized",

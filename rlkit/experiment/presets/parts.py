@@ -5,6 +5,7 @@ from typing import Any
 
 import rlkit
 from rlkit.checks import InputError, check_choice
+from rlkit.envs.bounds import require_finite_box
 from rlkit.envs.recipe import EnvRecipe
 
 # The names of `rlkit train`, and the public names that they stand for.
@@ -17,6 +18,9 @@ _NAMES = (
     "acktr",
     "a3c",
     "dqn",
+    "sac",
+    "td3",
+    "ddpg",
     "maml-trpo",
     "maml-vpg",
     "maml-ppo",
@@ -46,6 +50,8 @@ def assemble(env: EnvRecipe, arguments: dict[str, Any], prepare: Prepare | None 
     algorithm = getattr(rlkit, ALGORITHMS[arguments.pop("algo")])
     if issubclass(algorithm, rlkit.DQN):
         networks = {"policy": _q_policy(env, arguments)}
+    elif issubclass(algorithm, rlkit.OffPolicyPolopt):
+        networks = _policy_and_q_function(env, algorithm, arguments)
     else:
         networks = _policy_and_baseline(env, arguments)
     if prepare:
@@ -61,6 +67,19 @@ def _policy_and_baseline(env: EnvRecipe, arguments: dict[str, Any]) -> dict[str,
     made_for = policy if kind == "shared" else env.spec
     baseline = getattr(rlkit, BASELINES[kind])(made_for, **arguments.pop("baseline_args", {}))
     return {"policy": policy, "baseline": baseline}
+
+
+def _policy_and_q_function(
+    env: EnvRecipe, algorithm: type, arguments: dict[str, Any]
+) -> dict[str, Any]:
+    require_finite_box(env.action_space, algorithm.__name__)
+    check_choice(f"{algorithm.__name__}'s policy", arguments.pop("policy"), ("mlp",))
+    is_sac = algorithm is rlkit.SAC
+    policy_class = rlkit.TanhGaussianMLPPolicy if is_sac else rlkit.DeterministicMLPPolicy
+    return {
+        "policy": policy_class(env.spec, **arguments.pop("policy_args", {})),
+        "qf": rlkit.ContinuousMLPQFunction(env.spec, **arguments.pop("qf_args", {})),
+    }
 
 
 def _policy_class(kind: str, action_space: Any) -> Any:

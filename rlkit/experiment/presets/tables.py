@@ -71,6 +71,7 @@ def _families(recipe: Any, rules: int) -> list[str]:
         "image": has_image,
         "atari": recipe.origin.atari or (recipe.origin.n_shards and is_atari(recipe.origin.source)),
         "multiagent": bool(recipe.agents),
+        "goal": any(entry.name.endswith("desired_goal") for entry in entries),
     }
     return [*(family for family in applies if applies[family]), recipe.origin.source.id]
 
@@ -89,10 +90,12 @@ def suited_to(recipe: EnvRecipe, variant: dict[str, Any]) -> dict[str, Any]:
     )
     # A range that lies around 0 with a radius near 1 is explored as it is.
     centre, radius = real_ranges(recipe.action_space)
+    # A policy that learns from a Q function always spans the range.
+    is_off_centre = np.any((centre != 0) | (radius > 3) | (radius < 1 / 3))
     needs = {
         ("policy", "normalize_obs"): is_beside_images if variant["policy"] == "conv" else is_large,
         ("baseline", "normalize_obs"): is_beside_images and variant.get("baseline") == "conv",
-        ("policy", "normalize_actions"): np.any((centre != 0) | (radius > 3) | (radius < 1 / 3)),
+        ("policy", "normalize_actions"): is_off_centre and "qf_args" not in variant,
     }
     suited = dict(variant)
     for (part, name), is_needed in needs.items():

@@ -67,6 +67,12 @@ class MLP(nn.Module):
         )
         self.nonlinearity = nonlinearity
 
+    def initialize(self, output_gain: float) -> None:
+        """Draw new weights."""
+        for layer in self.layers[:-1]:
+            initialized(layer)
+        initialized(self.layers[-1], output_gain)
+
     def forward(self, x: Tensor) -> Tensor:
         for index, layer in enumerate(self.layers):
             x = layer(self.activate(x) if index else x)

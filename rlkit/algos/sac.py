@@ -1,0 +1,99 @@
+"""Soft actor-critic (Haarnoja et al., 2018).
+
+    y = r + discount * (min_i Q'_i(s', a') - alpha * log pi(a' | s')),  a' ~ pi(. | s')
+    critics:      minimise  E[ (Q_i(s, a) - y)^2 ]
+    policy:       minimise  E[ alpha * log pi(a | s) - min_i Q_i(s, a) ],  a ~ pi(. | s)
+    temperature:  minimise  E[ -log(alpha) * (log pi(a | s) + target_entropy) ]
+
+Each target network Q'_i is a moving average of its critic.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rlkit import logger
+from rlkit.algos.q_actor_critic import QActorCritic
+from rlkit.checks import check_bool, check_float, check_positive
+from rlkit.optimizers.adam import Adam
+from rlkit.optimizers.gradient_step import GradientStep
+from rlkit.policies.distributions import rsample_with_log_prob
+from rlkit.policies.modules import soft_update
+from rlkit.policies.stochastic import StochasticPolicy, require_reparameterized
+from rlkit.tracing.marks import traceable
+from rlkit.training.schedules import value_at
+from rlkit.types import SamplesData
+
+
+class SAC(QActorCritic):
+    """Maximises the return plus `temperature` times the policy's entropy.
+
+    `qf` is a Q function, whose twin is a copy with new weights, or a list of Q functions.
+
+    temperature: the weight of the entropy, alpha; or its first value, if it is learned.
+    learn_temperature: adjust it, so that the entropy stays near target_entropy.
+    target_entropy: of actions scaled to [-1, 1]. The default is minus their number of columns.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: StochasticPolicy,
+        qf: Any,
+        *,
+        temperature: float = 1.0,
+        learn_temperature: bool = True,
+        target_entropy: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        log_temperature = math.log(check_positive("temperature", temperature))
+        self.learn_temperature = check_bool("learn_temperature", learn_temperature)
+        super().__init__(env, policy, qf, **kwargs)
+        require_reparameterized(policy, type(self))
+        if target_entropy is None:
+            target_entropy = -self.env.action_space.flat_dim
+        self.target_entropy = check_float("target_entropy", target_entropy)
+        self.log_temperature = nn.Parameter(torch.tensor(log_temperature, device=self.device))
+        optimizer = Adam([self.log_temperature], value_at(self.learning_rate, 0))
+        self.temperature_step = GradientStep(self.temperature_loss, optimizer, name=None)
+
+    @traceable
+    def draw_actions(self, observations: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions (N, action_dim) and their log-probabilities (N,), both with gradients.
+
+        The density is that of actions scaled to [-1, 1], so the env's units change nothing.
+        """
+        dist = self.policy.distribution({"observations": observations})
+        actions, log_prob = rsample_with_log_prob(dist)
+        return actions, log_prob + self.bounds.radius.log().sum()
+
+    @traceable
+    def targets(self, samples_data: SamplesData) -> Tensor:
+        next_obs = samples_data["next_observations"]
+        next_actions, log_prob = self.draw_actions(next_obs)
+        next_q = self.target_critics(next_obs, next_actions).amin(0)
+        soft_value = next_q - self.log_temperature.exp() * log_prob
+        return samples_data["rewards"] + samples_data["discounts"] * soft_value
+
+    @traceable
+    def policy_loss(self, samples_data: SamplesData) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss, and the `log_prob` (N,) of its actions, from which the temperature learns."""
+        obs, temperature = samples_data["observations"], self.log_temperature.detach().exp()
+        actions, log_prob = self.draw_actions(obs)
+        logger.record_tabular("Entropy", -log_prob.mean())
+        logger.record_tabular("Temperature", temperature)
+        loss = (temperature * log_prob - self.critics(obs, actions).amin(0)).mean()
+        return loss, {"log_prob": log_prob}
+
+    @traceable
+    def temperature_loss(self, outputs: dict[str, Tensor]) -> Tensor:
+        return -self.log_temperature * (outputs["log_prob"].mean() + self.target_entropy)
+
+    def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
+        self.update_critics(samples_data)
+        self.policy_step(samples_data)
+        if self.learn_temperature:
+            self.temperature_step(self.policy_step.outputs)
+        soft_update(self.target_critics, self.critics, self.tau)

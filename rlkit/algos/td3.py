@@ -1,0 +1,59 @@
+"""Twin delayed DDPG (Fujimoto et al., 2018).
+
+    a' = clip(mu'(s') + clip(noise, -c, c)),  noise ~ N(0, target_noise^2)
+    y = r + discount * min(Q'_1(s', a'), Q'_2(s', a'))
+
+Both critics learn y in every update. The policy follows the first of them, and it and the target
+networks move only in every `policy_delay`-th update.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkit.algos.ddpg import DDPG
+from rlkit.checks import check_float, check_int
+from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.tracing.marks import traceable
+from rlkit.types import SamplesData
+
+
+class TD3(DDPG):
+    """DDPG with three guards against overestimating Q: twin critics, noise and a delay.
+
+    `qf` is a Q function, whose twin is a copy with new weights, or a list of Q functions.
+
+    target_noise: the standard deviation of the noise on target actions, scaled to [-1, 1].
+    target_noise_clip: the largest size of that noise, c.
+    policy_delay: updates of the critics for each update of the policy.
+    """
+
+    n_critics = 2
+
+    def __init__(
+        self,
+        env: Any,
+        policy: StochasticPolicy,
+        qf: Any,
+        *,
+        target_noise: float = 0.2,
+        target_noise_clip: float = 0.5,
+        policy_delay: int = 2,
+        **kwargs: Any,
+    ) -> None:
+        self.target_noise = check_float("target_noise", target_noise, 0)
+        self.target_noise_clip = check_float("target_noise_clip", target_noise_clip, 0)
+        self.policy_delay = check_int("policy_delay", policy_delay)
+        super().__init__(env, policy, qf, **kwargs)
+
+    @traceable
+    def target_actions(self, next_obs: Tensor) -> Tensor:
+        actions, limit = super().target_actions(next_obs), self.target_noise_clip
+        noise = (self.target_noise * torch.randn_like(actions)).clamp(-limit, limit)
+        return self.bounds.clip(actions + self.bounds.radius * noise)
+
+    def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
+        self.update_critics(samples_data)
+        if (self.total_updates + 1) % self.policy_delay == 0:
+            self.update_policy_and_targets(samples_data)

@@ -1,0 +1,110 @@
+"""A goal env's reward and ending, for any goal."""
+
+from contextlib import closing, suppress
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv
+
+from rlkit.checks import InputError
+from rlkit.envs.origin import probe
+from rlkit.envs.recipe import make_env
+from rlkit.envs.spec import EnvSpec, env_method, have_same_layout
+from rlkit.envs.vector import holds_single_envs, layer_with, vector_layers
+from rlkit.policies.selection import entries_of
+from rlkit.run.keys import Keys
+
+_GOALS = ("achieved_goal", "desired_goal")
+_METHODS = ("compute_reward", "compute_terminated")
+_CONVENTION = (
+    "Hindsight replay needs a goal env: one that observes a Dict with achieved_goal and "
+    "desired_goal, and has compute_reward(achieved_goal, desired_goal, info)"
+)
+
+
+class GoalRules:
+    """Asks a copy of the env that is never stepped, and is closed. Goals are flat, (N, goal_dim).
+
+    `achieved` and `desired` are the goals' columns in a flat observation.
+    """
+
+    __rlkit_keys__ = Keys(
+        fixed={"env": "env", "achieved": "achieved", "desired": "desired", "space": "_space"},
+        transient=("_methods",),
+    )
+    _methods: dict[str, Any] | None = None
+
+    def __init__(self, env: Any) -> None:
+        if env is None or isinstance(env, EnvSpec):
+            raise InputError("HindsightReplay needs the env itself, whose compute_reward it calls")
+        self.env = env = make_env(env)
+        space = env.observation_space
+        keys = space.keys() if isinstance(space, spaces.Dict) else ()
+        lacks = [f"the observation {key!r}" for key in _GOALS if key not in keys]
+        lacks += ["compute_reward"] * (self._method("compute_reward") is None)
+        if lacks:
+            raise InputError(f"{_CONVENTION}. {env.origin.name} lacks {' and '.join(lacks)}")
+        if not have_same_layout(*(space[key] for key in _GOALS)):
+            achieved, desired = (space[key] for key in _GOALS)
+            raise InputError(
+                f"an achieved goal must be able to take the desired one's place, but they lie in "
+                f"{achieved} and {desired}"
+            )
+        self.achieved, self.desired = map(dict(entries_of(space)).__getitem__, _GOALS)
+        self._space = space["achieved_goal"]
+
+    @property
+    def knows_endings(self) -> bool:
+        return self._method("compute_terminated") is not None
+
+    def rewards(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray) -> np.ndarray:
+        """(N,). `infos` holds a dict for each step."""
+        rewards = self._ask("compute_reward", achieved, desired, infos).astype(np.float32)
+        if not np.isfinite(rewards).all():
+            raise InputError("the env's compute_reward gave a nan or infinite reward")
+        return rewards
+
+    def endings(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray) -> np.ndarray:
+        """(N,): what `compute_terminated` says; or without that, whether the goal is reached, which
+        is so if the reward is that of standing on it."""
+        if self.knows_endings:
+            return self._ask("compute_terminated", achieved, desired, infos).astype(bool)
+        return self.rewards(achieved, desired, infos) == self.rewards(desired, desired, infos)
+
+    def _ask(
+        self, name: str, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray
+    ) -> np.ndarray:
+        """The convention asks for methods that take batches, but many are written for one step:
+        those fail on a batch, or give one answer for all of it."""
+        method, n = self._method(name), len(infos)
+        arguments = self._space.unflatten_n(achieved), self._space.unflatten_n(desired), infos
+        with suppress(TypeError, ValueError, IndexError, AttributeError):
+            # With as many steps as a goal has numbers, a sum along the wrong axis would pass.
+            if n != achieved.shape[1] and np.shape(answers := method(*arguments)) == (n,):
+                return np.asarray(answers)
+        try:
+            return np.array(list(map(method, *arguments))).reshape(n)
+        except Exception as error:
+            error.add_note(f"It was raised when hindsight replay called the env's {name}.")
+            raise
+
+    def _method(self, name: str) -> Any:
+        if self._methods is None:
+            with probe(self.env.origin) as env:
+                self._methods = {name: _method_of(env, name) for name in _METHODS}
+        return self._methods[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_methods": None}
+
+
+def _method_of(env: Any, name: str) -> Any:
+    """Of a vector env, its own or else that of a row's env. None if there is none."""
+    if not isinstance(env, VectorEnv):
+        return env_method(env, name)
+    holder, base = layer_with(env, name), vector_layers(env)[-1]
+    if holder is not None or not holds_single_envs(base):
+        return getattr(holder, name, None)
+    with closing(base.env_fns[0]()) as row:
+        return env_method(row, name)

@@ -1,0 +1,240 @@
+"""Hindsight experience replay (Andrychowicz et al., 2017), with its "future" goals."""
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from operator import getitem
+from typing import Any, Self
+
+import numpy as np
+
+from rlkit.checks import InputError, check_float
+from rlkit.logger.text import warn
+from rlkit.replay.buffer import Contents, ReplayBuffer
+from rlkit.replay.frames import members_of
+from rlkit.replay.goals import GoalRules
+from rlkit.replay.ring import Ring, Rows
+from rlkit.run.files import StrPath
+from rlkit.run.keys import Keys
+
+_INFO = "info."  # starts the name of a column that holds an entry of the env's infos
+_NESTED = "\t"  # joins the keys of a nested entry, which may have dots of their own
+
+
+class HindsightReplay(ReplayBuffer):
+    """A replay buffer whose samples pretend that the agent wanted what it later achieved.
+
+    The env observes a Dict with `achieved_goal` and `desired_goal`, and has
+    `compute_reward(achieved_goal, desired_goal, info)`. A relabelled step gets the goal that was
+    achieved after it or after a later step of its episode, with the rewards and the ending that
+    this goal gives. Steps are relabelled when they are sampled, so each is stored once.
+
+    n_goals: relabelled steps in a sample for each one that keeps its goal, on average.
+
+    The other arguments are those of `ReplayBuffer`.
+    """
+
+    __rlkit_keys__ = Keys(
+        fixed={"rules": "_rules", "ends_at_goal": "_ends_at_goal"}, transient=("_episodes",)
+    )
+    _episodes: "_EpisodeIndex | None" = None
+
+    def __init__(
+        self,
+        env: Any,
+        capacity: int,
+        *,
+        n_goals: float = 4,
+        n_step: int = 1,
+        discount: float = 0.99,
+        priority_exponent: float = 0.0,
+        seed: int | None = None,
+    ) -> None:
+        self._rules = GoalRules(env)
+        self.n_goals = check_float("n_goals", n_goals, 0)
+        super().__init__(
+            self._rules.env.spec,
+            capacity,
+            n_step=n_step,
+            discount=discount,
+            priority_exponent=priority_exponent,
+            seed=seed,
+        )
+
+    def clear(self) -> None:
+        super().clear()
+        # For an env without compute_terminated: whether an episode has ever ended at its goal.
+        self._ends_at_goal = False
+
+    # Storing
+
+    def _read(self, path: dict[str, Any]) -> tuple[np.ndarray, Rows]:
+        """The steps also keep the numeric infos, which the reward may depend on."""
+        frames, steps = super()._read(path)
+        return frames, steps | dict(_numeric_infos(path.get("env_infos", {}), _INFO))
+
+    def _join(self, pieces: list[Rows]) -> Rows:
+        """The first paths decide which infos are kept. One that a later step lacks is nan."""
+        known = self._ring.columns or {k: v for piece in pieces for k, v in piece.items()}
+        shapes = {name: column.shape[1:] for name, column in known.items() if _is_info(name)}
+        for piece in pieces:
+            infos = {name: piece.pop(name) for name in list(piece) if _is_info(name)}
+            for name, shape in shapes.items():
+                missing = np.full((len(piece["before"]), *shape), np.nan, np.float32)
+                piece[name] = infos.get(name, missing)
+        return super()._join(pieces)
+
+    def _append(self, rows: Rows, weights: np.ndarray | None = None) -> None:
+        """New steps show whether the env's own rewards and endings follow its rules."""
+        steps = {name: column[rows["before"] >= 0] for name, column in rows.items()}
+        if len(steps["before"]):
+            obs = np.concatenate([steps[f"frames {i}"] for i in range(len(self._members))], 1)
+            asked = obs[:, self._rules.achieved], obs[:, self._rules.desired], _infos_of(steps)
+            if not np.allclose(self._rules.rewards(*asked), steps["rewards"], 1e-3, 1e-4):
+                warn(
+                    "a stored reward is not what the env's compute_reward gives for that step, so "
+                    "relabelled steps get rewards of another kind. Whatever changes the rewards or "
+                    "the goals, such as a wrapper, must change compute_reward to match"
+                )
+            if not (self._ends_at_goal or self._rules.knows_endings) and steps["terminals"].any():
+                self._ends_at_goal = bool((self._rules.endings(*asked) & steps["terminals"]).any())
+        super()._append(rows, weights)
+
+    # Sampling
+
+    def _path_keys(self) -> list[str]:
+        return [name for name in super()._path_keys() if not _is_info(name)]
+
+    def _steps(self, serials: np.ndarray) -> dict[str, np.ndarray]:
+        steps = super()._steps(serials)
+        rows = np.flatnonzero(self._rng.random(len(serials)) < self.n_goals / (self.n_goals + 1))
+        if len(rows):
+            if self._episodes is None or self._episodes.ring is not self._ring:
+                self._episodes = _EpisodeIndex(self._ring)
+            future = self._episodes.later_rows(serials[rows], self._rng.random(len(rows)))
+            goals = self._observations(future)[:, self._rules.achieved]
+            for name, column in self._towards(goals, serials[rows]).items():
+                steps[name][rows] = column
+            for name in ("observations", "next_observations"):
+                steps[name][rows, self._rules.desired] = goals
+        return steps
+
+    def _towards(self, goals: np.ndarray, serials: np.ndarray) -> Rows:
+        """Up to `n_step` steps from each of these rows, as they would have gone with its goal."""
+        n, ends = len(serials), serials.copy()
+        rewards, discounts = np.zeros(n, np.float32), np.ones(n, np.float32)
+        terminals, going = np.zeros(n, bool), np.arange(n)
+        for step in range(self.n_step):
+            if step:
+                after = self._ring.after[ends[going] % self.capacity]
+                goes_on = (after >= 0) & ~terminals[going]
+                if not len(going := going[goes_on]):
+                    break
+                ends[going] = after[goes_on]
+            reward, terminals[going] = self._outcomes(goals[going], ends[going])
+            rewards[going] += discounts[going] * reward
+            discounts[going] *= self.discount
+        return {
+            "rewards": rewards,
+            "next_observations": self._observations(ends),
+            "terminals": terminals,
+            "discounts": discounts * ~terminals,
+        }
+
+    def _outcomes(self, goals: np.ndarray, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The reward of each step for its new goal, and whether the task then ends."""
+        rules, ring, obs = self._rules, self._ring, self._observations(serials)
+        columns = (name for name in ring.columns if _is_info(name) or name == "rewards")
+        infos = _infos_of({name: ring[name, serials] for name in columns})
+        achieved, ended = obs[:, rules.achieved], ring["terminals", serials]
+        if rules.knows_endings or self._ends_at_goal:
+            if ended.any():  # an ending that the old goal does not explain, such as a fall, stays
+                old = achieved[ended], obs[ended, rules.desired], infos[ended]
+                ended[ended] = ~rules.endings(*old)
+            ended |= rules.endings(achieved, goals, infos)
+        return rules.rewards(achieved, goals, infos), ended
+
+    # Saving
+
+    def __rlkit_contents__(self) -> Contents:
+        contents = super().__rlkit_contents__()
+        contents.header["ends_at_goal"] = self._ends_at_goal
+        return contents
+
+    def __rlkit_restore__(
+        self, header: dict[str, Any], parts: Iterable[Rows], weights: np.ndarray
+    ) -> None:
+        super().__rlkit_restore__(header, parts, weights)
+        self._ends_at_goal = header.get("ends_at_goal", False)
+
+    @classmethod
+    def load(cls, path: StrPath, env: Any = None, *, n_goals: float = 4) -> Self:
+        """The buffer that `save` wrote. The file holds no code, so this needs the env again."""
+        buffer = super().load(path)
+        buffer.__rlkit_use_env__(env, n_goals)
+        return buffer
+
+    def __rlkit_use_env__(self, env: Any, n_goals: float) -> None:
+        self._rules, self.n_goals = GoalRules(env), check_float("n_goals", n_goals, 0)
+        if self._members != members_of(self._rules.env.observation_space):
+            raise InputError("the buffer holds observations of another space than this env's")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_episodes": None}
+
+
+class _EpisodeIndex:
+    """The rows of each episode in their order, which the ring's links give only one at a time."""
+
+    def __init__(self, ring: Ring) -> None:
+        self.ring, self._stop = ring, 0
+        self._episode = np.empty(
+            ring.capacity, object
+        )  # by slot: the serial numbers of its episode
+        self._place = np.zeros(ring.capacity, int)  # and its own place among them
+
+    def later_rows(self, serials: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """For each row, the one at this share, from 0 to 1, of its episode's rows from it on.
+
+        Those are newer than the row itself, so the ring still holds them.
+        """
+        self._catch_up()
+        slots = serials % self.ring.capacity
+        episodes, places = self._episode[slots], self._place[slots]
+        n_left = np.fromiter(map(len, episodes), int) - places
+        chosen = places + (shares * n_left).astype(int)
+        return np.fromiter(map(getitem, episodes, chosen.tolist()), int)
+
+    def _catch_up(self) -> None:
+        ring = self.ring
+        serials = np.arange(max(self._stop, ring.first), ring.stop)
+        for serial, before in zip(serials.tolist(), ring["before", serials].tolist(), strict=True):
+            episode = self._episode[before % ring.capacity] if before >= ring.first else array("q")
+            slot = serial % ring.capacity
+            self._episode[slot], self._place[slot] = episode, len(episode)
+            episode.append(serial)
+        self._stop = ring.stop
+
+
+def _is_info(name: str) -> bool:
+    return name.startswith(_INFO)
+
+
+def _numeric_infos(infos: dict[str, Any], prefix: str) -> Iterator[tuple[str, np.ndarray]]:
+    for key, column in infos.items():
+        if isinstance(column, dict):
+            yield from _numeric_infos(column, f"{prefix}{key}{_NESTED}")
+        elif (column := np.asarray(column)).dtype.kind in "biuf":
+            yield f"{prefix}{key}", column
+
+
+def _infos_of(steps: Rows) -> np.ndarray:
+    """An array with a dict for each step, as goal envs take it for a batch."""
+    infos: list[dict[str, Any]] = [{} for _ in steps["rewards"]]
+    for name in filter(_is_info, steps):
+        *outer_keys, key = name.removeprefix(_INFO).split(_NESTED)
+        holders: Sequence[dict[str, Any]] = infos
+        for outer in outer_keys:
+            holders = [holder.setdefault(outer, {}) for holder in holders]
+        for holder, value in zip(holders, steps[name], strict=True):
+            holder[key] = value
+    return np.array(infos, object)
