@@ -14,13 +14,17 @@ from torch import nn
 from rlkit import (
     DQN,
     MAMLTRPO,
+    SAC,
     TRPO,
     BatchPolopt,
+    ContinuousMLPQFunction,
+    DeterministicMLPPolicy,
     LinearFeatureBaseline,
     MLPPolicy,
     MLPQPolicy,
     RandomPolicy,
     StochasticPolicy,
+    TanhGaussianMLPPolicy,
     VectorizedSampler,
     logger,
     make_env,
@@ -183,3 +187,11 @@ def small_dqn(env=Masked, policy=None, algo=DQN, **arguments):
         else {}
     )
     return algo(env, policy or MLPQPolicy(env.spec, (8,)), **sizes | arguments)
+
+
+def small_continuous(algo=SAC, env=Walk, width=8, **arguments):
+    env = make_env(env)
+    kind = TanhGaussianMLPPolicy if issubclass(algo, SAC) else DeterministicMLPPolicy
+    networks = (n(env, (width,), normalize_obs=True) for n in (kind, ContinuousMLPQFunction))
+    sizes = {"n_itr": 3, "batch_size": 12, "n_envs": 3, "batches_per_itr": 2, "warmup_steps": 12}
+    return algo(env, *networks, **sizes | {"minibatch_size": 8, "replay_capacity": 70} | arguments)

@@ -12,6 +12,8 @@ from rlkit import (
     MAMLTRPO,
     MAMLVPG,
     PPO,
+    SAC,
+    TD3,
     TNPG,
     TRPO,
     VPG,
@@ -31,8 +33,9 @@ from rlkit import (
     make_env,
     run_experiment,
 )
-from tests.helpers import assert_same, small, small_dqn, small_maml, table
+from tests.helpers import assert_same, small, small_continuous, small_dqn, small_maml, table
 from tests.toy_envs import Catch, Masked, Walk
+from tests.toy_goals import Line
 from tests.toy_teams import Signals
 
 CUT = {"whole_paths": False, "n_itr": 5}
@@ -78,6 +81,8 @@ BUILDERS = {
     "DQN": partial(small_dqn, n_itr=5, learning_rate=(1e-2, 1e-3)),
     "DQN, all options, frames": dqn_with_all_options,
     "DQN, a network for each agent": independent_dqns,
+    "SAC, hindsight": partial(small_continuous, SAC, Line, n_itr=5, her=True, n_step=2),
+    "TD3": partial(small_continuous, TD3, n_itr=5, prioritized=True, learning_rate=(1e-2, 1e-3)),
     "PPO, a team": lambda: small(PPO, "mpe/simple_spread-v4", n_epochs=2, **CUT),
     "MAMLTRPO": partial(small_maml, MAMLTRPO, optimizer_args={"subsample_factor": 0.5}, **META),
     "MAMLVPG": partial(small_maml, MAMLVPG, num_grad_updates=2, **META),

@@ -14,7 +14,7 @@ import rlkit
 from rlkit import load_policy, load_progress, make_vec_env, normalize, run_experiment
 from rlkit.cli.main import main
 from rlkit.envs.tasks.point import PointVectorEnv
-from tests.helpers import rows_of, small, small_dqn, small_maml, table
+from tests.helpers import rows_of, small, small_continuous, small_dqn, small_maml, table
 from tests.toy_vectors import SAME_STEP, Clock, Drift, Locked, Menu, vector_of
 
 POINT = "rlkit/PointEnvRandGoal-v0"
@@ -35,6 +35,7 @@ ALGORITHMS = {
     "vector TRPO": lambda **more: small(env=make_vec_env(Locked, 2), **EVALUATED | more),
     "vector PPO": recurrent,
     "vector DQN": lambda **more: small_dqn(make_vec_env("CartPole-v1", 3), **more),
+    "vector DDPG": lambda **more: small_continuous(rlkit.DDPG, make_vec_env(POINT, 3), **more),
     "vector MAML": lambda **more: small_maml(env=make_vec_env(POINT, 2), **EVALUATED | more),
 }
 

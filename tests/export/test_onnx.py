@@ -63,6 +63,15 @@ def test_nested_spaces_have_a_tensor_for_each_member_in_the_envs_own_units():
     np.testing.assert_array_equal(got["action.2"], bits)
 
 
+@pytest.mark.parametrize("kind", [rlkit.TanhGaussianMLPPolicy, rlkit.DeterministicMLPPolicy])
+def test_a_bounded_policy_gives_its_deterministic_action(kind):
+    spec = EnvSpec(spaces.Box(-3, 3, (2,)), spaces.Box(np.float32([0, -9]), np.float32([1, -5])))
+    policy = shaken(kind(spec, (8,), normalize_obs=True))
+    obs = np.array(observations(policy))
+    got = exported(policy)({"observation": obs})["action"]
+    np.testing.assert_allclose(got, policy.get_actions(obs, True)[0], atol=1e-5)
+
+
 @pytest.mark.parametrize("kind", [rlkit.CategoricalConvPolicy, rlkit.ConvQPolicy])
 def test_a_convolutional_policy_takes_raw_pixels_and_keeps_to_its_mask(kind):
     seen = spaces.Dict(action_mask=spaces.MultiBinary(5), picture=Catch.observation_space)

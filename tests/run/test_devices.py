@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from rlkit import (
+    DDPG,
     PPO,
     TRPO,
     VPG,
@@ -24,7 +25,15 @@ from rlkit import (
 )
 from rlkit.cli.main import main
 from tests.fake_gpu import fake_gpus
-from tests.helpers import OwnGaussian, assert_same, sample, small, small_dqn, table
+from tests.helpers import (
+    OwnGaussian,
+    assert_same,
+    sample,
+    small,
+    small_continuous,
+    small_dqn,
+    table,
+)
 from tests.toy_envs import Walk
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -74,6 +83,8 @@ ALGORITHMS = {
     "gelu": lambda **arguments: with_critic(PPO, gelu_policy(), n_epochs=1, **arguments),
     "subclass": lambda **arguments: small(Growing, **arguments),
     "dqn": small_dqn,
+    "ddpg": lambda **arguments: small_continuous(DDPG, **arguments),
+    "sac": small_continuous,
 }
 seen_devices = []
 
