@@ -157,6 +157,9 @@ class EnvBatch(Protocol):
         A row that can only restart in the next step gives any valid observation for now.
         """
 
+    def first_timesteps(self, rows: list[int]) -> Sequence[int]:
+        """The time steps at which those episodes began. It is empty if all begin at 0."""
+
     def step(self, rows: list[int], actions: np.ndarray) -> Step:
         """`actions` are flat, (len(rows), action_dim)."""
 

@@ -157,7 +157,11 @@ class StepLoop:
             row.resets.append(self.n_steps - row.n_restarts)
         if rows:
             self._begin_episodes(rows)
-            self.obs[places] = self.batch.reset([row.number for row in rows], seeds, options)
+            numbers = [row.number for row in rows]
+            self.obs[places] = self.batch.reset(numbers, seeds, options)
+            for row, timestep in zip(rows, self.batch.first_timesteps(numbers), strict=False):
+                row.episode_start -= timestep
+                self.next_limit = min(self.next_limit, row.episode_start + self.limit)
 
     def _restart(self, places: Sequence[int]) -> None:
         """The last step was only a reset for these rows, as under next-step autoreset."""

@@ -174,9 +174,7 @@ class BatchMAMLPolopt(BatchPolopt):
         return self._inner_loop().mean_over_tasks(groups, self.inner_lr, function)
 
     def _adapted_kl(self, samples_data: SamplesData) -> Tensor:
-        """The mean KL divergence of the adapted policies from those that drew the last batches."""
-        kl = self._inner_loop().kl
-        return self._over_tasks(samples_data, lambda new, b, old: kl(new[-1], b[-1], old[-1]))
+        return self._inner_loop().mean_kl(self._task_groups(samples_data), self.inner_lr)
 
     def _task_groups(self, samples_data: SamplesData) -> list[TaskGroup]:
         """The tasks' batches, stacked on first use, so that a subclass may edit them before."""

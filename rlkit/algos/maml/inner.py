@@ -113,6 +113,10 @@ class InnerLoop:
             by_task = [of_group(g) if g.size > 1 else of_group(g)[None] for g in groups]
         return torch.cat(by_task).mean(0)
 
+    def mean_kl(self, groups: list[TaskGroup], rate: float) -> Tensor:
+        """The mean KL divergence of the adapted policies from those that drew the last batches."""
+        return self.mean_over_tasks(groups, rate, lambda w, b, old: self.kl(w[-1], b[-1], old[-1]))
+
     def _of_group(self, rate: float, function: OfTask, group: TaskGroup) -> Tensor:
         trajectory = self._suited_to(group).trajectory
 

@@ -70,6 +70,9 @@ class EnvList:
                 raise
         return obs
 
+    def first_timesteps(self, rows: list[int]) -> Sequence[int]:
+        return ()
+
     def state_reader(self, space: Any, describe: Callable[[int], str]) -> StateReader:
         return StateReader([slot.env for slot in self.slots], space, describe)
 

@@ -34,12 +34,19 @@ class EnvSet:
             if not self.recipe.origin.n_shards:
                 return EnvSlot(self.recipe, number, seed)
             first, stop = (edge * self.n_envs // self.n_units for edge in (number, number + 1))
+            if _is_own_batch(self.recipe):
+                return self.recipe.origin.source.__rlkit_batch__(range(first, stop), seed)
             return Shard(self.recipe, range(first, stop), seed)
+
+
+def _is_own_batch(recipe: EnvRecipe) -> bool:
+    """Whether its source makes shards of its own kind, as learned models do."""
+    return hasattr(recipe.origin.source, "__rlkit_batch__")
 
 
 def batches_of(units: list[Any]) -> list[EnvBatch]:
     """Single envs are stepped together, and each shard by itself."""
-    return list(units) if isinstance(units[0], Shard) else [EnvList(units)]
+    return [EnvList(units)] if isinstance(units[0], EnvSlot) else list(units)
 
 
 def with_time_limit(recipe: EnvRecipe, limit: int | None) -> EnvRecipe:
@@ -49,6 +56,8 @@ def with_time_limit(recipe: EnvRecipe, limit: int | None) -> EnvRecipe:
     """
     origin = recipe.origin
     if not origin.n_shards or limit is None or limit >= (recipe.spec.max_path_length or limit + 1):
+        return recipe
+    if _is_own_batch(recipe):
         return recipe
     is_id = isinstance(origin.source, Registration)
     if is_id and "max_episode_steps" in parameters_of_source(origin.source):

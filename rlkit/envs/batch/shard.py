@@ -94,6 +94,9 @@ class Shard:
         self._resets_all = False
         return self._stepper.reset_all(None if self._is_rebuilt_to_seed else seeds[0], options[0])
 
+    def first_timesteps(self, rows: list[int]) -> Sequence[int]:
+        return ()
+
     def step(self, rows: list[int], actions: np.ndarray) -> Step:
         return self._stepper.step(actions)
 

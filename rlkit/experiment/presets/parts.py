@@ -7,6 +7,7 @@ import rlkit
 from rlkit.checks import InputError, check_choice
 from rlkit.envs.bounds import require_finite_box
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.training.signature import parameters_of
 
 # The names of `rlkit train`, and the public names that they stand for.
 _NAMES = (
@@ -24,6 +25,8 @@ _NAMES = (
     "maml-trpo",
     "maml-vpg",
     "maml-ppo",
+    "me-trpo",
+    "mb-mpo",
 )
 ALGORITHMS = {name: name.upper().replace("-", "") for name in _NAMES}
 ALGORITHMS |= {"mappo": "PPO", "rl2": "PPO"}  # these differ from it in their parts alone
@@ -54,6 +57,10 @@ def assemble(env: EnvRecipe, arguments: dict[str, Any], prepare: Prepare | None 
         networks = _policy_and_q_function(env, algorithm, arguments)
     else:
         networks = _policy_and_baseline(env, arguments)
+    if "dynamics" in parameters_of(algorithm):
+        networks["dynamics"] = rlkit.DynamicsEnsemble(
+            env.spec, **arguments.pop("dynamics_args", {})
+        )
     if prepare:
         for name, network in networks.items():
             prepare(name, network)

@@ -79,5 +79,9 @@ class MLP(nn.Module):
         return x
 
     def activate(self, x: Tensor) -> Tensor:
-        named = isinstance(self.nonlinearity, str)
-        return (_SPELLINGS[self.nonlinearity][0] if named else self.nonlinearity)(x)
+        return activate(self.nonlinearity, x)
+
+
+def activate(nonlinearity: Any, x: Tensor) -> Tensor:
+    """With what `check_nonlinearity` gave."""
+    return (_SPELLINGS[nonlinearity][0] if isinstance(nonlinearity, str) else nonlinearity)(x)

@@ -1,0 +1,1 @@
+"""Learning a policy in learned models of the env."""

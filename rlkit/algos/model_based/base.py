@@ -1,0 +1,191 @@
+"""What ME-TRPO and MB-MPO share. `_run_iteration` shows what an iteration does."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from rlkit import logger
+from rlkit.algos.batch_polopt import BatchPolopt
+from rlkit.algos.model_based.dynamics import DynamicsEnsemble
+from rlkit.algos.model_based.imagination import BLEW_UP
+from rlkit.algos.model_based.rules import TaskRules
+from rlkit.algos.networks import require_second_derivative
+from rlkit.baselines.inputs import reads_states
+from rlkit.checks import InputError, check_bool, check_int, check_optional_int
+from rlkit.envs.spec import check_fit
+from rlkit.logger.table import record_mean
+from rlkit.optimizers.conjugate_gradient import ConjugateGradientOptimizer
+from rlkit.optimizers.trust_region import check_optimizer
+from rlkit.policies.random import RandomPolicy
+from rlkit.policies.statistics import update_obs_stats
+from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
+from rlkit.run.keys import Keys
+from rlkit.run.seeds import derive_seed
+from rlkit.samplers.vectorized import VectorizedSampler
+from rlkit.training.columns import batch_columns
+from rlkit.training.devices import on_device
+from rlkit.training.row import MergedRow, timed
+from rlkit.training.samples_data import add_old_log_prob
+from rlkit.training.schedules import check_schedule
+from rlkit.types import Baseline, Path, SamplesData, Schedule
+
+_KEPT = ("observations", "actions", "rewards", "terminals", "timesteps", "last_observation")
+_N_ROWS_FOR_DISAGREEMENT = 500
+
+
+class ModelBasedPolopt(BatchPolopt):
+    """Fits `dynamics` to all real steps so far, and then improves the policy in those models.
+
+    A subclass writes `improve_policy` and `optimize_policy`.
+
+    batch_size: real env steps in an iteration. Those of the first are random.
+    reward_fn: the rewards of a batch of imagined steps, unless the env or rlkit has them.
+    done_fn: their endings, likewise.
+    policy_steps: the most trust-region steps in an iteration, each on new imagined paths.
+    imagined_batch_size: imagined steps in a batch.
+    horizon: the longest imagined path. The default is an episode's time limit.
+    start_from_data: start imagined paths from any real observation, not only from resets.
+    step_size: the bound on the mean KL divergence of a step, or a schedule.
+    optimizer: a ConjugateGradientOptimizer to use.
+    optimizer_args: or else the arguments of one.
+    """
+
+    __rlkit_keys__ = Keys(fixed={"rules": "_rules"})
+    policy: StochasticPolicy
+
+    def __init__(
+        self,
+        env: Any,
+        policy: StochasticPolicy,
+        baseline: Baseline,
+        dynamics: DynamicsEnsemble,
+        *,
+        reward_fn: Any = None,
+        done_fn: Any = None,
+        batch_size: int = 4000,
+        policy_steps: int = 30,
+        imagined_batch_size: int = 20_000,
+        horizon: int | None = None,
+        start_from_data: bool = False,
+        step_size: Schedule = 0.01,
+        optimizer: ConjugateGradientOptimizer | None = None,
+        optimizer_args: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.policy_steps = check_int("policy_steps", policy_steps)
+        self.imagined_batch_size = check_int("imagined_batch_size", imagined_batch_size)
+        self.horizon = check_optional_int("horizon", horizon)
+        self.start_from_data = check_bool("start_from_data", start_from_data)
+        self.step_size = check_schedule("step_size", step_size, 1e-12)
+        self.optimizer = check_optimizer(optimizer, optimizer_args)
+        if not isinstance(dynamics, DynamicsEnsemble):
+            raise InputError(f"dynamics must be a DynamicsEnsemble, not {dynamics!r}")
+        if reads_states(baseline):
+            raise InputError("the models predict no state(), so the baseline cannot read it")
+        super().__init__(env, policy, baseline, batch_size=batch_size, **kwargs)
+        require_stochastic(policy, type(self))
+        require_second_derivative(policy, type(self))
+        check_fit("ensemble", dynamics.env_spec, self.env.spec)
+        if not (self.horizon or self.max_path_length):
+            raise InputError("the env has no time limit, so imagined paths need a horizon")
+        self.dynamics = on_device(dynamics, self.device)
+        self._rules = TaskRules(self.env, reward_fn, done_fn)
+        self.real_paths: list[Path] = []
+        self.total_imagined_steps = 0
+
+    def _run_iteration(self, itr: int) -> SamplesData:
+        """Real paths are sampled, the models are fitted, and the policy learns in the models."""
+        paths = self.obtain_samples(itr)
+        self._count_steps(paths)
+        self._rules.warn_of_misfit(paths)
+        self.log_diagnostics(paths)
+        self.real_paths += [{key: path[key] for key in _KEPT} for path in paths]
+        update_obs_stats(self.policy, paths)
+
+        with timed("ModelFitTime"):
+            fit = self.dynamics.fit(self.real_paths)
+        logger.record_tabular("ModelHoldoutError", fit["holdout_errors"].mean())
+        logger.record_tabular("ModelEpochs", fit["n_epochs"])
+
+        steps_before = self.total_imagined_steps
+        with timed("OptimizeTime"), MergedRow(self.log_infos) as row:
+            row.episodes = self._episodes.add(paths, self.discount, self.env)
+            self.improve_policy(itr, row.repeat(self.policy_steps))
+        logger.record_tabular("PolicySteps", len(row.rows))
+        logger.record_tabular("ImaginedSteps", self.total_imagined_steps - steps_before)
+        logger.record_tabular("TotalImaginedSteps", self.total_imagined_steps)
+        return {"paths": paths}
+
+    def obtain_samples(self, itr: int) -> list[Path]:
+        """The iteration's real paths."""
+        if self.real_paths:
+            return super().obtain_samples(itr)
+        return self.sampler.obtain_samples(itr, policy=RandomPolicy(self.env.spec))
+
+    def improve_policy(self, itr: int, steps: Iterator[int]) -> None:
+        """Call `optimize_policy` on imagined paths, once for each of `steps` or until it stops.
+
+        A column that is recorded in that loop holds the mean over its steps.
+        """
+        raise NotImplementedError
+
+    def model_sampler(self, *name: int | str) -> VectorizedSampler:
+        """A new sampler of imagined paths in this process. Those of one `name` draw alike."""
+        limit = self.max_path_length or math.inf
+        horizon = int(min(self.horizon or math.inf, limit))
+        starts = None
+        if self.start_from_data:
+            keys = "observations", "timesteps"
+            obs, timesteps = (np.concatenate([path[k] for path in self.real_paths]) for k in keys)
+            has_time_left = timesteps + horizon <= limit
+            starts = obs[has_time_left], timesteps[has_time_left]
+        functions = self._rules.reward_fn, self._rules.done_fn
+        env = self.dynamics.as_env(self.env, *functions, starts=starts, horizon=horizon)
+        n_models = self.dynamics.n_models
+        return VectorizedSampler(
+            env,
+            self.policy,
+            self.imagined_batch_size,
+            self.max_path_length,
+            n_envs=n_models * math.ceil(self.imagined_batch_size / horizon / n_models),
+            n_parallel=1,
+            backend="process",
+            seed=derive_seed(self.seed, "imagination", *name),
+        )
+
+    def process_imagined(
+        self, itr: int, by_task: Sequence[list[Path]], weights: Sequence[Any] | None = None
+    ) -> list[SamplesData]:
+        """The `samples_data` of each task's imagined paths, which were drawn under its `weights`.
+
+        The baseline is then fitted to all of them, and their columns are recorded.
+        """
+        estimator, batches = self._advantage_estimator(), []
+        for task_paths, task_weights in zip(by_task, weights or repeat(None), strict=False):
+            rewards = [self._rewards_to_learn(itr, path, path["rewards"]) for path in task_paths]
+            batches.append(estimator.process(task_paths, rewards, self.baseline, self.device))
+            dist = add_old_log_prob(batches[-1], self.policy, task_weights)
+            for name, value in batch_columns(batches[-1], dist).items():
+                record_mean(name, value)
+        paths = [path for task_paths in by_task for path in task_paths]
+        self.baseline.fit(paths)
+        self._record_imagined(paths)
+        return batches
+
+    def _record_imagined(self, paths: list[Path]) -> None:
+        obs, actions = (np.concatenate([p[k] for p in paths]) for k in ("observations", "actions"))
+        self.total_imagined_steps += len(obs)
+        rows = np.linspace(0, len(obs) - 1, _N_ROWS_FOR_DISAGREEMENT).astype(int)
+        n_blown_up = sum(path["env_infos"].get(BLEW_UP, [0])[-1] == 1 for path in paths)
+        logger.record_tabular("ImaginedReturn", np.mean([path["rewards"].sum() for path in paths]))
+        logger.record_tabular("ImaginedPathLength", len(obs) / len(paths))
+        record_mean("ImaginedBlowUps", n_blown_up / len(paths))
+        record_mean(
+            "ModelDisagreement", self.dynamics.disagreement(obs[rows], actions[rows]).mean()
+        )
+
+    def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
+        return super().get_itr_snapshot(itr, samples_data) | {"dynamics": self.dynamics}

@@ -1,0 +1,116 @@
+"""Model-based meta-policy optimisation (Clavera et al., 2018).
+
+Each member of the ensemble is a task for MAML. With pi_k the policy after one policy-gradient step
+on paths that member k imagined:
+
+    maximise    the mean over k of E[ pi_k(a | s) / pi_k,old(a | s) * A(s, a) ]
+    subject to  the mean over k of E[ KL(pi_k,old, pi_k) ] <= delta
+
+The policy so learns what the models share, and leaves what they differ on to that one step. The
+adapted policies collect the real data, which makes it more varied.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from rlkit import logger
+from rlkit.actors.base import state_dim_of
+from rlkit.algos.maml.inner import InnerLoop
+from rlkit.algos.model_based.base import ModelBasedPolopt
+from rlkit.algos.model_based.dynamics import DynamicsEnsemble
+from rlkit.checks import InputError, check_float
+from rlkit.optimizers.trust_region import trust_region_step
+from rlkit.policies.layers import second_derivatives
+from rlkit.policies.modules import Weights
+from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.samplers.vectorized import VectorizedSampler
+from rlkit.training.schedules import value_at
+from rlkit.types import Baseline, Path, SamplesData
+
+
+class MBMPO(ModelBasedPolopt):
+    """MAML with TRPO's outer step, over an ensemble of learned models.
+
+    inner_lr: the size of the step that adapts the policy to a member.
+    n_envs: real envs, a multiple of the number of members, which is the default.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        policy: StochasticPolicy,
+        baseline: Baseline,
+        dynamics: DynamicsEnsemble,
+        *,
+        inner_lr: float = 0.001,
+        n_envs: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.inner_lr = check_float("inner_lr", inner_lr, at_least=0)
+        n_envs = getattr(dynamics, "n_models", None) if n_envs is None else n_envs
+        super().__init__(env, policy, baseline, dynamics, n_envs=n_envs, **kwargs)
+        if self.n_envs % dynamics.n_models:
+            raise InputError(f"n_envs must be a multiple of n_models, {dynamics.n_models}")
+        if state_dim_of(policy):
+            raise InputError(f"MBMPO cannot adapt {type(policy).__name__}, which is recurrent")
+        self.inner_loop = InnerLoop(policy)
+        self.adapted_weights: list[Weights] = []  # for each member
+
+    def obtain_samples(self, itr: int) -> list[Path]:
+        if not self.adapted_weights:
+            return super().obtain_samples(itr)
+        weights = self.adapted_weights
+        return self.sampler.obtain_samples(itr, params=weights, batch_size=self.batch_size)
+
+    def improve_policy(self, itr: int, steps: Iterator[int]) -> None:
+        self.inner_loop.policy = self.policy
+        with self.model_sampler(itr) as sampler:
+            start, before, adapted = self.adapt(itr, sampler)
+            for _ in steps:
+                after = self.imagine(itr, sampler, adapted, "Adapted")
+                groups = self.inner_loop.groups([before, after], [start, adapted])
+                self.optimize_policy(itr, {"steps": [before, after], "groups": groups})
+                start, before, adapted = self.adapt(itr, sampler)
+        self.adapted_weights = adapted
+
+    def adapt(
+        self, itr: int, sampler: VectorizedSampler
+    ) -> tuple[list[Weights], list[SamplesData], list[Weights]]:
+        """For each member: the policy's weights, a batch under them, and the adapted weights."""
+        start = self.inner_loop.start(self.dynamics.n_models)
+        batches = self.imagine(itr, sampler, None)
+        return start, batches, self.inner_loop.advance(start, batches, self.inner_lr)
+
+    def imagine(
+        self, itr: int, sampler: VectorizedSampler, weights: list[Weights] | None, prefix: str = ""
+    ) -> list[SamplesData]:
+        """A batch from each member, under that member's weights or else the policy's."""
+        members = sampler.sample_tasks(self.dynamics.n_models)
+        with logger.tabular_prefix(prefix):
+            by_member = sampler.obtain_samples(
+                itr, reset_args=members, params=weights, return_dict=True, log_prefix="Imagined"
+            )
+            return self.process_imagined(itr, list(by_member.values()), weights)
+
+    def loss(self, samples_data: SamplesData) -> Tensor:
+        """The mean over the members of -mean(ratio * advantage), under the adapted weights."""
+        inner = self.inner_loop
+        return inner.mean_over_tasks(
+            samples_data["groups"], self.inner_lr, lambda w, b, _: inner.loss(w[-1], b[-1])
+        )
+
+    def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
+        """One trust-region step, through the inner steps. `steps` is indexed [step][member]."""
+        inner, groups, rate = self.inner_loop, samples_data["groups"], self.inner_lr
+        with second_derivatives():
+            trust_region_step(
+                self.optimizer,
+                self.policy,
+                loss=partial(self.loss, samples_data),
+                kl=partial(inner.mean_kl, groups, rate),
+                fisher=partial(inner.fisher_product, groups, rate),
+                max_kl=value_at(self.step_size, self.progress),
+            )

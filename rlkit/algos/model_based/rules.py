@@ -1,0 +1,144 @@
+"""The rewards and the endings of imagined steps, which the models do not learn."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from rlkit.algos.model_based.known_envs import known_rules
+from rlkit.checks import InputError
+from rlkit.envs.bounds import centre_and_radius
+from rlkit.envs.origin import probe
+from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.spaces import flat_space
+from rlkit.envs.spec import layers
+from rlkit.envs.values import as_array
+from rlkit.envs.vector import vector_layers
+from rlkit.logger.text import warn
+from rlkit.policies.layers import trial_observations
+from rlkit.types import Path
+
+_WHAT_TO_WRITE = """
+    def reward(observations, actions, next_observations):  # NumPy arrays with N flat rows
+        return next_observations[:, 0] - 0.1 * (actions**2).sum(1)  # (N,)
+
+    def done(next_observations):  # only if the task can end before its time limit
+        return abs(next_observations[:, 1]) > 0.2  # (N,)
+"""
+
+
+class TaskRules:
+    """Each function is the one given, or else the env's method, or else one of known_envs.py."""
+
+    def __init__(self, env: EnvRecipe, reward_fn: Any, done_fn: Any) -> None:
+        if env.agents:
+            raise InputError(f"learned models stand in for one agent's env, not {env.origin.name}")
+        self.action_space = env.action_space
+        if reward_fn is None or done_fn is None:
+            found = _rules_of(env)
+            reward_fn, done_fn = reward_fn or found.get("reward"), done_fn or found.get("done")
+        if reward_fn is None:
+            raise InputError(
+                f"imagined steps need rewards, and rlkit does not know those of {env.origin.name}. "
+                "Write functions like these, and pass them as reward_fn and done_fn, or make them "
+                f"methods of the env:\n{_WHAT_TO_WRITE}"
+            )
+        self.reward_fn, self.done_fn = reward_fn, done_fn
+        spaces = env.observation_space, env.action_space
+        obs, actions = (trial_observations(space, [0, 1, 2, 3, 4]) for space in spaces)
+        self._answers(obs, actions, obs[::-1].copy())
+
+    def outcomes(
+        self, obs: np.ndarray, actions: np.ndarray, next_obs: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rewards (N,), and whether the task ends (N,), for actions as the policy drew them."""
+        rewards, endings = self._answers(obs, actions, next_obs)
+        if not np.isfinite(rewards).all():
+            row = np.isfinite(rewards).argmin()
+            raise InputError(
+                f"the reward function gave {rewards[row]} for the next observation {next_obs[row]}"
+                "; it must be finite even for predictions that the real env could not give"
+            )
+        return rewards, endings
+
+    def _answers(
+        self, obs: np.ndarray, actions: np.ndarray, next_obs: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        actions = actions.copy()
+        for leaf, columns in self.action_space.leaves():
+            if hasattr(leaf, "low"):  # the env would get them clipped
+                actions[:, columns] = actions[:, columns].clip(leaf.low.ravel(), leaf.high.ravel())
+        rewards = _ask("reward", self.reward_fn, obs.copy(), actions, next_obs.copy())
+        if self.done_fn is None:
+            return rewards.astype(float), np.zeros(len(obs), bool)
+        return rewards.astype(float), _ask("done", self.done_fn, next_obs.copy()).astype(bool)
+
+    def warn_of_misfit(self, paths: Sequence[Path]) -> None:
+        """Real steps show whether the functions describe this env, whatever wraps it."""
+        keys = "observations", "actions", "rewards", "terminals"
+        obs, actions, rewards, terminals = (np.concatenate([p[k] for p in paths]) for k in keys)
+        following = [x for p in paths for x in (p["observations"][1:], [p["last_observation"]])]
+        imagined_rewards, endings = self.outcomes(obs, actions, np.concatenate(following))
+        error = np.sqrt(np.mean((imagined_rewards - rewards) ** 2))
+        if error > max(0.5 * rewards.std(), 0.05 * abs(rewards).mean()):
+            warn(
+                "the rewards of imagined steps are far from those that the env gave for the same "
+                "steps, so the policy may learn another task; check reward_fn"
+            )
+        if (endings != terminals).sum() > 0.5 * terminals.sum():
+            warn("imagined paths do not end where the env's episodes did; check done_fn")
+
+
+def _ask(name: str, function: Any, *batches: np.ndarray) -> np.ndarray:
+    n = len(batches[0])
+    try:
+        answers = as_array(function(*batches))
+    except Exception as error:
+        shapes = ", ".join(str(batch.shape) for batch in batches)
+        error.add_note(f"It was raised by the {name} function, on batches of the shapes {shapes}.")
+        raise
+    if answers.shape not in ((n,), (n, 1)):
+        raise InputError(
+            f"the {name} function must give one value for each of {n} rows, not the shape "
+            f"{answers.shape}:\n{_WHAT_TO_WRITE}"
+        )
+    return answers.reshape(n)
+
+
+def _rules_of(env: EnvRecipe) -> dict[str, Any]:
+    """`reward` and `done`, where there are any."""
+    with probe(env.origin) as copy:
+        found = vector_layers(copy) if env.origin.n_shards else layers(copy)
+        if rows := getattr(found[-1], "envs", None):
+            found += layers(rows[0])
+        rules = known_rules(found[-1], env.observation_space.flat_dim)
+        for layer in reversed(found):
+            for name, n_arguments in ("reward", 3), ("done", 1):
+                if _takes(method := getattr(layer, name, None), n_arguments):
+                    rules[name] = method
+    if "reward" in rules and (raw := env.spec.__rlkit_raw_actions__()) is not None:
+        rules["reward"] = _OnRawActions(rules["reward"], env.action_space, raw)
+    return rules
+
+
+def _takes(function: Any, n_arguments: int) -> bool:
+    """A reward wrapper has a method `reward` too, of one argument."""
+    with suppress(TypeError, ValueError):
+        return bool(inspect.signature(function).bind(*[None] * n_arguments))
+    return False
+
+
+class _OnRawActions:
+    """The env's own function knows nothing of the `normalize` around it."""
+
+    def __init__(self, reward_fn: Any, unit_space: Any, raw_space: Any) -> None:
+        self.reward_fn = reward_fn
+        self.centre, self.radius = np.zeros(unit_space.flat_dim), np.ones(unit_space.flat_dim)
+        for leaf, columns in flat_space(raw_space).leaves():
+            if hasattr(leaf, "low"):
+                self.centre[columns], self.radius[columns] = map(np.ravel, centre_and_radius(leaf))
+
+    def __call__(self, obs: np.ndarray, actions: np.ndarray, next_obs: np.ndarray) -> Any:
+        return self.reward_fn(obs, self.centre + self.radius * actions, next_obs)
