@@ -14,11 +14,13 @@ from torch import nn
 from rlkit import (
     DQN,
     MAMLTRPO,
+    METRPO,
     SAC,
     TRPO,
     BatchPolopt,
     ContinuousMLPQFunction,
     DeterministicMLPPolicy,
+    DynamicsEnsemble,
     LinearFeatureBaseline,
     MLPPolicy,
     MLPQPolicy,
@@ -29,7 +31,7 @@ from rlkit import (
     logger,
     make_env,
 )
-from tests.toy_envs import Masked, Walk
+from tests.toy_envs import Glide, Masked, Walk
 
 ROOT = Path(__file__).parent.parent
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "SDL_VIDEODRIVER": "dummy"}
@@ -195,3 +197,12 @@ def small_continuous(algo=SAC, env=Walk, width=8, **arguments):
     networks = (n(env, (width,), normalize_obs=True) for n in (kind, ContinuousMLPQFunction))
     sizes = {"n_itr": 3, "batch_size": 12, "n_envs": 3, "batches_per_itr": 2, "warmup_steps": 12}
     return algo(env, *networks, **sizes | {"minibatch_size": 8, "replay_capacity": 70} | arguments)
+
+
+def small_model_based(algo=METRPO, env=Glide, **arguments):
+    env = make_env(env)
+    parts = MLPPolicy(env, (8,), normalize_obs=True), LinearFeatureBaseline(env)
+    dynamics = DynamicsEnsemble(env, 2, (), learning_rate=0.1, max_epochs=30)
+    sizes = {"n_itr": 3, "batch_size": 20, "n_envs": 2, "max_path_length": 10}
+    sizes |= {"policy_steps": 2, "imagined_batch_size": 40}
+    return algo(env, *parts, dynamics, **sizes | arguments)

@@ -261,3 +261,23 @@ SPACES = {
         ]
     ),
 }
+
+
+class Glide(gymnasium.Env):
+    """A move is 10 times the action, and the aim is the position 1000. The second column is 7."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+    action_space = spaces.Box(-1, 1, (1,))
+    max_path_length = 10
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs = np.float32([self.np_random.uniform(950, 1050), 7])
+        return self.obs, {}
+
+    def step(self, action):
+        self.obs = self.obs + np.float32([10 * action[0], 0])
+        return self.obs, float(self.reward(None, None, self.obs[None])[0]), False, False, {}
+
+    def reward(self, observations, actions, next_observations):
+        return -abs(next_observations[:, 0] - 1000) / 50

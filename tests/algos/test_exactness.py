@@ -11,6 +11,7 @@ from rlkit import (
     MAMLPPO,
     MAMLTRPO,
     MAMLVPG,
+    MBMPO,
     PPO,
     SAC,
     TD3,
@@ -33,7 +34,15 @@ from rlkit import (
     make_env,
     run_experiment,
 )
-from tests.helpers import assert_same, small, small_continuous, small_dqn, small_maml, table
+from tests.helpers import (
+    assert_same,
+    small,
+    small_continuous,
+    small_dqn,
+    small_maml,
+    small_model_based,
+    table,
+)
 from tests.toy_envs import Catch, Masked, Walk
 from tests.toy_goals import Line
 from tests.toy_teams import Signals
@@ -86,6 +95,8 @@ BUILDERS = {
     "PPO, a team": lambda: small(PPO, "mpe/simple_spread-v4", n_epochs=2, **CUT),
     "MAMLTRPO": partial(small_maml, MAMLTRPO, optimizer_args={"subsample_factor": 0.5}, **META),
     "MAMLVPG": partial(small_maml, MAMLVPG, num_grad_updates=2, **META),
+    "METRPO": partial(small_model_based, horizon=4, start_from_data=True, batch_size=14, **CUT),
+    "MBMPO": partial(small_model_based, MBMPO, **META),
     "MAMLPPO": partial(small_maml, MAMLPPO, **META),
 }
 

@@ -32,6 +32,7 @@ from tests.helpers import (
     small,
     small_continuous,
     small_dqn,
+    small_model_based,
     table,
 )
 from tests.toy_envs import Walk
@@ -85,6 +86,7 @@ ALGORITHMS = {
     "dqn": small_dqn,
     "ddpg": lambda **arguments: small_continuous(DDPG, **arguments),
     "sac": small_continuous,
+    "me-trpo": lambda **arguments: small_model_based(optimizer_args={"reg_coeff": 1}, **arguments),
 }
 seen_devices = []
 

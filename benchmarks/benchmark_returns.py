@@ -1,0 +1,70 @@
+"""The final policies of the off-policy and model-based presets, played without noise.
+
+Runs are kept under --out, where `rlkit plot` reads them, and a finished one is not trained again.
+FetchReach needs the package gymnasium-robotics.
+"""
+
+import argparse
+import contextlib
+import io
+import sys
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+
+from rlkit import VectorizedSampler, load_progress, load_snapshot, train
+
+sys.path.append(str(Path(__file__).parents[1]))
+gymnasium.register("BitFlipping-v0", "tests.toy_goals:BitFlipping")
+FETCH, SHORT = "gymnasium_robotics:FetchReach-v4", {"max_path_length": 200}
+
+# The algorithm, the env, real steps, episodes to play, and further settings.
+CASES = {
+    "sac-pendulum": ("sac", "Pendulum-v1", 10_000, 100, {}),
+    "td3-pendulum": ("td3", "Pendulum-v1", 20_000, 100, {}),
+    "ddpg-pendulum": ("ddpg", "Pendulum-v1", 20_000, 100, {}),
+    "sac-cheetah": ("sac", "HalfCheetah-v5", 100_000, 20, {}),
+    "td3-cheetah": ("td3", "HalfCheetah-v5", 100_000, 20, {}),
+    "dqn-her-bits": ("dqn", "BitFlipping-v0", 10_000, 200, {"her": True}),
+    "dqn-bits": ("dqn", "BitFlipping-v0", 10_000, 200, {}),
+    "sac-her-fetch": ("sac", FETCH, 20_000, 100, {"her": True}),
+    "sac-fetch": ("sac", FETCH, 20_000, 100, {}),
+    "me-trpo-pendulum": ("me-trpo", "Pendulum-v1", 10_000, 100, {}),
+    "mb-mpo-pendulum": ("mb-mpo", "Pendulum-v1", 10_000, 100, {}),
+    "trpo-pendulum": ("trpo", "Pendulum-v1", 10_000, 100, {}),
+    "me-trpo-short-cheetah": ("me-trpo", "HalfCheetah-v5", 100_000, 20, SHORT),
+    "mb-mpo-short-cheetah": ("mb-mpo", "HalfCheetah-v5", 100_000, 20, SHORT),
+    "trpo-short-cheetah": ("trpo", "HalfCheetah-v5", 100_000, 20, SHORT),
+    "sac-short-cheetah": ("sac", "HalfCheetah-v5", 100_000, 20, SHORT),
+}
+
+
+def final_score(run, n_episodes):
+    """The mean return; or for a goal env, the share of the episodes that end in success."""
+    snapshot = load_snapshot(run, trusted=True)
+    parts = snapshot["env"], snapshot["policy"], 1, snapshot["max_path_length"]
+    with VectorizedSampler(*parts, n_envs=10, seed=0) as sampler:
+        paths = sampler.obtain_samples(n_paths=n_episodes, deterministic=True, log=False)
+    if "is_success" in paths[0]["env_infos"]:
+        return np.mean([path["env_infos"]["is_success"][-1] for path in paths])
+    return np.mean([path["rewards"].sum() for path in paths])
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("cases", nargs="+", choices=CASES)
+parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+parser.add_argument("--out", type=Path, default=Path("data/returns"))
+args = parser.parse_args()
+for case in args.cases:
+    algo, env, n_steps, n_episodes, settings = CASES[case]
+    scores, seconds = [], []
+    for seed in args.seeds:
+        run = args.out / f"{case}-seed{seed}"
+        options = {"seed": seed, "log_dir": run, "n_parallel": 1, "resume": True}
+        with contextlib.redirect_stdout(io.StringIO()):
+            train(algo, env, n_timesteps=n_steps, **options, **settings)
+        scores.append(final_score(run, n_episodes))
+        seconds.append(load_progress(run)["Time"][-1])
+    each = ", ".join(f"{score:.4g}" for score in scores)
+    print(f"| {case} | {np.mean(scores):.4g} | {each} | {max(seconds):.0f} s at most |", flush=True)
