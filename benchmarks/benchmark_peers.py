@@ -3,6 +3,7 @@
 speed: env steps a second for the same work, peak memory and start-up time.
 own:   on one core, a researcher's own code beside Stable-Baselines3, and the built-in algorithms
        beside those of an earlier commit.
+sac:   on one core, SAC beside that of Stable-Baselines3 and of SBX.
 race:  TRPO's time to a training return on HalfCheetah-v5, each library with its tuned settings.
 """
 
@@ -35,6 +36,11 @@ USER_CODE_CASES = [
     *((work, "HalfCheetah-v5", "earlier", work) for work in ("ppo", "trpo", "ppo-wide")),
     ("dqn", "CartPole-v1", "earlier", "dqn"),
     ("ppo-conv", "ALE/Pong-v5", "earlier", "ppo-conv"),
+]
+SAC_CASES = [
+    (work, "HalfCheetah-v5", peer, work)
+    for work in ("sac", "sac-single", "sac-wide", "sac-wide-single")
+    for peer in ("sb3", "sbx")
 ]
 CORES = sorted(os.sched_getaffinity(0))
 
@@ -137,17 +143,17 @@ def speed():
             print("|", " | ".join(cells), "|", flush=True)
 
 
-def compare_user_code():
+def compare_on_one_core(cases):
     print("| work | steps/s | beside | steps/s | ratio | quartiles | MB | first update, s |")
     print("| --- " * 8 + "|")
-    for work, env, other, their_work in USER_CODE_CASES:
+    for work, env, other, their_work in cases:
         if args.works and work not in args.works:
             continue
         with ExitStack() as stack:
-            sources = {"rlkit": ROOT, "sb3": "", "earlier": stack.enter_context(earlier_source())}
+            sources = {"rlkit": ROOT, "earlier": stack.enter_context(earlier_source())}
             asks, starts, peaks = [], [], []
             for side, algo in ("rlkit", work), (other, their_work):
-                prefix = "taskset", "-c", CORES[-1], "env", f"PYTHONPATH={sources[side]}"
+                prefix = "taskset", "-c", CORES[-1], "env", f"PYTHONPATH={sources.get(side, '')}"
                 library, start = side.replace("earlier", "rlkit"), time.perf_counter()
                 ask = stack.enter_context(learner("serve", library, algo, env, prefix=prefix))
                 ask(subprocesses=False)
@@ -198,11 +204,13 @@ def race():
 
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("parts", nargs="+", choices=["install", "speed", "own", "race"])
+parser.add_argument("parts", nargs="+", choices=["install", "speed", "own", "sac", "race"])
 parser.add_argument("--peers", type=Path, default=ROOT / "data/peers", help="their environments")
 parser.add_argument("--algos", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
 parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "HalfCheetah-v5"])
-parser.add_argument("--works", nargs="+", choices=sorted({work for work, *_ in USER_CODE_CASES}))
+parser.add_argument(
+    "--works", nargs="+", choices=sorted({work for work, *_ in USER_CODE_CASES + SAC_CASES})
+)
 parser.add_argument("--earlier", default="9421229", help="the commit that `own` compares with")
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a turn")
@@ -212,11 +220,15 @@ parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
 parser.add_argument("--sb3-seeds", type=int, nargs="+", default=[1, 2, 3])
 args = parser.parse_args()
 
-for name in PEERS if {"install", "speed"} & set(args.parts) else ["sb3"]:
+for name in (
+    PEERS if {"install", "speed"} & set(args.parts) else ["sb3"] + ["sbx"] * ("sac" in args.parts)
+):
     install(name)
 if "speed" in args.parts:
     speed()
 if "own" in args.parts:
-    compare_user_code()
+    compare_on_one_core(USER_CODE_CASES)
+if "sac" in args.parts:
+    compare_on_one_core(SAC_CASES)
 if "race" in args.parts:
     race()

@@ -15,6 +15,10 @@ from functools import partial
 N_ENVS, HIDDEN = 16, [64, 64]
 BATCH = {"trpo": 4096, "ppo": 2048}
 FOR_EVER = 10**9
+# SAC's works: the width of its networks, its envs, and the env steps between rounds of updates.
+SAC_WORKS = {"sac": (64, 4, 20), "sac-wide": (256, 4, 20)}
+SAC_WORKS |= {"sac-single": (64, 1, 1), "sac-wide-single": (256, 1, 1)}
+SAC_WARMUP, SAC_STEPS_PER_TICK = 300, 500
 
 
 def rlkit_train(build, n_parallel, seed, tick):
@@ -27,9 +31,25 @@ def rlkit_train(build, n_parallel, seed, tick):
     run_experiment(lambda _: build().train([callback]), seed=seed, n_parallel=n_parallel)
 
 
+def rlkit_sac(work, env_id, tick):
+    from rlkit import SAC, ContinuousMLPQFunction, TanhGaussianMLPPolicy, make_env
+
+    width, n_envs, batch_size = SAC_WORKS[work]
+    sizes = {"n_envs": n_envs, "batch_size": batch_size, "warmup_steps": SAC_WARMUP}
+    sizes |= {"batches_per_itr": SAC_STEPS_PER_TICK // batch_size, "n_timesteps": FOR_EVER}
+
+    def build():
+        env, kinds = make_env(env_id), (TanhGaussianMLPPolicy, ContinuousMLPQFunction)
+        return SAC(env, *(kind(env, [width, width]) for kind in kinds), **sizes)
+
+    rlkit_train(build, 1, 0, tick)
+
+
 def rlkit_workload(algo, env_id, subprocesses, tick):
     from rlkit import DQN, PPO, TRPO, MLPBaseline, MLPPolicy, MLPQPolicy, make_env
 
+    if algo in SAC_WORKS:
+        return rlkit_sac(algo, env_id, tick)
     algo, _, variant = algo.partition("-")
     hidden = [512, 512] if variant == "wide" else HIDDEN
     ppo, make_policy = PPO, partial(MLPPolicy, hidden_sizes=hidden, normalize_obs=True)
@@ -79,7 +99,7 @@ def sb3_envs(env_id, n_envs, subprocesses, seed, norm_reward):
     return VecNormalize(envs, norm_reward=norm_reward)
 
 
-def sb3_train(model, tick):
+def sb3_train(model, tick, steps_per_tick=1):
     from stable_baselines3.common.callbacks import BaseCallback
 
     class Ticking(BaseCallback):
@@ -87,7 +107,7 @@ def sb3_train(model, tick):
             return True
 
         def _on_rollout_start(self):
-            if model.num_timesteps:
+            if model.num_timesteps and not model.num_timesteps % steps_per_tick:
                 tick(model.num_timesteps, [episode["r"] for episode in model.ep_info_buffer])
                 model.ep_info_buffer.clear()
 
@@ -97,7 +117,20 @@ def sb3_train(model, tick):
         model.env.close()
 
 
+def sb3_sac(work, env_id, tick, library):
+    from stable_baselines3.common.env_util import make_vec_env
+
+    width, n_envs, batch_size = SAC_WORKS[work]
+    sizes = {"train_freq": batch_size // n_envs, "gradient_steps": batch_size}
+    sizes |= {"learning_starts": SAC_WARMUP, "policy_kwargs": {"net_arch": [width, width]}}
+    envs = make_vec_env(env_id, n_envs, 0)
+    model = __import__(library).SAC("MlpPolicy", envs, seed=0, device="cpu", **sizes)
+    sb3_train(model, tick, SAC_STEPS_PER_TICK)
+
+
 def sb3_workload(algo, env_id, subprocesses, tick, library="stable_baselines3"):
+    if algo in SAC_WORKS:
+        return sb3_sac(algo, env_id, tick, library)
     envs = sb3_envs(env_id, N_ENVS, subprocesses, 0, norm_reward=False)
     shared = {"n_steps": BATCH[algo] // N_ENVS, "seed": 0, "policy_kwargs": {"net_arch": HIDDEN}}
     shared["device"] = "cpu"  # its default takes a GPU, which is slower for such networks
