@@ -11,15 +11,7 @@ from tabulate import tabulate
 
 from rlkit.checks import printable
 from rlkit.logger.csv_output import guard
-
-_LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-}
+from rlkit.results.latex import to_latex
 
 
 def as_text(header: list[str], rows: list[list[str]], align: Sequence[str], caption: str) -> str:
@@ -48,16 +40,10 @@ def as_markdown(
     return f"{table}\n\n{_markdown(caption)}"
 
 
-def _latex(text: str) -> str:
-    escaped = printable(text).translate(str.maketrans(_LATEX))
-    # After a row's \\, a [ or a * would be read as its argument.
-    return "{}" + escaped if escaped.startswith(("[", "*")) else escaped
-
-
 def as_latex(header: list[str], rows: list[list[str]], align: Sequence[str], caption: str) -> str:
     def line(row: list[str]) -> str:
         cells = [
-            re.sub(r"(?<!\w)-(?=\d)", "$-$", _latex(cell)) if side == "right" else _latex(cell)
+            re.sub(r"(?<!\w)-(?=\d)", "$-$", to_latex(cell)) if side == "right" else to_latex(cell)
             for cell, side in zip(row, align, strict=True)
         ]
         return " & ".join(cells) + r" \\"
@@ -78,5 +64,5 @@ def as_csv(rows: list[dict[str, Any]]) -> str:
     text = io.StringIO()
     # Quotes keep a semicolon in a label from starting a cell where that is the list separator.
     writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([rows[0], *(map(cell, row.values()) for row in rows)])
+    writer.writerows([map(cell, rows[0]), *(map(cell, row.values()) for row in rows)])
     return text.getvalue().rstrip("\n")
