@@ -1,6 +1,7 @@
 """The flags that choose and group runs, which plot, compare and report share."""
 
 import argparse
+from contextlib import suppress
 from typing import Any
 
 from rlkit.cli.parser import Parser
@@ -12,6 +13,15 @@ def _pair(text: str) -> tuple[str, str]:
         raise argparse.ArgumentTypeError(f"{text!r} has no =")
     key, _, value = text.partition("=")
     return key, value
+
+
+def _reference(text: str) -> tuple[str, tuple[float, float]]:
+    env, _, numbers = text.rpartition("=")
+    with suppress(ValueError):
+        low, high = map(float, numbers.split(","))
+        if env:
+            return env, (low, high)
+    raise argparse.ArgumentTypeError(f"{text!r} is not of the form CartPole-v1=0,500")
 
 
 def add_run_arguments(parser: Parser) -> None:
@@ -28,11 +38,22 @@ def add_group_arguments(parser: Parser) -> None:
     add("--group-by", nargs="*", metavar="KEY", help=text)
     add("--split-by", nargs="*", metavar="KEY", help="those that make a panel (default: the env)")
     text = "over the seeds; iqm is the interquartile mean (default: mean)"
-    add("--statistic", choices=STATISTICS, default="mean", help=text)
+    add("--statistic", choices=STATISTICS, help=text)
     text = "the level of the intervals, or 0 for none (default: 0.95)"
     add("--confidence", type=float, default=0.95, metavar="X", help=text)
     text = "another text for a label, a title or a column"
     add("--rename", type=_pair, nargs="+", action="extend", metavar="OLD=NEW", help=text)
+    text = "pool the envs, as the interquartile mean of each env's normalised scores"
+    add("--aggregate", action="store_true", help=text)
+    text = "the values that become 0 and 1 (default: an env's lowest and highest final value)"
+    add(
+        "--references",
+        type=_reference,
+        nargs="+",
+        action="extend",
+        metavar="ENV=LOW,HIGH",
+        help=text,
+    )
 
 
 def parse(parser: Parser, argv: list[str]) -> dict[str, Any]:
@@ -43,4 +64,8 @@ def parse(parser: Parser, argv: list[str]) -> dict[str, Any]:
         # A label such as step_size=0.01 contains an =, so split at the last one.
         texts = ("=".join(pair) for pair in arguments["rename"] or [])
         arguments["rename"] = dict(text.rsplit("=", 1) for text in texts)
+        arguments["references"] = dict(arguments["references"] or [])
+        if arguments["aggregate"] and arguments["statistic"] == "mean":
+            parser.error("--aggregate takes the interquartile mean, so leave out --statistic mean")
+        arguments["statistic"] = arguments["statistic"] or "mean"
     return arguments

@@ -3,59 +3,48 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from rlkit.checks import InputError, check_bool, check_choice, check_int
-from rlkit.results import tables
-from rlkit.results.columns import AXES, selector
-from rlkit.results.curves import renamed
-from rlkit.results.groups import Grouping, Keys
-from rlkit.results.intervals import STATISTICS, check_estimate, estimate
-from rlkit.results.runs import Run, Sources, Where, read_runs
-from rlkit.results.series import all_series, breaks_off, choose_x, choose_y, in_order, numbers_of
+from rlkit.checks import InputError, check_bool, check_int
+from rlkit.results.columns import AXES, is_same_name, listing, selector
+from rlkit.results.comparison_table import Comparison
+from rlkit.results.groups import Group, Grouping, Keys, seeds_repeat, warn_of_pooled_envs
+from rlkit.results.intervals import (
+    STATISTICS,
+    check_estimate,
+    estimate,
+    probability_of_improvement,
+    stratified_iqm,
+)
+from rlkit.results.renaming import Renaming
+from rlkit.results.runs import Run, Sources, Where, is_unfinished, read_runs
+from rlkit.results.scores import (
+    Ranges,
+    References,
+    by_env,
+    check_references,
+    lacking_envs,
+    normalised,
+    score_ranges,
+    with_envs,
+    within,
+)
+from rlkit.results.series import (
+    all_series,
+    breaks_off,
+    choose_x,
+    choose_y,
+    in_order,
+    name_in,
+    total,
+)
 
-FORMATS = {".txt": "text", ".md": "markdown", ".tex": "latex", ".csv": "csv"}
-
-
-@dataclass(repr=False)
-class Comparison:
-    """What `compare` returns. `rows` has a dict for each group; printing it gives a table."""
-
-    rows: list[dict[str, Any]]
-    caption: str
-
-    def format(self, style: str = "text") -> str:
-        """As text, markdown, latex or csv."""
-        if check_choice("style", style, list(FORMATS.values())) == "csv":
-            return tables.as_csv(self.rows)
-        cells = [
-            {
-                "panel": row["panel"],
-                "group": row["group"],
-                "seeds": str(row["seeds"]),
-                "final": _interval(row["final"], row["final_low"], row["final_high"]),
-                "best": _interval(row["best"], row["best_low"], row["best_high"]),
-                "steps": "" if math.isnan(row["steps"]) else f"{row['steps']:,.0f}",
-                "wall time": _duration(row["seconds"]),
-                "notes": row["notes"],
-            }
-            for row in self.rows
-        ]
-        keys = [key for key in cells[0] if any(row[key] for row in cells)]
-        align = ["left" if key in ("panel", "group", "notes") else "right" for key in keys]
-        header = ["" if key == "panel" else key for key in keys]
-        write = {"text": tables.as_text, "markdown": tables.as_markdown, "latex": tables.as_latex}
-        return write[style](header, [[row[k] for k in keys] for row in cells], align, self.caption)
-
-    def __repr__(self) -> str:
-        return self.format()
-
-    def _repr_markdown_(self) -> str:
-        return self.format("markdown")
+Row = dict[str, Any]
+# For each env, the final and the best value of each of a group's runs, (2, runs).
+Scores = dict[str, np.ndarray]
 
 
 def compare(
@@ -70,77 +59,130 @@ def compare(
     last: int = 1,
     minimize: bool = False,
     rename: Mapping[str, str] | None = None,
+    aggregate: bool = False,
+    references: References = None,
 ) -> Comparison:
     """The final and the best value of a column for each group of seeds, with intervals.
 
     A run's final value is the mean of its `last` rows that have a number. Its best is the highest
-    such mean anywhere in the run, or with `minimize` the lowest. The rest is as for `plot`.
+    such mean anywhere in the run, or with `minimize` the lowest. The rest is as for `plot`. With
+    `aggregate` there is one row for each group over all envs, and the result's `probabilities`
+    say how likely each group is to beat each other one.
     """
     check_estimate(statistic, confidence)
-    last, pick = check_int("last", last), np.min if check_bool("minimize", minimize) else np.max
+    last, minimize = check_int("last", last), check_bool("minimize", minimize)
+    given_ranges, renaming = check_references(aggregate, references), Renaming(rename)
     if not isinstance(y, str | None):
         raise InputError(f"y must be the name of one column, not {y!r}")
-    read = read_runs(runs, where, selector([y, "NumTrajs"]))
+    read = read_runs(runs, where, selector([y]))
+    read = with_envs(read) if aggregate else read
     y = choose_y(read, y)
-    groups = Grouping(read, group_by, split_by).groups()
-    series = all_series(read, choose_x(read, None), y)
-    rows = []
+    groups = Grouping(read, group_by, split_by, across_envs=aggregate).groups()
+    series = all_series(read, choose_x(read, None, [y]), y)
+    if aggregate:
+        ranges = score_ranges(series, given_ranges, last)
+        series, groups = normalised(series, ranges), within(groups, ranges)
+    else:
+        warn_of_pooled_envs(groups)
+
+    def final_and_best(runs: list[Run]) -> np.ndarray:
+        finals = [series[run].final(last) for run in runs]
+        return np.array([finals, [series[run].best(last, minimize) for run in runs]])
+
+    rows, all_scores = [], []
     for group in groups:
         usable = [run for run in group.runs if run in series]
-        means = [_window_means(series[run].y, last) for run in usable]
-        row: dict[str, Any] = {
-            "panel": renamed(group.panel, rename),
-            "group": renamed(group.label, rename),
-            "seeds": len(usable),
-        }
-        values = np.array(
-            [[run_means[-1] for run_means in means], [pick(run_means) for run_means in means]]
-        )
-        for name, interval in zip(
-            ("final", "best"), estimate(values, statistic, confidence).T.tolist(), strict=True
-        ):
+        row: Row = {"panel": renaming(group.panel), "group": renaming(group.label)}
+        row["seeds"], notes = len(usable), _run_notes(group, usable, y)
+        if aggregate:
+            scores = {env: final_and_best(env_runs) for env, env_runs in by_env(usable).items()}
+            all_scores.append(scores)
+            row["envs"] = len(scores)
+            estimates = (
+                stratified_iqm(list(scores.values()), confidence)
+                if scores
+                else np.full((3, 2), np.nan)
+            )
+            notes += _aggregate_notes(group, scores, lacking_envs(group, series, ranges))
+        else:
+            estimates = estimate(final_and_best(usable), statistic, confidence)
+            notes += _pooling_notes(group)
+        for name, interval in zip(("final", "best"), estimates.T.tolist(), strict=True):
             row |= dict(zip((name, f"{name}_low", f"{name}_high"), interval, strict=True))
-        unfinished = Counter(r.status for r in group.runs if r.status not in (None, "finished"))
-        notes = [f"{n} unfinished ({status})" for status, n in unfinished.items()]
-        if len(usable) < len(group.runs):
-            notes.append(f"{len(group.runs) - len(usable)} without a value")
-        if broken := sum(breaks_off(run, y, in_order(run)) for run in usable):
-            notes.append(f"{broken} ending in nan or inf")
-        if group.noun != "seed":
-            notes.append("seeds repeat")
         row["steps"], row["seconds"] = (_mean_total(usable, AXES[key]) for key in ("steps", "time"))
-        rows.append(row | {"unfinished": unfinished.total(), "notes": ", ".join(notes)})
-    caption = f"{renamed(y, rename)}: {STATISTICS[statistic]} over seeds"
-    caption += f" [{100 * confidence:g}% bootstrap interval]" if confidence else ""
-    return Comparison(rows, caption + (f", of the mean of {last} rows." if last > 1 else "."))
+        row["unfinished"] = sum(is_unfinished(run) for run in group.runs)
+        rows.append(row | {"notes": ", ".join(notes)})
+
+    estimator = (
+        "interquartile mean of normalised scores over runs"
+        if aggregate
+        else f"{STATISTICS[statistic]} over seeds"
+    )
+    caption = f"{renaming(y)}: {estimator}"
+    if confidence:
+        caption += (
+            f" [{100 * confidence:g}% {'stratified ' if aggregate else ''}bootstrap interval]"
+        )
+    caption += f", of the mean of {last} rows." if last > 1 else "."
+    if aggregate:
+        caption += _describe_ranges(ranges, renaming)
+    renaming.warn_of_unmatched()
+    probabilities = _probabilities(rows, all_scores, minimize, confidence) if aggregate else []
+    return Comparison(rows, caption, probabilities)
 
 
-def _window_means(values: np.ndarray, window: int) -> np.ndarray:
-    return np.lib.stride_tricks.sliding_window_view(values, min(window, len(values))).mean(1)
+def _run_notes(group: Group, usable: list[Run], y: str) -> list[str]:
+    unfinished = Counter(run.status for run in group.runs if is_unfinished(run))
+    notes = [f"{n} unfinished ({status})" for status, n in unfinished.items()]
+    if len(usable) < len(group.runs):
+        notes.append(f"{len(group.runs) - len(usable)} without a value")
+    if broken := sum(breaks_off(run, y, in_order(run)) for run in usable):
+        notes.append(f"{broken} ending in nan or inf")
+    names = dict.fromkeys(name_in(run, y) or y for run in usable)
+    return notes + [f"read from {name}" for name in names if not is_same_name(name, y)]
 
 
-def total(run: Run, name: str) -> float:
-    """How far a counting column got; nan if the run has none."""
-    with suppress(InputError):
-        if (column := numbers_of(run, name)) is not None and np.isfinite(column).any():
-            return float(column[np.isfinite(column)].max())
-    return math.nan
+def _pooling_notes(group: Group) -> list[str]:
+    notes = [] if group.noun == "seed" else ["seeds repeat"]
+    if len(group.envs) > 1:
+        notes.append(f"raw values of {len(group.envs)} envs pooled")
+    return notes
+
+
+def _aggregate_notes(group: Group, scores: Scores, lacking: list[str]) -> list[str]:
+    notes = [f"lacks {listing(lacking)}"] if lacking else []
+    sizes = {env_scores.shape[1] for env_scores in scores.values()}
+    if len(sizes) > 1:  # an env with more runs has more weight
+        notes.append(f"{min(sizes)} to {max(sizes)} runs per env")
+    if any(map(seeds_repeat, by_env(group.runs).values())):
+        notes.append("seeds repeat")
+    return notes
 
 
 def _mean_total(runs: list[Run], name: str) -> float:
     return sum(total(run, name) for run in runs) / len(runs) if runs else math.nan
 
 
-def _interval(center: float, low: float, high: float) -> str:
-    if math.isnan(center):
-        return ""
-    size = np.nanmax(np.abs([center, low, high])) or 1
-    style = f".{max(0, 3 - math.floor(math.log10(size)))}f" if 1e-3 <= size < 1e9 else ".3e"
-    return f"{center:{style}}" + ("" if math.isnan(low) else f" [{low:{style}}, {high:{style}}]")
+def _describe_ranges(ranges: Ranges, renaming: Renaming) -> str:
+    parts = [f"{low:.5g} and {high:.5g} in {renaming(env)}" for env, (low, high) in ranges.items()]
+    return f" The scores 0 and 1 are {'; '.join(parts)}."
 
 
-def _duration(seconds: float) -> str:
-    if math.isnan(seconds):
-        return ""
-    size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
-    return f"{seconds / size:.1f} {unit}"
+def _probabilities(
+    rows: list[Row], scores: list[Scores], minimize: bool, confidence: float
+) -> list[Row]:
+    """Both ways for each pair of groups in a panel, over the envs that the two share."""
+    found, sign = {}, -1 if minimize else 1
+    for i, j in combinations(range(len(rows)), 2):
+        shared = [env for env in scores[i] if env in scores[j]]
+        if not shared or rows[i]["panel"] != rows[j]["panel"]:
+            continue
+        finals = [(sign * scores[i][env][0], sign * scores[j][env][0]) for env in shared]
+        p, low, high = probability_of_improvement(finals, confidence)
+        found[i, j] = {"envs": len(shared), "probability": p, "low": low, "high": high}
+        found[j, i] = {"envs": len(shared), "probability": 1 - p, "low": 1 - high, "high": 1 - low}
+    return [
+        {"panel": rows[i]["panel"], "group": rows[i]["group"], "other": rows[j]["group"]}
+        | found[i, j]
+        for i, j in sorted(found)
+    ]

@@ -1,35 +1,56 @@
 """What a plot shows, whichever library draws it."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from rlkit.checks import InputError, check_int, printable
-from rlkit.results.columns import AXES, AXIS_LABELS, selector
-from rlkit.results.groups import Grouping, Keys
-from rlkit.results.intervals import check_estimate, estimate
-from rlkit.results.runs import Sources, Where, read_runs
-from rlkit.results.series import Series, all_series, choose_x, choose_y, moving_mean
+from rlkit.results.alignment import Aligned, align
+from rlkit.results.columns import AXIS_LABELS, selector
+from rlkit.results.groups import Group, Grouping, Keys, warn_of_pooled_envs
+from rlkit.results.intervals import check_estimate, estimate, stratified_iqm
+from rlkit.results.renaming import Renaming
+from rlkit.results.runs import Run, Sources, Where, is_unfinished, read_runs
+from rlkit.results.scores import (
+    References,
+    by_env,
+    check_references,
+    lacking_envs,
+    normalised,
+    score_ranges,
+    with_envs,
+    within,
+)
+from rlkit.results.series import (
+    Series,
+    all_series,
+    breaks_off,
+    choose_x,
+    choose_y,
+    in_order,
+    moving_mean,
+)
 from rlkit.results.text import counted, natural_order
 
 MAX_POINTS, MAX_PANELS = 1000, 60
-# Mostly Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5d3a9b", "#444444")
+MAX_AGGREGATE_POINTS = 100  # each of these sorts every resample
 
 
 @dataclass
 class Curve:
+    group: Group
     label: str
-    n_runs: int
     noun: str
+    n_lost: int  # the runs that have no value, have diverged, or are unfinished and lag behind
     x: np.ndarray
     center: np.ndarray
     low: np.ndarray
     high: np.ndarray
-    complete: np.ndarray  # where every run has a value
+    complete: np.ndarray  # where every run has a value of its own
+    final: np.ndarray  # the center and the bounds of the runs' last values, as in the table
+    lacking_envs: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -52,16 +73,25 @@ def make_panels(
     confidence: float,
     smooth: int,
     rename: Mapping[str, str] | None,
+    aggregate: bool,
+    references: References,
 ) -> list[list[Panel]]:
     """A row of panels for each y."""
     check_estimate(statistic, confidence)
-    smooth = check_int("smooth", smooth)
+    smooth, renaming = check_int("smooth", smooth), Renaming(rename)
+    given_ranges = check_references(aggregate, references)
     ys: list[Any] = list(y) if isinstance(y, list | tuple) and y else [y or None]
     if not all(isinstance(name, str | None) for name in (x, *ys)):
         raise InputError(f"x and y must be names of columns, not {x!r} and {y!r}")
-    read = read_runs(runs, where, selector([AXES.get(x or "", x), *ys]))
-    columns, x = [choose_y(read, name) for name in ys], choose_x(read, x)
-    groups = Grouping(read, group_by, split_by).groups()
+    if given_ranges and len(ys) > 1:
+        raise InputError(f"references are the scale of one column, but y names {len(ys)}")
+    read = read_runs(runs, where, selector([x, *ys]))
+    read = with_envs(read) if aggregate else read
+    columns = [choose_y(read, name) for name in ys]
+    x = choose_x(read, x, columns)
+    groups = Grouping(read, group_by, split_by, across_envs=aggregate).groups()
+    if not aggregate:
+        warn_of_pooled_envs(groups)
     titles = list(dict.fromkeys(group.panel for group in groups))
     if len(titles) * len(columns) > MAX_PANELS:
         raise InputError(
@@ -70,67 +100,118 @@ def make_panels(
         )
 
     def shown(text: str, default: str | None = None) -> str:
-        new = renamed(text, rename)
-        return printable(
-            renamed(default, rename) if default and text not in (rename or {}) else new
-        )
+        return printable(renaming(text, default))
 
     rows = []
     for column in columns:
         series = all_series(read, x, column)
+        if aggregate:
+            ranges = score_ranges(series, given_ranges)
+            series = normalised(series, ranges)
+        series = {run: Series(s.x, moving_mean(s.y, smooth)) for run, s in series.items()}
+        y_label = shown(column, f"Normalised {column} (IQM)" if aggregate else None)
         panels = {
-            title: Panel(shown(title), shown(x, AXIS_LABELS.get(x)), shown(column), [])
+            title: Panel(shown(title), shown(x, AXIS_LABELS.get(x)), y_label, [])
             for title in titles
         }
-        for group in groups:
-            group_series = [series[run] for run in group.runs if run in series]
-            if group_series:
-                grid, values = _align([Series(s.x, moving_mean(s.y, smooth)) for s in group_series])
-                center, low, high = estimate(values, statistic, confidence)
-                complete = np.isfinite(values).all(1)
-                label, n_runs = shown(group.label), len(group_series)
-                curve = Curve(label, n_runs, group.noun, grid, center, low, high, complete)
-                panels[group.panel].curves.append(curve)
+        for group in within(groups, ranges) if aggregate else groups:
+            label = shown(group.label)
+            lacking = lacking_envs(group, series, ranges) if aggregate else []
+            if not any(run in series for run in group.runs):
+                continue
+            if aggregate:
+                curve = _across_envs(group, label, series, column, confidence)
+                curve.lacking_envs = lacking
+            else:
+                curve = _over_seeds(group, label, series, column, statistic, confidence)
+            panels[group.panel].curves.append(curve)
         rows.append(list(panels.values()))
+    renaming.warn_of_unmatched()
     return rows
 
 
-def renamed(label: str, rename: Mapping[str, str] | None) -> str:
-    """The new name of the whole label, or else of each of its parts."""
-    if not isinstance(rename, Mapping | None):
-        raise InputError(f"rename must be a dict such as {{'trpo': 'TRPO'}}, not {rename!r}")
-    names = {str(old): str(new) for old, new in (rename or {}).items()}
-    # A part may have commas of its own, as hidden_sizes=[64, 64] has.
-    olds = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-    return re.sub(rf"(?:^|(?<=, ))({olds})(?=, |\Z)", lambda m: names.get(m[1], m[1]), label)
+def _over_seeds(
+    group: Group, label: str, series: dict[Run, Series], y: str, statistic: str, confidence: float
+) -> Curve:
+    """A run that stops short keeps its last value, or one lucky seed would stand for them all."""
+    runs = [run for run in group.runs if run in series]
+    diverged = [_has_diverged(run, y) for run in runs]
+    held = [lost or is_unfinished(run) for run, lost in zip(runs, diverged, strict=True)]
+    aligned = align([series[run] for run in runs], held, MAX_POINTS)
+    center, low, high = estimate(aligned.values, statistic, confidence)
+    final = estimate(np.array([[series[run].final() for run in runs]]), statistic, confidence)[:, 0]
+    n_lost = _n_lost(group, runs, diverged, aligned)
+    complete = np.all(aligned.measured, axis=1)
+    return Curve(group, label, group.noun, n_lost, aligned.x, center, low, high, complete, final)
 
 
-def _align(series: list[Series]) -> tuple[np.ndarray, np.ndarray]:
-    """Common x values, and each run's y there, (points, runs): nan outside the run's own range."""
-    if len(series) == 1:
-        return series[0].x, series[0].y[:, None]
-    grid = np.unique(np.concatenate([run.x for run in series]))
-    start, end = max(run.x[0] for run in series), min(run.x[-1] for run in series)
-    # Seeds rarely begin and end on the very same step. That is not worth showing.
-    slack = 0.02 * (grid[-1] - grid[0])
-    first = max(run.x[0] for run in series if run.x[0] <= grid[0] + slack)
-    last = min(run.x[-1] for run in series if run.x[-1] >= grid[-1] - slack)
-    grid = grid[(first <= grid) & (grid <= last)]
-    if len(grid) > MAX_POINTS:
-        picks = np.linspace(0, len(grid) - 1, MAX_POINTS).round().astype(int)
-        grid = np.union1d(grid[picks], [start, end])
-    return grid, np.stack([np.interp(grid, *run, np.nan, np.nan) for run in series], 1)
+def _across_envs(
+    group: Group, label: str, scores: dict[Run, Series], y: str, confidence: float
+) -> Curve:
+    """Every point has all the runs: the curve starts with the last of them, and each is held."""
+    envs = by_env([run for run in group.runs if run in scores])
+    runs = [run for env_runs in envs.values() for run in env_runs]
+    aligned = align([scores[run] for run in runs], [True] * len(runs), MAX_AGGREGATE_POINTS)
+    points = np.isfinite(aligned.values).all(1)
+    env_ends = np.cumsum([len(env_runs) for env_runs in envs.values()])
+    estimates = stratified_iqm(np.split(aligned.values[points], env_ends[:-1], axis=1), confidence)
+    center, low, high = estimates
+    n_lost = _n_lost(group, runs, [_has_diverged(run, y) for run in runs], aligned)
+    x, complete = aligned.x[points], aligned.measured[points].all(1)
+    return Curve(group, label, "run", n_lost, x, center, low, high, complete, estimates[:, -1])
+
+
+def _has_diverged(run: Run, y: str) -> bool:
+    """Training stops with an error at a nan in the weights, so a failed run counts too."""
+    return run.status == "failed" or breaks_off(run, y, in_order(run))
+
+
+def _n_lost(group: Group, runs: list[Run], diverged: list[bool], aligned: Aligned) -> int:
+    lagging = ~aligned.measured[-1] & [is_unfinished(run) for run in runs]
+    return len(group.runs) - len(runs) + int((lagging | diverged).sum())
 
 
 def legend_entries(panels: Sequence[Panel]) -> dict[str, str]:
-    """For each label, its text with the number of seeds. Its place here gives its colour."""
+    """For each label, its text with the number of seeds, in the order of the table's rows."""
     curves = [curve for panel in panels for curve in panel.curves]
+    curves.sort(key=lambda curve: natural_order(curve.group.label))
     entries = {}
-    for label in sorted({curve.label for curve in curves}, key=natural_order):
+    for label in dict.fromkeys(curve.label for curve in curves):
         labelled = [curve for curve in curves if curve.label == label]
-        min_runs, max_runs = min(c.n_runs for c in labelled), max(c.n_runs for c in labelled)
-        count = counted(max_runs, min(curve.noun for curve in labelled))
-        entries[label] = (
-            f"{label} ({count})" if min_runs == max_runs else f"{label} ({min_runs}-{count})"
-        )
+        sizes = [len(curve.group.runs) for curve in labelled]
+        count = _span(sizes, min(curve.noun for curve in labelled))
+        if any(curve.n_lost for curve in labelled):
+            count = f"{_span([len(c.group.runs) - c.n_lost for c in labelled])} of {count}"
+        if lacking := dict.fromkeys(env for curve in labelled for env in curve.lacking_envs):
+            names = ", ".join(lacking) if len(lacking) < 3 else f"{len(lacking)} envs"
+            count += f", lacks {printable(names)}"
+        entries[label] = f"{label} ({count})"
     return entries
+
+
+def _span(counts: list[int], noun: str | None = None) -> str:
+    """Such as "3 seeds", or "2-3 seeds" where the panels differ."""
+    most = counted(max(counts), noun) if noun else str(max(counts))
+    return most if min(counts) == max(counts) else f"{min(counts)}-{most}"
+
+
+def y_limits(panel: Panel) -> tuple[float, float] | None:
+    """A range that keeps sound curves readable beside one that explodes; None if all fit.
+
+    A curve with lost runs is cut off if it leaves the others' range by over twice its height.
+    """
+    sound = [curve for curve in panel.curves if not curve.n_lost]
+    if not sound:
+        return None
+    (low, high), (lowest, highest) = _extent(sound), _extent(panel.curves)
+    room, margin = 2 * (high - low), 0.1 * (high - low)
+    bottom = lowest if lowest >= low - room else low
+    top = highest if highest <= high + room else high
+    return (
+        None if not room or (bottom, top) == (lowest, highest) else (bottom - margin, top + margin)
+    )
+
+
+def _extent(curves: list[Curve]) -> tuple[float, float]:
+    values = np.concatenate([part for c in curves for part in (c.center, c.low, c.high)])
+    return float(np.nanmin(values)), float(np.nanmax(values))

@@ -1,13 +1,14 @@
 """Which runs are seeds of one experiment, and what to call them."""
 
 import os
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from rlkit.checks import InputError
-from rlkit.results.columns import unknown
+from rlkit.checks import InputError, printable
+from rlkit.results.columns import listing, unknown
 from rlkit.results.runs import SYNONYMS, Run
 from rlkit.results.text import natural_order
 
@@ -20,6 +21,16 @@ _INCIDENTAL = {"seed", "exp_name", "n_parallel", "backend", "log_dir", "args_dat
 SELF_EVIDENT = (*SYNONYMS["algo"], *SYNONYMS["env"], "folder", "run")
 
 
+def env_of(run: Run) -> str | None:
+    settings = run.__rlkit_settings__
+    return next((settings[key] for key in SYNONYMS["env"] if key in settings), None)
+
+
+def seeds_repeat(runs: list[Run]) -> bool:
+    seeds = [settings["seed"] for run in runs if "seed" in (settings := run.__rlkit_settings__)]
+    return len(set(seeds)) < len(seeds)
+
+
 @dataclass
 class Group:
     panel: str
@@ -27,13 +38,27 @@ class Group:
     runs: list[Run]
 
     @property
+    def envs(self) -> list[str]:
+        return sorted({env for run in self.runs if (env := env_of(run))}, key=natural_order)
+
+    @property
     def noun(self) -> str:
         """Runs that share a seed are not independent, and are not called seeds."""
-        seeds = [s["seed"] for run in self.runs if "seed" in (s := run.__rlkit_settings__)]
-        return "seed" if len(set(seeds)) == len(seeds) else "run"
+        return "run" if seeds_repeat(self.runs) else "seed"
 
 
-def _partition(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def warn_of_pooled_envs(groups: list[Group]) -> None:
+    """Returns of different envs have different scales, so their raw mean says little."""
+    if pooled := [group for group in groups if len(group.envs) > 1]:
+        others = f" ({len(pooled)} groups pool envs)" if len(pooled) > 1 else ""
+        message = (
+            f"the group {pooled[0].label!r} pools the raw values of {listing(pooled[0].envs)}"
+            f"{others}; --aggregate (aggregate=True) normalises each env's scores first"
+        )
+        warnings.warn(printable(message), stacklevel=3)
+
+
+def partition(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     parts: dict[Hashable, list[T]] = {}
     for item in items:
         parts.setdefault(key(item), []).append(item)
@@ -41,10 +66,20 @@ def _partition(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]
 
 
 class Grouping:
-    """By default there is a panel for each env, and a group for each variant, its seed aside."""
+    """By default there is a panel for each env, and a group for each variant, its seed aside.
 
-    def __init__(self, runs: list[Run], group_by: Keys = None, split_by: Keys = None) -> None:
+    With `across_envs` a group has the runs of all envs, and there is one panel by default.
+    """
+
+    def __init__(
+        self,
+        runs: list[Run],
+        group_by: Keys = None,
+        split_by: Keys = None,
+        across_envs: bool = False,
+    ) -> None:
         self.runs = runs
+        self._across_envs = across_envs
         self.settings: dict[Run, dict[str, str]] = {}
         paths = [Path(os.path.abspath(run.path)) for run in runs]
         root = Path(os.path.commonpath([path.parent for path in paths]))
@@ -58,7 +93,7 @@ class Grouping:
         self._given = None if group_by is None else self._checked("group_by", group_by)
         if split_by is None:
             envs = [key for key in SYNONYMS["env"] if key not in (self._given or ())]
-            split_by = self._distinguishing(runs, envs, [])
+            split_by = [] if across_envs else self._distinguishing(runs, envs, [])
         self.split_by = self._checked("split_by", split_by)
         self._algo = [
             key for key in SYNONYMS["algo"] if key in variant_keys and key not in self.split_by
@@ -76,7 +111,7 @@ class Grouping:
         return list(keys)
 
     def _split(self, runs: list[Run], keys: list[str]) -> list[list[Run]]:
-        return _partition(runs, lambda run: tuple(map(self.settings[run].get, keys)))
+        return partition(runs, lambda run: tuple(map(self.settings[run].get, keys)))
 
     def _distinguishing(
         self, runs: list[Run], candidates: list[str], known: list[str]
@@ -105,21 +140,23 @@ class Grouping:
             for part in self._split(runs, self.split_by + keys):
                 if len(self._split(part, ["seed"])) < len(part):
                     keys += self._distinguishing(part, ["folder"], keys)
-            families.append((runs, keys))
+            families.append((runs, [k for k in keys if not (self._across_envs and k in envs)]))
         return families
 
-    def _short(self, key: str) -> str:
-        """A nested key's last part, unless another key ends in that too."""
+    def prefix(self, key: str) -> str:
+        """What a label has before a key's value.
+
+        Of a nested key that is the last part, unless another key ends in that too.
+        """
+        if key in SELF_EVIDENT:
+            return ""
         last = key.rpartition(".")[2]
-        return last if sum(other.rpartition(".")[2] == last for other in self.keys) == 1 else key
+        is_unique = sum(other.rpartition(".")[2] == last for other in self.keys) == 1
+        return f"{last if is_unique else key}="
 
     def _label(self, run: Run, keys: list[str]) -> str:
         settings = self.settings[run]
-        parts = [
-            settings[k] if k in SELF_EVIDENT else f"{self._short(k)}={settings[k]}"
-            for k in keys
-            if k in settings
-        ]
+        parts = [self.prefix(key) + settings[key] for key in keys if key in settings]
         return ", ".join(parts) or ", ".join(f"no {key}" for key in keys)
 
     def groups(self) -> list[Group]:

@@ -10,13 +10,24 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import InputError, import_extra
-from rlkit.results.curves import COLORS, Panel, legend_entries, make_panels
+from rlkit.results.curves import Curve, Panel, legend_entries, make_panels, y_limits
 from rlkit.results.groups import Keys
 from rlkit.results.runs import Sources, Where
+from rlkit.results.scores import References
+from rlkit.results.styles import COLORS, Style, style_of
 from rlkit.run.files import StrPath
 from rlkit.run.outputs import check_output, write_output
 
-_DASHES = ("-", "--", "-.", (0, (5, 1, 1, 1, 1, 1)))
+_MARKERS = {
+    "circle": "o",
+    "square": "s",
+    "triangle-up": "^",
+    "diamond": "D",
+    "triangle-down": "v",
+    "cross": "P",
+    "x": "X",
+}
+_MARKERS_PER_CURVE = 6
 _AS_TEXT = {"parse_math": False, "usetex": False}  # a $ in a variant is no formula
 _LEGEND = {"frameon": False, "columnspacing": 1.4}
 # Publishers refuse PDF files with matplotlib's usual Type 3 fonts.
@@ -38,6 +49,8 @@ def plot(
     confidence: float = 0.95,
     smooth: int = 1,
     rename: Mapping[str, str] | None = None,
+    aggregate: bool = False,
+    references: References = None,
 ) -> Any:
     """Draw a curve for each group of seeds, with a bootstrap interval. Returns the figure.
 
@@ -52,6 +65,9 @@ def plot(
     statistic, confidence: mean or iqm over the seeds; the interval's level, or 0 for none.
     smooth: how many rows of each run are averaged.
     rename: other texts for labels, titles and columns, as in {"trpo": "TRPO"}.
+    aggregate: pool the envs, as the interquartile mean of normalised scores, whatever `statistic`.
+    references: the values that become 0 and 1, as in {"CartPole-v1": (0, 500)}; by default an
+        env's lowest and highest final value.
     """
     file = None if output is None else check_output(output, _UNDATED)
     import_extra("matplotlib")
@@ -72,6 +88,8 @@ def plot(
         confidence=confidence,
         smooth=smooth,
         rename=rename,
+        aggregate=aggregate,
+        references=references,
     )
     if axes is not None:
         figure = _draw_in_axes([panel for row in rows for panel in row], axes)
@@ -110,6 +128,8 @@ def draw_figure(rows: list[list[Panel]], figure: Any) -> None:
     width, height = (5.6, 3.6) if len(panels) == 1 else (3.5 * n_columns, 2.8 * n_rows)
 
     entries = legend_entries(panels)
+    if len(entries) > len(COLORS):  # many curves need room, and their legend several columns
+        width, height = max(width, 11), max(1.25 * height, 5)
     handle = 0.55 if len(entries) <= len(COLORS) else 0.77
     texts = [textwrap.fill(text, int((width - handle) / 0.075)) for text in entries.values()]
     inches_each = handle + 0.075 * max(len(line) for text in texts for line in text.splitlines())
@@ -141,24 +161,12 @@ def draw_figure(rows: list[list[Panel]], figure: Any) -> None:
 def _draw_panel(panel: Panel, ax: Any, labels: list[str]) -> dict[str, Any]:
     lines, entries = {}, legend_entries([panel])
     for curve in panel.curves:
-        turn, index = divmod(labels.index(curve.label), len(COLORS))
-        color, dashes = COLORS[index], _DASHES[turn % len(_DASHES)]
-        (lines[curve.label],) = ax.plot(
-            curve.x,
-            np.where(curve.complete, curve.center, np.nan),
-            color=color,
-            linestyle=dashes,
-            linewidth=1.6,
-            marker="o" if curve.complete.sum() == 1 else "",
-            label=entries[curve.label],
-        )
-        if not curve.complete.all():
-            # Where some runs have ended, the mean of the others may be biased.
-            joined = np.convolve(~curve.complete, np.ones(3))[1:-1] > 0
-            partial = np.where(joined, curve.center, np.nan)
-            ax.plot(curve.x, partial, color=color, linestyle=":", linewidth=1.3)
-        if np.isfinite(curve.low).any():
-            ax.fill_between(curve.x, curve.low, curve.high, color=color, alpha=0.18, linewidth=0)
+        index = labels.index(curve.label)
+        style = style_of(index, len(labels))
+        lines[curve.label] = _draw_curve(curve, ax, style, index)
+        lines[curve.label].set_label(entries[curve.label])
+    if limits := y_limits(panel):
+        ax.set_ylim(limits)
     ax.set_xlabel(textwrap.fill(panel.x_label, 40), **_AS_TEXT)
     ax.set_ylabel(textwrap.fill(panel.y_label, 32), **_AS_TEXT)
     if panel.title:
@@ -169,6 +177,37 @@ def _draw_panel(panel: Panel, ax: Any, labels: list[str]) -> dict[str, Any]:
         if ax.get_xlim()[1] >= 10_000:
             ax.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     return lines
+
+
+def _draw_curve(curve: Curve, ax: Any, style: Style, index: int) -> Any:
+    """Returns the line for the legend."""
+    # Each curve's markers start at another place, so that they do not cover those of the others.
+    stride = max(1, len(curve.x) // _MARKERS_PER_CURVE)
+    marks = {
+        "color": style.color,
+        "marker": _MARKERS[style.marker] if style.marker else "",
+        "markersize": 4.5,
+        "markevery": (int(stride * (index * 0.38 % 1)), stride),
+    }
+    is_point = {"marker": marks["marker"] or "o", "markevery": None}
+    (line,) = ax.plot(
+        curve.x,
+        np.where(curve.complete, curve.center, np.nan),
+        linestyle=(0, style.dashes) if style.dashes else "-",
+        linewidth=1.3 if style.marker else 1.6,
+        **marks | (is_point if curve.complete.sum() == 1 else {}),
+    )
+    if not curve.complete.all():
+        joined = np.convolve(~curve.complete, np.ones(3))[1:-1] > 0
+        partial = np.where(joined, curve.center, np.nan)
+        ax.plot(curve.x, partial, linestyle=":", linewidth=1.3, **marks)
+    if np.isfinite(curve.low).any():
+        alpha = 0.08 if style.marker else 0.18
+        ax.fill_between(curve.x, curve.low, curve.high, color=style.color, alpha=alpha, linewidth=0)
+    if not np.isclose(curve.center[-1], curve.final[0], atol=0):
+        # Some runs finished earlier, so the curve does not end at the table's final value.
+        ax.scatter(curve.x[-1], curve.final[0], 24, facecolors="none", edgecolors=style.color)
+    return line
 
 
 def _legend(owner: Any, handles: list[Any], texts: list[str], **options: Any) -> None:

@@ -1,8 +1,10 @@
 """Finding and reading runs."""
 
+import json
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -48,6 +50,7 @@ class Run:
 
 
 SYNONYMS = {"algo": ("algo", "algorithm"), "env": ("env", "env_id", "env_name")}
+_SPINNING_UP_LOG = "progress.txt"
 Sources = StrPath | Run | Iterable[StrPath | Run]
 Where = Mapping[str, Any] | None
 
@@ -60,6 +63,11 @@ def load_runs(runs: Sources, where: Where = None) -> list[Run]:
     be read is named in a warning and left out.
     """
     return read_runs(runs, where)
+
+
+def is_unfinished(run: Run) -> bool:
+    """Another program's run has no status, and is taken to have finished."""
+    return run.status not in (None, "finished")
 
 
 def listed(sources: Sources) -> list[StrPath | Run]:
@@ -150,11 +158,14 @@ def _walk(root: Path) -> Iterator[Path]:
         folders[:] = sorted((name for name in folders if name[0] != "."), key=natural_order)
         if PROGRESS in map(str.lower, files) or {"variant.json", "metadata.json"} <= set(files):
             yield progress_file(Path(directory))
+        elif {_SPINNING_UP_LOG, "config.json"} <= set(files):
+            yield Path(directory, _SPINNING_UP_LOG)
 
 
 def _open(file: Path) -> Run:
     """A run without its columns."""
-    if file.name.lower() != PROGRESS:
+    is_spinning_up = file.name == _SPINNING_UP_LOG and file.with_name("config.json").is_file()
+    if file.name.lower() != PROGRESS and not is_spinning_up:
         return Run(file, {}, {}, {})
 
     def first_of(*names: str) -> dict[str, Any]:
@@ -186,6 +197,9 @@ def _is_value(text: str | None, value: Any) -> bool:
     try:
         return text == spelt(value) or float(text) == float(value)
     except (TypeError, ValueError):
+        if isinstance(value, str) and value.startswith("["):  # a list, from the command line
+            with suppress(ValueError):
+                value = json.loads(value)
         other = spelt(value).replace(" ", "")
         python = {"True": "true", "False": "false", "None": "null"}
         return text.replace(" ", "") in (other, python.get(other))

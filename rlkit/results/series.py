@@ -1,20 +1,40 @@
 """One column of each run against another."""
 
+import math
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from rlkit.checks import InputError, printable
 from rlkit.results.cells import is_missing, is_number
-from rlkit.results.columns import AXES, NothingYet, find_column, return_column, unknown
+from rlkit.results.columns import (
+    AXES,
+    VAGUE_STEP_NAMES,
+    NothingYet,
+    find_column,
+    is_same_name,
+    listing,
+    return_column,
+    unknown,
+)
+from rlkit.results.progress import PROGRESS
 from rlkit.results.runs import Run, with_problems
 
-_HUGE = 1e300  # sums of larger numbers would overflow
+HUGE = 1e300  # sums of larger numbers would overflow
 
 
 class Series(NamedTuple):
     x: np.ndarray  # ascending
     y: np.ndarray
+
+    def final(self, window: int = 1) -> float:
+        return float(self.y[-window:].mean())
+
+    def best(self, window: int = 1, minimize: bool = False) -> float:
+        """The best mean of `window` rows in a row."""
+        means = np.lib.stride_tricks.sliding_window_view(self.y, min(window, len(self.y))).mean(1)
+        return float(means.min() if minimize else means.max())
 
 
 def column_names(runs: list[Run]) -> list[str]:
@@ -35,17 +55,34 @@ def choose_y(runs: list[Run], y: str | None) -> str:
     return y
 
 
-def choose_x(runs: list[Run], x: str | None) -> str:
-    """By default env steps, if every run counts them; rllab's do not."""
-    if x is not None:
-        return choose_y(runs, AXES.get(x, x))
-    counted = all(find_column(AXES["steps"], run.progress) for run in runs if run.progress)
-    return AXES["steps" if counted else "iteration"]
+def choose_x(runs: list[Run], x: str | None, ys: list[str]) -> str:
+    """By default env steps, if every run with one of `ys` counts them; rllab's do not."""
+    if x is None:
+        drawn = [run for run in runs if any(name_in(run, y) for y in ys)] or runs
+        counted = all(name_in(run, AXES["steps"]) for run in drawn if run.progress)
+        return AXES["steps" if counted else "iteration"]
+    # A word such as `steps` is an axis, or else the name of a column.
+    is_axis = x in AXES and any(name_in(run, AXES[x]) for run in runs)
+    return choose_y(
+        runs, x if not is_axis and find_column(x, column_names(runs)) else AXES.get(x, x)
+    )
+
+
+def name_in(run: Run, name: str) -> str | None:
+    """What the run's log calls a column. A vague name counts env steps only if it keeps rising."""
+    found = find_column(name, run.progress)
+    if found is None or is_same_name(found, name):
+        return found
+    if any(is_same_name(found, vague) for vague in VAGUE_STEP_NAMES):
+        column = run.progress[found]
+        if column.dtype.kind not in "fiu" or (np.diff(column) <= 0).any():
+            return None
+    return found
 
 
 def numbers_of(run: Run, name: str) -> np.ndarray | None:
     """A numeric column; None if the run lacks it. A missing `Iteration` is the row numbers."""
-    found = find_column(name, run.progress)
+    found = name_in(run, name)
     if found is None:
         rows = max(map(len, run.progress.values()), default=0)
         return np.arange(rows, dtype=float) if name == "Iteration" and rows else None
@@ -57,14 +94,27 @@ def numbers_of(run: Run, name: str) -> np.ndarray | None:
     return column
 
 
-def _series_of(run: Run, x: str, y: str) -> Series:
+def total(run: Run, name: str) -> float:
+    """How far a counting column got; nan if the run has none."""
+    with suppress(InputError):
+        if (column := numbers_of(run, name)) is not None and np.isfinite(column).any():
+            return float(column[np.isfinite(column)].max())
+    return math.nan
+
+
+def series_of(run: Run, x: str, y: str) -> Series:
     """The rows in which x and y are finite. If rows share an x, as after rllab's resume, the
     last one counts."""
     numbers_of(run, "Iteration")  # refuses a row such as a spreadsheet's "Total"
     xs, ys = numbers_of(run, x), numbers_of(run, y)
+    names = run.__rlkit_column_names__()
+    if not names and run.status == "finished":
+        raise InputError(f"it has finished, but its {PROGRESS} is missing or empty")
+    if not names or any(not len(column) for column in run.progress.values()):
+        raise NothingYet("no rows yet")
     if xs is None or ys is None:
-        raise NothingYet(f"no column {x if xs is None else y!r}" if run.progress else "no rows yet")
-    finite = (abs(xs) < _HUGE) & (abs(ys) < _HUGE)
+        raise NothingYet(f"no column {y if ys is None else x!r}; its columns are {listing(names)}")
+    finite = (abs(xs) < HUGE) & (abs(ys) < HUGE)
     if not finite.any():
         raise NothingYet(f"no row has numbers for both {x!r} and {y!r}")
     unique, last = np.unique(xs[finite][::-1], return_index=True)
@@ -73,7 +123,7 @@ def _series_of(run: Run, x: str, y: str) -> Series:
 
 def numbers_or_none(run: Run, name: str) -> np.ndarray | None:
     """As `numbers_of`, but a column of text gives None instead of an error."""
-    found = find_column(name, run.progress)
+    found = name_in(run, name)
     return None if found and run.progress[found].dtype.kind in "UO" else numbers_of(run, name)
 
 
@@ -88,7 +138,7 @@ def in_order(run: Run) -> np.ndarray:
     steps = numbers_or_none(run, AXES["steps"])
     if steps is None:
         steps = iterations
-    elif not find_column("Iteration", run.progress):  # then they are only the rows' numbers
+    elif not name_in(run, "Iteration"):  # then they are only the rows' numbers
         iterations = steps
     order = iterations.argsort(kind="stable")
     iterations, steps = iterations[order], steps[order]
@@ -98,7 +148,7 @@ def in_order(run: Run) -> np.ndarray:
 def breaks_off(run: Run, name: str, rows: np.ndarray) -> bool:
     """Whether a column's last number is followed by inf, or by more nan than any earlier one."""
     column, episodes = numbers_of(run, name), run.progress.get("NumTrajs")
-    if column is None or not len(known := np.flatnonzero(abs(column[rows]) < _HUGE)):
+    if column is None or not len(known := np.flatnonzero(abs(column[rows]) < HUGE)):
         return False
     tail = rows[known[-1] + 1 :]
     if not np.isnan(column[tail]).all():
@@ -115,7 +165,7 @@ def all_series(runs: list[Run], x: str, y: str) -> dict[Run, Series]:
     may_come = True
     for run in runs:
         try:
-            series[run] = _series_of(run, x, y)
+            series[run] = series_of(run, x, y)
         except InputError as error:
             by_reason.setdefault(str(error), []).append(str(run.path))
             may_come &= isinstance(error, NothingYet)

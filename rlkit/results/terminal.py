@@ -9,44 +9,48 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import import_extra
-from rlkit.results.curves import Panel, legend_entries
+from rlkit.results.curves import Panel, legend_entries, y_limits
 
 _COLORS = (33, 202, 36, 175, 214, 117, 99, 245)  # of the terminal's 256
-_SYMBOLS = "*o+x#@%=ABCDEFGHIJKLMNOPQRSTUVWXYZ"
+_SYMBOLS = "*o+x#@%=ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijkmnpqrstuvwyz"
 _ASCII = str.maketrans("─│┌┐└┘┬┴├┤┼", "-|+++++++++")
 
 
 def draw_text(rows: list[list[Panel]]) -> str:
-    """The panels one below the other. Where there is no colour, each curve has a symbol."""
+    """The panels one below the other. Where colours do not suffice, each curve has a symbol."""
     plotext = import_extra("plotext")
     panels = [panel for row in rows for panel in row if panel.curves]
     labels = list(legend_entries(panels))
     unicode = (sys.stdout.encoding or "").lower().startswith("utf")
     colored = unicode and sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    has_symbols = not colored or len(labels) > len(_COLORS)
     width, height = shutil.get_terminal_size((100, 28))
     height = min(max(height // len(panels) - len(labels) - 3, 10), 24)
     plotext.terminal.limit(False, False)
     lines = []
     for panel in panels:
         figure, entries, legend = plotext.figure, legend_entries([panel]), []
+        limits = y_limits(panel)
         figure.clear()
         figure.theme("colorless")
         figure.plot_size(width, height)
         for curve in panel.curves:
             index = labels.index(curve.label)
             color, symbol = _COLORS[index % len(_COLORS)], _SYMBOLS[index % len(_SYMBOLS)]
-            marker = plotext.marker("braille" if colored else symbol, plotext.pixel(color))
+            marker = plotext.marker(symbol if has_symbols else "braille", plotext.pixel(color))
             known = np.isfinite(curve.center)
-            x, y = curve.x[known].tolist(), curve.center[known].tolist()
+            center = curve.center.clip(*limits) if limits else curve.center
+            x, y = curve.x[known].tolist(), center[known].tolist()
             figure.draw(figure.signal(x, y, marker=marker).lines())
-            key = f"\x1b[38;5;{color}m━━\x1b[0m" if colored else symbol * 2
-            low, high = curve.low[-1], curve.high[-1]
+            key = symbol * 2 if has_symbols else "━━"
+            key = f"\x1b[38;5;{color}m{key}\x1b[0m" if colored else key
+            final, low, high = curve.final
             interval = f" [{low:.5g}, {high:.5g}]" if np.isfinite(low) else ""
-            fewer = "" if curve.complete[-1] else ", which not all have reached"
-            legend.append(f"  {key} {entries[curve.label]}: last {y[-1]:.5g}{interval}{fewer}")
-        for axis, field in ("x", "x"), ("y", "center"):
-            values = np.concatenate([getattr(curve, field) for curve in panel.curves])
-            _set_scale(figure.ruler(axis), values)
+            fewer = "" if curve.complete[-1] else ", with runs that end earlier"
+            legend.append(f"  {key} {entries[curve.label]}: last {final:.5g}{interval}{fewer}")
+        _set_scale(figure.ruler("x"), np.concatenate([curve.x for curve in panel.curves]))
+        centers = np.concatenate([curve.center for curve in panel.curves])
+        _set_scale(figure.ruler("y"), centers.clip(*limits) if limits else centers)
         title = f"{panel.y_label} against {panel.x_label}"
         chart = figure.build().string(colorless=not colored).rstrip()
         lines += [f"{panel.title}: {title}" if panel.title else title, chart, *legend, ""]

@@ -7,9 +7,17 @@ from typing import Any
 
 def spelt(value: Any) -> str:
     """A variant's value. Equal numbers are spelt alike."""
-    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
-        value = int(value)
+    value = _with_whole_numbers(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _with_whole_numbers(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_with_whole_numbers(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _with_whole_numbers(value[key]) for key in sorted(value, key=str)}
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
+    return int(value) if is_whole else value
 
 
 def natural_order(text: str) -> tuple[Any, ...]:

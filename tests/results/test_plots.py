@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from rlkit import load_runs, plot
+from rlkit import compare, load_runs, plot
 from rlkit.cli import plot as command
 from rlkit.cli.main import main
 from tests.results.made_up import write_run, write_seeds
@@ -126,8 +127,9 @@ def test_a_part_with_commas_and_an_axis_are_renamed_by_the_text_that_is_shown():
     write_seeds("d/a", [[1, 2]], lr=1, sizes=[8, 8])
     write_seeds("d/b", [[1, 2]], lr=1, sizes=[4])
     write_seeds("d/c", [[1, 2]], lr=2, sizes=[4])
-    ax = drawn("d", rename={"sizes=[8, 8]": "big", "lr": "no", "Environment steps": "Frames"})
-    assert texts(ax.get_legend())[0] == "lr=1, big (1 seed)" and ax.get_xlabel() == "Frames"
+    with pytest.warns(UserWarning, match="'lr' matches no label"):
+        ax = drawn("d", rename={"sizes=[8, 8]": "big", "lr": "no", "Environment steps": "Frames"})
+    assert texts(ax.get_legend())[1] == "lr=1, big (1 seed)" and ax.get_xlabel() == "Frames"
 
 
 def test_one_axes_does_not_average_over_envs_unasked():
@@ -135,10 +137,71 @@ def test_one_axes_does_not_average_over_envs_unasked():
         write_seeds(f"d/{env}", [[1, 2]], algo="ppo", env=env)
     with pytest.raises(ValueError, match="2 panels"):
         drawn("d", group_by="algo")
-    assert len(drawn("d", group_by="algo", split_by=()).lines) == 1
+    with pytest.warns(UserWarning, match="pools the raw values of A, B"):
+        assert len(drawn("d", group_by="algo", split_by=()).lines) == 1
 
 
-def test_a_legend_with_dashed_lines_shows_their_whole_pattern():
-    for k in range(9):
+def test_dozens_of_curves_differ_in_colour_or_marker():
+    for k in range(24):
         write_seeds(f"d/{k}", [[1, 2]], k=k)
-    assert drawn("d").get_legend().handlelength > 3
+    ax = drawn("d")
+    assert len({(line.get_color(), line.get_marker()) for line in ax.lines}) == 24
+    assert [line.get_linestyle() for line in ax.lines[7:9]] == ["-", "--"]
+    assert ax.get_legend().handlelength > 3  # long enough for a whole pattern of dashes
+
+
+def test_a_terminal_with_colours_gives_nine_curves_nine_symbols(capsys, monkeypatch):
+    for k in range(9):
+        write_seeds(f"d/{k}", [[0, k]], k=k)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert main(["plot", "d", "--terminal"]) == 0
+    assert len(set(re.findall(r"m(..)\x1b\[0m k=", capsys.readouterr().out))) == 9
+
+
+@pytest.mark.parametrize(
+    ("returns", "status"),
+    [([0, 3, np.nan], "finished"), ([0, 3, np.inf], None), ([0, 3], "failed"), ([0, 3], "running")],
+)
+def test_a_seed_that_stops_short_keeps_its_last_value_and_is_counted(returns, status):
+    write_run("d/lucky", [0, 9, 90], {"seed": 0})
+    for seed in (1, 2):
+        write_run(f"d/{seed}", returns, {"seed": seed}, status)
+    ax = drawn("d")
+    assert texts(ax.get_legend()) == ["d (1 of 3 seeds)"]
+    assert ax.lines[1].get_ydata()[-1] == compare("d").rows[0]["final"] == (90 + 3 + 3) / 3
+
+
+def test_a_curve_ends_at_the_tables_final_value_although_seeds_end_on_other_steps():
+    write_run("d/0", [0, 10], {"seed": 0}, TotalEnvSteps=[0, 1000])
+    write_run("d/1", [0, 0, 30], {"seed": 1}, TotalEnvSteps=[0, 990, 1010])
+    assert drawn("d").lines[0].get_xydata()[-1].tolist() == [1000, 20]
+
+
+def test_a_ring_marks_the_final_value_where_some_seeds_finished_earlier():
+    write_seeds("d", [[0, 2], [2, 4, 6, 8]])
+    assert drawn("d").collections[-1].get_offsets().tolist() == [[400, 5]]
+
+
+def test_a_seed_that_explodes_does_not_flatten_the_other_curves():
+    write_seeds("d/a", [[0, 50, 100]], k=1)
+    write_seeds("d/b", [[0, -1e30, np.nan]], k=2)
+    assert drawn("d").get_ylim() == (-10, 110)
+
+
+def test_renamed_curves_keep_the_order_of_the_table():
+    for algo in ("ppo", "trpo"):
+        write_seeds(f"d/{algo}", [[1, 2]], algo=algo)
+    rename = {"trpo": "Baseline"}
+    assert texts(drawn("d", rename=rename).get_legend()) == ["ppo (1 seed)", "Baseline (1 seed)"]
+    assert [row["group"] for row in compare("d", rename=rename).rows] == ["ppo", "Baseline"]
+
+
+@pytest.mark.parametrize("function", [drawn, compare])
+def test_a_rename_that_matches_nothing_is_named(function):
+    write_seeds("d", [[1, 2]], algo="trpo", env="A")
+    with pytest.warns(UserWarning) as caught:
+        function("d", rename={"trpoo": "T", "A": "a", "AverageReturn": "R", "zzz": "Z"})
+    near, far = (str(warning.message) for warning in caught)
+    assert near == "rename: 'trpoo' matches no label, title or column; did you mean 'trpo'?"
+    assert "'zzz'" in far and "trpo" in far

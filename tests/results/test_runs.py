@@ -58,7 +58,8 @@ def test_labels_leave_out_what_follows_from_the_algorithm_and_the_env():
             write_seeds(f"d/{env}/{step}", [[1]], algo="trpo", env=env, batch=3 * size, step=step)
     labels = [("ppo", 2), ("trpo, step=1e-05", 1), ("trpo, step=0.1", 1)]
     assert groups("d") == [(env, *label) for env in "AB" for label in labels]
-    assert groups("d", group_by="algo", split_by=[]) == [("", "ppo", 4), ("", "trpo", 4)]
+    with pytest.warns(UserWarning, match="pools"):
+        assert groups("d", group_by="algo", split_by=[]) == [("", "ppo", 4), ("", "trpo", 4)]
     assert groups("d", where={"env": "B", "step": ["0.00001", 7]}) == [("B", "trpo", 1)]
     assert groups("d", where={"net.width": 8}) == [("A", "ppo", 2), ("B", "ppo", 2)]
 
@@ -76,6 +77,14 @@ def test_equal_variants_in_two_folders_are_pooled_only_if_their_seeds_differ():
     write_run("more/s2", [5], {"lr": 1.0, "seed": 2})
     assert groups("before", "after") == [("", "after", 2), ("", "before", 2)]
     assert groups("before", "more") == [("", "all", 3)]
+
+
+def test_equal_numbers_in_a_list_are_one_value():
+    write_run("d/0", [1], {"sizes": [64, [8, {"a": 1, "b": 2}]], "seed": 0})
+    write_run("d/1", [1], {"sizes": [64.0, [8.0, {"b": 2.0, "a": 1}]], "seed": 1})
+    write_run("d/2", [1], {"sizes": [64, 64], "seed": 0})
+    assert [seeds for _, _, seeds in groups("d")] == [1, 2]
+    assert len(load_runs("d", where={"sizes": "[64.0,64.0]"})) == 1
 
 
 def test_launchers_without_a_variant_are_told_apart_by_their_algorithm():
@@ -112,6 +121,13 @@ def test_maml_is_judged_after_its_last_adaptation_step():
         ("plot data -o a.jpg", "must end in .png or .svg or .pdf"),
         ("plot data -o data/progress.csv/a.png", "not a directory"),
         ("compare data -o data/progress.csv", "the name of a run's log"),
+        ("compare data --aggregate", "an aggregate needs its env"),
+        ("compare data --aggregate --statistic mean", "takes the interquartile mean"),
+        ("compare data --references A=0,1", "add --aggregate"),
+        ("compare data --aggregate --references A=5", "of the form CartPole-v1=0,500"),
+        ("plot data --aggregate --references A=1,-1", "must be below"),
+        ("plot data --aggregate --references A=0,inf", "must be a finite number"),
+        ("plot data -y a b --aggregate --references A=0,1", "the scale of one column"),
         ("report nowhere -o a.html", "there is no nowhere"),
     ],
 )

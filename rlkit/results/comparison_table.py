@@ -1,0 +1,130 @@
+"""The result of `compare`, and how it is written out."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlkit.checks import check_choice
+from rlkit.results import tables
+
+FORMATS = {".txt": "text", ".md": "markdown", ".tex": "latex", ".csv": "csv"}
+_WRITERS = {"text": tables.as_text, "markdown": tables.as_markdown, "latex": tables.as_latex}
+_TEXT_COLUMNS = ("panel", "group", "beats", "notes")
+# With more groups in a panel, a printed table has only the pairs of the likeliest winner.
+_MAX_PAIRED_GROUPS = 6
+_PAIRS_CAPTION = (
+    "The probability that a run of the group ends better than a run of the other in the same env, "
+    "averaged over envs."
+)
+
+
+@dataclass(repr=False)
+class Comparison:
+    """What `compare` returns. `rows` has a dict for each group; printing it gives a table.
+
+    In an aggregate, `probabilities` has a dict for each ordered pair of groups.
+    """
+
+    rows: list[dict[str, Any]]
+    caption: str
+    probabilities: list[dict[str, Any]] = field(default_factory=list)
+
+    def format(self, style: str = "text") -> str:
+        """As text, markdown, latex or csv."""
+        if check_choice("style", style, list(FORMATS.values())) == "csv":
+            return tables.as_csv(self._rows_with_probabilities())
+        text = _table(style, list(map(_group_cells, self.rows)), self.caption)
+        if pairs := self._printed_pairs():
+            text += "\n\n" + _table(style, list(map(_pair_cells, pairs)), _PAIRS_CAPTION)
+        return text
+
+    def _rows_with_probabilities(self) -> list[dict[str, Any]]:
+        """A CSV file holds one table, so it has three more columns for each opponent."""
+        pairs = {(pair["panel"], pair["group"], pair["other"]): pair for pair in self.probabilities}
+        opponents = {pair["other"] for pair in self.probabilities}
+        rows = [dict(row) for row in self.rows]
+        for other in (row["group"] for row in self.rows if row["group"] in opponents):
+            for row in rows:
+                pair = pairs.get((row["panel"], row["group"], other), {})
+                for key, name in (
+                    ("probability", "beats"),
+                    ("low", "beats_low"),
+                    ("high", "beats_high"),
+                ):
+                    row[f"{name} {other}"] = pair.get(key, math.nan)
+        return rows
+
+    def _printed_pairs(self) -> list[dict[str, Any]]:
+        """Each pair once, with the likelier winner first."""
+        printed = []
+        for panel in dict.fromkeys(pair["panel"] for pair in self.probabilities):
+            pairs = [pair for pair in self.probabilities if pair["panel"] == panel]
+            groups = list(dict.fromkeys(pair["group"] for pair in pairs))
+            if len(groups) > _MAX_PAIRED_GROUPS:
+                of_group = ([pair for pair in pairs if pair["group"] == group] for group in groups)
+                printed += max(of_group, key=lambda own: sum(pair["probability"] for pair in own))
+                continue
+            for pair in pairs:
+                is_first = groups.index(pair["group"]) <= groups.index(pair["other"])
+                if pair["probability"] > 0.5 or (pair["probability"] == 0.5 and is_first):
+                    printed.append(pair)
+        return printed
+
+    def __repr__(self) -> str:
+        return self.format()
+
+    def _repr_markdown_(self) -> str:
+        return self.format("markdown")
+
+
+def _table(style: str, cells: list[dict[str, str]], caption: str) -> str:
+    """Columns that are empty in every row are dropped."""
+    keys = [key for key in cells[0] if any(row[key] for row in cells)]
+    align = ["left" if key in _TEXT_COLUMNS else "right" for key in keys]
+    header = ["" if key == "panel" else key for key in keys]
+    return _WRITERS[style](header, [[row[key] for key in keys] for row in cells], align, caption)
+
+
+def _group_cells(row: dict[str, Any]) -> dict[str, str]:
+    counts = (
+        {"envs": row["envs"], "runs": row["seeds"]} if "envs" in row else {"seeds": row["seeds"]}
+    )
+    return {
+        "panel": row["panel"],
+        "group": row["group"],
+        **{name: str(count) for name, count in counts.items()},
+        "final": format_interval(row["final"], row["final_low"], row["final_high"]),
+        "best": format_interval(row["best"], row["best_low"], row["best_high"]),
+        "steps": "" if math.isnan(row["steps"]) else f"{row['steps']:,.0f}",
+        "wall time": _duration(row["seconds"]),
+        "notes": row["notes"],
+    }
+
+
+def _pair_cells(pair: dict[str, Any]) -> dict[str, str]:
+    bounds = "" if math.isnan(pair["low"]) else f" [{pair['low']:.2f}, {pair['high']:.2f}]"
+    return {
+        "panel": pair["panel"],
+        "group": pair["group"],
+        "beats": pair["other"],
+        "envs": str(pair["envs"]),
+        "probability": f"{pair['probability']:.2f}{bounds}",
+    }
+
+
+def format_interval(center: float, low: float, high: float) -> str:
+    """With four significant digits in the largest of the three."""
+    if math.isnan(center):
+        return ""
+    size = np.nanmax(np.abs([center, low, high])) or 1
+    style = f".{max(0, 3 - math.floor(math.log10(size)))}f" if 1e-3 <= size < 1e9 else ".3e"
+    return f"{center:{style}}" + ("" if math.isnan(low) else f" [{low:{style}}, {high:{style}}]")
+
+
+def _duration(seconds: float) -> str:
+    if math.isnan(seconds):
+        return ""
+    size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")
+    return f"{seconds / size:.1f} {unit}"
