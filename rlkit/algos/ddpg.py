@@ -61,7 +61,7 @@ class DDPG(QActorCritic):
 
     @traceable
     def policy_loss(self, samples_data: SamplesData) -> Tensor:
-        actions = central_action(self.policy.distribution(samples_data))
+        actions = self.bounds.clip(central_action(self.policy.distribution(samples_data)))
         return -self.qf(samples_data["observations"], actions).mean()
 
     def update_policy_and_targets(self, samples_data: SamplesData) -> None:

@@ -17,6 +17,7 @@ from rlkit.checks import (
 )
 from rlkit.envs.batch.env_set import rows_of_instance
 from rlkit.envs.recipe import make_env
+from rlkit.logger.text import warn
 from rlkit.policies.random import RandomPolicy
 from rlkit.policies.statistics import update_obs_stats
 from rlkit.replay.buffer import ReplayBuffer
@@ -125,6 +126,8 @@ class OffPolicyPolopt(TrainingLoop):
         if check_bool("her", her):
             n_goals = check_float("her_goals", her_goals, 0)
             self.replay = HindsightReplay(self.env, replay_capacity, n_goals=n_goals, **options)
+        elif her_goals != 4:
+            raise InputError("her_goals needs her=True")
         else:
             stack, frame = frame_stack_of(self.env)
             self.replay = ReplayBuffer(frame, replay_capacity, frame_stack=stack, **options)
@@ -170,6 +173,18 @@ class OffPolicyPolopt(TrainingLoop):
         A column that is recorded here holds the mean over the iteration's updates.
         """
         raise NotImplementedError
+
+    def _before_iteration(self) -> None:
+        super()._before_iteration()
+        # A buffer that a launcher has put in place of the algorithm's keeps its own settings.
+        wanted = {"discount": self.discount} | ({"n_step": self.n_step} if self.n_step > 1 else {})
+        wanted |= {"priority_exponent": self.priority_exponent} if self.prioritized else {}
+        self._pass_on_settings()
+        for name, value in wanted.items():
+            if (used := getattr(self.replay, name, value)) != value:
+                warn(
+                    f"{name} is {value}, but algo.replay was made with {used}, which is what counts"
+                )
 
     def _before_updates(self, paths: list[Path]) -> None:
         update_obs_stats(self.policy, paths)

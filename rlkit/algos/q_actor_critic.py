@@ -13,9 +13,11 @@ from rlkit.algos.off_policy import OffPolicyPolopt
 from rlkit.baselines.q_functions import make_critics
 from rlkit.checks import InputError, check_optional_positive, check_positive
 from rlkit.envs.recipe import make_env
+from rlkit.logger.text import warn
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.policies.bounded import ActionBounds
+from rlkit.policies.built_in import BuiltInPolicy
 from rlkit.policies.modules import target_copy
 from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
 from rlkit.run.keys import Keys
@@ -66,6 +68,11 @@ class QActorCritic(OffPolicyPolopt):
         require_stochastic(policy, type(self))
         if state_dim_of(policy):
             raise InputError(f"{name} replays single steps, so it cannot train a recurrent policy")
+        if isinstance(policy, BuiltInPolicy):
+            warn(
+                f"{type(policy).__name__} can act outside the bounds, where Q is flat; "
+                "TanhGaussianMLPPolicy suits SAC, and DeterministicMLPPolicy suits TD3 and DDPG"
+            )
         super().__init__(
             env,
             policy,
@@ -77,7 +84,7 @@ class QActorCritic(OffPolicyPolopt):
             **kwargs,
         )
         self.bounds = on_device(bounds, self.device)
-        self.critics = on_device(make_critics(qf, self.n_critics, env.spec), self.device)
+        self.critics = on_device(make_critics(qf, self.n_critics, env.spec, bounds), self.device)
         if shares_weights(policy, self.critics.parameters()):
             raise InputError(
                 "the policy and the Q function share weights, which the policy's loss would move "
@@ -109,8 +116,9 @@ class QActorCritic(OffPolicyPolopt):
         `td_errors` (N,), becomes its priority."""
         with torch.no_grad():
             targets = self.targets(samples_data)
-        actions = self.bounds.clip(samples_data["actions"])  # as the env got them
-        q = self.critics(samples_data["observations"], actions)
+        q = self.critics(samples_data["observations"], samples_data["actions"])
+        if targets.shape != q.shape[1:]:
+            raise InputError(f"targets must have the shape (N,), not {tuple(targets.shape)}")
         logger.record_tabular("AverageQ", q.mean())
         errors = q - targets
         loss = (samples_data["weights"] * errors.square().sum(0)).mean()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from rlkit import logger
 from rlkit.algos.q_actor_critic import QActorCritic
-from rlkit.checks import check_bool, check_float, check_positive
+from rlkit.checks import InputError, check_bool, check_float, check_positive
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.policies.distributions import rsample_with_log_prob
@@ -48,16 +48,24 @@ class SAC(QActorCritic):
         target_entropy: float | None = None,
         **kwargs: Any,
     ) -> None:
-        log_temperature = math.log(check_positive("temperature", temperature))
         self.learn_temperature = check_bool("learn_temperature", learn_temperature)
         super().__init__(env, policy, qf, **kwargs)
         require_reparameterized(policy, type(self))
         if target_entropy is None:
             target_entropy = -self.env.action_space.flat_dim
         self.target_entropy = check_float("target_entropy", target_entropy)
-        self.log_temperature = nn.Parameter(torch.tensor(log_temperature, device=self.device))
+        self.log_temperature = nn.Parameter(torch.zeros((), device=self.device))
+        self.temperature = temperature
         optimizer = Adam([self.log_temperature], value_at(self.learning_rate, 0))
         self.temperature_step = GradientStep(self.temperature_loss, optimizer, name=None)
+
+    @property
+    def temperature(self) -> float:
+        return math.exp(self.log_temperature.item())
+
+    @temperature.setter
+    def temperature(self, temperature: float) -> None:
+        self.log_temperature.detach().fill_(math.log(check_positive("temperature", temperature)))
 
     @traceable
     def draw_actions(self, observations: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,6 +97,10 @@ class SAC(QActorCritic):
 
     @traceable
     def temperature_loss(self, outputs: dict[str, Tensor]) -> Tensor:
+        if "log_prob" not in outputs:
+            raise InputError(
+                "policy_loss must return (loss, {'log_prob': ...}) to learn a temperature"
+            )
         return -self.log_temperature * (outputs["log_prob"].mean() + self.target_entropy)
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:

@@ -1,6 +1,6 @@
 """Q functions of continuous actions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -83,20 +83,40 @@ class ContinuousMLPQFunction(StockModule):
         self.network.initialize(output_gain=0.01)
 
 
-class Critics(nn.ModuleList):
-    """Q functions that are called together."""
+class Critics(nn.Module):
+    """Q functions that are called together, and that can be indexed like a list.
+
+    They get actions clipped as the env does. Past the bounds Q is never trained, and a policy that
+    could go there would chase its errors.
+    """
+
+    def __init__(self, members: Sequence[nn.Module], bounds: ActionBounds) -> None:
+        super().__init__()
+        self.members, self.bounds = nn.ModuleList(members), bounds
 
     @traceable
     def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
         """(n_critics, N)"""
-        return torch.stack([qf(observations, actions).reshape(-1) for qf in self])
+        actions = self.bounds.clip(actions)
+        return torch.stack([qf(observations, actions).reshape(-1) for qf in self.members])
+
+    def __getitem__(self, index: int) -> nn.Module:
+        return self.members[index]
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return iter(self.members)
+
+    def __len__(self) -> int:
+        return len(self.members)
 
 
-def make_critics(qf: Any, n: int, spec: EnvSpec) -> Critics:
+def make_critics(qf: Any, n: int, spec: EnvSpec, bounds: ActionBounds) -> Critics:
     """From a list of Q functions; or from one, with n - 1 copies of it that have new weights."""
-    is_list = isinstance(qf, list | tuple | nn.ModuleList) and len(qf)
-    given = [_checked(member, spec) for member in (qf if is_list else [qf])]
-    return Critics(given if is_list else [qf, *(_twin_of(qf) for _ in range(n - 1))])
+    if not (isinstance(qf, list | tuple | nn.ModuleList) and len(qf)):
+        return Critics([_checked(qf, spec), *(_twin_of(qf) for _ in range(n - 1))], bounds)
+    if len(set(map(id, qf))) < len(qf):
+        raise InputError("qf lists one Q function twice; pass it alone, and it gets a twin")
+    return Critics([_checked(member, spec) for member in qf], bounds)
 
 
 def _checked(qf: Any, spec: EnvSpec) -> nn.Module:

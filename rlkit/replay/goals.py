@@ -78,13 +78,14 @@ class GoalRules:
         """The convention asks for methods that take batches, but many are written for one step:
         those fail on a batch, or give one answer for all of it."""
         method, n = self._method(name), len(infos)
-        arguments = self._space.unflatten_n(achieved), self._space.unflatten_n(desired), infos
-        with suppress(TypeError, ValueError, IndexError, AttributeError):
-            # With as many steps as a goal has numbers, a sum along the wrong axis would pass.
-            if n != achieved.shape[1] and np.shape(answers := method(*arguments)) == (n,):
-                return np.asarray(answers)
+        # With as many steps as a goal has numbers, a sum along the wrong axis would pass.
+        rows = np.arange(n + (n == achieved.shape[1])) % n
+        goals = [self._space.unflatten_n(flat[rows]) for flat in (achieved, desired)]
+        with suppress(Exception):
+            if np.shape(answers := method(*goals, infos[rows])) == rows.shape:
+                return np.asarray(answers)[:n]
         try:
-            return np.array(list(map(method, *arguments))).reshape(n)
+            return np.array(list(map(method, *goals, infos))).reshape(n)
         except Exception as error:
             error.add_note(f"It was raised when hindsight replay called the env's {name}.")
             raise
@@ -102,9 +103,10 @@ class GoalRules:
 def _method_of(env: Any, name: str) -> Any:
     """Of a vector env, its own or else that of a row's env. None if there is none."""
     if not isinstance(env, VectorEnv):
-        return env_method(env, name)
+        method = env_method(env, name)  # gymnasium-robotics' base class has placeholders
+        return None if getattr(method, "__isabstractmethod__", False) else method
     holder, base = layer_with(env, name), vector_layers(env)[-1]
     if holder is not None or not holds_single_envs(base):
         return getattr(holder, name, None)
     with closing(base.env_fns[0]()) as row:
-        return env_method(row, name)
+        return _method_of(row, name)

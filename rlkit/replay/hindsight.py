@@ -62,15 +62,29 @@ class HindsightReplay(ReplayBuffer):
 
     def clear(self) -> None:
         super().clear()
-        # For an env without compute_terminated: whether an episode has ever ended at its goal.
-        self._ends_at_goal = False
+        # For an env without compute_terminated: whether a goal ends an episode, once that is seen.
+        self._ends_at_goal: bool | None = None
 
     # Storing
 
     def _read(self, path: dict[str, Any]) -> tuple[np.ndarray, Rows]:
         """The steps also keep the numeric infos, which the reward may depend on."""
         frames, steps = super()._read(path)
-        return frames, steps | dict(_numeric_infos(path.get("env_infos", {}), _INFO))
+        steps |= _numeric_infos(path.get("env_infos", {}), _INFO)
+        if not self._rules.knows_endings and self._ends_at_goal is not False:
+            self._watch_endings(frames, steps)
+        return frames, steps
+
+    def _watch_endings(self, frames: np.ndarray, steps: Rows) -> None:
+        """An episode that ends on arrival at its goal speaks for the rule. One that goes on there
+        disproves it. A reward that ignores the goal, as for a fall, makes no arrival."""
+        rules, infos = self._rules, _infos_of(steps)
+        achieved, desired = frames[:, rules.achieved], frames[1:, rules.desired]
+        was_there, is_there = (
+            rules.endings(x, desired, infos) for x in (achieved[:-1], achieved[1:])
+        )
+        if (arrives := is_there & ~was_there).any():
+            self._ends_at_goal = bool(steps["terminals"][arrives].all())
 
     def _join(self, pieces: list[Rows]) -> Rows:
         """The first paths decide which infos are kept. One that a later step lacks is nan."""
@@ -84,7 +98,7 @@ class HindsightReplay(ReplayBuffer):
         return super()._join(pieces)
 
     def _append(self, rows: Rows, weights: np.ndarray | None = None) -> None:
-        """New steps show whether the env's own rewards and endings follow its rules."""
+        """New steps show whether the stored rewards are those that the env computes."""
         steps = {name: column[rows["before"] >= 0] for name, column in rows.items()}
         if len(steps["before"]):
             obs = np.concatenate([steps[f"frames {i}"] for i in range(len(self._members))], 1)
@@ -95,8 +109,6 @@ class HindsightReplay(ReplayBuffer):
                     "relabelled steps get rewards of another kind. Whatever changes the rewards or "
                     "the goals, such as a wrapper, must change compute_reward to match"
                 )
-            if not (self._ends_at_goal or self._rules.knows_endings) and steps["terminals"].any():
-                self._ends_at_goal = bool((self._rules.endings(*asked) & steps["terminals"]).any())
         super()._append(rows, weights)
 
     # Sampling
@@ -164,7 +176,7 @@ class HindsightReplay(ReplayBuffer):
         self, header: dict[str, Any], parts: Iterable[Rows], weights: np.ndarray
     ) -> None:
         super().__rlkit_restore__(header, parts, weights)
-        self._ends_at_goal = header.get("ends_at_goal", False)
+        self._ends_at_goal = header.get("ends_at_goal")
 
     @classmethod
     def load(cls, path: StrPath, env: Any = None, *, n_goals: float = 4) -> Self:

@@ -168,6 +168,21 @@ def test_twin_critics_start_apart_and_share_nothing_with_the_policy():
         SAC(Walk, rlkit.DeterministicMLPPolicy(Walk), qf)
 
 
+def test_critics_are_never_asked_about_an_action_past_the_bounds():
+    algo = by_hand(TD3)
+    q = algo.critics(torch.zeros(2, 1), torch.tensor([[-5.0], [50.0]]))
+    assert q.tolist() == [[0, 4], [-1, 7]]
+    with pytest.warns(UserWarning, match="can act outside the bounds"):
+        SAC(Aim, rlkit.GaussianMLPPolicy(Aim), list(algo.critics), replay_capacity=9)
+
+
+def test_a_replay_of_the_users_with_another_discount_is_reported():
+    algo = small_continuous(n_itr=1, discount=0.9)
+    algo.replay = rlkit.ReplayBuffer(Walk, 50)
+    with pytest.warns(UserWarning, match=r"discount is 0.9, but algo.replay was made with 0.99"):
+        algo.train()
+
+
 def test_an_optimizer_that_replaces_a_built_in_one_takes_the_steps():
     algo = small_continuous(TD3)
     algo.policy_optimizer = torch.optim.SGD(algo.policy.parameters(), 0)

@@ -184,6 +184,16 @@ def test_me_trpo_stops_and_goes_back_when_too_few_members_see_a_gain():
     assert not np.array_equal(algo.weights[2], algo.weights[4])
 
 
+def test_a_members_score_has_shaped_rewards_and_no_gain_from_a_blow_up():
+    class Shaped(METRPO):
+        def shape_rewards(self, itr, path):
+            return np.full(len(path["rewards"]), -2.0)
+
+    algo = small_model_based(Shaped)
+    algo.dynamics = shifting(1.0, np.nan)
+    assert algo.scores(0).tolist() == [-20, -20]
+
+
 def test_in_mb_mpo_each_members_adapted_policy_collects_real_paths():
     algo = small_model_based(MBMPO, n_itr=1, inner_lr=0.5)
     algo.train()
@@ -197,8 +207,8 @@ def test_in_mb_mpo_each_members_adapted_policy_collects_real_paths():
 
 def test_the_command_line_trains_and_its_snapshot_holds_the_models():
     sizes = ["--n-itr", "1", "--batch-size", "50", "--policy-steps", "1", "--n-parallel", "1"]
-    sizes += ["--imagined-batch-size", "250", "--dynamics-args", '{"hidden_sizes": [3]}']
+    sizes += ["--imagined-batch-size", "250", "--dynamics-args", '{"n_models": 2}']
     assert main(["train", "mb-mpo", "Pendulum-v1", "--log-dir", "run", *sizes]) == 0
     models = rlkit.load_snapshot("run")["dynamics"]
-    assert models.predict(np.zeros((2, 3)), np.zeros((2, 1))).shape == (5, 2, 3)
+    assert models.predict(np.zeros((2, 3)), np.zeros((2, 1))).shape == (2, 2, 3)
     assert gymnasium.make("Pendulum-v1").action_space == rlkit.load_policy("run").action_space

@@ -102,6 +102,35 @@ def test_without_compute_terminated_a_goal_ends_the_episode_once_a_real_one_has(
     assert 0.2 < reached.mean() < 0.8
 
 
+def test_an_episode_that_goes_on_at_its_goal_disproves_that_goals_end_episodes():
+    class Falls(BitFlipping):
+        def step(self, action):
+            obs, reward, _, _, info = super().step(action)
+            return obs, reward, self.np_random.random() < 0.3, False, info
+
+    steps = filled(lambda: Falls(2), n_batches=40).sample(2000)
+    assert steps["terminals"].mean() == pytest.approx(0.3, abs=0.07)
+
+
+@pytest.mark.parametrize("takes_batches", [False, True])
+def test_a_reward_may_be_written_for_batches_alone_or_for_one_step_alone(takes_batches):
+    class Strict(BitFlipping):
+        def step(self, action):
+            return BitFlipping.step(self.plain, action)
+
+        def reset(self, **keywords):
+            self.plain = BitFlipping(3)
+            return self.plain.reset(**keywords)
+
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            assert achieved_goal.ndim == 1 + takes_batches
+            return super().compute_reward(achieved_goal, desired_goal, info)
+
+    steps = filled(lambda: Strict(3)).sample(100)
+    achieved, goal, _ = np.split(steps["next_observations"], 3, 1)
+    np.testing.assert_array_equal(steps["rewards"], (achieved == goal).all(1) - 1.0)
+
+
 def test_a_restored_buffer_draws_the_same_samples_after_it_has_wrapped_around():
     env = make_env(lambda: BitFlipping(3))
     buffer = filled(env, capacity=50, priority_exponent=0.5)

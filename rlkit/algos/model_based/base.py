@@ -8,20 +8,17 @@ from typing import Any
 import numpy as np
 
 from rlkit import logger
-from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.model_based.dynamics import DynamicsEnsemble
-from rlkit.algos.model_based.imagination import BLEW_UP
+from rlkit.algos.model_based.imagination import has_blown_up
 from rlkit.algos.model_based.rules import TaskRules
-from rlkit.algos.networks import require_second_derivative
+from rlkit.algos.trpo import TRPO
 from rlkit.baselines.inputs import reads_states
 from rlkit.checks import InputError, check_bool, check_int, check_optional_int
 from rlkit.envs.spec import check_fit
 from rlkit.logger.table import record_mean
-from rlkit.optimizers.conjugate_gradient import ConjugateGradientOptimizer
-from rlkit.optimizers.trust_region import check_optimizer
 from rlkit.policies.random import RandomPolicy
 from rlkit.policies.statistics import update_obs_stats
-from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
+from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed
 from rlkit.samplers.vectorized import VectorizedSampler
@@ -29,17 +26,16 @@ from rlkit.training.columns import batch_columns
 from rlkit.training.devices import on_device
 from rlkit.training.row import MergedRow, timed
 from rlkit.training.samples_data import add_old_log_prob
-from rlkit.training.schedules import check_schedule
-from rlkit.types import Baseline, Path, SamplesData, Schedule
+from rlkit.types import Baseline, Path, SamplesData
 
 _KEPT = ("observations", "actions", "rewards", "terminals", "timesteps", "last_observation")
 _N_ROWS_FOR_DISAGREEMENT = 500
 
 
-class ModelBasedPolopt(BatchPolopt):
+class ModelBasedPolopt(TRPO):
     """Fits `dynamics` to all real steps so far, and then improves the policy in those models.
 
-    A subclass writes `improve_policy` and `optimize_policy`.
+    A subclass writes `improve_policy`, which gives imagined batches to TRPO's `optimize_policy`.
 
     batch_size: real env steps in an iteration. Those of the first are random.
     reward_fn: the rewards of a batch of imagined steps, unless the env or rlkit has them.
@@ -48,13 +44,9 @@ class ModelBasedPolopt(BatchPolopt):
     imagined_batch_size: imagined steps in a batch.
     horizon: the longest imagined path. The default is an episode's time limit.
     start_from_data: start imagined paths from any real observation, not only from resets.
-    step_size: the bound on the mean KL divergence of a step, or a schedule.
-    optimizer: a ConjugateGradientOptimizer to use.
-    optimizer_args: or else the arguments of one.
     """
 
     __rlkit_keys__ = Keys(fixed={"rules": "_rules"})
-    policy: StochasticPolicy
 
     def __init__(
         self,
@@ -70,29 +62,26 @@ class ModelBasedPolopt(BatchPolopt):
         imagined_batch_size: int = 20_000,
         horizon: int | None = None,
         start_from_data: bool = False,
-        step_size: Schedule = 0.01,
-        optimizer: ConjugateGradientOptimizer | None = None,
-        optimizer_args: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         self.policy_steps = check_int("policy_steps", policy_steps)
         self.imagined_batch_size = check_int("imagined_batch_size", imagined_batch_size)
         self.horizon = check_optional_int("horizon", horizon)
         self.start_from_data = check_bool("start_from_data", start_from_data)
-        self.step_size = check_schedule("step_size", step_size, 1e-12)
-        self.optimizer = check_optimizer(optimizer, optimizer_args)
         if not isinstance(dynamics, DynamicsEnsemble):
             raise InputError(f"dynamics must be a DynamicsEnsemble, not {dynamics!r}")
         if reads_states(baseline):
             raise InputError("the models predict no state(), so the baseline cannot read it")
         super().__init__(env, policy, baseline, batch_size=batch_size, **kwargs)
-        require_stochastic(policy, type(self))
-        require_second_derivative(policy, type(self))
         check_fit("ensemble", dynamics.env_spec, self.env.spec)
         if not (self.horizon or self.max_path_length):
             raise InputError("the env has no time limit, so imagined paths need a horizon")
         self.dynamics = on_device(dynamics, self.device)
         self._rules = TaskRules(self.env, reward_fn, done_fn)
+        if self.env.origin.is_vector_instance and not self.start_from_data:
+            raise InputError(
+                "a vector env that is already made has no copy to reset; pass start_from_data=True"
+            )
         self.real_paths: list[Path] = []
         self.total_imagined_steps = 0
 
@@ -132,16 +121,16 @@ class ModelBasedPolopt(BatchPolopt):
         """
         raise NotImplementedError
 
+    @property
+    def longest_imagined_path(self) -> int:
+        return min(filter(None, (self.horizon, self.max_path_length)))
+
     def model_sampler(self, *name: int | str) -> VectorizedSampler:
         """A new sampler of imagined paths in this process. Those of one `name` draw alike."""
-        limit = self.max_path_length or math.inf
-        horizon = int(min(self.horizon or math.inf, limit))
-        starts = None
+        horizon, starts = self.longest_imagined_path, None
         if self.start_from_data:
             keys = "observations", "timesteps"
-            obs, timesteps = (np.concatenate([path[k] for path in self.real_paths]) for k in keys)
-            has_time_left = timesteps + horizon <= limit
-            starts = obs[has_time_left], timesteps[has_time_left]
+            starts = [np.concatenate([path[key] for path in self.real_paths]) for key in keys]
         functions = self._rules.reward_fn, self._rules.done_fn
         env = self.dynamics.as_env(self.env, *functions, starts=starts, horizon=horizon)
         n_models = self.dynamics.n_models
@@ -179,7 +168,7 @@ class ModelBasedPolopt(BatchPolopt):
         obs, actions = (np.concatenate([p[k] for p in paths]) for k in ("observations", "actions"))
         self.total_imagined_steps += len(obs)
         rows = np.linspace(0, len(obs) - 1, _N_ROWS_FOR_DISAGREEMENT).astype(int)
-        n_blown_up = sum(path["env_infos"].get(BLEW_UP, [0])[-1] == 1 for path in paths)
+        n_blown_up = sum(map(has_blown_up, paths))
         logger.record_tabular("ImaginedReturn", np.mean([path["rewards"].sum() for path in paths]))
         logger.record_tabular("ImaginedPathLength", len(obs) / len(paths))
         record_mean("ImaginedBlowUps", n_blown_up / len(paths))

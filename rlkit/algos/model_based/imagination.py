@@ -17,13 +17,17 @@ from rlkit.envs.spec import check_fit
 from rlkit.policies.modules import to_numpy
 from rlkit.run.seeds import derive_generator, derive_seed
 from rlkit.run.stored import load_stored
-from rlkit.types import Cut, Step
+from rlkit.types import Cut, Path, Step
 
 if TYPE_CHECKING:
     from rlkit.algos.model_based.dynamics import DynamicsEnsemble
 
-BLEW_UP = "blew_up"  # the info of a step whose prediction was refused
+_BLEW_UP = "blew_up"  # the info of a step whose prediction was refused
 _MAX_DEVIATIONS = 100  # from the mean of the real observations, past which one has blown up
+
+
+def has_blown_up(path: Path) -> bool:
+    return bool(path["env_infos"].get(_BLEW_UP, [0])[-1] == 1)
 
 
 class Imagination:
@@ -148,7 +152,7 @@ class ModelBatch:
         self._obs[rows] = next_obs
         self._n_steps[rows] += 1
         truncated = blew_up | (self._n_steps[rows] >= (self.env.horizon or np.inf))
-        infos = [{BLEW_UP: True} if flag else {} for flag in blew_up] if blew_up.any() else None
+        infos = [{_BLEW_UP: True} if flag else {} for flag in blew_up] if blew_up.any() else None
         ended = np.flatnonzero(terminated | truncated).tolist()
         return Step(next_obs, rewards, terminated, truncated, infos, ended)
 

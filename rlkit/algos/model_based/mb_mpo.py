@@ -21,13 +21,14 @@ from rlkit.actors.base import state_dim_of
 from rlkit.algos.maml.inner import InnerLoop
 from rlkit.algos.model_based.base import ModelBasedPolopt
 from rlkit.algos.model_based.dynamics import DynamicsEnsemble
+from rlkit.algos.networks import require_second_derivative
 from rlkit.checks import InputError, check_float
-from rlkit.optimizers.trust_region import trust_region_step
-from rlkit.policies.layers import second_derivatives
+from rlkit.envs.batch.env_set import rows_of_instance
+from rlkit.envs.recipe import make_env
+from rlkit.optimizers.conjugate_gradient import Product, Scalar
 from rlkit.policies.modules import Weights
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.samplers.vectorized import VectorizedSampler
-from rlkit.training.schedules import value_at
 from rlkit.types import Baseline, Path, SamplesData
 
 
@@ -50,12 +51,16 @@ class MBMPO(ModelBasedPolopt):
         **kwargs: Any,
     ) -> None:
         self.inner_lr = check_float("inner_lr", inner_lr, at_least=0)
-        n_envs = getattr(dynamics, "n_models", None) if n_envs is None else n_envs
+        if n_envs is None:
+            n_envs = rows_of_instance(env := make_env(env)) or getattr(dynamics, "n_models", None)
         super().__init__(env, policy, baseline, dynamics, n_envs=n_envs, **kwargs)
         if self.n_envs % dynamics.n_models:
             raise InputError(f"n_envs must be a multiple of n_models, {dynamics.n_models}")
         if state_dim_of(policy):
             raise InputError(f"MBMPO cannot adapt {type(policy).__name__}, which is recurrent")
+        if self.optimizer.subsample_factor < 1:
+            raise InputError("MBMPO takes no subsample_factor; lower imagined_batch_size instead")
+        require_second_derivative(policy, type(self))
         self.inner_loop = InnerLoop(policy)
         self.adapted_weights: list[Weights] = []  # for each member
 
@@ -102,15 +107,9 @@ class MBMPO(ModelBasedPolopt):
             samples_data["groups"], self.inner_lr, lambda w, b, _: inner.loss(w[-1], b[-1])
         )
 
-    def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        """One trust-region step, through the inner steps. `steps` is indexed [step][member]."""
-        inner, groups, rate = self.inner_loop, samples_data["groups"], self.inner_lr
-        with second_derivatives():
-            trust_region_step(
-                self.optimizer,
-                self.policy,
-                loss=partial(self.loss, samples_data),
-                kl=partial(inner.mean_kl, groups, rate),
-                fisher=partial(inner.fisher_product, groups, rate),
-                max_kl=value_at(self.step_size, self.progress),
-            )
+    def constraint(self, samples_data: SamplesData) -> Scalar:
+        """A function that gives the adapted policies' mean KL divergence from what they are now."""
+        return partial(self.inner_loop.mean_kl, samples_data["groups"], self.inner_lr)
+
+    def fisher_product(self, samples_data: SamplesData) -> Product:
+        return self.inner_loop.fisher_product(samples_data["groups"], self.inner_lr)

@@ -7,24 +7,17 @@ by itself, and the steps stop once too few of them agree that it is still gettin
 
 import copy
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from rlkit import logger
 from rlkit.algos.model_based.base import ModelBasedPolopt
 from rlkit.algos.model_based.dynamics import DynamicsEnsemble
+from rlkit.algos.model_based.imagination import has_blown_up
 from rlkit.checks import check_float, check_int
-from rlkit.optimizers.fisher import MeanKL, fisher_product
-from rlkit.optimizers.trust_region import trust_region_step
-from rlkit.policies.divergence import probability_ratio
-from rlkit.policies.layers import second_derivatives
-from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.training.schedules import value_at
-from rlkit.types import Baseline, SamplesData
+from rlkit.types import Baseline, Path
 
 
 class METRPO(ModelBasedPolopt):
@@ -77,22 +70,13 @@ class METRPO(ModelBasedPolopt):
             by_member = sampler.obtain_samples(
                 itr, n_paths=sampler.n_envs, reset_args=members, return_dict=True, log=False
             )
-        return np.array([np.mean([p["rewards"].sum() for p in its]) for its in by_member.values()])
+        return np.array([self._mean_return(itr, paths) for paths in by_member.values()])
 
-    def loss(self, samples_data: SamplesData) -> Tensor:
-        """-mean(new probability / old probability * advantage)"""
-        ratio = probability_ratio(self.policy.distribution(samples_data), samples_data)
-        return -(ratio * samples_data["advantages"]).mean()
-
-    def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        """One trust-region step on a batch of imagined paths."""
-        kl_on, share = partial(MeanKL, self.policy), self.optimizer.subsample_factor
-        with evaluation_mode(self.policy), second_derivatives():
-            trust_region_step(
-                self.optimizer,
-                self.policy,
-                loss=partial(self.loss, samples_data),
-                kl=kl_on(samples_data),
-                fisher=partial(fisher_product, self.policy, samples_data, kl_on, share),
-                max_kl=value_at(self.step_size, self.progress),
-            )
+    def _mean_return(self, itr: int, paths: list[Path]) -> float:
+        """The steps that a blow-up cut off count as the worst ones, so that it is never a gain."""
+        rewards = [self._rewards_to_learn(itr, path, path["rewards"]) for path in paths]
+        worst = min(0, *map(np.min, rewards))
+        n_cut = sum(
+            self.longest_imagined_path - len(p["rewards"]) for p in paths if has_blown_up(p)
+        )
+        return (sum(map(np.sum, rewards)) + worst * n_cut) / len(paths)
