@@ -8,7 +8,7 @@ from rlkit.checks import InputError, check_int
 from rlkit.cli.parser import Parser, whole_number
 from rlkit.envs.recipe import EnvRecipe, preprocessed_like
 from rlkit.results.text import counted
-from rlkit.run.outputs import has_display
+from rlkit.run.platforms import has_display
 from rlkit.types import Policy
 
 

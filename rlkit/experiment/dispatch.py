@@ -3,7 +3,7 @@
 import atexit
 import os
 import pickle
-import signal
+import platform
 import subprocess
 import sys
 import threading
@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
+from rlkit.run.platforms import kill_group, start_python, terminate_main_thread
 from rlkit.run.signals import describe_exit
 
 OUTPUT = "output.log"
@@ -46,13 +47,13 @@ def serve(channel: int) -> None:
 
     def stop_with_parent() -> None:
         connection.poll(None)  # nothing more is sent, so this waits for the parent's end to close
-        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        terminate_main_thread()
         time.sleep(GRACE_SECONDS)
-        os.killpg(0, signal.SIGKILL)
+        kill_group()
 
     threading.Thread(target=stop_with_parent, daemon=True).start()
     # With the parent gone, nobody else would end what the run has started.
-    atexit.register(lambda: os.killpg(0, signal.SIGKILL) if connection.poll() else None)
+    atexit.register(lambda: kill_group() if connection.poll() else None)
     # Importing torch takes seconds, for which the parent should not wait with its message.
     from rlkit.experiment.launcher import unpack_launcher
     from rlkit.experiment.runs import run_experiment
@@ -76,13 +77,8 @@ class LocalProcess:
         request.directory.mkdir(exist_ok=True)
         self._connection, theirs = Pipe()
         with theirs, (request.directory / OUTPUT).open("ab") as output:
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _PROGRAM, str(theirs.fileno()), *request.sys_path],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the sweep, which then stops its runs
+            self._process = start_python(
+                _PROGRAM, [theirs.fileno()], request.sys_path, stdout=output, stderr=output
             )
         with suppress(OSError):  # `is_done` will tell of its death
             self._connection.send_bytes(pickle.dumps(request))
@@ -106,15 +102,14 @@ class LocalProcess:
             return  # its process group's id may be another's by now
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(max(0, deadline - time.monotonic()))
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)  # and what it started, such as a simulator
+        kill_group(self._process.pid)  # with what it started, such as a simulator
         self._process.wait()
         self._connection.close()
 
 
 def _run_on_node(request: RunRequest) -> str | None:
     if not request.directory.parent.is_dir():
-        return f"the node {os.uname().nodename} does not share the sweep's directory"
+        return f"the node {platform.node()} does not share the sweep's directory"
     local = LocalProcess(request)
     try:
         while not local.is_done():

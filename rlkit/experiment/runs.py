@@ -13,10 +13,12 @@ from rlkit.checks import InputError, check_bool, check_choice, check_int, check_
 from rlkit.experiment.launcher import Experiment, open_launcher, pack_launcher
 from rlkit.logger.run_output import logging_to
 from rlkit.logger.state import SNAPSHOT_MODES
+from rlkit.logger.text import warn
 from rlkit.run.arguments import refuse_changes, summarize
 from rlkit.run.context import BACKENDS, Context, activate, current
 from rlkit.run.directory import LAUNCHER, PROGRESS, VARIANT, RunDirectory, read_metadata
 from rlkit.run.files import StrPath, read_json, replace_file, write_json
+from rlkit.run.platforms import ACCELERATE_THREADS, has_unlimited_accelerate
 from rlkit.run.seeds import draw_seed
 from rlkit.run.signals import raising_on_sigterm
 from rlkit.run.terminal import outliving_the_terminal
@@ -161,6 +163,11 @@ def _run(
             if not run.resumed:
                 run.start()
             logger.log(f"{'Resuming' if run.resumed else 'Starting'} {run.path} with seed {seed}")
+            if has_unlimited_accelerate():
+                warn(
+                    "NumPy's threads cannot be limited once it is loaded, so this run may be slower "
+                    f"and may depend on n_parallel; set {ACCELERATE_THREADS}=1 in the shell"
+                )
             fn(variant)
             run.start()
 

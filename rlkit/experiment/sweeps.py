@@ -23,13 +23,14 @@ from rlkit.experiment.entries import Entry, list_entries
 from rlkit.experiment.launcher import pack_launcher
 from rlkit.experiment.presets import train_variant
 from rlkit.experiment.runs import check_folder, check_settings, lengths
-from rlkit.experiment.training import checked_variant, reading_rules_in, train, usable_cores
+from rlkit.experiment.training import checked_variant, reading_rules_in, train
 from rlkit.experiment.variants import VariantGenerator
 from rlkit.run.arguments import refuse_changes, summarize
 from rlkit.run.context import BACKENDS, current
 from rlkit.run.directory import METADATA, VARIANT, describe_error, read_metadata
 from rlkit.run.files import StrPath, read_json
 from rlkit.run.pickling import dumps
+from rlkit.run.platforms import has_process_groups, usable_cores
 from rlkit.run.signals import raising_on_sigterm
 from rlkit.run.terminal import outliving_the_terminal
 from rlkit.samplers.backends.cluster import connect, cpus_by_node
@@ -106,6 +107,8 @@ def run_sweep(
     if check_bool("dry_run", dry_run) or not due:
         _show(root, entries, outcomes)
         return [root / entry.name for entry in entries.values()]
+    if not has_process_groups():
+        raise InputError("a sweep needs Linux or macOS; here, call train or run_experiment in turn")
     with raising_on_sigterm(), outliving_the_terminal():
         room = _room(backend, options["n_parallel"])
         n_jobs, kind = min(n_jobs or room, len(due)), RayTask if backend == "ray" else LocalProcess

@@ -1,6 +1,5 @@
 """Training without a launcher."""
 
-import os
 import re
 from contextlib import suppress
 from functools import partial
@@ -16,14 +15,11 @@ from rlkit.experiment.runs import run_experiment
 from rlkit.run.context import BACKENDS, Context, activate
 from rlkit.run.directory import read_metadata
 from rlkit.run.files import StrPath
+from rlkit.run.platforms import has_process_groups, usable_cores
 from rlkit.run.seeds import isolated_globals
 from rlkit.samplers.backends.cluster import cpus_by_node
 
 _MAX_WORKERS = 8
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def train(
@@ -52,21 +48,24 @@ def train(
     variant, recipe = checked_variant(
         algo, env, settings, backend, reading_rules_in(log_dir if resume else None)
     )
-    if n_parallel is None:
-        cores = sum(cpus_by_node()) if backend == "ray" else usable_cores()
-        n_parallel = max(1, min(cores, _MAX_WORKERS))
     return run_experiment(
         partial(train_variant, env=recipe),
         variant,
         exp_prefix=re.sub(r"[^\w.-]", "-", f"{algo}_{env}"),
         log_dir=log_dir,
         seed=seed,
-        n_parallel=n_parallel,
+        n_parallel=_default_workers(backend) if n_parallel is None else n_parallel,
         backend=backend,
         snapshot_mode=snapshot_mode,
         snapshot_gap=snapshot_gap,
         resume=resume,
     )
+
+
+def _default_workers(backend: str) -> int:
+    if backend == "ray":
+        return max(1, min(sum(cpus_by_node()), _MAX_WORKERS))
+    return min(usable_cores(), _MAX_WORKERS) if has_process_groups() else 1
 
 
 def reading_rules_in(run_dir: StrPath | None) -> int:

@@ -82,7 +82,7 @@ class RunDirectory:
         except filelock.Timeout:
             holder = ""
             with suppress(OSError):
-                holder = (self.path / _HOLDER).read_text(errors="replace").strip()
+                holder = (self.path / _HOLDER).read_text("utf-8", "replace").strip()
             raise InputError(f"{self.path} is in use by {holder or 'another process'}") from None
         try:
             self._sign()
@@ -100,7 +100,7 @@ class RunDirectory:
         with suppress(OSError):
             self._killed_holder = (self.path / _HOLDER).read_bytes()
         with suppress(OSError):
-            (self.path / _HOLDER).write_text(holder.ljust(_SPARE_BYTES))
+            (self.path / _HOLDER).write_text(holder.ljust(_SPARE_BYTES), "utf-8")
 
     def _unsign(self) -> None:
         with suppress(OSError):

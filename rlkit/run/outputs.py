@@ -1,12 +1,12 @@
-"""The files that commands write, and whether there is a screen instead."""
+"""The files that commands write."""
 
 import os
-import sys
 from collections.abc import Collection
 from pathlib import Path
 
 from rlkit.checks import InputError
 from rlkit.run.files import StrPath, replace_file
+from rlkit.run.platforms import has_display as has_display
 
 
 def check_output(path: StrPath, suffixes: Collection[str]) -> Path:
@@ -25,9 +25,3 @@ def check_output(path: StrPath, suffixes: Collection[str]) -> Path:
 def write_output(file: Path, data: bytes) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     replace_file(file, data)
-
-
-def has_display() -> bool:
-    if sys.platform in ("darwin", "win32"):
-        return "SSH_CONNECTION" not in os.environ
-    return bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))

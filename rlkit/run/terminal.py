@@ -1,13 +1,12 @@
 """Going on when nobody reads the output any more, as after `| head` or a closed terminal."""
 
-import errno
 import os
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from rlkit.run.platforms import HANGUP, is_reader_gone
 from rlkit.run.signals import handling
 
 
@@ -21,7 +20,10 @@ class _ClosableStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        return self._call(self._stream.write, text)
+        try:
+            return self._call(self._stream.write, text)
+        except UnicodeEncodeError:  # redirected output on Windows has a narrow encoding
+            return self.write(text.encode("ascii", "backslashreplace").decode())
 
     def flush(self) -> None:
         self._call(self._stream.flush)
@@ -30,7 +32,7 @@ class _ClosableStream:
         try:
             return method(*arguments)
         except OSError as error:
-            if error.errno not in (errno.EPIPE, errno.EIO, errno.ECONNRESET):
+            if not is_reader_gone(error):
                 raise
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), self._stream.fileno())
@@ -43,7 +45,7 @@ def outliving_the_terminal() -> Iterator[None]:
     wrapped = {name: _ClosableStream(stream) for name, stream in streams.items()}
     vars(sys).update(wrapped)
     try:
-        with handling(getattr(signal, "SIGHUP", None), lambda *_: None):
+        with handling(HANGUP, lambda *_: None):
             yield
     finally:
         vars(sys).update({n: streams[n] for n in streams if getattr(sys, n) is wrapped[n]})

@@ -15,8 +15,9 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from rlkit.checks import InputError
+from rlkit.run.platforms import ONE_THREAD, has_process_groups, kill_group, start_python
 from rlkit.run.signals import describe_exit
-from rlkit.samplers.backends.worker import ONE_THREAD, WorkerLost
+from rlkit.samplers.backends.worker import WorkerLost
 
 # A fresh interpreter: a fork can hang after torch has used threads, and multiprocessing's spawn
 # would run the launcher again.
@@ -29,8 +30,11 @@ _PROGRAM = (
 class ProcessWorker:
     @staticmethod
     def room_for(n_workers: int) -> AbstractContextManager[None]:
-        if os.name != "posix":
-            raise InputError("worker processes need Linux or macOS; use n_parallel=1")
+        if not has_process_groups():
+            raise InputError(
+                "worker processes need Linux or macOS; use n_parallel=1 with no timeout or "
+                "max_restarts, and any algorithm but A3C"
+            )
         return nullcontext()
 
     def __init__(self, number: int, indices: range, setup: bytes, timeout: float) -> None:
@@ -46,12 +50,8 @@ class ProcessWorker:
         self._lifeline = os.fdopen(writing, "wb")
         try:
             descriptors = theirs.fileno(), lifeline
-            self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _PROGRAM, *map(str, (*descriptors, *sys.path))],
-                env=os.environ | ONE_THREAD,
-                stdin=subprocess.DEVNULL,
-                pass_fds=descriptors,
-                start_new_session=True,  # Ctrl-C is for the parent, which then ends its workers
+            self._process = start_python(
+                _PROGRAM, descriptors, sys.path, env=os.environ | ONE_THREAD
             )
         finally:
             theirs.close()
@@ -106,7 +106,6 @@ class ProcessWorker:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(max(0, deadline - time.monotonic()))
         if self._process.returncode != 0 and not self._lifeline.closed:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # and what its envs have started
+            kill_group(self._process.pid)
             self._process.wait()
         self._lifeline.close()

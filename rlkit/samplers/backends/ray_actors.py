@@ -15,8 +15,9 @@ from functools import cache
 from typing import Any
 
 from rlkit import logger
+from rlkit.run.platforms import ONE_THREAD
 from rlkit.samplers.backends.cluster import check_cpus, connect
-from rlkit.samplers.backends.worker import ONE_THREAD, WorkerLost, answer, open_host
+from rlkit.samplers.backends.worker import WorkerLost, answer, open_host
 
 _QUIET_SECONDS = 5
 
