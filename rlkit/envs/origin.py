@@ -23,6 +23,7 @@ from rlkit.envs.rewards import ReducedReward
 from rlkit.envs.sources import construct, is_instance
 from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.vector import build_vector_env
+from rlkit.envs.wrappers import apply_wrappers
 from rlkit.run.keys import Keys
 from rlkit.run.seeds import isolated_globals
 
@@ -43,6 +44,7 @@ class Origin:
             "masked": "masked",
             "read_as": "read_as",
             "episodes_per_trial": "episodes_per_trial",
+            "wrappers": "wrappers",
         }
     )
     name: str
@@ -55,6 +57,7 @@ class Origin:
     masked: bool = False
     read_as: ReadAs = None
     episodes_per_trial: int = 0  # of the `RL2Env` around it; 0 for none
+    wrappers: tuple[str, ...] = ()  # the user's, by name and from the inside out
 
     @property
     def is_vector_instance(self) -> bool:
@@ -77,6 +80,9 @@ def build_env(origin: Origin, only_to_look: bool = False) -> Any:
         raise InputError("make_env takes one env, not a vector env; use make_vec_env")
     if is_from_old_gym(env):
         raise old_gym_error(origin.name)
+    if origin.atari:
+        env = preprocessed(env, origin.kwargs.get("max_episode_steps"))
+    env = apply_wrappers(env, origin.wrappers)
     env = Team(env) if is_multi_agent(env) else env
     if not only_to_look:
         bridge(attribute_holders(env))
@@ -86,8 +92,6 @@ def build_env(origin: Origin, only_to_look: bool = False) -> Any:
         if origin.masked:
             team.add_masks()
         return env
-    if origin.atari:
-        env = preprocessed(env, origin.kwargs.get("max_episode_steps"))
     if origin.reward_metric is not None:
         env = ReducedReward(env, origin.reward_metric)
     if origin.episodes_per_trial:

@@ -38,6 +38,7 @@ from rlkit.envs.states import States, states_of
 from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.values import BadValue, check_step, read_reset
 from rlkit.envs.vector import autoreset_mode_of, vector_layers, vector_spec
+from rlkit.envs.wrappers import check_wrappers
 from rlkit.run.keys import Keys
 from rlkit.run.stored import dump_stored
 
@@ -106,13 +107,15 @@ class EnvRecipe:
         arguments = f", n_shards={self.origin.n_shards}" * (self.origin.n_shards > 1) + arguments
         arguments += f", read_as={self.origin.read_as!r}" * bool(self.origin.read_as)
         made = f"make_{kind}({self.origin.name!r}{arguments})"
+        for wrapper in self.origin.wrappers:
+            made = f"{wrapper.partition('=')[0]}({made})"
         if self.origin.episodes_per_trial:
             made = f"RL2Env({made}, {self.origin.episodes_per_trial})"
         made = f"with_action_mask({made})" if self.origin.masked else made
         return f"normalize({made})" if self.origin.normalized else made
 
     def __rlkit_summary__(self) -> dict[str, Any]:
-        names = ("n_shards", "masked", "read_as", "episodes_per_trial")
+        names = ("n_shards", "masked", "read_as", "episodes_per_trial", "wrappers")
         options = {name: getattr(self.origin, name) for name in names}
         return {
             "name": self.origin.name,
@@ -157,6 +160,7 @@ class EnvRecipe:
         origin = Origin(plain["name"], source, plain["kwargs"], *options, plain.get("n_shards", 0))
         origin = replace(origin, masked=bool(plain.get("masked")), read_as=plain.get("read_as"))
         origin = replace(origin, episodes_per_trial=plain.get("episodes_per_trial", 0))
+        origin = replace(origin, wrappers=tuple(plain.get("wrappers", ())))
         return cls(plain["spec"], origin, agents)
 
 
@@ -229,6 +233,15 @@ def _unprobed(env: Any) -> EnvRecipe:
     return EnvRecipe(None, origin)  # type: ignore[arg-type]
 
 
+def to_be_wrapped(env: str, wrappers: Any) -> EnvRecipe:
+    """What `make_env` or `make_atari` takes in place of an id, to put these wrappers around it.
+
+    The bare env is never inspected, since a wrapper may be what makes its spaces usable.
+    """
+    recipe = _unprobed(env)
+    return replace(recipe, origin=replace(recipe.origin, wrappers=check_wrappers(wrappers)))
+
+
 def make_env(
     env: Any, *, reward_metric: Any = None, read_as: ReadAs = None, **kwargs: Any
 ) -> EnvRecipe:
@@ -242,7 +255,8 @@ def make_env(
     `read_as` overrules how networks read the observation: "vector", "image", "channels_first" or
     "channels_last" for every Box with 2 to 4 axes, or a dict of those and "mask" by entry.
     """
-    if isinstance(env, EnvRecipe) and not kwargs and reward_metric is None and read_as is None:
+    is_probed = isinstance(env, EnvRecipe) and env.spec is not None
+    if is_probed and not kwargs and reward_metric is None and read_as is None:
         return env
     recipe = _unprobed(env)
     metric = recipe.origin.reward_metric if reward_metric is None else check_metric(reward_metric)
@@ -274,7 +288,7 @@ def make_vec_env(source: Any, n_shards: int = 1, **kwargs: Any) -> EnvRecipe:
     return _probed(recipe, kwargs=kwargs, n_shards=n_shards, reward_metric=metric, read_as=read_as)
 
 
-def make_atari(env: str, **kwargs: Any) -> EnvRecipe:
+def make_atari(env: Any, **kwargs: Any) -> EnvRecipe:
     """A recipe for an Atari id such as "ALE/Pong-v5", with the usual preprocessing.
 
     A step repeats its action for 4 frames, and an observation is the last 4 steps' pictures in
@@ -380,9 +394,9 @@ def env_for(policy: Any, env: Any) -> EnvRecipe:
     return with_action_mask(recipe) if is_mask_added else recipe
 
 
-def preprocessed_like(recipe: EnvRecipe, env: Any) -> EnvRecipe:
-    """Another env, with the preprocessing of this recipe."""
-    other = make_env(env)
+def preprocessed_like(recipe: EnvRecipe, env: str) -> EnvRecipe:
+    """Another env, with the preprocessing and the wrappers of this recipe."""
+    other = to_be_wrapped(env, recipe.origin.wrappers)
     if recipe.origin.n_shards and getattr(other.origin.source, "vector_entry_point", None):
         return _probed(other, normalized=recipe.origin.normalized, n_shards=1)
     atari = recipe.origin.atari and is_atari(other.origin.source)
