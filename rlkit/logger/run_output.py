@@ -20,6 +20,7 @@ def logging_to(run: RunDirectory, name: str, mode: str, gap: int) -> Iterator[No
     outer, progress = states[-1], Progress(run)
     states.append(
         State(
+            console=outer.console,
             prefixes=[*outer.prefixes, f"[{name}] "],
             text_outputs=[*outer.text_outputs, run.path / DEBUG_LOG],
             held_lines={run.path / DEBUG_LOG: []},

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from rlkit.logger.csv_output import Cell
 
 SNAPSHOT_MODES = ("last", "all", "gap", "none")
+CONSOLES = ("table", "line", "none")
 
 
 class Output(Protocol):
@@ -15,6 +16,7 @@ class Output(Protocol):
 
 @dataclass
 class State:
+    console: str = "table"
     prefixes: list[str] = field(default_factory=list)
     text_outputs: list[Path] = field(default_factory=list)
     held_lines: dict[Path, list[str]] = field(default_factory=dict)  # not to be written yet

@@ -14,7 +14,7 @@ from tabulate import tabulate
 from rlkit.checks import InputError, printable
 from rlkit.logger.csv_output import Cell, CsvOutput
 from rlkit.logger.state import state
-from rlkit.logger.text import log
+from rlkit.logger.text import log, with_line_starts, write_to_files
 from rlkit.run.files import StrPath
 
 Columns = list[tuple[str, Any]]  # an array or a tensor among them counts towards a mean
@@ -138,7 +138,11 @@ def dump_tabular(with_prefix: bool = False) -> None:
         (printable(key), f"{v:.6g}" if isinstance(v, float) else printable(str(v)))
         for key, v in row.items()
     ]
-    log(tabulate(cells, disable_numparse=True, colalign=("left", "right")), with_prefix)
+    table = tabulate(cells, disable_numparse=True, colalign=("left", "right"))
+    if state().console == "table":
+        log(table, with_prefix)
+    else:
+        write_to_files(with_line_starts(table, with_prefix))
 
 
 @dataclass

@@ -1,6 +1,8 @@
 """The table as TensorBoard's event files."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -75,3 +77,16 @@ def remove_tensorboard_output(directory: StrPath | None = None) -> None:
     if not isinstance(output, TensorBoardOutput):
         raise InputError(f"{directory or 'the run'} has no TensorBoard output")
     output.close()
+
+
+@contextmanager
+def writing_tensorboard(is_wanted: bool) -> Iterator[None]:
+    """For the runs in the block."""
+    if not is_wanted:
+        yield
+        return
+    add_tensorboard_output()
+    try:
+        yield
+    finally:
+        remove_tensorboard_output()

@@ -7,18 +7,23 @@ from datetime import datetime
 from pathlib import Path
 
 from rlkit.checks import InputError, printable_lines
+from rlkit.logger.console import show
 from rlkit.logger.state import state
 from rlkit.run.files import StrPath
 
 
 def log(message: object, with_prefix: bool = True, with_timestamp: bool = True) -> None:
     """Print `<timestamp> | <prefixes><message>`, and append it to every text output."""
+    text = with_line_starts(message, with_prefix, with_timestamp)
+    write_to_files(text)
+    show(printable_lines(text))
+
+
+def with_line_starts(message: object, with_prefix: bool, with_timestamp: bool = True) -> str:
     start = f"{datetime.now().astimezone():%Y-%m-%d %H:%M:%S.%f %Z} | " if with_timestamp else ""
     if with_prefix:
         start += "".join(state().prefixes)
-    text = "\n".join(start + line for line in str(message).split("\n"))
-    write_to_files(text)
-    print(printable_lines(text), flush=True)
+    return "\n".join(start + line for line in str(message).split("\n"))
 
 
 def log_once(message: str) -> None:

@@ -22,7 +22,9 @@ from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.evaluation import MAX_ENVS
 from rlkit.samplers.teams import agents_of
 from rlkit.samplers.vectorized import VectorizedSampler
+from rlkit.training.action_bounds import adopt_action_bounds
 from rlkit.training.changes import ChangeWatch, refuse_diverged
+from rlkit.training.console import describe_finish, training_bar
 from rlkit.training.devices import check_device, on_device
 from rlkit.training.env_notes import (
     describe_reading,
@@ -151,6 +153,8 @@ class TrainingLoop:
             seed = derive_seed(self.seed, "evaluation")
             eval_sampler = evaluation_sampler(self.eval_env, policy, n_envs, seed, options)
 
+        adopt_action_bounds(policy, self.env.spec)
+
         self.current_itr = 0
         self.total_env_steps = 0
         self._episodes = EpisodeTracker()
@@ -200,7 +204,6 @@ class TrainingLoop:
         logger_state().said.clear()
         try:
             self._start_or_resume(callbacks)
-            logger.log(describe_reading(self.policy, self.env))
             self._loop(callbacks)
         except BaseException:
             logger_state().row.clear()
@@ -213,24 +216,31 @@ class TrainingLoop:
         # A run that stopped early stays stopped, unless its length or its callbacks change.
         names = [getattr(callback, "__name__", type(callback).__name__) for callback in callbacks]
         conditions = [self.n_itr, self.n_timesteps, *names]
-        while not self._is_finished() and length.stopped_under != conditions:
-            itr = self.current_itr
-            with logger.prefix(f"itr #{itr} | "), one_blas_thread():
-                row.begin(itr, self.total_env_steps)
-                self._before_iteration()
-                samples_data = self._run_iteration(itr)
-                self._after_iteration()
+        if self._is_finished() or length.stopped_under == conditions:
+            logger.log(describe_finish(self, self._is_finished()))
+            return
+        logger.log(describe_reading(self.policy, self.env))
+        with training_bar(self) as advance_bar:
+            while not self._is_finished() and length.stopped_under != conditions:
+                itr = self.current_itr
+                with logger.prefix(f"itr #{itr} | "), one_blas_thread():
+                    row.begin(itr, self.total_env_steps)
+                    self._before_iteration()
+                    samples_data = self._run_iteration(itr)
+                    self._after_iteration()
 
-                stop = self._evaluate_if_due(itr)
-                stop |= row.call_back(callbacks, self, itr)
-                self._pass_on_settings()
-                logger.dump_tabular()
+                    stop = self._evaluate_if_due(itr)
+                    stop |= row.call_back(callbacks, self, itr)
+                    self._pass_on_settings()
+                    cells = logger_state().row
+                    logger.dump_tabular()
 
-                self.current_itr += 1
-                length.stopped_under = conditions if stop else None
-                row.update_clock()
-                self._save_if_due(itr, samples_data, is_last=stop or self._is_finished())
-                row.update_clock()
+                    self.current_itr += 1
+                    length.stopped_under = conditions if stop else None
+                    row.update_clock()
+                    self._save_if_due(itr, samples_data, is_last=stop or self._is_finished())
+                    row.update_clock()
+                    advance_bar(cells)
 
     def _run_iteration(self, itr: int) -> SamplesData:
         """Sample, learn and record columns. Pass each batch of paths to `_count_steps`."""
@@ -336,6 +346,7 @@ class TrainingLoop:
     # Attributes that a subclass or a callback changes during a run
 
     def _pass_on_policy(self) -> None:
+        adopt_action_bounds(self.policy, self.env.spec)
         self._change_watch.pass_on_policy(self.policy, (self.sampler, self._run_evaluator.sampler))
         self._change_watch.refuse_stale_optimizers(self)
 
