@@ -5,7 +5,7 @@ import os
 
 import rlkit
 from rlkit.checks import InputError, check_int
-from rlkit.cli.parser import Parser, whole_number
+from rlkit.cli.parser import Parser, find_modules_here, whole_number
 from rlkit.envs.recipe import EnvRecipe, preprocessed_like
 from rlkit.results.text import counted
 from rlkit.run.platforms import has_display
@@ -26,6 +26,8 @@ def open_snapshot(args: argparse.Namespace) -> tuple[Policy, EnvRecipe, int | No
     """The policy, the env and the time limit."""
     from rlkit.results.snapshots import raw_actions_of  # imports torch, which --help does not need
 
+    if args.trusted:
+        find_modules_here()
     policy = rlkit.load_policy(args.path, args.trusted)
     snapshot = rlkit.load_snapshot(args.path, args.trusted)
     stored = snapshot.get("env")

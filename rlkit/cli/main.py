@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from rlkit import __version__
 from rlkit.checks import InputError, printable_lines
 from rlkit.cli.parser import Parser
+from rlkit.run.platforms import escape_unencodable_output
 
 COMMANDS = {
     "train": "train an algorithm on an env, with presets",
@@ -37,6 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "command", nargs="?", choices=COMMANDS, help=argparse.SUPPRESS, metavar="COMMAND"
     )
     argv = sys.argv[1:] if argv is None else list(argv)
+    escape_unencodable_output()
     original_format = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: printable_lines(
         f"rlkit: warning: {message}\n"

@@ -3,7 +3,9 @@
 import argparse
 import inspect
 import json
+import os
 import re
+import sys
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -27,6 +29,15 @@ class Parser(argparse.ArgumentParser):
         if unknown := re.match(r"unrecognized arguments: (--[^\s=]+)", message):
             message += suggestion(unknown[1], self._option_string_actions)
         raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+def find_modules_here() -> None:
+    """Let a wrapper or an env come from a file in the working directory, as `python -m` does.
+
+    Call this only where the user has named the module, or trusts the file that does.
+    """
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
 
 
 def whole_number(text: str) -> int:

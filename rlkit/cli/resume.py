@@ -1,13 +1,10 @@
 """The resume command."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 import rlkit
-from rlkit import logger
 from rlkit.checks import printable
 from rlkit.cli.parser import Parser, whole_number
+from rlkit.logger.state import CONSOLES
+from rlkit.logger.tensorboard import writing_tensorboard
 from rlkit.run.context import BACKENDS
 
 
@@ -24,24 +21,14 @@ def run(parser: Parser, argv: list[str]) -> None:
         "--backend", choices=BACKENDS, help="what the workers are (default: as before)"
     )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: as before)")
+    parser.add_argument("--console", choices=CONSOLES, help="what to show (default: as before)")
     add_tensorboard_flag(parser)
     arguments = vars(parser.parse_args(argv))
-    with tensorboard_if_asked(arguments):
-        print(f"Done: {printable(str(rlkit.resume_experiment(**arguments)))}")
+    with writing_tensorboard(arguments.pop("tensorboard")):
+        run_dir = rlkit.resume_experiment(**arguments)
+    if arguments["console"] != "none":
+        print(f"Done: {printable(str(run_dir))}")
 
 
 def add_tensorboard_flag(parser: Parser) -> None:
     parser.add_argument("--tensorboard", action="store_true", help="write DIR/tensorboard too")
-
-
-@contextmanager
-def tensorboard_if_asked(arguments: dict[str, Any]) -> Iterator[None]:
-    """Takes the flag out of `arguments`."""
-    if not arguments.pop("tensorboard", False):
-        yield
-        return
-    logger.add_tensorboard_output()
-    try:
-        yield
-    finally:
-        logger.remove_tensorboard_output()

@@ -3,22 +3,21 @@
 import argparse
 import json
 import sys
-from itertools import product
 from typing import Any
 
 from rlkit.checks import InputError, check_choice, suggestion
 from rlkit.cli.algorithm_flags import add_algorithm_flags
-from rlkit.cli.parser import Parser, whole_number
-from rlkit.cli.train import add_setting_flags
+from rlkit.cli.parser import Parser, find_modules_here, whole_number
+from rlkit.cli.train import add_algo_and_env, add_setting_flags, config_in
+from rlkit.experiment.grids import Axes, axis_key, grid, names_in
 from rlkit.experiment.presets.parts import ALGORITHMS
 from rlkit.experiment.sweeps import SweepError, run_sweep
 from rlkit.experiment.training import train
-from rlkit.experiment.variants import within_limit
 from rlkit.run.context import BACKENDS
 
 _OF_THE_SWEEP = (
     *("seeds", "log_dir", "n_jobs", "n_parallel", "backend", "index", "dry_run"),
-    *("snapshot_mode", "snapshot_gap"),
+    *("snapshot_mode", "snapshot_gap", "gpus_per_run", "console", "trusted"),
 )
 
 
@@ -30,8 +29,8 @@ def run(parser: Parser, argv: list[str]) -> None:
     )
     parser.argument_default = argparse.SUPPRESS
     add = parser.add_argument
-    add("algo", metavar="ALGO", help=f"one or more of {', '.join(ALGORITHMS)}")
-    add("env", metavar="ENV", help="one or more gymnasium ids")
+    algo_help = f"one or more of {', '.join(ALGORITHMS)}"
+    add_algo_and_env(parser, algo_help, "one or more gymnasium ids")
     add(
         "--vary",
         action="append",
@@ -44,10 +43,13 @@ def run(parser: Parser, argv: list[str]) -> None:
     add("--n-jobs", type=whole_number, metavar="N", help="runs at once (default: fill the CPUs)")
     add("--n-parallel", type=whole_number, metavar="N", help="workers of each run (default: 1)")
     add("--backend", choices=BACKENDS, help="ray spreads the runs over a cluster")
+    text = "on Ray, the share of a GPU that a run reserves (default: 1 with --device cuda)"
+    add("--gpus-per-run", type=float, metavar="X", help=text)
     add("--index", type=whole_number, metavar="N", help="run only this entry, counted from 0")
     add("--dry-run", action="store_true", help="list the entries and their status")
     add_setting_flags(parser)
-    algos = [] if not argv or argv[0].startswith("-") else argv[0].split(",")
+    is_named = argv and not argv[0].startswith("-")
+    algos = names_in(argv[0] if is_named else config_in(argv).entries.get("algo", []))
     for name in algos:
         check_choice("ALGO", name, ALGORITHMS)
     if algos:
@@ -55,26 +57,23 @@ def run(parser: Parser, argv: list[str]) -> None:
 
     fixed = vars(parser.parse_args(argv))
     options = {name: fixed.pop(name) for name in _OF_THE_SWEEP if name in fixed}
-    axes = {name: fixed.pop(name).split(",") for name in ("algo", "env")}
-    known = parser.destinations() - {*_OF_THE_SWEEP, *axes, "vary", "help"}
+    axes: Axes = {name: names_in(fixed.pop(name)) for name in ("algo", "env") if name in fixed}
+    known = parser.destinations() - {*_OF_THE_SWEEP, "algo", "env", "vary", "help"}
     for name, *values in fixed.pop("vary", []):
-        head, dot, entry = name.partition(".")
-        head = head.replace("-", "_")
+        key = axis_key(name)
+        head = key.partition(".")[0]
         if head not in known:
             hint = "; use --seeds" if head == "seed" else suggestion(head, known)
             raise InputError(f"--vary {name}: there is no such setting{hint}")
         if not values:
             raise InputError(f"--vary {name} needs values, as in --vary step-size 0.01 0.1")
-        if (key := head + dot + entry) in axes or key in fixed:
+        if key in axes or key in fixed:
             raise InputError(f"{name} is given twice")
         axes[key] = list(map(_value, values))
-    grid = within_limit(product(*axes.values()))
-    variants = [fixed.copy() for _ in grid]
-    for variant, values in zip(variants, grid, strict=True):
-        for key, value in zip(axes, values, strict=True):
-            _put(variant, key, value)
+    find_modules_here()
     try:
-        run_sweep(train, variants, **options)
+        config = fixed.pop("config", None)
+        run_sweep(train, grid(fixed, axes), config=config, **options)
     except SweepError as error:
         print(f"rlkit: {error}", file=sys.stderr)
         raise SystemExit(1) from None
@@ -88,14 +87,3 @@ def _value(text: str) -> Any:
             return float(text)  # such as .5, which is not JSON
         except ValueError:
             return text
-
-
-def _put(settings: dict[str, Any], key: str, value: Any) -> None:
-    head, _, rest = key.partition(".")
-    if not rest:
-        settings[head] = value
-    elif isinstance(inner := settings.get(head, {}), dict):
-        settings[head] = dict(inner)
-        _put(settings[head], rest, value)
-    else:
-        raise InputError(f"{head} is not a dict, so it has no entry {rest}")

@@ -2,41 +2,78 @@
 
 import argparse
 import shlex
+from pathlib import Path
 from typing import Any
 
-from rlkit.checks import check_choice
+from rlkit.checks import check_choice, printable
 from rlkit.cli.algorithm_flags import add_algorithm_flags
-from rlkit.cli.parser import Parser, json_object, whole_number
-from rlkit.cli.resume import add_tensorboard_flag, tensorboard_if_asked
+from rlkit.cli.parser import Parser, find_modules_here, json_object, whole_number
+from rlkit.cli.resume import add_tensorboard_flag
+from rlkit.envs.wrappers import needs_trust
+from rlkit.experiment.config import Config, read_config
 from rlkit.experiment.presets.parts import ALGORITHMS, BASELINES, POLICIES
 from rlkit.experiment.training import train
-from rlkit.logger.state import SNAPSHOT_MODES
+from rlkit.logger.state import CONSOLES, SNAPSHOT_MODES
 from rlkit.run.context import BACKENDS
+from rlkit.run.directory import VARIANT
+from rlkit.run.files import read_json
 
 
 def run(parser: Parser, argv: list[str]) -> None:
-    parser.usage = "rlkit train ALGO ENV [options]"
+    parser.usage = (
+        "rlkit train ALGO ENV [options]\n       rlkit train [ALGO [ENV]] --config FILE [options]"
+    )
     parser.epilog = "`rlkit train ALGO --help` lists that algorithm's flags too."
     parser.argument_default = argparse.SUPPRESS
     add = parser.add_argument
-    add("algo", metavar="ALGO", choices=ALGORITHMS, help=", ".join(ALGORITHMS))
-    add("env", metavar="ENV", help="a gymnasium id; MODULE:ID imports the module that registers it")
+    add_algo_and_env(
+        parser,
+        ", ".join(ALGORITHMS),
+        "a gymnasium id; MODULE:ID imports the module that registers it",
+    )
     add("--seed", type=whole_number, metavar="N", help="default: drawn, and recorded")
     add("--log-dir", metavar="DIR", help="default: a new directory under data/")
-    add("--n-parallel", type=whole_number, metavar="N", help="default: the cores, up to 8")
+    add(
+        "--n-parallel",
+        type=whole_number,
+        metavar="N",
+        help="default: the cores, up to 8; 1 on Windows",
+    )
     add("--backend", choices=BACKENDS, help="workers are local processes (default) or Ray actors")
     add("--resume", action="store_true", help="go on if --log-dir already holds this run")
     add_tensorboard_flag(parser)
     add_setting_flags(parser)
     if argv and not argv[0].startswith("-"):
         check_choice("ALGO", argv[0], ALGORITHMS)
-    if name := next((word for word in argv if word in ALGORITHMS), None):
+    config = config_in(argv)
+    candidates = [*argv[:1], str(config.entries.get("algo")), *argv]
+    if name := next((word for word in candidates if word in ALGORITHMS), None):
         add_algorithm_flags(parser, [name])
         parser.epilog = "Each run's variant.json shows the presets that it used."
     arguments = vars(parser.parse_args(argv))
-    with tensorboard_if_asked(arguments):
-        run_dir = train(**arguments)
-    print(f"Done. To measure the policy: rlkit eval {shlex.quote(str(run_dir))}")
+    find_modules_here()
+    run_dir = train(**arguments)
+    if (config.entries | arguments).get("console") != "none":
+        print(f"Done. To measure the policy: {_eval_command(run_dir)}")
+
+
+def _eval_command(run_dir: Path) -> str:
+    wrappers = read_json(run_dir / VARIANT).get("wrapper", ())
+    trust = " --trusted" if any(map(needs_trust, wrappers)) else ""
+    return printable(f"rlkit eval {shlex.quote(str(run_dir))}{trust}")
+
+
+def add_algo_and_env(parser: Parser, algo_help: str, env_help: str) -> None:
+    """A config may give them instead. With nargs="?", no flag could stand between the two."""
+    parser.add_argument("algo", metavar="ALGO", help=algo_help).required = False
+    parser.add_argument("env", metavar="ENV", help=env_help).required = False
+
+
+def config_in(argv: list[str]) -> Config:
+    """It is read before the other flags, since its algorithm decides which there are."""
+    parser = Parser(prog="rlkit train", add_help=False)
+    parser.add_argument("--config")
+    return read_config(parser.parse_known_args(argv)[0].config)
 
 
 def _word_or_json(text: str) -> Any:
@@ -45,6 +82,13 @@ def _word_or_json(text: str) -> Any:
 
 def add_setting_flags(parser: Parser) -> None:
     add = parser.add_argument
+    text = "TOML with flags as its keys, or a run's variant.json; flags win over it"
+    add("--config", metavar="FILE", help=text)
+    add("--trusted", action="store_true", help="import the modules that a variant.json names")
+    text = """wrap the env; arguments follow as in 'MODULE:NAME={"size": 4}'; repeatable"""
+    add("--wrapper", action="append", metavar="MODULE:NAME", help=text)
+    add("--init-from", metavar="DIR", help="start from the policy of this run or snapshot")
+    add("--console", choices=CONSOLES, help="show tables (default), one progress bar, or nothing")
     add("--snapshot-mode", choices=SNAPSHOT_MODES, help="which snapshots to keep (default: last)")
     add("--snapshot-gap", type=whole_number, metavar="N", help="iterations between snapshots")
     text = "step the env's native vector form; for workers, give n_shards in --env-args"

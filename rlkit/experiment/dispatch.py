@@ -35,6 +35,7 @@ class RunRequest:
     directory: Path
     launcher: bytes
     options: dict[str, Any]  # of run_experiment
+    gpus: float = 0  # what it reserves on Ray, which then hides the other GPUs from it
     sys_path: list[str] = field(default_factory=lambda: list(map(os.path.abspath, sys.path)))
     command: list[str] = field(default_factory=lambda: sys.orig_argv)
 
@@ -126,7 +127,8 @@ class RayTask:
     def __init__(self, request: RunRequest) -> None:
         self.failure: str | None = None
         self._ray = sys.modules["ray"]
-        task = self._ray.remote(num_cpus=request.options["n_parallel"], max_retries=3)(_run_on_node)
+        needs = {"num_cpus": request.options["n_parallel"], "num_gpus": request.gpus}
+        task = self._ray.remote(**needs, max_retries=3)(_run_on_node)
         self._result = task.remote(request)
 
     def is_done(self) -> bool:

@@ -22,7 +22,7 @@ class Entry(NamedTuple):
 
 def list_entries(variants: Any, seeds: Any) -> list[Entry]:
     """The seed varies fastest."""
-    listed = _listed(variants)
+    listed = list_variants(variants)
     if seeds is not None:
         if (
             isinstance(seeds, str)
@@ -55,7 +55,7 @@ def list_entries(variants: Any, seeds: Any) -> list[Entry]:
     return entries
 
 
-def _listed(variants: Any) -> list[dict[str, Any]]:
+def list_variants(variants: Any) -> list[dict[str, Any]]:
     if isinstance(variants, Mapping):
         grid = VariantGenerator()
         for key, values in variants.items():

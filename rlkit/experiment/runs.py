@@ -11,8 +11,9 @@ from typing import Any
 from rlkit import logger
 from rlkit.checks import InputError, check_bool, check_choice, check_int, check_optional_int
 from rlkit.experiment.launcher import Experiment, open_launcher, pack_launcher
+from rlkit.logger.console import using_console
 from rlkit.logger.run_output import logging_to
-from rlkit.logger.state import SNAPSHOT_MODES
+from rlkit.logger.state import CONSOLES, SNAPSHOT_MODES
 from rlkit.logger.text import warn
 from rlkit.run.arguments import refuse_changes, summarize
 from rlkit.run.context import BACKENDS, Context, activate, current
@@ -37,12 +38,16 @@ def run_experiment(
     snapshot_mode: str = "last",
     snapshot_gap: int = 1,
     resume: bool = False,
+    *,
+    console: str = "table",
 ) -> Path:
     """Call `fn(variant)` here, logging to `log_dir` or `data/<exp_prefix>/<exp_name>`; return that.
 
     `seed`, `n_parallel` and `backend` are the defaults for whatever `fn` builds. Without a seed it
     takes the variant's, or draws one. A directory that holds a run is refused, unless `resume`:
     then the same call starts the run, continues it, or finds nothing left to do.
+
+    `console` is what the terminal shows: each row's "table", one "line" with a bar, or "none".
     """
     if not callable(fn):
         raise InputError(f"fn must be a function of the variant, not {fn!r}")
@@ -52,7 +57,7 @@ def run_experiment(
     seed = check_optional_int("seed", variant.get("seed") if seed is None else seed, at_least=0)
     if variant.get("seed") not in (None, seed):
         raise InputError(f"seed is {seed}, but the variant's seed is {variant['seed']}")
-    settings = check_settings(n_parallel, backend, snapshot_mode, snapshot_gap)
+    settings = check_settings(n_parallel, backend, snapshot_mode, snapshot_gap, console)
     settings["length"] = {}
     if check_bool("resume", resume) and log_dir is None and exp_name is None:
         raise InputError("resume=True needs a log_dir or an exp_name, to find the run again")
@@ -74,6 +79,7 @@ def resume_experiment(
     n_parallel: int | None = None,
     backend: str | None = None,
     device: str | None = None,
+    console: str | None = None,
 ) -> Path:
     """Go on with a run, by the function stored in its directory. That runs stored code.
 
@@ -95,6 +101,7 @@ def resume_experiment(
     settings["n_parallel"] = check_optional_int("n_parallel", n_parallel) or settings["n_parallel"]
     if backend is not None:
         settings["backend"] = check_choice("backend", backend, BACKENDS)
+    settings["console"] = settings.get("console", "table") if console is None else console
     check_settings(*(settings[name] for name in inspect.signature(check_settings).parameters))
     if device is not None:
         check_device(device)
@@ -107,13 +114,14 @@ def resume_experiment(
 
 
 def check_settings(
-    n_parallel: Any, backend: Any, snapshot_mode: Any, snapshot_gap: Any
+    n_parallel: Any, backend: Any, snapshot_mode: Any, snapshot_gap: Any, console: Any
 ) -> dict[str, Any]:
     return {
         "n_parallel": check_int("n_parallel", n_parallel),
         "backend": check_choice("backend", backend, BACKENDS),
         "snapshot_mode": check_choice("snapshot_mode", snapshot_mode, SNAPSHOT_MODES),
         "snapshot_gap": check_int("snapshot_gap", snapshot_gap),
+        "console": check_choice("console", console, CONSOLES),
     }
 
 
@@ -133,7 +141,7 @@ def _run(
 ) -> None:
     if current().directory is not None:
         raise InputError("run_experiment cannot be called inside another run")
-    with raising_on_sigterm(), outliving_the_terminal(), run:
+    with raising_on_sigterm(), outliving_the_terminal(), using_console(settings["console"]), run:
         earlier = run.metadata if run.resumed else {}
         name = earlier.get("exp_name", name)
         seed = earlier.get("seed", draw_seed()) if seed is None else seed
@@ -142,6 +150,10 @@ def _run(
             if (run.path / VARIANT).exists():
                 refuse_changes(read_json(run.path / VARIANT), record, run.path)
             if earlier.get("status") == "finished" and _cannot_go_on(run, record, settings):
+                advice = "give its variant a larger n_itr or n_timesteps"
+                if run.snapshot is None:
+                    advice = "start a new run, since this one kept no snapshot"
+                logger.log(f"{run.path} has already finished. To go on, {advice}")
                 return
         launcher = _packed(fn, variant)
 
@@ -165,8 +177,8 @@ def _run(
             logger.log(f"{'Resuming' if run.resumed else 'Starting'} {run.path} with seed {seed}")
             if has_unlimited_accelerate():
                 warn(
-                    "NumPy's threads cannot be limited once it is loaded, so this run may be slower "
-                    f"and may depend on n_parallel; set {ACCELERATE_THREADS}=1 in the shell"
+                    "NumPy was loaded with no limit on its threads, so this run may be slower and "
+                    f"may depend on n_parallel; set {ACCELERATE_THREADS}=1 in the shell"
                 )
             fn(variant)
             run.start()

@@ -1,8 +1,9 @@
 """A grid of variants and seeds, several runs at once."""
 
+import inspect
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from tabulate import tabulate
 
 from rlkit import logger
 from rlkit.checks import InputError, check_bool, check_choice, check_int, check_optional_int
+from rlkit.envs.wrappers import check_wrappers
+from rlkit.experiment.config import Config, check_path, read_config, with_config
 from rlkit.experiment.dispatch import (
     GRACE_SECONDS,
     OUTPUT,
@@ -19,21 +22,25 @@ from rlkit.experiment.dispatch import (
     RayTask,
     RunRequest,
 )
-from rlkit.experiment.entries import Entry, list_entries
+from rlkit.experiment.entries import Entry, list_entries, list_variants
+from rlkit.experiment.grids import with_config_axes
 from rlkit.experiment.launcher import pack_launcher
 from rlkit.experiment.presets import train_variant
+from rlkit.experiment.resources import check_gpus_per_run, gpus_for, room_here, room_on_ray
 from rlkit.experiment.runs import check_folder, check_settings, lengths
-from rlkit.experiment.training import checked_variant, reading_rules_in, train
+from rlkit.experiment.settings import checked_variant, reading_rules_in
+from rlkit.experiment.training import train
 from rlkit.experiment.variants import VariantGenerator
+from rlkit.logger.console import progress_bar, using_console
+from rlkit.logger.state import CONSOLES, state
 from rlkit.run.arguments import refuse_changes, summarize
-from rlkit.run.context import BACKENDS, current
-from rlkit.run.directory import METADATA, VARIANT, describe_error, read_metadata
+from rlkit.run.context import BACKENDS, Context, current
+from rlkit.run.directory import INITIAL, METADATA, VARIANT, describe_error, read_metadata
 from rlkit.run.files import StrPath, read_json
 from rlkit.run.pickling import dumps
-from rlkit.run.platforms import has_process_groups, usable_cores
+from rlkit.run.platforms import has_process_groups
 from rlkit.run.signals import raising_on_sigterm
 from rlkit.run.terminal import outliving_the_terminal
-from rlkit.samplers.backends.cluster import connect, cpus_by_node
 
 _DONE = ("finished", "finished earlier")
 
@@ -42,6 +49,7 @@ class SweepError(RuntimeError):
     """Some runs failed. It is raised when all the others have ended."""
 
 
+@with_config
 def run_sweep(
     fn: Callable[..., Any],
     variants: Mapping[str, Any] | Iterable[Mapping[str, Any]] | VariantGenerator,
@@ -56,6 +64,12 @@ def run_sweep(
     snapshot_mode: str = "last",
     snapshot_gap: int = 1,
     dry_run: bool = False,
+    gpus_per_run: float | None = None,
+    console: str = "table",
+    config: StrPath | None = None,
+    wrapper: str | Sequence[str] | None = None,
+    init_from: StrPath | None = None,
+    trusted: bool = False,
 ) -> list[Path]:
     """Run `fn(variant)` for each variant and seed, and return the run directories in that order.
 
@@ -70,26 +84,42 @@ def run_sweep(
     backend: where the runs go: to this machine's cores, or with "ray" to a cluster's.
     index: run only this entry, counted from 0.
     dry_run: list the entries and their status, and run nothing.
+    gpus_per_run: on Ray, the share of a GPU that a run reserves; by default a whole one, if its
+        variant's `device` is "cuda".
+    console: "table" logs each run's start and end, "line" shows one bar, and "none" nothing.
+    config, wrapper, init_from, trusted: those of `train`, for every run of a sweep of it.
     """
     if not callable(fn):
         raise InputError(f"fn must be a function of the variant, not {fn!r}")
     if current().directory is not None:
         raise InputError("run_sweep cannot be called inside a run")
-    options = check_settings(n_parallel, "process", snapshot_mode, snapshot_gap)
+    options = check_settings(n_parallel, "process", snapshot_mode, snapshot_gap, "table")
+    check_choice("console", console, CONSOLES)
     check_choice("backend", backend, BACKENDS)
     n_jobs = check_optional_int("n_jobs", n_jobs)
+    gpus_per_run = check_gpus_per_run(gpus_per_run, backend)
     if log_dir is None:
         log_dir = Path("data", check_folder("exp_prefix", exp_prefix))
-    root = Path(log_dir).expanduser().resolve()
+    root = check_path("log_dir", log_dir).resolve()
     if (root / METADATA).exists():
         raise InputError(f"{root} holds a run; a sweep needs a directory to put its runs in")
+    shared = {"wrapper": wrapper and check_wrappers(wrapper), "init_from": init_from}
+    shared = {name: value for name, value in shared.items() if value is not None}
+    file = read_config(config)
+    if fn is train:
+        listed = [shared | variant for variant in list_variants(variants)]
+        variants = with_config_axes(listed, file, trusted, seeds is not None)
+    elif unused := [*shared, *file.entries]:
+        raise InputError(f"{unused[0]} is for a sweep of rlkit.train; put it in the variants of fn")
     entries = dict(enumerate(list_entries(variants, seeds)))
     if index is not None:
         if (index := check_int("index", index, at_least=0)) not in entries:
             raise InputError(f"index is {index}, but the entries are 0 to {len(entries) - 1}")
         entries = {index: entries[index]}
     if fn is train:
-        fn, entries = train_variant, _with_presets(entries, root)
+        fn, entries = train_variant, _with_presets(entries, root, backend)
+    is_ray = backend == "ray"
+    gpus = {e.name: gpus_for(e.variant, gpus_per_run) if is_ray else 0 for e in entries.values()}
     try:
         dumps((fn, entries))
     except Exception as error:
@@ -100,18 +130,22 @@ def run_sweep(
 
     def make_request(entry: Entry) -> RunRequest:
         launcher = pack_launcher(fn, entry.variant)
-        return RunRequest(root / entry.name, launcher, options | {"seed": entry.seed})
+        return RunRequest(
+            root / entry.name, launcher, options | {"seed": entry.seed}, gpus[entry.name]
+        )
 
     outcomes = {number: _status(root / entry.name, entry) for number, entry in entries.items()}
     due = {number: entry for number, entry in entries.items() if outcomes[number] not in _DONE}
     if check_bool("dry_run", dry_run) or not due:
-        _show(root, entries, outcomes)
+        with using_console("table" if dry_run else console):
+            _show(root, entries, outcomes)
         return [root / entry.name for entry in entries.values()]
     if not has_process_groups():
         raise InputError("a sweep needs Linux or macOS; here, call train or run_experiment in turn")
-    with raising_on_sigterm(), outliving_the_terminal():
-        room = _room(backend, options["n_parallel"])
-        n_jobs, kind = min(n_jobs or room, len(due)), RayTask if backend == "ray" else LocalProcess
+    with raising_on_sigterm(), outliving_the_terminal(), using_console(console):
+        n_cpus, shares = options["n_parallel"], {gpus[entry.name] for entry in due.values()}
+        room = room_on_ray(n_cpus, shares) if is_ray else room_here(n_cpus)
+        n_jobs, kind = min(n_jobs or room, len(due)), RayTask if is_ray else LocalProcess
         root.mkdir(parents=True, exist_ok=True)
         logger.log(f"Running {len(due)} of {len(entries)} runs in {root}, {n_jobs} at a time")
         try:
@@ -126,18 +160,20 @@ def run_sweep(
     return [root / entry.name for entry in entries.values()]
 
 
-def _with_presets(entries: dict[int, Entry], root: Path) -> dict[int, Entry]:
+def _with_presets(entries: dict[int, Entry], root: Path, backend: str) -> dict[int, Entry]:
     """The names stay those of what the user gave. Each variant is checked once, not each seed."""
-    full: dict[tuple[int, int], dict[str, Any]] = {}
+    full: dict[tuple[Any, ...], dict[str, Any]] = {}
     with_presets = {}
     for number, entry in entries.items():
-        rules = reading_rules_in(root / entry.name)
-        if (key := (id(entry.variant), rules)) not in full:
-            settings = {name: value for name, value in entry.variant.items() if name != "seed"}
-            if not {"algo", "env"} <= settings.keys():
-                raise InputError("in a sweep of train, each variant needs an algo and an env")
-            algo, env = settings.pop("algo"), settings.pop("env")
-            full[key] = checked_variant(algo, env, settings, rules=rules)[0]
+        earlier = root / entry.name
+        own_start = earlier if (earlier / INITIAL).exists() else None
+        if (key := (id(entry.variant), reading_rules_in(earlier), own_start)) not in full:
+            given = {name: value for name, value in entry.variant.items() if name != "seed"}
+            config = given.pop("config", None) or Config()
+            # The GPUs of a Ray cluster need not be on this machine.
+            context = Context(device="cpu" if backend == "ray" else None)
+            options = inspect.signature(run_sweep).parameters
+            full[key] = checked_variant(given, config, context, earlier, options)[0]
         with_presets[number] = entry._replace(variant=full[key])
     return with_presets
 
@@ -159,21 +195,6 @@ def _status(directory: Path, entry: Entry) -> str:
     return "unreadable"
 
 
-def _room(backend: str, n_parallel: int) -> int:
-    """How many runs there are CPUs for."""
-    if backend != "ray":
-        return max(1, usable_cores() // n_parallel)
-    nodes = cpus_by_node()
-    if n_parallel > max(nodes):
-        raise InputError(
-            f"each run needs {n_parallel} CPUs on one node, but the Ray cluster's largest has "
-            f"{max(nodes)}; lower n_parallel"
-        )
-    if connect().available_resources().get("CPU", 0) < n_parallel:
-        logger.log("Other work holds the Ray cluster's CPUs; the runs will wait for them")
-    return sum(n_cpus // n_parallel for n_cpus in nodes)
-
-
 def _run_all(
     due: dict[int, Entry],
     start: Callable[[Entry], LocalProcess | RayTask],
@@ -182,24 +203,33 @@ def _run_all(
 ) -> None:
     waiting = deque(due)
     running: dict[int, LocalProcess | RayTask] = {}
+    is_detailed = state().console == "table"
 
     def note(number: int, failure: str | None) -> None:
         outcomes[number] = "finished" if failure is None else f"failed: {failure}"
-        logger.log(f"{due[number].name} {outcomes[number]}")
+        if failure is not None or is_detailed:
+            logger.log(f"{due[number].name} {outcomes[number]}")
+
+    def position() -> tuple[float, str]:
+        n_ended = len(due) - len(waiting) - len(running)
+        return n_ended / len(due), f"{n_ended} of {len(due)} runs"
 
     try:
-        while waiting or running:
-            while waiting and len(running) < n_jobs:
-                number = waiting.popleft()
-                try:
-                    running[number] = start(due[number])
-                except OSError as error:
-                    note(number, describe_error(error))
-                else:
-                    logger.log(f"{due[number].name} started")
-            time.sleep(POLL_SECONDS)
-            for number in [number for number, process in running.items() if process.is_done()]:
-                note(number, running.pop(number).failure)
+        with progress_bar(*position()) as update_bar:
+            while waiting or running:
+                while waiting and len(running) < n_jobs:
+                    number = waiting.popleft()
+                    try:
+                        running[number] = start(due[number])
+                    except OSError as error:
+                        note(number, describe_error(error))
+                    else:
+                        if is_detailed:
+                            logger.log(f"{due[number].name} started")
+                time.sleep(POLL_SECONDS)
+                for number in [number for number, process in running.items() if process.is_done()]:
+                    note(number, running.pop(number).failure)
+                update_bar(*position())
     finally:
         for number, process in running.items():
             outcomes[number] = "interrupted"
@@ -214,4 +244,5 @@ def _show(root: Path, entries: dict[int, Entry], outcomes: dict[int, str]) -> No
     counts = Counter(outcome.partition(":")[0] for outcome in outcomes.values())
     table = tabulate(rows, ("index", "run", "status"), "plain", disable_numparse=True)
     total = ", ".join(f"{count} {status}" for status, count in counts.items())
-    logger.log(f"{table}\n{root}: {total}", with_timestamp=False)
+    table = "" if state().console == "line" else f"{table}\n"
+    logger.log(f"{table}{root}: {total}", with_timestamp=False)

@@ -1,30 +1,30 @@
 """Training without a launcher."""
 
+import inspect
 import re
-from contextlib import suppress
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlkit.checks import InputError, check_choice
-from rlkit.envs.reading import RULES
-from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.spec import reading_rules_of
-from rlkit.experiment.presets import build_algorithm, train_variant, variant_and_env
+from rlkit.checks import check_bool, check_choice
+from rlkit.experiment.config import check_path, read_config, with_config
+from rlkit.experiment.presets import train_variant
 from rlkit.experiment.runs import run_experiment
-from rlkit.run.context import BACKENDS, Context, activate
-from rlkit.run.directory import read_metadata
+from rlkit.experiment.settings import checked_variant
+from rlkit.logger.tensorboard import writing_tensorboard
+from rlkit.run.context import BACKENDS, Context
 from rlkit.run.files import StrPath
 from rlkit.run.platforms import has_process_groups, usable_cores
-from rlkit.run.seeds import isolated_globals
 from rlkit.samplers.backends.cluster import cpus_by_node
 
 _MAX_WORKERS = 8
 
 
+@with_config
 def train(
-    algo: str,
-    env: str,
+    algo: str | None = None,
+    env: str | None = None,
     *,
     seed: int | None = None,
     log_dir: StrPath | None = None,
@@ -33,6 +33,12 @@ def train(
     snapshot_mode: str = "last",
     snapshot_gap: int = 1,
     resume: bool = False,
+    config: StrPath | None = None,
+    wrapper: str | Sequence[str] | None = None,
+    init_from: StrPath | None = None,
+    console: str = "table",
+    tensorboard: bool = False,
+    trusted: bool = False,
     **settings: Any,
 ) -> Path:
     """Train an algorithm, by name, on a gymnasium id with its presets. Returns the run directory.
@@ -43,54 +49,42 @@ def train(
     `read_as` is that of `make_env`. `action_mask` says whether to use `with_action_mask`, which by
     default is done if the env has a mask. `episodes_per_trial` puts `RL2Env` around a task env.
     `n_parallel` defaults to the cores, up to 8: this machine's, or with `backend="ray"` the
-    cluster's.
+    cluster's. On Windows it defaults to 1.
+
+    config: a TOML file, or a run's variant.json, with the arguments that this call leaves out.
+    wrapper: `module:Name` or `module:Name={"argument": 1}`; or a list of those, innermost first.
+    init_from: a run or a snapshot, whose policy this run starts from, and its critic if that fits.
+    console: what the terminal shows: each row's "table", one "line" with a bar, or "none".
+    tensorboard: also write each row for TensorBoard.
+    trusted: import the modules that a variant.json names.
     """
+    named = {"algo": algo, "env": env, "wrapper": wrapper, "init_from": init_from}
+    given = {name: value for name, value in named.items() if value is not None} | settings
+    log_dir = None if log_dir is None else check_path("log_dir", log_dir)
     variant, recipe = checked_variant(
-        algo, env, settings, backend, reading_rules_in(log_dir if resume else None)
+        given,
+        read_config(config),
+        Context(backend=check_choice("backend", backend, BACKENDS)),
+        earlier=log_dir if resume else None,
+        options=inspect.signature(train).parameters,
     )
-    return run_experiment(
-        partial(train_variant, env=recipe),
-        variant,
-        exp_prefix=re.sub(r"[^\w.-]", "-", f"{algo}_{env}"),
-        log_dir=log_dir,
-        seed=seed,
-        n_parallel=_default_workers(backend) if n_parallel is None else n_parallel,
-        backend=backend,
-        snapshot_mode=snapshot_mode,
-        snapshot_gap=snapshot_gap,
-        resume=resume,
-    )
+    with writing_tensorboard(check_bool("tensorboard", tensorboard)):
+        return run_experiment(
+            partial(train_variant, env=recipe),
+            variant,
+            exp_prefix=re.sub(r"[^\w.-]", "-", f"{variant['algo']}_{variant['env']}"),
+            log_dir=log_dir,
+            seed=seed,
+            n_parallel=_default_workers(backend) if n_parallel is None else n_parallel,
+            backend=backend,
+            snapshot_mode=snapshot_mode,
+            snapshot_gap=snapshot_gap,
+            resume=resume,
+            console=console,
+        )
 
 
 def _default_workers(backend: str) -> int:
     if backend == "ray":
         return max(1, min(sum(cpus_by_node()), _MAX_WORKERS))
     return min(usable_cores(), _MAX_WORKERS) if has_process_groups() else 1
-
-
-def reading_rules_in(run_dir: StrPath | None) -> int:
-    """A run that is there already goes on reading its env as it did when it began."""
-    path = None if run_dir is None else Path(run_dir).expanduser()
-    with suppress(OSError, InputError):  # the run itself will say what is wrong
-        return reading_rules_of(read_metadata(path) if path else {})
-    return RULES
-
-
-def checked_variant(
-    algo: str, env: str, settings: dict[str, Any], backend: str = "process", rules: int = RULES
-) -> tuple[dict[str, Any], EnvRecipe]:
-    """`variant_and_env`, tried out: a bad setting should leave no directory."""
-    variant, recipe = variant_and_env(algo, env, settings, rules)
-    context = Context(backend=check_choice("backend", backend, BACKENDS))
-    try:
-        with isolated_globals(), activate(context, seed=0):
-            build_algorithm(variant, recipe)
-    except TypeError as error:
-        if "keyword argument" not in str(error):
-            raise
-        raise ArgumentError(str(error).replace(".__init__()", "")) from None
-    return variant, recipe
-
-
-class ArgumentError(InputError, TypeError):
-    """A misspelt argument: a TypeError as anywhere else, and a user's mistake."""

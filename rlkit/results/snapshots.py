@@ -15,7 +15,7 @@ from rlkit.run.trust import Sealed
 from rlkit.types import Policy
 
 
-def _file(path: StrPath) -> Path:
+def snapshot_file(path: StrPath) -> Path:
     path = Path(path).expanduser()
     if path.is_dir() and not (path / NEWEST).exists():
         others = sorted(file.name for file in path.glob("*.pt"))
@@ -32,7 +32,7 @@ def load_snapshot(path: StrPath, trusted: bool = False) -> dict[str, Any]:
     No stored code runs. Objects of a user's own classes are pickles, which can run code, so they
     come back as placeholders unless `trusted`.
     """
-    file = _file(path)
+    file = snapshot_file(path)
     content = read_snapshot(file)
     run = current().directory
     if run and file.resolve() == run.path / NEWEST and "state" not in content["resume"]:
@@ -46,7 +46,7 @@ def load_policy(path: StrPath, trusted: bool = False) -> Any:
 
     A policy of a user's own class needs `trusted`: see `load_snapshot`.
     """
-    file = _file(path)
+    file = snapshot_file(path)
     params = read_snapshot(file)["params"]
     if "policy" not in params:
         raise InputError(f"{file} holds no policy, only {', '.join(map(str, params)) or 'its itr'}")

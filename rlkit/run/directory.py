@@ -28,6 +28,7 @@ DEBUG_LOG = "debug.log"
 VARIANT = "variant.json"
 METADATA = "metadata.json"
 LAUNCHER = "launcher.pkl"
+INITIAL = "init.pt"
 _ENTRIES: dict[str, Any] = {"exp_name": str, "seed": int, "settings": dict, "run_id": str | None}
 _SETTINGS = {"n_parallel", "backend", "snapshot_mode", "snapshot_gap", "length"}
 _HOLDER = ".holder"
@@ -155,7 +156,7 @@ class RunDirectory:
     def _foreign_snapshot(self, evidence: str) -> InputError:
         return InputError(
             f"cannot resume: {self.path / NEWEST} was written by another run{evidence}. Put this "
-            "run's own back; to start from that policy, give load_policy's result to a new run"
+            "run's own back; to start from that policy, give it to a new run as init_from"
         )
 
     def start(self) -> None:

@@ -6,6 +6,7 @@ NumPy is loaded.
 """
 
 import errno
+import io
 import os
 import signal
 import subprocess
@@ -41,6 +42,13 @@ def has_display() -> bool:
     if sys.platform in ("darwin", "win32"):
         return "SSH_CONNECTION" not in os.environ
     return bool(os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"))
+
+
+def escape_unencodable_output() -> None:
+    """Redirected output on Windows has a narrow encoding. No character should end a run there."""
+    stream = sys.stdout
+    if isinstance(stream, io.TextIOWrapper) and not stream.encoding.lower().startswith("utf"):
+        stream.reconfigure(errors="backslashreplace")
 
 
 def is_reader_gone(error: OSError) -> bool:

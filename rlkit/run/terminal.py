@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rlkit.run.platforms import HANGUP, is_reader_gone
+from rlkit.run.platforms import HANGUP, escape_unencodable_output, is_reader_gone
 from rlkit.run.signals import handling
 
 
@@ -20,10 +20,7 @@ class _ClosableStream:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        try:
-            return self._call(self._stream.write, text)
-        except UnicodeEncodeError:  # redirected output on Windows has a narrow encoding
-            return self.write(text.encode("ascii", "backslashreplace").decode())
+        return self._call(self._stream.write, text)
 
     def flush(self) -> None:
         self._call(self._stream.flush)
@@ -41,6 +38,7 @@ class _ClosableStream:
 
 @contextmanager
 def outliving_the_terminal() -> Iterator[None]:
+    escape_unencodable_output()
     streams = {name: getattr(sys, name) for name in ("stdout", "stderr") if getattr(sys, name)}
     wrapped = {name: _ClosableStream(stream) for name, stream in streams.items()}
     vars(sys).update(wrapped)

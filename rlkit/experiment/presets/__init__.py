@@ -1,5 +1,6 @@
 """A whole experiment from the names of an algorithm and an env."""
 
+from pathlib import Path
 from typing import Any
 
 from rlkit.checks import InputError, check_bool, check_choice
@@ -10,14 +11,22 @@ from rlkit.envs.recipe import (
     make_atari,
     make_env,
     make_vec_env,
+    preprocessed_like,
     shows_atari_screen,
+    to_be_wrapped,
     with_action_mask,
     with_known_mask,
 )
-from rlkit.experiment.presets.parts import ALGORITHMS, assemble
+from rlkit.experiment.presets.parts import ALGORITHMS, Prepare, assemble
 from rlkit.experiment.presets.tables import laid_over_presets, suited_to
+from rlkit.experiment.warm_start import SavedNetworks, keep_source
+from rlkit.run.context import current
 
-_ENV_SETTINGS = ("env", "env_args", "read_as", "vectorized", "action_mask", "episodes_per_trial")
+# The entries of a variant that `assemble` does not take.
+OWN_SETTINGS = (
+    *("env", "env_args", "wrapper", "read_as", "vectorized", "action_mask", "episodes_per_trial"),
+    "init_from",
+)
 
 
 def _env_of(settings: dict[str, Any]) -> EnvRecipe:
@@ -27,9 +36,14 @@ def _env_of(settings: dict[str, Any]) -> EnvRecipe:
     if (read_as := settings.get("read_as")) is not None:
         arguments = arguments | {"read_as": read_as}
     if check_bool("vectorized", settings.get("vectorized", False)):
+        if settings.get("wrapper"):
+            raise InputError(
+                "a wrapper goes around single envs, so it cannot be used with vectorized"
+            )
         recipe = make_vec_env(env, **arguments)
     else:
-        recipe = (make_atari if shows_atari_screen(env, arguments) else make_env)(env, **arguments)
+        make = make_atari if shows_atari_screen(env, arguments) else make_env
+        recipe = make(to_be_wrapped(env, settings.get("wrapper", ())), **arguments)
     if "episodes_per_trial" in settings:
         return in_trials(recipe, settings["episodes_per_trial"])
     return recipe
@@ -43,11 +57,12 @@ def make_variant(
 
 
 def variant_and_env(
-    algo: str, env: str, settings: dict[str, Any], rules: int
+    algo: str, env: str, settings: dict[str, Any], rules: int, with_presets: bool = True
 ) -> tuple[dict[str, Any], EnvRecipe]:
     """The variant, and the env's recipe, with which `build_algorithm` needs no copy of its own.
 
     `rules` are those for reading observations, which are older for a run that an older rlkit began.
+    Settings that were a run's variant need no presets, which may have changed since.
     """
     check_choice("the algorithm", algo, ALGORITHMS)
     if not isinstance(env, str):
@@ -57,17 +72,32 @@ def variant_and_env(
         recipe = with_action_mask(recipe)
     variant: dict[str, Any] = {"algo": algo, "env": env}
     variant |= laid_over_presets(algo, recipe, settings, rules)
+    if not with_presets:
+        needed = {"algo", "env", "policy", "baseline", *settings}
+        return {name: value for name, value in variant.items() if name in needed} | settings, recipe
     if "episodes_per_trial" in variant and "episodes_per_trial" not in settings:
         recipe = in_trials(recipe, variant["episodes_per_trial"])
     return (variant if rules == 1 else suited_to(recipe, variant)), recipe
 
 
-def build_algorithm(variant: dict[str, Any], env: EnvRecipe | None = None) -> Any:
+def build_algorithm(
+    variant: dict[str, Any], env: EnvRecipe | None = None, prepare: Prepare | None = None
+) -> Any:
     env = env or _env_of(variant)
     env = with_known_mask(env) if variant.get("action_mask") else env
-    arguments = {name: value for name, value in variant.items() if name not in _ENV_SETTINGS}
-    return assemble(env, arguments)
+    arguments = {name: value for name, value in variant.items() if name not in OWN_SETTINGS}
+    if env.origin.wrappers and isinstance(arguments.get("eval_env"), str):
+        arguments["eval_env"] = preprocessed_like(env, arguments["eval_env"])
+    return assemble(env, arguments, prepare)
 
 
 def train_variant(variant: dict[str, Any], env: EnvRecipe | None = None) -> None:
-    build_algorithm(variant, env).train()
+    run = current().directory
+    if "init_from" in variant and run and run.snapshot is None:  # or the run's own weights count
+        saved = SavedNetworks(keep_source(Path(variant["init_from"]), run))
+        algorithm = build_algorithm(variant, env, saved.load_into)
+        saved.load_twin_critics(algorithm)
+        saved.log_outcome(variant["init_from"])
+    else:
+        algorithm = build_algorithm(variant, env)
+    algorithm.train()

@@ -62,8 +62,12 @@ def _keeping_to_this_machine() -> Iterator[None]:
         os.environ.update(before)
 
 
+def resources_by_node() -> list[dict[str, float]]:
+    return [node["Resources"] for node in connect().nodes() if node["Alive"]]
+
+
 def cpus_by_node() -> list[int]:
-    return [int(node["Resources"].get("CPU", 0)) for node in connect().nodes() if node["Alive"]]
+    return [int(resources.get("CPU", 0)) for resources in resources_by_node()]
 
 
 def check_cpus(n_workers: int) -> None:

@@ -1,0 +1,141 @@
+"""Config files: TOML whose keys are the flags' names, or a run's variant.json."""
+
+import inspect
+import json
+import math
+import os
+import tomllib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import wraps
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+import charset_normalizer
+
+from rlkit.checks import InputError, check_bool
+from rlkit.experiment.presets.tables import overlay
+from rlkit.experiment.warm_start import source_to_repeat
+from rlkit.run.directory import VARIANT
+from rlkit.run.trust import map_text, mark_untrusted
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_MAY_NAME_MODULES = ("env", "eval_env", "env_args", "wrapper")
+# By these, a stored file could have itself trusted, or another directory resumed.
+_NOT_IN_A_VARIANT = ("log_dir", "resume", "vary")
+_NOT_IN_A_FILE = ("config", "trusted")
+_NAMED_SETTINGS = {"algo", "env", "wrapper", "init_from"}  # these belong to the variant
+
+
+@dataclass(frozen=True)
+class Config:
+    """The entries of a file, with underscores in their keys. By default there is no file."""
+
+    file: Path | None = None
+    entries: dict[str, Any] = field(default_factory=dict)
+    # The algorithm and the env, if this is a run's variant. It then holds their presets already.
+    repeats: tuple[Any, Any] | None = None
+
+    def under(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The entries with `given` laid over them. Dicts of arguments are merged."""
+        # A file's policy_args apply to whichever policy is given, unless it names another itself.
+        parts = {part: given[part] for part in ("policy", "baseline", "optimizer") if part in given}
+        merged = overlay(parts | self.entries, given)
+        return {key: merged[key] for key in {**given, **merged}}
+
+    def without(self, *keys: str) -> "Config":
+        return replace(self, entries={k: v for k, v in self.entries.items() if k not in keys})
+
+    def __rlkit_summary__(self) -> str | None:
+        """What stands for the file in the name of a sweep's run."""
+        if self.file is None:
+            return None
+        return self.file.resolve().parent.name if self.file.name == VARIANT else self.file.stem
+
+
+def read_config(path: Any, trusted: bool = False) -> Config:
+    """A run directory stands for its variant. No stored text names a module, unless `trusted`."""
+    if path is None or isinstance(path, Config):
+        return path or Config()
+    file = check_path("config", path)
+    file = file / VARIANT if file.is_dir() else file
+    written, is_json = _parse(file)
+    entries: dict[str, Any] = {}
+    for spelling, value in written.items():
+        if (key := spelling.replace("-", "_")) in entries:
+            raise InputError(f"{file} gives {key} twice, with dashes and with underscores")
+        if key in _NOT_IN_A_FILE or (is_json and key in _NOT_IN_A_VARIANT):
+            raise InputError(f"{file} cannot set {key}; give it as a flag or a keyword")
+        entries[key] = value
+    if isinstance(log_dir := entries.get("log_dir"), str):
+        check_path(f"log_dir in {file}", log_dir)
+    if is_json and not check_bool("trusted", trusted):
+        entries |= {
+            k: map_text(mark_untrusted, entries[k]) for k in entries.keys() & _MAY_NAME_MODULES
+        }
+    if not is_json or entries.pop("exp_name", None) is None:
+        return Config(file, entries)
+    if not {"algo", "env"} <= entries.keys():
+        raise InputError(f"{file} is the variant of a launcher's run; run that launcher again")
+    if "init_from" in entries:
+        entries["init_from"] = source_to_repeat(
+            check_path("init_from", entries["init_from"]), file.parent
+        )
+    return Config(file, entries, (entries["algo"], entries["env"]))
+
+
+def _parse(file: Path) -> tuple[dict[str, Any], bool]:
+    """The file's entries, and whether it is JSON."""
+    try:
+        data = file.read_bytes()
+    except FileNotFoundError:
+        raise InputError(f"there is no config file {file}") from None
+    # A sample of one character and no threshold leave the first encoding that decodes all bytes.
+    match = charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=["utf_8", "utf_16", "cp1252"]
+    ).best()
+    if match is None or "\0" in (text := str(match)):
+        raise InputError(f"{file} is not a text file; a config is TOML, or a run's {VARIANT}")
+    is_json = text.lstrip().startswith("{")
+    try:
+        return (json.loads if is_json else tomllib.loads)(text), is_json
+    except (ValueError, RecursionError) as error:
+        hint = "; write text with a backslash in single quotes" * ("\\" in text and not is_json)
+        kind = "JSON" if is_json else "TOML"
+        raise InputError(f"{file} is not valid {kind}: {error}{hint}") from None
+
+
+def check_path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise InputError(f"{name} must be a path, not {value!r}")
+    if min(str(value)) < " ":  # as from "data\new" in TOML
+        raise InputError(
+            f"{name} is {str(value)!r}, which has a control character; in TOML, write a path "
+            "with backslashes in single quotes"
+        )
+    return Path(value).expanduser()
+
+
+def with_config(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Let the file that `config` names supply the options that a call leaves out.
+
+    The function gets, as `config`, a `Config` with the remaining entries: the variant's settings.
+    """
+    signature = inspect.signature(function)
+    optional = {name for name, p in signature.parameters.items() if p.default is not p.empty}
+    options = optional - _NAMED_SETTINGS
+
+    @wraps(function)
+    def call(*args: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        bound = signature.bind(*args, **keywords)
+        given = bound.arguments
+        config = read_config(given.get("config"), given.get("trusted", False))
+        for name in options:
+            if name in config.entries and given.get(name) is None:
+                given[name] = config.entries[name]
+        given["config"] = config.without(*options)
+        return function(*bound.args, **bound.kwargs)
+
+    return call

@@ -1,0 +1,92 @@
+"""The grid of a sweep of `train`, from flags and from a config file."""
+
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Any
+
+from rlkit.checks import InputError
+from rlkit.experiment.config import Config, read_config
+from rlkit.experiment.variants import within_limit
+
+Axes = dict[str, list[Any]]  # a key with a dot names an entry of a dict
+
+
+def grid(fixed: dict[str, Any], axes: Axes) -> list[dict[str, Any]]:
+    """The product of the axes, each point of it laid over `fixed`."""
+    variants = []
+    for values in within_limit(product(*axes.values())):
+        variants.append(variant := dict(fixed))
+        for key, value in zip(axes, values, strict=True):
+            _put(variant, key, value)
+    return variants
+
+
+def _put(settings: dict[str, Any], key: str, value: Any) -> None:
+    head, _, rest = key.partition(".")
+    if not rest:
+        settings[head] = value
+    elif isinstance(inner := settings.get(head, {}), dict):
+        settings[head] = dict(inner)
+        _put(settings[head], rest, value)
+    else:
+        raise InputError(f"{head} is not a dict, so it has no entry {rest}")
+
+
+def _has(settings: Any, key: str) -> bool:
+    head, _, rest = key.partition(".")
+    return (
+        isinstance(settings, dict) and head in settings and (not rest or _has(settings[head], rest))
+    )
+
+
+def axis_key(name: str) -> str:
+    """`policy-args.hidden_sizes` as `policy_args.hidden_sizes`."""
+    head, dot, entry = name.partition(".")
+    return head.replace("-", "_") + dot + entry
+
+
+def names_in(value: Any) -> list[Any]:
+    """Algorithms or envs, from a list or from text with commas."""
+    if isinstance(value, str):
+        return [type(value)(name) for name in value.split(",")]  # untrusted text stays marked
+    return value if isinstance(value, list) else [value]
+
+
+def with_config_axes(
+    variants: list[dict[str, Any]], config: Config, trusted: bool, has_seeds: bool
+) -> list[dict[str, Any]]:
+    """Each variant along those axes of its config that it does not fix itself.
+
+    A variant's own `config` takes the place of the sweep's. The results hold theirs as a `Config`.
+    """
+    expanded = []
+    for variant in variants:
+        own = read_config(variant.get("config", config), trusted)
+        axes = _axes_of(own)
+        if "seed" in own.entries and not has_seeds:
+            axes["seed"] = [own.entries["seed"]]
+        axes = {key: values for key, values in axes.items() if not _has(variant, key)}
+        rest = own.without("algo", "env", "vary", "seed")
+        expanded += grid(variant | {"config": rest} if own.file else variant, axes)
+    return within_limit(expanded)
+
+
+def _axes_of(config: Config) -> Axes:
+    axes: Axes = {
+        key: names_in(config.entries[key]) for key in ("algo", "env") if key in config.entries
+    }
+    if not isinstance(vary := config.entries.get("vary", {}), Mapping):
+        raise InputError(f"vary in {config.file} must be a table of lists, not {vary!r}")
+    axes |= {axis_key(name): values for name, values in _dotted(vary)}
+    for key, values in axes.items():
+        if not (isinstance(values, list) and values):
+            raise InputError(f"{key} in {config.file} must be a list of values, not {values!r}")
+    return axes
+
+
+def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

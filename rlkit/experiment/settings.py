@@ -1,0 +1,95 @@
+"""From what the user gave to `train` to a variant that is known to work."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import rlkit
+from rlkit.checks import InputError, suggestion
+from rlkit.envs.reading import RULES
+from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.spec import reading_rules_of
+from rlkit.envs.wrappers import check_wrappers
+from rlkit.experiment.config import Config, check_path
+from rlkit.experiment.presets import OWN_SETTINGS, build_algorithm, variant_and_env
+from rlkit.experiment.presets.parts import ALGORITHMS
+from rlkit.experiment.warm_start import SavedNetworks, source_for
+from rlkit.run.context import Context, activate
+from rlkit.run.directory import read_metadata
+from rlkit.run.seeds import isolated_globals
+from rlkit.training.signature import parameters_of
+
+
+class ArgumentError(InputError, TypeError):
+    """A misspelt argument: a TypeError as anywhere else, and a user's mistake."""
+
+
+def checked_variant(
+    given: dict[str, Any],
+    config: Config,
+    context: Context,
+    earlier: Path | None,
+    options: Iterable[str],
+) -> tuple[dict[str, Any], EnvRecipe]:
+    """The settings `given`, over the config, over the presets; and the env's recipe.
+
+    The algorithm is built once in `context`, so that a bad setting leaves no directory.
+
+    earlier: a directory that may hold an earlier attempt of this run.
+    options: the caller's other arguments, one of which a misspelt setting may be meant for.
+    """
+    settings = _tidied(config.under(given))
+    algo, env = settings.pop("algo"), settings.pop("env")
+    with_presets = (algo, env) != config.repeats
+    variant, recipe = variant_and_env(algo, env, settings, reading_rules_in(earlier), with_presets)
+    networks: dict[str, Any] = {}
+    try:
+        with isolated_globals(), activate(context, seed=0):
+            build_algorithm(variant, recipe, networks.__setitem__)
+            if "init_from" in variant:
+                saved = SavedNetworks(source_for(Path(variant["init_from"]), earlier))
+                variant = saved.shaped_variant(variant, networks, settings)
+                build_algorithm(variant, recipe, saved.load_into)
+    except TypeError as error:
+        if "keyword argument" not in str(error):
+            raise
+        message = str(error).replace(".__init__()", "")
+        unknown = re.search(r"got an unexpected keyword argument '(.*?)'", message)
+        # The networks are built first, so with none of them the mistake is in their arguments.
+        if unknown and networks and (key := unknown[1]) in settings:
+            known = {*parameters_of(getattr(rlkit, ALGORITHMS[algo])), *OWN_SETTINGS, *options}
+            known |= {*variant.keys() - settings.keys(), *(f"{name}_args" for name in networks)}
+            place = "" if key in given else f" in {config.file}"
+            message = (
+                f"{algo} has no setting {key!r}{place}{suggestion(key, sorted(known - {key}))}"
+            )
+        raise ArgumentError(message) from None
+    return variant, recipe
+
+
+def _tidied(settings: dict[str, Any]) -> dict[str, Any]:
+    """With the wrappers in a list and `init_from` absolute, as a variant records them."""
+    for name in ("algo", "env"):
+        if settings.get(name) is None:
+            raise InputError(
+                f"no {name} is given; name it as in `rlkit train trpo CartPole-v1`, or by the key "
+                f"{name!r} of a config or a variant"
+            )
+    for name, value in settings.items():
+        if name.endswith("_args") and not isinstance(value, dict | None):
+            raise InputError(f"{name} must be a dict of arguments, not {value!r}")
+    wrappers, init_from = settings.pop("wrapper", None), settings.pop("init_from", None)
+    if wrappers is not None and (texts := check_wrappers(wrappers)):
+        settings["wrapper"] = list(texts)
+    if init_from is not None:
+        settings["init_from"] = str(check_path("init_from", init_from).resolve())
+    return settings
+
+
+def reading_rules_in(run_dir: Path | None) -> int:
+    """A run that is there already goes on reading its env as it did when it began."""
+    with suppress(OSError, InputError):  # the run itself will say what is wrong
+        return reading_rules_of(read_metadata(run_dir) if run_dir else {})
+    return RULES

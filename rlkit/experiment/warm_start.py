@@ -1,0 +1,197 @@
+"""Starting a new run from the networks of a saved one.
+
+The new run builds networks of the same shape for its own env, and the saved weights and statistics
+are loaded into those before the algorithm is made. So optimizers and target networks begin from
+them, and nothing of the saved run's state comes along.
+"""
+
+import filecmp
+import re
+from contextlib import suppress
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from rlkit import logger
+from rlkit.baselines.linear import LinearFeatureBaseline
+from rlkit.checks import InputError
+from rlkit.envs.spec import have_same_layout
+from rlkit.policies.per_agent import AgentPolicies, policies_in
+from rlkit.policies.stock import StockModule
+from rlkit.results.snapshots import load_snapshot, raw_actions_of, snapshot_file
+from rlkit.run.arguments import summarize
+from rlkit.run.directory import INITIAL, RunDirectory
+from rlkit.run.files import replace_file
+
+_LAYERS = "MLP|Conv|GRU|LSTM"
+# Arguments that say how a network learns. The new run has its own.
+_OF_FITTING = (
+    *("learning_rate", "n_epochs", "minibatch_size"),
+    *("holdout_share", "patience", "max_epochs"),
+)
+_MAY_DIFFER = (*_OF_FITTING, "learn_std", "min_std")
+
+
+class SavedNetworks:
+    """The policy of a snapshot, and the networks that learnt with it. No stored code is run."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._saved = load_snapshot(path)
+        if "policy" not in self._saved:
+            raise self._refusal("it holds no policy")
+        if not all(isinstance(each, StockModule) for each in policies_in(self._saved["policy"])):
+            raise self._refusal(
+                "its policy is not a built-in network, or has code of its own; in a launcher, "
+                "give the result of load_policy to an algorithm"
+            )
+        self.loaded: list[str] = []
+        self.left_new: dict[str, str] = {}  # the reason for each network that did not fit
+
+    def _refusal(self, cause: str) -> InputError:
+        return InputError(" ".join(f"cannot start from {self.path}: {cause}".split()))
+
+    def shaped_variant(
+        self, variant: dict[str, Any], networks: dict[str, Any], given: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The variant with the saved networks' shapes, wherever the settings `given` name none.
+
+        `networks` are those that the variant makes as it is.
+        """
+        saved, new = (policies_in(each["policy"])[0] for each in (self._saved, networks))
+        self._check_spaces(saved, new)
+        if _head_of(saved) != _head_of(new):
+            raise self._refusal(
+                f"its policy is a {type(saved).__name__}, and {variant['algo']} trains a "
+                f"{type(new).__name__}"
+            )
+        if "policy" in given and (cause := _other_class(saved, new)):
+            raise self._refusal(f"its policy does not fit: {cause}")
+        shaped, arguments = dict(variant), _arguments_of(saved)
+        if "policy" in variant and (layer := re.search(_LAYERS, type(saved).__name__)):
+            shaped["policy"] = layer[0].lower()
+        if isinstance(self._saved["policy"], AgentPolicies):
+            shaped["per_agent"] = given.get("per_agent", True)
+        if "dueling" in arguments:
+            shaped["dueling"] = given.get("dueling", arguments.pop("dueling"))
+        shaped["policy_args"] = arguments | given.get("policy_args", {})
+        for name, network in networks.items():
+            is_same_class = type(self._saved.get(name)) is type(network)
+            if name != "policy" and is_same_class and isinstance(network, StockModule):
+                key = f"{name}_args"
+                fitting = {k: v for k, v in variant.get(key, {}).items() if k in _OF_FITTING}
+                shaped[key] = _arguments_of(self._saved[name]) | fitting | given.get(key, {})
+        return shaped
+
+    def _check_spaces(self, saved: Any, new: Any) -> None:
+        """The bounds of observations may differ. Those of actions decide what an output means."""
+        actions = raw_actions_of(saved)
+        actions = saved.action_space if actions is None else actions
+        if not have_same_layout(saved.observation_space, new.observation_space):
+            name, before, now = "observation_space", saved.observation_space, new.observation_space
+        elif actions != new.action_space:
+            name, before, now = "action_space", actions, new.action_space
+        else:
+            return
+        wrappers = getattr(getattr(self._saved.get("env"), "origin", None), "wrappers", ())
+        hint = f" (its env had the wrappers {', '.join(wrappers)})" * bool(wrappers)
+        raise self._refusal(f"its policy has the {name} {before}, but the env's is {now}{hint}")
+
+    def load_into(self, name: str, network: Any) -> None:
+        """A policy that does not fit is refused. Any other network is then left as it is."""
+        saved: Any = self._saved.get(name)
+        if cause := _misfit(saved, network):
+            if name == "policy":
+                raise self._refusal(f"its policy does not fit: {cause}")
+            self.left_new[name] = cause
+            return
+        if isinstance(network, nn.Module):
+            network.load_state_dict(saved.state_dict())
+        elif isinstance(network, LinearFeatureBaseline):
+            network.coefficients = saved.coefficients
+        self.loaded.append(name)
+
+    def load_twin_critics(self, algorithm: Any) -> None:
+        """An algorithm gives new weights to all critics but the first. Its targets take the
+        lowest of their values, so one new critic would undo what the saved ones have learnt."""
+        if "qf" in self.loaded:
+            for critics in algorithm.critics, algorithm.target_critics:
+                for critic, saved in zip(critics, cycle(self._saved.get("critics", ()))):
+                    critic.load_state_dict(saved.state_dict())
+
+    def log_outcome(self, source: str) -> None:
+        names = ", ".join(self.loaded)
+        logger.log(f"Loaded from iteration {self._saved['itr']} of {source}: {names}")
+        for name, cause in self.left_new.items():
+            logger.log(f"The {name} starts afresh, because {cause}")
+
+
+def _class_of(network: Any) -> str:
+    """`GaussianMLPPolicy` and `CategoricalMLPPolicy` are `MLPPolicy`, for one kind of action."""
+    return re.sub("^(Gaussian|Categorical)", "", type(network).__name__)
+
+
+def _head_of(policy: Any) -> str:
+    return re.sub(_LAYERS, "", _class_of(policy))
+
+
+def _other_class(saved: Any, new: Any) -> str | None:
+    if _class_of(saved) == _class_of(new):
+        return None
+    return f"the saved one is a {type(saved).__name__}, and this run's a {type(new).__name__}"
+
+
+def _arguments_of(network: Any) -> dict[str, Any]:
+    """Those from which a network with the same outputs is built for an env without `normalize`."""
+    if not isinstance(network, StockModule):
+        return {}
+    arguments = {k: v for k, v in summarize(network).items() if k not in ("class", *_OF_FITTING)}
+    if "init_std" in arguments and network.env_spec.__rlkit_raw_actions__() is not None:
+        arguments["normalize_actions"] = True
+    return arguments
+
+
+def _misfit(saved: Any, new: Any) -> str | None:
+    """Why the saved network's weights would mean something else in the new one; or None."""
+    if saved is None:
+        return "the snapshot holds none"
+    if cause := _other_class(saved, new):
+        return cause
+    if isinstance(new, AgentPolicies):
+        before, now = saved.__rlkit_by_agent__, new.__rlkit_by_agent__
+        if list(before) != list(now):
+            return f"the saved agents are {list(before)}, and the env's {list(now)}"
+        return next(filter(None, map(_misfit, before.values(), now.values())), None)
+    before, now = _arguments_of(saved), _arguments_of(new)
+    if isinstance(new, nn.Module):
+        before |= {key: tuple(tensor.shape) for key, tensor in saved.state_dict().items()}
+        now |= {key: tuple(tensor.shape) for key, tensor in new.state_dict().items()}
+    for key in {**before, **now}:
+        if key not in _MAY_DIFFER and before.get(key) != now.get(key):
+            return f"the saved {key} is {before.get(key)}, and this run's {now.get(key)}"
+    return None
+
+
+# A run keeps a copy of the snapshot that it began from, as the original may be trained further.
+
+
+def source_for(init_from: Path, run_dir: Path | None) -> Path:
+    """What a run starts from, where `run_dir` may hold an earlier attempt of it."""
+    return run_dir / INITIAL if run_dir and (run_dir / INITIAL).exists() else init_from
+
+
+def keep_source(init_from: Path, run: RunDirectory) -> Path:
+    if not (run.resumed and (run.path / INITIAL).exists()):
+        replace_file(run.path / INITIAL, snapshot_file(init_from).read_bytes())
+    return run.path / INITIAL
+
+
+def source_to_repeat(init_from: Path, run_dir: Path) -> str:
+    """The original if it is as that run found it, and else the run's copy."""
+    source = source_for(init_from, run_dir)
+    with suppress(OSError):
+        if filecmp.cmp(snapshot_file(init_from), source, shallow=False):
+            return str(init_from)
+    return str(source)

@@ -1,0 +1,148 @@
+import shutil
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+import rlkit
+from rlkit import GaussianMLPPolicy, load_policy, load_snapshot, make_env, normalize, save_policy
+from rlkit.training.loop import TrainingLoop
+from tests.experiment.quick import quick, variant_of
+from tests.helpers import OwnGaussian, assert_same, small, table
+from tests.toy_envs import Echo
+
+DQN = {"batches_per_itr": 2, "warmup_steps": 8, "minibatch_size": 8, "replay_capacity": 200}
+TEAM = {"env": "mpe/simple_spread-v4", "env_args": {"max_cycles": 4}}
+WIDE = 'gymnasium.wrappers:RescaleAction={"min_action": -5.0, "max_action": 5.0}'
+
+
+def started(*arguments, **settings):
+    """The algorithm as it is just before its first iteration."""
+    found = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TrainingLoop, "train", lambda algo: found.append(algo))
+        quick(*arguments, **settings)
+    return found[0]
+
+
+def assert_same_weights(network, other):
+    assert_same(dict(network.state_dict()), dict(other.state_dict()))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        {"policy_args": {"hidden_sizes": [5], "hidden_nonlinearity": "relu"}},
+        {"policy": "gru", "baseline_args": {"hidden_sizes": [3]}},
+    ],
+)
+def test_another_algorithm_starts_from_the_networks_and_their_statistics(shapes):
+    saved = load_snapshot(source := quick("vpg", "Pendulum-v1", **shapes))
+    algo = started("ppo", "Pendulum-v1", init_from=source, env_args={"g": 5.0}, seed=2)
+    assert algo.policy.obs_stats.count == algo.baseline.return_stats.count == 32
+    assert_same_weights(algo.policy, saved["policy"])
+    assert_same_weights(algo.baseline, saved["baseline"])
+    assert algo.policy.__rlkit_summary__() == saved["policy"].__rlkit_summary__()
+
+
+def test_a_baseline_of_another_kind_starts_afresh_and_the_log_says_so(capsys):
+    saved = load_snapshot(source := quick(baseline="linear"))
+    same = started(init_from=source, baseline="linear").baseline
+    assert_same(same.coefficients, saved["baseline"].coefficients)
+    assert started(init_from=source).baseline.return_stats.count == 0
+    assert "afresh, because the saved one is a LinearFeatureBaseline" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("env", "shapes"), [({}, {"dueling": True}), (TEAM, {"per_agent": True})])
+def test_dqns_target_starts_from_the_saved_policy_too(env, shapes):
+    source = quick("dqn", **DQN, **env, **shapes)
+    algo = started("dqn", **DQN, **env, init_from=source, seed=2)
+    for network in algo.policy, algo.target:
+        assert_same(*([w.data for w in n.parameters()] for n in (network, load_policy(source))))
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "order"), [("sac", "sac", [0, 1]), ("ddpg", "td3", [0, 0])]
+)
+def test_every_critic_and_target_starts_from_a_saved_critic(first, then, order):
+    shapes = {f"{part}_args": {"hidden_sizes": [4]} for part in ("policy", "qf")}
+    sizes = DQN | {"eval_interval": None}
+    saved = load_snapshot(source := quick(first, "Pendulum-v1", **sizes, **shapes))
+    algo = started(then, "Pendulum-v1", **sizes, init_from=source, seed=2)
+    assert_same_weights(algo.policy, saved["policy"])
+    for critics in algo.critics, algo.target_critics:
+        for critic, index in zip(critics, order, strict=True):
+            assert_same_weights(critic, saved["critics"][index])
+
+
+def test_a_policy_for_normalized_actions_acts_as_it_did():
+    policy = GaussianMLPPolicy(normalize("Pendulum-v1").spec)
+    torch.nn.init.constant_(policy.network.layers[-1].bias, 0.4)
+    algo = started("vpg", "Pendulum-v1", init_from=save_policy(policy, "policy.pt"))
+    old, new = (p.get_action(np.ones(3), deterministic=True)[0] for p in (policy, algo.policy))
+    np.testing.assert_allclose(new, 2 * old, rtol=1e-6)  # Pendulum's bounds are -2 and 2
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")  # by RescaleAction
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"env": "MountainCarContinuous-v0"}, r"observation_space Box.*\(3,\).*env's is Box.*\(2,"),
+        ({"wrapper": WIDE}, r"action_space Box\(-2.0, 2.0.*env's is Box\(-5.0, 5.0"),
+        ({"policy_args": {"hidden_sizes": [7]}}, r"hidden_sizes is \[32, 32\], and this run's \[7"),
+        ({"policy_args": {"hidden_nonlinearity": "relu"}}, "hidden_nonlinearity is tanh"),
+        ({"policy": "lstm"}, "this run's a GaussianLSTMPolicy"),
+        ({"init_from": "own.pt"}, "not a built-in network"),
+        ({"env": "CartPole-v1", "init_from": "q.pt"}, "is a MLPQPolicy, and vpg trains a Categ"),
+    ],
+)
+def test_what_does_not_fit_is_refused_by_name_and_leaves_no_directory(settings, message):
+    save_policy(GaussianMLPPolicy("Pendulum-v1"), "policy.pt")
+    save_policy(OwnGaussian("Pendulum-v1"), "own.pt")
+    save_policy(rlkit.MLPQPolicy("CartPole-v1"), "q.pt")
+    with pytest.raises(ValueError, match=f"cannot start from .*{message}"):
+        quick(**{"env": "Pendulum-v1", "init_from": "policy.pt"} | settings)
+    assert not Path("data").exists()
+
+
+def test_a_run_is_resumed_and_repeated_whatever_becomes_of_its_source():
+    source = quick(log_dir="source")
+    whole = quick(init_from="source", n_itr=2)
+    parts = quick(init_from="source", log_dir="parts")
+    assert variant_of(rlkit.train(config=whole, n_parallel=1))["init_from"] == str(source)
+    rlkit.resume_experiment(source, n_itr=2)
+    assert table(rlkit.train(config=whole, n_parallel=1)) == table(whole)
+    shutil.rmtree(source)
+    assert table(quick(init_from="source", log_dir="parts", resume=True, n_itr=2)) == table(whole)
+    (parts / "params.pt").unlink()  # as if it had been killed before its first snapshot
+    assert table(rlkit.resume_experiment(parts)) == table(whole)
+
+
+def env_with_bounds(bound):
+    box = gymnasium.spaces.Box
+    return make_env(lambda: Echo(box(0, 1, (1,)), box(-bound, bound, (1,))))
+
+
+def test_a_loaded_policy_that_is_trained_within_wider_bounds_is_saved_with_those():
+    policy = GaussianMLPPolicy(env_with_bounds(1).spec, ())
+    torch.nn.init.zeros_(policy.network.layers[-1].weight)
+    torch.nn.init.constant_(policy.network.layers[-1].bias, 3.06)
+    loaded = load_policy(save_policy(policy, "policy.pt"))
+    with pytest.warns(UserWarning, match="was built for the actions"):
+        algo = small(rlkit.VPG, env_with_bounds(5), loaded, n_itr=1, learning_rate=0)
+    rlkit.logger.set_snapshot_dir(".")
+    algo.train()
+    observation = np.zeros((1, 1), np.float32)
+    assert load_policy(".").get_action(observation[0], True)[0] == pytest.approx(3.06)
+    assert load_policy(".").action_space.high == 5
+
+
+def test_a_policy_that_scales_its_actions_is_refused_other_bounds():
+    policy = GaussianMLPPolicy(env_with_bounds(1).spec, normalize_actions=True)
+    with (
+        pytest.warns(UserWarning),
+        pytest.raises(ValueError, match=r"action_space Box\(-1.0, 1.0.*is Box\(-5.0, 5.0"),
+    ):
+        small(rlkit.VPG, env_with_bounds(5), policy)
