@@ -7,7 +7,11 @@ do not wait for torch.
 import importlib
 from typing import Any
 
-import gymnasium
+from rlkit.run.platforms import limit_accelerate_threads as _limit_accelerate_threads
+
+_limit_accelerate_threads()
+
+import gymnasium  # noqa: E402  (it loads NumPy)
 
 __version__ = "0.1.0"
 

@@ -43,7 +43,7 @@ class LinearFeatureBaseline(StateBaseline):
         # u^3 grows large in long episodes. Unless the columns are brought to one scale, lstsq
         # would then drop the others as rounding noise.
         scale = np.sqrt(gram.diagonal()).clip(min=1e-12)
-        solution = np.linalg.lstsq(gram / np.outer(scale, scale), x.T @ y / scale)[0]
+        solution = np.linalg.lstsq(gram / np.outer(scale, scale), x.T @ y / scale, rcond=None)[0]
         self.coefficients = solution / scale
 
     def _values(self, observations: np.ndarray, timesteps: np.ndarray) -> np.ndarray:

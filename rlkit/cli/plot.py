@@ -16,7 +16,7 @@ from rlkit.results.curves import make_panels
 from rlkit.results.plots import draw_figure, new_window, plot
 from rlkit.results.runs import find_runs
 from rlkit.results.terminal import draw_text
-from rlkit.run.outputs import has_display
+from rlkit.run.platforms import has_display
 
 
 def run(parser: Parser, argv: list[str]) -> None:

@@ -16,7 +16,7 @@ from rlkit.envs.atari import is_atari
 from rlkit.envs.recipe import EnvRecipe, env_for
 from rlkit.envs.spec import layers
 from rlkit.run.context import resolve_seed
-from rlkit.run.outputs import has_display
+from rlkit.run.platforms import has_display
 from rlkit.run.seeds import derive_seed, isolated_globals
 from rlkit.samplers.evaluation import evaluate
 from rlkit.types import Policy

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from rlkit.checks import InputError
 from rlkit.run.files import StrPath, replace_file
-from rlkit.run.platforms import has_display as has_display
 
 
 def check_output(path: StrPath, suffixes: Collection[str]) -> Path:

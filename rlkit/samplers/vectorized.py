@@ -28,6 +28,7 @@ from rlkit.checks import (
 from rlkit.envs.batch.env_set import EnvSet, check_n_envs, rows_of_instance, with_time_limit
 from rlkit.envs.recipe import make_env
 from rlkit.envs.states import States
+from rlkit.logger.state import state as logger_state
 from rlkit.logger.text import log_once, warn
 from rlkit.run.context import BACKENDS, current, resolve_seed
 from rlkit.run.keys import Keys
@@ -442,7 +443,7 @@ def _spread(total: int, n: int) -> list[int]:
 
 @contextmanager
 def _progress_bar(itr: int, total: int | None) -> Iterator[Report | None]:
-    if not (sys.stderr and sys.stderr.isatty()):
+    if logger_state().console != "table" or not (sys.stderr and sys.stderr.isatty()):
         yield None
         return
     with tqdm(desc=f"itr #{itr}", total=total, unit="step", leave=False, delay=0.3) as bar:

@@ -188,6 +188,18 @@ def _dot(x: X, y: X) -> X:
     return x.tape.note("out", np.ndarray.dot, x, y)
 
 
+def _vecmat(x: np.ndarray, y: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    return np.matmul(x[..., None, :], y, out=None if out is None else out[..., None, :])[..., 0, :]
+
+
+def _vecdot(x: np.ndarray, y: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    return _vecmat(x, y[..., None], None if out is None else out[..., None])[..., 0]
+
+
+# NumPy 2.2 has both, and some env packages need an older one.
+_VECMAT, _VECDOT = getattr(np, "vecmat", _vecmat), getattr(np, "vecdot", _vecdot)
+
+
 @op
 def mm(x: X, y: X) -> X:
     if x.tape.by_row:
@@ -201,10 +213,10 @@ def bmm(x: X, y: X) -> X:
     if not x.tape.by_row:
         return x.tape.note("out", np.matmul, x.contiguous(), y.contiguous())
     if y.changes is not Changes.ALWAYS:
-        return x.tape.note("out", np.vecmat, x.contiguous(), y.contiguous()[..., None, :, :])
+        return x.tape.note("out", _VECMAT, x.contiguous(), y.contiguous()[..., None, :, :])
     # The batch's rows may be y's columns, so each entry of the result is a product of its own.
     columns = y.view(np.swapaxes, -1, -2).contiguous()[..., None, :, :]
-    return x.tape.note("out", np.vecdot, x.contiguous()[..., None, :], columns)
+    return x.tape.note("out", _VECDOT, x.contiguous()[..., None, :], columns)
 
 
 def _axes(x: X, axes: Axes) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -26,6 +27,16 @@ def test_the_console_changes_what_is_shown_and_no_file(capsys):
     last_return = load_progress(runs["line"])["AverageReturn"][-1]
     assert "AverageReturn" not in shown["line"] and shown["line"].count("\n") == 3
     assert shown["line"].rstrip().endswith(f"| 200 steps, return {last_return:.5g}, 00:00 left")
+
+
+@pytest.mark.parametrize("console", ["table", "line", "none"])
+def test_the_samplers_own_bar_goes_with_the_tables_alone(console, monkeypatch):
+    monkeypatch.setattr("sys.stderr", mock.Mock(isatty=lambda: True))
+    with mock.patch("rlkit.samplers.vectorized.tqdm") as bar:
+        bar().__enter__().n = 0
+        bar.reset_mock()
+        quick(console=console)
+    assert bar.called == (console == "table")
 
 
 def test_a_resumed_bar_begins_where_the_run_stopped_unless_the_console_is_changed(capsys):

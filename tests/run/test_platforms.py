@@ -73,6 +73,23 @@ def test_on_macos_accelerate_gets_one_thread_unless_the_user_chose(before, after
     assert environment == {"VECLIB_MAXIMUM_THREADS": after}
 
 
+def test_importing_rlkit_limits_accelerate_before_numpy_is_loaded():
+    program = """if True:
+        import os, subprocess, sys
+        os.environ.pop("VECLIB_MAXIMUM_THREADS", None)
+        sys.platform = "darwin"
+
+        def stop_at_numpy(event, arguments):
+            if event == "import" and arguments[0] == "numpy":
+                print(os.environ.get("VECLIB_MAXIMUM_THREADS"), flush=True)
+                os._exit(0)
+
+        sys.addaudithook(stop_at_numpy)
+        import rlkit
+    """
+    assert python("-c", program) == "1\n"
+
+
 def test_on_macos_a_run_warns_if_numpy_was_loaded_with_no_limit(monkeypatch):
     monkeypatch.setattr(platforms, "sys", SimpleNamespace(**vars(sys) | {"platform": "darwin"}))
     monkeypatch.delenv("VECLIB_MAXIMUM_THREADS", raising=False)
