@@ -16,7 +16,9 @@ MANUAL = "\n".join(page.read_text() for page in PAGES if page.name != "api.md")
 
 
 def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+    """But for those that begin with a file's name, which the page's commands use."""
+    found = re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+    return [block for block in found if not re.match(r"# \w+\.py\n", block)]
 
 
 def name(path):

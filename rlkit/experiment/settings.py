@@ -77,6 +77,8 @@ def _tidied(settings: dict[str, Any]) -> dict[str, Any]:
                 f"no {name} is given; name it as in `rlkit train trpo CartPole-v1`, or by the key "
                 f"{name!r} of a config or a variant"
             )
+        if isinstance(settings[name], list):
+            raise InputError(f"one run cannot have several values of {name}; use rlkit sweep")
     for name, value in settings.items():
         if name.endswith("_args") and not isinstance(value, dict | None):
             raise InputError(f"{name} must be a dict of arguments, not {value!r}")

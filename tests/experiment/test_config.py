@@ -190,12 +190,34 @@ def test_a_launchers_sweep_takes_no_settings_of_train():
         train(config=run)
 
 
-def test_the_manuals_commands_run(monkeypatch, requests):
+def run_commands_of(name, shorter=()):
     """A block whose first line is a comment with a file's name is that file."""
+    page = (ROOT / "docs" / name).read_text()
+    for long, short in shorter:
+        assert long in page
+        page = page.replace(long, short)
+    for text, file in re.findall(r"```\w+\n(# (\w+\.\w+)\n.*?)```", page, re.DOTALL):
+        written(text, file)
+    lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines()
+    assert {main(shlex.split(line)[1:]) for line in lines} == {0}
+
+
+@pytest.fixture
+def one_core(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr("rlkit.experiment.training.usable_cores", lambda: 1)
-    page = (ROOT / "docs/starting-runs.md").read_text()
-    for text, name in re.findall(r"```\w+\n(# (\w+\.\w+)\n.*?)```", page, re.DOTALL):
-        written(text, name)
-    lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines()
-    assert {main(shlex.split(line)[1:]) for line in lines} == {0} and requests
+
+
+def test_the_manuals_commands_run(one_core, requests):
+    run_commands_of("starting-runs.md")
+    assert requests
+
+
+def test_the_project_of_the_guide_runs_from_config_to_figure(one_core, capsys):
+    run_commands_of("project.md", [("seeds = [1, 2]", "seeds = [1]"), ("20_000", "4096")])
+    assert "6 finished earlier" in capsys.readouterr().out and Path("curves.png").exists()
+
+
+def test_a_sweeps_config_is_not_taken_for_one_run():
+    with pytest.raises(ValueError, match="several values of algo; use rlkit sweep"):
+        train(config=written('algo = ["ppo", "trpo"]\nenv = "CartPole-v1"', "study.toml"))
