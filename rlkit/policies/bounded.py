@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch import distributions as td
-from torch.nn.functional import softplus
 
 from rlkit.checks import InputError
 from rlkit.envs.bounds import require_finite_box
@@ -81,7 +80,8 @@ class _Squash(td.Transform):
 
     def log_abs_det_jacobian(self, u: Tensor, actions: Tensor) -> Tensor:
         """log(radius * (1 - tanh(u)^2)), in a form that stays exact where tanh rounds to 1."""
-        return (4 * self.bounds.radius).log() - 2 * (u + softplus(-2 * u))
+        twice = 2 * u.abs()
+        return (4 * self.bounds.radius).log() - twice - 2 * (1 + (-twice).exp()).log()
 
 
 class _BoundedPolicy(StochasticPolicy, StockModule):

@@ -307,8 +307,12 @@ def rsample_with_log_prob(dist: td.Distribution) -> tuple[Tensor, Tensor]:
 
     A transform is never inverted, as that loses the draw once a tanh has rounded it to 1.
     """
-    if isinstance(dist, td.Independent) and type(dist.base_dist) is not td.Normal:
+    if isinstance(dist, td.Independent):
         return rsample_with_log_prob(dist.base_dist)
+    if type(dist) is td.Normal:  # the noise is known, and need not be recovered from the draw
+        noise = torch.randn(dist.batch_shape, dtype=dist.loc.dtype, device=dist.loc.device)
+        surprise = 0.5 * noise.square() + dist.scale.log() + 0.5 * math.log(2 * math.pi)
+        return dist.loc + dist.scale * noise, -_row_sums(surprise)
     if not isinstance(dist, td.TransformedDistribution):
         return (x := dist.rsample()), _row_sums(dist.log_prob(x))
     x, log_prob = rsample_with_log_prob(dist.base_dist)

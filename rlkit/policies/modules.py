@@ -54,18 +54,24 @@ def target_copy(network: Any) -> Any:
 @torch.no_grad()
 def soft_update(target: nn.Module, network: nn.Module, tau: float) -> None:
     """Move each weight of `target` the share `tau` of the way to that of `network`, and copy the
-    buffers. The lists are read directly, as `parameters()` takes longer than the arithmetic."""
-    layers = [list(map(vars, each.modules())) for each in (target, network)]
-    weights, buffers = (
-        [
-            {x: None for part in parts for x in part[kind].values() if x is not None}
-            for parts in layers
-        ]
-        for kind in ("_parameters", "_buffers")
-    )
-    torch._foreach_lerp_(list(weights[0]), list(weights[1]), tau)
-    if buffers[0]:
-        torch._foreach_copy_(list(buffers[0]), list(buffers[1]))
+    buffers that `state_dict` has."""
+    (old_weights, old_buffers), (weights, buffers) = map(_stored_tensors, (target, network))
+    torch._foreach_lerp_(old_weights, weights, tau)
+    if buffers:
+        torch._foreach_copy_(old_buffers, buffers)
+
+
+def _stored_tensors(module: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    """Each weight once, and the buffers. `parameters()` takes longer than a small update."""
+    layers, weights, buffers = [vars(module)], {}, []
+    for layer in layers:
+        layers += [vars(child) for _, child in layer["_modules"].items() if child is not None]
+        for weight in layer["_parameters"].values():
+            weights[id(weight)] = weight
+        for name, buffer in layer["_buffers"].items():
+            if buffer is not None and name not in layer["_non_persistent_buffers_set"]:
+                buffers.append(buffer)
+    return [weight for weight in weights.values() if weight is not None], buffers
 
 
 def trainable_weights(module: nn.Module) -> Weights:

@@ -31,12 +31,14 @@ _LOCATIONS = {
     "GoalRules": "rlkit.replay.goals:GoalRules",
     "ImageLayout": "rlkit.envs.reading:ImageLayout",
     "ImitationLoss._on_a_minibatch": "rlkit.algos.losses.imitation:ImitationLoss._on_a_minibatch",
+    "Imagination": "rlkit.algos.model_based.imagination:Imagination",
     "InnerLoop": "rlkit.algos.maml.inner:InnerLoop",
     "Inputs": "rlkit.baselines.inputs:Inputs",
     "KFAC": "rlkit.optimizers.kfac:KFAC",
     "MLP": "rlkit.policies.encoders.mlp:MLP",
     "MaskInObservation": "rlkit.envs.masked:MaskInObservation",
     "Member": "rlkit.replay.frames:Member",
+    "ModelBasedPolopt": "rlkit.algos.model_based.base:ModelBasedPolopt",
     "MultiBinary": "rlkit.envs.spaces:MultiBinary",
     "MultiDiscrete": "rlkit.envs.spaces:MultiDiscrete",
     "NormalizedActions": "rlkit.envs.normalized:NormalizedActions",
@@ -57,6 +59,7 @@ _LOCATIONS = {
     "StepResult": "rlkit.optimizers.conjugate_gradient:StepResult",
     "StockModule": "rlkit.policies.stock:StockModule",
     "SumTree": "rlkit.replay.priorities:SumTree",
+    "TaskRules": "rlkit.algos.model_based.rules:TaskRules",
     "Team": "rlkit.envs.batch.team:Team",
     "Text": "rlkit.envs.spaces:Text",
     "TrainingLoop": "rlkit.training.loop:TrainingLoop",
@@ -64,6 +67,7 @@ _LOCATIONS = {
     "UntrustedEncoded": "rlkit.run.plain:_UntrustedEncoded",
     "UntrustedText": "rlkit.run.trust:UntrustedText",
     "_Mirror": "rlkit.algos.losses.mirror:_Mirror",
+    "_OnRawActions": "rlkit.algos.model_based.rules:_OnRawActions",
     "_NetworkBaseline": "rlkit.baselines.built_in:_NetworkBaseline",
     "_BoundedPolicy": "rlkit.policies.bounded:_BoundedPolicy",
     "_BuiltInQPolicy": "rlkit.policies.q_policy:_BuiltInQPolicy",
@@ -73,6 +77,10 @@ _LOCATIONS = {
     "load_format_1": "rlkit.run.migration:load_format_1",
     "place_tensor": "rlkit.run.stored:place_tensor",
     "set_attributes": "rlkit.run.stored:set_attributes",
+}
+_LOCATIONS |= {
+    f"{name}Rules": f"rlkit.algos.model_based.known_envs:{name}"
+    for name in ("InvertedPendulum", "Pendulum", "Point", "Runner", "Walker")
 }
 _NAMES = {location: name for name, location in _LOCATIONS.items()}
 

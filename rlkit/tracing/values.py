@@ -168,6 +168,8 @@ def _prepared(value: Value, other: Value, ufunc: np.ufunc) -> Value:
         both = np.broadcast(value.array, other.array)
         if both.size <= _SMALL:
             return value.expand(both.shape).contiguous()
+        if value.array.size == 1:  # NumPy's maximum is twice as fast with a row as with a number
+            return value.reshape().expand(both.shape[-1:]).contiguous()
     return value
 
 

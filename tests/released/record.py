@@ -19,10 +19,10 @@ import numpy as np
 import torch
 
 import rlkit
-from tests.released import launchers
+from tests.released import later_launchers, launchers
 
 ROOT = Path(__file__).parents[2]
-NAMES = [*launchers.ALGORITHMS, "own-loop", "script", "command"]
+NAMES = [*launchers.ALGORITHMS, *later_launchers.ALGORITHMS, "own-loop", "script", "command"]
 CUT_AT = 3  # the run dies after this iteration's row, and before its snapshot
 
 
@@ -39,8 +39,10 @@ def as_tensors(value):
 def public_state(algo):
     """Weights, optimizer moments, counters, schedules and replay, as a user can read them."""
     counters = ("current_itr", "total_env_steps", "total_updates", "progress", "seed")
+    counters += ("temperature", "total_imagined_steps", "real_paths", "adapted_weights")
     state = {name: getattr(algo, name, None) for name in counters}
-    for name in ("policy", "target", "baseline", "optimizer", "scheduler", "replay"):
+    names = "policy target baseline optimizer scheduler replay dynamics critics target_critics"
+    for name in [*names.split(), "target_policy", "policy_optimizer", "qf_optimizer"]:
         if hasattr(part := getattr(algo, name, None), "state_dict"):
             state[name] = part.state_dict()
     baseline = getattr(algo, "baseline", None)
@@ -63,6 +65,8 @@ def start(name, directory):
         names = vars(sys.modules["__main__"])
         exec(compile(source, "script.py", "exec"), names)
         rlkit.run_experiment(names["experiment"], **options)
+    elif name in later_launchers.ALGORITHMS:
+        rlkit.run_experiment(later_launchers.experiment, {"name": name}, **options)
     else:
         function = launchers.own_loop if name == "own-loop" else launchers.experiment
         rlkit.run_experiment(function, {"name": name}, **options)

@@ -17,8 +17,9 @@ from rlkit import load_snapshot, logger, run_experiment
 from rlkit.run import names
 from rlkit.run.keys import keys_of
 from tests.helpers import ROOT, python, table, write_script
-from tests.released.launchers import ALGORITHMS
+from tests.released import later_launchers, launchers
 
+ALGORITHMS = launchers.ALGORITHMS | later_launchers.ALGORITHMS
 OF_LIBRARIES = {*vars(torch.nn.Module()), "_np_random", "_np_random_seed", "_shape"} | {
     *vars(gymnasium.Wrapper(gymnasium.Env()))
 }
