@@ -71,6 +71,8 @@ def read_config(path: Any, trusted: bool = False) -> Config:
         entries[key] = value
     if isinstance(log_dir := entries.get("log_dir"), str):
         check_path(f"log_dir in {file}", log_dir)
+    if is_json and isinstance(env := entries.get("env"), str) and "," in env:
+        raise InputError(f"the env in {file} has a comma; write several envs as a list")
     if is_json and not check_bool("trusted", trusted):
         entries |= {
             k: map_text(mark_untrusted, entries[k]) for k in entries.keys() & _MAY_NAME_MODULES
@@ -98,13 +100,16 @@ def _parse(file: Path) -> tuple[dict[str, Any], bool]:
     ).best()
     if match is None or "\0" in (text := str(match)):
         raise InputError(f"{file} is not a text file; a config is TOML, or a run's {VARIANT}")
-    is_json = text.lstrip().startswith("{")
+    is_json = file.suffix.lower() == ".json" or text.lstrip().startswith("{")
     try:
-        return (json.loads if is_json else tomllib.loads)(text), is_json
+        written = (json.loads if is_json else tomllib.loads)(text)
     except (ValueError, RecursionError) as error:
         hint = "; write text with a backslash in single quotes" * ("\\" in text and not is_json)
         kind = "JSON" if is_json else "TOML"
         raise InputError(f"{file} is not valid {kind}: {error}{hint}") from None
+    if not isinstance(written, dict):
+        raise InputError(f"{file} must hold a JSON object of settings")
+    return written, is_json
 
 
 def check_path(name: str, value: Any) -> Path:

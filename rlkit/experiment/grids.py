@@ -9,6 +9,7 @@ from rlkit.experiment.config import Config, read_config
 from rlkit.experiment.variants import within_limit
 
 Axes = dict[str, list[Any]]  # a key with a dot names an entry of a dict
+_LENGTHS = {"n_itr", "n_timesteps"}
 
 
 def grid(fixed: dict[str, Any], axes: Axes) -> list[dict[str, Any]]:
@@ -23,8 +24,9 @@ def grid(fixed: dict[str, Any], axes: Axes) -> list[dict[str, Any]]:
 
 def _put(settings: dict[str, Any], key: str, value: Any) -> None:
     head, _, rest = key.partition(".")
-    if not rest:
-        settings[head] = value
+    if not rest:  # entries that the settings already have win over an axis of whole dicts
+        is_dict = isinstance(value, dict) and isinstance(settings.get(head), dict)
+        settings[head] = value | settings[head] if is_dict else value
     elif isinstance(inner := settings.get(head, {}), dict):
         settings[head] = dict(inner)
         _put(settings[head], rest, value)
@@ -32,11 +34,16 @@ def _put(settings: dict[str, Any], key: str, value: Any) -> None:
         raise InputError(f"{head} is not a dict, so it has no entry {rest}")
 
 
-def _has(settings: Any, key: str) -> bool:
+def _fixes(settings: Any, key: str) -> bool:
+    """Whether the settings leave nothing to an axis. Either length replaces the other."""
     head, _, rest = key.partition(".")
-    return (
-        isinstance(settings, dict) and head in settings and (not rest or _has(settings[head], rest))
-    )
+    if not isinstance(settings, dict):
+        return False
+    if head in _LENGTHS and not rest:
+        return not _LENGTHS.isdisjoint(settings)
+    if head not in settings:
+        return False
+    return _fixes(settings[head], rest) if rest else not isinstance(settings[head], dict)
 
 
 def axis_key(name: str) -> str:
@@ -65,7 +72,7 @@ def with_config_axes(
         axes = _axes_of(own)
         if "seed" in own.entries and not has_seeds:
             axes["seed"] = [own.entries["seed"]]
-        axes = {key: values for key, values in axes.items() if not _has(variant, key)}
+        axes = {key: values for key, values in axes.items() if not _fixes(variant, key)}
         rest = own.without("algo", "env", "vary", "seed")
         expanded += grid(variant | {"config": rest} if own.file else variant, axes)
     return within_limit(expanded)
@@ -78,6 +85,8 @@ def _axes_of(config: Config) -> Axes:
     if not isinstance(vary := config.entries.get("vary", {}), Mapping):
         raise InputError(f"vary in {config.file} must be a table of lists, not {vary!r}")
     axes |= {axis_key(name): values for name, values in _dotted(vary)}
+    if "config" in axes:
+        raise InputError(f"{config.file} cannot vary config; give --vary config FILE... as a flag")
     for key, values in axes.items():
         if not (isinstance(values, list) and values):
             raise InputError(f"{key} in {config.file} must be a list of values, not {values!r}")

@@ -1,6 +1,7 @@
 """From what the user gave to `train` to a variant that is known to work."""
 
 import re
+import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from rlkit.envs.wrappers import check_wrappers
 from rlkit.experiment.config import Config, check_path
 from rlkit.experiment.presets import OWN_SETTINGS, build_algorithm, variant_and_env
 from rlkit.experiment.presets.parts import ALGORITHMS
-from rlkit.experiment.warm_start import SavedNetworks, source_for
+from rlkit.experiment.warm_start import SavedNetworks, reading_of, source_for
 from rlkit.run.context import Context, activate
 from rlkit.run.directory import read_metadata
 from rlkit.run.seeds import isolated_globals
@@ -44,6 +45,8 @@ def checked_variant(
     algo, env = settings.pop("algo"), settings.pop("env")
     with_presets = (algo, env) != config.repeats
     variant, recipe = variant_and_env(algo, env, settings, reading_rules_in(earlier), with_presets)
+    if config.file and config.repeats:
+        _warn_of_older_reading(recipe, config.file.parent)
     networks: dict[str, Any] = {}
     try:
         with isolated_globals(), activate(context, seed=0):
@@ -65,6 +68,10 @@ def checked_variant(
             message = (
                 f"{algo} has no setting {key!r}{place}{suggestion(key, sorted(known - {key}))}"
             )
+            if key in {*options, "vary", "seeds", "n_jobs"}:
+                message = (
+                    f"{key!r}{place} is an option of a whole sweep, and not of one of its runs"
+                )
         raise ArgumentError(message) from None
     return variant, recipe
 
@@ -88,6 +95,16 @@ def _tidied(settings: dict[str, Any]) -> dict[str, Any]:
     if init_from is not None:
         settings["init_from"] = str(check_path("init_from", init_from).resolve())
     return settings
+
+
+def _warn_of_older_reading(recipe: EnvRecipe, run_dir: Path) -> None:
+    before = recipe.spec.__rlkit_read_by__(reading_rules_in(run_dir))
+    if reading_of(before, convolves=True) != reading_of(recipe.spec, convolves=True):
+        warnings.warn(
+            f"{run_dir} was made by an older rlkit, which read these observations differently, so "
+            "this run may not repeat its results",
+            stacklevel=2,
+        )
 
 
 def reading_rules_in(run_dir: Path | None) -> int:

@@ -103,6 +103,8 @@ def run_sweep(
     root = check_path("log_dir", log_dir).resolve()
     if (root / METADATA).exists():
         raise InputError(f"{root} holds a run; a sweep needs a directory to put its runs in")
+    if init_from is not None:  # a run's name holds it, and `run/` is the same as `run`
+        init_from = str(check_path("init_from", init_from))
     shared = {"wrapper": wrapper and check_wrappers(wrapper), "init_from": init_from}
     shared = {name: value for name, value in shared.items() if value is not None}
     file = read_config(config)

@@ -17,7 +17,8 @@ from torch import nn
 from rlkit import logger
 from rlkit.baselines.linear import LinearFeatureBaseline
 from rlkit.checks import InputError
-from rlkit.envs.spec import have_same_layout
+from rlkit.envs.reading import for_convolutions
+from rlkit.envs.spec import EnvSpec, have_same_layout
 from rlkit.policies.per_agent import AgentPolicies, policies_in
 from rlkit.policies.stock import StockModule
 from rlkit.results.snapshots import load_snapshot, raw_actions_of, snapshot_file
@@ -76,13 +77,19 @@ class SavedNetworks:
             shaped["per_agent"] = given.get("per_agent", True)
         if "dueling" in arguments:
             shaped["dueling"] = given.get("dueling", arguments.pop("dueling"))
-        shaped["policy_args"] = arguments | given.get("policy_args", {})
+        shaped["policy_args"] = _worth_stating(
+            arguments, saved, new, variant.get("policy_args", {})
+        )
+        shaped["policy_args"] |= given.get("policy_args", {})
         for name, network in networks.items():
             is_same_class = type(self._saved.get(name)) is type(network)
             if name != "policy" and is_same_class and isinstance(network, StockModule):
                 key = f"{name}_args"
                 fitting = {k: v for k, v in variant.get(key, {}).items() if k in _OF_FITTING}
-                shaped[key] = _arguments_of(self._saved[name]) | fitting | given.get(key, {})
+                old = self._saved[name]
+                stated = _worth_stating(_arguments_of(old), old, network, variant.get(key, {}))
+                if entries := stated | fitting | given.get(key, {}):
+                    shaped[key] = entries
         return shaped
 
     def _check_spaces(self, saved: Any, new: Any) -> None:
@@ -153,6 +160,23 @@ def _arguments_of(network: Any) -> dict[str, Any]:
     return arguments
 
 
+def _worth_stating(
+    arguments: dict[str, Any], saved: Any, new: Any, stated: dict[str, Any]
+) -> dict[str, Any]:
+    """The saved network's arguments, without those that the new one has by default anyway. In a
+    variant, they would pass for differences from a run that began afresh."""
+    defaults = {} if _other_class(saved, new) else _arguments_of(new)
+    return {k: v for k, v in arguments.items() if k in stated or defaults.get(k) != v}
+
+
+def reading_of(spec: EnvSpec, convolves: bool) -> list[Any]:
+    """What a network makes of each entry of the observation, as far as its weights depend on it."""
+    entries = spec.__rlkit_reading__()
+    if not convolves:
+        return [entry.kind == "mask" for entry in entries]
+    return [(entry.kind, entry.layout) for entry in for_convolutions(entries)]
+
+
 def _misfit(saved: Any, new: Any) -> str | None:
     """Why the saved network's weights would mean something else in the new one; or None."""
     if saved is None:
@@ -164,6 +188,13 @@ def _misfit(saved: Any, new: Any) -> str | None:
         if list(before) != list(now):
             return f"the saved agents are {list(before)}, and the env's {list(now)}"
         return next(filter(None, map(_misfit, before.values(), now.values())), None)
+    if isinstance(new, StockModule):
+        convolves = "Conv" in type(new).__name__
+        if reading_of(saved.env_spec, convolves) != reading_of(new.env_spec, convolves):
+            return (
+                "it reads or scales the observation's images or masks in another way than this "
+                f"run would (it had read_as={saved.env_spec.read_as!r})"
+            )
     before, now = _arguments_of(saved), _arguments_of(new)
     if isinstance(new, nn.Module):
         before |= {key: tuple(tensor.shape) for key, tensor in saved.state_dict().items()}

@@ -99,7 +99,25 @@ class Grouping:
             key for key in SYNONYMS["algo"] if key in variant_keys and key not in self.split_by
         ]
         meaningful = [key for key in variant_keys if key.rpartition(".")[2] not in _INCIDENTAL]
-        self._candidates = sorted(meaningful, key=lambda key: key not in SELF_EVIDENT)
+        # Other settings may follow from a wrapper or a saved policy, so those are tried before.
+        self._candidates = sorted(
+            meaningful,
+            key=lambda key: (key not in SELF_EVIDENT, key not in ("wrapper", "init_from")),
+        )
+        if across_envs:
+            for family in self._split(runs, self._algo):
+                for key in (key for key in meaningful if key not in SELF_EVIDENT):
+                    self._join_values_by_env(family, key)
+
+    def _join_values_by_env(self, runs: list[Run], key: str) -> None:
+        """If each env has just one value that not all of them have, such as its preset or its own
+        saved policy, those values count as one."""
+        by_env = [{self.settings[r].get(key) for r in part} for part in partition(runs, env_of)]
+        common = set.intersection(*by_env)
+        if common and all(len(values - common) == 1 for values in by_env):
+            for run in runs:
+                if self.settings[run].get(key) not in common:
+                    self.settings[run][key] = "by env"
 
     def _checked(self, name: str, keys: str | Sequence[str]) -> list[str]:
         keys = [keys] if isinstance(keys, str) else keys

@@ -13,7 +13,7 @@ from typing import Any
 from rlkit.checks import InputError, printable
 from rlkit.results.columns import NothingYet, unknown
 from rlkit.results.progress import PROGRESS, Columns, progress_file, read_columns
-from rlkit.results.text import natural_order, spelt
+from rlkit.results.text import natural_order, spelt, spelt_wrappers
 from rlkit.run.files import StrPath, read_json
 
 
@@ -188,7 +188,7 @@ def _flattened(variant: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", spelt(value)
+            yield f"{prefix}{key}", spelt_wrappers(value) if key == "wrapper" else spelt(value)
 
 
 def _is_value(text: str | None, value: Any) -> bool:

@@ -4,11 +4,26 @@ import json
 import re
 from typing import Any
 
+_WRAPPER = re.compile(r"([\w.]+:[\w.]+)(?:=\{(.*)\})?")
+
 
 def spelt(value: Any) -> str:
     """A variant's value. Equal numbers are spelt alike."""
     value = _with_whole_numbers(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def spelt_wrappers(value: Any) -> str:
+    """A list of `gymnasium.wrappers:Name={"size": 2}` as `Name(size=2) + ...`."""
+    listed = value if isinstance(value, list) else []
+    matches = [match for item in listed if (match := _WRAPPER.fullmatch(spelt(item)))]
+    if not matches or len(matches) < len(listed):
+        return spelt(value)
+    return " + ".join(
+        match[1].removeprefix("gymnasium.wrappers:")
+        + ("(" + re.sub(r'"(\w+)":\s*', r"\1=", match[2]) + ")" if match[2] else "")
+        for match in matches
+    )
 
 
 def _with_whole_numbers(value: Any) -> Any:

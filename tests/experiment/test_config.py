@@ -221,3 +221,19 @@ def test_the_project_of_the_guide_runs_from_config_to_figure(one_core, capsys):
 def test_a_sweeps_config_is_not_taken_for_one_run():
     with pytest.raises(ValueError, match="several values of algo; use rlkit sweep"):
         train(config=written('algo = ["ppo", "trpo"]\nenv = "CartPole-v1"', "study.toml"))
+
+
+@pytest.mark.parametrize("text", [BASE + 'wrapper = "a:B"', '{"env": "/x,a:CartPole-v1"}', "[1]"])
+def test_a_stored_variant_cannot_pass_for_a_file_that_may_name_modules(text):
+    written(text, "variant.json")
+    with pytest.raises(ValueError, match=r"not valid JSON|has a comma|JSON object"):
+        run_sweep(train, [{"algo": "vpg"}], config=".", dry_run=True)
+
+
+def test_flags_are_laid_over_each_point_of_a_configs_grid(requests):
+    axes = "policy-args = [{hidden_sizes = [8]}, {hidden_sizes = [9]}]\nn-timesteps = [64, 96]"
+    flags = ["--policy-args", '{"normalize_obs": false}', "--n-itr", "1"]
+    assert main(["sweep", "--config", written(f"{BASE}[vary]\n{axes}"), *flags]) == 0
+    assert [(v["policy_args"], v["n_itr"], v.get("n_timesteps")) for _, v in requests] == [
+        ({"hidden_sizes": [size], "normalize_obs": False}, 1, None) for size in (8, 9)
+    ]

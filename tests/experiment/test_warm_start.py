@@ -146,3 +146,21 @@ def test_a_policy_that_scales_its_actions_is_refused_other_bounds():
         pytest.raises(ValueError, match=r"action_space Box\(-1.0, 1.0.*is Box\(-5.0, 5.0"),
     ):
         small(rlkit.VPG, env_with_bounds(5), policy)
+
+
+def test_a_policy_that_read_its_images_in_another_way_is_refused():
+    seen, acts = gymnasium.spaces.Box(0, 255, (12, 12, 12), np.uint8), gymnasium.spaces.Discrete(2)
+    policy = rlkit.CategoricalConvPolicy(rlkit.EnvSpec(seen, acts, read_as="channels_first"))
+    save_policy(policy, "policy.pt")
+    with pytest.MonkeyPatch.context() as patch:
+        spec = gymnasium.envs.registration.EnvSpec("Cube-v0", lambda: Echo(seen, acts))
+        patch.setitem(gymnasium.registry, "Cube-v0", spec)
+        started(env="Cube-v0", init_from="policy.pt", read_as="channels_first")
+        with pytest.raises(ValueError, match="it had read_as='channels_first'"):
+            started(env="Cube-v0", init_from="policy.pt")
+
+
+def test_a_variant_gains_no_setting_that_the_saved_run_lacked():
+    first = quick()
+    before, now = variant_of(first), variant_of(quick(init_from=first))
+    assert {key for key in now if now[key] != before.get(key)} == {"init_from", "exp_name"}

@@ -152,3 +152,15 @@ def test_raw_returns_of_several_envs_are_not_pooled_without_a_warning():
     with pytest.warns(UserWarning, match="'ppo' pools the raw values of A, B; --aggregate"):
         (row,) = compare("d", group_by="algo", split_by=[]).rows
     assert "raw values of 2 envs pooled" in row["notes"]
+
+
+def test_a_setting_that_each_env_has_its_own_value_of_is_one_group():
+    wrapper = ['gymnasium.wrappers:TimeLimit={"max_episode_steps": 2}']
+    for env, preset in ("A", 200), ("B", 200), ("C", 300):
+        write_seeds(f"{env}/short", [[0, 1]], env=env, n_timesteps=5, wrapper=wrapper)
+        write_seeds(f"{env}/preset", [[0, 2]], env=env, n_timesteps=preset, wrapper=wrapper)
+        write_seeds(f"{env}/bare", [[0, 3]], env=env, n_timesteps=5)
+    rows = compare(".", aggregate=True).rows
+    limited = "wrapper=TimeLimit(max_episode_steps=2), n_timesteps="
+    expected = {"n_timesteps=5": 1, f"{limited}5": 0, f"{limited}by env": 0.5}
+    assert {row["group"]: row["final"] for row in rows if row["envs"] == 3} == expected
