@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import re
 import textwrap
 from pathlib import Path
 
@@ -11,13 +12,17 @@ from rlkit import logger
 from rlkit.training.signature import parameters_of
 
 PAGE = Path(__file__).parents[1] / "docs/api.md"
-INTRODUCTION = """# Public API
+INTRODUCTION = """# API reference
 
-Every name is imported from `rlkit` itself. These names, their arguments and their methods keep
-working from release to release; submodules and names that start with `_` may change. A class lists
-only the methods that it adds, and `**kwargs` go to its base class, which refuses unknown ones.
-Bad input raises a `ValueError` or a `TypeError`. `help(name)` has the whole docstring.
-`python scripts/write_reference.py` writes this page.
+This page lists every public name with its signature and its docstring. All of them are imported
+from `rlkit` itself. These names, their arguments and their methods keep working from release to
+release, whereas submodules and names that start with `_` may change.
+
+A class lists only the arguments and methods that it adds or changes. Its `**kwargs` go to its base
+class, which refuses unknown ones. Bad input raises a `ValueError` or a `TypeError`.
+
+The page is generated from the code by `python scripts/write_reference.py`, so edit the docstrings
+and not this file.
 """
 TOPICS = {
     "experiment": "Runs",
@@ -33,6 +38,7 @@ TOPICS = {
     "export": "Results",
     "results": "Results",
 }
+ARGUMENTS = re.compile(r"^(\w+(?:, \w+)*): ", re.MULTILINE)
 
 
 class Named:
@@ -43,14 +49,14 @@ class Named:
         return self.name
 
 
-def call(name, parameters, indent=""):
+def call(name, parameters):
     plain = [
         p.replace(annotation=p.empty, default=Named(d) if inspect.isroutine(d := p.default) else d)
         for p in parameters
         if p.name not in ("self", "cls") and not p.name.startswith("_")
     ]
     text = f"{name}{inspect.Signature(plain)}"
-    return textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=indent + " " * 8)
+    return textwrap.fill(text, 80, subsequent_indent=" " * 4)
 
 
 def own_parameters(function):
@@ -62,11 +68,29 @@ def takes(cls, member):
     return [parameter.name for parameter in own_parameters(value)] if callable(value) else None
 
 
-def class_lines(name, cls):
-    """Private base classes are folded into the public class that inherits from them."""
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("rlkit.")]
-    parent = next((base for base in ours[1:] if base.__name__ in dir(rlkit)), None)
-    added = [base for base in ours if parent is None or base not in parent.__mro__]
+def escape(text):
+    """Outside code spans, a docstring's asterisks and angle brackets are not markup."""
+    return re.sub(
+        r"`[^`]*`|[*<]", lambda found: {"*": r"\*", "<": "&lt;"}.get(found[0], found[0]), text
+    )
+
+
+def markdown(docstring):
+    """A docstring's paragraphs, with its `argument: meaning` lines as a list."""
+    paragraphs = []
+    for paragraph in filter(None, inspect.cleandoc(docstring or "").split("\n\n")):
+        if paragraph.startswith("    "):  # a formula or an example
+            paragraphs.append(f"```text\n{textwrap.dedent(paragraph)}\n```")
+        elif ARGUMENTS.match(paragraph):
+            listed = ARGUMENTS.sub(lambda found: f"- `{found[1]}`: ", paragraph)
+            paragraphs.append(escape(re.sub(r"\n +", "\n  ", listed)))
+        else:
+            paragraphs.append(escape(paragraph))
+    return paragraphs
+
+
+def constructor(cls, parent, ours):
+    """An algorithm's parameters leave out those that it takes unchanged from its parent."""
     if hasattr(cls, "train") and hasattr(cls, "init_opt"):
         inherited = parameters_of(parent) if parent else {}
         parameters = [
@@ -76,49 +100,81 @@ def class_lines(name, cls):
             or p.name not in inherited
             or p.default != inherited[p.name].default
         ]
-        parameters += [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)] * bool(parent)
-    else:
-        has_init = any("__init__" in vars(base) for base in ours)
-        parameters = own_parameters(cls.__init__) if has_init else []
-    head = name if cls is rlkit.EnvRecipe else call(name, parameters)  # only make_env builds one
-    lines = [head + (f"  # extends {parent.__name__}" if parent else "")]
+        return parameters + [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)] * bool(
+            parent
+        )
+    has_init = any("__init__" in vars(base) for base in ours)
+    return own_parameters(cls.__init__) if has_init else []
+
+
+def member_docstring(bases, member):
+    """The nearest docstring among rlkit's classes: torch's and gymnasium's are left out."""
+    found = (getattr(base, member).__doc__ for base in bases if member in vars(base))
+    return next(filter(None, found), None)
+
+
+def members(cls, parent, ours):
+    """The signature and the docstring of each public member that the class adds."""
     if cls is rlkit.EnvRecipe:
-        lines += [f"    .{field.name}" for field in dataclasses.fields(cls) if field.name[0] != "_"]
+        yield from ((field.name, None) for field in dataclasses.fields(cls) if field.name[0] != "_")
+    added = [base for base in ours if parent is None or base not in parent.__mro__]
     for member in sorted({key for base in added for key in vars(base) if key[0] != "_"}):
-        value = inspect.getattr_static(cls, member)
         if parent and hasattr(parent, member) and takes(parent, member) == takes(cls, member):
             continue
         if member == "forward" and parent:  # a recurrent policy's takes internal types
             continue
-        if isinstance(value, property | functools.cached_property):
-            lines.append(f"    .{member}")
-        elif callable(getattr(cls, member)):
-            lines.append(call(f".{member}", own_parameters(getattr(cls, member)), "    "))
-    return lines
+        if isinstance(inspect.getattr_static(cls, member), property | functools.cached_property):
+            yield member, member_docstring(ours, member)
+        elif callable(method := getattr(cls, member)):
+            signature = " ".join(call(member, own_parameters(method)).split())
+            yield signature, member_docstring(ours, member)
+
+
+def class_paragraphs(name, cls):
+    """Private base classes are folded into the public class that inherits from them."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("rlkit.")]
+    parent = next((base for base in ours[1:] if base.__name__ in dir(rlkit)), None)
+    paragraphs = []
+    if cls is not rlkit.EnvRecipe:  # only make_env builds one
+        paragraphs.append(f"```py\n{call(name, constructor(cls, parent, ours))}\n```")
+    if parent:
+        paragraphs.append(f"Extends {link(parent.__name__)}.")
+    paragraphs += markdown(cls.__doc__)
+    if not parent:  # the arguments that it takes from a private base class are described there
+        for base in ours[1:]:
+            paragraphs += [text for text in markdown(base.__doc__) if text.startswith("- ")]
+    for signature, docstring in members(cls, parent, ours):
+        paragraphs.append(f"**`{name}.{signature}`**")
+        if text := "\n\n".join(markdown(docstring)):
+            paragraphs.append("\n".join(f"> {line}".rstrip() for line in text.splitlines()))
+    return paragraphs
+
+
+def link(name):
+    return f"[`{name}`](#{name.lower().replace('.', '')})"
 
 
 def entry(name, value):
-    lines = (
-        class_lines(name, value) if inspect.isclass(value) else [call(name, own_parameters(value))]
-    )
-    summary = " ".join((value.__doc__ or "").split("\n\n")[0].split())
-    return "\n".join(
-        [*textwrap.wrap(summary, 98, initial_indent="# ", subsequent_indent="# "), *lines]
-    )
+    if inspect.isclass(value):
+        paragraphs = class_paragraphs(name, value)
+    else:
+        paragraphs = [f"```py\n{call(name, own_parameters(value))}\n```", *markdown(value.__doc__)]
+    return "\n\n".join([f"### {name}", *paragraphs]) + "\n"
 
 
 def reference():
-    entries = {topic: [] for topic in TOPICS.values()}
+    topics = {topic: {} for topic in TOPICS.values()}
     for name in dir(rlkit):
         if name != "logger":
             value = getattr(rlkit, name)
-            entries[TOPICS[value.__module__.split(".")[1]]].append(entry(name, value))
-    entries["Logger"] = [entry(f"logger.{name}", getattr(logger, name)) for name in logger.__all__]
-    sections = [
-        f"## {topic}\n\n```py\n" + "\n\n".join(own) + "\n```\n" for topic, own in entries.items()
-    ]
-    return "\n".join([INTRODUCTION, *sections])
+            topics[TOPICS[value.__module__.split(".")[1]]][name] = value
+    topics["Logger"] = {f"logger.{name}": getattr(logger, name) for name in logger.__all__}
+    sections = [INTRODUCTION]
+    for topic, values in topics.items():
+        sections += [f"## {topic}\n", ",\n".join(map(link, values)) + "\n"]
+        sections += [entry(name, value) for name, value in values.items()]
+    return "\n".join(sections)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(reference())
+    PAGE.write_text(reference(), encoding="utf-8")
