@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -33,9 +34,33 @@ def test_the_python_examples_run(page):
     assert names.keys() & set(rlkit.__all__)
 
 
-def test_the_command_line_examples_run():
-    lines = "".join(blocks(ROOT / "docs/command-line.md", "sh")).splitlines()
-    assert {main(shlex.split(line)[1:]) for line in lines} == {0}
+def test_the_tutorial_runs_from_the_first_command_to_the_resume(monkeypatch, capsys):
+    """The runs are shorter, and the one that the reader would interrupt stops by its length."""
+    text = (ROOT / "docs/tutorial.md").read_text()
+    for long, short in [
+        ("50_000 --log-dir data/stopped", "2048 --log-dir data/stopped"),
+        ("rlkit resume data/stopped\n", "rlkit resume data/stopped --n-timesteps 4096\n"),
+        ("50_000", "4096"),
+        ("n_itr=20", "n_itr=1"),
+        ("40_000", "2000"),
+        ("44_000", "4000"),
+        ("seeds=[1, 2, 3, 4, 5]", "seeds=[1]"),
+    ]:
+        assert long in text
+        text = text.replace(long, short)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr("rlkit.experiment.training.usable_cores", lambda: 1)
+    for code, file in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", text, re.DOTALL):
+        Path(file).write_text(code)
+    _installation, *commands = re.findall(r"```sh\n(.*?)```", text, re.DOTALL)
+    for program, *arguments in map(shlex.split, "".join(commands).splitlines()):
+        if program == "python":
+            runpy.run_path(*arguments, run_name="__main__")
+        else:
+            assert (program, main(arguments)) == ("rlkit", 0)
+    assert "All 20 columns agree in all 2 rows." in capsys.readouterr().out
+    assert Path("first.png").exists() and Path("study.png").exists()
+    assert len(rlkit.load_progress("data/study/algo=penalty,seed=1")["SampledKL"]) == 2
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
@@ -46,6 +71,11 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_index_links_to_every_page():
+    linked = re.findall(r"\]\(([\w-]+\.md)\)", (ROOT / "docs/index.md").read_text())
+    assert {page.name for page in PAGES} - set(linked) == {"README.md", "index.md"}
 
 
 def test_no_figure_is_left_to_fill_in():
@@ -60,7 +90,7 @@ def test_every_public_name_and_column_is_in_the_manual():
     assert [word for word in [*dir(rlkit), *columns] if not re.search(rf"\b{word}\b", MANUAL)] == []
 
 
-def test_the_public_names_and_signatures_are_those_of_the_reference():
-    """A line that changes here is a promise to users: only additions are safe."""
+def test_the_reference_has_the_signatures_and_docstrings_of_the_code():
+    """scripts/write_reference.py updates it. A signature is a promise: only additions are safe."""
     script = runpy.run_path(str(ROOT / "scripts/write_reference.py"))
     assert script["reference"]().splitlines() == script["PAGE"].read_text().splitlines()

@@ -209,7 +209,7 @@ def one_core(monkeypatch):
 
 
 def test_the_manuals_commands_run(one_core, requests):
-    run_commands_of("starting-runs.md")
+    run_commands_of("command-line.md")
     assert requests
 
 
