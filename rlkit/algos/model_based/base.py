@@ -122,12 +122,12 @@ class ModelBasedPolopt(TRPO):
         raise NotImplementedError
 
     @property
-    def longest_imagined_path(self) -> int:
+    def _longest_path(self) -> int:
         return min(filter(None, (self.horizon, self.max_path_length)))
 
     def model_sampler(self, *name: int | str) -> VectorizedSampler:
         """A new sampler of imagined paths in this process. Those of one `name` draw alike."""
-        horizon, starts = self.longest_imagined_path, None
+        horizon, starts = self._longest_path, None
         if self.start_from_data:
             keys = "observations", "timesteps"
             starts = [np.concatenate([path[key] for path in self.real_paths]) for key in keys]

@@ -73,23 +73,23 @@ class MBMPO(ModelBasedPolopt):
     def improve_policy(self, itr: int, steps: Iterator[int]) -> None:
         self.inner_loop.policy = self.policy
         with self.model_sampler(itr) as sampler:
-            start, before, adapted = self.adapt(itr, sampler)
+            start, before, adapted = self._adapt(itr, sampler)
             for _ in steps:
-                after = self.imagine(itr, sampler, adapted, "Adapted")
+                after = self._imagine(itr, sampler, adapted, "Adapted")
                 groups = self.inner_loop.groups([before, after], [start, adapted])
                 self.optimize_policy(itr, {"steps": [before, after], "groups": groups})
-                start, before, adapted = self.adapt(itr, sampler)
+                start, before, adapted = self._adapt(itr, sampler)
         self.adapted_weights = adapted
 
-    def adapt(
+    def _adapt(
         self, itr: int, sampler: VectorizedSampler
     ) -> tuple[list[Weights], list[SamplesData], list[Weights]]:
         """For each member: the policy's weights, a batch under them, and the adapted weights."""
         start = self.inner_loop.start(self.dynamics.n_models)
-        batches = self.imagine(itr, sampler, None)
+        batches = self._imagine(itr, sampler, None)
         return start, batches, self.inner_loop.advance(start, batches, self.inner_lr)
 
-    def imagine(
+    def _imagine(
         self, itr: int, sampler: VectorizedSampler, weights: list[Weights] | None, prefix: str = ""
     ) -> list[SamplesData]:
         """A batch from each member, under that member's weights or else the policy's."""

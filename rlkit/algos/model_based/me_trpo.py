@@ -76,7 +76,5 @@ class METRPO(ModelBasedPolopt):
         """The steps that a blow-up cut off count as the worst ones, so that it is never a gain."""
         rewards = [self._rewards_to_learn(itr, path, path["rewards"]) for path in paths]
         worst = min(0, *map(np.min, rewards))
-        n_cut = sum(
-            self.longest_imagined_path - len(p["rewards"]) for p in paths if has_blown_up(p)
-        )
+        n_cut = sum(self._longest_path - len(p["rewards"]) for p in paths if has_blown_up(p))
         return (sum(map(np.sum, rewards)) + worst * n_cut) / len(paths)
