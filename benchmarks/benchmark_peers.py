@@ -40,7 +40,7 @@ USER_CODE_CASES = [
 SAC_CASES = [
     (work, "HalfCheetah-v5", peer, work)
     for work in ("sac", "sac-single", "sac-wide", "sac-wide-single")
-    for peer in ("sb3", "sbx")
+    for peer in (["sb3"] if "single" in work else ["sb3", "sbx"])
 ]
 CORES = sorted(os.sched_getaffinity(0))
 

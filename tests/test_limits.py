@@ -10,11 +10,13 @@ import rlkit
 from rlkit.training.signature import parameters_of
 from tests.helpers import python, write_script
 from tests.toy_envs import Catch, Walk
+from tests.toy_goals import Line
 
 # These say how long something goes on, when, or which, and so cost no memory.
 NOT_SIZES = {
     *("callbacks", "index", "seeds", "obs_indices", "action_indices"),
     *("n_itr", "n_timesteps", "max_path_length", "warmup_steps", "max_restarts", "seed", "itr"),
+    *("policy_delay", "policy_steps", "validation_interval", "patience", "max_epochs", "horizon"),
     *("eval_interval", "inverse_interval", "target_interval", "interval", "snapshot_gap"),
 }
 CAPPED = """
@@ -77,13 +79,21 @@ def least_arguments(name, function):
         "expert": rlkit.RandomPolicy(env),
         "algo": "trpo",
     } | dict.fromkeys(("batch_size", "capacity", "n_episodes", "interval"), 8)
+    if name in ("SAC", "TD3", "DDPG"):
+        offered["policy"] = rlkit.TanhGaussianMLPPolicy(env, ())
+        offered["qf"] = rlkit.ContinuousMLPQFunction(env, ())
+    if name in ("METRPO", "MBMPO"):
+        offered["dynamics"] = rlkit.DynamicsEnsemble(env, 1, ())
+    if name == "HindsightReplay":
+        offered["env"] = Line
     parameters = inspect.signature(function).parameters.values()
     required = [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
     return {name: offered.get(name, "run.gif") for name in required}
 
 
 # Their minibatches are parts of a batch, however large they are asked to be.
-SPLITS = {f"{n} minibatch_size" for n in ("PPO", "NeuralBaseline", "MLPBaseline", "ConvBaseline")}
+SPLITTING = "PPO", "NeuralBaseline", "MLPBaseline", "ConvBaseline", "DynamicsEnsemble"
+SPLITS = {f"{name} minibatch_size" for name in SPLITTING}
 
 
 def test_every_size_argument_has_a_limit():

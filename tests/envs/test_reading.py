@@ -135,7 +135,7 @@ def test_a_run_that_began_under_the_first_rules_goes_on_under_them(monkeypatch):
     settings["learning_rate"] = 1e-3
     with monkeypatch.context() as patch, pytest.warns(match="normalize"):
         patch.setattr("rlkit.envs.spec.RULES", 1)
-        patch.setattr("rlkit.experiment.training.RULES", 1)
+        patch.setattr("rlkit.experiment.settings.RULES", 1)
         rlkit.train("ppo", env, log_dir="whole", n_itr=3, **settings)
         rlkit.train("ppo", env, log_dir="cut", n_itr=1, **settings)
     write_json(path := Path("cut/metadata.json"), read_json(path) | {"reading_rules": 1})
