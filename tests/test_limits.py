@@ -88,6 +88,7 @@ def least_arguments(name, function):
         offered["env"] = Line
     parameters = inspect.signature(function).parameters.values()
     required = [p.name for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+    required += ["algo", "env"] * (name == "train")
     return {name: offered.get(name, "run.gif") for name in required}
 
 
