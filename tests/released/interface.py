@@ -1,15 +1,23 @@
-"""The public interface as plain data. interface-0.1.0.json is what this gave for that release."""
+"""The public interface as plain data. Each interface-VERSION.json is what this gave in a release.
+
+    python -m tests.released.interface
+
+Run that once for each release. It never writes over a file.
+"""
 
 import argparse
 import importlib
 import inspect
+import json
 from contextlib import suppress
+from pathlib import Path
 from unittest import mock
 
 import rlkit
 
 COMMANDS = ("resume", "eval", "adapt", "plot", "compare", "report", "export")
 ALGORITHMS = "trpo tnpg vpg ppo a2c acktr a3c dqn maml-trpo maml-vpg maml-ppo"
+ALGORITHMS += " sac td3 ddpg me-trpo mb-mpo mappo rl2"
 
 
 def describe(parameter):
@@ -74,3 +82,16 @@ def interface():
         for command in ("train", "sweep"):
             members[f"rlkit {command} {algorithm}"] = flags(command, algorithm)
     return {"calls": calls, "members": members}
+
+
+def one_entry_on_each_line(tables):
+    def lines(table):
+        return ",\n".join(f'"{name}": {json.dumps(entry)}' for name, entry in sorted(table.items()))
+
+    return "{\n" + ",\n".join(f'"{key}": {{\n{lines(tables[key])}\n}}' for key in tables) + "\n}\n"
+
+
+if __name__ == "__main__":
+    text = one_entry_on_each_line(interface())
+    with Path(__file__).with_name(f"interface-{rlkit.__version__}.json").open("x") as file:
+        file.write(text)

@@ -1,4 +1,4 @@
-"""What release 0.1.0 promised. Its interface and its manual's examples are never written again."""
+"""What each release promised. Its interface and its manual's examples are never written again."""
 
 import json
 import shlex
@@ -11,16 +11,20 @@ from rlkit.cli.main import main
 from tests.released.interface import interface
 
 HERE = Path(__file__).parent
-RELEASED = json.loads((HERE / "interface-0.1.0.json").read_text())
+
+
+@pytest.fixture(params=sorted(HERE.glob("interface-*.json")), ids=lambda file: file.stem)
+def release(request):
+    return json.loads(request.param.read_text())
 
 
 def positional(parameters):
     return [name for name, (kind, _) in parameters.items() if kind == "POSITIONAL_OR_KEYWORD"]
 
 
-def test_every_released_call_still_means_the_same():
+def test_every_released_call_still_means_the_same(release):
     today = interface()["calls"]
-    for name, released in RELEASED["calls"].items():
+    for name, released in release["calls"].items():
         assert positional(today[name])[: len(positional(released))] == positional(released), name
         for parameter, (kind, default) in (released | today[name]).items():
             if parameter in released:
@@ -32,9 +36,9 @@ def test_every_released_call_still_means_the_same():
                 assert default is not None or kind.startswith("VAR"), (name, parameter)
 
 
-def test_every_released_member_base_and_flag_is_still_there():
+def test_every_released_member_base_and_flag_is_still_there(release):
     today = interface()["members"]
-    for name, released in RELEASED["members"].items():
+    for name, released in release["members"].items():
         assert set(released) <= set(today[name]), name
 
 
