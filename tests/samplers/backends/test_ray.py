@@ -113,7 +113,16 @@ def test_removing_a_node_in_mid_run_changes_no_digit(on_ray):
 
     def disturbed(cluster):
         node = cluster.add_node(num_cpus=1, object_store_memory=10**8)
-        remove = lambda algo, itr, row: itr == 1 and cluster.remove_node(node)  # noqa: E731
+        raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+
+        def remove(algo, itr, row):
+            if itr == 1:
+                actors = [child.pid for child in raylet.children() if "Actor" in child.name()]
+                assert actors
+                cluster.remove_node(node)
+                # An actor outlives its node for a moment, which could be the rest of this run.
+                wait_for(lambda: not any(map(is_alive, actors)))
+
         return train([remove], n_parallel=3, backend="ray")
 
     with_ray = on_ray(disturbed)
