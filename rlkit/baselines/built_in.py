@@ -50,7 +50,10 @@ class _NetworkBaseline(NeuralBaseline, StockModule):
 
 
 class MLPBaseline(_NetworkBaseline):
-    """An MLP on the observation, on the env's state, or on what `encoder` makes of those."""
+    """An MLP on the observation, on the env's state, or on what `encoder` makes of those.
+
+    layer_norm: give each hidden layer mean 0 and variance 1 before its nonlinearity.
+    """
 
     def __init__(
         self,
@@ -62,6 +65,7 @@ class MLPBaseline(_NetworkBaseline):
         n_epochs: int = 10,
         minibatch_size: int = 256,
         normalize_obs: bool = True,
+        layer_norm: bool = False,
         encoder: Any = None,
         observation_keys: Sequence[str] | None = None,
         inputs: str | Sequence[str] = "observations",
@@ -76,7 +80,9 @@ class MLPBaseline(_NetworkBaseline):
             inputs=inputs,
         )
         spec, normalize_obs = self._seen_spec(), check_bool("normalize_obs", normalize_obs)
-        self.network, arguments = mlp_network(spec, 1, hidden_sizes, hidden_nonlinearity, encoder)
+        self.network, arguments = mlp_network(
+            spec, 1, hidden_sizes, hidden_nonlinearity, encoder, layer_norm=layer_norm
+        )
         self.obs_stats = ObservationStats(spec.observation_space) if normalize_obs else None
         self._built_with(**arguments, normalize_obs=normalize_obs)
 

@@ -35,6 +35,7 @@ _LOCATIONS = {
     "InnerLoop": "rlkit.algos.maml.inner:InnerLoop",
     "Inputs": "rlkit.baselines.inputs:Inputs",
     "KFAC": "rlkit.optimizers.kfac:KFAC",
+    "LayerNormMLP": "rlkit.policies.encoders.mlp:LayerNormMLP",
     "MLP": "rlkit.policies.encoders.mlp:MLP",
     "MaskInObservation": "rlkit.envs.masked:MaskInObservation",
     "Member": "rlkit.replay.frames:Member",

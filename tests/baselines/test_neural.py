@@ -163,7 +163,26 @@ def test_new_return_statistics_leave_the_values_of_a_users_critic_as_they_are():
     assert baseline.predict(path) == pytest.approx(before, abs=1e-4)
 
 
+def test_layer_norm_standardises_each_hidden_layer_and_is_stored_with_the_critic():
+    def launcher(variant):
+        baseline = MLPBaseline(WalkWithState, (5, 3), "relu", layer_norm=True, normalize_obs=False)
+        small(VPG, WalkWithState, None, baseline, n_itr=1).train()
+
+    run_experiment(launcher, log_dir="run", seed=1)
+    baseline, path = load_snapshot("run")["baseline"], sample(WalkWithState, 5)[0]
+    *hidden, out = (m for m in baseline.modules() if isinstance(m, nn.Linear))
+    x = torch.as_tensor(path["observations"], dtype=torch.float32)
+    for layer in hidden:
+        x = layer(x)
+        x = x - x.mean(1, keepdim=True)
+        x = torch.relu(x / (x.square().mean(1, keepdim=True) + 1e-5).sqrt())
+    expected = out(x)[:, 0] * baseline.return_stats.std + baseline.return_stats.mean
+    assert baseline.predict(path) == pytest.approx(expected.detach().numpy(), abs=1e-5)
+
+
 def test_what_cannot_work_is_refused_with_the_reason():
+    with pytest.raises(ValueError, match="one unit always 0"):
+        MLPBaseline(Secret, (4, 1), layer_norm=True)
     with pytest.raises(ValueError, match="inputs must be 'observations', 'states'"):
         MLPBaseline(Secret, inputs="state")
     with pytest.raises(ValueError, match="inputs='states' does not see"):

@@ -82,6 +82,16 @@ class MLP(nn.Module):
         return activate(self.nonlinearity, x)
 
 
+class LayerNormMLP(MLP):
+    """Each row of a hidden layer gets mean 0 and variance 1 before the nonlinearity.
+
+    This is layer normalisation (Ba et al., 2016) without its learned gain and bias.
+    """
+
+    def activate(self, x: Tensor) -> Tensor:
+        return super().activate(functional.layer_norm(x, x.shape[-1:]))
+
+
 def activate(nonlinearity: Any, x: Tensor) -> Tensor:
     """With what `check_nonlinearity` gave."""
     return (_SPELLINGS[nonlinearity][0] if isinstance(nonlinearity, str) else nonlinearity)(x)

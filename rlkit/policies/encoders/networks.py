@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rlkit.checks import InputError
+from rlkit.checks import InputError, check_bool
 from rlkit.envs.spec import EnvSpec
 from rlkit.policies.encoders.conv import ConvNet
 from rlkit.policies.encoders.custom import EncoderNet
-from rlkit.policies.encoders.mlp import MLP, check_nonlinearity, check_sizes
+from rlkit.policies.encoders.mlp import MLP, LayerNormMLP, check_nonlinearity, check_sizes
 
 Arguments = dict[str, Any]
 
@@ -25,16 +25,22 @@ def mlp_network(
     hidden_nonlinearity: Any,
     encoder: Any,
     scales_pixels: bool = False,
+    layer_norm: bool = False,
 ) -> tuple[nn.Module, Arguments]:
     """An MLP, on the observation or on what `encoder` makes of it."""
     sizes = check_sizes("hidden_sizes", hidden_sizes)
     nonlinearity = check_nonlinearity(hidden_nonlinearity)
     arguments = {"hidden_sizes": sizes, "hidden_nonlinearity": nonlinearity}
+    mlp = MLP
+    if check_bool("layer_norm", layer_norm):
+        if 1 in sizes:
+            raise InputError("layer_norm would make a hidden layer of one unit always 0")
+        mlp, arguments["layer_norm"] = LayerNormMLP, True
     if encoder is None:
         n_inputs = spec.observation_space.flat_dim
-        return MLP([n_inputs, *sizes, n_outputs], nonlinearity, output_gain=0.01), arguments
+        return mlp([n_inputs, *sizes, n_outputs], nonlinearity, output_gain=0.01), arguments
     network = EncoderNet(encoder, spec, scales_pixels)
-    network.head = MLP([network.n_features, *sizes, n_outputs], nonlinearity, output_gain=0.01)
+    network.head = mlp([network.n_features, *sizes, n_outputs], nonlinearity, output_gain=0.01)
     return network, arguments | {"encoder": encoder}
 
 
