@@ -157,16 +157,16 @@ def test_missing_or_wrong_rewards_are_reported():
 
 @pytest.mark.parametrize("algo", [METRPO, MBMPO])
 def test_it_learns_in_the_models_and_counts_real_steps_apart(algo):
-    sizes = {"n_itr": 2, "batch_size": 100, "policy_steps": 6, "imagined_batch_size": 300}
-    algo = small_model_based(algo, step_size=0.1, **sizes)
+    sizes = {"n_itr": 2, "batch_size": 100, "policy_steps": 6, "imagined_batch_size": 1000}
+    algo = small_model_based(algo, step_size=0.1, discount=0.7, **sizes)
     before = rlkit.evaluate(algo.policy, Glide, 30, seed=1)["returns"].mean()
     first, second = rows_of(algo)
     assert before < -4 and rlkit.evaluate(algo.policy, Glide, 30, seed=1)["returns"].mean() > -2.5
     assert (second["TotalEnvSteps"], second["NumTrajs"]) == (200, 10)
     n_batches = 13 if isinstance(algo, MBMPO) else 6
     assert (first["ImaginedSteps"], second["TotalImaginedSteps"]) == (
-        300 * n_batches,
-        600 * n_batches,
+        1000 * n_batches,
+        2000 * n_batches,
     )
     assert 0 < second["ModelHoldoutError"] < 0.05 and 0 < second["ModelDisagreement"] < 0.2
 
