@@ -65,7 +65,7 @@ class ActorCritic(BatchPolopt):
     def loss(self, samples_data: SamplesData) -> Tensor:
         raise NotImplementedError
 
-    def _make_optimizer(self, weights: list[Tensor]) -> Any:
+    def _make_optimizer(self, weights: list[Any]) -> Any:
         return Adam(weights, fused=True)
 
     def _distribution_and_values(

@@ -8,7 +8,7 @@ from rlkit import logger
 from rlkit.algos.gradient_descent import GradientDescent
 from rlkit.algos.networks import check_own_networks, prepare_baseline, request_states
 from rlkit.baselines.critic import is_critic, update_statistics
-from rlkit.checks import InputError, check_bool, check_float
+from rlkit.checks import InputError, check_bool, check_float, check_int
 from rlkit.policies.per_agent import AgentPolicies
 from rlkit.policies.q_policy import QPolicy
 from rlkit.training.advantages import AdvantageEstimator
@@ -29,10 +29,13 @@ class BatchPolopt(TrainingLoop):
     center_adv: give each batch's advantages mean 0 and standard deviation 1.
     positive_adv: then shift them so that all are positive.
     bootstrap_truncated: value what lies past a time limit by the baseline, instead of at 0.
+    baseline_prefits: before the advantages are final, fit the baseline and estimate them anew this
+        many times. It then keeps up better with a policy that changes quickly.
     store_paths: put the batch's paths into each snapshot.
     """
 
     updates_per_itr = 1
+    baseline_prefits = 0
     _trains_critic = False
 
     def __init__(
@@ -51,6 +54,7 @@ class BatchPolopt(TrainingLoop):
         positive_adv: bool = False,
         whole_paths: bool = True,
         bootstrap_truncated: bool = True,
+        baseline_prefits: int = 0,
         store_paths: bool = False,
         n_envs: int | None = None,
         sampler_cls: type | None = None,
@@ -70,6 +74,7 @@ class BatchPolopt(TrainingLoop):
         self.center_adv = check_bool("center_adv", center_adv)
         self.positive_adv = check_bool("positive_adv", positive_adv)
         self.bootstrap_truncated = check_bool("bootstrap_truncated", bootstrap_truncated)
+        self.baseline_prefits = check_int("baseline_prefits", baseline_prefits, at_least=0)
         self.store_paths = check_bool("store_paths", store_paths)
         super().__init__(
             env,
@@ -98,6 +103,11 @@ class BatchPolopt(TrainingLoop):
             )
         self.baseline = on_device(baseline, self.device)
         prepare_baseline(baseline, policy, self.env.spec, type(self), self._trains_critic)
+        if self.baseline_prefits and self._trains_critic and is_critic(baseline):
+            raise InputError(
+                f"{type(self).__name__} trains this baseline in the policy's steps and never fits "
+                "it, so baseline_prefits does not apply; PPO has recompute_advantages for that"
+            )
         check_own_networks(policy, baseline)
         request_states(baseline, self.sampler)
         self._change_watch.refuse_stale_optimizers(self)

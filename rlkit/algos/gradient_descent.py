@@ -112,6 +112,11 @@ class GradientDescent:
             warnings.warn(message, stacklevel=1)
         self.rate = follow_learning_rate(algo.optimizer, self.rate, rate)
 
+    def scale_first_rate(self, algo: Algorithm, share: float) -> None:
+        """Until the schedule moves, the first group of weights learns at this share of its rate."""
+        self.follow_learning_rate(algo)
+        algo.optimizer.param_groups[0]["lr"] = share * self.rate
+
     def _prepare(self, algo: Algorithm, schedules: dict[str, Schedule]) -> dict[str, float]:
         """What the schedules give now. As inputs of a step, they move without a new recording."""
         self.follow_learning_rate(algo)

@@ -4,6 +4,7 @@ r = pi(a | s) / pi_old(a | s)
 maximise  E[ min(r A, clip(r, 1 - epsilon, 1 + epsilon) A) - c_v (V(s) - R)^2 + c_e H(pi) ]
 """
 
+import math
 from typing import Any
 
 import torch
@@ -22,7 +23,9 @@ from rlkit.logger.table import record_mean
 from rlkit.policies.divergence import kl_from_now, probability_ratio
 from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
+from rlkit.training.schedules import check_schedule, value_at
 from rlkit.types import Baseline, Path, SamplesData, Schedule
 
 
@@ -32,6 +35,11 @@ def clipped_objective(ratio: Tensor, advantages: Tensor, clip_range: float) -> T
     return torch.minimum(ratio * advantages, clipped * advantages)
 
 
+def _rate_change(kl: float, desired_kl: float) -> float:
+    """The KL divergence grows with the square of the step. One noisy update must not decide all."""
+    return min(max(math.sqrt(desired_kl / max(kl, 1e-12)), 1 / 1.5), 1.5)
+
+
 class PPO(ActorCritic):
     """Epochs of Adam over minibatches, on an objective that gains nothing from large changes.
 
@@ -39,8 +47,13 @@ class PPO(ActorCritic):
     minibatch_size: steps in a minibatch.
     clip_range: how far from 1 the probability ratio is rewarded for moving.
     target_kl: begin no further epoch once the mean KL divergence exceeds this.
+    desired_kl: lower the policy's learning rate as far as it takes for updates to have about this
+        mean KL divergence, which may be a schedule. The critic keeps `learning_rate`.
     recompute_advantages: estimate advantages anew, with the current critic, for each epoch.
     """
+
+    __rlkit_keys__ = Keys(saved={"rate_share": "_rate_share"})
+    _rate_share = 1.0  # the policy's learning rate, as a share of `learning_rate`
 
     def __init__(
         self,
@@ -52,6 +65,7 @@ class PPO(ActorCritic):
         minibatch_size: int = 64,
         clip_range: float = 0.2,
         target_kl: float | None = None,
+        desired_kl: Schedule | None = None,
         recompute_advantages: bool = True,
         learning_rate: Schedule = 3e-4,
         max_grad_norm: float | None = 0.5,
@@ -62,6 +76,9 @@ class PPO(ActorCritic):
         self.minibatch_size = check_int("minibatch_size", minibatch_size)
         self.clip_range = check_positive("clip_range", clip_range)
         self.target_kl = check_optional_positive("target_kl", target_kl)
+        self.desired_kl = (
+            None if desired_kl is None else check_schedule("desired_kl", desired_kl, 1e-12)
+        )
         self.recompute_advantages = check_bool("recompute_advantages", recompute_advantages)
         kwargs.update(
             learning_rate=learning_rate, max_grad_norm=max_grad_norm, gae_lambda=gae_lambda
@@ -86,6 +103,8 @@ class PPO(ActorCritic):
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         kl = torch.no_grad()(kl_from_now(self.policy, samples_data))
         keys = self._keys_to_recompute(samples_data)
+        if self.desired_kl is not None:
+            self._descent.scale_first_rate(self, self._rate_share)
         for epoch in range(self.n_epochs):
             if epoch and keys:
                 estimates = self._advantage_estimator().estimate_again(samples_data, self.baseline)
@@ -94,8 +113,19 @@ class PPO(ActorCritic):
                 self._take_steps(samples_data, self.minibatch_size)
             if self.target_kl is not None and kl().mean() > self.target_kl:
                 break
-        logger.record_tabular("MeanKL", kl().mean())
+        mean_kl = kl().mean().item()
+        if self.desired_kl is not None:
+            change = _rate_change(mean_kl, value_at(self.desired_kl, self.progress))
+            self._rate_share = min(1.0, self._rate_share * change)
+        logger.record_tabular("MeanKL", mean_kl)
         logger.record_tabular("Epochs", epoch + 1)
+
+    def _make_optimizer(self, weights: list[Any]) -> Any:
+        if self.desired_kl is None:
+            return super()._make_optimizer(weights)
+        n_of_policy = len(list(self.policy.parameters()))
+        groups = weights[:n_of_policy], weights[n_of_policy:]
+        return super()._make_optimizer([{"params": group} for group in groups if group])
 
     def _keys_to_recompute(self, samples_data: SamplesData) -> list[str]:
         """`advantages` and `returns`, except for one that a subclass has edited."""

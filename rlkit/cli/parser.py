@@ -83,8 +83,9 @@ def _flag_options(annotation: Any) -> dict[str, Any] | None:
 
 
 def add_flags(group: Any, cls: type, parameters: Mapping[str, inspect.Parameter]) -> None:
-    """A flag for each parameter. Its help is the line `name: ...` of a docstring of the class."""
-    lines = [line for base in reversed(cls.__mro__) for line in (base.__doc__ or "").splitlines()]
+    """A flag for each parameter. Its help is the entry `name: ...` of a docstring of the class."""
+    docs = "\n".join(inspect.cleandoc(base.__doc__ or "") for base in reversed(cls.__mro__))
+    lines = docs.replace("\n    ", " ").splitlines()  # an indented line continues an entry
     described = dict(line.strip().split(": ", 1) for line in lines if ": " in line)
     for name, parameter in parameters.items():
         if options := _flag_options(parameter.annotation):

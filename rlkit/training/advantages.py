@@ -27,14 +27,16 @@ class AdvantageEstimator:
     bootstrap_truncated: bool = True
     center_adv: bool = True
     positive_adv: bool = False
+    baseline_prefits: int = 0
 
     def process(
         self, paths: list[Path], rewards: Sequence[np.ndarray], baseline: Baseline, device: Any
     ) -> SamplesData:
         """Add `advantages` and `returns` to the paths, and join their steps into tensors."""
-        estimates = self._estimate(paths, rewards, baseline)
-        for path, advantages, returns in zip(paths, *estimates, strict=True):
-            path.update(advantages=advantages, returns=returns)
+        self._add_estimates(paths, rewards, baseline)
+        for _ in range(self.baseline_prefits):
+            baseline.fit(paths)
+            self._add_estimates(paths, rewards, baseline)
         samples_data = concatenate_paths(paths, device)
         for key, values in (
             ("advantages", self._standardized(joined(paths, "advantages"))),
@@ -61,6 +63,13 @@ class AdvantageEstimator:
         advantages, returns = map(np.concatenate, self._estimate(paths, rewards, baseline))
         estimates = {"advantages": self._standardized(advantages), "returns": returns}
         return {key: torch.as_tensor(new).to(samples_data[key]) for key, new in estimates.items()}
+
+    def _add_estimates(
+        self, paths: list[Path], rewards: Sequence[np.ndarray], baseline: Baseline
+    ) -> None:
+        estimates = self._estimate(paths, rewards, baseline)
+        for path, advantages, returns in zip(paths, *estimates, strict=True):
+            path.update(advantages=advantages, returns=returns)
 
     def _estimate(
         self, paths: list[Path], rewards: Sequence[np.ndarray], baseline: Baseline

@@ -52,6 +52,29 @@ def test_the_kl_stop_ends_the_passes():
     assert stopped["Epochs"] < free["Epochs"] == 10 and 1e-3 < stopped["MeanKL"] < free["MeanKL"]
 
 
+def test_the_policys_rate_follows_the_desired_kl_and_the_critics_its_schedule():
+    def desired(progress):
+        return 1e-9 if progress < 0.5 else 1e3
+
+    settings = {"learning_rate": (0.02, 0.01), "desired_kl": desired, "n_itr": 8, "n_epochs": 2}
+    algo, groups = small(PPO, baseline=MLPBaseline(Walk), **settings), []
+    algo.train([lambda *_: groups.append([group["lr"] for group in algo.optimizer.param_groups])])
+    of_policy, of_critic = np.transpose(groups)
+    assert of_critic == pytest.approx(0.02 - 0.01 * np.arange(8) / 8)
+    assert of_policy / of_critic == pytest.approx(1.5 ** -np.array([0, 1, 2, 3, 4, 3, 2, 1]))
+
+
+@pytest.mark.parametrize("baseline", [MLPBaseline, LinearFeatureBaseline])
+def test_updates_come_near_the_desired_kl_unless_the_learning_rate_is_too_low(baseline):
+    settings = {"desired_kl": 1e-3, "n_itr": 16, "n_epochs": 2}
+    high, low = (
+        rows_of(small(PPO, baseline=baseline(Walk), learning_rate=rate, **settings))
+        for rate in (0.03, 1e-6)
+    )
+    assert high[0]["MeanKL"] > 5e-3 and 3e-4 < np.median([r["MeanKL"] for r in high[8:]]) < 3e-3
+    assert [row["LearningRate"] for row in low] == pytest.approx([1e-6] * 16)
+
+
 @pytest.mark.parametrize(
     ("baseline", "recompute", "follows"),
     [(MLPBaseline, True, True), (MLPBaseline, False, False), (LinearFeatureBaseline, True, False)],

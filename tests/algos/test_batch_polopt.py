@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from rlkit import (
+    PPO,
     BatchPolopt,
     MLPBaseline,
     logger,
@@ -47,11 +48,36 @@ def test_the_baseline_is_fitted_after_it_has_predicted():
     assert algo.seen[1]["advantages"].abs().max() < 1e-2
 
 
+def test_each_prefit_carries_rewards_one_step_further_back():
+    class Memorizing:
+        values = np.zeros(3)
+
+        def fit(self, paths):
+            self.values = paths[0]["returns"]
+
+        def predict(self, path):
+            return self.values
+
+    # With gae_lambda=0 the values go from 0, 0, 0 to 1, 1, 1 and then to 1.5, 1.5, 1.
+    for prefits, advantages in enumerate([[1, 1, 1], [0.5, 0.5, 0], [0.25, 0, 0]]):
+        settings = {"baseline_prefits": prefits, "gae_lambda": 0, "center_adv": False}
+        algo = counting(baseline=Memorizing(), **settings)
+        algo.train()
+        assert algo.seen[0]["advantages"].tolist() == advantages
+    assert algo.baseline.values.tolist() == [1.75, 1.5, 1]
+
+
+def test_prefits_are_refused_where_the_baseline_is_never_fitted():
+    with pytest.raises(ValueError, match="baseline_prefits does not apply"):
+        counting(PPO, baseline=MLPBaseline(Count), baseline_prefits=1)
+
+
 @pytest.mark.parametrize(
     "arguments",
     [
         {"n_itr": 0},
         {"batch_size": 2.5},
+        {"baseline_prefits": -1},
         {"discount": 1.1},
         {"gae_lambda": -0.1},
         {"step_size": float("nan")},

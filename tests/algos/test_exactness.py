@@ -79,8 +79,10 @@ def independent_dqns():
 BUILDERS = {
     "VPG": partial(small, VPG, **CUT),
     "TRPO": partial(small, TRPO, **CUT),
+    "TRPO, prefits": partial(with_critic, TRPO, baseline_prefits=2),
     "TNPG": partial(small, TNPG, **CUT),
     "PPO": partial(with_critic, PPO, minibatch_size=16, n_epochs=2, learning_rate=(1e-2, 0)),
+    "PPO, desired KL": partial(with_critic, PPO, desired_kl=(1e-4, 1e-5), learning_rate=(1e-2, 0)),
     "A2C": partial(with_critic, A2C, updates_per_itr=3),
     "ACKTR": partial(with_critic, ACKTR, updates_per_itr=3, inverse_interval=4),
     "ACKTR, shared, conv": partial(shared, ACKTR, CategoricalConvPolicy, Catch, updates_per_itr=2),

@@ -27,6 +27,14 @@ def test_help_does_not_import_torch():
     assert "resume" in out and out.endswith("False\n")
 
 
+def test_a_flags_help_is_its_whole_entry_in_the_docstring(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "ppo", "--help"])
+    assert "The critic keeps `learning_rate`. --recompute" in " ".join(
+        capsys.readouterr().out.split()
+    )
+
+
 def test_the_algorithms_arguments_are_flags_over_the_presets():
     flags = ["--n-timesteps", "1e2", "--step-size", "0.03", "--no-center-adv", "--log-dir", "run"]
     assert train(*flags, "--policy-args", '{"hidden_sizes": [5]}', "--baseline", "linear") == 0

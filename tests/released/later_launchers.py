@@ -1,11 +1,11 @@
-"""Launchers of stored runs whose algorithms came after release 0.1.0. The runs in
+"""Launchers of stored runs whose algorithms or arguments came after release 0.1.0. The runs in
 tests/fixtures/cut-* name this module and what is in it, so add to it, but change nothing."""
 
 import numpy as np
 from gymnasium import spaces
 
 import rlkit
-from tests.released.launchers import DAMPED, EVALUATED, N_ITR, Drift
+from tests.released.launchers import DAMPED, EVALUATED, N_ITR, PASSES, Drift, on_policy
 
 
 class DriftToGoal(Drift):
@@ -53,6 +53,10 @@ def from_models(algorithm, **arguments):
     return algorithm(env, *parts, dynamics, n_itr=N_ITR, **sizes | DAMPED | arguments)
 
 
+def normalized_critic(env):
+    return rlkit.MLPBaseline(env, (4,), "relu", layer_norm=True, n_epochs=1, minibatch_size=8)
+
+
 ALGORITHMS = {
     "sac-her": lambda: from_replay(
         rlkit.SAC, rlkit.TanhGaussianMLPPolicy, DriftToGoal, her=True, n_step=2, **EVALUATED
@@ -60,6 +64,10 @@ ALGORITHMS = {
     "td3": lambda: from_replay(rlkit.TD3, rlkit.DeterministicMLPPolicy, Drift),
     "me-trpo": lambda: from_models(rlkit.METRPO, start_from_data=True, agreement=0),
     "mb-mpo": lambda: from_models(rlkit.MBMPO),
+    "trpo-prefits": lambda: on_policy(rlkit.TRPO, normalized_critic, baseline_prefits=2, **DAMPED),
+    "ppo-desired-kl": lambda: on_policy(
+        rlkit.PPO, normalized_critic, desired_kl=(1e-5, 1e-6), learning_rate=(1e-2, 1e-3), **PASSES
+    ),
 }
 
 

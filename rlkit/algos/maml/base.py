@@ -54,6 +54,7 @@ class BatchMAMLPolopt(BatchPolopt):
     __rlkit_keys__ = Keys(transient=("_last_inner_loop",))
     _last_inner_loop: InnerLoop | None = None
     __rlkit_refused_arguments__: ClassVar = {
+        "baseline_prefits": "MAML always fits the baseline first, so it has no baseline_prefits",
         "batch_size": "MAML counts episodes for each task: maml_rl's batch_size is paths_per_task",
         "grad_step_size": "maml_rl's grad_step_size is inner_lr",
         "whole_paths": "MAML always samples whole episodes, so it has no whole_paths",
