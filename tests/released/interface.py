@@ -2,7 +2,7 @@
 
     python -m tests.released.interface
 
-Run that once for each release. It never writes over a file.
+Run that once for each release. It also copies the manual's examples, and never writes over a file.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest import mock
 
 import rlkit
+from tests.test_docs import PAGES, blocks
 
 COMMANDS = ("resume", "eval", "adapt", "plot", "compare", "report", "export")
 ALGORITHMS = "trpo tnpg vpg ppo a2c acktr a3c dqn maml-trpo maml-vpg maml-ppo"
@@ -84,6 +85,12 @@ def interface():
     return {"calls": calls, "members": members}
 
 
+def examples():
+    """The Python code of each page of the manual that has any."""
+    code = {page.stem.lower(): "\n".join(blocks(page, "python")) for page in PAGES}
+    return {name: text for name, text in code.items() if text}
+
+
 def one_entry_on_each_line(tables):
     def lines(table):
         return ",\n".join(f'"{name}": {json.dumps(entry)}' for name, entry in sorted(table.items()))
@@ -95,3 +102,6 @@ if __name__ == "__main__":
     text = one_entry_on_each_line(interface())
     with Path(__file__).with_name(f"interface-{rlkit.__version__}.json").open("x") as file:
         file.write(text)
+    (manual := Path(__file__).with_name(f"manual-{rlkit.__version__}")).mkdir()
+    for name, code in examples().items():
+        (manual / f"{name}.py").write_text(code)

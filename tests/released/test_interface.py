@@ -8,7 +8,7 @@ import pytest
 
 import rlkit
 from rlkit.cli.main import main
-from tests.released.interface import interface
+from tests.released.interface import examples, interface
 
 HERE = Path(__file__).parent
 
@@ -42,7 +42,15 @@ def test_every_released_member_base_and_flag_is_still_there(release):
         assert set(released) <= set(today[name]), name
 
 
-@pytest.mark.parametrize("page", sorted(HERE.glob("manual/*.py")), ids=lambda page: page.stem)
+# An example that today's manual still has word for word is run by the manual's tests.
+REWRITTEN = [
+    page
+    for page in sorted(HERE.glob("manual-*/*.py"))
+    if page.read_text() not in examples().values()
+]
+
+
+@pytest.mark.parametrize("page", REWRITTEN, ids=lambda page: f"{page.parent.name}/{page.stem}")
 def test_the_released_manuals_examples_run(page):
     names = {"__name__": "example"}
     exec(compile(page.read_text(), page.name, "exec"), names)
@@ -50,5 +58,5 @@ def test_the_released_manuals_examples_run(page):
 
 
 def test_the_released_manuals_commands_run():
-    lines = (HERE / "manual/command-line.sh").read_text().splitlines()
+    lines = (HERE / "manual-0.1.0/command-line.sh").read_text().splitlines()
     assert {main(shlex.split(line)[1:]) for line in lines} == {0}
