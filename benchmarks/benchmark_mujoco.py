@@ -17,7 +17,7 @@ from rlkit import evaluate, load_policy, load_progress, train
 
 ROOT = Path(__file__).resolve().parent.parent
 WINDOW = 20_000  # env steps for each point of a thinned curve
-SEEDS = {"trpo": (4, 5, 6)}  # an earlier preset had been scored on 1, 2 and 3
+SEEDS = {"trpo": (4, 5, 6), "ppo": (11, 12, 13, 14)}  # no preset was tuned on these
 
 
 def thinned(progress):

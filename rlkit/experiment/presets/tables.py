@@ -3,6 +3,7 @@
 The TOML files here hold them. These tables are laid over each other in turn: [ALGO],
 [ALGO.on.FAMILY] and [ALGO.on."ENV-ID"]. `_families` names the families, and `like` names another
 set of tables to start from. `suited_to` then adds the scaling that the env's spaces call for.
+For a run that an earlier release began, the tables of superseded.toml replace today's.
 """
 
 import tomllib
@@ -27,6 +28,7 @@ def laid_over_presets(
     for file in files(__package__).iterdir():
         if file.name.endswith(".toml"):
             presets |= tomllib.loads(file.read_text("utf-8"))
+    presets |= presets.get(f"rules-{rules}", {})
     tables = [presets[algo]]
     while "like" in tables[0]:
         tables.insert(0, presets[tables[0].pop("like")])
@@ -36,7 +38,16 @@ def laid_over_presets(
         special = table.pop("on", {})
         for layer in (table, *(special.get(family, {}) for family in families)):
             merged = overlay(merged, layer)
+    if _sets_noise_below_floor(settings, merged.get("policy_args", {}).get("min_std", 0)):
+        del merged["policy_args"]["min_std"]
     return overlay(merged, settings)
+
+
+def _sets_noise_below_floor(settings: dict[str, Any], min_std: float) -> bool:
+    """Or by a schedule, which may go there. A preset's `min_std` must not overrule the user."""
+    init_std = (settings.get("policy_args") or {}).get("init_std")
+    is_lower = isinstance(init_std, int | float) and init_std < min_std
+    return min_std > 0 and (is_lower or settings.get("action_std") is not None)
 
 
 def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
@@ -65,9 +76,10 @@ def _families(recipe: Any, rules: int) -> list[str]:
     if rules == 1:
         first = next((entry.layout for entry in entries if entry.layout), None)
         has_image = discrete and first is not None and sorted(first.shape)[1] >= 5
+    entry_point = str(getattr(recipe.origin.source, "entry_point", ""))
     applies = {
         "continuous": not discrete,
-        "mujoco": ".mujoco." in str(getattr(recipe.origin.source, "entry_point", "")),
+        "mujoco": not discrete and ".mujoco." in entry_point,
         "image": has_image,
         "atari": recipe.origin.atari or (recipe.origin.n_shards and is_atari(recipe.origin.source)),
         "multiagent": bool(recipe.agents),

@@ -1,0 +1,61 @@
+"""The MuJoCo presets have more to say than the others, and must not get in a user's way."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+from gymnasium.wrappers import TransformObservation
+
+from rlkit import load_progress, train
+from rlkit.experiment.presets import make_variant
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+SHORT = {"batch_size": 32, "n_envs": 2, "n_itr": 1, "n_parallel": 1, "seed": 1}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"policy_args": {"init_std": 0.1}},
+        {"policy_args": {"learn_std": False}, "action_std": 0.1},
+    ],
+)
+def test_less_noise_than_the_presets_floor_is_what_the_user_gets(settings):
+    run = train("ppo", "Hopper-v5", **SHORT, **settings)
+    assert load_progress(run)["AveragePolicyStd"] == pytest.approx([0.1])
+
+
+def test_a_users_own_floor_is_still_checked():
+    with pytest.raises(ValueError, match="min_std"):
+        train("ppo", "Hopper-v5", **SHORT, policy_args={"init_std": 0.1, "min_std": 0.2})
+
+
+@pytest.mark.parametrize("algo", ["trpo", "tnpg", "ppo"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"baseline": "linear"},
+        {"policy": "gru"},
+        {"wrapper": "gymnasium.wrappers:ClipAction"},
+        {"wrapper": 'gymnasium.wrappers:DiscretizeAction={"bins": 2}'},
+        {"wrapper": f"{__name__}:as_pixels"},
+    ],
+    ids=["linear", "gru", "unbounded", "discrete", "pixels"],
+)
+def test_the_presets_suit_other_parts_and_spaces(algo, settings):
+    assert len(load_progress(train(algo, "Hopper-v5", **SHORT, **settings))["MeanKL"]) == 1
+
+
+def as_pixels(env):
+    pixels = np.zeros((12, 12, 3), np.uint8)
+    return TransformObservation(env, lambda _: pixels, Box(0, 255, pixels.shape, np.uint8))
+
+
+@pytest.mark.parametrize("algo", ["trpo", "tnpg", "ppo"])
+def test_a_run_of_the_first_release_is_asked_for_the_variant_that_it_has(algo):
+    released = json.loads((FIXTURES / "presets-0.1.0.json").read_text())[algo]
+    assert len(released) == 3
+    for env, variant in released.items():
+        assert make_variant(algo, env, {}, rules=1) == variant
