@@ -11,7 +11,8 @@ _GROUPS = {
     100_000: "n_envs meta_batch_size n_tasks paths_per_task hidden_sizes hidden_dim conv_filters "
     "n_step runs",
     1_000_000: "n_paths n_episodes eval_episodes episodes updates_per_itr batches_per_itr "
-    "updates_per_step n_epochs cg_iters max_backtracks smooth last episodes_per_trial n_arms",
+    "updates_per_step n_epochs baseline_prefits cg_iters max_backtracks smooth last "
+    "episodes_per_trial n_arms",
     100_000_000: "batch_size imagined_batch_size replay_capacity capacity drawn_steps columns",
     500_000_000: "weights",
     2**40: "bytes",

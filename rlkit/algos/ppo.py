@@ -53,6 +53,7 @@ class PPO(ActorCritic):
     """
 
     __rlkit_keys__ = Keys(saved={"rate_share": "_rate_share"})
+    desired_kl: Schedule | None = None  # a PPO that release 0.1.0 stored has none of its own
     _rate_share = 1.0  # the policy's learning rate, as a share of `learning_rate`
 
     def __init__(
