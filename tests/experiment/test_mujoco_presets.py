@@ -1,7 +1,6 @@
 """The MuJoCo presets have more to say than the others, and must not get in a user's way."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,8 +9,8 @@ from gymnasium.wrappers import TransformObservation
 
 from rlkit import load_progress, train
 from rlkit.experiment.presets import make_variant
+from tests.helpers import ROOT
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHORT = {"batch_size": 32, "n_envs": 2, "n_itr": 1, "n_parallel": 1, "seed": 1}
 
 
@@ -55,7 +54,7 @@ def as_pixels(env):
 
 @pytest.mark.parametrize("algo", ["trpo", "tnpg", "ppo"])
 def test_a_run_of_the_first_release_is_asked_for_the_variant_that_it_has(algo):
-    released = json.loads((FIXTURES / "presets-0.1.0.json").read_text())[algo]
+    released = json.loads((ROOT / "tests/fixtures/presets-0.1.0.json").read_text())[algo]
     assert len(released) == 3
     for env, variant in released.items():
         assert make_variant(algo, env, {}, rules=1) == variant

@@ -43,11 +43,8 @@ def test_every_released_member_base_and_flag_is_still_there(release):
 
 
 # An example that today's manual still has word for word is run by the manual's tests.
-REWRITTEN = [
-    page
-    for page in sorted(HERE.glob("manual-*/*.py"))
-    if page.read_text() not in examples().values()
-]
+TODAYS = set(examples().values())
+REWRITTEN = [page for page in sorted(HERE.glob("manual-*/*.py")) if page.read_text() not in TODAYS]
 
 
 @pytest.mark.parametrize("page", REWRITTEN, ids=lambda page: f"{page.parent.name}/{page.stem}")
