@@ -17,7 +17,12 @@ from rlkit import evaluate, load_policy, load_progress, train
 
 ROOT = Path(__file__).resolve().parent.parent
 WINDOW = 20_000  # env steps for each point of a thinned curve
-SEEDS = {"trpo": (4, 5, 6), "ppo": (11, 12, 13, 14)}  # no preset was tuned on these
+SEEDS = (11, 12, 13, 14, 15)  # no preset was tuned on these
+MAIN_TASKS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
+OTHER_TASKS = (
+    *("Ant-v5", "Humanoid-v5", "HumanoidStandup-v5", "InvertedDoublePendulum-v5"),
+    *("InvertedPendulum-v5", "Pusher-v5", "Reacher-v5", "Swimmer-v5"),
+)
 
 
 def thinned(progress):
@@ -54,8 +59,8 @@ def scores_of(algo, env, seed):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--algos", nargs="+", default=["trpo", "ppo"])
-parser.add_argument("--envs", nargs="+", default=["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"])
-parser.add_argument("--seeds", type=int, nargs="+", help="by default those in docs/performance.md")
+parser.add_argument("--envs", nargs="+", default=MAIN_TASKS + OTHER_TASKS)
+parser.add_argument("--seeds", type=int, nargs="+", help="by default 5 for a main task, else 2")
 parser.add_argument("--n-parallel", type=int)
 parser.add_argument("--runs", type=Path, default=ROOT / "data/mujoco", help="for the whole runs")
 parser.add_argument("--out", type=Path, default=ROOT / "benchmarks", help="for what is kept")
@@ -64,7 +69,8 @@ args = parser.parse_args()
 print("| algorithm | env | without noise | for each seed | with noise | peak |")
 print("| --- " * 6 + "|")
 for algo, env in itertools.product(args.algos, args.envs):
-    runs = [scores_of(algo, env, seed) for seed in args.seeds or SEEDS.get(algo, (1, 2, 3))]
+    seeds = args.seeds or (SEEDS if env in MAIN_TASKS else SEEDS[:2])
+    runs = [scores_of(algo, env, seed) for seed in seeds]
     deterministic, stochastic, peak = (
         f"{np.mean([run[column] for run in runs]):.0f}" for column in runs[0]
     )
