@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, Protocol
@@ -112,10 +113,17 @@ class GradientDescent:
             warnings.warn(message, stacklevel=1)
         self.rate = follow_learning_rate(algo.optimizer, self.rate, rate)
 
-    def scale_first_rate(self, algo: Algorithm, share: float) -> None:
-        """Until the schedule moves, the first group of weights learns at this share of its rate."""
+    @contextmanager
+    def first_rate_scaled(self, algo: Algorithm, share: float) -> Iterator[None]:
+        """In the block, the first group of weights learns at this share of its own rate."""
         self.follow_learning_rate(algo)
-        algo.optimizer.param_groups[0]["lr"] = share * self.rate
+        group = algo.optimizer.param_groups[0]
+        own = float(group["lr"])
+        group["lr"] = share * own
+        try:
+            yield
+        finally:  # a loss may have adapted the rate meanwhile
+            group["lr"] = own if group["lr"] == share * own else group["lr"] / share
 
     def _prepare(self, algo: Algorithm, schedules: dict[str, Schedule]) -> dict[str, float]:
         """What the schedules give now. As inputs of a step, they move without a new recording."""

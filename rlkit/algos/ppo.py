@@ -15,6 +15,7 @@ from rlkit.algos.actor_critic import ActorCritic
 from rlkit.baselines.critic import is_critic
 from rlkit.checks import (
     check_bool,
+    check_float,
     check_int,
     check_optional_positive,
     check_positive,
@@ -48,13 +49,16 @@ class PPO(ActorCritic):
     clip_range: how far from 1 the probability ratio is rewarded for moving.
     target_kl: begin no further epoch once the mean KL divergence exceeds this.
     desired_kl: lower the policy's learning rate as far as it takes for updates to have about this
-        mean KL divergence, which may be a schedule. The critic keeps `learning_rate`.
+        mean KL divergence, which may be a schedule. The critic's own weights keep
+        `learning_rate`.
     recompute_advantages: estimate advantages anew, with the current critic, for each epoch.
     """
 
     __rlkit_keys__ = Keys(saved={"rate_share": "_rate_share"})
-    desired_kl: Schedule | None = None  # a PPO that release 0.1.0 stored has none of its own
-    _rate_share = 1.0  # the policy's learning rate, as a share of `learning_rate`
+    desired_kl: Schedule | None = None
+    # The share of its learning rate that the policy uses. Only the argument `desired_kl` gives it a
+    # value, because a subclass may keep an attribute of that name for a rule of its own.
+    _rate_share: float | None = None
 
     def __init__(
         self,
@@ -77,9 +81,8 @@ class PPO(ActorCritic):
         self.minibatch_size = check_int("minibatch_size", minibatch_size)
         self.clip_range = check_positive("clip_range", clip_range)
         self.target_kl = check_optional_positive("target_kl", target_kl)
-        self.desired_kl = (
-            None if desired_kl is None else check_schedule("desired_kl", desired_kl, 1e-12)
-        )
+        if desired_kl is not None:
+            self.desired_kl, self._rate_share = check_schedule("desired_kl", desired_kl, 1e-12), 1.0
         self.recompute_advantages = check_bool("recompute_advantages", recompute_advantages)
         kwargs.update(
             learning_rate=learning_rate, max_grad_norm=max_grad_norm, gae_lambda=gae_lambda
@@ -102,10 +105,18 @@ class PPO(ActorCritic):
         return samples_data | {"unedited": unedited}
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
+        if self._rate_share is None or self.desired_kl is None:
+            self._take_epochs(samples_data)
+            return
+        desired_kl = check_float("desired_kl", value_at(self.desired_kl, self.progress), 0)
+        with self._descent.first_rate_scaled(self, self._rate_share):
+            mean_kl = self._take_epochs(samples_data)
+        self._rate_share = min(1.0, self._rate_share * _rate_change(mean_kl, desired_kl))
+
+    def _take_epochs(self, samples_data: SamplesData) -> float:
+        """Returns the mean KL divergence from the policy that sampled."""
         kl = torch.no_grad()(kl_from_now(self.policy, samples_data))
         keys = self._keys_to_recompute(samples_data)
-        if self.desired_kl is not None:
-            self._descent.scale_first_rate(self, self._rate_share)
         for epoch in range(self.n_epochs):
             if epoch and keys:
                 estimates = self._advantage_estimator().estimate_again(samples_data, self.baseline)
@@ -115,14 +126,12 @@ class PPO(ActorCritic):
             if self.target_kl is not None and kl().mean() > self.target_kl:
                 break
         mean_kl = kl().mean().item()
-        if self.desired_kl is not None:
-            change = _rate_change(mean_kl, value_at(self.desired_kl, self.progress))
-            self._rate_share = min(1.0, self._rate_share * change)
         logger.record_tabular("MeanKL", mean_kl)
         logger.record_tabular("Epochs", epoch + 1)
+        return mean_kl
 
     def _make_optimizer(self, weights: list[Any]) -> Any:
-        if self.desired_kl is None:
+        if self._rate_share is None:
             return super()._make_optimizer(weights)
         n_of_policy = len(list(self.policy.parameters()))
         groups = weights[:n_of_policy], weights[n_of_policy:]

@@ -52,16 +52,64 @@ def test_the_kl_stop_ends_the_passes():
     assert stopped["Epochs"] < free["Epochs"] == 10 and 1e-3 < stopped["MeanKL"] < free["MeanKL"]
 
 
+def rates_used(algo, *callbacks):
+    """The first parameter group's learning rate in each iteration, and the last group's."""
+    rates = []
+
+    def note(algo, itr, row):
+        rates.append((row["LearningRate"], algo.optimizer.param_groups[-1]["lr"]))
+
+    algo.train([note, *callbacks])
+    return np.transpose(rates)
+
+
 def test_the_policys_rate_follows_the_desired_kl_and_the_critics_its_schedule():
     def desired(progress):
         return 1e-9 if progress < 0.5 else 1e3
 
     settings = {"learning_rate": (0.02, 0.01), "desired_kl": desired, "n_itr": 8, "n_epochs": 2}
-    algo, groups = small(PPO, baseline=MLPBaseline(Walk), **settings), []
-    algo.train([lambda *_: groups.append([group["lr"] for group in algo.optimizer.param_groups])])
-    of_policy, of_critic = np.transpose(groups)
+    of_policy, of_critic = rates_used(small(PPO, baseline=MLPBaseline(Walk), **settings))
     assert of_critic == pytest.approx(0.02 - 0.01 * np.arange(8) / 8)
     assert of_policy / of_critic == pytest.approx(1.5 ** -np.array([0, 1, 2, 3, 4, 3, 2, 1]))
+
+
+ALWAYS_TOO_FAR = {"desired_kl": 1e-12, "n_itr": 4, "n_epochs": 1}
+
+
+def test_desired_kl_lowers_the_rate_that_a_users_optimizer_and_scheduler_give():
+    class Own(PPO):
+        def init_opt(self):
+            parts = (self.policy, 0.01), (self.baseline, 0.1)
+            self.optimizer = torch.optim.Adam(
+                [{"params": p.parameters(), "lr": r} for p, r in parts]
+            )
+            self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.5)
+
+        def optimize_policy(self, itr, samples_data):
+            super().optimize_policy(itr, samples_data)
+            self.scheduler.step()
+
+    of_policy, _ = rates_used(small(Own, baseline=MLPBaseline(Walk), **ALWAYS_TOO_FAR))
+    assert of_policy == pytest.approx(0.01 * (0.5 / 1.5) ** np.arange(4))
+
+
+def test_a_callback_can_switch_desired_kl_off():
+    def switch_off(algo, itr, row):
+        if itr == 1:
+            algo.desired_kl = None
+
+    algo = small(PPO, learning_rate=0.03, **ALWAYS_TOO_FAR)
+    assert rates_used(algo, switch_off)[0] == pytest.approx([0.03, 0.02, 0.03, 0.03])
+
+
+def test_a_subclass_may_keep_a_desired_kl_of_its_own():
+    class Own(PPO):
+        def __init__(self, *arguments, desired_kl, **keywords):
+            self.desired_kl = desired_kl
+            super().__init__(*arguments, **keywords)
+
+    algo = small(Own, learning_rate=0.03, **ALWAYS_TOO_FAR)
+    assert rates_used(algo)[0] == pytest.approx([0.03] * 4) and algo.desired_kl == 1e-12
 
 
 @pytest.mark.parametrize("baseline", [MLPBaseline, LinearFeatureBaseline])
