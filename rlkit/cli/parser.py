@@ -8,7 +8,8 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any, NoReturn
 
 from rlkit.checks import InputError, suggestion
@@ -62,6 +63,21 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def _or_none(read_number: Callable[[str], float]) -> Callable[[str], float | None]:
+    @wraps(read_number)  # argparse puts its name in errors
+    def read(text: str) -> float | None:
+        return None if text.lower() == "none" else read_number(text)
+
+    return read
+
+
+class _StoreOptional(argparse.Action):
+    """A lone `none` is None, also where the flag takes several numbers."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, None if values == [None] else values)
+
+
 def _flag_options(annotation: Any) -> dict[str, Any] | None:
     """How argparse reads a value of this type; None if only Python code can give one."""
     if annotation in (Schedule, Schedule | None):
@@ -89,5 +105,8 @@ def add_flags(group: Any, cls: type, parameters: Mapping[str, inspect.Parameter]
     described = dict(line.strip().split(": ", 1) for line in lines if ": " in line)
     for name, parameter in parameters.items():
         if options := _flag_options(parameter.annotation):
+            is_optional = types.NoneType in typing.get_args(parameter.annotation)
+            if is_optional and options.get("type") in (float, whole_number):
+                options |= {"type": _or_none(options["type"]), "action": _StoreOptional}
             flag, text = "--" + name.replace("_", "-"), described.get(name, "").replace("%", "%%")
             group.add_argument(flag, default=argparse.SUPPRESS, help=text, **options)

@@ -44,6 +44,13 @@ def test_the_algorithms_arguments_are_flags_over_the_presets():
     assert load_progress("run")["TotalEnvSteps"].tolist() == [64, 128]
 
 
+def test_none_switches_off_a_number_or_a_schedule_that_a_preset_or_a_default_sets():
+    flags = "--desired-kl none --max-grad-norm None --n-itr 1 --batch-size 32 --n-parallel 1"
+    assert main(["train", "ppo", "Hopper-v5", *flags.split(), "--log-dir", "run"]) == 0
+    arguments = json.loads(Path("run/metadata.json").read_text())["arguments"]
+    assert (arguments["desired_kl"], arguments["max_grad_norm"]) == (None, None)
+
+
 def test_train_resume_and_eval(capsys):
     assert (
         train("--n-itr", "2", "--log-dir", "parts")
@@ -91,6 +98,8 @@ def test_eval_asks_for_trust_before_it_opens_a_users_env(capsys):
         ("train trpo CartPole-v1 --step-sise 1", "--step-size"),
         ("train trpo CartPole-v1 --discount 2", "discount must be from 0 to 1"),
         ("train trpo CartPole-v1 --n-itr many", "whole number"),
+        ("train trpo CartPole-v1 --discount none", "invalid float value"),
+        ("train ppo CartPole-v1 --desired-kl 0.1 none", "desired_kl must be"),
         ('train trpo CartPole-v1 --policy-args {"hidden":1}', "hidden"),
         ("train trpo CartPole-v1 --n-parallel 0", "n_parallel"),
         ("train a3c CartPole-v1 --backend ray", "use A2C"),
