@@ -30,7 +30,7 @@ PRETRAINING_STEPS = 4000
 
 
 class Corridor(gymnasium.Env):
-    """Pays 1 at the far end, 0.01 in the first cell, and nothing between (Osband et al., 2016).
+    """A reward of 1 at the far end, 0.01 in the first cell, and 0 between (Osband et al., 2016).
 
     In each cell one of three actions leads on, one stays, and one leads back to the start. The
     observation is the cell, one-hot, and four columns of noise.

@@ -12,26 +12,32 @@ from rlkit.run.files import StrPath, replace_file
 
 
 def set_snapshot_dir(path: StrPath | None) -> None:
+    """Write snapshots to this directory, or nowhere if it is None. `run_experiment` sets it."""
     state().snapshot_dir = None if path is None else Path(path).resolve()
 
 
 def get_snapshot_dir() -> Path | None:
+    """The directory that snapshots go to. Inside `run_experiment`, that is the run's own."""
     return state().snapshot_dir
 
 
 def set_snapshot_mode(mode: str) -> None:
+    """Keep the newest snapshot (`last`), `all`, one at each `gap` as well, or `none`."""
     state().snapshot_mode = check_choice("snapshot_mode", mode, SNAPSHOT_MODES)
 
 
 def get_snapshot_mode() -> str:
+    """Which snapshots are kept; see `set_snapshot_mode`."""
     return state().snapshot_mode
 
 
 def set_snapshot_gap(gap: int) -> None:
+    """Take a snapshot once in this many iterations, unless the mode is `all` or `none`."""
     state().snapshot_gap = check_int("snapshot_gap", gap)
 
 
 def get_snapshot_gap() -> int:
+    """The number of iterations between snapshots."""
     return state().snapshot_gap
 
 

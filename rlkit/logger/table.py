@@ -108,10 +108,12 @@ def record_tabular_misc_stat(key: str, values: Any) -> None:
 
 
 def push_tabular_prefix(key: str) -> None:
+    """Start the name of every recorded column with `key`, until `pop_tabular_prefix` is called."""
     state().tabular_prefixes.append(str(key))
 
 
 def pop_tabular_prefix() -> None:
+    """Undo the last `push_tabular_prefix`."""
     state().tabular_prefixes.pop()
 
 
@@ -175,5 +177,6 @@ def add_tabular_output(path: StrPath | Callable[[dict[str, Cell]], Any]) -> None
 
 
 def remove_tabular_output(path: StrPath | Callable[[dict[str, Cell]], Any]) -> None:
+    """Stop giving rows to a file or a function that `add_tabular_output` was given."""
     if state().tabular_outputs.pop(_key(path), None) is None:
         raise InputError(f"{path} is not a tabular output")

@@ -73,6 +73,7 @@ def add_tensorboard_output(directory: StrPath | None = None) -> None:
 
 
 def remove_tensorboard_output(directory: StrPath | None = None) -> None:
+    """Close the output that `add_tensorboard_output` opened for this directory."""
     output = state().tabular_outputs.pop(_key(directory), None)
     if not isinstance(output, TensorBoardOutput):
         raise InputError(f"{directory or 'the run'} has no TensorBoard output")

@@ -61,10 +61,12 @@ def warn(message: str) -> None:
 
 
 def push_prefix(prefix: str) -> None:
+    """Start every logged line with `prefix`, until `pop_prefix` is called."""
     state().prefixes.append(str(prefix))
 
 
 def pop_prefix() -> None:
+    """Undo the last `push_prefix`."""
     state().prefixes.pop()
 
 
@@ -88,6 +90,7 @@ def add_text_output(path: StrPath) -> None:
 
 
 def remove_text_output(path: StrPath) -> None:
+    """Stop appending to a file that `add_text_output` was given."""
     if Path(path).expanduser().resolve() not in state().text_outputs:
         raise InputError(f"{path} is not a text output")
     state().text_outputs.remove(Path(path).expanduser().resolve())
