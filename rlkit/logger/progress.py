@@ -84,7 +84,7 @@ class Progress(CsvOutput):
         rows, n_kept = rows + unfinished, self._run.kept_rows
         if later := rows[n_kept:]:
             replace_file(file := self._free_name("dropped_rows"), csv_bytes([header, *later]))
-            log(f"No snapshot covers the rows from number {n_kept + 1} on; they are now in {file}")
+            log(f"The rows after the snapshot will be computed again; the old ones are in {file}")
         self.rewrite(header if n_kept else [], rows[:n_kept])
 
     def rewrite(self, header: list[str], rows: list[list[str]]) -> None:

@@ -4,7 +4,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
-from rlkit.checks import InputError
+from rlkit.checks import InputError, printable
 from rlkit.logger.progress import Progress
 from rlkit.logger.snapshots import save_last_params
 from rlkit.logger.state import State, states
@@ -45,7 +45,8 @@ def logging_to(run: RunDirectory, name: str, mode: str, gap: int) -> Iterator[No
         with suppress(OSError):
             release_held_lines()
             if is_interruption(error):
-                log(f"Interrupted. {run.way_on()}")
+                log(message := f"Interrupted. {run.way_on()}")
+                error.add_note(printable(message))  # a traceback would push it off the screen
         raise
     finally:
         for key, output in states.pop().tabular_outputs.items():

@@ -50,6 +50,7 @@ def test_a_signal_leaves_an_interrupted_run_that_resumes_exactly(ending, raised,
     assert getattr(caught.value, "code", 143) == 143 and not psutil.Process().children()
     assert (metadata("run")["status"], metadata("run")["error"]) == ("interrupted", recorded)
     assert "Interrupted. The last good iteration is 1" in Path("run/debug.log").read_text()
+    assert "`rlkit resume " in caught.value.__notes__[-1]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     assert table(run("run")) == undisturbed()
     assert metadata("run")["status"] == "finished" and "error" not in metadata("run")
