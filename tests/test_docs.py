@@ -22,6 +22,19 @@ def blocks(page, language):
     return [block for block in found if not re.match(r"# \w+\.py\n", block)]
 
 
+def files_and_commands(page):
+    """The page's shell blocks, and those that begin with a file's name."""
+    found = re.findall(r"^```\w*\n.*?^```\n", page.read_text(), re.DOTALL | re.MULTILINE)
+    return "".join(block for block in found if re.match(r"```(sh\n|\w+\n# \w+\.\w+\n)", block))
+
+
+def each_version_of(name):
+    """Runs a test on the page's files and commands, and on each release's if those differ."""
+    pages = [*sorted(ROOT.glob(f"tests/released/manual-*/{name}")), ROOT / "docs" / name]
+    versions = {files_and_commands(page): page.parent.name for page in pages}
+    return pytest.mark.parametrize("text", versions, ids=versions.values())
+
+
 def name(path):
     return path.name
 
@@ -34,9 +47,9 @@ def test_the_python_examples_run(page):
     assert names.keys() & set(rlkit.__all__)
 
 
-def test_the_tutorial_runs_from_the_first_command_to_the_resume(monkeypatch, capsys):
+@each_version_of("tutorial.md")
+def test_the_tutorial_runs_from_the_first_command_to_the_resume(text, monkeypatch, capsys):
     """The runs are shorter, and the one that the reader would interrupt stops by its length."""
-    text = (ROOT / "docs/tutorial.md").read_text()
     for long, short in [
         ("50_000 --log-dir data/stopped", "2048 --log-dir data/stopped"),
         ("rlkit resume data/stopped\n", "rlkit resume data/stopped --n-timesteps 4096\n"),

@@ -12,7 +12,8 @@ from rlkit.experiment import presets, sweeps
 from rlkit.experiment.config import read_config
 from rlkit.experiment.launcher import unpack_launcher
 from tests.experiment.quick import quick, variant_of
-from tests.helpers import ROOT, table
+from tests.helpers import table
+from tests.test_docs import each_version_of
 
 BASE = """
 algo = "vpg"
@@ -190,9 +191,8 @@ def test_a_launchers_sweep_takes_no_settings_of_train():
         train(config=run)
 
 
-def run_commands_of(name, shorter=()):
+def run_commands_of(page, shorter=()):
     """A block whose first line is a comment with a file's name is that file."""
-    page = (ROOT / "docs" / name).read_text()
     for long, short in shorter:
         assert long in page
         page = page.replace(long, short)
@@ -208,13 +208,15 @@ def one_core(monkeypatch):
     monkeypatch.setattr("rlkit.experiment.training.usable_cores", lambda: 1)
 
 
-def test_the_manuals_commands_run(one_core, requests):
-    run_commands_of("command-line.md")
+@each_version_of("command-line.md")
+def test_the_manuals_commands_run(text, one_core, requests):
+    run_commands_of(text)
     assert requests
 
 
-def test_the_project_of_the_guide_runs_from_config_to_figure(one_core, capsys):
-    run_commands_of("project.md", [("seeds = [1, 2]", "seeds = [1]"), ("20_000", "4096")])
+@each_version_of("project.md")
+def test_the_project_of_the_guide_runs_from_config_to_figure(text, one_core, capsys):
+    run_commands_of(text, [("seeds = [1, 2]", "seeds = [1]"), ("20_000", "4096")])
     assert "6 finished earlier" in capsys.readouterr().out and Path("curves.png").exists()
 
 

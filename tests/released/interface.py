@@ -14,7 +14,8 @@ from pathlib import Path
 from unittest import mock
 
 import rlkit
-from tests.test_docs import PAGES, blocks
+from tests.helpers import ROOT
+from tests.test_docs import PAGES, blocks, files_and_commands
 
 COMMANDS = ("resume", "eval", "adapt", "plot", "compare", "report", "export")
 ALGORITHMS = "trpo tnpg vpg ppo a2c acktr a3c dqn maml-trpo maml-vpg maml-ppo"
@@ -105,3 +106,5 @@ if __name__ == "__main__":
     (manual := Path(__file__).with_name(f"manual-{rlkit.__version__}")).mkdir()
     for name, code in examples().items():
         (manual / f"{name}.py").write_text(code)
+    for name in ("tutorial.md", "project.md", "command-line.md"):
+        (manual / name).write_text(files_and_commands(ROOT / "docs" / name))
