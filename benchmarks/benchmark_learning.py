@@ -1,4 +1,4 @@
-"""Train as `rlkit train` does, with no tuning, and evaluate each final policy without noise."""
+"""Train as `rlkit train` does, with no tuning, and evaluate each final deterministic policy."""
 
 import argparse
 import contextlib

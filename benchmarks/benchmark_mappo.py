@@ -15,7 +15,7 @@ from rlkit import evaluate, load_policy, load_progress, train
 
 ENV, N_EPISODES = "mpe/simple_spread-v4", 200
 CRITICS = {"central": {}, "local": {"baseline_args": {"inputs": "observations"}}}
-HEADERS = "seed", "steps", "without noise", "with noise", "standard error"
+HEADERS = "seed", "steps", "deterministic", "stochastic", "standard error"
 
 
 def measure(critic, seed, log_dir):

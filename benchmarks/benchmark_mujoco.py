@@ -45,7 +45,7 @@ def scores_of(algo, env, seed):
         curve, policy = list(thinned(load_progress(run_dir))), load_policy(run_dir)
         scores = {
             column: evaluate(policy, env, 20, deterministic, seed=0)["returns"].mean()
-            for column, deterministic in (("without noise", True), ("with noise", False))
+            for column, deterministic in (("deterministic", True), ("stochastic", False))
         }
         scores["peak"] = max(row[1] for row in curve)
         kept.mkdir(parents=True, exist_ok=True)
@@ -57,6 +57,10 @@ def scores_of(algo, env, seed):
     return json.loads((kept / "scores.json").read_text())
 
 
+def shown(score):
+    return f"{score:.1f}" if abs(score) < 60 else f"{score:.0f}"
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--algos", nargs="+", default=["trpo", "ppo"])
 parser.add_argument("--envs", nargs="+", default=MAIN_TASKS + OTHER_TASKS)
@@ -66,15 +70,15 @@ parser.add_argument("--runs", type=Path, default=ROOT / "data/mujoco", help="for
 parser.add_argument("--out", type=Path, default=ROOT / "benchmarks", help="for what is kept")
 args = parser.parse_args()
 
-print("| algorithm | env | without noise | for each seed | with noise | peak |")
+print("| algorithm | env | deterministic | for each seed | stochastic | peak |")
 print("| --- " * 6 + "|")
 for algo, env in itertools.product(args.algos, args.envs):
     seeds = args.seeds or (SEEDS if env in MAIN_TASKS else SEEDS[:2])
     runs = [scores_of(algo, env, seed) for seed in seeds]
     deterministic, stochastic, peak = (
-        f"{np.mean([run[column] for run in runs]):.0f}" for column in runs[0]
+        shown(np.mean([run[column] for run in runs])) for column in runs[0]
     )
-    each = ", ".join(f"{run['without noise']:.0f}" for run in runs)
+    each = ", ".join(shown(run["deterministic"]) for run in runs)
     print(
         "|", " | ".join([algo.upper(), env, deterministic, each, stochastic, peak]), "|", flush=True
     )

@@ -1,4 +1,4 @@
-"""The final policies of the off-policy and model-based presets, played without noise.
+"""The final policies of the off-policy and model-based presets, with deterministic actions.
 
 Runs are kept under --out, where `rlkit plot` reads them, and a finished one is not trained again.
 FetchReach needs the package gymnasium-robotics.

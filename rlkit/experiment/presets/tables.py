@@ -18,6 +18,10 @@ from rlkit.envs.reading import for_convolutions
 from rlkit.envs.recipe import EnvRecipe, offers_mask
 
 _SMALL_BOUND = 32
+_SETTINGS_OF_LEARNED_NOISE = (
+    *("init_std", "min_std", "learn_std", "adaptive_std"),
+    *("entropy_coeff", "init_from"),
+)
 
 
 def laid_over_presets(
@@ -38,9 +42,19 @@ def laid_over_presets(
         special = table.pop("on", {})
         for layer in (table, *(special.get(family, {}) for family in families)):
             merged = overlay(merged, layer)
+    if "action_std" in merged and _rules_out_noise_schedule(settings, merged["policy"]):
+        del merged["action_std"], merged["policy_args"]["learn_std"]
     if _sets_noise_below_floor(settings, merged.get("policy_args", {}).get("min_std", 0)):
         del merged["policy_args"]["min_std"]
     return overlay(merged, settings)
+
+
+def _rules_out_noise_schedule(settings: dict[str, Any], policy: str) -> bool:
+    """Whether a preset's `action_std` would overrule the user, or may not suit their policy."""
+    named = {*settings, *(settings.get("policy_args") or {})}
+    is_switched_off = "action_std" in settings and settings["action_std"] is None
+    is_other_policy = settings.get("policy", policy) != policy
+    return is_switched_off or is_other_policy or not named.isdisjoint(_SETTINGS_OF_LEARNED_NOISE)
 
 
 def _sets_noise_below_floor(settings: dict[str, Any], min_std: float) -> bool:
