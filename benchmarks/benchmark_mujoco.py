@@ -17,7 +17,7 @@ from rlkit import evaluate, load_policy, load_progress, train
 
 ROOT = Path(__file__).resolve().parent.parent
 WINDOW = 20_000  # env steps for each point of a thinned curve
-SEEDS = (11, 12, 13, 14, 15)  # no preset was tuned on these
+SEEDS = {"trpo": range(11, 16), "ppo": range(21, 26)}  # no choice of a setting rests on these
 MAIN_TASKS = ("HalfCheetah-v5", "Hopper-v5", "Walker2d-v5")
 OTHER_TASKS = (
     *("Ant-v5", "Humanoid-v5", "HumanoidStandup-v5", "InvertedDoublePendulum-v5"),
@@ -73,7 +73,7 @@ args = parser.parse_args()
 print("| algorithm | env | deterministic | for each seed | stochastic | peak |")
 print("| --- " * 6 + "|")
 for algo, env in itertools.product(args.algos, args.envs):
-    seeds = args.seeds or (SEEDS if env in MAIN_TASKS else SEEDS[:2])
+    seeds = args.seeds or SEEDS.get(algo, range(1, 6))[: 5 if env in MAIN_TASKS else 2]
     runs = [scores_of(algo, env, seed) for seed in seeds]
     deterministic, stochastic, peak = (
         shown(np.mean([run[column] for run in runs])) for column in runs[0]

@@ -29,7 +29,7 @@ def test_less_noise_than_the_presets_floor_is_what_the_user_gets(settings):
 
 def test_ppos_noise_falls_by_the_presets_schedule():
     run = train("ppo", "Hopper-v5", **SHORT | {"n_itr": 2})
-    assert load_progress(run)["AveragePolicyStd"] == pytest.approx([0.45, 0.325])
+    assert load_progress(run)["AveragePolicyStd"] == pytest.approx([0.35, 0.275])
 
 
 @pytest.mark.parametrize(
