@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import rlkit
-from rlkit import adapt, load_policy, load_progress, run_experiment
+from rlkit import PPO, adapt, load_policy, load_progress, run_experiment
 from rlkit.cli.main import main
 from tests.helpers import ROOT, python, small, table
 from tests.toy_envs import SPACES, Echo
@@ -30,9 +30,9 @@ def test_help_does_not_import_torch():
 def test_a_flags_help_is_its_whole_entry_in_the_docstring(capsys):
     with pytest.raises(SystemExit):
         main(["train", "ppo", "--help"])
-    assert "The critic keeps `learning_rate`. --recompute" in " ".join(
-        capsys.readouterr().out.split()
-    )
+    entry = PPO.__doc__.split("desired_kl:")[1].split("recompute_advantages:")[0]
+    assert len(entry.strip().splitlines()) > 1
+    assert f"{' '.join(entry.split())} --recompute" in " ".join(capsys.readouterr().out.split())
 
 
 def test_the_algorithms_arguments_are_flags_over_the_presets():
