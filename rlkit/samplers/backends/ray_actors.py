@@ -53,7 +53,8 @@ class _Actor:
 
 @cache
 def _actor_class() -> Any:
-    return _ray().remote(num_cpus=0, concurrency_groups={"progress": 1})(_Actor)
+    # Ray puts an actor that asks for nothing on a random node, so this one asks for a byte.
+    return _ray().remote(num_cpus=0, memory=1, concurrency_groups={"progress": 1})(_Actor)
 
 
 class _Cpu:
