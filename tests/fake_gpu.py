@@ -12,8 +12,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from rlkit import traceable
-
 CPU = torch.device("cpu")
 # These take indices, lengths or a source on the CPU. Their results are where the first argument is.
 _MAY_MIX = {"copy_", "__getitem__", "__setitem__", "__set__", "_has_compatible_shallow_copy_type"}
@@ -45,7 +43,6 @@ class _Gpus(TorchFunctionMode):
         self.places[copy.untyped_storage()] = device
         return copy
 
-    @traceable
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, function.__name__
         if name == "__get__" and function.__self__ in (
@@ -97,6 +94,7 @@ def fake_gpus(count=1):
         return reduce(tensor, protocol)
 
     with (
+        mock.patch.dict(globals(), __name__="torch.fake_gpu"),  # the guards trust torch's own code
         mock.patch("torch.cuda.device_count", return_value=count),
         mock.patch.object(Tensor, "__reduce_ex__", reduce_on_cpu_only),
         mock.patch("torch.nn.RNNBase.flatten_parameters"),

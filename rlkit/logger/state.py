@@ -22,6 +22,8 @@ class State:
     held_lines: dict[Path, list[str]] = field(default_factory=dict)  # not to be written yet
     warned: set[str] = field(default_factory=set)
     said: set[str] = field(default_factory=set)
+    # The weights that this iteration's losses reach outside their optimizers, each with a copy.
+    outside_weights: dict[Any, Any] = field(default_factory=dict)
     tabular_prefixes: list[str] = field(default_factory=list)
     tabular_outputs: dict[Any, Output] = field(default_factory=dict)
     row: dict[str, Cell] = field(default_factory=dict)

@@ -63,7 +63,7 @@ def fisher_product(
     n_steps, obs_dim = samples_data["observations"].shape
     size = max(1, min(_CHUNK_STEPS, _CHUNK_NUMBERS // obs_dim))
     chunks = [samples_data] if n_steps <= size else list(minibatches(samples_data, size))
-    kls: list[Any] = list(map(constraint, chunks))
+    kls: list[Any] = [constraint(chunk) for chunk in chunks]
     shares = [len(chunk["observations"]) / n_steps for chunk in chunks]
     if all(isinstance(kl, MeanKL) for kl in kls):  # only of this one is the form J' M J known
         try:

@@ -28,6 +28,8 @@ class Evaluation(NamedTuple):
 
 
 class Record:
+    """A replay gives None where torch may raise an error, so that autograd can raise it."""
+
     program: Program
 
     def __init__(
@@ -54,7 +56,7 @@ class Record:
         self._steady = {ref for ref, held in recorder.captured.items() if not held.requires_grad}
         memory = [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in recorder.captured.values()]
         self.identity = self._graph.nodes, self._graph.outputs, self._steady, memory
-        if others := layout.others - ({"paths", "episodes"} - self.guards.names):
+        if others := layout.others - ({"paths", "episodes"} - self.guards.texts):
             raise Untraceable(f"it is given {min(others)!r}, which is not a tensor")
         if len(set(self._weights)) < len(self._weights):
             raise Untraceable("its optimizer lists a weight twice")
@@ -80,7 +82,8 @@ class Record:
                 built = (other.program for other in earlier if other.identity == self.identity)
                 self.program = next(built, None) or Program(self._graph, inputs, self._steady)
                 torch.set_rng_state(generator)
-                evaluation = self.replay(layout)
+                self._write_inputs(layout)
+                evaluation = self._run()
             if not after.equal(torch.get_rng_state()):
                 raise Untraceable("its replay drew other random numbers than torch")
         finally:
@@ -96,17 +99,26 @@ class Record:
         pinned = map(layout.tensors.__getitem__, self._pinned)
         return self.guards.hold() and all(map(is_, pinned, self._pinned.values()))
 
-    def replay(self, layout: Layout) -> Evaluation:
-        for index, array in self.program.inputs:
-            array[...] = layout.tensors[index].numpy()
-        return self._run()
+    def replay(self, layout: Layout) -> Evaluation | None:
+        self._write_inputs(layout)
+        return self._run_unless_refused()
 
-    def replay_on_rows(self, arrays: Sequence[np.ndarray], rows: np.ndarray) -> Evaluation:
+    def replay_on_rows(self, arrays: Sequence[np.ndarray], rows: np.ndarray) -> Evaluation | None:
         """The first inputs are these rows of `arrays`, and the others stay as they were."""
         for index, array in self.program.inputs:
             if index < len(arrays):
                 arrays[index].take(rows, 0, array, "clip")  # checking the rows would cost a copy
-        return self._run()
+        return self._run_unless_refused()
+
+    def _write_inputs(self, layout: Layout) -> None:
+        for index, array in self.program.inputs:
+            array[...] = layout.tensors[index].numpy()
+
+    def _run_unless_refused(self) -> Evaluation | None:
+        try:
+            return self._run()
+        except (ValueError, IndexError):
+            return None
 
     def _run(self) -> Evaluation:
         self.program.refresh_if_changed()

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlkit.checks import InputError, check_optional_positive
+from rlkit.logger.state import state as logger_state
 from rlkit.logger.table import record_columns, record_mean
-from rlkit.optimizers.gradient_record import Evaluation
+from rlkit.optimizers.gradient_record import Evaluation, Record
 from rlkit.optimizers.gradients import Gradients
 from rlkit.optimizers.minibatches import minibatch_rows, take_steps
 from rlkit.optimizers.updates import FlatUpdate, has_rule
+from rlkit.policies.modules import layers_in_evaluation_mode, layers_not_trained
 from rlkit.run.keys import Keys
 from rlkit.tracing.batches import Layout
 from rlkit.types import SamplesData
@@ -30,14 +34,20 @@ class GradientStep:
     name: the column for the iteration's mean loss, or None. A tensor that the loss gives to
         `logger.record_tabular` is averaged too.
 
+    If `loss` is a method of an algorithm, the networks of that algorithm which the optimizer does
+    not train are in evaluation mode during the step.
+
     After a step, `outputs` is the loss's dict, and `traced` says whether the step was replayed.
     `grad_norms` has the gradient's norm before clipping, for each step of the last call.
     """
 
-    __rlkit_keys__ = Keys(transient=("_gradients", "_update", "outputs", "grad_norms", "traced"))
+    __rlkit_keys__ = Keys(
+        transient=("_gradients", "_update", "_other_layers", "outputs", "grad_norms", "traced")
+    )
     _fills_all_gradients = False
     _gradients: Gradients | None = None
     _update: FlatUpdate | None = None
+    _other_layers: tuple[Any, list[nn.Module]] = None, []  # with what they were found for
     outputs: dict[str, Tensor] = {}  # noqa: RUF012  (each step replaces it)
     grad_norms: Sequence[float] = ()
     traced = False
@@ -59,7 +69,8 @@ class GradientStep:
         self.max_grad_norm = check_optional_positive("max_grad_norm", max_grad_norm)
 
     def __call__(self, batch: Any, /, **numbers: Any) -> float:
-        return self._step(batch, numbers).loss
+        with self._other_networks_in_evaluation_mode():
+            return self._step(batch, numbers).loss
 
     def epoch(self, samples_data: SamplesData, size: int, /, **numbers: Any) -> float:
         """A step on each of `minibatches(samples_data, size)`. Returns the mean loss.
@@ -67,23 +78,45 @@ class GradientStep:
         It is quicker than that loop, because nothing else can run between its steps.
         """
         norms: list[float] = []
-        losses, arrays, record, n_rows = [], None, None, 0
-        for rows in minibatch_rows(samples_data, size):
-            if record and self._update and len(rows) == n_rows:
-                if arrays is None:
-                    tensors = Layout(take_steps(samples_data, slice(None))).tensors
-                    arrays = [tensor.contiguous().numpy() for tensor in tensors]
-                evaluation = record.replay_on_rows(arrays, rows.numpy())
-                self._clip(evaluation, self._update)
-                self._log(evaluation)
-                self._update.repeat()
-            else:
-                evaluation, n_rows = self._step(take_steps(samples_data, rows), numbers), len(rows)
-                record = evaluation.record if self._update and self._update.can_repeat else None
-            losses.append(evaluation.loss)
-            norms += self.grad_norms
+        losses, record, n_rows = [], None, 0
+        arrays = cache(partial(_arrays_of, samples_data))
+        with self._other_networks_in_evaluation_mode():
+            for rows in minibatch_rows(samples_data, size):
+                can_repeat = record is not None and len(rows) == n_rows
+                evaluation = self._repeat(record, arrays(), rows) if can_repeat else None
+                if evaluation is None:
+                    evaluation = self._step(take_steps(samples_data, rows), numbers)
+                    record, n_rows = self._record_to_repeat(evaluation), len(rows)
+                losses.append(evaluation.loss)
+                norms += self.grad_norms
         self.grad_norms = norms
         return sum(losses) / len(losses)
+
+    def _record_to_repeat(self, evaluation: Evaluation) -> Record | None:
+        """The record of a step that ran no code of the user's, and changed nothing that it read."""
+        record, update = evaluation.record, self._update
+        return record if record and update and update.can_repeat and record.guards.hold() else None
+
+    def _repeat(self, record: Any, arrays: list[np.ndarray], rows: Tensor) -> Evaluation | None:
+        """The last step again, on other rows. None if torch may refuse those."""
+        assert self._update
+        if evaluation := record.replay_on_rows(arrays, rows.numpy()):
+            self._clip(evaluation, self._update)
+            self._log(evaluation)
+            self._update.repeat()
+        return evaluation
+
+    def _other_networks_in_evaluation_mode(self) -> AbstractContextManager[None]:
+        algo, weights = getattr(self.loss, "__self__", None), self._weights()
+        key = logger_state().iteration, id(algo), *map(id, weights)
+        if key != self._other_layers[0]:
+            # With all gradients filled, a subclass may train any network from this loss.
+            applies = hasattr(algo, "optimize_policy") and not self._fills_all_gradients
+            self._other_layers = key, layers_not_trained(algo, weights) if applies else []
+        return layers_in_evaluation_mode(self._other_layers[1])
+
+    def _weights(self) -> list[Tensor]:
+        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
     def _step(self, batch: Any, numbers: dict[str, Any]) -> Evaluation:
         evaluation = self._evaluate(batch, numbers)
@@ -99,29 +132,40 @@ class GradientStep:
 
     def _evaluate(self, batch: Any, numbers: dict[str, Any]) -> Evaluation:
         """Leave the clipped gradient in `.grad`."""
-        if not has_rule(self.optimizer):
-            self.optimizer.zero_grad()  # one of a user's may do more there
-        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        kept: list[Tensor | None] = []
+        if not (is_usual := has_rule(self.optimizer)):
+            self._update = None
+            self.optimizer.zero_grad()  # this may leave gradients, to accumulate them
+            kept = [weight.grad for weight in self._weights()]
+        weights = self._weights()
         if self._gradients is None:
             self._gradients = Gradients(self._fills_all_gradients)
         tensors = {name: _as_tensor(name, value, weights[0]) for name, value in numbers.items()}
         evaluation = self._gradients(self.loss, weights, batch, tensors)
-        if evaluation.record is None:
-            self.grad_norms = [clip_gradient(evaluation.weights, self.max_grad_norm)]
+        if is_usual and evaluation.record:
+            self._clip(evaluation, self._flat_update(evaluation.weights))
             return evaluation
-        update = self._update
-        if update and update.serves(self.optimizer, evaluation.weights):
-            update.set_grads()
-        else:
-            update = None
-        if update is None or update.is_gradient_kept():
-            update = self._update = FlatUpdate(self.optimizer, evaluation.weights)
-        self._clip(evaluation, update)
+        if evaluation.record:
+            _copy_into_grads(evaluation, weights)
+        for weight, earlier in zip(weights, kept, strict=False):
+            if earlier is not None:
+                weight.grad = earlier if weight.grad is None else earlier + weight.grad
+        self.grad_norms = [clip_gradient(weights, self.max_grad_norm)]
+        _check_loss(evaluation.loss)
         return evaluation
+
+    def _flat_update(self, weights: Sequence[Tensor]) -> FlatUpdate:
+        if (update := self._update) and update.serves(self.optimizer, weights):
+            update.set_grads()
+            if not update.is_gradient_taken():
+                return update
+        self._update = FlatUpdate(self.optimizer, weights)
+        return self._update
 
     def _clip(self, evaluation: Evaluation, update: FlatUpdate) -> None:
         gradient = np.concatenate(evaluation.gradients, None, out=update.gradient)
         norm = _finite(math.sqrt(np.vdot(gradient, gradient)))
+        _check_loss(evaluation.loss)
         self.grad_norms = [norm]
         if (max_norm := self.max_grad_norm) and norm > max_norm:
             gradient *= max_norm / norm
@@ -134,6 +178,19 @@ class GradientStep:
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in self.__rlkit_keys__.transient}
+
+
+def _arrays_of(samples_data: SamplesData) -> list[np.ndarray]:
+    tensors = Layout(take_steps(samples_data, slice(None))).tensors
+    return [tensor.contiguous().numpy() for tensor in tensors]
+
+
+def _copy_into_grads(replayed: Evaluation, weights: Sequence[Tensor]) -> None:
+    """Give the weights new tensors as gradients, as autograd would."""
+    for weight in weights:
+        weight.grad = None
+    for weight, gradient in zip(replayed.weights, replayed.gradients, strict=True):
+        weight.grad = torch.from_numpy(gradient.copy())
 
 
 def _as_tensor(name: str, number: Any, like: Tensor) -> Tensor:
@@ -161,3 +218,8 @@ def _finite(norm: float) -> float:
             "the loss's gradient is nan or infinite; check the loss, or take smaller steps"
         )
     return norm
+
+
+def _check_loss(loss: float) -> None:
+    if not math.isfinite(loss):
+        raise InputError(f"the loss is {loss}; check it, or take smaller steps")

@@ -13,6 +13,7 @@ from rlkit.logger.state import state as logger_state
 from rlkit.logger.table import Columns, collecting
 from rlkit.logger.text import log_once
 from rlkit.optimizers.gradient_record import Evaluation, Record
+from rlkit.optimizers.untrained import leaves_of, note_weights_outside
 from rlkit.tracing.batches import Layout
 from rlkit.tracing.marks import Untraceable, author_of, is_marked
 from rlkit.tracing.record import Recorder
@@ -48,6 +49,7 @@ class Gradients:
         if self._iteration is not state.iteration:
             self._iteration, self._credit, self._refused = state.iteration, _FIRST_CREDIT, False
             self._earlier, self._records = self._records, defaultdict(list)
+            self._is_first_call = True
         if not self._refused:
             layout = Layout(batch, numbers)
             key = id(loss), layout.key, *state.tabular_prefixes, *map(id, weights)
@@ -55,7 +57,9 @@ class Gradients:
             for record in records:
                 if record.holds(layout):
                     self._credit += _EARNED_BY_REPLAY
-                    return record.replay(layout)
+                    return record.replay(layout) or self._evaluated(
+                        *self._differentiate(loss, weights, batch, numbers), weights
+                    )
             if self._credit < _RECORDING_COST:
                 self._credit += _EARNED_BY_AUTOGRAD
                 if len(records) > 1:
@@ -65,7 +69,7 @@ class Gradients:
             elif self._may_record(loss, weights, layout):
                 self._credit -= _RECORDING_COST
                 return self._record(loss, weights, batch, numbers, layout, key)
-        return _evaluated(*self._differentiate(loss, weights, batch, numbers), weights)
+        return self._evaluated(*self._differentiate(loss, weights, batch, numbers), weights)
 
     def _may_record(self, loss: Any, weights: list[Tensor], layout: Layout) -> bool:
         if any(map(is_lazy, weights)):
@@ -116,17 +120,30 @@ class Gradients:
         try:
             if not Layout(batch, numbers).is_just(layout):
                 recorder.refuse("it changes its batch", at_line=False)
-            if self._fills_all and _leaves_of(results[0]) - set(weights):
+            if self._fills_all and leaves_of(results[0]) - set(weights):
                 recorder.refuse("a tensor outside the optimizer gets a gradient", at_line=False)
             record = Record(recorder, layout, weights, *results)
             evaluation = record.check(layout, generator, self._earlier.get(key, []))
         except Untraceable as refusal:
             _report(loss, str(refusal))
             self._refused = True
-            return _evaluated(*results, weights)
+            return self._evaluated(*results, weights)
         self._records[key] = [record, *self._records[key]][:_MAX_RECORDS_OF_A_LAYOUT]
+        self._note_reach(results[0], weights)
         # The replay's result is the step's, so that its bits do not depend on when it is recorded.
         return evaluation
+
+    def _evaluated(
+        self, loss: Tensor, outputs: dict[str, Tensor], columns: Columns, weights: list[Tensor]
+    ) -> Evaluation:
+        self._note_reach(loss, weights)
+        reached = [weight for weight in weights if weight.grad is not None]
+        return Evaluation(loss.item(), outputs, columns, reached)
+
+    def _note_reach(self, loss: Tensor, weights: list[Tensor]) -> None:
+        if self._is_first_call:  # of the iteration
+            self._is_first_call = False
+            note_weights_outside(loss, weights)
 
 
 def _loss_and_outputs(result: Any) -> tuple[Tensor, dict[str, Tensor]]:
@@ -137,24 +154,6 @@ def _loss_and_outputs(result: Any) -> tuple[Tensor, dict[str, Tensor]]:
     if not (isinstance(outputs, dict) and all(map(torch.is_tensor, outputs.values()))):
         raise InputError("what a loss returns beside the loss must be a dict of tensors")
     return loss, {name: output.detach().clone() for name, output in outputs.items()}
-
-
-def _evaluated(
-    loss: Tensor, outputs: dict[str, Tensor], columns: Columns, weights: list[Tensor]
-) -> Evaluation:
-    reached = [weight for weight in weights if weight.grad is not None]
-    return Evaluation(loss.item(), outputs, columns, reached)
-
-
-def _leaves_of(value: Tensor) -> set[Tensor]:
-    """The tensors that `value.backward()` gives gradients to."""
-    nodes: list[Any] = [value.grad_fn]
-    seen = {None, value.grad_fn}
-    for node in nodes:
-        new = {earlier for earlier, _ in getattr(node, "next_functions", ())} - seen
-        seen |= new
-        nodes += new
-    return {node.variable for node in nodes if hasattr(node, "variable")}
 
 
 def _report(loss: Any, reason: str) -> None:

@@ -15,6 +15,7 @@ from rlkit.optimizers.conjugate_gradient import (
     Scalar,
     flat_gradient,
 )
+from rlkit.optimizers.untrained import note_weights_outside
 from rlkit.policies.modules import trainable_weights
 
 
@@ -54,10 +55,13 @@ class _Noted:
 
     def __init__(self, function: Scalar, weights: list[torch.Tensor]) -> None:
         self._function, self._weights = function, weights
-        self._at, self._value = torch.empty(0), math.nan
+        self._at, self._value, self._has_noted_reach = torch.empty(0), math.nan, False
 
     def __call__(self) -> torch.Tensor:
         result = self._function()
+        if result.requires_grad and not self._has_noted_reach:
+            self._has_noted_reach = True
+            note_weights_outside(result, self._weights)
         self._at, self._value = self._flat_weights(), float(result.detach())
         return result
 

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise
 from operator import attrgetter, is_
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -72,11 +73,19 @@ _RULES: dict[type, tuple[Callable[..., None], tuple[str, ...], tuple[str, ...]]]
     optim.SGD: (_sgd, ("momentum_buffer",), ("dampening",)),
 }
 _BASE: Any = importlib.import_module("torch.optim.optimizer")
+# What torch itself sets on an optimizer, or on one that has a scheduler.
+_USUAL_ATTRIBUTES = {
+    *vars(Adam([torch.zeros(())])),
+    *("step", "_opt_called", "_step_supports_amp_scaling", "_warned_capturable_if_run_uncaptured"),
+}
 _grad_of = attrgetter("grad")
 
 
 class FlatUpdate:
-    """For replayed gradients of `weights`, which are in the order of the optimizer's groups."""
+    """For replayed gradients of `weights`, which are in the order of the optimizer's groups.
+
+    The optimizer must pass `has_rule`.
+    """
 
     def __init__(self, optimizer: Any, weights: Sequence[Tensor]) -> None:
         self.optimizer, self.weights, self._memory = optimizer, weights, _memory_of(weights)
@@ -88,6 +97,7 @@ class FlatUpdate:
         del vector, parts
         self.set_grads()
         self._own_references = self._references()
+        self._grad_addresses = list(map(Tensor.data_ptr, self._grads))
         self._groups: list[_FlatGroup] = []
         self._owners: list[Any] = []
         self._addresses: list[int] = []
@@ -98,9 +108,13 @@ class FlatUpdate:
             self.weights = weights
         return optimizer is self.optimizer and weights is self.weights
 
-    def is_gradient_kept(self) -> bool:
-        """Whether other code holds on to a `.grad`, or to a view of it. Call `set_grads` first."""
-        return self._references() > self._own_references
+    def is_gradient_taken(self) -> bool:
+        """Whether other code holds on to a `.grad` or a view of it, or has replaced its data.
+
+        Call `set_grads` first.
+        """
+        is_moved = list(map(Tensor.data_ptr, self._grads)) != self._grad_addresses
+        return is_moved or self._references() > self._own_references
 
     def _references(self) -> int:
         of_tensors = sum(map(sys.getrefcount, self._grads))
@@ -117,12 +131,11 @@ class FlatUpdate:
                 weight.grad = grad
 
     def step(self) -> None:
-        """What no rule here covers is left to the optimizer itself."""
-        is_known = has_rule(self.optimizer)
-        if is_known and not self._is_current():
+        """A setting that no rule here covers leaves the step to the optimizer itself."""
+        if not self._is_current():
             self._groups, self._owners = list(self._flattened()), self._present_owners()
             self._addresses = self._present_addresses()
-        self.can_repeat = is_known and all([group.is_covered() for group in self._groups])
+        self.can_repeat = all([group.is_covered() for group in self._groups])
         if not self.can_repeat:
             return self.optimizer.step()
         self.repeat()
@@ -164,15 +177,24 @@ def _memory_of(weights: Sequence[Tensor]) -> list[Any]:
 
 
 def has_rule(optimizer: Any) -> bool:
-    """A scheduler's wrapper around `step` only notes the call."""
-    own_step = vars(optimizer).get("step")
-    return type(optimizer) in _RULES and not (
-        (own_step and not hasattr(own_step, "_wrapped_by_lr_sched"))
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _BASE._global_optimizer_pre_hooks
-        or _BASE._global_optimizer_post_hooks
+    """Whether the optimizer is one of those above, and runs no code but torch's own."""
+    if type(optimizer) not in _RULES:
+        return False
+    methods = (getattr(each, "__func__", each) for each in (optimizer.step, optimizer.zero_grad))
+    return (
+        vars(optimizer).keys() <= _USUAL_ATTRIBUTES
+        and all(map(_is_torchs, methods))
+        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        and not (_BASE._global_optimizer_pre_hooks or _BASE._global_optimizer_post_hooks)
     )
+
+
+def _is_torchs(function: Any) -> bool:
+    """Whether a function is torch's through all its wrappers, of which a scheduler adds one."""
+    while type(function) is FunctionType and function.__globals__["__name__"].startswith("torch."):
+        if (function := vars(function).get("__wrapped__")) is None:
+            return True
+    return False
 
 
 class _FlatGroup:
@@ -182,7 +204,6 @@ class _FlatGroup:
         self._rule, names, lacking = _RULES[type(optimizer)]
         self._lacking = (*lacking, "maximize", "differentiable", "capturable")
         self._group, self._gradient, self._change = group, gradient, aligned(gradient)
-        self._is_adamw = type(optimizer) is optim.AdamW
         self._arrays = [weight.detach().numpy() for weight in weights]
         self._pairs = list(zip(self._arrays, _views(self._change, weights), strict=True))
         self._state: State = {}
@@ -214,7 +235,7 @@ class _FlatGroup:
     def step(self) -> None:
         group, gradient = self._group, self._gradient
         if decay := float(group["weight_decay"]):
-            if self._is_adamw or group.get("decoupled_weight_decay"):
+            if group.get("decoupled_weight_decay"):
                 for array in self._arrays:
                     array *= 1 - float(group["lr"]) * decay
             else:

@@ -25,9 +25,9 @@ from rlkit.policies.layers import pickled
 from rlkit.policies.modules import Weights, evaluation_mode, to_numpy, weights_by_name
 from rlkit.run.pickling import dumps
 from rlkit.tracing.check import check_replay, refusing_on_error
-from rlkit.tracing.guards import Guards
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.program import Program
+from rlkit.tracing.record import RECORDING
 from rlkit.tracing.rows import N_ROWS, record_for_any_rows
 from rlkit.types import Actor, Infos
 
@@ -36,7 +36,6 @@ if TYPE_CHECKING:
 
 Choose = Callable[[Distribution], Tensor]  # gives flat actions, (N, action_dim)
 _MAX_RECORDS = 64
-_lock = threading.RLock()  # a recording switches some of torch's global settings
 _local = threading.local()  # a program has one set of arrays, so threads cannot share it
 
 
@@ -46,7 +45,7 @@ def actor_of(policy: "StochasticPolicy", deterministic: bool, params: Any = None
     A policy is recorded once in an iteration, and again if something that it read has changed.
     """
     params = None if params is None else weights_by_name(policy, params)
-    with _lock, evaluation_mode(policy), torch.no_grad():
+    with RECORDING, evaluation_mode(policy), torch.no_grad():
         if getattr(_local, "iteration", None) is not logger_state().iteration:
             _local.iteration, _local.records = logger_state().iteration, {}
         _, record = _local.records.pop(id(policy), (None, None))
@@ -78,11 +77,10 @@ class _Record:
         self._is_on_cpu = all(tensor.is_cpu for tensor in named.values())
         recorded = policy if self._is_on_cpu else pickle.loads(dumps(policy))
         rows = _trial_rows(policy, mask)
-        graph, self.guards, captured, results = record_for_any_rows(
+        graph, search, captured, results = record_for_any_rows(
             partial(_step_from_noise, recorded, parts), list(map(torch.from_numpy, rows))
         )
-        if not self._is_on_cpu:
-            self.guards = Guards(policy, names=self.guards.names)
+        self.guards = search.guards if self._is_on_cpu else search.guards_for(policy)
         with refusing_on_error():
             # Each row is replayed alone, which also shows that it does not depend on the others.
             program = Program(graph, [x[:1] for x in rows], graph.captured, n_rows=1, by_row=True)

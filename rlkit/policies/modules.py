@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -20,15 +20,66 @@ def to_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy()
 
 
+def evaluation_mode(*networks: Any) -> AbstractContextManager[None]:
+    """Switch dropout and batch statistics off for the block, in those that are torch modules."""
+    modules = (network for network in networks if isinstance(network, nn.Module))
+    return layers_in_evaluation_mode([layer for module in modules for layer in module.modules()])
+
+
 @contextmanager
-def evaluation_mode(module: nn.Module) -> Iterator[None]:
-    """Switch dropout and batch statistics off for the block."""
-    training = [part for part in module.modules() if part.training]
+def layers_in_evaluation_mode(layers: list[nn.Module]) -> Iterator[None]:
+    training = [layer for layer in layers if layer.training]
     _set_training(training, False)
     try:
         yield
     finally:
         _set_training(training, True)
+
+
+@contextmanager
+def keeping_buffers(*networks: Any) -> Iterator[None]:
+    """Undo what the block writes to buffers, such as batch normalisation's running statistics."""
+    modules = (network for network in networks if isinstance(network, nn.Module))
+    kept = [(buffer, buffer.clone()) for module in modules for buffer in module.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, values in kept:
+            buffer.detach().copy_(values)
+
+
+def held_by(owner: Any) -> Iterator[tuple[str, Any]]:
+    """An object's attributes by name, with the entries of those that are lists, tuples or dicts."""
+    for name, value in vars(owner).items():
+        if isinstance(value, list | tuple | dict):
+            entries = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from ((f"{name}[{key!r}]", entry) for key, entry in entries)
+        else:
+            yield name, value
+
+
+def layers_not_trained(owner: Any, weights: list[Tensor]) -> list[nn.Module]:
+    """The layers of an object's networks that a step on `weights` uses, but does not train.
+
+    Within a network that it trains, those are the parts that something else trains. A frozen part
+    keeps its mode, as in torch.
+    """
+    trained = set(weights)
+    layers: list[nn.Module] = []
+
+    def visit(module: nn.Module, is_whole_network: bool) -> None:
+        own = list(module.parameters())
+        is_anothers = any(is_whole_network or weight.requires_grad for weight in own)
+        if is_anothers and trained.isdisjoint(own):
+            layers.extend(module.modules())
+        else:
+            for child in module.children():
+                visit(child, False)
+
+    for _, value in held_by(owner):
+        if isinstance(value, nn.Module):
+            visit(value, True)
+    return layers
 
 
 def _set_training(parts: list[nn.Module], mode: bool) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from rlkit.tracing.guards import PLAIN
+from rlkit.tracing.watchable import PLAIN
 
 
 class Layout:
@@ -32,18 +32,23 @@ class Layout:
             if isinstance(value, Tensor):
                 self.tensors.append(value)
                 parts += name, value.shape, value.dtype, value.requires_grad
+            elif getattr(value, "__dict__", None):  # such as a dict's subclass with attributes
+                self._add_other(name, value)
             elif isinstance(value, dict):
-                parts += name, dict, len(value)
+                parts += name, type(value), len(value)
                 self._add(value.items())
-            elif isinstance(value, PLAIN):
+            elif type(value) in PLAIN:
                 parts += name, type(value), value
                 self.has_plain_entries = True
             elif isinstance(value, list | tuple) and (name is None or _all_tensors(value)):
                 parts += name, type(value), len(value)
                 self._add([(name, item) for item in value])
             else:
-                parts += name, object
-                self.others.add(type(value).__name__ if name is None else str(name))
+                self._add_other(name, value)
+
+    def _add_other(self, name: Any, value: Any) -> None:
+        self._parts += name, object
+        self.others.add(type(value).__name__ if name is None else str(name))
 
 
 def _all_tensors(items: Any) -> bool:

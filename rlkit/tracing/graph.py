@@ -8,6 +8,7 @@ import numpy as np
 
 # A tensor is named by a string such as "%3", as no other argument of an operation looks like that.
 Ref = str
+CHECK = "_is_all_true"  # the operation by which torch's distributions check their arguments
 
 
 def ref(number: int) -> Ref:
@@ -60,11 +61,12 @@ class Graph:
         return replace(self, captured={name: a.copy() for name, a in self.captured.items()})
 
     def pruned(self) -> Self:
-        """With only the nodes that the outputs need, and the draws, which move the generator."""
+        """With only the nodes that the outputs need, the checks, and the random draws."""
         needed: set[Any] = set(self.outputs)
         kept = []
         for node in reversed(self.nodes):
-            if callable(node.op) or any(result and result[0] in needed for result in node.results):
+            has_effect = callable(node.op) or node.op == CHECK
+            if has_effect or any(result and result[0] in needed for result in node.results):
                 kept.append(node)
                 substituted((node.args, node.kwargs), needed.add)
         return replace(self, nodes=tuple(kept[::-1]))

@@ -6,9 +6,13 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 
+from rlkit.tracing import code_names
+
 # The mark is a constant in the function's code, so a running frame shows it and a pickle keeps it.
 _MARK = "rlkit.traceable"
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "typing_extensions", "gymnasium"}
+# The code of these reads only its arguments, or does plumbing for the code that calls it.
+_TRUSTED = {"rlkit", "torch", "numpy", "abc", "contextlib", "functools", "importlib", "typing"}
 _Function = TypeVar("_Function")
 
 
@@ -64,13 +68,28 @@ def is_marked(function: Any) -> bool:
 def author_of(module: str | None) -> str:
     """Whose code a module holds: "rlkit", "library" or "user"."""
     package = str(module).partition(".")[0]
-    if package in _LIBRARIES or package.startswith("namedtuple_"):  # Python writes their `__new__`
+    is_pythons = package.startswith("namedtuple_") or module == code_names.__name__
+    if package in _LIBRARIES or is_pythons:  # a namedtuple's `__new__`, or a stand-in for `getattr`
         return "library"
     return "rlkit" if package == "rlkit" else "user"
 
 
 def author_at(frame: FrameType) -> str:
     return author_of(frame.f_globals.get("__name__"))
+
+
+def is_trusted(module: str | None) -> bool:
+    """Whether guards need not follow the globals of this module's code."""
+    return str(module).partition(".")[0] in _TRUSTED and module != code_names.__name__
+
+
+def is_trusted_at(frame: FrameType | None) -> bool:
+    """The same for a frame. Any other library's code counts as that of its caller."""
+    while frame and not is_trusted(frame.f_globals.get("__name__")):
+        if author_at(frame) == "user":
+            return False
+        frame = frame.f_back
+    return True
 
 
 def lacks_mark(frame: FrameType) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from rlkit.checks import InputError
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.values import Changes
 
@@ -32,10 +33,28 @@ def _require(condition: Any, form: str) -> None:
         raise Untraceable(f"{form} cannot be replayed")
 
 
+# What torch refuses, a replay refuses too.
+
+
+def _raise_unless_all(conditions: np.ndarray, message: str) -> bool:
+    if b"\0" in conditions.tobytes():  # a third of the cost of .all()
+        raise InputError(message)
+    return True
+
+
+def _check(conditions: X, message: str) -> X:
+    return conditions.tape.note("check", _raise_unless_all, conditions.unexpanded(), message)
+
+
+@op
+def _is_all_true(conditions: X) -> X:
+    return _check(conditions, "a distribution got an invalid argument, such as a negative scale")
+
+
 # Elementwise arithmetic
 
 _SAME_NAME = "abs exp expm1 log log1p log2 sqrt sin cos tanh floor ceil isnan reciprocal \
-maximum minimum logaddexp remainder logical_and logical_or logical_not bitwise_and bitwise_or \
+maximum minimum logaddexp logical_and logical_or logical_not bitwise_and bitwise_or \
 bitwise_not"
 OPS |= {name: getattr(np, name) for name in _SAME_NAME.split()}
 OPS |= {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater}
@@ -59,6 +78,14 @@ OPS |= {
 def div(x: X, y: X, rounding_mode: str | None = None) -> X:
     _require(rounding_mode is None, "a division that rounds")
     return x / y
+
+
+@op
+def remainder(x: X, y: X) -> X:
+    result = np.remainder(x, y)
+    if result.dtype.kind != "f" and hasattr(y, "tape"):
+        _check(y != 0, "a whole number was divided by zero")
+    return result
 
 
 @op
@@ -428,7 +455,11 @@ OPS |= {
     "scatter_add": lambda x, axis, index, source: _scatter(x, axis, index, source, True),
     "index": lambda x, indices: x.apply(_read, *_indices(indices)),
     "index_select": lambda x, axis, index: x.apply(np.take, index.apply(_not_negative), axis),
-    "index_add": lambda x, axis, index, y: x.apply(_written, y, True, *_along(x, axis, index)),
+    "index_add": lambda x, axis, index, y: x.apply(
+        _written, y, True, *_along(x, axis, index.apply(_not_negative))
+    ),
+    "tril": lambda x, diagonal=0: x.apply(np.tril, diagonal),
+    "diagonal": lambda x, offset=0, first=0, second=1: x.view(np.diagonal, offset, first, second),
     "embedding": lambda weight, index, *_: weight.apply(_read, index.apply(_not_negative)),
     "arange": np.arange,
 }
@@ -539,6 +570,8 @@ def binary_cross_entropy_with_logits(
 
 @op
 def binary_cross_entropy(x: X, target: X, weight: X = None, reduction: int = 1) -> X:
+    for each in x, target:
+        _check((each >= 0) & (each <= 1), "binary cross entropy takes numbers from 0 to 1")
     logs = np.maximum(np.log(x), -100), np.maximum(np.log1p(-x), -100)
     return _reduced(_affine((target - 1) * logs[1] - target * logs[0], weight, None), reduction)
 

@@ -79,8 +79,9 @@ class Program:
     def refresh_if_changed(self) -> None:
         now = [array.tobytes() for array in self._seldom_sources]
         if now != self._seldom_bytes:
-            self._seldom_bytes = now
+            self._seldom_bytes = []  # in case a check fails
             self.refresh()
+            self._seldom_bytes = now
 
     @np.errstate(all="ignore")  # torch overflows without a warning
     def run(self) -> list[np.ndarray]:
@@ -114,10 +115,10 @@ def _operands(value: Value) -> list[Value]:
 
 
 def _needed(tape: Tape, outputs: list[Value]) -> list[Value]:
-    """The values that the outputs depend on, and the random draws, in the order of computing."""
+    """What the outputs depend on, the checks and the random draws, in the order of computing."""
     needed = set(outputs)
     for value in reversed(tape.values.values()):
-        if value in needed or value.kind == "random":
+        if value in needed or value.kind in ("check", "random"):
             needed.update([value, *_operands(value)])
     return [value for value in tape.values.values() if value in needed]
 
@@ -155,6 +156,8 @@ def _allocate(values: list[Value], outputs: list[Value]) -> list[Call]:
 
 
 def _call(value: Value) -> Call:
+    if value.kind == "check":
+        return partial(value.function, *arrays_of(value.args))
     if value.kind in ("return", "random"):
         return partial(_assign, value.array, value.function, arrays_of(value.args))
     if value.function is np.ndarray.dot or (

@@ -1,8 +1,8 @@
 """Running a call in torch, and noting each of its operations."""
 
 import gc
-import random
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -14,12 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from rlkit.tracing.graph import Constant, Graph, Node, Ref, ref, substituted
-from rlkit.tracing.guards import Guards
+from rlkit.tracing.code_names import LOOKUP_CODE
+from rlkit.tracing.graph import CHECK, Constant, Graph, Node, Ref, ref, substituted
 from rlkit.tracing.marks import (
     Unmarked,
     Untraceable,
@@ -29,6 +28,9 @@ from rlkit.tracing.marks import (
     refuse_tracing,
 )
 from rlkit.tracing.ops import OPS
+from rlkit.tracing.search import Search
+
+RECORDING = threading.RLock()  # a recording switches some of Python's and torch's global settings
 
 _DTYPE_NAMES = "float32 float64 int64 int32 int16 int8 uint8 bool"
 _DTYPES = {getattr(torch, name): name for name in _DTYPE_NAMES.split()}
@@ -40,10 +42,12 @@ _DRAWS = ("rand", "normal", "uniform", "bernoulli", "multinomial", "exponential"
 # These take values out of a tensor, or have effects, and the dispatcher may never hear of it.
 _ESCAPES = {"item", "tolist", "numpy", "__array__", "__dlpack__", "__float__", "__int__"}
 _ESCAPES |= {"__bool__", "__index__", "__repr__", "__format__", "register_hook", "retain_grad"}
+_ESCAPES |= {"data_ptr", "untyped_storage"}
+_UNWATCHED = {"grad", "_grad", "_version"}  # a tensor's properties
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 # The machinery of a recording, whose code reads nothing of the recorded call's.
 _MACHINERY = ("rlkit.tracing.", "rlkit.logger.", "torch._", "torch.overrides", "torch.utils.")
-_MACHINERY += ("torch.autograd", "contextlib")  # type: ignore[assignment]
+_MACHINERY += ("torch.autograd",)  # type: ignore[assignment]
 
 
 class Recorder:
@@ -55,8 +59,8 @@ class Recorder:
     """
 
     def __init__(self, inputs: Sequence[Tensor], *roots: Any, strict: bool = False) -> None:
-        hooks = vars(torch.nn.modules.module).items()
-        self.guards = Guards(*roots, {k: v for k, v in hooks if k.startswith("_global_")})
+        self.search = Search(*roots)
+        self.guards = self.search.guards
         self.refusal: Untraceable | None = None
         self.unmarked: Unmarked | None = None
         self.captured: dict[Ref, Tensor] = {}
@@ -68,29 +72,25 @@ class Recorder:
         self._inputs = inputs
         for tensor in inputs:
             self._register(tensor)
+            if vars(tensor):
+                self.refuse("it is given a tensor with attributes of its own", at_line=False)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        tracer, collects, validates = sys.gettrace(), gc.isenabled(), Distribution._validate_args
-        generators = _global_generators()
-        gc.disable()  # a finaliser that ran now would pass for a part of the call
-        Distribution._validate_args = False  # the checks branch on values
-        try:
-            with _Functions(self), _Operations(self):
-                sys.settrace(self._on_call)
-                try:
-                    yield
-                finally:
-                    sys.settrace(tracer)
-        finally:
-            Distribution._validate_args = validates
-            if collects:
-                gc.enable()
-        if generators != _global_generators():
-            self.refuse("it draws from np.random or random", at_line=False)
-        if self.guards.obstacle:
+        tracer, collects = sys.gettrace(), gc.isenabled()
+        with RECORDING, _Functions(self), _Operations(self):
+            gc.disable()  # a finaliser that ran now would pass for a part of the call
+            sys.settrace(self._on_call)
+            try:
+                yield
+            finally:
+                sys.settrace(tracer)
+                self.search.finish()
+                if collects:
+                    gc.enable()
+        if self.search.obstacle:
             self.unmarked = None  # a mark would not help
-            self.refuse(self.guards.obstacle, at_line=False)
+            self.refuse(self.search.obstacle, at_line=False)
         if not (self.unmarked or self.guards.hold()):
             self.refuse(f"it changes {self.guards.changed()}", at_line=False)
 
@@ -112,20 +112,24 @@ class Recorder:
         module = frame.f_globals.get("__name__") or ""
         if frame.f_code is refuse_tracing.__code__:
             self.refuse(frame.f_locals["reason"], at_line=False)
-        if self._importing or self.refusal or module.startswith(_MACHINERY):
+        is_machinery = module.startswith(_MACHINERY) and frame.f_code is not LOOKUP_CODE
+        if self._importing or self.refusal or is_machinery:
             return None
         if frame.f_code.co_name == "_find_and_load":  # only a process's first call would import
             self._importing = True
             return self._on_import
-        if module == "random":
-            self.refuse("it draws from random")
         if not self.unmarked and lacks_mark(frame):
             self.unmarked = Unmarked(f"{describe(frame.f_code)} is not marked @traceable")
             if self._strict:
                 raise self.unmarked
-        if not self.unmarked:
-            self.guards.enter(frame)
-        return None
+        with torch._C.DisableTorchFunction():  # the search looks at tensors too
+            return self._on_line if not self.unmarked and self.search.enter(frame) else None
+
+    def _on_line(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line":
+            with torch._C.DisableTorchFunction():
+                self.search.follow_line(frame)
+        return self._on_line
 
     def _on_import(self, frame: FrameType, event: str, _: Any) -> Any:
         self._importing = event != "return"
@@ -222,6 +226,12 @@ class _Functions(TorchFunctionMode):
             self.recorder.refuse(f"it calls {name}() on a tensor")
         elif name == "__set__" and func.__self__.__name__ == "data":
             self.recorder.refuse("it replaces a tensor's data")
+        elif name == "__get__" and getattr(func.__self__, "__name__", "") in _UNWATCHED:
+            self.recorder.refuse(f"it reads a tensor's {func.__self__.__name__}")
+        elif name == CHECK:  # a distribution's check of its arguments, which a replay repeats
+            passes = func(*args)
+            with _disable_current_modes():
+                return bool(passes)
         elif name in _CONSTRUCTORS or name.endswith("etitem__"):
             data = [*args, *kwargs.values()]
             if _holds(data, np.ndarray):
@@ -329,11 +339,6 @@ class _Draw:
 
 def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else 0
-
-
-def _global_generators() -> tuple[Any, ...]:
-    _, key, *position = np.random.get_state()
-    return random.getstate(), np.asarray(key).tobytes(), position
 
 
 def _line_at_fault() -> str:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from rlkit.tracing.graph import Graph, Node, Ref, Rows
-from rlkit.tracing.guards import Guards
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.record import Recorder
+from rlkit.tracing.search import Search
 
 FEW_ROWS, N_ROWS = 3, 5
 _MAX_KEPT = 64
@@ -19,7 +19,7 @@ _for_any_rows: dict[Any, tuple[Node, ...]] = {}  # by the recording on N_ROWS ro
 
 class Recording(NamedTuple):
     graph: Graph
-    guards: Guards
+    search: Search
     captured: dict[Ref, Tensor]
     results: dict[str, Tensor]  # what torch gave for N_ROWS rows
 
@@ -61,7 +61,7 @@ def record_strictly(function: Callable[..., dict[str, Tensor]], inputs: list[Ten
         torch.backends.mkldnn.enabled = onednn
         torch.set_rng_state(generator)
     return Recording(
-        recorder.graph(list(results.values())), recorder.guards, recorder.captured, results
+        recorder.graph(list(results.values())), recorder.search, recorder.captured, results
     )
 
 

@@ -43,7 +43,7 @@ class Tape:
         """`kind` says how the function gives its result.
 
         "view": as a view of its first argument. "out" and "elementwise": by writing to `out=`.
-        "return" and "random": as a new array.
+        "return" and "random": as a new array. A "check" has no result, and may raise.
         """
         key = function, *(id(arg) if type(arg) is Value else repr(arg) for arg in args)
         if key not in self.values or kind == "random":

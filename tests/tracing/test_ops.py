@@ -216,6 +216,7 @@ LAYERS_AND_LOSSES = {
         Bernoulli(logits=x).log_prob(mask.to(x)),
         Bernoulli(logits=x).entropy(),
     ),
+    "triangles": lambda x: (x.detach().tril(), x.detach().tril(-1), x.detach().diagonal(1)),
     "samples": lambda x, positive: (Normal(x, positive).rsample(), Categorical(positive).sample()),
 }
 CASES = ARITHMETIC | REDUCTIONS | SHAPES | LAYERS_AND_LOSSES
@@ -337,10 +338,10 @@ def test_an_index_that_torch_refuses_is_refused_in_a_replay(pick, index):
     x = torch.randn(3, 3, requires_grad=True)
     step = GradientStep(traceable(lambda batch: pick(x, batch).sum()), torch.optim.SGD([x], 0.1))
     step(torch.tensor([0, 1, 2]))
-    with pytest.raises((IndexError, RuntimeError)):
+    with pytest.raises((IndexError, RuntimeError)) as in_torch:
         pick(x, torch.tensor([0, 1, index]))
     assert step.traced
-    with pytest.raises(IndexError):
+    with pytest.raises(in_torch.type):
         step(torch.tensor([0, 1, index]))
 
 

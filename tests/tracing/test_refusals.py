@@ -36,13 +36,12 @@ AT_A_LINE = {
     "nonzero": lambda e: e.sum() / len((e > e.mean()).nonzero()),
     "where with one argument": lambda e: e[torch.where(e > e.mean())].mean(),
     "unique": lambda e: e.sum() / len(e.detach().floor().unique()),
-    "random.uniform": lambda e: e.mean() * random.uniform(1, 2),
     "a generator": lambda e: (e * torch.rand(1, generator=torch.default_generator)).mean(),
     "a tensor's hook": lambda e: (e.register_hook(torch.sign), e.square().mean())[1],
     "half precision": lambda e: e.half().square().mean(),
 }
-# These draws are only noticed once the call is over.
-AT_NO_LINE = {
+GLOBAL_DRAWS = {
+    "random.uniform": lambda e: e.mean() * random.uniform(1, 2),
     "np.random": lambda e: e.mean() * np.random.uniform(1, 2),
     "random.random": lambda e: e.mean() * random.random(),
 }
@@ -82,9 +81,9 @@ def test_the_log_names_the_line_that_cannot_be_replayed(name, capsys):
     assert line.endswith(f"{__file__}:{AT_A_LINE[name].__code__.co_firstlineno}")
 
 
-@pytest.mark.parametrize("name", AT_NO_LINE)
+@pytest.mark.parametrize("name", GLOBAL_DRAWS)
 def test_a_draw_from_a_global_generator_is_made_at_each_step(name, capsys):
-    assert "it draws from" in assert_refused(lambda: OfErrors(AT_NO_LINE[name]), capsys)
+    assert "leads to a Random" in assert_refused(lambda: OfErrors(GLOBAL_DRAWS[name]), capsys)
 
 
 @pytest.mark.parametrize("kind", [np.random.default_rng, np.random.RandomState, random.Random])
@@ -93,7 +92,7 @@ def test_a_draw_from_an_own_generator_is_made_at_each_step(kind, capsys):
         rng = kind(0)
         return OfErrors(lambda errors: errors.mean() * rng.random())
 
-    assert "draw from" in assert_refused(make, capsys)
+    assert "`rng` leads to a" in assert_refused(make, capsys)
 
 
 WRITES = {

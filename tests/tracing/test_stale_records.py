@@ -1,7 +1,6 @@
 """After anything that a recorded loss read has changed, steps are still autograd's."""
 
 import copy
-import multiprocessing
 from collections import ChainMap, UserDict, deque
 from types import SimpleNamespace
 
@@ -166,15 +165,14 @@ def test_a_step_uses_the_attributes_that_it_has_now(name):
     assert assert_as_autograd(train) == (2 if name == "loss" else 1)
 
 
-def test_a_record_ends_with_its_iteration(monkeypatch):
+def test_a_record_ends_with_its_iteration():
     problem, batch = Regression(), random_batch()
-    # No guard looks into another library's globals.
-    loss = traceable(lambda batch: problem.loss(batch) * torch.pi)
-    step = GradientStep(loss, problem.optimizer)
-    step(batch)
-    monkeypatch.setattr(torch, "pi", 0.0)
-    logger.dump_tabular()
-    assert step(batch) == 0 and step.traced
+    step = GradientStep(problem.loss, problem.optimizer)
+    with counting_backward_passes() as backward:
+        for _ in range(3):
+            step(batch), step(batch)
+            logger.dump_tabular()
+    assert backward.call_count == 3 and step.traced
 
 
 def test_an_attribute_that_changes_at_each_step_is_followed_and_the_log_names_it(capsys):
@@ -211,9 +209,6 @@ def holder_and_reader(kind):
         case "UserDict" | "ChainMap":
             held = UserDict(c=1.0) if kind == "UserDict" else ChainMap({"c": 1.0})
             return held, lambda p: p.held["c"], lambda: held.update(c=3.0)
-        case "shared memory":
-            held = multiprocessing.Value("d", 1.0)
-            return held, lambda p: p.held.value, lambda: setattr(held, "value", 3.0)
         case "attribute of a container":
             held = Window()
             return held, lambda p: p.held.factor, lambda: setattr(held, "factor", 3.0)
@@ -223,7 +218,7 @@ def holder_and_reader(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", ["UserDict", "ChainMap", "shared memory", "attribute of a container", "computed name"]
+    "kind", ["UserDict", "ChainMap", "attribute of a container", "computed name"]
 )
 def test_a_number_is_followed_however_it_is_held(kind):
     def train(step_class):

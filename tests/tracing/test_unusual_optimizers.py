@@ -1,0 +1,116 @@
+"""Whatever a user does to an optimizer, a traced step gives what plain torch code does."""
+
+import functools
+from types import MethodType
+
+import pytest
+from torch.optim import SGD, Adam
+from torch.optim.lr_scheduler import ExponentialLR
+
+from tests.tracing.helpers import Regression, assert_as_autograd, random_batch, weights_of
+
+
+def clamp_the_data(optimizer, *_):
+    for weight in weights_of(optimizer):
+        weight.grad.data = weight.grad.data.clamp(-0.05, 0.05)
+
+
+class Clamping(Adam):
+    def step(self):
+        clamp_the_data(self)
+        super().step()
+
+
+class Remembering(SGD):
+    """It keeps each gradient tensor for the next step."""
+
+    def step(self):
+        for weight in weights_of(self):
+            last, self.state[weight]["last"] = self.state[weight].get("last"), weight.grad.data
+            weight.data.sub_(0.1 * (weight.grad if last is None else last))
+
+
+class Accumulating(SGD):
+    n_calls = 0
+
+    def zero_grad(self):
+        if self.n_calls % 3 == 0:
+            super().zero_grad()
+
+    def step(self):
+        self.n_calls += 1
+        if self.n_calls % 3 == 0:
+            super().step()
+
+
+def with_a_hook(weights, patch):
+    optimizer = Adam(weights)
+    optimizer.register_step_pre_hook(clamp_the_data)
+    return optimizer
+
+
+def clamping(step):
+    return functools.wraps(step)(lambda self: clamp_the_data(self) or step(self))
+
+
+def patched_before_a_scheduler(weights, patch):
+    optimizer = SGD(weights, 0.1)
+    optimizer.step = MethodType(clamping(SGD.step), optimizer)
+    ExponentialLR(optimizer, 0.9)
+    return optimizer
+
+
+def patched_after_a_scheduler(weights, patch):
+    ExponentialLR(optimizer := SGD(weights, 0.1), 0.9)
+    step = optimizer.step
+    optimizer.step = functools.wraps(step)(lambda: clamp_the_data(optimizer) or step())
+    return optimizer
+
+
+def patched_on_the_class(weights, patch):
+    optimizer = SGD(weights, 0.1)
+    patch.setattr(SGD, "step", clamping(SGD.step))
+    return optimizer
+
+
+def never_zeroed(weights, patch):
+    optimizer = SGD(weights, 0.1)
+    optimizer.zero_grad = lambda: None
+    return optimizer
+
+
+OPTIMIZERS = {
+    "clamping": lambda weights, patch: Clamping(weights),
+    "remembering": lambda weights, patch: Remembering(weights),
+    "accumulating": lambda weights, patch: Accumulating(weights, 0.1),
+    "with a hook": with_a_hook,
+    "patched before a scheduler": patched_before_a_scheduler,
+    "patched after a scheduler": patched_after_a_scheduler,
+    "patched on the class": patched_on_the_class,
+    "never zeroed": never_zeroed,
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_an_unusual_optimizer_takes_its_own_step_on_the_replayed_gradient(name):
+    def train(step_class):
+        problem = Regression()
+        with pytest.MonkeyPatch.context() as patch:
+            step = step_class(problem.loss, OPTIMIZERS[name](problem.net.parameters(), patch))
+            return [step(random_batch()) for _ in range(7)], problem.net.state_dict()
+
+    assert assert_as_autograd(train) == 1
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+def test_gradients_whose_data_is_replaced_between_steps_are_not_used_again(amsgrad):
+    def train(step_class):
+        problem, gradients = Regression(), []
+        step = step_class(problem.loss, Adam(problem.net.parameters(), amsgrad=amsgrad))
+        for _ in range(4):
+            step(random_batch())
+            gradients.append(problem.net[0].weight.grad.clone())
+            clamp_the_data(step.optimizer)
+        return gradients, problem.net.state_dict()
+
+    assert assert_as_autograd(train) == 1
