@@ -11,15 +11,11 @@ import os
 import resource
 import subprocess
 import sys
-import tempfile
 import time
 from functools import partial
-from pathlib import Path
 from statistics import median, quantiles
 
 import rlkit
-
-ROOT = Path(__file__).resolve().parent.parent
 
 
 def sampling(env_id, n_envs, steps_each, vectorized=False, stores=False):
@@ -72,17 +68,14 @@ WORKS = {
     **{f"MAML, {n} tasks, vector": partial(meta_learning, n, True) for n in (40, 400)},
     "MAML, 40 tasks": partial(meta_learning, 40),
 }
-# A work, the work that it is held to, and whether that one runs on the earlier commit.
+# A work, and the work that it is held to.
 ROWS = [
-    ("4 native CartPoles", "4 CartPoles", False),
-    ("16 native CartPoles", "16 CartPoles", False),
-    ("256 native CartPoles", "256 CartPoles", True),
-    ("2560 native CartPoles", "256 native CartPoles", False),
-    ("batches of 1, stored", "batches of 4096, stored", False),
-    ("batches of 1, stored", "batches of 4096 on one env, stored", False),
-    ("MAML, 40 tasks, vector", "MAML, 40 tasks", True),
-    ("MAML, 40 tasks", "MAML, 40 tasks", True),
-    ("MAML, 400 tasks, vector", "MAML, 40 tasks, vector", False),
+    *((f"{n} native CartPoles", f"{n} CartPoles") for n in (4, 16, 256)),
+    ("2560 native CartPoles", "256 native CartPoles"),
+    ("batches of 1, stored", "batches of 4096, stored"),
+    ("batches of 1, stored", "batches of 4096 on one env, stored"),
+    ("MAML, 40 tasks, vector", "MAML, 40 tasks"),
+    ("MAML, 400 tasks, vector", "MAML, 40 tasks, vector"),
 ]
 
 
@@ -104,10 +97,10 @@ def serve(work):
 
 
 @contextlib.contextmanager
-def server(work, source):
+def server(work):
     core = str(max(os.sched_getaffinity(0)))
     command = ["taskset", "-c", core, sys.executable, __file__, "--serve", work]
-    variables = os.environ | {"PYTHONPATH": str(source), "OMP_NUM_THREADS": "1"}
+    variables = os.environ | {"OMP_NUM_THREADS": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=variables, **pipes) as process:
 
@@ -119,12 +112,12 @@ def server(work, source):
         yield ask
 
 
-def compare(work, other, source, label):
-    with server(work, ROOT) as ours, server(other, source) as theirs:
+def compare(work, other):
+    with server(work) as ours, server(other) as theirs:
         rounds = [(*ours(), *theirs()) for _ in range(args.rounds)]
     rates, peaks, other_rates, other_peaks = zip(*rounds, strict=True)
     low, ratio, high = quantiles(a / b for a, b in zip(rates, other_rates, strict=True))
-    cells = [work, f"{median(rates):,.0f}", label, f"{median(other_rates):,.0f}", f"{ratio:.2f}"]
+    cells = [work, f"{median(rates):,.0f}", other, f"{median(other_rates):,.0f}", f"{ratio:.2f}"]
     cells += [f"{low:.2f}-{high:.2f}", f"{peaks[-1]:.0f}, {other_peaks[-1]:.0f}"]
     print("|", " | ".join(cells), "|", flush=True)
 
@@ -134,17 +127,12 @@ if __name__ == "__main__":
     parser.add_argument(
         "works", nargs="*", help="only the rows whose work has one of these in its name"
     )
-    parser.add_argument("--earlier", default="9421229", help="the commit to compare with")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.serve:
         sys.exit(serve(args.serve))
     print("| work | steps/s | beside | steps/s | ratio | quartiles | MB |\n" + "| --- " * 7 + "|")
-    with tempfile.TemporaryDirectory() as earlier:
-        archive = subprocess.check_output(["git", "archive", args.earlier, "rlkit"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", earlier], input=archive, check=True)
-        for work, other, is_earlier in ROWS:
-            if any(part in work for part in args.works or [""]):
-                label = f"{other}, at {args.earlier}" if is_earlier else other
-                compare(work, other, earlier if is_earlier else ROOT, label)
+    for work, other in ROWS:
+        if any(part in work for part in args.works or [""]):
+            compare(work, other)

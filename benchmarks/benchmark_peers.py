@@ -1,14 +1,12 @@
 """rlkit beside Stable-Baselines3, Tianshou and SBX, on an otherwise idle Linux machine.
 
 speed: env steps a second for the same work, peak memory and start-up time.
-own:   on one core, a researcher's own code beside Stable-Baselines3, and the built-in algorithms
-       beside those of an earlier commit.
+own:   on one core, a researcher's own code beside Stable-Baselines3.
 sac:   on one core, SAC beside that of Stable-Baselines3 and of SBX.
 race:  TRPO's time to a training return on HalfCheetah-v5, each library with its tuned settings.
 """
 
 import argparse
-import compileall
 import json
 import os
 import queue
@@ -33,9 +31,6 @@ LIBRARIES = {"trpo": ["rlkit", "sb3", "tianshou"], "ppo": ["rlkit", "sb3", "tian
 USER_CODE_CASES = [
     *((work, "HalfCheetah-v5", "sb3", "ppo") for work in ("ppo-subclass", "ppo-policy")),
     *((work, "HalfCheetah-v5", "sb3", "ppo") for work in ("ppo-scratch", "ppo")),
-    *((work, "HalfCheetah-v5", "earlier", work) for work in ("ppo", "trpo", "ppo-wide")),
-    ("dqn", "CartPole-v1", "earlier", "dqn"),
-    ("ppo-conv", "ALE/Pong-v5", "earlier", "ppo-conv"),
 ]
 SAC_CASES = [
     (work, "HalfCheetah-v5", peer, work)
@@ -150,11 +145,9 @@ def compare_on_one_core(cases):
         if args.works and work not in args.works:
             continue
         with ExitStack() as stack:
-            sources = {"rlkit": ROOT, "earlier": stack.enter_context(earlier_source())}
             asks, starts, peaks = [], [], []
-            for side, algo in ("rlkit", work), (other, their_work):
-                prefix = "taskset", "-c", CORES[-1], "env", f"PYTHONPATH={sources.get(side, '')}"
-                library, start = side.replace("earlier", "rlkit"), time.perf_counter()
+            for library, algo in ("rlkit", work), (other, their_work):
+                prefix, start = ("taskset", "-c", CORES[-1]), time.perf_counter()
                 ask = stack.enter_context(learner("serve", library, algo, env, prefix=prefix))
                 ask(subprocesses=False)
                 starts.append(f"{time.perf_counter() - start:.1f}")
@@ -163,19 +156,8 @@ def compare_on_one_core(cases):
             rounds = [[rate(ask, 1) for ask in asks] for _ in range(args.rounds)]
         ours, theirs = (f"{median(rates):,.0f}" for rates in zip(*rounds, strict=True))
         low, ratio, high = (f"{x:.2f}" for x in quantiles([a / b for a, b in rounds]))
-        beside = args.earlier if other == "earlier" else other
-        cells = [f"{work}, {env}", ours, beside, theirs, ratio, f"{low}-{high}"]
+        cells = [f"{work}, {env}", ours, other, theirs, ratio, f"{low}-{high}"]
         print("|", " | ".join([*cells, ", ".join(peaks), ", ".join(starts)]), "|", flush=True)
-
-
-@contextmanager
-def earlier_source():
-    """A folder with the package as it was at the commit `--earlier`, compiled as ours is."""
-    with tempfile.TemporaryDirectory() as folder:
-        archive = subprocess.check_output(["git", "archive", args.earlier, "rlkit"], cwd=ROOT)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-        compileall.compile_dir(folder, quiet=1)
-        yield folder
 
 
 def race():
@@ -211,7 +193,6 @@ parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "HalfCheetah-v5
 parser.add_argument(
     "--works", nargs="+", choices=sorted({work for work, *_ in USER_CODE_CASES + SAC_CASES})
 )
-parser.add_argument("--earlier", default="9421229", help="the commit that `own` compares with")
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a turn")
 parser.add_argument("--target", type=float, default=2500)

@@ -46,28 +46,21 @@ def rlkit_sac(work, env_id, tick):
 
 
 def rlkit_workload(algo, env_id, subprocesses, tick):
-    from rlkit import DQN, PPO, TRPO, MLPBaseline, MLPPolicy, MLPQPolicy, make_env
+    from rlkit import PPO, TRPO, MLPBaseline, MLPPolicy, make_env
 
     if algo in SAC_WORKS:
         return rlkit_sac(algo, env_id, tick)
     algo, _, variant = algo.partition("-")
-    hidden = [512, 512] if variant == "wide" else HIDDEN
-    ppo, make_policy = PPO, partial(MLPPolicy, hidden_sizes=hidden, normalize_obs=True)
-    make_baseline = partial(MLPBaseline, hidden_sizes=hidden, n_epochs=10, minibatch_size=256)
+    ppo, make_policy = PPO, partial(MLPPolicy, hidden_sizes=HIDDEN, normalize_obs=True)
+    make_baseline = partial(MLPBaseline, hidden_sizes=HIDDEN, n_epochs=10, minibatch_size=256)
     if variant in ("subclass", "policy", "scratch"):
         import own_code
 
         ppo = {"subclass": own_code.PenalizedPPO, "scratch": own_code.OwnPPO}.get(variant, PPO)
         make_policy = own_code.NormalizedPolicy if variant == "policy" else make_policy
-    elif variant == "conv":
-        from rlkit import CategoricalConvPolicy, ConvBaseline
-
-        make_policy, make_baseline = CategoricalConvPolicy, ConvBaseline
 
     def build():
         env = make_env(env_id)
-        if algo == "dqn":
-            return DQN(env, MLPQPolicy(env), n_timesteps=FOR_EVER)
         parts = env, make_policy(env), make_baseline(env)
         shared = {"n_timesteps": FOR_EVER, "batch_size": BATCH[algo], "n_envs": N_ENVS}
         shared |= {"whole_paths": False, "gae_lambda": 0.95}
@@ -76,8 +69,6 @@ def rlkit_workload(algo, env_id, subprocesses, tick):
         if variant == "scratch":
             return ppo(*parts, **shared)
         shared |= {"n_epochs": 10, "minibatch_size": 64, "recompute_advantages": False}
-        if variant == "conv":  # or an iteration would take minutes
-            shared |= {"batch_size": 128, "n_envs": 4, "n_epochs": 1}
         return ppo(*parts, **shared)
 
     rlkit_train(build, len(CORES) if subprocesses else 1, 0, tick)

@@ -3,7 +3,6 @@
 import inspect
 import pickle
 import random
-import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import lru_cache
@@ -117,8 +116,9 @@ def make_actor(policy: Policy, spec: EnvSpec, deterministic: bool, params: Any =
     if isinstance(policy, ActsThroughActor) and is_inherited:
         if type(policy).get_action is not ActsThroughActor.get_action:
             name = type(policy).__name__
-            warnings.warn(
-                f"a sampler never calls {name}.get_action; override get_actions", stacklevel=3
+            raise InputError(
+                f"a sampler would never call {name}.get_action; override get_actions instead, or "
+                "give that method another name"
             )
         return policy.__rlkit_actor__(deterministic, params)
     if state_dim_of(policy):

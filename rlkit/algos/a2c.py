@@ -13,7 +13,7 @@ from rlkit.checks import check_int
 from rlkit.logger.table import record_mean
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.tracing.marks import traceable
-from rlkit.types import Baseline, SamplesData, Schedule
+from rlkit.types import Baseline, Policy, SamplesData, Schedule
 
 RMSPROP = {"alpha": 0.99, "eps": 1e-5}
 
@@ -58,7 +58,10 @@ class A2C(ActorCritic):
         dist, values = self._distribution_and_values(samples_data)
         policy_loss = -(dist.log_prob(samples_data["actions"]) * samples_data["advantages"]).mean()
         record_mean("PolicyLoss", policy_loss)
-        return policy_loss + self._value_term(values, samples_data) - self._entropy_term(dist)
+        return policy_loss + self._value_and_entropy_terms(dist, values, samples_data)
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         self._take_steps(samples_data)
+
+    def _policies_that_learn_as_they_act(self) -> list[Policy]:
+        return []  # the loss has no probability ratio

@@ -4,12 +4,14 @@ Each worker has a copy of the algorithm and envs of its own. Again and again it 
 weights, samples a batch, and applies A2C's update to the shared weights.
 """
 
+import io
 import os
 import tempfile
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 
@@ -21,7 +23,7 @@ from rlkit.optimizers.shared_rmsprop import SharedRMSprop
 from rlkit.policies.layers import layer_with_changing_buffers
 from rlkit.policies.statistics import RunningStats, update_obs_stats
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys
+from rlkit.run.keys import Keys, by_key, keys_of, not_saved
 from rlkit.run.seeds import derive_seed, seed_globals
 from rlkit.samplers.backends.pool import WorkerPool
 from rlkit.samplers.backends.worker import WorkerError
@@ -29,7 +31,10 @@ from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.loop import Report
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.row import MergedRow, recorded_apart, share_times
+from rlkit.training.signature import parameters_of
 from rlkit.types import Baseline, Critic, SamplesData
+
+_COUNTERS_AND_PARTS = ("total_env_steps", "sampler", "optimizer")  # which the parent keeps up
 
 
 class A3C(A2C):
@@ -144,7 +149,7 @@ class A3C(A2C):
             if isinstance(module, RunningStats):
                 module.frozen = True  # the parent updates them, from all workers' steps
         n_steps, self.updates_per_itr = self.updates_per_itr * self.batch_size, 1
-        updates, first = [], self.total_env_steps
+        updates, first, own_state = [], self.total_env_steps, self._state_of_subclass()
         while (done := int(worker.counts.sum())) < n_steps:
             self.total_env_steps = first + done
             self.optimizer.pull()
@@ -157,7 +162,20 @@ class A3C(A2C):
                 paths = [{key: joined(paths, key) for key in keys}]
             updates.append((row, paths, samples_data["episodes"]))
             report(done)
+        for name, _ in sorted(self._state_of_subclass().items() - own_state.items()):
+            raise InputError(
+                f"a hook changed {name}, but A3C's hooks run on copies in its workers, so that "
+                "change would be lost; use A2C, or list the attribute in `not_saved`"
+            )
         return updates
+
+    def _state_of_subclass(self) -> dict[str, int]:
+        """A hash of each attribute that a subclass has added, by its name."""
+        declared, attributes = keys_of(A3C), by_key(type(self), vars(self))
+        built_in = {*declared.saved, *declared.fixed, *parameters_of(A3C), *_COUNTERS_AND_PARTS}
+        shared = [self, self.policy, self.baseline, self.optimizer, self.sampler]
+        names = attributes.keys() - built_in - not_saved(self)
+        return {name: _hash_of(attributes[name], shared) for name in names}
 
     def _close_workers(self, wait: bool) -> None:
         pool, self._pool = self._pool, None
@@ -167,6 +185,15 @@ class A3C(A2C):
     def _close(self, wait: bool) -> None:
         self._close_workers(wait)
         super()._close(wait)
+
+
+def _hash_of(value: Any, shared: list[Any]) -> int:
+    """A hash of a value's pickle, without the `shared` objects that it may refer to."""
+    places, file = {id(part): place for place, part in enumerate(shared)}, io.BytesIO()
+    pickler = cloudpickle.Pickler(file)
+    pickler.persistent_id = lambda part: places.get(id(part))
+    pickler.dump(value)
+    return hash(file.getvalue())
 
 
 def _map_memory(file: str, n_workers: int) -> tuple[np.ndarray, torch.Tensor]:

@@ -19,6 +19,7 @@ from rlkit.baselines.shared import SharedBaseline
 from rlkit.checks import InputError, check_float, check_int, check_positive
 from rlkit.optimizers.kfac import KFAC
 from rlkit.policies.divergence import kl_from_now
+from rlkit.policies.modules import keeping_buffers
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.types import Baseline, SamplesData, Schedule
 
@@ -104,7 +105,8 @@ class ACKTR(A2C):
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         kl = torch.no_grad()(kl_from_now(self.policy, samples_data))
         self.optimizer.bounds = [self.step_size, self.value_step_size]
-        self.optimizer.update_curvature(lambda: self._sampled_log_likelihoods(samples_data))
+        with keeping_buffers(self.policy, self.baseline):  # only the loss moves running statistics
+            self.optimizer.update_curvature(lambda: self._sampled_log_likelihoods(samples_data))
         self._take_steps(samples_data)
         # In new states the running estimate of F lags, and predicts far too small a KL.
         for _ in range(_MAX_BACKTRACKS):

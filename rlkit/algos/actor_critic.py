@@ -9,17 +9,17 @@ from torch.distributions import Distribution
 from torch.nn.functional import mse_loss
 
 from rlkit.algos.batch_polopt import BatchPolopt
-from rlkit.algos.gradient_descent import GradientDescent, check_descent_settings, scheduled
+from rlkit.algos.gradient_descent import GradientDescent, check_descent_settings
 from rlkit.algos.losses.term import LossTerm
-from rlkit.algos.networks import weights_to_train
+from rlkit.algos.networks import require_policy_gradient, weights_to_train
 from rlkit.baselines.critic import is_critic, value_targets
 from rlkit.checks import check_float
 from rlkit.logger.table import record_mean
 from rlkit.optimizers.adam import Adam
 from rlkit.policies.distributions import differentiable_entropy
-from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
+from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
-from rlkit.training.schedules import check_schedule
+from rlkit.training.schedules import check_schedule, is_constant, value_at
 from rlkit.types import Baseline, SamplesData, Schedule
 
 
@@ -55,7 +55,7 @@ class ActorCritic(BatchPolopt):
         self.entropy_coeff = check_schedule("entropy_coeff", entropy_coeff)
         self.value_coeff = check_float("value_coeff", value_coeff, at_least=0)
         super().__init__(env, policy, baseline, **kwargs)
-        require_stochastic(policy, type(self))
+        require_policy_gradient(policy, type(self))
         self.optimizer = self._make_optimizer(weights_to_train(policy, baseline))
         self.learning_rate, self.max_grad_norm, self.action_std, self.extra_losses = (
             check_descent_settings(policy, learning_rate, max_grad_norm, action_std, extra_losses)
@@ -76,6 +76,11 @@ class ActorCritic(BatchPolopt):
             return self.baseline.__rlkit_with_policy__(self.policy, samples_data)
         return self.policy.distribution(samples_data), None
 
+    def _value_and_entropy_terms(
+        self, dist: Distribution, values: Tensor | None, samples_data: SamplesData
+    ) -> Tensor | float:
+        return self._value_term(values, samples_data) - self._entropy_term(dist, samples_data)
+
     def _value_term(self, values: Tensor | None, samples_data: SamplesData) -> Tensor | float:
         """value_coeff * mean((V(s) - return)^2)"""
         if values is None or not is_critic(self.baseline):
@@ -84,12 +89,18 @@ class ActorCritic(BatchPolopt):
         record_mean("ValueLoss", value_loss)
         return self.value_coeff * value_loss
 
-    def _entropy_term(self, dist: Distribution) -> Tensor | float:
+    def _entropy_term(self, dist: Distribution, samples_data: SamplesData) -> Tensor | float:
         """entropy_coeff * mean(entropy)"""
-        coeff = scheduled(self, "entropy_coeff", self.entropy_coeff)
-        is_used = torch.is_tensor(coeff) or coeff
-        return coeff * differentiable_entropy(dist).mean() if is_used else 0.0
+        if "entropy_coeff" in samples_data:
+            return (samples_data["entropy_coeff"] * differentiable_entropy(dist)).mean()
+        coeff = self.entropy_coeff
+        coeff = coeff if is_constant(coeff) else value_at(coeff, self.progress)
+        return coeff * differentiable_entropy(dist).mean() if coeff else 0.0
 
     def _take_steps(self, samples_data: SamplesData, minibatch_size: int | None = None) -> None:
         """One step on the whole batch, or an epoch of steps on minibatches."""
-        self._descent.take(self, samples_data, minibatch_size, entropy_coeff=self.entropy_coeff)
+        if not is_constant(self.entropy_coeff):  # as a column, it moves without a new recording
+            coeff = value_at(self.entropy_coeff, self.progress)
+            column = torch.full_like(samples_data["advantages"], coeff)
+            samples_data = samples_data | {"entropy_coeff": column}
+        self._descent.take(self, samples_data, minibatch_size)

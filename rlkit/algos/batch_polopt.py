@@ -9,7 +9,8 @@ from rlkit.algos.gradient_descent import GradientDescent
 from rlkit.algos.networks import check_own_networks, prepare_baseline, request_states
 from rlkit.baselines.critic import is_critic, update_statistics
 from rlkit.checks import InputError, check_bool, check_float, check_int
-from rlkit.policies.per_agent import AgentPolicies
+from rlkit.policies.modules import evaluation_mode
+from rlkit.policies.per_agent import policies_in
 from rlkit.policies.q_policy import QPolicy
 from rlkit.training.advantages import AdvantageEstimator
 from rlkit.training.columns import batch_columns, record_episodes
@@ -97,10 +98,6 @@ class BatchPolopt(TrainingLoop):
             seed=seed,
             device=device,
         )
-        if isinstance(policy, QPolicy | AgentPolicies):
-            raise InputError(
-                f"{type(self).__name__} cannot train a {type(policy).__name__}; DQN can"
-            )
         self.baseline = on_device(baseline, self.device)
         prepare_baseline(baseline, policy, self.env.spec, type(self), self._trains_critic)
         if self.baseline_prefits and self._trains_critic and is_critic(baseline):
@@ -119,9 +116,11 @@ class BatchPolopt(TrainingLoop):
                 paths = self.obtain_samples(itr)
                 self._count_steps(paths)
                 with timed("OptimizeTime"), updating_obs_stats(self, paths):
-                    samples_data = self.process_samples(itr, paths)
-                    self.log_diagnostics(paths)
-                    self.optimize_policy(itr, samples_data)
+                    with evaluation_mode(self.policy):
+                        samples_data = self.process_samples(itr, paths)
+                        self.log_diagnostics(paths)
+                    with evaluation_mode(*self._policies_that_learn_as_they_act()):
+                        self.optimize_policy(itr, samples_data)
                 row.episodes += samples_data.get("episodes", ())
         return samples_data
 
@@ -148,6 +147,11 @@ class BatchPolopt(TrainingLoop):
     def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
         paths = {"paths": samples_data["paths"]} if self.store_paths else {}
         return super().get_itr_snapshot(itr, samples_data) | {"baseline": self.baseline} | paths
+
+    def _policies_that_learn_as_they_act(self) -> list[Policy]:
+        """Those that stay in evaluation mode in the update. With dropout or batch statistics, a
+        probability ratio would differ from 1 before any step. A Q policy's loss has no ratio."""
+        return [each for each in policies_in(self.policy) if not isinstance(each, QPolicy)]
 
     def _before_iteration(self) -> None:
         super()._before_iteration()

@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from rlkit.algos.q_actor_critic import QActorCritic
+from rlkit.baselines.q_functions import lowest_value
 from rlkit.policies.distributions import central_action
 from rlkit.policies.modules import soft_update, target_copy
 from rlkit.policies.noisy import NoisyPolicy
@@ -56,7 +57,7 @@ class DDPG(QActorCritic):
     @traceable
     def targets(self, samples_data: SamplesData) -> Tensor:
         next_obs = samples_data["next_observations"]
-        next_q = self.target_critics(next_obs, self.target_actions(next_obs)).amin(0)
+        next_q = lowest_value(self.target_critics(next_obs, self.target_actions(next_obs)))
         return samples_data["rewards"] + samples_data["discounts"] * next_q
 
     @traceable

@@ -97,10 +97,7 @@ class DQN(OffPolicyPolopt):
         """What the values of the minibatch's actions should be, (N,)."""
         next_q = q_values_of(self.target, samples_data, "next_observations", self.env.agents)
         if self.double:
-            with evaluation_mode(self.policy):
-                online = q_values_of(
-                    self.policy, samples_data, "next_observations", self.env.agents
-                )
+            online = q_values_of(self.policy, samples_data, "next_observations", self.env.agents)
             next_value = next_q.gather(1, online.argmax(1, keepdim=True))[:, 0]
         else:
             next_value = next_q.amax(1)
@@ -110,7 +107,8 @@ class DQN(OffPolicyPolopt):
     @traceable
     def _loss(self, samples_data: SamplesData) -> tuple[Tensor, dict[str, Tensor]]:
         """The weighted Huber loss, and the absolute TD errors (N,), which become priorities."""
-        targets = self.targets(samples_data)
+        with evaluation_mode(self.policy):
+            targets = self.targets(samples_data)
         all_q = q_values_of(self.policy, samples_data, "observations", self.env.agents)
         q = all_q.gather(1, samples_data["actions"].argmax(1, keepdim=True))[:, 0]
         losses = huber_loss(q, targets.to(q), reduction="none", delta=self.huber_delta)

@@ -2,10 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
-from types import MappingProxyType
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -19,11 +17,8 @@ from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
-from rlkit.training.schedules import check_schedule, follow_learning_rate, is_constant, value_at
+from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at
 from rlkit.types import SamplesData, Schedule
-
-# A step's scheduled numbers reach `loss` this way, because its overrides take only the batch.
-_numbers: ContextVar[Mapping[str, Tensor]] = ContextVar("numbers", default=MappingProxyType({}))
 
 
 class Algorithm(Protocol):
@@ -78,19 +73,10 @@ class GradientDescent:
             for column, value in term.__rlkit_columns__(algo.policy).items():
                 logger.record_tabular(column, value)
 
-    def take(
-        self,
-        algo: Algorithm,
-        samples_data: SamplesData,
-        size: int | None = None,
-        **schedules: Schedule,
-    ) -> None:
-        """One traced step, or with `size` an epoch of steps on minibatches of that size.
-
-        The loss reads `schedules` with `scheduled`.
-        """
-        step = self.step = self.step or built_in_step(algo, _Objective(self, algo), None)
-        numbers = self._prepare(algo, schedules)
+    def take(self, algo: Algorithm, samples_data: SamplesData, size: int | None = None) -> None:
+        """One traced step, or with `size` an epoch of steps on minibatches of that size."""
+        step = self.step = self.step or built_in_step(algo, _Objective(algo), None)
+        numbers = self._prepare(algo)
         if size is None:
             step(samples_data, **numbers)
         else:
@@ -101,8 +87,8 @@ class GradientDescent:
         self, algo: Algorithm, samples_data: SamplesData, for_terms: SamplesData
     ) -> Tensor:
         """One step through autograd, with the extra losses on `for_terms`. Returns the loss."""
-        step = built_in_step(algo, _Objective(self, algo).of_two_batches, None)
-        step((samples_data, for_terms), **self._prepare(algo, {}))
+        step = built_in_step(algo, _Objective(algo).of_two_batches, None)
+        step((samples_data, for_terms), **self._prepare(algo))
         _record(step)
         return step.outputs["loss"]
 
@@ -122,15 +108,13 @@ class GradientDescent:
         group["lr"] = share * own
         try:
             yield
-        finally:  # a loss may have adapted the rate meanwhile
-            group["lr"] = own if group["lr"] == share * own else group["lr"] / share
+        finally:
+            group["lr"] = own
 
-    def _prepare(self, algo: Algorithm, schedules: dict[str, Schedule]) -> dict[str, float]:
-        """What the schedules give now. As inputs of a step, they move without a new recording."""
+    def _prepare(self, algo: Algorithm) -> dict[str, float]:
+        """The extra losses' weights now. As inputs of a step, they move without a new recording."""
         self.follow_learning_rate(algo)
-        numbers = {
-            k: value_at(v, algo.progress) for k, v in schedules.items() if not is_constant(v)
-        }
+        numbers = {}
         for term in algo.extra_losses:
             column, weight = f"{term.name}Weight", value_at(term.weight, algo.progress)
             record_mean(column, weight)
@@ -139,19 +123,11 @@ class GradientDescent:
         return numbers
 
 
-def scheduled(algo: Algorithm, name: str, schedule: Schedule) -> Any:
-    """For a loss: the value now of a schedule that `GradientDescent.take` got under this name."""
-    if is_constant(schedule):
-        return schedule
-    number = _numbers.get().get(name)
-    return value_at(schedule, algo.progress) if number is None else number
-
-
 class _Objective:
     """An algorithm's loss plus its extra losses."""
 
-    def __init__(self, part: GradientDescent, algo: Algorithm) -> None:
-        self.part, self.algo = part, algo
+    def __init__(self, algo: Algorithm) -> None:
+        self.algo = algo
         self.__qualname__ = f"{type(algo).__name__}.loss"  # its name in the log
 
     @traceable
@@ -161,13 +137,7 @@ class _Objective:
     def of_two_batches(
         self, batches: tuple[SamplesData, SamplesData], **numbers: Tensor
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        token, learning_rate = _numbers.set(numbers), self.algo.learning_rate
-        try:
-            loss = self.algo.loss(batches[0])
-        finally:
-            _numbers.reset(token)
-        if self.algo.learning_rate is not learning_rate:  # a subclass's loss may adapt it
-            self.part.follow_learning_rate(self.algo)
+        loss = self.algo.loss(batches[0])
         return add_terms(self.algo, loss, batches[1], numbers), {"loss": loss}
 
 

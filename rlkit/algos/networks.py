@@ -13,11 +13,14 @@ from rlkit.checks import InputError
 from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.policies.built_in import BuiltInPolicy
 from rlkit.policies.encoders.custom import has_encoder
-from rlkit.policies.layers import check_layers, refuse_without_second_derivative
+from rlkit.policies.layers import check_layers, refuse_mixed_rows, refuse_without_second_derivative
 from rlkit.policies.modules import trainable_weights
+from rlkit.policies.per_agent import AgentPolicies, policies_in
+from rlkit.policies.q_policy import QPolicy
 from rlkit.policies.recurrent import RecurrentPolicy
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
 from rlkit.policies.stock import StockModule
+from rlkit.run.names import is_ours
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.types import Baseline, Policy
 
@@ -44,6 +47,11 @@ def prepare_baseline(
             f"{type(baseline).__name__} has trains_with_policy, but only a subclass of "
             "NeuralBaseline can be trained in the policy's steps"
         )
+    if trains_critic and is_critic(baseline) and _has_unasked_fit(baseline):
+        raise InputError(
+            f"{name} trains a {type(baseline).__name__} in the policy's steps, and would never "
+            "call its own fit; set trains_with_policy on its class, to False if fit should train it"
+        )
     if isinstance(baseline, NeuralBaseline):
         baseline.__rlkit_prepare__()
         groups = getattr(baseline.optimizer, "param_groups", ())
@@ -57,12 +65,21 @@ def prepare_baseline(
             )
 
 
+def _has_unasked_fit(critic: Any) -> bool:
+    """Whether the user wrote a `fit` for the critic, without saying if it is to be called."""
+    own = [critic, *(cls for cls in type(critic).__mro__ if not is_ours(cls))]
+    return not (is_ours(type(critic).fit) or any("trains_with_policy" in vars(x) for x in own))
+
+
 def check_own_networks(*networks: Any) -> None:
-    """A user's cell or critic must meet what an encoder meets when its network is built."""
-    for network in networks:
-        is_built_in = isinstance(network, StockModule)
-        if isinstance(network, RecurrentPolicy | NeuralBaseline) and not is_built_in:
+    """A user's own network must meet what an encoder meets when its network is built."""
+    for network in (member for each in networks for member in policies_in(each)):
+        if isinstance(network, StockModule):
+            continue
+        if isinstance(network, RecurrentPolicy | NeuralBaseline):
             check_layers(network)
+        elif isinstance(network, StochasticPolicy):  # its optimizer may take sparse gradients
+            refuse_mixed_rows(network)
 
 
 def request_states(baseline: Baseline, sampler: Any) -> None:
@@ -81,6 +98,13 @@ def weights_to_train(policy: StochasticPolicy, baseline: Baseline) -> list[Tenso
     """The policy's and then a critic's. One that they share is listed once."""
     critic_weights = baseline.parameters() if is_critic(baseline) else ()
     return list(dict.fromkeys([*policy.parameters(), *critic_weights]))
+
+
+def require_policy_gradient(policy: Policy, algorithm: type) -> None:
+    """Refuse a policy whose log-probabilities have no gradient for a built-in loss to follow."""
+    if isinstance(policy, QPolicy | AgentPolicies):
+        raise InputError(f"{algorithm.__name__} cannot train a {type(policy).__name__}; DQN can")
+    require_stochastic(policy, algorithm)
 
 
 def require_second_derivative(policy: StochasticPolicy, algorithm: type) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from rlkit import logger
+from rlkit.algos.networks import check_own_networks
 from rlkit.checks import (
     InputError,
     check_bool,
@@ -17,9 +18,9 @@ from rlkit.checks import (
 )
 from rlkit.envs.batch.env_set import rows_of_instance
 from rlkit.envs.recipe import make_env
-from rlkit.logger.text import warn
+from rlkit.policies.modules import evaluation_mode
+from rlkit.policies.per_agent import observations_for, policies_in
 from rlkit.policies.random import RandomPolicy
-from rlkit.policies.statistics import update_obs_stats
 from rlkit.replay.buffer import ReplayBuffer
 from rlkit.replay.frames import frame_stack_of
 from rlkit.replay.hindsight import HindsightReplay
@@ -61,12 +62,14 @@ class OffPolicyPolopt(TrainingLoop):
             "updates_due": "_updates_due",
             "learns_from": "_learns_from",
             "shaping_keys": "_shaping_keys",
+            "n_described": "_n_described",
         },
         transient=("_journal",),
     )
     _not_saved: tuple[str, ...] = ("replay", "save_replay")
     _journal: Journal | None = None
     _shaping_keys: tuple[str, ...] = ()  # those that `shape_rewards` has ever added to a path
+    _n_described = 0  # rows of the buffer that the observation statistics have seen
     _watched_settings = (
         *SAMPLER_SETTINGS,
         *("discount", "n_step", "replay_capacity", "priority_exponent"),
@@ -116,6 +119,7 @@ class OffPolicyPolopt(TrainingLoop):
         super().__init__(
             env, policy, batch_size=batch_size, n_envs=n_envs, whole_paths=False, **kwargs
         )
+        check_own_networks(policy)
         options: dict[str, Any] = {
             "n_step": self.n_step,
             "discount": self.discount,
@@ -144,10 +148,11 @@ class OffPolicyPolopt(TrainingLoop):
                 n_steps = self._count_steps(paths)
                 with timed("OptimizeTime"):
                     row.episodes += self._episodes.add(paths, self.discount, self.env)
-                    self.log_diagnostics(paths)
-                    self._before_updates(paths)
-                    shaped_paths = [self._shaped(itr, path) for path in paths]
-                    self._store(self.process_paths(itr, shaped_paths))
+                    with evaluation_mode(*self._trained_networks()):
+                        self.log_diagnostics(paths)
+                        shaped_paths = [self._shaped(itr, path) for path in paths]
+                        self._store(self.process_paths(itr, shaped_paths))
+                    self._before_updates()
                     for _ in row.repeat(self._count_updates(n_steps)):
                         minibatch = self._draw_minibatch()
                         self.optimize_policy(itr, minibatch)
@@ -176,18 +181,30 @@ class OffPolicyPolopt(TrainingLoop):
 
     def _before_iteration(self) -> None:
         super()._before_iteration()
-        # A buffer that a launcher has put in place of the algorithm's keeps its own settings.
+        # A launcher may have put a buffer of its own in place of the algorithm's.
         wanted = {"discount": self.discount} | ({"n_step": self.n_step} if self.n_step > 1 else {})
         wanted |= {"priority_exponent": self.priority_exponent} if self.prioritized else {}
         self._pass_on_settings()
         for name, value in wanted.items():
             if (used := getattr(self.replay, name, value)) != value:
-                warn(
-                    f"{name} is {value}, but algo.replay was made with {used}, which is what counts"
+                raise InputError(
+                    f"{name} is {value}, but algo.replay was made with {used}; give both the same"
                 )
 
-    def _before_updates(self, paths: list[Path]) -> None:
-        update_obs_stats(self.policy, paths)
+    def _trained_networks(self) -> list[Any]:
+        return policies_in(self.policy)
+
+    def _before_updates(self) -> None:
+        """Show all that has entered the buffer to the networks' observation statistics.
+
+        They then describe what the networks learn from, with demonstrations and relabelled goals.
+        """
+        networks = [n for n in self._trained_networks() if getattr(n, "obs_stats", None)]
+        self._n_described, chunks = self.replay.steps_since(self._n_described)
+        for steps in chunks if networks else ():
+            for network in networks:
+                observations = observations_for(network, self.policy, steps, self.env.agents)
+                network.obs_stats.update(observations)
 
     def _shaped(self, itr: int, path: Path) -> Path:
         """The path with the rewards to learn from, and with any key that `shape_rewards` adds."""

@@ -26,6 +26,7 @@ from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
+from rlkit.training.samples_data import require_old_log_prob
 from rlkit.training.schedules import check_schedule, value_at
 from rlkit.types import Baseline, Path, SamplesData, Schedule
 
@@ -56,9 +57,7 @@ class PPO(ActorCritic):
 
     __rlkit_keys__ = Keys(saved={"rate_share": "_rate_share"})
     desired_kl: Schedule | None = None
-    # The share of its learning rate that the policy uses. Only the argument `desired_kl` gives it a
-    # value, because a subclass may keep an attribute of that name for a rule of its own.
-    _rate_share: float | None = None
+    _rate_share = 1.0  # of its learning rate that the policy uses under `desired_kl`
 
     def __init__(
         self,
@@ -82,7 +81,7 @@ class PPO(ActorCritic):
         self.clip_range = check_positive("clip_range", clip_range)
         self.target_kl = check_optional_positive("target_kl", target_kl)
         if desired_kl is not None:
-            self.desired_kl, self._rate_share = check_schedule("desired_kl", desired_kl, 1e-12), 1.0
+            self.desired_kl = check_schedule("desired_kl", desired_kl, 1e-12)
         self.recompute_advantages = check_bool("recompute_advantages", recompute_advantages)
         kwargs.update(
             learning_rate=learning_rate, max_grad_norm=max_grad_norm, gae_lambda=gae_lambda
@@ -97,7 +96,7 @@ class PPO(ActorCritic):
         policy_loss = -clipped_objective(ratio, samples_data["advantages"], self.clip_range).mean()
         record_mean("ClipFraction", ((ratio.detach() - 1).abs() > self.clip_range).float().mean())
         record_mean("PolicyLoss", policy_loss)
-        return policy_loss + self._value_term(values, samples_data) - self._entropy_term(dist)
+        return policy_loss + self._value_and_entropy_terms(dist, values, samples_data)
 
     def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
         samples_data = super().process_samples(itr, paths)
@@ -105,7 +104,8 @@ class PPO(ActorCritic):
         return samples_data | {"unedited": unedited}
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        if self._rate_share is None or self.desired_kl is None:
+        require_old_log_prob(samples_data)
+        if self.desired_kl is None:
             self._take_epochs(samples_data)
             return
         desired_kl = check_float("desired_kl", value_at(self.desired_kl, self.progress), 0)
@@ -131,7 +131,7 @@ class PPO(ActorCritic):
         return mean_kl
 
     def _make_optimizer(self, weights: list[Any]) -> Any:
-        if self._rate_share is None:
+        if self.desired_kl is None:
             return super()._make_optimizer(weights)
         n_of_policy = len(list(self.policy.parameters()))
         groups = weights[:n_of_policy], weights[n_of_policy:]

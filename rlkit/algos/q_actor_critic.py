@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,21 +9,19 @@ from rlkit import logger
 from rlkit.actors.base import state_dim_of
 from rlkit.algos.networks import shares_weights
 from rlkit.algos.off_policy import OffPolicyPolopt
-from rlkit.baselines.q_functions import make_critics
+from rlkit.baselines.q_functions import make_critics, one_value_each, trial_values
 from rlkit.checks import InputError, check_optional_positive, check_positive
 from rlkit.envs.recipe import make_env
-from rlkit.logger.text import warn
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.policies.bounded import ActionBounds
-from rlkit.policies.built_in import BuiltInPolicy
 from rlkit.policies.modules import target_copy
 from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.training.devices import on_device
 from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at
-from rlkit.types import Path, SamplesData, Schedule
+from rlkit.types import SamplesData, Schedule
 
 
 class QActorCritic(OffPolicyPolopt):
@@ -68,11 +65,6 @@ class QActorCritic(OffPolicyPolopt):
         require_stochastic(policy, type(self))
         if state_dim_of(policy):
             raise InputError(f"{name} replays single steps, so it cannot train a recurrent policy")
-        if isinstance(policy, BuiltInPolicy):
-            warn(
-                f"{type(policy).__name__} can act outside the bounds, where Q is flat; "
-                "TanhGaussianMLPPolicy suits SAC, and DeterministicMLPPolicy suits TD3 and DDPG"
-            )
         super().__init__(
             env,
             policy,
@@ -85,6 +77,8 @@ class QActorCritic(OffPolicyPolopt):
         )
         self.bounds = on_device(bounds, self.device)
         self.critics = on_device(make_critics(qf, self.n_critics, env.spec, bounds), self.device)
+        if type(self).critic_loss is QActorCritic.critic_loss:
+            one_value_each(trial_values(self.critics, env.spec, [0, 1, 2]))
         if shares_weights(policy, self.critics.parameters()):
             raise InputError(
                 "the policy and the Q function share weights, which the policy's loss would move "
@@ -116,7 +110,7 @@ class QActorCritic(OffPolicyPolopt):
         `td_errors` (N,), becomes its priority."""
         with torch.no_grad():
             targets = self.targets(samples_data)
-        q = self.critics(samples_data["observations"], samples_data["actions"])
+        q = one_value_each(self.critics(samples_data["observations"], samples_data["actions"]))
         if targets.shape != q.shape[1:]:
             raise InputError(f"targets must have the shape (N,), not {tuple(targets.shape)}")
         logger.record_tabular("AverageQ", q.mean())
@@ -139,12 +133,12 @@ class QActorCritic(OffPolicyPolopt):
         of_critics = self.learning_rate if self.qf_learning_rate is None else self.qf_learning_rate
         return [value_at(schedule, self.progress) for schedule in (self.learning_rate, of_critics)]
 
-    def _before_updates(self, paths: list[Path]) -> None:
-        """Bring the statistics up to date, and pass on what a schedule or a user has changed."""
-        super()._before_updates(paths)
-        for qf in self.critics:
-            if (stats := getattr(qf, "obs_stats", None)) is not None:
-                stats.update(np.concatenate([path["observations"] for path in paths]))
+    def _trained_networks(self) -> list[Any]:
+        return [*super()._trained_networks(), *self.critics]
+
+    def _before_updates(self) -> None:
+        """Also pass on what a schedule or a user has changed."""
+        super()._before_updates()
         steps = (self.policy_step, self.policy_optimizer), (self.critic_step, self.qf_optimizer)
         rates = self._scheduled_rates()
         for (step, optimizer), before, now in zip(steps, self._rates, rates, strict=True):

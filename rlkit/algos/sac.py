@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from rlkit import logger
 from rlkit.algos.q_actor_critic import QActorCritic
+from rlkit.baselines.q_functions import lowest_value
 from rlkit.checks import InputError, check_bool, check_float, check_positive
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
@@ -50,7 +51,8 @@ class SAC(QActorCritic):
     ) -> None:
         self.learn_temperature = check_bool("learn_temperature", learn_temperature)
         super().__init__(env, policy, qf, **kwargs)
-        require_reparameterized(policy, type(self))
+        if type(self).policy_loss is SAC.policy_loss:
+            require_reparameterized(policy, type(self))
         if target_entropy is None:
             target_entropy = -self.env.action_space.flat_dim
         self.target_entropy = check_float("target_entropy", target_entropy)
@@ -81,7 +83,7 @@ class SAC(QActorCritic):
     def targets(self, samples_data: SamplesData) -> Tensor:
         next_obs = samples_data["next_observations"]
         next_actions, log_prob = self.draw_actions(next_obs)
-        next_q = self.target_critics(next_obs, next_actions).amin(0)
+        next_q = lowest_value(self.target_critics(next_obs, next_actions))
         soft_value = next_q - self.log_temperature.exp() * log_prob
         return samples_data["rewards"] + samples_data["discounts"] * soft_value
 
@@ -92,7 +94,7 @@ class SAC(QActorCritic):
         actions, log_prob = self.draw_actions(obs)
         logger.record_tabular("Entropy", -log_prob.mean())
         logger.record_tabular("Temperature", temperature)
-        loss = (temperature * log_prob - self.critics(obs, actions).amin(0)).mean()
+        loss = (temperature * log_prob - lowest_value(self.critics(obs, actions))).mean()
         return loss, {"log_prob": log_prob}
 
     @traceable

@@ -13,14 +13,15 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from rlkit.algos.batch_polopt import BatchPolopt
-from rlkit.algos.networks import require_second_derivative
+from rlkit.algos.networks import require_policy_gradient, require_second_derivative
 from rlkit.optimizers.conjugate_gradient import ConjugateGradientOptimizer, Product, Scalar
 from rlkit.optimizers.fisher import MeanKL, fisher_product
 from rlkit.optimizers.trust_region import check_optimizer, trust_region_step
 from rlkit.policies.divergence import probability_ratio
 from rlkit.policies.layers import second_derivatives
 from rlkit.policies.modules import evaluation_mode
-from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
+from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.training.samples_data import require_old_log_prob
 from rlkit.training.schedules import check_schedule, value_at
 from rlkit.types import Baseline, SamplesData, Schedule
 
@@ -50,7 +51,7 @@ class TRPO(BatchPolopt):
         self.step_size = check_schedule("step_size", step_size, 1e-12)
         self.optimizer = check_optimizer(optimizer, optimizer_args, **self._optimizer_defaults)
         super().__init__(env, policy, baseline, **kwargs)
-        require_stochastic(policy, type(self))
+        require_policy_gradient(policy, type(self))
         if type(self).fisher_product is TRPO.fisher_product:
             require_second_derivative(policy, type(self))
 
@@ -69,6 +70,7 @@ class TRPO(BatchPolopt):
         return fisher_product(self.policy, samples_data, self.constraint, share)
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
+        require_old_log_prob(samples_data)
         # With dropout on, no step could keep to the bound.
         with evaluation_mode(self.policy), second_derivatives():
             trust_region_step(

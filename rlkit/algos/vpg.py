@@ -13,12 +13,14 @@ from rlkit import logger
 from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.gradient_descent import GradientDescent, check_descent_settings
 from rlkit.algos.losses.term import LossTerm
+from rlkit.algos.networks import require_policy_gradient
 from rlkit.optimizers.adam import Adam
 from rlkit.policies.divergence import kl_from_now
-from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
+from rlkit.policies.modules import evaluation_mode
+from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
-from rlkit.types import Baseline, SamplesData, Schedule
+from rlkit.types import Baseline, Policy, SamplesData, Schedule
 
 
 class VPG(BatchPolopt):
@@ -46,7 +48,7 @@ class VPG(BatchPolopt):
         **kwargs: Any,
     ) -> None:
         super().__init__(env, policy, baseline, **kwargs)
-        require_stochastic(policy, type(self))
+        require_policy_gradient(policy, type(self))
         self.optimizer = Adam(self.policy.parameters(), fused=True)
         self.learning_rate, self.max_grad_norm, self.action_std, self.extra_losses = (
             check_descent_settings(policy, learning_rate, max_grad_norm, action_std, extra_losses)
@@ -63,8 +65,11 @@ class VPG(BatchPolopt):
         kl = kl_from_now(self.policy, samples_data)
         # Tracing pays only from an iteration's second step on, and there is just this one.
         loss_before = self._descent.take_untraced(self, samples_data, for_terms=samples_data)
-        with torch.no_grad():
+        with torch.no_grad(), evaluation_mode(self.policy):
             logger.record_tabular("LossBefore", loss_before)
             logger.record_tabular("LossAfter", self.loss(samples_data))
             logger.record_tabular("MeanKL", (divergences := kl()).mean())
             logger.record_tabular("MaxKL", divergences.max())
+
+    def _policies_that_learn_as_they_act(self) -> list[Policy]:
+        return []  # the loss has no probability ratio

@@ -18,12 +18,8 @@ class _NetworkBaseline(NeuralBaseline, StockModule):
     network: Any
 
     @traceable
-    def forward(self, observations: Any) -> Tensor:
-        """The standardised values (N,) of flat inputs (N, input_dim), which it normalises."""
-        return self.network(self._normalized(observations))[:, 0]
-
-    def _forward_argument(self, inputs: Any) -> Any:
-        return inputs  # users call and override this `forward` with rows as paths hold them
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.network(obs)[:, 0]
 
     def _built_with(self, **arguments: Any) -> None:
         self.__rlkit_prepare__()

@@ -4,6 +4,7 @@ A critic learns returns in units of their running standard deviation, so that th
 suit any scale of reward. Its `predict` gives values in the rewards' own units.
 """
 
+from collections.abc import Sequence
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -14,22 +15,14 @@ from rlkit.baselines.inputs import Inputs
 from rlkit.policies.layers import run_trial
 from rlkit.policies.modules import to_numpy, trainable_weights
 from rlkit.policies.statistics import RunningStats
-from rlkit.run.names import is_ours
 from rlkit.types import Baseline, Critic, Path
-
-
-class _UnlessFitIsOverridden:
-    """A subclass with a `fit` of its own wants that to be called, unless it says otherwise."""
-
-    def __get__(self, baseline: Any, cls: Any) -> bool:
-        return is_ours(cls.fit)
 
 
 class ValueModule(nn.Module):
     """The base of the critics."""
 
     __rlkit_inputs__ = Inputs()
-    trains_with_policy: Any = _UnlessFitIsOverridden()
+    trains_with_policy = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,7 +42,7 @@ def value_targets(critic: Critic, returns: Tensor) -> Tensor:
     return ((returns.to(stats.mean) - stats.mean) / stats.std).to(next(critic.parameters()))
 
 
-def joined(paths: list[Path], key: str) -> np.ndarray:
+def joined(paths: Sequence[Path], key: str) -> np.ndarray:
     return np.concatenate([path[key] for path in paths])
 
 

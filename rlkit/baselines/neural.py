@@ -109,16 +109,13 @@ class NeuralBaseline(StateBaseline, ValueModule):
         n = inputs.shape[0]
         # An epoch may end in a minibatch of one step, which has no batch statistics.
         with evaluation_mode(self) if n == 1 else nullcontext():
-            values = self(self._forward_argument(inputs))
+            values = self(self._normalized(inputs))
         if (shape := getattr(values, "shape", None)) not in ((n,), (n, 1)):
             raise InputError(
                 f"{type(self).__name__}.forward must return a tensor with one value for each of "
                 f"{n} rows, not {type(values).__name__ if shape is None else tuple(shape)}"
             )
         return values if values.ndim == 1 else values[:, 0]
-
-    def _forward_argument(self, inputs: Any) -> Tensor:
-        return self._normalized(inputs)
 
     def _normalized(self, inputs: Any) -> Tensor:
         """Also with the weights' dtype and device."""

@@ -1,24 +1,28 @@
 """Q functions of continuous actions."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rlkit import logger
 from rlkit.checks import InputError, check_bool
 from rlkit.envs.recipe import as_spec
 from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.policies.bounded import ActionBounds
 from rlkit.policies.encoders.custom import EncoderNet
 from rlkit.policies.encoders.mlp import MLP, check_nonlinearity, check_sizes
-from rlkit.policies.layers import trial_observations
+from rlkit.policies.layers import refuse_mixed_rows, trial_observations
 from rlkit.policies.modules import copy_network, evaluation_mode, trainable_weights
 from rlkit.policies.selection import select
 from rlkit.policies.statistics import ObservationStats
 from rlkit.policies.stock import StockModule
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
+
+_NEEDED = "a torch module from (observations, actions) to values, such as ContinuousMLPQFunction"
 
 
 class ContinuousMLPQFunction(StockModule):
@@ -96,9 +100,10 @@ class Critics(nn.Module):
 
     @traceable
     def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
-        """(n_critics, N)"""
+        """(n_critics, N), or (n_critics, N, ...) if each gives several numbers for a row."""
         actions = self.bounds.clip(actions)
-        return torch.stack([qf(observations, actions).reshape(-1) for qf in self.members])
+        values = [qf(observations, actions) for qf in self.members]
+        return torch.stack([q.reshape(-1) if q.shape[1:] == (1,) else q for q in values])
 
     def __getitem__(self, index: int) -> nn.Module:
         return self.members[index]
@@ -110,48 +115,75 @@ class Critics(nn.Module):
         return len(self.members)
 
 
+def lowest_value(values: Tensor) -> Tensor:
+    """The minimum (N,) over what `Critics` gave, for the code that needs one value for each row."""
+    return one_value_each(values).amin(0)
+
+
+def one_value_each(values: Tensor) -> Tensor:
+    """What `Critics` gave, if that has the shape (n_critics, N)."""
+    if values.ndim != 2:
+        raise InputError(
+            "the built-in losses need a Q function whose forward returns one value for each row, "
+            f"not {tuple(values.shape[2:])} of them; override critic_loss and policy_loss"
+        )
+    return values
+
+
 def make_critics(qf: Any, n: int, spec: EnvSpec, bounds: ActionBounds) -> Critics:
-    """From a list of Q functions; or from one, with n - 1 copies of it that have new weights."""
-    if not (isinstance(qf, list | tuple | nn.ModuleList) and len(qf)):
-        return Critics([_checked(qf, spec), *(_twin_of(qf) for _ in range(n - 1))], bounds)
-    if len(set(map(id, qf))) < len(qf):
+    """From a list of Q functions, or from one and n - 1 copies of it. No two have equal weights."""
+    is_list = isinstance(qf, list | tuple | nn.ModuleList) and len(qf)
+    members = [_checked(member, spec) for member in (qf if is_list else [qf])]
+    if len(set(map(id, members))) < len(members):
         raise InputError("qf lists one Q function twice; pass it alone, and it gets a twin")
-    return Critics([_checked(member, spec) for member in qf], bounds)
+    members += [] if is_list else [copy_network(qf) for _ in range(n - 1)]
+    for index, member in enumerate(members):
+        if _has_equal(member, members[:index]):
+            _draw_new_weights(member)
+            if _has_equal(member, members[:index]):
+                raise InputError(
+                    f"{type(member).__name__} has no layer with reset_parameters(), so its twin "
+                    "would stay equal to it; pass a list of two different Q functions as qf"
+                )
+            if is_list:
+                logger.log(f"qf[{index}] was equal to an earlier critic, so it got new weights")
+    return Critics(members, bounds)
+
+
+def _has_equal(qf: nn.Module, others: Sequence[nn.Module]) -> bool:
+    """Equal critics get equal gradients and stay equal, so their minimum would do nothing."""
+    own, *theirs = (list(each.parameters()) for each in (qf, *others))
+    return any(len(own) == len(other) and all(map(torch.equal, own, other)) for other in theirs)
+
+
+def trial_values(qf: nn.Module, spec: EnvSpec, rows: list[int]) -> Any:
+    """What a Q function, or `Critics`, gives in evaluation mode for these made-up rows."""
+    device = next(qf.parameters(), torch.empty(0)).device
+    inputs = [
+        torch.tensor(trial_observations(space, rows).astype(space.flat_dtype), device=device)
+        for space in (spec.observation_space, spec.action_space)
+    ]
+    try:
+        with torch.no_grad(), evaluation_mode(qf):
+            return qf(*inputs)
+    except Exception as error:
+        name, shapes = type(qf).__name__, " and ".join(str(tuple(x.shape)) for x in inputs)
+        raise InputError(f"qf must be {_NEEDED}, but {name} failed on {shapes}: {error}") from error
 
 
 def _checked(qf: Any, spec: EnvSpec) -> nn.Module:
-    """Call it once, which also gives lazy layers their weights."""
-    needed = "a torch module from (observations, actions) to values, such as ContinuousMLPQFunction"
+    """Call it on made-up rows, which also gives lazy layers their weights."""
     if not isinstance(qf, nn.Module):
-        raise InputError(f"qf must be {needed}, or a list of them, not {qf!r}")
+        raise InputError(f"qf must be {_NEEDED}, or a list of them, not {qf!r}")
     if isinstance(made_for := getattr(qf, "env_spec", None), EnvSpec):
         check_fit("Q function", made_for, spec)
-    device = next(qf.parameters(), torch.empty(0)).device
-    inputs = [
-        torch.tensor(trial_observations(space, [0, 1, 2]).astype(space.flat_dtype), device=device)
-        for space in (spec.observation_space, spec.action_space)
-    ]
-    name, shapes = type(qf).__name__, " and ".join(str(tuple(x.shape)) for x in inputs)
-    try:
-        with torch.no_grad(), evaluation_mode(qf):
-            values = qf(*inputs)
-    except Exception as error:
-        raise InputError(f"qf must be {needed}, but {name} failed on {shapes}: {error}") from error
-    if getattr(values, "shape", None) not in ((3,), (3, 1)):
-        raise InputError(f"{name}.forward must return a tensor with one value for each row")
+    name, values = type(qf).__name__, trial_values(qf, spec, [0, 1, 2])
+    if not (torch.is_tensor(values) and values.shape[:1] == (3,)):
+        raise InputError(f"{name}.forward must return a tensor with a value for each row")
     if not trainable_weights(qf):
         raise InputError(f"{name} has no trainable weights")
+    refuse_mixed_rows(qf, partial(trial_values, spec=spec))
     return qf
-
-
-def _twin_of(qf: nn.Module) -> nn.Module:
-    _draw_new_weights(twin := copy_network(qf))
-    if all(map(torch.equal, qf.parameters(), twin.parameters())):
-        raise InputError(
-            f"{type(qf).__name__} has no layer with reset_parameters(), so its twin would stay "
-            "equal to it; pass a list of two Q functions as qf"
-        )
-    return twin
 
 
 def _draw_new_weights(module: Any) -> None:

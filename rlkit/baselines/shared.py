@@ -83,7 +83,7 @@ def predict_each(baseline: Baseline, paths: list[Path]) -> Iterable[np.ndarray]:
     """The values (T,) of each path. On a recurrent policy, one pass serves for all of them."""
     is_shared = getattr(baseline.predict, "__func__", None) is SharedBaseline.predict
     if not (is_shared and paths and all(STATE in path.get("agent_infos", ()) for path in paths)):
-        return map(baseline.predict, paths)
+        return [baseline.predict(path) for path in paths]
     lengths = [len(path["observations"]) for path in paths]
     steps = {
         "observations": joined(paths, "observations"),

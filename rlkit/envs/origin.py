@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import PassiveEnvChecker
 
 from rlkit.checks import InputError
 from rlkit.envs.atari import preprocessed
 from rlkit.envs.batch.team import Team, is_multi_agent, team_of
 from rlkit.envs.copies import building, close_env, is_kept_by
 from rlkit.envs.generators import attribute_holders
-from rlkit.envs.interface import bridge, is_from_old_gym, old_gym_error
 from rlkit.envs.masked import (
     MaskInObservation,
     MasksInObservations,
@@ -78,14 +78,14 @@ def build_env(origin: Origin, only_to_look: bool = False) -> Any:
         raise InputError(f"the env function must return an env, but it returned {env!r}")
     if isinstance(env, VectorEnv):
         raise InputError("make_env takes one env, not a vector env; use make_vec_env")
-    if is_from_old_gym(env):
-        raise old_gym_error(origin.name)
     if origin.atari:
         env = preprocessed(env, origin.kwargs.get("max_episode_steps"))
     env = apply_wrappers(env, origin.wrappers)
     env = Team(env) if is_multi_agent(env) else env
-    if not only_to_look:
-        bridge(attribute_holders(env))
+    for layer in () if only_to_look else attribute_holders(env):
+        if isinstance(layer, PassiveEnvChecker):
+            # rlkit checks every result, and understands values that this wrapper fails on.
+            layer.checked_reset = layer.checked_step = layer.checked_data_reuse = True
     if team := team_of(env):
         if origin.normalized:
             team.normalize_actions()

@@ -14,7 +14,6 @@ from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, Norm
 from rlkit.checks import InputError, check_int, check_limit, import_extra
 from rlkit.envs.atari import FRAMES_SHAPE, is_atari, is_atari_id
 from rlkit.envs.batch.team import ParallelId, Team, is_multi_agent, team_of
-from rlkit.envs.interface import is_from_old_gym
 from rlkit.envs.masked import (
     mask_in,
     mask_method,
@@ -406,7 +405,7 @@ def preprocessed_like(recipe: EnvRecipe, env: str) -> EnvRecipe:
 def as_spec(env: Any) -> EnvSpec:
     if isinstance(env, EnvSpec):
         spec = env
-    elif is_instance(env) and not (isinstance(env, VectorEnv) or is_from_old_gym(env)):
+    elif is_instance(env) and not isinstance(env, VectorEnv):
         spec = Team(env).agent_spec if is_multi_agent(env) else spec_of(env)
         spec = with_state_finder(spec, lambda: make_env(env).__rlkit_states__().space)
     else:

@@ -17,7 +17,6 @@ from rlkit.envs.values import (
     read_info,
     shown,
 )
-from rlkit.logger.text import warn
 from rlkit.run.keys import Keys
 
 _NAMED: dict[str, Any] = {"mean": np.mean, "sum": np.sum, "min": np.min, "max": np.max}
@@ -44,7 +43,7 @@ def team_return(metric: Any, returns: np.ndarray) -> float:
     # A function may pick agents by their places, so these are kept.
     result = np.ma.filled(metric(np.ma.masked_invalid(returns)), np.nan)
     if math.isnan(number := reduce_rewards(lambda _: result, returns)):
-        warn(
+        raise InputError(
             "reward_metric gave nan for an episode in which some agents took no part. Their "
             "returns are masked in the array that it gets, and returns.filled(0) makes them 0"
         )

@@ -10,8 +10,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from rlkit.checks import InputError, import_extra
 from rlkit.envs.atari import is_atari_id
 from rlkit.envs.batch.team import ParallelId
-from rlkit.envs.interface import is_from_old_gym, is_old_gym_id, old_gym_error
-from rlkit.envs.registry import creator_of, portable
+from rlkit.envs.registry import portable
 from rlkit.run.pickling import copy_of, dumps
 from rlkit.run.trust import refuse_untrusted
 
@@ -40,8 +39,6 @@ def registration_of(name: str) -> Any:
             env_id = max(versions, key=lambda spec: spec.version or 0).id if versions else env_id
         return portable(gymnasium.spec(env_id))
     except (gymnasium.error.Error, ImportError) as error:
-        if is_old_gym_id(env_id):
-            raise old_gym_error(name) from None
         is_missing = isinstance(error, gymnasium.error.UnregisteredEnv) and not module
         hint = f" (if a package registers it, write PACKAGE:{name})" if is_missing else ""
         raise InputError(f"unknown env {name!r}: {error}{hint}") from None
@@ -54,10 +51,6 @@ def construct(source: Any, kwargs: dict[str, Any], copies: bool = True) -> Any:
         try:
             return gymnasium.make(source, **kwargs)
         except (TypeError, ValueError, AssertionError) as error:
-            if "Gym is incompatible" in str(error) or is_from_old_gym(
-                creator_of(source.entry_point)
-            ):
-                raise old_gym_error(source.id) from None
             if not kwargs or isinstance(error, InputError):
                 raise
             cause = str(error).split(" was raised from")[0]

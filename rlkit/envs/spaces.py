@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.checks import InputError, check_limit
-from rlkit.envs.interface import is_from_old_gym, old_gym_error
 from rlkit.envs.values import as_array, is_numeric, shown
 from rlkit.logger.text import warn
 from rlkit.run.keys import Keys
@@ -326,8 +325,6 @@ def flat_space(space: Any) -> Any:
             flat.copy_from(space)
             check_limit("a flat space's number of columns", flat.flat_dim)
             return flat
-    if is_from_old_gym(space):
-        raise old_gym_error(f"the space {space!r}")
     raise InputError(
         f"the space {space!r} cannot be flattened; rlkit takes gymnasium's Box, Discrete, "
         "MultiDiscrete and MultiBinary, and Dict and Tuple spaces of them"

@@ -136,6 +136,11 @@ def read_reset(result: Any) -> tuple[Any, Mapping[Any, Any]]:
     return result[0], info or {}
 
 
+def reset_env(env: Any, seed: int | None, options: Any) -> tuple[Any, Mapping[Any, Any]]:
+    """Reset an env, and read its observation and info. It gets `options` only if there are any."""
+    return read_reset(env.reset(seed=seed, **({} if options is None else {"options": options})))
+
+
 def check_step(result: Any) -> Any:
     if not (isinstance(result, _SEQUENCES) and len(result) == 5):
         found = f"{len(result)} values" if isinstance(result, tuple | list) else shown(result)

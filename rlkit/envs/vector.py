@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import Any
 
 import gymnasium
@@ -23,6 +24,33 @@ def vector_layers(env: Any) -> list[Any]:
 def layer_with(env: Any, name: str) -> Any:
     """The outermost layer that has the attribute, or None. Vector wrappers do not forward them."""
     return next((layer for layer in vector_layers(env) if hasattr(layer, name)), None)
+
+
+class _OwnOptions:
+    def __init__(self, env: Any) -> None:
+        self.env = env
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        return self.env.reset(seed=seed, options=options and dict(options))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+
+@contextmanager
+def each_layer_gets_the_options(env: Any) -> Iterator[None]:
+    """In the block, each layer of a vector env passes a copy of a reset's options to the next.
+
+    gymnasium's layers pop `reset_mask`, so the wrappers above them would reset all their rows.
+    """
+    layers = vector_layers(env)
+    for outer, inner in pairwise(layers):
+        outer.env = _OwnOptions(inner)
+    try:
+        yield
+    finally:
+        for outer, inner in pairwise(layers):
+            outer.env = inner
 
 
 def holds_single_envs(base: Any) -> bool:
@@ -83,6 +111,8 @@ def _from_registration(
             f"{source.id} has no native vector form. Use it as an ordinary env, which is no slower "
             "than a SyncVectorEnv of it; or give make_vec_env a function of num_envs"
         )
+    if kwargs.get("life_loss_info"):
+        raise InputError("with life_loss_info, ALE reports endings without resetting; leave it off")
     if "reward_clipping" in parameters:  # ALE's would otherwise report clipped scores
         kwargs = {"reward_clipping": False} | kwargs
     try:

@@ -4,12 +4,14 @@ As text they reach workers and snapshots without a pickle.
 """
 
 import importlib
+import inspect
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 from rlkit.checks import InputError, suggestion
 from rlkit.envs.sources import is_instance
@@ -33,6 +35,8 @@ def apply_wrappers(env: Any, wrappers: Sequence[str]) -> Any:
         module, name, arguments = _parse(text)
         wrapper = _find(module, name)
         try:
+            if _is_of_gymnasium(module, name):
+                arguments = {k: _without_list(wrapper, k, v) for k, v in arguments.items()}
             env = wrapper(env, **arguments)
         except (TypeError, ValueError, AssertionError) as error:
             cause = str(error) or "it does not fit this env or these arguments"
@@ -40,6 +44,14 @@ def apply_wrappers(env: Any, wrappers: Sequence[str]) -> Any:
         if not is_instance(env):
             raise InputError(f"the wrapper {text} must return an env, but it returned {env!r}")
     return env
+
+
+def _without_list(wrapper: Any, name: str, value: Any) -> Any:
+    """JSON has only lists, but gymnasium's wrappers take bounds as arrays, shapes as tuples."""
+    if not isinstance(value, list):
+        return value
+    declared = str(inspect.get_annotations(wrapper.__init__).get(name)).lower()
+    return np.array(value, np.float32) if re.search("array|obstype", declared) else tuple(value)
 
 
 def _parse(text: Any) -> tuple[str, str, dict[str, Any]]:
@@ -59,8 +71,6 @@ def _parse(text: Any) -> tuple[str, str, dict[str, Any]]:
         raise InputError(
             f"the arguments of the wrapper {text} must be a JSON object, as in {_EXAMPLE}"
         )
-    if _is_of_gymnasium(module, name):  # those take shapes as tuples alone, which JSON lacks
-        arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in arguments.items()}
     if needs_trust(text):
         refuse_untrusted(text)
     return module, name, arguments

@@ -1,7 +1,6 @@
 """From what the user gave to `train` to a variant that is known to work."""
 
 import re
-import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -9,16 +8,16 @@ from typing import Any
 
 import rlkit
 from rlkit.checks import InputError, suggestion
-from rlkit.envs.reading import RULES
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.spec import reading_rules_of
 from rlkit.envs.wrappers import check_wrappers
 from rlkit.experiment.config import Config, check_path
 from rlkit.experiment.presets import OWN_SETTINGS, build_algorithm, variant_and_env
 from rlkit.experiment.presets.parts import ALGORITHMS
-from rlkit.experiment.warm_start import SavedNetworks, reading_of, source_for
+from rlkit.experiment.presets.tables import overlay
+from rlkit.experiment.warm_start import SavedNetworks, source_for
 from rlkit.run.context import Context, activate
-from rlkit.run.directory import read_metadata
+from rlkit.run.directory import VARIANT, read_metadata
+from rlkit.run.files import read_json
 from rlkit.run.seeds import isolated_globals
 from rlkit.training.signature import parameters_of
 
@@ -44,9 +43,10 @@ def checked_variant(
     settings = _tidied(config.under(given))
     algo, env = settings.pop("algo"), settings.pop("env")
     with_presets = (algo, env) != config.repeats
-    variant, recipe = variant_and_env(algo, env, settings, reading_rules_in(earlier), with_presets)
-    if config.file and config.repeats:
-        _warn_of_older_reading(recipe, config.file.parent)
+    stored = variant_of_other_release(earlier)
+    if (stored.pop("algo", None), stored.pop("env", None)) == (algo, env):
+        settings, with_presets = overlay(stored, settings), False
+    variant, recipe = variant_and_env(algo, env, settings, with_presets)
     networks: dict[str, Any] = {}
     try:
         with isolated_globals(), activate(context, seed=0):
@@ -97,18 +97,13 @@ def _tidied(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _warn_of_older_reading(recipe: EnvRecipe, run_dir: Path) -> None:
-    before = recipe.spec.__rlkit_read_by__(reading_rules_in(run_dir))
-    if reading_of(before, convolves=True) != reading_of(recipe.spec, convolves=True):
-        warnings.warn(
-            f"{run_dir} was made by an older rlkit, which read these observations differently, so "
-            "this run may not repeat its results",
-            stacklevel=2,
-        )
+def variant_of_other_release(run_dir: Path | None) -> dict[str, Any]:
+    """The settings of a run that another release began, whose presets may have been others.
 
-
-def reading_rules_in(run_dir: Path | None) -> int:
-    """A run that is there already goes on reading its env as it did when it began."""
-    with suppress(OSError, InputError):  # the run itself will say what is wrong
-        return reading_rules_of(read_metadata(run_dir) if run_dir else {})
-    return RULES
+    The dict is empty for any other directory.
+    """
+    with suppress(OSError, InputError, KeyError):  # the run itself will say what is wrong
+        if run_dir and read_metadata(run_dir)["versions"]["rlkit-polopt"] != rlkit.__version__:
+            stored = read_json(run_dir / VARIANT)
+            return {key: stored[key] for key in stored if key not in ("seed", "exp_name")}
+    return {}

@@ -28,7 +28,7 @@ from rlkit.experiment.launcher import pack_launcher
 from rlkit.experiment.presets import train_variant
 from rlkit.experiment.resources import check_gpus_per_run, gpus_for, room_here, room_on_ray
 from rlkit.experiment.runs import check_folder, check_settings, lengths
-from rlkit.experiment.settings import checked_variant, reading_rules_in
+from rlkit.experiment.settings import checked_variant, variant_of_other_release
 from rlkit.experiment.training import train
 from rlkit.experiment.variants import VariantGenerator
 from rlkit.logger.console import progress_bar, using_console
@@ -168,8 +168,8 @@ def _with_presets(entries: dict[int, Entry], root: Path, backend: str) -> dict[i
     with_presets = {}
     for number, entry in entries.items():
         earlier = root / entry.name
-        own_start = earlier if (earlier / INITIAL).exists() else None
-        if (key := (id(entry.variant), reading_rules_in(earlier), own_start)) not in full:
+        has_own_settings = (earlier / INITIAL).exists() or variant_of_other_release(earlier)
+        if (key := (id(entry.variant), earlier if has_own_settings else None)) not in full:
             given = {name: value for name, value in entry.variant.items() if name != "seed"}
             config = given.pop("config", None) or Config()
             # The GPUs of a Ray cluster need not be on this machine.

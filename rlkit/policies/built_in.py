@@ -4,9 +4,8 @@ The attribute `network` ends in the linear layer that gives the head's inputs. I
 encoder, except in a recurrent policy, whose `rnn` comes before it.
 """
 
-import inspect
 import math
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -35,12 +34,6 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
     _action_centre: Tensor
     _action_radius: Tensor
     _log_radius: Tensor
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        old = "grad_step_size"
-        if old in kwargs and old not in inspect.signature(cls.__init__).parameters:
-            raise TypeError(f"unexpected keyword argument {old!r}: it is MAML's inner_lr")
-        return super().__new__(cls)
 
     def __init__(self, env_spec: Any, normalize_obs: bool, *, observation_keys: Any = None) -> None:
         super().__init__(env_spec, normalize_obs, observation_keys=observation_keys)

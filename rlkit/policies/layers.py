@@ -43,10 +43,13 @@ def trial_observations(space: Any, rows: list[int]) -> np.ndarray:
     return np.where(abs(obs) < 1e6, obs, np.sign(obs))  # a bound may stand for infinity
 
 
-def run_trial(network: Any, rows: list[int] = _ROWS) -> tuple[Tensor, list[Call]]:
-    """The result in evaluation mode, and the layers' calls in the order in which they ended."""
+def run_trial(network: Any, rows: list[int] = _ROWS, run: Any = None) -> tuple[Tensor, list[Call]]:
+    """The result in evaluation mode, and the layers' calls in the order in which they ended.
+
+    `run(network, rows=rows)` stands in for a network's own way to run a trial.
+    """
     with _noting_calls(network) as calls, evaluation_mode(network), isolated_globals(0):
-        return network.__rlkit_trial__(rows), calls
+        return run(network, rows=rows) if run else network.__rlkit_trial__(rows), calls
 
 
 @contextmanager
@@ -94,10 +97,7 @@ def pickled(network: Any) -> bytes:
 def check_layers(network: Any) -> None:
     """Run a user's encoder, cell or critic, so that what cannot work fails before any sampling."""
     _refuse_sparse_gradients(network)
-    refuse_batch_statistics(network)
-    with suppress(Exception):  # one that cannot be copied can still train in one process
-        network = copy_network(network)
-    _refuse_mixed_rows(network)
+    refuse_mixed_rows(network)
 
 
 def _refuse_sparse_gradients(network: nn.Module) -> None:
@@ -117,11 +117,14 @@ def refuse_batch_statistics(network: nn.Module) -> None:
 
 
 @torch.no_grad()
-def _refuse_mixed_rows(network: Any) -> None:
+def refuse_mixed_rows(network: Any, run: Any = None) -> None:
     """A network acts on a row for each env, and learns on shuffled steps. Its result for one row
     must therefore not depend on the others."""
-    result, calls = run_trial(network, _ROWS)
-    other_result, other_calls = run_trial(network, _OTHER_ROWS)
+    refuse_batch_statistics(network)
+    with suppress(Exception):  # one that cannot be copied can still train in one process
+        network = copy_network(network)
+    result, calls = run_trial(network, _ROWS, run)
+    other_result, other_calls = run_trial(network, _OTHER_ROWS, run)
     if _share_a_row(result, other_result):
         return
     at_fault = (

@@ -1,12 +1,15 @@
 """A policy for each agent of a multi-agent env."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlkit.checks import InputError
+from rlkit.policies.modules import evaluation_mode
 from rlkit.run.keys import Keys
 from rlkit.types import Path, Policy, SamplesData
 
@@ -78,6 +81,15 @@ def paths_by_policy(policy: Policy, paths: list[Path]) -> list[tuple[Policy, lis
     ]
 
 
+def observations_for(network: Any, policy: Policy, steps: Path, agents: Sequence[Any]) -> Any:
+    """The observations among replayed steps that a network learns from: those of its agents if
+    `policy` has one for each, and otherwise all."""
+    if not isinstance(policy, AgentPolicies):
+        return steps["observations"]
+    is_its_agent = np.array([policy[agent] is network for agent in agents])
+    return steps["observations"][is_its_agent[steps["agent_index"]]]
+
+
 def q_values_of(
     policy: "QPolicy | AgentPolicies", samples_data: SamplesData, key: str, agents: Sequence[Any]
 ) -> Tensor:
@@ -85,8 +97,9 @@ def q_values_of(
     if not isinstance(policy, AgentPolicies):
         return policy.q_values(samples_data[key])
     indices = samples_data["agent_index"]
-    by_agent = [
-        policy[agents[index]].q_values(samples_data[key][indices == index])
-        for index in indices.unique().tolist()
-    ]
+    by_agent = []
+    for index in indices.unique().tolist():
+        member, rows = policy[agents[index]], samples_data[key][indices == index]
+        with evaluation_mode(member) if len(rows) == 1 else nullcontext():  # no batch statistics
+            by_agent.append(member.q_values(rows))
     return torch.cat(by_agent)[indices.argsort(stable=True).argsort()]

@@ -23,6 +23,7 @@ from rlkit.policies.encoders.networks import (
     second_head,
 )
 from rlkit.policies.heads import dueling_head, epsilon_greedy_head
+from rlkit.policies.layers import trial_observations
 from rlkit.policies.modules import call_with_weights
 from rlkit.policies.statistics import stats_beside_images
 from rlkit.policies.stochastic import StochasticPolicy, seen_spec
@@ -81,6 +82,9 @@ class QPolicy(StochasticPolicy):
     def distribution(self, samples_data: Mapping[str, Any], params: Any = None) -> Distribution:
         values = self.q_values(samples_data["observations"], params)
         return epsilon_greedy_head(values, self._epsilon)
+
+    def __rlkit_trial__(self, rows: list[int]) -> Tensor:
+        return self.q_values(trial_observations(self.observation_space, rows))
 
     def __rlkit_step__(
         self, choose: Choose, obs: Tensor, *state: Tensor, params: Any = None

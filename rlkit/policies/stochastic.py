@@ -14,7 +14,7 @@ from rlkit.envs.masks import mask_columns
 from rlkit.envs.recipe import as_spec
 from rlkit.envs.spec import EnvSpec
 from rlkit.policies.acting import Choose, actor_of
-from rlkit.policies.distributions import conform, parameters_of, with_mask
+from rlkit.policies.distributions import PointMass, conform, parameters_of, with_mask
 from rlkit.policies.layers import (
     prepare_layers,
     refuse_batch_statistics,
@@ -134,6 +134,8 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
         dist = self.distribution({"observations": obs, "timesteps": np.zeros(len(obs), int)})
         with isolated_globals(0):
             actions = dist.sample()
+        if isinstance(dist, PointMass):
+            return actions
         # A Gaussian sample's log-probability alone would not show a change of the mean.
         return torch.column_stack([actions, dist.log_prob(actions)])
 

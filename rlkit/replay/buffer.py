@@ -1,6 +1,8 @@
 """The replay buffer that users see."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -8,17 +10,18 @@ import numpy as np
 
 from rlkit.checks import InputError, check_float, check_int, check_limit
 from rlkit.envs.recipe import as_spec
-from rlkit.logger.text import warn
+from rlkit.envs.values import as_array, is_numeric
 from rlkit.replay.archive import read_archive, write_archive
-from rlkit.replay.frames import Member, members_of, newest_frames, stacked
+from rlkit.replay.frames import Member, check_frames, members_of, stacked, unstacked
 from rlkit.replay.priorities import SumTree
-from rlkit.replay.ring import START, UNKNOWN, Ring, Rows
+from rlkit.replay.ring import START, UNKNOWN, Ring, Rows, missing_like
 from rlkit.run.context import resolve_seed
 from rlkit.run.files import StrPath
 from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_generator
 
 _MIN_PRIORITY = 1e-6
+_CHUNK_NUMBERS = 2**24  # of observations that `steps_since` copies at once
 _NOT_STEPS = ("observations", "last_observation", "timesteps", "team_timesteps")
 _MADE_BY_SAMPLE = ("next_observations", "discounts", "weights", "indices", "before")
 
@@ -49,8 +52,10 @@ class ReplayBuffer:
             "tree": "_tree",
             "top_weight": "_top_weight",
             "open": "_open",
+            "action_space": "_action_space",
         }
     )
+    _action_space: Any = None  # a buffer that was loaded knows only the shape of its actions
 
     def __init__(
         self,
@@ -63,7 +68,8 @@ class ReplayBuffer:
         priority_exponent: float = 0.0,
         seed: int | None = None,
     ) -> None:
-        members = members_of(as_spec(env_spec).observation_space)
+        spec = as_spec(env_spec)
+        members, self._action_space = members_of(spec.observation_space), spec.action_space
         self._set_up(members, capacity, n_step, discount, frame_stack, priority_exponent)
         self._rng = derive_generator(resolve_seed(seed, "replay"))
 
@@ -106,16 +112,22 @@ class ReplayBuffer:
 
     def add_paths(self, paths: Sequence[dict[str, Any]]) -> None:
         """Store the steps, with every numeric per-step key. A path that a batch cut is joined to
-        the next one of the same env and agent. Paths may hold single frames, or whole stacks."""
+        the next one of the same env and agent. Paths may hold single frames or whole stacks, and
+        their actions may be flat or in the env's own form."""
         if isinstance(paths, dict):
             raise InputError("add_paths takes a list of paths, not one path")
         pieces, stop, still_open = [], self._ring.stop, dict(self._open)
-        for path in paths:
-            frames, steps = self._read(path)
-            stream = f"{path.get('env_index', 0)} {path.get('agent_id', '')}"
-            timestep = int(path["timesteps"][0]) if "timesteps" in path else 0
+        read = [self._read(path) for path in paths]
+        starts = list(map(_start_of, paths))
+        counts = Counter(starts)
+        added: dict[str, np.ndarray] = {}  # the last frames of the paths that this call left open
+        doubled = set()  # streams with overlapping paths, such as a path and a relabelled copy
+        for path, (frames, steps), (stream, timestep) in zip(paths, read, starts, strict=True):
             last, expected = still_open.pop(stream, (UNKNOWN, None))
-            if timestep != expected or not self._ends_with(last, frames[0]):
+            last_frame = added.pop(stream, None)
+            goes_on = timestep == expected and counts[stream, timestep] == 1
+            if not (goes_on and self._ends_with(last, last_frame, frames[0])):
+                doubled.update([] if last_frame is None else [stream])
                 blank = {name: np.zeros_like(column[:1]) for name, column in steps.items()}
                 pieces.append(self._rows(frames[:1], blank, UNKNOWN if timestep else START, stop))
                 last, stop = stop, stop + 1
@@ -123,9 +135,11 @@ class ReplayBuffer:
             stop += len(frames) - 1
             if not (steps["terminals"][-1] or path.get("truncated")):
                 still_open[stream] = [stop - 1, timestep + len(frames) - 1]
+                added[stream] = frames[-1]
         if pieces:
-            self._append(self._join(pieces))
-            self._open = still_open
+            # A path gains this key once an on-policy algorithm has learnt from it.
+            self._append(self._ring.align(self._join(pieces), ["old_log_prob"]))
+            self._open = {key: end for key, end in still_open.items() if key not in doubled}
 
     def _join(self, pieces: list[Rows]) -> Rows:
         if differing := [name for piece in pieces for name in piece.keys() ^ pieces[0].keys()]:
@@ -139,26 +153,18 @@ class ReplayBuffer:
                 raise InputError(f"a path needs {key!r}")
         n, size = len(path["observations"]), self._members[-1].stop
         shapes = np.shape(path["observations"]), np.shape(path["last_observation"])
-        if (stack := self.frame_stack) > 1 and shapes == ((n, stack * size), (stack * size,)):
-            keys = "observations", "last_observation"
-            path = path | {
-                k: newest_frames(np.asarray(path[k]), self._members, stack) for k in keys
-            }
-        elif shapes != ((n, size), (size,)) or not n:
+        is_stacked = shapes == ((n, self.frame_stack * size), (self.frame_stack * size,))
+        if not (n and (is_stacked or shapes == ((n, size), (size,)))):
             raise InputError(
                 f"a path needs flat observations of the shape (T, {size}), and a last_observation "
                 f"of the shape ({size},), but this one has {shapes[0]} and {shapes[1]}"
             )
-        steps = {}
-        for key, value in path.items():
+        path, steps = path | {"actions": self._flat_actions(path["actions"])}, {}
+        for key in path:
             if key in _MADE_BY_SAMPLE or key.startswith("frames "):
                 raise InputError(f"the buffer uses the name {key!r} itself; rename that path key")
-            listed = isinstance(value, list) or getattr(value, "shape", None)
-            if key in _NOT_STEPS or not listed or len(value) != n:
-                continue
-            if (array := np.asarray(value)).dtype.kind in "biuf":
-                real = array.dtype.kind == "f" or key == "rewards"
-                steps[key] = array.astype(np.float32, copy=False) if real else array
+            if key not in _NOT_STEPS and (column := _per_step(path, key)) is not None:
+                steps[key] = column
         for key in ("actions", "rewards", "terminals"):
             if key not in steps or not np.isfinite(steps[key]).all():
                 raise InputError(f"a path's {key} must be finite numbers, for each of {n} steps")
@@ -170,9 +176,25 @@ class ReplayBuffer:
                 "give each episode as a path of its own"
             )
         frames = np.concatenate([path["observations"], [path["last_observation"]]])
-        if frames.dtype.kind == "f" and not np.isfinite(frames).all():
-            raise InputError("a path's observations must be finite")
+        if is_stacked and self.frame_stack > 1:
+            frames = unstacked(frames, self._members, self.frame_stack, not _start_of(path)[1])
+        check_frames(frames, self._members)
         return frames, steps
+
+    def _flat_actions(self, actions: Any) -> Any:
+        """(T, action_dim), as a sampler gives them. Discrete ones become one-hot."""
+        if (space := self._action_space) is None:
+            return actions
+        try:
+            array = as_array(actions)
+            if array.shape[1:] != (space.flat_dim,) or not is_numeric(array):
+                return space.flatten_n(actions)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"a path's actions are not flat, nor the env's: {error}") from None
+        for kind, columns in space.parts():
+            if kind == "categorical" and not np.allclose(array[:, columns].sum(1), 1):
+                raise InputError(f"a path's flat actions must be one-hot, as they lie in {space}")
+        return array
 
     def _rows(self, frames: np.ndarray, steps: Rows, before: int, serial: int) -> Rows:
         links = np.arange(serial - 1, serial - 1 + len(frames))
@@ -185,10 +207,13 @@ class ReplayBuffer:
             for index, (start, stop, dtype) in enumerate(self._members)
         }
 
-    def _ends_with(self, serial: int, frame: np.ndarray) -> bool:
-        """Whether the stored path whose last row is `serial` ends with this observation."""
-        if serial >= self._ring.stop:
-            return True  # that row is among those being added, so it cannot be compared yet
+    def _ends_with(self, serial: int, unstored: np.ndarray | None, frame: np.ndarray) -> bool:
+        """Whether the path whose last row is `serial` ends with this observation.
+
+        `unstored` is that row's observation if the row is among those being added.
+        """
+        if unstored is not None:
+            return np.array_equal(unstored, frame)
         return serial >= self._ring.first and all(
             np.array_equal(self._ring[name, np.array(serial)], member)
             for name, member in self._split(frame).items()
@@ -224,6 +249,18 @@ class ReplayBuffer:
             drawn = self._tree.weights[slots]
             weights = (drawn.min() / drawn) ** importance_exponent
         return self._steps(ring.serials(slots)) | {"weights": weights.astype(np.float32)}
+
+    def steps_since(self, mark: int) -> tuple[int, Iterator[dict[str, np.ndarray]]]:
+        """A new mark, and the steps that were added since `mark`, in chunks that look like samples.
+
+        The mark 0 gives every step.
+        """
+        ring = self._ring
+        serials = np.arange(max(mark if mark <= ring.stop else 0, ring.first), ring.stop)
+        serials = serials[ring.usable[serials % self.capacity]]
+        size = max(1, _CHUNK_NUMBERS // (self.frame_stack * self._members[-1].stop))
+        starts = range(0, len(serials), size)
+        return ring.stop, (self._steps(serials[start : start + size]) for start in starts)
 
     def _draw_uniformly(self, size: int) -> np.ndarray:
         ring, slots = self._ring, np.zeros(0, int)
@@ -306,29 +343,20 @@ class ReplayBuffer:
     def __rlkit_conform__(
         self, paths: Sequence[dict[str, Any]], optional_keys: Sequence[str]
     ) -> list[dict[str, Any]]:
-        """The paths, with each of these keys in all of them or in none, as in the buffer.
+        """The paths, with the keys that the buffer has, which gains those of `optional_keys`.
 
-        Any other key that only the buffer has, as from demonstrations, is nan in them.
+        A key is nan in the steps that lack it.
         """
-        paths, columns = list(map(dict, paths)), self._ring.columns
-        required = "actions", "rewards", "terminals"
-        for key in (key for key in self._path_keys() if key not in (*optional_keys, *required)):
-            for path in (path for path in paths if key not in path):
-                path[key] = np.full((len(path["rewards"]), *columns[key].shape[1:]), np.nan)
-        for key in optional_keys:
-            having = [path for path in paths if key in path]
-            if key in columns and key not in _MADE_BY_SAMPLE:
-                for path in (path for path in paths if key not in path):
-                    warn(f"some paths lack {key!r}, which the replay buffer holds; it is nan there")
-                    path[key] = np.full((len(path["rewards"]), *columns[key].shape[1:]), np.nan)
-            elif columns or key in _MADE_BY_SAMPLE or len(having) < len(paths):
-                for path in having:
-                    if np.shape(path.pop(key))[:1] == (len(path["rewards"]),):
-                        warn(
-                            f"the replay buffer leaves out {key!r}. It takes only a key that all "
-                            "of its first paths have, and whose name its samples do not use"
-                        )
-        return paths
+        ring, required = self._ring, ("actions", "rewards", "terminals")
+        examples = {key: ring.columns[key] for key in self._path_keys() if key not in required}
+        for key, path in product(optional_keys, paths):
+            if key not in _MADE_BY_SAMPLE and (column := _per_step(path, key)) is not None:
+                examples.setdefault(key, column)
+        ring.align(examples, examples)
+        return [
+            {key: missing_like(like, len(path["rewards"])) for key, like in examples.items()} | path
+            for path in paths
+        ]
 
     def __rlkit_contents__(self) -> Contents:
         ring, weights = self._ring, np.zeros(0)
@@ -357,8 +385,8 @@ class ReplayBuffer:
         ring = self._ring
         ring.first = ring.stop = header["first"]
         for rows in parts:
-            if rows:
-                ring.append(rows)
+            if rows:  # a later part may have more columns
+                ring.append(ring.align(rows, [*ring.columns, *rows]))
         if self._tree is not None:
             self._tree.set(np.arange(ring.first, ring.stop) % self.capacity, weights)
         self._open, self._top_weight = dict(header["open"]), header["top_weight"]
@@ -382,9 +410,30 @@ class ReplayBuffer:
     @classmethod
     def load(cls, path: StrPath) -> Self:
         """The buffer that `save` wrote. It goes on to draw the same samples."""
+        return cls._filled_from(cls.__new__(cls), path)
+
+    def _filled_from(self, path: StrPath) -> Self:
         header, arrays = read_archive(Path(path).expanduser())
         if "settings" not in header:
             raise InputError(f"{path} is a part of a run's replay, which only a resume reads")
-        buffer, weights = cls.__new__(cls), arrays.pop("weights")
-        buffer.__rlkit_restore__(header, [arrays], weights)
-        return buffer
+        weights = arrays.pop("weights")
+        self.__rlkit_restore__(header, [arrays], weights)
+        return self
+
+
+def _start_of(path: dict[str, Any]) -> tuple[str, int]:
+    """The env and agent that a path belongs to, and its first timestep."""
+    timestep = int(path["timesteps"][0]) if "timesteps" in path else 0
+    return f"{path.get('env_index', 0)} {path.get('agent_id', '')}", timestep
+
+
+def _per_step(path: dict[str, Any], key: str) -> np.ndarray | None:
+    """The key's values as a buffer stores them, if it has numbers for each step of the path."""
+    value: Any = path.get(key)
+    is_listed = isinstance(value, list) or getattr(value, "shape", None)
+    if not is_listed or len(value) != len(path["observations"]):
+        return None
+    if not is_numeric(array := as_array(value)):
+        return None
+    is_real = array.dtype.kind == "f" or key in ("actions", "rewards")
+    return array.astype(np.float32, copy=False) if is_real else array

@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import ActionWrapper, RewardWrapper
 from gymnasium.wrappers import FrameStackObservation, RecordEpisodeStatistics, TimeLimit
 
+from rlkit.checks import InputError
 from rlkit.envs.origin import probe
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.rewards import ReducedReward
@@ -42,13 +43,32 @@ def stacked(frames: list[np.ndarray]) -> np.ndarray:
     return flat[0] if len(flat) == 1 else np.concatenate(flat, 1)
 
 
-def newest_frames(observations: np.ndarray, members: list[Member], stack: int) -> np.ndarray:
-    """The newest frame of each stacked observation, from (..., stack * frame_dim) to
-    (..., frame_dim). `members` describe one frame."""
-    parts = [
-        observations[..., stack * m.stop - (m.stop - m.start) : stack * m.stop] for m in members
-    ]
-    return np.concatenate(parts, -1)
+def unstacked(stacks: np.ndarray, members: list[Member], size: int, begins: bool) -> np.ndarray:
+    """The newest frame of each of a path's stacks, from (T + 1, size * frame_dim) to
+    (T + 1, frame_dim). `members` describe one frame, and `begins` says that an episode does."""
+    newest = []
+    for start, stop, _ in members:
+        frames = stacks[:, size * start : size * stop].reshape(len(stacks), size, -1)
+        is_padded = not begins or (frames[0] == frames[0, -1]).all()
+        if not (is_padded and np.array_equal(frames[1:, :-1], frames[:-1, 1:])):
+            raise InputError(
+                f"a buffer with frame_stack={size} stores each frame once, so each stack must be "
+                "the one before it with one new frame, and an episode's first must repeat one "
+                "frame. For other stacks, use a buffer without frame_stack"
+            )
+        newest.append(frames[:, -1])
+    return np.concatenate(newest, 1)
+
+
+def check_frames(frames: np.ndarray, members: list[Member]) -> None:
+    """Refuse observations, (n, frame_dim), that storing them would change beyond rounding."""
+    if frames.dtype.kind == "f" and not np.isfinite(frames).all():
+        raise InputError("a path's observations must be finite")
+    for start, stop, dtype in members:
+        if dtype == "uint8" and frames.dtype != dtype:
+            pixels = frames[:, start:stop]
+            if not np.array_equal(pixels, pixels.clip(0, 255).astype(dtype)):
+                raise InputError("a path's images must hold whole numbers from 0 to 255")
 
 
 def frame_stack_of(recipe: EnvRecipe) -> tuple[int, EnvSpec]:
@@ -63,6 +83,6 @@ def frame_stack_of(recipe: EnvRecipe) -> tuple[int, EnvSpec]:
                 size = layer.stack_size * frame.observation_space.flat_dim
                 if size == recipe.observation_space.flat_dim:
                     return layer.stack_size, frame
-            if not isinstance(layer, _KEEP_OBSERVATIONS):
+            if type(layer).step not in (kind.step for kind in _KEEP_OBSERVATIONS):
                 break
         return 1, recipe.spec

@@ -1,7 +1,8 @@
 """A goal env's reward and ending, for any goal."""
 
 from contextlib import closing, suppress
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -21,6 +22,20 @@ _CONVENTION = (
     "Hindsight replay needs a goal env: one that observes a Dict with achieved_goal and "
     "desired_goal, and has compute_reward(achieved_goal, desired_goal, info)"
 )
+_SUCCESS_KEYS = ("is_success", "success")
+_RELATIVE_ERROR, _ABSOLUTE_ERROR = 1e-3, 1e-4  # by which a computed reward may miss a real one
+_ROUNDING = 1e-6  # the share by which a stored goal may differ from the env's own
+
+
+class RealSteps(NamedTuple):
+    """N steps as the env gave them. The goals are flat, (N, goal_dim), and `infos` holds dicts."""
+
+    achieved: np.ndarray
+    desired: np.ndarray
+    desired_before: np.ndarray
+    infos: np.ndarray
+    rewards: np.ndarray
+    terminals: np.ndarray
 
 
 class GoalRules:
@@ -34,6 +49,7 @@ class GoalRules:
         transient=("_methods",),
     )
     _methods: dict[str, Any] | None = None
+    takes_batches = True  # until a real step shows that the methods misread a batch
 
     def __init__(self, env: Any) -> None:
         if env is None or isinstance(env, EnvSpec):
@@ -72,6 +88,51 @@ class GoalRules:
             return self._ask("compute_terminated", achieved, desired, infos).astype(bool)
         return self.rewards(achieved, desired, infos) == self.rewards(desired, desired, infos)
 
+    def check(self, steps: RealSteps) -> None:
+        """Refuse an env whose methods do not give what happened in these steps."""
+        if self._disagreement(steps):
+            self.takes_batches = False
+            if cause := self._disagreement(steps):
+                self.takes_batches = True
+                raise InputError(
+                    f"hindsight replay would give relabelled steps wrong outcomes: {cause}. "
+                    "Whatever changes the rewards, the endings or the goals, such as a wrapper or "
+                    "shape_rewards, must change that method to match. Of the info, the method "
+                    "gets only the numbers"
+                )
+
+    def _disagreement(self, steps: RealSteps) -> str | None:
+        """A step may agree under the goal from after or before it, within float32's rounding."""
+        cause = None
+        for is_before, rounding in product((False, True), (0, 1, -1)):
+            achieved, desired = steps.achieved, steps.desired_before if is_before else steps.desired
+            towards = _ROUNDING * (abs(achieved) + abs(desired)) * np.sign(desired - achieved)
+            asked = achieved + rounding * towards, desired, steps.infos
+            rewards = self.rewards(*asked)
+            is_wrong = ~np.isclose(rewards, steps.rewards, _RELATIVE_ERROR, _ABSOLUTE_ERROR)
+            if is_wrong.any():
+                computed, real = rewards[is_wrong][0], steps.rewards[is_wrong][0]
+                cause = cause or f"compute_reward gives {computed:g} for a step that got {real:g}"
+            if self.knows_endings:
+                is_wrong |= self.endings(*asked) & ~steps.terminals
+            if not is_wrong.any():
+                return None
+            steps = RealSteps(*(column[is_wrong] for column in steps))
+        return cause or "compute_terminated ends an episode where the env went on"
+
+    def refuse_reading_success(self, steps: RealSteps) -> None:
+        """A flag of success belongs to the real goal, so it must not decide another's reward."""
+        asked = steps.achieved, steps.desired
+        flipped = [
+            info | {key: np.logical_not(info[key]) for key in _SUCCESS_KEYS if key in info}
+            for info in steps.infos
+        ]
+        if (self.rewards(*asked, steps.infos) != self.rewards(*asked, np.array(flipped))).any():
+            raise InputError(
+                "compute_reward reads the success in the info, which says nothing of a relabelled "
+                "goal; compute it from achieved_goal and desired_goal"
+            )
+
     def _ask(
         self, name: str, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray
     ) -> np.ndarray:
@@ -82,10 +143,13 @@ class GoalRules:
         rows = np.arange(n + (n == achieved.shape[1])) % n
         goals = [self._space.unflatten_n(flat[rows]) for flat in (achieved, desired)]
         with suppress(Exception):
-            if np.shape(answers := method(*goals, infos[rows])) == rows.shape:
+            if (
+                self.takes_batches
+                and np.shape(answers := method(*goals, infos[rows])) == rows.shape
+            ):
                 return np.asarray(answers)[:n]
         try:
-            return np.array(list(map(method, *goals, infos))).reshape(n)
+            return np.array([method(*step) for step in zip(*goals, infos, strict=False)]).reshape(n)
         except Exception as error:
             error.add_note(f"It was raised when hindsight replay called the env's {name}.")
             raise

@@ -1,23 +1,24 @@
 """Hindsight experience replay (Andrychowicz et al., 2017), with its "future" goals."""
 
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import compress
 from operator import getitem
 from typing import Any, Self
 
 import numpy as np
 
 from rlkit.checks import InputError, check_float
-from rlkit.logger.text import warn
 from rlkit.replay.buffer import Contents, ReplayBuffer
 from rlkit.replay.frames import members_of
-from rlkit.replay.goals import GoalRules
-from rlkit.replay.ring import Ring, Rows
+from rlkit.replay.goals import GoalRules, RealSteps
+from rlkit.replay.ring import Ring, Rows, missing_like
 from rlkit.run.files import StrPath
 from rlkit.run.keys import Keys
 
 _INFO = "info."  # starts the name of a column that holds an entry of the env's infos
 _NESTED = "\t"  # joins the keys of a nested entry, which may have dots of their own
+_N_RECENT_ROWS, _CHANCE = 4096, 1e-9  # for telling whether episodes end because of their goals
 
 
 class HindsightReplay(ReplayBuffer):
@@ -87,29 +88,57 @@ class HindsightReplay(ReplayBuffer):
             self._ends_at_goal = bool(steps["terminals"][arrives].all())
 
     def _join(self, pieces: list[Rows]) -> Rows:
-        """The first paths decide which infos are kept. One that a later step lacks is nan."""
-        known = self._ring.columns or {k: v for piece in pieces for k, v in piece.items()}
-        shapes = {name: column.shape[1:] for name, column in known.items() if _is_info(name)}
+        """An info that a step did not report is stored as nan."""
+        infos = {name: piece[name] for piece in pieces for name in filter(_is_info, piece)}
         for piece in pieces:
-            infos = {name: piece.pop(name) for name in list(piece) if _is_info(name)}
-            for name, shape in shapes.items():
-                missing = np.full((len(piece["before"]), *shape), np.nan, np.float32)
-                piece[name] = infos.get(name, missing)
+            for name in infos.keys() - piece.keys():
+                piece[name] = missing_like(infos[name], len(piece["before"]))
         return super()._join(pieces)
 
     def _append(self, rows: Rows, weights: np.ndarray | None = None) -> None:
-        """New steps show whether the stored rewards are those that the env computes."""
-        steps = {name: column[rows["before"] >= 0] for name, column in rows.items()}
-        if len(steps["before"]):
-            obs = np.concatenate([steps[f"frames {i}"] for i in range(len(self._members))], 1)
-            asked = obs[:, self._rules.achieved], obs[:, self._rules.desired], _infos_of(steps)
-            if not np.allclose(self._rules.rewards(*asked), steps["rewards"], 1e-3, 1e-4):
-                warn(
-                    "a stored reward is not what the env's compute_reward gives for that step, so "
-                    "relabelled steps get rewards of another kind. Whatever changes the rewards or "
-                    "the goals, such as a wrapper, must change compute_reward to match"
+        """New steps must have the outcomes that the env's methods compute for them."""
+        ring, steps = self._ring, self._real_steps(rows)
+        if len(steps.rewards):
+            self._rules.check(steps)
+            if rows.keys() - ring.columns.keys():
+                self._rules.refuse_reading_success(steps)
+        super()._append(ring.align(rows, filter(_is_info, [*ring.columns, *rows])), weights)
+        if steps.terminals.any() and not self._rules.knows_endings and self._ends_at_goal is None:
+            self._refuse_endings_near_goals()
+
+    def _refuse_endings_near_goals(self) -> None:
+        """Refuse a task that ends near its goal, where its reward does not show that it has."""
+        ring, rules = self._ring, self._rules
+        serials = np.arange(max(ring.first, ring.stop - _N_RECENT_ROWS), ring.stop)
+        serials = serials[ring["before", serials] >= 0]
+        obs, terminals = self._observations(serials).astype(float), ring["terminals", serials]
+        distances = np.linalg.norm(obs[:, rules.achieved] - obs[:, rules.desired], axis=1)
+        nearest = distances < distances[~terminals].min(initial=np.inf)
+        if terminals.mean() ** nearest.sum() < _CHANCE:  # so many endings in a row are no accident
+            row = np.flatnonzero(nearest)[-1:]
+            goals = obs[row][:, rules.achieved], obs[row][:, rules.desired]
+            if not rules.endings(*goals, self._infos_at(serials[row])).any():
+                raise InputError(
+                    "episodes terminate near their goals, but the reward does not show how near, "
+                    "so relabelled steps would get wrong endings; give the env "
+                    "compute_terminated(achieved_goal, desired_goal, info)"
                 )
-        super()._append(rows, weights)
+
+    def _infos_at(self, serials: np.ndarray) -> np.ndarray:
+        columns = (name for name in self._ring.columns if _is_info(name) or name == "rewards")
+        return _infos_of({name: self._ring[name, serials] for name in columns})
+
+    def _real_steps(self, rows: Rows) -> RealSteps:
+        """The steps among rows that are about to be appended."""
+        ring, rules, is_step = self._ring, self._rules, rows["before"] >= 0
+        obs = np.concatenate([rows[f"frames {i}"] for i in range(len(self._members))], 1)
+        obs, before = obs.astype(np.float32, copy=False), rows["before"][is_step]
+        earlier = obs[(before - ring.stop).clip(0)]
+        if (is_stored := before < ring.stop).any():
+            earlier[is_stored] = self._observations(before[is_stored])
+        obs, steps = obs[is_step], {name: column[is_step] for name, column in rows.items()}
+        goals = obs[:, rules.achieved], obs[:, rules.desired], earlier[:, rules.desired]
+        return RealSteps(*goals, _infos_of(steps), steps["rewards"], steps["terminals"])
 
     # Sampling
 
@@ -155,8 +184,7 @@ class HindsightReplay(ReplayBuffer):
     def _outcomes(self, goals: np.ndarray, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The reward of each step for its new goal, and whether the task then ends."""
         rules, ring, obs = self._rules, self._ring, self._observations(serials)
-        columns = (name for name in ring.columns if _is_info(name) or name == "rewards")
-        infos = _infos_of({name: ring[name, serials] for name in columns})
+        infos = self._infos_at(serials)
         achieved, ended = obs[:, rules.achieved], ring["terminals", serials]
         if rules.knows_endings or self._ends_at_goal:
             if ended.any():  # an ending that the old goal does not explain, such as a fall, stays
@@ -169,7 +197,9 @@ class HindsightReplay(ReplayBuffer):
 
     def __rlkit_contents__(self) -> Contents:
         contents = super().__rlkit_contents__()
-        contents.header["ends_at_goal"] = self._ends_at_goal
+        contents.header.update(
+            ends_at_goal=self._ends_at_goal, takes_batches=self._rules.takes_batches
+        )
         return contents
 
     def __rlkit_restore__(
@@ -177,18 +207,18 @@ class HindsightReplay(ReplayBuffer):
     ) -> None:
         super().__rlkit_restore__(header, parts, weights)
         self._ends_at_goal = header.get("ends_at_goal")
+        self._rules.takes_batches = header.get("takes_batches", True)
 
     @classmethod
     def load(cls, path: StrPath, env: Any = None, *, n_goals: float = 4) -> Self:
         """The buffer that `save` wrote. The file holds no code, so this needs the env again."""
-        buffer = super().load(path)
-        buffer.__rlkit_use_env__(env, n_goals)
-        return buffer
+        return cls._filled_from(cls(env, 2, n_goals=n_goals, seed=0), path)
 
-    def __rlkit_use_env__(self, env: Any, n_goals: float) -> None:
-        self._rules, self.n_goals = GoalRules(env), check_float("n_goals", n_goals, 0)
+    def _filled_from(self, path: StrPath) -> Self:
+        super()._filled_from(path)
         if self._members != members_of(self._rules.env.observation_space):
             raise InputError("the buffer holds observations of another space than this env's")
+        return self
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_episodes": None}
@@ -240,13 +270,18 @@ def _numeric_infos(infos: dict[str, Any], prefix: str) -> Iterator[tuple[str, np
 
 
 def _infos_of(steps: Rows) -> np.ndarray:
-    """An array with a dict for each step, as goal envs take it for a batch."""
+    """An array with a dict for each step, as goal envs take it for a batch.
+
+    A dict lacks the entries that its step did not report.
+    """
     infos: list[dict[str, Any]] = [{} for _ in steps["rewards"]]
     for name in filter(_is_info, steps):
         *outer_keys, key = name.removeprefix(_INFO).split(_NESTED)
-        holders: Sequence[dict[str, Any]] = infos
+        column = steps[name]
+        is_reported: Any = ~np.isnan(column).all(tuple(range(1, column.ndim)))
+        holders = list(compress(infos, is_reported.tolist()))
         for outer in outer_keys:
             holders = [holder.setdefault(outer, {}) for holder in holders]
-        for holder, value in zip(holders, steps[name], strict=True):
+        for holder, value in zip(holders, column[is_reported], strict=True):
             holder[key] = value
     return np.array(infos, object)

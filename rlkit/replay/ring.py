@@ -1,6 +1,7 @@
 """A ring of rows that link to the rows before and after them in their episodes."""
 
-from functools import cache, partial
+from collections.abc import Iterable
+from functools import cache
 
 import numpy as np
 
@@ -12,7 +13,19 @@ Rows = dict[str, np.ndarray]
 # In place of a link: the episode begins here; or it has more steps, which the ring does not hold.
 START, UNKNOWN = -1, -2
 
-_fits = cache(partial(np.can_cast, casting="same_kind"))
+
+@cache
+def _dtype_for(stored: np.dtype, new: np.dtype) -> np.dtype:
+    """The dtype in which a column holds both. Whole numbers join floats in the floats' dtype."""
+    if (stored.kind == "f") == (new.kind == "f"):
+        return np.promote_types(stored, new)
+    return stored if stored.kind == "f" else new
+
+
+def missing_like(column: np.ndarray, n: int) -> np.ndarray:
+    """n rows of nan, for steps that lack this column."""
+    dtype = column.dtype if column.dtype.kind == "f" else np.float32
+    return np.full((n, *column.shape[1:]), np.nan, dtype)
 
 
 class Ring:
@@ -53,6 +66,17 @@ class Ring:
     def serials(self, slots: np.ndarray) -> np.ndarray:
         return self.first + (slots - self.first) % self.capacity
 
+    def align(self, rows: Rows, names: Iterable[str]) -> Rows:
+        """The rows, made to have these columns just if the ring does. Whichever lacks one of them
+        gets it, as nan."""
+        rows = dict(rows)
+        for name in names if self.columns else ():
+            if name in rows and name not in self.columns:
+                self.columns[name] = missing_like(rows[name], self.capacity)
+            elif name in self.columns and name not in rows:
+                rows[name] = missing_like(self.columns[name], len(rows["rewards"]))
+        return rows
+
     def check(self, rows: Rows) -> None:
         if not self.columns:
             return
@@ -71,8 +95,8 @@ class Ring:
         for name, column in rows.items():
             if name not in self.columns:
                 self.columns[name] = np.zeros((self.capacity, *column.shape[1:]), column.dtype)
-            elif not _fits(column.dtype, self.columns[name].dtype):
-                self.columns[name] = self.columns[name].astype(column.dtype)
+            dtype = _dtype_for(self.columns[name].dtype, column.dtype)
+            self.columns[name] = self.columns[name].astype(dtype, copy=False)
         stop = self.stop + len(rows["before"])
         first = max(self.first, stop - self.capacity)
         affected, lost = [], np.arange(self.first, min(first, self.stop))

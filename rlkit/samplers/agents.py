@@ -34,6 +34,10 @@ class Agents:
         """
         return paths
 
+    def split_for_totals(self, paths: list[Path]) -> list[Path]:
+        """The same for paths that are only added up, and never learnt from."""
+        return paths
+
     def count_steps(self, paths: Sequence[Path]) -> int:
         """Env steps, however many agents acted in each."""
         return sum(len(path["rewards"]) for path in paths)

@@ -19,23 +19,23 @@ def check_policy(policy: Policy, spec: EnvSpec) -> Policy:
         raise InputError(f"a policy is an object with get_actions(observations), not {policy!r}")
     if isinstance(made_for := getattr(policy, "env_spec", None), EnvSpec):
         check_fit("policy", made_for, spec)
-        if made_for.action_space != spec.action_space:
-            warnings.warn(
-                f"the policy was built for the actions {made_for.action_space}, but the env takes "
-                f"{spec.action_space}; was only one of them made with normalize()?",
-                stacklevel=3,
-            )
+        own, taken = made_for.action_space, spec.action_space
+        if own != taken:
+            cause = f"the policy was built for the actions {own}, but the env takes {taken}"
+            if made_for.__rlkit_raw_actions__() == taken or spec.__rlkit_raw_actions__() == own:
+                raise InputError(f"{cause}, as only one of them was made with normalize()")
+            warnings.warn(f"{cause}, to which they are clipped", stacklevel=3)
     return policy
 
 
-def warn_of_shared_state(actor: Actor) -> None:
+def refuse_shared_state(actor: Actor) -> None:
     """The shards of one process take turns, and a `get_actions` cannot tell whose turn it is."""
     if isinstance(actor, GetActionsActor):
         reset = getattr(type(actor.policy), "reset", ActsThroughActor.reset)
         if reset is not ActsThroughActor.reset:
-            warn(
+            raise InputError(
                 f"{type(actor.policy).__name__} has a reset method, but several shards share it in "
-                "one process, so what it remembers of one shard's running episodes reaches the "
+                "one process, so what it remembers of one shard's running episodes would reach the "
                 "next shard's; use one shard for each worker, or whole_paths=True"
             )
 

@@ -13,9 +13,10 @@ from rlkit.envs.batch.team import AGE, LEFT, REWARD, TERMINATED
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.rewards import team_return
 from rlkit.envs.spec import EnvSpec, check_fit
-from rlkit.logger.text import warn
 from rlkit.samplers.agents import Agents, Stretch, check_agents
 from rlkit.types import Actor, Episode, Path, Policy
+
+_LATE = "late_rewards"  # (agents,), for those whose last steps lie in an earlier path of the team
 
 
 def agents_of(env: EnvRecipe) -> Agents:
@@ -37,7 +38,17 @@ class TeamOfAgents(Agents):
 
     def split(self, paths: list[Path], joins_observations: bool = False) -> list[Path]:
         agents = self.env.agents
-        return [part for path in paths for part in _agent_paths(path, agents, joins_observations)]
+        parts = [part for path in paths for part in _agent_paths(path, agents, joins_observations)]
+        for part in (part for part in parts if _LATE in part):
+            raise InputError(
+                f"{agents[part[_LATE].nonzero()[0][0]]} got a reward after it had left, and an "
+                "earlier batch held its last step. Sample with whole_paths=True, or let the env "
+                "pay an agent when it leaves, or keep it in the episode until it has been paid"
+            )
+        return parts
+
+    def split_for_totals(self, paths: list[Path]) -> list[Path]:
+        return [part for path in paths for part in _agent_paths(path, self.env.agents, False)]
 
     def count_steps(self, paths: Sequence[Path]) -> int:
         return sum(len(stretch.timesteps) for stretch in self.stretches(paths))
@@ -56,23 +67,27 @@ class TeamOfAgents(Agents):
         """Until the episode ends, returns and discounted returns are kept by agent, (2, agents).
         They are nan for an agent that has not acted."""
         sums = episode.setdefault("agent_returns", np.full((2, len(self.env.agents)), np.nan))
-        index, discounted = (
-            path["agent_index"][0],
-            path["rewards"] * discount ** path["team_timesteps"],
-        )
+        last_discounts = episode.setdefault("last_discounts", np.ones(len(self.env.agents)))
+        if _LATE in path:
+            sums += path[_LATE], path[_LATE] * last_discounts
+        index, discounts = path["agent_index"][0], discount ** path["team_timesteps"]
         if np.isnan(sums[0, index]):
             sums[:, index] = 0
-        sums[:, index] += path["rewards"].sum(), discounted.sum()
+        sums[:, index] += path["rewards"].sum(), (path["rewards"] * discounts).sum()
+        last_discounts[index] = discounts[-1]
 
     def finish(self, episode: Episode) -> None:
-        sums = episode["agent_returns"]
+        sums, _ = episode["agent_returns"], episode.pop("last_discounts")
         for key, vector in zip(("return", "discounted_return"), sums, strict=True):
             episode[key] = team_return(self.env.origin.reward_metric, vector)
         episode["agent_returns"] = dict(zip(self.env.agents, sums[0].tolist(), strict=True))
 
 
 def _agent_paths(path: Path, agents: Sequence[Any], joins_observations: bool) -> list[Path]:
-    """A path for each stay of each agent within a team's path."""
+    """A path for each stay of each agent within a team's path.
+
+    What an agent gets after a stay is added to the last step of that stay.
+    """
     n, outcomes = len(path["rewards"]), path["env_infos"]["outcomes"]
     seen = np.concatenate([path["observations"], path["last_observation"][None]])
     seen, actions = (
@@ -80,16 +95,15 @@ def _agent_paths(path: Path, agents: Sequence[Any], joins_observations: bool) ->
         path["actions"].reshape(n, len(agents), -1),
     )
     per_actor = len(agents) // len(path["agent_infos"])
-    paths = []
+    paths, late = [], np.zeros(len(agents))
     for index, agent in enumerate(agents):
         outcome, env_infos = outcomes[:, index], path["env_infos"]["agents"].get(index, {})
         agent_infos = path["agent_infos"][str(index // per_actor)]
         acted = seen[:n, index, -1] > 0
-        if outcome[~acted, REWARD].any():
-            warn(
-                f"{agent} got a reward for a step in which it did not act, and no path or return "
-                "holds that reward; keep the agent in the episode until it has had its rewards"
-            )
+        # Each step's reward goes to the agent's latest step, counted from 1. It is 0 if none.
+        latest = np.maximum.accumulate(np.arange(1, n + 1) * acted)
+        credited = np.bincount(latest, outcome[:, REWARD], n + 1)
+        late[index], rewards = credited[0], credited[1:]
         edges = np.flatnonzero(np.diff(acted, prepend=False, append=False))
         for start, stop in edges.reshape(-1, 2).tolist():
             steps, (terminated, left) = slice(start, stop), outcome[stop - 1, [TERMINATED, LEFT]]
@@ -97,7 +111,7 @@ def _agent_paths(path: Path, agents: Sequence[Any], joins_observations: bool) ->
                 {
                     "observations": seen[steps, index, :-1].copy(),
                     "actions": actions[steps, index].copy(),
-                    "rewards": outcome[steps, REWARD].copy(),
+                    "rewards": rewards[steps].copy(),
                     "terminals": outcome[steps, TERMINATED] > 0,
                     "timesteps": outcome[steps, AGE].astype(int),
                     "env_infos": take_rows(env_infos, steps) if isinstance(env_infos, dict) else {},
@@ -117,6 +131,8 @@ def _agent_paths(path: Path, agents: Sequence[Any], joins_observations: bool) ->
             elif "states" in path:
                 last_state = path["states"][stop] if stop < n else path["last_state"]
                 paths[-1].update(states=path["states"][steps].copy(), last_state=last_state.copy())
+    if late.any():
+        paths[0][_LATE] = late
     paths[-1]["team_done"] = bool(path["terminals"][-1] or path["truncated"])
     return paths
 

@@ -33,7 +33,7 @@ def add_up(traces: Iterable[Trace], env: EnvRecipe, discount: float) -> list[Epi
     """The episodes in consecutive traces, in env order."""
     tracker, agents, episodes = EpisodeTracker(), agents_of(env), []
     for trace in traces:
-        episodes += tracker.add(agents.split(build_paths([trace])), discount, env)
+        episodes += tracker.add(agents.split_for_totals(build_paths([trace])), discount, env)
     return sorted(episodes, key=lambda episode: episode["env_index"])
 
 

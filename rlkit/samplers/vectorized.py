@@ -40,10 +40,10 @@ from rlkit.samplers.backends.pool import WorkerPool
 from rlkit.samplers.calls import CallHistory, Message
 from rlkit.samplers.cautions import (
     check_policy,
+    refuse_shared_state,
     warn_of_endless_episodes,
     warn_of_env_habits,
     warn_of_overshoot,
-    warn_of_shared_state,
 )
 from rlkit.samplers.loop import Job, Report
 from rlkit.samplers.paths import Source, build_paths, note_source
@@ -192,7 +192,7 @@ class VectorizedSampler:
                 + actor.why_untraced
             )
         if until == "step" and min(self.env.origin.n_shards, self.n_envs) > self.n_parallel:
-            warn_of_shared_state(actor)
+            refuse_shared_state(actor)
         shares = self._collect(itr, actor, quotas, until, reset_args, reset_options)
         paths = build_paths([trace for share in shares for trace in share.traces])
         if self.max_path_length is None and until == "step":

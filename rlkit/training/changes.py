@@ -7,14 +7,13 @@ import numpy as np
 import torch
 
 from rlkit.checks import InputError
-from rlkit.logger.text import warn
 from rlkit.policies.modules import to_numpy
 from rlkit.run.keys import Keys
 from rlkit.types import Policy
 
 
 class ChangeWatch:
-    """Sees to it that a change takes effect, or else is reported."""
+    """Sees to it that a change takes effect, or else is refused."""
 
     __rlkit_keys__ = Keys(fixed={"sampled_policy": "policy"}, transient=("settings", "weights"))
     settings: Mapping[str, Any] = {}
@@ -26,11 +25,13 @@ class ChangeWatch:
     def pass_on_settings(
         self, algo: Any, names: Sequence[str], apply: Callable[[str], bool]
     ) -> None:
-        """Call `apply(name)` for each attribute that has changed. If that is false, undo it."""
+        """Call `apply(name)` for each attribute that has changed. If that is false, refuse."""
         for name, before in self.settings.items():
             if getattr(algo, name) != before and not apply(name):
-                warn(f"{name} cannot change once the algorithm is built, so it stays {before}")
-                setattr(algo, name, before)
+                raise InputError(
+                    f"{name} cannot change from {before} once the algorithm is built; pass it to "
+                    "the constructor"
+                )
         self.settings = {name: getattr(algo, name) for name in names}
 
     def pass_on_policy(self, policy: Policy, samplers: Sequence[Any]) -> None:

@@ -1,13 +1,13 @@
-"""What a run says about its env: how observations are read, and what may keep it from learning."""
+"""What a run says about its env: how observations are read, and which actions it cannot reach."""
 
 from typing import Any
 
 import numpy as np
 
+from rlkit.checks import InputError
 from rlkit.envs.bounds import real_ranges
-from rlkit.envs.reading import MASK_NAMES, Entry, for_convolutions
+from rlkit.envs.reading import Entry, for_convolutions
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.logger.text import warn
 from rlkit.policies.built_in import BuiltInPolicy
 from rlkit.policies.encoders.conv import ConvNet
 from rlkit.policies.encoders.custom import EncoderNet, has_encoder
@@ -71,54 +71,30 @@ def _by_channel(numbers: Any) -> str:
     return f"({text})" if np.ndim(numbers) else text
 
 
-def warn_of_unreached_actions(policy: Policy) -> None:
-    """A built-in Gaussian begins at 0, and explores a few standard deviations around it."""
+def refuse_unreachable_actions(policy: Policy, paths: list[Path]) -> None:
+    """Refuse a built-in Gaussian that cannot explore an action's range, and so could not learn.
+
+    `paths` are the run's first. A Gaussian begins at 0, unless its weights were set.
+    """
     arguments = policy.__rlkit_summary__() if isinstance(policy, BuiltInPolicy) else {}
-    if "init_std" not in arguments:
+    if "init_std" not in arguments or not paths:
         return
     assert isinstance(policy, BuiltInPolicy)
-    std, (centre, radius) = arguments["init_std"], real_ranges(policy.action_space)
-    reach = max(std, 1.0)  # a smaller standard deviation is the user's choice
+    space, std = policy.action_space, arguments["init_std"]
+    centre, radius = real_ranges(space)
     if arguments.get("normalize_actions"):
-        if np.any(radius < 10 * np.spacing(abs(centre).astype(np.float32))):
-            warn(
-                f"a policy acts in float32, which has too few values within {policy.action_space}; "
-                "train on normalize(env), or shift that range towards 0 in a wrapper"
+        if np.any((radius > 0) & (radius < 10 * np.spacing(abs(centre).astype(np.float32)))):
+            raise InputError(
+                f"a policy acts in float32, which has too few values within {space}; train on "
+                "normalize(env), or shift that range towards 0 in a wrapper"
             )
-    elif np.any((abs(centre) > 3 * reach) | (radius >= 10 * reach) | (radius < min(std, 1) / 20)):
-        warn(
-            f"{type(policy).__name__} begins with actions of about 0 ± {std:g}, which do not suit "
-            f"the bounds of {policy.action_space}; give the policy normalize_actions=True, or "
-            "train on normalize(env)"
-        )
-
-
-def warn_of_misscaled_images(policy: Policy, paths: list[Path]) -> None:
-    """A convolutional network trusts an image's bounds, which a wrapper may have left stale."""
-    member = policies_in(policy)[0]
-    if not (paths and isinstance(member, StochasticPolicy) and _scales_pixels(member)):
         return
-    seen = {entry.name for entry in seen_spec(member).__rlkit_reading__()}
-    for entry in for_convolutions(member.env_spec.__rlkit_reading__()):
-        if entry.layout and entry.is_scaled_by_bounds and entry.name in seen:
-            pixels = [path["observations"][:, entry.columns] for path in paths]
-            low, high = float(min(map(np.min, pixels))), float(max(map(np.max, pixels)))
-            bounds = float(entry.space.low.min()), float(entry.space.high.max())
-            if high > low and not 0.01 < (high - low) / (bounds[1] - bounds[0] or 1) < 10:
-                warn(
-                    f"{entry.name} is scaled by its bounds, {bounds[0]:g} to {bounds[1]:g}, but in "
-                    f"the first batch its values run from {low:g} to {high:g}; if they stay so, "
-                    "give its Box bounds that fit them, or the policy may learn little from it"
-                )
-
-
-def warn_of_unheeded_mask(env: EnvRecipe, paths: list[Path]) -> None:
-    if env.spec.__rlkit_mask__() or all(part.kind == "real" for part in env.action_space.parts()):
-        return
-    is_in_infos = any(name in path.get("env_infos", ()) for path in paths for name in MASK_NAMES)
-    if is_in_infos or env.__rlkit_has_mask_method__():
-        warn(
-            f"{env.origin.name} has an action mask in its {'infos' if is_in_infos else 'methods'}, "
-            "which the policy does not see, so it takes barred actions too; train on "
-            "with_action_mask(env), or pass --action-mask to rlkit train"
+    actions = np.concatenate([path["actions"] for path in paths])
+    real = np.hstack([actions[:, columns] for kind, columns in space.parts() if kind == "real"])
+    is_far = (radius > 0) & (abs(centre) - radius > 3 * max(std, 1.0))
+    if np.any(is_far & (abs(real - centre) > radius).all(0)):
+        raise InputError(
+            f"{type(policy).__name__} begins with actions of about 0 ± {std:g}, which are all "
+            f"clipped to one bound of {space}, so it could not learn; give the policy "
+            "normalize_actions=True, or train on normalize(env)"
         )

@@ -12,6 +12,7 @@ from rlkit.envs.batch.env_set import rows_of_instance
 from rlkit.envs.recipe import env_for, make_env
 from rlkit.logger.snapshots import files_due, write_snapshot
 from rlkit.logger.state import state as logger_state
+from rlkit.optimizers.untrained import warn_of_untrained_weights
 from rlkit.policies.per_agent import policies_in
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.arguments import summarize
@@ -26,12 +27,7 @@ from rlkit.training.action_bounds import adopt_action_bounds
 from rlkit.training.changes import ChangeWatch, refuse_diverged
 from rlkit.training.console import describe_finish, training_bar
 from rlkit.training.devices import check_device, on_device
-from rlkit.training.env_notes import (
-    describe_reading,
-    warn_of_misscaled_images,
-    warn_of_unheeded_mask,
-    warn_of_unreached_actions,
-)
+from rlkit.training.env_notes import describe_reading, refuse_unreachable_actions
 from rlkit.training.evaluation import Evaluator, evaluation_sampler
 from rlkit.training.length import DEFAULT_N_ITR, RunLength, check_length, is_reached
 from rlkit.training.row import Callback, ProgressRow
@@ -129,7 +125,6 @@ class TrainingLoop:
         self.eval_env = self.env
         if eval_env is not None:
             self.eval_env = env_for(policy, make_env(eval_env, reward_metric=reward_metric))
-        warn_of_unreached_actions(policy)
         self.sampler_cls, self.sampler_args = sampler_cls, dict(sampler_args or {})
         options = {
             "batch_size": batch_size,
@@ -202,6 +197,7 @@ class TrainingLoop:
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise InputError("callbacks must be a list of functions of (algo, itr, row)")
         logger_state().said.clear()
+        logger_state().outside_weights.clear()
         try:
             self._start_or_resume(callbacks)
             self._loop(callbacks)
@@ -232,6 +228,7 @@ class TrainingLoop:
                     stop = self._evaluate_if_due(itr)
                     stop |= row.call_back(callbacks, self, itr)
                     self._pass_on_settings()
+                    warn_of_untrained_weights(self)
                     cells = logger_state().row
                     logger.dump_tabular()
 
@@ -275,8 +272,7 @@ class TrainingLoop:
 
     def _count_steps(self, paths: list[Path]) -> int:
         if not self.total_env_steps:
-            warn_of_unheeded_mask(self.env, paths)
-            warn_of_misscaled_images(self.policy, paths)
+            refuse_unreachable_actions(self.policy, paths)
         self._run_length.pending_steps = n_steps = agents_of(self.env).count_steps(paths)
         self.total_env_steps += n_steps
         return n_steps

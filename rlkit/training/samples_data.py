@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 from rlkit.actors.random import RandomActor
 from rlkit.checks import InputError
 from rlkit.envs.masks import mask_columns
-from rlkit.policies.modules import evaluation_mode
+from rlkit.policies.modules import evaluation_mode, to_numpy
 from rlkit.policies.random import RandomPolicy
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.samplers.paths import source_of
@@ -53,19 +53,24 @@ def add_old_log_prob(
     if "old_log_prob" in samples_data:
         return dist
     # From torch, not from the actor: the two differ in the last bit, and the ratio must start at 1.
-    log_prob, start = dist.log_prob(samples_data["actions"]), 0
+    samples_data["old_log_prob"] = log_prob = dist.log_prob(samples_data["actions"])
+    of_learner, start = to_numpy(log_prob).copy(), 0
     for path in samples_data["paths"]:
-        stop = start + len(path["observations"])
+        steps = slice(start, start := start + len(path["observations"]))
         if (known := _log_prob_from_elsewhere(path, policy, params)) is not None:
-            log_prob[start:stop] = torch.as_tensor(known).to(log_prob)
-        start = stop
-    if not log_prob.isfinite().all():
+            log_prob[steps] = known = torch.as_tensor(known).to(log_prob)
+        # The path keeps them, in case it is learnt from again after the policy has moved.
+        path["old_log_prob"] = of_learner[steps] if known is None else to_numpy(known)
+    return dist
+
+
+def require_old_log_prob(samples_data: SamplesData) -> None:
+    """Refuse a batch on which a probability ratio has no meaning."""
+    if "old_log_prob" in samples_data and not samples_data["old_log_prob"].isfinite().all():
         raise InputError(
             "an action that was taken has no finite log-probability under the policy: it lies on "
             "or past the edge of the distribution's support, as when a tanh saturates"
         )
-    samples_data["old_log_prob"] = log_prob
-    return dist
 
 
 def _log_prob_from_elsewhere(path: Path, learner: Policy, params: Any) -> Any:

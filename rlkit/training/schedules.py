@@ -37,20 +37,13 @@ def is_constant(schedule: Any) -> bool:
 def follow_learning_rate(optimizer: Any, before: float, now: float) -> float:
     """A schedule has moved from `before` to `now`, which this returns.
 
-    Each group of weights keeps its ratio to the schedule. While that stands still, the optimizer is
-    left alone, so a user's own rates or torch scheduler work.
+    One group of weights takes the new value, and several are all scaled by one factor. While the
+    schedule stands still the optimizer is left alone, so a user's own rates or scheduler work.
     """
-    if now == before:
-        return now
-    groups = optimizer.param_groups
-    rates = [float(group["lr"]) for group in groups]
-    if rates != [before * group.get("schedule_ratio", math.nan) for group in groups]:
-        # These rates are new, or a user has set them, perhaps together with the schedule.
-        reference = now if now in rates and before not in rates else before
-        if len(set(rates)) == 1 or not reference:
-            reference = rates[0]
-        for group, rate in zip(groups, rates, strict=True):
-            group["schedule_ratio"] = rate / reference if reference else 1.0
+    groups = optimizer.param_groups if now != before else []
     for group in groups:
-        group["lr"] = now * group["schedule_ratio"]
+        if reference := before if len(groups) > 1 and before else float(groups[0]["lr"]):
+            group["schedule_ratio"] = float(group["lr"]) / reference  # kept for a rate of 0
+    for group in groups:
+        group["lr"] = now * group.get("schedule_ratio", 1.0)
     return now

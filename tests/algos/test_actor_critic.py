@@ -102,14 +102,10 @@ def test_a_callback_can_switch_desired_kl_off():
     assert rates_used(algo, switch_off)[0] == pytest.approx([0.03, 0.02, 0.03, 0.03])
 
 
-def test_a_subclass_may_keep_a_desired_kl_of_its_own():
-    class Own(PPO):
-        def __init__(self, *arguments, desired_kl, **keywords):
-            self.desired_kl = desired_kl
-            super().__init__(*arguments, **keywords)
-
-    algo = small(Own, learning_rate=0.03, **ALWAYS_TOO_FAR)
-    assert rates_used(algo)[0] == pytest.approx([0.03] * 4) and algo.desired_kl == 1e-12
+def test_desired_kl_may_be_set_after_the_algorithm_is_built():
+    algo = small(PPO, learning_rate=0.03, n_itr=3)
+    algo.desired_kl = 1e-12
+    assert rates_used(algo)[0] == pytest.approx([0.03, 0.02, 0.02 / 1.5])
 
 
 @pytest.mark.parametrize("baseline", [MLPBaseline, LinearFeatureBaseline])

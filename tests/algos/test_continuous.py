@@ -172,14 +172,12 @@ def test_critics_are_never_asked_about_an_action_past_the_bounds():
     algo = by_hand(TD3)
     q = algo.critics(torch.zeros(2, 1), torch.tensor([[-5.0], [50.0]]))
     assert q.tolist() == [[0, 4], [-1, 7]]
-    with pytest.warns(UserWarning, match="can act outside the bounds"):
-        SAC(Aim, rlkit.GaussianMLPPolicy(Aim), list(algo.critics), replay_capacity=9)
 
 
-def test_a_replay_of_the_users_with_another_discount_is_reported():
+def test_a_replay_of_the_users_with_another_discount_is_refused():
     algo = small_continuous(n_itr=1, discount=0.9)
     algo.replay = rlkit.ReplayBuffer(Walk, 50)
-    with pytest.warns(UserWarning, match=r"discount is 0.9, but algo.replay was made with 0.99"):
+    with pytest.raises(ValueError, match=r"discount is 0.9, but algo.replay was made with 0.99"):
         algo.train()
 
 

@@ -10,10 +10,8 @@ from rlkit import (
     MAMLTRPO,
     MAMLVPG,
     BatchMAMLPolopt,
-    GaussianMLPPolicy,
     LinearFeatureBaseline,
     MLPPolicy,
-    PointEnvRandGoal,
     adapt,
     load_policy,
     make_env,
@@ -241,11 +239,9 @@ def test_memory_levels_off_over_200_iterations(capfd):
     assert late_tensors == early_tensors and late_bytes - early_bytes < 100_000
 
 
-def test_maml_rls_names_point_to_ours():
+def test_a_batch_size_is_refused_with_the_argument_that_takes_its_place():
     with pytest.raises(TypeError, match="paths_per_task"):
         small_maml(batch_size=20)
-    with pytest.raises(TypeError, match="inner_lr"):
-        GaussianMLPPolicy(PointEnvRandGoal, grad_step_size=0.5)
 
 
 def test_an_env_without_tasks_is_told_what_to_add():

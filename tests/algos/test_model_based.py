@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.wrappers import TransformReward
 
 import rlkit
 from rlkit import MBMPO, METRPO, DynamicsEnsemble, RandomPolicy, VectorizedSampler, make_env
@@ -144,13 +143,11 @@ def test_the_known_rewards_and_endings_are_those_of_real_steps(name, arguments, 
     assert np.sqrt(np.mean((imagined_rewards - rewards) ** 2)) <= tolerance * rewards.std() + 1e-5
 
 
-def test_missing_or_wrong_rewards_are_reported():
+def test_missing_or_misshapen_rewards_are_refused():
     with pytest.raises(ValueError, match=r"(?s)those of Walk.*def reward\(observations, actions"):
         small_model_based(env=Walk)
     with pytest.raises(ValueError, match=r"one value for each of 5 rows, not the shape \(\)"):
         small_model_based(reward_fn=lambda obs, actions, next_obs: obs.sum())
-    with pytest.warns(UserWarning, match="far from those that the env gave"):
-        small_model_based(env=lambda: TransformReward(Glide(), abs), n_itr=1).train()
     with pytest.raises(ValueError, match="cannot predict Discrete"):
         DynamicsEnsemble(rlkit.EnvSpec(spaces.Discrete(3), spaces.Discrete(2)))
 

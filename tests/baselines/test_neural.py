@@ -135,7 +135,7 @@ class Counting(Own):
 
 @pytest.mark.parametrize(
     ("kind", "setting", "with_policy"),
-    [(Own, None, True), (Own, False, False), (Counting, None, False), (Counting, True, True)],
+    [(Own, None, True), (Own, False, False), (Counting, False, False), (Counting, True, True)],
 )
 def test_trains_with_policy_says_who_trains_a_critic(kind, setting, with_policy):
     baseline = kind(WalkWithState)
@@ -204,3 +204,8 @@ def test_what_cannot_work_is_refused_with_the_reason():
 
     with pytest.raises(ValueError, match=r"Wide\.forward must return .* one value for each"):
         Wide(Secret).predict(sample(Secret, 4)[0])
+
+
+def test_a_fit_that_would_never_be_called_is_refused():
+    with pytest.raises(ValueError, match="never call its own fit; set trains_with_policy"):
+        small(PPO, WalkWithState, None, Counting(WalkWithState))

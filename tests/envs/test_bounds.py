@@ -92,11 +92,14 @@ def test_a_bound_that_stands_for_infinity_scales_nothing(box):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_a_launcher_whose_policy_cannot_reach_the_range_is_warned():
-    with pytest.warns(match=r"normalize\(env\)"):
-        small(env=Dial)
-    small(env=normalize(Dial))
-    small(env=Dial, policy=MLPPolicy(Dial, normalize_actions=True))
+def test_a_launcher_whose_policy_cannot_reach_the_range_is_refused():
+    with pytest.raises(ValueError, match=r"all clipped to one bound.*normalize\(env\)"):
+        small(env=Dial).train()
+    small(env=normalize(Dial)).train()
+    small(env=Dial, policy=MLPPolicy(Dial, normalize_actions=True)).train()
+    shifted = MLPPolicy(Dial, ())
+    [*shifted.network.modules()][-1].bias.data += float(Dial().action_space.low.max()) + 1
+    small(env=Dial, policy=shifted).train()
 
 
 def test_a_nested_discrete_action_has_its_spaces_dtype():
@@ -106,7 +109,7 @@ def test_a_nested_discrete_action_has_its_spaces_dtype():
     sample(lambda: Echo(SEEN, actions), 5)
 
 
-def test_a_range_that_float32_cannot_resolve_gets_a_warning():
+def test_a_range_that_float32_cannot_resolve_is_refused():
     env = rlkit.make_env(lambda: Echo(SEEN, spaces.Box(1e6, 1e6 + 0.01, (1,), np.float64)))
-    with pytest.warns(match="too few values"):
+    with pytest.raises(ValueError, match="too few values"):
         small(env=env, policy=MLPPolicy(env, normalize_actions=True), n_itr=1).train()

@@ -1,4 +1,3 @@
-import warnings
 from functools import partial
 
 import gymnasium
@@ -10,7 +9,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import rlkit
 from rlkit import EnvSpec, MLPPolicy, evaluate, load_policy, make_env, with_action_mask
-from tests.helpers import sample, small, table
+from tests.helpers import sample, table
 from tests.toy_envs import Echo
 from tests.toy_teams import Signals
 
@@ -116,15 +115,6 @@ class Shown(Asked):
 @pytest.mark.parametrize("kind", [Told, Asked, Shown])
 def test_so_is_each_agents_in_a_team(kind):
     assert rewards(with_action_mask(kind)).all()
-
-
-@pytest.mark.parametrize("kind", [InInfo, InMethod, Told])
-def test_a_mask_that_is_not_heeded_gets_one_warning(kind):
-    with warnings.catch_warnings(record=True) as said:
-        warnings.simplefilter("always")
-        small(env=kind).train()
-        small(env=with_action_mask(kind)).train()
-    assert sum("with_action_mask" in str(warning.message) for warning in said) == 1
 
 
 @pytest.mark.parametrize("algo", ["ppo", "dqn"])

@@ -11,8 +11,8 @@ from rlkit import EnvSpec, load_policy, make_env, save_policy
 from rlkit.cli.main import main
 from rlkit.experiment.presets import make_variant
 from rlkit.run.files import read_json, write_json
-from tests.helpers import Recorder, sample, small, table
-from tests.toy_envs import Count, Echo
+from tests.helpers import sample, table
+from tests.toy_envs import Echo
 
 TWO = spaces.Discrete(2)
 PICTURE = spaces.Box(0, 255, (8, 8, 3), np.uint8)
@@ -133,15 +133,14 @@ def test_a_run_that_began_under_the_first_rules_goes_on_under_them(monkeypatch):
     env = registered(MISREAD, spaces.Box(100, 200, (1,)))
     settings = {"batch_size": 16, "n_parallel": 1, "seed": 1, "baseline": "conv", "resume": True}
     settings["learning_rate"] = 1e-3
-    with monkeypatch.context() as patch, pytest.warns(match="normalize"):
+    with monkeypatch.context() as patch:
         patch.setattr("rlkit.envs.spec.RULES", 1)
-        patch.setattr("rlkit.experiment.settings.RULES", 1)
         rlkit.train("ppo", env, log_dir="whole", n_itr=3, **settings)
         rlkit.train("ppo", env, log_dir="cut", n_itr=1, **settings)
-    write_json(path := Path("cut/metadata.json"), read_json(path) | {"reading_rules": 1})
-    with pytest.warns(match="normalize"):
-        rlkit.train("ppo", env, log_dir="cut", n_itr=2, **settings)
-        rlkit.resume_experiment("cut", n_itr=3)
+    first_release = {"reading_rules": 1, "versions": {"rlkit-polopt": "0.1.0"}}
+    write_json(path := Path("cut/metadata.json"), read_json(path) | first_release)
+    rlkit.train("ppo", env, log_dir="cut", n_itr=2, **settings)
+    rlkit.resume_experiment("cut", n_itr=3)
     assert table("cut") == table("whole")
 
 
@@ -203,18 +202,3 @@ def test_channels_whose_bounds_differ_are_each_scaled_by_their_own(axis):
     assert mean == pytest.approx(unit.get_action(image(0.2, -0.5, 0.75))[1]["mean"], 1e-4)
     run = rlkit.train("ppo", registered(with_depth), n_itr=1, batch_size=16, n_parallel=1)
     assert "less (0, 0, 1000), divided by (255, 2, 4000)" in (run / "debug.log").read_text()
-
-
-@pytest.mark.parametrize(("bound", "brightest"), [(255, 1), (1, 255), (255, 10)])
-def test_pixels_that_do_not_suit_their_bounds_get_a_warning(bound, brightest, recwarn):
-    class Camera(Count):
-        def __init__(self):
-            super().__init__()
-            self.observation_space = spaces.Box(0, bound, (8, 8))
-
-        def observe(self):
-            return brightest * np.eye(8)
-
-    small(Recorder, Camera, rlkit.ConvPolicy(Camera), n_itr=1).train()
-    said = [w for w in recwarn if f"its values run from 0 to {brightest};" in str(w.message)]
-    assert len(said) == (brightest != 10)

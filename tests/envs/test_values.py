@@ -1,10 +1,9 @@
 """The values that `step` and `reset` may return, from single envs, teams and vector envs."""
 
-import sys
 import threading
 from decimal import Decimal
 from fractions import Fraction
-from types import MappingProxyType, ModuleType
+from types import MappingProxyType
 
 import gymnasium
 import numpy as np
@@ -222,39 +221,6 @@ class NoSeed(Count):
         return super().reset()
 
 
-@pytest.mark.parametrize("cls", [NoOptions, NoSeed])
-def test_a_reset_needs_neither_options_nor_a_seed(cls):
-    registered = gymnasium.envs.registration.EnvSpec("Old-v0", cls, max_episode_steps=9)
-    for env in (cls, cls(), registered, lambda: gymnasium.wrappers.TimeLimit(cls(), 9)):
-        first, again = (evaluate(RandomPolicy(env), env, 2, seed=1) for _ in range(2))
-        assert first["lengths"].tolist() == [3, 3]
-        assert first["returns"].tolist() == again["returns"].tolist()
-    with pytest.raises(ValueError, match=r"has no parameter `options`.*'start'"):
-        VectorizedSampler(cls, RandomPolicy(cls), 1).obtain_samples(reset_options={"start": 1})
-
-
-def test_an_env_of_the_old_gym_package_gets_the_line_that_converts_it(monkeypatch):
-    base = type("Env", (), {"__module__": "gym.core", "step": None, "reset": None})
-    old = type("Old", (type("Base", (base,), {}),), {})
-    module = ModuleType("gym.envs")
-    module.registry = {"OnlyInGym-v0": None}
-    monkeypatch.setitem(sys.modules, "gym.envs", module)
-    with_old_space = Count()
-    with_old_space.action_space = type("Box", (), {"__module__": "gym.spaces.box"})()
-    registered = gymnasium.envs.registration.EnvSpec("Old-v0", old)
-    for env in (old, old(), registered, "OnlyInGym-v0", with_old_space):
-        for use in (make_env, RandomPolicy):
-            with pytest.raises(ValueError, match=r"old gym package.*shimmy.GymV26CompatibilityV0"):
-                use(env)
-
-
-def test_a_step_of_four_values_is_named_even_within_a_time_limit():
-    old = type("Old", (Count,), {"step": lambda self, action: (self.observe(), 1, False, {})})
-    env = make_env(gymnasium.envs.registration.EnvSpec("Old-v0", old, max_episode_steps=9))
-    with pytest.raises(ValueError, match=r"env 0 at step 0.*step must return.*not 4 values"):
-        rollout(env, RandomPolicy(env))
-
-
 @pytest.mark.parametrize(
     ("space", "value", "extra"),
     [
@@ -266,3 +232,26 @@ def test_an_entry_that_the_space_lacks_is_left_out_with_a_warning(space, value, 
     env = single("observation", value, space)
     with pytest.warns(UserWarning, match=rf"entries \[{extra}\] are left out"):
         rollout(env, RandomPolicy(env))
+
+
+def test_a_reset_gets_options_only_if_there_are_any_and_always_a_seed():
+    assert evaluate(RandomPolicy(NoOptions), NoOptions, 2)["lengths"].tolist() == [3, 3]
+    with pytest.raises(TypeError, match=r"NoSeed.reset.*'seed'"):
+        evaluate(RandomPolicy(NoSeed), NoSeed, 2)
+
+
+@pytest.mark.parametrize("n_envs", [1, 3])
+@pytest.mark.parametrize("n_steps", [0, 7])
+def test_an_envs_stop_iteration_reaches_the_caller(n_envs, n_steps):
+    class UsedUp(Count):
+        def __init__(self):
+            super().__init__()
+            self.data = iter(range(n_steps))
+
+        def step(self, action):
+            next(self.data)
+            return super().step(action)
+
+    with pytest.raises(RuntimeError, match="StopIteration") as caught:
+        VectorizedSampler(UsedUp, RandomPolicy(UsedUp), 99, 5, n_envs).obtain_samples()
+    assert "raised by env 0" in caught.value.__cause__.__notes__[0]

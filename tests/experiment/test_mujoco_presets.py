@@ -1,7 +1,5 @@
 """The MuJoCo presets have more to say than the others, and must not get in a user's way."""
 
-import json
-
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
@@ -9,7 +7,6 @@ from gymnasium.wrappers import TransformObservation
 
 from rlkit import load_progress, train
 from rlkit.experiment.presets import make_variant
-from tests.helpers import ROOT
 
 SHORT = {"batch_size": 32, "n_envs": 2, "n_itr": 1, "n_parallel": 1, "seed": 1}
 
@@ -80,11 +77,3 @@ def test_the_presets_suit_other_parts_and_spaces(algo, settings):
 def as_pixels(env):
     pixels = np.zeros((12, 12, 3), np.uint8)
     return TransformObservation(env, lambda _: pixels, Box(0, 255, pixels.shape, np.uint8))
-
-
-@pytest.mark.parametrize("algo", ["trpo", "tnpg", "ppo"])
-def test_a_run_of_the_first_release_is_asked_for_the_variant_that_it_has(algo):
-    released = json.loads((ROOT / "tests/fixtures/presets-0.1.0.json").read_text())[algo]
-    assert len(released) == 3
-    for env, variant in released.items():
-        assert make_variant(algo, env, {}, rules=1) == variant

@@ -88,3 +88,16 @@ def test_a_bad_wrapper_gives_one_line_and_no_directory(flags, message, capsys):
     assert main(["train", "vpg", "CartPole-v1", "--wrapper", *flags]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not list(Path().iterdir())
+
+
+def test_lists_become_the_arrays_or_the_tuples_that_gymnasiums_wrappers_take():
+    wrappers = [
+        'gymnasium.wrappers:RescaleObservation={"min_obs": [0, 0, -1], "max_obs": [1, 2, 1]}',
+        'gymnasium.wrappers:FrameStackObservation={"stack_size": 2, "padding_type": [0, 1, 0]}',
+        'gymnasium.wrappers:ReshapeObservation={"shape": [6]}',
+        'gymnasium.wrappers:RescaleAction={"min_action": [3], "max_action": [4]}',
+    ]
+    env = make_env(to_be_wrapped("Pendulum-v1", wrappers))
+    assert env.observation_space.high.tolist() == [1, 2, 1] * 2
+    assert (env.action_space.low, env.action_space.high) == (3, 4)
+    assert env.build().reset(seed=0)[0][:3].tolist() == [0, 1, 0]

@@ -208,8 +208,7 @@ def test_the_log_says_which_entries_the_policy_sees_and_how_its_encoder_gets_the
     policy = rlkit.ConvPolicy(
         Filmed(), encoder=Spy(), observation_keys=["camera", "seen"], normalize_obs=True
     )
-    with pytest.warns(UserWarning, match="camera is scaled by its bounds, 0 to 200"):
-        small(VPG, Filmed, policy, rlkit.ZeroBaseline(Filmed), n_itr=1, batch_size=4).train()
+    small(VPG, Filmed, policy, rlkit.ZeroBaseline(Filmed), n_itr=1, batch_size=4).train()
     (line,) = (line for line in capsys.readouterr().out.splitlines() if "are read as" in line)
     assert set(line.partition("read as ")[2].split("; ")) == {
         "camera: image (6, 6), flattened, divided by 200",

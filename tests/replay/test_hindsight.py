@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
-from gymnasium.wrappers import TransformReward
 
 from rlkit import (
     DQN,
@@ -156,11 +155,6 @@ def test_an_env_that_is_no_goal_env_is_told_what_it_lacks():
 
     with pytest.raises(ValueError, match=r"Goalless lacks the observation 'desired_goal'$"):
         HindsightReplay(Goalless, 10)
-
-
-def test_rewards_that_compute_reward_would_not_give_are_reported():
-    with pytest.warns(UserWarning, match="not what the env's compute_reward gives"):
-        filled(lambda: TransformReward(Line(), lambda reward: 2 * reward))
 
 
 def test_dqn_flips_bits_with_hindsight():

@@ -207,12 +207,10 @@ def test_an_agent_counts_only_in_the_episodes_that_it_plays(metric):
         assert np.isnan(row[f"{prefix}AverageReturn/c"])
 
 
-def test_a_metric_that_needs_an_absent_agent_says_why_it_gives_nan():
+def test_a_metric_that_needs_an_absent_agent_is_refused():
     env = make_env(Bench, reward_metric=lambda returns: returns[0] + returns[2])
-    with pytest.warns(UserWarning, match="some agents took no part"):
-        result = evaluate(RandomPolicy(env.spec), env, 1)
-    assert np.isnan(result["returns"]).all()
-    assert np.array_equal(result["agent_returns"], [[-4, -4, np.nan]], equal_nan=True)
+    with pytest.raises(ValueError, match="some agents took no part"):
+        evaluate(RandomPolicy(env.spec), env, 1)
 
 
 class Careless(Shifts):
@@ -245,12 +243,47 @@ def test_careless_lists_of_agents_give_true_paths(listing):
     assert all(path["terminals"][-1] for path in paths)
 
 
-def test_neither_an_unknown_agent_nor_a_reward_for_an_absent_one_is_dropped_silently():
+class PaysLate(Careless):
+    """ "a" gets 1 for each of its two steps, and then 3 at each of the three steps without it."""
+
+    late_reward = 3
+
+
+def test_a_reward_for_an_agent_that_has_left_goes_to_its_last_step():
+    a, b = rollout(PaysLate, RandomPolicy(PaysLate))
+    assert a["rewards"].tolist() == [1, 10] and b["rewards"].tolist() == [1] * 5
+
+
+@pytest.mark.parametrize("steps_per_trace", [1, 3, 1024])
+def test_an_evaluation_counts_such_a_reward_however_it_is_cut(steps_per_trace, monkeypatch):
+    monkeypatch.setattr("rlkit.samplers.backends.group.steps_per_trace", lambda _: steps_per_trace)
+    (row,) = rows_of(small(env=PaysLate, n_itr=1, discount=0.5, eval_interval=1, eval_episodes=1))
+    for prefix in "", "Eval":
+        assert (row[f"{prefix}AverageReturn/a"], row[f"{prefix}AverageReturn"]) == (11, 8)
+        assert row[f"{prefix}AverageDiscountedReturn"] == (1 + 10 / 2 + 31 / 16) / 2
+
+
+def test_such_a_reward_is_refused_if_an_earlier_batch_had_the_last_step():
+    with VectorizedSampler(PaysLate, RandomPolicy(PaysLate), 2, whole_paths=False) as sampler:
+        sampler.obtain_samples()
+        with pytest.raises(ValueError, match=r"a got a reward after it had left.*whole_paths=True"):
+            sampler.obtain_samples()
+
+
+def test_a_reward_for_an_agent_that_has_not_yet_joined_goes_to_its_first_step():
+    class PaysEarly(Shifts):
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, {"late": 100} | {a: rewards[a] for a in actions}, *rest
+
+    plain, paid = (rollout(env, RandomPolicy(env))[-1] for env in (Shifts, PaysEarly))
+    assert (paid["rewards"] - plain["rewards"]).tolist() == [100, 0, 0]
+
+
+def test_an_unknown_agent_is_refused():
     policy = RandomPolicy(Careless)
     with pytest.raises(ValueError, match="reset of env 0: 'x' is not among the possible_agents"):
         rollout(type("Env", (Careless,), {"agents": ["a", "x"]}), policy)
-    with pytest.warns(UserWarning, match="a got a reward for a step in which it did not act"):
-        rollout(type("Env", (Careless,), {"late_reward": 3}), policy)
 
 
 @pytest.mark.parametrize("gone", [{"observation": None}, {"action_mask": []}])

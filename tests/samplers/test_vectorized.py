@@ -206,8 +206,8 @@ def test_an_impossible_request_is_refused(arguments, message):
         sample(Count, 3, **arguments)
 
 
-def test_a_policy_for_the_normalized_env_is_warned_of_on_the_raw_one():
-    with pytest.warns(UserWarning, match="normalize"):
+def test_a_policy_for_the_normalized_env_is_refused_on_the_raw_one():
+    with pytest.raises(ValueError, match="normalize"):
         sample("Pendulum-v1", 1, RandomPolicy(normalize("Pendulum-v1")))
 
 

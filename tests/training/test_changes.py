@@ -37,12 +37,10 @@ def test_a_callbacks_discount_and_n_step_reach_the_replay_buffer_and_survive_a_r
 
 
 @pytest.mark.parametrize("name", ["n_envs", "replay_capacity", "priority_exponent"])
-def test_an_argument_that_cannot_change_in_mid_run_is_put_back_with_a_warning(name):
+def test_an_argument_that_cannot_change_in_mid_run_is_refused(name):
     algo = small_dqn(n_itr=1)
-    before = getattr(algo, name)
-    with pytest.warns(UserWarning, match=f"{name} cannot change"):
+    with pytest.raises(ValueError, match=f"{name} cannot change"):
         algo.train([lambda algo, itr, row: setattr(algo, name, 1)])
-    assert getattr(algo, name) == before
 
 
 def test_the_sampler_follows_a_policy_that_replaces_the_first():

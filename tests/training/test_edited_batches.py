@@ -36,16 +36,24 @@ def test_old_log_prob_is_that_of_the_weights_at_the_time_of_sampling(by_params):
     np.testing.assert_allclose(batch["old_log_prob"], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("key", "added_in", "message"),
-    [("bonus", {1}, "leaves out"), ("weights", {0, 1}, "leaves out"), ("bonus", {0}, "is nan")],
-)
-def test_dqn_goes_on_when_an_added_key_does_not_fit_the_buffer(key, added_in, message):
+def adding(key, iterations):
     class Adding(DQN):
         def shape_rewards(self, itr, path):
-            if itr in added_in:
-                path[key] = np.ones(len(path["rewards"]))
+            if itr in iterations:
+                path[key] = np.ones(len(path["rewards"]), int)
             return path["rewards"]
 
-    with pytest.warns(UserWarning, match=message):
-        assert rows_of(small_dqn(algo=Adding, n_itr=2))[1]["TotalUpdates"] > 0
+    return small_dqn(algo=Adding, n_itr=3, replay_capacity=500)
+
+
+@pytest.mark.parametrize("iterations", [{0}, {1}, {1, 2}])
+def test_a_key_that_only_some_paths_get_is_nan_in_the_others(iterations):
+    (algo := adding("bonus", iterations)).train()
+    (steps,) = algo.replay.steps_since(0)[1]
+    expected = np.repeat([1 if itr in iterations else np.nan for itr in range(3)], 24)
+    np.testing.assert_array_equal(steps["bonus"], expected)
+
+
+def test_a_key_with_a_name_that_samples_use_is_refused():
+    with pytest.raises(ValueError, match="uses the name 'weights'"):
+        adding("weights", {0}).train()

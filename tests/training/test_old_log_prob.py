@@ -1,3 +1,4 @@
+import copy
 import math
 
 import numpy as np
@@ -88,3 +89,18 @@ def test_a_users_old_log_prob_is_kept_on_the_paths_that_have_it(n_marked):
         path["old_log_prob"] = np.full(2, -7.0)
     expected = [-7] * 2 * n_marked + [-math.log(4)] * 2 * (3 - n_marked)
     assert processed(paths, env)["old_log_prob"].tolist() == pytest.approx(expected)
+
+
+def test_a_path_that_is_learnt_from_again_keeps_the_probabilities_that_drew_it():
+    class Reusing(Recorder):
+        def obtain_samples(self, itr):
+            earlier = copy.deepcopy(self.seen[-1]["paths"][:2]) if itr else []
+            return earlier + super().obtain_samples(itr)
+
+        def optimize_policy(self, itr, samples_data):
+            super().optimize_policy(itr, samples_data)
+            self.policy.set_param_values(self.policy.get_param_values() + 0.1)
+
+    (algo := small(Reusing)).train()
+    for batch in algo.seen:
+        torch.testing.assert_close(batch["old_log_prob"], gaussian_log_prob(batch))

@@ -17,14 +17,14 @@ from rlkit.actors.base import state_dim_of
 from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.maml.groups import TaskGroup, task_mean
 from rlkit.algos.maml.inner import INNER_LOSSES, PAPER_ESTIMATES, InnerLoop, OfTask, default_n_envs
-from rlkit.algos.networks import request_states, require_second_derivative
+from rlkit.algos.networks import request_states, require_policy_gradient, require_second_derivative
 from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
 from rlkit.envs.origin import probe
 from rlkit.envs.recipe import make_env
 from rlkit.envs.tasks.contract import require_tasks
 from rlkit.policies.layers import second_derivatives
-from rlkit.policies.modules import Weights
-from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
+from rlkit.policies.modules import Weights, evaluation_mode
+from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
 from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.vectorized import VectorizedSampler
@@ -55,8 +55,7 @@ class BatchMAMLPolopt(BatchPolopt):
     _last_inner_loop: InnerLoop | None = None
     __rlkit_refused_arguments__: ClassVar = {
         "baseline_prefits": "MAML always fits the baseline first, so it has no baseline_prefits",
-        "batch_size": "MAML counts episodes for each task: maml_rl's batch_size is paths_per_task",
-        "grad_step_size": "maml_rl's grad_step_size is inner_lr",
+        "batch_size": "MAML counts episodes for each task, in paths_per_task",
         "whole_paths": "MAML always samples whole episodes, so it has no whole_paths",
     }
     policy: StochasticPolicy
@@ -92,7 +91,7 @@ class BatchMAMLPolopt(BatchPolopt):
         if check_int("n_envs", kwargs["n_envs"]) % self.meta_batch_size:
             raise InputError(f"n_envs must be a multiple of meta_batch_size, {meta_batch_size}")
         super().__init__(env, policy, baseline, bootstrap_truncated=bootstrap_truncated, **kwargs)
-        require_stochastic(policy, type(self))
+        require_policy_gradient(policy, type(self))
         if state_dim_of(policy):
             raise InputError(f"MAML cannot adapt {type(policy).__name__}, which is recurrent")
         if not self.first_order:
@@ -112,10 +111,11 @@ class BatchMAMLPolopt(BatchPolopt):
             before = perf_counter()
             by_task = self.obtain_samples(itr, tasks, weights[-1] if step else None, str(step))
             sampling_time += perf_counter() - before
-            batches = [self.process_samples(itr, paths) for paths in by_task.values()]
+            with evaluation_mode(self.policy):
+                batches = [self.process_samples(itr, paths) for paths in by_task.values()]
             paths = [path for batch in batches for path in batch["paths"]]
             self._count_steps(paths)
-            with logger.tabular_prefix(str(step)):
+            with logger.tabular_prefix(str(step)), evaluation_mode(self.policy):
                 mean_return = self._complete_and_record(batches, weights[-1])
                 self.log_diagnostics(paths)
             steps.append(batches)
@@ -125,7 +125,11 @@ class BatchMAMLPolopt(BatchPolopt):
 
         samples_data = {"tasks": tasks, "steps": steps, "params": weights, "paths": paths}
         all_paths = [path for step in steps for task in step for path in task["paths"]]
-        with updating_obs_stats(self, all_paths), second_derivatives():
+        with (
+            updating_obs_stats(self, all_paths),
+            evaluation_mode(self.policy),
+            second_derivatives(),
+        ):
             self.optimize_policy(itr, dict(samples_data))
         logger.record_tabular("OptimizeTime", perf_counter() - start - sampling_time)
         return samples_data
@@ -217,7 +221,7 @@ class BatchMAMLPolopt(BatchPolopt):
             by_task = sampler.obtain_samples(
                 itr, n_paths=n_paths, reset_args=tasks, params=weights, return_dict=True, log=False
             )
-            with recorded_apart():
+            with recorded_apart(), evaluation_mode(self.policy):
                 batches = [scratch.process_samples(itr, paths) for paths in by_task.values()]
             for batch, task_weights in zip(batches, weights, strict=True):
                 add_old_log_prob(batch, self.policy, task_weights)

@@ -16,6 +16,7 @@ from rlkit.baselines.inputs import reads_states
 from rlkit.checks import InputError, check_bool, check_int, check_optional_int
 from rlkit.envs.spec import check_fit
 from rlkit.logger.table import record_mean
+from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.random import RandomPolicy
 from rlkit.policies.statistics import update_obs_stats
 from rlkit.policies.stochastic import StochasticPolicy
@@ -89,8 +90,10 @@ class ModelBasedPolopt(TRPO):
         """Real paths are sampled, the models are fitted, and the policy learns in the models."""
         paths = self.obtain_samples(itr)
         self._count_steps(paths)
-        self._rules.warn_of_misfit(paths)
-        self.log_diagnostics(paths)
+        self._rules.check_rewards(paths, self.real_paths)
+        self._rules.check_endings([*self.real_paths, *paths], self.max_path_length)
+        with evaluation_mode(self.policy):
+            self.log_diagnostics(paths)
         self.real_paths += [{key: path[key] for key in _KEPT} for path in paths]
         update_obs_stats(self.policy, paths)
 
@@ -100,7 +103,7 @@ class ModelBasedPolopt(TRPO):
         logger.record_tabular("ModelEpochs", fit["n_epochs"])
 
         steps_before = self.total_imagined_steps
-        with timed("OptimizeTime"), MergedRow(self.log_infos) as row:
+        with timed("OptimizeTime"), MergedRow(self.log_infos) as row, evaluation_mode(self.policy):
             row.episodes = self._episodes.add(paths, self.discount, self.env)
             self.improve_policy(itr, row.repeat(self.policy_steps))
         logger.record_tabular("PolicySteps", len(row.rows))

@@ -16,7 +16,7 @@ from rlkit.envs.recipe import EnvRecipe, as_spec
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.policies.encoders.mlp import activate, check_nonlinearity, check_sizes, check_weights
-from rlkit.policies.modules import to_numpy
+from rlkit.policies.modules import evaluation_mode, to_numpy
 from rlkit.policies.stock import StockModule
 from rlkit.tracing.marks import traceable
 from rlkit.types import Path
@@ -171,7 +171,8 @@ class DynamicsEnsemble(StockModule):
 
     @torch.no_grad()
     def _outputs(self, inputs: Tensor) -> Tensor:
-        return torch.cat([self(chunk) for chunk in inputs.split(_CHUNK, 1)], 1)
+        with evaluation_mode(self):
+            return torch.cat([self(chunk) for chunk in inputs.split(_CHUNK, 1)], 1)
 
     # Learning
 

@@ -15,19 +15,28 @@ from rlkit.envs.origin import Origin
 from rlkit.envs.recipe import EnvRecipe, make_env
 from rlkit.envs.spec import check_fit
 from rlkit.policies.modules import to_numpy
+from rlkit.policies.random import RandomPolicy
 from rlkit.run.seeds import derive_generator, derive_seed
 from rlkit.run.stored import load_stored
+from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.types import Cut, Path, Step
 
 if TYPE_CHECKING:
     from rlkit.algos.model_based.dynamics import DynamicsEnsemble
 
 _BLEW_UP = "blew_up"  # the info of a step whose prediction was refused
+_N_TRIAL_STEPS = 200
 _MAX_DEVIATIONS = 100  # from the mean of the real observations, past which one has blown up
 
 
 def has_blown_up(path: Path) -> bool:
     return bool(path["env_infos"].get(_BLEW_UP, [0])[-1] == 1)
+
+
+def _random_paths(env: EnvRecipe) -> list[Path]:
+    options: dict[str, Any] = {"whole_paths": False, "n_parallel": 1, "backend": "process"}
+    with VectorizedSampler(env, RandomPolicy(env), _N_TRIAL_STEPS, seed=0, **options) as sampler:
+        return sampler.obtain_samples(log=False)
 
 
 class Imagination:
@@ -47,6 +56,12 @@ class Imagination:
         self.rules = TaskRules(self.env, reward_fn, done_fn)
         self.starts, self.horizon = starts, horizon
         self.check()
+        if reward_fn is None and not self.env.origin.is_vector_instance:
+            # The functions that rlkit has found know nothing of the wrappers around the env.
+            paths = _random_paths(self.env)
+            self.rules.check_rewards(paths)
+            if done_fn is None:
+                self.rules.check_endings(paths, self.env.spec.max_path_length)
 
     def check(self) -> None:
         self.horizon = check_optional_int("horizon", self.horizon)
@@ -119,7 +134,7 @@ class ModelBatch:
     def reset(self, rows: list[int], seeds: list[int | None], options: list[Any]) -> np.ndarray:
         self._n_steps[rows] = self._first_timesteps[rows] = 0
         if self.env.starts is None:
-            self._obs[rows] = list(map(self._real_reset, options))
+            self._obs[rows] = [self._real_reset(its_options) for its_options in options]
         else:
             observations, timesteps = self.env.starts
             drawn = self._rng.integers(len(timesteps), size=len(rows))

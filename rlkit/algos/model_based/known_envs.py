@@ -61,12 +61,14 @@ class Runner:
         self.speed_weight = settings["_forward_reward_weight"]
         self.control_weight = settings["_ctrl_cost_weight"]
 
-    def reward(self, obs: np.ndarray, actions: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+    def speed(self, obs: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
         if self.sees_position:
-            speed = (next_obs[:, 0] - obs[:, 0]) / self.dt
-        else:
-            speed = (obs[:, self.n_positions] + next_obs[:, self.n_positions]) / 2
-        return self.speed_weight * speed - self.control_weight * np.square(actions).sum(1)
+            return (next_obs[:, 0] - obs[:, 0]) / self.dt
+        return (obs[:, self.n_positions] + next_obs[:, self.n_positions]) / 2
+
+    def reward(self, obs: np.ndarray, actions: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+        effort = np.square(actions).sum(1)
+        return self.speed_weight * self.speed(obs, next_obs) - self.control_weight * effort
 
 
 class Walker(Runner):
@@ -96,7 +98,7 @@ class Walker(Runner):
 
 
 # By the env's very class, as a subclass may have other rewards.
-_RULES: dict[str, Any] = {
+KNOWN_RULES: dict[str, Any] = {
     "gymnasium.envs.classic_control.pendulum.PendulumEnv": Pendulum,
     "gymnasium.envs.mujoco.inverted_pendulum_v5.InvertedPendulumEnv": InvertedPendulum,
     "gymnasium.envs.mujoco.half_cheetah_v5.HalfCheetahEnv": Runner,
@@ -110,7 +112,20 @@ _RULES: dict[str, Any] = {
 
 def known_rules(env: Any, obs_dim: int) -> dict[str, Any]:
     """An unwrapped env's `reward` and `done`, unless a wrapper has given it other observations."""
-    kind = _RULES.get(f"{type(env).__module__}.{type(env).__name__}")
+    kind = KNOWN_RULES.get(f"{type(env).__module__}.{type(env).__name__}")
     if kind is None or (rules := kind(env)).obs_dim != obs_dim:
         return {}
     return {name: getattr(rules, name) for name in ("reward", "done") if hasattr(rules, name)}
+
+
+def approximation_error(rules: Any, obs: np.ndarray, next_obs: np.ndarray, paths: Any) -> Any:
+    """The error that is to be expected in the rules' rewards for these real paths, (N,) or 0.
+
+    A runner's env reports its true speed. None if a wrapper has dropped that.
+    """
+    if not isinstance(rules, Runner):
+        return 0.0
+    if not all("x_velocity" in path["env_infos"] for path in paths):
+        return None
+    true_speed = np.concatenate([path["env_infos"]["x_velocity"] for path in paths])
+    return rules.speed_weight * (rules.speed(obs, next_obs) - true_speed)

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.algos.model_based.known_envs import known_rules
+from rlkit.algos.model_based.known_envs import KNOWN_RULES, approximation_error, known_rules
+from rlkit.baselines.critic import joined
 from rlkit.checks import InputError
 from rlkit.envs.bounds import centre_and_radius
 from rlkit.envs.origin import probe
@@ -16,9 +17,15 @@ from rlkit.envs.spaces import flat_space
 from rlkit.envs.spec import layers
 from rlkit.envs.values import as_array
 from rlkit.envs.vector import vector_layers
-from rlkit.logger.text import warn
 from rlkit.policies.layers import trial_observations
 from rlkit.types import Path
+
+# How far computed outcomes may lie from real ones. docs/model-based.md states these.
+_EXACT_ERROR = 1e-3  # of rlkit's own rewards, absolute plus relative, on all but rare steps
+_RARE_SHARE = 0.01
+_SPREAD_SHARE = 0.5  # any reward's root mean square error, over the real rewards' deviation
+_BIAS_SHARE = 0.1  # its mean error, over the real rewards' root mean square
+_ENDINGS_SHARE = 0.1  # steps with the wrong ending, over the real terminations
 
 _WHAT_TO_WRITE = """
     def reward(observations, actions, next_observations):  # NumPy arrays with N flat rows
@@ -68,27 +75,70 @@ class TaskRules:
     ) -> tuple[np.ndarray, np.ndarray]:
         actions = actions.copy()
         for leaf, columns in self.action_space.leaves():
-            if hasattr(leaf, "low"):  # the env would get them clipped
-                actions[:, columns] = actions[:, columns].clip(leaf.low.ravel(), leaf.high.ravel())
+            if hasattr(leaf, "low"):  # the env would get them clipped, and perhaps rounded
+                given = leaf.to_values(actions[:, columns], clip=True)
+                actions[:, columns] = given.reshape(len(actions), -1)
         rewards = _ask("reward", self.reward_fn, obs.copy(), actions, next_obs.copy())
         if self.done_fn is None:
             return rewards.astype(float), np.zeros(len(obs), bool)
         return rewards.astype(float), _ask("done", self.done_fn, next_obs.copy()).astype(bool)
 
-    def warn_of_misfit(self, paths: Sequence[Path]) -> None:
-        """Real steps show whether the functions describe this env, whatever wraps it."""
-        keys = "observations", "actions", "rewards", "terminals"
-        obs, actions, rewards, terminals = (np.concatenate([p[k] for p in paths]) for k in keys)
-        following = [x for p in paths for x in (p["observations"][1:], [p["last_observation"]])]
-        imagined_rewards, endings = self.outcomes(obs, actions, np.concatenate(following))
-        error = np.sqrt(np.mean((imagined_rewards - rewards) ** 2))
-        if error > max(0.5 * rewards.std(), 0.05 * abs(rewards).mean()):
-            warn(
-                "the rewards of imagined steps are far from those that the env gave for the same "
-                "steps, so the policy may learn another task; check reward_fn"
+    def check_rewards(self, paths: Sequence[Path], earlier: Sequence[Path] = ()) -> None:
+        """Refuse a reward function that does not give what the env gave in new real paths.
+
+        An approximation is judged on the `earlier` paths too, so that one batch decides nothing.
+        """
+        if (known := _known_rules_behind(self.reward_fn)) is not None:
+            real, obs, actions, next_obs = _steps_of(paths)
+            computed = self.outcomes(obs, actions, next_obs)[0]
+            if (error := approximation_error(known, obs, next_obs, paths)) is not None:
+                is_off = ~np.isclose(computed - error, real, _EXACT_ERROR, _EXACT_ERROR)
+                if is_off.sum() > max(1, _RARE_SHARE * len(real)):
+                    raise _wrong_rewards(computed, real)
+        real, *steps = _steps_of([*earlier, *paths])
+        computed = self.outcomes(*steps)[0]
+        errors, size = computed - real, np.sqrt(np.mean(real**2))
+        is_noisy = np.sqrt(np.mean(errors**2)) > max(_SPREAD_SHARE * real.std(), _RARE_SHARE * size)
+        bias = abs(errors.mean()) - 3 * errors.std() / np.sqrt(len(errors))
+        if is_noisy or bias > _BIAS_SHARE * size:
+            raise _wrong_rewards(computed, real)
+
+    def check_endings(self, paths: Sequence[Path], time_limit: int | None) -> None:
+        """Refuse a `done` function, or the lack of one, that these real paths contradict."""
+        endings = self.outcomes(*_steps_of(paths)[1:])[1]
+        terminals, timesteps = (joined(paths, key) for key in ("terminals", "timesteps"))
+        counts = timesteps + 1 != time_limit  # an imagined path ends there in any case
+        n_wrong, n_real = (endings != terminals)[counts].sum(), terminals[counts].sum()
+        if n_wrong > max(1, _ENDINGS_SHARE * n_real):
+            raise InputError(
+                f"imagined paths would not end where the env's episodes do: {n_wrong} real steps "
+                f"get the wrong ending, and {n_real} have terminated. Pass a done_fn that agrees "
+                "with the env and its wrappers"
             )
-        if (endings != terminals).sum() > 0.5 * terminals.sum():
-            warn("imagined paths do not end where the env's episodes did; check done_fn")
+
+
+def _steps_of(paths: Sequence[Path]) -> list[np.ndarray]:
+    """The rewards, the observations, the actions and the next observations, each with N rows."""
+    following = [x for p in paths for x in (p["observations"][1:], [p["last_observation"]])]
+    columns = [joined(paths, key) for key in ("rewards", "observations", "actions")]
+    return [*columns, np.concatenate(following)]
+
+
+def _known_rules_behind(reward_fn: Any) -> Any:
+    """The object of known_envs.py whose reward this is, or None."""
+    method = reward_fn.reward_fn if isinstance(reward_fn, _OnRawActions) else reward_fn
+    owner = getattr(method, "__self__", None)
+    return owner if type(owner) in KNOWN_RULES.values() else None
+
+
+def _wrong_rewards(computed: np.ndarray, real: np.ndarray) -> InputError:
+    worst = abs(computed - real).argmax()
+    return InputError(
+        "imagined steps would get other rewards than real ones, so the policy would learn another "
+        f"task: a real step that got {real[worst]:.4g} would get {computed[worst]:.4g}. Pass a "
+        "reward_fn that agrees with the env and its wrappers; to learn from other rewards on "
+        "purpose, override shape_rewards"
+    )
 
 
 def _ask(name: str, function: Any, *batches: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import compress
-from operator import call, or_
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -98,7 +98,9 @@ class EnvList:
     def _step(self, steps: Any, actions: Any, results: list[Any]) -> Any:
         """Adds to `results`, and returns the last."""
         try:
-            results.extend(map(call, steps, actions))
+            # An env's StopIteration would quietly end a `map`.
+            for step, action in zip(steps, actions, strict=True):
+                results.append(step(action))
         except BadValue as error:  # from one of rlkit's wrappers
             raise error.located(self._describe(self._rows[len(results)])) from None
         except Exception as error:

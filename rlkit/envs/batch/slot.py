@@ -20,7 +20,7 @@ from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import env_actions
 from rlkit.envs.spec import env_method, layers, spec_of
 from rlkit.envs.tasks.contract import task_method
-from rlkit.envs.values import read_flag, read_reset
+from rlkit.envs.values import read_flag, reset_env
 from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
 from rlkit.run.sparse import dense_blocks, join_rows, sparse_rows
 from rlkit.run.stored import load_stored
@@ -60,7 +60,7 @@ class EnvSlot:
                 self._record = {"seed": seed, "first_call": self._n_calls, **self._memory()}
                 self._record.update(options=[], actions=[], call_steps=[])
             self._record["options"].append(options and copy.deepcopy(options))
-        return read_reset(self.env.reset(seed=seed, options=options))[0]
+        return reset_env(self.env, seed, options)[0]
 
     def cut(self, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
         """Keep a batch's actions for the episode that it left running.

@@ -21,8 +21,8 @@ from rlkit.envs.values import (
     check_step,
     read_flag,
     read_info,
-    read_reset,
     read_reward,
+    reset_env,
     shown,
     write_observation,
 )
@@ -31,7 +31,7 @@ from rlkit.run.keys import Keys
 # The last column of an agent's row in the team's observation.
 ABSENT, PRESENT, NEW = 0, 1, 2
 # The columns of the info "outcomes". An agent's age is the number of its steps before this one.
-# An agent that did not act has only its reward there.
+# An agent that has left has only its reward there.
 REWARD, TERMINATED, LEFT, AGE = range(4)
 
 
@@ -81,7 +81,7 @@ class Team(gymnasium.Env):
     """
 
     __rlkit_keys__ = Keys(
-        saved={"env": "_env", "rows": "_rows", "ages": "_ages"},
+        saved={"env": "_env", "rows": "_rows", "ages": "_ages", "owed": "_owed"},
         fixed={
             "lengths": "_lengths",
             "scale": "_scale",
@@ -155,10 +155,11 @@ class Team(gymnasium.Env):
 
     def _reset(self, seed: int | None, options: Any) -> Mapping[Any, Any]:
         """Returns the agents' infos."""
-        observations, infos = read_reset(self._env.reset(seed=seed, options=options))
+        observations, infos = reset_env(self._env, seed, options)
         space: Any = self.observation_space
         self._rows = np.zeros(space.shape, space.dtype)
         self._ages = np.zeros(len(self.agents))
+        self._owed = np.zeros(len(self.agents))  # rewards that wait for an agent's first step
         observations = _given(observations)
         self._admit(observations, infos, self._listed(observations))
         if not self._rows[:, -1].any():
@@ -182,11 +183,13 @@ class Team(gymnasium.Env):
         for index, agent in enumerate(self.agents):
             if agent not in actions:
                 if (reward := rewards.get(agent)) is not None:
-                    outcomes[index, REWARD] = _for(agent, read_reward, reward, "")
+                    account = outcomes[:, REWARD] if self._ages[index] else self._owed
+                    account[index] += _for(agent, read_reward, reward, "")
                 continue
             truncated = agent in truncated_agents
             terminated = agent in terminated_agents or not (truncated or agent in listed)
-            reward = _for(agent, read_reward, rewards.get(agent, 0), "")
+            reward = _for(agent, read_reward, rewards.get(agent, 0), "") + self._owed[index]
+            self._owed[index] = 0
             outcomes[index] = reward, terminated, terminated or truncated, self._ages[index]
             self._ages[index] += 1
             if not terminated and agent not in observations:

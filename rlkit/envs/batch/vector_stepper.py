@@ -45,11 +45,11 @@ from rlkit.envs.values import (
     read_reward,
     write_observation,
 )
-from rlkit.envs.vector import autoreset_mode_of
-from rlkit.logger.text import warn
+from rlkit.envs.vector import autoreset_mode_of, each_layer_gets_the_options
 from rlkit.types import Step
 
-_SUSPECT_FINALS = 20  # episodes, before a warning that their last observations seem lost
+_SUSPECT_FINALS = 20  # episodes, after which their last observations count as lost
+_ALE_CLOCK = "episode_frame_number"
 
 # By the id of each vector env, as the user may hand the same one to several samplers.
 _last_to_reset: "WeakValueDictionary[int, VectorStepper]" = WeakValueDictionary()
@@ -71,6 +71,7 @@ class VectorStepper:
         self.obs = self._empty(self.n_rows)  # as the env last gave them
         self.first_obs: dict[int, np.ndarray] = {}  # of rows that the env has reset, or will next
         self._reset_info_keys: set[Any] = set()
+        self._game_frames: np.ndarray | None = None
         self._checks_finals, self._n_suspect_finals = True, 0
         # A wrapper or a metric may add to every reward, that of a reset too.
         self._checks_reset_reward = env is env.unwrapped and self._reward_metric is None
@@ -98,7 +99,8 @@ class VectorStepper:
         mask = np.zeros(self.n_rows, bool)
         mask[rows] = True
         given = mask.copy() if self.device is None else as_tensors(mask.copy(), self.device)
-        obs, _ = self._reset(None, {**(options or {}), "reset_mask": given}, len(rows))
+        with each_layer_gets_the_options(self.env):
+            obs, _ = self._reset(None, {**(options or {}), "reset_mask": given}, len(rows))
         if len(obs) < self.n_rows:  # EnvPool gives only the rows that it reset
             self.obs[rows] = obs
             return
@@ -151,8 +153,10 @@ class VectorStepper:
         ended = (terminated | truncated).nonzero()[0].tolist()
         if ended:
             self._check_mode(ended, infos)
-        if restarted and self._checks_reset_reward and rewards[restarted[0]]:
-            self._warn_of_reset_reward()
+        if restarted:
+            self._check_restarts(restarted, rewards)
+        if _ALE_CLOCK in infos:
+            self._check_games_restart(restarted, np.array(infos[_ALE_CLOCK]))
         self.first_obs = {}
         if self.mode is AutoresetMode.NEXT_STEP:
             # A last observation may allow no action, so the one before it stands in.
@@ -217,21 +221,30 @@ class VectorStepper:
         self._checks_finals = np.array_equal(last, first)
         self._n_suspect_finals += (last != before).any(1).sum()
         if self._checks_finals and self._n_suspect_finals >= _SUSPECT_FINALS:
-            self._checks_finals = False
-            warn(
+            raise InputError(
                 f"the final_obs of {type(self.env.unwrapped).__name__} has always been the next "
-                "episode's first observation, so the paths' last_observation may be wrong. It "
-                "must be copied before the reset writes into the same array"
+                "episode's first observation, so the last one is lost. Copy it before the reset "
+                "writes into the same array, or use the autoreset mode NEXT_STEP"
             )
 
-    def _warn_of_reset_reward(self) -> None:
-        self._checks_reset_reward = False
-        warn(
-            f"{type(self.env.unwrapped).__name__} gave a reward in the step after an episode's "
-            "end, which under NEXT_STEP is only a reset and is not recorded. If it resets a row in "
-            "the step that ends the episode, its autoreset mode is SAME_STEP; otherwise make that "
-            "reward 0"
-        )
+    def _check_restarts(self, rows: list[int], rewards: np.ndarray) -> None:
+        """Under NEXT_STEP these rows' steps are not recorded, so they must have been resets."""
+        name = type(self.env.unwrapped).__name__
+        if self._checks_reset_reward and rewards[rows].any():
+            raise InputError(
+                f"{name} gave a reward in the step after an episode's end, which under NEXT_STEP "
+                "is only a reset and is not recorded. If it resets a row in the step that ends "
+                "the episode, its autoreset mode is SAME_STEP; otherwise make that reward 0"
+            )
+
+    def _check_games_restart(self, rows: list[int], frames: np.ndarray) -> None:
+        """ALE counts each game's frames, which shows whether these rows have begun new ones."""
+        before, self._game_frames = self._game_frames, frames
+        if before is not None and (frames[rows] > before[rows]).any():
+            raise InputError(
+                "the game went on after the env had reported its end, so a real step would be "
+                "dropped as a reset; ALE does that with life_loss_info, so leave that option off"
+            )
 
     def _flat(self, batch: Any, n_rows: int, describe: Callable[[int], str]) -> np.ndarray:
         flats = self._empty(n_rows)

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.checks import InputError, check_bool, check_choice
-from rlkit.envs.reading import RULES
 from rlkit.envs.recipe import (
     EnvRecipe,
     in_trials,
@@ -49,19 +48,16 @@ def _env_of(settings: dict[str, Any]) -> EnvRecipe:
     return recipe
 
 
-def make_variant(
-    algo: str, env: str, settings: dict[str, Any], rules: int = RULES
-) -> dict[str, Any]:
+def make_variant(algo: str, env: str, settings: dict[str, Any]) -> dict[str, Any]:
     """The presets with `settings` over them. A resume reads this, not the presets of its day."""
-    return variant_and_env(algo, env, settings, rules)[0]
+    return variant_and_env(algo, env, settings)[0]
 
 
 def variant_and_env(
-    algo: str, env: str, settings: dict[str, Any], rules: int, with_presets: bool = True
+    algo: str, env: str, settings: dict[str, Any], with_presets: bool = True
 ) -> tuple[dict[str, Any], EnvRecipe]:
     """The variant, and the env's recipe, with which `build_algorithm` needs no copy of its own.
 
-    `rules` are those for reading observations, which are older for a run that an older rlkit began.
     Settings that were a run's variant need no presets, which may have changed since.
     """
     check_choice("the algorithm", algo, ALGORITHMS)
@@ -71,13 +67,13 @@ def variant_and_env(
     if check_bool("action_mask", settings.get("action_mask", False)):
         recipe = with_action_mask(recipe)
     variant: dict[str, Any] = {"algo": algo, "env": env}
-    variant |= laid_over_presets(algo, recipe, settings, rules)
+    variant |= laid_over_presets(algo, recipe, settings)
     if not with_presets:
         needed = {"algo", "env", "policy", "baseline", *settings}
         return {name: value for name, value in variant.items() if name in needed} | settings, recipe
     if "episodes_per_trial" in variant and "episodes_per_trial" not in settings:
         recipe = in_trials(recipe, variant["episodes_per_trial"])
-    return (variant if rules == 1 else suited_to(recipe, variant)), recipe
+    return suited_to(recipe, variant), recipe
 
 
 def build_algorithm(

@@ -3,7 +3,6 @@
 The TOML files here hold them. These tables are laid over each other in turn: [ALGO],
 [ALGO.on.FAMILY] and [ALGO.on."ENV-ID"]. `_families` names the families, and `like` names another
 set of tables to start from. `suited_to` then adds the scaling that the env's spaces call for.
-For a run that an earlier release began, the tables of superseded.toml replace today's.
 """
 
 import tomllib
@@ -24,19 +23,16 @@ _SETTINGS_OF_LEARNED_NOISE = (
 )
 
 
-def laid_over_presets(
-    algo: str, recipe: EnvRecipe, settings: dict[str, Any], rules: int
-) -> dict[str, Any]:
+def laid_over_presets(algo: str, recipe: EnvRecipe, settings: dict[str, Any]) -> dict[str, Any]:
     """The user's `settings`, and the presets wherever those say nothing."""
     presets: dict[str, Any] = {}
     for file in files(__package__).iterdir():
         if file.name.endswith(".toml"):
             presets |= tomllib.loads(file.read_text("utf-8"))
-    presets |= presets.get(f"rules-{rules}", {})
     tables = [presets[algo]]
     while "like" in tables[0]:
         tables.insert(0, presets[tables[0].pop("like")])
-    families = _families(recipe, rules)
+    families = _families(recipe)
     merged: dict[str, Any] = {}
     for table in tables:
         special = table.pop("on", {})
@@ -58,7 +54,7 @@ def _rules_out_noise_schedule(settings: dict[str, Any], policy: str) -> bool:
 
 
 def _sets_noise_below_floor(settings: dict[str, Any], min_std: float) -> bool:
-    """Or by a schedule, which may go there. A preset's `min_std` must not overrule the user."""
+    """Whether the user's std, or a schedule of it, may fall below the preset's `min_std`."""
     init_std = (settings.get("policy_args") or {}).get("init_std")
     is_lower = isinstance(init_std, int | float) and init_std < min_std
     return min_std > 0 and (is_lower or settings.get("action_std") is not None)
@@ -82,14 +78,11 @@ def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _families(recipe: Any, rules: int) -> list[str]:
+def _families(recipe: Any) -> list[str]:
     """The tables under `on` that apply to an env, in their order."""
-    entries = recipe.spec.__rlkit_read_by__(rules).__rlkit_reading__()
+    entries = recipe.spec.__rlkit_reading__()
     discrete = all(part.kind != "real" for part in recipe.action_space.parts())
     has_image = any(entry.kind == "image" for entry in entries)
-    if rules == 1:
-        first = next((entry.layout for entry in entries if entry.layout), None)
-        has_image = discrete and first is not None and sorted(first.shape)[1] >= 5
     entry_point = str(getattr(recipe.origin.source, "entry_point", ""))
     applies = {
         "continuous": not discrete,

@@ -2,11 +2,13 @@
 
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
+from ale_py.vector_env import AtariVectorEnv
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import VectorWrapper
-from gymnasium.wrappers.vector import TransformReward
+from gymnasium.wrappers.vector import RecordEpisodeStatistics, TransformReward
 
 from rlkit import RandomPolicy, VectorizedSampler, evaluate, make_env, make_vec_env
 from rlkit.envs.tasks.point import PointVectorEnv
@@ -115,14 +117,14 @@ def test_same_step_resets_under_another_name_are_refused(claimed):
         sample_from(lambda n: Claiming(sync(n, Clock, SAME_STEP), claimed))
 
 
-def test_an_env_that_claims_next_step_but_pays_for_that_step_is_warned_of():
+def test_an_env_that_claims_next_step_but_pays_for_that_step_is_refused():
     class ResetsAtOnce(Drift):
         def step(self, actions):
             self.t = (self.t + 1) % 3
             never = np.zeros(self.num_envs, bool)
             return self.t[:, None], np.ones(self.num_envs), self.t == 0, never, {}
 
-    with pytest.warns(UserWarning, match="ResetsAtOnce gave a reward .* mode is SAME_STEP"):
+    with pytest.raises(ValueError, match=r"ResetsAtOnce gave a reward .* mode is SAME_STEP"):
         sample_from(ResetsAtOnce)
 
 
@@ -138,7 +140,7 @@ def test_a_reward_metric_may_add_to_the_reward_of_a_reset():
     assert {path["rewards"][0] for path in sample(env, 30, n_envs=3)} == {-2}
 
 
-def test_last_observations_that_a_reset_has_overwritten_are_warned_of():
+def test_last_observations_that_a_reset_has_overwritten_are_refused():
     class OneArray(Clock):
         def reset(self, **keywords):
             self.array = getattr(self, "array", np.zeros(2, np.float32))
@@ -149,7 +151,7 @@ def test_last_observations_that_a_reset_has_overwritten_are_warned_of():
             self.array[:], *rest = super().step(action)
             return self.array, *rest
 
-    with pytest.warns(UserWarning, match="final_obs .* always been the next episode's first"):
+    with pytest.raises(ValueError, match=r"final_obs .* always been the next episode's first"):
         sample(vector_of(partial(OneArray, edge=3), SAME_STEP), 200, n_envs=3, seed=1)
 
 
@@ -236,3 +238,28 @@ MISUSES = {
 def test_a_misuse_is_refused(message):
     with pytest.raises(ValueError, match=message):
         MISUSES[message]()
+
+
+@pytest.mark.parametrize("through_a_function", [False, True])
+def test_ales_endings_without_a_reset_are_refused(through_a_function):
+    def build(num_envs):
+        return AtariVectorEnv("breakout", num_envs, life_loss_info=True)
+
+    with pytest.raises(ValueError, match="life_loss_info"):
+        if through_a_function:
+            sample(make_vec_env(build), 200, max_path_length=None)
+        else:
+            make_vec_env("ALE/Breakout-v5", life_loss_info=True)
+
+
+@pytest.mark.parametrize(("mode", "limit"), [(DISABLED, None), (DISABLED, 12), (NEXT_STEP, 12)])
+def test_a_wrapper_keeps_its_other_rows_through_a_masked_reset(mode, limit):
+    def build(n):
+        env = gymnasium.make_vec("CartPole-v1", n, "sync", vector_kwargs={"autoreset_mode": mode})
+        return RecordEpisodeStatistics(RecordEpisodeStatistics(env, stats_key="inner"))
+
+    paths = sample(make_vec_env(build), 400, n_envs=4, max_path_length=limit)
+    ended = [path for path in paths if path["terminals"][-1]]
+    assert len(ended) >= 3
+    for key in "episode", "inner":
+        assert [p["env_infos"][key]["l"][-1] for p in ended] == [len(p["rewards"]) for p in ended]

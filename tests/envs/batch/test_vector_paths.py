@@ -200,8 +200,8 @@ def test_a_policy_with_state_of_its_own_acts_as_in_a_list(mode):
             np.testing.assert_allclose(path["actions"][:, 0], (path["timesteps"] + 1) / 5)
 
 
-def test_such_a_policy_is_warned_of_cut_episodes_in_shards_that_share_a_process():
-    with pytest.warns(UserWarning, match="Counting.*several shards"):
+def test_such_a_policy_is_refused_cut_episodes_in_shards_that_share_a_process():
+    with pytest.raises(ValueError, match=r"Counting.*several shards"):
         sample(vector_of(n_shards=2), 12, Counting(), n_envs=4, whole_paths=False)
 
 
