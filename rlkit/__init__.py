@@ -13,7 +13,7 @@ _limit_accelerate_threads()
 
 import gymnasium  # noqa: E402  (it loads NumPy)
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _NAMES_BY_MODULE = {
     "algos.a2c": ["A2C"],

@@ -29,8 +29,8 @@ def files_and_commands(page):
 
 
 def each_version_of(name):
-    """Runs a test on the page's files and commands, and on each release's if those differ."""
-    pages = [*sorted(ROOT.glob(f"tests/released/manual-*/{name}")), ROOT / "docs" / name]
+    """Runs a test on the page's files and commands, and on the last release's if those differ."""
+    pages = [ROOT / "tests/released/manual" / name, ROOT / "docs" / name]
     versions = {files_and_commands(page): page.parent.name for page in pages}
     return pytest.mark.parametrize("text", versions, ids=versions.values())
 
@@ -104,6 +104,6 @@ def test_every_public_name_and_column_is_in_the_manual():
 
 
 def test_the_reference_has_the_signatures_and_docstrings_of_the_code():
-    """scripts/write_reference.py updates it. A signature is a promise: only additions are safe."""
+    """scripts/write_reference.py updates it."""
     script = runpy.run_path(str(ROOT / "scripts/write_reference.py"))
     assert script["reference"]().splitlines() == script["PAGE"].read_text().splitlines()

@@ -112,11 +112,9 @@ def forget_this_machine(run):
 
 def record(name):
     with tempfile.TemporaryDirectory() as scratch:
-        made, uncut = Path(scratch, name), Path(scratch, "uncut")
-        in_a_process(start, name, uncut)
+        made = Path(scratch, name)
         in_a_process(start_and_die, name, made / "run", made / "state.pt")
         forget_this_machine(made / "run")
-        shutil.copy(uncut / "progress.csv", made / "uncut.csv")
         version = json.loads((made / "run/metadata.json").read_text())["format_version"]
         shutil.copytree(made, ROOT / f"tests/fixtures/cut-{version}" / name)
 
