@@ -84,8 +84,8 @@ def layers_not_trained(owner: Any, weights: list[Tensor]) -> list[nn.Module]:
 
 def _set_training(parts: list[nn.Module], mode: bool) -> None:
     for part in parts:
-        if "training" in vars(part):
-            vars(part)["training"] = mode  # several times faster than a module's own setattr
+        if "training" in (attributes := part.__dict__):
+            attributes["training"] = mode  # several times faster than a module's own setattr
         else:
             part.training = mode  # TorchScript keeps it elsewhere
 

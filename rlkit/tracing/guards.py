@@ -5,6 +5,7 @@ kind of guard is kept as columns, which are compared without a loop in Python.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import chain, repeat
 from operator import call, getitem, is_
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 
 from rlkit.tracing.watchable import PLAIN
 
-_END = (object(),)  # follows each container's contents, so that an entry cannot pass to the next
+_END = (object(),)  # follows each container's contents, so that a change of its length shows
 
 
 class Guards:
@@ -64,9 +65,9 @@ class Guards:
             return (
                 not any(self._empty)
                 and list(map(call, self._readings[0])) == self._readings[1]
-                and _same(list(map(getitem, *self._items[:2])), self._items[2])
-                and _same(list(map(getattr, *self._attributes[:2])), self._attributes[2])
-                and _same(list(chain.from_iterable(self._contents[0])), self._contents[1])
+                and _same(partial(map, getitem, *self._items[:2]), self._items[2])
+                and _same(partial(map, getattr, *self._attributes[:2]), self._attributes[2])
+                and _same(partial(chain.from_iterable, self._contents[0]), self._contents[1])
                 and self._new_name() is None
             )
         except (LookupError, AttributeError, ValueError):
@@ -75,7 +76,7 @@ class Guards:
     def changed(self) -> str:
         """For a message: what keeps the guards from holding."""
         for namespace, name, value in zip(*self._items, strict=True):
-            if name not in namespace or not _same([namespace[name]], [value]):
+            if name not in namespace or not _is_same(namespace[name], value):
                 return repr(name)
         if name := self._new_name():
             return repr(name)
@@ -101,11 +102,10 @@ def _append(columns: tuple[list[Any], ...], *entries: Any) -> None:
         column.append(entry)
 
 
-def _same(now: list[Any], before: list[Any]) -> bool:
-    return len(now) == len(before) and (
-        all(map(is_, now, before))
-        or all(
-            a is b or (type(a) is type(b) and type(a) in PLAIN and a == b)
-            for a, b in zip(now, before, strict=True)
-        )
-    )
+def _same(now: Callable[[], Iterable[Any]], before: list[Any]) -> bool:
+    """Whether `now()` gives these values. Most are the very same objects, which is quick to see."""
+    return all(map(is_, now(), before)) or all(map(_is_same, now(), before))
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and type(a) in PLAIN and a == b)
