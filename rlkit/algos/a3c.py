@@ -170,11 +170,12 @@ class A3C(A2C):
         return updates
 
     def _state_of_subclass(self) -> dict[str, int]:
-        """A hash of each attribute that a subclass has added, by its name."""
+        """A hash of each setting and of each attribute that a subclass has added, by its name."""
         declared, attributes = keys_of(A3C), by_key(type(self), vars(self))
         built_in = {*declared.saved, *declared.fixed, *parameters_of(A3C), *_COUNTERS_AND_PARTS}
         shared = [self, self.policy, self.baseline, self.optimizer, self.sampler]
-        names = attributes.keys() - built_in - not_saved(self)
+        settings = {name for name in parameters_of(A3C) if np.isscalar(attributes.get(name))}
+        names = (attributes.keys() - built_in | settings) - not_saved(self)
         return {name: _hash_of(attributes[name], shared) for name in names}
 
     def _close_workers(self, wait: bool) -> None:

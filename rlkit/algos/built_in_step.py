@@ -22,6 +22,9 @@ class _Step(GradientStep):
     def __init__(self, algo: Any, loss: Callable[..., Any], name: str | None) -> None:
         self.algo, self.loss, self.name = algo, loss, name
 
+    def _algorithm(self) -> Any:
+        return self.algo
+
     optimizer: Any = property(attrgetter("algo.optimizer"))
     max_grad_norm: Any = property(attrgetter("algo.max_grad_norm"))
 

@@ -19,7 +19,7 @@ from rlkit.optimizers.fisher import MeanKL, fisher_product
 from rlkit.optimizers.trust_region import check_optimizer, trust_region_step
 from rlkit.policies.divergence import probability_ratio
 from rlkit.policies.layers import second_derivatives
-from rlkit.policies.modules import evaluation_mode
+from rlkit.policies.modules import evaluation_mode, networks_of
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.training.samples_data import require_old_log_prob
 from rlkit.training.schedules import check_schedule, value_at
@@ -72,7 +72,7 @@ class TRPO(BatchPolopt):
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         require_old_log_prob(samples_data)
         # With dropout on, no step could keep to the bound.
-        with evaluation_mode(self.policy), second_derivatives():
+        with evaluation_mode(*networks_of(self)), second_derivatives():
             trust_region_step(
                 self.optimizer,
                 self.policy,

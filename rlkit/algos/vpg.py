@@ -16,7 +16,7 @@ from rlkit.algos.losses.term import LossTerm
 from rlkit.algos.networks import require_policy_gradient
 from rlkit.optimizers.adam import Adam
 from rlkit.policies.divergence import kl_from_now
-from rlkit.policies.modules import evaluation_mode
+from rlkit.policies.modules import evaluation_mode, networks_of
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
@@ -65,7 +65,7 @@ class VPG(BatchPolopt):
         kl = kl_from_now(self.policy, samples_data)
         # Tracing pays only from an iteration's second step on, and there is just this one.
         loss_before = self._descent.take_untraced(self, samples_data, for_terms=samples_data)
-        with torch.no_grad(), evaluation_mode(self.policy):
+        with torch.no_grad(), evaluation_mode(*networks_of(self)):
             logger.record_tabular("LossBefore", loss_before)
             logger.record_tabular("LossAfter", self.loss(samples_data))
             logger.record_tabular("MeanKL", (divergences := kl()).mean())

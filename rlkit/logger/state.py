@@ -30,6 +30,7 @@ class State:
     counts: dict[str, int] = field(default_factory=dict)  # of the values in a cell that is a mean
     collected: list[tuple[str, Any]] | None = None  # what a loss records, while it runs
     iteration: object = field(default_factory=object)  # a token that changes with each row
+    algorithm: Any = None  # the one whose `train` is running
     snapshot_dir: Path | None = None
     snapshot_mode: str = "last"
     snapshot_gap: int = 1

@@ -42,7 +42,7 @@ class Record:
         columns: Columns,
     ) -> None:
         self.guards, self._output_names = recorder.guards, list(outputs)
-        self._optimized = weights  # the key of this record has their ids
+        self._keyed = recorder.roots, weights  # the key of this record has their ids
         self._weights = [weight for weight in weights if weight.grad is not None]
         self._means = [name for name, value in columns if isinstance(value, Tensor)]
         self._constants = [column for column in columns if not isinstance(column[1], Tensor)]

@@ -1,5 +1,6 @@
 """One step of a torch optimizer on a loss."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -34,8 +35,8 @@ class GradientStep:
     name: the column for the iteration's mean loss, or None. A tensor that the loss gives to
         `logger.record_tabular` is averaged too.
 
-    If `loss` is a method of an algorithm, the networks of that algorithm which the optimizer does
-    not train are in evaluation mode during the step.
+    In a step that an algorithm takes, those of its networks which the optimizer does not train
+    are in evaluation mode.
 
     After a step, `outputs` is the loss's dict, and `traced` says whether the step was replayed.
     `grad_norms` has the gradient's norm before clipping, for each step of the last call.
@@ -80,9 +81,10 @@ class GradientStep:
         norms: list[float] = []
         losses, record, n_rows = [], None, 0
         arrays = cache(partial(_arrays_of, samples_data))
+        is_steady = all(map(np.isscalar, numbers.values()))  # a tensor may be a view of a weight
         with self._other_networks_in_evaluation_mode():
             for rows in minibatch_rows(samples_data, size):
-                can_repeat = record is not None and len(rows) == n_rows
+                can_repeat = is_steady and record is not None and len(rows) == n_rows
                 evaluation = self._repeat(record, arrays(), rows) if can_repeat else None
                 if evaluation is None:
                     evaluation = self._step(take_steps(samples_data, rows), numbers)
@@ -107,13 +109,15 @@ class GradientStep:
         return evaluation
 
     def _other_networks_in_evaluation_mode(self) -> AbstractContextManager[None]:
-        algo, weights = getattr(self.loss, "__self__", None), self._weights()
+        algo, weights = self._algorithm(), self._weights()
         key = logger_state().iteration, id(algo), *map(id, weights)
         if key != self._other_layers[0]:
-            # With all gradients filled, a subclass may train any network from this loss.
-            applies = hasattr(algo, "optimize_policy") and not self._fills_all_gradients
-            self._other_layers = key, layers_not_trained(algo, weights) if applies else []
+            self._other_layers = key, [] if algo is None else layers_not_trained(algo, weights)
         return layers_in_evaluation_mode(self._other_layers[1])
+
+    def _algorithm(self) -> Any:
+        owner = getattr(self.loss, "__self__", None)
+        return owner if hasattr(owner, "optimize_policy") else logger_state().algorithm
 
     def _weights(self) -> list[Tensor]:
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
@@ -121,11 +125,11 @@ class GradientStep:
     def _step(self, batch: Any, numbers: dict[str, Any]) -> Evaluation:
         evaluation = self._evaluate(batch, numbers)
         self._log(evaluation)
-        if isinstance(self.optimizer, torch.optim.LBFGS):  # it evaluates several points
-            known = [evaluation]
-            self.optimizer.step(lambda: (known or [self._evaluate(batch, numbers)]).pop().loss)
-        elif self._update and evaluation.record:
+        if self._update and evaluation.record:
             self._update.step()
+        elif not has_rule(self.optimizer) and _needs_closure(self.optimizer):
+            known = [evaluation] if isinstance(self.optimizer, torch.optim.LBFGS) else []
+            self.optimizer.step(lambda: (known or [self._evaluate(batch, numbers)]).pop().loss)
         else:
             self.optimizer.step()
         return evaluation
@@ -149,7 +153,7 @@ class GradientStep:
             _copy_into_grads(evaluation, weights)
         for weight, earlier in zip(weights, kept, strict=False):
             if earlier is not None:
-                weight.grad = earlier if weight.grad is None else earlier + weight.grad
+                weight.grad = earlier if weight.grad is None else earlier.add_(weight.grad)
         self.grad_norms = [clip_gradient(weights, self.max_grad_norm)]
         _check_loss(evaluation.loss)
         return evaluation
@@ -178,6 +182,14 @@ class GradientStep:
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in self.__rlkit_keys__.transient}
+
+
+def _needs_closure(optimizer: Any) -> bool:
+    """Whether it evaluates the loss at several points in a step, as L-BFGS does."""
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return isinstance(optimizer, torch.optim.LBFGS) or bool(
+        closure and closure.default is closure.empty
+    )
 
 
 def _arrays_of(samples_data: SamplesData) -> list[np.ndarray]:

@@ -25,6 +25,7 @@ from rlkit.policies.layers import pickled
 from rlkit.policies.modules import Weights, evaluation_mode, to_numpy, weights_by_name
 from rlkit.run.pickling import dumps
 from rlkit.tracing.check import check_replay, refusing_on_error
+from rlkit.tracing.graph import CHECK
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.program import Program
 from rlkit.tracing.record import RECORDING
@@ -81,9 +82,10 @@ class _Record:
             partial(_step_from_noise, recorded, parts), list(map(torch.from_numpy, rows))
         )
         self.guards = search.guards if self._is_on_cpu else search.guards_for(policy)
+        trial = replace(graph, nodes=tuple(node for node in graph.nodes if node.op != CHECK))
         with refusing_on_error():
             # Each row is replayed alone, which also shows that it does not depend on the others.
-            program = Program(graph, [x[:1] for x in rows], graph.captured, n_rows=1, by_row=True)
+            program = Program(trial, [x[:1] for x in rows], graph.captured, n_rows=1, by_row=True)
             alone = [[y.copy() for y in program(*row)] for row in zip(*rows, strict=True)]
             joined = [np.concatenate(ys) for ys in zip(*alone, strict=True)]
         check_replay(joined, list(results.values()), floor=1e-5)

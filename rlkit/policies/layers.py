@@ -121,10 +121,11 @@ def refuse_mixed_rows(network: Any, run: Any = None) -> None:
     """A network acts on a row for each env, and learns on shuffled steps. Its result for one row
     must therefore not depend on the others."""
     refuse_batch_statistics(network)
+    twin = network
     with suppress(Exception):  # one that cannot be copied can still train in one process
-        network = copy_network(network)
+        network, twin = copy_network(network), copy_network(network)  # each with its generators
     result, calls = run_trial(network, _ROWS, run)
-    other_result, other_calls = run_trial(network, _OTHER_ROWS, run)
+    other_result, other_calls = run_trial(twin, _OTHER_ROWS, run)
     if _share_a_row(result, other_result):
         return
     at_fault = (

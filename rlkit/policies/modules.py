@@ -58,6 +58,10 @@ def held_by(owner: Any) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
+def networks_of(owner: Any) -> list[nn.Module]:
+    return [value for _, value in held_by(owner) if isinstance(value, nn.Module)]
+
+
 def layers_not_trained(owner: Any, weights: list[Tensor]) -> list[nn.Module]:
     """The layers of an object's networks that a step on `weights` uses, but does not train.
 
@@ -76,9 +80,8 @@ def layers_not_trained(owner: Any, weights: list[Tensor]) -> list[nn.Module]:
             for child in module.children():
                 visit(child, False)
 
-    for _, value in held_by(owner):
-        if isinstance(value, nn.Module):
-            visit(value, True)
+    for network in networks_of(owner):
+        visit(network, True)
     return layers
 
 

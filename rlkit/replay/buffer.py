@@ -184,6 +184,8 @@ class ReplayBuffer:
     def _flat_actions(self, actions: Any) -> Any:
         """(T, action_dim), as a sampler gives them. Discrete ones become one-hot."""
         if (space := self._action_space) is None:
+            if np.ndim(actions) == 1:
+                raise InputError("a loaded buffer knows no env, so give it flat actions (T, size)")
             return actions
         try:
             array = as_array(actions)
@@ -192,8 +194,10 @@ class ReplayBuffer:
         except (TypeError, ValueError) as error:
             raise InputError(f"a path's actions are not flat, nor the env's: {error}") from None
         for kind, columns in space.parts():
-            if kind == "categorical" and not np.allclose(array[:, columns].sum(1), 1):
-                raise InputError(f"a path's flat actions must be one-hot, as they lie in {space}")
+            if kind != "real" and not np.isin(array[:, columns], (0, 1)).all():
+                raise InputError(f"flat actions in {space} must be one-hot or binary")
+            if kind == "categorical" and (array[:, columns].sum(1) != 1).any():
+                raise InputError(f"flat actions in {space} must be one-hot")
         return array
 
     def _rows(self, frames: np.ndarray, steps: Rows, before: int, serial: int) -> Rows:
@@ -331,6 +335,7 @@ class ReplayBuffer:
             return
         rows = source.rows(source.first, source.stop)
         before = rows["before"]
+        self._flat_actions(rows["actions"][before >= 0])
         moved = np.where(before >= source.first, before - source.first + self._ring.stop, UNKNOWN)
         rows["before"], weights = np.where(before == START, START, moved), None
         if self._tree is not None and len(contents.weights):

@@ -13,6 +13,7 @@ from rlkit.envs.origin import probe
 from rlkit.envs.recipe import make_env
 from rlkit.envs.spec import EnvSpec, env_method, have_same_layout
 from rlkit.envs.vector import holds_single_envs, layer_with, vector_layers
+from rlkit.policies.layers import trial_observations
 from rlkit.policies.selection import entries_of
 from rlkit.run.keys import Keys
 
@@ -24,6 +25,7 @@ _CONVENTION = (
 )
 _SUCCESS_KEYS = ("is_success", "success")
 _RELATIVE_ERROR, _ABSOLUTE_ERROR = 1e-3, 1e-4  # by which a computed reward may miss a real one
+_N_TRIALS = 256  # pairs of goals, for telling whether the outcomes depend on them
 _ROUNDING = 1e-6  # the share by which a stored goal may differ from the env's own
 
 
@@ -98,7 +100,7 @@ class GoalRules:
                     f"hindsight replay would give relabelled steps wrong outcomes: {cause}. "
                     "Whatever changes the rewards, the endings or the goals, such as a wrapper or "
                     "shape_rewards, must change that method to match. Of the info, the method "
-                    "gets only the numbers"
+                    "gets only the numbers, as floats if some steps lack them"
                 )
 
     def _disagreement(self, steps: RealSteps) -> str | None:
@@ -120,18 +122,38 @@ class GoalRules:
             steps = RealSteps(*(column[is_wrong] for column in steps))
         return cause or "compute_terminated ends an episode where the env went on"
 
-    def refuse_reading_success(self, steps: RealSteps) -> None:
-        """A flag of success belongs to the real goal, so it must not decide another's reward."""
-        asked = steps.achieved, steps.desired
+    def refuse_goals_in_infos(self, steps: RealSteps) -> None:
+        """An info describes the real goal, so the outcomes for another must come from the goals."""
+        goals = steps.achieved, steps.desired
         flipped = [
             info | {key: np.logical_not(info[key]) for key in _SUCCESS_KEYS if key in info}
             for info in steps.infos
         ]
-        if (self.rewards(*asked, steps.infos) != self.rewards(*asked, np.array(flipped))).any():
-            raise InputError(
-                "compute_reward reads the success in the info, which says nothing of a relabelled "
-                "goal; compute it from achieved_goal and desired_goal"
-            )
+        if (self._outcomes(*goals, steps.infos) != self._outcomes(*goals, np.array(flipped))).any():
+            cause = "read the success in the info, which says nothing of a relabelled goal"
+        elif not self._heeds_goals(steps):
+            cause = "give the same for every goal, so relabelled steps would keep their outcomes"
+        else:
+            return
+        raise InputError(
+            f"the env's compute_reward or compute_terminated {cause}; compute success and "
+            "distances from the arguments achieved_goal and desired_goal"
+        )
+
+    def _heeds_goals(self, steps: RealSteps) -> bool:
+        """The infos are varied too, since a goal may count only once an object is grasped, say."""
+        rng = np.random.default_rng(0)
+        made_up = trial_observations(self._space, [0, 1, 2, 3, 4])
+        pool = np.concatenate([steps.achieved[:5], steps.desired[:5], made_up])
+        achieved, desired = rng.choice(pool, (2, _N_TRIALS))
+        infos = np.array([_varied(info, rng) for info in rng.choice(steps.infos, _N_TRIALS)])
+        with suppress(Exception), np.errstate(all="ignore"):  # it need not take made-up values
+            on_goal = self._outcomes(achieved, achieved, infos)
+            return bool((self._outcomes(achieved, desired, infos) != on_goal).any())
+        return True
+
+    def _outcomes(self, *asked: np.ndarray) -> np.ndarray:
+        return np.stack([self.rewards(*asked), self.endings(*asked)])
 
     def _ask(
         self, name: str, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray
@@ -162,6 +184,13 @@ class GoalRules:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_methods": None}
+
+
+def _varied(value: Any, rng: np.random.Generator) -> Any:
+    """An info whose entries are each as they were, or 0, or 1."""
+    if isinstance(value, dict):
+        return {key: _varied(entry, rng) for key, entry in value.items()}
+    return (value, np.zeros_like(value)[()], np.ones_like(value)[()])[rng.integers(3)]
 
 
 def _method_of(env: Any, name: str) -> Any:

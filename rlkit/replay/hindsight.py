@@ -63,7 +63,7 @@ class HindsightReplay(ReplayBuffer):
 
     def clear(self) -> None:
         super().clear()
-        # For an env without compute_terminated: whether a goal ends an episode, once that is seen.
+        # Whether a goal ends an episode, once that has been seen.
         self._ends_at_goal: bool | None = None
 
     # Storing
@@ -101,35 +101,43 @@ class HindsightReplay(ReplayBuffer):
         if len(steps.rewards):
             self._rules.check(steps)
             if rows.keys() - ring.columns.keys():
-                self._rules.refuse_reading_success(steps)
+                self._rules.refuse_goals_in_infos(steps)
         super()._append(ring.align(rows, filter(_is_info, [*ring.columns, *rows])), weights)
-        if steps.terminals.any() and not self._rules.knows_endings and self._ends_at_goal is None:
+        if steps.terminals.any() and self._ends_at_goal is None:
             self._refuse_endings_near_goals()
 
     def _refuse_endings_near_goals(self) -> None:
-        """Refuse a task that ends near its goal, where its reward does not show that it has."""
-        ring, rules = self._ring, self._rules
-        serials = np.arange(max(ring.first, ring.stop - _N_RECENT_ROWS), ring.stop)
-        serials = serials[ring["before", serials] >= 0]
+        """Refuse a task that ends near its goal, if the env's methods do not end it for that."""
+        ring, rules, serials = self._ring, self._rules, self._recent_steps()
         obs, terminals = self._observations(serials).astype(float), ring["terminals", serials]
-        distances = np.linalg.norm(obs[:, rules.achieved] - obs[:, rules.desired], axis=1)
+        achieved, desired = obs[:, rules.achieved], obs[:, rules.desired]
+        distances = np.linalg.norm(achieved - desired, axis=1)
         nearest = distances < distances[~terminals].min(initial=np.inf)
-        if terminals.mean() ** nearest.sum() < _CHANCE:  # so many endings in a row are no accident
-            row = np.flatnonzero(nearest)[-1:]
-            goals = obs[row][:, rules.achieved], obs[row][:, rules.desired]
-            if not rules.endings(*goals, self._infos_at(serials[row])).any():
-                raise InputError(
-                    "episodes terminate near their goals, but the reward does not show how near, "
-                    "so relabelled steps would get wrong endings; give the env "
-                    "compute_terminated(achieved_goal, desired_goal, info)"
-                )
+        if not nearest.any() or terminals.mean() ** nearest.sum() >= _CHANCE:
+            return
+        row, goals = np.flatnonzero(nearest)[-1], np.concatenate([achieved, desired])
+        far = goals[np.linalg.norm(goals - achieved[row], axis=1).argmax()]
+        asked = achieved[[row, row]], np.stack([desired[row], far])
+        if rules.endings(*asked, self._infos_at(serials[[row, row]])).tolist() != [True, False]:
+            raise InputError(
+                "episodes terminate near their goals, but the env's methods do not show how near, "
+                "so relabelled steps would get wrong endings; give the env a "
+                "compute_terminated(achieved_goal, desired_goal, info) that tells by the two goals"
+            )
+        self._ends_at_goal = True
+
+    def _recent_steps(self) -> np.ndarray:
+        """Their serial numbers."""
+        ring = self._ring
+        serials = np.arange(max(ring.first, ring.stop - _N_RECENT_ROWS), ring.stop)
+        return serials[ring.usable[serials % self.capacity]]
 
     def _infos_at(self, serials: np.ndarray) -> np.ndarray:
         columns = (name for name in self._ring.columns if _is_info(name) or name == "rewards")
         return _infos_of({name: self._ring[name, serials] for name in columns})
 
     def _real_steps(self, rows: Rows) -> RealSteps:
-        """The steps among rows that are about to be appended."""
+        """The steps among rows that are stored, or are about to be appended."""
         ring, rules, is_step = self._ring, self._rules, rows["before"] >= 0
         obs = np.concatenate([rows[f"frames {i}"] for i in range(len(self._members))], 1)
         obs, before = obs.astype(np.float32, copy=False), rows["before"][is_step]
@@ -150,6 +158,7 @@ class HindsightReplay(ReplayBuffer):
         rows = np.flatnonzero(self._rng.random(len(serials)) < self.n_goals / (self.n_goals + 1))
         if len(rows):
             if self._episodes is None or self._episodes.ring is not self._ring:
+                self._check_stored_steps()
                 self._episodes = _EpisodeIndex(self._ring)
             future = self._episodes.later_rows(serials[rows], self._rng.random(len(rows)))
             goals = self._observations(future)[:, self._rules.achieved]
@@ -158,6 +167,12 @@ class HindsightReplay(ReplayBuffer):
             for name in ("observations", "next_observations"):
                 steps[name][rows, self._rules.desired] = goals
         return steps
+
+    def _check_stored_steps(self) -> None:
+        """A file may have been loaded with another env than the one that filled it."""
+        serials = self._recent_steps()
+        rows = {name: self._ring[name, serials] for name in self._ring.columns}
+        self._rules.check(self._real_steps(rows))
 
     def _towards(self, goals: np.ndarray, serials: np.ndarray) -> Rows:
         """Up to `n_step` steps from each of these rows, as they would have gone with its goal."""

@@ -28,6 +28,8 @@ def names_by_line(code: CodeType) -> dict[int | None, Names]:
         value, operation = instruction.argval, instruction.opname
         if operation == "IMPORT_NAME":
             names.imports.add(value)
+        elif operation == "MATCH_CLASS":
+            names.attributes.add("__match_args__")
         elif instruction.opcode in dis.hasname:
             is_variable = "GLOBAL" in operation or operation.endswith("_NAME")
             (names.variables if is_variable else names.attributes).add(value)

@@ -59,12 +59,12 @@ class Recorder:
     """
 
     def __init__(self, inputs: Sequence[Tensor], *roots: Any, strict: bool = False) -> None:
-        self.search = Search(*roots)
+        self.roots, self.search = roots, Search(*roots)
         self.guards = self.search.guards
         self.refusal: Untraceable | None = None
         self.unmarked: Unmarked | None = None
         self.captured: dict[Ref, Tensor] = {}
-        self._strict, self._importing = strict, False
+        self.strict, self._importing = strict, False
         self._nodes: list[Node] = []
         self._refs: dict[int, Ref | None] = {}  # by id; None once a write has outdated it
         self._tensors: list[Tensor] = []  # while these live, no id or address is used twice
@@ -104,7 +104,7 @@ class Recorder:
 
     def refuse(self, reason: str, at_line: bool = True) -> None:
         self.refusal = self.refusal or Untraceable(reason + _line_at_fault() * at_line)
-        if self._strict:
+        if self.strict:
             raise self.refusal
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
@@ -112,6 +112,8 @@ class Recorder:
         module = frame.f_globals.get("__name__") or ""
         if frame.f_code is refuse_tracing.__code__:
             self.refuse(frame.f_locals["reason"], at_line=False)
+        if module == "rlkit.logger.text" and frame.f_back and author_at(frame.f_back) == "user":
+            self.refuse("it writes to the log")
         is_machinery = module.startswith(_MACHINERY) and frame.f_code is not LOOKUP_CODE
         if self._importing or self.refusal or is_machinery:
             return None
@@ -120,7 +122,7 @@ class Recorder:
             return self._on_import
         if not self.unmarked and lacks_mark(frame):
             self.unmarked = Unmarked(f"{describe(frame.f_code)} is not marked @traceable")
-            if self._strict:
+            if self.strict:
                 raise self.unmarked
         with torch._C.DisableTorchFunction():  # the search looks at tensors too
             return self._on_line if not self.unmarked and self.search.enter(frame) else None
@@ -231,7 +233,7 @@ class _Functions(TorchFunctionMode):
         elif name == CHECK:  # a distribution's check of its arguments, which a replay repeats
             passes = func(*args)
             with _disable_current_modes():
-                return bool(passes)
+                return bool(passes) or self.recorder.strict  # made-up rows need not pass
         elif name in _CONSTRUCTORS or name.endswith("etitem__"):
             data = [*args, *kwargs.values()]
             if _holds(data, np.ndarray):

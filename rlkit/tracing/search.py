@@ -11,6 +11,7 @@ other code is followed line by line, and everything that it names must be watcha
 
 import builtins
 import inspect
+import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -23,6 +24,7 @@ from types import (
     FunctionType,
     MemberDescriptorType,
     ModuleType,
+    SimpleNamespace,
 )
 from typing import Any
 
@@ -46,6 +48,7 @@ from rlkit.tracing.marks import author_of, is_trusted, is_trusted_at
 
 _TENSOR_SWITCHES = ("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _CONSTANT_MODULES = ("math", "numpy", "torch", "rlkit")  # which a function may import as it runs
+_MAX_DEPTH = 50  # of the search, which must stay within Python's limit on recursion
 
 Problem = str | None  # describes an object that cannot be watched
 
@@ -66,6 +69,7 @@ class Search:
         self._problems: dict[str | CodeType, tuple[str, str]] = {}
         self._used: set[str | CodeType] = set()
         self._found: dict[int, tuple[Any, Problem]] = {}
+        self._depth = 0
         self._followed: set[Any] = set()
         self._differentiates = torch.is_grad_enabled()
         self.guards.keep_reading(torch.get_default_dtype, "torch's default dtype")
@@ -91,6 +95,8 @@ class Search:
         elif code not in self._followed:
             self._followed.add(code)
             self._follow_attributes(attributes_in(code), False)
+            if "getattr" in code.co_names:
+                vars(builtins).update(VISIBLE_LOOKUPS)
         return is_users
 
     def follow_line(self, frame: FrameType) -> None:
@@ -186,7 +192,8 @@ class Search:
                 self._used.update([] if isinstance(owner, ModuleType) else [name])
 
     def _search_attribute(self, name: str, value: Any) -> Problem:
-        if name.endswith("_hooks") and value and (self._differentiates or "forward" in name):
+        is_hooks = name.startswith("_") and name.endswith("_hooks")
+        if is_hooks and value and (self._differentiates or "forward" in name):
             self.obstacle = f"a module or a weight has a hook, in `{name}`"
         if problem := self._search(value):
             self._problems.setdefault(name, (name, problem))
@@ -200,12 +207,17 @@ class Search:
     def _search(self, value: Any) -> Problem:
         """Watch an object. A problem among its attributes is not returned, but noted by name."""
         if type(value) in watchable.PLAIN:
-            if type(value) is str:
+            if type(value) is str:  # a format or a pattern may use its words as attributes
                 self.guards.texts.add(value)
+                self._follow_attributes(re.findall(r"\w+", value), False)
             return None
         if id(value) not in self._found:
-            self._found[id(value)] = value, None
+            if self._depth > _MAX_DEPTH:
+                self.obstacle = "it can reach a chain of objects that is too long to watch"
+                return None
+            self._found[id(value)], self._depth = (value, None), self._depth + 1
             self._found[id(value)] = value, self._search_new(value)
+            self._depth -= 1
         return self._found[id(value)][1]
 
     def _search_new(self, value: Any) -> Problem:
@@ -277,11 +289,15 @@ class Search:
         if isinstance(value, torch.Tensor):
             guards.tensors[id(value)] = value
             if value.layout is torch.strided:
-                guards.keep_reading(value.data_ptr, "a tensor's `.data`")
+                for read in (value.data_ptr, value.size, value.stride):
+                    guards.keep_reading(read, "a tensor's `.data`")
             for name in _TENSOR_SWITCHES[: 3 if value.requires_grad else 1]:
                 self._search_attribute(name, guards.keep_attribute(value, name))
         elif isinstance(value, np.ndarray):
             guards.keep_reading(partial(np.ndarray.tobytes, value), "an array")
+        elif isinstance(value, SimpleNamespace):  # its comparison reads all attributes
+            guards.keep_contents(vars(value).keys())
+            self._look_up(value, vars(value), set(vars(value)))
         elif type(value) in watchable.CONTAINERS and not value:
             guards.keep_empty(value)
         elif isinstance(value, dict):

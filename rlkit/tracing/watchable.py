@@ -64,9 +64,9 @@ _PURE_BUILTINS = """abs all any bool bytes callable chr classmethod complex dict
 filter float format frozenset hash int isinstance issubclass iter len list map max min next object
 ord pow property range repr reversed round set slice sorted staticmethod str sum super tuple type
 zip NoneType""".split()  # noqa: SIM905
-# Functions of trusted or pure modules that read files, or find things by a name that is not seen.
+# Functions of trusted or pure modules that read files or seeds, or find things by unseen names.
 _IMPURE = {"load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "import_module"}
-_IMPURE |= {"attrgetter", "methodcaller"}
+_IMPURE |= {"attrgetter", "methodcaller", "initial_seed"}
 # Through these attributes, code reaches state without naming it.
 INTROSPECTION = frozenset(
     """__dict__ __getattribute__ __getstate__ __reduce__ __reduce_ex__ __globals__ __builtins__

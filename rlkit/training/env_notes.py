@@ -91,7 +91,7 @@ def refuse_unreachable_actions(policy: Policy, paths: list[Path]) -> None:
         return
     actions = np.concatenate([path["actions"] for path in paths])
     real = np.hstack([actions[:, columns] for kind, columns in space.parts() if kind == "real"])
-    is_far = (radius > 0) & (abs(centre) - radius > 3 * max(std, 1.0))
+    is_far = (radius > 0) & (abs(centre) - radius > 3 * std)
     if np.any(is_far & (abs(real - centre) > radius).all(0)):
         raise InputError(
             f"{type(policy).__name__} begins with actions of about 0 ± {std:g}, which are all "

@@ -198,6 +198,7 @@ class TrainingLoop:
             raise InputError("callbacks must be a list of functions of (algo, itr, row)")
         logger_state().said.clear()
         logger_state().outside_weights.clear()
+        outer, logger_state().algorithm = logger_state().algorithm, self
         try:
             self._start_or_resume(callbacks)
             self._loop(callbacks)
@@ -205,6 +206,8 @@ class TrainingLoop:
             logger_state().row.clear()
             self._close(wait=False)
             raise
+        finally:
+            logger_state().algorithm = outer
         self._close(wait=True)
 
     def _loop(self, callbacks: Sequence[Callback]) -> None:

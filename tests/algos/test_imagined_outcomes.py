@@ -51,6 +51,44 @@ def test_an_envs_own_method_and_a_given_function_must_agree_with_the_wrappers(ch
     assert train(env, reward_fn=lambda *step: change(Glide().reward(*step))).current_itr == 2
 
 
+def test_an_envs_own_method_must_be_exact_under_a_wrapper_and_only_there():
+    class Rough(Glide):
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, reward + 0.02 * action[0], *rest
+
+    assert train(Rough).current_itr == 2
+    with pytest.raises(ValueError, match="other rewards than real ones"):
+        train(lambda: TransformReward(Glide(), lambda r: 0.98 * r))
+
+
+def with_extra_reward(extra):
+    class Extra(Glide):
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, reward + extra(self.np_random, action[0]), *rest
+
+    return Extra
+
+
+def test_the_expectation_of_a_noisy_reward_passes():
+    assert train(with_extra_reward(lambda rng, action: rng.normal())).current_itr == 2
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda rng, action: 0.5 * rng.normal() + action,
+        lambda rng, action: 0.5 * rng.normal() + 3 * action**2 - 1,
+        lambda rng, action: 10 * (rng.random() < 0.02),
+    ],
+    ids=["linear", "quadratic", "rare"],
+)
+def test_an_error_with_a_pattern_does_not_pass_for_noise(extra):
+    with pytest.raises(ValueError, match="other rewards than real ones"):
+        train(with_extra_reward(extra))
+
+
 def test_the_stand_in_for_a_wrapped_env_is_refused_without_an_algorithm_too():
     with pytest.raises(ValueError, match="other rewards than real ones"):
         DynamicsEnsemble("Pendulum-v1").as_env(
@@ -69,3 +107,8 @@ def test_endings_must_agree():
         with pytest.raises(ValueError, match="would not end where the env's episodes do"):
             train(env, done_fn=done_fn)
     assert train(EndsAbove, done_fn=lambda obs: obs[:, 0] > 1030).current_itr == 2
+
+
+def test_the_stand_in_checks_the_endings_beside_a_given_reward():
+    with pytest.raises(ValueError, match="would not end where the env's episodes do"):
+        DynamicsEnsemble(EndsAbove).as_env(EndsAbove, Glide().reward)

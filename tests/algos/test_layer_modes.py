@@ -79,12 +79,28 @@ def test_a_policy_learns_from_a_critic_that_normalises_its_actions():
     assert actions.mean() == pytest.approx(-0.5, abs=0.15)
 
 
-def test_the_steps_of_an_algorithm_of_your_own_follow_the_same_rule():
+@pytest.mark.parametrize("algo", [PPO, A2C, ACKTR, VPG, TRPO])
+def test_another_network_is_in_evaluation_mode_in_a_built_in_algorithms_loss(algo):
+    class Taught(algo):
+        def init_opt(self):
+            self.teacher = normalized(2).requires_grad_(False)
+
+        def loss(self, batch):
+            return super().loss(batch) + self.teacher(batch["observations"]).mean()
+
+    (made := small(Taught, baseline=rlkit.MLPBaseline(Walk, ()))).train()
+    assert passes_in_training_mode(made.teacher) == 0 and made.teacher.training
+
+
+@pytest.mark.parametrize("wrap", [lambda loss: loss, lambda loss: lambda batch: loss(batch)])
+def test_the_steps_of_an_algorithm_of_your_own_follow_the_same_rule(wrap):
     class Own(rlkit.OffPolicyPolopt):
         def init_opt(self):
             self.networks = {"q": Q()}
             losses = (self.policy_loss, self.policy), (self.q_loss, self.networks["q"])
-            self.steps = [rlkit.GradientStep(f, torch.optim.SGD(n.parameters())) for f, n in losses]
+            self.steps = [
+                rlkit.GradientStep(wrap(f), torch.optim.SGD(n.parameters())) for f, n in losses
+            ]
 
         def policy_loss(self, batch):
             return -self.networks["q"](
@@ -192,3 +208,12 @@ def test_a_critic_or_a_policy_that_mixes_rows_even_in_evaluation_mode_is_refused
     ):
         with pytest.raises(ValueError, match="the Centred mixes the rows"):
             build()
+
+
+def test_a_critic_with_a_generator_of_its_own_mixes_no_rows():
+    class Noisy(Q):
+        def forward(self, obs, actions):
+            return super().forward(obs, actions) + self.rng.normal()
+
+    (qf := Noisy()).rng = np.random.default_rng(0)
+    assert len(TD3(Walk, rlkit.DeterministicMLPPolicy(Walk), qf, replay_capacity=9).critics) == 2

@@ -168,3 +168,13 @@ def test_a3c_refuses_a_hook_whose_changes_would_stay_in_the_workers():
     with pytest.raises(ValueError, match="a hook changed visits"):
         algo.train()
     assert algo.current_itr == 1
+
+
+def test_a3c_refuses_a_hook_that_changes_a_setting():
+    class Annealing(A3C):
+        def shape_rewards(self, itr, path):
+            self.entropy_coeff = 0.5
+            return path["rewards"]
+
+    with pytest.raises(ValueError, match="a hook changed entropy_coeff"):
+        small(Annealing, baseline=rlkit.MLPBaseline(Walk, ()), updates_per_itr=2).train()

@@ -113,3 +113,11 @@ def test_a_range_that_float32_cannot_resolve_is_refused():
     env = rlkit.make_env(lambda: Echo(SEEN, spaces.Box(1e6, 1e6 + 0.01, (1,), np.float64)))
     with pytest.raises(ValueError, match="too few values"):
         small(env=env, policy=MLPPolicy(env, normalize_actions=True), n_itr=1).train()
+
+
+def test_a_near_range_is_out_of_reach_of_a_narrow_gaussian():
+    def env():
+        return Echo(SEEN, spaces.Box(1, 2, (1,)))
+
+    with pytest.raises(ValueError, match="all clipped to one bound"):
+        small(env=env, policy=MLPPolicy(env, init_std=0.1), max_path_length=5).train()

@@ -31,7 +31,8 @@ class Reach(gymnasium.Env):
         return {"achieved_goal": self.at, "desired_goal": self.goal}
 
     def step(self, action):
-        self.at, info = np.clip(self.at + 0.2 * action, -1, 1), self.info(action)
+        self.at = np.clip(self.at + 0.2 * action, -1, 1)
+        info = self.info(action)
         reward = float(self.compute_reward(self.at, self.goal, info))
         return self.observe(), reward, self.has_ended(), False, info
 
@@ -156,12 +157,45 @@ class Dense(Reach):
         return -np.linalg.norm(achieved - desired, axis=-1)
 
 
+class ReadsDistance(Reach):
+    def info(self, action):
+        return {"distance": np.linalg.norm(self.at - self.goal)}
+
+    def compute_reward(self, achieved, desired, info):
+        return -1.0 * (info["distance"] > 0.15)
+
+
+class EndsBySuccess(Reach):
+    info, has_ended = ReadsSuccess.info, Dense.has_ended
+
+    def compute_terminated(self, achieved, desired, info):
+        return info["is_success"]
+
+
+class EndsByDistance(Reach):
+    info, has_ended = ReadsDistance.info, Dense.has_ended
+
+    def compute_terminated(self, achieved, desired, info):
+        return info["distance"] < 0.15
+
+
+class EndsUnannounced(Reach):
+    has_ended = Dense.has_ended
+
+    def compute_terminated(self, achieved, desired, info):
+        return False
+
+
 @pytest.mark.parametrize(
     ("env", "message"),
     [
         (lambda: TransformReward(Reach(), lambda r: 2 * r), "gives -1 for a step that got -2"),
         (ReadsText, "gives -1 for a step that got -2.*only the numbers"),
-        (ReadsSuccess, "reads the success in the info"),
+        (ReadsSuccess, "read the success in the info"),
+        (EndsBySuccess, "read the success in the info"),
+        (ReadsDistance, "give the same for every goal"),
+        (EndsByDistance, "terminate near their goals"),
+        (EndsUnannounced, "terminate near their goals"),
         (NeverEnds, "compute_terminated ends an episode where the env went on"),
         (Dense, "terminate near their goals.*compute_terminated"),
     ],
@@ -169,6 +203,14 @@ class Dense(Reach):
 def test_an_env_whose_steps_cannot_be_relabelled_rightly_is_refused(env, message):
     with pytest.raises(ValueError, match=message):
         filled(env, batch_size=60)
+
+
+def test_a_file_that_is_loaded_with_an_env_of_other_rewards_opens_but_is_not_relabelled():
+    filled(Dense, n_batches=2).save("buffer.npz")
+    buffer = HindsightReplay.load("buffer.npz", Reach)
+    assert len(buffer) == 18
+    with pytest.raises(ValueError, match="wrong outcomes"):
+        buffer.sample(50)
 
 
 def test_shaped_rewards_are_refused_with_hindsight():
@@ -198,8 +240,25 @@ class MovesTheGoal(Reach):
         return self.observe(), *rest
 
 
-@pytest.mark.parametrize("env", [Falls, OnTheEdge, MovesTheGoal])
-def test_falls_rounding_and_a_goal_that_moves_after_the_reward_are_no_disagreement(env):
+class NeedsAGrasp(Reach):
+    def info(self, action):
+        return {"grasped": False, "dropped": False}
+
+    def compute_reward(self, achieved, desired, info):
+        holds = info["grasped"] and not info["dropped"]
+        return super().compute_reward(achieved, desired, info) if holds else -1.0
+
+
+class PaysByTheStep(Dense):
+    def compute_reward(self, achieved, desired, info):
+        return -1.0
+
+    def compute_terminated(self, achieved, desired, info):
+        return np.linalg.norm(achieved - desired, axis=-1) < 0.15
+
+
+@pytest.mark.parametrize("env", [Falls, OnTheEdge, MovesTheGoal, NeedsAGrasp, PaysByTheStep])
+def test_an_unusual_env_that_keeps_to_the_convention_is_accepted(env):
     assert len(filled(env, batch_size=60, capacity=5000)) == 1200
 
 
@@ -239,10 +298,22 @@ def test_actions_in_the_envs_own_form_are_made_flat(space, given, flat):
     assert_same(stored(buffer)["actions"], np.float32(flat))
 
 
-@pytest.mark.parametrize("given", [[0, 1, 2], [0, 0.5, 1], np.zeros((3, 2)), np.zeros((3, 3))])
+@pytest.mark.parametrize(
+    "given", [[0, 1, 2], [0, 0.5, 1], np.zeros((3, 2)), np.zeros((3, 3)), [[2, -1]] * 3]
+)
 def test_actions_that_are_neither_are_refused(given):
     with pytest.raises(ValueError, match="actions"):
         buffer_for(actions=spaces.Discrete(2)).add_paths([path_with(actions=given)])
+
+
+def test_a_merge_and_a_loaded_buffer_refuse_such_actions_too():
+    discrete, real = buffer_for(actions=spaces.Discrete(2)), buffer_for(actions=PLANE)
+    real.add_paths([path_with(actions=np.full((3, 2), 0.5))])
+    with pytest.raises(ValueError, match="one-hot"):
+        discrete.merge(real)
+    discrete.save("buffer.npz")
+    with pytest.raises(ValueError, match="flat actions"):
+        ReplayBuffer.load("buffer.npz").add_paths([path_with(actions=[0, 1, 1])])
 
 
 @pytest.mark.parametrize("pixel", [0.5, -1, 256])

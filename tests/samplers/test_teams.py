@@ -280,6 +280,18 @@ def test_a_reward_for_an_agent_that_has_not_yet_joined_goes_to_its_first_step():
     assert (paid["rewards"] - plain["rewards"]).tolist() == [100, 0, 0]
 
 
+def test_a_reward_for_an_agent_that_never_joins_is_refused():
+    class PaysAGhost(Shifts):
+        possible_agents = (*Shifts.possible_agents, "ghost")
+
+        def step(self, actions):
+            observations, rewards, *rest = super().step(actions)
+            return observations, rewards | {"ghost": 1}, *rest
+
+    with pytest.raises(ValueError, match="ghost was paid, but took no step"):
+        rollout(PaysAGhost, RandomPolicy(PaysAGhost))
+
+
 def test_an_unknown_agent_is_refused():
     policy = RandomPolicy(Careless)
     with pytest.raises(ValueError, match="reset of env 0: 'x' is not among the possible_agents"):

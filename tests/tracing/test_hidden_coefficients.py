@@ -29,7 +29,7 @@ import pytest
 import torch
 from torch import nn
 
-from rlkit import GradientStep, StochasticPolicy, traceable
+from rlkit import GradientStep, StochasticPolicy, logger, traceable
 from tests.toy_envs import Walk
 from tests.tracing.helpers import refusals
 
@@ -212,6 +212,19 @@ def new_defaults(value):
     return get, call, lambda new: setattr(get, "__defaults__", (new,))
 
 
+@watched
+def positional_pattern(value):
+    kind = new_class(__match_args__=("matched",))
+    (holder := kind()).matched = value
+
+    def get(held):
+        match held:
+            case kind(found):
+                return found
+
+    return holder, get, functools.partial(setattr, holder, "matched")
+
+
 @unwatched
 def weak_reference(value):
     owner, _, put = by_attribute(new_class()(), value)  # `put` keeps it alive
@@ -350,6 +363,22 @@ def outside_the_objects(kind, patch):
         case "a format":
             holder, _, put = by_attribute(new_class()(), 1.0)
             return lambda: float("{0.inner}".format(holder)), put  # noqa: UP030, UP032
+        case "a format in a variable":
+            holder, text = new_class(hidden=1.0), "{0.hidden}"
+            return lambda: float(text.format(holder)), functools.partial(setattr, holder, "hidden")
+        case "a ParameterList":
+            held = nn.ParameterList([1.0])
+            return lambda: held[0], functools.partial(held.__setitem__, 0)
+        case "a comparison of namespaces":
+            first, second = types.SimpleNamespace(a4=1), types.SimpleNamespace(a4=1)
+            return lambda: 2.0 - (first == second), functools.partial(setattr, first, "a4")
+        case "a tensor's strides":
+            square = torch.tensor([[0.0, 1.0], [2.0, 0.0]])
+            return lambda: square[0, 1], lambda _: square.t_()
+        case "a long chain":
+            last = functools.reduce(lambda x, _: new_class(before=x)(), range(300), None)
+            last.inner = 1.0
+            return lambda: last.before and last.inner, functools.partial(setattr, last, "inner")
         case "a context manager":
             context = contextlib.nullcontext(1.0)
 
@@ -396,10 +425,12 @@ def outside_the_objects(kind, patch):
 STILL_REPLAYED = [
     *("a library's module", "a library's class", "builtins", "a constant of math"),
     *("the environment", "a NumPy array", "the order of a dict", "a format", "a context manager"),
+    *("a format in a variable", "a ParameterList", "a comparison of namespaces"),
+    "a tensor's strides",
 ]
 NOT_REPLAYED = [
     *("an import", "import_module", "a file", "a file that NumPy reads", "a stream"),
-    *("shared memory", "ctypes", "an array.array", "a queue", "a copy"),
+    *("shared memory", "ctypes", "an array.array", "a queue", "a copy", "a long chain"),
 ]
 
 
@@ -458,3 +489,25 @@ def test_an_attribute_of_the_batch_is_read_anew():
     for number in 1.0, 2.0:
         batch.inner = number
         assert step(batch) == number
+
+
+def test_a_new_loss_never_gets_the_record_of_one_that_has_been_freed():
+    weight = torch.ones((), requires_grad=True)
+    loss = traceable(lambda batch, number: number * weight)
+    step = GradientStep(loss, torch.optim.SGD([weight], 0.0))
+    for number in range(20):
+        step.loss = functools.partial(loss, number=number)
+        assert step({}) == number
+
+
+def test_a_keyword_that_is_a_view_of_a_weight_is_read_anew_within_an_epoch():
+    weight = torch.ones((), requires_grad=True)
+    step = GradientStep(traceable(lambda batch, c: c * weight), torch.optim.SGD([weight], 0.5))
+    step.epoch({"observations": torch.zeros(4)}, 1, c=weight.detach())
+    assert step.traced and weight == 0.5**4
+
+
+def test_a_loss_that_writes_to_the_log_does_so_at_every_step(capsys):
+    step = step_on(lambda: logger.log("hello") or 1.0)
+    assert [step({}) for _ in range(3)] == [1] * 3
+    assert capsys.readouterr().out.count("| hello") == 3

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.distributions import Bernoulli, Categorical, MultivariateNormal, Normal
 
-from rlkit import GradientStep, traceable
+from rlkit import GradientStep, StochasticPolicy, traceable
+from rlkit.policies.acting import actor_of
 from tests.helpers import OwnGaussian, sample
 from tests.toy_envs import Walk
 from tests.tracing.helpers import refusals
@@ -99,3 +100,16 @@ def test_an_actor_refuses_a_negative_scale(kind, capsys):
     policy.std.data.fill_(-1)
     with pytest.raises(ValueError, match="negative scale"):
         policy.get_action(np.zeros(2))
+
+
+def test_a_policy_that_is_valid_only_on_real_observations_keeps_its_traced_actor():
+    class Relative(StochasticPolicy):
+        @traceable
+        def forward(self, obs):
+            return Normal(obs.log(), 0.1 * obs)
+
+    policy = Relative(Walk)
+    assert actor_of(policy, False).why_untraced is None
+    assert policy.get_action(np.ones(2))[1]["mean"].tolist() == [0, 0]
+    with pytest.raises(ValueError):
+        policy.get_action(-np.ones(2))

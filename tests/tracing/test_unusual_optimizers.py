@@ -4,9 +4,11 @@ import functools
 from types import MethodType
 
 import pytest
+import torch
 from torch.optim import SGD, Adam
 from torch.optim.lr_scheduler import ExponentialLR
 
+from rlkit import GradientStep, traceable
 from tests.tracing.helpers import Regression, assert_as_autograd, random_batch, weights_of
 
 
@@ -41,6 +43,23 @@ class Accumulating(SGD):
         self.n_calls += 1
         if self.n_calls % 3 == 0:
             super().step()
+
+
+class OwnBuffers(SGD):
+    """It steps by the tensors that it has put into `.grad`."""
+
+    def __init__(self, weights):
+        super().__init__(weights)
+        self.buffers = [torch.zeros_like(weight) for weight in weights_of(self)]
+        for weight, buffer in zip(weights_of(self), self.buffers, strict=True):
+            weight.grad = buffer
+
+    def zero_grad(self):
+        torch._foreach_zero_(self.buffers)
+
+    def step(self):
+        for weight, buffer in zip(weights_of(self), self.buffers, strict=True):
+            weight.data.sub_(0.1 * buffer)
 
 
 def with_a_hook(weights, patch):
@@ -83,6 +102,7 @@ OPTIMIZERS = {
     "clamping": lambda weights, patch: Clamping(weights),
     "remembering": lambda weights, patch: Remembering(weights),
     "accumulating": lambda weights, patch: Accumulating(weights, 0.1),
+    "own buffers": lambda weights, patch: OwnBuffers(weights),
     "with a hook": with_a_hook,
     "patched before a scheduler": patched_before_a_scheduler,
     "patched after a scheduler": patched_after_a_scheduler,
@@ -114,3 +134,16 @@ def test_gradients_whose_data_is_replaced_between_steps_are_not_used_again(amsgr
         return gradients, problem.net.state_dict()
 
     assert assert_as_autograd(train) == 1
+
+
+def test_a_step_that_needs_a_closure_gets_the_gradient_at_the_point_that_it_has_moved_to():
+    class Extragradient(SGD):
+        def step(self, closure):
+            start = weight.data.clone()
+            super().step()
+            closure()
+            weight.data.copy_(start - 0.25 * weight.grad)
+
+    weight = torch.ones((), requires_grad=True)
+    GradientStep(traceable(lambda batch: weight**2), Extragradient([weight], 0.25))({})
+    assert weight == 1 - 0.25 * 2 * 0.5

@@ -10,7 +10,7 @@ import numpy as np
 from rlkit import logger
 from rlkit.algos.model_based.dynamics import DynamicsEnsemble
 from rlkit.algos.model_based.imagination import has_blown_up
-from rlkit.algos.model_based.rules import TaskRules
+from rlkit.algos.model_based.rules import TaskRules, never_done
 from rlkit.algos.trpo import TRPO
 from rlkit.baselines.inputs import reads_states
 from rlkit.checks import InputError, check_bool, check_int, check_optional_int
@@ -134,7 +134,7 @@ class ModelBasedPolopt(TRPO):
         if self.start_from_data:
             keys = "observations", "timesteps"
             starts = [np.concatenate([path[key] for path in self.real_paths]) for key in keys]
-        functions = self._rules.reward_fn, self._rules.done_fn
+        functions = self._rules.reward_fn, self._rules.done_fn or never_done
         env = self.dynamics.as_env(self.env, *functions, starts=starts, horizon=horizon)
         n_models = self.dynamics.n_models
         return VectorizedSampler(

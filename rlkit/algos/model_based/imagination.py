@@ -56,10 +56,11 @@ class Imagination:
         self.rules = TaskRules(self.env, reward_fn, done_fn)
         self.starts, self.horizon = starts, horizon
         self.check()
-        if reward_fn is None and not self.env.origin.is_vector_instance:
+        if None in (reward_fn, done_fn) and not self.env.origin.is_vector_instance:
             # The functions that rlkit has found know nothing of the wrappers around the env.
             paths = _random_paths(self.env)
-            self.rules.check_rewards(paths)
+            if reward_fn is None:
+                self.rules.check_rewards(paths)
             if done_fn is None:
                 self.rules.check_endings(paths, self.env.spec.max_path_length)
 

@@ -6,6 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from rlkit.algos.model_based.known_envs import KNOWN_RULES, approximation_error, known_rules
 from rlkit.baselines.critic import joined
@@ -18,13 +20,15 @@ from rlkit.envs.spec import layers
 from rlkit.envs.values import as_array
 from rlkit.envs.vector import vector_layers
 from rlkit.policies.layers import trial_observations
+from rlkit.run.names import is_ours
 from rlkit.types import Path
 
 # How far computed outcomes may lie from real ones. docs/model-based.md states these.
-_EXACT_ERROR = 1e-3  # of rlkit's own rewards, absolute plus relative, on all but rare steps
+_EXACT_ERROR = 1e-3  # of a reward that must be exact, absolute plus relative, but on rare steps
 _RARE_SHARE = 0.01
 _SPREAD_SHARE = 0.5  # any reward's root mean square error, over the real rewards' deviation
 _BIAS_SHARE = 0.1  # its mean error, over the real rewards' root mean square
+_STANDARD_ERRORS = 5  # beyond which an error's correlation is no accident of the env's noise
 _ENDINGS_SHARE = 0.1  # steps with the wrong ending, over the real terminations
 
 _WHAT_TO_WRITE = """
@@ -39,12 +43,15 @@ _WHAT_TO_WRITE = """
 class TaskRules:
     """Each function is the one given, or else the env's method, or else one of known_envs.py."""
 
+    is_under_wrappers = False  # whether the reward is a method of a layer that the user has wrapped
+
     def __init__(self, env: EnvRecipe, reward_fn: Any, done_fn: Any) -> None:
         if env.agents:
             raise InputError(f"learned models stand in for one agent's env, not {env.origin.name}")
         self.action_space = env.action_space
         if reward_fn is None or done_fn is None:
             found = _rules_of(env)
+            self.is_under_wrappers = reward_fn is None and found.get("is_under_wrappers", False)
             reward_fn, done_fn = reward_fn or found.get("reward"), done_fn or found.get("done")
         if reward_fn is None:
             raise InputError(
@@ -79,28 +86,28 @@ class TaskRules:
                 given = leaf.to_values(actions[:, columns], clip=True)
                 actions[:, columns] = given.reshape(len(actions), -1)
         rewards = _ask("reward", self.reward_fn, obs.copy(), actions, next_obs.copy())
-        if self.done_fn is None:
-            return rewards.astype(float), np.zeros(len(obs), bool)
-        return rewards.astype(float), _ask("done", self.done_fn, next_obs.copy()).astype(bool)
+        endings = _ask("done", self.done_fn or never_done, next_obs.copy())
+        return rewards.astype(float), endings.astype(bool)
 
     def check_rewards(self, paths: Sequence[Path], earlier: Sequence[Path] = ()) -> None:
         """Refuse a reward function that does not give what the env gave in new real paths.
 
         An approximation is judged on the `earlier` paths too, so that one batch decides nothing.
         """
-        if (known := _known_rules_behind(self.reward_fn)) is not None:
+        if (known := _known_rules_behind(self.reward_fn)) is not None or self.is_under_wrappers:
             real, obs, actions, next_obs = _steps_of(paths)
-            computed = self.outcomes(obs, actions, next_obs)[0]
-            if (error := approximation_error(known, obs, next_obs, paths)) is not None:
-                is_off = ~np.isclose(computed - error, real, _EXACT_ERROR, _EXACT_ERROR)
-                if is_off.sum() > max(1, _RARE_SHARE * len(real)):
+            error = 0 if known is None else approximation_error(known, obs, next_obs, paths)
+            if error is not None:
+                computed = self.outcomes(obs, actions, next_obs)[0] - error
+                n_off = (~np.isclose(computed, real, _EXACT_ERROR, _EXACT_ERROR)).sum()
+                if n_off > max(1, _RARE_SHARE * len(real)):
                     raise _wrong_rewards(computed, real)
         real, *steps = _steps_of([*earlier, *paths])
         computed = self.outcomes(*steps)[0]
         errors, size = computed - real, np.sqrt(np.mean(real**2))
-        is_noisy = np.sqrt(np.mean(errors**2)) > max(_SPREAD_SHARE * real.std(), _RARE_SHARE * size)
+        is_wide = np.sqrt(np.mean(errors**2)) > max(_SPREAD_SHARE * real.std(), _RARE_SHARE * size)
         bias = abs(errors.mean()) - 3 * errors.std() / np.sqrt(len(errors))
-        if is_noisy or bias > _BIAS_SHARE * size:
+        if bias > _BIAS_SHARE * size or (is_wide and not _is_noise(errors, computed, *steps)):
             raise _wrong_rewards(computed, real)
 
     def check_endings(self, paths: Sequence[Path], time_limit: int | None) -> None:
@@ -117,11 +124,26 @@ class TaskRules:
             )
 
 
+def never_done(next_obs: np.ndarray) -> np.ndarray:
+    return np.zeros(len(next_obs), bool)
+
+
 def _steps_of(paths: Sequence[Path]) -> list[np.ndarray]:
     """The rewards, the observations, the actions and the next observations, each with N rows."""
     following = [x for p in paths for x in (p["observations"][1:], [p["last_observation"]])]
     columns = [joined(paths, key) for key in ("rewards", "observations", "actions")]
     return [*columns, np.concatenate(following)]
+
+
+def _is_noise(errors: np.ndarray, *columns: np.ndarray) -> bool:
+    """Whether errors (N,) are those of a noisy reward's expectation: most steps have one, and it is
+    correlated neither with the last step's, nor with any of the columns or their squares."""
+    features = np.column_stack([np.roll(errors, 1), *columns])
+    features = features - features.mean(0)
+    features = np.hstack([features, features**2 - features.var(0), np.ones((len(errors), 1))])
+    products = features * errors[:, None]
+    is_correlated = abs(products.sum(0)) > _STANDARD_ERRORS * np.linalg.norm(products, axis=0)
+    return bool(np.median(abs(errors)) > _EXACT_ERROR * errors.std()) and not is_correlated.any()
 
 
 def _known_rules_behind(reward_fn: Any) -> Any:
@@ -133,11 +155,13 @@ def _known_rules_behind(reward_fn: Any) -> Any:
 
 def _wrong_rewards(computed: np.ndarray, real: np.ndarray) -> InputError:
     worst = abs(computed - real).argmax()
+    n_off = (~np.isclose(computed, real, _EXACT_ERROR, _EXACT_ERROR)).sum()
     return InputError(
         "imagined steps would get other rewards than real ones, so the policy would learn another "
-        f"task: a real step that got {real[worst]:.4g} would get {computed[worst]:.4g}. Pass a "
-        "reward_fn that agrees with the env and its wrappers; to learn from other rewards on "
-        "purpose, override shape_rewards"
+        f"task: {n_off} of {len(real)} real steps are off by more than 0.001 plus 0.1%, and one "
+        f"that got {real[worst]:.4g} would get {computed[worst]:.4g}. Pass a reward_fn that agrees "
+        "with the env and its wrappers; to learn from other rewards on purpose, override "
+        "shape_rewards"
     )
 
 
@@ -158,7 +182,7 @@ def _ask(name: str, function: Any, *batches: np.ndarray) -> np.ndarray:
 
 
 def _rules_of(env: EnvRecipe) -> dict[str, Any]:
-    """`reward` and `done`, where there are any."""
+    """`reward` and `done`, where there are any, and with the env's own `is_under_wrappers`."""
     with probe(env.origin) as copy:
         found = vector_layers(copy) if env.origin.n_shards else layers(copy)
         if rows := getattr(found[-1], "envs", None):
@@ -168,9 +192,18 @@ def _rules_of(env: EnvRecipe) -> dict[str, Any]:
             for name, n_arguments in ("reward", 3), ("done", 1):
                 if _takes(method := getattr(layer, name, None), n_arguments):
                     rules[name] = method
+                    if name == "reward":
+                        outer = found[: list(map(id, found)).index(id(layer))]
+                        rules["is_under_wrappers"] = not all(map(_keeps_rewards, outer))
     if "reward" in rules and (raw := env.spec.__rlkit_raw_actions__()) is not None:
         rules["reward"] = _OnRawActions(rules["reward"], env.action_space, raw)
     return rules
+
+
+def _keeps_rewards(layer: Any) -> bool:
+    """Whether it is rlkit's own, or one of those that gymnasium's `make` and `make_vec` add."""
+    kinds = TimeLimit, OrderEnforcing, PassiveEnvChecker, SyncVectorEnv
+    return type(layer) in kinds or is_ours(type(layer))
 
 
 def _takes(function: Any, n_arguments: int) -> bool:

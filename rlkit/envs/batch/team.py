@@ -204,6 +204,9 @@ class Team(gymnasium.Env):
         self._admit(observations, infos, listed - terminated_agents - truncated_agents)
         info = {"outcomes": outcomes, "agents": agent_infos}
         over = not self._rows[:, -1].any()
+        for index in np.flatnonzero(self._owed).tolist() if over else ():
+            cause = f"{self.agents[index]} was paid, but took no step that could count the reward"
+            raise BadValue("reward", f"{cause}; pay only the agents that take part")
         return self._rows.copy(), float(outcomes[:, REWARD].sum()), over, False, info
 
     def _listed(self, observations: Mapping[Any, Any]) -> set[Any]:
