@@ -194,10 +194,10 @@ class ReplayBuffer:
         except (TypeError, ValueError) as error:
             raise InputError(f"a path's actions are not flat, nor the env's: {error}") from None
         for kind, columns in space.parts():
-            if kind != "real" and not np.isin(array[:, columns], (0, 1)).all():
-                raise InputError(f"flat actions in {space} must be one-hot or binary")
-            if kind == "categorical" and (array[:, columns].sum(1) != 1).any():
-                raise InputError(f"flat actions in {space} must be one-hot")
+            part = array[:, columns]
+            is_fraction = kind != "real" and (part != part.astype(bool)).any()
+            if is_fraction or (kind == "categorical" and (part.sum(1) != 1).any()):
+                raise InputError(f"flat actions in {space} must be one-hot, or else 0 or 1 as bits")
         return array
 
     def _rows(self, frames: np.ndarray, steps: Rows, before: int, serial: int) -> Rows:
