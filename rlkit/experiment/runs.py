@@ -2,6 +2,7 @@
 
 import inspect
 import secrets
+import traceback
 import warnings
 from collections.abc import Mapping
 from datetime import datetime
@@ -16,16 +17,18 @@ from rlkit.logger.run_output import logging_to
 from rlkit.logger.state import CONSOLES, SNAPSHOT_MODES
 from rlkit.logger.text import warn
 from rlkit.run.arguments import refuse_changes, summarize
-from rlkit.run.context import BACKENDS, Context, activate, current
+from rlkit.run.context import BACKENDS, Context, activate, current, one_run_at_a_time
 from rlkit.run.directory import LAUNCHER, PROGRESS, VARIANT, RunDirectory, read_metadata
 from rlkit.run.files import StrPath, read_json, replace_file, write_json
 from rlkit.run.platforms import ACCELERATE_THREADS, has_unlimited_accelerate
 from rlkit.run.seeds import draw_seed
 from rlkit.run.signals import raising_on_sigterm
 from rlkit.run.terminal import outliving_the_terminal
+from rlkit.tracing.marks import author_at, describe
 from rlkit.training.loop import check_device
 
 
+@one_run_at_a_time()
 def run_experiment(
     fn: Experiment,
     variant: Mapping[str, Any] | None = None,
@@ -71,6 +74,7 @@ def run_experiment(
     return path
 
 
+@one_run_at_a_time()
 def resume_experiment(
     run_dir: StrPath,
     *,
@@ -180,8 +184,25 @@ def _run(
                     "NumPy was loaded with no limit on its threads, so this run may be slower and "
                     f"may depend on n_parallel; set {ACCELERATE_THREADS}=1 in the shell"
                 )
-            fn(variant)
+            if changes := run.note_versions():
+                logger.log(f"It goes on with {changes}, and may differ from an uninterrupted run")
+            _call(fn, variant)
             run.start()
+
+
+def _call(fn: Experiment, variant: dict[str, Any]) -> None:
+    """A launcher may end itself with `sys.exit()`. In code that rlkit has called, such as an env's,
+    that is no success, because the work is not done."""
+    try:
+        fn(variant)
+    except SystemExit as ending:
+        _, *frames = (frame for frame, _ in traceback.walk_tb(ending.__traceback__))
+        if ending.code or not any(author_at(frame) == "rlkit" for frame in frames):
+            raise
+        raise InputError(
+            f"{describe(frames[-1].f_code)} called sys.exit() before the run had finished; to stop "
+            "a run early, return True from a callback"
+        ) from ending
 
 
 def lengths(record: dict[str, Any]) -> dict[str, Any]:
@@ -210,6 +231,6 @@ def _packed(fn: Experiment, variant: dict[str, Any]) -> bytes | None:
         warnings.warn(
             f"the experiment function cannot be pickled ({error}), so `rlkit resume` will not "
             "work for this run; running the launcher again with resume=True will",
-            stacklevel=4,
+            stacklevel=5,
         )
         return None

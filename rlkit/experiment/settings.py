@@ -18,7 +18,6 @@ from rlkit.experiment.warm_start import SavedNetworks, source_for
 from rlkit.run.context import Context, activate
 from rlkit.run.directory import VARIANT, read_metadata
 from rlkit.run.files import read_json
-from rlkit.run.seeds import isolated_globals
 from rlkit.training.signature import parameters_of
 
 
@@ -49,7 +48,7 @@ def checked_variant(
     variant, recipe = variant_and_env(algo, env, settings, with_presets)
     networks: dict[str, Any] = {}
     try:
-        with isolated_globals(), activate(context, seed=0):
+        with activate(context, seed=0):
             build_algorithm(variant, recipe, networks.__setitem__)
             if "init_from" in variant:
                 saved = SavedNetworks(source_for(Path(variant["init_from"]), earlier))

@@ -13,7 +13,7 @@ from rlkit.experiment.presets import train_variant
 from rlkit.experiment.runs import run_experiment
 from rlkit.experiment.settings import checked_variant
 from rlkit.logger.tensorboard import writing_tensorboard
-from rlkit.run.context import BACKENDS, Context
+from rlkit.run.context import BACKENDS, Context, one_run_at_a_time
 from rlkit.run.files import StrPath
 from rlkit.run.platforms import has_process_groups, usable_cores
 from rlkit.samplers.backends.cluster import cpus_by_node
@@ -21,6 +21,7 @@ from rlkit.samplers.backends.cluster import cpus_by_node
 _MAX_WORKERS = 8
 
 
+@one_run_at_a_time()
 @with_config
 def train(
     algo: str | None = None,

@@ -46,6 +46,8 @@ Row = dict[str, Any]
 # For each env, the final and the best value of each of a group's runs, (2, runs).
 Scores = dict[str, np.ndarray]
 
+_EQUAL_SHARE = 0.9  # of the longest seed's steps. Whole episodes make lengths differ a little.
+
 
 def compare(
     runs: Sources,
@@ -138,6 +140,10 @@ def _run_notes(group: Group, usable: list[Run], y: str) -> list[str]:
         notes.append(f"{len(group.runs) - len(usable)} without a value")
     if broken := sum(breaks_off(run, y, in_order(run)) for run in usable):
         notes.append(f"{broken} ending in nan or inf")
+    for env_runs in by_env([run for run in usable if not is_unfinished(run)]).values():
+        steps = [n for run in env_runs if math.isfinite(n := total(run, AXES["steps"]))]
+        if steps and min(steps) < _EQUAL_SHARE * max(steps):
+            notes.append(f"lengths of {min(steps):,.0f} to {max(steps):,.0f} steps pooled")
     names = dict.fromkeys(name_in(run, y) or y for run in usable)
     return notes + [f"read from {name}" for name in names if not is_same_name(name, y)]
 

@@ -1,5 +1,6 @@
 """The seed and the defaults that apply to whatever is built now."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -8,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from threadpoolctl import ThreadpoolController
 
-from rlkit.checks import check_int
-from rlkit.run.seeds import derive_seed, draw_seed, seed_globals
+from rlkit.checks import InputError, check_int
+from rlkit.run.seeds import derive_seed, draw_seed, isolated_globals, seed_globals
 
 if TYPE_CHECKING:
     from rlkit.run.directory import RunDirectory
@@ -32,6 +33,7 @@ class Context:
 
 
 _contexts = [Context()]
+_running = threading.RLock()
 
 
 def current() -> Context:
@@ -73,14 +75,30 @@ def one_blas_thread() -> Any:
 
 
 @contextmanager
+def one_run_at_a_time() -> Iterator[None]:
+    if not _running.acquire(blocking=False):
+        raise InputError(
+            "another thread has a run going, and the threads of a process share its logger and its "
+            "random generators; give each run a process of its own, as run_sweep does"
+        )
+    try:
+        yield
+    finally:
+        _running.release()
+
+
+@contextmanager
 def activate(context: Context, seed: int) -> Iterator[None]:
-    """Make `context` current and seed it. Gradients differ with the thread count, so fix that."""
+    """Make `context` current and seed it. Gradients differ with the thread count, so fix that.
+
+    Afterwards the caller has its own thread count and global generators again.
+    """
     import torch
 
     threads = torch.get_num_threads()
     _contexts.append(context)
     try:
-        with one_blas_thread():
+        with one_blas_thread(), isolated_globals():
             torch.set_num_threads(1)
             set_seed(seed)
             yield

@@ -173,6 +173,17 @@ class RunDirectory:
         for action in self.on_start:
             action()
 
+    def note_versions(self) -> str:
+        """Record the packages whose versions differ from the last attempt's, and describe them."""
+        history, known = self.metadata.get("version_changes", []), self.metadata.get("versions", {})
+        for change in history:
+            known = known | change["versions"]
+        new = {name: now for name, now in _versions().items() if known.get(name, now) != now}
+        if new:
+            change = {"after_iteration": self.saved_itr, "versions": new}
+            self.metadata["version_changes"] = [*history, change]
+        return ", ".join(f"{name} {now} instead of {known[name]}" for name, now in new.items())
+
     def skip_to_snapshot(self) -> None:
         """The launcher has loaded the snapshot, so it will not log the rows before it again."""
         self.rows = max(self.rows, self.kept_rows)
@@ -246,16 +257,20 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
-def _provenance() -> dict[str, Any]:
+def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for package in ("rlkit-polopt", "torch", "numpy", "gymnasium", "mujoco"):
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def _provenance() -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "run_id": secrets.token_hex(8),
         "command": sys.orig_argv,
-        "versions": versions,
+        "versions": _versions(),
         "git_commit": _git_commit(),
     }
 

@@ -27,16 +27,16 @@ def fixture(request):
 
 @pytest.fixture
 def trained(monkeypatch):
-    """The algorithms whose train() was called."""
-    algos = []
+    """The state of each algorithm at the end of its train(), with the run's generators."""
+    states = []
     for base in (rlkit.BatchPolopt, rlkit.OffPolicyPolopt):
 
         def train(self, *arguments, original=base.train):
-            algos.append(self)
             original(self, *arguments)
+            states.append(public_state(self))
 
         monkeypatch.setattr(base, "train", train)
-    return algos
+    return states
 
 
 def assert_holds(found, saved, where="state"):
@@ -75,8 +75,8 @@ def test_its_state_comes_back_whole(fixture, trained):
     if fixture.name == "own-loop":
         pytest.skip("it has no algorithm")
     resume_experiment("run", n_itr=CUT_AT)
-    (algo,) = trained
-    assert_holds(public_state(algo), torch.load(fixture / "state.pt"))
+    (state,) = trained
+    assert_holds(state, torch.load(fixture / "state.pt"))
 
 
 def test_it_goes_on(fixture):

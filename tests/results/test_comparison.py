@@ -100,3 +100,11 @@ def test_a_column_that_breaks_off_is_flagged_and_a_sparse_one_is_not(values, epi
 def test_a_columns_name_makes_no_heading_of_the_markdown_caption():
     write_run("d", [1], **{"# wins": [2]})
     assert "\n\\# wins: mean" in compare("d", "# wins").format("markdown")
+
+
+@pytest.mark.parametrize(
+    ("n_rows", "note"), [(19, ""), (2, "lengths of 200 to 2,000 steps pooled")]
+)
+def test_finished_seeds_of_unequal_length_are_flagged(n_rows, note):
+    write_seeds("d", [np.ones(20), np.ones(n_rows)])
+    assert compare("d").rows[0]["notes"] == note
