@@ -15,7 +15,8 @@ from rlkit.checks import InputError
 from rlkit.envs.registry import export_registry, import_registry
 from rlkit.experiment.presets import train_variant
 from rlkit.run.directory import LAUNCHER
-from rlkit.run.migration import FORMAT_VERSION, upgrade_launcher
+from rlkit.run.migrations import FORMAT_VERSION
+from rlkit.run.migrations.launcher import upgrade_launcher
 from rlkit.run.stored import Destination, dump_stored, load_stored
 
 Experiment = Callable[[dict[str, Any]], Any]

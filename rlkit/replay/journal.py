@@ -10,7 +10,7 @@ from rlkit.checks import InputError
 from rlkit.replay.archive import read_archive, write_archive
 from rlkit.replay.buffer import ReplayBuffer
 from rlkit.replay.ring import Ring, Rows
-from rlkit.run.migration import upgrade_replay_files
+from rlkit.run.migrations.replay import upgrade_replay_files
 
 _MAX_BYTES = 2**26  # of one file, because each is held in memory while it is written or read
 

@@ -20,7 +20,8 @@ import filelock
 from rlkit.checks import InputError
 from rlkit.run.arguments import refuse_changes, summarize
 from rlkit.run.files import read_json, write_json
-from rlkit.run.migration import FORMAT_VERSION, upgrade_metadata
+from rlkit.run.migrations import FORMAT_VERSION
+from rlkit.run.migrations.metadata import upgrade_metadata
 from rlkit.run.snapshot import NEWEST, check_version, read_snapshot
 
 PROGRESS = "progress.csv"

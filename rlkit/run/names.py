@@ -75,7 +75,7 @@ _LOCATIONS = {
     "_RecurrentLayerPolicy": "rlkit.policies.gru_lstm:_RecurrentLayerPolicy",
     "new_parametrized": "rlkit.run.pickling:_new_parametrized",
     "update_attributes": "rlkit.run.pickling:_update_attributes",
-    "load_format_1": "rlkit.run.migration:load_format_1",
+    "load_format_1": "rlkit.run.migrations.format_1:load_format_1",
     "place_tensor": "rlkit.run.stored:place_tensor",
     "set_attributes": "rlkit.run.stored:set_attributes",
 }

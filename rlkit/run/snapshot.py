@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from rlkit.checks import InputError
-from rlkit.run.migration import FORMAT_VERSION, upgrade_snapshot
+from rlkit.run.migrations import FORMAT_VERSION
+from rlkit.run.migrations.format_1 import upgrade_snapshot
 from rlkit.run.plain import Encoder
 
 NEWEST = "params.pt"

@@ -28,7 +28,8 @@ from rlkit.run.kinds import (
     write_attributes,
     write_state,
 )
-from rlkit.run.migration import FORMAT_VERSION, upgrade_attributes
+from rlkit.run.migrations import FORMAT_VERSION
+from rlkit.run.migrations.format_1 import upgrade_attributes
 from rlkit.run.plain import SCALARS, Encoded
 from rlkit.run.references import StateDecoder, StateEncoder, pickled_by_path
 from rlkit.run.watch import Watch

@@ -32,7 +32,8 @@ from rlkit.logger.state import state as logger_state
 from rlkit.logger.text import log_once, warn
 from rlkit.run.context import BACKENDS, current, resolve_seed
 from rlkit.run.keys import Keys
-from rlkit.run.migration import FORMAT_VERSION, upgrade_sampler_state
+from rlkit.run.migrations import FORMAT_VERSION
+from rlkit.run.migrations.format_1 import upgrade_sampler_state
 from rlkit.run.seeds import derive_seed
 from rlkit.run.stored import dump_stored
 from rlkit.samplers.backends.group import InProcess, Share, warn_of_lost_episodes

@@ -11,11 +11,11 @@ from pickle import _Unpickler
 from typing import Any
 
 from rlkit.run.keys import MARK, by_name, keys_of
+from rlkit.run.migrations import FORMAT_VERSION
 from rlkit.run.names import find_by_name, stable_name
 from rlkit.run.sparse import sparse_rows
 from rlkit.run.stored import Destination, dump_stored, resolve_reference
 
-FORMAT_VERSION = 2
 _TAG = "__rlkit__"
 
 # Format 1 stored these attributes of rlkit's classes by their names. Today's key for each is that
@@ -65,29 +65,13 @@ _ATTRIBUTES = {
 _Renames = Sequence[tuple[str, str]]  # the starts of anchors' paths, in format 1 and today
 
 
-def upgrade_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
-    if metadata["format_version"] == FORMAT_VERSION:
-        return metadata
-    return metadata | {"format_version": FORMAT_VERSION, "run_id": None, "reading_rules": 1}
-
-
-def upgrade_launcher(launcher: dict[str, Any]) -> dict[str, Any]:
-    if "format_version" in launcher:
-        return launcher
-    registry = {
-        name: (_wrapped(entry), creator and _wrapped(creator))
-        for name, (entry, creator) in launcher["registry"].items()
-    }
-    return launcher | {"call": _wrapped(launcher["call"]), "registry": registry}
-
-
 def upgrade_snapshot(content: dict[str, Any]) -> dict[str, Any]:
     """The content of a snapshot file, still encoded.
 
     The states of an algorithm and of a sampler are upgraded when they are loaded, because a user's
     own loop may have stored them anywhere.
     """
-    if content["format_version"] == FORMAT_VERSION:
+    if content["format_version"] > 1:
         return content
     content = _with_wrapped_pickles(content) | {"format_version": FORMAT_VERSION}
     resume = content["resume"]
@@ -127,11 +111,6 @@ def _env_states(states: list[dict[str, Any]] | None) -> list[dict[str, Any]] | N
         return state | {"record": record, "generators": {}}
 
     return states and list(map(upgraded, states))
-
-
-def upgrade_replay_files(files: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
-    """Format 1 has no checksums."""
-    return [(*file, None)[:4] for file in files]
 
 
 def upgrade_attributes(

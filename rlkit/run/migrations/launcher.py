@@ -1,0 +1,14 @@
+"""The launcher.pkl of older formats."""
+
+from typing import Any
+
+from rlkit.run.migrations.pickles import upgrade_pickle
+
+
+def upgrade_launcher(launcher: dict[str, Any]) -> dict[str, Any]:
+    version = launcher.get("format_version", 1)
+    registry = {
+        name: (upgrade_pickle(entry, version), creator and upgrade_pickle(creator, version))
+        for name, (entry, creator) in launcher["registry"].items()
+    }
+    return launcher | {"call": upgrade_pickle(launcher["call"], version), "registry": registry}

@@ -1,0 +1,11 @@
+"""The metadata.json of older formats."""
+
+from typing import Any
+
+from rlkit.run.migrations import FORMAT_VERSION
+
+
+def upgrade_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    if metadata["format_version"] == 1:
+        metadata = metadata | {"run_id": None, "reading_rules": 1}
+    return metadata | {"format_version": FORMAT_VERSION}
