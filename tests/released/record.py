@@ -2,7 +2,8 @@
 
     python -m tests.released.record [NAME...]
 
-Run it once for each new format version. It never writes over a run.
+Run it once for each new format version. It never writes over a run. With the name `algorithms`
+it writes whole pickled algorithms, into tests/fixtures/format-N-algorithms.
 """
 
 import copy
@@ -19,10 +20,12 @@ import numpy as np
 import torch
 
 import rlkit
-from tests.released import later_launchers, launchers
+from tests.released import later_launchers, launchers, stateful_launchers
 
 ROOT = Path(__file__).parents[2]
 NAMES = [*launchers.ALGORITHMS, *later_launchers.ALGORITHMS, "own-loop", "script", "command"]
+NAMES += [*stateful_launchers.ALGORITHMS, *stateful_launchers.COMMANDS, "algorithms"]
+PICKLED = ["trpo", "ppo-extra-losses", "acktr", "maml-ppo", "dqn-prioritized", "sac-her", "me-trpo"]
 CUT_AT = 3  # the run dies after this iteration's row, and before its snapshot
 
 
@@ -52,6 +55,19 @@ def public_state(algo):
     return as_tensors(state | {"torch": torch.get_rng_state()})
 
 
+def own_values(name, algo, callbacks):
+    """What the envs and the user's objects hold. Reading it changes them."""
+    read = stateful_launchers.OWN_VALUES.get(name)
+    return as_tensors(read and read(algo, callbacks))
+
+
+def running_episodes(algo):
+    """The step and the observation with which each env that was cut goes on."""
+    paths = algo.sampler.obtain_samples(CUT_AT)
+    cut = [path for path in paths if path["timesteps"][0]]
+    return as_tensors({int(p["env_index"]): [p["timesteps"][0], p["observations"][0]] for p in cut})
+
+
 def start(name, directory):
     options = {"log_dir": directory, "seed": 1}
     if name == "command":
@@ -65,6 +81,10 @@ def start(name, directory):
         names = vars(sys.modules["__main__"])
         exec(compile(source, "script.py", "exec"), names)
         rlkit.run_experiment(names["experiment"], **options)
+    elif name in stateful_launchers.COMMANDS:
+        rlkit.train(**stateful_launchers.COMMANDS[name], n_parallel=1, **options)
+    elif name in stateful_launchers.ALGORITHMS:
+        rlkit.run_experiment(stateful_launchers.experiment, {"name": name}, **options)
     elif name in later_launchers.ALGORITHMS:
         rlkit.run_experiment(later_launchers.experiment, {"name": name}, **options)
     else:
@@ -73,7 +93,10 @@ def start(name, directory):
 
 
 def start_and_die(name, directory, state_file):
-    rows = []
+    rows, callbacks = [], []
+
+    def save(read, file):
+        torch.save(read(), state_file.with_name(file))
 
     def die(row):
         rows.append(row)
@@ -84,9 +107,17 @@ def start_and_die(name, directory, state_file):
 
         def state_dict(self, released=base.state_dict):
             torch.save(public_state(self), state_file)
+            if self.current_itr == CUT_AT and name in stateful_launchers.OWN_VALUES:
+                in_a_process(save, lambda: own_values(name, self, *callbacks), "values.pt")
+            if self.current_itr == CUT_AT and not self.whole_paths and name != "a3c":
+                in_a_process(save, lambda: running_episodes(self), "episodes.pt")
             return released(self)
 
-        base.state_dict = state_dict
+        def train(self, given=(), released=base.train):
+            callbacks.append(given)
+            released(self, given)
+
+        base.state_dict, base.train = state_dict, train
     rlkit.logger.add_tabular_output(die)
     start(name, directory)
 
@@ -119,7 +150,36 @@ def record(name):
         shutil.copytree(made, ROOT / f"tests/fixtures/cut-{version}" / name)
 
 
+def pickle_algorithm(name):
+    """The algorithm after two iterations, and beside it the values that it had."""
+    rlkit.set_seed(1)
+    algo = (launchers.ALGORITHMS | later_launchers.ALGORITHMS)[name]()
+    algo.n_itr = 2
+    algo.train()
+    with tempfile.TemporaryDirectory() as scratch:
+        rlkit.logger.set_snapshot_dir(scratch)
+        rlkit.logger.save_itr_params(1, {"algo": algo})
+        file = Path(scratch, "params.pt")
+        version = torch.load(file)["format_version"]
+        (folder := ROOT / f"tests/fixtures/format-{version}-algorithms").mkdir(exist_ok=True)
+        with open(folder / f"{name}.pt", "xb") as kept:
+            kept.write(file.read_bytes())
+    torch.save(values_of(algo), folder / f"{name}-values.pt")
+
+
+def values_of(algo):
+    """The state of a whole algorithm, and its public attributes that are numbers or text."""
+    plain = int | float | str | None
+    public = {k: v for k, v in vars(algo).items() if k[0] != "_" and isinstance(v, plain)}
+    state = {key: value for key, value in public_state(algo).items() if key != "torch"}
+    return {"state": state, "attributes": as_tensors(public)}
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     for name in sys.argv[1:] or NAMES:
-        record(name)
+        if name == "algorithms":
+            for algorithm in PICKLED:
+                in_a_process(pickle_algorithm, algorithm)
+        else:
+            record(name)

@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -11,9 +12,19 @@ import rlkit
 from rlkit import load_policy, load_progress, load_snapshot, resume_experiment
 from tests.helpers import ROOT, table
 from tests.released.launchers import N_ITR
-from tests.released.record import CUT_AT, public_state
+from tests.released.record import (
+    CUT_AT,
+    PICKLED,
+    as_tensors,
+    own_values,
+    public_state,
+    running_episodes,
+)
 
 FIXTURES = sorted(ROOT.glob("tests/fixtures/cut-*/*"))
+# Format 2 lacks the statistics of a single env's normalisers. The others' physics may give other
+# bits on another CPU model.
+MAY_NOT_REPLAY = ("env-normalizers", "mujoco", "command-sac", "command-dqn", "command-wrapper")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
@@ -21,6 +32,12 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 def fixture(request):
     if request.param.name in ("script", "ppo-lstm-shared") and sys.version_info[:2] != (3, 11):
         pytest.skip("it holds pickled code of Python 3.11")
+    if request.param.name == "mujoco":
+        pytest.importorskip("mujoco")
+    if request.param.name in MAY_NOT_REPLAY:
+        warnings.filterwarnings("ignore", ".*did not replay")
+    if "normalizers" in request.param.name:
+        warnings.filterwarnings("ignore", ".*keeps statistics in each copy")
     shutil.copytree(request.param / "run", "run")
     return request.param
 
@@ -37,6 +54,26 @@ def trained(monkeypatch):
 
         monkeypatch.setattr(base, "train", train)
     return states
+
+
+def resumed(monkeypatch):
+    """The algorithm and the callbacks of "run", as a resume has restored them."""
+    calls = []
+    for base in (rlkit.BatchPolopt, rlkit.OffPolicyPolopt):
+
+        def train(self, callbacks=(), original=base.train):
+            calls.append((self, callbacks))
+            original(self, callbacks)
+
+        monkeypatch.setattr(base, "train", train)
+    resume_experiment("run", n_itr=CUT_AT)
+    return calls[0]
+
+
+def having(file):
+    found = [path for path in FIXTURES if (path / file).exists()]
+    ids = [f"{path.parent.name}/{path.name}" for path in found]
+    return pytest.mark.parametrize("fixture", found, ids=ids, indirect=True)
 
 
 def assert_holds(found, saved, where="state"):
@@ -79,6 +116,35 @@ def test_its_state_comes_back_whole(fixture, trained):
     assert_holds(state, torch.load(fixture / "state.pt"))
 
 
+@having("values.pt")
+def test_the_values_of_its_envs_callbacks_and_subclasses_come_back(fixture, monkeypatch):
+    found = own_values(fixture.name, *resumed(monkeypatch))
+    assert_holds(found, torch.load(fixture / "values.pt"))
+
+
+@having("episodes.pt")
+def test_its_running_episodes_go_on(fixture, monkeypatch):
+    with warnings.catch_warnings(record=True) as said:
+        warnings.filterwarnings("always", ".*did not replay")
+        found = running_episodes(resumed(monkeypatch)[0])
+    if said and fixture.name in MAY_NOT_REPLAY:
+        pytest.skip("its episodes do not replay to the same bits here")
+    saved = torch.load(fixture / "episodes.pt")
+    assert saved and found.keys() == saved.keys()
+    assert_holds(found, saved)
+
+
+@pytest.mark.parametrize("name", PICKLED)
+def test_a_whole_algorithm_of_format_2_opens_with_all_its_values(name):
+    folder = ROOT / "tests/fixtures/format-2-algorithms"
+    algo = load_snapshot(folder / f"{name}.pt", trusted=True)["algo"]
+    saved = torch.load(folder / f"{name}-values.pt")
+    assert saved["state"]["current_itr"] == 2
+    assert_holds(public_state(algo), saved["state"])
+    attributes = {key: getattr(algo, key) for key in saved["attributes"]}
+    assert_holds(as_tensors(attributes), saved["attributes"])
+
+
 def test_it_goes_on(fixture):
     before, weights = table("run")[: 1 + CUT_AT], load_snapshot("run", trusted=True)["policy"]
     if fixture.name != "own-loop":
@@ -93,7 +159,7 @@ def test_it_goes_on(fixture):
         moved = load_policy("run", trusted=True).state_dict()
         assert any(not moved[name].equal(old) for name, old in weights.state_dict().items())
     if (fixture / "run/best.pt").exists():
-        assert load_snapshot("run/best.pt")["itr"] == columns["EvalAverageReturn"].argmax()
+        assert load_snapshot("run/best.pt")["itr"] == np.nanargmax(columns["EvalAverageReturn"])
 
 
 @pytest.mark.parametrize("version", [1, 2])
