@@ -5,8 +5,9 @@ import os
 
 import rlkit
 from rlkit.checks import InputError, check_int
-from rlkit.cli.parser import Parser, find_modules_here, whole_number
-from rlkit.envs.recipe import EnvRecipe, preprocessed_like
+from rlkit.cli.parser import Parser, find_modules_here, json_object, whole_number
+from rlkit.envs.derived import env_like, has_id, with_env_args
+from rlkit.envs.recipe import EnvRecipe
 from rlkit.results.text import counted
 from rlkit.run.platforms import has_display
 from rlkit.types import Policy
@@ -16,7 +17,9 @@ def add_snapshot_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("path", metavar="DIR", help="a run directory, or a snapshot such as DIR/best.pt")
     add("--env", metavar="ID", help="another env than the one it was trained on")
-    text = "default: as in training; with --env, that env's own"
+    text = "arguments of the env, over those of training if it is the same env; {} for none"
+    add("--env-args", type=json_object, metavar="JSON", help=text)
+    text = "default: as in training; on another env, that env's own"
     add("--max-path-length", type=whole_number, metavar="N", help=text)
     add("--seed", type=whole_number, metavar="N", default=0, help="default: 0")
     add("--trusted", action="store_true", help="open a user's own classes, which runs stored code")
@@ -24,7 +27,8 @@ def add_snapshot_arguments(parser: Parser) -> None:
 
 def open_snapshot(args: argparse.Namespace) -> tuple[Policy, EnvRecipe, int | None]:
     """The policy, the env and the time limit."""
-    from rlkit.results.snapshots import raw_actions_of  # imports torch, which --help does not need
+    # This imports torch, which --help does not need.
+    from rlkit.results.snapshots import own_time_limit, raw_actions_of
 
     if args.trusted:
         find_modules_here()
@@ -33,14 +37,16 @@ def open_snapshot(args: argparse.Namespace) -> tuple[Policy, EnvRecipe, int | No
     stored = snapshot.get("env")
     if args.env is None and stored is None:
         raise InputError(f"{args.path} holds no env; name one with --env")
+    limit = own_time_limit(snapshot)
     if args.env is None:
-        env = rlkit.make_env(stored)
+        env = with_env_args(rlkit.make_env(stored), args.env_args)
     elif isinstance(stored, EnvRecipe):
-        env = preprocessed_like(stored, args.env)
+        env = env_like(stored, args.env, args.env_args)
+        limit = limit if has_id(stored, args.env) else None
     else:
-        env = (rlkit.make_env if raw_actions_of(policy) is None else rlkit.normalize)(args.env)
-    trained_limit = snapshot.get("max_path_length") if args.env is None else None
-    return policy, env, trained_limit if args.max_path_length is None else args.max_path_length
+        env, limit = rlkit.make_env(args.env, **args.env_args or {}), None
+        env = env if raw_actions_of(policy) is None else rlkit.normalize(env)
+    return policy, env, limit if args.max_path_length is None else args.max_path_length
 
 
 def run(parser: Parser, argv: list[str]) -> None:

@@ -52,6 +52,7 @@ class EnvRecipe:
 
     For a multi-agent env, `agents` names them, and `spec` describes any one of them. For a
     recipe from `make_vec_env`, `spec` describes one row, and `build()` makes a vector env of one.
+    `inner_id` is the id that the env is registered under, if any, even when a function makes it.
     """
 
     __rlkit_keys__ = Keys(
@@ -62,6 +63,7 @@ class EnvRecipe:
     spec: EnvSpec
     origin: Origin
     agents: tuple[Any, ...] = ()
+    inner_id: str | None = None
     _has_mask_method = False
     _may_stack_frames = True
 
@@ -143,6 +145,7 @@ class EnvRecipe:
             "kwargs": kwargs,
             "reward_metric": self.origin.reward_metric if self._storable else None,
             "agents": self.agents,
+            "inner_id": self.inner_id,
         }
 
     @classmethod
@@ -160,7 +163,7 @@ class EnvRecipe:
         origin = replace(origin, masked=bool(plain.get("masked")), read_as=plain.get("read_as"))
         origin = replace(origin, episodes_per_trial=plain.get("episodes_per_trial", 0))
         origin = replace(origin, wrappers=tuple(plain.get("wrappers", ())))
-        return cls(plain["spec"], origin, agents)
+        return cls(plain["spec"], origin, agents, plain.get("inner_id"))
 
 
 def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
@@ -206,6 +209,8 @@ def _inspected(origin: Origin) -> EnvRecipe:
             recipe = EnvRecipe(team.agent_spec, origin, team.agents)
         else:
             recipe = EnvRecipe(spec_of(env), origin)
+        if isinstance(registration := getattr(found[-1], "spec", None), _Registration):
+            recipe = replace(recipe, inner_id=registration.id)
         acting = env.env if isinstance(env, RL2Env) else env
         if isinstance(acting, NormalizedActions):
             recipe.spec.__rlkit_set_raw_actions__(acting.env.action_space)
@@ -391,15 +396,6 @@ def env_for(policy: Any, env: Any) -> EnvRecipe:
     n_added = spec.observation_space.flat_dim - recipe.observation_space.flat_dim
     is_mask_added = n_added == recipe.action_space.flat_dim and spec.__rlkit_mask__()
     return with_action_mask(recipe) if is_mask_added else recipe
-
-
-def preprocessed_like(recipe: EnvRecipe, env: str) -> EnvRecipe:
-    """Another env, with the preprocessing and the wrappers of this recipe."""
-    other = to_be_wrapped(env, recipe.origin.wrappers)
-    if recipe.origin.n_shards and getattr(other.origin.source, "vector_entry_point", None):
-        return _probed(other, normalized=recipe.origin.normalized, n_shards=1)
-    atari = recipe.origin.atari and is_atari(other.origin.source)
-    return _probed(other, normalized=recipe.origin.normalized, atari=atari)
 
 
 def as_spec(env: Any) -> EnvSpec:

@@ -22,9 +22,13 @@ _EXAMPLE = """'gymnasium.wrappers:FrameStackObservation={"stack_size": 4}'"""
 
 
 def check_wrappers(wrappers: Any) -> tuple[str, ...]:
-    """One text or a list of them, from the innermost wrapper to the outermost."""
+    """One text or a list of them, from the innermost wrapper to the outermost.
+
+    The word "none" stands for an empty list, which a flag cannot give.
+    """
     is_list = isinstance(wrappers, Sequence) and not isinstance(wrappers, str)
     texts = list(wrappers) if is_list else [wrappers]
+    texts = [text for text in texts if text != "none"]
     for text in texts:
         _parse(text)
     return tuple(map(str, texts))

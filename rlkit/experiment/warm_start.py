@@ -1,8 +1,8 @@
 """Starting a new run from the networks of a saved one.
 
 The new run builds networks of the same shape for its own env, and the saved weights and statistics
-are loaded into those before the algorithm is made. So optimizers and target networks begin from
-them, and nothing of the saved run's state comes along.
+are loaded into those before the algorithm is made. The target networks follow once it is made.
+Optimizers, schedules and the replay start afresh. The env's settings come from inherited.py.
 """
 
 import filecmp
@@ -48,6 +48,7 @@ class SavedNetworks:
                 "its policy is not a built-in network, or has code of its own; in a launcher, "
                 "give the result of load_policy to an algorithm"
             )
+        self.env = self._saved.get("env")  # the recipe that the networks were trained on, if any
         self.loaded: list[str] = []
         self.left_new: dict[str, str] = {}  # the reason for each network that did not fit
 
@@ -102,7 +103,7 @@ class SavedNetworks:
             name, before, now = "action_space", actions, new.action_space
         else:
             return
-        wrappers = getattr(getattr(self._saved.get("env"), "origin", None), "wrappers", ())
+        wrappers = getattr(getattr(self.env, "origin", None), "wrappers", ())
         hint = f" (its env had the wrappers {', '.join(wrappers)})" * bool(wrappers)
         raise self._refusal(f"its policy has the {name} {before}, but the env's is {now}{hint}")
 
@@ -120,13 +121,22 @@ class SavedNetworks:
             network.coefficients = saved.coefficients
         self.loaded.append(name)
 
-    def load_twin_critics(self, algorithm: Any) -> None:
-        """An algorithm gives new weights to all critics but the first. Its targets take the
-        lowest of their values, so one new critic would undo what the saved ones have learnt."""
+    def load_twins_and_targets(self, algorithm: Any) -> None:
+        """Load the networks that an algorithm makes for itself from the policy and the Q function.
+
+        Every critic gets saved weights: the targets take the lowest of the critics' values, so one
+        new critic would undo what the others have learnt. A target network without a saved one
+        stays a copy of the network that it follows.
+        """
         if "qf" in self.loaded:
-            for critics in algorithm.critics, algorithm.target_critics:
-                for critic, saved in zip(critics, cycle(self._saved.get("critics", ()))):
+            critics = self._saved.get("critics", ())
+            for name in ("critics", "target_critics"):
+                for critic, saved in zip(
+                    getattr(algorithm, name), cycle(self._saved.get(name, critics))
+                ):
                     critic.load_state_dict(saved.state_dict())
+        if "target_policy" in self._saved and hasattr(algorithm, "target_policy"):
+            self.load_into("target_policy", algorithm.target_policy)
 
     def log_outcome(self, source: str) -> None:
         names = ", ".join(self.loaded)

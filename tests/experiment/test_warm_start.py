@@ -72,9 +72,26 @@ def test_every_critic_and_target_starts_from_a_saved_critic(first, then, order):
     saved = load_snapshot(source := quick(first, "Pendulum-v1", **sizes, **shapes))
     algo = started(then, "Pendulum-v1", **sizes, init_from=source, seed=2)
     assert_same_weights(algo.policy, saved["policy"])
-    for critics in algo.critics, algo.target_critics:
-        for critic, index in zip(critics, order, strict=True):
-            assert_same_weights(critic, saved["critics"][index])
+    for name in "critics", "target_critics":
+        for critic, index in zip(getattr(algo, name), order, strict=True):
+            assert_same_weights(critic, saved[name][index])
+    assert not next(algo.critics.parameters()).equal(next(algo.target_critics.parameters()))
+    if then == "td3":
+        assert_same_weights(algo.target_policy, saved["target_policy"])
+        assert not next(algo.policy.parameters()).equal(next(algo.target_policy.parameters()))
+
+
+def test_sac_goes_on_from_its_learned_temperature_unless_it_is_given_one():
+    settings = DQN | {"eval_interval": 1, "eval_episodes": 1, "learning_rate": 0.01}
+    source = quick("sac", "Pendulum-v1", **settings, temperature=0.3)
+    learned = load_snapshot(source)["temperature"]
+    assert 0.1 < learned < 0.29
+    for file in source, source / "best.pt":
+        assert started("sac", "Pendulum-v1", **DQN, init_from=file).temperature == pytest.approx(
+            learned
+        )
+    algo = started("sac", "Pendulum-v1", **DQN, init_from=source, temperature=2.0)
+    assert algo.temperature == pytest.approx(2)
 
 
 def test_a_policy_for_normalized_actions_acts_as_it_did():
@@ -155,9 +172,76 @@ def test_a_policy_that_read_its_images_in_another_way_is_refused():
     with pytest.MonkeyPatch.context() as patch:
         spec = gymnasium.envs.registration.EnvSpec("Cube-v0", lambda: Echo(seen, acts))
         patch.setitem(gymnasium.registry, "Cube-v0", spec)
-        started(env="Cube-v0", init_from="policy.pt", read_as="channels_first")
+        assert started(env="Cube-v0", init_from="policy.pt").env.spec.read_as == "channels_first"
         with pytest.raises(ValueError, match="it had read_as='channels_first'"):
-            started(env="Cube-v0", init_from="policy.pt")
+            started(env="Cube-v0", init_from="policy.pt", read_as="channels_last")
+
+
+SHORT = {"max_episode_steps": 4, "g": 0.0}
+SHIFT = 'gymnasium.wrappers:RescaleObservation={"min_obs": 10.0, "max_obs": 20.0}'
+PAID = 'tests.toy_wrappers:Affine={"times": 10}'
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+@pytest.mark.parametrize(
+    ("given", "env_args", "wrapper"),
+    [
+        ({}, SHORT, [SHIFT]),
+        ({"env_args": {"g": 5.0}}, {"max_episode_steps": 4, "g": 5.0}, [SHIFT]),
+        ({"env_args": {}, "wrapper": "none"}, {}, []),
+        ({"wrapper": PAID}, SHORT, [PAID]),
+    ],
+)
+def test_the_envs_arguments_and_wrappers_are_inherited_unless_given(given, env_args, wrapper):
+    source = quick(env="Pendulum-v1", env_args=SHORT, wrapper=SHIFT)
+    run = quick(env="Pendulum-v1", init_from=source, **given)
+    assert (variant_of(run)["env_args"], variant_of(run)["wrapper"]) == (env_args, wrapper)
+    env = load_snapshot(run, trusted=True)["env"].build()
+    assert env.unwrapped.g == env_args.get("g", 10)
+    assert (env.reset(seed=0)[0].min() >= 10) == (wrapper == [SHIFT])
+    assert table(rlkit.train(config=run, n_parallel=1, trusted=True)) == table(run)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"env": "CartPole-v1", "vectorized": True, "env_args": {"n_shards": 2}},
+        {"env": "CartPole-v1", "max_path_length": 3},
+        {"env": "Taxi-v4", "action_mask": False, "max_path_length": 3},
+        {"env": "rlkit/BernoulliBandit-v0", "episodes_per_trial": 3},
+        {**TEAM, "reward_metric": "min"},
+    ],
+)
+def test_whatever_else_made_the_env_is_inherited(settings):
+    variant = variant_of(quick(env=settings["env"], init_from=quick(**settings)))
+    assert {name: variant.get(name) for name in settings} == settings
+
+
+def test_another_id_gets_the_wrappers_but_not_the_arguments():
+    stack = 'gymnasium.wrappers:FrameStackObservation={"stack_size": 2}'
+    source = quick(env_args={"max_episode_steps": 4}, wrapper=stack, max_path_length=3)
+    variant = variant_of(quick(env="CartPole-v0", init_from=source))
+    assert variant["wrapper"] == [stack] and not variant.keys() & {"env_args", "max_path_length"}
+
+
+def test_a_saved_wrapper_of_the_users_needs_trust_in_a_run_and_in_a_sweep():
+    source = quick(wrapper=PAID, max_path_length=4)
+    variants = [{"algo": "vpg", "env": "CartPole-v1", "n_itr": 1, "batch_size": 32}]
+    for start in (
+        lambda **trust: quick(init_from=source, **trust),
+        lambda **trust: rlkit.run_sweep(rlkit.train, variants, init_from=source, **trust)[0],
+    ):
+        with pytest.raises(ValueError, match=r"toy_wrappers.*trusted"):
+            start()
+        assert rlkit.load_progress(start(trusted=True))["AverageReturn"].tolist() == [40]
+
+
+def test_an_env_that_a_launcher_made_by_code_must_be_described():
+    rlkit.logger.set_snapshot_dir(".")
+    small(rlkit.VPG, make_env(lambda: gymnasium.make("Pendulum-v1", g=0.0)), n_itr=1).train()
+    with pytest.raises(ValueError, match="made by a launcher's own code"):
+        quick(env="Pendulum-v1", init_from="params.pt")
+    assert started(env="Pendulum-v1", init_from="params.pt", env_args={"g": 0.0})
 
 
 def test_a_variant_gains_no_setting_that_the_saved_run_lacked():

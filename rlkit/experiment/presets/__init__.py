@@ -10,12 +10,13 @@ from rlkit.envs.recipe import (
     make_atari,
     make_env,
     make_vec_env,
-    preprocessed_like,
+    offers_mask,
     shows_atari_screen,
     to_be_wrapped,
     with_action_mask,
     with_known_mask,
 )
+from rlkit.experiment.inherited import inherited_settings
 from rlkit.experiment.presets.parts import ALGORITHMS, Prepare, assemble
 from rlkit.experiment.presets.tables import laid_over_presets, suited_to
 from rlkit.experiment.warm_start import SavedNetworks, keep_source
@@ -76,14 +77,25 @@ def variant_and_env(
     return suited_to(recipe, variant), recipe
 
 
+def warm_start_settings(
+    source: Path, algo: str, env: str, given: dict[str, Any], trusted: bool
+) -> dict[str, Any]:
+    """The settings `given`, and wherever those say nothing, those of the snapshot `source`."""
+    if not isinstance(env, str):
+        return given  # `variant_and_env` refuses it
+    settings = inherited_settings(source, algo, env, given, trusted)
+    is_unmasked = settings.get("action_mask") is False and "action_mask" not in given
+    if is_unmasked and not offers_mask(_env_of(settings | {"env": env})):
+        del settings["action_mask"]  # it would pass for a difference from a run that began afresh
+    return settings
+
+
 def build_algorithm(
     variant: dict[str, Any], env: EnvRecipe | None = None, prepare: Prepare | None = None
 ) -> Any:
     env = env or _env_of(variant)
     env = with_known_mask(env) if variant.get("action_mask") else env
     arguments = {name: value for name, value in variant.items() if name not in OWN_SETTINGS}
-    if env.origin.wrappers and isinstance(arguments.get("eval_env"), str):
-        arguments["eval_env"] = preprocessed_like(env, arguments["eval_env"])
     return assemble(env, arguments, prepare)
 
 
@@ -91,8 +103,9 @@ def train_variant(variant: dict[str, Any], env: EnvRecipe | None = None) -> None
     run = current().directory
     if "init_from" in variant and run and run.snapshot is None:  # or the run's own weights count
         saved = SavedNetworks(keep_source(Path(variant["init_from"]), run))
+        env = env or _env_of(variant)
         algorithm = build_algorithm(variant, env, saved.load_into)
-        saved.load_twin_critics(algorithm)
+        saved.load_twins_and_targets(algorithm)
         saved.log_outcome(variant["init_from"])
     else:
         algorithm = build_algorithm(variant, env)
