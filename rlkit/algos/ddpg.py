@@ -65,6 +65,9 @@ class DDPG(QActorCritic):
         actions = self.bounds.clip(central_action(self.policy.distribution(samples_data)))
         return -self.qf(samples_data["observations"], actions).mean()
 
+    def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
+        return super().get_itr_snapshot(itr, samples_data) | {"target_policy": self.target_policy}
+
     def update_policy_and_targets(self, samples_data: SamplesData) -> None:
         self.policy_step(samples_data)
         soft_update(self.target_policy, self.policy, self.tau)

@@ -126,6 +126,7 @@ class QActorCritic(OffPolicyPolopt):
 
     def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
         critics = {"qf": self.qf, "critics": list(self.critics)}
+        critics["target_critics"] = list(self.target_critics)
         return super().get_itr_snapshot(itr, samples_data) | critics
 
     def _scheduled_rates(self) -> list[float]:

@@ -111,3 +111,6 @@ class SAC(QActorCritic):
         if self.learn_temperature:
             self.temperature_step(self.policy_step.outputs)
         soft_update(self.target_critics, self.critics, self.tau)
+
+    def _required_entries(self) -> dict[str, Any]:
+        return super()._required_entries() | {"temperature": self.temperature}

@@ -84,8 +84,9 @@ def add_setting_flags(parser: Parser) -> None:
     add = parser.add_argument
     text = "TOML with flags as its keys, or a run's variant.json; flags win over it"
     add("--config", metavar="FILE", help=text)
-    add("--trusted", action="store_true", help="import the modules that a variant.json names")
-    text = """wrap the env; arguments follow as in 'MODULE:NAME={"size": 4}'; repeatable"""
+    text = "import the modules that a variant.json names, or the env of --init-from"
+    add("--trusted", action="store_true", help=text)
+    text = """wrap the env; arguments follow as in 'MODULE:NAME={"size": 4}'; repeatable; or none"""
     add("--wrapper", action="append", metavar="MODULE:NAME", help=text)
     add("--init-from", metavar="DIR", help="start from the policy of this run or snapshot")
     add("--console", choices=CONSOLES, help="show tables (default), one progress bar, or nothing")

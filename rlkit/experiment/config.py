@@ -22,7 +22,7 @@ from rlkit.run.trust import map_text, mark_untrusted
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_MAY_NAME_MODULES = ("env", "eval_env", "env_args", "wrapper")
+_MAY_NAME_MODULES = ("env", "eval_env", "env_args", "eval_env_args", "wrapper")
 # By these, a stored file could have itself trusted, or another directory resumed.
 _NOT_IN_A_VARIANT = ("log_dir", "resume", "vary")
 _NOT_IN_A_FILE = ("config", "trusted")

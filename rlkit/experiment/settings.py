@@ -11,7 +11,12 @@ from rlkit.checks import InputError, suggestion
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.wrappers import check_wrappers
 from rlkit.experiment.config import Config, check_path
-from rlkit.experiment.presets import OWN_SETTINGS, build_algorithm, variant_and_env
+from rlkit.experiment.presets import (
+    OWN_SETTINGS,
+    build_algorithm,
+    variant_and_env,
+    warm_start_settings,
+)
 from rlkit.experiment.presets.parts import ALGORITHMS
 from rlkit.experiment.presets.tables import overlay
 from rlkit.experiment.warm_start import SavedNetworks, source_for
@@ -31,6 +36,7 @@ def checked_variant(
     context: Context,
     earlier: Path | None,
     options: Iterable[str],
+    trusted: bool = False,
 ) -> tuple[dict[str, Any], EnvRecipe]:
     """The settings `given`, over the config, over the presets; and the env's recipe.
 
@@ -38,6 +44,7 @@ def checked_variant(
 
     earlier: a directory that may hold an earlier attempt of this run.
     options: the caller's other arguments, one of which a misspelt setting may be meant for.
+    trusted: whether the env of `init_from` may name modules to import.
     """
     settings = _tidied(config.under(given))
     algo, env = settings.pop("algo"), settings.pop("env")
@@ -45,6 +52,9 @@ def checked_variant(
     stored = variant_of_other_release(earlier)
     if (stored.pop("algo", None), stored.pop("env", None)) == (algo, env):
         settings, with_presets = overlay(stored, settings), False
+    elif "init_from" in settings and (with_presets or "init_from" in given):  # or it is a repeat
+        source = source_for(Path(settings["init_from"]), earlier)
+        settings = warm_start_settings(source, algo, env, settings, trusted)
     variant, recipe = variant_and_env(algo, env, settings, with_presets)
     networks: dict[str, Any] = {}
     try:
@@ -89,7 +99,7 @@ def _tidied(settings: dict[str, Any]) -> dict[str, Any]:
         if name.endswith("_args") and not isinstance(value, dict | None):
             raise InputError(f"{name} must be a dict of arguments, not {value!r}")
     wrappers, init_from = settings.pop("wrapper", None), settings.pop("init_from", None)
-    if wrappers is not None and (texts := check_wrappers(wrappers)):
+    if wrappers is not None and ((texts := check_wrappers(wrappers)) or init_from is not None):
         settings["wrapper"] = list(texts)
     if init_from is not None:
         settings["init_from"] = str(check_path("init_from", init_from).resolve())

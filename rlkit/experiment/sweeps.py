@@ -119,7 +119,10 @@ def run_sweep(
             raise InputError(f"index is {index}, but the entries are 0 to {len(entries) - 1}")
         entries = {index: entries[index]}
     if fn is train:
-        fn, entries = train_variant, _with_presets(entries, root, backend)
+        fn, entries = (
+            train_variant,
+            _with_presets(entries, root, backend, check_bool("trusted", trusted)),
+        )
     is_ray = backend == "ray"
     gpus = {e.name: gpus_for(e.variant, gpus_per_run) if is_ray else 0 for e in entries.values()}
     try:
@@ -162,7 +165,9 @@ def run_sweep(
     return [root / entry.name for entry in entries.values()]
 
 
-def _with_presets(entries: dict[int, Entry], root: Path, backend: str) -> dict[int, Entry]:
+def _with_presets(
+    entries: dict[int, Entry], root: Path, backend: str, trusted: bool
+) -> dict[int, Entry]:
     """The names stay those of what the user gave. Each variant is checked once, not each seed."""
     full: dict[tuple[Any, ...], dict[str, Any]] = {}
     with_presets = {}
@@ -175,7 +180,7 @@ def _with_presets(entries: dict[int, Entry], root: Path, backend: str) -> dict[i
             # The GPUs of a Ray cluster need not be on this machine.
             context = Context(device="cpu" if backend == "ray" else None)
             options = inspect.signature(run_sweep).parameters
-            full[key] = checked_variant(given, config, context, earlier, options)[0]
+            full[key] = checked_variant(given, config, context, earlier, options, trusted)[0]
         with_presets[number] = entry._replace(variant=full[key])
     return with_presets
 

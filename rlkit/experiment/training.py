@@ -54,10 +54,10 @@ def train(
 
     config: a TOML file, or a run's variant.json, with the arguments that this call leaves out.
     wrapper: `module:Name` or `module:Name={"argument": 1}`; or a list of those, innermost first.
-    init_from: a run or a snapshot, whose policy this run starts from, and its critic if that fits.
+    init_from: a run or a snapshot to start from, with its networks and the settings of its env.
     console: what the terminal shows: each row's "table", one "line" with a bar, or "none".
     tensorboard: also write each row for TensorBoard.
-    trusted: import the modules that a variant.json names.
+    trusted: import the modules that a variant.json names, or the env of `init_from`.
     """
     named = {"algo": algo, "env": env, "wrapper": wrapper, "init_from": init_from}
     given = {name: value for name, value in named.items() if value is not None} | settings
@@ -68,6 +68,7 @@ def train(
         Context(backend=check_choice("backend", backend, BACKENDS)),
         earlier=log_dir if resume else None,
         options=inspect.signature(train).parameters,
+        trusted=check_bool("trusted", trusted),
     )
     with writing_tensorboard(check_bool("tensorboard", tensorboard)):
         return run_experiment(

@@ -63,6 +63,12 @@ def raw_actions_of(policy: Policy) -> Any:
     return spec.__rlkit_raw_actions__() if isinstance(spec, EnvSpec) else None
 
 
+def own_time_limit(snapshot: dict[str, Any]) -> int | None:
+    """The run's `max_path_length`; None if that was only its env's own limit."""
+    limit, spec = snapshot.get("max_path_length"), getattr(snapshot.get("env"), "spec", None)
+    return None if isinstance(spec, EnvSpec) and limit == spec.max_path_length else limit
+
+
 def save_policy(policy: Policy, path: StrPath) -> Path:
     """Write a policy to one file, which `load_policy`, `rlkit eval` and `rlkit export` take.
 

@@ -8,8 +8,10 @@ from time import perf_counter
 from typing import Any, TypeVar
 
 from rlkit import logger
-from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.derived import INHERITED, env_like, with_env_args
+from rlkit.envs.recipe import EnvRecipe, make_env
 from rlkit.logger.snapshots import write_snapshot
+from rlkit.run.context import current
 from rlkit.run.keys import Keys
 from rlkit.run.seeds import isolated_globals
 from rlkit.run.snapshot import BEST
@@ -59,6 +61,15 @@ class Evaluator:
         if mean_return > self.best_return:
             self.best_return = mean_return
             write_snapshot([BEST], itr, entries | {"eval_return": mean_return})
+
+
+def evaluation_env(env: EnvRecipe, eval_env: Any, arguments: dict[str, Any] | None) -> EnvRecipe:
+    """The env to evaluate on. An id is made as `env` was, and anything else is taken as it is."""
+    if not isinstance(eval_env, str):
+        return with_env_args(make_env(env if eval_env is None else eval_env), arguments)
+    run = current().directory
+    inherited = run.metadata.get("eval_env_inherits", INHERITED) if run else INHERITED
+    return env_like(env, eval_env, arguments, inherited)
 
 
 def evaluation_sampler(

@@ -28,7 +28,7 @@ from rlkit.training.changes import ChangeWatch, refuse_diverged
 from rlkit.training.console import describe_finish, training_bar
 from rlkit.training.devices import check_device, on_device
 from rlkit.training.env_notes import describe_reading, refuse_unreachable_actions
-from rlkit.training.evaluation import Evaluator, evaluation_sampler
+from rlkit.training.evaluation import Evaluator, evaluation_env, evaluation_sampler
 from rlkit.training.length import DEFAULT_N_ITR, RunLength, check_length, is_reached
 from rlkit.training.row import Callback, ProgressRow
 from rlkit.training.signature import current_arguments, given_arguments
@@ -50,7 +50,9 @@ class TrainingLoop:
     n_envs: copies of the env that are stepped together.
     sampler_cls: a class to use instead of VectorizedSampler.
     sampler_args: further arguments of the sampler, such as timeout.
-    eval_env: evaluate on this env instead of the training env.
+    eval_env: evaluate on this env. An id gets the training env's wrappers, and if it is the same
+        id, its arguments.
+    eval_env_args: arguments of the evaluation's env, over those that it has; {} for none.
     eval_interval: evaluate after every so many iterations.
     eval_episodes: episodes of each evaluation, with deterministic and again with drawn actions.
     target_return: stop once the deterministic evaluation reaches this mean return.
@@ -97,6 +99,7 @@ class TrainingLoop:
         sampler_cls: type | None = None,
         sampler_args: dict[str, Any] | None = None,
         eval_env: Any = None,
+        eval_env_args: dict[str, Any] | None = None,
         eval_interval: int | None = None,
         eval_episodes: int = 10,
         target_return: float | None = None,
@@ -108,7 +111,8 @@ class TrainingLoop:
         self.n_itr, self.n_timesteps = check_length(n_itr, n_timesteps)
         self.discount = check_float("discount", discount, 0, 1)
         self.eval_interval = check_optional_int("eval_interval", eval_interval)
-        if self.eval_interval is None and not (eval_env is None and target_return is None):
+        has_eval_env = eval_env is not None or eval_env_args is not None
+        if self.eval_interval is None and (has_eval_env or target_return is not None):
             self.eval_interval = 1
         self.eval_episodes = check_int("eval_episodes", eval_episodes)
         self.target_return = target_return and check_float("target_return", target_return)
@@ -123,7 +127,8 @@ class TrainingLoop:
             if isinstance(member, StochasticPolicy):
                 member.__rlkit_prepare__()
         self.eval_env = self.env
-        if eval_env is not None:
+        if has_eval_env:
+            eval_env = evaluation_env(self.env, eval_env, eval_env_args)
             self.eval_env = env_for(policy, make_env(eval_env, reward_metric=reward_metric))
         self.sampler_cls, self.sampler_args = sampler_cls, dict(sampler_args or {})
         options = {
