@@ -58,7 +58,7 @@ def with_env_args(recipe: EnvRecipe, env_args: dict[str, Any] | None) -> EnvReci
     if not isinstance(env_args, dict | None):
         raise InputError(f"an env's arguments must be a dict, not {env_args!r}")
     if env_args == {}:
-        recipe = EnvRecipe(None, replace(recipe.origin, kwargs={}))  # type: ignore[arg-type]
+        recipe = replace(recipe, origin=replace(recipe.origin, kwargs={}), is_inspected=False)
     if env_args and recipe.origin.n_shards:
         return make_vec_env(recipe, **{"n_shards": recipe.origin.n_shards} | env_args)
     return make_env(recipe, **env_args or {})

@@ -1,7 +1,8 @@
 """What an observation is: which of its entries are images, vectors, discrete values, masks or text.
 
 This is the one place that decides it. The decision is made from the space and from the user's
-`read_as`, and is asked for through `EnvSpec.__rlkit_reading__`.
+`read_as`, and is asked for through `EnvSpec.__rlkit_reading__`. Snapshots and runs store the
+decision as a `Layout`, so that a change of the rules leaves stored networks as they are.
 """
 
 from collections.abc import Container, Iterator, Mapping
@@ -16,14 +17,12 @@ from rlkit.envs.bounds import finite_bounds
 from rlkit.envs.spaces import Text
 from rlkit.run.keys import Keys
 
-# A stored policy names the rules that it was trained under, so a change to them needs a new number.
-# Under rules 1 the image is the first Box with 2 to 4 axes, and only uint8 is scaled.
-RULES = 2
 MASK_NAMES = ("action_mask", "action_masks")
 CHOICES = ("vector", "image", "channels_first", "channels_last", "mask")
 _MIN_SIDE = 5  # of an image that convolutions help with
 
 ReadAs = str | Mapping[str, str] | None
+Layout = dict[str, dict[str, Any]]  # what each entry is, by its name, in a form that JSON holds
 
 
 @dataclass(frozen=True)
@@ -91,18 +90,49 @@ class Entry:
         return self.kind not in ("discrete", "mask", "text")
 
 
-def read(space: Any, action_space: Any, read_as: ReadAs, rules: int) -> list[Entry]:
+def read(space: Any, action_space: Any, read_as: ReadAs) -> list[Entry]:
     """The entries of a flat observation space, in the order of their columns."""
-    mask = find_mask(space, action_space, read_as, rules)
+    mask = _find_mask(space, action_space, read_as)
     entries: list[Entry] = []
     for name, member, columns in _members(space, skip=mask.name if mask else None):
         if mask and name == mask.name:
-            may_be_image = rules == 1 and _has_image_axes(member)
-            layout = _layout(member, columns, None, rules) if may_be_image else None
-            entries.append(replace(mask, layout=layout))
+            entries.append(mask)
         elif not isinstance(member, spaces.Dict | spaces.Tuple):
-            entries.append(_entry(name, member, columns, _choice(read_as, name), rules))
+            entries.append(_entry(name, member, columns, _choice(read_as, name)))
     return entries
+
+
+def layout_of(entries: list[Entry]) -> Layout:
+    layout: Layout = {}
+    for entry in entries:
+        image = entry.layout and {
+            name: list(value) if isinstance(value, tuple) else value
+            for name, value in vars(entry.layout).items()
+            if name != "columns"
+        }
+        is_one_hot = entry.columns.step == 2
+        layout[entry.name] = {"kind": entry.kind, "is_one_hot": is_one_hot, "image": image}
+    return layout
+
+
+def read_by_layout(space: Any, layout: Layout) -> list[Entry]:
+    """The entries of a space as `layout_of` stored them. No rule is applied again."""
+    entries = []
+    for name, member, columns in _members(space):
+        if (stored := layout.get(name)) is None:  # a Dict or a Tuple, or a part of the mask
+            continue
+        image = stored["image"]
+        if image is not None:
+            fields: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in image.items()}
+            image = ImageLayout(columns, **fields)
+        columns = _flags_of_one_hot(columns) if stored["is_one_hot"] else columns
+        entries.append(Entry(name, stored["kind"], member, columns, image))
+    return entries
+
+
+def _flags_of_one_hot(columns: slice) -> slice:
+    """Where each flag of a mask takes two columns, the second is 1 if the action is allowed."""
+    return slice(columns.start + 1, columns.stop, 2)
 
 
 def for_convolutions(entries: list[Entry]) -> list[Entry]:
@@ -113,7 +143,7 @@ def for_convolutions(entries: list[Entry]) -> list[Entry]:
     return [replace(entry, kind="image") if entry is first else entry for entry in entries]
 
 
-def find_mask(space: Any, action_space: Any, read_as: ReadAs, rules: int) -> Entry | None:
+def _find_mask(space: Any, action_space: Any, read_as: ReadAs) -> Entry | None:
     """The entry that the user names, or else the one with a mask's name.
 
     Its `columns` are one for each of the flat action's.
@@ -123,15 +153,14 @@ def find_mask(space: Any, action_space: Any, read_as: ReadAs, rules: int) -> Ent
     is_maskable = any(part.kind != "real" for part in action_space.parts())
     for name, member, columns in members:
         is_declared = chosen.get(name, "mask" if name == MASK_NAMES[0] else None) == "mask"
-        is_named = rules > 1 and name not in chosen and name.rpartition(".")[2] in MASK_NAMES
+        is_named = name not in chosen and name.rpartition(".")[2] in MASK_NAMES
         if not (is_declared or is_named):
             continue
-        if rules > 1 and isinstance(member, spaces.MultiDiscrete) and (member.nvec == 2).all():
-            columns = slice(columns.start + 1, columns.stop, 2)  # each flag is one-hot
+        if isinstance(member, spaces.MultiDiscrete) and (member.nvec == 2).all():
+            columns = _flags_of_one_hot(columns)
         size = len(range(columns.stop)[columns])
         if is_maskable and size == action_space.flat_dim:
-            if rules > 1:
-                _check_order(name, member, action_space)
+            _check_order(name, member, action_space)
             return Entry(name, "mask", member, columns)
         if is_declared and not is_maskable:
             raise InputError(
@@ -211,29 +240,27 @@ def _is_bounded(box: Any) -> bool:
     return bool(np.isfinite(finite_bounds(box)).all())
 
 
-def _entry(name: str, leaf: Any, columns: slice, choice: str | None, rules: int) -> Entry:
+def _entry(name: str, leaf: Any, columns: slice, choice: str | None) -> Entry:
     if not isinstance(leaf, spaces.Box):
         return Entry(name, "text" if isinstance(leaf, Text) else "discrete", leaf, columns)
     if choice == "vector" or not _has_image_axes(leaf):
         return Entry(name, "table" if len(leaf.shape) > 1 else "vector", leaf, columns)
-    layout = _layout(leaf, columns, choice, rules)
-    kind = "table" if rules == 1 else "image" if choice else _kind_of_box(leaf, layout)
+    layout = _layout(leaf, columns, choice)
+    kind = "image" if choice else _kind_of_box(leaf, layout)
     return Entry(name, kind, leaf, columns, layout)
 
 
-def _layout(box: Any, columns: slice, choice: str | None, rules: int) -> ImageLayout:
+def _layout(box: Any, columns: slice, choice: str | None) -> ImageLayout:
     """The axes are [frames,] and a picture. Its channels are the outer axis that is not the side of
     a square, as in (8, 8, 12), and else the shorter one."""
     *frames, a, b, c = box.shape if len(box.shape) > 2 else (*box.shape, 1)
     channels_first = a < c
     if len(box.shape) > 2 and choice in ("channels_first", "channels_last"):
         channels_first = choice == "channels_first"
-    elif rules > 1 and len(box.shape) > 2 and a != c and b in (a, c) and b >= 3:
+    elif len(box.shape) > 2 and a != c and b in (a, c) and b >= 3:
         channels_first = b == c
     layout = ImageLayout(columns, (a, b, c), channels_first, 1.0, frames[0] if frames else 1)
-    if rules == 1 and box.dtype == np.uint8:
-        return replace(layout, scale=1 / max(1, int(box.high.max())))
-    return _with_scale(layout, box) if rules > 1 and _is_bounded(box) else layout
+    return _with_scale(layout, box) if _is_bounded(box) else layout
 
 
 def _with_scale(layout: ImageLayout, box: Any) -> ImageLayout:

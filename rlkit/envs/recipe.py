@@ -2,7 +2,7 @@
 
 import importlib.util
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -26,9 +26,9 @@ from rlkit.envs.rewards import check_metric
 from rlkit.envs.sources import is_instance, not_an_env, registration_of
 from rlkit.envs.spec import (
     EnvSpec,
-    as_read_in_this_run,
     layers,
     spec_of,
+    with_layout_of_run,
     with_read_as,
     with_spaces,
     with_state_finder,
@@ -64,6 +64,7 @@ class EnvRecipe:
     origin: Origin
     agents: tuple[Any, ...] = ()
     inner_id: str | None = None
+    is_inspected: bool = True  # if not, `make_env` looks at a copy of the env to complete `spec`
     _has_mask_method = False
     _may_stack_frames = True
 
@@ -138,32 +139,29 @@ class EnvRecipe:
         source = self.origin.source if self._storable else None
         kwargs = self.origin.kwargs if self._storable else {}
         env_id = source.id if isinstance(source, _Registration | ParallelId) else None
-        return self.__rlkit_summary__() | {
-            "spec": self.spec,
-            "id": env_id,
+        return vars(self.origin) | {
             "source": source,
             "kwargs": kwargs,
             "reward_metric": self.origin.reward_metric if self._storable else None,
+            "id": env_id,
+            "spec": self.spec,
             "agents": self.agents,
             "inner_id": self.inner_id,
+            "is_inspected": self.is_inspected,
         }
 
     @classmethod
     def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         # An id that this process knows needs no stored code, and so no trust.
-        env_id, agents = plain["id"], plain.get("agents", ())
-        is_ale = plain.get("atari") or is_atari_id(str(env_id))
+        env_id, agents = plain["id"], plain["agents"]
+        is_ale = plain["atari"] or is_atari_id(str(env_id))
         if env_id and is_ale and importlib.util.find_spec("ale_py"):
             import_extra("ale_py")
         source = gymnasium.registry.get(env_id, plain["source"])
         if env_id and agents and ":" not in env_id:  # a module's name would be code to import
             source = ParallelId(env_id)
-        options = plain["normalized"], bool(plain.get("atari")), plain.get("reward_metric")
-        origin = Origin(plain["name"], source, plain["kwargs"], *options, plain.get("n_shards", 0))
-        origin = replace(origin, masked=bool(plain.get("masked")), read_as=plain.get("read_as"))
-        origin = replace(origin, episodes_per_trial=plain.get("episodes_per_trial", 0))
-        origin = replace(origin, wrappers=tuple(plain.get("wrappers", ())))
-        return cls(plain["spec"], origin, agents, plain.get("inner_id"))
+        origin = replace(Origin(*(plain[field.name] for field in fields(Origin))), source=source)
+        return cls(plain["spec"], origin, agents, plain["inner_id"], plain["is_inspected"])
 
 
 def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
@@ -171,7 +169,7 @@ def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
     change that only adds a wrapper of ours, whose effect on the spec is known."""
     before, origin = recipe.origin, replace(recipe.origin, **changes)
     changed = {name for name, value in changes.items() if value is not getattr(before, name)}
-    if recipe.spec is None or changed - _WRAPPING or before.normalized > origin.normalized:
+    if not recipe.is_inspected or changed - _WRAPPING or before.normalized > origin.normalized:
         recipe = _inspected(replace(origin, normalized=False, masked=False))
     spec = with_read_as(recipe.spec, None)
     if origin.masked > recipe.origin.masked:
@@ -234,7 +232,7 @@ def _unprobed(env: Any) -> EnvRecipe:
     else:
         raise InputError(not_an_env(env))
     origin = Origin(name, env, n_shards=int(isinstance(env, VectorEnv)))
-    return EnvRecipe(None, origin)  # type: ignore[arg-type]
+    return EnvRecipe(None, origin, is_inspected=False)  # type: ignore[arg-type]
 
 
 def to_be_wrapped(env: str, wrappers: Any) -> EnvRecipe:
@@ -259,7 +257,7 @@ def make_env(
     `read_as` overrules how networks read the observation: "vector", "image", "channels_first" or
     "channels_last" for every Box with 2 to 4 axes, or a dict of those and "mask" by entry.
     """
-    is_probed = isinstance(env, EnvRecipe) and env.spec is not None
+    is_probed = isinstance(env, EnvRecipe) and env.is_inspected
     if is_probed and not kwargs and reward_metric is None and read_as is None:
         return env
     recipe = _unprobed(env)
@@ -406,4 +404,4 @@ def as_spec(env: Any) -> EnvSpec:
         spec = with_state_finder(spec, lambda: make_env(env).__rlkit_states__().space)
     else:
         spec = make_env(env).spec
-    return as_read_in_this_run(spec)
+    return with_layout_of_run(spec)

@@ -1,6 +1,8 @@
 """What policies and baselines need to know of an env."""
 
 import copy
+import hashlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,10 +13,11 @@ import gymnasium
 from gymnasium import spaces
 
 from rlkit.checks import InputError, check_optional_int
-from rlkit.envs.reading import RULES, Entry, ReadAs, check_read_as, find_mask, read
+from rlkit.envs.reading import Entry, Layout, ReadAs, check_read_as, layout_of, read, read_by_layout
 from rlkit.envs.spaces import Text, flat_space, has_text
 from rlkit.run.context import current
 from rlkit.run.keys import Keys
+from rlkit.run.migrations.envs import unrecorded_layout
 
 EPISODES_PER_TRIAL = "__rlkit_episodes_per_trial__"  # a method of `RL2Env`
 
@@ -47,16 +50,14 @@ class EnvSpec:
     _find_state_space = None  # it resets a copy of the env, so it is called only if need be
     _episodes_per_trial = 0
     _raw_actions = None  # the env's own action space, where `normalize` has changed it
-    # The rules by which a stored spec's observations are read. It is None in a new spec, and
-    # missing from a pickle that is older than rules 2.
-    _reading_rules = 1
+    # How the networks of a snapshot or of a run read the observations. None leaves it to the rules.
+    stored_layout = None
 
     def __post_init__(self) -> None:
         vars(self).update(
             observation_space=flat_space(self.observation_space),
             action_space=flat_space(self.action_space),
             max_path_length=check_optional_int("max_path_length", self.max_path_length),
-            _reading_rules=None,
         )
         if has_text(self.action_space):
             raise InputError(f"a policy cannot choose text, which {self.action_space} holds")
@@ -66,19 +67,13 @@ class EnvSpec:
 
     def __rlkit_reading__(self) -> list[Entry]:
         """What each entry of the observation is."""
-        rules = self._reading_rules or RULES
-        return read(self.observation_space, self.action_space, self.read_as, rules)
+        if self.stored_layout is not None:
+            return read_by_layout(self.observation_space, self.stored_layout)
+        return read(self.observation_space, self.action_space, self.read_as)
 
     def __rlkit_mask__(self) -> Entry | None:
         """The entry that masks the actions, if there is one."""
-        rules = self._reading_rules or RULES
-        return find_mask(self.observation_space, self.action_space, self.read_as, rules)
-
-    def __rlkit_read_by__(self, rules: int) -> Self:
-        """A copy that is read by these rules, unless it was stored with its own."""
-        spec = copy.copy(self)
-        vars(spec)["_reading_rules"] = self._reading_rules or rules
-        return spec
+        return next((entry for entry in self.__rlkit_reading__() if entry.kind == "mask"), None)
 
     def __rlkit_raw_actions__(self) -> Any:
         """The space that `normalize` maps the actions to; None if it does not change them."""
@@ -114,7 +109,7 @@ class EnvSpec:
             "max_path_length": self.max_path_length,
             "raw_actions": None if self._raw_actions is None else _describe(self._raw_actions),
             "read_as": self.read_as,
-            "reading_rules": self._reading_rules or RULES,
+            "layout": layout_of(self.__rlkit_reading__()),
             "episodes_per_trial": self._episodes_per_trial,
             "state_space": None if self._state_space is None else _describe(self._state_space),
         }
@@ -122,25 +117,45 @@ class EnvSpec:
     @classmethod
     def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
         observations, actions = _build(plain["observation_space"]), _build(plain["action_space"])
-        spec = cls(observations, actions, plain["max_path_length"], read_as=plain.get("read_as"))
-        if raw := plain.get("raw_actions"):
+        spec = cls(observations, actions, plain["max_path_length"], read_as=plain["read_as"])
+        if raw := plain["raw_actions"]:
             spec.__rlkit_set_raw_actions__(_build(raw))
-        vars(spec)["_episodes_per_trial"] = plain.get("episodes_per_trial", 0)
-        if states := plain.get("state_space"):
+        vars(spec)["_episodes_per_trial"] = plain["episodes_per_trial"]
+        if states := plain["state_space"]:
             vars(spec)["_state_space"] = flat_space(_build(states))
-        return spec.__rlkit_read_by__(plain.get("reading_rules", 1))
+        vars(spec)["stored_layout"] = plain["layout"]
+        return spec
 
 
-def reading_rules_of(metadata: dict[str, Any]) -> int:
-    """Those that a run began with. Its metadata names them only if they are older than today's."""
-    return metadata.get("reading_rules", RULES)
+def _with_layout(spec: EnvSpec, layout: Layout | None) -> EnvSpec:
+    spec = copy.copy(spec)
+    vars(spec)["stored_layout"] = layout
+    return spec
 
 
-def as_read_in_this_run(spec: EnvSpec) -> EnvSpec:
-    """A resume builds its networks again, and they must read observations as they did before."""
+def with_layout_of_run(spec: EnvSpec) -> EnvSpec:
+    """A resume builds its networks again, and they must read observations as they did before. So a
+    run records the layout that it first gave to each space."""
     run = current().directory
-    rules = reading_rules_of(run.metadata if run else {})
-    return spec if rules == RULES else spec.__rlkit_read_by__(rules)
+    if run is None or spec.stored_layout is not None:
+        return spec
+    decided = layout_of(spec.__rlkit_reading__())
+    layout = run.metadata.setdefault("observation_layouts", {}).setdefault(
+        _digest(spec), unrecorded_layout(run.metadata, spec.observation_space) or decided
+    )
+    return spec if layout == decided else _with_layout(spec, layout)
+
+
+def _digest(spec: EnvSpec) -> str:
+    """A short name for all that a layout is decided from."""
+    inputs = [_describe(spec.observation_space), _describe(spec.action_space), spec.read_as]
+    text = json.dumps(inputs, default=_as_text)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _as_text(value: Any) -> str:
+    """A space's bounds, sizes and keys. The `repr` of an array would leave out its middle."""
+    return f"{value.shape} {value.tobytes().hex()}" if hasattr(value, "tobytes") else str(value)
 
 
 class _LeftOutOfPickles(partial[Any]):
@@ -157,13 +172,14 @@ def with_state_finder(spec: EnvSpec, find_state_space: Callable[[], Any]) -> Env
 
 
 def with_read_as(spec: EnvSpec, read_as: ReadAs) -> EnvSpec:
-    spec = copy.copy(spec)
-    vars(spec)["read_as"] = check_read_as(read_as, spec.observation_space)
+    read_as = check_read_as(read_as, spec.observation_space)
+    spec = _with_layout(spec, spec.stored_layout if read_as == spec.read_as else None)
+    vars(spec)["read_as"] = read_as
     return spec
 
 
 def with_spaces(spec: EnvSpec, observation_space: Any, action_space: Any) -> EnvSpec:
-    spec = copy.copy(spec)
+    spec = _with_layout(spec, None)
     vars(spec).update(observation_space=observation_space, action_space=action_space)
     spec.__post_init__()
     return spec

@@ -5,14 +5,13 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rlkit.checks import InputError, import_extra
-from rlkit.envs.recipe import env_for, make_env
+from rlkit.envs.recipe import env_for
 from rlkit.envs.spec import check_fit
 from rlkit.export.deployed import Deployed
 from rlkit.policies.modules import copy_network
@@ -37,11 +36,6 @@ def export_onnx(policy: Policy, output: StrPath, env: Any = None) -> Path:
         recipe = env_for(policy, env)
         check_fit("policy", policy.env_spec, recipe.spec)
         actions = recipe.spec.__rlkit_raw_actions__()
-        if actions is None and recipe.origin.normalized and not recipe.origin.n_shards:
-            # The spec in a format-1 snapshot lacks them.
-            actions = make_env(
-                replace(recipe, origin=replace(recipe.origin, normalized=False)).build
-            ).action_space
     return write_onnx(policy, output, actions)
 
 

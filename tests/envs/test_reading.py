@@ -9,9 +9,9 @@ from gymnasium import spaces
 import rlkit
 from rlkit import EnvSpec, load_policy, make_env, save_policy
 from rlkit.cli.main import main
+from rlkit.envs import reading
 from rlkit.experiment.presets import make_variant
-from rlkit.run.files import read_json, write_json
-from tests.helpers import sample, table
+from tests.helpers import ROOT, sample, table
 from tests.toy_envs import Echo
 
 TWO = spaces.Discrete(2)
@@ -116,32 +116,47 @@ def test_text_takes_no_columns_and_cannot_be_all_or_an_action():
         EnvSpec(TWO, seen)
 
 
-# The first rules give the board 8 channels and no scaling, and do not convolve the picture.
-MISREAD = spaces.Tuple([spaces.Box(0, 255, (8, 8, 12)), PICTURE])
+CUBE = spaces.Box(0, 255, (8, 8, 12))
+FLAGS = spaces.MultiDiscrete([2, 2])
 
 
-def test_a_policy_that_was_stored_without_its_rules_keeps_the_first():
-    policy = rlkit.CategoricalConvPolicy(EnvSpec(MISREAD, TWO).__rlkit_read_by__(1))
-    content = torch.load(save_policy(policy, "policy.pt"))
-    del content["params"]["policy"]["data"]["env_spec"]["data"]["reading_rules"]
-    torch.save(content, "old.pt")
-    network = load_policy(save_policy(load_policy("old.pt"), "again.pt")).network
-    assert (network.convs[0].in_channels, network.image.scale, network.more_images) == (8, 1, ())
+@pytest.fixture
+def change_rules(monkeypatch):
+    """A function after which a Box with three axes has its channels first, as a later rule may."""
+    decide = reading._layout
+    return lambda: monkeypatch.setattr(
+        reading, "_layout", lambda box, columns, _: decide(box, columns, "channels_first")
+    )
 
 
-def test_a_run_that_began_under_the_first_rules_goes_on_under_them(monkeypatch):
-    env = registered(MISREAD, spaces.Box(100, 200, (1,)))
-    settings = {"batch_size": 16, "n_parallel": 1, "seed": 1, "baseline": "conv", "resume": True}
-    settings["learning_rate"] = 1e-3
-    with monkeypatch.context() as patch:
-        patch.setattr("rlkit.envs.spec.RULES", 1)
-        rlkit.train("ppo", env, log_dir="whole", n_itr=3, **settings)
-        rlkit.train("ppo", env, log_dir="cut", n_itr=1, **settings)
-    first_release = {"reading_rules": 1, "versions": {"rlkit-polopt": "0.1.0"}}
-    write_json(path := Path("cut/metadata.json"), read_json(path) | first_release)
-    rlkit.train("ppo", env, log_dir="cut", n_itr=2, **settings)
-    rlkit.resume_experiment("cut", n_itr=3)
+@pytest.mark.parametrize("keys", [None, ["board"]])
+def test_a_saved_policy_keeps_its_layout_when_the_rules_change(keys, change_rules):
+    seen = spaces.Dict(action_mask=FLAGS, board=CUBE, speed=spaces.Box(0, 1))
+    policy = rlkit.CategoricalConvPolicy(EnvSpec(seen, TWO), observation_keys=keys)
+    entries = policy.env_spec.__rlkit_reading__()
+    save_policy(policy, "policy.pt")
+    change_rules()
+    assert rlkit.CategoricalConvPolicy(EnvSpec(seen, TWO)).network.convs[0].in_channels == 8
+    loaded = load_policy(save_policy(load_policy("policy.pt"), "again.pt"))
+    assert loaded.network.convs[0].in_channels == 12
+    assert loaded.env_spec.__rlkit_reading__() == entries
+
+
+def test_a_run_goes_on_with_its_layout_when_the_rules_change(change_rules):
+    env = registered(CUBE, TWO)
+    settings = {"batch_size": 16, "n_parallel": 1, "seed": 1, "baseline": "conv"}
+    rlkit.train("ppo", env, log_dir="whole", n_itr=3, learning_rate=1e-3, **settings)
+    rlkit.train("ppo", env, log_dir="cut", n_itr=1, learning_rate=1e-3, **settings)
+    change_rules()
+    for n_itr in 2, 3:
+        rlkit.resume_experiment("cut", n_itr=n_itr)
     assert table("cut") == table("whole")
+
+
+@pytest.mark.parametrize(("version", "channels", "scale"), [(1, 5, 1), (2, 7, 1 / 4)])
+def test_a_policy_of_an_older_format_reads_a_board_as_it_did(version, channels, scale):
+    network = load_policy(ROOT / f"tests/fixtures/cut-{version}/conv-board/run").network
+    assert (network.convs[0].in_channels, network.image.scale) == (channels, scale)
 
 
 class HigherHalf(gymnasium.Env):

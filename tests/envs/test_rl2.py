@@ -20,7 +20,6 @@ from rlkit import (
     save_policy,
     with_action_mask,
 )
-from rlkit.envs.reading import RULES
 from rlkit.experiment.presets import variant_and_env
 from tests.helpers import assert_same, rows_of, sample, small
 
@@ -248,7 +247,7 @@ def test_a_mask_that_read_as_names_is_heeded_in_trials(monkeypatch):
     monkeypatch.setitem(gymnasium.registry, "Legal-v0", registration)
     named = {"read_as": {"legal": "mask"}}
     by_hand = make_env(lambda: RL2Env(make_env(Legal, **named), 3))
-    by_preset = variant_and_env("rl2", "Legal-v0", named | {"episodes_per_trial": 3}, RULES)[1]
+    by_preset = variant_and_env("rl2", "Legal-v0", named | {"episodes_per_trial": 3})[1]
     for env in by_hand, by_preset:
         for path in sample(env, 1, MLPPolicy(env.spec), call={"n_paths": 3}):
             assert path["actions"].argmax(1).tolist() == [0, 0, 1, 1, 0, 0]

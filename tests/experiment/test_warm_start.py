@@ -10,7 +10,7 @@ import rlkit
 from rlkit import GaussianMLPPolicy, load_policy, load_snapshot, make_env, normalize, save_policy
 from rlkit.training.loop import TrainingLoop
 from tests.experiment.quick import quick, variant_of
-from tests.helpers import OwnGaussian, assert_same, small, table
+from tests.helpers import ROOT, OwnGaussian, assert_same, small, table
 from tests.toy_envs import Echo
 
 DQN = {"batches_per_itr": 2, "warmup_steps": 8, "minibatch_size": 8, "replay_capacity": 200}
@@ -92,6 +92,13 @@ def test_sac_goes_on_from_its_learned_temperature_unless_it_is_given_one():
         )
     algo = started("sac", "Pendulum-v1", **DQN, init_from=source, temperature=2.0)
     assert algo.temperature == pytest.approx(2)
+
+
+def test_sac_goes_on_from_the_temperature_of_a_run_of_format_2():
+    fixture = ROOT / "tests/fixtures/cut-2/command-sac"
+    algo = started("sac", "Pendulum-v1", **DQN, init_from=fixture / "run")
+    learned = torch.load(fixture / "state.pt")["temperature"]
+    assert learned != 1 and algo.temperature == pytest.approx(learned)
 
 
 def test_a_policy_for_normalized_actions_acts_as_it_did():

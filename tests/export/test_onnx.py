@@ -46,6 +46,15 @@ def test_the_command_exports_a_runs_policy_for_any_batch():
     assert str(ROOT).encode() not in Path("a.onnx").read_bytes()
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_run_on_normalized_actions_is_exported_in_the_envs_units(version):
+    run = ROOT / f"tests/fixtures/cut-{version}/normalized-actions/run"
+    assert main(["export", str(run), "-o", "a.onnx", "--trusted"]) == 0
+    policy, obs = rlkit.load_policy(run), np.float32([[0.5, 0.1]])
+    (actions,) = onnxruntime.InferenceSession("a.onnx").run(["action"], {"observation": obs})
+    np.testing.assert_allclose(actions, 4 * policy.get_actions(obs, True)[0], rtol=1e-4)
+
+
 def test_nested_spaces_have_a_tensor_for_each_member_in_the_envs_own_units():
     seen = spaces.Dict(
         x=spaces.Box(-50, 50, (2, 2), np.float64), k=spaces.MultiDiscrete([2, 3], start=[1, -1])

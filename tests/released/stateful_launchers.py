@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 import rlkit
-from tests.released.launchers import DAMPED, N_ITR, PASSES, Drift, on_policy
+from tests.released.launchers import DAMPED, N_ITR, PASSES, Drift, on_policy, small_conv
 
 # Single envs
 
@@ -56,6 +56,23 @@ class Fenced(Drift):
 
 def normalized_drift():
     return wrappers.NormalizeReward(wrappers.NormalizeObservation(Drift()))
+
+
+class Board(Drift):
+    """Release 0.1.0 took its first axis for the channels, and did not scale it."""
+
+    def __init__(self):
+        super().__init__(discrete=True)
+        self.observation_space = spaces.Box(0, 4, (5, 5, 7))
+
+    def observe(self):
+        return np.full((5, 5, 7), min(4 * abs(self.x), 4), np.float32)
+
+
+class Strong(Drift):
+    def __init__(self):
+        super().__init__()
+        self.action_space = spaces.Box(-4, 4, (1,))
 
 
 # Vector envs
@@ -257,6 +274,8 @@ def normalizer_statistics(algo, callbacks):
 ALGORITHMS = {
     "env-values": lambda: vpg(Restless),
     "env-normalizers": lambda: vpg(normalized_drift),
+    "conv-board": lambda: vpg(Board, small_conv),
+    "normalized-actions": lambda: vpg(rlkit.normalize(Strong)),
     "masks": lambda: vpg(rlkit.with_action_mask(Fenced)),
     "rl2": lambda: vpg(rlkit.RL2Env(Drift, 2), lambda env: rlkit.GaussianGRUPolicy(env, 2)),
     "task-context": lambda: vpg(rlkit.AppendTaskContext(rlkit.PointEnvRandGoal())),
