@@ -66,7 +66,8 @@ def select(spec: EnvSpec, observation_keys: Any) -> Selection | None:
         columns.append(slice(known[key].start if start is None else start, known[key].stop))
     if not any(part.stop > part.start for part in columns):
         raise InputError(f"observation_keys={observation_keys!r} leaves a network nothing to see")
-    return Selection(keys, with_observations(spec, _pruned(space, keys)), tuple(columns))
+    seen = with_observations(spec, _pruned(space, keys), stored_layout=spec.stored_layout)
+    return Selection(keys, seen, tuple(columns))
 
 
 def needed_to_act(spec: EnvSpec, selection: Selection | None) -> Selection | None:
@@ -81,7 +82,7 @@ def needed_to_act(spec: EnvSpec, selection: Selection | None) -> Selection | Non
 def with_observations(spec: EnvSpec, space: Any, **changes: Any) -> EnvSpec:
     """A copy of the spec with another observation space, which is read by the same rules."""
     spec = copy.copy(spec)
-    vars(spec).update(changes, observation_space=flat_space(space))
+    vars(spec).update({"stored_layout": None} | changes, observation_space=flat_space(space))
     return spec
 
 

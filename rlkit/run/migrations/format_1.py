@@ -12,6 +12,8 @@ from typing import Any
 
 from rlkit.run.keys import MARK, by_name, keys_of
 from rlkit.run.migrations import FORMAT_VERSION
+from rlkit.run.migrations.envs import upgrade_part, upgrade_pickled
+from rlkit.run.migrations.temperature import with_temperature
 from rlkit.run.names import find_by_name, stable_name
 from rlkit.run.sparse import sparse_rows
 from rlkit.run.stored import Destination, dump_stored, resolve_reference
@@ -71,6 +73,10 @@ def upgrade_snapshot(content: dict[str, Any]) -> dict[str, Any]:
     The states of an algorithm and of a sampler are upgraded when they are loaded, because a user's
     own loop may have stored them anywhere.
     """
+    if content["format_version"] < FORMAT_VERSION:
+        content = _with_upgraded_parts(content, content["format_version"])
+    if content["format_version"] == 2:
+        content = with_temperature(content)
     if content["format_version"] > 1:
         return content
     content = _with_wrapped_pickles(content) | {"format_version": FORMAT_VERSION}
@@ -85,6 +91,17 @@ def upgrade_snapshot(content: dict[str, Any]) -> dict[str, Any]:
     resume["last_row"] = [("Iteration", str(content["itr"])), ("TotalEnvSteps", str(steps))]
     resume["arguments"] = {k: v for k, v in own.items() if isinstance(v, int | float | tuple)}
     return content
+
+
+def _with_upgraded_parts(data: Any, version: int) -> Any:
+    if type(data) in (list, tuple):
+        return type(data)(_with_upgraded_parts(item, version) for item in data)
+    if not isinstance(data, dict):
+        return data
+    data = type(data)((key, _with_upgraded_parts(item, version)) for key, item in data.items())
+    if data.get(_TAG) == "part":
+        data["data"] = upgrade_part(data["name"], data["data"], version)
+    return data
 
 
 def _with_wrapped_pickles(data: Any) -> Any:
@@ -251,6 +268,7 @@ class _Format1Unpickler(_Unpickler):
                 old.get(k, k): v for k, v in state.items() if k not in old or old[k] in known
             }
             self.stack[-1] = by_name(type(obj), kept | _changed_values(kept))
+        self.stack[-1] = upgrade_pickled(stable_name(type(obj)), self.stack[-1], 1)
         super().load_build()  # type: ignore[misc]
 
     dispatch = _Unpickler.dispatch | {pickle.BUILD[0]: load_build}  # type: ignore[assignment]
