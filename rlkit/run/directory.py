@@ -25,6 +25,7 @@ from rlkit.run.migrations.metadata import upgrade_metadata
 from rlkit.run.snapshot import NEWEST, check_version, read_snapshot
 
 PROGRESS = "progress.csv"
+ROWS = "rows.jsonl"
 DEBUG_LOG = "debug.log"
 VARIANT = "variant.json"
 METADATA = "metadata.json"
@@ -67,7 +68,7 @@ class RunDirectory:
         self.saved_itr: int | None = None  # the iteration that params.pt holds
         self.kept_rows = 0  # rows of the earlier attempt that its snapshot covers
         self.rows = 0  # rows that this attempt has logged, or skipped by loading the snapshot
-        self.last_row: list[tuple[str, str]] = []  # a resume checks the CSV against these cells
+        self.last_row: list[tuple[str, str]] = []  # a resume checks the rows against these cells
         self.on_start: list[Callable[[], None]] = []
         self.trained = False
         self._resume = resume
@@ -113,7 +114,7 @@ class RunDirectory:
 
     def _read_earlier_attempt(self) -> None:
         snapshots = (NEWEST, "best.pt", "itr_*.pt")
-        results = [file for name in (PROGRESS, *snapshots) for file in self.path.glob(name)]
+        results = [file for name in (PROGRESS, ROWS, *snapshots) for file in self.path.glob(name)]
         if not (self.path / METADATA).exists():
             if taken := results or list(self.path.glob(VARIANT)):
                 raise FileExistsError(
@@ -138,7 +139,7 @@ class RunDirectory:
                 raise self._foreign_snapshot("")
             self.check_snapshot_arguments(["seed"])
             self.saved_itr = self.snapshot["itr"]
-        elif any(self.path.glob("itr_*.pt")):
+        elif any(self.path.glob("itr_[1-9]*.pt")):  # a kill may leave itr_0.pt alone
             raise InputError(f"{self.path} has no {NEWEST}; copy an itr_N.pt to that name")
 
     def check_snapshot_arguments(self, names: Iterable[str]) -> None:
