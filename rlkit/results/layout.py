@@ -28,7 +28,7 @@ def find_layout(lines: list[str]) -> Layout:
     return max(found, key=lambda candidate: candidate[0])[1]
 
 
-def _headers(lines: list[str], delimiter: str) -> list[tuple[tuple[bool, bool, int], Layout]]:
+def _headers(lines: list[str], delimiter: str) -> list[tuple[tuple[int, ...], Layout]]:
     """The rows above the numbers, each with how much it looks like a header.
 
     A title has few cells, and a row of units or of group names repeats itself.
@@ -40,7 +40,7 @@ def _headers(lines: list[str], delimiter: str) -> list[tuple[tuple[bool, bool, i
             if any(cell.strip() for cell in row) and not row[0].startswith("sep="):
                 rows.append((reader.line_num, row))
     widths = Counter(len(row) for _, row in rows)
-    found: list[tuple[tuple[bool, bool, int], Layout]] = []
+    found: list[tuple[tuple[int, ...], Layout]] = []
     for line, row in rows:
         fits = len(row) > 1 and widths[len(row)] == max(widths.values())
         names = [cell.strip() for cell in row if cell.strip() and not is_number(cell)]
@@ -49,5 +49,6 @@ def _headers(lines: list[str], delimiter: str) -> list[tuple[tuple[bool, bool, i
                 break
         elif len(row) > 1 or not re.search("[,;\t]", row[0]):
             usual = any(map(_USUAL_NAME.fullmatch, names))
-            found.append(((usual, fits, len(set(names))), Layout(delimiter, row, line)))
+            as_logged = line == 1 and list(widths) == [len(set(names))]
+            found.append(((usual, as_logged, fits, len(set(names))), Layout(delimiter, row, line)))
     return found
