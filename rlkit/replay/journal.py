@@ -1,8 +1,11 @@
 """A buffer's rows in a run directory, each written once, beside the snapshots that name them."""
 
+import re
 import secrets
+import zipfile
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +14,10 @@ from rlkit.replay.archive import read_archive, write_archive
 from rlkit.replay.buffer import ReplayBuffer
 from rlkit.replay.ring import Ring, Rows
 from rlkit.run.migrations.replay import upgrade_replay_files
+from rlkit.run.snapshot import NEWEST
 
 _MAX_BYTES = 2**26  # of one file, because each is held in memory while it is written or read
+_FILE_NAME = re.compile(rb"[0-9]{1,20}_[0-9a-f]{8}\.npz")
 
 
 class Journal:
@@ -20,6 +25,8 @@ class Journal:
         self.folder = folder
         self._files: list[tuple[Any, ...]] = []  # name, first serial number, stop, checksum
         self._ring: Ring | None = None
+        self._kept_snapshots: set[tuple[Path, int]] = set()  # each with its time of change
+        self._kept_files: set[str] = set()  # those that the kept snapshots name
 
     def save(self, buffer: ReplayBuffer) -> dict[str, Any]:
         """Write the rows that are new. Returns the rest of the state, for the snapshot."""
@@ -37,11 +44,25 @@ class Journal:
         return {"header": header, "files": self._files, "weights": weights}
 
     def tidy(self) -> None:
-        """Delete what the last `save` does not need. Call it once that snapshot is on disk."""
-        needed = {name for name, *_ in self._files}
-        for file in self.folder.glob("[0-9]*_????????.npz"):
-            if file.name not in needed:
-                file.unlink()
+        """Delete the files that no snapshot needs. Call it once the last `save`'s is on disk."""
+        names = {file.name for file in self.folder.glob("[0-9]*_????????.npz")}
+        if older := names - {name for name, *_ in self._files}:
+            for name in older - self._needed_by_kept_snapshots():
+                (self.folder / name).unlink()
+
+    def _needed_by_kept_snapshots(self) -> set[str]:
+        """Any snapshot in the run counts: an itr_N.pt, one that was set aside, or a user's copy."""
+        run, snapshots = self.folder.parent, set()
+        for file in (*run.glob("*.pt"), *run.glob("dropped_*/*.pt")):
+            if file.name != NEWEST and not file.name.startswith("best"):
+                with suppress(FileNotFoundError):
+                    snapshots.add((file, file.stat().st_mtime_ns))
+        if not self._kept_snapshots <= snapshots:  # one was deleted, which frees its files
+            self._kept_snapshots, self._kept_files = set(), set()
+        for file, _ in snapshots - self._kept_snapshots:
+            self._kept_files |= _files_named_in(file)
+        self._kept_snapshots = snapshots
+        return self._kept_files
 
     def load(self, buffer: ReplayBuffer, state: dict[str, Any]) -> None:
         self._files = upgrade_replay_files(state["files"])
@@ -65,3 +86,11 @@ class Journal:
                     f"or, to go on with an empty replay buffer, delete {self.folder}"
                 )
             yield {key: column[max(0, first - start) :] for key, column in rows.items()}
+
+
+def _files_named_in(snapshot: Path) -> set[str]:
+    """Search the snapshot's plain data for names of replay files, without loading its tensors."""
+    with suppress(FileNotFoundError, zipfile.BadZipFile), zipfile.ZipFile(snapshot) as archive:
+        data = b"".join(archive.read(part) for part in archive.namelist() if part.endswith(".pkl"))
+        return {name.decode() for name in _FILE_NAME.findall(data)}
+    return set()
