@@ -3,6 +3,8 @@
 import codecs
 import csv
 import io
+import math
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -10,10 +12,14 @@ from rlkit.checks import InputError
 from rlkit.run.files import append_whole, replace_file
 
 Cell = int | float | str
+Row = dict[str, Cell]
 
 # A spreadsheet would run text that starts with one of these as a formula. An apostrophe before it
 # prevents that; text that starts with an apostrophe gets one too, so that it can be taken off.
 _GUARDED = ("=", "+", "-", "@", "\t", "\r", "'")
+# The letters of text that could be read as a number or a missing one, such as 007, 1e3 or n/a.
+_LETTERS_OF_NUMBERS = {"", "e", "inf", "infinity", "nan", "na", "none", "null", "err"}
+_NEEDS_QUOTES = re.compile('[,;\t"\r\n]')  # some spreadsheets split cells at semicolons or tabs
 
 
 def guard(text: str) -> str:
@@ -21,20 +27,40 @@ def guard(text: str) -> str:
 
 
 def unguard(text: str) -> str:
-    return text[1:] if text.startswith("'") and text[1:].startswith(_GUARDED) else text
+    return text[1:] if text.startswith("'") and _may_be_misread(text[1:]) else text
 
 
-def as_text(row: dict[str, Cell]) -> dict[str, str]:
-    return {guard(k): guard(v) if isinstance(v, str) else repr(v) for k, v in row.items()}
+def _may_be_misread(text: str) -> bool:
+    """Whether a spreadsheet or `load_progress` could take the text for anything but text."""
+    if text.startswith(_GUARDED) or text.lstrip().startswith((*_GUARDED, "#")):
+        return True
+    return "".join(filter(str.isalpha, text)).lower() in _LETTERS_OF_NUMBERS
 
 
-def csv_bytes(rows: Iterable[list[str]]) -> bytes:
-    lines = []
-    for row in rows:
-        line = io.StringIO()
-        csv.writer(line).writerow(row)  # with the default \r\n line end, it quotes both \r and \n
-        lines.append(line.getvalue().removesuffix("\r\n") + "\n")
-    return "".join(lines).encode(errors="backslashreplace")
+def _as_text(cell: Cell) -> str:
+    if isinstance(cell, str):
+        return "'" + cell if _may_be_misread(cell) else cell
+    return repr(cell)
+
+
+def _line(cells: Iterable[str]) -> bytes:
+    quoted = ('"' + c.replace('"', '""') + '"' if _NEEDS_QUOTES.search(c) else c for c in cells)
+    return (",".join(quoted) or '""').encode(errors="backslashreplace") + b"\n"
+
+
+def column_names(rows: Iterable[Row]) -> list[str]:
+    """List the columns in the order in which they first appear."""
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def csv_row(row: Row, names: list[str]) -> bytes:
+    return _line(_as_text(row.get(name, math.nan)) for name in names)
+
+
+def csv_table(rows: list[Row], names: list[str]) -> bytes:
+    """Write out the rows below a header. Without rows there is no header either."""
+    lines = [csv_row(row, names) for row in rows]
+    return b"".join([_line(map(guard, names)), *lines]) if rows else b""
 
 
 class CsvOutput:
@@ -44,8 +70,18 @@ class CsvOutput:
         self.path = path
         self._header: list[str] = []
 
-    def read(self) -> tuple[list[str], list[list[str]], list[list[str]]]:
-        """The header, the rows, and a list with the last row if that may have been cut off."""
+    def write(self, row: Row) -> None:
+        cells = {guard(name): _as_text(cell) for name, cell in row.items()}
+        if cells.keys() - self._header or not self.path.exists():
+            header, rows = self._read()
+            header = list(dict.fromkeys([*header, *self._header, *cells]))
+            padded = (old + ["nan"] * (len(header) - len(old)) for old in rows)
+            replace_file(self.path, b"".join(map(_line, [header, *padded])))
+            self._header = header
+        append_whole(self.path, _line(cells.get(name, "nan") for name in self._header))
+
+    def _read(self) -> tuple[list[str], list[list[str]]]:
+        """Read the header and the rows, without a last row that may have been cut short."""
         data = self.path.read_bytes() if self.path.exists() else b""
         try:
             text = codecs.getincrementaldecoder("utf-8-sig")().decode(data)
@@ -57,20 +93,5 @@ class CsvOutput:
             header.pop()  # a spreadsheet may end every line with empty cells
             rows = [row[: len(header)] for row in rows]
         if text.endswith(("\n", "\r")) and not (rows and len(rows[-1]) < len(header)):
-            return header, rows, []
-        return header if rows else [], rows[:-1], rows[-1:]
-
-    def rewrite(self, header: list[str], rows: list[list[str]]) -> None:
-        if header:
-            padded = (row + ["nan"] * (len(header) - len(row)) for row in rows)
-            replace_file(self.path, csv_bytes([header, *padded]))
-        else:
-            self.path.unlink(missing_ok=True)
-        self._header = header
-
-    def write(self, row: dict[str, Cell]) -> None:
-        cells = as_text(row)
-        if cells.keys() - self._header or not self.path.exists():
-            header, rows, _ = self.read()
-            self.rewrite(list(dict.fromkeys([*header, *self._header, *cells])), rows)
-        append_whole(self.path, csv_bytes([[cells.get(name, "nan") for name in self._header]]))
+            return header, rows
+        return header if rows else [], rows[:-1]

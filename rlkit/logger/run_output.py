@@ -24,7 +24,7 @@ def logging_to(run: RunDirectory, name: str, mode: str, gap: int) -> Iterator[No
             prefixes=[*outer.prefixes, f"[{name}] "],
             text_outputs=[*outer.text_outputs, run.path / DEBUG_LOG],
             held_lines={run.path / DEBUG_LOG: []},
-            tabular_outputs=outer.tabular_outputs | {progress.path: progress},
+            tabular_outputs=outer.tabular_outputs | {progress.view.path: progress},
             snapshot_dir=run.path,
             snapshot_mode=mode,
             snapshot_gap=gap,
@@ -34,7 +34,6 @@ def logging_to(run: RunDirectory, name: str, mode: str, gap: int) -> Iterator[No
         with closing(progress):
             yield
             save_last_params()
-            progress.finish()
     except Exception as error:
         with suppress(OSError):
             write_to_files(traceback.format_exc())

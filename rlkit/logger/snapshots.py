@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.checks import check_choice, check_int
+from rlkit.logger.best import delete_unneeded_bests, keep_best
 from rlkit.logger.state import SNAPSHOT_MODES, state
 from rlkit.logger.text import warn
 from rlkit.run.context import current
@@ -53,7 +54,7 @@ def files_due(itr: int, last: bool = False) -> list[str]:
 
 
 def write_snapshot(names: list[str], itr: int, params: dict[str, Any], **resume: Any) -> None:
-    from rlkit.run.snapshot import pack_snapshot  # imports torch, which logging does not need
+    from rlkit.run.snapshot import BEST, pack_snapshot  # logging alone must not import torch
 
     directory, run = state().snapshot_dir, current().directory
     if directory is None or not names:
@@ -67,10 +68,13 @@ def write_snapshot(names: list[str], itr: int, params: dict[str, Any], **resume:
             resume.update(run_id=run.metadata["run_id"], last_row=run.last_row)
     data = pack_snapshot(itr, params, resume, warn)
     directory.mkdir(parents=True, exist_ok=True)
+    if run is not None and directory == run.path and BEST in names and run.saved_itr is not None:
+        keep_best(directory / BEST, itr, run.saved_itr)
     for name in names:
         replace_file(directory / name, data)
     if run is not None and directory == run.path and "params.pt" in names:
         run.saved_itr = itr
+        delete_unneeded_bests(directory)
 
 
 def save_itr_params(itr: int, params: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from tabulate import tabulate
 from rlkit.checks import InputError, printable
 from rlkit.logger.csv_output import Cell, CsvOutput
 from rlkit.logger.state import state
+from rlkit.logger.tensorboard import TensorBoardOutput
 from rlkit.logger.text import log, with_line_starts, write_to_files
 from rlkit.run.files import StrPath
 
@@ -133,8 +134,8 @@ def dump_tabular(with_prefix: bool = False) -> None:
     if not row:
         return
     # The CSV files come first, so that an error in another output does not cost them the row.
-    outputs = state().tabular_outputs.values()
-    for output in sorted(outputs, key=lambda output: not isinstance(output, CsvOutput)):
+    outputs, others = state().tabular_outputs.values(), (_FunctionOutput, TensorBoardOutput)
+    for output in sorted(outputs, key=lambda output: isinstance(output, others)):
         output.write(row)
     cells = [
         (printable(key), f"{v:.6g}" if isinstance(v, float) else printable(str(v)))

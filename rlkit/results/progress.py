@@ -171,7 +171,9 @@ def _read_rows(body: list[str], layout: Layout) -> Rows:
 
 def _holds_units(row: list[str], below: list[str]) -> bool:
     pairs = zip(row, below, strict=False)
-    words_above_numbers = any(cell.strip() and is_number(under) for cell, under in pairs)
+    words_above_numbers = any(
+        cell.strip() and is_number(under) and under != "nan" for cell, under in pairs
+    )
     return len(row) > 1 and words_above_numbers and not any(map(is_number, row))
 
 

@@ -22,14 +22,15 @@ def replace_file(path: Path, data: bytes) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def append_whole(path: Path, data: bytes) -> None:
-    """On disk when this returns. If it fails, as on a full disk, the file is as it was."""
+def append_whole(path: Path, data: bytes, sync: bool = True) -> None:
+    """If this fails, as on a full disk, the file is as it was. `sync` waits for the disk."""
     with path.open("ab", buffering=0) as file:
         size = file.tell()
         try:
             while data:
                 data = data[file.write(data) :]
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
         except OSError:
             file.truncate(size)
             raise

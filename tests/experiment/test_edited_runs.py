@@ -37,44 +37,6 @@ def assert_refused(capsys, message, *flags):
     assert message in line and every_file() == before
 
 
-@pytest.mark.parametrize(
-    ("edit", "message"),
-    [
-        (lambda text: text.replace(",", ";"), "semicolons"),
-        (lambda text: text.replace(",", ";").replace(".", ","), "semicolons"),
-        (lambda text: text.replace(",", "\t"), "tabs"),
-        (lambda text: text.replace(",", ", "), "' TotalEnvSteps' in place of 'TotalEnvSteps'"),
-        (lambda text: text.replace("MaxReturn", "Max return"), "in place of 'MaxReturn'"),
-        (lambda text: "My run\n" + text, "progress.csv"),
-        (lambda text: "My run" + "," * text.split()[0].count(",") + "\n" + text, "progress.csv"),
-        (lambda text: text.split("\n", 1)[1], "progress.csv"),
-        (lambda text: "\n".join(text.split()[:-1]) + "\n", "has 2 rows, but had 3"),
-        (lambda text: "\n".join([text.split()[0], *text.split()[:0:-1]]) + "\n", "was edited"),
-    ],
-)
-def test_a_csv_that_cannot_be_continued_is_refused(edit, message, capsys):
-    run()
-    PROGRESS.write_text(edit(PROGRESS.read_text()))
-    assert_refused(capsys, message)
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
-        lambda text: text.rstrip(),
-        lambda text: text + ",,,\n\n",
-        lambda text: text.replace("\n", "\n  \n"),
-        lambda text: text.replace("\n", ",,\n"),
-        lambda text: "".join('"' + line.replace(",", '","') + '"\n' for line in text.split()),
-    ],
-)
-def test_a_csv_that_an_editor_saved_again_keeps_its_values(edit):
-    run()
-    PROGRESS.write_bytes(edit(PROGRESS.read_text()).encode())
-    assert table(run(n_itr=4)) == table(run("whole", 4))
-
-
 @pytest.mark.parametrize("other", [{"seed": 2}, {"discount": 0.5}, {}])
 def test_another_runs_snapshot_is_refused(other, capsys):
     run()
@@ -113,39 +75,6 @@ def test_the_rows_of_a_run_that_lost_its_snapshot_are_kept_in_a_named_file(capsy
     run(n_itr=1)
     assert "run/dropped_rows_1.csv" in capsys.readouterr().out
     assert Path("run/dropped_rows_1.csv").read_bytes() == before and before.count(b"\n") == 8
-
-
-@pytest.mark.parametrize("when", [1, 3])
-def test_a_csv_that_is_deleted_during_the_run_is_written_again(when):
-    def delete(algo, itr, row):
-        if itr == when:
-            PROGRESS.unlink()
-
-    with pytest.warns(UserWarning, match="was deleted during the run"):
-        run(n_itr=4, callbacks=[delete])
-    assert table("run") == table(run("whole", 4))
-
-
-def test_a_csv_that_is_replaced_during_the_run_is_set_aside():
-    def replace(algo, itr, row):
-        if itr == 1:
-            PROGRESS.unlink()
-            PROGRESS.write_text("an;editor's")
-
-    with pytest.warns(UserWarning, match=r"changed during the run.*edited_progress_1\.csv"):
-        run(callbacks=[replace])
-    assert table("run") == table(run("whole"))
-    assert Path("run/edited_progress_1.csv").read_text() == "an;editor's"
-
-
-def test_a_csv_that_is_emptied_during_the_run_gets_a_warning_and_its_header():
-    def empty(algo, itr, row):
-        if itr == 1:
-            PROGRESS.write_text("")
-
-    with pytest.warns(UserWarning, match="may now lack rows"):
-        run(callbacks=[empty])
-    assert load_progress("run")["Iteration"].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize("text", ['{"format_version": 1}', '{"format_version": 2}', "[]", "{"])

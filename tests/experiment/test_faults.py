@@ -11,7 +11,6 @@ import psutil
 import pytest
 
 from rlkit import load_progress, load_snapshot, logger, make_env, run_experiment
-from rlkit.logger.csv_output import CsvOutput
 from rlkit.run.directory import RunDirectory
 from tests.helpers import ROOT, files_of, python, small, table
 from tests.toy_envs import Forgetful
@@ -105,7 +104,7 @@ def test_a_full_disk_names_the_last_good_iteration_and_damages_nothing(place, mo
         earlier.update(files_of("run"))
         monkeypatch.setattr("builtins.print", lambda *_, **__: None)  # pytest's file is large
         Path("run/debug.log").write_text("")
-        limit(len(earlier["progress.csv"]) + 20 if place == "row" else 8000)
+        limit(len(earlier["rows.jsonl"]) + 20 if place == "row" else 8000)
 
     with file_size_limit() as limit, pytest.raises(OSError) as caught:
         run("run", fill)
@@ -163,16 +162,19 @@ def test_a_resume_that_does_not_replay_says_so_and_starts_new_episodes(refuses):
     assert load_progress("run")["NumTrajs"].tolist() == [1, 1, 1]
 
 
-def test_logging_a_row_reads_and_rewrites_nothing(monkeypatch):
+def test_logging_a_row_waits_for_the_disk_once_and_reads_no_file(monkeypatch):
     def fn(variant):
-        for itr in range(50):
-            logger.record_tabular("Iteration", itr)
-            logger.dump_tabular()
-            monkeypatch.setattr(CsvOutput, "read", None)
-            files.add((logger.get_snapshot_dir() / "progress.csv").stat().st_ino)
+        logger.record_tabular("Iteration", 0)
+        logger.dump_tabular()
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", syncs.append)
+            patch.setattr(Path, "read_bytes", None)
+            for itr in range(1, 50):
+                logger.record_tabular("Iteration", itr)
+                logger.dump_tabular()
 
-    files = set()
-    assert len(table(run_experiment(fn))) == 51 and len(files) == 1
+    syncs = []
+    assert len(table(run_experiment(fn))) == 51 and len(syncs) == 49
 
 
 def test_runs_killed_at_random_moments_resume_exactly():

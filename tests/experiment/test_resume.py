@@ -124,7 +124,8 @@ def test_a_subclasss_own_changed_argument_is_refused():
     ("name", "content", "message"),
     [
         ("params.pt", "junk", "params.pt is damaged"),
-        ("progress.csv", "Iteration\n", "has 0 rows"),
+        ("rows.jsonl", "", "has 0 rows"),
+        ("rows.jsonl", "junk\n", "line 1 of .* is damaged"),
         ("metadata.json", "{", "metadata.json is damaged"),
         ("metadata.json", '{"format_version": 99}', "upgrade rlkit"),
         ("launcher.pkl", "junk", "resume=True instead"),

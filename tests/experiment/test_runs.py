@@ -20,7 +20,7 @@ def test_the_directory_holds_the_runs_files():
     run = run_experiment(train, {"step_size": 0.02}, "walk", "one", seed=4)
     assert run == Path("data/walk/one").resolve()
     names = {"progress.csv", "variant.json", "metadata.json", "params.pt", "launcher.pkl"}
-    assert set(files_of(run)) == names
+    assert set(files_of(run)) == names | {"rows.jsonl"}
     assert read(run, "variant.json") == {"step_size": 0.02, "seed": 4, "exp_name": "one"}
     metadata = read(run, "metadata.json")
     assert (metadata["status"], metadata["algorithm"]) == ("finished", "TRPO")

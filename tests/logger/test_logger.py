@@ -44,6 +44,28 @@ def test_text_stays_text_in_a_spreadsheet_and_comes_back_whole():
     assert load_progress("t.csv")["=name"].tolist() == texts
 
 
+NUMBER_LIKE = ["007", "1234e56", "1,5", "1.234", "5%", "(3)", " 7", "1_000", "\u22125", "inf"]
+MISSING_LIKE = ["", " ", "nan", "None", "n/a", "#DIV/0!", "Err:502", "\u2013"]
+
+
+@pytest.mark.parametrize("text", [*NUMBER_LIKE, *MISSING_LIKE, "a;b;c;d", "a\tb\tc\td", "'tis"])
+@pytest.mark.parametrize("others", [{}, {"n": 1.5}])
+def test_text_is_never_read_as_a_number_or_as_several_cells(text, others):
+    dump(*[others | {"text": text}] * 3)
+    columns = {name: column.tolist() for name, column in load_progress("t.csv").items()}
+    assert columns == {name: [cell] * 3 for name, cell in (others | {"text": text}).items()}
+
+
+def test_text_and_names_with_another_spreadsheets_delimiter_are_quoted():
+    written = dump({"a;=1": "b;=2", "c": "d\t=3", "e": " =SUM(1)", "f": "plain text"})
+    assert written == '"a;=1",c,e,f\n"b;=2","d\t=3",\' =SUM(1),plain text\n'
+
+
+def test_a_first_row_of_text_is_not_taken_for_units():
+    dump({"a": "x", "b": "y"}, {"a": "z"})
+    assert load_progress("t.csv")["a"].tolist() == ["x", "z"]
+
+
 def test_misc_stat_and_tabular_prefixes_name_columns_but_text_prefixes_do_not():
     logger.add_tabular_output("t.csv")
     with logger.prefix("itr #1 | "), logger.tabular_prefix("Eval"):
