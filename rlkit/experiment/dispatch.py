@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any
 
+from rlkit.logger.relay import Relay, Sender
 from rlkit.run.platforms import kill_group, start_python, terminate_main_thread
 from rlkit.run.signals import describe_exit
 
@@ -38,6 +39,7 @@ class RunRequest:
     gpus: float = 0  # what it reserves on Ray, which then hides the other GPUs from it
     sys_path: list[str] = field(default_factory=lambda: list(map(os.path.abspath, sys.path)))
     command: list[str] = field(default_factory=lambda: sys.orig_argv)
+    senders: list[Sender] = field(default_factory=list)  # to the outputs of the processes above it
 
 
 def serve(channel: int) -> None:
@@ -64,6 +66,8 @@ def serve(channel: int) -> None:
     try:
         fn, variant, cwd = unpack_launcher(request.launcher)
         os.chdir(cwd)
+        for sender in request.senders:
+            sender.add_outputs()
         run_experiment(fn, variant, log_dir=request.directory, resume=True, **request.options)
     except Exception as error:
         with suppress(OSError):  # on a full disk, the summary must still give the cause
@@ -72,10 +76,18 @@ def serve(channel: int) -> None:
         sys.exit(1)
 
 
+def _open_relay(request: RunRequest) -> Relay:
+    """Have the run's rows and lines sent to the outputs that this process's logger has."""
+    request.directory.mkdir(exist_ok=True)
+    relay = Relay(request.directory)
+    request.senders.append(relay.sender)
+    return relay
+
+
 class LocalProcess:
     def __init__(self, request: RunRequest) -> None:
         self.failure: str | None = None
-        request.directory.mkdir(exist_ok=True)
+        self._relay = _open_relay(request)
         self._connection, theirs = Pipe()
         with theirs, (request.directory / OUTPUT).open("ab") as output:
             self._process = start_python(
@@ -85,7 +97,9 @@ class LocalProcess:
             self._connection.send_bytes(pickle.dumps(request))
 
     def is_done(self) -> bool:
-        if self._process.poll() is None:
+        is_running = self._process.poll() is None
+        self._relay.deliver()
+        if is_running:
             return False
         if self._process.returncode:
             self.failure = f"its process {describe_exit(self._process.returncode)}"
@@ -106,6 +120,7 @@ class LocalProcess:
         kill_group(self._process.pid)  # with what it started, such as a simulator
         self._process.wait()
         self._connection.close()
+        self._relay.close()
 
 
 def _run_on_node(request: RunRequest) -> str | None:
@@ -127,13 +142,17 @@ class RayTask:
     def __init__(self, request: RunRequest) -> None:
         self.failure: str | None = None
         self._ray = sys.modules["ray"]
+        self._relay = _open_relay(request)
         needs = {"num_cpus": request.options["n_parallel"], "num_gpus": request.gpus}
         task = self._ray.remote(**needs, max_retries=3)(_run_on_node)
         self._result = task.remote(request)
 
     def is_done(self) -> bool:
-        if not self._ray.wait([self._result], timeout=0)[0]:
+        is_running = not self._ray.wait([self._result], timeout=0)[0]
+        self._relay.deliver()
+        if is_running:
             return False
+        self._relay.close()
         try:
             self.failure = self._ray.get(self._result)
         except self._ray.exceptions.RayError as error:
@@ -145,3 +164,4 @@ class RayTask:
 
     def end(self, deadline: float) -> None:
         self._ray.wait([self._result], timeout=max(0, deadline - time.monotonic()))
+        self._relay.close()

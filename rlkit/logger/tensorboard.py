@@ -13,6 +13,7 @@ from rlkit.run.context import current
 from rlkit.run.files import StrPath
 
 _STEP_COLUMNS = ("TotalEnvSteps", "Iteration")
+IN_EACH_RUN = ("tensorboard", None)  # the key of the output that writes into each run's directory
 
 
 class TensorBoardOutput:

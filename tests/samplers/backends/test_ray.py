@@ -16,6 +16,7 @@ from rlkit import (
     RandomPolicy,
     VectorizedSampler,
     load_progress,
+    logger,
     make_env,
     resume_experiment,
     run_experiment,
@@ -134,10 +135,17 @@ def test_a_sweep_runs_on_ray(on_ray):
     def sweep(cluster):
         def fn(variant):
             Path("parent").write_text(" ".join(psutil.Process().parent().cmdline()))
+            logger.record_tabular("a", 1)
+            logger.dump_tabular()
 
-        return run_sweep(fn, [{}], [5], backend="ray")
+        logger.add_tabular_output((rows := []).append)
+        try:
+            return run_sweep(fn, [{}], [5], backend="ray"), rows
+        finally:
+            logger.remove_tabular_output(rows.append)
 
-    (run_dir,) = on_ray(sweep)
+    (run_dir,), rows = on_ray(sweep)
+    assert rows == [{"a": 1}]
     assert json.loads((run_dir / "metadata.json").read_text())["status"] == "finished"
     assert Path("parent").read_text().startswith("ray::")
 
