@@ -13,6 +13,8 @@ from rlkit import logger
 from rlkit.checks import InputError, check_bool, check_choice, check_int, check_optional_int
 from rlkit.experiment.launcher import Experiment, open_launcher, pack_launcher
 from rlkit.logger.console import using_console
+from rlkit.logger.progress import refresh_progress
+from rlkit.logger.rollback import later_snapshots
 from rlkit.logger.run_output import logging_to
 from rlkit.logger.state import CONSOLES, SNAPSHOT_MODES
 from rlkit.logger.text import warn
@@ -157,6 +159,7 @@ def _run(
                 advice = "give its variant a larger n_itr or n_timesteps"
                 if run.snapshot is None:
                     advice = "start a new run, since this one kept no snapshot"
+                refresh_progress(run.path)
                 logger.log(f"{run.path} has already finished. To go on, {advice}")
                 return
         launcher = _packed(fn, variant)
@@ -221,7 +224,9 @@ def _cannot_go_on(run: RunDirectory, record: dict[str, Any], settings: dict[str,
     longer = settings["length"] or lengths(record) != lengths(read_json(run.path / VARIANT))
     if run.snapshot is None and longer:
         raise InputError(f"{run.path} is finished, and has no snapshot to go on from")
-    return run.snapshot is None or not (longer or "algorithm" in run.metadata)
+    return run.snapshot is None or not (
+        longer or "algorithm" in run.metadata or later_snapshots(run)
+    )
 
 
 def _packed(fn: Experiment, variant: dict[str, Any]) -> bytes | None:
