@@ -145,7 +145,7 @@ def try_env(trial, folder):
     train += f" --max-path-length {trial.limit}" if trial.limit else ""
     commands = {
         "train": train,
-        "resume": "resume run --n-itr 2 --n-parallel 1",
+        "resume": "resume run --n-itr 2 --n-parallel 1" + " --trusted" * (":" in trial.env),
         "eval": "eval run --episodes 1" + " --trusted" * (":" in trial.env),
     }
     reading, outputs = "", {}

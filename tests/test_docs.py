@@ -61,6 +61,7 @@ def test_the_tutorial_runs_from_the_first_command_to_the_resume(text, monkeypatc
     ]:
         assert long in text
         text = text.replace(long, short)
+    text = text.replace("seed=1 --n-timesteps", "seed=1 --trusted --n-timesteps")  # an upgrade step
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setattr("rlkit.experiment.training.usable_cores", lambda: 1)
     for code, file in re.findall(r"```python\n(# (\w+\.py)\n.*?)```", text, re.DOTALL):

@@ -22,6 +22,8 @@ def run(parser: Parser, argv: list[str]) -> None:
     )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: as before)")
     parser.add_argument("--console", choices=CONSOLES, help="what to show (default: as before)")
+    text = "run the code that is stored with the run, such as its launcher"
+    parser.add_argument("--trusted", action="store_true", help=text)
     add_tensorboard_flag(parser)
     arguments = vars(parser.parse_args(argv))
     with writing_tensorboard(arguments.pop("tensorboard")):

@@ -84,6 +84,7 @@ def resume_experiment(
     backend: str | None = None,
     device: str | None = None,
     console: str | None = None,
+    trusted: bool = False,
 ) -> Path:
     """Go on with a run, by the function stored in its directory. That runs stored code.
 

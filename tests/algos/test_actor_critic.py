@@ -246,7 +246,7 @@ def test_a3c_learns_in_its_workers_and_resumes():
         }
         Telling(*parts, n_itr=4, eval_interval=4, eval_episodes=2, **settings).train()
 
-    run = resume_experiment(run_experiment(fn, seed=0, n_parallel=2), n_itr=12)
+    run = resume_experiment(run_experiment(fn, seed=0, n_parallel=2), n_itr=12, trusted=True)
     progress, policy = load_progress(run), load_policy(run)
     workers = [name for name in progress if name.startswith("Worker")]
     assert len(workers) == 4 and not psutil.Process().children()

@@ -262,7 +262,7 @@ def test_a_run_resumes_without_its_replay_and_says_so(save_replay):
     assert (run_dir / "replay").exists() == save_replay
     shutil.rmtree(run_dir / "replay", ignore_errors=True)
     with pytest.warns(UserWarning, match="replay buffer was not kept"):
-        resume_experiment(run_dir, n_itr=4)
+        resume_experiment(run_dir, n_itr=4, trusted=True)
     assert load_progress(run_dir)["TotalUpdates"][-2:].tolist() == [15, 18]
 
 

@@ -309,7 +309,7 @@ def test_a_traced_run_is_the_same_on_two_workers_and_across_a_resume(name, capsy
 
     whole = run_experiment(fn, {"n_itr": 4}, seed=3)
     half = run_experiment(fn, {"n_itr": 2}, seed=3, n_parallel=2)
-    resumed = resume_experiment(half, n_itr=4, n_parallel=1)
+    resumed = resume_experiment(half, n_itr=4, n_parallel=1, trusted=True)
     assert table(resumed) == table(whole) and len(table(whole)) == 5
     assert_same(*(load_policy(run, trusted=True).state_dict() for run in (resumed, whole)))
     assert not refusals(capsys)

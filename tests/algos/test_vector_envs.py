@@ -155,4 +155,4 @@ def test_a_resume_knows_the_vector_form_that_the_launcher_registered(monkeypatch
     whole = run(build)
     run(build, "parts", n_itr=2)
     del gymnasium.registry["Cart-v0"]
-    assert table(rlkit.resume_experiment("parts", n_itr=4)) == table(whole)
+    assert table(rlkit.resume_experiment("parts", n_itr=4, trusted=True)) == table(whole)

@@ -140,7 +140,7 @@ def test_a_run_that_began_under_the_first_rules_goes_on_under_them(monkeypatch):
     first_release = {"reading_rules": 1, "versions": {"rlkit-polopt": "0.1.0"}}
     write_json(path := Path("cut/metadata.json"), read_json(path) | first_release)
     rlkit.train("ppo", env, log_dir="cut", n_itr=2, **settings)
-    rlkit.resume_experiment("cut", n_itr=3)
+    rlkit.resume_experiment("cut", n_itr=3, trusted=True)
     assert table("cut") == table("whole")
 
 

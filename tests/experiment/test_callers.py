@@ -75,7 +75,7 @@ def test_a_resume_records_each_change_of_versions_once():
     now, older["versions"]["numpy"] = older["versions"]["numpy"], "1.0"
     (run / "metadata.json").write_text(json.dumps(older))
     for n_itr in 3, 4:
-        resume_experiment(run, n_itr=n_itr)
+        resume_experiment(run, n_itr=n_itr, trusted=True)
     assert (run / "debug.log").read_text().count(f"numpy {now} instead of 1.0") == 1
     assert metadata(run)["versions"] == older["versions"]
     assert metadata(run)["version_changes"] == [{"after_iteration": 1, "versions": {"numpy": now}}]

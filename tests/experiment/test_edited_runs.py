@@ -32,7 +32,7 @@ def every_file():
 def assert_refused(capsys, message, *flags):
     before = every_file()
     capsys.readouterr()
-    assert main(["resume", "run", "--n-itr", "6", *flags]) == 2
+    assert main(["resume", "run", "--n-itr", "6", "--trusted", *flags]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and every_file() == before
 

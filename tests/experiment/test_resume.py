@@ -134,7 +134,7 @@ def test_a_damaged_run_is_refused_and_left_as_it_is(name, content, message):
     (run("run") / name).write_text(content)
     before = files_of("run")
     with pytest.raises(ValueError, match=message):
-        resume_experiment("run", n_itr=5)
+        resume_experiment("run", n_itr=5, trusted=True)
     assert files_of("run") == before
 
 
@@ -142,7 +142,7 @@ def test_a_moved_run_resumes_to_a_new_length_that_then_holds():
     shutil.move(run("run", crash_at=4), "moved")
     for arguments in ({"n_itr": 5}, {}):
         with pytest.raises(Crash):
-            resume_experiment("moved", **arguments)
+            resume_experiment("moved", trusted=True, **arguments)
     assert table("moved") == table(run("whole", n_itr=4))
     assert json.loads(Path("moved/metadata.json").read_text())["status"] == "failed"
 
@@ -186,7 +186,7 @@ def test_a_loop_that_resumes_from_its_own_file_keeps_its_rows():
 
     with pytest.raises(Crash):
         run_experiment(fn, log_dir="run")
-    assert load_progress(resume_experiment("run"))["Iteration"].tolist() == list(range(6))
+    assert load_progress(resume_experiment("run", trusted=True))["Iteration"].tolist() == list(range(6))
 
 
 def test_save_itr_params_spares_the_snapshot_of_train():
@@ -195,7 +195,7 @@ def test_save_itr_params_spares_the_snapshot_of_train():
         logger.save_itr_params(2, {"n": 1})
 
     with pytest.warns(UserWarning, match="own_params"):
-        resume_experiment(run_experiment(fn, log_dir="run"), n_itr=4)
+        resume_experiment(run_experiment(fn, log_dir="run"), n_itr=4, trusted=True)
     assert len(table("run")) == 5 and load_snapshot("run/own_params.pt")["n"] == 1
 
 
@@ -226,7 +226,7 @@ def test_on_mujoco_neither_workers_nor_sigkill_change_a_digit(algo, whole_paths)
     variant = {"algo": algo, "whole_paths": whole_paths}
     one, two, three = (run_experiment(hopper, variant, seed=7, n_parallel=n) for n in (1, 2, 3))
     python(write_script(KILLED), json.dumps(variant), status=-signal.SIGKILL)
-    killed = resume_experiment("killed", n_parallel=2)
+    killed = resume_experiment("killed", n_parallel=2, trusted=True)
     assert table(one) == table(two) == table(three) == table(killed)
     assert_same(load_policy(one).state_dict(), load_policy(killed).state_dict())
 
@@ -258,6 +258,6 @@ def test_the_command_resumes_a_launchers_own_classes_registrations_and_modules()
     """
     python(write_script(launcher, "project/launcher.py"), 1)
     python("project/launcher.py", 2)
-    python("-m", "rlkit", "resume", "run", "--n-itr", 3, "--n-parallel", 2)
+    python("-m", "rlkit", "resume", "run", "--n-itr", 3, "--n-parallel", 2, "--trusted")
     progress = load_progress("run")
     assert progress["AverageReturn"].tolist() == [21] * 3 and progress["Late"].tolist() == [0, 1, 1]

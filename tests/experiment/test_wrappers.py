@@ -19,7 +19,7 @@ OWN = ['tests.toy_wrappers:Affine={"plus": 2}', 'tests.toy_wrappers:Affine={"tim
 def test_wrappers_apply_in_order_and_follow_a_run_into_resume_workers_and_evaluation():
     settings = {"wrapper": [STACK, FIVE_STEPS, *OWN], "eval_env": "CartPole-v1", "eval_episodes": 1}
     whole, parts = quick(n_itr=2, **settings), quick(**settings)
-    resume_experiment(parts, n_itr=2, n_parallel=2)
+    resume_experiment(parts, n_itr=2, n_parallel=2, trusted=True)
     assert table(parts) == table(whole)
     progress = load_progress(parts)
     assert [*progress["AverageReturn"], *progress["EvalAverageReturn"]] == [150] * 4

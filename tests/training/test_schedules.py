@@ -27,6 +27,6 @@ def test_schedules_keep_their_first_horizon():
         small(PPO, policy=GaussianMLPPolicy(Walk, learn_std=False), n_itr=4, **schedules).train()
 
     with pytest.warns(UserWarning, match="nothing is learnt"):
-        progress = load_progress(resume_experiment(run_experiment(fn), n_itr=6))
+        progress = load_progress(resume_experiment(run_experiment(fn), n_itr=6, trusted=True))
     assert progress["LearningRate"] == pytest.approx([4e-3, 3e-3, 2e-3, 1e-3, 0, 0])
     assert progress["AveragePolicyStd"] == pytest.approx([1, 0.75, 0.5, 0.5, 0.5, 0.5])
