@@ -9,7 +9,7 @@ from rlkit.run.context import BACKENDS
 
 
 def run(parser: Parser, argv: list[str]) -> None:
-    parser.epilog = "This runs the code in the directory's launcher.pkl."
+    parser.epilog = "A run of `rlkit train` needs --trusted only if it has code of your own."
     parser.add_argument("run_dir", metavar="DIR", help="the run directory")
     for flag, text in (
         ("--n-itr", "a new total of iterations"),
@@ -24,12 +24,18 @@ def run(parser: Parser, argv: list[str]) -> None:
     parser.add_argument("--console", choices=CONSOLES, help="what to show (default: as before)")
     text = "run the code that is stored with the run, such as its launcher"
     parser.add_argument("--trusted", action="store_true", help=text)
+    add_changes_flag(parser)
     add_tensorboard_flag(parser)
     arguments = vars(parser.parse_args(argv))
     with writing_tensorboard(arguments.pop("tensorboard")):
         run_dir = rlkit.resume_experiment(**arguments)
     if arguments["console"] != "none":
         print(f"Done: {printable(str(run_dir))}")
+
+
+def add_changes_flag(parser: Parser) -> None:
+    text = "resume even if the env or a setting differs, and record the change"
+    parser.add_argument("--allow-changes", action="store_true", help=text)
 
 
 def add_tensorboard_flag(parser: Parser) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from rlkit.checks import check_choice, printable
 from rlkit.cli.algorithm_flags import add_algorithm_flags
 from rlkit.cli.parser import Parser, find_modules_here, json_object, whole_number
-from rlkit.cli.resume import add_tensorboard_flag
+from rlkit.cli.resume import add_changes_flag, add_tensorboard_flag
 from rlkit.envs.wrappers import needs_trust
 from rlkit.experiment.config import Config, read_config
 from rlkit.experiment.presets.parts import ALGORITHMS, BASELINES, POLICIES
@@ -85,6 +85,7 @@ def add_setting_flags(parser: Parser) -> None:
     text = "TOML with flags as its keys, or a run's variant.json; flags win over it"
     add("--config", metavar="FILE", help=text)
     add("--trusted", action="store_true", help="import the modules that a variant.json names")
+    add_changes_flag(parser)
     text = """wrap the env; arguments follow as in 'MODULE:NAME={"size": 4}'; repeatable"""
     add("--wrapper", action="append", metavar="MODULE:NAME", help=text)
     add("--init-from", metavar="DIR", help="start from the policy of this run or snapshot")

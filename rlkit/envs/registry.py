@@ -1,17 +1,43 @@
 """Carrying gymnasium's registry to another process, with what the launcher added to it."""
 
 import dataclasses
+import inspect
 import warnings
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
+from rlkit.envs.atari import is_atari_id
 from rlkit.run.stored import dump_stored, load_stored
 
 _ENTRY_POINTS = ("entry_point", "vector_entry_point")
 Registration = tuple[bytes | None, ...]  # the entry, and then its entry points that are objects
+
+PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "mpe2/", "sisl/")
+
+
+def is_built_in(name: str) -> bool:
+    """Whether every process knows this id: it is gymnasium's, rlkit's, ALE's or PettingZoo's."""
+    versions = (s for s in gymnasium.registry.values() if s.id == f"{name}-v{s.version}")
+    spec = gymnasium.registry.get(name) or max(versions, key=lambda s: s.version or 0, default=None)
+    if spec is None:
+        return ":" not in name and (is_atari_id(name) or name.startswith(PETTINGZOO_FAMILIES))
+    module = spec.entry_point if isinstance(spec.entry_point, str) else ""
+    if module.startswith("gymnasium."):  # a user may register one of its classes under a new id
+        return f'"{spec.id}"' in _gymnasiums_registrations()
+    is_game = module.startswith("ale_py") and is_atari_id(spec.id)
+    return is_game or (module.startswith("rlkit") and spec.namespace == "rlkit")
+
+
+@cache
+def _gymnasiums_registrations() -> str:
+    """The registry does not say who added an entry, but this module's text does."""
+    with suppress(OSError):
+        return inspect.getsource(gymnasium.envs)
+    return ""
 
 
 def portable(spec: Any) -> Any:
@@ -41,7 +67,7 @@ def import_registry(exported: dict[str, Registration]) -> None:
     for name, (pickled, *creators) in exported.items():
         with suppress(Exception):
             spec, known = load_stored(pickled or b""), gymnasium.registry.get(name)
-            if known and known.entry_point == spec.entry_point:  # older runs stored no vector form
+            if known and known.entry_point == spec.entry_point:  # it keeps its vector form
                 spec.vector_entry_point = spec.vector_entry_point or known.vector_entry_point
             for key, creator in zip(_ENTRY_POINTS, creators, strict=False):
                 if creator is not None:

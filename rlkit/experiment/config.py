@@ -16,16 +16,17 @@ import charset_normalizer
 from rlkit.checks import InputError, check_bool
 from rlkit.experiment.presets.tables import overlay
 from rlkit.experiment.warm_start import source_to_repeat
+from rlkit.run.arguments import LENGTHS, SCHEDULE_LENGTH
 from rlkit.run.directory import VARIANT
 from rlkit.run.trust import map_text, mark_untrusted
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_MAY_NAME_MODULES = ("env", "eval_env", "env_args", "wrapper")
+_MAY_NAME_MODULES = ("env", "eval_env", "env_args", "eval_env_args", "wrapper")
 # By these, a stored file could have itself trusted, or another directory resumed.
 _NOT_IN_A_VARIANT = ("log_dir", "resume", "vary")
-_NOT_IN_A_FILE = ("config", "trusted")
+_NOT_IN_A_FILE = ("config", "trusted", "allow_changes")
 _NAMED_SETTINGS = {"algo", "env", "wrapper", "init_from"}  # these belong to the variant
 
 
@@ -40,9 +41,11 @@ class Config:
 
     def under(self, given: dict[str, Any]) -> dict[str, Any]:
         """The entries with `given` laid over them. Dicts of arguments are merged."""
+        # With a length of its own, a new run's schedules span that, and not an extended run's.
+        entries = (self.without(SCHEDULE_LENGTH) if given.keys() & LENGTHS else self).entries
         # A file's policy_args apply to whichever policy is given, unless it names another itself.
         parts = {part: given[part] for part in ("policy", "baseline", "optimizer") if part in given}
-        merged = overlay(parts | self.entries, given)
+        merged = overlay(parts | entries, given)
         return {key: merged[key] for key in {**given, **merged}}
 
     def without(self, *keys: str) -> "Config":

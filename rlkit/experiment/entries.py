@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rlkit.checks import InputError, check_int
 from rlkit.experiment.variants import VariantGenerator, within_limit
-from rlkit.run.arguments import MAY_CHANGE, summarize
+from rlkit.run.arguments import fixed_part, summarize
 
 _LONGEST_NAME = 160
 
@@ -38,10 +38,10 @@ def list_entries(variants: Any, seeds: Any) -> list[Entry]:
         for seed in seeds or [variant.get("seed", 1)]
     )
     # A name leaves out what a resume may change, so that a longer sweep finds its runs again.
-    short = [_name(variant, seed, MAY_CHANGE) for variant, seed in pairs]
+    short = [_name(fixed_part(summarize(variant)), seed) for variant, seed in pairs]
     counts = Counter(short)
     entries = [
-        Entry(name if counts[name] == 1 else _name(variant, seed, ()), variant, seed)
+        Entry(name if counts[name] == 1 else _name(summarize(variant), seed), variant, seed)
         for name, (variant, seed) in zip(short, pairs, strict=True)
     ]
     taken = set()
@@ -88,13 +88,9 @@ def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
-def _name(variant: dict[str, Any], seed: int, left_out: Iterable[str]) -> str:
+def _name(summary: dict[str, Any], seed: int) -> str:
     """Such as `hidden_sizes=64x64,step_size=0.01,seed=1`."""
-    parts = [
-        (key, _text(value))
-        for key, value in _leaves(summarize(variant))
-        if key != "seed" and key.rpartition(".")[2] not in left_out
-    ]
+    parts = [(key, _text(value)) for key, value in _leaves(summary) if key != "seed"]
     whole = ",".join(map("=".join, parts))
     name = ",".join("=".join(re.sub(r"[^\w.+-]+", "_", w, flags=re.A) for w in p) for p in parts)
     name = name.lstrip(".-")[:_LONGEST_NAME]

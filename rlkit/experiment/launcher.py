@@ -14,6 +14,7 @@ import torch
 from rlkit.checks import InputError
 from rlkit.envs.registry import export_registry, import_registry
 from rlkit.experiment.presets import train_variant
+from rlkit.experiment.stored_code import has_own_code
 from rlkit.run.directory import LAUNCHER
 from rlkit.run.migrations import FORMAT_VERSION
 from rlkit.run.migrations.launcher import upgrade_launcher
@@ -22,13 +23,22 @@ from rlkit.run.stored import Destination, dump_stored, load_stored
 Experiment = Callable[[dict[str, Any]], Any]
 
 
+def is_train(fn: Experiment) -> bool:
+    """Whether this is the function of `rlkit train`, which builds all from the variant."""
+    return (fn.func if isinstance(fn, partial) else fn) is train_variant
+
+
+def needs_launcher(fn: Experiment, variant: dict[str, Any]) -> bool:
+    """Whether the run has code of the user's, so that variant.json is not enough to resume it."""
+    return not is_train(fn) or has_own_code(variant)
+
+
 def pack_launcher(fn: Experiment, variant: dict[str, Any]) -> bytes:
-    is_preset = (fn.func if isinstance(fn, partial) else fn) is train_variant
     return pickle.dumps(
         {
             "format_version": FORMAT_VERSION,
             # `rlkit train` is stored as None, so that its code is free to move.
-            "call": dump_stored((None if is_preset else fn, variant)),
+            "call": dump_stored((None if is_train(fn) else fn, variant)),
             "registry": export_registry(),
             "sys_path": [os.path.abspath(entry) for entry in sys.path],
             "cwd": os.getcwd(),

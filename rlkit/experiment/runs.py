@@ -2,30 +2,71 @@
 
 import inspect
 import secrets
+import shlex
 import traceback
 import warnings
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rlkit import logger
 from rlkit.checks import InputError, check_bool, check_choice, check_int, check_optional_int
-from rlkit.experiment.launcher import Experiment, open_launcher, pack_launcher
+from rlkit.experiment.config import Config
+from rlkit.experiment.launcher import (
+    Experiment,
+    is_train,
+    needs_launcher,
+    open_launcher,
+    pack_launcher,
+)
+from rlkit.experiment.presets import train_variant
+from rlkit.experiment.settings import checked_variant
 from rlkit.logger.console import using_console
 from rlkit.logger.run_output import logging_to
-from rlkit.logger.state import CONSOLES, SNAPSHOT_MODES
+from rlkit.logger.state import CONSOLES, SNAPSHOT_MODES, State, states
 from rlkit.logger.text import warn
-from rlkit.run.arguments import refuse_changes, summarize
+from rlkit.run.arguments import (
+    LENGTHS,
+    SCHEDULE_LENGTH,
+    Changes,
+    changes_between,
+    describe_changes,
+    fixed_part,
+    holds_run_options,
+    summarize,
+)
 from rlkit.run.context import BACKENDS, Context, activate, current, one_run_at_a_time
-from rlkit.run.directory import LAUNCHER, PROGRESS, VARIANT, RunDirectory, read_metadata
+from rlkit.run.directory import (
+    LAUNCHER,
+    PROGRESS,
+    VARIANT,
+    RunDirectory,
+    read_metadata,
+    resume_command,
+)
 from rlkit.run.files import StrPath, read_json, replace_file, write_json
 from rlkit.run.platforms import ACCELERATE_THREADS, has_unlimited_accelerate
 from rlkit.run.seeds import draw_seed
 from rlkit.run.signals import raising_on_sigterm
 from rlkit.run.terminal import outliving_the_terminal
 from rlkit.tracing.marks import author_at, describe
+from rlkit.training.claim import Compared
 from rlkit.training.loop import check_device
+from rlkit.training.signature import unnamed
+
+
+@dataclass
+class Comparison:
+    """Given as an experiment function, it has `fn` compared with a finished run, and not run."""
+
+    fn: Experiment
+
+    def __call__(self, variant: dict[str, Any]) -> Any:
+        return self.fn(variant)
 
 
 @one_run_at_a_time()
@@ -43,12 +84,15 @@ def run_experiment(
     resume: bool = False,
     *,
     console: str = "table",
+    allow_changes: bool = False,
 ) -> Path:
     """Call `fn(variant)` here, logging to `log_dir` or `data/<exp_prefix>/<exp_name>`; return that.
 
     `seed`, `n_parallel` and `backend` are the defaults for whatever `fn` builds. Without a seed it
     takes the variant's, or draws one. A directory that holds a run is refused, unless `resume`:
-    then the same call starts the run, continues it, or finds nothing left to do.
+    then the same call starts the run, continues it, or finds nothing left to do. A resume whose
+    variant, env, schedules or other arguments differ is refused; with `allow_changes` it goes on,
+    and the run records what changed and at which iteration.
 
     `console` is what the terminal shows: each row's "table", one "line" with a bar, or "none".
     """
@@ -70,7 +114,12 @@ def run_experiment(
         folders = check_folder("exp_prefix", exp_prefix), check_folder("exp_name", exp_name)
         log_dir = Path("data", *folders)
     path = Path(log_dir).expanduser().resolve()
-    _run(fn, variant, RunDirectory(path, resume), exp_name or path.name, seed, settings)
+    run = RunDirectory(path, resume, allow_changes=check_bool("allow_changes", allow_changes))
+    if isinstance(fn, Comparison):
+        run.metadata, run.resumed = read_metadata(path), True
+        _compare(fn.fn, variant, run, settings)
+    else:
+        _run(fn, variant, run, exp_name or path.name, seed, settings)
     return path
 
 
@@ -85,11 +134,16 @@ def resume_experiment(
     device: str | None = None,
     console: str | None = None,
     trusted: bool = False,
+    allow_changes: bool = False,
 ) -> Path:
-    """Go on with a run, by the function stored in its directory. That runs stored code.
+    """Go on with a run, from what its directory holds.
 
     `n_itr` or `n_timesteps` is the new total length, and `device` where the run learns from now
     on. Both hold for later calls of this too.
+
+    trusted: run the code that is stored with the run. A run of `train` needs this only if it has
+        code of your own, such as a wrapper or an env; a launcher's run always does.
+    allow_changes: go on even if the env or a setting now differs, and record what has changed.
     """
     path = Path(run_dir).expanduser().resolve()
     metadata = read_metadata(path)
@@ -111,11 +165,38 @@ def resume_experiment(
     if device is not None:
         check_device(device)
         settings["device"] = str(device)
-    with open_launcher(path, settings.get("device")) as (fn, variant):
+    run = RunDirectory(
+        path, True, check_bool("trusted", trusted), check_bool("allow_changes", allow_changes)
+    )
+    flags: dict[str, Any] = {"n-itr": n_itr, "n-timesteps": n_timesteps, "n-parallel": n_parallel}
+    flags |= {"backend": backend, "device": device}
+    with _stored_experiment(run, metadata, flags) as (fn, variant):
         if "device" in variant and "device" in settings:
             variant = variant | {"device": settings["device"]}
-        _run(fn, variant, RunDirectory(path, resume=True), path.name, None, settings)
+        _run(fn, variant, run, path.name, None, settings)
     return path
+
+
+def _stored_experiment(
+    run: RunDirectory, metadata: dict[str, Any], flags: dict[str, Any]
+) -> AbstractContextManager[tuple[Experiment, dict[str, Any]]]:
+    """The run's function and variant. `flags` are those of the command that a refusal gives."""
+    needs_trust, device = metadata.get("needs_trust", True), metadata["settings"].get("device")
+    if run.trusted and (needs_trust or (run.path / LAUNCHER).exists()):
+        return open_launcher(run.path, device)
+    if not needs_trust:
+        stored = read_json(run.path / VARIANT)
+        variant = {key: stored[key] for key in stored if key not in ("seed", "exp_name")}
+        if run.trusted or not needs_launcher(train_variant, variant):
+            variant, env = checked_variant(variant, Config(), Context(device=device), run.path, ())
+            return nullcontext((partial(train_variant, env=env), variant))
+    command = resume_command(run.path, {"needs_trust": True})
+    command += "".join(f" --{k} {shlex.quote(str(v))}" for k, v in flags.items() if v is not None)
+    command += " --allow-changes" * run.allow_changes
+    raise InputError(
+        f"resuming {run.path} runs code that is stored there or that it names. If you trust the "
+        f"run, pass trusted=True or type `{command}`"
+    )
 
 
 def check_settings(
@@ -150,31 +231,38 @@ def _run(
         earlier = run.metadata if run.resumed else {}
         name = earlier.get("exp_name", name)
         seed = earlier.get("seed", draw_seed()) if seed is None else seed
-        record = summarize(variant) | {"seed": seed, "exp_name": name}
-        if run.resumed:
-            if (run.path / VARIANT).exists():
-                refuse_changes(read_json(run.path / VARIANT), record, run.path)
-            if earlier.get("status") == "finished" and _cannot_go_on(run, record, settings):
-                advice = "give its variant a larger n_itr or n_timesteps"
-                if run.snapshot is None:
-                    advice = "start a new run, since this one kept no snapshot"
-                logger.log(f"{run.path} has already finished. To go on, {advice}")
-                return
-        launcher = _packed(fn, variant)
+        run.variant = summarize(variant) | {"seed": seed, "exp_name": name}
+        run.has_presets = is_train(fn)
+        if run.resumed and (run.path / VARIANT).exists():
+            stored = read_json(run.path / VARIANT)
+            if run.has_presets and SCHEDULE_LENGTH in stored:
+                run.variant.setdefault(SCHEDULE_LENGTH, stored[SCHEDULE_LENGTH])
+            run.note_changes(changes_of_variant(stored, run.variant | variant, seed))
+        if earlier.get("status") == "finished" and _cannot_go_on(run, settings):
+            if "algorithm" in earlier and not run.allow_changes:
+                _compare(fn, variant, run, settings)
+            advice = "give its variant a larger n_itr or n_timesteps"
+            if run.snapshot is None:
+                advice = "start a new run, since this one kept no snapshot"
+            logger.log(f"{run.path} has already finished. To go on, {advice}")
+            return
+        needs_trust = needs_launcher(fn, variant)
+        launcher = _packed(fn, variant) if needs_trust else None
 
         def write_files() -> None:
-            write_json(run.path / VARIANT, record)
+            write_json(run.path / VARIANT, run.variant)
             if launcher is not None:
                 replace_file(run.path / LAUNCHER, launcher)
+            elif run.trusted and not needs_trust:
+                (run.path / LAUNCHER).unlink(missing_ok=True)
+            if run.changes:
+                logger.log(f"From iteration {run.first_itr} on: {describe_changes(run.changes)}")
 
         run.metadata = earlier | {"exp_name": name, "seed": seed, "settings": settings}
+        run.metadata["needs_trust"] = needs_trust
         run.on_start.append(write_files)
-        context = Context(
-            seed, settings["n_parallel"], settings["backend"], run, settings["length"]
-        )
-        context.device = settings.get("device")
         with (
-            activate(context, seed),
+            activate(_context(run, settings), seed),
             logging_to(run, name, settings["snapshot_mode"], settings["snapshot_gap"]),
         ):
             if not run.resumed:
@@ -189,6 +277,27 @@ def _run(
                 logger.log(f"It goes on with {changes}, and may differ from an uninterrupted run")
             _call(fn, variant)
             run.start()
+
+
+def _context(run: RunDirectory, settings: dict[str, Any]) -> Context:
+    workers = settings["n_parallel"], settings["backend"]
+    return Context(run.metadata["seed"], *workers, run, settings["length"], settings.get("device"))
+
+
+def _compare(
+    fn: Experiment, variant: dict[str, Any], run: RunDirectory, settings: dict[str, Any]
+) -> None:
+    """Call `fn` as far as its `train()`, which refuses to stand for a run that was built otherwise.
+
+    rlkit logs nothing and writes no file meanwhile.
+    """
+    run.only_compares = True
+    states.append(State(console="none", snapshot_dir=run.path, snapshot_mode="none"))
+    try:
+        with activate(_context(run, settings), run.metadata["seed"]), suppress(Compared):
+            _call(fn, variant)
+    finally:
+        states.pop()
 
 
 def _call(fn: Experiment, variant: dict[str, Any]) -> None:
@@ -206,20 +315,24 @@ def _call(fn: Experiment, variant: dict[str, Any]) -> None:
         ) from ending
 
 
+def changes_of_variant(stored: dict[str, Any], variant: dict[str, Any], seed: int) -> Changes:
+    """How a variant differs from a run's variant.json, in what a resume may not change."""
+    asked = summarize(variant, unnamed) | {"seed": seed, "exp_name": stored.get("exp_name")}
+    return changes_between(fixed_part(stored), fixed_part(asked))
+
+
 def lengths(record: dict[str, Any]) -> dict[str, Any]:
     """The part of a variant that may give a finished run more to do."""
     found = {}
     for key, value in record.items():
-        if key in ("n_itr", "n_timesteps") or (
-            isinstance(value, dict) and (value := lengths(value))
-        ):
+        if key in LENGTHS or (holds_run_options(key, value) and (value := lengths(value))):
             found[key] = value
     return found
 
 
-def _cannot_go_on(run: RunDirectory, record: dict[str, Any], settings: dict[str, Any]) -> bool:
+def _cannot_go_on(run: RunDirectory, settings: dict[str, Any]) -> bool:
     """Whether a finished run has no snapshot from which its function could go further."""
-    longer = settings["length"] or lengths(record) != lengths(read_json(run.path / VARIANT))
+    longer = settings["length"] or lengths(run.variant) != lengths(read_json(run.path / VARIANT))
     if run.snapshot is None and longer:
         raise InputError(f"{run.path} is finished, and has no snapshot to go on from")
     return run.snapshot is None or not (longer or "algorithm" in run.metadata)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import rlkit
-from rlkit.checks import InputError, suggestion
+from rlkit.checks import InputError, check_int, suggestion
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.wrappers import check_wrappers
 from rlkit.experiment.config import Config, check_path
@@ -15,8 +15,9 @@ from rlkit.experiment.presets import OWN_SETTINGS, build_algorithm, variant_and_
 from rlkit.experiment.presets.parts import ALGORITHMS
 from rlkit.experiment.presets.tables import overlay
 from rlkit.experiment.warm_start import SavedNetworks, source_for
+from rlkit.run.arguments import LENGTHS, SCHEDULE_LENGTH
 from rlkit.run.context import Context, activate
-from rlkit.run.directory import VARIANT, read_metadata
+from rlkit.run.directory import VARIANT, is_false_start, read_metadata
 from rlkit.run.files import read_json
 from rlkit.training.signature import parameters_of
 
@@ -36,14 +37,18 @@ def checked_variant(
 
     The algorithm is built once in `context`, so that a bad setting leaves no directory.
 
-    earlier: a directory that may hold an earlier attempt of this run.
+    earlier: a directory that may hold an earlier attempt of this run, whose settings then take the
+        place of the presets.
     options: the caller's other arguments, one of which a misspelt setting may be meant for.
     """
-    settings = _tidied(config.under(given))
+    asked = config.under(given)
+    settings = _tidied(dict(asked))
     algo, env = settings.pop("algo"), settings.pop("env")
     with_presets = (algo, env) != config.repeats
-    stored = variant_of_other_release(earlier)
+    stored = settings_of_run(earlier)
     if (stored.pop("algo", None), stored.pop("env", None)) == (algo, env):
+        if "wrapper" in asked:  # an empty list takes the run's wrappers away
+            stored.pop("wrapper", None)
         settings, with_presets = overlay(stored, settings), False
     variant, recipe = variant_and_env(algo, env, settings, with_presets)
     networks: dict[str, Any] = {}
@@ -88,6 +93,11 @@ def _tidied(settings: dict[str, Any]) -> dict[str, Any]:
     for name, value in settings.items():
         if name.endswith("_args") and not isinstance(value, dict | None):
             raise InputError(f"{name} must be a dict of arguments, not {value!r}")
+    if (span := settings.get(SCHEDULE_LENGTH)) is not None:
+        if not (isinstance(span, dict) and span and span.keys() <= {*LENGTHS}):
+            raise InputError(f"{SCHEDULE_LENGTH} must hold n_itr or n_timesteps, not {span!r}")
+        for name, limit in span.items():
+            check_int(f"{name} in {SCHEDULE_LENGTH}", limit)
     wrappers, init_from = settings.pop("wrapper", None), settings.pop("init_from", None)
     if wrappers is not None and (texts := check_wrappers(wrappers)):
         settings["wrapper"] = list(texts)
@@ -96,13 +106,10 @@ def _tidied(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def variant_of_other_release(run_dir: Path | None) -> dict[str, Any]:
-    """The settings of a run that another release began, whose presets may have been others.
-
-    The dict is empty for any other directory.
-    """
-    with suppress(OSError, InputError, KeyError):  # the run itself will say what is wrong
-        if run_dir and read_metadata(run_dir)["versions"]["rlkit-polopt"] != rlkit.__version__:
+def settings_of_run(run_dir: Path | None) -> dict[str, Any]:
+    """The settings with which the run in this directory was trained; none if it holds no run."""
+    with suppress(OSError, InputError):  # the run itself will say what is wrong
+        if run_dir and not is_false_start(run_dir, read_metadata(run_dir)):
             stored = read_json(run_dir / VARIANT)
             return {key: stored[key] for key in stored if key not in ("seed", "exp_name")}
     return {}

@@ -1,6 +1,7 @@
 """A grid of variants and seeds, several runs at once."""
 
 import inspect
+import json
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,16 +25,22 @@ from rlkit.experiment.dispatch import (
 )
 from rlkit.experiment.entries import Entry, list_entries, list_variants
 from rlkit.experiment.grids import with_config_axes
-from rlkit.experiment.launcher import pack_launcher
+from rlkit.experiment.launcher import needs_launcher, pack_launcher
 from rlkit.experiment.presets import train_variant
 from rlkit.experiment.resources import check_gpus_per_run, gpus_for, room_here, room_on_ray
-from rlkit.experiment.runs import check_folder, check_settings, lengths
-from rlkit.experiment.settings import checked_variant, variant_of_other_release
+from rlkit.experiment.runs import (
+    Comparison,
+    changes_of_variant,
+    check_folder,
+    check_settings,
+    lengths,
+)
+from rlkit.experiment.settings import checked_variant, settings_of_run
 from rlkit.experiment.training import train
 from rlkit.experiment.variants import VariantGenerator
 from rlkit.logger.console import progress_bar, using_console
 from rlkit.logger.state import CONSOLES, state
-from rlkit.run.arguments import refuse_changes, summarize
+from rlkit.run.arguments import summarize
 from rlkit.run.context import BACKENDS, Context, current
 from rlkit.run.directory import INITIAL, METADATA, VARIANT, describe_error, read_metadata
 from rlkit.run.files import StrPath, read_json
@@ -70,11 +77,13 @@ def run_sweep(
     wrapper: str | Sequence[str] | None = None,
     init_from: StrPath | None = None,
     trusted: bool = False,
+    allow_changes: bool = False,
 ) -> list[Path]:
     """Run `fn(variant)` for each variant and seed, and return the run directories in that order.
 
-    They lie in `log_dir` or `data/<exp_prefix>`. Finished runs are skipped and others resumed. If
-    any fails, a `RuntimeError` follows when the rest have ended.
+    They lie in `log_dir` or `data/<exp_prefix>`. Unfinished runs are resumed. For a finished one,
+    `fn` is called only as far as its `train()`, to see that it still builds the same. If any run
+    fails or differs, a `RuntimeError` follows when the rest have ended.
 
     fn: an experiment function; or `rlkit.train`, whose arguments the variants then hold.
     variants: a dict of lists, which stands for their product; a list of dicts; or a generator.
@@ -88,12 +97,14 @@ def run_sweep(
         variant's `device` is "cuda".
     console: "table" logs each run's start and end, "line" shows one bar, and "none" nothing.
     config, wrapper, init_from, trusted: those of `train`, for every run of a sweep of it.
+    allow_changes: accept runs whose env or settings differ. Those that go on record the change.
     """
     if not callable(fn):
         raise InputError(f"fn must be a function of the variant, not {fn!r}")
     if current().directory is not None:
         raise InputError("run_sweep cannot be called inside a run")
     options = check_settings(n_parallel, "process", snapshot_mode, snapshot_gap, "table")
+    options["allow_changes"] = check_bool("allow_changes", allow_changes)
     check_choice("console", console, CONSOLES)
     check_choice("backend", backend, BACKENDS)
     n_jobs = check_optional_int("n_jobs", n_jobs)
@@ -130,14 +141,24 @@ def run_sweep(
             "build such objects inside the function"
         ) from error
 
+    outcomes = {n: _status(root / e.name, e, allow_changes) for n, e in entries.items()}
+    # Only building it shows whether the user's code still makes the run that has finished.
+    compared = {
+        entry.name
+        for number, entry in entries.items()
+        if outcomes[number] in _DONE
+        and not allow_changes
+        and needs_launcher(fn, entry.variant)
+        and "algorithm" in read_metadata(root / entry.name)
+    }
+    due = {n: e for n, e in entries.items() if outcomes[n] not in _DONE or e.name in compared}
+
     def make_request(entry: Entry) -> RunRequest:
-        launcher = pack_launcher(fn, entry.variant)
+        launcher = pack_launcher(Comparison(fn) if entry.name in compared else fn, entry.variant)
         return RunRequest(
             root / entry.name, launcher, options | {"seed": entry.seed}, gpus[entry.name]
         )
 
-    outcomes = {number: _status(root / entry.name, entry) for number, entry in entries.items()}
-    due = {number: entry for number, entry in entries.items() if outcomes[number] not in _DONE}
     if check_bool("dry_run", dry_run) or not due:
         with using_console("table" if dry_run else console):
             _show(root, entries, outcomes)
@@ -149,7 +170,11 @@ def run_sweep(
         room = room_on_ray(n_cpus, shares) if is_ray else room_here(n_cpus)
         n_jobs, kind = min(n_jobs or room, len(due)), RayTask if is_ray else LocalProcess
         root.mkdir(parents=True, exist_ok=True)
-        logger.log(f"Running {len(due)} of {len(entries)} runs in {root}, {n_jobs} at a time")
+        n_running = len(due) - len(compared)
+        checking = f", and checking that {len(compared)} have not changed" * bool(compared)
+        logger.log(
+            f"Running {n_running} of {len(entries)} runs in {root}{checking}, {n_jobs} at a time"
+        )
         try:
             _run_all(due, lambda entry: kind(make_request(entry)), n_jobs, outcomes)
         finally:
@@ -157,7 +182,7 @@ def run_sweep(
     if failed := [number for number in due if outcomes[number] not in _DONE]:
         raise SweepError(
             f"{len(failed)} of {len(entries)} runs failed; the first one's output is in "
-            f"{root / due[failed[0]].name / OUTPUT}"
+            f"{root / due[failed[0]].name / OUTPUT}. It {outcomes[failed[0]]}"
         )
     return [root / entry.name for entry in entries.values()]
 
@@ -168,8 +193,8 @@ def _with_presets(entries: dict[int, Entry], root: Path, backend: str) -> dict[i
     with_presets = {}
     for number, entry in entries.items():
         earlier = root / entry.name
-        has_own_settings = (earlier / INITIAL).exists() or variant_of_other_release(earlier)
-        if (key := (id(entry.variant), earlier if has_own_settings else None)) not in full:
+        stored = earlier if (earlier / INITIAL).exists() else json.dumps(settings_of_run(earlier))
+        if (key := (id(entry.variant), stored)) not in full:
             given = {name: value for name, value in entry.variant.items() if name != "seed"}
             config = given.pop("config", None) or Config()
             # The GPUs of a Ray cluster need not be on this machine.
@@ -180,19 +205,16 @@ def _with_presets(entries: dict[int, Entry], root: Path, backend: str) -> dict[i
     return with_presets
 
 
-def _status(directory: Path, entry: Entry) -> str:
+def _status(directory: Path, entry: Entry, allow_changes: bool) -> str:
     if not (directory / METADATA).exists():
         return "not started"
     with suppress(OSError, InputError, KeyError):  # the run itself will say what is wrong
         if (status := read_metadata(directory)["status"]) != "finished":
             return str(status)
-        asked = summarize(entry.variant) | {"seed": entry.seed, "exp_name": None}
-        stored = read_json(directory / VARIANT) | {"exp_name": None}
-        try:
-            refuse_changes(stored, asked, directory)
-        except InputError:
+        stored = read_json(directory / VARIANT)
+        if not allow_changes and changes_of_variant(stored, entry.variant, entry.seed):
             return "finished with other settings"
-        same = lengths(stored) == lengths(asked)
+        same = lengths(stored) == lengths(summarize(entry.variant))
         return "finished earlier" if same else "finished at another length"
     return "unreadable"
 
@@ -208,6 +230,8 @@ def _run_all(
     is_detailed = state().console == "table"
 
     def note(number: int, failure: str | None) -> None:
+        if failure is None and outcomes[number] in _DONE:
+            return  # it was only compared
         outcomes[number] = "finished" if failure is None else f"failed: {failure}"
         if failure is not None or is_detailed:
             logger.log(f"{due[number].name} {outcomes[number]}")
@@ -226,7 +250,7 @@ def _run_all(
                     except OSError as error:
                         note(number, describe_error(error))
                     else:
-                        if is_detailed:
+                        if is_detailed and outcomes[number] not in _DONE:
                             logger.log(f"{due[number].name} started")
                 time.sleep(POLL_SECONDS)
                 for number in [number for number, process in running.items() if process.is_done()]:
@@ -234,7 +258,8 @@ def _run_all(
                 update_bar(*position())
     finally:
         for number, process in running.items():
-            outcomes[number] = "interrupted"
+            if outcomes[number] not in _DONE:
+                outcomes[number] = "interrupted"
             process.stop()
         deadline = time.monotonic() + GRACE_SECONDS
         for process in running.values():

@@ -40,6 +40,7 @@ def train(
     console: str = "table",
     tensorboard: bool = False,
     trusted: bool = False,
+    allow_changes: bool = False,
     **settings: Any,
 ) -> Path:
     """Train an algorithm, by name, on a gymnasium id with its presets. Returns the run directory.
@@ -58,6 +59,8 @@ def train(
     console: what the terminal shows: each row's "table", one "line" with a bar, or "none".
     tensorboard: also write each row for TensorBoard.
     trusted: import the modules that a variant.json names.
+    resume: go on with the run in `log_dir`, if there is one, with its settings for those left out.
+    allow_changes: resume even if the settings or the env differ, and record what has changed.
     """
     named = {"algo": algo, "env": env, "wrapper": wrapper, "init_from": init_from}
     given = {name: value for name, value in named.items() if value is not None} | settings
@@ -82,6 +85,7 @@ def train(
             snapshot_gap=snapshot_gap,
             resume=resume,
             console=console,
+            allow_changes=allow_changes,
         )
 
 

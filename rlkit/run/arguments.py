@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from functools import partial
@@ -12,15 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit.checks import InputError
+LENGTHS = ("n_itr", "n_timesteps")
+MAY_CHANGE = frozenset({*LENGTHS, "n_parallel", "backend", "timeout", "max_restarts", "device"})
+SCHEDULE_LENGTH = "schedule_length"  # in an extended run's variant, the length that it first had
+ANY_FUNCTION = "a function"  # it matches whichever name is on record
+Changes = dict[str, tuple[Any, Any]]  # the old and the new value, by a name such as `env.kwargs.g`
 
-MAY_CHANGE = frozenset(
-    {"n_itr", "n_timesteps", "n_parallel", "backend", "timeout", "max_restarts", "device"}
-)
 
-
-def summarize(value: Any) -> Any:
-    """JSON for an argument: the same in every process, and enough to tell when it changed."""
+def summarize(value: Any, convert: Callable[[Any], Any] = lambda value: value) -> Any:
+    """JSON for an argument, the same in every process. Each part first goes through `convert`."""
+    value, again = convert(value), partial(summarize, convert=convert)
     if isinstance(value, np.generic | np.ndarray | torch.Tensor):
         small = np.prod(value.shape) <= 100
         return value.tolist() if small else f"array of shape {tuple(value.shape)}"
@@ -30,43 +32,52 @@ def summarize(value: Any) -> Any:
         if isinstance(value, kind):
             return kind(value)
     if isinstance(value, dict):
-        return {str(key): summarize(item) for key, item in value.items()}
+        return {str(key): again(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [summarize(item) for item in value]
+        return [again(item) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted((summarize(item) for item in value), key=repr)
+        return sorted((again(item) for item in value), key=repr)
     if isinstance(value, PurePath | torch.device):
         return str(value)
     if hasattr(type(value), "__rlkit_summary__"):
-        return summarize(value.__rlkit_summary__())
+        return again(value.__rlkit_summary__())
     if isinstance(value, Enum):
         return str(value)
     if isinstance(value, partial):
-        return summarize({"function": value.func, "args": value.args, **value.keywords})
+        return again({"function": value.func, "args": value.args, **value.keywords})
     if isinstance(value, Namespace | SimpleNamespace):
-        return summarize(vars(value))
+        return again(vars(value))
     if is_dataclass(value) and not isinstance(value, type):
-        return summarize({field.name: getattr(value, field.name) for field in fields(value)})
+        return again({field.name: getattr(value, field.name) for field in fields(value)})
     return getattr(value, "__name__", None) or type(value).__name__
 
 
-def _changes(old: Any, new: Any, name: str) -> list[str]:
+def fixed_part(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a resume may not change, among which are all of an env's arguments."""
+    return {
+        key: fixed_part(value) if holds_run_options(key, value) else value
+        for key, value in settings.items()
+        if key not in MAY_CHANGE
+    }
+
+
+def holds_run_options(key: str, value: Any) -> bool:
+    """Whether an `n_itr` or a `timeout` within this entry of a variant would be the run's own."""
+    return isinstance(value, dict) and "env" not in key.lower() and key != SCHEDULE_LENGTH
+
+
+def changes_between(old: Any, new: Any, name: str = "") -> Changes:
+    """Where two summaries differ. A missing entry counts as None."""
     if isinstance(old, dict | None) and isinstance(new, dict | None):
         old, new = old or {}, new or {}
-        return [
-            change
-            for key in {**old, **new}
-            if key not in MAY_CHANGE
-            for change in _changes(old.get(key), new.get(key), f"{name}.{key}" if name else key)
-        ]
+        changes: Changes = {}
+        for key in {**old, **new}:
+            changes |= changes_between(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))
+        return changes
     same = old == new or json.dumps(old) == json.dumps(new)  # as text, nan equals nan
-    return [] if same else [f"{name} was {old!r} and is now {new!r}"]
+    return {} if same or (new == ANY_FUNCTION and isinstance(old, str)) else {name: (old, new)}
 
 
-def refuse_changes(old: dict[str, Any], new: dict[str, Any], run: PurePath) -> None:
-    """Both dicts are summaries."""
-    if changes := _changes(old, new, ""):
-        raise InputError(
-            f"cannot resume {run}: {'; '.join(changes)}. A resume may change the run's length and "
-            "where it runs; for other settings, start a run in another directory"
-        )
+def describe_changes(changes: Changes) -> str:
+    told = [f"{name} was {old!r} and is now {new!r}" for name, (old, new) in changes.items()]
+    return "; ".join(told[:6]) + f"; and {len(told) - 6} more" * (len(told) > 6)

@@ -8,7 +8,7 @@ import secrets
 import shlex
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -18,10 +18,10 @@ from typing import Any, Self
 import filelock
 
 from rlkit.checks import InputError
-from rlkit.run.arguments import refuse_changes, summarize
+from rlkit.run.arguments import Changes, describe_changes
 from rlkit.run.files import read_json, write_json
 from rlkit.run.migrations import FORMAT_VERSION
-from rlkit.run.migrations.metadata import upgrade_metadata
+from rlkit.run.migrations.metadata import refuse_foreign_snapshot, upgrade_metadata
 from rlkit.run.snapshot import NEWEST, check_version, read_snapshot
 
 PROGRESS = "progress.csv"
@@ -42,7 +42,7 @@ def read_metadata(directory: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"{directory} is not a run directory: it has no {METADATA}")
     metadata = read_json(directory / METADATA)
     check_version(metadata.get("format_version"), directory / METADATA)
-    metadata = upgrade_metadata(metadata)
+    metadata = upgrade_metadata(metadata, directory / VARIANT)
     for key, kind in _ENTRIES.items():
         if key not in metadata or not isinstance(metadata[key], kind):
             raise InputError(f"{directory / METADATA} is damaged: it has no valid {key!r}")
@@ -53,14 +53,37 @@ def read_metadata(directory: Path) -> dict[str, Any]:
     return metadata
 
 
+def _results(directory: Path) -> list[Path]:
+    names = (PROGRESS, NEWEST, "best.pt", "itr_*.pt")
+    return [file for name in names for file in directory.glob(name)]
+
+
+def is_false_start(directory: Path, metadata: dict[str, Any]) -> bool:
+    """Whether the run failed before its first row, so that another may take its place."""
+    return metadata.get("status") == "failed" and not _results(directory)
+
+
+def resume_command(directory: Path, metadata: dict[str, Any]) -> str:
+    trust = " --trusted" if metadata.get("needs_trust", True) else ""
+    return f"rlkit resume {shlex.quote(str(directory))}{trust}"
+
+
 class RunDirectory:
     """Holds the lock while it is entered.
 
     An earlier attempt's files stay as they are until `start`, so a refused resume loses nothing.
     """
 
-    def __init__(self, path: Path, resume: bool) -> None:
+    def __init__(
+        self, path: Path, resume: bool, trusted: bool = True, allow_changes: bool = False
+    ) -> None:
         self.path = path
+        self.trusted = trusted  # whether code that is stored in the directory may run
+        self.allow_changes = allow_changes
+        self.changes: Changes = {}  # what this attempt has changed
+        self.variant: dict[str, Any] = {}  # what variant.json holds once the run starts
+        self.has_presets = False  # whether it is a run of `train`, whose variant is its settings
+        self.only_compares = False  # whether the launcher is to end when `train()` begins
         self.metadata: dict[str, Any] = {}
         self.resumed = False
         self.snapshot: dict[str, Any] | None = None  # the earlier attempt's newest, encoded
@@ -112,60 +135,70 @@ class RunDirectory:
                 (self.path / _HOLDER).write_bytes(self._killed_holder)
 
     def _read_earlier_attempt(self) -> None:
-        snapshots = (NEWEST, "best.pt", "itr_*.pt")
-        results = [file for name in (PROGRESS, *snapshots) for file in self.path.glob(name)]
         if not (self.path / METADATA).exists():
-            if taken := results or list(self.path.glob(VARIANT)):
+            if taken := _results(self.path) or list(self.path.glob(VARIANT)):
                 raise FileExistsError(
                     f"{self.path} already holds {taken[0].name}, but no {METADATA} to resume "
                     "from; choose another directory"
                 )
             return
         metadata = read_metadata(self.path)
-        if metadata.get("status") == "failed" and not results:
-            return  # a launcher that failed before its first row has nothing to lose
+        if is_false_start(self.path, metadata):
+            return
         if not self._resume:
             raise FileExistsError(
                 f"{self.path} already holds a run; choose another directory, or go on with this "
-                "one by resume=True or `rlkit resume`"
+                f"one by resume=True or `{resume_command(self.path, metadata)}`"
             )
         self.metadata, self.resumed = metadata, True
         if (self.path / NEWEST).exists():
             self.snapshot = read_snapshot(self.path / NEWEST)
             if "rows" not in self.snapshot["resume"]:
                 raise InputError(f"{self.path / NEWEST} holds a policy, but no state to resume")
-            if self.snapshot["resume"].get("run_id") != metadata["run_id"]:
-                raise self._foreign_snapshot("")
-            self.check_snapshot_arguments(["seed"])
+            refuse_foreign_snapshot(self.path, self.snapshot, metadata)
             self.saved_itr = self.snapshot["itr"]
         elif any(self.path.glob("itr_*.pt")):
             raise InputError(f"{self.path} has no {NEWEST}; copy an itr_N.pt to that name")
 
-    def check_snapshot_arguments(self, names: Iterable[str]) -> None:
-        """Refuse a snapshot without a run id if its arguments are not this run's.
+    def note_changes(self, changes: Changes) -> None:
+        """Refuse what differs from the earlier attempt, unless changes are allowed."""
+        if changes and not self.allow_changes:
+            raise InputError(
+                f"cannot resume {self.path}: {describe_changes(changes)}. Start a run in another "
+                "directory; or, to go on in this one and have the change recorded, pass "
+                "allow_changes=True (--allow-changes on the command line)"
+            )
+        self.changes |= changes
 
-        Only `names` are compared: the arguments that training never changes.
-        """
-        stored = summarize(self.snapshot["resume"].get("arguments", {})) if self.snapshot else {}
-        recorded = self.metadata.get("arguments", {})
-        for name in sorted(names):
-            if name in stored and name in recorded and stored[name] != recorded[name]:
-                raise self._foreign_snapshot(
-                    f" (its {name} is {stored[name]}, not {recorded[name]})"
-                )
+    @property
+    def first_itr(self) -> int:
+        """The iteration with which this attempt begins."""
+        return 0 if self.snapshot is None else int(self.snapshot["itr"]) + 1
 
-    def _foreign_snapshot(self, evidence: str) -> InputError:
-        return InputError(
-            f"cannot resume: {self.path / NEWEST} was written by another run{evidence}. Put this "
-            "run's own back; to start from that policy, give it to a new run as init_from"
-        )
+    @property
+    def has_changed(self) -> bool:
+        """Whether a change has been allowed since the snapshot that is being resumed."""
+        starts = (change["from_iteration"] for change in self._history_of_changes())
+        return self.snapshot is not None and self.first_itr in starts
+
+    def _history_of_changes(self) -> list[dict[str, Any]]:
+        """A run that goes back to an earlier snapshot takes its later changes along."""
+        history = [
+            change | {"from_iteration": min(change["from_iteration"], self.first_itr)}
+            for change in self.metadata.get("changes", [])
+        ]
+        if self.changes and not self._started:
+            changed = {name: {"old": old, "new": new} for name, (old, new) in self.changes.items()}
+            history.append({"from_iteration": self.first_itr, "changed": changed})
+        return history
 
     def start(self) -> None:
         """Take the directory over."""
         if self._started:
             return
         # First, since from the next line on an interruption writes the metadata as it stands.
-        self.metadata = _provenance() | self.metadata
+        history = self._history_of_changes()
+        self.metadata = _provenance() | self.metadata | ({"changes": history} if history else {})
         self._started = True
         for leftover in self.path.glob(".*.pt.tmp"):  # of a kill in mid-write
             leftover.unlink()
@@ -188,25 +221,6 @@ class RunDirectory:
     def skip_to_snapshot(self) -> None:
         """The launcher has loaded the snapshot, so it will not log the rows before it again."""
         self.rows = max(self.rows, self.kept_rows)
-
-    def claim(self, algorithm: str, arguments: dict[str, Any]) -> None:
-        """Accept the run's one `train()`, if it is the one that the earlier attempt made."""
-        if self.trained:
-            raise InputError(
-                "a run has one train(); to go on from its policy, start another run "
-                "that calls load_policy"
-            )
-        self.trained = True
-        if "algorithm" in self.metadata:
-            # An argument that a later version adds is no change.
-            old = self.metadata["arguments"]
-            new = {name: value for name, value in arguments.items() if name in old}
-            refuse_changes(
-                old | {"algorithm": self.metadata["algorithm"]},
-                new | {"algorithm": algorithm},
-                self.path,
-            )
-        self.metadata.update(algorithm=algorithm, arguments=arguments)
 
     def update(self, **entries: Any) -> None:
         self.metadata.update(entries)
@@ -245,7 +259,7 @@ class RunDirectory:
             return "No iteration is saved yet, so a resume starts again"
         return (
             f"The last good iteration is {self.saved_itr}; go on from it with resume=True or "
-            f"`rlkit resume {shlex.quote(str(self.path))}`"
+            f"`{resume_command(self.path, self.metadata)}`"
         )
 
 

@@ -1,10 +1,12 @@
 """An algorithm's arguments, gathered from its own constructor and those that it passes on to."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from rlkit.run.arguments import summarize
+from rlkit.envs.functions import is_own_function
+from rlkit.run.arguments import ANY_FUNCTION
+from rlkit.types import Schedule
 
 
 def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
@@ -34,11 +36,28 @@ def given_arguments(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def current_arguments(algo: Any, root: type) -> dict[str, Any]:
-    """A summary of the attributes that are named after an argument of a subclass of `root`."""
+    """The attributes that are named after an argument of a subclass of `root`."""
     bases = [base for base in type(algo).__mro__ if issubclass(base, root)]
     refused = getattr(algo, "__rlkit_refused_arguments__", ())
     names = [name for base in bases for name in parameters_of(base) if name not in refused]
-    return summarize({name: getattr(algo, name) for name in names if hasattr(algo, name)})
+    return {name: getattr(algo, name) for name in names if hasattr(algo, name)}
+
+
+def unnamed(value: Any) -> Any:
+    """For `summarize`, so that renaming a user's function changes no summary."""
+    return ANY_FUNCTION if is_own_function(value) else value
+
+
+def schedules_of(cls: type) -> set[str]:
+    """The arguments that the class or one of its bases declares as functions of the progress."""
+    kinds = (Schedule, Schedule | None, Callable[[float], float])
+    return {
+        name
+        for base in cls.__mro__
+        if inspect.isfunction(constructor := vars(base).get("__init__"))
+        for name, annotation in inspect.get_annotations(constructor).items()
+        if annotation in kinds
+    }
 
 
 def refuse_arguments(reasons: Mapping[str, str], kwargs: dict[str, Any]) -> None:

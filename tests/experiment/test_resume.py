@@ -186,7 +186,9 @@ def test_a_loop_that_resumes_from_its_own_file_keeps_its_rows():
 
     with pytest.raises(Crash):
         run_experiment(fn, log_dir="run")
-    assert load_progress(resume_experiment("run", trusted=True))["Iteration"].tolist() == list(range(6))
+    assert load_progress(resume_experiment("run", trusted=True))["Iteration"].tolist() == list(
+        range(6)
+    )
 
 
 def test_save_itr_params_spares_the_snapshot_of_train():

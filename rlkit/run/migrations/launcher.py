@@ -8,7 +8,7 @@ from rlkit.run.migrations.pickles import upgrade_pickle
 def upgrade_launcher(launcher: dict[str, Any]) -> dict[str, Any]:
     version = launcher.get("format_version", 1)
     registry = {
-        name: (upgrade_pickle(entry, version), creator and upgrade_pickle(creator, version))
-        for name, (entry, creator) in launcher["registry"].items()
+        name: tuple(part and upgrade_pickle(part, version) for part in registration)
+        for name, registration in launcher["registry"].items()
     }
     return launcher | {"call": upgrade_pickle(launcher["call"], version), "registry": registry}
