@@ -14,6 +14,7 @@ from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, Norm
 from rlkit.checks import InputError, check_int, check_limit, import_extra
 from rlkit.envs.atari import FRAMES_SHAPE, is_atari, is_atari_id
 from rlkit.envs.batch.team import ParallelId, Team, is_multi_agent, team_of
+from rlkit.envs.description import describe_env
 from rlkit.envs.masked import (
     mask_in,
     mask_method,
@@ -57,13 +58,14 @@ class EnvRecipe:
     __rlkit_keys__ = Keys(
         fixed={"has_mask_method": "_has_mask_method", "may_stack_frames": "_may_stack_frames"},
         parts={"origin": Origin},
-        transient=("_storable", "_states"),
+        transient=("_storable", "_states", "_description"),
     )
     spec: EnvSpec
     origin: Origin
     agents: tuple[Any, ...] = ()
     _has_mask_method = False
     _may_stack_frames = True
+    _description = None  # of the copy that was built to find the spec
 
     __rlkit_constant__ = True
 
@@ -83,6 +85,9 @@ class EnvRecipe:
 
     def __rlkit_may_stack_frames__(self) -> bool:
         return self._may_stack_frames
+
+    def __rlkit_description__(self) -> dict[str, Any] | None:
+        return self._description
 
     def __rlkit_states__(self) -> States:
         return self._states
@@ -180,7 +185,7 @@ def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
         spec.__rlkit_set_raw_actions__(raw)
     read_as = None if origin.episodes_per_trial else origin.read_as  # `RL2Env` has applied it
     probed = replace(recipe, spec=with_read_as(spec, read_as), origin=origin)
-    for name in ("_has_mask_method", "_may_stack_frames"):
+    for name in ("_has_mask_method", "_may_stack_frames", "_description"):
         vars(probed)[name] = getattr(recipe, name)
     return probed
 
@@ -211,6 +216,7 @@ def _inspected(origin: Origin) -> EnvRecipe:
             recipe.spec.__rlkit_set_raw_actions__(acting.env.action_space)
         vars(recipe)["_has_mask_method"] = mask_method(env) is not None
         vars(recipe)["_may_stack_frames"] = FrameStackObservation in map(type, found)
+        vars(recipe)["_description"] = describe_env(env)
         return recipe
 
 

@@ -10,11 +10,9 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from rlkit.checks import InputError, import_extra
 from rlkit.envs.atari import is_atari_id
 from rlkit.envs.batch.team import ParallelId
-from rlkit.envs.registry import portable
+from rlkit.envs.registry import PETTINGZOO_FAMILIES, portable
 from rlkit.run.pickling import copy_of, dumps
 from rlkit.run.trust import refuse_untrusted
-
-_PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "mpe2/", "sisl/")
 
 
 def is_instance(source: Any) -> bool:
@@ -29,7 +27,7 @@ def registration_of(name: str) -> Any:
             importlib.import_module(module)
         if is_atari_id(env_id):
             import_extra("ale_py")
-        if env_id not in gymnasium.registry and env_id.startswith(_PETTINGZOO_FAMILIES):
+        if env_id not in gymnasium.registry and env_id.startswith(PETTINGZOO_FAMILIES):
             return ParallelId(name)
         if module and env_id in getattr(sys.modules.get("pettingzoo"), "parallel_registry", ()):
             return ParallelId(name)

@@ -1,13 +1,13 @@
 """What the loop tells the user of its progress."""
 
 import math
-import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from rlkit.logger.console import progress_bar
 from rlkit.run.context import current
+from rlkit.run.directory import resume_command
 
 
 @contextmanager
@@ -38,7 +38,7 @@ def describe_finish(algo: Any, has_reached_length: bool) -> str:
     name = "n_timesteps" if is_by_steps else "n_itr"
     longer = 2 * max(getattr(algo, name), algo.total_env_steps if is_by_steps else algo.current_itr)
     if run := current().directory:
-        command = f"rlkit resume {shlex.quote(str(run.path))} --{name.replace('_', '-')} {longer}"
+        command = f"{resume_command(run.path, run.metadata)} --{name.replace('_', '-')} {longer}"
         advice = f"resume it with a larger {name}, as in `{command}`"
     else:
         advice = f"set a larger length, as in algo.{name} = {longer}, and call train() again"

@@ -25,13 +25,14 @@ from rlkit.samplers.teams import agents_of
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.action_bounds import adopt_action_bounds
 from rlkit.training.changes import ChangeWatch, refuse_diverged
+from rlkit.training.claim import claim_run
 from rlkit.training.console import describe_finish, training_bar
 from rlkit.training.devices import check_device, on_device
 from rlkit.training.env_notes import describe_reading, refuse_unreachable_actions
 from rlkit.training.evaluation import Evaluator, evaluation_sampler
 from rlkit.training.length import DEFAULT_N_ITR, RunLength, check_length, is_reached
 from rlkit.training.row import Callback, ProgressRow
-from rlkit.training.signature import current_arguments, given_arguments
+from rlkit.training.signature import current_arguments, given_arguments, unnamed
 from rlkit.training.snapshots import STATE_ENTRIES, TrainingState, start_or_resume
 from rlkit.types import Path, Policy, SamplesData
 
@@ -79,7 +80,7 @@ class TrainingLoop:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)
-        self._given = summarize(given_arguments(cls, args, kwargs))
+        self._given = summarize(given_arguments(cls, args, kwargs), unnamed)
         return self
 
     def __init__(
@@ -314,7 +315,8 @@ class TrainingLoop:
     def _start_or_resume(self, callbacks: Sequence[Callback]) -> None:
         vars(self).update(current().length)  # a resume may ask for another length
         if run := current().directory:
-            run.claim(type(self).__name__, self._given | current_arguments(self, TrainingLoop))
+            arguments = self._given | current_arguments(self, TrainingLoop)
+            claim_run(run, self, arguments, self._run_length, bool(callbacks))
         self._set_up(callbacks)
         if run:
             start_or_resume(run, self, callbacks, self._state_entries)

@@ -8,7 +8,6 @@ import torch
 from rlkit import logger
 from rlkit.checks import InputError
 from rlkit.logger.text import warn
-from rlkit.run.arguments import MAY_CHANGE
 from rlkit.run.context import current
 from rlkit.run.directory import RunDirectory
 from rlkit.run.names import is_ours
@@ -59,8 +58,6 @@ def start_or_resume(
     if run.snapshot is not None:
         if "state" not in run.snapshot["resume"]:
             raise InputError(f"{run.path} holds a run that was not made by train()")
-        if is_ours(type(algo)) and not callbacks:  # then nothing can have changed its arguments
-            run.check_snapshot_arguments(run.metadata["arguments"].keys() - set(MAY_CHANGE))
         with reporting_damage(run.path / NEWEST):
             state = Decoder(trusted=True).decode(run.snapshot["resume"]["state"])
         unknown = sorted(state.keys() - set(known_entries))

@@ -24,7 +24,7 @@ from rlkit.run.context import current
 # The entries of a variant that `assemble` does not take.
 OWN_SETTINGS = (
     *("env", "env_args", "wrapper", "read_as", "vectorized", "action_mask", "episodes_per_trial"),
-    "init_from",
+    *("init_from", "schedule_length"),
 )
 
 
