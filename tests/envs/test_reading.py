@@ -149,7 +149,7 @@ def test_a_run_goes_on_with_its_layout_when_the_rules_change(change_rules):
     rlkit.train("ppo", env, log_dir="cut", n_itr=1, learning_rate=1e-3, **settings)
     change_rules()
     for n_itr in 2, 3:
-        rlkit.resume_experiment("cut", n_itr=n_itr)
+        rlkit.resume_experiment("cut", n_itr=n_itr, trusted=True)
     assert table("cut") == table("whole")
 
 
