@@ -84,8 +84,8 @@ class Walk(gymnasium.Env):
         return self.x + self.offset, -np.square(self.x).sum(), done, False, info
 
 
-class Forgetful(Walk):
-    """Each episode starts further out, and it has no state_dict to say so."""
+class Growing(Walk):
+    """Each episode starts further out."""
 
     episodes = 0
 
@@ -94,7 +94,18 @@ class Forgetful(Walk):
         return super().reset(seed=seed, options={"shift": self.episodes})
 
 
-class Remembering(Forgetful):
+class Forgetful(Walk):
+    """As `Growing`, but it counts in a generator, which nothing can save."""
+
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.shifts = (n for n in range(1, 10**6))
+
+    def reset(self, seed=None, options=None):
+        return super().reset(seed=seed, options={"shift": next(self.shifts)})
+
+
+class Remembering(Growing):
     def state_dict(self):
         return {"episodes": self.episodes}
 

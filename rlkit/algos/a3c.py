@@ -23,7 +23,7 @@ from rlkit.optimizers.shared_rmsprop import SharedRMSprop
 from rlkit.policies.layers import layer_with_changing_buffers
 from rlkit.policies.statistics import RunningStats, update_obs_stats
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys, by_key, keys_of, not_saved
+from rlkit.run.contents import not_saved
 from rlkit.run.seeds import derive_seed, seed_globals
 from rlkit.samplers.backends.pool import WorkerPool
 from rlkit.samplers.backends.worker import WorkerError
@@ -34,7 +34,11 @@ from rlkit.training.row import MergedRow, recorded_apart, share_times
 from rlkit.training.signature import parameters_of
 from rlkit.types import Baseline, Critic, SamplesData
 
-_COUNTERS_AND_PARTS = ("total_env_steps", "sampler", "optimizer")  # which the parent keeps up
+# The parent keeps these up.
+_COUNTERS_AND_PARTS = (
+    *("total_env_steps", "sampler", "optimizer", "_episodes", "_descent"),
+    *("_run_length", "_run_evaluator", "_progress_row"),
+)
 
 
 class A3C(A2C):
@@ -47,8 +51,9 @@ class A3C(A2C):
     updates_per_itr: updates in an iteration, by all workers together.
     """
 
-    __rlkit_keys__ = Keys(fixed={"restarts": "_restarts"}, transient=("_pool", "_counts"))
+    _not_saved = ("_restarts", "_pool", "_counts")
     _pool: WorkerPool | None = None
+    _counts: Any = None
     baseline: Critic
 
     def __init__(
@@ -85,13 +90,15 @@ class A3C(A2C):
                 "A3C's workers share one machine's memory, so backend must be 'process'; "
                 "on Ray, use A2C"
             )
+        if self.env.__rlkit_normalizers__:
+            raise InputError(
+                "A3C's workers cannot pool the statistics of NormalizeObservation or "
+                "NormalizeReward; use A2C, or the policy's normalize_obs=True"
+            )
         self._restarts = 0
 
     def _make_optimizer(self, weights: list[torch.Tensor]) -> SharedRMSprop:
         return SharedRMSprop(weights, **RMSPROP)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_pool": None, "_counts": None}
 
     def _start_workers(self) -> WorkerPool:
         n_workers, square_avg = self.sampler.n_parallel, self.optimizer.square_avg
@@ -171,8 +178,7 @@ class A3C(A2C):
 
     def _state_of_subclass(self) -> dict[str, int]:
         """A hash of each setting and of each attribute that a subclass has added, by its name."""
-        declared, attributes = keys_of(A3C), by_key(type(self), vars(self))
-        built_in = {*declared.saved, *declared.fixed, *parameters_of(A3C), *_COUNTERS_AND_PARTS}
+        attributes, built_in = vars(self), {*parameters_of(A3C), *_COUNTERS_AND_PARTS}
         shared = [self, self.policy, self.baseline, self.optimizer, self.sampler]
         settings = {name for name in parameters_of(A3C) if np.isscalar(attributes.get(name))}
         names = (attributes.keys() - built_in | settings) - not_saved(self)

@@ -18,7 +18,6 @@ from rlkit.logger.table import record_mean
 from rlkit.optimizers.adam import Adam
 from rlkit.policies.distributions import differentiable_entropy
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys
 from rlkit.training.schedules import check_schedule, is_constant, value_at
 from rlkit.types import Baseline, SamplesData, Schedule
 
@@ -34,7 +33,6 @@ class ActorCritic(BatchPolopt):
     extra_losses: LossTerm objects, added to every step's loss.
     """
 
-    __rlkit_keys__ = Keys(parts={"_descent": GradientDescent})
     _trains_critic = True
     policy: StochasticPolicy
 

@@ -23,7 +23,6 @@ from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.policies.modules import evaluation_mode, target_copy
 from rlkit.policies.per_agent import AgentPolicies, policies_in, q_values_of
 from rlkit.policies.q_policy import QPolicy
-from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at
 from rlkit.types import Path, SamplesData, Schedule
@@ -41,7 +40,7 @@ class DQN(OffPolicyPolopt):
     clip_rewards: learn from the sign of each reward. Logged returns stay the env's own.
     """
 
-    __rlkit_keys__ = Keys(saved={"rate": "_rate"}, transient=("_gradient_step",))
+    _not_saved = ("_gradient_step",)
     _gradient_step: GradientStep | None = None
     policy: QPolicy | AgentPolicies
 

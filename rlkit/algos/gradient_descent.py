@@ -15,7 +15,6 @@ from rlkit.checks import InputError, check_optional_positive
 from rlkit.logger.table import record_mean
 from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at
 from rlkit.types import SamplesData, Schedule
@@ -55,13 +54,21 @@ def check_descent_settings(
 class GradientDescent:
     """Steps an algorithm's optimizer on its loss and extra losses, and follows its schedules."""
 
-    __rlkit_keys__ = Keys(saved={"rate": "rate"}, transient=("step",))
     step: GradientStep | None = None
 
     def __init__(self, optimizer: Any, learning_rate: Schedule) -> None:
         self.rate = value_at(learning_rate, 0)  # the schedule's last value
         for group in optimizer.param_groups:
             group["lr"] = self.rate
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rate": self.rate}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rate = state["rate"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"step": None}
 
     def before_iteration(self, algo: Algorithm) -> None:
         if algo.action_std is not None:

@@ -26,7 +26,6 @@ from rlkit.replay.frames import frame_stack_of
 from rlkit.replay.hindsight import HindsightReplay
 from rlkit.replay.journal import Journal
 from rlkit.run.context import current
-from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed
 from rlkit.training.loop import SAMPLER_SETTINGS, TrainingLoop
 from rlkit.training.row import MergedRow, timed
@@ -57,19 +56,8 @@ class OffPolicyPolopt(TrainingLoop):
     her_goals: such steps in a minibatch for each one that keeps its goal.
     """
 
-    __rlkit_keys__ = Keys(
-        saved={
-            "updates_due": "_updates_due",
-            "learns_from": "_learns_from",
-            "shaping_keys": "_shaping_keys",
-            "n_described": "_n_described",
-        },
-        transient=("_journal",),
-    )
-    _not_saved: tuple[str, ...] = ("replay", "save_replay")
+    _not_saved: tuple[str, ...] = ("replay", "save_replay", "_journal")
     _journal: Journal | None = None
-    _shaping_keys: tuple[str, ...] = ()  # those that `shape_rewards` has ever added to a path
-    _n_described = 0  # rows of the buffer that the observation statistics have seen
     _watched_settings = (
         *SAMPLER_SETTINGS,
         *("discount", "n_step", "replay_capacity", "priority_exponent"),
@@ -120,6 +108,8 @@ class OffPolicyPolopt(TrainingLoop):
             env, policy, batch_size=batch_size, n_envs=n_envs, whole_paths=False, **kwargs
         )
         check_own_networks(policy)
+        self._shaping_keys: tuple[str, ...] = ()  # those that `shape_rewards` has added to a path
+        self._n_described = 0  # rows of the buffer that the observation statistics have seen
         options: dict[str, Any] = {
             "n_step": self.n_step,
             "discount": self.discount,

@@ -24,7 +24,6 @@ from rlkit.logger.table import record_mean
 from rlkit.policies.divergence import kl_from_now, probability_ratio
 from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.training.samples_data import require_old_log_prob
 from rlkit.training.schedules import check_schedule, value_at
@@ -55,7 +54,6 @@ class PPO(ActorCritic):
     recompute_advantages: estimate advantages anew, with the current critic, for each epoch.
     """
 
-    __rlkit_keys__ = Keys(saved={"rate_share": "_rate_share"})
     desired_kl: Schedule | None = None
     _rate_share = 1.0  # of its learning rate that the policy uses under `desired_kl`
 

@@ -17,7 +17,6 @@ from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.policies.bounded import ActionBounds
 from rlkit.policies.modules import target_copy
 from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
-from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.training.devices import on_device
 from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at
@@ -33,7 +32,6 @@ class QActorCritic(OffPolicyPolopt):
     max_grad_norm: scale a longer gradient down to this norm.
     """
 
-    __rlkit_keys__ = Keys(saved={"rates": "_rates"})
     n_critics: ClassVar[int] = 2
     policy: StochasticPolicy
 

@@ -18,7 +18,6 @@ from rlkit.optimizers.adam import Adam
 from rlkit.policies.divergence import kl_from_now
 from rlkit.policies.modules import evaluation_mode, networks_of
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.types import Baseline, Policy, SamplesData, Schedule
 
@@ -32,7 +31,6 @@ class VPG(BatchPolopt):
     extra_losses: LossTerm objects, added to every step's loss.
     """
 
-    __rlkit_keys__ = Keys(parts={"_descent": GradientDescent})
     policy: StochasticPolicy
 
     def __init__(

@@ -11,7 +11,6 @@ from gymnasium import spaces
 from rlkit.checks import InputError
 from rlkit.envs.spec import EnvSpec, have_same_layout
 from rlkit.policies.selection import Selection, select, with_observations
-from rlkit.run.keys import Keys
 
 # The keys of a path that a baseline can read, in the order in which it gets their columns. Beside
 # each is the key of the row that follows the last step.
@@ -22,7 +21,6 @@ LAST_ROWS = {"states": "last_state", "observations": "last_observation"}
 class Inputs:
     """`keys` are those of a path, and `selection` picks entries of its observations."""
 
-    __rlkit_keys__ = Keys(fixed={"keys": "keys", "selection": "selection", "states": "state_space"})
     __rlkit_constant__ = True
     keys: tuple[str, ...] = ("observations",)
     selection: Selection | None = None

@@ -20,7 +20,6 @@ from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.policies.layers import prepare_layers, trial_observations
 from rlkit.policies.modules import evaluation_mode, trainable_weights
 from rlkit.policies.statistics import ObservationStats
-from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.types import HasDistribution, Path
 
@@ -38,10 +37,7 @@ class NeuralBaseline(StateBaseline, ValueModule):
     inputs: "observations"; "states", for the env's `state()`; or a list of both.
     """
 
-    __rlkit_keys__ = Keys(
-        fixed={"first_rate": "_first_rate", "inputs": "__rlkit_inputs__"},
-        transient=("_gradient_step",),
-    )
+    _not_saved: tuple[str, ...] = ("_gradient_step",)
     _gradient_step: GradientStep | None = None
     optimizer: Any
 

@@ -19,7 +19,6 @@ from rlkit.policies.modules import copy_network, evaluation_mode, trainable_weig
 from rlkit.policies.selection import select
 from rlkit.policies.statistics import ObservationStats
 from rlkit.policies.stock import StockModule
-from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 
 _NEEDED = "a torch module from (observations, actions) to values, such as ContinuousMLPQFunction"
@@ -35,8 +34,6 @@ class ContinuousMLPQFunction(StockModule):
         trains a copy of its own, so one module can be given to a policy and to several critics.
     observation_keys: the entries of a Dict observation that it sees.
     """
-
-    __rlkit_keys__ = Keys(fixed={"selection": "__rlkit_selection__"})
 
     def __init__(
         self,

@@ -16,7 +16,6 @@ from rlkit.policies.encoders.mlp import initialized
 from rlkit.policies.layers import trial_observations
 from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys
 from rlkit.types import Baseline, HasDistribution, Path
 
 
@@ -26,7 +25,6 @@ class SharedBaseline(ValueModule):
     A2C, A3C, PPO and ACKTR train it, and the trunk, in their own steps.
     """
 
-    __rlkit_keys__ = Keys(fixed={"layer_name": "_layer_name"})
     policy: StochasticPolicy
 
     def __init__(self, policy: StochasticPolicy) -> None:

@@ -20,8 +20,9 @@ def run(parser: Parser, argv: list[str]) -> None:
     policy = rlkit.load_policy(args.path, args.trusted)
     env = rlkit.load_snapshot(args.path, args.trusted).get("env")
     if isinstance(env, EnvRecipe):
-        # Only normalize() makes the env matter, and other envs need not be installed or trusted.
-        file = rlkit.export_onnx(policy, args.output, env if env.origin.normalized else None)
+        # An env that does not matter need not be installed or trusted.
+        matters = env.origin.normalized or env.__rlkit_learned__
+        file = rlkit.export_onnx(policy, args.output, env if matters else None)
     else:
         file = write_onnx(policy, args.output, raw_actions_of(policy))
     print(f"Wrote {file}")

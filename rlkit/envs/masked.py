@@ -25,7 +25,6 @@ from rlkit.envs.values import (
     shown,
 )
 from rlkit.envs.vector import layer_with, vector_layers
-from rlkit.run.keys import Keys
 
 MASK, METHOD = MASK_NAMES
 
@@ -123,8 +122,6 @@ def agent_mask(method: Any, infos: Any, agent: Any) -> Any:
 
 
 class MaskInObservation(gymnasium.Wrapper, RecordConstructorArgs):
-    __rlkit_keys__ = Keys(fixed={"actions": "_actions"})
-
     def __init__(self, env: Any) -> None:
         RecordConstructorArgs.__init__(self)
         super().__init__(env)

@@ -8,7 +8,6 @@ from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
 from rlkit.envs.bounds import centre_and_radius, finite_bounds
-from rlkit.run.keys import Keys
 
 
 def unit_actions(space: Any) -> tuple[Any, Any]:
@@ -40,8 +39,6 @@ def unit_actions(space: Any) -> tuple[Any, Any]:
 
 
 class NormalizedActions(gymnasium.ActionWrapper, RecordConstructorArgs):
-    __rlkit_keys__ = Keys(fixed={"scale": "_scale"})
-
     def __init__(self, env: gymnasium.Env) -> None:
         RecordConstructorArgs.__init__(self)
         super().__init__(env)

@@ -24,7 +24,6 @@ from rlkit.envs.sources import construct, is_instance
 from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.vector import build_vector_env
 from rlkit.envs.wrappers import apply_wrappers
-from rlkit.run.keys import Keys
 from rlkit.run.seeds import isolated_globals
 
 
@@ -32,21 +31,6 @@ from rlkit.run.seeds import isolated_globals
 class Origin:
     """What an env is made from, and how it is then wrapped."""
 
-    __rlkit_keys__ = Keys(
-        fixed={
-            "name": "name",
-            "source": "source",
-            "kwargs": "kwargs",
-            "normalized": "normalized",
-            "atari": "atari",
-            "reward_metric": "reward_metric",
-            "n_shards": "n_shards",
-            "masked": "masked",
-            "read_as": "read_as",
-            "episodes_per_trial": "episodes_per_trial",
-            "wrappers": "wrappers",
-        }
-    )
     name: str
     source: Any  # gymnasium's registration, a function, or an instance
     kwargs: dict[str, Any] = field(default_factory=dict)

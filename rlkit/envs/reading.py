@@ -15,7 +15,6 @@ from gymnasium import spaces
 from rlkit.checks import InputError, check_choice
 from rlkit.envs.bounds import finite_bounds
 from rlkit.envs.spaces import Text
-from rlkit.run.keys import Keys
 
 MASK_NAMES = ("action_mask", "action_masks")
 CHOICES = ("vector", "image", "channels_first", "channels_last", "mask")
@@ -32,16 +31,6 @@ class ImageLayout:
     Where the channels' bounds differ, `scale` and `offset` have a number for each channel.
     """
 
-    __rlkit_keys__ = Keys(
-        fixed={
-            "columns": "columns",
-            "shape": "shape",
-            "channels_first": "channels_first",
-            "scale": "scale",
-            "frames": "frames",
-            "offset": "offset",
-        }
-    )
     columns: slice
     shape: tuple[int, int, int]
     channels_first: bool

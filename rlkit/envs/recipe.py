@@ -1,7 +1,6 @@
 """Recipes from which any process can build copies of an env."""
 
 import importlib.util
-import warnings
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self
@@ -9,12 +8,13 @@ from typing import Any, Self
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as _Registration
 from gymnasium.vector import VectorEnv
-from gymnasium.wrappers import FrameStackObservation, NormalizeObservation, NormalizeReward, vector
+from gymnasium.wrappers import FrameStackObservation
 
 from rlkit.checks import InputError, check_int, check_limit, import_extra
 from rlkit.envs.atari import FRAMES_SHAPE, is_atari, is_atari_id
 from rlkit.envs.batch.team import ParallelId, Team, is_multi_agent, team_of
 from rlkit.envs.description import describe_env
+from rlkit.envs.learned import Learned, Learners, normalizers_of
 from rlkit.envs.masked import (
     mask_in,
     mask_method,
@@ -39,11 +39,8 @@ from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.values import BadValue, check_step, read_reset
 from rlkit.envs.vector import autoreset_mode_of, vector_layers, vector_spec
 from rlkit.envs.wrappers import check_wrappers
-from rlkit.run.keys import Keys
 from rlkit.run.stored import dump_stored
 
-_NORMALIZING = (NormalizeObservation, NormalizeReward)
-_NORMALIZING += (vector.NormalizeObservation, vector.NormalizeReward)  # type: ignore[assignment]
 _WRAPPING = frozenset({"normalized", "masked", "reward_metric", "read_as"})
 
 
@@ -56,11 +53,6 @@ class EnvRecipe:
     `inner_id` is the id that the env is registered under, if any, even when a function makes it.
     """
 
-    __rlkit_keys__ = Keys(
-        fixed={"has_mask_method": "_has_mask_method", "may_stack_frames": "_may_stack_frames"},
-        parts={"origin": Origin},
-        transient=("_storable", "_states", "_description"),
-    )
     spec: EnvSpec
     origin: Origin
     agents: tuple[Any, ...] = ()
@@ -68,6 +60,8 @@ class EnvRecipe:
     is_inspected: bool = True  # if not, `make_env` looks at a copy of the env to complete `spec`
     _has_mask_method = False
     _may_stack_frames = True
+    __rlkit_normalizers__ = ()  # type: tuple[str, ...]
+    __rlkit_learned__ = Learned()  # by its wrappers, in the latest training on it
     _description = None  # of the copy that was built to find the spec
 
     __rlkit_constant__ = True
@@ -80,7 +74,19 @@ class EnvRecipe:
         vars(self).update(state)
         self.__post_init__()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            k: v for k, v in vars(self).items() if k not in ("_storable", "_states", "_description")
+        }
+
     def build(self) -> Any:
+        """A new copy of the env. Its wrappers have what they have learned in training."""
+        env = self.__rlkit_build__()
+        if learned := self.__rlkit_learned__:
+            Learners(env).take(learned, is_frozen=True)
+        return env
+
+    def __rlkit_build__(self) -> Any:
         return build_env(self.origin)
 
     def __rlkit_has_mask_method__(self) -> bool:
@@ -153,6 +159,7 @@ class EnvRecipe:
             "agents": self.agents,
             "inner_id": self.inner_id,
             "is_inspected": self.is_inspected,
+            "learned": self.__rlkit_learned__ or None,
         }
 
     @classmethod
@@ -166,13 +173,22 @@ class EnvRecipe:
         if env_id and agents and ":" not in env_id:  # a module's name would be code to import
             source = ParallelId(env_id)
         origin = replace(Origin(*(plain[field.name] for field in fields(Origin))), source=source)
-        return cls(plain["spec"], origin, agents, plain["inner_id"], plain["is_inspected"])
+        recipe = cls(plain["spec"], origin, agents, plain["inner_id"], plain["is_inspected"])
+        if learned := plain["learned"]:
+            vars(recipe).update(
+                __rlkit_learned__=learned, __rlkit_normalizers__=(*learned.statistics,)
+            )
+        return recipe
 
 
 def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
     """Apply `changes` to the origin, and find the spec and the agents. No copy is built for a
     change that only adds a wrapper of ours, whose effect on the spec is known."""
-    before, origin = recipe.origin, replace(recipe.origin, **changes)
+    before, origin, learned = (
+        recipe.origin,
+        replace(recipe.origin, **changes),
+        recipe.__rlkit_learned__,
+    )
     changed = {name for name, value in changes.items() if value is not getattr(before, name)}
     if not recipe.is_inspected or changed - _WRAPPING or before.normalized > origin.normalized:
         recipe = _inspected(replace(origin, normalized=False, masked=False))
@@ -186,8 +202,9 @@ def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
         spec.__rlkit_set_raw_actions__(raw)
     read_as = None if origin.episodes_per_trial else origin.read_as  # `RL2Env` has applied it
     probed = replace(recipe, spec=with_read_as(spec, read_as), origin=origin)
-    for name in ("_has_mask_method", "_may_stack_frames", "_description"):
+    for name in ("_has_mask_method", "_may_stack_frames", "_description", "__rlkit_normalizers__"):
         vars(probed)[name] = getattr(recipe, name)
+    vars(probed)["__rlkit_learned__"] = learned
     return probed
 
 
@@ -197,14 +214,6 @@ def _inspected(origin: Origin) -> EnvRecipe:
         raise InputError(f"{names} cannot be passed to an env that is already made")
     with probe(origin) as env:
         found = vector_layers(env) if origin.n_shards else layers(env)
-        for layer in found:
-            if isinstance(layer, _NORMALIZING):
-                warnings.warn(
-                    f"{type(layer).__name__} keeps statistics in each copy of the env, where "
-                    "snapshots do not reach them; use the policy's normalize_obs=True, and "
-                    "MLPBaseline, which scales returns",
-                    stacklevel=4,
-                )
         if origin.n_shards:
             autoreset_mode_of(env)  # to refuse an unknown one early
             recipe = EnvRecipe(vector_spec(env), origin)
@@ -219,6 +228,7 @@ def _inspected(origin: Origin) -> EnvRecipe:
             recipe.spec.__rlkit_set_raw_actions__(acting.env.action_space)
         vars(recipe)["_has_mask_method"] = mask_method(env) is not None
         vars(recipe)["_may_stack_frames"] = FrameStackObservation in map(type, found)
+        vars(recipe)["__rlkit_normalizers__"] = tuple(name for name, *_ in normalizers_of(env))
         vars(recipe)["_description"] = describe_env(env)
         return recipe
 

@@ -17,7 +17,6 @@ from rlkit.envs.values import (
     read_info,
     shown,
 )
-from rlkit.run.keys import Keys
 
 _NAMED: dict[str, Any] = {"mean": np.mean, "sum": np.sum, "min": np.min, "max": np.max}
 
@@ -51,8 +50,6 @@ def team_return(metric: Any, returns: np.ndarray) -> float:
 
 
 class ReducedReward(gymnasium.Wrapper, RecordConstructorArgs):
-    __rlkit_keys__ = Keys(fixed={"metric": "_metric"})
-
     def __init__(self, env: Any, metric: Any) -> None:
         RecordConstructorArgs.__init__(self, metric=metric, _disable_deepcopy=True)
         super().__init__(env)

@@ -11,7 +11,6 @@ from gymnasium import spaces
 from rlkit.checks import InputError, check_limit
 from rlkit.envs.values import as_array, is_numeric, shown
 from rlkit.logger.text import warn
-from rlkit.run.keys import Keys
 
 _CONTAINERS = (dict, tuple, list)
 
@@ -136,8 +135,6 @@ class Box(FlatSpace, spaces.Box):
 
 
 class Discrete(FlatSpace, spaces.Discrete):
-    __rlkit_keys__ = Keys(fixed={"first": "_first"})
-
     def _prepare(self) -> None:
         self.flat_dim, self._first = int(self.n), int(self.start)
 
@@ -157,8 +154,6 @@ class Discrete(FlatSpace, spaces.Discrete):
 
 
 class MultiDiscrete(FlatSpace, spaces.MultiDiscrete):
-    __rlkit_keys__ = Keys(fixed={"columns": "_columns", "offsets": "_offsets"})
-
     def _prepare(self) -> None:
         self._columns = _slices(self.kind_and_sizes()[1])
         self._offsets = np.array([columns.start for columns in self._columns])
@@ -248,8 +243,6 @@ def _flat_member(key: Any, space: Any) -> Any:
 
 class _Nested(FlatSpace):
     """Its members lie side by side, in the space's order."""
-
-    __rlkit_keys__ = Keys(fixed={"members": "_members"})
 
     def _lay_out(self, members: dict[Any, FlatSpace]) -> None:
         if not members:

@@ -16,7 +16,6 @@ from rlkit.checks import InputError, check_optional_int
 from rlkit.envs.reading import Entry, Layout, ReadAs, check_read_as, layout_of, read, read_by_layout
 from rlkit.envs.spaces import Text, flat_space, has_text
 from rlkit.run.context import current
-from rlkit.run.keys import Keys
 from rlkit.run.migrations.envs import unrecorded_layout
 
 EPISODES_PER_TRIAL = "__rlkit_episodes_per_trial__"  # a method of `RL2Env`
@@ -37,15 +36,6 @@ class EnvSpec:
     read_as: str | dict[str, str] | None = field(default=None, kw_only=True)
 
     __rlkit_constant__ = True
-    __rlkit_keys__ = Keys(
-        fixed={
-            "raw_actions": "_raw_actions",
-            "reading_rules": "_reading_rules",
-            "episodes_per_trial": "_episodes_per_trial",
-            "state_space": "_state_space",
-        },
-        transient=("_find_state_space",),
-    )
     _state_space = None
     _find_state_space = None  # it resets a copy of the env, so it is called only if need be
     _episodes_per_trial = 0

@@ -8,13 +8,10 @@ from typing import Any, Self
 
 from rlkit.checks import InputError, suggestion
 from rlkit.limits import LIMITS
-from rlkit.run.keys import Keys
 
 
 class VariantGenerator:
     """The product of lists of values, some of which may depend on others."""
-
-    __rlkit_keys__ = Keys(saved={"values": "_values"})
 
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}

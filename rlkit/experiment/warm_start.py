@@ -17,6 +17,7 @@ from torch import nn
 from rlkit import logger
 from rlkit.baselines.linear import LinearFeatureBaseline
 from rlkit.checks import InputError
+from rlkit.envs.learned import learned_with, note_learned
 from rlkit.envs.reading import for_convolutions
 from rlkit.envs.spec import EnvSpec, have_same_layout
 from rlkit.policies.per_agent import AgentPolicies, policies_in
@@ -119,6 +120,7 @@ class SavedNetworks:
             network.load_state_dict(saved.state_dict())
         elif isinstance(network, LinearFeatureBaseline):
             network.coefficients = saved.coefficients
+        note_learned(network, learned_with(saved))
         self.loaded.append(name)
 
     def load_twins_and_targets(self, algorithm: Any) -> None:

@@ -26,10 +26,14 @@ def named_leaves(space: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 class Deployed(nn.Module):
-    """`env_actions` is the env's own space: the policy's, unless `normalize` lies between them."""
+    """`env_actions` is the env's own space: the policy's, unless `normalize` lies between them.
 
-    def __init__(self, policy: StochasticPolicy, env_actions: Any) -> None:
+    `scale` is the mean and the deviation, each (obs_dim,), by which a wrapper normalised.
+    """
+
+    def __init__(self, policy: StochasticPolicy, env_actions: Any, scale: Any = None) -> None:
         super().__init__()
+        self.scale = scale and [torch.tensor(np.ravel(part)).float() for part in scale]
         self.policy, self.is_recurrent = policy, state_dim_of(policy) > 0
         self.needed = needed_to_act(policy.env_spec, policy.__rlkit_selection__)
         space = (self.needed.spec if self.needed else policy).observation_space
@@ -51,6 +55,8 @@ class Deployed(nn.Module):
         flat = torch.cat(list(map(_flat, self.observations.values(), inputs)), 1)
         if self.needed:
             flat = self._among_zeros(flat, self.needed.columns)
+        if self.scale:
+            flat = (flat - self.scale[0]) / self.scale[1]
         state = inputs[len(self.observations) :]
         step = self.policy.__rlkit_step__(_deterministic_action, flat, *state)
         pairs = zip(self.policy.action_space.leaves(), self.actions.values(), strict=True)

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from rlkit.checks import InputError, import_extra
-from rlkit.envs.recipe import env_for
+from rlkit.envs.recipe import EnvRecipe, env_for
 from rlkit.envs.spec import check_fit
 from rlkit.export.deployed import Deployed
+from rlkit.export.wrappers import learned_scale
 from rlkit.policies.modules import copy_network
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.files import StrPath
@@ -28,18 +29,20 @@ def export_onnx(policy: Policy, output: StrPath, env: Any = None) -> Path:
 
     The file holds the observation statistics, any mask and the action bounds. If the policy was
     trained on `normalize(env)`, pass that as `env`, and the actions are in the env's own units.
+    If it was trained with wrappers that learn, pass `env` too: the file then holds the statistics
+    of `NormalizeObservation`, and is refused if any other such wrapper changes the observations.
     Entries of the observation that the policy does not need are not among the inputs.
     A recurrent policy also takes `state`, zeros at an episode's start, and gives `next_state`.
     """
-    actions = None
+    actions, recipe = None, None
     if env is not None and isinstance(policy, StochasticPolicy):
         recipe = env_for(policy, env)
         check_fit("policy", policy.env_spec, recipe.spec)
         actions = recipe.spec.__rlkit_raw_actions__()
-    return write_onnx(policy, output, actions)
+    return write_onnx(policy, output, actions, recipe)
 
 
-def write_onnx(policy: Policy, output: StrPath, actions: Any) -> Path:
+def write_onnx(policy: Policy, output: StrPath, actions: Any, env: EnvRecipe | None = None) -> Path:
     """`actions` is the env's own action space, or None if that is the policy's."""
     file = check_output(output, [".onnx"])
     if not isinstance(policy, StochasticPolicy):
@@ -48,10 +51,11 @@ def write_onnx(policy: Policy, output: StrPath, actions: Any) -> Path:
             "load_policy opens a run's, and each agent's policy is exported by itself"
         )
     import_extra("onnxscript")
+    scale = learned_scale(policy, env)
     policy.__rlkit_prepare__()
     policy = copy_network(policy).cpu().float()
     actions = policy.action_space if actions is None else actions
-    write_output(file, _traced(Deployed(policy, actions).eval()).SerializeToString())
+    write_output(file, _traced(Deployed(policy, actions, scale).eval()).SerializeToString())
     return file
 
 

@@ -19,7 +19,6 @@ from rlkit.export.encoders import ENCODERS
 from rlkit.export.rendering import play
 from rlkit.run.context import current
 from rlkit.run.files import StrPath
-from rlkit.run.keys import Keys
 from rlkit.run.outputs import check_output, write_output
 from rlkit.run.seeds import derive_seed
 from rlkit.types import Policy
@@ -62,16 +61,6 @@ class RecordVideo:
     All videos of a run start from the same state, and training goes as it would without them.
     """
 
-    __rlkit_keys__ = Keys(
-        fixed={
-            "interval": "_interval",
-            "directory": "_directory",
-            "format": "_format",
-            "n_episodes": "_n_episodes",
-            "deterministic": "_deterministic",
-            "limit": "_limit",
-        }
-    )
     __rlkit_constant__ = True  # a resume takes the arguments that it is given
 
     def __init__(

@@ -19,7 +19,6 @@ from rlkit.optimizers.gradients import Gradients
 from rlkit.optimizers.minibatches import minibatch_rows, take_steps
 from rlkit.optimizers.updates import FlatUpdate, has_rule
 from rlkit.policies.modules import layers_in_evaluation_mode, layers_not_trained
-from rlkit.run.keys import Keys
 from rlkit.tracing.batches import Layout
 from rlkit.types import SamplesData
 
@@ -42,9 +41,7 @@ class GradientStep:
     `grad_norms` has the gradient's norm before clipping, for each step of the last call.
     """
 
-    __rlkit_keys__ = Keys(
-        transient=("_gradients", "_update", "_other_layers", "outputs", "grad_norms", "traced")
-    )
+    _not_saved = ("_gradients", "_update", "_other_layers", "outputs", "grad_norms", "traced")
     _fills_all_gradients = False
     _gradients: Gradients | None = None
     _update: FlatUpdate | None = None
@@ -181,7 +178,7 @@ class GradientStep:
             record_mean(self.name, evaluation.loss)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in self.__rlkit_keys__.transient}
+        return {k: v for k, v in vars(self).items() if k not in GradientStep._not_saved}
 
 
 def _needs_closure(optimizer: Any) -> bool:

@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlkit.run.keys import Keys
-
 _PROBES = 8
 
 
@@ -46,8 +44,6 @@ class KFAC(torch.optim.Optimizer):
     second moment of its inputs, G that of the gradients at its outputs. Other weights get their
     diagonal. Each of `models`, a list of modules, has an entry in `bounds`.
     """
-
-    __rlkit_keys__ = Keys(fixed={"layers": "_layers"})
 
     def __init__(
         self,

@@ -16,7 +16,6 @@ from rlkit.envs.bounds import real_ranges
 from rlkit.policies.heads import distribution_head
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.policies.stock import StockModule
-from rlkit.run.keys import Keys
 
 REAL, DISCRETE = frozenset({"real"}), frozenset({"categorical", "bernoulli"})
 
@@ -24,10 +23,6 @@ REAL, DISCRETE = frozenset({"real"}), frozenset({"categorical", "bernoulli"})
 class BuiltInPolicy(StochasticPolicy, StockModule):
     """A constructor makes the encoder, calls `_add_log_std`, and ends with `_built_with`."""
 
-    __rlkit_keys__ = Keys(
-        saved={"min_log_std": "min_log_std"},
-        fixed={"n_real": "_n_real", "scales_actions": "_scales_actions"},
-    )
     _kinds: ClassVar[frozenset[str]] = REAL | DISCRETE
     _scales_actions = False
     log_std: Tensor

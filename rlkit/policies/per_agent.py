@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from rlkit.checks import InputError
 from rlkit.policies.modules import evaluation_mode
-from rlkit.run.keys import Keys
 from rlkit.types import Path, Policy, SamplesData
 
 if TYPE_CHECKING:
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
 
 class AgentPolicies(nn.Module):
     """From a dict that maps each of the env's agents to its policy. Index it by agent."""
-
-    __rlkit_keys__ = Keys(saved={"by_agent": "__rlkit_by_agent__"})
 
     def __init__(self, policies: Mapping[Any, Any]) -> None:
         super().__init__()

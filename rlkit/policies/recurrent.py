@@ -16,7 +16,6 @@ from rlkit.policies.distributions import parameters_of
 from rlkit.policies.encoders.sequences import SINGLE_STEPS, SingleSteps, find_sequences
 from rlkit.policies.modules import call_with_weights, evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys
 from rlkit.types import Actor, Infos
 
 
@@ -29,10 +28,6 @@ class RecurrentPolicy(StochasticPolicy):
     Each step's agent infos hold the state before it, followed by any last action, so a sequence
     may begin anywhere in an episode.
     """
-
-    __rlkit_keys__ = Keys(
-        fixed={"n_action": "_n_action", "n_hidden": "_n_hidden", "acting_state": "_acting_state"}
-    )
 
     def __init__(
         self,

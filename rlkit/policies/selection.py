@@ -12,7 +12,6 @@ from gymnasium import spaces
 from rlkit.checks import InputError
 from rlkit.envs.spaces import flat_space
 from rlkit.envs.spec import EnvSpec
-from rlkit.run.keys import Keys
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,6 @@ class Selection:
     columns: where they lie in the whole observation, in the space's order.
     """
 
-    __rlkit_keys__ = Keys(fixed={"keys": "keys", "spec": "spec", "columns": "columns"})
     __rlkit_constant__ = True
     keys: tuple[str, ...]
     spec: EnvSpec

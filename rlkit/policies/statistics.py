@@ -12,7 +12,6 @@ from rlkit.envs.reading import for_convolutions
 from rlkit.envs.spec import EnvSpec
 from rlkit.policies.per_agent import paths_by_policy
 from rlkit.policies.selection import Selection
-from rlkit.run.keys import Keys
 from rlkit.types import Path, Policy
 
 OBS_CLIP = 10.0
@@ -58,7 +57,6 @@ class ObservationStats(RunningStats):
     With a `selection`, `space` has only the chosen entries, and `update` also takes whole rows.
     """
 
-    __rlkit_keys__ = Keys(fixed={"selection": "_selection"})
     _selection: Selection | None = None
     real: Tensor
 

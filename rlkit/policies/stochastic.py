@@ -29,7 +29,6 @@ from rlkit.policies.modules import (
 )
 from rlkit.policies.selection import Selection, needed_to_act, select
 from rlkit.policies.statistics import ObservationStats
-from rlkit.run.keys import Keys
 from rlkit.run.seeds import isolated_globals
 from rlkit.types import Actor, Policy
 
@@ -44,10 +43,6 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
     order. An action mask applies whether or not it is listed.
     """
 
-    __rlkit_keys__ = Keys(
-        saved={"adaptation": "__rlkit_adaptation__"},
-        fixed={"parts": "_parts", "mask": "_mask", "selection": "__rlkit_selection__"},
-    )
     __rlkit_selection__: Selection | None = None
     # How MAML estimated advantages for this policy. It adapts well only to gradients of that kind.
     __rlkit_adaptation__: dict[str, Any] | None = None

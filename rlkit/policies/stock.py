@@ -5,12 +5,11 @@ from typing import Any, Self
 from torch import nn
 
 from rlkit.envs.spec import EnvSpec
-from rlkit.run.keys import Keys
 from rlkit.run.names import stable_name
 
 
 class StockModule(nn.Module):
-    __rlkit_keys__ = Keys(fixed={"arguments": "_arguments", "structure": "_structure"})
+    _not_saved: tuple[str, ...] = ("_arguments", "_structure")
     env_spec: EnvSpec
 
     def _built_with(self, **arguments: Any) -> None:

@@ -17,7 +17,6 @@ from rlkit.replay.priorities import SumTree
 from rlkit.replay.ring import START, UNKNOWN, Ring, Rows, missing_like
 from rlkit.run.context import resolve_seed
 from rlkit.run.files import StrPath
-from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_generator
 
 _MIN_PRIORITY = 1e-6
@@ -44,17 +43,8 @@ class ReplayBuffer:
     priority_exponent: 0 samples uniformly; above 0, by priority to this power.
     """
 
-    __rlkit_keys__ = Keys(
-        fixed={
-            "members": "_members",
-            "rng": "_rng",
-            "ring": "_ring",
-            "tree": "_tree",
-            "top_weight": "_top_weight",
-            "open": "_open",
-            "action_space": "_action_space",
-        }
-    )
+    # Its `state_dict` has these, so the crawl leaves them out of a subclass.
+    _not_saved: tuple[str, ...] = ("_members", "_rng", "_ring", "_tree", "_top_weight", "_open")
     _action_space: Any = None  # a buffer that was loaded knows only the shape of its actions
 
     def __init__(

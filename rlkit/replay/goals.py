@@ -15,7 +15,6 @@ from rlkit.envs.spec import EnvSpec, env_method, have_same_layout
 from rlkit.envs.vector import holds_single_envs, layer_with, vector_layers
 from rlkit.policies.layers import trial_observations
 from rlkit.policies.selection import entries_of
-from rlkit.run.keys import Keys
 
 _GOALS = ("achieved_goal", "desired_goal")
 _METHODS = ("compute_reward", "compute_terminated")
@@ -46,10 +45,6 @@ class GoalRules:
     `achieved` and `desired` are the goals' columns in a flat observation.
     """
 
-    __rlkit_keys__ = Keys(
-        fixed={"env": "env", "achieved": "achieved", "desired": "desired", "space": "_space"},
-        transient=("_methods",),
-    )
     _methods: dict[str, Any] | None = None
     takes_batches = True  # until a real step shows that the methods misread a batch
 

@@ -14,7 +14,6 @@ from rlkit.replay.frames import members_of
 from rlkit.replay.goals import GoalRules, RealSteps
 from rlkit.replay.ring import Ring, Rows, missing_like
 from rlkit.run.files import StrPath
-from rlkit.run.keys import Keys
 
 _INFO = "info."  # starts the name of a column that holds an entry of the env's infos
 _NESTED = "\t"  # joins the keys of a nested entry, which may have dots of their own
@@ -34,9 +33,6 @@ class HindsightReplay(ReplayBuffer):
     The other arguments are those of `ReplayBuffer`.
     """
 
-    __rlkit_keys__ = Keys(
-        fixed={"rules": "_rules", "ends_at_goal": "_ends_at_goal"}, transient=("_episodes",)
-    )
     _episodes: "_EpisodeIndex | None" = None
 
     def __init__(

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from rlkit.run.keys import Keys
-
 
 class SumTree:
     """Each node holds the sum of its two children, and the leaves hold the weights.
@@ -11,8 +9,6 @@ class SumTree:
     A sum is always recomputed from the children, never adjusted by a difference. So rounding errors
     do not build up, and a tree that is rebuilt from its leaves is exactly the same.
     """
-
-    __rlkit_keys__ = Keys(fixed={"depth": "_depth", "nodes": "_nodes", "size": "_size"})
 
     def __init__(self, size: int) -> None:
         self._depth = (size - 1).bit_length()

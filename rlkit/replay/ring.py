@@ -6,7 +6,6 @@ from functools import cache
 import numpy as np
 
 from rlkit.checks import InputError
-from rlkit.run.keys import Keys
 
 Rows = dict[str, np.ndarray]
 
@@ -34,19 +33,6 @@ class Ring:
     So episodes of many envs may be interleaved, and no observation is stored twice. A step is
     usable while the ring holds the `history` observations before its row, or all since the start.
     """
-
-    __rlkit_keys__ = Keys(
-        fixed={
-            "capacity": "capacity",
-            "history": "history",
-            "columns": "columns",
-            "after": "after",
-            "usable": "usable",
-            "n_usable": "n_usable",
-            "first": "first",
-            "stop": "stop",
-        }
-    )
 
     def __init__(self, capacity: int, history: int) -> None:
         self.capacity, self.history = capacity, history

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.checks import InputError
+from rlkit.envs.learned import Learned, learned_with, note_learned
 from rlkit.envs.spec import EnvSpec
 from rlkit.policies.per_agent import policies_in
 from rlkit.run.context import current
@@ -38,7 +39,17 @@ def load_snapshot(path: StrPath, trusted: bool = False) -> dict[str, Any]:
     if run and file.resolve() == run.path / NEWEST and "state" not in content["resume"]:
         run.skip_to_snapshot()  # a user's own loop is resuming
     with reporting_damage(file):
-        return {"itr": content["itr"]} | Decoder(trusted).decode(content["params"])
+        entries = {"itr": content["itr"]} | Decoder(trusted).decode(content["params"])
+        note_learned(entries.get("policy"), _learned_in(content["params"], trusted))
+        return entries
+
+
+def _learned_in(params: dict[str, Any], trusted: bool) -> Learned:
+    """What the env's wrappers had learned. It is read without opening the env."""
+    env = params.get("env")
+    holder = env["data"] if isinstance(env, dict) and env.get("name") == "EnvRecipe" else params
+    learned = Decoder(trusted).decode(holder.get("learned"))
+    return learned if isinstance(learned, Learned) else Learned()
 
 
 def load_policy(path: StrPath, trusted: bool = False) -> Any:
@@ -52,6 +63,7 @@ def load_policy(path: StrPath, trusted: bool = False) -> Any:
         raise InputError(f"{file} holds no policy, only {', '.join(map(str, params)) or 'its itr'}")
     with reporting_damage(file):
         policy = Decoder(trusted).decode(params["policy"])
+        note_learned(policy, _learned_in(params, trusted))
     if isinstance(policy, Sealed):
         raise InputError(f"{file}: {policy.message}")
     return policy
@@ -86,5 +98,8 @@ def save_policy(policy: Policy, path: StrPath) -> Path:
     def refuse(cause: str) -> None:
         raise InputError(f"the policy cannot be saved ({cause})")
 
-    write_output(file, pack_snapshot(0, {"policy": policy}, {}, refuse))
+    entries = {"policy": policy} | (
+        {"learned": learned} if (learned := learned_with(policy)) else {}
+    )
+    write_output(file, pack_snapshot(0, entries, {}, refuse))
     return file

@@ -6,7 +6,7 @@ here. When its code moves or is renamed, the location on the right changes, and 
 
 import importlib
 import inspect
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 _LOCATIONS = {
@@ -24,7 +24,7 @@ _LOCATIONS = {
     "DiagonalGaussian": "rlkit.policies.distributions:DiagonalGaussian",
     "Dict": "rlkit.envs.spaces:Dict",
     "Discrete": "rlkit.envs.spaces:Discrete",
-    "Encoded": "rlkit.run.plain:Encoded",
+    "Encoded": "builtins:dict",
     "EncoderNet": "rlkit.policies.encoders.custom:EncoderNet",
     "EpisodeTracker": "rlkit.samplers.episodes:EpisodeTracker",
     "FlatSpace": "rlkit.envs.spaces:FlatSpace",
@@ -36,6 +36,7 @@ _LOCATIONS = {
     "Inputs": "rlkit.baselines.inputs:Inputs",
     "KFAC": "rlkit.optimizers.kfac:KFAC",
     "LayerNormMLP": "rlkit.policies.encoders.mlp:LayerNormMLP",
+    "Learned": "rlkit.envs.learned:Learned",
     "MLP": "rlkit.policies.encoders.mlp:MLP",
     "MaskInObservation": "rlkit.envs.masked:MaskInObservation",
     "Member": "rlkit.replay.frames:Member",
@@ -65,7 +66,7 @@ _LOCATIONS = {
     "Text": "rlkit.envs.spaces:Text",
     "TrainingLoop": "rlkit.training.loop:TrainingLoop",
     "Tuple": "rlkit.envs.spaces:Tuple",
-    "UntrustedEncoded": "rlkit.run.plain:_UntrustedEncoded",
+    "UntrustedEncoded": "builtins:dict",
     "UntrustedText": "rlkit.run.trust:UntrustedText",
     "_Mirror": "rlkit.algos.losses.mirror:_Mirror",
     "_OnRawActions": "rlkit.algos.model_based.rules:_OnRawActions",
@@ -74,10 +75,27 @@ _LOCATIONS = {
     "_BuiltInQPolicy": "rlkit.policies.q_policy:_BuiltInQPolicy",
     "_RecurrentLayerPolicy": "rlkit.policies.gru_lstm:_RecurrentLayerPolicy",
     "new_parametrized": "rlkit.run.pickling:_new_parametrized",
-    "update_attributes": "rlkit.run.pickling:_update_attributes",
-    "load_format_1": "rlkit.run.migrations.format_1:load_format_1",
-    "place_tensor": "rlkit.run.stored:place_tensor",
-    "set_attributes": "rlkit.run.stored:set_attributes",
+    "update_attributes": "rlkit.run.pickling:update_attributes",
+    "load_format_1": "rlkit.run.migrations.pickles:load_format_1",
+    "set_attributes": "rlkit.run.migrations.pickles:set_attributes",
+    "ChangeWatch": "rlkit.training.changes:ChangeWatch",
+    "Evaluator": "rlkit.training.evaluation:Evaluator",
+    "GradientDescent": "rlkit.algos.gradient_descent:GradientDescent",
+    "Origin": "rlkit.envs.origin:Origin",
+    "ProgressRow": "rlkit.training.row:ProgressRow",
+    "RunLength": "rlkit.training.length:RunLength",
+}
+_LOCATIONS |= {
+    name: f"rlkit.run.arrays:{name}"
+    for name in (
+        "array_view",
+        "new_array",
+        "new_pcg64",
+        "new_generator",
+        "new_tensor",
+        "place_tensor",
+        "tensor_view",
+    )
 }
 _LOCATIONS |= {
     f"{name}Rules": f"rlkit.algos.model_based.known_envs:{name}"
@@ -95,6 +113,11 @@ def stable_name(value: Any) -> str | None:
     """None for anything but a class or a function of rlkit's that has such a name."""
     if not ((isinstance(value, type) or inspect.isfunction(value)) and is_ours(value)):
         return None
+    return _name_of(value)
+
+
+@lru_cache(maxsize=1024)
+def _name_of(value: Any) -> str | None:
     module, qualified = value.__module__, value.__qualname__
     owner, dot, member = qualified.partition(".")
     listed = _NAMES.get(f"{module}:{qualified}")

@@ -16,12 +16,12 @@ class _CopyingPickler(cloudpickle.Pickler):
         # gymnasium's EzPickle stores constructor arguments alone, so a copy would lose the
         # physics, edits to the model and attributes set later. Store the attributes instead.
         if getattr(type(obj).__getstate__, "__qualname__", "") == "EzPickle.__getstate__":
-            return object.__new__, (type(obj),), vars(obj), None, None, _update_attributes
+            return object.__new__, (type(obj),), vars(obj), None, None, update_attributes
         # A layer with a parametrization, such as weight_norm, has a class that torch made for it
         # alone, and which refuses to be pickled.
         if type(obj).__module__ == _PARAMETRIZE and hasattr(obj, "parametrizations"):
             arguments = type(obj).__base__, list(obj.parametrizations)
-            return _new_parametrized, arguments, vars(obj), None, None, _update_attributes
+            return _new_parametrized, arguments, vars(obj), None, None, update_attributes
         return super().reducer_override(obj)
 
 
@@ -33,7 +33,7 @@ def _new_parametrized(layer_class: Any, names: list[str]) -> Any:
     return layer
 
 
-def _update_attributes(obj: Any, state: dict[str, Any]) -> None:
+def update_attributes(obj: Any, state: dict[str, Any]) -> None:
     vars(obj).update(state)
 
 

@@ -3,6 +3,7 @@
 Whatever is not plain already becomes a node: a dict whose `TAG` entry names its kind.
 """
 
+import zlib
 from collections import OrderedDict, deque
 from typing import Any
 
@@ -10,13 +11,15 @@ import numpy as np
 import torch
 
 from rlkit.checks import InputError
+from rlkit.run.arrays import is_dense
+from rlkit.run.contents import SCALARS
 from rlkit.run.names import find_by_name, stable_name
 from rlkit.run.seeds import isolated_globals
-from rlkit.run.stored import dump_stored, load_stored
-from rlkit.run.trust import Sealed, UntrustedText, map_text, mark_untrusted
+from rlkit.run.stored import LARGE_BYTES, StoredPickler, load_stored
+from rlkit.run.trust import Sealed, UntrustedText, mark_untrusted, trusting
 
 TAG = "__rlkit__"
-SCALARS = frozenset({type(None), bool, int, float, str})
+_NUMPY_TYPES = {torch.float32, torch.float64, torch.int64, torch.bool}
 Node = dict[str, Any]
 
 
@@ -24,15 +27,12 @@ def node(kind: str, **entries: Any) -> Node:
     return {TAG: kind, **entries}
 
 
-class Encoded(dict[str, Any]):
-    """A dict that is plain all the way down. Encoding and decoding leave it as it is."""
-
-
-class _UntrustedEncoded(Encoded):
-    """Its strings carry the mark of untrusted text, which a file cannot hold."""
-
-
 class Encoder:
+    """Within one file, a large array whose bytes an earlier one had shares that one's tensor."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[int, torch.Tensor] = {}
+
     def encode(self, value: Any) -> Any:
         kind = type(value)
         if kind in SCALARS:
@@ -41,9 +41,6 @@ class Encoder:
             return str(value)
         if kind in (list, tuple):
             return kind(map(self.encode, value))
-        if isinstance(value, Encoded):
-            is_marked = kind is _UntrustedEncoded
-            return node("encoded", data=map_text(str, dict(value)) if is_marked else dict(value))
         if kind in (dict, OrderedDict):
             if TAG not in value and all(type(key) in SCALARS for key in value):
                 return kind((key, self.encode(item)) for key, item in value.items())
@@ -55,18 +52,26 @@ class Encoder:
         if kind is deque:
             return node("deque", items=self.encode(list(value)), maxlen=value.maxlen)
         if isinstance(value, torch.Tensor):
+            if value.dtype in _NUMPY_TYPES and is_dense(value) and value.is_contiguous():
+                return self._array(value.cpu().numpy(force=True), "tensor")
             return value.detach().to("cpu", copy=True)
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufUO":
-            return self._array(value)
+            return self._array(value, "array" if kind is np.ndarray else "scalar")
         return self.encode_object(value)
 
-    def _array(self, value: Any) -> Node:
+    def _array(self, value: Any, kind: str) -> Node:
         data: Any
         if value.dtype.kind in "UO":
             data = self.encode(value.ravel().tolist())
+        elif (
+            value.nbytes < LARGE_BYTES
+        ):  # a tensor of its own would take ten times as long to write
+            data = self.encode(value.tobytes())
         else:
-            data = torch.from_numpy(np.array(value, value.dtype.newbyteorder("="), order="C"))
-        kind = "scalar" if isinstance(value, np.generic) else "array"
+            raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+            data = self._tensors.get(key := zlib.crc32(raw.data))
+            if data is None or not np.array_equal(data.numpy(), raw):
+                data = self._tensors[key] = torch.from_numpy(raw.copy())
         return node(kind, data=data, dtype=value.dtype.str, shape=value.shape)
 
     def encode_object(self, value: Any) -> Node:
@@ -75,7 +80,7 @@ class Encoder:
         if _is_part(kind) and (plain := value.__rlkit_to_plain__()) is not None:
             return node("part", name=stable_name(kind), data=self.encode(plain))
         name = f"class {value.__name__}" if isinstance(value, type) else kind.__name__
-        return node("pickle", type=name, data=dump_stored(value))
+        return node("pickle", type=name, **self.encode(StoredPickler().dump_apart(value)))
 
 
 def _is_part(kind: Any) -> bool:
@@ -99,9 +104,6 @@ class Decoder:
 
     def decode_node(self, kind: str, data: Node) -> Any:
         match kind:
-            case "encoded":
-                kind_of_dict = Encoded if self.trusted else _UntrustedEncoded
-                return kind_of_dict(map_text(self.decode, data["data"]))
             case "dict":
                 return dict(self.decode(data["items"]))
             case "set":
@@ -112,24 +114,30 @@ class Decoder:
                 return b""
             case "array":
                 return self._array(data)
+            case "tensor":
+                return torch.tensor(self._array(data))
             case "scalar":
                 return self._array(data)[()]
             case "part":
                 part: Any = find_by_name(data["name"]) if data["name"].isidentifier() else None
                 if _is_part(part):
-                    with isolated_globals():  # building a network draws its first weights
+                    # Building a network draws its first weights.
+                    with isolated_globals(), trusting(self.trusted):
                         return part.__rlkit_from_plain__(self.decode(data["data"]))
             case "pickle":
-                return load_stored(data["data"]) if self.trusted else Sealed(data["type"])
+                if not self.trusted:
+                    return Sealed(data["type"])
+                return load_stored(data["data"], buffers=self.decode(data["buffers"]))
         raise InputError(
             f"the snapshot holds a {data.get('name', kind)!r}, which this version of rlkit "
             "does not know; upgrade rlkit"
         )
 
     def _array(self, data: Node) -> np.ndarray:
-        if isinstance(data["data"], torch.Tensor):
-            return data["data"].numpy().copy()
         items = self.decode(data["data"])
+        if isinstance(items, torch.Tensor | bytes):
+            raw = items if isinstance(items, bytes) else items.numpy().tobytes()
+            return np.frombuffer(raw, data["dtype"]).reshape(data["shape"]).copy()
         array = np.fromiter(items, data["dtype"], len(items))
         if array.dtype != object and not self.trusted:
             # An array of strings would drop the mark of untrusted text. One of objects keeps it.

@@ -11,7 +11,7 @@ import torch
 
 from rlkit.checks import InputError
 from rlkit.run.migrations import FORMAT_VERSION
-from rlkit.run.migrations.format_1 import upgrade_snapshot
+from rlkit.run.migrations.snapshots import upgrade_snapshot
 from rlkit.run.plain import Encoder
 
 NEWEST = "params.pt"

@@ -1,231 +1,232 @@
-"""Saving and restoring whatever an algorithm and its callbacks hold, without their help.
+"""Saving what a crawl has found as plain data, and putting that back.
 
-A resume builds every object again, by running the launcher. The objects that exist when training
-starts are therefore *anchors*: each has a path of keys that is the same in the next process, and
-gets its state back in place, so an optimizer still holds the policy's own weights. What appears
-later is stored by value, with its references to anchors kept as paths.
+An anchor's entry has its `state`, as of an array, or its `state_dict`; the attributes that have
+`changed` since the start, of which some are `new`; those that were `deleted`, or `lost` because no
+pickle can hold them; and the user's numbers and strings that were `kept` as they were.
 """
 
-import inspect
-import re
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+import copy
+import pickle
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from operator import is_
 from typing import Any
 
-import torch
-
 from rlkit.checks import InputError
-from rlkit.run.keys import MARK, not_saved
-from rlkit.run.kinds import (
-    WITH_ATTRIBUTES,
-    attributes_of,
-    extends_its_kind,
-    is_only_attributes,
+from rlkit.run.contents import (
+    CONTAINERS,
+    ITEMS,
+    SCALARS,
+    WITH_STATE,
     kind_of,
-    read_attributes,
+    no_place,
     read_state,
-    write_attributes,
+    write_attribute,
     write_state,
 )
-from rlkit.run.migrations import FORMAT_VERSION
-from rlkit.run.migrations.format_1 import upgrade_attributes
-from rlkit.run.plain import SCALARS, Encoded
-from rlkit.run.references import StateDecoder, StateEncoder, pickled_by_path
-from rlkit.run.watch import Watch
+from rlkit.run.crawl import Anchor, AnchorPickler, Crawl, Path
+from rlkit.run.migrations.crawls import upgrade_entries
+from rlkit.run.stored import Destination, load_stored
+
+Entry = dict[str, Any]
+_ABSENT = object()
 
 
-def _children(path: str, kind: str | None, value: Any) -> Iterator[tuple[str, Any]]:
-    if kind in WITH_ATTRIBUTES:
-        yield from ((f"{path}.{key}", item) for key, item in read_attributes(value).items())
-    elif kind == "dict":
-        for index, (key, item) in enumerate(value.items()):
-            yield f"{path}[{key!r}]" if type(key) in SCALARS else f"{path}[#{index}]", item
-    elif isinstance(value, list | tuple | deque):
-        yield from ((f"{path}[{index}]", item) for index, item in enumerate(value))
+def capture(crawl: Crawl, device: Any = None) -> dict[str, Any]:
+    """`roots` are those that have state, and `lost` names what training made and no pickle can
+    hold. Tensors on `device` will go to the device of the run that resumes."""
+    anchors = crawl.anchors.values()
+    marked = (anchor for anchor in anchors if anchor.mark is not None)
+    moved = {id(anchor.value) for anchor in marked if anchor.mark != crawl.mark_of(anchor)}
+    copied = {key for key in moved if crawl.anchors[key].kind == "opaque"}
+    states: dict[Path, Entry] = {}
+    links: dict[Path, Entry] = {}
+    for anchor in anchors:
+        kind, value = anchor.kind, anchor.value
+        if anchor.has_state_dict:
+            states[anchor.path] = {"state_dict": value.state_dict()}
+        elif kind in WITH_STATE and (anchor.mark is None or anchor.restored or id(value) in moved):
+            states[anchor.path] = {"kind": kind, "state": read_state(kind, value)}
+        if anchor.attributes is not None and (entry := _entry(anchor, id(value) in moved, copied)):
+            links[anchor.path] = entry
+    lost: list[str] = []
+    return {
+        # A state is a copy of the data that it refers to, whereas attributes keep their identity.
+        "states": _pickled(states, lost, crawl, copied, (*WITH_STATE, *CONTAINERS), None),
+        "links": _pickled(links, lost, crawl, copied, (), device),
+        "roots": sorted({path[0] for path in (*states, *links)}),
+        "lost": lost,
+    }
 
 
-def callback_key(callback: Any) -> str:
-    """The name that its state is stored under. A partial's includes that of its function."""
-    if isinstance(callback, partial):
-        return f"partial({callback_key(callback.func)})"
-    return getattr(callback, "__name__", type(callback).__name__)
+def _entry(anchor: Anchor, has_moved: bool, copied: set[int]) -> Entry:
+    first, now = anchor.attributes or {}, anchor.read()
+    changed, kept = {}, {}
+    for name, item in now.items():
+        before = first.get(name, _ABSENT)
+        is_same = item is before or (
+            _same_items(item, before) and not has_moved if name == ITEMS else _equal(item, before)
+        )
+        if not is_same or name in anchor.restored or (copied and _holds(item, copied)):
+            changed[name] = item
+        elif (
+            anchor.is_users
+            and anchor.kind != "callable"
+            and name != "device"
+            and _is_plain(item, name == ITEMS)
+        ):
+            kept[name] = item
+    entry: Entry = {"kept": kept} if kept else {}
+    if changed or len(now) != len(first):
+        entry["changed"], entry["new"] = changed, [name for name in changed if name not in first]
+        entry["deleted"] = [name for name in first if name not in now]
+        if anchor.kind == "module":
+            entry.update(kind="module", state=read_state("module", anchor.value))
+    return entry
 
 
-def _root(path: str) -> str:
-    return re.split(r"[.\[]", path)[0]
+def _equal(now: Any, before: Any) -> bool:
+    return type(now) in SCALARS and type(now) is type(before) and now == before
 
 
-def _no_place(path: str) -> InputError:
-    return InputError(
-        f"cannot resume: the snapshot holds {path}, which the launcher no longer builds. Build it "
-        "again under that name; or, to go on without it, list its attribute in `not_saved`"
-    )
+def _same_items(now: Any, before: Any) -> bool:
+    if len(now) != len(before) or not all(map(is_, now, before)):
+        return False
+    return not isinstance(now, dict) or all(map(is_, now.values(), before.values()))
 
 
-class LiveState:
-    """The state of `owner`, of its callbacks and of all that they hold.
+def _members(value: Any) -> Any:
+    return (*value, *value.values()) if isinstance(value, dict) else value
 
-    Make it when training starts. `warn` is told once of anything that is not saved or restored.
+
+def _holds(value: Any, ids: set[int]) -> bool:
+    if id(value) in ids or not isinstance(value, tuple | list | dict):
+        return id(value) in ids
+    return any(id(v) in ids or (type(v) is tuple and _holds(v, ids)) for v in _members(value))
+
+
+def _is_plain(value: Any, is_items: bool = False) -> bool:
+    if is_items or type(value) is tuple:
+        return all(map(_is_plain, _members(value)))
+    return type(value) in SCALARS
+
+
+def _pickled(entries: dict[Path, Entry], lost: list[str], *options: Any) -> dict[str, Any]:
+    """Whatever cannot be pickled is taken out of its entry, and named in `lost`."""
+    if not entries:
+        return {"data": pickle.dumps({}), "buffers": []}
+    with suppress(Exception):
+        return AnchorPickler(*options).dump_apart(entries)
+    for path, entry in entries.items():
+        values = entry.get("changed", entry)
+        for name in list(values):
+            try:
+                AnchorPickler(*options).dump_apart(values[name])
+            except Exception:
+                label = f".{name}" if values is not entry and name != ITEMS else ""
+                lost.append(describe((*path, label), values.pop(name)))
+                entry.setdefault("lost", []).append(name)
+    return AnchorPickler(*options).dump_apart(entries)
+
+
+def describe(path: Path, value: Any) -> str:
+    return f"{''.join(path)} (a {type(value).__name__})"
+
+
+def restore(
+    crawl: Crawl,
+    saved: Mapping[str, Any],
+    device: Any = "cpu",
+    without: Collection[str] = (),
+    only_changes: bool = False,
+) -> None:
+    """Bring every anchor to what `capture` gave.
+
+    without: the roots whose saved state is left unused.
+    only_changes: whatever training had not changed stays as the launcher has now made it.
     """
 
-    def __init__(
-        self, owner: Any, callbacks: Mapping[str, Any], warn: Callable[[str], None]
-    ) -> None:
-        self._anchors: dict[str, tuple[str, Any]] = {}
-        self._paths: dict[int, str] = {}
-        self._initial: dict[str, list[str]] = {}  # the attributes that each object starts with
-        self._reported: set[str] = set()
-        self._callbacks, self._warn = list(callbacks), warn
-        self._add("self", owner, "object")
-        for path, callback in callbacks.items():
-            holder = getattr(callback, "__self__", callback)
-            self._add(path, holder, kind_of(holder))
-        unsaved = [pair for item in callbacks.items() for pair in self._add_callable(*item)]
-        self._add_extensions()
-        self._pickled_paths = pickled_by_path(self._paths, self._anchors)
-        self._watch = Watch(self._pickled_paths)
-        routines = [(p, v) for p, (_, v) in self._anchors.items() if inspect.isroutine(v)]
-        for path, value in [*unsaved, *routines]:
-            if inspect.isroutine(value) or isinstance(value, type):
-                self._watch.add_code(path, value)
-            elif id(value) not in self._paths:
-                self._watch.add(path, partial(lambda held: held, value))
+    def find(path: Path) -> Any:
+        return _ABSENT if path[0] in without else _find(crawl, path)
 
-    def _add(self, path: str, value: Any, kind: str | None) -> None:
-        if id(value) in self._paths:
-            return
-        if kind is not None:
-            self._paths[id(value)] = path
-            self._anchors[path] = kind, value
-        if kind in WITH_ATTRIBUTES:
-            self._initial[path] = list(read_attributes(value))
-        for child_path, child in _children(path, kind, value):
-            if type(child) not in SCALARS:
-                self._add(child_path, child, kind_of(child))
-        if kind == "module":
-            # Its state_dict holds their numbers, but other objects may refer to them.
-            for name, tensor in (*value.named_parameters(), *value.named_buffers()):
-                self._add(f"{path}.{name}", tensor, "constant")
-            for name, module in value.named_modules():
-                is_stock = type(module).__module__.startswith(("torch.", "rlkit."))
-                self._add(f"{path}.{name}", module, "constant" if is_stock else "object")
+    entries: Iterable[tuple[str, Any, Entry]] | None = upgrade_entries(
+        saved, crawl, without, device
+    )
+    if entries is None:
+        states = load_stored(destination=Destination("cpu", find), **saved["states"])
+        links = load_stored(destination=Destination(device, find), **saved["links"])
+        # Arrays come first, so that a `load_state_dict` finds its views of them filled.
+        pairs = *sorted(states.items(), key=lambda pair: "state_dict" in pair[1]), *links.items()
+        entries = [("".join(path), find(path), entry) for path, entry in pairs]
+        _refuse_unsaved_weights(crawl, {id(value) for _, value, _ in entries}, states)
+        _undo_changes(crawl, {id(value): entry for _, value, entry in entries})
+    for name, value, entry in entries:
+        if value is not _ABSENT:
+            anchor = crawl.anchors.get(id(value)) or Anchor(value, kind_of(value), (), False, False)
+            _write(name, anchor, entry | {"kept": {}} if only_changes else entry)
 
-    def _add_extensions(self) -> None:
-        """Add the attributes of users' subclasses of lists, optimizers and the like.
 
-        They come last, so that an object that is also held elsewhere keeps that other path.
-        """
-        while found := [
-            (path, attributes_of(kind, value) or {})
-            for path, (kind, value) in self._anchors.items()
-            if path not in self._initial and extends_its_kind(kind, value)
-        ]:
-            for path, attributes in found:
-                self._initial[path] = list(attributes)
-                for key, item in attributes.items():
-                    self._add(f"{path}.{key}", item, kind_of(item))
+def _find(crawl: Crawl, path: Path) -> Any:
+    value = crawl.roots.get(path[0], _ABSENT)
+    for depth, label in enumerate(path[1:], 2):
+        if id(value) in crawl.anchors and label[1:] in crawl.anchors[id(value)].skipped:
+            return _ABSENT
+        try:
+            value = crawl.child(value, label)
+        except KeyError:
+            raise no_place("".join(path[:depth])) from None
+    if id(value) not in crawl.anchors:
+        raise no_place("".join(path))
+    return value
 
-    def _add_callable(self, path: str, callback: Any) -> Iterator[tuple[str, Any]]:
-        """Make anchors of what a callback holds, and yield the parts that can only be watched."""
-        if isinstance(callback, partial):
-            yield from self._add_callable(f"{path}.func", callback.func)
-            for name, value in (*enumerate(callback.args), *callback.keywords.items()):
-                self._add_held(f"{path}[{name!r}]", value)
-                yield f"{path}[{name!r}]", value
-        elif inspect.isfunction(callback):
-            yield path, callback
-        else:
-            holder = getattr(callback, "__self__", callback)
-            self._add_held(path, holder)
-            yield path, holder
-            yield path, holder if isinstance(holder, type) else type(holder)
-            yield path, callback if inspect.isroutine(callback) else callback.__call__
 
-    def _add_held(self, path: str, value: Any) -> None:
-        """No attribute holds it, so even an object with slots must be restored in place."""
-        slotted = "object" if is_only_attributes(value, slots=True) else None
-        self._add(path, value, kind_of(value) or slotted)
+def _refuse_unsaved_weights(crawl: Crawl, saved: set[int], paths: Collection[Path]) -> None:
+    """A new network starts afresh, but one that was saved must come back whole."""
+    modules = {anchor.path for anchor in crawl.anchors.values() if anchor.kind == "module"}
+    modules &= {path[:depth] for path in paths for depth in range(len(path))}
+    for key, anchor in crawl.anchors.items():
+        is_missing = anchor.kind == "tensor" and not anchor.only_changes and key not in saved
+        if is_missing and any(anchor.path[:depth] in modules for depth in range(len(anchor.path))):
+            raise InputError(f"cannot resume: the snapshot has no {''.join(anchor.path)}")
 
-    def capture(self, device: torch.device) -> Encoded:
-        encoder = StateEncoder(self._paths, self._pickled_paths, device)
-        states: dict[str, Any] = {}
-        for path, (kind, value) in self._anchors.items():
-            if kind == "constant":
-                continue
-            state = encoder.entry(path, read_state(kind, value), kind in ("dict", "collection"))
-            states[path] = {"kind": kind, "state": state}
-            if (attributes := attributes_of(kind, value)) is not None:
-                encoded = {k: encoder.entry(f"{path}.{k}", item) for k, item in attributes.items()}
-                initial = self._initial.get(path, [])
-                gone = [key for key in initial if key not in encoded and not hasattr(value, key)]
-                states[path].update(attributes=encoded, initial=initial, deleted=gone)
-        objects, lost = encoder.pickled_objects()
-        if news := sorted({*lost, *self._watch.changed()} - self._reported):
-            self._reported.update(news)
-            self._warn(
-                f"snapshots cannot hold {', '.join(news)}: a resume will start that afresh. If it "
-                "affects training, keep it in an attribute that can be pickled, or override "
-                "state_dict and load_state_dict; if not, list an attribute in `not_saved`"
-            )
-        return Encoded(format_version=FORMAT_VERSION, states=states, objects=objects)
 
-    def restore(self, saved: Mapping[str, Any], device: torch.device) -> None:
-        saved = upgrade_attributes(saved, self._anchors)
-        states = self._placed(saved["states"])
-        decoder = StateDecoder(self._find, saved["objects"], device)
-        for path, entry in states.items():
-            kind, value = self._anchors[path]
-            try:
-                for state in decoder.entries({path: entry["state"]}).values():
-                    write_state(kind, value, state)
-                if "attributes" in entry:
-                    write_attributes(value, decoder.entries(entry["attributes"]))
-                for name in entry.get("deleted", ()):
-                    if not name.startswith(MARK) and name in read_attributes(value):
-                        object.__delattr__(value, name)
-            except Exception as error:
-                cause = " ".join(str(error).split())
-                raise InputError(f"cannot restore {path} from the snapshot: {cause}") from error
+def _undo_changes(crawl: Crawl, entries: dict[int, Entry]) -> None:
+    """What a snapshot leaves out was then as at the start, but may have changed since."""
+    for key, anchor in crawl.anchors.items():
+        anchor.restored = ()
+        if anchor.state is not None and key not in entries:
+            write_state(anchor.kind, anchor.value, copy.deepcopy(anchor.state))
+        elif anchor.attributes is not None:
+            entry, first = _entry(anchor, False, set()), anchor.attributes
+            for name in (*entry.get("changed", ()), *entry.get("deleted", ())):
+                if name in entries.get(key, {}).get("lost", ()):
+                    continue
+                if name in first:
+                    write_attribute(anchor.kind, anchor.value, name, first[name])
+                elif crawl.only_changes and anchor.kind == "object":
+                    object.__delattr__(anchor.value, name)
 
-    def _find(self, path: str) -> Any:
-        if path not in self._anchors:
-            raise _no_place(path)
-        return self._anchors[path][1]
 
-    def _placed(self, states: Mapping[str, Any]) -> dict[str, Any]:
-        """The saved states that are to be restored. One that has no place is an error."""
-        placed, given_up = {}, self._removed_callbacks(states)
-        for path, entry in states.items():  # a parent comes before its children
-            if any(f"{path}.".startswith((f"{start}.", f"{start}[")) for start in given_up):
-                continue
-            kind, value = self._anchors.get(path, (None, None))
-            if kind is None or kind != entry["kind"]:
-                raise _no_place(path)
-            if "attributes" in entry:
-                skipped = not_saved(value)
-                given_up += [f"{path}.{key}" for key in skipped & entry["attributes"].keys()]
-                attributes = {k: v for k, v in entry["attributes"].items() if k not in skipped}
-                # What training made is not there yet. What was there from the start must be.
-                for key in sorted(attributes.keys() & entry["initial"]):
-                    if not (key.startswith(MARK) or hasattr(value, key)):
-                        raise _no_place(f"{path}.{key}")
-                entry = entry | {"attributes": attributes}
-            placed[path] = entry
-        return placed
-
-    def _removed_callbacks(self, states: Mapping[str, Any]) -> list[str]:
-        """Taking a callback off the list is the way to go on with a run that it stopped. But if
-        another that holds state has come instead, it may be the same one under a new name."""
-        saved = {_root(path) for path in states}
-        live = {_root(path) for path, (kind, _) in self._anchors.items() if kind != "constant"}
-        removed = sorted(saved - {"self", *self._callbacks})
-        if removed and (added := sorted(live - saved)):
-            raise InputError(
-                f"cannot resume: the snapshot holds the state of {removed[0]}, but the launcher "
-                f"now has {added[0]}. If it is the same, give it its old name; if not, resume "
-                "for an iteration with neither, and then add the new one"
-            )
-        for name in removed:
-            self._warn(f"{name} is no longer passed to train(), so its saved state is not used")
-        return removed
+def _write(path: str, anchor: Anchor, entry: Entry) -> None:
+    kind, value, first = anchor.kind, anchor.value, anchor.attributes or {}
+    attributes = entry.get("kept", {}) | entry.get("changed", {})
+    attributes = {name: item for name, item in attributes.items() if name not in anchor.skipped}
+    if entry.get("kind", kind) != kind:
+        raise no_place(path)
+    for name in attributes.keys() - first.keys() - set(entry.get("new", ())):
+        if not hasattr(value, name):
+            raise no_place(path if name == ITEMS else f"{path}.{name}")
+    try:
+        if "state_dict" in entry:
+            value.load_state_dict(entry["state_dict"])
+        if "state" in entry:
+            write_state(kind, value, entry["state"])
+        for name, item in attributes.items():
+            write_attribute(kind, value, name, item)
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"cannot restore {path} from the snapshot: {cause}") from error
+    for name in first.keys() & entry.get("deleted", ()):
+        with suppress(AttributeError):
+            delattr(value, name)
+    anchor.restored = {*entry.get("changed", ()), *entry.keys() & {"state"}}

@@ -1,8 +1,10 @@
 """What stands in for code, and for the names of code, in a file that is opened without trust."""
 
 import os
+import pickletools
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,17 @@ import numpy as np
 from rlkit.checks import InputError
 
 _ADVICE = "if you trust the file, pass trusted=True (--trusted on the command line)"
+# All that a pickle of plain data, arrays, tensors and generators refers to, by its package.
+_DATA = {
+    "builtins": "bytearray complex frozenset range set slice",
+    "collections": "OrderedDict deque",
+    "numpy": "_frombuffer _reconstruct dtype ndarray scalar __bit_generator_ctor __generator_ctor "
+    "__randomstate_ctor __pyx_unpickle_SeedSequence MT19937 PCG64 SeedSequence",
+    "gymnasium": "AutoresetMode Box Dict Discrete EnvSpec MultiBinary MultiDiscrete Tuple",
+    "rlkit": "array_view new_array new_pcg64 new_tensor tensor_view update_attributes "
+    "load_format_1",
+}
+_is_trusting = [True]
 
 
 class Sealed:
@@ -57,3 +70,39 @@ def refuse_untrusted(value: Any) -> None:
     if isinstance(value, dict | list | tuple | set | deque):
         for item in value.items() if isinstance(value, dict) else value:
             refuse_untrusted(item)
+
+
+@contextmanager
+def trusting(is_trusted: bool) -> Iterator[None]:
+    """Unless `is_trusted`, a pickle that is opened in the block may hold nothing but data."""
+    _is_trusting.append(is_trusted)
+    try:
+        yield
+    finally:
+        _is_trusting.pop()
+
+
+def is_trusting() -> bool:
+    return _is_trusting[-1]
+
+
+def refuse_code(what: str) -> None:
+    if not is_trusting():
+        raise InputError(f"the snapshot holds {what}, which could run code; {_ADVICE}")
+
+
+def is_data(module: str, name: str) -> bool:
+    """Whether a pickle may refer to this class or function without trust."""
+    return name in _DATA.get(module.partition(".")[0], "").split()
+
+
+def refuse_unless_data(module: str, name: str) -> None:
+    if not is_data(module, name):
+        refuse_code(f"a pickle of {name}")
+
+
+def refuse_names_of_modules(pickled: bytes) -> None:
+    """The strings of a pickle cannot be marked as untrusted."""
+    for _, text, _ in () if is_trusting() else pickletools.genops(pickled):
+        if isinstance(text, str) and not text.startswith("gymnasium."):
+            refuse_untrusted(mark_untrusted(text))

@@ -6,7 +6,6 @@ from itertools import chain, pairwise
 from typing import Any
 
 from rlkit.envs.batch.slot import Message
-from rlkit.run.keys import Keys
 
 _SMALL_BYTES = 1024
 
@@ -18,10 +17,6 @@ class CallHistory:
     Small ones, such as a curriculum's level, are kept for that long. Of a large one only the last
     is kept, and it stands in for the earlier ones.
     """
-
-    __rlkit_keys__ = Keys(
-        fixed={"messages": "messages", "sets": "sets", "call_bytes": "call_bytes"}
-    )
 
     def __init__(
         self, messages: Iterable[Message] = (), sets: dict[str, list[int]] | None = None

@@ -43,8 +43,8 @@ def refuse_shared_state(actor: Actor) -> None:
 def warn_of_env_habits(env: EnvRecipe, shares: list[Share]) -> None:
     if any(share.drew_globals for share in shares):
         warn(
-            f"{env.origin.name} draws from np.random or random, or from torch's global "
-            "generator, so results depend on n_parallel and a resume may not be exact; draw "
+            f"{env.origin.name} draws from a global generator in code that rlkit cannot follow, "
+            "so results depend on n_parallel and a resume may not be exact; draw "
             "from self.np_random instead"
         )
     for key in sorted({key for share in shares for key in share.dropped_infos}):

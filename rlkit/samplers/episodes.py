@@ -10,7 +10,6 @@ from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.tasks.rl2 import TRIAL_RETURNS
 from rlkit.envs.values import as_array, one_number
 from rlkit.logger.text import warn
-from rlkit.run.keys import Keys
 from rlkit.samplers.teams import agents_of
 from rlkit.types import Episode, Path
 
@@ -18,10 +17,14 @@ from rlkit.types import Episode, Path
 class EpisodeTracker:
     """Sums each episode over the paths that it was cut into, whichever batches they are in."""
 
-    __rlkit_keys__ = Keys(saved={"running": "running"})
-
     def __init__(self) -> None:
         self.running: dict[int, Episode] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"running": self.running}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.running = state["running"]
 
     def add(self, paths: list[Path], discount: float, env: EnvRecipe) -> list[Episode]:
         """The episodes that end in these paths of the env."""

@@ -41,6 +41,7 @@ def sample_episodes(
     seed: int | None,
 ) -> list[Path]:
     with _sampler(env, policy, n, max_path_length, seed) as sampler:
+        sampler.__rlkit_evaluates__ = True
         return sampler.obtain_samples(n_paths=n, deterministic=deterministic, log=False)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from rlkit.checks import InputError
 from rlkit.envs.batch.infos import copy_info
+from rlkit.envs.learned import Learned
 from rlkit.envs.values import all_finite
 from rlkit.run.seeds import derive_generator
 from rlkit.samplers.noise import Noise
@@ -36,6 +37,8 @@ class Job:
     tasks: list[Any] | None
     discount: float | None = None  # if given, only the episodes' totals are wanted, and no paths
     state_space: Any = field(default=None, kw_only=True)  # if given, `state()` is recorded
+    learned: Learned = field(default_factory=Learned, kw_only=True)  # what the wrappers begin with
+    is_evaluation: bool = field(default=False, kw_only=True)  # then the normalisers learn no more
 
 
 @dataclass(slots=True)

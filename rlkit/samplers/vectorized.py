@@ -26,16 +26,17 @@ from rlkit.checks import (
     check_positive,
 )
 from rlkit.envs.batch.env_set import EnvSet, check_n_envs, rows_of_instance, with_time_limit
+from rlkit.envs.learned import Learned, learned_with, note_learned, pooled
 from rlkit.envs.recipe import make_env
 from rlkit.envs.states import States
 from rlkit.logger.state import state as logger_state
 from rlkit.logger.text import log_once, warn
 from rlkit.run.context import BACKENDS, current, resolve_seed
-from rlkit.run.keys import Keys
 from rlkit.run.migrations import FORMAT_VERSION
-from rlkit.run.migrations.format_1 import upgrade_sampler_state
+from rlkit.run.migrations.samplers import upgrade_sampler_state
 from rlkit.run.seeds import derive_seed
 from rlkit.run.stored import dump_stored
+from rlkit.run.trust import is_trusting, refuse_code
 from rlkit.samplers.backends.group import InProcess, Share, warn_of_lost_episodes
 from rlkit.samplers.backends.pool import WorkerPool
 from rlkit.samplers.calls import CallHistory, Message
@@ -73,20 +74,15 @@ class VectorizedSampler:
     The envs are built on first use and live until `close()` or the end of a `with` block.
     """
 
-    __rlkit_keys__ = Keys(
-        fixed={
-            "n_batches": "_n_batches",
-            "n_task_draws": "_n_task_draws",
-            "calls": "_calls",
-            "states": "_states",
-            "built_with": "_built_with",
-            "recorded_states": "_recorded_states",
-        },
-        transient=("_backend", "_finalizer"),
+    # The crawl leaves these out of a subclass: `state_dict` has them, or a resume may change them.
+    _not_saved = (
+        *("_calls", "_states", "_are_states_trusted", "_built_with", "_statistics", "_may_learn"),
+        *("_recorded_states", "_backend", "_finalizer"),
+        *("n_parallel", "backend", "timeout", "max_restarts"),
     )
     _backend: InProcess | WorkerPool | None = None
-    _built_with: Mapping[str, Any] = {}
-    _recorded_states: States | None = None
+    _may_learn = False  # whether the envs have wrappers of the user's
+    __rlkit_evaluates__ = False  # then its envs have what training's have learned
 
     def __init__(
         self,
@@ -130,6 +126,9 @@ class VectorizedSampler:
         self._n_batches = self._n_task_draws = 0
         self._calls = CallHistory()
         self._states: list[dict[str, Any]] | None = None  # for the envs that are built next
+        self._are_states_trusted = True
+        self._statistics: Mapping[str, Any] = {}  # those of the envs' normalisers, pooled
+        self._recorded_states: States | None = None
         self._built_with = {
             "max_path_length": self.max_path_length,
             "whole_paths": self.whole_paths,
@@ -196,7 +195,7 @@ class VectorizedSampler:
             refuse_shared_state(actor)
         shares = self._collect(itr, actor, quotas, until, reset_args, reset_options)
         paths = build_paths([trace for share in shares for trace in share.traces])
-        if self.max_path_length is None and until == "step":
+        if self.max_path_length is None and until == "step" and shares[0].is_replayed:
             warn_of_endless_episodes(self.env, paths)
         states = self._recorded_states
         paths = agents_of(self.env).split(paths, bool(states and states.are_joined))
@@ -255,11 +254,33 @@ class VectorizedSampler:
         job = Job(seed, actor, quotas, until, self.max_path_length, options, tasks, discount)
         if (states := self._recorded_states) and not states.are_joined and discount is None:
             job.state_space = states.space
+        job.is_evaluation = self.__rlkit_evaluates__ or discount is not None
+        if job.is_evaluation:
+            job.learned = learned_with(self.policy) or self.env.__rlkit_learned__
+        else:
+            job.learned = (
+                Learned(self._statistics) if self._n_batches else learned_with(self.policy)
+            )
         with _progress_bar(itr, None if until == "episodes" else sum(quotas)) as report:
             shares = self._request("collect", seed, job, report=report)
         self._n_batches += 1
         warn_of_env_habits(self.env, shares)
+        self._may_learn = any(share.has_wrappers for share in shares)
+        if not job.is_evaluation and any(share.normalized for share in shares):
+            self._statistics = pooled(seen for share in shares for seen in share.normalized)
+            self._publish(replace(learned_with(self.policy), statistics=self._statistics))
         return shares
+
+    def __rlkit_publish__(self) -> None:
+        """Hand what the envs' wrappers have learned to the policy and the recipe, from which
+        evaluation and snapshots take it."""
+        is_asked = self._backend is not None and self._may_learn
+        wrappers = self._request("get_wrappers", self.seed)[0] if is_asked else None
+        self._publish(Learned(self._statistics, wrappers))
+
+    def _publish(self, learned: Learned) -> None:
+        note_learned(self.policy, learned)
+        vars(self.env)["__rlkit_learned__"] = learned
 
     def _note_sources(self, paths: list[Path], policy: Policy, params: Any, per_task: int) -> None:
         """So that `old_log_prob` can be that of the weights which drew each path."""
@@ -355,20 +376,27 @@ class VectorizedSampler:
             "envs": states,
             "n_envs": states and self.n_envs,
             "n_shards": self.env.origin.n_shards,
+            "statistics": dict(self._statistics),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = upgrade_sampler_state(state)
-        n_envs = state.get("n_envs") or len(state["envs"] or range(self.n_envs))
-        if n_envs != self.n_envs:
+        if (n_envs := state["n_envs"] or self.n_envs) != self.n_envs:
             raise InputError(f"n_envs was {n_envs} and is now {self.n_envs}")
-        if (n_shards := state.get("n_shards", 0)) != self.env.origin.n_shards:
-            raise InputError(f"n_shards was {n_shards} and is now {self.env.origin.n_shards}")
+        if state["n_shards"] != self.env.origin.n_shards:
+            raise InputError(
+                f"n_shards was {state['n_shards']} and is now {self.env.origin.n_shards}"
+            )
+        if any(state["calls"]["messages"]):
+            refuse_code("calls of the env's methods")
         self.close()
         self.seed, self._n_batches = state["seed"], state["n_batches"]
         self._n_task_draws = state["n_task_draws"]
         self._calls, self._states = CallHistory(**state["calls"]), state["envs"]
+        self._statistics, self._are_states_trusted = state["statistics"], is_trusting()
         vars(self).update(state["settings"])
+        if self._statistics:
+            self._publish(replace(learned_with(self.policy), statistics=self._statistics))
 
     def __rlkit_replica__(self, seed: int, last: "VectorizedSampler | None") -> "VectorizedSampler":
         """A sampler with envs of its own in this process, which have had this one's calls.
@@ -393,7 +421,8 @@ class VectorizedSampler:
     def _start(self, purpose: str = "sampling") -> InProcess | WorkerPool:
         if self._backend is not None:
             return self._backend
-        envs = EnvSet(with_time_limit(self.env, self.max_path_length), self.n_envs, purpose)
+        recipe = with_time_limit(self.env, self.max_path_length)
+        envs = EnvSet(recipe, self.n_envs, purpose, is_trusted=self._are_states_trusted)
         n_workers = min(self.n_parallel, envs.n_units)
         backend: InProcess | WorkerPool
         if n_workers == 1 and not self._needs_worker():

@@ -8,14 +8,12 @@ import torch
 
 from rlkit.checks import InputError
 from rlkit.policies.modules import to_numpy
-from rlkit.run.keys import Keys
 from rlkit.types import Policy
 
 
 class ChangeWatch:
     """Sees to it that a change takes effect, or else is refused."""
 
-    __rlkit_keys__ = Keys(fixed={"sampled_policy": "policy"}, transient=("settings", "weights"))
     settings: Mapping[str, Any] = {}
     weights: Collection[torch.Tensor] | None = None
 

@@ -12,7 +12,6 @@ from rlkit.envs.derived import INHERITED, env_like, with_env_args
 from rlkit.envs.recipe import EnvRecipe, make_env
 from rlkit.logger.snapshots import write_snapshot
 from rlkit.run.context import current
-from rlkit.run.keys import Keys
 from rlkit.run.seeds import isolated_globals
 from rlkit.run.snapshot import BEST
 from rlkit.samplers.vectorized import VectorizedSampler
@@ -26,8 +25,6 @@ _SHARED_OPTIONS = ("max_path_length", "n_parallel", "backend", "timeout", "max_r
 
 class Evaluator:
     """Evaluates on envs and random streams of its own, so that the training is not affected."""
-
-    __rlkit_keys__ = Keys(saved={"eval_sampler": "sampler", "best_return": "best_return"})
 
     def __init__(self, sampler: VectorizedSampler | None) -> None:
         self.sampler: Any = sampler  # None in a run without evaluation
@@ -61,6 +58,17 @@ class Evaluator:
         if mean_return > self.best_return:
             self.best_return = mean_return
             write_snapshot([BEST], itr, entries | {"eval_return": mean_return})
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "best_return": self.best_return,
+            "sampler": self.sampler and self.sampler.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.best_return = state["best_return"]
+        if self.sampler and state["sampler"]:
+            self.sampler.load_state_dict(state["sampler"])
 
 
 def evaluation_env(env: EnvRecipe, eval_env: Any, arguments: dict[str, Any] | None) -> EnvRecipe:

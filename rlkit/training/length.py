@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlkit.checks import check_int, check_optional_int
-from rlkit.run.keys import Keys
 
 
 class _Default(int):
@@ -30,14 +29,6 @@ def is_reached(done: Sequence[int], length: Sequence[int | None]) -> bool:
 class RunLength:
     """A run's progress towards its length, which is a pair (n_itr, n_timesteps)."""
 
-    __rlkit_keys__ = Keys(
-        saved={
-            "horizon": "horizon",
-            "unlearnt_steps": "pending_steps",
-            "stopped_under": "stopped_under",
-        }
-    )
-
     def __init__(self, length: tuple[int | None, int | None]) -> None:
         self.horizon = length  # schedules keep to it, even if a resume makes the run longer
         self.pending_steps = 0  # those of the batch that is being learnt from
@@ -47,3 +38,10 @@ class RunLength:
         """From 0 to 1. A batch counts once it has been learnt from, so the first update is at 0."""
         counts = iterations, env_steps - self.pending_steps
         return min(1, max(n / end for n, end in zip(counts, self.horizon, strict=True) if end))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"horizon": self.horizon, "pending": self.pending_steps, "stop": self.stopped_under}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.horizon, self.pending_steps = state["horizon"], state["pending"]
+        self.stopped_under = state["stop"]

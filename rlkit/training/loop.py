@@ -9,6 +9,7 @@ import torch
 from rlkit import logger
 from rlkit.checks import InputError, check_bool, check_float, check_int, check_optional_int
 from rlkit.envs.batch.env_set import rows_of_instance
+from rlkit.envs.learned import refuse_unnormalized
 from rlkit.envs.recipe import env_for, make_env
 from rlkit.logger.snapshots import files_due, write_snapshot
 from rlkit.logger.state import state as logger_state
@@ -16,8 +17,8 @@ from rlkit.optimizers.untrained import warn_of_untrained_weights
 from rlkit.policies.per_agent import policies_in
 from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.arguments import summarize
+from rlkit.run.contents import not_saved
 from rlkit.run.context import current, one_blas_thread, resolve_seed
-from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed, seed_globals
 from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.evaluation import MAX_ENVS
@@ -63,18 +64,8 @@ class TrainingLoop:
     device: where the policy and the baseline learn: cpu, cuda or cuda:N.
     """
 
-    __rlkit_keys__ = Keys(
-        saved={"episodes": "_episodes"},
-        fixed={"given": "_given", "seeds_globals": "_seeds_globals"},
-        transient=("_training_state",),
-        parts={
-            "_run_length": RunLength,
-            "_run_evaluator": Evaluator,
-            "_progress_row": ProgressRow,
-            "_change_watch": ChangeWatch,
-        },
-    )
     _not_saved: tuple[str, ...] = ("n_itr", "n_timesteps", "device", "sampler_args")
+    _not_saved += ("_given", "_seeds_globals", "_training_state", "_change_watch")
     _training_state: TrainingState | None = None
     _watched_settings: tuple[str, ...] = SAMPLER_SETTINGS  # attributes that parts have copied
     _state_entries: tuple[str, ...] = STATE_ENTRIES
@@ -131,6 +122,7 @@ class TrainingLoop:
         if has_eval_env:
             eval_env = evaluation_env(self.env, eval_env, eval_env_args)
             self.eval_env = env_for(policy, make_env(eval_env, reward_metric=reward_metric))
+            refuse_unnormalized(self.env.__rlkit_normalizers__, self.eval_env.__rlkit_normalizers__)
         self.sampler_cls, self.sampler_args = sampler_cls, dict(sampler_args or {})
         options = {
             "batch_size": batch_size,
@@ -258,6 +250,7 @@ class TrainingLoop:
     def _after_iteration(self) -> None:
         self._pass_on_policy()
         self._after_batch()
+        getattr(self.sampler, "__rlkit_publish__", lambda: None)()
         logger.record_tabular("TotalEnvSteps", self.total_env_steps)
 
     def _after_batch(self) -> None:
@@ -324,7 +317,7 @@ class TrainingLoop:
             claim_run(run, self, arguments, self._run_length, bool(callbacks))
         self._set_up(callbacks)
         if run:
-            start_or_resume(run, self, callbacks, self._state_entries)
+            start_or_resume(run, self, self._state_entries)
 
     def _set_up(self, callbacks: Sequence[Callback] = ()) -> TrainingState:
         """Call `init_opt`, unless that has been done."""
@@ -332,7 +325,8 @@ class TrainingLoop:
             if self._seeds_globals:
                 seed_globals(derive_seed(self.seed, "globals"))
             self.init_opt()
-            self._training_state = TrainingState(self, callbacks)
+            self._training_state = TrainingState(self)
+        self._training_state.add(callbacks)
         return self._training_state
 
     def _save_if_due(self, itr: int, samples_data: SamplesData, is_last: bool) -> bool:
@@ -347,7 +341,9 @@ class TrainingLoop:
         return {"policy": self.policy, "env": self.env, "max_path_length": self.max_path_length}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_training_state": None}
+        """What is not saved, and is None until it is needed, is made again by a copy too."""
+        caches = (name for name in not_saved(self) if getattr(type(self), name, False) is None)
+        return vars(self) | dict.fromkeys(name for name in caches if name.startswith("_"))
 
     # Attributes that a subclass or a callback changes during a run
 

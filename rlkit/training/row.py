@@ -10,7 +10,6 @@ import numpy as np
 
 from rlkit import logger
 from rlkit.logger.state import state as logger_state
-from rlkit.run.keys import Keys
 from rlkit.training.columns import record_episodes
 from rlkit.types import Episode
 
@@ -22,7 +21,6 @@ _SUMMED = ("ExecTime", "OptimizeTime")
 class ProgressRow:
     """Begins and finishes each iteration's row, and keeps the run's clock across resumes."""
 
-    __rlkit_keys__ = Keys(saved={"seconds": "seconds"}, transient=("started_at",))
     started_at = 0.0
 
     def __init__(self) -> None:
@@ -46,6 +44,12 @@ class ProgressRow:
     def update_clock(self) -> None:
         now = perf_counter()
         self.seconds, self.started_at = self.seconds + now - self.started_at, now
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self.seconds}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.seconds = state["seconds"]
 
 
 class MergedRow:

@@ -1,6 +1,7 @@
 """Saving all that an algorithm holds, and resuming from that."""
 
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,12 +10,15 @@ from rlkit import logger
 from rlkit.checks import InputError
 from rlkit.logger.text import warn
 from rlkit.run.context import current
+from rlkit.run.crawl import Crawl
 from rlkit.run.directory import RunDirectory
+from rlkit.run.migrations.crawls import saved_roots
 from rlkit.run.names import is_ours
 from rlkit.run.plain import Decoder
 from rlkit.run.seeds import compact_global_states, set_global_states
 from rlkit.run.snapshot import NEWEST, reporting_damage
-from rlkit.run.state import LiveState, callback_key
+from rlkit.run.state import capture, describe, restore
+from rlkit.run.trust import trusting
 from rlkit.training.row import Callback
 
 STATE_ENTRIES = ("attributes", "generators", "seeds_taken", "torch_threads")
@@ -26,31 +30,80 @@ class TrainingState:
     Make it once the algorithm has built all its parts: a resume restores those in place.
     """
 
-    def __init__(self, algo: Any, callbacks: Sequence[Callback]) -> None:
-        by_key: dict[str, Callback] = {}
+    def __init__(self, algo: Any) -> None:
+        self._crawl = Crawl()
+        self._crawl.add("self", algo, "object")
+        self._reported: set[str] = set()
+
+    def add(self, callbacks: Sequence[Callback]) -> None:
+        """Each is stored under the name of its function, its method or its class."""
+        names: list[str] = []
         for callback in callbacks:
-            key = f"callback {callback_key(callback)}"
-            by_key[f"{key} {len(by_key)}" if key in by_key else key] = callback
-        self._attributes = LiveState(algo, by_key, warn)
+            name = f"callback {_name_of(callback)}"
+            names.append(name := f"{name} {len(names)}" if name in names else name)
+            self._crawl.add(name, callback)
+            while isinstance(callback, partial):
+                callback = callback.func
+            holder = getattr(callback, "__self__", callback)
+            self._crawl.add(
+                f"{name}'s class", holder if isinstance(holder, type) else type(holder), "class"
+            )
 
     def capture(self, device: torch.device) -> dict[str, Any]:
+        attributes = capture(self._crawl, device)
+        unsaved = (describe(anchor.path, anchor.value) for anchor in self._crawl.unsaved())
+        if news := sorted({*attributes["lost"], *unsaved} - self._reported):
+            self._reported.update(news)
+            warn(
+                f"snapshots cannot hold {', '.join(news)}: a resume will start that afresh. If it "
+                "affects training, keep it in an attribute that can be pickled, or override "
+                "state_dict and load_state_dict; if not, list an attribute in `not_saved`"
+            )
         return {
-            "attributes": self._attributes.capture(device),
+            "attributes": attributes,
             "generators": compact_global_states(),
             "seeds_taken": dict(current().seeds_taken),
             "torch_threads": torch.get_num_threads(),
         }
 
     def restore(self, state: dict[str, Any], device: torch.device) -> None:
-        self._attributes.restore(state["attributes"], device)
+        run, attributes = current().directory, state["attributes"]
+        removed = self._removed_callbacks(saved_roots(attributes))
+        has_changed = run is not None and run.has_changed
+        restore(self._crawl, attributes, device, removed, only_changes=has_changed)
         set_global_states(state["generators"])
         current().seeds_taken.update(state["seeds_taken"])
         torch.set_num_threads(state["torch_threads"])
 
+    def _removed_callbacks(self, saved: Collection[str]) -> list[str]:
+        """Taking a callback off the list is the way to go on with a run that it stopped. But if
+        another that holds something has come instead, it may be the same one under a new name."""
+        removed = sorted(set(saved) - self._crawl.roots.keys())
+        added = [
+            name
+            for name, root in self._crawl.roots.items()
+            if name not in saved
+            and not isinstance(root, type)
+            and getattr(root, "__closure__", True)
+        ]
+        if removed and added:
+            raise InputError(
+                f"cannot resume: the snapshot holds the state of {removed[0]}, but the launcher "
+                f"now has {added[0]}. If it is the same, give it its old name; if not, resume "
+                "for an iteration with neither, and then add the new one"
+            )
+        for name in removed:
+            warn(f"{name} is no longer passed to train(), so its saved state is not used")
+        return removed
 
-def start_or_resume(
-    run: RunDirectory, algo: Any, callbacks: Sequence[Callback], known_entries: Collection[str]
-) -> None:
+
+def _name_of(callback: Any) -> str:
+    if isinstance(callback, partial):
+        return f"partial({_name_of(callback.func)})"
+    return getattr(callback, "__name__", type(callback).__name__)
+
+
+def start_or_resume(run: RunDirectory, algo: Any, known_entries: Collection[str]) -> None:
     """Load the run's snapshot into the algorithm if there is one, and only then write to the run.
 
     `known_entries` are those of a state that the built-in `load_state_dict` restores.
@@ -59,14 +112,15 @@ def start_or_resume(
         if "state" not in run.snapshot["resume"]:
             raise InputError(f"{run.path} holds a run that was not made by train()")
         with reporting_damage(run.path / NEWEST):
-            state = Decoder(trusted=True).decode(run.snapshot["resume"]["state"])
+            state = Decoder(run.trusted).decode(run.snapshot["resume"]["state"])
         unknown = sorted(state.keys() - set(known_entries))
         if unknown and is_ours(algo.load_state_dict):
             raise InputError(
                 f"cannot resume: the snapshot holds {unknown[0]!r} from an override of "
                 f"state_dict, but {type(algo).__name__} has no load_state_dict to take it"
             )
-        algo.load_state_dict(state)
+        with trusting(run.trusted):
+            algo.load_state_dict(state)
         run.skip_to_snapshot()
         logger.log(f"Loaded the snapshot of iteration {run.snapshot['itr']}")
     run.start()

@@ -183,7 +183,7 @@ def old_run(version, edit):
 )
 def test_an_old_runs_record_is_built_from_its_csv_as_a_spreadsheet_saved_it(version, edit):
     before, edited = old_run(version, edit)
-    resume_experiment("run", n_itr=4)
+    resume_experiment("run", n_itr=4, trusted=True)
     after = [row[: len(before[0])] for row in table("run")]
     assert after[:4] == before[:4] and len(after) == 5 and set_aside() == [edited]
 
@@ -201,5 +201,5 @@ def test_an_old_run_whose_only_copy_of_its_rows_is_spoilt_is_left_as_it_is(versi
     old_run(version, edit)
     before = files_of("run")
     with pytest.raises(ValueError, match=r"put back the progress\.csv"):
-        resume_experiment("run", n_itr=4)
+        resume_experiment("run", n_itr=4, trusted=True)
     assert files_of("run") == before

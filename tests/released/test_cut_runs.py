@@ -1,8 +1,10 @@
 """Runs that each format's release cut in mid-run open, come back whole, and go on."""
 
+import json
 import shutil
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,8 +38,6 @@ def fixture(request):
         pytest.importorskip("mujoco")
     if request.param.name in MAY_NOT_REPLAY:
         warnings.filterwarnings("ignore", ".*did not replay")
-    if "normalizers" in request.param.name:
-        warnings.filterwarnings("ignore", ".*keeps statistics in each copy")
     shutil.copytree(request.param / "run", "run")
     return request.param
 
@@ -56,6 +56,12 @@ def trained(monkeypatch):
     return states
 
 
+def go_on(**arguments):
+    """A run of `rlkit train` needs no trust, whatever its format."""
+    is_of_train = "algo" in json.loads(Path("run/variant.json").read_text())
+    resume_experiment("run", trusted=not is_of_train, **arguments)
+
+
 def resumed(monkeypatch):
     """The algorithm and the callbacks of "run", as a resume has restored them."""
     calls = []
@@ -66,7 +72,7 @@ def resumed(monkeypatch):
             original(self, callbacks)
 
         monkeypatch.setattr(base, "train", train)
-    resume_experiment("run", n_itr=CUT_AT)
+    go_on(n_itr=CUT_AT)
     return calls[0]
 
 
@@ -102,7 +108,10 @@ def test_its_snapshots_open(fixture):
     for file in fixture.glob("run/*.pt"):
         policy = load_policy(file, trusted=True)
         policy = policy["a"] if fixture.name == "dqn-team" else policy
-        action, _ = policy.get_action(policy.observation_space.sample())
+        observation = policy.observation_space.sample()
+        if fixture.name == "masks":
+            observation["action_mask"][:] = 1
+        action, _ = policy.get_action(observation)
         assert policy.action_space.contains(action)
     if fixture.name == "script":
         assert snapshot["doubled"].get_action([0.5, 0.5])[0].shape == (2,)
@@ -111,7 +120,7 @@ def test_its_snapshots_open(fixture):
 def test_its_state_comes_back_whole(fixture, trained):
     if fixture.name == "own-loop":
         pytest.skip("it has no algorithm")
-    resume_experiment("run", n_itr=CUT_AT)
+    go_on(n_itr=CUT_AT)
     (state,) = trained
     assert_holds(state, torch.load(fixture / "state.pt"))
 
@@ -148,8 +157,8 @@ def test_a_whole_algorithm_of_format_2_opens_with_all_its_values(name):
 def test_it_goes_on(fixture):
     before, weights = table("run")[: 1 + CUT_AT], load_snapshot("run", trusted=True)["policy"]
     if fixture.name != "own-loop":
-        resume_experiment("run", n_itr=CUT_AT + 1)  # so that the last row needs today's format too
-    resume_experiment("run", n_itr=None if fixture.name == "own-loop" else N_ITR)
+        go_on(n_itr=CUT_AT + 1)  # so that the last row needs today's format too
+    go_on(n_itr=None if fixture.name == "own-loop" else N_ITR)
     after, columns = table("run"), load_progress("run")
     assert [row[: len(before[0])] for row in after[: 1 + CUT_AT]] == before
     assert len(after) == 1 + N_ITR

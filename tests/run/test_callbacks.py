@@ -5,6 +5,7 @@ import threading
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,11 +16,11 @@ from tests.toy_envs import Walk
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
-def run(n_itr, *callbacks, **arguments):
+def run(n_itr, *callbacks, allow_changes=False, **arguments):
     def fn(variant):
         small(n_itr=n_itr, batch_size=9, **arguments).train([make() for make in callbacks])
 
-    return run_experiment(fn, log_dir="run", seed=1, resume=True)
+    return run_experiment(fn, log_dir="run", seed=1, resume=True, allow_changes=allow_changes)
 
 
 def counts():
@@ -173,22 +174,51 @@ def with_generator():
     return counter
 
 
+def with_a_number():
+    n = 0
+
+    def count(algo, itr, row):
+        nonlocal n
+        logger.record_tabular("Count", n := n + 1)
+
+    return count
+
+
+def with_an_attribute():
+    def count(algo, itr, row):
+        count.n = getattr(count, "n", 0) + 1
+        logger.record_tabular("Count", count.n)
+
+    return count
+
+
 @pytest.mark.parametrize(
-    ("make", "name"),
+    "make",
     [
-        (closure, "seen in callback <lambda>"),
-        (with_default, "default arguments in callback <lambda>"),
-        (with_global, "everything_seen in callback <lambda>"),
-        (through_a_helper, "everything_seen in callback <lambda>"),
-        (with_class_attribute, "seen in callback Shared"),
-        (with_generator, "callback Counter.numbers"),
-        (lambda: partial(closure()), "seen in callback partial(<lambda>).func"),
+        *(closure, with_default, with_global, through_a_helper, with_class_attribute),
+        *(with_a_number, with_an_attribute, lambda: partial(closure())),
     ],
 )
-def test_state_that_a_snapshot_cannot_hold_is_named_once_in_the_log(make, name):
+def test_the_variables_of_a_callbacks_code_are_restored(make):
+    for n_itr in 1, 2, 4:
+        everything_seen.clear()  # as in a new process
+        run(n_itr, make)
+    assert counts() == [1, 2, 3, 4]
+
+
+def test_what_a_snapshot_cannot_hold_is_named_once_in_the_log():
+    name = "callback Counter.numbers"
     with pytest.warns(UserWarning, match=re.escape(name)) as caught:
-        run(3, make)
+        run(3, with_generator)
     assert len(caught) == Path("run/debug.log").read_text().count(name) == 1
+
+
+def test_a_large_array_that_a_closure_only_reads_is_not_stored():
+    def reading():
+        data = np.random.default_rng(0).random(500_000)
+        return lambda algo, itr, row: logger.record_tabular("Count", data[itr])
+
+    assert (run(1, reading) / "params.pt").stat().st_size < 200_000
 
 
 def test_a_closure_that_holds_only_settings_may_be_given_others():
@@ -251,8 +281,27 @@ def test_saved_weights_with_no_place_are_refused_by_name():
     policy = OwnGaussian(Walk)
     policy.extra = torch.nn.Linear(1, 1)
     run(1, algo=VPG, policy=policy)
-    with pytest.raises(ValueError, match=r"self\.policy.*extra"):
-        run(2, algo=VPG, policy=OwnGaussian(Walk))
+    with pytest.raises(ValueError, match=r"self\.policy\.extra"):
+        run(2, algo=VPG, policy=OwnGaussian(Walk), allow_changes=True)
+
+
+def test_weights_that_the_snapshot_lacks_are_refused_by_name():
+    run(1, algo=VPG, policy=OwnGaussian(Walk))
+    policy = OwnGaussian(Walk)
+    policy.extra = torch.nn.Linear(1, 1)
+    with pytest.raises(ValueError, match=r"no self\.policy\.extra"):
+        run(2, algo=VPG, policy=policy, allow_changes=True)
+
+
+def test_an_allowed_change_takes_effect_and_what_training_changed_is_restored():
+    def note(algo, itr, row):
+        logger.record_tabular("Count", algo.discount + algo.gae_lambda)
+        algo.gae_lambda /= 2
+
+    run(1, lambda: note, discount=0.5, gae_lambda=1)
+    run(2, lambda: note, discount=0.25, gae_lambda=1, allow_changes=True)
+    run(3, lambda: note, discount=0.25, gae_lambda=1)
+    assert counts() == [1.5, 0.75, 0.5]
 
 
 def test_an_entry_of_state_dict_that_nothing_loads_is_refused_by_name():

@@ -103,11 +103,11 @@ def test_a_run_moves_between_devices_and_its_files_need_no_gpu(name):
     with fake_gpus(2):
         run_experiment(launcher, {"name": name, "first_device": "cuda:1"}, log_dir="run", seed=1)
     assert all(weight.is_cpu for weight in load_policy("run", trusted=True).parameters())
-    assert main(["resume", "run", "--n-itr", "2"]) == 2
-    assert main(["resume", "run", "--n-itr", "2", "--device", "cpu"]) == 0
+    assert main(["resume", "run", "--trusted", "--n-itr", "2"]) == 2
+    assert main(["resume", "run", "--trusted", "--n-itr", "2", "--device", "cpu"]) == 0
     with fake_gpus(1):
-        assert main(["resume", "run", "--n-itr", "3", "--device", "cuda"]) == 0
-        resume_experiment("run", n_itr=4)
+        assert main(["resume", "run", "--trusted", "--n-itr", "3", "--device", "cuda"]) == 0
+        resume_experiment("run", n_itr=4, trusted=True)
     assert seen_devices == ["cuda:1", "cpu", "cuda:0", "cuda:0"]
 
     whole = run_experiment(lambda _: ALGORITHMS[name](n_itr=4).train(), log_dir="whole", seed=1)

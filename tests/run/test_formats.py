@@ -24,7 +24,7 @@ def test_format_1_opens_and_resumes():
     assert action == pytest.approx(0.2009507, abs=1e-6)
     assert load_snapshot(run)["env"].spec.max_path_length == 200
     before = table(run)
-    resume_experiment(run, n_itr=3)
+    resume_experiment(run, n_itr=3, trusted=True)
     after = table(run)[:3]  # with any columns that are new since, at the end
     assert [row[: len(before[0])] for row in after] == before
     assert load_policy(run).obs_stats.count == 48
@@ -36,7 +36,7 @@ def test_format_1_with_a_replay_buffer_opens_and_resumes():
     run = shutil.copytree(ROOT / "tests/fixtures/format-1-replay", "run")
     values = load_policy(run).q_values([[1, 0, 0.5, 0]])
     assert values[0].tolist() == pytest.approx([0.0639, 0.1768], abs=1e-4)
-    resume_experiment(run, n_itr=3)
+    resume_experiment(run, n_itr=3, trusted=True)
     assert load_progress(run)["ReplaySize"].tolist() == [16, 32, 48]
 
 

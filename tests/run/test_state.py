@@ -10,7 +10,16 @@ import numpy as np
 import pytest
 import torch
 
-from rlkit import BatchPolopt, LinearFeatureBaseline, logger, run_experiment
+from rlkit import (
+    PPO,
+    BatchPolopt,
+    LinearFeatureBaseline,
+    MLPPolicy,
+    load_policy,
+    load_progress,
+    logger,
+    run_experiment,
+)
 from tests.helpers import OwnGaussian, small, table
 from tests.toy_envs import Walk
 
@@ -122,3 +131,66 @@ def test_state_dict_can_be_overridden():
     run(Outside, "run", 2)
     run(Outside, "run", 5)
     assert outside["n"] == 5
+
+
+class Accumulating(BatchPolopt):
+    """It holds what a module's `state_dict` leaves out, and objects that training makes."""
+
+    def init_opt(self):
+        self.net = torch.nn.Linear(1, 1)
+        self.net.register_buffer("calls", torch.zeros(()), persistent=False)
+        self.lazy, self.grid = torch.nn.LazyLinear(1), np.zeros((2, 2))
+
+    def optimize_policy(self, itr, samples_data):
+        if itr == 0:
+            self.first = self.second = []
+            self.first.append(self.second)
+            self.row, self.block = self.grid[1], torch.zeros(4, dtype=torch.bfloat16)
+            self.half = self.block[2:]
+            self.net.late = torch.nn.Linear(1, 1)
+            self.net.register_buffer("added", torch.zeros(()))
+        (self.net.bias + self.net.late.bias).sum().backward()
+        self.net.calls += 1
+        self.net.added = self.net.added + 2
+        self.first.append(itr)
+        self.row += 1
+        self.half += 1
+        assert self.second[0] is self.first and "added" in self.net.state_dict()
+        numbers = [self.net.bias.grad, self.net.late.bias.grad, self.net.calls, self.net.added]
+        numbers += [len(self.second), self.grid.sum(), self.block.sum(), self.lazy(torch.ones(3))]
+        for index, number in enumerate(numbers):
+            logger.record_tabular(f"Held{index}", torch.as_tensor(number).item())
+
+
+@pytest.mark.filterwarnings("error")
+def test_gradients_buffers_views_and_shared_objects_survive_two_resumes():
+    for n_itr in 1, 2:
+        run(Accumulating, "parts", n_itr)
+    assert run(Accumulating, "parts", 4) == run(Accumulating, "whole", 4)
+    last = [load_progress("parts")[f"Held{index}"][-1] for index in range(7)]
+    assert last == [4, 4, 4, 8, 5, 8, 8]
+
+
+def test_a_state_in_memory_takes_an_algorithm_back():
+    algo = small(PPO, n_itr=1)
+    algo.train()
+    state, runs = algo.state_dict(), []
+    for _ in range(2):
+        algo.load_state_dict(state)
+        algo.n_itr = 3
+        algo.train()
+        runs.append(algo.policy.get_param_values())
+    assert np.array_equal(*runs)
+
+
+@pytest.mark.parametrize("policy", [MLPPolicy, OwnGaussian])
+def test_a_snapshot_holds_a_large_weight_once(policy):
+    def fn(variant):
+        network = MLPPolicy(Walk, (300, 300)) if policy is MLPPolicy else OwnGaussian(Walk)
+        if policy is OwnGaussian:
+            network.unused = torch.nn.Linear(300, 300).requires_grad_(False)
+        small(policy=network, n_itr=1).train()
+
+    file = run_experiment(fn, log_dir="run", seed=1) / "params.pt"
+    weight = max(load_policy(file, trusted=True).parameters(), key=torch.numel)
+    assert file.read_bytes().count(weight.detach().numpy().tobytes()) == 1

@@ -44,6 +44,7 @@ class Wide(Count):
     def __init__(self):
         super().__init__(end=None)
         self.action_space = spaces.Discrete(500)
+        self.handle = (number for number in ())  # it is replayed, since nothing can save this
 
 
 class Levelled(Signals):

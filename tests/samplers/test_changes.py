@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import gymnasium
 import numpy as np
 import pytest
-import torch
 
 from rlkit import (
     A3C,
@@ -19,7 +18,7 @@ from rlkit import (
     make_env,
 )
 from rlkit.samplers.backends import request_log
-from tests.helpers import OwnGaussian, assert_same, sample, small
+from tests.helpers import assert_same, small
 from tests.samplers.changing_envs import Levelled, Sampled, Scored, Wide
 from tests.toy_envs import Count, Walk
 from tests.training.helpers import cut, resumed_exactly, run
@@ -40,16 +39,6 @@ def stored_bytes(sampler):
 @pytest.mark.parametrize("whole_paths", [False, True])
 def test_an_env_that_samples_its_spaces_resumes_exactly(whole_paths):
     assert len(resumed_exactly(cut(Sampled, whole_paths=whole_paths))["Iteration"]) == 5
-
-
-def test_an_env_that_draws_from_torchs_generator_gets_a_warning_but_a_policy_does_not():
-    class Drawing(Walk):
-        def step(self, action):
-            return super().step(action + torch.rand(2).numpy())
-
-    with pytest.warns(UserWarning, match="torch's global generator"):
-        sample(Drawing, 4)
-    assert sample(Walk, 4, OwnGaussian(Walk))
 
 
 def test_an_endless_episode_is_stored_compactly_and_gets_a_warning():

@@ -120,15 +120,6 @@ def test_times_are_recorded_under_a_prefix_or_not_at_all():
     assert all(seconds > 0 for seconds in times.values())
 
 
-def test_an_env_that_draws_from_the_global_generator_is_warned_of():
-    class Careless(Count):
-        def observe(self):
-            return np.random.random(1)
-
-    with pytest.warns(UserWarning, match=r"self\.np_random"):
-        sample(Careless, 3)
-
-
 @pytest.mark.parametrize("n_parallel", [1, 2])
 def test_call_reaches_every_env(n_parallel):
     with counting(n_parallel=n_parallel) as sampler:

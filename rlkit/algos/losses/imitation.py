@@ -18,7 +18,6 @@ from rlkit.optimizers.minibatches import minibatches, take_steps
 from rlkit.policies.distributions import Joint, central_action
 from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.training.samples_data import concatenate_paths
 from rlkit.types import Path, SamplesData, Schedule
@@ -31,8 +30,6 @@ class ImitationLoss(LossTerm):
     noise, and minus the log-probability in discrete ones. The label is a path's `expert_actions`,
     or else its `actions`. `validation_share` of the paths are held out, for `<name>ValidationLoss`.
     """
-
-    __rlkit_keys__ = Keys(fixed={"training": "_training", "validation": "_validation"})
 
     def __init__(
         self,

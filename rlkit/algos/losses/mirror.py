@@ -11,7 +11,6 @@ from rlkit.algos.losses.term import LossTerm
 from rlkit.checks import InputError
 from rlkit.policies.distributions import central_action
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys
 from rlkit.tracing.marks import traceable
 from rlkit.types import SamplesData, Schedule
 
@@ -19,7 +18,6 @@ from rlkit.types import SamplesData, Schedule
 class _Mirror:
     """x -> signs * x[indices]"""
 
-    __rlkit_keys__ = Keys(fixed={"indices": "indices", "signs": "signs"})
     __rlkit_constant__ = True
 
     def __init__(self, what: str, indices: Sequence[int], signs: Sequence[float] | None) -> None:
@@ -48,8 +46,6 @@ class MirrorLoss(LossTerm):
     The action is the policy's mean, or its probabilities in discrete columns. The mirror image of a
     flat vector x is `signs * x[indices]`. Raw observations are mirrored, before any normalisation.
     """
-
-    __rlkit_keys__ = Keys(fixed={"obs": "_obs", "action": "_action"})
 
     def __init__(
         self,

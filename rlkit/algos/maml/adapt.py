@@ -62,6 +62,7 @@ def adapt(
     sampler = VectorizedSampler(
         env, policy, 1, max_path_length, n_envs, True, n_parallel, seed=seed
     )
+    sampler.__rlkit_evaluates__ = True
     request_states(baseline, sampler)
     with sampler, isolated_globals(seed):
         tasks = sampler.sample_tasks(n_tasks) if tasks is None else tasks

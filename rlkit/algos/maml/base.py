@@ -25,7 +25,6 @@ from rlkit.envs.tasks.contract import require_tasks
 from rlkit.policies.layers import second_derivatives
 from rlkit.policies.modules import Weights, evaluation_mode
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys
 from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.columns import batch_columns, record_task_episodes
@@ -51,7 +50,7 @@ class BatchMAMLPolopt(BatchPolopt):
     eval_episodes: new tasks in an evaluation, each played once after adapting to it.
     """
 
-    __rlkit_keys__ = Keys(transient=("_last_inner_loop",))
+    _not_saved = ("_last_inner_loop",)
     _last_inner_loop: InnerLoop | None = None
     __rlkit_refused_arguments__: ClassVar = {
         "baseline_prefits": "MAML always fits the baseline first, so it has no baseline_prefits",

@@ -24,7 +24,6 @@ from rlkit.optimizers.conjugate_gradient import Product, flat_gradient, hessian_
 from rlkit.policies.divergence import kl_between, probability_ratio
 from rlkit.policies.modules import Weights, evaluation_mode, trainable_weights
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys
 from rlkit.types import SamplesData
 
 INNER_LOSSES = ("ratio", "log_likelihood")
@@ -58,13 +57,10 @@ def default_n_envs(env: EnvRecipe, n_tasks: int, paths_per_task: int) -> int:
 class InnerLoop:
     """With `first_order`, the inner gradients count as constants in the meta-gradient."""
 
-    __rlkit_keys__ = Keys(
-        saved={"policy": "policy", "loss_kind": "loss_kind", "first_order": "first_order"},
-        transient=("can_vmap",),
-    )
     policy: StochasticPolicy
     loss_kind: str = "ratio"
     first_order: bool = False
+    _not_saved = ("can_vmap",)
     can_vmap: bool | None = field(default=None, compare=False)  # found on first use
 
     def start(self, n_tasks: int) -> list[Weights]:

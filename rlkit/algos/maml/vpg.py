@@ -15,7 +15,6 @@ from rlkit.algos.losses.term import LossTerm
 from rlkit.algos.maml.base import BatchMAMLPolopt
 from rlkit.optimizers.adam import Adam
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys
 from rlkit.training.samples_data import concatenate_paths
 from rlkit.types import Baseline, SamplesData, Schedule
 
@@ -31,7 +30,6 @@ class MAMLVPG(BatchMAMLPolopt):
     extra_losses: LossTerm objects, added to every step's loss.
     """
 
-    __rlkit_keys__ = Keys(parts={"_descent": GradientDescent})
     n_epochs = 1
 
     def __init__(

@@ -20,7 +20,6 @@ from rlkit.policies.modules import evaluation_mode
 from rlkit.policies.random import RandomPolicy
 from rlkit.policies.statistics import update_obs_stats
 from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.columns import batch_columns
@@ -47,7 +46,7 @@ class ModelBasedPolopt(TRPO):
     start_from_data: start imagined paths from any real observation, not only from resets.
     """
 
-    __rlkit_keys__ = Keys(fixed={"rules": "_rules"})
+    _not_saved = ("_rules",)
 
     def __init__(
         self,

@@ -11,6 +11,7 @@ from rlkit.algos.model_based.rules import TaskRules
 from rlkit.checks import InputError, check_choice, check_int, check_optional_int
 from rlkit.envs.batch.env_set import EnvSet, Unit, batches_of
 from rlkit.envs.batch.slot import Message
+from rlkit.envs.learned import Learners
 from rlkit.envs.origin import Origin
 from rlkit.envs.recipe import EnvRecipe, make_env
 from rlkit.envs.spec import check_fit
@@ -107,6 +108,7 @@ class ModelBatch:
         self.env, self.spec, self.indices = source, source.env.spec, indices
         self._seed = derive_seed(seed, "build", indices[0])
         self._real: Unit | None = None
+        self.learners = Learners(None)
         self._obs = np.zeros((len(indices), self.spec.observation_space.flat_dim), np.float32)
         self._first_timesteps, self._n_steps = np.zeros((2, len(indices)), int)
         self._members: np.ndarray | None = None  # of each row, once they have tasks

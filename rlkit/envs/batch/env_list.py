@@ -7,6 +7,7 @@ from operator import or_
 from typing import Any
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from rlkit.envs.batch.infos import copy_info, only_immutables
 from rlkit.envs.batch.slot import EnvSlot
@@ -46,6 +47,7 @@ class EnvList:
         self._describe, self._may_be_cut = describe, job.until == "step"
         cuts = []
         for slot in self.slots:
+            slot.learners.take(job.learned, job.is_evaluation)
             takes_part = job.quotas[slot.index] > 0
             if takes_part and job.tasks is not None:
                 slot.set_task(job.tasks[slot.index], job.seed)
@@ -81,7 +83,10 @@ class EnvList:
 
     def step(self, rows: list[int], actions: np.ndarray) -> Step:
         if rows is not self._rows:
-            self._rows, self._steps = rows, [self.slots[row].env.step for row in rows]
+            self._rows, slots = rows, [self.slots[row] for row in rows]
+            self._steps = [
+                (slot.globals.around(slot.env.step), slot.globals.bits) for slot in slots
+            ]
         given = env_actions(self.spec.action_space, actions)
         results: list[Any] = []
         if not self._together:
@@ -97,15 +102,19 @@ class EnvList:
 
     def _step(self, steps: Any, actions: Any, results: list[Any]) -> Any:
         """Adds to `results`, and returns the last."""
+        outer_bits = get_bit_generator()
         try:
             # An env's StopIteration would quietly end a `map`.
-            for step, action in zip(steps, actions, strict=True):
+            for (step, bits), action in zip(steps, actions, strict=True):
+                set_bit_generator(bits)
                 results.append(step(action))
         except BadValue as error:  # from one of rlkit's wrappers
             raise error.located(self._describe(self._rows[len(results)])) from None
         except Exception as error:
             error.add_note(f"It was raised by {self._describe(self._rows[len(results)])}.")
             raise
+        finally:
+            set_bit_generator(outer_bits)
         return results[-1]
 
     def _read_together(self, results: list[Any]) -> Step | None:

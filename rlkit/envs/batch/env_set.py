@@ -23,6 +23,7 @@ class EnvSet:
     n_envs: int
     purpose: str = "sampling"
     is_on_workers: bool = False
+    is_trusted: bool = True  # whether the saved states of the envs may hold code
 
     @property
     def n_units(self) -> int:

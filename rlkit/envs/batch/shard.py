@@ -10,14 +10,16 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rlkit.checks import InputError
+from rlkit.envs.batch.env_crawl import VectorEnvCrawl
+from rlkit.envs.batch.outside import OwnGlobals, used_outside
 from rlkit.envs.batch.slot import Message
 from rlkit.envs.batch.vector_access import call_rows, seed_generators, seeded, set_attribute
-from rlkit.envs.batch.vector_state import load_state, state_of
 from rlkit.envs.batch.vector_stepper import VectorStepper
+from rlkit.envs.learned import Learners
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.states import StateReader
 from rlkit.envs.tasks.contract import task_method
-from rlkit.envs.vector import Registration, build_vector_env, parameters_of_source
+from rlkit.envs.vector import Registration, build_vector_env, parameters_of_source, vector_layers
 from rlkit.run.seeds import derive_seed, isolated_globals
 from rlkit.run.stored import load_stored
 from rlkit.types import Cut, Step
@@ -50,6 +52,9 @@ class Shard:
             self.env = build_vector_env(origin.source, origin.kwargs, len(self.indices), seed)
         seed_generators(self.env, derive_seed(seed, "env"))
         self._stepper = VectorStepper(self.env, self._recipe, self.indices[0])
+        self.learners, self._globals = Learners(self.env), OwnGlobals(seed)
+        self._crawl = VectorEnvCrawl(vector_layers(self.env)[::-1])
+        self._globals.add_to(self._crawl, used_outside(self._crawl))
 
     def _follows_reset_seed(self) -> bool:
         with warnings.catch_warnings(record=True) as caught, isolated_globals(self._seed):
@@ -67,6 +72,7 @@ class Shard:
             self.close()
             self._build(derive_seed(job.seed, "build", self.indices[0]))
             self._repeat(self._messages, self._tasks)
+        self.learners.take(job.learned, job.is_evaluation)
         if job.tasks is not None:
             self._set_tasks(job.tasks[self.indices.start : self.indices.stop], job.seed)
         self._stepper.describe = describe
@@ -89,16 +95,18 @@ class Shard:
             )
 
     def reset(self, rows: list[int], seeds: list[int | None], options: list[Any]) -> np.ndarray:
-        if not self._resets_all:
-            return self._stepper.reset(rows, options[0])
-        self._resets_all = False
-        return self._stepper.reset_all(None if self._is_rebuilt_to_seed else seeds[0], options[0])
+        with self._globals:
+            if not self._resets_all:
+                return self._stepper.reset(rows, options[0])
+            self._resets_all, seed = False, None if self._is_rebuilt_to_seed else seeds[0]
+            return self._stepper.reset_all(seed, options[0])
 
     def first_timesteps(self, rows: list[int]) -> Sequence[int]:
         return ()
 
     def step(self, rows: list[int], actions: np.ndarray) -> Step:
-        return self._stepper.step(actions)
+        with self._globals:
+            return self._stepper.step(actions)
 
     def state_reader(self, space: Any, describe: Callable[[int], str]) -> StateReader:
         return StateReader(self.env, space, describe)
@@ -148,7 +156,7 @@ class Shard:
     def get_state(self) -> dict[str, Any]:
         """`task` and `record` are those of a single env, which a shard does not have."""
         state: dict[str, Any] = {"task": None, "record": None, "tasks": self._tasks}
-        state["env"] = state_of(self.env)
+        state["now"] = self._crawl.save()
         if self._cuts:
             observations, timesteps, policy_states = zip(*self._cuts.values(), strict=True)
             state["cuts"] = list(self._cuts), np.array(observations), timesteps, policy_states
@@ -162,7 +170,8 @@ class Shard:
             return True
         # An env or a wrapper may make its arrays and its generators only when it is reset.
         self._stepper.reset_all(None if self._is_rebuilt_to_seed else 0, None)
-        if not load_state(self.env, state["env"]):
+        self._crawl.load(state["now"], self._stepper.device or "cpu")
+        if not self._crawl.covers(state["now"]["lost"]):
             return "cuts" not in state
         if "cuts" in state:
             rows, *columns = copy.deepcopy(state["cuts"])

@@ -1,7 +1,8 @@
-"""One env of a sampler, with the record from which another process can restore it.
+"""One env of a sampler, with what another process needs to restore it.
 
-Simulators cannot be pickled in mid-episode, but a seeded reset and the same actions lead to the
-same state. So an env is stored as its last seed and the actions since, and these are replayed.
+An env that the crawl sees whole is saved as it is. A simulator cannot be, but a seeded reset and
+the same actions lead it to the same state. So such an env is stored as what the crawl saw before
+its last seeded reset, that seed and the actions since, and these are replayed.
 """
 
 import copy
@@ -14,8 +15,11 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import InputError
+from rlkit.envs.batch.env_crawl import EnvCrawl
+from rlkit.envs.batch.outside import OwnGlobals, used_outside
 from rlkit.envs.copies import close_env, open_copies, turn_at
-from rlkit.envs.generators import EnvGenerators, attribute_holders, drawing_from, seed_spaces
+from rlkit.envs.generators import attribute_holders, drawing_from, seed_spaces
+from rlkit.envs.learned import Learned, Learners
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import env_actions
 from rlkit.envs.spec import env_method, layers, spec_of
@@ -32,7 +36,7 @@ Message = bytes | None  # a stored pickle of (a method, or None to set an attrib
 def build_seeded(recipe: EnvRecipe, seed: int) -> Any:
     """A copy that is reproducible even in what it draws before its first reset."""
     with isolated_globals(seed):
-        env = recipe.build()
+        env = recipe.__rlkit_build__()
     layers(env)[-1].np_random = derive_generator(seed, "env")
     seed_spaces(env, seed)
     return env
@@ -45,8 +49,15 @@ class EnvSlot:
         self.index, self.turn = index, turn_at(self.env)
         open_copies[self] = recipe.origin.name
         self.spec = spec_of(self.env) if recipe.agents else recipe.spec
-        self._remembering = [x for x in layers(self.env) if hasattr(type(x), "state_dict")]
-        self._generators = EnvGenerators(self.env)
+        self.learners, self.globals = Learners(self.env), OwnGlobals(self._seed)
+        self.learners.take(Learned(), is_frozen=False)  # so that a replay knows their inputs
+        self._crawl = crawl = EnvCrawl(attribute_holders(self.env)[::-1])
+        self.globals.add_to(crawl, used := used_outside(crawl))
+        # A layer that needs a `state_dict` may have state that its attributes do not show.
+        saves_itself = any(hasattr(type(layer), "state_dict") for layer in crawl.layers)
+        self.is_replayed: bool | None = None  # the first episode shows if it makes a simulator
+        if saves_itself or "state" in used or not crawl.is_whole():
+            self.is_replayed = True
         self._n_calls = 0
         self._task: tuple[int, Any, int] | None = None  # the calls before it, the task, its seed
         self.running: Cut | None = None  # where a batch cut the running episode
@@ -55,27 +66,37 @@ class EnvSlot:
     def reset(self, seed: int | None, options: Any, may_be_cut: bool) -> Any:
         """Seeding is slow, so only an env's first reset in each batch has a seed."""
         self.running = None
-        if may_be_cut:
+        if may_be_cut and self.is_replayed is not False:
             if seed is not None:
-                self._record = {"seed": seed, "first_call": self._n_calls, **self._memory()}
+                self._record = {
+                    "seed": seed,
+                    "first_call": self._n_calls,
+                    "start": self._crawl.save(),
+                }
                 self._record.update(options=[], actions=[], call_steps=[])
             self._record["options"].append(options and copy.deepcopy(options))
-        return reset_env(self.env, seed, options)[0]
+        with self.globals:
+            return reset_env(self.env, seed, options)[0]
 
     def cut(self, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
         """Keep a batch's actions for the episode that it left running.
 
         `resets` are the steps of the batch before which the env was reset.
         """
-        if resets:
+        self.running = cut
+        if self.is_replayed is None:
+            self.is_replayed = bool(self._crawl.save()["lost"])
+        if not self.is_replayed:
+            self._record = {}
+        elif resets:
             self._record["lengths"] = np.diff(resets).tolist()  # of the episodes before this one
             self._record["actions"] = [sparse_rows(actions[resets[0] :])]
         else:
             self._record["actions"].append(sparse_rows(actions))
-        self.running = cut
 
     def set_task(self, task: Any, seed: int) -> None:
-        with drawing_from(layers(self.env)[-1], derive_seed(seed, "task", self.index)):
+        own_seed = derive_seed(seed, "task", self.index)
+        with drawing_from(layers(self.env)[-1], own_seed), isolated_globals(own_seed):
             task_method(self.env, "set_task")(copy.deepcopy(task))
         self._task, self.running = (self._n_calls, task, seed), None
 
@@ -92,7 +113,7 @@ class EnvSlot:
         if method is not None and not any(hasattr(layer, method) for layer in layers(self.env)):
             raise InputError(f"the env has no method {method!r}")
         self._n_calls += 1
-        if self.running is not None:
+        if self.running is not None and self._record:
             self._record["call_steps"].append(self.running.timestep)
         if message is None:
             return []
@@ -104,45 +125,56 @@ class EnvSlot:
             found = env_method(self.env, method)
             return [found(*args, **kwargs) if callable(found) else found]
 
-    def _memory(self) -> dict[str, Any]:
-        """What the env carries from one episode into the next."""
-        memory = [copy.deepcopy(layer.state_dict()) for layer in self._remembering]
-        return {"memory": memory, "generators": self._generators.get_states()}
-
     def close(self) -> None:
         open_copies.pop(self, None)
         close_env(self.env)
 
     def get_state(self) -> dict[str, Any]:
-        if self.running is None:
-            return {"task": self._task, **self._memory(), "record": None}
-        self._record["actions"] = [actions := join_rows(self._record["actions"])]
-        record = copy.deepcopy(self._record | {"actions": actions})
-        record.update(observation=self.running.observation, policy_state=self.running.policy_state)
-        memory = {key: record.pop(key) for key in ("memory", "generators")}
-        return {"task": self._task, **memory, "record": record}
+        """`now` is what the crawl sees. A replay makes that anew, apart from what a normaliser has
+        put out, since its statistics have moved with the other envs' steps."""
+        cut = self.running and tuple(self.running)
+        state: dict[str, Any] = {"task": self._task, "cut": cut, "record": None, "now": None}
+        if cut and self._record:
+            self._record["actions"] = [actions := join_rows(self._record["actions"])]
+            lists = {key: copy.copy(value) for key, value in self._record.items()}
+            state["record"] = lists | {"actions": actions, "raw": self.learners.last_input()}
+        if state["record"] is None or self.learners.normalizers:
+            state["now"] = self._crawl.save()
+        return state
 
     def restore(self, state: dict[str, Any] | None, calls: Sequence[Message]) -> bool:
-        """Bring a new env to `state`. False if its episode did not replay and was given up."""
-        state = state or {"task": None, "memory": None, "record": None}
-        record = state["record"]
+        """Bring a new env to `state`. False if its episode could not go on and was given up."""
+        state = state or {"task": None, "cut": None, "record": None, "now": None}
+        record, now = state["record"], state["now"]
+        first = record["start"] if record else now
         if state["task"] is not None:
             self._catch_up(calls, state["task"][0])
             self.set_task(*state["task"][1:])
         self._catch_up(calls, record["first_call"] if record else len(calls))
-        if state["memory"] is not None:
-            for layer, memory in zip(self._remembering, state["memory"], strict=True):
-                layer.load_state_dict(copy.deepcopy(memory))
-            self._generators.set_states(state["generators"])
-        replayed = record is None or self._replay(record, calls)
+        if first is not None:
+            if first["lost"]:  # it had made a simulator, which only a reset makes again
+                self.reset(0, None, may_be_cut=False)
+            self._crawl.load(first)
+        self.is_replayed = True if record else self.is_replayed
+        goes_on = (
+            self._replay(record, state["cut"], calls) if record else not (first and first["lost"])
+        )
         self._catch_up(calls, len(calls))
-        return replayed
+        if state["cut"] and goes_on:
+            self.running = Cut(*copy.deepcopy(state["cut"]))
+            if record is None:
+                self.is_replayed = False
+            elif now is not None:
+                self._crawl.load(now)
+        return goes_on or not state["cut"]
 
     def _catch_up(self, calls: Sequence[Message], stop: int) -> None:
         for message in calls[self._n_calls : stop]:
             self.call(message)
 
-    def _replay(self, record: dict[str, Any], calls: Sequence[Message]) -> bool:
+    def _replay(
+        self, record: dict[str, Any], cut: tuple[Any, ...], calls: Sequence[Message]
+    ) -> bool:
         resets = list(accumulate(record["lengths"], initial=0))
         options = dict(zip(resets, record["options"], strict=True))
         call_steps = [resets[-1] + step for step in record["call_steps"]]
@@ -154,16 +186,15 @@ class EnvSlot:
             elif ended:
                 return False
             self._catch_up(calls, record["first_call"] + bisect_right(call_steps, step))
-            observation, _, terminated, truncated, _ = self.env.step(action)
+            with self.globals:
+                observation, _, terminated, truncated, _ = self.env.step(action)
             ended = read_flag("terminated", terminated) or read_flag("truncated", truncated)
-        flat = self.spec.observation_space.flatten(observation)
-        if ended or not np.array_equal(flat, record["observation"]):
-            return False
-        self._catch_up(calls, len(calls))
+        seen, saved = self.spec.observation_space.flatten(observation), cut[0]
+        if record["raw"] is not None:
+            seen, saved = self.learners.last_input(), record["raw"]
         self._record.update(call_steps=list(record["call_steps"]), lengths=list(record["lengths"]))
         self._record["actions"] = [record["actions"]]
-        self.running = Cut(flat, step + 1 - resets[-1], record["policy_state"])
-        return True
+        return not ended and np.array_equal(seen, saved)
 
 
 def _set_attribute(env: Any, name: str, value: Any) -> None:

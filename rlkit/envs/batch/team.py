@@ -26,7 +26,6 @@ from rlkit.envs.values import (
     shown,
     write_observation,
 )
-from rlkit.run.keys import Keys
 
 # The last column of an agent's row in the team's observation.
 ABSENT, PRESENT, NEW = 0, 1, 2
@@ -39,7 +38,6 @@ REWARD, TERMINATED, LEFT, AGE = range(4)
 class ParallelId:
     """An id in PettingZoo's registry, as a function that builds the env."""
 
-    __rlkit_keys__ = Keys(fixed={"id": "id"})
     id: str
 
     def __call__(self, **kwargs: Any) -> Any:
@@ -80,15 +78,6 @@ class Team(gymnasium.Env):
     Observations that are vectors of different lengths are padded with zeros to the longest.
     """
 
-    __rlkit_keys__ = Keys(
-        saved={"env": "_env", "rows": "_rows", "ages": "_ages", "owed": "_owed"},
-        fixed={
-            "lengths": "_lengths",
-            "scale": "_scale",
-            "agent_spec": "agent_spec",
-            "unmasked": "_unmasked",
-        },
-    )
     _unmasked: Any = None  # an agent's own observation space, if `add_masks` has changed it
 
     def __init__(self, env: Any) -> None:
@@ -251,13 +240,6 @@ class Team(gymnasium.Env):
             mask = flat_mask(self.agent_spec.action_space, mask)
             observation = masked_observation(self._unmasked, observation, mask)
         write_observation(self.agent_spec.observation_space, self._rows[index, :-1], observation)
-
-    def state_dict(self) -> Any:
-        return getattr(self._env, "state_dict", lambda: None)()
-
-    def load_state_dict(self, state: Any) -> None:
-        if state is not None:
-            self._env.load_state_dict(state)
 
     def inner_envs(self) -> list[Any]:
         """The PettingZoo env, and the one within its wrappers."""

@@ -10,7 +10,6 @@ from gymnasium.vector import VectorEnv
 from rlkit.checks import InputError
 from rlkit.envs.spec import env_method, unwrapped
 from rlkit.envs.vector import layer_with
-from rlkit.run.keys import Keys
 
 _METHODS = {
     "sample_tasks": "sample_tasks(n), which draws a list of n tasks from self.np_random",
@@ -51,8 +50,6 @@ class AppendTaskContext(gymnasium.Wrapper, RecordConstructorArgs):
     Those are the env's `task_context(task)` if it has that method, and else the task itself. Until
     `set_task` is called, each episode draws a new task, so that any algorithm can learn them all.
     """
-
-    __rlkit_keys__ = Keys(saved={"is_set": "_is_set", "context": "_context"})
 
     def __init__(self, env: gymnasium.Env) -> None:
         RecordConstructorArgs.__init__(self)

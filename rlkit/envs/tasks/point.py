@@ -8,8 +8,6 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from rlkit.run.keys import Keys
-
 
 class PointEnvRandGoal(gymnasium.Env):
     """A point starts at the origin and must reach a goal that it does not observe.
@@ -19,7 +17,6 @@ class PointEnvRandGoal(gymnasium.Env):
     axes.
     """
 
-    __rlkit_keys__ = Keys(saved={"position": "_position"})
     max_path_length = 100
 
     def __init__(self, render_mode: str | None = None) -> None:

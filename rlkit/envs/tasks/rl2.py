@@ -19,7 +19,6 @@ from rlkit.envs.reading import MASK_NAMES, ReadAs
 from rlkit.envs.spec import spec_of, with_read_as
 from rlkit.envs.tasks.contract import require_tasks, task_method
 from rlkit.envs.values import check_step, read_flag, read_info, read_reset, read_reward
-from rlkit.run.keys import Keys
 from rlkit.run.seeds import derive_seed
 
 # The infos of the steps that end a trial's first and last episode.
@@ -40,17 +39,6 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
     The last action is in the env's own units. So the observations are the same whether `normalize`
     and `with_action_mask` are applied inside this wrapper or outside it.
     """
-
-    __rlkit_keys__ = Keys(
-        saved={
-            "is_set": "_is_set",
-            "options": "_options",
-            "episode": "_episode",
-            "steps": "_steps",
-            "return": "_return",
-        },
-        fixed={"inner": "_inner", "mask": "_mask", "vector_space": "_vector_space"},
-    )
 
     def __init__(self, env: Any, n_episodes: int, *, read_as: ReadAs = None) -> None:
         self.n_episodes = check_int("n_episodes", n_episodes)

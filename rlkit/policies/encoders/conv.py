@@ -17,7 +17,6 @@ from rlkit.policies.encoders.mlp import (
     check_weights,
     initialized,
 )
-from rlkit.run.keys import Keys
 
 # Filters, their sizes and their strides: DQN's (Mnih et al., 2015), and a stack for small images.
 _LARGE, _SMALL = ((32, 64, 64), (8, 4, 3), (4, 2, 1)), ((16, 32), (3, 3), (1, 2))
@@ -68,14 +67,6 @@ class ConvNet(nn.Module):
     `convs` are those of the first image, `image`. `more_convs` are those of `more_images`.
     """
 
-    __rlkit_keys__ = Keys(
-        fixed={
-            "image": "image",
-            "more_images": "more_images",
-            "small_images": "small_images",
-            "arguments": "arguments",
-        }
-    )
     more_images: tuple[ImageLayout, ...] = ()
     small_images: tuple[ImageLayout, ...] = ()  # scaled, but not convolved
     more_convs: Any

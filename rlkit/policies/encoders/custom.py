@@ -11,7 +11,6 @@ from rlkit.envs.spec import EnvSpec
 from rlkit.policies.encoders.mlp import MLP
 from rlkit.policies.layers import check_layers, pickled, prepare_layers, trial_observations
 from rlkit.policies.modules import evaluation_mode
-from rlkit.run.keys import Keys
 
 
 class EncoderNet(nn.Module):
@@ -20,9 +19,6 @@ class EncoderNet(nn.Module):
     With `scales_pixels`, the encoder gets images scaled by their bounds, as convolutions do.
     """
 
-    __rlkit_keys__ = Keys(
-        fixed={"space": "space", "n_features": "n_features", "scales_pixels": "scales_pixels"}
-    )
     head: MLP
     pixel_offset: Tensor
     pixel_scale: Tensor

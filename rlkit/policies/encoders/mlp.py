@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlkit.checks import InputError, check_choice, check_int, check_limit
-from rlkit.run.keys import Keys
 
 # A snapshot stores these by name. The first spelling is the one that is called.
 _SPELLINGS: dict[str, tuple[Any, ...]] = {
@@ -54,8 +53,6 @@ def initialized(layer: Any, gain: float = math.sqrt(2)) -> Any:
 
 class MLP(nn.Module):
     """(N, sizes[0]) -> (N, sizes[-1]), with the nonlinearity between its linear layers."""
-
-    __rlkit_keys__ = Keys(saved={"nonlinearity": "nonlinearity"})
 
     def __init__(self, sizes: Sequence[int], nonlinearity: Any, output_gain: float) -> None:
         super().__init__()

@@ -26,6 +26,7 @@ _RECIPE_DEFAULTS = {
     "episodes_per_trial": 0,
     "wrappers": (),
     "inner_id": None,
+    "learned": None,
 }
 
 

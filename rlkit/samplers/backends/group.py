@@ -7,9 +7,11 @@ from rlkit.checks import InputError
 from rlkit.envs.batch.env_set import EnvSet, Unit, batches_of
 from rlkit.envs.batch.infos import drop_unpicklable
 from rlkit.envs.generators import attribute_holders
+from rlkit.envs.learned import Batch
 from rlkit.logger.text import warn
 from rlkit.run.context import one_blas_thread
 from rlkit.run.seeds import derive_seed, drawn_globals, isolated_globals
+from rlkit.run.trust import trusting
 from rlkit.samplers.calls import CallHistory, Message
 from rlkit.samplers.loop import Job, Report, StepLoop
 from rlkit.samplers.totals import ATARI_PATIENCE, EndsWhenStuck, add_up, steps_per_trace
@@ -23,9 +25,12 @@ class Share(NamedTuple):
     traces: list[Trace]
     policy_time: float
     env_time: float
-    drew_globals: bool  # whether an env used a global generator
+    drew_globals: bool  # whether an env used a global generator that it has no stream of
     episodes: list[Episode]  # in place of the traces, if the job wants totals
     dropped_infos: set[str]  # the keys of entries that cannot leave a worker
+    normalized: list[Batch]  # what the normalisers of each unit have seen
+    has_wrappers: bool  # others that may learn
+    is_replayed: bool  # whether a snapshot holds the actions of the running episodes
 
 
 def warn_of_lost_episodes(lost: list[int | range], occasion: str) -> None:
@@ -34,7 +39,7 @@ def warn_of_lost_episodes(lost: list[int | range], occasion: str) -> None:
         warn(
             f"envs {envs} did not replay to their saved observations, so they go on from new "
             f"episodes and this {occasion} is not exact. An env that remembers across episodes "
-            "needs state_dict() and load_state_dict()"
+            "outside its attributes, as in a simulator, needs state_dict() and load_state_dict()"
         )
     elif lost:
         warn(
@@ -52,8 +57,10 @@ class EnvGroup:
         self.units: list[Unit] = []
 
     def handle(self, name: str, seed: int, args: tuple[Any, ...], report: Report) -> Any:
-        """Code that draws from a global generator gets the same numbers as in a worker of the
+        """A policy that draws from a global generator gets the same numbers as in a worker of the
         same share, and leaves the learner's alone."""
+        if name == "get_states":  # it draws nothing, and comes with every snapshot
+            return [unit.get_state() for unit in self.units]
         self._globals_seed = derive_seed(seed, "globals", self.indices[0])
         with isolated_globals(self._globals_seed), one_blas_thread():
             return getattr(self, name)(report, *args)
@@ -71,16 +78,18 @@ class EnvGroup:
             if len(seen) < len(self.units):
                 raise InputError("the env function must build a new env each time it is called")
             state = states and states[index]
-            try:
-                is_restored = unit.restore(state, calls.messages)
-            except Exception:
-                if not (state and state["record"]):
-                    raise
-                # An env that has left its record may refuse the old actions, as a masked one does.
-                self.units.pop().close()
-                self.units.append(envs.build(index, seed))
-                self.units[-1].restore(state | {"record": None}, calls.messages)
-                is_restored = False
+            with trusting(envs.is_trusted):
+                try:
+                    is_restored = unit.restore(state, calls.messages)
+                except Exception:
+                    if not (state and state["record"]):
+                        raise
+                    # An env that has left its record may refuse old actions, as a masked one does.
+                    self.units.pop().close()
+                    self.units.append(envs.build(index, seed))
+                    before = {"cut": None, "record": None, "now": state["record"]["start"]}
+                    self.units[-1].restore(state | before, calls.messages)
+                    is_restored = False
             if not is_restored:
                 lost.append(getattr(unit, "indices", index))
             report(0)
@@ -90,6 +99,7 @@ class EnvGroup:
         had_torch, env = "torch" in sys.modules, self._envs.recipe
         traces: list[Trace] = []
         episodes: list[Episode] = []
+        seen: list[Batch] = []
         policy_time, env_time, n_steps = 0.0, 0.0, 0
 
         def report_all(steps: int) -> None:
@@ -109,11 +119,15 @@ class EnvGroup:
                 episodes += add_up(loop.run(report_all, steps_per_trace(env)), env, job.discount)
             policy_time, env_time = policy_time + loop.policy_time, env_time + loop.env_time
             n_steps += loop.n_transitions
+            units = getattr(batch, "slots", [batch])
+            seen += [unit.learners.seen() for unit in units if unit.learners.normalizers]
         drawn = drawn_globals(self._globals_seed) - job.actor.global_generators
         drew_globals = bool(drawn if had_torch else drawn - {"torch"})
         sent = [infos for trace in traces for infos in trace.env_infos if self._envs.is_on_workers]
         dropped = set().union(*map(drop_unpicklable, sent))
-        return Share(traces, policy_time, env_time, drew_globals, episodes, dropped)
+        first = self.units[0]
+        kind = first.learners.wrappers is not None, bool(getattr(first, "is_replayed", False))
+        return Share(traces, policy_time, env_time, drew_globals, episodes, dropped, seen, *kind)
 
     def call(self, report: Report, message: Message, attribute: str | None) -> list[Any]:
         """`attribute` says what the message sets, for whoever keeps a history of the requests."""
@@ -125,8 +139,11 @@ class EnvGroup:
             raise InputError(f"the env's sample_tasks({n}) gave {len(tasks)} tasks")
         return tasks
 
-    def get_states(self, report: Report) -> list[dict[str, Any]]:
-        return [unit.get_state() for unit in self.units]
+    def get_wrappers(self, report: Report) -> dict[str, Any] | None:
+        """The state of those wrappers of env 0 that may learn."""
+        wrappers = self.units[0].learners.wrappers
+        saved = wrappers.save() if wrappers and self.indices[0] == 0 else None
+        return saved if saved and saved["roots"] else None
 
     def close(self) -> None:
         while self.units:

@@ -1,0 +1,198 @@
+"""What an env's wrappers learn in training, and how that reaches other copies of the env.
+
+gymnasium's `NormalizeObservation` and `NormalizeReward` keep statistics in each copy. A sampler
+pools them: every copy begins a batch with the statistics of all earlier batches of all copies, so
+the workers never wait for each other. Of any other wrapper, the state of env 0 stands for all.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
+from weakref import WeakKeyDictionary
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, vector
+from gymnasium.wrappers.utils import RunningMeanStd, update_mean_var_count_from_moments
+
+from rlkit.checks import InputError
+from rlkit.envs.batch.env_crawl import EnvCrawl
+from rlkit.run.contents import kind_of
+from rlkit.run.trust import is_trusting, trusting
+
+Moments = tuple[np.ndarray, np.ndarray, float]  # a mean, a variance and a count
+Batch = list[tuple[str, Moments, Moments]]  # a normaliser's name, its start, and what it then saw
+
+_NORMALIZERS = {
+    "obs_rms": (NormalizeObservation, vector.NormalizeObservation),
+    "return_rms": (NormalizeReward, vector.NormalizeReward),
+}
+
+
+@dataclass(frozen=True)
+class Learned:
+    """statistics: those of each normaliser, under names such as "obs_rms 1".
+    wrappers: the saved state of env 0's other wrappers, which runs code only if `is_trusted`.
+    """
+
+    statistics: Mapping[str, Moments] = field(default_factory=dict)
+    wrappers: dict[str, Any] | None = None
+    is_trusted: bool = True
+
+    def __bool__(self) -> bool:
+        return bool(self.statistics or self.wrappers)
+
+    def __rlkit_to_plain__(self) -> dict[str, Any]:
+        return {"statistics": dict(self.statistics), "wrappers": self.wrappers}
+
+    @classmethod
+    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
+        return cls(plain["statistics"], plain["wrappers"], is_trusting())
+
+
+_by_policy: WeakKeyDictionary[Any, Learned] = WeakKeyDictionary()
+
+
+def learned_with(policy: Any) -> Learned:
+    """What the wrappers learned while this policy was trained. It follows the policy to any env."""
+    with suppress(TypeError, KeyError):  # not every object can be a key
+        return _by_policy[policy]
+    return Learned()
+
+
+def note_learned(policy: Any, learned: Learned) -> None:
+    with suppress(TypeError):
+        _by_policy[policy] = learned
+
+
+def refuse_unnormalized(trained: Iterable[str], now: Iterable[str]) -> None:
+    """Both are the names of an env's normalisers."""
+    if any(name.startswith("obs") for name in set(trained) - set(now)):
+        raise InputError(
+            "the policy learns from what NormalizeObservation gives, but this env lacks that "
+            "wrapper; put it around this env too, and it gets the statistics of training"
+        )
+
+
+def pooled(batches: Iterable[Batch]) -> dict[str, Moments]:
+    """The statistics after a batch, from what each copy saw, in the envs' order."""
+    found: dict[str, Any] = {}
+    for name, start, seen in (entry for batch in batches for entry in batch):
+        mean, var, count = found.get(name, start)
+        found[name] = update_mean_var_count_from_moments(mean, var, count, *seen)
+    return found
+
+
+class PooledStatistics(RunningMeanStd):
+    """Takes the place of a normaliser's own, and keeps apart what it has seen in this batch."""
+
+    def __init__(self, start: Moments, is_frozen: bool) -> None:
+        self.mean, self.var, self.count = self.start = start
+        self.is_frozen, self.last = is_frozen, np.zeros(0)
+        self._n, self._sum, self._squares = 0, *np.zeros((2, *np.shape(self.mean)))
+
+    def update(self, x: np.ndarray) -> None:
+        self.last = x
+        if not self.is_frozen:
+            mean, var, count = self.start
+            deviations = np.subtract(x, mean, dtype=float)
+            self._n += len(x)
+            self._sum = self._sum + deviations.sum(0)
+            self._squares = self._squares + np.square(deviations).sum(0)
+            self.count = count + self._n
+            shift = self._sum / self.count
+            self.mean = mean + shift
+            self.var = np.maximum((count * var + self._squares) / self.count - shift**2, 0)
+
+    def seen(self) -> Moments:
+        shift = self._sum / max(self._n, 1)
+        return (
+            self.start[0] + shift,
+            np.maximum(self._squares / max(self._n, 1) - shift**2, 0),
+            self._n,
+        )
+
+
+def layers_within(env: Any) -> list[Any]:
+    """From the inside out."""
+    is_wrapper = isinstance(env, gymnasium.Wrapper | VectorWrapper)
+    return [*layers_within(env.env), env] if is_wrapper else [env]
+
+
+def normalizers_of(env: Any) -> Iterator[tuple[str, Any, str]]:
+    """Each one's name, the layer, and its attribute. The rows of a vector env share their names."""
+    layers = layers_within(env)
+    rows = getattr(layers[0], "envs", ()) if isinstance(layers[0], VectorEnv) else ()
+    counts = Counter[str]()
+    for row in rows:
+        yield from (found := list(normalizers_of(row)))
+        counts = Counter(attribute for _, _, attribute in found)
+    for layer in layers:
+        for attribute, classes in _NORMALIZERS.items():
+            if isinstance(layer, classes):
+                counts[attribute] += 1
+                yield f"{attribute} {counts[attribute]}", layer, attribute
+
+
+def _may_learn(layer: Any) -> bool:
+    """gymnasium's other wrappers and rlkit's do not, unless they call a function of the user's."""
+    code = type(layer), vars(layer).get("func", type(layer))
+    return not all(
+        str(getattr(c, "__module__", "")).startswith(("gymnasium.", "rlkit.")) for c in code
+    )
+
+
+class _WrapperCrawl(EnvCrawl):
+    """It leaves out the env within, and the generators, which each copy has for itself."""
+
+    def kind_of(self, value: Any) -> str:
+        is_within = isinstance(value, gymnasium.Env | VectorEnv) and value not in self.layers
+        is_left_out = is_within or kind_of(value) == "generator"
+        return "constant" if is_left_out else super().kind_of(value)
+
+
+class Learners:
+    """The layers of one new env, or vector env, that may learn."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.normalizers = env, list(normalizers_of(env))
+        wrappers = [layer for layer in layers_within(env)[1:] if _may_learn(layer)]
+        self.wrappers = _WrapperCrawl(wrappers) if wrappers else None
+        self._has_run = False
+
+    def take(self, learned: Learned, is_frozen: bool) -> None:
+        """Go on from what was learned. A normaliser that has learned nothing is not frozen."""
+        if is_frozen:
+            refuse_unnormalized(learned.statistics, (name for name, *_ in self.normalizers))
+        for name, layer, attribute in self.normalizers:
+            own = getattr(layer, attribute)
+            start = own.mean, own.var, own.count
+            if isinstance(own, PooledStatistics) or not self._has_run:  # else the user has set it
+                start = learned.statistics.get(name, start)
+            if np.shape(start[0]) != np.shape(own.mean):
+                raise InputError(
+                    f"{type(layer).__name__} has learned statistics of shape {np.shape(start[0])}, "
+                    f"but this env's observations have shape {np.shape(own.mean)}"
+                )
+            setattr(
+                layer, attribute, PooledStatistics(start, is_frozen and name in learned.statistics)
+            )
+        if learned.wrappers is not None and self.wrappers is not None:
+            with trusting(learned.is_trusted):
+                self.wrappers.load(learned.wrappers)
+
+    def seen(self) -> Batch:
+        self._has_run = True
+        found = ((name, getattr(layer, attribute)) for name, layer, attribute in self.normalizers)
+        return [(name, statistics.start, statistics.seen()) for name, statistics in found]
+
+    def last_input(self) -> np.ndarray | None:
+        """The newest observation before any normaliser, if one has been updated with it."""
+        found = (
+            layer.obs_rms for _, layer, attribute in self.normalizers if attribute == "obs_rms"
+        )
+        last = getattr(next(found, None), "last", ())
+        return np.array(last) if len(last) else None
