@@ -71,6 +71,9 @@ class NeuralBaseline(StateBaseline, ValueModule):
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward(obs)")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_gradient_step": None}
+
     def fit(self, paths: list[Path]) -> None:
         """`n_epochs` epochs of Adam on the squared error of the values."""
         self.__rlkit_prepare__()

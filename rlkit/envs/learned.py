@@ -5,31 +5,26 @@ pools them: every copy begins a batch with the statistics of all earlier batches
 the workers never wait for each other. Of any other wrapper, the state of env 0 stands for all.
 """
 
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
-from weakref import WeakKeyDictionary
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward, vector
 from gymnasium.wrappers.utils import RunningMeanStd, update_mean_var_count_from_moments
 
 from rlkit.checks import InputError
-from rlkit.envs.batch.env_crawl import EnvCrawl
+from rlkit.envs.batch.env_crawl import NORMALIZERS, EnvCrawl
+from rlkit.envs.batch.team import team_of
 from rlkit.run.contents import kind_of
 from rlkit.run.trust import is_trusting, trusting
 
 Moments = tuple[np.ndarray, np.ndarray, float]  # a mean, a variance and a count
 Batch = list[tuple[str, Moments, Moments]]  # a normaliser's name, its start, and what it then saw
-
-_NORMALIZERS = {
-    "obs_rms": (NormalizeObservation, vector.NormalizeObservation),
-    "return_rms": (NormalizeReward, vector.NormalizeReward),
-}
 
 
 @dataclass(frozen=True)
@@ -53,19 +48,14 @@ class Learned:
         return cls(plain["statistics"], plain["wrappers"], is_trusting())
 
 
-_by_policy: WeakKeyDictionary[Any, Learned] = WeakKeyDictionary()
-
-
 def learned_with(policy: Any) -> Learned:
     """What the wrappers learned while this policy was trained. It follows the policy to any env."""
-    with suppress(TypeError, KeyError):  # not every object can be a key
-        return _by_policy[policy]
-    return Learned()
+    return getattr(policy, "__dict__", {}).get("__rlkit_learned__") or Learned()
 
 
 def note_learned(policy: Any, learned: Learned) -> None:
-    with suppress(TypeError):
-        _by_policy[policy] = learned
+    if (learned or learned_with(policy)) and hasattr(policy, "__dict__"):
+        vars(policy)["__rlkit_learned__"] = learned
 
 
 def refuse_unnormalized(trained: Iterable[str], now: Iterable[str]) -> None:
@@ -131,7 +121,7 @@ def normalizers_of(env: Any) -> Iterator[tuple[str, Any, str]]:
         yield from (found := list(normalizers_of(row)))
         counts = Counter(attribute for _, _, attribute in found)
     for layer in layers:
-        for attribute, classes in _NORMALIZERS.items():
+        for attribute, classes in NORMALIZERS.items():
             if isinstance(layer, classes):
                 counts[attribute] += 1
                 yield f"{attribute} {counts[attribute]}", layer, attribute
@@ -140,18 +130,37 @@ def normalizers_of(env: Any) -> Iterator[tuple[str, Any, str]]:
 def _may_learn(layer: Any) -> bool:
     """gymnasium's other wrappers and rlkit's do not, unless they call a function of the user's."""
     code = type(layer), vars(layer).get("func", type(layer))
-    return not all(
-        str(getattr(c, "__module__", "")).startswith(("gymnasium.", "rlkit.")) for c in code
-    )
+    stock = "gymnasium.", "pettingzoo.", "rlkit."
+    return not all(str(getattr(c, "__module__", "")).startswith(stock) for c in code)
+
+
+def _chains(env: Any) -> list[list[Any]]:
+    """The layers from the inside out, with a team's own; for a vector env, those of each row."""
+    layers = layers_within(env)
+    if isinstance(layers[0], VectorEnv) and (rows := getattr(layers[0], "envs", ())):
+        return [layers_within(rows[0]) + layers, *map(layers_within, rows[1:])]
+    if team := team_of(env):
+        outermost, base = team.inner_envs()[0], team.inner_envs()[-1]
+        layers.insert(0, outermost)
+        while layers[0] is not base and "env" in vars(layers[0]):
+            layers.insert(0, layers[0].env)
+    return [layers]
 
 
 class _WrapperCrawl(EnvCrawl):
-    """It leaves out the env within, and the generators, which each copy has for itself."""
+    """It leaves out the other layers, and the generators, which each copy has for itself."""
+
+    def __init__(self, wrappers: list[Any], layers: list[Any]) -> None:
+        self._others = set(map(id, layers)) - set(map(id, wrappers))
+        super().__init__(wrappers)
 
     def kind_of(self, value: Any) -> str:
-        is_within = isinstance(value, gymnasium.Env | VectorEnv) and value not in self.layers
-        is_left_out = is_within or kind_of(value) == "generator"
+        is_left_out = id(value) in self._others or kind_of(value) == "generator"
         return "constant" if is_left_out else super().kind_of(value)
+
+    def misfit(self, error: InputError) -> None:
+        cause = str(error).replace(" from the snapshot", "")
+        warnings.warn(f"this env's wrappers lack a part of what was learned: {cause}", stacklevel=1)
 
 
 class Learners:
@@ -159,9 +168,29 @@ class Learners:
 
     def __init__(self, env: Any) -> None:
         self.env, self.normalizers = env, list(normalizers_of(env))
-        wrappers = [layer for layer in layers_within(env)[1:] if _may_learn(layer)]
-        self.wrappers = _WrapperCrawl(wrappers) if wrappers else None
+        self.wrappers = [
+            _WrapperCrawl(wrappers, layers)
+            for layers in _chains(env)
+            if (wrappers := list(filter(_may_learn, layers[1:])))
+        ]
         self._has_run = False
+
+    def wrappers_state(self) -> dict[str, Any] | None:
+        saved = self.wrappers[0].save() if self.wrappers else None
+        return saved if saved and saved["roots"] else None
+
+    @contextmanager
+    def leaving_out(self, name: str | None) -> Iterator[None]:
+        """An attribute that the block assigns, or has this name, was given and not learned."""
+        layers = [crawl.anchors[id(layer)] for crawl in self.wrappers for layer in crawl.layers]
+        before = [anchor.read() for anchor in layers]
+        yield
+        for anchor, old in zip(layers, before, strict=True):
+            given = {k for k, v in anchor.read().items() if k == name or v is not old.get(k)}
+            anchor.skipped = {*anchor.skipped, *given}
+            anchor.attributes = {
+                k: v for k, v in (anchor.attributes or {}).items() if k not in given
+            }
 
     def take(self, learned: Learned, is_frozen: bool) -> None:
         """Go on from what was learned. A normaliser that has learned nothing is not frozen."""
@@ -180,9 +209,9 @@ class Learners:
             setattr(
                 layer, attribute, PooledStatistics(start, is_frozen and name in learned.statistics)
             )
-        if learned.wrappers is not None and self.wrappers is not None:
+        for crawl in self.wrappers if learned.wrappers else ():
             with trusting(learned.is_trusted):
-                self.wrappers.load(learned.wrappers)
+                crawl.load(learned.wrappers or {})
 
     def seen(self) -> Batch:
         self._has_run = True

@@ -44,7 +44,7 @@ class StockModule(nn.Module):
         module.load_state_dict(plain["state"])
         for name in plain["frozen"]:
             vars(module.get_submodule(name))["frozen"] = True
-        if plain.get("adaptation"):
+        if plain["adaptation"]:
             vars(module)["__rlkit_adaptation__"] = plain["adaptation"]
         return module
 

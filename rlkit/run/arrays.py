@@ -1,39 +1,74 @@
 """Arrays and tensors in stored pickles: as NumPy's data, and with views that stay views."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache
+from itertools import pairwise
 from pickle import PickleBuffer
 from typing import Any
 
 import numpy as np
 
+from rlkit.run.contents import kind_of
 from rlkit.run.pickling import update_attributes
+
+_SMALL_BLOCK = 2**12
 
 
 class SharedMemory:
     """Knows what stands for each block of memory in a pickle: one of the `known` arrays and
-    tensors, which the loading process has too, or else a copy of the whole block."""
+    tensors, which the loading process has too, or else a copy of the whole block. Of a small view
+    into a large block that nothing else in the pickle shares, only the view is copied."""
 
     def __init__(self, known: Iterable[Any]) -> None:
-        self._known, self._blocks = known, dict[int, Any]()
+        self._unread, self._known = known, defaultdict[int, list[Any]](list)
+        self._copies: dict[int, Any] = {}
+        self._cut = defaultdict[int, list[np.ndarray]](list)
+
+    def _known_in(self, address: int) -> list[Any]:
+        for value in self._unread:  # only now, since most pickles have no arrays
+            if type(value) is np.ndarray:
+                self._known[id(_owner(value))].append(value)
+            elif kind_of(value) == "tensor" and is_dense(value):
+                self._known[value.untyped_storage().data_ptr()].append(value)
+        self._unread = ()
+        return self._known.get(address, [])
 
     def block(self, address: int, copy: Any) -> Any:
-        for array in self._known:  # only now, since most pickles have no arrays
-            if not isinstance(array, np.ndarray):
-                if is_dense(array):
-                    self._blocks.setdefault(array.untyped_storage().data_ptr(), array)
-            elif array.flags.forc and array.nbytes == _owner(array).nbytes:
-                self._blocks.setdefault(id(_owner(array)), array)
-        self._known = ()
-        return self._blocks.setdefault(address, copy)
+        return (self._known_in(address) or [self._copies.setdefault(address, copy)])[0]
 
     def reduce_array(self, array: np.ndarray) -> Any:
-        block = self.block(id(_owner(array)), _owner(array))
-        if block is array or not block.flags.forc or block.dtype.hasobject or not array.size:
+        owner = _owner(array)
+        if owner is array or not owner.flags.forc or owner.dtype.hasobject or not array.size:
+            self._copies[id(array)] = array
             return reduce_numpy(array)
+        start, stop = _bounds(array)
+        around = ((x, *_bounds(x)) for x in self._known_in(id(owner)))
+        block = next((x for x, low, high in around if low <= start and stop <= high), None)
+        is_small = owner.nbytes > max(_SMALL_BLOCK, 4 * (stop - start))
+        if block is None and is_small and id(owner) not in self._copies:
+            self._cut[id(owner)].append(array)
+            return reduce_numpy(array)
+        block = owner if block is None else block
         offset = array.ctypes.data - block.ctypes.data
         return array_view, (block, array.shape, array.dtype, offset, array.strides)
+
+    def has_cut_shared_views(self) -> bool:
+        """If so, the pickle must be made again, and will then hold their blocks whole."""
+        cut, self._cut, found = self._cut, defaultdict(list), False
+        for address, views in cut.items():
+            bounds = sorted(map(_bounds, views))
+            if address in self._copies or any(a[1] > b[0] for a, b in pairwise(bounds)):
+                self._copies[address], found = _owner(views[0]), True
+        return found
+
+
+def _bounds(array: np.ndarray) -> tuple[int, int]:
+    """The addresses of its first byte, and of the one after its last."""
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    start = array.ctypes.data + sum(min(reach, 0) for reach in reaches)
+    return start, start + sum(map(abs, reaches)) + array.itemsize
 
 
 def _owner(array: np.ndarray) -> np.ndarray:
@@ -66,7 +101,9 @@ def new_pcg64(state: Any, entropy: Any, spawn_key: Any, n_spawned: int) -> np.ra
 
 
 def array_view(block: np.ndarray, shape: Any, dtype: Any, offset: int, strides: Any) -> np.ndarray:
-    return np.ndarray(shape, dtype, block.ravel("K"), offset, strides)
+    owner = _owner(block)
+    offset += block.ctypes.data - owner.ctypes.data
+    return np.ndarray(shape, dtype, owner.ravel("K"), offset, strides)
 
 
 def is_dense(tensor: Any) -> bool:

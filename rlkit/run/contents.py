@@ -16,6 +16,7 @@ import sysconfig
 import types
 import weakref
 from collections import deque
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -34,6 +35,7 @@ _VALUES += (np.generic, np.dtype, os.PathLike, re.Pattern, datetime.date, dateti
 _CONSTANTS = type, types.ModuleType, logging.Logger, weakref.ref, np.ufunc, np.memmap
 _CALLABLES = types.MethodType, types.BuiltinMethodType, types.MethodWrapperType, partial
 _LIBRARY_DIRS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_NEVER_SAVED = ("not_saved", "_not_saved", "__rlkit_learned__")  # the sampler saves the third
 _HEAP_TYPE = 1 << 9
 
 
@@ -108,7 +110,7 @@ def not_saved(value: Any) -> set[str]:
     classes = (value if isinstance(value, type) else type(value)).__mro__
     spaces = *map(vars, classes), getattr(value, "__dict__", {})
     lists = (space.get(key) for space in spaces for key in ("not_saved", "_not_saved"))
-    return {"not_saved", "_not_saved", *(name for listed in lists for name in _names(listed))}
+    return {*_NEVER_SAVED, *(name for listed in lists for name in _names(listed))}
 
 
 def no_place(path: str) -> InputError:
@@ -152,9 +154,12 @@ def _shared_by(cls: type) -> list[tuple[str, Any]]:
     return [
         (name, item)
         for name, item in (vars(cls).items() if is_users(cls.__module__) else ())
-        if isinstance(item, types.FunctionType | classmethod | staticmethod)
-        or not (hasattr(type(item), "__get__") or name.startswith(("__", "_abc_")))
+        if isinstance(item, types.FunctionType | classmethod | staticmethod) or _is_data(name, item)
     ]
+
+
+def _is_data(name: str, item: Any) -> bool:
+    return not (hasattr(type(item), "__get__") or name.startswith(("__", "_abc_")))
 
 
 def _cells(function: Any) -> dict[str, Any]:
@@ -166,12 +171,40 @@ def names_in(code: types.CodeType) -> list[str]:
     return [*code.co_names, *(name for names in inner for name in names)]
 
 
+def referred_to_by(code: Any, but: Collection[str] = ()) -> Iterator[Any]:
+    """The methods, bases and data of a class, `but` for some names; or what a function names."""
+    if isinstance(code, type):
+        yield from code.__bases__
+        for name, item in vars(code).items():
+            is_code = isinstance(item, types.FunctionType | property | classmethod | staticmethod)
+            if is_code or (_is_data(name, item) and name not in but):
+                yield item
+        return
+    # A module that the function imports itself is among its names, and among its own variables.
+    own = code.__code__.co_varnames + code.__code__.co_cellvars
+    yield from filter(None, map(sys.modules.get, set(names_in(code.__code__)).intersection(own)))
+    yield from (space[name] for space, name in _globals_of(code).values())
+    for cell in code.__closure__ or ():
+        with suppress(ValueError):  # it is still empty
+            yield cell.cell_contents
+
+
+def _globals_of(function: Any) -> dict[str, tuple[dict[str, Any], str]]:
+    """Where each global that it may use is kept, those in the user's other modules too."""
+    names, space = names_in(function.__code__), function.__globals__
+    found = {name: (space, name) for name in names if name in space}
+    for alias in list(found):
+        if isinstance(module := space[alias], types.ModuleType) and is_users(module.__name__):
+            found |= {f"{alias}.{n}": (vars(module), n) for n in names if n in vars(module)}
+    return found
+
+
 def _variables(function: Any) -> dict[str, Any]:
     """What a function keeps from call to call: its defaults, attributes, globals and closure."""
     if is_ours(function):
         return {}
-    space = function.__globals__ if is_users(function.__globals__.get("__name__")) else {}
-    found = {name: space[name] for name in names_in(function.__code__) if name in space}
+    places = _globals_of(function) if is_users(function.__globals__.get("__name__")) else {}
+    found = {label: space[name] for label, (space, name) in places.items()}
     found |= {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
     for name, cell in _cells(function).items():
         with suppress(ValueError):  # it is still empty
@@ -189,8 +222,9 @@ def write_attribute(kind: str, value: Any, name: str, item: Any) -> None:
     elif kind == "function" and name in _cells(value):
         _cells(value)[name].cell_contents = item
     elif kind == "function" and not name.endswith("defaults__"):
-        space = vars(value) if name.startswith("__dict__.") else value.__globals__
-        space[name.removeprefix("__dict__.")] = item
+        own = (vars(value), name[9:]) if name.startswith("__dict__.") else (value.__globals__, name)
+        space, name = _globals_of(value).get(name, own)
+        space[name] = item
     elif kind == "class":
         setattr(next((base for base in value.__mro__ if name in vars(base)), value), name, item)
     elif kind == "module" and (name not in vars(value) or kind_of(item) == "module"):
@@ -199,6 +233,19 @@ def write_attribute(kind: str, value: Any, name: str, item: Any) -> None:
         object.__setattr__(value, name, item)  # it is not in the `__dict__`
     else:
         vars(value)[name] = item
+
+
+def outline_of(kind: str, value: Any) -> Any:
+    """The number of hooks of a module or a tensor; and a tensor's shape, unless it is lazy."""
+    if kind == "module":
+        hooks = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"
+        return (sum(len(vars(value).get(name, ())) for name in hooks),)
+    if kind != "tensor":
+        return None
+    is_lazy = sys.modules["torch"].nn.parameter.is_lazy(value)
+    return (
+        (0, None) if is_lazy else (len(getattr(value, "_backward_hooks", None) or ()), value.shape)
+    )
 
 
 def read_state(kind: str, value: Any) -> Any:

@@ -10,14 +10,14 @@ import copy
 import marshal
 import random
 import zlib
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from rlkit.run.arrays import SharedMemory
+from rlkit.checks import InputError
 from rlkit.run.contents import (
     CONTAINERS,
     ITEMS,
@@ -26,18 +26,31 @@ from rlkit.run.contents import (
     is_users,
     kind_of,
     not_saved,
+    outline_of,
     read_attributes,
     read_state,
     state_dict_owner,
 )
 from rlkit.run.names import is_ours
-from rlkit.run.stored import NAMED, StoredPickler, dump_stored
+from rlkit.run.references import AnchorPickler
 
 Path = tuple[str, ...]  # such as ("self", ".nets", "[0]")
 
 _GLOBAL_GENERATORS = {id(getattr(draw, "__self__", 0)) for draw in (np.random.rand, random.random)}
 _MANY_ITEMS = 64
 _SMALL_BYTES = 2**16
+_SEEN_INTO = ("types", "torch.utils.data")  # these modules' classes are as plain as a user's
+_checksums: list[dict[Any, int]] = []
+
+
+@contextmanager
+def standing_still() -> Iterator[None]:
+    """No array changes within the block, so one that several envs share is read once."""
+    _checksums.append({})
+    try:
+        yield
+    finally:
+        _checksums.pop()
 
 
 @dataclass(slots=True, eq=False)
@@ -48,6 +61,7 @@ class Anchor:
     is_users: a snapshot holds even those of its numbers and strings that have not changed.
     mark: tells whether an array, a generator, a large table or an opaque object has changed.
     state: that of a small array or a generator, if a snapshot may leave it out.
+    outline: a tensor's shape, or the number of its hooks or a module's.
     restored: what a resume has put back. It stays saved, since the next launch may start otherwise.
     """
 
@@ -63,6 +77,7 @@ class Anchor:
     mark: Any = None
     state: Any = None
     restored: Collection[str] = ()
+    outline: Any = None
 
     def read(self) -> dict[str, Any]:
         """The attributes that it has now."""
@@ -85,6 +100,8 @@ class Crawl:
     def __init__(self) -> None:
         self.roots: dict[str, Any] = {}
         self.anchors: dict[int, Anchor] = {}
+        # A data set has no anchors within. Here are its parts, with their holders and labels.
+        self.in_tables: dict[int, tuple[Any, Any, str]] = {}
 
     def add(self, name: str, value: Any, kind: str | None = None) -> None:
         """With `kind`, it is taken to be that, and its own `state_dict` is not called."""
@@ -93,6 +110,12 @@ class Crawl:
         for anchor in self.anchors.values():
             if anchor.kind == "opaque" and anchor.path[0] == name:
                 anchor.mark = self.mark_of(anchor)
+
+    def add_class(self, cls: type) -> None:
+        """Add the attributes that its instances share, and the variables of its methods."""
+        if f"class {cls.__qualname__}" not in self.roots:
+            self.anchors.pop(id(cls), None)  # it may have been met as a constant
+            self.add(f"class {cls.__qualname__}", cls, "class")
 
     def unsaved(self) -> list[Anchor]:
         """Those that are neither seen into nor pickled, such as an open file."""
@@ -104,7 +127,10 @@ class Crawl:
         if anchor.kind == "array":
             if value.nbytes <= _SMALL_BYTES:
                 return value.tobytes()
-            return zlib.crc32(np.ascontiguousarray(value).view(np.uint8).data)
+            known = _checksums[-1] if _checksums else {}
+            if (place := (value.ctypes.data, value.shape, value.strides)) not in known:
+                known[place] = zlib.crc32(np.ascontiguousarray(value).view(np.uint8).data)
+            return known[place]
         with suppress(Exception):
             if anchor.kind in CONTAINERS or isinstance(value, np.random.Generator):
                 return zlib.crc32(marshal.dumps(read_state(anchor.kind, value), 2))
@@ -116,7 +142,8 @@ class Crawl:
 
     def kind_of(self, value: Any) -> str:
         kind, cls = kind_of(value), type(value)
-        is_foreign = not (is_users(cls.__module__) or is_ours(cls) or cls.__module__ == "types")
+        is_foreign = not (is_users(cls.__module__) or is_ours(cls))
+        is_foreign &= not f"{cls.__module__}.".startswith(tuple(f"{name}." for name in _SEEN_INTO))
         return "opaque" if kind == "object" and is_foreign else kind
 
     def is_covered(self, value: Any, state_dict_owner: type) -> bool:
@@ -130,6 +157,10 @@ class Crawl:
     def may_copy(self, value: Any) -> bool:
         """Whether a pickle of it may take its place."""
         return True
+
+    def misfit(self, error: InputError) -> None:
+        """What to do about saved state that does not fit."""
+        raise error
 
     def _add(
         self, path: Path, value: Any, only_changes: bool, users: bool, given: str | None = None
@@ -153,6 +184,7 @@ class Crawl:
             users = is_users(cls.__module__) or cls.__module__ == "types"
         anchor = Anchor(value, kind, path, only_changes, users and not only_changes, bool(owner))
         self.anchors[id(value)] = anchor
+        anchor.outline = outline_of(kind, value)
         if kind in WITH_STATE and only_changes:
             anchor.mark = self.mark_of(anchor)
             if getattr(value, "nbytes", 0) <= _SMALL_BYTES:
@@ -166,15 +198,35 @@ class Crawl:
             if only_changes and len(items) >= _MANY_ITEMS:
                 anchor.mark = self.mark_of(anchor)  # a data set is compared as a whole
             anchor.children = {f".{name}": v for name, v in attributes.items() if name != ITEMS}
-            if anchor.mark is None and not isinstance(value, set):
+            if anchor.mark is not None:
+                self._add_to_table(value)
+            elif not isinstance(value, set):
                 anchor.children.update(labelled(items))
             for label, child in anchor.children.items():
                 self._add((*path, label), child, only_changes, users)
 
+    def _add_to_table(self, holder: Any) -> None:
+        items = holder.values() if isinstance(holder, dict) else holder
+        if not SCALARS.issuperset(map(type, items)):
+            for label, item in labelled(holder):
+                if isinstance(item, dict | list | tuple | set | np.ndarray):
+                    self.in_tables[id(item)] = item, holder, label
+                    self._add_to_table(() if isinstance(item, np.ndarray) else item)
+
+    def path_in_table(self, value: Any, changed: Collection[int]) -> Path | None:
+        """None if the table has changed, since it is then stored with all its parts."""
+        if id(value) in self.anchors:
+            return None if id(value) in changed else self.anchors[id(value)].path
+        _, holder, label = self.in_tables[id(value)]
+        path = self.path_in_table(holder, changed)
+        return path and (*path, label)
+
     def child(self, value: Any, label: str) -> Any:
         """What it held under this part of a path at the start. A KeyError if nothing."""
         anchor = self.anchors.get(id(value))
-        return (anchor.children if anchor else dict(labelled(value)))[label]
+        if anchor and anchor.mark is None:
+            return anchor.children[label]
+        return dict(labelled((anchor.attributes or {}).get(ITEMS) if anchor else value))[label]
 
 
 def labelled(items: Any) -> Iterable[tuple[str, Any]]:
@@ -184,34 +236,3 @@ def labelled(items: Any) -> Iterable[tuple[str, Any]]:
         return ((f"[{k!r}]" if type(k) in SCALARS else f"[#{i}]", v) for i, (k, v) in pairs)
     is_sequence = isinstance(items, list | tuple)
     return ((f"[{index}]", item) for index, item in enumerate(items if is_sequence else ()))
-
-
-class AnchorPickler(StoredPickler):
-    """It refers to anchors by their paths, apart from those of the `copied` ids or kinds."""
-
-    def __init__(
-        self, crawl: Crawl, copied: Collection[int], kinds: Collection[str], device: Any = None
-    ) -> None:
-        super().__init__(device)
-        self._crawl, self._anchors, self._copied, self._kinds = crawl, crawl.anchors, copied, kinds
-        if "array" not in kinds:
-            arrays = (a.value for a in crawl.anchors.values() if a.kind in ("array", "tensor"))
-            self.memory = SharedMemory(arrays)
-        elif crawl.only_changes:  # a simulator's own `state_dict` may hold views
-            self.memory = SharedMemory(())
-
-    def persistent_id(self, obj: Any) -> Any:
-        if (anchor := self._anchors.get(id(obj))) is None or anchor.kind in self._kinds:
-            if not isinstance(obj, NAMED):
-                return None
-        elif not (id(obj) in self._copied or isinstance(obj, type)):
-            return "anchor", anchor.path
-        if isinstance(obj, type) and obj.__module__ == "__main__":
-            # The launcher will define it again, and `isinstance` must hold for that one.
-            return "main", obj.__qualname__, dump_stored(obj)
-        return super().persistent_id(obj)
-
-    def reducer_override(self, obj: Any) -> Any:
-        if not self._crawl.may_copy(obj):
-            raise TypeError(f"a copy cannot stand in for a {type(obj).__name__}")
-        return super().reducer_override(obj)

@@ -9,6 +9,7 @@ import copy
 import pickle
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import cache, partial
 from operator import is_
 from typing import Any
 
@@ -20,12 +21,14 @@ from rlkit.run.contents import (
     WITH_STATE,
     kind_of,
     no_place,
+    outline_of,
     read_state,
     write_attribute,
     write_state,
 )
-from rlkit.run.crawl import Anchor, AnchorPickler, Crawl, Path
+from rlkit.run.crawl import Anchor, Crawl, Path
 from rlkit.run.migrations.crawls import upgrade_entries
+from rlkit.run.references import AnchorPickler, users_classes
 from rlkit.run.stored import Destination, load_stored
 
 Entry = dict[str, Any]
@@ -41,6 +44,7 @@ def capture(crawl: Crawl, device: Any = None) -> dict[str, Any]:
     copied = {key for key in moved if crawl.anchors[key].kind == "opaque"}
     states: dict[Path, Entry] = {}
     links: dict[Path, Entry] = {}
+    lost: list[str] = []
     for anchor in anchors:
         kind, value = anchor.kind, anchor.value
         if anchor.has_state_dict:
@@ -49,11 +53,15 @@ def capture(crawl: Crawl, device: Any = None) -> dict[str, Any]:
             states[anchor.path] = {"kind": kind, "state": read_state(kind, value)}
         if anchor.attributes is not None and (entry := _entry(anchor, id(value) in moved, copied)):
             links[anchor.path] = entry
-    lost: list[str] = []
+        if anchor.outline is not None and (now := outline_of(kind, value)) != anchor.outline:
+            if now[0] > anchor.outline[0]:
+                lost.append(f"the new hooks of {''.join(anchor.path)}")
+            if now[1:] != anchor.outline[1:] and anchor.path in states:
+                states[anchor.path]["is_resized"] = True
     return {
         # A state is a copy of the data that it refers to, whereas attributes keep their identity.
-        "states": _pickled(states, lost, crawl, copied, (*WITH_STATE, *CONTAINERS), None),
-        "links": _pickled(links, lost, crawl, copied, (), device),
+        "states": _pickled(states, lost, crawl, moved, (*WITH_STATE, *CONTAINERS), None),
+        "links": _pickled(links, lost, crawl, moved, (), device),
         "roots": sorted({path[0] for path in (*states, *links)}),
         "lost": lost,
     }
@@ -153,8 +161,9 @@ def restore(
         saved, crawl, without, device
     )
     if entries is None:
-        states = load_stored(destination=Destination("cpu", find), **saved["states"])
-        links = load_stored(destination=Destination(device, find), **saved["links"])
+        classes = cache(partial(users_classes, crawl))
+        states = load_stored(destination=Destination("cpu", find, classes), **saved["states"])
+        links = load_stored(destination=Destination(device, find, classes), **saved["links"])
         # Arrays come first, so that a `load_state_dict` finds its views of them filled.
         pairs = *sorted(states.items(), key=lambda pair: "state_dict" in pair[1]), *links.items()
         entries = [("".join(path), find(path), entry) for path, entry in pairs]
@@ -163,7 +172,10 @@ def restore(
     for name, value, entry in entries:
         if value is not _ABSENT:
             anchor = crawl.anchors.get(id(value)) or Anchor(value, kind_of(value), (), False, False)
-            _write(name, anchor, entry | {"kept": {}} if only_changes else entry)
+            try:
+                _write(name, anchor, entry | {"kept": {}} if only_changes else entry)
+            except InputError as error:
+                crawl.misfit(error)
 
 
 def _find(crawl: Crawl, path: Path) -> Any:
@@ -175,7 +187,7 @@ def _find(crawl: Crawl, path: Path) -> Any:
             value = crawl.child(value, label)
         except KeyError:
             raise no_place("".join(path[:depth])) from None
-    if id(value) not in crawl.anchors:
+    if id(value) not in crawl.anchors and id(value) not in crawl.in_tables:
         raise no_place("".join(path))
     return value
 
@@ -219,6 +231,8 @@ def _write(path: str, anchor: Anchor, entry: Entry) -> None:
     try:
         if "state_dict" in entry:
             value.load_state_dict(entry["state_dict"])
+        if entry.get("is_resized") and anchor.outline[1] is not None:
+            value.data = value.new_empty(entry["state"][0].shape)
         if "state" in entry:
             write_state(kind, value, entry["state"])
         for name, item in attributes.items():

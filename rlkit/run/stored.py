@@ -38,10 +38,12 @@ class Destination:
 
     device: where tensors go that were on a GPU, or on the learner's device.
     find_anchor: gives the live object at a path of a crawl.
+    find_classes: gives the user's live classes by their names.
     """
 
     device: Any = "cpu"
     find_anchor: Callable[[Any], Any] | None = None
+    find_classes: Callable[[], dict[str, type]] = dict
 
 
 _THERE = Destination()
@@ -66,7 +68,12 @@ class StoredPickler(Pickler):
         """The arguments of `load_stored`. Large arrays stay outside the pickle, so that a snapshot
         can store equal ones once."""
         self._buffers = []
-        return {"data": self.dumps(value), "buffers": self._buffers}
+        data = self.dumps(value)
+        if self.memory and self.memory.has_cut_shared_views():
+            self._stream.truncate(self._stream.seek(0))
+            self.clear_memo()
+            return self.dump_apart(value)
+        return {"data": data, "buffers": self._buffers}
 
     def _is_kept_within(self, buffer: pickle.PickleBuffer) -> bool:
         if self._buffers is None or buffer.raw().nbytes < LARGE_BYTES:
@@ -131,7 +138,8 @@ class StoredUnpickler(pickle.Unpickler):
                 return None
             case ("main", name, pickled):
                 refuse_unless_data("__main__", name)
-                live = getattr(sys.modules["__main__"], name, None)
+                live = self.destination.find_classes().get(name)
+                live = live or getattr(sys.modules["__main__"], name, None)
                 return live or load_stored(pickled, self.destination)
         raise InputError(
             f"a stored object refers to {reference[-1]}, which this rlkit does not know"

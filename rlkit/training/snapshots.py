@@ -9,6 +9,7 @@ import torch
 from rlkit import logger
 from rlkit.checks import InputError
 from rlkit.logger.text import warn
+from rlkit.run.contents import is_users
 from rlkit.run.context import current
 from rlkit.run.crawl import Crawl
 from rlkit.run.directory import RunDirectory
@@ -42,12 +43,10 @@ class TrainingState:
             name = f"callback {_name_of(callback)}"
             names.append(name := f"{name} {len(names)}" if name in names else name)
             self._crawl.add(name, callback)
-            while isinstance(callback, partial):
-                callback = callback.func
-            holder = getattr(callback, "__self__", callback)
-            self._crawl.add(
-                f"{name}'s class", holder if isinstance(holder, type) else type(holder), "class"
-            )
+            held = [a.value for a in self._crawl.anchors.values() if a.path[0] == name]
+            for cls in dict.fromkeys(x if isinstance(x, type) else type(x) for x in held):
+                if is_users(cls.__module__):
+                    self._crawl.add_class(cls)
 
     def capture(self, device: torch.device) -> dict[str, Any]:
         attributes = capture(self._crawl, device)

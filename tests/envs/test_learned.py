@@ -1,5 +1,7 @@
 """What a wrapper has learned holds in evaluation, a resume, a warm start and an export."""
 
+import copy
+
 import gymnasium
 import numpy as np
 import pytest
@@ -36,11 +38,12 @@ class Centred(gymnasium.ObservationWrapper):
 
     def __init__(self, env):
         super().__init__(env)
-        self.observation_space, self.total, self.count = spaces.Box(-200, 200, (1,)), 0.0, 0
+        self.observation_space = spaces.Box(-200, 200, (1,))
+        self.obs_rms = wrappers.utils.RunningMeanStd(shape=(1,))
 
     def observation(self, observation):
-        mean = self.total / max(self.count, 1)
-        self.total, self.count = self.total + observation[0], self.count + 1
+        mean = self.obs_rms.mean
+        self.obs_rms.update(observation[None])
         return np.float32(observation - mean)
 
 
@@ -132,7 +135,7 @@ def test_a_policy_takes_its_statistics_to_any_copy_of_the_env():
     assert expected.mean[0] == pytest.approx(100, abs=2)
     snapshot = load_snapshot("run", trusted=True)
     saved = load_policy(rlkit.save_policy(load_policy("run"), "policy.pt"))
-    for env, policy in (snapshot["env"], snapshot["policy"]), (normalized, saved):
+    for env, policy in (snapshot["env"], snapshot["policy"]), (normalized, copy.deepcopy(saved)):
         assert_frozen_at(rollout(env, policy), expected)
     with pytest.raises(ValueError, match="lacks that wrapper"):
         rollout(Far, saved)
@@ -152,6 +155,29 @@ def test_evaluation_starts_from_the_state_of_env_0():
     assert columns["EvalAverageReturn"].tolist() == expected
     snapshot = load_snapshot("run", trusted=True)
     assert rlkit.evaluate(snapshot["policy"], snapshot["env"], 1)["returns"] == expected[-1]
+
+
+def test_the_wrappers_of_a_vector_envs_rows_are_evaluated_with_the_state_of_the_first():
+    def rows(num_envs):
+        return gymnasium.vector.SyncVectorEnv(
+            [lambda: Patient(wrappers.TimeLimit(Far(), 5))] * num_envs
+        )
+
+    directory = run(lambda: rlkit.make_vec_env(rows), n_itr=1, eval_interval=1, eval_episodes=2)
+    assert rlkit.load_progress(directory)["EvalMinReturn"][0] == sum(range(8, 13))
+
+
+def test_a_value_that_was_set_is_not_taken_for_one_that_was_learned():
+    class Shaped(gymnasium.RewardWrapper):
+        bonus = 0
+
+        def reward(self, reward):
+            return reward + self.bonus
+
+    algo = small(rlkit.VPG, make_env(lambda: Shaped(Far())), n_itr=2, eval_interval=1)
+    rows = []
+    algo.train([lambda algo, itr, row: algo.sampler.set("bonus", 1) or rows.append(row)])
+    assert (rows[1]["AverageReturn"], rows[1]["EvalAverageReturn"]) == (40, 35)
 
 
 def test_what_cannot_have_the_statistics_is_refused_early():

@@ -174,6 +174,29 @@ def with_generator():
     return counter
 
 
+def with_a_local_class():
+    class Step:
+        pass
+
+    seen = []
+
+    def count(algo, itr, row):
+        seen.append(Step())
+        logger.record_tabular("Count", sum(isinstance(step, Step) for step in seen))
+
+    return count
+
+
+def with_a_growing_tensor():
+    grown = torch.zeros(0)
+
+    def count(algo, itr, row):
+        grown.data = torch.cat([grown, torch.ones(1)])
+        logger.record_tabular("Count", grown.sum())
+
+    return count
+
+
 def with_a_number():
     n = 0
 
@@ -196,7 +219,13 @@ def with_an_attribute():
     "make",
     [
         *(closure, with_default, with_global, through_a_helper, with_class_attribute),
-        *(with_a_number, with_an_attribute, lambda: partial(closure())),
+        *(
+            with_a_number,
+            with_an_attribute,
+            with_a_local_class,
+            with_a_growing_tensor,
+            lambda: partial(closure()),
+        ),
     ],
 )
 def test_the_variables_of_a_callbacks_code_are_restored(make):
@@ -211,6 +240,14 @@ def test_what_a_snapshot_cannot_hold_is_named_once_in_the_log():
     with pytest.warns(UserWarning, match=re.escape(name)) as caught:
         run(3, with_generator)
     assert len(caught) == Path("run/debug.log").read_text().count(name) == 1
+
+
+def test_a_hook_that_training_registers_is_named_in_a_warning():
+    def hook(algo, itr, row):
+        algo.policy.register_forward_hook(lambda *_: None)
+
+    with pytest.warns(UserWarning, match=r"new hooks of self\.policy"):
+        run(1, lambda: hook)
 
 
 def test_a_large_array_that_a_closure_only_reads_is_not_stored():

@@ -1,5 +1,6 @@
 """Opening a run without trust imports and runs nothing that its files name."""
 
+import pickle
 import sys
 from collections import deque
 from contextlib import suppress
@@ -12,12 +13,15 @@ import torch
 
 from rlkit import (
     MLPPolicy,
+    VectorizedSampler,
     load_policy,
     load_snapshot,
     logger,
     make_env,
+    resume_experiment,
     run_experiment,
     save_policy,
+    train,
 )
 from rlkit.cli.main import main
 from tests.helpers import small, small_maml
@@ -174,3 +178,29 @@ def test_an_escape_sequence_in_a_snapshot_stays_text(node, capsys):
     assert open_in_every_way(content) == [2, 2]
     shown = capsys.readouterr().err
     assert r"\x1b]0" in shown and "\x1b" not in shown
+
+
+class Touching:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+@pytest.mark.parametrize("place", ["algorithm", "env", "calls"])
+def test_a_resume_without_trust_opens_no_code_in_the_saved_state(place, monkeypatch):
+    code = pickle.dumps({("self",): {"changed": {"extra": Touching()}, "new": ["extra"]}})
+    released = VectorizedSampler.state_dict
+
+    def state_dict(sampler):
+        state = released(sampler)
+        if place == "env":
+            state["envs"][0]["now"]["links"]["data"] = code
+        elif place == "calls":
+            state["calls"]["messages"] = [code]
+        return state | {"extra": Touching()} if place == "algorithm" else state
+
+    with monkeypatch.context() as patch:
+        patch.setattr(VectorizedSampler, "state_dict", state_dict)
+        train("vpg", "CartPole-v1", n_itr=1, batch_size=20, n_parallel=1, log_dir="run")
+    with pytest.raises(ValueError, match=r"could run code.*--trusted"):
+        resume_experiment("run", n_itr=2)
+    assert not Path("ran").exists()

@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
-from gymnasium.wrappers import AtariPreprocessing
+from gymnasium.wrappers import AtariPreprocessing, NormalizeObservation, NormalizeReward, vector
 
 from rlkit.run.contents import is_users, kind_of, not_saved, read_attributes
 from rlkit.run.crawl import Crawl
@@ -17,9 +17,13 @@ from rlkit.run.names import is_ours
 from rlkit.run.state import capture, restore
 from rlkit.run.trust import is_data
 
-# Those of gymnasium's attributes that say how an env was made, and those that the sampler pools.
+# gymnasium's normalisers, by the attribute with the statistics, which the sampler saves.
+NORMALIZERS = {
+    "obs_rms": (NormalizeObservation, vector.NormalizeObservation),
+    "return_rms": (NormalizeReward, vector.NormalizeReward),
+}
+# Those of gymnasium's attributes that say how an env was made.
 _NOT_STATE = {"spec", "_cached_spec", "_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs"}
-_NOT_STATE |= {"obs_rms", "return_rms"}
 _PICTURES = {"obs_buffer", "obs_queue", "stacked_obs"}  # an Atari game's reset makes them anew
 _STOCK = ("gymnasium", "pettingzoo", "mpe2", "ale_py", "rlkit")
 _PACKAGES_OF_DATA = sys.stdlib_module_names | {"numpy", "torch", "gymnasium", "rlkit"}
@@ -67,8 +71,10 @@ class EnvCrawl(Crawl):
         return False  # an env's `state_dict` need hold only what lasts across episodes
 
     def not_saved(self, value: Any) -> set[str]:
-        is_env = isinstance(value, gymnasium.Env | VectorEnv)
-        return not_saved(value) | self._skipped if is_env else not_saved(value)
+        if not isinstance(value, gymnasium.Env | VectorEnv):
+            return not_saved(value)
+        pooled = {name for name, classes in NORMALIZERS.items() if isinstance(value, classes)}
+        return not_saved(value) | self._skipped | pooled
 
     def may_copy(self, value: Any) -> bool:
         if type(value) is np.ndarray:  # unless it is a view into a simulator's memory
@@ -89,6 +95,13 @@ class EnvCrawl(Crawl):
     def is_whole(self) -> bool:
         """Whether it has seen into all that the layers held at the start."""
         return not self.unsaved() and all(kind_of(x) != "opaque" for x in self.layers)
+
+    def can_copy_episode(self) -> bool:
+        """Whether the layers, as they are now, would go on alike from what `save` gives. A set
+        would not, since its order depends on its past."""
+        now = EnvCrawl(self.layers)
+        has_sets = any(isinstance(anchor.value, set) for anchor in now.anchors.values())
+        return now.is_whole() and not has_sets and not self.save()["lost"]
 
     def save(self) -> dict[str, Any]:
         return capture(self)

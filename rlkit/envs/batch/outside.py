@@ -3,8 +3,7 @@
 import inspect
 import random
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from rlkit.run.contents import is_users, kind_of, names_in
+from rlkit.run.contents import is_users, kind_of, referred_to_by
 from rlkit.run.crawl import Crawl
 from rlkit.run.seeds import derive_seed
 
@@ -49,7 +48,7 @@ def _used_by(code: Any) -> frozenset[str]:
         elif isinstance(value, type | FunctionType):
             used.add(package := _package(value.__module__))
             if is_users(value.__module__) or package in {_package(code.__module__)} - _STATELESS:
-                waiting += _referred_to_by(value)
+                waiting += referred_to_by(value, _DESCRIPTIONS)
             elif package not in _STATELESS:
                 used.add("state")
         elif isinstance(value, ModuleType):
@@ -65,28 +64,6 @@ def _used_by(code: Any) -> frozenset[str]:
 
 def _package(module: str | None) -> str:
     return (module or "builtins").partition(".")[0]
-
-
-def _referred_to_by(code: Any) -> Iterator[Any]:
-    if isinstance(code, type):
-        yield from code.__bases__
-        for name, item in vars(code).items():
-            is_code = isinstance(item, FunctionType | property | classmethod | staticmethod)
-            is_data = not (hasattr(type(item), "__get__") or name.startswith(("__", "_abc_")))
-            if is_code or (is_data and name not in _DESCRIPTIONS):
-                yield item
-        return
-    names = names_in(code.__code__)
-    found = [code.__globals__[name] for name in names if name in code.__globals__]
-    # A module that the function imports itself is among its names, and among its variables.
-    imported = set(names) & set(code.__code__.co_varnames + code.__code__.co_cellvars)
-    found += [sys.modules[name] for name in imported if name in sys.modules]
-    for module in [m for m in found if isinstance(m, ModuleType) and is_users(m.__name__)]:
-        found += [vars(module)[name] for name in names if name in vars(module)]
-    yield from found
-    for cell in code.__closure__ or ():
-        with suppress(ValueError):  # it is still empty
-            yield cell.cell_contents
 
 
 class OwnGlobals:

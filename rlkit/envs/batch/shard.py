@@ -133,7 +133,8 @@ class Shard:
         if message is None:
             return []
         method, args, kwargs = load_stored(message)
-        with seeded(self.env, derive_seed(self._seed, "call", self._n_calls)):
+        unlearned = self.learners.leaving_out(args[0] if method is None else None)
+        with seeded(self.env, derive_seed(self._seed, "call", self._n_calls)), unlearned:
             if method is not None:
                 self._last_sets = {}
                 return call_rows(self.env, method, args, kwargs)

@@ -85,7 +85,7 @@ class EnvSlot:
         """
         self.running = cut
         if self.is_replayed is None:
-            self.is_replayed = bool(self._crawl.save()["lost"])
+            self.is_replayed = not self._crawl.can_copy_episode()
         if not self.is_replayed:
             self._record = {}
         elif resets:
@@ -109,7 +109,7 @@ class EnvSlot:
 
         A message of None is only counted.
         """
-        method, args, kwargs = load_stored(message) if message else (None, (), {})
+        method, args, kwargs = load_stored(message) if message else (None, [], {})
         if method is not None and not any(hasattr(layer, method) for layer in layers(self.env)):
             raise InputError(f"the env has no method {method!r}")
         self._n_calls += 1
@@ -118,7 +118,8 @@ class EnvSlot:
         if message is None:
             return []
         seed = derive_seed(self._seed, "call", self._n_calls)
-        with drawing_from(layers(self.env)[-1], seed), isolated_globals(seed):
+        unlearned = self.learners.leaving_out(args[0] if method is None else None)
+        with drawing_from(layers(self.env)[-1], seed), isolated_globals(seed), unlearned:
             if method is None:
                 _set_attribute(self.env, *args)
                 return []

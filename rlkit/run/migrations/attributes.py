@@ -85,7 +85,6 @@ _PARTS = {
 # What a pickle may lack, because the attribute came later or had its value from the class.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "OffPolicyPolopt": {"_shaping_keys": (), "_n_described": 0},
-    "PPO": {"_rate_share": 1.0},
     "VectorizedSampler": {
         "_built_with": {},
         "_recorded_states": None,

@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
@@ -33,6 +33,7 @@ from rlkit.run.crawl import Crawl, labelled
 from rlkit.run.migrations.attributes import places
 from rlkit.run.migrations.pickles import upgrade_pickle
 from rlkit.run.names import stable_name
+from rlkit.run.references import users_classes
 from rlkit.run.stored import Destination, load_stored
 from rlkit.run.trust import refuse_code
 
@@ -54,7 +55,7 @@ def upgrade_entries(
     if "links" in saved:
         return None
     if "states" in saved:
-        return iter(list(_Algorithm(saved, crawl.roots, without, device).entries()))
+        return iter(list(_Algorithm(saved, crawl, without, device).entries()))
     layers = crawl.layers  # type: ignore[attr-defined]
     return _of_vector_env(saved, layers) if "attributes" in saved else _of_env(saved, layers)
 
@@ -66,17 +67,18 @@ class _Algorithm:
     def __init__(
         self,
         saved: Mapping[str, Any],
-        roots: Mapping[str, Any],
+        crawl: Crawl,
         without: Collection[str],
         device: Any,
     ) -> None:
         self._version, self._states = saved.get("format_version", 1), saved["states"]
-        self._roots = {name: getattr(root, "__self__", root) for name, root in roots.items()}
+        self._roots = {name: getattr(root, "__self__", root) for name, root in crawl.roots.items()}
         self._roots |= dict.fromkeys(without, _GIVEN_UP)
         self._device, self._objects = device, {}
+        classes = cache(partial(users_classes, crawl))
         if saved["objects"]:
             pickled = upgrade_pickle(saved["objects"], self._version)
-            self._objects = load_stored(pickled, Destination(device, self._find))
+            self._objects = load_stored(pickled, Destination(device, self._find, classes))
 
     def _children(self, value: Any) -> dict[str, Any]:
         kind = kind_of(value)
@@ -87,7 +89,7 @@ class _Algorithm:
         attributes = {} if kind == "value" else read_attributes(kind, value)
         found = dict(labelled(attributes.pop(ITEMS, value)))
         found |= {f".{name}": item for name, item in attributes.items()}
-        found |= {f".{name}": _GIVEN_UP for name in not_saved(value)}
+        found |= {f".{name}": _GIVEN_UP for name in _left_out(value)}
         for key, place in places(type(value), self._version, True).items():
             with suppress(AttributeError):
                 found[f".{key}"] = attrgetter(place)(value) if place else _GIVEN_UP
@@ -169,7 +171,7 @@ class _Algorithm:
         self, path: str, value: Any, attributes: dict[str, Any], initial: Collection[str]
     ) -> Entries:
         """Nothing says which ones training changed, so a constructor's arguments count as kept."""
-        known, skipped = places(type(value), self._version, True), not_saved(value)
+        known, skipped = places(type(value), self._version, True), _left_out(value)
         arguments = {
             name
             for base in type(value).__mro__
@@ -184,6 +186,16 @@ class _Algorithm:
             new = [name] if key in known or key not in initial else []
             entry = {"kept" if is_kept else "changed": {name: item}, "new": new}
             yield path, getattr(value, part) if part else value, entry
+
+
+def _left_out(value: Any) -> set[str]:
+    """Besides `not_saved`, the private attributes of torch's own layers, which were stored then."""
+    hidden = (
+        vars(value).keys() - read_attributes("module", value).keys()
+        if kind_of(value) == "module"
+        else ()
+    )
+    return not_saved(value).union(hidden)
 
 
 def _as_format_2(state: Any, value: Any) -> dict[str, Any]:

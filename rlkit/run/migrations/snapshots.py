@@ -47,6 +47,8 @@ def _upgraded(data: Any, version: int) -> Any:
     match data.get(TAG):
         case "part":
             data["data"] = upgrade_part(data["name"], data["data"], version)
+            if "frozen" in data["data"]:  # a network
+                data["data"].setdefault("adaptation", None)
         case "pickle":
             data.update(data=upgrade_pickle(data["data"], version), buffers=[])
     return data

@@ -10,6 +10,7 @@ from rlkit.envs.generators import attribute_holders
 from rlkit.envs.learned import Batch
 from rlkit.logger.text import warn
 from rlkit.run.context import one_blas_thread
+from rlkit.run.crawl import standing_still
 from rlkit.run.seeds import derive_seed, drawn_globals, isolated_globals
 from rlkit.run.trust import trusting
 from rlkit.samplers.calls import CallHistory, Message
@@ -60,7 +61,8 @@ class EnvGroup:
         """A policy that draws from a global generator gets the same numbers as in a worker of the
         same share, and leaves the learner's alone."""
         if name == "get_states":  # it draws nothing, and comes with every snapshot
-            return [unit.get_state() for unit in self.units]
+            with standing_still():
+                return [unit.get_state() for unit in self.units]
         self._globals_seed = derive_seed(seed, "globals", self.indices[0])
         with isolated_globals(self._globals_seed), one_blas_thread():
             return getattr(self, name)(report, *args)
@@ -126,7 +128,7 @@ class EnvGroup:
         sent = [infos for trace in traces for infos in trace.env_infos if self._envs.is_on_workers]
         dropped = set().union(*map(drop_unpicklable, sent))
         first = self.units[0]
-        kind = first.learners.wrappers is not None, bool(getattr(first, "is_replayed", False))
+        kind = bool(first.learners.wrappers), bool(getattr(first, "is_replayed", False))
         return Share(traces, policy_time, env_time, drew_globals, episodes, dropped, seen, *kind)
 
     def call(self, report: Report, message: Message, attribute: str | None) -> list[Any]:
@@ -141,9 +143,7 @@ class EnvGroup:
 
     def get_wrappers(self, report: Report) -> dict[str, Any] | None:
         """The state of those wrappers of env 0 that may learn."""
-        wrappers = self.units[0].learners.wrappers
-        saved = wrappers.save() if wrappers and self.indices[0] == 0 else None
-        return saved if saved and saved["roots"] else None
+        return self.units[0].learners.wrappers_state() if self.indices[0] == 0 else None
 
     def close(self) -> None:
         while self.units:

@@ -1,5 +1,6 @@
 """An env and its wrappers are saved without their help, and what is saved stays small."""
 
+import enum
 import pickle
 import random
 import threading
@@ -74,6 +75,42 @@ class Remote(Walk):
         return observation, POSITIONS[id(self)], *rest
 
 
+class Moody(Walk):
+    """It goes by the identity of a local class's members, and of the parts of a table."""
+
+    def __init__(self):
+        super().__init__()
+
+        class Mood(enum.Enum):
+            CALM, WILD = 1, 2
+
+        self.moods, self.levels = list(Mood), [{"visits": [0]} for _ in range(70)]
+
+    def reset(self, **keywords):
+        result = super().reset(**keywords)
+        self.mood = self.moods[self.np_random.integers(2)]
+        self.visits = self.levels[self.np_random.integers(2)]["visits"]
+        self.seen = None
+        return result
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        self.visits[0] += self.seen is not None
+        self.seen = observation
+        return observation, (self.mood is self.moods[0]) + 2 * self.levels[0]["visits"][0], *rest
+
+
+class Picking(Walk):
+    def reset(self, **keywords):
+        self.free = set(range(40))
+        self.free -= set(range(1, 36))
+        return super().reset(**keywords)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, list(self.free)[1], *rest
+
+
 def mujoco_env():
     pytest.importorskip("mujoco")
     return gymnasium.make("InvertedPendulum-v5")
@@ -89,6 +126,8 @@ ENVS = {
     "a closure": lambda: make_env(lambda: with_a_closure(Walk())),
     "global generators": lambda: make_env(lambda: Careless(Walk())),
     "a late simulator": lambda: make_env(lambda: Bonus(LateSimulator())),
+    "identities": lambda: make_env(Moody),
+    "the order of a set": lambda: make_env(Picking),
     "outside state": lambda: make_env(Remote),
     "mujoco": lambda: make_env(lambda: Careless(Bonus(mujoco_env()))),
     "a vector env": lambda: make_vec_env(rows, n_shards=2),
@@ -132,11 +171,12 @@ def test_draws_from_the_global_generators_do_not_depend_on_the_workers(name):
 class Market(Walk):
     def __init__(self):
         super().__init__(stop_chance=0)
-        self.prices = np.random.default_rng(0).random(10**6)
+        self.prices = np.random.default_rng(0).random(10**6)[:950_000]
         self.table = [[day, 0.5] for day in range(10**4)]
 
     def step(self, action):
         self.window = self.prices[7:900_000]
+        self.glimpse = np.zeros(10**5)[:3]
         return super().step(action)
 
 
@@ -144,6 +184,25 @@ def test_what_an_env_only_reads_is_not_stored():
     with sampler_of(make_env(Market)) as sampler:
         batch(sampler)
         assert len(pickle.dumps(sampler.state_dict())) < 10_000
+
+
+def test_small_views_of_a_large_array_that_a_reset_makes_stay_views():
+    class Viewing(Walk):
+        def reset(self, **keywords):
+            self.first = (block := np.zeros(10**4))[:2]
+            self.second, self.block = block[1:3], block
+            return super().reset(**keywords)
+
+        def step(self, action):
+            self.first += 1
+            observation, _, *rest = super().step(action)
+            return observation, self.second[0] + self.block[0], *rest
+
+    env = make_env(Viewing)
+    with sampler_of(env) as original, sampler_of(env) as restored:
+        batch(original)
+        restored.load_state_dict(original.state_dict())
+        assert_same(batch(restored), batch(original))
 
 
 def test_a_change_within_a_large_array_or_table_is_stored():
