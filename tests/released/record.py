@@ -135,6 +135,8 @@ def forget_this_machine(run):
     metadata = json.loads((run / "metadata.json").read_text())
     metadata.update(command=["python"], host="host", pid=1, git_commit=None)
     (run / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n")
+    if not (run / "launcher.pkl").exists():
+        return
     launcher = pickle.loads((run / "launcher.pkl").read_bytes())
     own_ids = {key: entry for key, entry in launcher["registry"].items() if "Gusty" in key}
     launcher.update(sys_path=[], cwd=".", registry=own_ids)

@@ -171,7 +171,7 @@ def test_it_goes_on(fixture):
         assert load_snapshot("run/best.pt")["itr"] == np.nanargmax(columns["EvalAverageReturn"])
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_command_that_began_a_run_goes_on_with_the_presets_of_its_day(version):
     run = shutil.copytree(ROOT / f"tests/fixtures/cut-{version}/command/run", "run")
     command = {"log_dir": run, "resume": True, "seed": 1, "n_parallel": 1, "n_itr": N_ITR}
