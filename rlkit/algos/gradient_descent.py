@@ -54,18 +54,13 @@ def check_descent_settings(
 class GradientDescent:
     """Steps an algorithm's optimizer on its loss and extra losses, and follows its schedules."""
 
+    _not_saved = ("step",)
     step: GradientStep | None = None
 
     def __init__(self, optimizer: Any, learning_rate: Schedule) -> None:
         self.rate = value_at(learning_rate, 0)  # the schedule's last value
         for group in optimizer.param_groups:
             group["lr"] = self.rate
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"rate": self.rate}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rate = state["rate"]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"step": None}

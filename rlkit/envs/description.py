@@ -18,7 +18,13 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TransformReward
+from gymnasium.wrappers import (
+    OrderEnforcing,
+    PassiveEnvChecker,
+    TransformAction,
+    TransformObservation,
+    TransformReward,
+)
 
 from rlkit.envs.functions import OWN_FUNCTION, describe_values, is_library, is_own_function
 from rlkit.envs.generators import attribute_holders
@@ -40,6 +46,7 @@ _MUJOCO_PHYSICS = (
     *("dof_damping", "dof_armature", "dof_frictionloss", "actuator_gear"),
 )
 _REWARDS = [step / 4 for step in range(-40, 41)]
+_SHARES = (0, 0.3, 0.51, 0.8, 1)  # of the way through a space, where a transform is looked at
 _MAX_DEPTH, _MAX_SHOWN = 5, 16
 # An env may hold a whole data set, of which only this many items and numbers are read.
 _MAX_ITEMS, _MAX_NUMBERS = 20_000, 2**20
@@ -98,6 +105,15 @@ def _attributes(owner: Any) -> dict[str, Any]:
     found = own.get("_saved_kwargs", {}) | constants | own
     if isinstance(owner, TransformReward):
         found["func"] = describe_values(owner.func, _REWARDS)
+    elif isinstance(owner, TransformObservation | TransformAction) and is_own_function(
+        own.get("func")
+    ):
+        is_of_actions = isinstance(owner, TransformAction)
+        space = owner.action_space if is_of_actions else owner.env.observation_space
+        if isinstance(space, gymnasium.spaces.Box):
+            low, high = np.maximum(space.low, -100), np.minimum(space.high, 100)
+            points = [(low + share * (high - low)).astype(space.dtype) for share in _SHARES]
+            found["func"] = describe_values(owner.func, points)
     left_out, hides_private = _BOOKKEEPING | not_saved(owner), is_ours(type(owner))
     return {
         name: value

@@ -1,4 +1,4 @@
-"""Knowing a function of one number, such as a schedule, by its values and not by its name."""
+"""Knowing a function of one argument, such as a schedule, by its values and not by its name."""
 
 import copy
 import inspect
@@ -8,12 +8,13 @@ import zlib
 from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from functools import partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from rlkit.run.contents import names_in
 from rlkit.run.names import is_ours
 from rlkit.run.seeds import isolated_globals
 
@@ -31,7 +32,7 @@ def is_own_function(value: Any) -> bool:
     return (inspect.isfunction(value) or inspect.ismethod(value)) and not is_library(value)
 
 
-def describe_values(function: Callable[[float], Any], points: Iterable[float]) -> float | str:
+def describe_values(function: Callable[[Any], Any], points: Iterable[Any]) -> float | str:
     """The function's one value at the points; or five of its values and a checksum of them all.
 
     A copy is called, so a function that counts its calls or draws numbers is left as it was.
@@ -40,7 +41,7 @@ def describe_values(function: Callable[[float], Any], points: Iterable[float]) -
     try:
         with isolated_globals(0), redirect_stdout(None):
             twin = _copy_of(function, {})
-            values = np.array([float(twin(point)) for point in points])
+            values = np.concatenate([np.ravel(twin(point)).astype(float) for point in points])
     except Exception:
         return OWN_FUNCTION
     if (values == values[0]).all():
@@ -50,7 +51,7 @@ def describe_values(function: Callable[[float], Any], points: Iterable[float]) -
     with np.errstate(invalid="ignore"):
         shape = np.round(values / scale, 9) + 0.0
     checksum = zlib.crc32(shape.tobytes() + f"{scale:.9g}".encode())
-    shown = ", ".join(f"{value * scale:.6g}" for value in shape[:: len(shape) // 4])
+    shown = ", ".join(f"{value * scale:.6g}" for value in shape[:: max(1, len(shape) // 4)])
     return f"{shown} (checksum {checksum:08x})"
 
 
@@ -70,7 +71,7 @@ def _copy_of(value: Any, copies: dict[int, Any]) -> Any:
         twin = copies[id(value)] = FunctionType(value.__code__, names, closure=new_cells)
         for part in ("__defaults__", "__kwdefaults__", "__dict__"):
             setattr(twin, part, again(getattr(value, part)))
-        names |= {name: again(names[name]) for name in _names_in(value.__code__) & names.keys()}
+        names |= {name: again(names[name]) for name in names.keys() & names_in(value.__code__)}
         for new, cell in zip(new_cells, cells, strict=True):
             if cell != CellType():  # an empty cell is a variable that is assigned later
                 new.cell_contents = again(cell.cell_contents)
@@ -81,8 +82,3 @@ def _copy_of(value: Any, copies: dict[int, Any]) -> Any:
         return io.StringIO()
     is_shared = isinstance(value, ModuleType) or any(map(is_ours, type(value).__mro__))
     return value if is_shared else copy.deepcopy(value, copies)
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*inner)

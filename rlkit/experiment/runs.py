@@ -3,6 +3,8 @@
 import inspect
 import secrets
 import shlex
+import shutil
+import tempfile
 import traceback
 import warnings
 from collections.abc import Mapping
@@ -24,7 +26,7 @@ from rlkit.experiment.launcher import (
     pack_launcher,
 )
 from rlkit.experiment.presets import train_variant
-from rlkit.experiment.settings import checked_variant
+from rlkit.experiment.settings import checked_variant, stored_settings
 from rlkit.logger.console import using_console
 from rlkit.logger.progress import refresh_progress
 from rlkit.logger.rollback import later_snapshots
@@ -44,6 +46,7 @@ from rlkit.run.arguments import (
 from rlkit.run.context import BACKENDS, Context, activate, current, one_run_at_a_time
 from rlkit.run.directory import (
     LAUNCHER,
+    METADATA,
     PROGRESS,
     VARIANT,
     RunDirectory,
@@ -187,11 +190,19 @@ def _stored_experiment(
     if run.trusted and (needs_trust or (run.path / LAUNCHER).exists()):
         return open_launcher(run.path, device)
     if not needs_trust:
-        stored = read_json(run.path / VARIANT)
-        variant = {key: stored[key] for key in stored if key not in ("seed", "exp_name")}
+        variant = stored_settings(run.path)
         if run.trusted or not needs_launcher(train_variant, variant):
-            variant, env = checked_variant(variant, Config(), Context(device=device), run.path, ())
-            return nullcontext((partial(train_variant, env=env), variant))
+            try:
+                context = Context(device=device)
+                variant, env = checked_variant(variant, Config(), context, run.path, ())
+                return nullcontext((partial(train_variant, env=env), variant))
+            except InputError as error:
+                if (run.path / LAUNCHER).exists():  # the variant may only name a function
+                    command = resume_command(run.path, {"needs_trust": True})
+                    raise InputError(
+                        f"{error}. If the run has code of yours, type `{command}`"
+                    ) from error
+                raise
     command = resume_command(run.path, {"needs_trust": True})
     command += "".join(f" --{k} {shlex.quote(str(v))}" for k, v in flags.items() if v is not None)
     command += " --allow-changes" * run.allow_changes
@@ -233,6 +244,11 @@ def _run(
         earlier = run.metadata if run.resumed else {}
         name = earlier.get("exp_name", name)
         seed = earlier.get("seed", draw_seed()) if seed is None else seed
+        if seed != earlier.get("seed", seed):
+            raise InputError(
+                f"cannot resume {run.path}: seed was {earlier['seed']} and is now {seed}. A run "
+                "keeps its seed, so start this one in another directory"
+            )
         run.variant = summarize(variant) | {"seed": seed, "exp_name": name}
         run.has_presets = is_train(fn)
         if run.resumed and (run.path / VARIANT).exists():
@@ -292,15 +308,19 @@ def _compare(
 ) -> None:
     """Call `fn` as far as its `train()`, which refuses to stand for a run that was built otherwise.
 
-    rlkit logs nothing and writes no file meanwhile.
+    rlkit logs nothing meanwhile. The snapshot directory is a scratch one with the run's
+    settings, so that a launcher which writes there before `train()` destroys nothing.
     """
     run.only_compares = True
-    states.append(State(console="none", snapshot_dir=run.path, snapshot_mode="none"))
-    try:
-        with activate(_context(run, settings), run.metadata["seed"]), suppress(Compared):
-            _call(fn, variant)
-    finally:
-        states.pop()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in (VARIANT, METADATA):
+            shutil.copy(run.path / name, scratch)
+        states.append(State(console="none", snapshot_dir=Path(scratch), snapshot_mode="none"))
+        try:
+            with activate(_context(run, settings), run.metadata["seed"]), suppress(Compared):
+                _call(fn, variant)
+        finally:
+            states.pop()
 
 
 def _call(fn: Experiment, variant: dict[str, Any]) -> None:

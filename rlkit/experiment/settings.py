@@ -56,6 +56,8 @@ def checked_variant(
     if (stored.pop("algo", None), stored.pop("env", None)) == (algo, env):
         if "wrapper" in asked:  # an empty list takes the run's wrappers away
             stored.pop("wrapper", None)
+        if asked.get("env_args") == {}:
+            stored.pop("env_args", None)
         settings, with_presets = overlay(stored, settings), False
     elif "init_from" in settings and (with_presets or "init_from" in given):  # or it is a repeat
         source = source_for(Path(settings["init_from"]), earlier)
@@ -120,6 +122,10 @@ def settings_of_run(run_dir: Path | None) -> dict[str, Any]:
     """The settings with which the run in this directory was trained; none if it holds no run."""
     with suppress(OSError, InputError):  # the run itself will say what is wrong
         if run_dir and not is_false_start(run_dir, read_metadata(run_dir)):
-            stored = read_json(run_dir / VARIANT)
-            return {key: stored[key] for key in stored if key not in ("seed", "exp_name")}
+            return stored_settings(run_dir)
     return {}
+
+
+def stored_settings(run_dir: Path) -> dict[str, Any]:
+    stored = read_json(run_dir / VARIANT)
+    return {key: stored[key] for key in stored if key not in ("seed", "exp_name")}

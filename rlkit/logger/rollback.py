@@ -13,7 +13,7 @@ from rlkit.logger.best import by_iteration, earlier_bests
 from rlkit.logger.csv_output import Row, column_names, csv_table
 from rlkit.logger.record import json_lines
 from rlkit.logger.text import log
-from rlkit.run.directory import ROWS, RunDirectory
+from rlkit.run.directory import METADATA, ROWS, RunDirectory
 from rlkit.run.files import replace_file
 from rlkit.run.snapshot import BEST, read_snapshot
 
@@ -34,6 +34,7 @@ def roll_back(run: RunDirectory, rows: list[Row]) -> None:
     if snapshots := later_snapshots(run):
         folder.mkdir()
         replace_file(folder / ROWS, json_lines(rows))  # those snapshots resume only with these
+        replace_file(folder / METADATA, run.earlier_metadata)  # it says when each change came
         _move(snapshots, folder)
     if run.resumed and "algorithm" in run.metadata:  # in a user's own loop, these are the user's
         for pattern in ("itr_*.mp4", "itr_*.gif"):

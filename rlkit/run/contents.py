@@ -248,6 +248,21 @@ def outline_of(kind: str, value: Any) -> Any:
     )
 
 
+def read_settings(value: Any) -> dict[Any, Any]:
+    """What a launcher may set within a state: an optimizer's rates, or a tensor's one number."""
+    if kind_of(value) == "tensor":
+        return {0: value.item()} if outline_of("tensor", value)[1] in ((), (1,)) else {}
+    groups = enumerate(getattr(value, "param_groups", ()))
+    return {(n, k): v for n, group in groups for k, v in group.items() if type(v) in (float, tuple)}
+
+
+def write_setting(value: Any, key: Any, setting: Any) -> None:
+    if kind_of(value) == "tensor":
+        value.detach().fill_(setting)
+    else:
+        value.param_groups[key[0]][key[1]] = setting
+
+
 def read_state(kind: str, value: Any) -> Any:
     """What the object holds besides its attributes. It is not copied."""
     match kind:

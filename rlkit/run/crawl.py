@@ -28,6 +28,7 @@ from rlkit.run.contents import (
     not_saved,
     outline_of,
     read_attributes,
+    read_settings,
     read_state,
     state_dict_owner,
 )
@@ -61,6 +62,7 @@ class Anchor:
     is_users: a snapshot holds even those of its numbers and strings that have not changed.
     mark: tells whether an array, a generator, a large table or an opaque object has changed.
     state: that of a small array or a generator, if a snapshot may leave it out.
+    settings: those within its state, such as an optimizer's rates.
     outline: a tensor's shape, or the number of its hooks or a module's.
     restored: what a resume has put back. It stays saved, since the next launch may start otherwise.
     """
@@ -78,6 +80,7 @@ class Anchor:
     state: Any = None
     restored: Collection[str] = ()
     outline: Any = None
+    settings: Any = None
 
     def read(self) -> dict[str, Any]:
         """The attributes that it has now."""
@@ -185,6 +188,8 @@ class Crawl:
         anchor = Anchor(value, kind, path, only_changes, users and not only_changes, bool(owner))
         self.anchors[id(value)] = anchor
         anchor.outline = outline_of(kind, value)
+        if (owner or kind == "tensor") and not only_changes:
+            anchor.settings = read_settings(value)
         if kind in WITH_STATE and only_changes:
             anchor.mark = self.mark_of(anchor)
             if getattr(value, "nbytes", 0) <= _SMALL_BYTES:

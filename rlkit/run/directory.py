@@ -87,6 +87,7 @@ class RunDirectory:
         self.only_compares = False  # whether the launcher is to end when `train()` begins
         self.metadata: dict[str, Any] = {}
         self.resumed = False
+        self.earlier_metadata = b""  # the file as this attempt found it
         self.snapshot: dict[str, Any] | None = None  # the earlier attempt's newest, encoded
         self.saved_itr: int | None = None  # the iteration that params.pt holds
         self.kept_rows = 0  # rows of the earlier attempt that its snapshot covers
@@ -197,6 +198,7 @@ class RunDirectory:
         """Take the directory over."""
         if self._started:
             return
+        self.earlier_metadata = (self.path / METADATA).read_bytes() if self.resumed else b""
         # First, since from the next line on an interruption writes the metadata as it stands.
         history = self._history_of_changes()
         self.metadata = _provenance() | self.metadata | ({"changes": history} if history else {})

@@ -3,6 +3,7 @@
 An anchor's entry has its `state`, as of an array, or its `state_dict`; the attributes that have
 `changed` since the start, of which some are `new`; those that were `deleted`, or `lost` because no
 pickle can hold them; and the user's numbers and strings that were `kept` as they were.
+`first` has the settings that its state held at the start.
 """
 
 import copy
@@ -22,8 +23,10 @@ from rlkit.run.contents import (
     kind_of,
     no_place,
     outline_of,
+    read_settings,
     read_state,
     write_attribute,
+    write_setting,
     write_state,
 )
 from rlkit.run.crawl import Anchor, Crawl, Path
@@ -51,6 +54,8 @@ def capture(crawl: Crawl, device: Any = None) -> dict[str, Any]:
             states[anchor.path] = {"state_dict": value.state_dict()}
         elif kind in WITH_STATE and (anchor.mark is None or anchor.restored or id(value) in moved):
             states[anchor.path] = {"kind": kind, "state": read_state(kind, value)}
+        if anchor.settings:
+            states[anchor.path]["first"] = anchor.settings
         if anchor.attributes is not None and (entry := _entry(anchor, id(value) in moved, copied)):
             links[anchor.path] = entry
         if anchor.outline is not None and (now := outline_of(kind, value)) != anchor.outline:
@@ -147,8 +152,11 @@ def restore(
     device: Any = "cpu",
     without: Collection[str] = (),
     only_changes: bool = False,
-) -> None:
+) -> dict[str, tuple[Any, Any]]:
     """Bring every anchor to what `capture` gave.
+
+    Returns the user's attributes that training had not changed but the launcher has, each with its
+    saved value and its new one.
 
     without: the roots whose saved state is left unused.
     only_changes: whatever training had not changed stays as the launcher has now made it.
@@ -169,13 +177,24 @@ def restore(
         entries = [("".join(path), find(path), entry) for path, entry in pairs]
         _refuse_unsaved_weights(crawl, {id(value) for _, value, _ in entries}, states)
         _undo_changes(crawl, {id(value): entry for _, value, entry in entries})
+    edited = {}
     for name, value, entry in entries:
-        if value is not _ABSENT:
-            anchor = crawl.anchors.get(id(value)) or Anchor(value, kind_of(value), (), False, False)
-            try:
-                _write(name, anchor, entry | {"kept": {}} if only_changes else entry)
-            except InputError as error:
-                crawl.misfit(error)
+        if value is _ABSENT:
+            continue
+        anchor = crawl.anchors.get(id(value)) or Anchor(value, kind_of(value), (), False, False)
+        for key, saved_value in entry.get("kept", {}).items():
+            new = (anchor.attributes or {}).get(key, saved_value)
+            if _is_plain(new, key == ITEMS) and repr(new) != repr(saved_value):
+                edited[name if key == ITEMS else f"{name}.{key}"] = saved_value, new
+        try:
+            _write(name, anchor, entry | {"kept": {}} if only_changes else entry)
+        except InputError as error:
+            crawl.misfit(error)
+        if only_changes and anchor.settings:
+            for key, setting in read_settings(value).items():
+                if key in anchor.settings and setting == entry.get("first", {}).get(key):
+                    write_setting(value, key, anchor.settings[key])
+    return edited
 
 
 def _find(crawl: Crawl, path: Path) -> Any:
@@ -243,4 +262,5 @@ def _write(path: str, anchor: Anchor, entry: Entry) -> None:
     for name in first.keys() & entry.get("deleted", ()):
         with suppress(AttributeError):
             delattr(value, name)
+    first.update({name: item for name, item in entry.get("kept", {}).items() if name in first})
     anchor.restored = {*entry.get("changed", ()), *entry.keys() & {"state"}}

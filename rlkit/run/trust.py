@@ -12,15 +12,24 @@ import numpy as np
 from rlkit.checks import InputError
 
 _ADVICE = "if you trust the file, pass trusted=True (--trusted on the command line)"
-# All that a pickle of plain data, arrays, tensors and generators refers to, by its package.
+# All that a pickle of plain data, arrays, tensors and generators refers to, by its module.
 _DATA = {
     "builtins": "bytearray complex frozenset range set slice",
     "collections": "OrderedDict deque",
-    "numpy": "_frombuffer _reconstruct dtype ndarray scalar __bit_generator_ctor __generator_ctor "
-    "__randomstate_ctor __pyx_unpickle_SeedSequence MT19937 PCG64 SeedSequence",
-    "gymnasium": "AutoresetMode Box Dict Discrete EnvSpec MultiBinary MultiDiscrete Tuple",
-    "rlkit": "array_view new_array new_pcg64 new_tensor tensor_view update_attributes "
-    "load_format_1",
+    "gymnasium.envs.registration": "EnvSpec",
+    "gymnasium.spaces.box": "Box",
+    "gymnasium.spaces.discrete": "Discrete",
+    "gymnasium.spaces.multi_discrete": "MultiDiscrete",
+    "gymnasium.vector.vector_env": "AutoresetMode",
+    "numpy": "dtype ndarray",
+    "numpy.core.multiarray": "_reconstruct scalar",
+    "numpy.core.numeric": "_frombuffer",
+    "numpy.random._mt19937": "MT19937",
+    "numpy.random._pcg64": "PCG64",
+    "numpy.random._pickle": "__bit_generator_ctor __generator_ctor __randomstate_ctor",
+    "numpy.random.bit_generator": "SeedSequence __pyx_unpickle_SeedSequence",
+    "rlkit": "array_view load_format_1 new_array new_pcg64 new_tensor tensor_view "
+    "update_attributes",
 }
 _is_trusting = [True]
 
@@ -93,7 +102,7 @@ def refuse_code(what: str) -> None:
 
 def is_data(module: str, name: str) -> bool:
     """Whether a pickle may refer to this class or function without trust."""
-    return name in _DATA.get(module.partition(".")[0], "").split()
+    return name in _DATA.get(module.replace("numpy._core", "numpy.core"), "").split()
 
 
 def refuse_unless_data(module: str, name: str) -> None:
@@ -104,5 +113,5 @@ def refuse_unless_data(module: str, name: str) -> None:
 def refuse_names_of_modules(pickled: bytes) -> None:
     """The strings of a pickle cannot be marked as untrusted."""
     for _, text, _ in () if is_trusting() else pickletools.genops(pickled):
-        if isinstance(text, str) and not text.startswith("gymnasium."):
+        if isinstance(text, str) and not text.startswith("gymnasium.envs."):
             refuse_untrusted(mark_untrusted(text))

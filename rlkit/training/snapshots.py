@@ -9,6 +9,7 @@ import torch
 from rlkit import logger
 from rlkit.checks import InputError
 from rlkit.logger.text import warn
+from rlkit.run.arguments import Changes, describe_changes, summarize
 from rlkit.run.contents import is_users
 from rlkit.run.context import current
 from rlkit.run.crawl import Crawl
@@ -20,6 +21,7 @@ from rlkit.run.seeds import compact_global_states, set_global_states
 from rlkit.run.snapshot import NEWEST, reporting_damage
 from rlkit.run.state import capture, describe, restore
 from rlkit.run.trust import trusting
+from rlkit.training.length import is_reached
 from rlkit.training.row import Callback
 
 STATE_ENTRIES = ("attributes", "generators", "seeds_taken", "torch_threads")
@@ -68,8 +70,10 @@ class TrainingState:
     def restore(self, state: dict[str, Any], device: torch.device) -> None:
         run, attributes = current().directory, state["attributes"]
         removed = self._removed_callbacks(saved_roots(attributes))
-        has_changed = run is not None and run.has_changed
-        restore(self._crawl, attributes, device, removed, only_changes=has_changed)
+        may_change = run is not None and (run.allow_changes or run.has_changed)
+        edited = restore(self._crawl, attributes, device, removed, only_changes=may_change)
+        if run is not None:
+            _note_edits(run, edited)
         set_global_states(state["generators"])
         current().seeds_taken.update(state["seeds_taken"])
         torch.set_num_threads(state["torch_threads"])
@@ -96,6 +100,21 @@ class TrainingState:
         return removed
 
 
+def _note_edits(run: RunDirectory, edited: Changes) -> None:
+    """These are not refused, since such an attribute may well be a time or a folder's name."""
+    known = {name.rpartition(".")[2] for name in run.changes}
+    edited = {name: pair for name, pair in edited.items() if name.rpartition(".")[2] not in known}
+    if run.allow_changes:
+        run.note_changes(
+            {name: (summarize(old), summarize(new)) for name, (old, new) in edited.items()}
+        )
+    elif edited and not run.has_changed:
+        logger.log(
+            f"As the launcher builds it, {describe_changes(edited)}. The run goes on with what was "
+            "saved; allow_changes=True would take what is new"
+        )
+
+
 def _name_of(callback: Any) -> str:
     if isinstance(callback, partial):
         return f"partial({_name_of(callback.func)})"
@@ -120,6 +139,13 @@ def start_or_resume(run: RunDirectory, algo: Any, known_entries: Collection[str]
             )
         with trusting(run.trusted):
             algo.load_state_dict(state)
+        if run.changes and is_reached(
+            (algo.current_itr, algo.total_env_steps), (algo.n_itr, algo.n_timesteps)
+        ):
+            raise InputError(
+                f"{run.path} has finished, so no iteration is left to have the change: "
+                f"{describe_changes(run.changes)}. Make the run longer too, or start another"
+            )
         run.skip_to_snapshot()
         logger.log(f"Loaded the snapshot of iteration {run.snapshot['itr']}")
     run.start()
