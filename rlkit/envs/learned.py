@@ -12,14 +12,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import gymnasium
 import numpy as np
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.utils import RunningMeanStd, update_mean_var_count_from_moments
 
 from rlkit.checks import InputError
 from rlkit.envs.batch.env_crawl import NORMALIZERS, EnvCrawl
 from rlkit.envs.batch.team import team_of
+from rlkit.envs.spec import layers as layers_of_single
+from rlkit.envs.vector import vector_layers
 from rlkit.run.contents import kind_of
 from rlkit.run.trust import is_trusting, trusting
 
@@ -107,17 +108,20 @@ class PooledStatistics(RunningMeanStd):
 
 
 def layers_within(env: Any) -> list[Any]:
-    """From the inside out."""
-    is_wrapper = isinstance(env, gymnasium.Wrapper | VectorWrapper)
-    return [*layers_within(env.env), env] if is_wrapper else [env]
+    """An env or a vector env, and then its wrappers from the inside out."""
+    return (vector_layers(env) if isinstance(env, VectorEnv) else layers_of_single(env))[::-1]
+
+
+def _rows(env: Any) -> Any:
+    """The single envs within a vector env, if it has them in this process."""
+    return getattr(env, "envs", ()) if isinstance(env, VectorEnv) else ()
 
 
 def normalizers_of(env: Any) -> Iterator[tuple[str, Any, str]]:
     """Each one's name, the layer, and its attribute. The rows of a vector env share their names."""
     layers = layers_within(env)
-    rows = getattr(layers[0], "envs", ()) if isinstance(layers[0], VectorEnv) else ()
     counts = Counter[str]()
-    for row in rows:
+    for row in _rows(layers[0]):
         yield from (found := list(normalizers_of(row)))
         counts = Counter(attribute for _, _, attribute in found)
     for layer in layers:
@@ -137,7 +141,7 @@ def _may_learn(layer: Any) -> bool:
 def _chains(env: Any) -> list[list[Any]]:
     """The layers from the inside out, with a team's own; for a vector env, those of each row."""
     layers = layers_within(env)
-    if isinstance(layers[0], VectorEnv) and (rows := getattr(layers[0], "envs", ())):
+    if rows := _rows(layers[0]):
         return [layers_within(rows[0]) + layers, *map(layers_within, rows[1:])]
     if team := team_of(env):
         outermost, base = team.inner_envs()[0], team.inner_envs()[-1]
@@ -209,9 +213,10 @@ class Learners:
             setattr(
                 layer, attribute, PooledStatistics(start, is_frozen and name in learned.statistics)
             )
-        for crawl in self.wrappers if learned.wrappers else ():
+        if learned.wrappers:
             with trusting(learned.is_trusted):
-                crawl.load(learned.wrappers or {})
+                for crawl in self.wrappers:
+                    crawl.load(learned.wrappers)
 
     def seen(self) -> Batch:
         self._has_run = True

@@ -60,7 +60,7 @@ class EnvRecipe:
     is_inspected: bool = True  # if not, `make_env` looks at a copy of the env to complete `spec`
     _has_mask_method = False
     _may_stack_frames = True
-    __rlkit_normalizers__ = ()  # type: tuple[str, ...]
+    __rlkit_normalizers__ = tuple[str, ...]()  # their names
     __rlkit_learned__ = Learned()  # by its wrappers, in the latest training on it
     _description = None  # of the copy that was built to find the spec
 

@@ -39,6 +39,10 @@ _NEVER_SAVED = ("not_saved", "_not_saved", "__rlkit_learned__")  # the sampler s
 _HEAP_TYPE = 1 << 9
 
 
+def package_of(module: str | None) -> str:
+    return (module or "builtins").partition(".")[0]
+
+
 @lru_cache(maxsize=4096)
 def is_users(module: str | None) -> bool:
     """Whether the module of this name is neither rlkit's nor that of an installed library."""
@@ -79,7 +83,7 @@ def _kind_of_class(cls: Any) -> str:
 
 def _is_plain_python(cls: type) -> bool:
     """The standard library's classes do not count: they stand for files, threads and the like."""
-    package = cls.__module__.partition(".")[0]
+    package = package_of(cls.__module__)
     if package in sys.stdlib_module_names and not is_users(cls.__module__):
         return package in ("abc", "typing", "argparse")
     made_in_c = inspect.isbuiltin(vars(cls).get("__new__")) or not cls.__flags__ & _HEAP_TYPE
@@ -166,6 +170,15 @@ def _cells(function: Any) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
+def _closure(function: Any) -> dict[str, Any]:
+    """The values of the variables that it closes over, apart from those that have none yet."""
+    found = {}
+    for name, cell in _cells(function).items():
+        with suppress(ValueError):
+            found[name] = cell.cell_contents
+    return found
+
+
 def names_in(code: types.CodeType) -> list[str]:
     inner = (names_in(constant) for constant in code.co_consts if inspect.iscode(constant))
     return [*code.co_names, *(name for names in inner for name in names)]
@@ -184,9 +197,7 @@ def referred_to_by(code: Any, but: Collection[str] = ()) -> Iterator[Any]:
     own = code.__code__.co_varnames + code.__code__.co_cellvars
     yield from filter(None, map(sys.modules.get, set(names_in(code.__code__)).intersection(own)))
     yield from (space[name] for space, name in _globals_of(code).values())
-    for cell in code.__closure__ or ():
-        with suppress(ValueError):  # it is still empty
-            yield cell.cell_contents
+    yield from _closure(code).values()
 
 
 def _globals_of(function: Any) -> dict[str, tuple[dict[str, Any], str]]:
@@ -206,9 +217,7 @@ def _variables(function: Any) -> dict[str, Any]:
     places = _globals_of(function) if is_users(function.__globals__.get("__name__")) else {}
     found = {label: space[name] for label, (space, name) in places.items()}
     found |= {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
-    for name, cell in _cells(function).items():
-        with suppress(ValueError):  # it is still empty
-            found[name] = cell.cell_contents
+    found |= _closure(function)
     return found | {f"__dict__.{name}": item for name, item in vars(function).items()}
 
 
@@ -221,9 +230,10 @@ def write_attribute(kind: str, value: Any, name: str, item: Any) -> None:
         (value.update if isinstance(value, dict | set) else value.extend)(item)
     elif kind == "function" and name in _cells(value):
         _cells(value)[name].cell_contents = item
+    elif kind == "function" and name.startswith("__dict__."):
+        vars(value)[name.removeprefix("__dict__.")] = item
     elif kind == "function" and not name.endswith("defaults__"):
-        own = (vars(value), name[9:]) if name.startswith("__dict__.") else (value.__globals__, name)
-        space, name = _globals_of(value).get(name, own)
+        space, name = _globals_of(value).get(name, (value.__globals__, name))
         space[name] = item
     elif kind == "class":
         setattr(next((base for base in value.__mro__ if name in vars(base)), value), name, item)

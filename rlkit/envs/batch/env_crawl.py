@@ -11,9 +11,8 @@ from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import AtariPreprocessing, NormalizeObservation, NormalizeReward, vector
 
-from rlkit.run.contents import is_users, kind_of, not_saved, read_attributes
+from rlkit.run.contents import is_users, kind_of, not_saved, package_of, read_attributes
 from rlkit.run.crawl import Crawl
-from rlkit.run.names import is_ours
 from rlkit.run.state import capture, restore
 from rlkit.run.trust import is_data
 
@@ -30,7 +29,7 @@ _PACKAGES_OF_DATA = sys.stdlib_module_names | {"numpy", "torch", "gymnasium", "r
 
 
 def _package(value: Any) -> str:
-    return type(value).__module__.partition(".")[0]
+    return package_of(type(value).__module__)
 
 
 class EnvCrawl(Crawl):
@@ -41,7 +40,7 @@ class EnvCrawl(Crawl):
 
     only_changes = True
 
-    def __init__(self, layers: Sequence[Any], **others: Any) -> None:
+    def __init__(self, layers: Sequence[Any]) -> None:
         super().__init__()
         self.layers = layers
         self._skipped = _NOT_STATE
@@ -51,8 +50,6 @@ class EnvCrawl(Crawl):
         for layer in layers:
             counts[name := type(layer).__name__] += 1
             self.add(name if counts[name] == 1 else f"{name} {counts[name]}", layer)
-        for name, value in others.items():
-            self.add(name, value)
 
     def kind_of(self, value: Any) -> str:
         kind, cls = kind_of(value), type(value)
@@ -88,7 +85,7 @@ class EnvCrawl(Crawl):
             # A replay makes such an env's objects again, so its snapshots need no trust.
             return is_data(value.__module__, value.__name__)
         cls = type(value)
-        if _package(value) in _PACKAGES_OF_DATA or is_users(cls.__module__) or is_ours(cls):
+        if _package(value) in _PACKAGES_OF_DATA or is_users(cls.__module__):
             return True
         return kind_of(value) != "opaque" and cls.__getstate__ is object.__getstate__
 
@@ -114,10 +111,10 @@ class EnvCrawl(Crawl):
 class VectorEnvCrawl(EnvCrawl):
     """A vector env's episodes cannot be replayed, so here a simulator is pickled if it can be."""
 
-    def __init__(self, layers: Sequence[Any], **others: Any) -> None:
-        super().__init__(layers, **others)
+    def __init__(self, layers: Sequence[Any]) -> None:
+        super().__init__(layers)
         for name, layer in zip(list(self.roots), layers, strict=False):
-            if hasattr(layer, "__setstate__") and _pickles_itself(layer) and not super().is_whole():
+            if hasattr(layer, "__setstate__") and _pickles_itself(layer) and not self.is_whole():
                 self.add(f"pickle of {name}", _Pickled(layer))
 
     def may_copy(self, value: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from rlkit.run.contents import is_users, kind_of, referred_to_by
+from rlkit.run.contents import is_users, kind_of, package_of, referred_to_by
 from rlkit.run.crawl import Crawl
 from rlkit.run.seeds import derive_seed
 
@@ -46,24 +46,20 @@ def _used_by(code: Any) -> frozenset[str]:
         if isinstance(getattr(value, "__self__", None), random.Random):
             used.add("random")
         elif isinstance(value, type | FunctionType):
-            used.add(package := _package(value.__module__))
-            if is_users(value.__module__) or package in {_package(code.__module__)} - _STATELESS:
+            used.add(package := package_of(value.__module__))
+            if is_users(value.__module__) or package in {package_of(code.__module__)} - _STATELESS:
                 waiting += referred_to_by(value, _DESCRIPTIONS)
             elif package not in _STATELESS:
                 used.add("state")
         elif isinstance(value, ModuleType):
-            used.add(package := _package(value.__name__))
+            used.add(package := package_of(value.__name__))
             if package not in _STATELESS and not is_users(value.__name__):
                 used.add("state")
         elif kind_of(value) not in ("value", "constant") and not (
-            inspect.isroutine(value) and _package(value.__module__) in _STATELESS
+            inspect.isroutine(value) and package_of(value.__module__) in _STATELESS
         ):
             used.add("state")
     return frozenset(used)
-
-
-def _package(module: str | None) -> str:
-    return (module or "builtins").partition(".")[0]
 
 
 class OwnGlobals:

@@ -186,6 +186,13 @@ def test_what_an_env_only_reads_is_not_stored():
         assert len(pickle.dumps(sampler.state_dict())) < 10_000
 
 
+def assert_second_batch_is_restored(env):
+    with sampler_of(env) as original, sampler_of(env) as restored:
+        batch(original)
+        restored.load_state_dict(original.state_dict())
+        assert_same(batch(restored), batch(original))
+
+
 def test_small_views_of_a_large_array_that_a_reset_makes_stay_views():
     class Viewing(Walk):
         def reset(self, **keywords):
@@ -198,11 +205,7 @@ def test_small_views_of_a_large_array_that_a_reset_makes_stay_views():
             observation, _, *rest = super().step(action)
             return observation, self.second[0] + self.block[0], *rest
 
-    env = make_env(Viewing)
-    with sampler_of(env) as original, sampler_of(env) as restored:
-        batch(original)
-        restored.load_state_dict(original.state_dict())
-        assert_same(batch(restored), batch(original))
+    assert_second_batch_is_restored(make_env(Viewing))
 
 
 def test_a_change_within_a_large_array_or_table_is_stored():
@@ -213,11 +216,7 @@ def test_a_change_within_a_large_array_or_table_is_stored():
             observation, _, *rest = super().step(action)
             return observation, self.prices[-1] + self.table[-1][1], *rest
 
-    env = make_env(Trading)
-    with sampler_of(env) as original, sampler_of(env) as restored:
-        batch(original)
-        restored.load_state_dict(original.state_dict())
-        assert_same(batch(restored), batch(original))
+    assert_second_batch_is_restored(make_env(Trading))
 
 
 def test_a_simulator_is_replayed_and_an_env_that_is_seen_whole_is_not():
