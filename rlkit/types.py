@@ -5,13 +5,20 @@ action_dim for the columns of a flat observation and a flat action.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 
 if TYPE_CHECKING:  # workers import this module, and must not import torch
     from torch import Tensor
     from torch.distributions import Distribution
+
+# NumPy's array for an env on the host, and torch's tensor for an env that returns tensors. Code
+# that takes either uses the operators that they share, and rlkit.arrays for the rest.
+Array: TypeAlias = Any
+
+# Arrays that have a row for each step or for each env, by name. A value may be such a dict itself.
+Columns: TypeAlias = dict[Any, Any]
 
 # Consecutive steps of one episode, as NumPy arrays: `observations` (T, obs_dim), `actions`
 # (T, action_dim), `rewards`, `terminals` and `timesteps` (T,), and the dicts `env_infos` and
@@ -106,13 +113,13 @@ class Critic(Baseline, Protocol):
     """
 
     return_stats: Any
-    __rlkit_inputs__: Any
+    value_inputs: Any
 
     def parameters(self) -> Any: ...
 
     def modules(self) -> Any: ...
 
-    def __rlkit_with_policy__(
+    def distribution_and_values(
         self, policy: HasDistribution, samples_data: Mapping[str, Any]
     ) -> "tuple[Distribution, Tensor]":
         """The policy's distribution and the standardised values (N,), which may share layers."""
@@ -168,3 +175,30 @@ class EnvBatch(Protocol):
 
     def cut(self, row: int, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
         """Keep a running episode. The row took `actions`, and was reset before steps `resets`."""
+
+
+# How rlkit's own classes appear in a run's files.
+
+
+class Unchanging:
+    """Training does not change such an object, so a resume keeps the one that was built."""
+
+
+class Summarized:
+    """An argument that describes itself in a run's record of its settings."""
+
+    def summarize_settings(self) -> Any:
+        """What a resume compares with the record: text, or a dict of settings."""
+        raise NotImplementedError
+
+
+class PlainData:
+    """An object that a snapshot stores without a pickle, so that opening it needs no trust."""
+
+    def to_plain_data(self) -> dict[str, Any] | None:
+        """All that `from_plain_data` needs, or None if only a pickle would be faithful."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_plain_data(cls, plain: dict[str, Any]) -> Self:
+        raise NotImplementedError

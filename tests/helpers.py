@@ -24,6 +24,7 @@ from rlkit import (
     LinearFeatureBaseline,
     MLPPolicy,
     MLPQPolicy,
+    PathBatch,
     RandomPolicy,
     StochasticPolicy,
     TanhGaussianMLPPolicy,
@@ -134,7 +135,7 @@ def files_of(run_dir):
 
 def assert_same(a, b):
     """Equal in structure, dtype and every bit."""
-    assert type(a) is type(b)
+    assert type(a) is type(b) or {type(a), type(b)} == {list, PathBatch}
     if isinstance(a, dict):
         assert list(a) == list(b)
         assert_same(list(a.values()), list(b.values()))

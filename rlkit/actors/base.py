@@ -13,7 +13,7 @@ import numpy as np
 from rlkit.checks import InputError
 from rlkit.envs.spec import EnvSpec
 from rlkit.run.pickling import dumps
-from rlkit.types import Actor, Infos, Policy
+from rlkit.types import Actor, Array, Infos, Policy
 
 STATE = "recurrent_state"  # the agent info that holds the state before each step
 
@@ -106,10 +106,12 @@ def _take(infos: Infos, rows: np.ndarray, n: int) -> Infos:
 
 def state_dim_of(policy: Policy) -> int:
     """The size of the state that a recurrent policy carries from step to step; else 0."""
-    return getattr(policy, "__rlkit_state_dim__", 0)
+    return getattr(policy, "recurrent_state_dim", 0)
 
 
-def make_actor(policy: Policy, spec: EnvSpec, deterministic: bool, params: Any = None) -> Actor:
+def actor_for_policy(
+    policy: Policy, spec: EnvSpec, deterministic: bool, params: Any = None
+) -> Actor:
     # A subclass that has its own get_actions wants it to be called.
     owner = next((c for c in type(policy).__mro__ if "get_actions" in vars(c)), object)
     is_inherited = owner is ActsThroughActor and "get_actions" not in vars(policy)
@@ -120,7 +122,7 @@ def make_actor(policy: Policy, spec: EnvSpec, deterministic: bool, params: Any =
                 f"a sampler would never call {name}.get_action; override get_actions instead, or "
                 "give that method another name"
             )
-        return policy.__rlkit_actor__(deterministic, params)
+        return policy.make_actor(deterministic, params)
     if state_dim_of(policy):
         name = type(policy).__name__
         raise InputError(f"{name} is recurrent, so a sampler cannot use its own get_actions")
@@ -134,8 +136,12 @@ class ActsThroughActor:
 
     env_spec: EnvSpec
 
-    def __rlkit_actor__(self, deterministic: bool, params: Any = None) -> Actor:
+    def make_actor(self, deterministic: bool, params: Any = None) -> Actor:
         raise NotImplementedError
+
+    def log_prob_of_steps(self, paths: Any, params: Any = None) -> Array | None:
+        """The log-probability (N,) of each action in a `PathBatch`, or None if that is unknown."""
+        return None
 
     @property
     def observation_space(self) -> Any:
@@ -154,7 +160,7 @@ class ActsThroughActor:
             obs = self._flat_observations(observations)
         except InputError as error:
             raise InputError(f"the policy cannot take this observation: {error}") from None
-        actor = self.__rlkit_actor__(deterministic)
+        actor = self.make_actor(deterministic)
         actions, infos = self._act(actor, obs)
         return self.action_space.to_values(actions, _clipping.get()), actor.finish(infos)
 

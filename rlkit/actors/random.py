@@ -54,6 +54,13 @@ class RandomActor(Actor):
         return total
 
 
+def trial_observations(space: Any, rows: list[int]) -> np.ndarray:
+    """Those rows of five flat observations from within the space, which are always the same."""
+    drawing, rng = RandomActor(space, None), np.random.default_rng(0)
+    obs = drawing.act(np.zeros(0), drawing.draw_noise(rng, 5), np.zeros(0))[0][rows]
+    return np.where(abs(obs) < 1e6, obs, np.sign(obs))  # a bound may stand for infinity
+
+
 def _draw_in_box(box: spaces.Box, rng: Any, n: int) -> np.ndarray:
     low, high = map(np.ravel, finite_bounds(box))
     uniform, normal = rng.random((n, low.size)), rng.standard_normal((n, low.size))

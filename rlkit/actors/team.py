@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.envs.batch.team import ABSENT, NEW
+from rlkit.envs.adapters.team import ABSENT, NEW
 from rlkit.types import Actor, Infos
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from rlkit.algos.actor_critic import ActorCritic
 from rlkit.checks import check_int
 from rlkit.logger.table import record_mean
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.tracing.marks import traceable
 from rlkit.types import Baseline, Policy, SamplesData, Schedule
 

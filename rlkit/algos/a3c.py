@@ -19,15 +19,15 @@ from rlkit import logger
 from rlkit.algos.a2c import A2C, RMSPROP
 from rlkit.baselines.critic import is_critic, joined, update_statistics_preserving_values
 from rlkit.checks import InputError
+from rlkit.data.episodes import EpisodeTracker
+from rlkit.networks.layers import layer_with_changing_buffers
+from rlkit.networks.policies.stochastic import StochasticPolicy
+from rlkit.networks.statistics import RunningStats, update_obs_stats
 from rlkit.optimizers.shared_rmsprop import SharedRMSprop
-from rlkit.policies.layers import layer_with_changing_buffers
-from rlkit.policies.statistics import RunningStats, update_obs_stats
-from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.run.contents import not_saved
+from rlkit.run.object_contents import not_saved
 from rlkit.run.seeds import derive_seed, seed_globals
 from rlkit.samplers.backends.pool import WorkerPool
 from rlkit.samplers.backends.worker import WorkerError
-from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.loop import Report
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.row import MergedRow, recorded_apart, share_times
@@ -90,7 +90,7 @@ class A3C(A2C):
                 "A3C's workers share one machine's memory, so backend must be 'process'; "
                 "on Ray, use A2C"
             )
-        if self.env.__rlkit_normalizers__:
+        if self.env.normalizer_names:
             raise InputError(
                 "A3C's workers cannot pool the statistics of NormalizeObservation or "
                 "NormalizeReward; use A2C, or the policy's normalize_obs=True"
@@ -149,7 +149,7 @@ class A3C(A2C):
 
     def _learn_in_worker(self, worker: "_Worker", report: Report) -> list[tuple[Any, ...]]:
         """This runs on a worker's copy of the algorithm. Returns what each update logs."""
-        self.sampler = worker.sampler = self.sampler.__rlkit_replica__(worker.seed, worker.sampler)
+        self.sampler = worker.sampler = self.sampler.replica(worker.seed, worker.sampler)
         self._episodes = worker.episodes = worker.episodes or self._episodes
         self.optimizer.weights, self.optimizer.square_avg = worker.shared
         for module in (*self.policy.modules(), *self.baseline.modules()):
@@ -165,7 +165,7 @@ class A3C(A2C):
             worker.counts[worker.number] += self.total_env_steps - first - done
             paths = samples_data["paths"]
             if not self.store_paths:  # the statistics need only these
-                keys = {"observations", "returns", *self.baseline.__rlkit_inputs__.keys}
+                keys = {"observations", "returns", *self.baseline.value_inputs.keys}
                 paths = [{key: joined(paths, key) for key in keys}]
             updates.append((row, paths, samples_data["episodes"]))
             report(done)

@@ -17,10 +17,10 @@ from rlkit.algos.networks import shares_weights
 from rlkit.baselines.critic import is_critic
 from rlkit.baselines.shared import SharedBaseline
 from rlkit.checks import InputError, check_float, check_int, check_positive
+from rlkit.networks.divergence import kl_from_now
+from rlkit.networks.modules import keeping_buffers
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.kfac import KFAC
-from rlkit.policies.divergence import kl_from_now
-from rlkit.policies.modules import keeping_buffers
-from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.types import Baseline, SamplesData, Schedule
 
 _MAX_BACKTRACKS = 10

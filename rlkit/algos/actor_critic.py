@@ -15,9 +15,9 @@ from rlkit.algos.networks import require_policy_gradient, weights_to_train
 from rlkit.baselines.critic import is_critic, value_targets
 from rlkit.checks import check_float
 from rlkit.logger.table import record_mean
+from rlkit.networks.distributions import differentiable_entropy
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.adam import Adam
-from rlkit.policies.distributions import differentiable_entropy
-from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.training.schedules import check_schedule, is_constant, value_at
 from rlkit.types import Baseline, SamplesData, Schedule
 
@@ -71,7 +71,7 @@ class ActorCritic(BatchPolopt):
     ) -> tuple[Distribution, Tensor | None]:
         """The values (N,) are in the critic's own units, and None if the baseline is no critic."""
         if is_critic(self.baseline):
-            return self.baseline.__rlkit_with_policy__(self.policy, samples_data)
+            return self.baseline.distribution_and_values(self.policy, samples_data)
         return self.policy.distribution(samples_data), None
 
     def _value_and_entropy_terms(

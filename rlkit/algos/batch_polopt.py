@@ -9,9 +9,9 @@ from rlkit.algos.gradient_descent import GradientDescent
 from rlkit.algos.networks import check_own_networks, prepare_baseline, request_states
 from rlkit.baselines.critic import is_critic, update_statistics
 from rlkit.checks import InputError, check_bool, check_float, check_int
-from rlkit.policies.modules import evaluation_mode
-from rlkit.policies.per_agent import policies_in
-from rlkit.policies.q_policy import QPolicy
+from rlkit.networks.modules import evaluation_mode
+from rlkit.networks.policies.per_agent import policies_in
+from rlkit.networks.policies.q_policy import QPolicy
 from rlkit.training.advantages import AdvantageEstimator
 from rlkit.training.columns import batch_columns, record_episodes
 from rlkit.training.devices import on_device

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
+from rlkit.networks.policies.per_agent import policies_in
 from rlkit.optimizers.gradient_record import Evaluation
 from rlkit.optimizers.gradient_step import GradientStep, clip_gradient
-from rlkit.policies.per_agent import policies_in
 
 
 def built_in_step(algo: Any, loss: Callable[..., Any], name: str | None) -> GradientStep:

@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor
 
 from rlkit.algos.q_actor_critic import QActorCritic
-from rlkit.baselines.q_functions import lowest_value
-from rlkit.policies.distributions import central_action
-from rlkit.policies.modules import soft_update, target_copy
-from rlkit.policies.noisy import NoisyPolicy
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.networks.distributions import central_action
+from rlkit.networks.modules import soft_update, target_copy
+from rlkit.networks.policies.noisy import NoisyPolicy
+from rlkit.networks.policies.stochastic import StochasticPolicy
+from rlkit.networks.q_functions import lowest_value
 from rlkit.tracing.marks import traceable
 from rlkit.training.schedules import check_schedule, value_at
 from rlkit.types import Path, SamplesData, Schedule

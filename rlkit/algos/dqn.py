@@ -18,11 +18,11 @@ from rlkit.algos.built_in_step import built_in_step
 from rlkit.algos.off_policy import OffPolicyPolopt
 from rlkit.checks import InputError, check_bool, check_int, check_optional_positive, check_positive
 from rlkit.envs.masks import MASKED_LOGIT
+from rlkit.networks.modules import evaluation_mode, target_copy
+from rlkit.networks.policies.per_agent import AgentPolicies, policies_in, q_values_of
+from rlkit.networks.policies.q_policy import QPolicy
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.policies.modules import evaluation_mode, target_copy
-from rlkit.policies.per_agent import AgentPolicies, policies_in, q_values_of
-from rlkit.policies.q_policy import QPolicy
 from rlkit.tracing.marks import traceable
 from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at
 from rlkit.types import Path, SamplesData, Schedule

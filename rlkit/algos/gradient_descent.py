@@ -13,8 +13,8 @@ from rlkit.algos.built_in_step import built_in_step
 from rlkit.algos.losses.term import LossTerm, add_terms, check_terms
 from rlkit.checks import InputError, check_optional_positive
 from rlkit.logger.table import record_mean
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.tracing.marks import traceable
 from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at
 from rlkit.types import SamplesData, Schedule
@@ -72,7 +72,7 @@ class GradientDescent:
 
     def after_iteration(self, algo: Algorithm) -> None:
         for term in algo.extra_losses:
-            for column, value in term.__rlkit_columns__(algo.policy).items():
+            for column, value in term.extra_columns(algo.policy).items():
                 logger.record_tabular(column, value)
 
     def take(self, algo: Algorithm, samples_data: SamplesData, size: int | None = None) -> None:

@@ -11,16 +11,16 @@ from rlkit.baselines.neural import NeuralBaseline
 from rlkit.baselines.shared import SharedBaseline
 from rlkit.checks import InputError
 from rlkit.envs.spec import EnvSpec, check_fit
-from rlkit.policies.built_in import BuiltInPolicy
-from rlkit.policies.encoders.custom import has_encoder
-from rlkit.policies.layers import check_layers, refuse_mixed_rows, refuse_without_second_derivative
-from rlkit.policies.modules import trainable_weights
-from rlkit.policies.per_agent import AgentPolicies, policies_in
-from rlkit.policies.q_policy import QPolicy
-from rlkit.policies.recurrent import RecurrentPolicy
-from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
-from rlkit.policies.stock import StockModule
-from rlkit.run.names import is_ours
+from rlkit.networks.encoders.custom import has_encoder
+from rlkit.networks.layers import check_layers, refuse_mixed_rows, refuse_without_second_derivative
+from rlkit.networks.modules import trainable_weights
+from rlkit.networks.policies.built_in import BuiltInPolicy
+from rlkit.networks.policies.per_agent import AgentPolicies, policies_in
+from rlkit.networks.policies.q_policy import QPolicy
+from rlkit.networks.policies.recurrent import RecurrentPolicy
+from rlkit.networks.policies.stochastic import StochasticPolicy, require_stochastic
+from rlkit.networks.rebuildable import StockModule
+from rlkit.run.stable_names import is_ours
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.types import Baseline, Policy
 
@@ -53,7 +53,7 @@ def prepare_baseline(
             "call its own fit; set trains_with_policy on its class, to False if fit should train it"
         )
     if isinstance(baseline, NeuralBaseline):
-        baseline.__rlkit_prepare__()
+        baseline.prepare_layers()
         groups = getattr(baseline.optimizer, "param_groups", ())
         fitted = [weight for group in groups for weight in group["params"]]
         if shares_weights(policy, fitted) and not (trains_critic and is_critic(baseline)):
@@ -85,7 +85,7 @@ def check_own_networks(*networks: Any) -> None:
 def request_states(baseline: Baseline, sampler: Any) -> None:
     """If the baseline reads them. A sampler of another kind must see to that itself."""
     if reads_states(baseline) and isinstance(sampler, VectorizedSampler):
-        check_states_fit(baseline, sampler.__rlkit_record_states__())
+        check_states_fit(baseline, sampler.record_states())
 
 
 def shares_weights(policy: Policy, weights: Any) -> bool:

@@ -16,15 +16,16 @@ from rlkit.checks import (
     check_limit,
     check_positive,
 )
-from rlkit.envs.batch.env_set import rows_of_instance
+from rlkit.data.paths import PathBatch
+from rlkit.data.replay.buffer import ReplayBuffer
+from rlkit.data.replay.frames import frame_stack_of
+from rlkit.data.replay.hindsight import HindsightReplay
+from rlkit.data.replay.journal import Journal
+from rlkit.envs.adapters.env_set import rows_of_instance
 from rlkit.envs.recipe import make_env
-from rlkit.policies.modules import evaluation_mode
-from rlkit.policies.per_agent import observations_for, policies_in
-from rlkit.policies.random import RandomPolicy
-from rlkit.replay.buffer import ReplayBuffer
-from rlkit.replay.frames import frame_stack_of
-from rlkit.replay.hindsight import HindsightReplay
-from rlkit.replay.journal import Journal
+from rlkit.networks.modules import evaluation_mode
+from rlkit.networks.policies.per_agent import observations_for, policies_in
+from rlkit.networks.policies.random import RandomPolicy
 from rlkit.run.context import current
 from rlkit.run.seeds import derive_seed
 from rlkit.training.loop import SAMPLER_SETTINGS, TrainingLoop
@@ -63,7 +64,7 @@ class OffPolicyPolopt(TrainingLoop):
         *("discount", "n_step", "replay_capacity", "priority_exponent"),
     )
     _state_entries = (*STATE_ENTRIES, "replay")
-    __rlkit_refused_arguments__: ClassVar = {"whole_paths": "a batch cuts its episodes"}
+    refused_arguments: ClassVar = {"whole_paths": "a batch cuts its episodes"}
 
     def __init__(
         self,
@@ -88,7 +89,7 @@ class OffPolicyPolopt(TrainingLoop):
     ) -> None:
         if type(self).optimize_policy is OffPolicyPolopt.optimize_policy:
             raise TypeError(f"{type(self).__name__} must define optimize_policy(itr, samples_data)")
-        refuse_arguments(self.__rlkit_refused_arguments__, kwargs)
+        refuse_arguments(self.refused_arguments, kwargs)
         self.batches_per_itr = check_int("batches_per_itr", batches_per_itr)
         self.updates_per_step = check_positive("updates_per_step", updates_per_step)
         self.minibatch_size = check_int("minibatch_size", minibatch_size)
@@ -156,7 +157,8 @@ class OffPolicyPolopt(TrainingLoop):
         if self.total_env_steps >= self.warmup_steps:
             return super().obtain_samples(itr)
         self._pass_on_settings()
-        return self.sampler.obtain_samples(itr, policy=RandomPolicy(self.env.spec))
+        paths = self.sampler.obtain_samples(itr, policy=RandomPolicy(self.env.spec))
+        return PathBatch.from_paths(paths).with_steps(old_log_prob=None)
 
     def process_paths(self, itr: int, paths: list[Path]) -> list[Path]:
         """The paths to store. Change, add or drop any; what is logged stays as the env gave it."""
@@ -210,7 +212,7 @@ class OffPolicyPolopt(TrainingLoop):
     def _store(self, paths: Any) -> None:
         if not isinstance(paths, list | tuple):
             raise InputError("process_paths must return the list of paths to store")
-        self.replay.add_paths(self.replay.__rlkit_conform__(paths, self._shaping_keys))
+        self.replay.add_paths(self.replay.conform_paths(paths, self._shaping_keys))
 
     def _count_updates(self, n_steps: int) -> int:
         """The number of updates due for the env steps just collected. A fraction carries over."""

@@ -21,9 +21,9 @@ from rlkit.checks import (
     check_positive,
 )
 from rlkit.logger.table import record_mean
-from rlkit.policies.divergence import kl_from_now, probability_ratio
-from rlkit.policies.modules import evaluation_mode
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.networks.divergence import kl_from_now, probability_ratio
+from rlkit.networks.modules import evaluation_mode
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.tracing.marks import traceable
 from rlkit.training.samples_data import require_old_log_prob
 from rlkit.training.schedules import check_schedule, value_at

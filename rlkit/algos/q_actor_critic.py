@@ -9,14 +9,14 @@ from rlkit import logger
 from rlkit.actors.base import state_dim_of
 from rlkit.algos.networks import shares_weights
 from rlkit.algos.off_policy import OffPolicyPolopt
-from rlkit.baselines.q_functions import make_critics, one_value_each, trial_values
 from rlkit.checks import InputError, check_optional_positive, check_positive
 from rlkit.envs.recipe import make_env
+from rlkit.networks.modules import target_copy
+from rlkit.networks.policies.bounded import ActionBounds
+from rlkit.networks.policies.stochastic import StochasticPolicy, require_stochastic
+from rlkit.networks.q_functions import make_critics, one_value_each, trial_values
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.policies.bounded import ActionBounds
-from rlkit.policies.modules import target_copy
-from rlkit.policies.stochastic import StochasticPolicy, require_stochastic
 from rlkit.tracing.marks import traceable
 from rlkit.training.devices import on_device
 from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at

@@ -16,13 +16,13 @@ from torch import Tensor, nn
 
 from rlkit import logger
 from rlkit.algos.q_actor_critic import QActorCritic
-from rlkit.baselines.q_functions import lowest_value
 from rlkit.checks import InputError, check_bool, check_float, check_positive
+from rlkit.networks.distributions import rsample_with_log_prob
+from rlkit.networks.modules import soft_update
+from rlkit.networks.policies.stochastic import StochasticPolicy, require_reparameterized
+from rlkit.networks.q_functions import lowest_value
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.policies.distributions import rsample_with_log_prob
-from rlkit.policies.modules import soft_update
-from rlkit.policies.stochastic import StochasticPolicy, require_reparameterized
 from rlkit.tracing.marks import traceable
 from rlkit.training.schedules import value_at
 from rlkit.types import SamplesData

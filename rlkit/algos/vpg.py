@@ -14,10 +14,10 @@ from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.gradient_descent import GradientDescent, check_descent_settings
 from rlkit.algos.losses.term import LossTerm
 from rlkit.algos.networks import require_policy_gradient
+from rlkit.networks.divergence import kl_from_now
+from rlkit.networks.modules import evaluation_mode, networks_of
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.adam import Adam
-from rlkit.policies.divergence import kl_from_now
-from rlkit.policies.modules import evaluation_mode, networks_of
-from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.tracing.marks import traceable
 from rlkit.types import Baseline, Policy, SamplesData, Schedule
 

@@ -7,7 +7,7 @@ import numpy as np
 from rlkit.baselines.inputs import Inputs
 from rlkit.envs.recipe import as_spec
 from rlkit.envs.spec import EnvSpec
-from rlkit.types import Path
+from rlkit.types import Path, PlainData
 
 
 class StateBaseline:
@@ -17,11 +17,11 @@ class StateBaseline:
     """
 
     env_spec: EnvSpec
-    __rlkit_inputs__ = Inputs()
+    value_inputs = Inputs()
 
     def predict(self, path: Path) -> np.ndarray:
         """A value for each step of the path."""
-        return self._values(self.__rlkit_inputs__.of(path), timesteps_of(path))
+        return self._values(self.value_inputs.of(path), timesteps_of(path))
 
     def _values(self, observations: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -33,7 +33,7 @@ def timesteps_of(path: Path) -> np.ndarray:
     return np.arange(len(path["observations" if "observations" in path else "states"]))
 
 
-class ZeroBaseline(StateBaseline):
+class ZeroBaseline(StateBaseline, PlainData):
     """Values every state at 0."""
 
     def __init__(self, env_spec: Any) -> None:
@@ -45,9 +45,9 @@ class ZeroBaseline(StateBaseline):
     def _values(self, observations: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
         return np.zeros(len(observations))
 
-    def __rlkit_to_plain__(self) -> dict[str, Any]:
+    def to_plain_data(self) -> dict[str, Any]:
         return {"env_spec": self.env_spec}
 
     @classmethod
-    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
+    def from_plain_data(cls, plain: dict[str, Any]) -> Self:
         return cls(plain["env_spec"])

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from rlkit.baselines.neural import NeuralBaseline
 from rlkit.checks import check_bool
-from rlkit.policies.encoders.networks import conv_network, mlp_network
-from rlkit.policies.statistics import ObservationStats, stats_beside_images
-from rlkit.policies.stock import StockModule
+from rlkit.networks.encoders.networks import conv_network, mlp_network
+from rlkit.networks.rebuildable import StockModule
+from rlkit.networks.statistics import ObservationStats, stats_beside_images
 from rlkit.tracing.marks import traceable
 
 
@@ -22,23 +22,23 @@ class _NetworkBaseline(NeuralBaseline, StockModule):
         return self.network(obs)[:, 0]
 
     def _built_with(self, **arguments: Any) -> None:
-        self.__rlkit_prepare__()
+        self.prepare_layers()
         super()._built_with(
             **arguments,
             learning_rate=self._first_rate,
             n_epochs=self.n_epochs,
             minibatch_size=self.minibatch_size,
-            **self.__rlkit_inputs__.arguments(),
+            **self.value_inputs.arguments(),
         )
 
-    def __rlkit_to_plain__(self) -> dict[str, Any] | None:
-        plain = super().__rlkit_to_plain__()
+    def to_plain_data(self) -> dict[str, Any] | None:
+        plain = super().to_plain_data()
         chosen = {key: value for key, value in vars(self).items() if key == "trains_with_policy"}
         return plain and plain | {"optimizer": self.optimizer.state_dict()} | chosen
 
     @classmethod
-    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
-        baseline = super().__rlkit_from_plain__(plain)
+    def from_plain_data(cls, plain: dict[str, Any]) -> Self:
+        baseline = super().from_plain_data(plain)
         baseline.optimizer.load_state_dict(plain["optimizer"])
         if "trains_with_policy" in plain:
             baseline.trains_with_policy = plain["trains_with_policy"]

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.baselines.inputs import Inputs
-from rlkit.policies.layers import run_trial
-from rlkit.policies.modules import to_numpy, trainable_weights
-from rlkit.policies.statistics import RunningStats
+from rlkit.networks.layers import run_trial
+from rlkit.networks.modules import to_numpy, trainable_weights
+from rlkit.networks.statistics import RunningStats
 from rlkit.types import Baseline, Critic, Path
 
 
 class ValueModule(nn.Module):
     """The base of the critics."""
 
-    __rlkit_inputs__ = Inputs()
+    value_inputs = Inputs()
     trains_with_policy = True
 
     def __init__(self) -> None:
@@ -50,7 +50,7 @@ def update_statistics(critic: Critic, paths: list[Path]) -> None:
     """Update the statistics of the returns, and of the inputs if the critic has any."""
     critic.return_stats.update(joined(paths, "returns"))
     if (obs_stats := getattr(critic, "obs_stats", None)) is not None:
-        obs_stats.update(critic.__rlkit_inputs__.of_paths(paths))
+        obs_stats.update(critic.value_inputs.of_paths(paths))
 
 
 @torch.no_grad()

@@ -10,7 +10,8 @@ from gymnasium import spaces
 
 from rlkit.checks import InputError
 from rlkit.envs.spec import EnvSpec, have_same_layout
-from rlkit.policies.selection import Selection, select, with_observations
+from rlkit.networks.selection import Selection, select, with_observations
+from rlkit.types import Unchanging
 
 # The keys of a path that a baseline can read, in the order in which it gets their columns. Beside
 # each is the key of the row that follows the last step.
@@ -18,10 +19,9 @@ LAST_ROWS = {"states": "last_state", "observations": "last_observation"}
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Inputs(Unchanging):
     """`keys` are those of a path, and `selection` picks entries of its observations."""
 
-    __rlkit_constant__ = True
     keys: tuple[str, ...] = ("observations",)
     selection: Selection | None = None
     state_space: Any = None
@@ -81,21 +81,21 @@ def check_inputs(spec: EnvSpec, inputs: Any, observation_keys: Any) -> Inputs:
             "observation_keys picks entries of the observation, which a baseline with "
             "inputs='states' does not see; for both, pass inputs=('states', 'observations')"
         )
-    state_space = spec.__rlkit_state_space__() if "states" in names else None
+    state_space = spec.find_state_space() if "states" in names else None
     keys = tuple(key for key in LAST_ROWS if key in names)
     return Inputs(keys, select(spec, observation_keys), state_space)
 
 
 def reads_states(baseline: Any) -> bool:
     """A baseline of a user's own class says so in its attribute `inputs`."""
-    ours = getattr(baseline, "__rlkit_inputs__", None)
+    ours = getattr(baseline, "value_inputs", None)
     names = (*(ours.keys if ours else ()), *_names_in(getattr(baseline, "inputs", ())))
     return any(isinstance(name, str) and name == "states" for name in names)
 
 
 def check_states_fit(baseline: Any, given: Any) -> None:
     """`given` is the space of the env's states."""
-    expected = getattr(baseline, "__rlkit_inputs__", Inputs()).state_space
+    expected = getattr(baseline, "value_inputs", Inputs()).state_space
     if expected is not None and not have_same_layout(expected, given):
         raise InputError(f"the baseline was built for states of {expected}, not of {given}")
 

@@ -7,12 +7,12 @@ import numpy as np
 from rlkit.baselines.base import StateBaseline, timesteps_of
 from rlkit.checks import InputError, check_float
 from rlkit.envs.recipe import as_spec
-from rlkit.types import Path
+from rlkit.types import Path, PlainData, Summarized
 
 _MAX_COLUMNS = 4096  # the normal equations then take half a gigabyte
 
 
-class LinearFeatureBaseline(StateBaseline):
+class LinearFeatureBaseline(StateBaseline, Summarized, PlainData):
     """Ridge regression on [o, o^2, u, u^2, u^3, 1], fitted anew on each batch.
 
     o is the observation clipped to +-10 and u the step in the episode over 100. Before its first
@@ -51,14 +51,14 @@ class LinearFeatureBaseline(StateBaseline):
             return np.zeros(len(observations))
         return self._features(observations, timesteps) @ self.coefficients
 
-    def __rlkit_summary__(self) -> dict[str, Any]:
+    def summarize_settings(self) -> dict[str, Any]:
         return {"class": type(self).__name__, "reg_coeff": self.reg_coeff}
 
-    def __rlkit_to_plain__(self) -> dict[str, Any]:
+    def to_plain_data(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("env_spec", "reg_coeff", "coefficients")}
 
     @classmethod
-    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
+    def from_plain_data(cls, plain: dict[str, Any]) -> Self:
         baseline = cls(plain["env_spec"], plain["reg_coeff"])
         baseline.coefficients = plain["coefficients"]
         return baseline

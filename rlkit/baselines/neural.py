@@ -9,17 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from rlkit.actors.random import trial_observations
 from rlkit.baselines.base import StateBaseline
 from rlkit.baselines.critic import ValueModule, joined, update_statistics, value_targets
 from rlkit.baselines.inputs import check_inputs
 from rlkit.checks import InputError, check_bool, check_int, check_positive
 from rlkit.envs.recipe import as_spec
 from rlkit.envs.spec import EnvSpec
+from rlkit.networks.layers import prepare_layers
+from rlkit.networks.modules import evaluation_mode, trainable_weights
+from rlkit.networks.statistics import ObservationStats
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.policies.layers import prepare_layers, trial_observations
-from rlkit.policies.modules import evaluation_mode, trainable_weights
-from rlkit.policies.statistics import ObservationStats
 from rlkit.tracing.marks import traceable
 from rlkit.types import HasDistribution, Path
 
@@ -54,7 +55,7 @@ class NeuralBaseline(StateBaseline, ValueModule):
     ) -> None:
         super().__init__()
         self.env_spec = as_spec(env_spec)
-        self.__rlkit_inputs__ = check_inputs(self.env_spec, inputs, observation_keys)
+        self.value_inputs = check_inputs(self.env_spec, inputs, observation_keys)
         self.n_epochs = check_int("n_epochs", n_epochs)
         self.minibatch_size = check_int("minibatch_size", minibatch_size)
         self._first_rate = check_positive("learning_rate", learning_rate)
@@ -76,10 +77,10 @@ class NeuralBaseline(StateBaseline, ValueModule):
 
     def fit(self, paths: list[Path]) -> None:
         """`n_epochs` epochs of Adam on the squared error of the values."""
-        self.__rlkit_prepare__()
+        self.prepare_layers()
         update_statistics(self, paths)
         batch = {
-            "observations": torch.as_tensor(self.__rlkit_inputs__.of_paths(paths)),
+            "observations": torch.as_tensor(self.value_inputs.of_paths(paths)),
             "targets": value_targets(self, torch.as_tensor(joined(paths, "returns"))),
         }
         if self._gradient_step is None or self._gradient_step.optimizer is not self.optimizer:
@@ -91,10 +92,10 @@ class NeuralBaseline(StateBaseline, ValueModule):
     def _squared_error(self, batch: dict[str, Tensor]) -> Tensor:
         return nn.functional.mse_loss(self._scaled_values(batch["observations"]), batch["targets"])
 
-    def __rlkit_with_policy__(
+    def distribution_and_values(
         self, policy: HasDistribution, samples_data: Mapping[str, Any]
     ) -> tuple[Distribution, Tensor]:
-        inputs = self.__rlkit_inputs__.of(samples_data)
+        inputs = self.value_inputs.of(samples_data)
         return policy.distribution(samples_data), self._scaled_values(inputs)
 
     @torch.no_grad()
@@ -123,12 +124,12 @@ class NeuralBaseline(StateBaseline, ValueModule):
         return obs if self.obs_stats is None else self.obs_stats(obs)
 
     def _seen_spec(self) -> EnvSpec:
-        return self.__rlkit_inputs__.spec(self.env_spec)
+        return self.value_inputs.spec(self.env_spec)
 
-    def __rlkit_trial__(self, rows: list[int]) -> Tensor:
+    def trial_outputs(self, rows: list[int]) -> Tensor:
         return self._scaled_values(trial_observations(self._seen_spec().observation_space, rows))
 
-    def __rlkit_prepare__(self) -> None:
+    def prepare_layers(self) -> None:
         """Give lazy layers their weights, and make the optimizer if there is none yet."""
         prepare_layers(self)
         if self.optimizer is None:

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from rlkit.actors.base import STATE
+from rlkit.actors.random import trial_observations
 from rlkit.baselines.critic import ValueModule, joined
 from rlkit.checks import InputError
-from rlkit.policies.encoders.mlp import initialized
-from rlkit.policies.layers import trial_observations
-from rlkit.policies.modules import evaluation_mode
-from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.types import Baseline, HasDistribution, Path
+from rlkit.networks.encoders.mlp import initialized
+from rlkit.networks.modules import evaluation_mode
+from rlkit.networks.policies.stochastic import StochasticPolicy
+from rlkit.types import Baseline, HasDistribution, Path, PlainData
 
 
-class SharedBaseline(ValueModule):
+class SharedBaseline(ValueModule, PlainData):
     """A linear value head beside the policy's last linear layer: all before that is shared.
 
     A2C, A3C, PPO and ACKTR train it, and the trunk, in their own steps.
@@ -31,7 +31,7 @@ class SharedBaseline(ValueModule):
         super().__init__()
         if not isinstance(policy, StochasticPolicy):
             raise InputError(f"SharedBaseline takes the policy, not a {type(policy).__name__}")
-        policy.__rlkit_prepare__()
+        policy.prepare_layers()
         vars(self)["policy"] = policy  # not as a submodule: its weights are not this one's
         self.env_spec = policy.env_spec
         self._layer_name = _last_linear(policy)
@@ -40,7 +40,7 @@ class SharedBaseline(ValueModule):
     def _last_layer(self) -> Any:
         return self.policy.get_submodule(self._layer_name)
 
-    def __rlkit_with_policy__(
+    def distribution_and_values(
         self, policy: HasDistribution, samples_data: Mapping[str, Any]
     ) -> tuple[Distribution, Tensor]:
         features: list[Tensor] = []
@@ -53,23 +53,23 @@ class SharedBaseline(ValueModule):
     @torch.no_grad()
     def predict(self, path: Path) -> np.ndarray:
         with evaluation_mode(self.policy):
-            return self._in_reward_units(self.__rlkit_with_policy__(self.policy, path)[1])
+            return self._in_reward_units(self.distribution_and_values(self.policy, path)[1])
 
-    def __rlkit_trial__(self, rows: list[int]) -> Tensor:
+    def trial_outputs(self, rows: list[int]) -> Tensor:
         steps = {"observations": trial_observations(self.policy.observation_space, rows)}
         with evaluation_mode(self.policy):
-            return self.__rlkit_with_policy__(self.policy, steps)[1]
+            return self.distribution_and_values(self.policy, steps)[1]
 
     def fit(self, paths: list[Path]) -> None:
         raise InputError(
             "a SharedBaseline is trained by A2C, A3C, PPO or ACKTR, and has no fit of its own"
         )
 
-    def __rlkit_to_plain__(self) -> dict[str, Any]:
+    def to_plain_data(self) -> dict[str, Any]:
         return {"policy": self.policy, "state": self.state_dict()}
 
     @classmethod
-    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
+    def from_plain_data(cls, plain: dict[str, Any]) -> Self:
         if not isinstance(plain["policy"], StochasticPolicy):
             return plain["policy"]  # a placeholder for a pickle that was not trusted
         baseline = cls(plain["policy"])

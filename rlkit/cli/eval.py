@@ -28,7 +28,7 @@ def add_snapshot_arguments(parser: Parser) -> None:
 def open_snapshot(args: argparse.Namespace) -> tuple[Policy, EnvRecipe, int | None]:
     """The policy, the env and the time limit."""
     # This imports torch, which --help does not need.
-    from rlkit.results.snapshots import own_time_limit, raw_actions_of
+    from rlkit.results.loading import own_time_limit, raw_actions_of
 
     if args.trusted:
         find_modules_here()

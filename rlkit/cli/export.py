@@ -15,13 +15,13 @@ def run(parser: Parser, argv: list[str]) -> None:
     # These import torch, which --help does not need.
     from rlkit.envs.recipe import EnvRecipe
     from rlkit.export.onnx import write_onnx
-    from rlkit.results.snapshots import raw_actions_of
+    from rlkit.results.loading import raw_actions_of
 
     policy = rlkit.load_policy(args.path, args.trusted)
     env = rlkit.load_snapshot(args.path, args.trusted).get("env")
     if isinstance(env, EnvRecipe):
         # An env that does not matter need not be installed or trusted.
-        matters = env.origin.normalized or env.__rlkit_learned__
+        matters = env.origin.normalized or env.learned_by_wrappers
         file = rlkit.export_onnx(policy, args.output, env if matters else None)
     else:
         file = write_onnx(policy, args.output, raw_actions_of(policy))

@@ -30,8 +30,8 @@ from rlkit.envs.functions import OWN_FUNCTION, describe_values, is_library, is_o
 from rlkit.envs.generators import attribute_holders
 from rlkit.envs.rewards import ReducedReward
 from rlkit.envs.vector import vector_layers
-from rlkit.run.contents import not_saved
-from rlkit.run.names import is_ours
+from rlkit.run.object_contents import not_saved
+from rlkit.run.stable_names import is_ours
 
 # The first two only check the calls, and a recipe's `reward_metric` stands for the third.
 _LEFT_OUT_WRAPPERS = (OrderEnforcing, PassiveEnvChecker, ReducedReward)

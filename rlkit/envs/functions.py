@@ -14,9 +14,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from rlkit.run.contents import names_in
-from rlkit.run.names import is_ours
+from rlkit.run.object_contents import names_in
 from rlkit.run.seeds import isolated_globals
+from rlkit.run.stable_names import is_ours
 
 OWN_FUNCTION = "a function of your own"
 _LIBRARIES = {"rlkit", "gymnasium", "numpy", "torch", *sys.stdlib_module_names}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rlkit.envs.batch.team import team_of
+from rlkit.envs.adapters.team import team_of
 from rlkit.envs.spec import layers
 from rlkit.run.seeds import derive_generator, derive_seed
 

@@ -17,19 +17,20 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.utils import RunningMeanStd, update_mean_var_count_from_moments
 
 from rlkit.checks import InputError
-from rlkit.envs.batch.env_crawl import NORMALIZERS, EnvCrawl
-from rlkit.envs.batch.team import team_of
+from rlkit.envs.adapters.env_crawl import NORMALIZERS, EnvCrawl
+from rlkit.envs.adapters.team import team_of
 from rlkit.envs.spec import layers as layers_of_single
 from rlkit.envs.vector import vector_layers
-from rlkit.run.contents import kind_of
+from rlkit.run.object_contents import kind_of
 from rlkit.run.trust import is_trusting, trusting
+from rlkit.types import PlainData
 
 Moments = tuple[np.ndarray, np.ndarray, float]  # a mean, a variance and a count
 Batch = list[tuple[str, Moments, Moments]]  # a normaliser's name, its start, and what it then saw
 
 
 @dataclass(frozen=True)
-class Learned:
+class Learned(PlainData):
     """statistics: those of each normaliser, under names such as "obs_rms 1".
     wrappers: the saved state of env 0's other wrappers, which runs code only if `is_trusted`.
     """
@@ -41,22 +42,22 @@ class Learned:
     def __bool__(self) -> bool:
         return bool(self.statistics or self.wrappers)
 
-    def __rlkit_to_plain__(self) -> dict[str, Any]:
+    def to_plain_data(self) -> dict[str, Any]:
         return {"statistics": dict(self.statistics), "wrappers": self.wrappers}
 
     @classmethod
-    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
+    def from_plain_data(cls, plain: dict[str, Any]) -> Self:
         return cls(plain["statistics"], plain["wrappers"], is_trusting())
 
 
 def learned_with(policy: Any) -> Learned:
     """What the wrappers learned while this policy was trained. It follows the policy to any env."""
-    return getattr(policy, "__dict__", {}).get("__rlkit_learned__") or Learned()
+    return getattr(policy, "__dict__", {}).get("learned_by_wrappers") or Learned()
 
 
 def note_learned(policy: Any, learned: Learned) -> None:
     if (learned or learned_with(policy)) and hasattr(policy, "__dict__"):
-        vars(policy)["__rlkit_learned__"] = learned
+        vars(policy)["learned_by_wrappers"] = learned
 
 
 def refuse_unnormalized(trained: Iterable[str], now: Iterable[str]) -> None:

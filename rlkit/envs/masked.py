@@ -12,18 +12,11 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import SyncVectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from rlkit.arrays import as_array, is_numeric
 from rlkit.envs.reading import MASK_NAMES
 from rlkit.envs.spaces import flat_space
 from rlkit.envs.spec import env_method, layers
-from rlkit.envs.values import (
-    BadValue,
-    as_array,
-    check_step,
-    is_numeric,
-    read_flag,
-    read_reset,
-    shown,
-)
+from rlkit.envs.values import BadValue, check_step, read_flag, read_reset, shown
 from rlkit.envs.vector import layer_with, vector_layers
 
 MASK, METHOD = MASK_NAMES

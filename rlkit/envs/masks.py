@@ -11,7 +11,7 @@ MASKED_LOGIT = -1e9  # its probability is exactly 0, and unlike -inf it keeps 0 
 
 def mask_columns(spec: EnvSpec) -> slice | None:
     """Where flat observations hold the mask, which has a column for each of the flat action's."""
-    mask = spec.__rlkit_mask__()
+    mask = spec.mask_entry()
     return None if mask is None else mask.columns
 
 

@@ -9,8 +9,8 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import PassiveEnvChecker
 
 from rlkit.checks import InputError
+from rlkit.envs.adapters.team import Team, is_multi_agent, team_of
 from rlkit.envs.atari import preprocessed
-from rlkit.envs.batch.team import Team, is_multi_agent, team_of
 from rlkit.envs.copies import building, close_env, is_kept_by
 from rlkit.envs.generators import attribute_holders
 from rlkit.envs.masked import (

@@ -1,7 +1,7 @@
 """What an observation is: which of its entries are images, vectors, discrete values, masks or text.
 
 This is the one place that decides it. The decision is made from the space and from the user's
-`read_as`, and is asked for through `EnvSpec.__rlkit_reading__`. Snapshots and runs store the
+`read_as`, and is asked for through `EnvSpec.observation_entries`. Snapshots and runs store the
 decision as a `Layout`, so that a change of the rules leaves stored networks as they are.
 """
 
@@ -15,6 +15,7 @@ from gymnasium import spaces
 from rlkit.checks import InputError, check_choice
 from rlkit.envs.bounds import finite_bounds
 from rlkit.envs.spaces import Text
+from rlkit.types import Unchanging
 
 MASK_NAMES = ("action_mask", "action_masks")
 CHOICES = ("vector", "image", "channels_first", "channels_last", "mask")
@@ -25,7 +26,7 @@ Layout = dict[str, dict[str, Any]]  # what each entry is, by its name, in a form
 
 
 @dataclass(frozen=True)
-class ImageLayout:
+class ImageLayout(Unchanging):
     """Where flat observations hold an image. A network sees (pixel - offset) * scale.
 
     Where the channels' bounds differ, `scale` and `offset` have a number for each channel.
@@ -37,8 +38,6 @@ class ImageLayout:
     scale: float | tuple[float, ...]
     frames: int = 1  # of that shape, one after another; a network sees them as more channels
     offset: float | tuple[float, ...] = 0.0
-
-    __rlkit_constant__ = True
 
     @property
     def sides(self) -> tuple[int, int]:

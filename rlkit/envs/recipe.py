@@ -11,8 +11,8 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import FrameStackObservation
 
 from rlkit.checks import InputError, check_int, check_limit, import_extra
+from rlkit.envs.adapters.team import ParallelId, Team, is_multi_agent, team_of
 from rlkit.envs.atari import FRAMES_SHAPE, is_atari, is_atari_id
-from rlkit.envs.batch.team import ParallelId, Team, is_multi_agent, team_of
 from rlkit.envs.description import describe_env
 from rlkit.envs.learned import Learned, Learners, normalizers_of
 from rlkit.envs.masked import (
@@ -39,13 +39,14 @@ from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.values import BadValue, check_step, read_reset
 from rlkit.envs.vector import autoreset_mode_of, vector_layers, vector_spec
 from rlkit.envs.wrappers import check_wrappers
-from rlkit.run.stored import dump_stored
+from rlkit.run.stored_pickles import dump_stored
+from rlkit.types import PlainData, Summarized, Unchanging
 
 _WRAPPING = frozenset({"normalized", "masked", "reward_metric", "read_as"})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class EnvRecipe:
+class EnvRecipe(Unchanging, Summarized, PlainData):
     """What `make_env` returns. `spec` describes the env, and `build()` makes a copy of it.
 
     For a multi-agent env, `agents` names them, and `spec` describes any one of them. For a
@@ -60,15 +61,13 @@ class EnvRecipe:
     is_inspected: bool = True  # if not, `make_env` looks at a copy of the env to complete `spec`
     _has_mask_method = False
     _may_stack_frames = True
-    __rlkit_normalizers__ = tuple[str, ...]()  # their names
-    __rlkit_learned__ = Learned()  # by its wrappers, in the latest training on it
+    normalizer_names = tuple[str, ...]()  # their names
+    learned_by_wrappers = Learned()  # by its wrappers, in the latest training on it
     _description = None  # of the copy that was built to find the spec
-
-    __rlkit_constant__ = True
 
     def __post_init__(self) -> None:
         if isinstance(self.spec, EnvSpec):
-            vars(self)["spec"] = with_state_finder(self.spec, lambda: self.__rlkit_states__().space)
+            vars(self)["spec"] = with_state_finder(self.spec, lambda: self.find_states().space)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -81,24 +80,24 @@ class EnvRecipe:
 
     def build(self) -> Any:
         """A new copy of the env. Its wrappers have what they have learned in training."""
-        env = self.__rlkit_build__()
-        if learned := self.__rlkit_learned__:
+        env = self.build_untrained()
+        if learned := self.learned_by_wrappers:
             Learners(env).take(learned, is_frozen=True)
         return env
 
-    def __rlkit_build__(self) -> Any:
+    def build_untrained(self) -> Any:
         return build_env(self.origin)
 
-    def __rlkit_has_mask_method__(self) -> bool:
+    def has_mask_method(self) -> bool:
         return self._has_mask_method
 
-    def __rlkit_may_stack_frames__(self) -> bool:
+    def may_stack_frames(self) -> bool:
         return self._may_stack_frames
 
-    def __rlkit_description__(self) -> dict[str, Any] | None:
+    def description(self) -> dict[str, Any] | None:
         return self._description
 
-    def __rlkit_states__(self) -> States:
+    def find_states(self) -> States:
         return self._states
 
     @cached_property
@@ -127,7 +126,7 @@ class EnvRecipe:
         made = f"with_action_mask({made})" if self.origin.masked else made
         return f"normalize({made})" if self.origin.normalized else made
 
-    def __rlkit_summary__(self) -> dict[str, Any]:
+    def summarize_settings(self) -> dict[str, Any]:
         names = ("n_shards", "masked", "read_as", "episodes_per_trial", "wrappers")
         options = {name: getattr(self.origin, name) for name in names}
         return {
@@ -146,7 +145,7 @@ class EnvRecipe:
             return False  # it can still train in one process, and snapshots then omit the env
         return True
 
-    def __rlkit_to_plain__(self) -> dict[str, Any]:
+    def to_plain_data(self) -> dict[str, Any]:
         source = self.origin.source if self._storable else None
         kwargs = self.origin.kwargs if self._storable else {}
         env_id = source.id if isinstance(source, _Registration | ParallelId) else None
@@ -159,11 +158,11 @@ class EnvRecipe:
             "agents": self.agents,
             "inner_id": self.inner_id,
             "is_inspected": self.is_inspected,
-            "learned": self.__rlkit_learned__ or None,
+            "learned": self.learned_by_wrappers or None,
         }
 
     @classmethod
-    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
+    def from_plain_data(cls, plain: dict[str, Any]) -> Self:
         # An id that this process knows needs no stored code, and so no trust.
         env_id, agents = plain["id"], plain["agents"]
         is_ale = plain["atari"] or is_atari_id(str(env_id))
@@ -176,7 +175,7 @@ class EnvRecipe:
         recipe = cls(plain["spec"], origin, agents, plain["inner_id"], plain["is_inspected"])
         if learned := plain["learned"]:
             vars(recipe).update(
-                __rlkit_learned__=learned, __rlkit_normalizers__=(*learned.statistics,)
+                learned_by_wrappers=learned, normalizer_names=(*learned.statistics,)
             )
         return recipe
 
@@ -187,7 +186,7 @@ def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
     before, origin, learned = (
         recipe.origin,
         replace(recipe.origin, **changes),
-        recipe.__rlkit_learned__,
+        recipe.learned_by_wrappers,
     )
     changed = {name for name, value in changes.items() if value is not getattr(before, name)}
     if not recipe.is_inspected or changed - _WRAPPING or before.normalized > origin.normalized:
@@ -199,12 +198,12 @@ def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
     if origin.normalized > recipe.origin.normalized:
         raw = spec.action_space
         spec = with_spaces(spec, spec.observation_space, unit_actions(raw)[0])
-        spec.__rlkit_set_raw_actions__(raw)
+        spec.set_raw_action_space(raw)
     read_as = None if origin.episodes_per_trial else origin.read_as  # `RL2Env` has applied it
     probed = replace(recipe, spec=with_read_as(spec, read_as), origin=origin)
-    for name in ("_has_mask_method", "_may_stack_frames", "_description", "__rlkit_normalizers__"):
+    for name in ("_has_mask_method", "_may_stack_frames", "_description", "normalizer_names"):
         vars(probed)[name] = getattr(recipe, name)
-    vars(probed)["__rlkit_learned__"] = learned
+    vars(probed)["learned_by_wrappers"] = learned
     return probed
 
 
@@ -225,10 +224,10 @@ def _inspected(origin: Origin) -> EnvRecipe:
             recipe = replace(recipe, inner_id=registration.id)
         acting = env.env if isinstance(env, RL2Env) else env
         if isinstance(acting, NormalizedActions):
-            recipe.spec.__rlkit_set_raw_actions__(acting.env.action_space)
+            recipe.spec.set_raw_action_space(acting.env.action_space)
         vars(recipe)["_has_mask_method"] = mask_method(env) is not None
         vars(recipe)["_may_stack_frames"] = FrameStackObservation in map(type, found)
-        vars(recipe)["__rlkit_normalizers__"] = tuple(name for name, *_ in normalizers_of(env))
+        vars(recipe)["normalizer_names"] = tuple(name for name, *_ in normalizers_of(env))
         vars(recipe)["_description"] = describe_env(env)
         return recipe
 
@@ -346,7 +345,7 @@ def with_action_mask(env: Any) -> EnvRecipe:
     `action_mask`. An env whose observations hold a mask already is left as it is.
     """
     recipe = make_env(env)
-    if recipe.spec.__rlkit_mask__():
+    if recipe.spec.mask_entry():
         return recipe
     if all(part.kind == "real" for part in recipe.action_space.parts()):
         raise InputError(f"only discrete actions can be masked, not {recipe.action_space}")
@@ -360,14 +359,14 @@ def with_action_mask(env: Any) -> EnvRecipe:
 
 def with_known_mask(recipe: EnvRecipe) -> EnvRecipe:
     """`with_action_mask` for an env whose mask has been found before, so no copy is reset."""
-    return recipe if recipe.spec.__rlkit_mask__() else _probed(recipe, masked=True)
+    return recipe if recipe.spec.mask_entry() else _probed(recipe, masked=True)
 
 
 def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:
     """Whether there is a mask outside the observations. To see an info, this resets a copy."""
-    if recipe.spec.__rlkit_mask__() or all(p.kind == "real" for p in recipe.action_space.parts()):
+    if recipe.spec.mask_entry() or all(p.kind == "real" for p in recipe.action_space.parts()):
         return False
-    if recipe.__rlkit_has_mask_method__():
+    if recipe.has_mask_method():
         return True
     with probe(recipe.origin, only_to_look=False) as env:
         try:
@@ -394,7 +393,7 @@ def in_trials(recipe: EnvRecipe, episodes_per_trial: int) -> EnvRecipe:
 def env_for(policy: Any, env: Any) -> EnvRecipe:
     """The env's recipe, with what the policy was built for: trials, an action mask, or for an id,
     `make_atari`."""
-    member = next(iter(getattr(policy, "__rlkit_by_agent__", {}).values()), policy)
+    member = next(iter(getattr(policy, "by_agent", {}).values()), policy)
     spec = getattr(member, "env_spec", None)
     if not isinstance(spec, EnvSpec):
         return make_env(env)
@@ -402,13 +401,13 @@ def env_for(policy: Any, env: Any) -> EnvRecipe:
     is_game = sees_frames and isinstance(env, str) and shows_atari_screen(env, {})
     recipe = make_atari(env) if is_game else make_env(env)
     fits = spec.observation_space.flat_dim == recipe.observation_space.flat_dim
-    episodes_per_trial = spec.__rlkit_episodes_per_trial__()
-    if episodes_per_trial and not (fits or recipe.spec.__rlkit_episodes_per_trial__()):
+    episodes_per_trial = spec.episodes_in_trial()
+    if episodes_per_trial and not (fits or recipe.spec.episodes_in_trial()):
         recipe = in_trials(recipe, episodes_per_trial)
     if recipe.origin.masked:
         return recipe
     n_added = spec.observation_space.flat_dim - recipe.observation_space.flat_dim
-    is_mask_added = n_added == recipe.action_space.flat_dim and spec.__rlkit_mask__()
+    is_mask_added = n_added == recipe.action_space.flat_dim and spec.mask_entry()
     return with_action_mask(recipe) if is_mask_added else recipe
 
 
@@ -417,7 +416,7 @@ def as_spec(env: Any) -> EnvSpec:
         spec = env
     elif is_instance(env) and not isinstance(env, VectorEnv):
         spec = Team(env).agent_spec if is_multi_agent(env) else spec_of(env)
-        spec = with_state_finder(spec, lambda: make_env(env).__rlkit_states__().space)
+        spec = with_state_finder(spec, lambda: make_env(env).find_states().space)
     else:
         spec = make_env(env).spec
     return with_layout_of_run(spec)

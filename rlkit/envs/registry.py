@@ -11,7 +11,7 @@ import gymnasium
 from gymnasium.envs.registration import load_env_creator
 
 from rlkit.envs.atari import is_atari_id
-from rlkit.run.stored import dump_stored, load_stored
+from rlkit.run.stored_pickles import dump_stored, load_stored
 
 _ENTRY_POINTS = ("entry_point", "vector_entry_point")
 Registration = tuple[bytes | None, ...]  # the entry, and then its entry points that are objects
@@ -81,7 +81,7 @@ def _opened_on_use(creator: bytes) -> Any:
     def create(**kwargs: Any) -> Any:
         return load_stored(creator)(**kwargs)
 
-    vars(create)["__rlkit_pickled__"] = creator
+    vars(create)["pickled_creator"] = creator
     return create
 
 
@@ -89,5 +89,5 @@ def creator_of(entry_point: Any) -> Any:
     """The class or the function that an entry point stands for."""
     if isinstance(entry_point, str):
         return load_env_creator(entry_point)
-    pickled = getattr(entry_point, "__rlkit_pickled__", None)
+    pickled = getattr(entry_point, "pickled_creator", None)
     return entry_point if pickled is None else creator_of(load_stored(pickled))

@@ -7,16 +7,9 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
+from rlkit.arrays import as_array, is_numeric
 from rlkit.checks import InputError, check_choice
-from rlkit.envs.values import (
-    BadValue,
-    as_array,
-    check_step,
-    is_numeric,
-    one_number,
-    read_info,
-    shown,
-)
+from rlkit.envs.values import BadValue, check_step, one_number, read_info, shown
 
 _NAMED: dict[str, Any] = {"mean": np.mean, "sum": np.sum, "min": np.min, "max": np.max}
 

@@ -8,8 +8,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 
 from rlkit.checks import InputError, import_extra
+from rlkit.envs.adapters.team import ParallelId
 from rlkit.envs.atari import is_atari_id
-from rlkit.envs.batch.team import ParallelId
 from rlkit.envs.registry import PETTINGZOO_FAMILIES, portable
 from rlkit.run.pickling import copy_of, dumps
 from rlkit.run.trust import refuse_untrusted

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.arrays import as_array, is_numeric
 from rlkit.checks import InputError, check_limit
-from rlkit.envs.values import as_array, is_numeric, shown
+from rlkit.envs.values import shown
 from rlkit.logger.text import warn
+from rlkit.types import Unchanging
 
 _CONTAINERS = (dict, tuple, list)
 
@@ -23,12 +25,11 @@ class Part(NamedTuple):
     columns: slice
 
 
-class FlatSpace:
+class FlatSpace(Unchanging):
     """What is added to a gymnasium space. Discrete values are one-hot in the flat vector."""
 
     flat_dim: int
     flat_dtype: type = np.float32
-    __rlkit_constant__ = True
 
     def copy_from(self, space: Any) -> None:
         """Become a copy of a gymnasium space of the same kind, with no random generator yet."""
@@ -330,3 +331,12 @@ def env_actions(space: Any, flats: np.ndarray) -> Any:
     if type(space) is Discrete:
         return actions.tolist()
     return [np.asarray(a) for a in actions] if space.shape == () else actions
+
+
+def entries_of(space: Any, prefix: str = "", start: int = 0) -> Iterator[tuple[str, slice]]:
+    """The name and the columns of each entry. A Dict comes before its own entries."""
+    for key, member in space.items():
+        yield f"{prefix}{key}", slice(start, start + member.flat_dim)
+        if isinstance(member, spaces.Dict):
+            yield from entries_of(member, f"{prefix}{key}.", start)
+        start += member.flat_dim

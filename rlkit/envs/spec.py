@@ -17,12 +17,13 @@ from rlkit.envs.reading import Entry, Layout, ReadAs, check_read_as, layout_of, 
 from rlkit.envs.spaces import Text, flat_space, has_text
 from rlkit.run.context import current
 from rlkit.run.migrations.envs import unrecorded_layout
+from rlkit.types import PlainData, Summarized, Unchanging
 
-EPISODES_PER_TRIAL = "__rlkit_episodes_per_trial__"  # a method of `RL2Env`
+EPISODES_PER_TRIAL = "episodes_in_trial"  # a method of `RL2Env`
 
 
 @dataclass(frozen=True)
-class EnvSpec:
+class EnvSpec(Unchanging, Summarized, PlainData):
     """The env's spaces and its time limit, if it has one.
 
     The spaces are gymnasium's, with `flat_dim`, `flatten`, `flatten_n`, `unflatten` and
@@ -35,7 +36,6 @@ class EnvSpec:
     max_path_length: int | None = None
     read_as: str | dict[str, str] | None = field(default=None, kw_only=True)
 
-    __rlkit_constant__ = True
     _state_space = None
     _find_state_space = None  # it resets a copy of the env, so it is called only if need be
     _episodes_per_trial = 0
@@ -55,30 +55,30 @@ class EnvSpec:
             raise InputError("the observations hold nothing but text; encode it in a wrapper")
         vars(self)["read_as"] = check_read_as(self.read_as, self.observation_space)
 
-    def __rlkit_reading__(self) -> list[Entry]:
+    def observation_entries(self) -> list[Entry]:
         """What each entry of the observation is."""
         if self.stored_layout is not None:
             return read_by_layout(self.observation_space, self.stored_layout)
         return read(self.observation_space, self.action_space, self.read_as)
 
-    def __rlkit_mask__(self) -> Entry | None:
+    def mask_entry(self) -> Entry | None:
         """The entry that masks the actions, if there is one."""
-        return next((entry for entry in self.__rlkit_reading__() if entry.kind == "mask"), None)
+        return next((entry for entry in self.observation_entries() if entry.kind == "mask"), None)
 
-    def __rlkit_raw_actions__(self) -> Any:
+    def raw_action_space(self) -> Any:
         """The space that `normalize` maps the actions to; None if it does not change them."""
         return self._raw_actions
 
-    def __rlkit_set_raw_actions__(self, raw_actions: Any) -> None:
+    def set_raw_action_space(self, raw_actions: Any) -> None:
         """The spec keeps that space so that a policy, saved without its env, still knows it."""
         if (raw_actions := flat_space(raw_actions)) != self.action_space:
             vars(self)["_raw_actions"] = raw_actions
 
-    def __rlkit_episodes_per_trial__(self) -> int:
+    def episodes_in_trial(self) -> int:
         """Those of `RL2Env`, so that a saved policy still knows them; 0 for any other env."""
         return self._episodes_per_trial
 
-    def __rlkit_state_space__(self) -> Any:
+    def find_state_space(self) -> Any:
         """The space of the env's `state()`, or for a team without one, of all its observations."""
         if self._state_space is None:
             if self._find_state_space is None:
@@ -89,27 +89,27 @@ class EnvSpec:
             vars(self)["_state_space"] = self._find_state_space()
         return self._state_space
 
-    def __rlkit_summary__(self) -> str:
+    def summarize_settings(self) -> str:
         return "EnvSpec"
 
-    def __rlkit_to_plain__(self) -> dict[str, Any]:
+    def to_plain_data(self) -> dict[str, Any]:
         return {
             "observation_space": _describe(self.observation_space),
             "action_space": _describe(self.action_space),
             "max_path_length": self.max_path_length,
             "raw_actions": None if self._raw_actions is None else _describe(self._raw_actions),
             "read_as": self.read_as,
-            "layout": layout_of(self.__rlkit_reading__()),
+            "layout": layout_of(self.observation_entries()),
             "episodes_per_trial": self._episodes_per_trial,
             "state_space": None if self._state_space is None else _describe(self._state_space),
         }
 
     @classmethod
-    def __rlkit_from_plain__(cls, plain: dict[str, Any]) -> Self:
+    def from_plain_data(cls, plain: dict[str, Any]) -> Self:
         observations, actions = _build(plain["observation_space"]), _build(plain["action_space"])
         spec = cls(observations, actions, plain["max_path_length"], read_as=plain["read_as"])
         if raw := plain["raw_actions"]:
-            spec.__rlkit_set_raw_actions__(_build(raw))
+            spec.set_raw_action_space(_build(raw))
         vars(spec)["_episodes_per_trial"] = plain["episodes_per_trial"]
         if states := plain["state_space"]:
             vars(spec)["_state_space"] = flat_space(_build(states))
@@ -129,7 +129,7 @@ def with_layout_of_run(spec: EnvSpec) -> EnvSpec:
     run = current().directory
     if run is None or spec.stored_layout is not None:
         return spec
-    decided = layout_of(spec.__rlkit_reading__())
+    decided = layout_of(spec.observation_entries())
     layout = run.metadata.setdefault("observation_layouts", {}).setdefault(
         _digest(spec), unrecorded_layout(run.metadata, spec.observation_space) or decided
     )

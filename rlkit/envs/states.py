@@ -7,11 +7,11 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
+from rlkit.arrays import as_array
 from rlkit.checks import InputError
-from rlkit.envs.batch.vector_values import rows_of
+from rlkit.envs.adapters.vector_values import rows_of
 from rlkit.envs.spaces import flat_space
 from rlkit.envs.spec import env_method
-from rlkit.envs.values import as_array
 from rlkit.envs.vector import autoreset_mode_of, holds_single_envs, layer_with, vector_layers
 
 if TYPE_CHECKING:

@@ -4,20 +4,19 @@ Single envs, teams and vector envs all follow these rules.
 """
 
 import math
-import numbers
 import reprlib
-from collections.abc import Iterable, Mapping
-from decimal import Decimal
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 
+from rlkit.arrays import all_finite, as_array, is_numeric
 from rlkit.checks import InputError
 
 # Values of these types need no closer look, which spares ordinary envs the functions below.
 USUAL_REWARDS = frozenset({float, int, bool, np.float32, np.float64, np.int32, np.int64})
 USUAL_FLAGS = frozenset({bool, np.bool_, int, np.int64})
-_REALS, _SEQUENCES = (numbers.Real, Decimal), (tuple, list)
+_SEQUENCES = tuple, list
 
 
 class BadValue(InputError):
@@ -46,39 +45,6 @@ def shown(value: Any) -> str:
 
 def name_envs(indices: range) -> str:
     return f"env {indices[0]}" if len(indices) == 1 else f"envs {indices[0]} to {indices[-1]}"
-
-
-def is_tensor(value: Any) -> bool:
-    return hasattr(type(value), "detach") and hasattr(value, "requires_grad")
-
-
-def as_array(value: Any) -> np.ndarray:
-    """An array that may share memory with `value`. Its dtype is a number's if all entries are."""
-    if type(value) is np.ndarray and value.dtype.kind != "O":
-        return value
-    if is_tensor(value):
-        tensor = value.detach().cpu()
-        is_half = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16
-        return np.asarray(tensor.float() if is_half else tensor)
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError):  # it is ragged, or holds tensors with gradients
-        array = np.fromiter(value if isinstance(value, Iterable) else [value], object)
-    if array.dtype != object:
-        return array
-    if not array.ndim:
-        return np.array(float(item)) if isinstance(item := array[()], _REALS) else array
-    entries = [as_array(entry) for entry in array]
-    is_regular = len({entry.shape for entry in entries}) == 1
-    return np.array(entries) if is_regular and all(map(is_numeric, entries)) else array
-
-
-def is_numeric(array: np.ndarray) -> bool:
-    return array.dtype.kind in "biuf"
-
-
-def all_finite(array: np.ndarray) -> bool:
-    return b"\0" not in np.isfinite(array).tobytes()  # a third of the cost of .all()
 
 
 def write_observation(space: Any, flat: np.ndarray, observation: Any) -> None:

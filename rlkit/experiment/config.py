@@ -19,6 +19,7 @@ from rlkit.experiment.warm_start import source_to_repeat
 from rlkit.run.arguments import LENGTHS, SCHEDULE_LENGTH
 from rlkit.run.directory import VARIANT
 from rlkit.run.trust import map_text, mark_untrusted
+from rlkit.types import Summarized
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -31,7 +32,7 @@ _NAMED_SETTINGS = {"algo", "env", "wrapper", "init_from"}  # these belong to the
 
 
 @dataclass(frozen=True)
-class Config:
+class Config(Summarized):
     """The entries of a file, with underscores in their keys. By default there is no file."""
 
     file: Path | None = None
@@ -51,7 +52,7 @@ class Config:
     def without(self, *keys: str) -> "Config":
         return replace(self, entries={k: v for k, v in self.entries.items() if k not in keys})
 
-    def __rlkit_summary__(self) -> str | None:
+    def summarize_settings(self) -> str | None:
         """What stands for the file in the name of a sweep's run."""
         if self.file is None:
             return None

@@ -8,8 +8,8 @@ from rlkit.envs.derived import has_id
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spec import EnvSpec
 from rlkit.envs.wrappers import check_wrappers
-from rlkit.policies.per_agent import policies_in
-from rlkit.results.snapshots import load_snapshot, own_time_limit
+from rlkit.networks.policies.per_agent import policies_in
+from rlkit.results.loading import load_snapshot, own_time_limit
 from rlkit.run.trust import Sealed, map_text
 
 
@@ -57,7 +57,7 @@ def _of_policy(policy: Any) -> dict[str, Any]:
     spec = getattr(policies_in(policy)[0], "env_spec", None)
     if not isinstance(spec, EnvSpec):
         return {}
-    return {"read_as": spec.read_as, "episodes_per_trial": spec.__rlkit_episodes_per_trial__()}
+    return {"read_as": spec.read_as, "episodes_per_trial": spec.episodes_in_trial()}
 
 
 def _of_any_id(recipe: EnvRecipe) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from rlkit.experiment.stored_code import has_own_code
 from rlkit.run.directory import LAUNCHER
 from rlkit.run.migrations import FORMAT_VERSION
 from rlkit.run.migrations.launcher import upgrade_launcher
-from rlkit.run.stored import Destination, dump_stored, load_stored
+from rlkit.run.stored_pickles import Destination, dump_stored, load_stored
 
 Experiment = Callable[[dict[str, Any]], Any]
 

@@ -20,9 +20,9 @@ from rlkit.checks import InputError
 from rlkit.envs.learned import learned_with, note_learned
 from rlkit.envs.reading import for_convolutions
 from rlkit.envs.spec import EnvSpec, have_same_layout
-from rlkit.policies.per_agent import AgentPolicies, policies_in
-from rlkit.policies.stock import StockModule
-from rlkit.results.snapshots import load_snapshot, raw_actions_of, snapshot_file
+from rlkit.networks.policies.per_agent import AgentPolicies, policies_in
+from rlkit.networks.rebuildable import StockModule
+from rlkit.results.loading import load_snapshot, raw_actions_of, snapshot_file
 from rlkit.run.arguments import summarize
 from rlkit.run.directory import INITIAL, RunDirectory
 from rlkit.run.files import replace_file
@@ -167,7 +167,7 @@ def _arguments_of(network: Any) -> dict[str, Any]:
     if not isinstance(network, StockModule):
         return {}
     arguments = {k: v for k, v in summarize(network).items() if k not in ("class", *_OF_FITTING)}
-    if "init_std" in arguments and network.env_spec.__rlkit_raw_actions__() is not None:
+    if "init_std" in arguments and network.env_spec.raw_action_space() is not None:
         arguments["normalize_actions"] = True
     return arguments
 
@@ -183,7 +183,7 @@ def _worth_stating(
 
 def reading_of(spec: EnvSpec, convolves: bool) -> list[Any]:
     """What a network makes of each entry of the observation, as far as its weights depend on it."""
-    entries = spec.__rlkit_reading__()
+    entries = spec.observation_entries()
     if not convolves:
         return [entry.kind == "mask" for entry in entries]
     return [(entry.kind, entry.layout) for entry in for_convolutions(entries)]
@@ -196,7 +196,7 @@ def _misfit(saved: Any, new: Any) -> str | None:
     if cause := _other_class(saved, new):
         return cause
     if isinstance(new, AgentPolicies):
-        before, now = saved.__rlkit_by_agent__, new.__rlkit_by_agent__
+        before, now = saved.by_agent, new.by_agent
         if list(before) != list(now):
             return f"the saved agents are {list(before)}, and the env's {list(now)}"
         return next(filter(None, map(_misfit, before.values(), now.values())), None)

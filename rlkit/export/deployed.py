@@ -12,8 +12,8 @@ from torch import distributions as td
 from rlkit.actors.base import state_dim_of
 from rlkit.envs.bounds import centre_and_radius
 from rlkit.envs.spaces import Text
-from rlkit.policies.selection import needed_to_act
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.networks.policies.stochastic import StochasticPolicy
+from rlkit.networks.selection import needed_to_act
 
 
 def named_leaves(space: Any, name: str) -> Iterator[tuple[str, Any]]:
@@ -35,7 +35,7 @@ class Deployed(nn.Module):
         super().__init__()
         self.scale = scale and [torch.tensor(np.ravel(part)).float() for part in scale]
         self.policy, self.is_recurrent = policy, state_dim_of(policy) > 0
-        self.needed = needed_to_act(policy.env_spec, policy.__rlkit_selection__)
+        self.needed = needed_to_act(policy.env_spec, policy.observation_selection)
         space = (self.needed.spec if self.needed else policy).observation_space
         self.observations = dict(named_leaves(space, "observation"))
         self.actions = dict(named_leaves(env_actions, "action"))
@@ -58,7 +58,7 @@ class Deployed(nn.Module):
         if self.scale:
             flat = (flat - self.scale[0]) / self.scale[1]
         state = inputs[len(self.observations) :]
-        step = self.policy.__rlkit_step__(_deterministic_action, flat, *state)
+        step = self.policy.acting_step(_deterministic_action, flat, *state)
         pairs = zip(self.policy.action_space.leaves(), self.actions.values(), strict=True)
         outputs = [_value(leaf, real, step["actions"][:, at]) for (leaf, at), real in pairs]
         return (*outputs, step["state"]) if self.is_recurrent else tuple(outputs)

@@ -15,8 +15,8 @@ from rlkit.envs.recipe import EnvRecipe, env_for
 from rlkit.envs.spec import check_fit
 from rlkit.export.deployed import Deployed
 from rlkit.export.wrappers import learned_scale
-from rlkit.policies.modules import copy_network
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.networks.modules import copy_network
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.run.files import StrPath
 from rlkit.run.outputs import check_output, write_output
 from rlkit.types import Policy
@@ -38,7 +38,7 @@ def export_onnx(policy: Policy, output: StrPath, env: Any = None) -> Path:
     if env is not None and isinstance(policy, StochasticPolicy):
         recipe = env_for(policy, env)
         check_fit("policy", policy.env_spec, recipe.spec)
-        actions = recipe.spec.__rlkit_raw_actions__()
+        actions = recipe.spec.raw_action_space()
     return write_onnx(policy, output, actions, recipe)
 
 
@@ -52,7 +52,7 @@ def write_onnx(policy: Policy, output: StrPath, actions: Any, env: EnvRecipe | N
         )
     import_extra("onnxscript")
     scale = learned_scale(policy, env)
-    policy.__rlkit_prepare__()
+    policy.prepare_layers()
     policy = copy_network(policy).cpu().float()
     actions = policy.action_space if actions is None else actions
     write_output(file, _traced(Deployed(policy, actions, scale).eval()).SerializeToString())

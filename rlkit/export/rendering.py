@@ -74,7 +74,7 @@ class _Shown(EnvRecipe):
 
     _sink: Sink | None = None
 
-    def __rlkit_build__(self) -> gymnasium.Env:
+    def build_untrained(self) -> gymnasium.Env:
         mode = "rgb_array" if self._sink else "human"
         recipe = EnvRecipe(**{k: v for k, v in vars(self).items() if k in _FIELDS})
         if _takes_mode(self.origin.source):
@@ -146,7 +146,7 @@ def play(
     n_episodes, seed = check_int("n_episodes", n_episodes), resolve_seed(seed, "video")
     recipe = _single_form(env_for(policy, env))
     shown = _Shown(**{name: getattr(recipe, name) for name in _FIELDS}, _sink=sink)
-    vars(shown)["__rlkit_learned__"] = recipe.__rlkit_learned__
+    vars(shown)["learned_by_wrappers"] = recipe.learned_by_wrappers
     for episode in range(n_episodes):
         episode_seed = derive_seed(seed, "episode", episode) if episode else seed
         try:

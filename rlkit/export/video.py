@@ -21,7 +21,7 @@ from rlkit.run.context import current
 from rlkit.run.files import StrPath
 from rlkit.run.outputs import check_output, write_output
 from rlkit.run.seeds import derive_seed
-from rlkit.types import Policy
+from rlkit.types import Policy, Unchanging
 
 
 def record_video(
@@ -54,14 +54,12 @@ def record_video(
     return {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
 
 
-class RecordVideo:
+class RecordVideo(Unchanging):
     """A callback for `train`. It films the policy after the first, every `interval`-th and the
     last iteration, as `itr_N.mp4` in `directory`: by default `videos` in the run's directory.
 
     All videos of a run start from the same state, and training goes as it would without them.
     """
-
-    __rlkit_constant__ = True  # a resume takes the arguments that it is given
 
     def __init__(
         self,

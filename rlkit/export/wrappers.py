@@ -22,7 +22,7 @@ def learned_scale(policy: Policy, env: EnvRecipe | None) -> tuple[np.ndarray, np
 
     Anything else that was learned and that shows in the observations is refused.
     """
-    learned = learned_with(policy) or (env.__rlkit_learned__ if env else Learned())
+    learned = learned_with(policy) or (env.learned_by_wrappers if env else Learned())
     names = [name for name in learned.statistics if name.startswith("obs")]
     if not (names or learned.wrappers):
         return None
@@ -57,7 +57,7 @@ def learned_scale(policy: Policy, env: EnvRecipe | None) -> tuple[np.ndarray, np
 def _play(recipe: EnvRecipe, learned: Learned) -> tuple[list[Any], list[Any], Learners]:
     """The observations of a few seeded steps, and what the first normaliser made of its inputs."""
     seen, normalized = [], []
-    with isolated_globals(0), closing(recipe.__rlkit_build__()) as env:
+    with isolated_globals(0), closing(recipe.build_untrained()) as env:
         learners = Learners(env)
         learners.take(learned, is_frozen=True)
         layer = next((x for name, x, _ in learners.normalizers if name.startswith("obs")), None)

@@ -1,6 +1,6 @@
 """The tabular logger, with rllab's functions."""
 
-from rlkit.logger.snapshots import (
+from rlkit.logger.saving import (
     get_snapshot_dir,
     get_snapshot_gap,
     get_snapshot_mode,

@@ -15,7 +15,7 @@ from rlkit.logger.record import json_lines
 from rlkit.logger.text import log
 from rlkit.run.directory import METADATA, ROWS, RunDirectory
 from rlkit.run.files import replace_file
-from rlkit.run.snapshot import BEST, read_snapshot
+from rlkit.run.snapshot_files import BEST, read_snapshot
 
 
 def roll_back(run: RunDirectory, rows: list[Row]) -> None:

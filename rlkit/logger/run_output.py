@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 
 from rlkit.checks import InputError, printable
 from rlkit.logger.progress import Progress
-from rlkit.logger.snapshots import save_last_params
+from rlkit.logger.saving import save_last_params
 from rlkit.logger.state import State, states
 from rlkit.logger.tensorboard import TensorBoardOutput
 from rlkit.logger.text import log, release_held_lines, write_to_files

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlkit.checks import check_float, check_int, check_positive
+from rlkit.types import Summarized
 
 Scalar = Callable[[], Tensor]  # a function of the parameters' current values
 Product = Callable[[Tensor], Tensor]  # v -> F v, on flat vectors
@@ -44,7 +45,7 @@ def hessian_product(terms: Sequence[Scalar], params: Sequence[Tensor]) -> Produc
     ).sum(0)
 
 
-class ConjugateGradientOptimizer:
+class ConjugateGradientOptimizer(Summarized):
     """Lowers a loss while a constraint, a KL divergence with Hessian F, stays within a bound.
 
     `reg_coeff` is added to F's diagonal. `subsample_factor` is the share of the batch on which the
@@ -132,6 +133,6 @@ class ConjugateGradientOptimizer:
         step = self.natural_step(product or hessian_product([constraint], params), gradient, bound)
         return self.line_search(params, step, loss, constraint, bound)
 
-    def __rlkit_summary__(self) -> dict[str, Any]:
+    def summarize_settings(self) -> dict[str, Any]:
         names = ("cg_iters", "reg_coeff", "subsample_factor", "backtrack_ratio", "max_backtracks")
         return {"class": type(self).__name__} | {name: getattr(self, name) for name in names}

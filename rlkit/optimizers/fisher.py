@@ -15,14 +15,14 @@ import torch
 from torch import Tensor
 from torch.autograd import grad
 
+from rlkit.data.minibatches import minibatches, take_steps
 from rlkit.logger.text import log_once
+from rlkit.networks.distributions import fisher_blocks
+from rlkit.networks.divergence import kl_from_now
+from rlkit.networks.modules import evaluation_mode, trainable_weights
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.conjugate_gradient import Product, Scalar, flat_gradient, hessian_product
 from rlkit.optimizers.gradients import MAX_WEIGHTS
-from rlkit.optimizers.minibatches import minibatches, take_steps
-from rlkit.policies.distributions import fisher_blocks
-from rlkit.policies.divergence import kl_from_now
-from rlkit.policies.modules import evaluation_mode, trainable_weights
-from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.tracing.batches import Layout
 from rlkit.tracing.check import check_replay, refusing_on_error
 from rlkit.tracing.graph import ref

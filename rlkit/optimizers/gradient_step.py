@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.checks import InputError, check_optional_positive
+from rlkit.data.minibatches import minibatch_rows, take_steps
 from rlkit.logger.state import state as logger_state
 from rlkit.logger.table import record_columns, record_mean
+from rlkit.networks.modules import layers_in_evaluation_mode, layers_not_trained
 from rlkit.optimizers.gradient_record import Evaluation, Record
 from rlkit.optimizers.gradients import Gradients
-from rlkit.optimizers.minibatches import minibatch_rows, take_steps
 from rlkit.optimizers.updates import FlatUpdate, has_rule
-from rlkit.policies.modules import layers_in_evaluation_mode, layers_not_trained
 from rlkit.tracing.batches import Layout
 from rlkit.types import SamplesData
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from rlkit import logger
 from rlkit.checks import InputError
+from rlkit.networks.modules import trainable_weights
 from rlkit.optimizers.conjugate_gradient import (
     ConjugateGradientOptimizer,
     Product,
@@ -16,7 +17,6 @@ from rlkit.optimizers.conjugate_gradient import (
     flat_gradient,
 )
 from rlkit.optimizers.untrained import note_weights_outside
-from rlkit.policies.modules import trainable_weights
 
 
 def trust_region_step(

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rlkit.logger.state import state as logger_state
 from rlkit.logger.text import warn
-from rlkit.policies.modules import held_by
+from rlkit.networks.modules import held_by
 
 
 def leaves_of(value: Tensor) -> set[Tensor]:

@@ -22,12 +22,12 @@ SELF_EVIDENT = (*SYNONYMS["algo"], *SYNONYMS["env"], "folder", "run")
 
 
 def env_of(run: Run) -> str | None:
-    settings = run.__rlkit_settings__
+    settings = run.flat_settings
     return next((settings[key] for key in SYNONYMS["env"] if key in settings), None)
 
 
 def seeds_repeat(runs: list[Run]) -> bool:
-    seeds = [settings["seed"] for run in runs if "seed" in (settings := run.__rlkit_settings__)]
+    seeds = [settings["seed"] for run in runs if "seed" in (settings := run.flat_settings)]
     return len(set(seeds)) < len(seeds)
 
 
@@ -87,8 +87,8 @@ class Grouping:
             name = path.relative_to(root)
             folder = name.with_suffix("") if path.is_file() else name.parent
             place = {"folder": folder.as_posix() if folder.name else root.name}
-            self.settings[run] = place | {"run": name.as_posix()} | run.__rlkit_settings__
-        variant_keys = list(dict.fromkeys(key for run in runs for key in run.__rlkit_settings__))
+            self.settings[run] = place | {"run": name.as_posix()} | run.flat_settings
+        variant_keys = list(dict.fromkeys(key for run in runs for key in run.flat_settings))
         self.keys = list(dict.fromkeys([*variant_keys, "folder", "run"]))
         self._given = None if group_by is None else self._checked("group_by", group_by)
         if split_by is None:

@@ -77,7 +77,7 @@ def page_data(runs: list[Run], problems: list[str]) -> dict[str, Any]:
                 "status": run.status,
                 "isUnfinished": is_unfinished(run),
                 "settings": list(grouping.settings[run].items()),
-                "columnNames": listing(run.__rlkit_column_names__()),
+                "columnNames": listing(run.column_names()),
                 "hasRows": any(map(len, run.progress.values())),
                 "isShortened": len(rows[run]) > max_rows,
                 "columns": list(run_columns.items()),

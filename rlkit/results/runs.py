@@ -34,7 +34,7 @@ class Run:
         return status if isinstance(status, str) else None
 
     @cached_property
-    def __rlkit_settings__(self) -> dict[str, str]:
+    def flat_settings(self) -> dict[str, str]:
         """The variant as text, with nested keys joined by dots."""
         settings = dict(_flattened(self.variant))
         # A launcher need not put these in its variant, yet they tell its runs from others'.
@@ -44,7 +44,7 @@ class Run:
                 settings[key] = recorded[source]
         return settings
 
-    def __rlkit_column_names__(self) -> list[str]:
+    def column_names(self) -> list[str]:
         """The names of all the file's columns, although `progress` may hold only some."""
         return self._names or list(self.progress)
 
@@ -177,7 +177,7 @@ def _open(file: Path) -> Run:
         run = Run(
             file.parent, first_of("variant.json", "params.json"), first_of("metadata.json"), {}
         )
-        run.__rlkit_settings__  # noqa: B018  (flattens the variant, which may recurse too deeply)
+        run.flat_settings  # noqa: B018  (flattens the variant, which may recurse too deeply)
     except RecursionError:
         raise InputError(f"{file.parent}: its JSON is nested too deeply") from None
     return run
@@ -209,7 +209,7 @@ def _matching(runs: list[Run], where: Where) -> list[Run]:
     if not isinstance(where, Mapping | None):
         raise InputError(f"where must be a dict such as {{'algo': 'trpo'}}, not {where!r}")
     for key, value in (where or {}).items():
-        settings = {run: run.__rlkit_settings__ for run in runs}
+        settings = {run: run.flat_settings for run in runs}
         present = sorted({settings[run][key] for run in runs if key in settings[run]})
         if not present:
             raise unknown("key", key, list({k: 0 for run in runs for k in settings[run]}))

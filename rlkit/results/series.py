@@ -38,7 +38,7 @@ class Series(NamedTuple):
 
 
 def column_names(runs: list[Run]) -> list[str]:
-    names = list(dict.fromkeys(name for run in runs for name in run.__rlkit_column_names__()))
+    names = list(dict.fromkeys(name for run in runs for name in run.column_names()))
     if not names:
         raise NothingYet(f"{runs[0].path} has no rows yet")
     return names
@@ -107,7 +107,7 @@ def series_of(run: Run, x: str, y: str) -> Series:
     last one counts."""
     numbers_of(run, "Iteration")  # refuses a row such as a spreadsheet's "Total"
     xs, ys = numbers_of(run, x), numbers_of(run, y)
-    names = run.__rlkit_column_names__()
+    names = run.column_names()
     if not names and run.status == "finished":
         raise InputError(f"it has finished, but its {PROGRESS} is missing or empty")
     if not names or any(not len(column) for column in run.progress.values()):

@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlkit.types import Summarized
+
 LENGTHS = ("n_itr", "n_timesteps")
 MAY_CHANGE = frozenset({*LENGTHS, "n_parallel", "backend", "timeout", "max_restarts", "device"})
 SCHEDULE_LENGTH = "schedule_length"  # in an extended run's variant, the length that it first had
@@ -39,8 +41,8 @@ def summarize(value: Any, convert: Callable[[Any], Any] = lambda value: value) -
         return sorted((again(item) for item in value), key=repr)
     if isinstance(value, PurePath | torch.device):
         return str(value)
-    if hasattr(type(value), "__rlkit_summary__"):
-        return again(value.__rlkit_summary__())
+    if isinstance(value, Summarized):
+        return again(value.summarize_settings())
     if isinstance(value, Enum):
         return str(value)
     if isinstance(value, partial):

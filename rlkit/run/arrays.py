@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.run.contents import kind_of
+from rlkit.run.object_contents import kind_of
 from rlkit.run.pickling import update_attributes
 
 _SMALL_BLOCK = 2**12

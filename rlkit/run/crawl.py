@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import InputError
-from rlkit.run.contents import (
+from rlkit.run.anchor_pickles import AnchorPickler
+from rlkit.run.object_contents import (
     CONTAINERS,
     ITEMS,
     SCALARS,
@@ -32,8 +33,7 @@ from rlkit.run.contents import (
     read_state,
     state_dict_owner,
 )
-from rlkit.run.names import is_ours
-from rlkit.run.references import AnchorPickler
+from rlkit.run.stable_names import is_ours
 
 Path = tuple[str, ...]  # such as ("self", ".nets", "[0]")
 

@@ -22,7 +22,7 @@ from rlkit.run.arguments import Changes, describe_changes
 from rlkit.run.files import read_json, write_json
 from rlkit.run.migrations import FORMAT_VERSION
 from rlkit.run.migrations.metadata import refuse_foreign_snapshot, upgrade_metadata
-from rlkit.run.snapshot import NEWEST, check_version, read_snapshot
+from rlkit.run.snapshot_files import NEWEST, check_version, read_snapshot
 
 PROGRESS = "progress.csv"
 ROWS = "rows.jsonl"

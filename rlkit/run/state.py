@@ -15,7 +15,10 @@ from operator import is_
 from typing import Any
 
 from rlkit.checks import InputError
-from rlkit.run.contents import (
+from rlkit.run.anchor_pickles import AnchorPickler, users_classes
+from rlkit.run.crawl import Anchor, Crawl, Path
+from rlkit.run.migrations.crawls import upgrade_entries
+from rlkit.run.object_contents import (
     CONTAINERS,
     ITEMS,
     SCALARS,
@@ -29,10 +32,7 @@ from rlkit.run.contents import (
     write_setting,
     write_state,
 )
-from rlkit.run.crawl import Anchor, Crawl, Path
-from rlkit.run.migrations.crawls import upgrade_entries
-from rlkit.run.references import AnchorPickler, users_classes
-from rlkit.run.stored import Destination, load_stored
+from rlkit.run.stored_pickles import Destination, load_stored
 
 Entry = dict[str, Any]
 _ABSENT = object()

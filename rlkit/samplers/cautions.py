@@ -4,12 +4,13 @@ import warnings
 
 from rlkit.actors.base import ActsThroughActor, GetActionsActor
 from rlkit.checks import InputError
+from rlkit.data.paths import PathBatch
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.logger.text import warn
 from rlkit.samplers.backends.group import Share
 from rlkit.samplers.totals import bytes_per_step
-from rlkit.types import Actor, Path, Policy
+from rlkit.types import Actor, Policy
 
 _LONG_EPISODE_STEPS = 30_000
 
@@ -22,7 +23,7 @@ def check_policy(policy: Policy, spec: EnvSpec) -> Policy:
         own, taken = made_for.action_space, spec.action_space
         if own != taken:
             cause = f"the policy was built for the actions {own}, but the env takes {taken}"
-            if made_for.__rlkit_raw_actions__() == taken or spec.__rlkit_raw_actions__() == own:
+            if made_for.raw_action_space() == taken or spec.raw_action_space() == own:
                 raise InputError(f"{cause}, as only one of them was made with normalize()")
             warnings.warn(f"{cause}, to which they are clipped", stacklevel=3)
     return policy
@@ -54,8 +55,8 @@ def warn_of_env_habits(env: EnvRecipe, shares: list[Share]) -> None:
         )
 
 
-def warn_of_endless_episodes(env: EnvRecipe, paths: list[Path]) -> None:
-    if any(p["timesteps"][0] <= _LONG_EPISODE_STEPS <= p["timesteps"][-1] for p in paths):
+def warn_of_endless_episodes(env: EnvRecipe, paths: PathBatch) -> None:
+    if (paths.steps["timesteps"] == _LONG_EPISODE_STEPS).any():
         warn(
             f"an episode of {env.origin.name} has passed {_LONG_EPISODE_STEPS:,} steps. "
             "Every snapshot holds all its actions, and a resume replays them; to bound that, "

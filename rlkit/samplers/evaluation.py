@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import check_int
-from rlkit.envs.batch.env_set import rows_of_instance
+from rlkit.envs.adapters.env_set import rows_of_instance
 from rlkit.envs.recipe import env_for
 from rlkit.envs.tasks.rl2 import TRIAL_RETURNS
 from rlkit.run.context import resolve_seed
@@ -41,7 +41,7 @@ def sample_episodes(
     seed: int | None,
 ) -> list[Path]:
     with _sampler(env, policy, n, max_path_length, seed) as sampler:
-        sampler.__rlkit_evaluates__ = True
+        sampler.is_for_evaluation = True
         return sampler.obtain_samples(n_paths=n, deterministic=deterministic, log=False)
 
 
@@ -77,10 +77,10 @@ def evaluate(
     n_episodes = check_int("n_episodes", n_episodes)
     env = env_for(policy, env)
     with _sampler(env, policy, n_episodes, max_path_length, seed) as sampler:
-        episodes = sampler.__rlkit_play__(0, n_episodes, deterministic, discount=1.0)
+        episodes = sampler.play_episodes(0, n_episodes, deterministic, discount=1.0)
     result = {f"{key}s": np.array([e[key] for e in episodes]) for key in ("return", "length")}
     if env.agents:
         result["agent_returns"] = np.array([list(e["agent_returns"].values()) for e in episodes])
-    if env.spec.__rlkit_episodes_per_trial__():
+    if env.spec.episodes_in_trial():
         result |= {f"{k}s": np.array([e.get(k, np.nan) for e in episodes]) for k in TRIAL_RETURNS}
     return result

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.arrays import all_finite
 from rlkit.checks import InputError
-from rlkit.envs.batch.infos import copy_info
+from rlkit.envs.adapters.infos import copy_info
 from rlkit.envs.learned import Learned
-from rlkit.envs.values import all_finite
 from rlkit.run.seeds import derive_generator
 from rlkit.samplers.noise import Noise
 from rlkit.samplers.trace import StepRecord, Trace

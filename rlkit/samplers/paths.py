@@ -1,36 +1,19 @@
-"""Cutting what the envs did into paths, and remembering which policy drew them."""
+"""Cutting what the envs did into paths."""
 
-import gc
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import accumulate, chain, pairwise, repeat
-from typing import Any, NamedTuple
+from itertools import accumulate, chain
 
 import numpy as np
 
-from rlkit.envs.batch.infos import Columns, concatenate_columns, take_rows
+from rlkit.data.paths import PathBatch
+from rlkit.envs.adapters.infos import concatenate_columns
 from rlkit.samplers.trace import Trace
-from rlkit.types import Path, Policy
 
 
-def build_paths(traces: list[Trace]) -> list[Path]:
-    """Cut the traces into paths. All paths of a batch have the same info keys."""
-    sizes = [sum(trace.lengths) for trace in traces]
-    agent_infos = concatenate_columns([trace.steps["agent_infos"] for trace in traces], sizes)
-    by_env = [pair for t in traces for pair in zip(t.env_infos, t.lengths, strict=True) if pair[1]]
-    env_infos = concatenate_columns(*zip(*by_env, strict=True)) if by_env else {}
-    paths: list[Path] = []
-    with _without_collections():
-        for trace, (start, stop) in zip(
-            traces, pairwise(accumulate(sizes, initial=0)), strict=True
-        ):
-            infos = {"env_infos": env_infos, "agent_infos": agent_infos}
-            paths += _paths_of(trace, take_rows(infos, slice(start, stop)))
-    return paths
+def build_paths(traces: list[Trace]) -> PathBatch:
+    return PathBatch.join([_paths_of(trace) for trace in traces if sum(trace.lengths)])
 
 
-def _paths_of(trace: Trace, infos: Columns) -> list[Path]:
+def _paths_of(trace: Trace) -> PathBatch:
     lengths, first_timesteps, terminated, truncated, last_observations = zip(
         *chain(*trace.segments), strict=True
     )
@@ -38,63 +21,14 @@ def _paths_of(trace: Trace, infos: Columns) -> list[Path]:
     terminals = np.zeros(edges[-1], bool)
     terminals[np.subtract(edges[1:], 1)] = terminated
     timesteps = np.arange(edges[-1]) + np.subtract(first_timesteps, edges[:-1]).repeat(lengths)
-    steps = {key: column for key, column in trace.steps.items() if key != "agent_infos"}
-    columns = steps | {"terminals": terminals, "timesteps": timesteps} | infos
-    paths = _cut(columns, list(map(slice, edges, edges[1:])))
-    envs = chain(*map(repeat, trace.envs, map(len, trace.segments)))
-    for path, *ending in zip(paths, truncated, last_observations, envs, strict=True):
-        path["truncated"], path["last_observation"], path["env_index"] = ending
-    for path, last_state in zip(paths, trace.last_states, strict=False):
-        path["last_state"] = last_state
-    return paths
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Thousands of new dicts would set off garbage collections, which find nothing to free."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-def _cut(columns: Columns, slices: list[slice]) -> list[Columns]:
-    """A dict of views for each slice."""
-    pieces: list[Columns] = [{} for _ in slices]
-    for key, column in columns.items():
-        parts = (
-            _cut(column, slices) if isinstance(column, dict) else map(column.__getitem__, slices)
-        )
-        for piece, part in zip(pieces, parts, strict=True):
-            piece[key] = part
-    return pieces
-
-
-class Source(NamedTuple):
-    """What drew a path: a policy, with `params` as its weights unless that is None."""
-
-    policy: Policy
-    params: Any = None
-
-
-# By the id of a path's actions, or of the array that they are a view of, for as long as that lives.
-# Paths thus stay dicts of arrays, which users may copy, mix and store.
-_sources: dict[int, Source] = {}
-
-
-def note_source(paths: list[Path], source: Source) -> None:
-    for path in paths:
-        actions = path["actions"]
-        array = actions.base if source.params is None and actions.base is not None else actions
-        if id(array) not in _sources:
-            _sources[id(array)] = source
-            weakref.finalize(array, _sources.pop, id(array))
-
-
-def source_of(path: Path) -> Source | None:
-    """None if the path's actions are not a sampler's own, as when they were loaded or replaced."""
-    actions = path["actions"]
-    return _sources.get(id(actions)) or _sources.get(id(getattr(actions, "base", None)))
+    by_env = [pair for pair in zip(trace.env_infos, trace.lengths, strict=True) if pair[1]]
+    infos = concatenate_columns(*zip(*by_env, strict=True))
+    steps = trace.steps | {"terminals": terminals, "timesteps": timesteps, "env_infos": infos}
+    endings = {
+        "truncated": np.array(truncated),
+        "last_observation": np.array(last_observations),
+        "env_index": np.repeat(trace.envs, list(map(len, trace.segments))),
+    }
+    if trace.last_states:
+        endings["last_state"] = np.array(trace.last_states)
+    return PathBatch.from_arrays(steps, np.array(lengths), endings)

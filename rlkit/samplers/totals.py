@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.data.episodes import EpisodeTracker
+from rlkit.data.teams import split_by_agent
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.paths import build_paths
-from rlkit.samplers.teams import agents_of
 from rlkit.samplers.trace import Trace
 from rlkit.types import EnvBatch, Episode, Step
 
@@ -31,9 +31,13 @@ def steps_per_trace(env: EnvRecipe) -> int:
 
 def add_up(traces: Iterable[Trace], env: EnvRecipe, discount: float) -> list[Episode]:
     """The episodes in consecutive traces, in env order."""
-    tracker, agents, episodes = EpisodeTracker(), agents_of(env), []
+    tracker = EpisodeTracker()
+    episodes: list[Episode] = []
     for trace in traces:
-        episodes += tracker.add(agents.split_for_totals(build_paths([trace])), discount, env)
+        paths = build_paths([trace])
+        episodes += tracker.add(
+            split_by_agent(paths, env.agents) if env.agents else paths, discount, env
+        )
     return sorted(episodes, key=lambda episode: episode["env_index"])
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlkit.envs.batch.infos import Columns, concatenate_columns, stack_infos
+from rlkit.envs.adapters.infos import Columns, concatenate_columns, stack_infos
 from rlkit.types import Actor, Infos, Step
 
 

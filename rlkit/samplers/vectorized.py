@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, repeat
 from time import perf_counter
 from typing import Any, Self
 
@@ -15,7 +15,9 @@ import numpy as np
 from tqdm import tqdm
 
 from rlkit import logger
+from rlkit.actors.base import ActsThroughActor
 from rlkit.actors.tasks import TaskActor
+from rlkit.arrays import on_host
 from rlkit.checks import (
     InputError,
     check_bool,
@@ -25,7 +27,10 @@ from rlkit.checks import (
     check_optional_int,
     check_positive,
 )
-from rlkit.envs.batch.env_set import EnvSet, check_n_envs, rows_of_instance, with_time_limit
+from rlkit.data.episodes import Episodes
+from rlkit.data.paths import PathBatch
+from rlkit.data.teams import refuse_late_rewards, split_by_agent
+from rlkit.envs.adapters.env_set import EnvSet, check_n_envs, rows_of_instance, with_time_limit
 from rlkit.envs.learned import Learned, learned_with, note_learned, pooled
 from rlkit.envs.recipe import make_env
 from rlkit.envs.states import States
@@ -35,8 +40,9 @@ from rlkit.run.context import BACKENDS, current, resolve_seed
 from rlkit.run.migrations import FORMAT_VERSION
 from rlkit.run.migrations.samplers import upgrade_sampler_state
 from rlkit.run.seeds import derive_seed
-from rlkit.run.stored import dump_stored
+from rlkit.run.stored_pickles import dump_stored
 from rlkit.run.trust import is_trusting, refuse_code
+from rlkit.samplers.agents import actor_for
 from rlkit.samplers.backends.group import InProcess, Share, warn_of_lost_episodes
 from rlkit.samplers.backends.pool import WorkerPool
 from rlkit.samplers.calls import CallHistory, Message
@@ -48,10 +54,9 @@ from rlkit.samplers.cautions import (
     warn_of_overshoot,
 )
 from rlkit.samplers.loop import Job, Report
-from rlkit.samplers.paths import Source, build_paths, note_source
-from rlkit.samplers.teams import agents_of
+from rlkit.samplers.paths import build_paths
 from rlkit.samplers.totals import bytes_per_step
-from rlkit.types import Actor, Episode, Path, Policy
+from rlkit.types import Actor, Policy
 
 _MANY_CALL_BYTES = 2**21
 
@@ -82,7 +87,7 @@ class VectorizedSampler:
     )
     _backend: InProcess | WorkerPool | None = None
     _may_learn = False  # whether the envs have wrappers of the user's
-    __rlkit_evaluates__ = False  # then its envs have what training's have learned
+    is_for_evaluation = False  # then its envs have what training's have learned
 
     def __init__(
         self,
@@ -134,11 +139,11 @@ class VectorizedSampler:
             "whole_paths": self.whole_paths,
         }
         if check_bool("states", states):
-            self.__rlkit_record_states__()
+            self.record_states()
 
-    def __rlkit_record_states__(self) -> Any:
+    def record_states(self) -> Any:
         """From now on, paths have `states` and `last_state`. Returns their space."""
-        self._recorded_states = self.env.__rlkit_states__()
+        self._recorded_states = self.env.find_states()
         return self._recorded_states.space
 
     def _default_n_envs(self) -> int:
@@ -198,8 +203,9 @@ class VectorizedSampler:
         if self.max_path_length is None and until == "step" and shares[0].is_replayed:
             warn_of_endless_episodes(self.env, paths)
         states = self._recorded_states
-        paths = agents_of(self.env).split(paths, bool(states and states.are_joined))
-        self._note_sources(paths, policy, params, per_task)
+        if self.env.agents:
+            paths = split_by_agent(paths, self.env.agents, bool(states and states.are_joined))
+            refuse_late_rewards(paths, self.env.agents)
 
         if log:
             _, policy_time, env_time, *_ = max(shares, key=lambda s: s.policy_time + s.env_time)
@@ -208,14 +214,14 @@ class VectorizedSampler:
                 logger.record_tabular("EnvExecTime", env_time)
                 rest = perf_counter() - start - policy_time - env_time
                 logger.record_tabular("ProcessExecTime", rest)
-        if not return_dict:
-            return paths
-        grouped: dict[int, list[Path]] = {key: [] for key in range(self.n_envs // per_task)}
-        for path in paths:
-            grouped[path["env_index"] // per_task].append(path)
-        return grouped
+        if not (return_dict or params is not None):
+            return self._with_log_prob(paths, policy, None)
+        counts = np.bincount(on_host(paths.env_indices) // per_task, None, self.n_envs // per_task)
+        groups = zip(paths.split(counts), repeat(None) if params is None else params, strict=False)
+        batches = [self._with_log_prob(group, policy, weights) for group, weights in groups]
+        return dict(enumerate(batches)) if return_dict else PathBatch.join(batches)
 
-    def __rlkit_play__(
+    def play_episodes(
         self,
         itr: int,
         n_episodes: int,
@@ -223,19 +229,18 @@ class VectorizedSampler:
         discount: float,
         reset_args: Sequence[Any] | None = None,
         params: Sequence[Any] | None = None,
-    ) -> list[Episode]:
+    ) -> Episodes:
         """The totals of the episodes that `obtain_samples(n_paths=n_episodes)` would give."""
         quotas, until = self._quotas(None, n_episodes, self._count_tasks(reset_args, params) or 1)
         self._start("evaluation")
         actor = self._actor(self.policy, deterministic, params)
         shares = self._collect(itr, actor, quotas, until, reset_args, None, discount)
-        return [episode for share in shares for episode in share.episodes]
+        return Episodes.join(share.episodes for share in shares)
 
     def _actor(self, policy: Policy, deterministic: bool, params: Any) -> Actor:
-        agents = agents_of(self.env)
         if params is None:
-            return agents.actor_for(policy, deterministic)
-        actors = [agents.actor_for(policy, deterministic, weights) for weights in params]
+            return actor_for(self.env, policy, deterministic)
+        actors = [actor_for(self.env, policy, deterministic, weights) for weights in params]
         return TaskActor(actors, self.n_envs // len(params))
 
     def _collect(
@@ -254,9 +259,9 @@ class VectorizedSampler:
         job = Job(seed, actor, quotas, until, self.max_path_length, options, tasks, discount)
         if (states := self._recorded_states) and not states.are_joined and discount is None:
             job.state_space = states.space
-        job.is_evaluation = self.__rlkit_evaluates__ or discount is not None
+        job.is_evaluation = self.is_for_evaluation or discount is not None
         if job.is_evaluation:
-            job.learned = learned_with(self.policy) or self.env.__rlkit_learned__
+            job.learned = learned_with(self.policy) or self.env.learned_by_wrappers
         else:
             job.learned = (
                 Learned(self._statistics) if self._n_batches else learned_with(self.policy)
@@ -271,7 +276,7 @@ class VectorizedSampler:
             self._publish(replace(learned_with(self.policy), statistics=self._statistics))
         return shares
 
-    def __rlkit_publish__(self) -> None:
+    def publish_learned(self) -> None:
         """Hand what the envs' wrappers have learned to the policy and the recipe, from which
         evaluation and snapshots take it."""
         is_asked = self._backend is not None and self._may_learn
@@ -280,17 +285,17 @@ class VectorizedSampler:
 
     def _publish(self, learned: Learned) -> None:
         note_learned(self.policy, learned)
-        vars(self.env)["__rlkit_learned__"] = learned
+        vars(self.env)["learned_by_wrappers"] = learned
 
-    def _note_sources(self, paths: list[Path], policy: Policy, params: Any, per_task: int) -> None:
-        """So that `old_log_prob` can be that of the weights which drew each path."""
-        if params is not None:
-            for path in paths:
-                note_source([path], Source(policy, params[path["env_index"] // per_task]))
-        elif policy is not self.policy and hasattr(policy, "distribution"):
-            note_source(paths, Source(policy, copy.deepcopy(getattr(policy, "state_dict", dict)())))
-        else:
-            note_source(paths, Source(policy))
+    def _with_log_prob(self, paths: PathBatch, policy: Policy, params: Any) -> PathBatch:
+        """Give `old_log_prob` to the steps that the learner did not draw with its own weights."""
+        learner = logger_state().algorithm or self
+        is_other = params is not None or policy is not learner.policy
+        may_know = is_other and paths and isinstance(policy, ActsThroughActor)
+        if may_know and (log_prob := policy.log_prob_of_steps(paths, params)) is not None:  # type: ignore[attr-defined]
+            paths.add_steps(old_log_prob=log_prob)
+        paths.drawn_by = policy
+        return paths
 
     def _count_tasks(self, reset_args: Any, params: Any) -> int | None:
         counts = {len(given) for given in (reset_args, params) if given is not None}
@@ -401,7 +406,7 @@ class VectorizedSampler:
         if self._statistics:
             self._publish(replace(learned_with(self.policy), statistics=self._statistics))
 
-    def __rlkit_replica__(self, seed: int, last: "VectorizedSampler | None") -> "VectorizedSampler":
+    def replica(self, seed: int, last: "VectorizedSampler | None") -> "VectorizedSampler":
         """A sampler with envs of its own in this process, which have had this one's calls.
 
         `last` is what this gave the last time. It is brought up to date, so its episodes go on.

@@ -4,9 +4,9 @@ import torch
 
 from rlkit.checks import InputError
 from rlkit.envs.spec import EnvSpec, have_same_layout
-from rlkit.policies.per_agent import policies_in
-from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.policies.stock import StockModule
+from rlkit.networks.policies.per_agent import policies_in
+from rlkit.networks.policies.stochastic import StochasticPolicy
+from rlkit.networks.rebuildable import StockModule
 from rlkit.run.seeds import isolated_globals
 from rlkit.types import Policy
 
@@ -35,20 +35,20 @@ def adopt_action_bounds(policy: Policy, spec: EnvSpec) -> None:
 
 
 def _actions_of(spec: EnvSpec) -> tuple[object, object]:
-    return spec.action_space, spec.__rlkit_raw_actions__()
+    return spec.action_space, spec.raw_action_space()
 
 
 def _with_actions_of(spec: EnvSpec, other: EnvSpec) -> EnvSpec:
-    plain, theirs = spec.__rlkit_to_plain__(), other.__rlkit_to_plain__()
+    plain, theirs = spec.to_plain_data(), other.to_plain_data()
     actions = {key: theirs[key] for key in ("action_space", "raw_actions")}
-    return EnvSpec.__rlkit_from_plain__(plain | actions)
+    return EnvSpec.from_plain_data(plain | actions)
 
 
 def _is_rebuilt_alike(policy: StockModule, spec: EnvSpec) -> bool:
     """A snapshot builds the policy again from its spec, with any buffers that hold the bounds."""
-    if (plain := policy.__rlkit_to_plain__()) is None:
+    if (plain := policy.to_plain_data()) is None:
         return True  # it is pickled as it is
     with isolated_globals():
-        rebuilt = type(policy).__rlkit_from_plain__(plain | {"env_spec": spec})
+        rebuilt = type(policy).from_plain_data(plain | {"env_spec": spec})
     pairs = zip(policy.buffers(), rebuilt.buffers(), strict=True)
     return all(torch.equal(before.to(after), after) for before, after in pairs)

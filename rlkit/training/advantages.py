@@ -9,7 +9,7 @@ import torch
 
 from rlkit.baselines.advantages import compute_advantages, discounted_sums
 from rlkit.baselines.critic import joined
-from rlkit.policies.modules import copy_network
+from rlkit.networks.modules import copy_network
 from rlkit.training.samples_data import concatenate_paths
 from rlkit.types import Baseline, Path, SamplesData
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rlkit.checks import InputError
-from rlkit.policies.modules import to_numpy
+from rlkit.networks.modules import to_numpy
 from rlkit.types import Policy
 
 

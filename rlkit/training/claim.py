@@ -6,7 +6,7 @@ from rlkit.checks import InputError
 from rlkit.run.arguments import LENGTHS, SCHEDULE_LENGTH, changes_between, summarize
 from rlkit.run.directory import RunDirectory
 from rlkit.run.migrations.metadata import comparable_records, refuse_foreign_snapshot
-from rlkit.run.names import is_ours
+from rlkit.run.stable_names import is_ours
 from rlkit.training.identity import identity_of, without_chance
 from rlkit.training.length import RunLength, is_reached
 

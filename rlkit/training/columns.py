@@ -13,7 +13,7 @@ from rlkit import logger
 from rlkit.baselines.critic import joined
 from rlkit.checks import suggestion
 from rlkit.envs.tasks.rl2 import FIRST_RETURN, LAST_RETURN
-from rlkit.policies.distributions import entropy, gaussian_std
+from rlkit.networks.distributions import entropy, gaussian_std
 from rlkit.types import Episode, SamplesData
 
 
@@ -21,7 +21,7 @@ def _statistic(statistic: Callable[[Any], Any], values: Sequence[float]) -> floa
     return float(statistic(values)) if len(values) else math.nan
 
 
-def record_episodes(episodes: list[Episode], log_infos: Sequence[str] = ()) -> None:
+def record_episodes(episodes: Sequence[Episode], log_infos: Sequence[str] = ()) -> None:
     returns = [episode["return"] for episode in episodes]
     logger.record_tabular("AverageReturn", _statistic(np.mean, returns))
     logger.record_tabular("StdReturn", _statistic(np.std, returns))

@@ -8,11 +8,11 @@ from rlkit.checks import InputError
 from rlkit.envs.bounds import real_ranges
 from rlkit.envs.reading import Entry, for_convolutions
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.policies.built_in import BuiltInPolicy
-from rlkit.policies.encoders.conv import ConvNet
-from rlkit.policies.encoders.custom import EncoderNet, has_encoder
-from rlkit.policies.per_agent import policies_in
-from rlkit.policies.stochastic import StochasticPolicy, seen_spec
+from rlkit.networks.encoders.conv import ConvNet
+from rlkit.networks.encoders.custom import EncoderNet, has_encoder
+from rlkit.networks.policies.built_in import BuiltInPolicy
+from rlkit.networks.policies.per_agent import policies_in
+from rlkit.networks.policies.stochastic import StochasticPolicy, seen_spec
 from rlkit.types import Path, Policy
 
 
@@ -24,10 +24,10 @@ def describe_reading(policy: Policy, env: EnvRecipe) -> str:
     if isinstance(member, StochasticPolicy):
         spec, seen, standardises = member.env_spec, seen_spec(member), member.obs_stats is not None
         scales_pixels, encodes = _scales_pixels(member), has_encoder(member)
-    entries = seen.__rlkit_reading__()
+    entries = seen.observation_entries()
     by_name = {e.name: e for e in (for_convolutions(entries) if scales_pixels else entries)}
     texts = []
-    for entry in spec.__rlkit_reading__():
+    for entry in spec.observation_entries():
         text = "not seen"
         if entry.name in by_name or entry.kind == "mask":  # a mask applies even if it is not seen
             text = _describe(by_name.get(entry.name, entry), scales_pixels, standardises, encodes)
@@ -76,7 +76,7 @@ def refuse_unreachable_actions(policy: Policy, paths: list[Path]) -> None:
 
     `paths` are the run's first. A Gaussian begins at 0, unless its weights were set.
     """
-    arguments = policy.__rlkit_summary__() if isinstance(policy, BuiltInPolicy) else {}
+    arguments = policy.summarize_settings() if isinstance(policy, BuiltInPolicy) else {}
     if "init_std" not in arguments or not paths:
         return
     assert isinstance(policy, BuiltInPolicy)

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from rlkit import logger
 from rlkit.envs.derived import INHERITED, env_like, with_env_args
 from rlkit.envs.recipe import EnvRecipe, make_env
-from rlkit.logger.snapshots import write_snapshot
+from rlkit.logger.saving import write_snapshot
 from rlkit.run.context import current
 from rlkit.run.seeds import isolated_globals
-from rlkit.run.snapshot import BEST
+from rlkit.run.snapshot_files import BEST
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.columns import record_episodes
 from rlkit.training.snapshots import TrainingState
@@ -46,8 +46,8 @@ class Evaluator:
         start = perf_counter()
         with isolated_globals(seed):
             options = prepare(self.sampler)
-            deterministic = self.sampler.__rlkit_play__(itr, n_episodes, True, discount, **options)
-            stochastic = self.sampler.__rlkit_play__(itr, n_episodes, False, discount, **options)
+            deterministic = self.sampler.play_episodes(itr, n_episodes, True, discount, **options)
+            stochastic = self.sampler.play_episodes(itr, n_episodes, False, discount, **options)
         for prefix, episodes in ("Eval", deterministic), ("EvalStochastic", stochastic):
             with logger.tabular_prefix(prefix):
                 record_episodes(episodes, log_infos)

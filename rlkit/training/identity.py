@@ -24,6 +24,7 @@ from rlkit.envs.spec import unwrapped
 from rlkit.run.arguments import MAY_CHANGE, Changes, changes_between, summarize
 from rlkit.training.schedules import value_at
 from rlkit.training.signature import schedules_of
+from rlkit.types import Summarized
 
 _PROGRESS = [step / 100 for step in range(101)]
 
@@ -50,7 +51,7 @@ def _with_values(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
 def _as_built(value: Any) -> Any:
     """What stands for a value whose ordinary summary says too little, or holds a name."""
     if isinstance(value, EnvRecipe):
-        summary, description = value.__rlkit_summary__(), _description(value)
+        summary, description = value.summarize_settings(), _description(value)
         del summary["name"]
         env_id = description["id"] or getattr(value.origin.source, "id", None)
         return summary | description | {"id": env_id}
@@ -58,8 +59,8 @@ def _as_built(value: Any) -> Any:
         return describe_array(value.detach().cpu().float().numpy())
     if isinstance(value, np.ndarray) and value.size > 100 and value.dtype != object:
         return describe_array(value)
-    if hasattr(type(value), "__rlkit_summary__"):
-        summary = value.__rlkit_summary__()
+    if isinstance(value, Summarized):
+        summary = value.summarize_settings()
         return _with_values(type(value), summary) if isinstance(summary, dict) else summary
     if isinstance(value, torch.nn.Module):
         shapes = [weights.shape for weights in value.parameters()]
@@ -75,7 +76,7 @@ def _as_built(value: Any) -> Any:
 
 def _description(recipe: EnvRecipe) -> dict[str, Any]:
     """An instance is looked at again, since it may have been changed after `make_env`."""
-    known = None if is_instance(recipe.origin.source) else recipe.__rlkit_description__()
+    known = None if is_instance(recipe.origin.source) else recipe.description()
     return known or _describe_copy(recipe.origin)
 
 

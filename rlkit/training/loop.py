@@ -8,21 +8,21 @@ import torch
 
 from rlkit import logger
 from rlkit.checks import InputError, check_bool, check_float, check_int, check_optional_int
-from rlkit.envs.batch.env_set import rows_of_instance
+from rlkit.data.episodes import EpisodeTracker, count_env_steps
+from rlkit.data.paths import PathBatch
+from rlkit.envs.adapters.env_set import rows_of_instance
 from rlkit.envs.learned import refuse_unnormalized
 from rlkit.envs.recipe import env_for, make_env
-from rlkit.logger.snapshots import files_due, write_snapshot
+from rlkit.logger.saving import files_due, write_snapshot
 from rlkit.logger.state import state as logger_state
+from rlkit.networks.policies.per_agent import policies_in
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.untrained import warn_of_untrained_weights
-from rlkit.policies.per_agent import policies_in
-from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.run.arguments import summarize
-from rlkit.run.contents import not_saved
 from rlkit.run.context import current, one_blas_thread, resolve_seed
+from rlkit.run.object_contents import not_saved
 from rlkit.run.seeds import derive_seed, seed_globals
-from rlkit.samplers.episodes import EpisodeTracker
 from rlkit.samplers.evaluation import MAX_ENVS
-from rlkit.samplers.teams import agents_of
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.action_bounds import adopt_action_bounds
 from rlkit.training.changes import ChangeWatch, refuse_diverged
@@ -117,12 +117,12 @@ class TrainingLoop:
         self.policy = on_device(policy, self.device)
         for member in policies_in(policy):
             if isinstance(member, StochasticPolicy):
-                member.__rlkit_prepare__()
+                member.prepare_layers()
         self.eval_env = self.env
         if has_eval_env:
             eval_env = evaluation_env(self.env, eval_env, eval_env_args)
             self.eval_env = env_for(policy, make_env(eval_env, reward_metric=reward_metric))
-            refuse_unnormalized(self.env.__rlkit_normalizers__, self.eval_env.__rlkit_normalizers__)
+            refuse_unnormalized(self.env.normalizer_names, self.eval_env.normalizer_names)
         self.sampler_cls, self.sampler_args = sampler_cls, dict(sampler_args or {})
         options = {
             "batch_size": batch_size,
@@ -250,7 +250,7 @@ class TrainingLoop:
     def _after_iteration(self) -> None:
         self._pass_on_policy()
         self._after_batch()
-        getattr(self.sampler, "__rlkit_publish__", lambda: None)()
+        getattr(self.sampler, "publish_learned", lambda: None)()
         logger.record_tabular("TotalEnvSteps", self.total_env_steps)
 
     def _after_batch(self) -> None:
@@ -275,7 +275,9 @@ class TrainingLoop:
     def _count_steps(self, paths: list[Path]) -> int:
         if not self.total_env_steps:
             refuse_unreachable_actions(self.policy, paths)
-        self._run_length.pending_steps = n_steps = agents_of(self.env).count_steps(paths)
+        self._run_length.pending_steps = n_steps = count_env_steps(
+            PathBatch.from_paths(paths), self.env
+        )
         self.total_env_steps += n_steps
         return n_steps
 

@@ -8,10 +8,10 @@ import torch
 
 from rlkit import logger
 from rlkit.logger.state import state as logger_state
-from rlkit.policies.divergence import kl_between
-from rlkit.policies.modules import evaluation_mode, frozen_tensors
-from rlkit.policies.statistics import update_obs_stats
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.networks.divergence import kl_between
+from rlkit.networks.modules import evaluation_mode, frozen_tensors
+from rlkit.networks.policies.stochastic import StochasticPolicy
+from rlkit.networks.statistics import update_obs_stats
 from rlkit.training.samples_data import concatenate_paths
 from rlkit.types import Path
 

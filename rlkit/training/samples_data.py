@@ -7,13 +7,10 @@ import numpy as np
 import torch
 from torch.distributions import Distribution
 
-from rlkit.actors.random import RandomActor
+from rlkit.actors.base import ActsThroughActor
 from rlkit.checks import InputError
-from rlkit.envs.masks import mask_columns
-from rlkit.policies.modules import evaluation_mode, to_numpy
-from rlkit.policies.random import RandomPolicy
-from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.samplers.paths import source_of
+from rlkit.networks.modules import evaluation_mode, to_numpy
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.types import Path, Policy, SamplesData
 
 
@@ -54,10 +51,14 @@ def add_old_log_prob(
         return dist
     # From torch, not from the actor: the two differ in the last bit, and the ratio must start at 1.
     samples_data["old_log_prob"] = log_prob = dist.log_prob(samples_data["actions"])
+    other = getattr(samples_data["paths"], "drawn_by", None)
+    if other is not policy and isinstance(other, ActsThroughActor):  # noqa: SIM102
+        if (others := other.log_prob_of_steps(samples_data["paths"])) is not None:
+            log_prob[:] = torch.as_tensor(others)
     of_learner, start = to_numpy(log_prob).copy(), 0
     for path in samples_data["paths"]:
         steps = slice(start, start := start + len(path["observations"]))
-        if (known := _log_prob_from_elsewhere(path, policy, params)) is not None:
+        if (known := path.get("old_log_prob")) is not None:
             log_prob[steps] = known = torch.as_tensor(known).to(log_prob)
         # The path keeps them, in case it is learnt from again after the policy has moved.
         path["old_log_prob"] = of_learner[steps] if known is None else to_numpy(known)
@@ -71,24 +72,6 @@ def require_old_log_prob(samples_data: SamplesData) -> None:
             "an action that was taken has no finite log-probability under the policy: it lies on "
             "or past the edge of the distribution's support, as when a tanh saturates"
         )
-
-
-def _log_prob_from_elsewhere(path: Path, learner: Policy, params: Any) -> Any:
-    """(T,) if the path has its own, or if another policy with known probabilities drew it."""
-    if "old_log_prob" in path:
-        return path["old_log_prob"]
-    other, other_params = source_of(path) or (learner, None)
-    if isinstance(other, RandomPolicy):
-        actor = RandomActor(other.action_space, mask_columns(other.env_spec))
-        return actor.log_prob(path["observations"], path["actions"])
-    is_learner = other is learner and (other_params is None or other_params is params)
-    if is_learner or not isinstance(other, StochasticPolicy):
-        return None
-    with evaluation_mode(other):
-        dist = other.distribution(path, other_params)
-    return dist.log_prob(
-        torch.as_tensor(path["actions"]).to(next(other.parameters(), torch.ones(0)))
-    )
 
 
 def _joined_steps(parts: list[Any], lengths: list[int]) -> np.ndarray | None:

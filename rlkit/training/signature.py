@@ -19,7 +19,7 @@ def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
         found |= {parameter.name: parameter for parameter in named if parameter.name not in found}
         if len(named) == len(declared):
             break
-    refused = getattr(cls, "__rlkit_refused_arguments__", ())
+    refused = getattr(cls, "refused_arguments", ())
     return {name: parameter for name, parameter in found.items() if name not in refused}
 
 
@@ -38,7 +38,7 @@ def given_arguments(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 def current_arguments(algo: Any, root: type) -> dict[str, Any]:
     """The attributes that are named after an argument of a subclass of `root`."""
     bases = [base for base in type(algo).__mro__ if issubclass(base, root)]
-    refused = getattr(algo, "__rlkit_refused_arguments__", ())
+    refused = getattr(algo, "refused_arguments", ())
     names = [name for base in bases for name in parameters_of(base) if name not in refused]
     return {name: getattr(algo, name) for name in names if hasattr(algo, name)}
 
@@ -61,6 +61,6 @@ def schedules_of(cls: type) -> set[str]:
 
 
 def refuse_arguments(reasons: Mapping[str, str], kwargs: dict[str, Any]) -> None:
-    """A class lists in `__rlkit_refused_arguments__` those of its base that it does not take."""
+    """A class lists in `refused_arguments` those of its base that it does not take."""
     for name in reasons.keys() & kwargs.keys():
         raise TypeError(f"unexpected keyword argument {name!r}: {reasons[name]}")

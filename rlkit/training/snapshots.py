@@ -10,15 +10,15 @@ from rlkit import logger
 from rlkit.checks import InputError
 from rlkit.logger.text import warn
 from rlkit.run.arguments import Changes, describe_changes, summarize
-from rlkit.run.contents import is_users
 from rlkit.run.context import current
 from rlkit.run.crawl import Crawl
 from rlkit.run.directory import RunDirectory
 from rlkit.run.migrations.crawls import saved_roots
-from rlkit.run.names import is_ours
-from rlkit.run.plain import Decoder
+from rlkit.run.object_contents import is_users
+from rlkit.run.plain_data import Decoder
 from rlkit.run.seeds import compact_global_states, set_global_states
-from rlkit.run.snapshot import NEWEST, reporting_damage
+from rlkit.run.snapshot_files import NEWEST, reporting_damage
+from rlkit.run.stable_names import is_ours
 from rlkit.run.state import capture, describe, restore
 from rlkit.run.trust import trusting
 from rlkit.training.length import is_reached

@@ -4,9 +4,9 @@ import torch
 
 from rlkit import ConjugateGradientOptimizer, MLPPolicy, VectorizedSampler, ZeroBaseline
 from rlkit.algos.maml.inner import InnerLoop
+from rlkit.networks.divergence import probability_ratio
 from rlkit.optimizers.fisher import MeanKL, fisher_product
 from rlkit.optimizers.trust_region import trust_region_step
-from rlkit.policies.divergence import probability_ratio
 from rlkit.training.advantages import AdvantageEstimator
 from rlkit.training.samples_data import add_old_log_prob
 from tests.toy_envs import Bandit

@@ -198,4 +198,4 @@ def test_read_as_names_a_member_of_a_tuple_with_and_without_the_mask(name):
     seen = spaces.Tuple([spaces.Box(0, 1, (8, 8))])
     env = make_env(type("Env", (InMethod,), {"observation_space": seen}), read_as={name: "vector"})
     for recipe in (env, with_action_mask(env)):
-        assert recipe.spec.__rlkit_reading__()[0].kind == "table"
+        assert recipe.spec.observation_entries()[0].kind == "table"

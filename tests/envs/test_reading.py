@@ -20,7 +20,7 @@ TABLE = spaces.Box(0, 1e4, (30, 5))
 
 
 def kinds(space, **keywords):
-    return {e.name: e.kind for e in EnvSpec(space, TWO, **keywords).__rlkit_reading__()}
+    return {e.name: e.kind for e in EnvSpec(space, TWO, **keywords).observation_entries()}
 
 
 def registered(observations, actions=TWO):
@@ -133,13 +133,13 @@ def change_rules(monkeypatch):
 def test_a_saved_policy_keeps_its_layout_when_the_rules_change(keys, change_rules):
     seen = spaces.Dict(action_mask=FLAGS, board=CUBE, speed=spaces.Box(0, 1))
     policy = rlkit.CategoricalConvPolicy(EnvSpec(seen, TWO), observation_keys=keys)
-    entries = policy.env_spec.__rlkit_reading__()
+    entries = policy.env_spec.observation_entries()
     save_policy(policy, "policy.pt")
     change_rules()
     assert rlkit.CategoricalConvPolicy(EnvSpec(seen, TWO)).network.convs[0].in_channels == 8
     loaded = load_policy(save_policy(load_policy("policy.pt"), "again.pt"))
     assert loaded.network.convs[0].in_channels == 12
-    assert loaded.env_spec.__rlkit_reading__() == entries
+    assert loaded.env_spec.observation_entries() == entries
 
 
 def test_a_run_goes_on_with_its_layout_when_the_rules_change(change_rules):

@@ -119,10 +119,10 @@ def test_an_atari_limit_counts_steps_and_a_game_need_not_be_able_to_idle():
 
 def test_a_stored_atari_id_is_registered_without_trust_whatever_it_observes(monkeypatch):
     env = make_env("ALE/Pong-v5", obs_type="ram")
-    plain = env.__rlkit_to_plain__() | {"source": None}  # as if the pickle was not opened
+    plain = env.to_plain_data() | {"source": None}  # as if the pickle was not opened
     entry = gymnasium.registry["ALE/Pong-v5"]
     monkeypatch.delitem(gymnasium.registry, entry.id)
     monkeypatch.setattr(
         "rlkit.envs.recipe.import_extra", lambda _: gymnasium.registry.update({entry.id: entry})
     )
-    assert type(env).__rlkit_from_plain__(plain).origin.source is entry
+    assert type(env).from_plain_data(plain).origin.source is entry

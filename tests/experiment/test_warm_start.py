@@ -44,7 +44,7 @@ def test_another_algorithm_starts_from_the_networks_and_their_statistics(shapes)
     assert algo.policy.obs_stats.count == algo.baseline.return_stats.count == 32
     assert_same_weights(algo.policy, saved["policy"])
     assert_same_weights(algo.baseline, saved["baseline"])
-    assert algo.policy.__rlkit_summary__() == saved["policy"].__rlkit_summary__()
+    assert algo.policy.summarize_settings() == saved["policy"].summarize_settings()
 
 
 def test_a_baseline_of_another_kind_starts_afresh_and_the_log_says_so(capsys):

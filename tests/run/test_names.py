@@ -10,7 +10,7 @@ import torch
 
 import rlkit
 from rlkit import load_snapshot, logger, run_experiment
-from rlkit.run import names
+from rlkit.run import stable_names
 from tests.helpers import ROOT, python, table, write_script
 from tests.released import later_launchers, launchers
 
@@ -28,8 +28,11 @@ def pickles_in(data):
 
 
 def test_every_listed_name_leads_to_code_that_goes_by_it():
-    for name in names._LOCATIONS.keys() - {"Encoded", "UntrustedEncoded"}:  # those are dicts now
-        assert names.stable_name(names.find_by_name(name)) == name
+    for name in stable_names._LOCATIONS.keys() - {
+        "Encoded",
+        "UntrustedEncoded",
+    }:  # those are dicts now
+        assert stable_names.stable_name(stable_names.find_by_name(name)) == name
 
 
 @pytest.mark.parametrize("name", sorted(ALGORITHMS.keys() - {"subclass"}))
@@ -63,7 +66,7 @@ RESUME = """
     import rlkit
 
     warnings.simplefilter("error", UserWarning)
-    assert rlkit.MLPPolicy.__module__.startswith("rlkit.moved_policies.")
+    assert rlkit.MLPPolicy.__module__.startswith("rlkit.moved_networks.")
     for run in sys.argv[1:]:
         rlkit.resume_experiment(run, n_itr=4, trusted=True)
 """
@@ -75,11 +78,11 @@ def test_a_run_goes_on_exactly_after_modules_are_moved():
         for folder, n_itr in (name, 2), (f"whole/{name}", 4):
             run_experiment(launcher, {"name": name, "n_itr": n_itr}, log_dir=folder, seed=1)
 
-    package = re.compile(r'(rlkit\.|")(policies|replay|optimizers|envs)(?=\.\w)')
+    package = re.compile(r'(rlkit\.|")(networks|data|optimizers|envs)(?=\.\w)')
     shutil.copytree(ROOT / "rlkit", "rlkit", ignore=shutil.ignore_patterns("__pycache__"))
     for file in Path("rlkit").rglob("*.py"):
         file.write_text(package.sub(r"\1moved_\2", file.read_text()))
-    for name in ("policies", "replay", "optimizers", "envs"):
+    for name in ("networks", "data", "optimizers", "envs"):
         Path("rlkit", name).rename(f"rlkit/moved_{name}")
 
     python(write_script(RESUME), *runs)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.distributions import Bernoulli, Categorical, MultivariateNormal, Normal
 
 from rlkit import GradientStep, StochasticPolicy, traceable
-from rlkit.policies.acting import actor_of
+from rlkit.networks.policies.acting import actor_of
 from tests.helpers import OwnGaussian, sample
 from tests.toy_envs import Walk
 from tests.tracing.helpers import refusals

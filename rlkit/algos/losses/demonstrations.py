@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.actors.base import ActsThroughActor, make_actor
+from rlkit.actors.base import ActsThroughActor, actor_for_policy
 from rlkit.actors.random import RandomActor
 from rlkit.checks import InputError, check_float, check_int
 from rlkit.envs.masks import mask_columns
@@ -52,13 +52,13 @@ class _Disturbed(ActsThroughActor, Actor):
 
     def __init__(self, expert: Policy, env_spec: Any, noise: float) -> None:
         self.env_spec, self.noise = env_spec, noise
-        self.expert = make_actor(expert, env_spec, deterministic=True)
+        self.expert = actor_for_policy(expert, env_spec, deterministic=True)
         self.random = RandomActor(self.action_space, mask_columns(env_spec))
         self.parts, self.size = self.action_space.parts(), self.action_space.flat_dim
         self.noise_dim = 2 * self.size + 1 + self.expert.noise_dim
         self.global_generators = self.expert.global_generators
 
-    def __rlkit_actor__(self, deterministic: bool, params: Any = None) -> Actor:
+    def make_actor(self, deterministic: bool, params: Any = None) -> Actor:
         return self
 
     def start(self, envs: np.ndarray) -> None:

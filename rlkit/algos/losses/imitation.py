@@ -13,11 +13,11 @@ from rlkit import logger
 from rlkit.actors.base import state_dim_of
 from rlkit.algos.losses.term import LossTerm
 from rlkit.checks import InputError, check_float, check_int, check_limit, check_positive
+from rlkit.data.minibatches import minibatches, take_steps
+from rlkit.networks.distributions import Joint, central_action
+from rlkit.networks.modules import evaluation_mode
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.optimizers.minibatches import minibatches, take_steps
-from rlkit.policies.distributions import Joint, central_action
-from rlkit.policies.modules import evaluation_mode
-from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.tracing.marks import traceable
 from rlkit.training.samples_data import concatenate_paths
 from rlkit.types import Path, SamplesData, Schedule
@@ -52,7 +52,7 @@ class ImitationLoss(LossTerm):
         self._training = _steps([path for i, path in enumerate(paths) if i not in held])
         self._validation = _steps([paths[i] for i in sorted(held)]) if held else None
 
-    def __rlkit_check__(self, policy: StochasticPolicy) -> None:
+    def check_policy(self, policy: StochasticPolicy) -> None:
         for key, space in (
             ("observations", policy.observation_space),
             ("labels", policy.action_space),
@@ -73,7 +73,7 @@ class ImitationLoss(LossTerm):
         return _distance(policy, take_steps(self._training, rows))
 
     @torch.no_grad()
-    def __rlkit_columns__(self, policy: StochasticPolicy) -> dict[str, float]:
+    def extra_columns(self, policy: StochasticPolicy) -> dict[str, float]:
         if self._validation is None:
             return {}
         with evaluation_mode(policy):
@@ -86,7 +86,7 @@ class ImitationLoss(LossTerm):
 
         Returns each epoch's `<name>Loss` and `<name>ValidationLoss`, which it also prints.
         """
-        self.__rlkit_check__(policy)
+        self.check_policy(policy)
         optimizer = torch.optim.Adam(
             policy.parameters(), check_positive("learning_rate", learning_rate)
         )
@@ -97,7 +97,7 @@ class ImitationLoss(LossTerm):
         for epoch in epochs:
             losses = [step(batch) for batch in self._minibatches(policy)]
             history.append(
-                {f"{self.name}Loss": float(np.mean(losses))} | self.__rlkit_columns__(policy)
+                {f"{self.name}Loss": float(np.mean(losses))} | self.extra_columns(policy)
             )
             logger.log(
                 f"epoch {epoch} | " + ", ".join(f"{k} {v:.5g}" for k, v in history[-1].items())

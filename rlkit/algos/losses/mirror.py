@@ -9,16 +9,14 @@ from torch import Tensor
 
 from rlkit.algos.losses.term import LossTerm
 from rlkit.checks import InputError
-from rlkit.policies.distributions import central_action
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.networks.distributions import central_action
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.tracing.marks import traceable
-from rlkit.types import SamplesData, Schedule
+from rlkit.types import SamplesData, Schedule, Unchanging
 
 
-class _Mirror:
+class _Mirror(Unchanging):
     """x -> signs * x[indices]"""
-
-    __rlkit_constant__ = True
 
     def __init__(self, what: str, indices: Sequence[int], signs: Sequence[float] | None) -> None:
         self.indices, n = np.array(indices), len(indices)
@@ -60,7 +58,7 @@ class MirrorLoss(LossTerm):
         self._obs = _Mirror("obs", obs_indices, obs_signs)
         self._action = _Mirror("action", action_indices, action_signs)
 
-    def __rlkit_check__(self, policy: StochasticPolicy) -> None:
+    def check_policy(self, policy: StochasticPolicy) -> None:
         for what, mirror, space in (
             ("obs", self._obs, policy.observation_space),
             ("action", self._action, policy.action_space),

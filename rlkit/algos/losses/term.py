@@ -7,12 +7,12 @@ from torch import Tensor
 
 from rlkit import logger
 from rlkit.checks import InputError
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.training.schedules import check_schedule
-from rlkit.types import SamplesData, Schedule
+from rlkit.types import SamplesData, Schedule, Summarized
 
 
-class LossTerm:
+class LossTerm(Summarized):
     """Adds `weight * function(policy, batch)` to every step's loss. `weight` may be a schedule.
 
     It is logged as `<name>Loss`, before weighting, and `<name>Weight`.
@@ -26,14 +26,14 @@ class LossTerm:
         self.name, self.function = name, function
         self.weight = check_schedule("weight", weight)
 
-    def __rlkit_check__(self, policy: StochasticPolicy) -> None:
+    def check_policy(self, policy: StochasticPolicy) -> None:
         """Refuse a policy that the term does not fit."""
 
-    def __rlkit_columns__(self, policy: StochasticPolicy) -> dict[str, float]:
+    def extra_columns(self, policy: StochasticPolicy) -> dict[str, float]:
         """Further columns, once for each iteration."""
         return {}
 
-    def __rlkit_summary__(self) -> dict[str, Any]:
+    def summarize_settings(self) -> dict[str, Any]:
         return {"name": self.name, "weight": self.weight}
 
 
@@ -43,7 +43,7 @@ def check_terms(terms: Any, policy: StochasticPolicy) -> list[LossTerm]:
     if len({term.name for term in terms} - {"Policy", "Value"}) < len(terms):
         raise InputError("each of extra_losses needs a name of its own, and not Policy or Value")
     for term in terms:
-        term.__rlkit_check__(policy)
+        term.check_policy(policy)
     return list(terms)
 
 

@@ -10,7 +10,7 @@ from rlkit.algos.networks import request_states
 from rlkit.baselines.linear import LinearFeatureBaseline
 from rlkit.checks import InputError, check_float, check_int, check_limit
 from rlkit.envs.recipe import env_for
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.run.context import resolve_seed
 from rlkit.run.seeds import isolated_globals
 from rlkit.samplers.vectorized import VectorizedSampler
@@ -49,10 +49,10 @@ def adapt(
         raise InputError(f"inner_lrs must list a rate for each step, not be {inner_lrs!r}")
     rates = [check_float("each of inner_lrs", rate, at_least=0) for rate in inner_lrs]
     env, seed = env_for(policy, env), resolve_seed(seed, "evaluation")
-    policy.__rlkit_prepare__()
+    policy.prepare_layers()
     inner = InnerLoop(policy, "log_likelihood")
     n_envs = default_n_envs(env, n_tasks, paths_per_task)
-    settings: dict[str, Any] = dict(policy.__rlkit_adaptation__ or PAPER_ESTIMATES)
+    settings: dict[str, Any] = dict(policy.adaptation_settings or PAPER_ESTIMATES)
     if discount is not None:
         settings["discount"] = check_float("discount", discount, 0, 1)
     if gae_lambda is not None:
@@ -62,7 +62,7 @@ def adapt(
     sampler = VectorizedSampler(
         env, policy, 1, max_path_length, n_envs, True, n_parallel, seed=seed
     )
-    sampler.__rlkit_evaluates__ = True
+    sampler.is_for_evaluation = True
     request_states(baseline, sampler)
     with sampler, isolated_globals(seed):
         tasks = sampler.sample_tasks(n_tasks) if tasks is None else tasks

@@ -19,13 +19,13 @@ from rlkit.algos.maml.groups import TaskGroup, task_mean
 from rlkit.algos.maml.inner import INNER_LOSSES, PAPER_ESTIMATES, InnerLoop, OfTask, default_n_envs
 from rlkit.algos.networks import request_states, require_policy_gradient, require_second_derivative
 from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
+from rlkit.data.episodes import EpisodeTracker
 from rlkit.envs.origin import probe
 from rlkit.envs.recipe import make_env
 from rlkit.envs.tasks.contract import require_tasks
-from rlkit.policies.layers import second_derivatives
-from rlkit.policies.modules import Weights, evaluation_mode
-from rlkit.policies.stochastic import StochasticPolicy
-from rlkit.samplers.episodes import EpisodeTracker
+from rlkit.networks.layers import second_derivatives
+from rlkit.networks.modules import Weights, evaluation_mode
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.columns import batch_columns, record_task_episodes
 from rlkit.training.evaluation import scratch_copy
@@ -52,7 +52,7 @@ class BatchMAMLPolopt(BatchPolopt):
 
     _not_saved = ("_last_inner_loop",)
     _last_inner_loop: InnerLoop | None = None
-    __rlkit_refused_arguments__: ClassVar = {
+    refused_arguments: ClassVar = {
         "baseline_prefits": "MAML always fits the baseline first, so it has no baseline_prefits",
         "batch_size": "MAML counts episodes for each task, in paths_per_task",
         "whole_paths": "MAML always samples whole episodes, so it has no whole_paths",
@@ -74,7 +74,7 @@ class BatchMAMLPolopt(BatchPolopt):
         bootstrap_truncated: bool = False,
         **kwargs: Any,
     ) -> None:
-        refuse_arguments(self.__rlkit_refused_arguments__, kwargs)
+        refuse_arguments(self.refused_arguments, kwargs)
         self.meta_batch_size = check_int("meta_batch_size", meta_batch_size)
         self.paths_per_task = check_int("paths_per_task", paths_per_task)
         check_limit(
@@ -103,7 +103,7 @@ class BatchMAMLPolopt(BatchPolopt):
     def _run_iteration(self, itr: int) -> SamplesData:
         """Sample and adapt to each task in turns, sample once more, and take the outer step."""
         start, sampling_time = perf_counter(), 0.0
-        self.policy.__rlkit_adaptation__ = {name: getattr(self, name) for name in PAPER_ESTIMATES}
+        self.policy.adaptation_settings = {name: getattr(self, name) for name in PAPER_ESTIMATES}
         tasks = self.sampler.sample_tasks(self.meta_batch_size)
         weights, steps = [self._inner_loop().start(len(tasks))], []  # both are [step][task]
         for step in range(self.num_grad_updates + 1):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
-from rlkit.optimizers.minibatches import take_steps
-from rlkit.policies.modules import Weights
+from rlkit.data.minibatches import take_steps
+from rlkit.networks.modules import Weights
 from rlkit.types import SamplesData
 
 # Small tasks cost calls, and vmap makes one call of many. The gain fades as tasks grow

@@ -17,13 +17,13 @@ from torch import Tensor
 from rlkit.algos.maml.groups import TaskGroup, make_groups, task_mean
 from rlkit.algos.maml.replay import replay_for_tasks
 from rlkit.checks import InputError
-from rlkit.envs.batch.env_set import rows_of_instance
+from rlkit.envs.adapters.env_set import rows_of_instance
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.limits import LIMITS
+from rlkit.networks.divergence import kl_between, probability_ratio
+from rlkit.networks.modules import Weights, evaluation_mode, trainable_weights
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.conjugate_gradient import Product, flat_gradient, hessian_product
-from rlkit.policies.divergence import kl_between, probability_ratio
-from rlkit.policies.modules import Weights, evaluation_mode, trainable_weights
-from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.types import SamplesData
 
 INNER_LOSSES = ("ratio", "log_likelihood")

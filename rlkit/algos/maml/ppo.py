@@ -13,9 +13,9 @@ from rlkit.algos.maml.groups import task_mean
 from rlkit.algos.maml.vpg import MAMLVPG
 from rlkit.algos.ppo import clipped_objective
 from rlkit.checks import check_float, check_int, check_positive
-from rlkit.policies.divergence import probability_ratio
-from rlkit.policies.modules import Weights
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.networks.divergence import probability_ratio
+from rlkit.networks.modules import Weights
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.types import Baseline, SamplesData
 
 

@@ -11,14 +11,14 @@ from typing import Any
 from torch import Tensor
 
 from rlkit.algos.maml.base import BatchMAMLPolopt
+from rlkit.data.minibatches import minibatches
+from rlkit.networks.divergence import probability_ratio
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.conjugate_gradient import (
     ConjugateGradientOptimizer,
     Product,
 )
-from rlkit.optimizers.minibatches import minibatches
 from rlkit.optimizers.trust_region import check_optimizer, trust_region_step
-from rlkit.policies.divergence import probability_ratio
-from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.training.schedules import check_schedule, value_at
 from rlkit.types import Baseline, SamplesData, Schedule
 

@@ -13,8 +13,8 @@ from rlkit import logger
 from rlkit.algos.gradient_descent import GradientDescent, check_descent_settings
 from rlkit.algos.losses.term import LossTerm
 from rlkit.algos.maml.base import BatchMAMLPolopt
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.adam import Adam
-from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.training.samples_data import concatenate_paths
 from rlkit.types import Baseline, SamplesData, Schedule
 

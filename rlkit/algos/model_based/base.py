@@ -16,10 +16,10 @@ from rlkit.baselines.inputs import reads_states
 from rlkit.checks import InputError, check_bool, check_int, check_optional_int
 from rlkit.envs.spec import check_fit
 from rlkit.logger.table import record_mean
-from rlkit.policies.modules import evaluation_mode
-from rlkit.policies.random import RandomPolicy
-from rlkit.policies.statistics import update_obs_stats
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.networks.modules import evaluation_mode
+from rlkit.networks.policies.random import RandomPolicy
+from rlkit.networks.policies.stochastic import StochasticPolicy
+from rlkit.networks.statistics import update_obs_stats
 from rlkit.run.seeds import derive_seed
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.columns import batch_columns
@@ -103,7 +103,7 @@ class ModelBasedPolopt(TRPO):
 
         steps_before = self.total_imagined_steps
         with timed("OptimizeTime"), MergedRow(self.log_infos) as row, evaluation_mode(self.policy):
-            row.episodes = self._episodes.add(paths, self.discount, self.env)
+            row.episodes += self._episodes.add(paths, self.discount, self.env)
             self.improve_policy(itr, row.repeat(self.policy_steps))
         logger.record_tabular("PolicySteps", len(row.rows))
         logger.record_tabular("ImaginedSteps", self.total_imagined_steps - steps_before)

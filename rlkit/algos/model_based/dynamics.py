@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from rlkit.algos.model_based.imagination import Imagination
 from rlkit.checks import InputError, check_int, check_positive
 from rlkit.envs.recipe import EnvRecipe, as_spec
+from rlkit.networks.encoders.mlp import activate, check_nonlinearity, check_sizes, check_weights
+from rlkit.networks.modules import evaluation_mode, to_numpy
+from rlkit.networks.rebuildable import StockModule
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.policies.encoders.mlp import activate, check_nonlinearity, check_sizes, check_weights
-from rlkit.policies.modules import evaluation_mode, to_numpy
-from rlkit.policies.stock import StockModule
 from rlkit.tracing.marks import traceable
 from rlkit.types import Path
 

@@ -9,16 +9,16 @@ import numpy as np
 
 from rlkit.algos.model_based.rules import TaskRules
 from rlkit.checks import InputError, check_choice, check_int, check_optional_int
-from rlkit.envs.batch.env_set import EnvSet, Unit, batches_of
-from rlkit.envs.batch.slot import Message
+from rlkit.envs.adapters.env_set import EnvSet, Unit, batches_of
+from rlkit.envs.adapters.slot import Message
 from rlkit.envs.learned import Learners
 from rlkit.envs.origin import Origin
 from rlkit.envs.recipe import EnvRecipe, make_env
 from rlkit.envs.spec import check_fit
-from rlkit.policies.modules import to_numpy
-from rlkit.policies.random import RandomPolicy
+from rlkit.networks.modules import to_numpy
+from rlkit.networks.policies.random import RandomPolicy
 from rlkit.run.seeds import derive_generator, derive_seed
-from rlkit.run.stored import load_stored
+from rlkit.run.stored_pickles import load_stored
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.types import Cut, Path, Step
 
@@ -91,7 +91,7 @@ class Imagination:
         name, n_shards = f"models of {self.env.origin.name}", check_int("n_shards", n_shards)
         return EnvRecipe(self.env.spec, Origin(name, self, n_shards=n_shards))
 
-    def __rlkit_batch__(self, indices: range, seed: int) -> "ModelBatch":
+    def make_batch(self, indices: range, seed: int) -> "ModelBatch":
         return ModelBatch(copy.copy(self), indices, seed)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:

@@ -23,11 +23,11 @@ from rlkit.algos.model_based.base import ModelBasedPolopt
 from rlkit.algos.model_based.dynamics import DynamicsEnsemble
 from rlkit.algos.networks import require_second_derivative
 from rlkit.checks import InputError, check_float
-from rlkit.envs.batch.env_set import rows_of_instance
+from rlkit.envs.adapters.env_set import rows_of_instance
 from rlkit.envs.recipe import make_env
+from rlkit.networks.modules import Weights
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.conjugate_gradient import Product, Scalar
-from rlkit.policies.modules import Weights
-from rlkit.policies.stochastic import StochasticPolicy
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.types import Baseline, Path, SamplesData
 

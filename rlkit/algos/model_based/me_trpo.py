@@ -16,7 +16,7 @@ from rlkit.algos.model_based.base import ModelBasedPolopt
 from rlkit.algos.model_based.dynamics import DynamicsEnsemble
 from rlkit.algos.model_based.imagination import has_blown_up
 from rlkit.checks import check_float, check_int
-from rlkit.policies.stochastic import StochasticPolicy
+from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.types import Baseline, Path
 
 

@@ -9,7 +9,9 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from rlkit.actors.random import trial_observations
 from rlkit.algos.model_based.known_envs import KNOWN_RULES, approximation_error, known_rules
+from rlkit.arrays import as_array
 from rlkit.baselines.critic import joined
 from rlkit.checks import InputError
 from rlkit.envs.bounds import centre_and_radius
@@ -17,10 +19,8 @@ from rlkit.envs.origin import probe
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import flat_space
 from rlkit.envs.spec import layers
-from rlkit.envs.values import as_array
 from rlkit.envs.vector import vector_layers
-from rlkit.policies.layers import trial_observations
-from rlkit.run.names import is_ours
+from rlkit.run.stable_names import is_ours
 from rlkit.types import Path
 
 # How far computed outcomes may lie from real ones. docs/model-based.md states these.
@@ -195,7 +195,7 @@ def _rules_of(env: EnvRecipe) -> dict[str, Any]:
                     if name == "reward":
                         outer = found[: list(map(id, found)).index(id(layer))]
                         rules["is_under_wrappers"] = not all(map(_keeps_rewards, outer))
-    if "reward" in rules and (raw := env.spec.__rlkit_raw_actions__()) is not None:
+    if "reward" in rules and (raw := env.spec.raw_action_space()) is not None:
         rules["reward"] = _OnRawActions(rules["reward"], env.action_space, raw)
     return rules
 

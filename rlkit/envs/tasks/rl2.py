@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 from rlkit.checks import InputError, check_int
-from rlkit.envs.batch.team import team_of
+from rlkit.envs.adapters.team import team_of
 from rlkit.envs.generators import drawing_from
 from rlkit.envs.masked import masked_observation, masked_space
 from rlkit.envs.masks import mask_columns
@@ -47,7 +47,7 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
         super().__init__(env := _single_env(env))
         require_tasks(env)
         self._inner = inner = with_read_as(spec_of(env), read_as)
-        if inner.__rlkit_episodes_per_trial__():
+        if inner.episodes_in_trial():
             raise InputError("the env's episodes are trials already; wrap it in RL2Env only once")
         self.max_path_length = inner.max_path_length and self.n_episodes * inner.max_path_length
         size = inner.observation_space.flat_dim + inner.action_space.flat_dim + 2
@@ -60,7 +60,7 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
         self._is_set, self._options = False, None
         self._episode, self._steps, self._return = 0, 0, 0.0
 
-    def __rlkit_episodes_per_trial__(self) -> int:
+    def episodes_in_trial(self) -> int:
         return self.n_episodes
 
     def set_task(self, task: Any) -> None:

@@ -80,7 +80,7 @@ def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
 
 def _families(recipe: Any) -> list[str]:
     """The tables under `on` that apply to an env, in their order."""
-    entries = recipe.spec.__rlkit_reading__()
+    entries = recipe.spec.observation_entries()
     discrete = all(part.kind != "real" for part in recipe.action_space.parts())
     has_image = any(entry.kind == "image" for entry in entries)
     entry_point = str(getattr(recipe.origin.source, "entry_point", ""))
@@ -97,7 +97,7 @@ def _families(recipe: Any) -> list[str]:
 
 def suited_to(recipe: EnvRecipe, variant: dict[str, Any]) -> dict[str, Any]:
     """The variant, with what the env calls for wherever it says nothing itself."""
-    entries = recipe.spec.__rlkit_reading__()
+    entries = recipe.spec.observation_entries()
     is_beside_images = any(
         entry.is_real and not entry.is_scaled_by_bounds for entry in for_convolutions(entries)
     )

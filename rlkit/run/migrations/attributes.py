@@ -9,18 +9,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from rlkit.checks import InputError
-from rlkit.run.names import find_by_name, stable_name
+from rlkit.run.stable_names import find_by_name, stable_name
 
 # By class: what a resume restored, and after the bar what only a pickle of the whole object held.
 # Each word is an attribute's place, with `key=` before it unless the key is its bare name.
 _PLACES = {
     "A3C": "| _restarts",
     "ActorCritic": "_descent.rate",
-    "AgentPolicies": "by_agent=__rlkit_by_agent__",
+    "AgentPolicies": "by_agent=by_agent",
     "AppendTaskContext": "_is_set _context",
     "BuiltInPolicy": "min_log_std | _n_real _scales_actions",
     "CallHistory": "| messages sets call_bytes",
-    "ContinuousMLPQFunction": "| selection=__rlkit_selection__",
+    "ContinuousMLPQFunction": "| selection=observation_selection",
     "ConvNet": "| image more_images small_images arguments",
     "DQN": "_rate",
     "Dict": "| _members",
@@ -43,7 +43,7 @@ _PLACES = {
     "MaskInObservation": "| _actions",
     "MirrorLoss": "| _obs _action",
     "MultiDiscrete": "| _columns _offsets",
-    "NeuralBaseline": "| _first_rate inputs=__rlkit_inputs__",
+    "NeuralBaseline": "| _first_rate inputs=value_inputs",
     "NormalizedActions": "| _scale",
     "ObservationStats": "| _selection",
     "OffPolicyPolopt": "_updates_due _learns_from _shaping_keys _n_described",
@@ -60,8 +60,8 @@ _PLACES = {
     "Ring": "| capacity history columns after usable n_usable first stop",
     "Selection": "| keys spec columns",
     "SharedBaseline": "| _layer_name",
-    "StochasticPolicy": "adaptation=__rlkit_adaptation__ | _parts _mask "
-    "selection=__rlkit_selection__",
+    "StochasticPolicy": "adaptation=adaptation_settings | _parts _mask "
+    "selection=observation_selection",
     "StockModule": "| _arguments _structure",
     "SumTree": "| _depth _nodes _size",
     "Team": "_env _rows _ages _owed | _lengths _scale agent_spec _unmasked",

@@ -19,7 +19,12 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import EzPickle
 
-from rlkit.run.contents import (
+from rlkit.run.anchor_pickles import users_classes
+from rlkit.run.crawl import Crawl, labelled
+from rlkit.run.migrations.attributes import places
+from rlkit.run.migrations.episodes import upgrade_running_episodes
+from rlkit.run.migrations.pickles import upgrade_pickle
+from rlkit.run.object_contents import (
     CONTAINERS,
     ITEMS,
     SCALARS,
@@ -29,12 +34,8 @@ from rlkit.run.contents import (
     read_attributes,
     write_attribute,
 )
-from rlkit.run.crawl import Crawl, labelled
-from rlkit.run.migrations.attributes import places
-from rlkit.run.migrations.pickles import upgrade_pickle
-from rlkit.run.names import stable_name
-from rlkit.run.references import users_classes
-from rlkit.run.stored import Destination, load_stored
+from rlkit.run.stable_names import stable_name
+from rlkit.run.stored_pickles import Destination, load_stored
 from rlkit.run.trust import refuse_code
 
 Entries = Iterator[tuple[str, Any, dict[str, Any]]]  # a path, the live object, and its entry
@@ -107,7 +108,7 @@ class _Algorithm:
 
     def _decoded(self, data: Any) -> Any:
         """A KeyError for an object that could not be pickled."""
-        from rlkit.run.plain import Decoder  # imports torch, which a worker may do without
+        from rlkit.run.plain_data import Decoder  # imports torch, which a worker may do without
 
         algorithm = self
 
@@ -161,6 +162,8 @@ class _Algorithm:
         elif kind in CONTAINERS:
             if kind_of(value) != kind:
                 raise no_place(path)
+            if re.search(r"[@_]episodes\.@?running$", path):
+                state = upgrade_running_episodes(state)
             yield path, value, {"changed": {ITEMS: state}, "new": [ITEMS]}
         elif kind == "tensor":
             yield path, value, {"kind": kind, "state": (state, None, value.requires_grad)}
@@ -182,6 +185,8 @@ class _Algorithm:
             if (place := known.get(key, key)) is None or key in skipped or item is _GIVEN_UP:
                 continue
             part, _, name = place.rpartition(".") if key in known else ("", "", key)
+            if stable_name(type(value)) == "EpisodeTracker" and item is not value.running:
+                item = upgrade_running_episodes(item)
             is_kept = name in arguments and type(item) in (*SCALARS, tuple)
             new = [name] if key in known or key not in initial else []
             entry = {"kept" if is_kept else "changed": {name: item}, "new": new}

@@ -12,8 +12,9 @@ from typing import Any
 
 from rlkit.run.migrations.attributes import todays_attributes
 from rlkit.run.migrations.envs import upgrade_pickled
-from rlkit.run.names import find_by_name, stable_name
-from rlkit.run.stored import Destination, StoredUnpickler, dump_stored
+from rlkit.run.migrations.episodes import upgrade_running_episodes
+from rlkit.run.stable_names import find_by_name, stable_name
+from rlkit.run.stored_pickles import Destination, StoredUnpickler, dump_stored
 from rlkit.run.trust import refuse_names_of_modules, refuse_unless_data
 
 
@@ -33,6 +34,8 @@ def _upgraded(obj: Any, stored: dict[str, Any], version: int) -> dict[str, Any]:
     from rlkit.run.migrations.samplers import upgrade_env_states  # which imports this module
 
     attributes = todays_attributes(type(obj), stored, version)
+    if stable_name(type(obj)) == "EpisodeTracker":
+        attributes["running"] = upgrade_running_episodes(attributes["running"])
     is_sampler = any(stable_name(base) == "VectorizedSampler" for base in type(obj).__mro__)
     if is_sampler:
         attributes["_states"] = upgrade_env_states(attributes["_states"], version)

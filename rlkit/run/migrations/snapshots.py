@@ -7,7 +7,7 @@ from typing import Any
 from rlkit.run.migrations import FORMAT_VERSION
 from rlkit.run.migrations.envs import upgrade_part
 from rlkit.run.migrations.pickles import upgrade_pickle
-from rlkit.run.plain import TAG, Encoder
+from rlkit.run.plain_data import TAG, Encoder
 
 
 def upgrade_snapshot(content: dict[str, Any]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import sys
 from typing import Any, NamedTuple
 
 from rlkit.checks import InputError
-from rlkit.envs.batch.env_set import EnvSet, Unit, batches_of
-from rlkit.envs.batch.infos import drop_unpicklable
+from rlkit.envs.adapters.env_set import EnvSet, Unit, batches_of
+from rlkit.envs.adapters.infos import drop_unpicklable
 from rlkit.envs.generators import attribute_holders
 from rlkit.envs.learned import Batch
 from rlkit.logger.text import warn

@@ -1,0 +1,96 @@
+"""What rlkit does alike to NumPy's arrays and torch's tensors, alone or nested in dicts.
+
+Workers import this module, so it uses torch only if the process has imported that already.
+"""
+
+import numbers
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from rlkit.types import Array
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_numeric(array: np.ndarray) -> bool:
+    return array.dtype.kind in "biuf"
+
+
+def as_array(value: Any) -> np.ndarray:
+    """A NumPy array that may share memory with `value`. It is numeric if all the entries are."""
+    if type(value) is np.ndarray and value.dtype.kind != "O":
+        return value
+    if is_tensor(value):
+        tensor = value.detach().cpu()
+        is_half = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16
+        return np.asarray(tensor.float() if is_half else tensor)
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError):  # it is ragged, or holds tensors with gradients
+        array = np.fromiter(value if isinstance(value, Iterable) else [value], object)
+    if array.dtype != object:
+        return array
+    if not array.ndim:
+        is_real = isinstance(item := array[()], numbers.Real | Decimal)
+        return np.array(float(item)) if is_real else array
+    entries = [as_array(entry) for entry in array]
+    is_regular = len({entry.shape for entry in entries}) == 1
+    return np.array(entries) if is_regular and all(map(is_numeric, entries)) else array
+
+
+def on_host(array: Array) -> np.ndarray:
+    """The array itself, or the values of a tensor as an array."""
+    return array if isinstance(array, np.ndarray) else as_array(array)
+
+
+def like(model: Array, array: Array) -> Array:
+    """`array` as the kind that `model` is: a NumPy array, or a tensor on the same device.
+
+    An array of objects has no tensor form, and stays as it is.
+    """
+    if isinstance(model, np.ndarray):
+        return on_host(array)
+    if isinstance(array, np.ndarray):
+        if not is_numeric(array):
+            return array
+        array = array if array.flags.writeable else array.copy()
+    return sys.modules["torch"].as_tensor(array, device=model.device)
+
+
+def copied(array: Array) -> Array:
+    return array.copy() if isinstance(array, np.ndarray) else array.detach().clone()
+
+
+def concatenate(parts: Sequence[Array], axis: int = 0) -> Array:
+    """A new array or tensor, as the first part is."""
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts, axis)
+    return sys.modules["torch"].cat([like(parts[0], part) for part in parts], axis)
+
+
+def take(array: Array, rows: np.ndarray) -> Array:
+    """A copy of the rows with these numbers. It is several times faster than `array[rows]`."""
+    if isinstance(array, np.ndarray):
+        return array.take(rows, 0)
+    return array.index_select(0, like(array, rows))
+
+
+def all_finite(array: Array) -> bool:
+    if isinstance(array, np.ndarray):
+        return b"\0" not in np.isfinite(array).tobytes()  # a third of the cost of .all()
+    return bool(array.isfinite().all())
+
+
+def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
+    """Apply `function` to what nested dicts and tuples hold. Several trees must nest alike."""
+    if isinstance(first := trees[0], Mapping):
+        return {key: map_leaves(function, *[tree[key] for tree in trees]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(map_leaves(function, *members) for members in zip(*trees, strict=True))
+    return function(*trees)

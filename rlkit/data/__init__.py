@@ -1,0 +1,1 @@
+"""Experience as arrays: paths, episodes, advantages, minibatches and replay."""

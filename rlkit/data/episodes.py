@@ -1,0 +1,230 @@
+"""The totals of episodes, summed over the paths that batches have cut them into.
+
+The work is done on a table, a dict of arrays with a row for each segment of an episode. Its
+columns `env_index`, `start`, `stop` and `ends` say where a segment lies. When segments are merged,
+a column whose name begins with "max" keeps its largest value, and any other is summed.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from rlkit.arrays import as_array, on_host
+from rlkit.data.lazy_list import LazyList
+from rlkit.data.paths import PathBatch
+from rlkit.data.teams import agent_columns, first_paths_of_segments, team_totals
+from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.tasks.rl2 import TRIAL_RETURNS
+from rlkit.envs.values import one_number
+from rlkit.logger.text import warn
+from rlkit.types import Columns, Episode, Path
+
+Table = dict[str, np.ndarray]
+_ALWAYS = {"return": float, "discounted_return": float, "length": int, "env_index": int}
+_PLACE = {"env_index": int, "start": int, "stop": int, "ends": bool}
+
+
+class Episodes(LazyList):
+    """Finished episodes. It is also a list with a dict for each, which is made on first use.
+
+    `totals` has an array (episodes,) under `return`, `discounted_return`, `length` and `env_index`,
+    and a dict of such arrays under `info_sums`. Some envs add `success`, `agent_returns`, or the
+    returns of a trial's first and last episode. An episode that lacks one of those has nan.
+    """
+
+    _totals: Columns
+
+    @classmethod
+    def from_totals(cls, totals: Columns) -> Self:
+        episodes = cls()
+        episodes._has_dicts, episodes._totals = False, totals
+        return episodes
+
+    @classmethod
+    def join(cls, groups: Iterable[Sequence[Episode]]) -> Self:
+        """The episodes of all the groups, which may also be plain lists."""
+        parts = [(g if isinstance(g, Episodes) else cls(g)).totals for g in groups if len(g)]
+        if not parts:
+            return cls()
+        return cls.from_totals(_stacked(parts, [len(part["return"]) for part in parts]))
+
+    @property
+    def totals(self) -> Columns:
+        if not self._has_dicts:
+            return self._totals
+        nothing: Columns = {key: np.zeros(0, dtype) for key, dtype in _ALWAYS.items()}
+        return nothing | {"info_sums": {}} | _columns_of(self)
+
+    def _count(self) -> int:
+        return len(self._totals["return"])
+
+    def _cut(self) -> list[Episode]:
+        episodes = _rows_of(self._totals, self._count())
+        for episode in episodes:
+            for key in ("success", *TRIAL_RETURNS):
+                if np.isnan(episode.get(key, 0)):
+                    del episode[key]
+            if "success" in episode:
+                episode["success"] = bool(episode["success"])
+        return episodes
+
+
+def _rows_of(columns: Columns, n: int) -> list[dict[Any, Any]]:
+    values = {k: _rows_of(c, n) if isinstance(c, dict) else c.tolist() for k, c in columns.items()}
+    return [{key: column[row] for key, column in values.items()} for row in range(n)]
+
+
+def _columns_of(rows: Sequence[Mapping[Any, Any]]) -> Columns:
+    columns: Columns = {}
+    for key in dict.fromkeys(key for row in rows for key in row):
+        if any(isinstance(row.get(key), dict) for row in rows):
+            columns[key] = _columns_of([row.get(key, {}) for row in rows])
+        else:
+            columns[key] = as_array([row.get(key, np.nan) for row in rows])
+    return columns
+
+
+def _stacked(tables: Sequence[Columns], sizes: Sequence[int]) -> Columns:
+    """One table of all the rows. A column that some tables lack is nan in their rows."""
+    joined: Columns = {}
+    for key, example in {key: column for table in tables for key, column in table.items()}.items():
+        if isinstance(example, dict):
+            joined[key] = _stacked([table.get(key, {}) for table in tables], sizes)
+        else:
+            pairs = zip(tables, sizes, strict=True)
+            joined[key] = np.concatenate([t[key] if key in t else [np.nan] * n for t, n in pairs])
+    return joined
+
+
+class EpisodeTracker:
+    """Sums each episode over its paths, whichever batches they are in."""
+
+    def __init__(self) -> None:
+        # The episodes that have begun and not ended, each as one segment.
+        self.running: Table = {key: np.zeros(0, dtype) for key, dtype in _PLACE.items()}
+
+    def state_dict(self) -> dict[str, Table]:
+        return {"running": self.running}
+
+    def load_state_dict(self, state: dict[str, Table]) -> None:
+        self.running = state["running"]
+
+    def add(self, paths: Sequence[Path], discount: float, env: EnvRecipe) -> Episodes:
+        """The episodes that end in these paths of the env, in the order of their last paths.
+
+        An episode of which a part went elsewhere is left out, since its sums would be wrong.
+        """
+        if not (paths := PathBatch.from_paths(paths)):
+            return Episodes()
+        table = _segments(paths, discount, "team_timesteps" if env.agents else "timesteps")
+        if env.agents:
+            table |= agent_columns(paths, table, self.running, discount, len(env.agents))
+            table = _merged(table, first_paths_of_segments(paths))
+        sizes = len(self.running["stop"]), len(table["stop"])
+        table = _stacked([self.running, table], sizes) if sizes[0] else table
+        order = table["env_index"].argsort(kind="stable")
+        table = {key: column[order] for key, column in table.items()}
+        envs, start, stop, ends = (table[key] for key in _PLACE)
+        continues = (envs[1:] == envs[:-1]) & (start[1:] == stop[:-1]) & ~ends[:-1]
+        firsts = np.append(True, ~continues).nonzero()[0]
+        table = _merged(table, firsts)
+        envs, is_whole, ends = table["env_index"], table["start"] == 0, table["ends"]
+        goes_on = is_whole & ~ends & np.append(envs[1:] != envs[:-1], True)
+        self.running = {key: column[goes_on] for key, column in table.items()}
+        ended = (is_whole & ends).nonzero()[0]
+        ended = ended[np.maximum.reduceat(order, firsts)[ended].argsort()]
+        table = {key: column[ended] for key, column in table.items()}
+        return Episodes.from_totals(
+            _totals(table) | (team_totals(table, env) if env.agents else {})
+        )
+
+
+def count_env_steps(paths: PathBatch, env: EnvRecipe) -> int:
+    """The steps that the envs took, however many agents acted in each."""
+    if not (env.agents and paths):
+        return paths.n_steps
+    steps = paths.steps["team_timesteps"]
+    firsts = np.append(0, paths.stops)[first_paths_of_segments(paths)]
+    return int((np.maximum.reduceat(steps, firsts) - np.minimum.reduceat(steps, firsts) + 1).sum())
+
+
+def _merged(table: Table, firsts: np.ndarray) -> Table:
+    """A row for each run of rows. The runs begin at `firsts`."""
+    merged = {}
+    for key, column in table.items():
+        if key in _PLACE or key.startswith("max "):
+            merged[key] = (np.fmin if key == "start" else np.fmax).reduceat(column, firsts)
+        else:
+            merged[key] = np.add.reduceat(np.where(column == column, column, 0), firsts)
+    return merged
+
+
+def _segments(paths: PathBatch, discount: float, clock: str) -> Table:
+    """A row for each path. `clock` is the key that counts the steps of the episode."""
+    steps, stops = paths.steps, paths.stops
+    firsts = np.append(0, stops[:-1])
+    timesteps, rewards = on_host(steps[clock]), on_host(steps["rewards"]).reshape(-1)
+    table = {
+        "env_index": on_host(paths.env_indices),
+        "start": timesteps[firsts],
+        "stop": timesteps[stops - 1] + 1,
+        "ends": on_host(paths.terminated | paths.truncated),
+        "return": np.add.reduceat(rewards, firsts, dtype=float),
+        "discounted_return": np.add.reduceat(rewards * discount**timesteps, firsts),
+    }
+    for key, values in _scalar_infos(steps.get("env_infos", {})):
+        is_reported = values == values  # nan marks the steps that lacked the key
+        table[f"info {key}"] = np.add.reduceat(np.where(is_reported, values, 0.0), firsts)
+        # The two names come with two conventions: reached at any step, and held at the last.
+        if key == "success":
+            table["max success"] = np.fmax.reduceat(1.0 * (is_reported & (values != 0)), firsts)
+        elif key == "is_success":
+            # The latest report is the largest. It is odd if any agent failed at that step.
+            reports = np.where(is_reported, 2.0 * timesteps + (values == 0), -1)
+            table["max report of success"] = np.fmax.reduceat(reports, firsts)
+        elif key in TRIAL_RETURNS:
+            table[f"max {key}"] = np.fmax.reduceat(values, firsts)
+    return table
+
+
+def _totals(table: Table) -> Columns:
+    """The rows of whole episodes, as `Episodes.totals`."""
+    totals: Columns = {key: table[key] for key in ("return", "discounted_return")}
+    totals["length"], totals["env_index"] = table["stop"], table["env_index"]
+    infos = [key for key in table if key.startswith("info ")]
+    totals["info_sums"] = {key.removeprefix("info "): table[key] for key in infos}
+    for key in ("success", *TRIAL_RETURNS):
+        if f"max {key}" in table:
+            totals[key] = table[f"max {key}"]
+    if (reports := table.get("max report of success")) is not None:
+        totals["success"] = np.fmax(totals.get("success", np.nan), 1 - reports % 2)
+    return totals
+
+
+def _scalar_infos(infos: Columns, prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+    """The infos that hold one number at each step, as floats (N,) with nan for a missing one."""
+    for key, column in infos.items():
+        if isinstance(column, dict):
+            yield from _scalar_infos(column, f"{prefix}{key}.")
+        elif (numbers := _one_number_each(on_host(column))) is not None:
+            yield f"{prefix}{key}", numbers
+        elif not prefix and key in ("success", "is_success"):
+            value = next((v for v in column if v is not None and one_number(v) is None), None)
+            if value is not None:
+                warn(
+                    f"info[{key!r}] is not one true or false value, so SuccessRate leaves it out: "
+                    f"it has the type {type(value).__name__} and the shape {as_array(value).shape}"
+                )
+
+
+def _one_number_each(column: np.ndarray) -> np.ndarray | None:
+    if column.dtype.kind in "biuf":
+        return column.reshape(-1).astype(float) if column.size == len(column) else None
+    numbers = np.full(len(column), np.nan)
+    for step, value in enumerate(column):
+        if value is not None:
+            if isinstance(value, str) or (number := one_number(value)) is None:
+                return None
+            numbers[step] = number
+    return None if np.isnan(numbers).all() else numbers

@@ -1,0 +1,59 @@
+"""A list of dicts that is held as arrays until somebody looks at a dict."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+class LazyList(list[dict[str, Any]]):
+    """A subclass keeps arrays, sets `_has_dicts` to False, and writes `_count` and `_cut`.
+
+    Whoever gets a dict may edit it. So once the dicts exist they are the truth, and a subclass
+    reads its arrays from them.
+    """
+
+    _has_dicts = True
+
+    def _count(self) -> int:
+        """The number of dicts that `_cut` would make."""
+        raise NotImplementedError
+
+    def _cut(self) -> list[dict[str, Any]]:
+        raise NotImplementedError
+
+    def _make_dicts(self) -> None:
+        if not self._has_dicts:
+            list.extend(self, self._cut())
+            self._has_dicts = True
+
+    def __len__(self) -> int:
+        return list.__len__(self) if self._has_dicts else self._count()
+
+    def __radd__(self, other: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return type(self)([*other, *self]) if isinstance(other, list) else NotImplemented
+
+    def __copy__(self) -> list[dict[str, Any]]:
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (), self.__getstate__(), list.__iter__(self)
+
+
+def _on_dicts(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method of `list` that first has the dicts made. A new list gets the class of the old."""
+
+    def call(self: LazyList, *args: Any, **kwargs: Any) -> Any:
+        for each in self, *args:
+            if isinstance(each, LazyList):
+                each._make_dicts()
+        result = method(self, *args, **kwargs)
+        return type(self)(result) if type(result) is list else result
+
+    return call
+
+
+for _name in (
+    *("append", "clear", "copy", "count", "extend", "index", "insert", "pop", "remove", "reverse"),
+    *("sort", "__add__", "__iadd__", "__mul__", "__imul__", "__rmul__", "__contains__", "__iter__"),
+    *("__reversed__", "__getitem__", "__setitem__", "__delitem__", "__eq__", "__ne__", "__repr__"),
+):
+    setattr(LazyList, _name, _on_dicts(getattr(list, _name)))

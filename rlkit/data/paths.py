@@ -1,0 +1,287 @@
+"""`PathBatch`: the experience of one batch, as arrays and as path dicts."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import pairwise, repeat
+from typing import Any, Self
+
+import numpy as np
+
+from rlkit.arrays import as_array, concatenate, like, map_leaves, on_host
+from rlkit.checks import InputError
+from rlkit.data.lazy_list import LazyList
+from rlkit.envs.adapters.infos import concatenate_columns
+from rlkit.types import Array, Columns, Path, PlainData, Policy
+
+# For each key that has a row before every step, the key of the row that follows the last step.
+LAST_ROWS = {"states": "last_state", "observations": "last_observation"}
+_DEFAULTS = {"truncated": False, "env_index": 0}  # for paths that a user has made
+
+
+class PathBatch(LazyList, PlainData):
+    """The paths of a batch. It is also a list of path dicts, which are made on first use.
+
+    With N steps in P paths, it has these arrays. They are tensors if the env returns tensors.
+
+    steps: a read-only dict of arrays with N rows, in the order of the paths and under their keys.
+    lengths, terminated, truncated, env_indices: (P,).
+    last_observations: (P, obs_dim).
+
+    Once the dicts exist, each of these is joined from them when it is read, so it shows any edit.
+    """
+
+    # The policy of the sampler that made this very batch. A copy or a slice does not know it.
+    drawn_by: Policy | None = None
+    # These three hold the batch for as long as there are no dicts.
+    _steps: Columns
+    _lengths: np.ndarray
+    _endings: dict[str, Array]  # the keys of a path that have one value, with a row for each path
+
+    @classmethod
+    def from_paths(cls, paths: Iterable[Path]) -> "PathBatch":
+        """A batch that holds these very dicts. A `PathBatch` is returned as it is."""
+        if isinstance(paths, PathBatch):
+            return paths
+        if isinstance(paths, Mapping) or not isinstance(paths, Iterable):
+            raise InputError(f"expected a list of paths, not a {type(paths).__name__}")
+        return cls(paths)
+
+    @classmethod
+    def from_arrays(cls, steps: Columns, lengths: np.ndarray, endings: dict[str, Array]) -> Self:
+        """A batch of `steps`, (N, ...), in paths of these `lengths`, (P,).
+
+        `endings` has a row for each path under `truncated`, `last_observation` and `env_index`.
+        """
+        batch = cls()
+        batch._has_dicts, batch._steps = False, steps
+        batch._lengths, batch._endings = lengths, endings
+        return batch
+
+    @classmethod
+    def join(cls, batches: Sequence["PathBatch"]) -> "PathBatch":
+        """The paths of all the batches. Unlike `+`, this makes no dicts where there are none."""
+        batches = [batch for batch in batches if batch]
+        if len(batches) == 1:
+            return batches[0]
+        if not batches or any(batch._has_dicts for batch in batches):
+            return cls(path for batch in batches for path in batch)
+        sizes = [batch.n_steps for batch in batches]
+        return cls.from_arrays(
+            concatenate_columns([batch._steps for batch in batches], sizes),
+            np.concatenate([batch._lengths for batch in batches]),
+            map_leaves(lambda *parts: concatenate(parts), *[batch._endings for batch in batches]),
+        )
+
+    @property
+    def steps(self) -> Mapping[str, Any]:
+        return _JoinedSteps(list(self)) if self._has_dicts else _ReadOnlySteps(self._steps)
+
+    @property
+    def n_steps(self) -> int:
+        """N, the number of steps in all the paths."""
+        return int(self._host_lengths().sum())
+
+    @property
+    def lengths(self) -> Array:
+        return self._like_steps(self._host_lengths())
+
+    @property
+    def stops(self) -> np.ndarray:
+        """Where each path ends in `steps`, as the stop of a slice, (P,). This is always NumPy's."""
+        return self._host_lengths().cumsum()
+
+    @property
+    def path_index(self) -> Array:
+        """The number of each step's path, (N,)."""
+        return self._like_steps(np.arange(len(self)).repeat(self._host_lengths()))
+
+    @property
+    def terminated(self) -> Array:
+        return self.steps["terminals"][self.stops - 1] != 0 if self else np.zeros(0, bool)
+
+    @property
+    def truncated(self) -> Array:
+        return self._ending("truncated") != 0
+
+    @property
+    def env_indices(self) -> Array:
+        return self._ending("env_index")
+
+    @property
+    def last_observations(self) -> Array:
+        return self.last_rows("observations")
+
+    def last_rows(self, key: str) -> Array:
+        """The `observations` or the `states` that follow each path's last step, (P, dim)."""
+        return self._ending(LAST_ROWS[key])
+
+    def next_rows(self, key: str) -> Array:
+        """The `observations` or the `states` that follow each step, (N, dim)."""
+        rows = self.steps[key]
+        following = concatenate([rows[1:], rows[:1]])
+        following[self.stops - 1] = self.last_rows(key)
+        return following
+
+    def add_steps(self, **columns: Array) -> None:
+        """Give every path its part of each array (N, ...), under that keyword."""
+        if not self._has_dicts:
+            self._steps = self._steps | {key: self._like_steps(c) for key, c in columns.items()}
+            return
+        parts = _cut(map_leaves(on_host, columns), _slices(self.stops))
+        for path, part in zip(self, parts, strict=True):
+            path.update(part)
+
+    def with_steps(self, **columns: Array | None) -> "PathBatch":
+        """Another batch, with these arrays (N, ...) added, and without the keys that are None.
+
+        It shares the other arrays with this one.
+        """
+
+        def kept(entries: Columns) -> Columns:
+            return {key: value for key, value in entries.items() if key not in columns}
+
+        if not self._has_dicts:
+            batch = self.from_arrays(kept(self._steps), self._lengths, self._endings)
+        else:
+            batch = type(self)(map(kept, self))
+        batch.add_steps(**{key: new for key, new in columns.items() if new is not None})
+        return batch
+
+    def split(self, counts: Iterable[int]) -> list["PathBatch"]:
+        """Consecutive batches with so many paths each. They share their arrays with this one."""
+        parts = _slices(np.cumsum(list(counts), dtype=int))
+        if self._has_dicts:
+            return [PathBatch(self[part]) for part in parts]
+        edges = np.append(0, self.stops)
+        steps = _cut(self._steps, [slice(edges[part.start], edges[part.stop]) for part in parts])
+        lengths = [self._lengths[part] for part in parts]
+        return list(map(self.from_arrays, steps, lengths, _cut(self._endings, parts)))
+
+    def to_plain_data(self) -> dict[str, Any]:
+        return {"paths": list(self)}
+
+    @classmethod
+    def from_plain_data(cls, plain: dict[str, Any]) -> Self:
+        return cls(plain["paths"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"drawn_by": None}
+
+    def _host_lengths(self) -> np.ndarray:
+        if not self._has_dicts:
+            return self._lengths
+        return np.array(list(map(_length, self)), int)
+
+    def _like_steps(self, array: Array) -> Array:
+        return array if self._has_dicts else like(self._steps["observations"], array)
+
+    def _ending(self, key: str) -> Array:
+        if not self._has_dicts and key in self._endings:
+            return _read_only(self._like_steps(self._endings[key]))
+        values = [path.get(key, _DEFAULTS.get(key)) for path in self]
+        if any(value is None for value in values):
+            raise InputError(f"a path needs {key!r}")
+        return as_array(values)
+
+    def _count(self) -> int:
+        return len(self._lengths)
+
+    def _cut(self) -> list[Path]:
+        paths = _cut(map_leaves(on_host, self._steps), _slices(self.stops))
+        for key, column in self._endings.items():
+            values = on_host(column) if column.ndim > 1 else column.tolist()
+            for path, value in zip(paths, values, strict=True):
+                path[key] = value
+        del self._steps, self._lengths, self._endings
+        return paths
+
+
+def _length(path: Path) -> int:
+    for key in ("observations", "rewards", "states"):
+        if key in path:
+            return len(path[key])
+    raise InputError("a path needs 'observations'")
+
+
+def _slices(stops: np.ndarray) -> list[slice]:
+    return [slice(start, stop) for start, stop in pairwise([0, *stops.tolist()])]
+
+
+def _cut(columns: Columns, slices: list[slice]) -> list[Columns]:
+    """A dict of views for each slice."""
+    views = [
+        _cut(column, slices) if isinstance(column, dict) else map(column.__getitem__, slices)
+        for column in columns.values()
+    ]
+    rows = zip(*views, strict=True) if views else repeat((), len(slices))
+    return list(map(dict, map(zip, repeat(tuple(columns)), rows)))
+
+
+def _read_only(array: Array) -> Array:
+    if isinstance(array, np.ndarray):  # a tensor has no such flag
+        array = array.view()
+        array.setflags(write=False)
+    return array
+
+
+class _ReadOnlySteps(Mapping[str, Any]):
+    """The steps of a batch that is held as arrays."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+
+    def __getitem__(self, key: str) -> Any:
+        column = self._columns[key]
+        return map_leaves(_read_only, column) if type(column) is dict else _read_only(column)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+
+class _JoinedSteps(Mapping[str, Any]):
+    """The steps of path dicts: each key that has an entry for every step, joined when it is read.
+
+    Paths from the learner's own policy have no `old_log_prob` yet, and get nan beside others.
+    """
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._paths, self._lengths = paths, list(map(_length, paths))
+        self._joined: Columns = {}
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._joined:
+            self._joined[key] = map_leaves(_read_only, self._join(key))
+        return self._joined[key]
+
+    def _join(self, key: str) -> Any:
+        parts = [
+            _per_step(path.get(key), n) for path, n in zip(self._paths, self._lengths, strict=True)
+        ]
+        pieces = [{} if part is None else {key: part} for part in parts]
+        is_complete = all(pieces) or key == "old_log_prob"
+        if key in LAST_ROWS.values() or not (any(pieces) and is_complete):
+            raise KeyError(key)
+        return concatenate_columns(pieces, self._lengths)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        for key in dict.fromkeys([*(self._paths[0] if self._paths else ()), "old_log_prob"]):
+            with suppress(KeyError):
+                self[key]
+            if key in self._joined:
+                yield key
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _per_step(value: Any, n: int) -> Any:
+    """A path's value as an array with n rows, or as a dict of those. None if it is neither."""
+    if isinstance(value, dict):
+        columns = {key: _per_step(entry, n) for key, entry in value.items()}
+        return {key: column for key, column in columns.items() if column is not None}
+    if not (isinstance(value, list) or getattr(value, "shape", None)) or len(value) != n:
+        return None
+    return value if isinstance(value, np.ndarray) else as_array(value)

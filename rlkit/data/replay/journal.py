@@ -1,0 +1,96 @@
+"""A buffer's rows in a run directory, each written once, beside the snapshots that name them."""
+
+import re
+import secrets
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rlkit.checks import InputError
+from rlkit.data.replay.archive import read_archive, write_archive
+from rlkit.data.replay.buffer import ReplayBuffer
+from rlkit.data.replay.ring import Ring, Rows
+from rlkit.run.migrations.replay import upgrade_replay_files
+from rlkit.run.snapshot_files import NEWEST
+
+_MAX_BYTES = 2**26  # of one file, because each is held in memory while it is written or read
+_FILE_NAME = re.compile(rb"[0-9]{1,20}_[0-9a-f]{8}\.npz")
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files: list[tuple[Any, ...]] = []  # name, first serial number, stop, checksum
+        self._ring: Ring | None = None
+        self._kept_snapshots: set[tuple[Path, int]] = set()  # each with its time of change
+        self._kept_files: set[str] = set()  # those that the kept snapshots name
+
+    def save(self, buffer: ReplayBuffer) -> dict[str, Any]:
+        """Write the rows that are new. Returns the rest of the state, for the snapshot."""
+        _, ring, weights, header = buffer.stored_contents()
+        if ring is not self._ring:  # the buffer was cleared or replaced
+            self._files, self._ring = [], ring
+        self._files = [file for file in self._files if file[2] > ring.first]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        per_file = max(1, _MAX_BYTES * buffer.capacity // buffer.nbytes)
+        for start in range(self._files[-1][2] if self._files else ring.first, ring.stop, per_file):
+            # A new name each time, so that no file of an earlier snapshot is written over.
+            name, stop = f"{start}_{secrets.token_hex(4)}.npz", min(start + per_file, ring.stop)
+            checksum = write_archive(self.folder / name, {}, ring.rows(start, stop))
+            self._files.append((name, start, stop, checksum))
+        return {"header": header, "files": self._files, "weights": weights}
+
+    def tidy(self) -> None:
+        """Delete the files that no snapshot needs. Call it once the last `save`'s is on disk."""
+        names = {file.name for file in self.folder.glob("[0-9]*_????????.npz")}
+        if older := names - {name for name, *_ in self._files}:
+            for name in older - self._needed_by_kept_snapshots():
+                (self.folder / name).unlink()
+
+    def _needed_by_kept_snapshots(self) -> set[str]:
+        """Any snapshot in the run counts: an itr_N.pt, one that was set aside, or a user's copy."""
+        run, snapshots = self.folder.parent, set()
+        for file in (*run.glob("*.pt"), *run.glob("dropped_*/*.pt")):
+            if file.name != NEWEST and not file.name.startswith("best"):
+                with suppress(FileNotFoundError):
+                    snapshots.add((file, file.stat().st_mtime_ns))
+        if not self._kept_snapshots <= snapshots:  # one was deleted, which frees its files
+            self._kept_snapshots, self._kept_files = set(), set()
+        for file, _ in snapshots - self._kept_snapshots:
+            self._kept_files |= _files_named_in(file)
+        self._kept_snapshots = snapshots
+        return self._kept_files
+
+    def load(self, buffer: ReplayBuffer, state: dict[str, Any]) -> None:
+        self._files = upgrade_replay_files(state["files"])
+        for name, *_ in self._files:
+            if not (self.folder / name).is_file():
+                raise InputError(
+                    f"the snapshot needs {self.folder / name}, which is gone; to go on with an "
+                    f"empty replay buffer, delete {self.folder}"
+                )
+        header = state["header"]
+        buffer.restore_contents(header, self._read(header["first"]), state["weights"])
+        self._ring = buffer.stored_contents().ring
+
+    def _read(self, first: int) -> Iterator[Rows]:
+        for name, start, stop, checksum in self._files:
+            _, rows = read_archive(file := self.folder / name)
+            fits = len(rows.get("before", ())) == stop - start
+            if not fits or checksum not in (None, zlib.crc32(file.read_bytes())):
+                raise InputError(
+                    f"cannot resume: {file} is not the file that this run wrote. Put that back; "
+                    f"or, to go on with an empty replay buffer, delete {self.folder}"
+                )
+            yield {key: column[max(0, first - start) :] for key, column in rows.items()}
+
+
+def _files_named_in(snapshot: Path) -> set[str]:
+    """Search the snapshot's plain data for names of replay files, without loading its tensors."""
+    with suppress(FileNotFoundError, zipfile.BadZipFile), zipfile.ZipFile(snapshot) as archive:
+        data = b"".join(archive.read(part) for part in archive.namelist() if part.endswith(".pkl"))
+        return {name.decode() for name in _FILE_NAME.findall(data)}
+    return set()

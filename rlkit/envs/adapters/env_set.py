@@ -1,0 +1,90 @@
+"""All the envs of one sampler, in the units that a worker can hold: single envs, or shards."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rlkit.checks import InputError
+from rlkit.envs.adapters.env_list import EnvList
+from rlkit.envs.adapters.shard import Shard
+from rlkit.envs.adapters.slot import EnvSlot
+from rlkit.envs.adapters.vector_stepper import VectorStepper
+from rlkit.envs.copies import building
+from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.vector import Registration, build_vector_env, parameters_of_source
+from rlkit.run.seeds import isolated_globals
+from rlkit.types import EnvBatch
+
+Unit = EnvSlot | Shard
+
+
+@dataclass(frozen=True)
+class EnvSet:
+    recipe: EnvRecipe
+    n_envs: int
+    purpose: str = "sampling"
+    is_on_workers: bool = False
+    is_trusted: bool = True  # whether the saved states of the envs may hold code
+
+    @property
+    def n_units(self) -> int:
+        return min(self.recipe.origin.n_shards or self.n_envs, self.n_envs)
+
+    def build(self, number: int, seed: int) -> Unit:
+        which = f"copy {number + 1} of {self.n_units} for {self.purpose}"
+        with building(self.recipe.origin.name, which, may_have_rivals=self.is_on_workers):
+            if not self.recipe.origin.n_shards:
+                return EnvSlot(self.recipe, number, seed)
+            first, stop = (edge * self.n_envs // self.n_units for edge in (number, number + 1))
+            if _is_own_batch(self.recipe):
+                return self.recipe.origin.source.make_batch(range(first, stop), seed)
+            return Shard(self.recipe, range(first, stop), seed)
+
+
+def _is_own_batch(recipe: EnvRecipe) -> bool:
+    """Whether its source makes shards of its own kind, as learned models do."""
+    return hasattr(recipe.origin.source, "make_batch")
+
+
+def batches_of(units: list[Any]) -> list[EnvBatch]:
+    """Single envs are stepped together, and each shard by itself."""
+    return [EnvList(units)] if isinstance(units[0], EnvSlot) else list(units)
+
+
+def with_time_limit(recipe: EnvRecipe, limit: int | None) -> EnvRecipe:
+    """A recipe whose episodes can be ended after `limit` steps, as those of single envs always can.
+
+    A vector env's id is given the limit. Any other must be able to reset single rows.
+    """
+    origin = recipe.origin
+    if not origin.n_shards or limit is None or limit >= (recipe.spec.max_path_length or limit + 1):
+        return recipe
+    if _is_own_batch(recipe):
+        return recipe
+    is_id = isinstance(origin.source, Registration)
+    if is_id and "max_episode_steps" in parameters_of_source(origin.source):
+        kwargs = origin.kwargs | {"max_episode_steps": limit}
+        return replace(recipe, origin=replace(origin, kwargs=kwargs))
+    with isolated_globals(0):
+        env = build_vector_env(origin.source, origin.kwargs, 2, seed=0)
+        try:
+            stepper = VectorStepper(env, recipe, 0)
+            stepper.reset_all(None, None)
+            stepper.reset_through_mask([0])
+        finally:
+            if not recipe.origin.is_vector_instance:
+                env.close()
+    return recipe
+
+
+def rows_of_instance(recipe: EnvRecipe) -> int | None:
+    """The number of envs that a sampler must have, if the recipe holds a vector env itself."""
+    return recipe.origin.source.num_envs if recipe.origin.is_vector_instance else None
+
+
+def check_n_envs(recipe: EnvRecipe, n_envs: int) -> int:
+    if (n_rows := rows_of_instance(recipe)) not in (None, n_envs):
+        raise InputError(
+            f"the vector env has {n_rows} rows, but n_envs is {n_envs}; pass n_envs={n_rows}, or "
+            "give make_vec_env a function of num_envs"
+        )
+    return n_envs

@@ -1,0 +1,151 @@
+"""Info dicts as columns. A number that is missing at a step is nan; anything else is None."""
+
+import copy
+import math
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from rlkit.arrays import as_array, is_tensor
+from rlkit.run.pickling import dumps
+from rlkit.types import Columns
+
+_NUMBERS = (bool, int, float, np.bool_, np.float32, np.float64, np.int32, np.int64)
+_IMMUTABLE = frozenset({*_NUMBERS, str, type(None)})
+
+
+def copy_info(info: Mapping[Any, Any]) -> dict[Any, Any]:
+    """An env may write into the same dict and the same arrays at its next step."""
+    if _IMMUTABLE.issuperset(map(type, info.values())):
+        return dict(info)
+    return {key: _copy(value) for key, value in info.items()}
+
+
+def only_immutables(infos: Iterable[dict[Any, Any]]) -> bool:
+    return _IMMUTABLE.issuperset(map(type, chain.from_iterable(map(dict.values, infos))))
+
+
+def _copy(value: Any) -> Any:
+    if type(value) in _IMMUTABLE:
+        return value
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    try:
+        if is_tensor(value):
+            return as_array(value).copy()[()]
+        if type(value) in (dict, MappingProxyType):
+            return copy_info(value)
+        if type(value) in (list, tuple):
+            return type(value)(map(_copy, value))
+        return copy.deepcopy(value)
+    except Exception:
+        return value  # a handle, such as a lock or a file
+
+
+def _objects(values: Sequence[Any]) -> np.ndarray:
+    return np.fromiter(values, object, len(values))
+
+
+def _numeric(values: Sequence[Any]) -> np.ndarray | None:
+    if not isinstance(values[0], int | float | np.generic | np.ndarray | list | tuple):
+        return None
+    try:
+        array = np.array(values)
+    except (ValueError, TypeError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def _by_key(infos: Sequence[dict[Any, Any]]) -> Iterable[tuple[Any, Sequence[Any]]]:
+    orders = dict.fromkeys(map(tuple, infos))
+    keys = dict.fromkeys(chain(*orders))
+    if len(orders) == 1:  # as with most envs, and then a transpose does it
+        return zip(keys, zip(*map(dict.values, infos), strict=True), strict=True)
+    return ((key, [info.get(key) for info in infos]) for key in keys)
+
+
+def stack_infos(infos: Sequence[dict[Any, Any]]) -> Columns:
+    columns: Columns = {}
+    for key, values in _by_key(infos) if any(infos) else ():
+        if (numbers := _numeric(values)) is not None:
+            columns[key] = numbers
+            continue
+        steps = [step for step, value in enumerate(values) if value is not None]
+        present = [values[step] for step in steps]
+        if present and all(isinstance(value, dict) for value in present):
+            columns[key] = stack_infos([value or {} for value in values])
+        elif not present or (numbers := _numeric(present)) is None:
+            columns[key] = _objects(values)
+        else:
+            columns[key] = np.full((len(values), *numbers.shape[1:]), math.nan)
+            columns[key][steps] = numbers
+    return columns
+
+
+def concatenate_columns(pieces: Sequence[Columns], lengths: Sequence[int]) -> Columns:
+    """Join pieces that need not have the same keys."""
+    if len(pieces) == 1:
+        return pieces[0]
+    joined: Columns = {}
+    for key in dict.fromkeys(chain.from_iterable(pieces)):
+        parts: list[Any] = [piece.get(key) for piece in pieces]
+        with suppress(ValueError, TypeError):  # the usual case: numbers of one shape throughout
+            joined[key] = np.concatenate(parts)
+        if _is_numeric(joined.get(key)):
+            continue
+        parts = [None if _is_blank(part) else part for part in parts]
+        present = [part for part in parts if part is not None]
+        if present and all(isinstance(part, dict) for part in present):
+            joined[key] = concatenate_columns([part or {} for part in parts], lengths)
+            continue
+        shapes = {part.shape[1:] if _is_numeric(part) else None for part in present}
+        shape = shapes.pop() if len(shapes) == 1 else None
+        joined[key] = np.concatenate(
+            [_filled(part, n, shape) for part, n in zip(parts, lengths, strict=True)]
+        )
+    return joined
+
+
+def _is_numeric(column: Any) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
+
+
+def _is_blank(column: Any) -> bool:
+    if isinstance(column, np.ndarray) and column.dtype == object:
+        return all(value is None for value in column)
+    return False
+
+
+def _filled(part: Any, n: int, shape: tuple[int, ...] | None) -> np.ndarray:
+    if shape is not None:
+        return np.full((n, *shape), math.nan) if part is None else part
+    if isinstance(part, dict):
+        return _objects([take_rows(part, step) for step in range(n)])
+    return _objects([None] * n if part is None else part)
+
+
+def drop_unpicklable(columns: Columns) -> set[str]:
+    """Remove the entries that cannot be sent to another process, and return their keys."""
+    dropped: set[str] = set()
+    for key, column in list(columns.items()):
+        if isinstance(column, dict):
+            dropped |= drop_unpicklable(column)
+        elif column.dtype == object and not _IMMUTABLE.issuperset(map(type, column)):
+            try:
+                pickle.loads(dumps(column))
+            except Exception:
+                del columns[key]
+                dropped.add(str(key))
+    return dropped
+
+
+def take_rows(columns: Columns, rows: Any) -> Columns:
+    return {
+        key: take_rows(column, rows) if isinstance(column, dict) else column[rows]
+        for key, column in columns.items()
+    }

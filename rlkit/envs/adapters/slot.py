@@ -1,0 +1,205 @@
+"""One env of a sampler, with what another process needs to restore it.
+
+An env that the crawl sees whole is saved as it is. A simulator cannot be, but a seeded reset and
+the same actions lead it to the same state. So such an env is stored as what the crawl saw before
+its last seeded reset, that seed and the actions since, and these are replayed.
+"""
+
+import copy
+import inspect
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate, chain
+from typing import Any
+
+import numpy as np
+
+from rlkit.checks import InputError
+from rlkit.envs.adapters.env_crawl import EnvCrawl
+from rlkit.envs.adapters.outside import OwnGlobals, used_outside
+from rlkit.envs.copies import close_env, open_copies, turn_at
+from rlkit.envs.generators import attribute_holders, drawing_from, seed_spaces
+from rlkit.envs.learned import Learned, Learners
+from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.spaces import env_actions
+from rlkit.envs.spec import env_method, layers, spec_of
+from rlkit.envs.tasks.contract import task_method
+from rlkit.envs.values import read_flag, reset_env
+from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
+from rlkit.run.sparse import dense_blocks, join_rows, sparse_rows
+from rlkit.run.stored_pickles import load_stored
+from rlkit.types import Cut
+
+Message = bytes | None  # a stored pickle of (a method, or None to set an attribute; args; kwargs)
+
+
+def build_seeded(recipe: EnvRecipe, seed: int) -> Any:
+    """A copy that is reproducible even in what it draws before its first reset."""
+    with isolated_globals(seed):
+        env = recipe.build_untrained()
+    layers(env)[-1].np_random = derive_generator(seed, "env")
+    seed_spaces(env, seed)
+    return env
+
+
+class EnvSlot:
+    def __init__(self, recipe: EnvRecipe, index: int, seed: int) -> None:
+        self._seed = derive_seed(seed, "build", index)
+        self.env = build_seeded(recipe, self._seed)
+        self.index, self.turn = index, turn_at(self.env)
+        open_copies[self] = recipe.origin.name
+        self.spec = spec_of(self.env) if recipe.agents else recipe.spec
+        self.learners, self.globals = Learners(self.env), OwnGlobals(self._seed)
+        self.learners.take(Learned(), is_frozen=False)  # so that a replay knows their inputs
+        self._crawl = crawl = EnvCrawl(attribute_holders(self.env)[::-1])
+        self.globals.add_to(crawl, used := used_outside(crawl))
+        # A layer that needs a `state_dict` may have state that its attributes do not show.
+        saves_itself = any(hasattr(type(layer), "state_dict") for layer in crawl.layers)
+        self.is_replayed: bool | None = None  # the first episode shows if it makes a simulator
+        if saves_itself or "state" in used or not crawl.is_whole():
+            self.is_replayed = True
+        self._n_calls = 0
+        self._task: tuple[int, Any, int] | None = None  # the calls before it, the task, its seed
+        self.running: Cut | None = None  # where a batch cut the running episode
+        self._record: dict[str, Any] = {}  # all since the last seeded reset
+
+    def reset(self, seed: int | None, options: Any, may_be_cut: bool) -> Any:
+        """Seeding is slow, so only an env's first reset in each batch has a seed."""
+        self.running = None
+        if may_be_cut and self.is_replayed is not False:
+            if seed is not None:
+                self._record = {
+                    "seed": seed,
+                    "first_call": self._n_calls,
+                    "start": self._crawl.save(),
+                }
+                self._record.update(options=[], actions=[], call_steps=[])
+            self._record["options"].append(options and copy.deepcopy(options))
+        with self.globals:
+            return reset_env(self.env, seed, options)[0]
+
+    def cut(self, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
+        """Keep a batch's actions for the episode that it left running.
+
+        `resets` are the steps of the batch before which the env was reset.
+        """
+        self.running = cut
+        if self.is_replayed is None:
+            self.is_replayed = not self._crawl.can_copy_episode()
+        if not self.is_replayed:
+            self._record = {}
+        elif resets:
+            self._record["lengths"] = np.diff(resets).tolist()  # of the episodes before this one
+            self._record["actions"] = [sparse_rows(actions[resets[0] :])]
+        else:
+            self._record["actions"].append(sparse_rows(actions))
+
+    def set_task(self, task: Any, seed: int) -> None:
+        own_seed = derive_seed(seed, "task", self.index)
+        with drawing_from(layers(self.env)[-1], own_seed), isolated_globals(own_seed):
+            task_method(self.env, "set_task")(copy.deepcopy(task))
+        self._task, self.running = (self._n_calls, task, seed), None
+
+    def sample_tasks(self, n: int, seed: int) -> list[Any]:
+        with drawing_from(layers(self.env)[-1], seed):
+            return list(task_method(self.env, "sample_tasks")(n))
+
+    def call(self, message: Message) -> list[Any]:
+        """Call a method, or set an attribute. Returns the result in a list, as a shard does.
+
+        A message of None is only counted.
+        """
+        method, args, kwargs = load_stored(message) if message else (None, [], {})
+        if method is not None and not any(hasattr(layer, method) for layer in layers(self.env)):
+            raise InputError(f"the env has no method {method!r}")
+        self._n_calls += 1
+        if self.running is not None and self._record:
+            self._record["call_steps"].append(self.running.timestep)
+        if message is None:
+            return []
+        seed = derive_seed(self._seed, "call", self._n_calls)
+        unlearned = self.learners.leaving_out(args[0] if method is None else None)
+        with drawing_from(layers(self.env)[-1], seed), isolated_globals(seed), unlearned:
+            if method is None:
+                _set_attribute(self.env, *args)
+                return []
+            found = env_method(self.env, method)
+            return [found(*args, **kwargs) if callable(found) else found]
+
+    def close(self) -> None:
+        open_copies.pop(self, None)
+        close_env(self.env)
+
+    def get_state(self) -> dict[str, Any]:
+        """`now` is what the crawl sees. A replay makes that anew, apart from what a normaliser has
+        put out, since its statistics have moved with the other envs' steps."""
+        cut = self.running and tuple(self.running)
+        state: dict[str, Any] = {"task": self._task, "cut": cut, "record": None, "now": None}
+        if cut and self._record:
+            self._record["actions"] = [actions := join_rows(self._record["actions"])]
+            lists = {key: copy.copy(value) for key, value in self._record.items()}
+            state["record"] = lists | {"actions": actions, "raw": self.learners.last_input()}
+        if state["record"] is None or self.learners.normalizers:
+            state["now"] = self._crawl.save()
+        return state
+
+    def restore(self, state: dict[str, Any] | None, calls: Sequence[Message]) -> bool:
+        """Bring a new env to `state`. False if its episode could not go on and was given up."""
+        state = state or {"task": None, "cut": None, "record": None, "now": None}
+        record, now = state["record"], state["now"]
+        first = record["start"] if record else now
+        if state["task"] is not None:
+            self._catch_up(calls, state["task"][0])
+            self.set_task(*state["task"][1:])
+        self._catch_up(calls, record["first_call"] if record else len(calls))
+        if first is not None:
+            if first["lost"]:  # it had made a simulator, which only a reset makes again
+                self.reset(0, None, may_be_cut=False)
+            self._crawl.load(first)
+        self.is_replayed = True if record else self.is_replayed
+        goes_on = (
+            self._replay(record, state["cut"], calls) if record else not (first and first["lost"])
+        )
+        self._catch_up(calls, len(calls))
+        if state["cut"] and goes_on:
+            self.running = Cut(*copy.deepcopy(state["cut"]))
+            if record is None:
+                self.is_replayed = False
+            elif now is not None:
+                self._crawl.load(now)
+        return goes_on or not state["cut"]
+
+    def _catch_up(self, calls: Sequence[Message], stop: int) -> None:
+        for message in calls[self._n_calls : stop]:
+            self.call(message)
+
+    def _replay(
+        self, record: dict[str, Any], cut: tuple[Any, ...], calls: Sequence[Message]
+    ) -> bool:
+        resets = list(accumulate(record["lengths"], initial=0))
+        options = dict(zip(resets, record["options"], strict=True))
+        call_steps = [resets[-1] + step for step in record["call_steps"]]
+        ended = False
+        blocks = (env_actions(self.spec.action_space, b) for b in dense_blocks(record["actions"]))
+        for step, action in enumerate(chain.from_iterable(blocks)):
+            if step in options:
+                self.reset(None if step else record["seed"], copy.deepcopy(options[step]), True)
+            elif ended:
+                return False
+            self._catch_up(calls, record["first_call"] + bisect_right(call_steps, step))
+            with self.globals:
+                observation, _, terminated, truncated, _ = self.env.step(action)
+            ended = read_flag("terminated", terminated) or read_flag("truncated", truncated)
+        seen, saved = self.spec.observation_space.flatten(observation), cut[0]
+        if record["raw"] is not None:
+            seen, saved = self.learners.last_input(), record["raw"]
+        self._record.update(call_steps=list(record["call_steps"]), lengths=list(record["lengths"]))
+        self._record["actions"] = [record["actions"]]
+        return not ended and np.array_equal(seen, saved)
+
+
+def _set_attribute(env: Any, name: str, value: Any) -> None:
+    """On the outermost layer that has the attribute itself, or else on the innermost."""
+    holders = attribute_holders(env)
+    owners = (x for x in holders if inspect.getattr_static(x, name, holders) is not holders)
+    setattr(next(owners, holders[-1]), name, value)

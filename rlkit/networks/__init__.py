@@ -1,0 +1,1 @@
+"""Policies, Q functions, and the encoders, heads and distributions that they are made of."""

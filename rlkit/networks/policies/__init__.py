@@ -1,0 +1,1 @@
+"""The base classes of policies, and the built-in ones."""

@@ -1,0 +1,187 @@
+"""The base class of policies that learn."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from rlkit.actors.base import ActsThroughActor
+from rlkit.actors.random import trial_observations
+from rlkit.arrays import copied, map_leaves
+from rlkit.checks import InputError, check_bool
+from rlkit.data.paths import PathBatch
+from rlkit.envs.masks import mask_columns
+from rlkit.envs.recipe import as_spec
+from rlkit.envs.spec import EnvSpec
+from rlkit.networks.distributions import PointMass, conform, parameters_of, with_mask
+from rlkit.networks.layers import prepare_layers, refuse_batch_statistics
+from rlkit.networks.modules import (
+    call_with_weights,
+    evaluation_mode,
+    to_numpy,
+    trainable_weights,
+    weights_by_name,
+)
+from rlkit.networks.policies.acting import Choose, actor_of
+from rlkit.networks.selection import Selection, needed_to_act, select
+from rlkit.networks.statistics import ObservationStats
+from rlkit.run.seeds import isolated_globals
+from rlkit.types import Actor, Policy
+
+
+class StochasticPolicy(ActsThroughActor, nn.Module):
+    """Subclass this and write `forward`.
+
+    With `normalize_obs`, `obs_stats` holds the `count`, `mean` and `var` of the observations, and
+    has `update(observations)` and a `frozen` switch; without it, `obs_stats` is None.
+
+    `observation_keys` picks the entries of a Dict observation that `forward` gets, in the space's
+    order. An action mask applies whether or not it is listed.
+    """
+
+    observation_selection: Selection | None = None
+    # How MAML estimated advantages for this policy. It adapts well only to gradients of that kind.
+    adaptation_settings: dict[str, Any] | None = None
+
+    def __init__(
+        self,
+        env_spec: Any,
+        normalize_obs: bool = False,
+        *,
+        observation_keys: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__()
+        self.env_spec = as_spec(env_spec)
+        self._parts = self.action_space.parts()
+        self._mask = mask_columns(self.env_spec)
+        self.observation_selection = selection = select(self.env_spec, observation_keys)
+        self.obs_stats: ObservationStats | None = None
+        if check_bool("normalize_obs", normalize_obs):
+            seen = seen_spec(self)
+            self.obs_stats = ObservationStats(seen.observation_space, mask_columns(seen), selection)
+
+    def forward(self, obs: Tensor) -> Distribution:
+        """The distribution of flat actions, for flat and normalised observations (N, obs_dim).
+
+        A `Categorical` is taken as a distribution of one-hot rows, and one of batch shape
+        (N, action_dim), such as a `Normal`, as independent columns. Mark it `traceable`, and it
+        learns and acts as the built-in policies do.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define forward(obs)")
+
+    def distribution(self, samples_data: Mapping[str, Any], params: Any = None) -> Distribution:
+        """The distribution at each step of `samples_data` or of a path, with batch shape (N,).
+
+        `params` replaces the weights for this call: a flat vector, or a dict of tensors by name.
+        """
+        obs = self._inputs(samples_data["observations"], params)
+        dist = conform(self._run_forward(obs, samples_data, params), self._parts, obs.shape[0])
+        if self._mask is None:
+            return dist
+        return with_mask(dist, self._allowed_actions(samples_data["observations"], obs.device))
+
+    @torch.no_grad()
+    def log_prob_of_steps(self, paths: PathBatch, params: Any = None) -> Tensor:
+        keys = ("observations", "actions", "timesteps", "agent_infos")
+        steps = map_leaves(copied, {key: paths.steps[key] for key in keys})
+        with evaluation_mode(self):
+            dist = self.distribution(steps | {"path_index": paths.path_index}, params)
+        weights = next(self.parameters(), torch.empty(0))
+        return dist.log_prob(torch.as_tensor(steps["actions"]).to(weights))
+
+    def get_param_values(self) -> np.ndarray:
+        """A copy of the trainable weights, as one vector."""
+        weights = [to_numpy(weight).ravel() for weight in trainable_weights(self).values()]
+        return np.concatenate(weights) if weights else np.zeros(0, np.float32)
+
+    def set_param_values(self, values: Any) -> None:
+        with torch.no_grad():
+            for name, value in weights_by_name(self, values).items():
+                self.get_parameter(name).copy_(value)
+
+    def _inputs(self, observations: Any, params: Any = None) -> Tensor:
+        """The columns that `forward` gets, normalised, and with the weights' dtype and device."""
+        obs = torch.as_tensor(observations)
+        if self.observation_selection:
+            obs = self.observation_selection(obs)
+        obs = obs.to(next(self.parameters(), torch.empty(0)))
+        if self.obs_stats is None:
+            return obs
+        names = params if isinstance(params, Mapping) else ()
+        stats = {n.partition(".")[2]: params[n] for n in names if n.startswith("obs_stats.")}
+        return call_with_weights(self.obs_stats, stats or None, obs)
+
+    def _allowed_actions(self, observations: Any, device: torch.device) -> Tensor:
+        """(N, action_dim), from whole flat observations."""
+        return (torch.as_tensor(observations)[:, self._mask] != 0).to(device)
+
+    def _run_forward(self, obs: Tensor, samples_data: Mapping[str, Any], params: Any) -> Any:
+        return call_with_weights(self, params, obs)
+
+    def _flat_observations(self, observations: Any) -> np.ndarray:
+        """Entries that it does not see may be missing, as privileged ones are outside training."""
+        if (needed := needed_to_act(self.env_spec, self.observation_selection)) is None:
+            return super()._flat_observations(observations)
+        space = self.observation_space
+        obs = np.zeros((len(observations), space.flat_dim), space.flat_dtype)
+        obs[:, needed.indices] = needed.spec.observation_space.flatten_n(observations)
+        return obs
+
+    def trial_outputs(self, rows: list[int]) -> Tensor:
+        obs = trial_observations(self.observation_space, rows)
+        if self._mask is not None:
+            obs[:, self._mask] = 1
+        dist = self.distribution({"observations": obs, "timesteps": np.zeros(len(obs), int)})
+        with isolated_globals(0):
+            actions = dist.sample()
+        if isinstance(dist, PointMass):
+            return actions
+        # A Gaussian sample's log-probability alone would not show a change of the mean.
+        return torch.column_stack([actions, dist.log_prob(actions)])
+
+    def prepare_layers(self) -> None:
+        """Call this before the policy is copied, or its weights are given to an optimizer."""
+        prepare_layers(self)
+        refuse_batch_statistics(self)
+
+    def acting_step(
+        self, choose: Choose, obs: Tensor, *state: Tensor, params: Any = None
+    ) -> dict[str, Tensor]:
+        """One step in each of several envs: `actions`, and the distribution's parameters.
+
+        Actors and exported policies are made from this. A recurrent policy also takes its state,
+        (N, state_dim), and gives the next as `state`.
+        """
+        dist = self.distribution({"observations": obs}, params)
+        return {"actions": choose(dist).float()} | parameters_of(dist)
+
+    def make_actor(self, deterministic: bool, params: Any = None) -> Actor:
+        return actor_of(self, deterministic, params)
+
+
+def seen_spec(policy: StochasticPolicy) -> EnvSpec:
+    """The env's spec, as if the observation had only the entries that the policy sees."""
+    return policy.observation_selection.spec if policy.observation_selection else policy.env_spec
+
+
+def require_stochastic(policy: Policy, algorithm: type) -> None:
+    name = algorithm.__name__
+    if not isinstance(policy, StochasticPolicy):
+        raise InputError(f"{name} needs a StochasticPolicy, not a {type(policy).__name__}")
+    if not trainable_weights(policy):
+        raise InputError(f"{name} needs a policy with trainable weights")
+
+
+def require_reparameterized(policy: StochasticPolicy, algorithm: type) -> None:
+    """Gradients must pass through its draws."""
+    obs = trial_observations(policy.observation_space, [0, 1, 2])
+    with torch.no_grad(), evaluation_mode(policy):
+        dist = policy.distribution({"observations": obs})
+    if not dist.has_rsample:
+        raise InputError(
+            f"{algorithm.__name__} needs a policy whose distribution has rsample(), such as "
+            f"TanhGaussianMLPPolicy, but {type(policy).__name__} gives a {type(dist).__name__}"
+        )

@@ -1,0 +1,116 @@
+"""Running statistics that are saved with the module that uses them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlkit.checks import InputError, check_bool
+from rlkit.envs.masks import mask_columns
+from rlkit.envs.reading import for_convolutions
+from rlkit.envs.spec import EnvSpec
+from rlkit.networks.policies.per_agent import paths_by_policy
+from rlkit.networks.selection import Selection
+from rlkit.types import Path, Policy
+
+OBS_CLIP = 10.0
+
+
+class RunningStats(nn.Module):
+    """The `count`, `mean` and `var` of all rows seen. While `frozen`, `update` does nothing."""
+
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.frozen = False
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
+        self.register_buffer("var", torch.ones(size, dtype=torch.float64))
+
+    @property
+    def std(self) -> Tensor:
+        return (self.var + 1e-8).sqrt()
+
+    @torch.no_grad()
+    def update(self, rows: Any) -> None:
+        """`rows` is an array or a tensor, (N, size)."""
+        if self.frozen or not len(rows):
+            return
+        rows = torch.as_tensor(rows).reshape(-1, len(self.mean))
+        if not rows.isfinite().all():
+            raise InputError("statistics cannot be updated with nan or infinite values")
+        for chunk in rows.split(max(1, 2**22 // len(self.mean))):  # images are large in float64
+            var, mean = torch.var_mean(chunk.to(self.mean), dim=0, correction=0)
+            self.count += len(chunk)
+            share, shift = len(chunk) / int(self.count), mean - self.mean
+            self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
+            self.mean += share * shift
+
+
+class ObservationStats(RunningStats):
+    """Standardises and clips the real columns of flat observations; one-hots and masks pass.
+
+    With a `selection`, `space` has only the chosen entries, and `update` also takes whole rows.
+    """
+
+    _selection: Selection | None = None
+    real: Tensor
+
+    def __init__(
+        self, space: Any, mask: slice | None = None, selection: Selection | None = None
+    ) -> None:
+        super().__init__(space.flat_dim)
+        self._selection = selection
+        self.register_buffer("real", torch.zeros(space.flat_dim, dtype=torch.bool), False)
+        for kind, columns in space.parts():
+            self.real[columns] = kind == "real"
+        if mask is not None:
+            self.real[mask] = False
+
+    def update(self, rows: Any) -> None:
+        if self._selection and len(rows) and np.shape(rows)[-1] != len(self.mean):
+            rows = self._selection(torch.atleast_2d(torch.as_tensor(rows)))
+        super().update(rows)
+
+    def affine(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The shift and the scale, each (obs_dim,)."""
+        shift, scale = self.mean.where(self.real, 0), self.std.reciprocal().where(self.real, 1)
+        return shift.to(dtype), scale.to(dtype)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        shift, scale = self.affine(obs.dtype)
+        return ((obs - shift) * scale).clamp(-OBS_CLIP, OBS_CLIP)
+
+
+class StatsBesideImages(ObservationStats):
+    """For a convolutional network, which scales pixels by their bounds: these pass unchanged."""
+
+    def __init__(self, spec: EnvSpec, selection: Selection | None = None) -> None:
+        super().__init__(spec.observation_space, mask_columns(spec), selection)
+        for entry in for_convolutions(spec.observation_entries()):
+            if entry.is_scaled_by_bounds:
+                self.real[entry.columns] = False
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return super().forward(obs).where(self.real, obs)
+
+
+def stats_beside_images(
+    spec: EnvSpec, normalize_obs: bool, selection: Selection | None = None
+) -> StatsBesideImages | None:
+    """None unless they are asked for, and there is something besides pixels to standardise."""
+    stats = (
+        StatsBesideImages(spec, selection) if check_bool("normalize_obs", normalize_obs) else None
+    )
+    return stats if stats is not None and stats.real.any() else None
+
+
+def update_obs_stats(policy: Policy, paths: list[Path]) -> None:
+    """Show the paths' observations to a policy that normalises them."""
+    for member, its_paths in paths_by_policy(policy, paths):
+        if its_paths and (stats := getattr(member, "obs_stats", None)) is not None:
+            stats.update(np.concatenate([path["observations"] for path in its_paths]))

@@ -1,1 +1,0 @@
-"""Policies: encoders, heads, and the public classes that are made of them."""

@@ -1,0 +1,141 @@
+"""The names under which stored runs know rlkit's classes and functions.
+
+A public one goes by its public name. A private one that a stored pickle may refer to is listed
+here. When its code moves or is renamed, the location on the right changes, and the name stays.
+"""
+
+import importlib
+import inspect
+from functools import lru_cache, reduce
+from typing import Any
+
+_LOCATIONS = {
+    "ActionBounds": "rlkit.networks.policies.bounded:ActionBounds",
+    "ActorCritic": "rlkit.algos.actor_critic:ActorCritic",
+    "ActsThroughActor": "rlkit.actors.base:ActsThroughActor",
+    "Adam": "rlkit.optimizers.adam:Adam",
+    "Bits": "rlkit.networks.distributions:Bernoulli",
+    "Box": "rlkit.envs.spaces:Box",
+    "BuiltInPolicy": "rlkit.networks.policies.built_in:BuiltInPolicy",
+    "CallHistory": "rlkit.samplers.calls:CallHistory",
+    "Choice": "rlkit.networks.distributions:Categorical",
+    "ConvNet": "rlkit.networks.encoders.conv:ConvNet",
+    "Critics": "rlkit.networks.q_functions:Critics",
+    "DiagonalGaussian": "rlkit.networks.distributions:DiagonalGaussian",
+    "Dict": "rlkit.envs.spaces:Dict",
+    "Discrete": "rlkit.envs.spaces:Discrete",
+    "Encoded": "builtins:dict",
+    "EncoderNet": "rlkit.networks.encoders.custom:EncoderNet",
+    "EpisodeTracker": "rlkit.data.episodes:EpisodeTracker",
+    "FlatSpace": "rlkit.envs.spaces:FlatSpace",
+    "GoalRules": "rlkit.data.replay.goals:GoalRules",
+    "ImageLayout": "rlkit.envs.reading:ImageLayout",
+    "ImitationLoss._on_a_minibatch": "rlkit.algos.losses.imitation:ImitationLoss._on_a_minibatch",
+    "Imagination": "rlkit.algos.model_based.imagination:Imagination",
+    "InnerLoop": "rlkit.algos.maml.inner:InnerLoop",
+    "Inputs": "rlkit.baselines.inputs:Inputs",
+    "KFAC": "rlkit.optimizers.kfac:KFAC",
+    "LayerNormMLP": "rlkit.networks.encoders.mlp:LayerNormMLP",
+    "Learned": "rlkit.envs.learned:Learned",
+    "MLP": "rlkit.networks.encoders.mlp:MLP",
+    "MaskInObservation": "rlkit.envs.masked:MaskInObservation",
+    "Member": "rlkit.data.replay.frames:Member",
+    "ModelBasedPolopt": "rlkit.algos.model_based.base:ModelBasedPolopt",
+    "MultiBinary": "rlkit.envs.spaces:MultiBinary",
+    "MultiDiscrete": "rlkit.envs.spaces:MultiDiscrete",
+    "NormalizedActions": "rlkit.envs.normalized:NormalizedActions",
+    "ObservationStats": "rlkit.networks.statistics:ObservationStats",
+    "ParallelId": "rlkit.envs.adapters.team:ParallelId",
+    "Part": "rlkit.envs.spaces:Part",
+    "PointVectorEnv": "rlkit.envs.tasks.point:PointVectorEnv",
+    "Product": "rlkit.networks.distributions:Joint",
+    "QActorCritic": "rlkit.algos.q_actor_critic:QActorCritic",
+    "ReducedReward": "rlkit.envs.rewards:ReducedReward",
+    "Ring": "rlkit.data.replay.ring:Ring",
+    "RunningStats": "rlkit.networks.statistics:RunningStats",
+    "Selection": "rlkit.networks.selection:Selection",
+    "SharedRMSprop": "rlkit.optimizers.shared_rmsprop:SharedRMSprop",
+    "StateBaseline": "rlkit.baselines.base:StateBaseline",
+    "States": "rlkit.envs.states:States",
+    "StatsBesideImages": "rlkit.networks.statistics:StatsBesideImages",
+    "StepResult": "rlkit.optimizers.conjugate_gradient:StepResult",
+    "StockModule": "rlkit.networks.rebuildable:StockModule",
+    "SumTree": "rlkit.data.replay.priorities:SumTree",
+    "TaskRules": "rlkit.algos.model_based.rules:TaskRules",
+    "Team": "rlkit.envs.adapters.team:Team",
+    "Text": "rlkit.envs.spaces:Text",
+    "TrainingLoop": "rlkit.training.loop:TrainingLoop",
+    "Tuple": "rlkit.envs.spaces:Tuple",
+    "UntrustedEncoded": "builtins:dict",
+    "UntrustedText": "rlkit.run.trust:UntrustedText",
+    "_Mirror": "rlkit.algos.losses.mirror:_Mirror",
+    "_OnRawActions": "rlkit.algos.model_based.rules:_OnRawActions",
+    "_NetworkBaseline": "rlkit.baselines.built_in:_NetworkBaseline",
+    "_BoundedPolicy": "rlkit.networks.policies.bounded:_BoundedPolicy",
+    "_BuiltInQPolicy": "rlkit.networks.policies.q_policy:_BuiltInQPolicy",
+    "_RecurrentLayerPolicy": "rlkit.networks.policies.gru_lstm:_RecurrentLayerPolicy",
+    "new_parametrized": "rlkit.run.pickling:_new_parametrized",
+    "update_attributes": "rlkit.run.pickling:update_attributes",
+    "load_format_1": "rlkit.run.migrations.pickles:load_format_1",
+    "set_attributes": "rlkit.run.migrations.pickles:set_attributes",
+    "ChangeWatch": "rlkit.training.changes:ChangeWatch",
+    "Evaluator": "rlkit.training.evaluation:Evaluator",
+    "GradientDescent": "rlkit.algos.gradient_descent:GradientDescent",
+    "Origin": "rlkit.envs.origin:Origin",
+    "ProgressRow": "rlkit.training.row:ProgressRow",
+    "RunLength": "rlkit.training.length:RunLength",
+}
+_LOCATIONS |= {
+    name: f"rlkit.run.arrays:{name}"
+    for name in (
+        "array_view",
+        "new_array",
+        "new_pcg64",
+        "new_generator",
+        "new_tensor",
+        "place_tensor",
+        "tensor_view",
+    )
+}
+_LOCATIONS |= {
+    f"{name}Rules": f"rlkit.algos.model_based.known_envs:{name}"
+    for name in ("InvertedPendulum", "Pendulum", "Point", "Runner", "Walker")
+}
+_NAMES = {location: name for name, location in _LOCATIONS.items()}
+
+
+def is_ours(value: Any) -> bool:
+    """Whether a class or a function is rlkit's."""
+    return str(getattr(value, "__module__", "")).startswith("rlkit.")
+
+
+def stable_name(value: Any) -> str | None:
+    """None for anything but a class or a function of rlkit's that has such a name."""
+    if not ((isinstance(value, type) or inspect.isfunction(value)) and is_ours(value)):
+        return None
+    return _name_of(value)
+
+
+@lru_cache(maxsize=1024)
+def _name_of(value: Any) -> str | None:
+    module, qualified = value.__module__, value.__qualname__
+    owner, dot, member = qualified.partition(".")
+    listed = _NAMES.get(f"{module}:{qualified}")
+    name = listed or _NAMES.get(f"{module}:{owner}", owner) + dot + member
+    return name if find_by_name(name) is value else None
+
+
+def find_by_name(name: str) -> Any:
+    """The class, function or method with this stable name; None if there is none."""
+    owner, dot, member = name.partition(".")
+    if name in _LOCATIONS:
+        location = _LOCATIONS[name]
+    elif owner in _LOCATIONS:
+        location = _LOCATIONS[owner] + dot + member
+    elif owner in importlib.import_module("rlkit.logger").__all__:
+        location = f"rlkit.logger:{name}"
+    else:
+        location = f"rlkit:{name}"
+    module, _, path = location.partition(":")
+    start: Any = importlib.import_module(module)
+    return reduce(lambda parent, part: getattr(parent, part, None), path.split("."), start)
