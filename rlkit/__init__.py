@@ -48,6 +48,7 @@ _NAMES_BY_MODULE = {
     "networks.q_functions": ["ContinuousMLPQFunction"],
     "baselines.shared": ["SharedBaseline"],
     "data.paths": ["PathBatch"],
+    "envs.batch": ["EnvBatch", "Step"],
     "envs.tasks.cheetah": ["HalfCheetahRandDirec", "HalfCheetahRandVel"],
     "envs.tasks.point": ["PointEnvRandGoal"],
     "envs.tasks.bandit": ["BernoulliBandit"],

@@ -10,6 +10,7 @@ from decimal import Decimal
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from rlkit.types import Array
 
@@ -85,6 +86,23 @@ def all_finite(array: Array) -> bool:
     if isinstance(array, np.ndarray):
         return b"\0" not in np.isfinite(array).tobytes()  # a third of the cost of .all()
     return bool(array.isfinite().all())
+
+
+def any_true(flags: np.ndarray) -> bool:
+    return b"\1" in flags.tobytes()  # a tenth of the cost of .any()
+
+
+def astype(array: Array, dtype: DTypeLike) -> Array:
+    """A copy with one of NumPy's dtypes, or with torch's of the same name."""
+    if isinstance(array, np.ndarray):
+        return array.astype(dtype)
+    return array.to(getattr(sys.modules["torch"], np.dtype(dtype).name), copy=True)
+
+
+def clip(array: Array, low: np.ndarray, high: np.ndarray) -> Array:
+    if isinstance(array, np.ndarray):
+        return np.minimum(np.maximum(array, low), high)  # half the cost of .clip()
+    return array.maximum(like(array, low)).minimum(like(array, high))
 
 
 def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:

@@ -5,7 +5,7 @@ action_dim for the columns of a flat observation and a flat action.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias
 
 import numpy as np
 
@@ -42,11 +42,24 @@ Infos = dict[str, Any]
 Schedule = float | Sequence[float] | Callable[[float], float]
 
 
+# A NumPy generator, or the module `np.random`, which has the same methods.
+RandomSource: TypeAlias = Any
+# The rows that an actor is given: single envs, whose actions must not depend on each other; a whole
+# shard of NumPy's arrays; or a whole shard of tensors.
+ActorRows: TypeAlias = Literal["apart", "together", "tensors"]
+
+
 class Policy(Protocol):
     """All that a sampler needs. Algorithms that learn by gradients need a `StochasticPolicy`."""
 
     def get_actions(self, observations: Any, /) -> tuple[Any, Infos]:
         """An action for each of the env's own observations, and their agent infos."""
+
+
+class PolicyForEachAgent:
+    """A team's policy that consists of one policy for each agent."""
+
+    by_agent: dict[Any, Any]
 
 
 class HasDistribution(Protocol):
@@ -57,25 +70,27 @@ class HasDistribution(Protocol):
 
 
 class Actor:
-    """What stands in for a policy where the envs are, for one batch.
+    """What stands in for a policy where the envs are. A subclass writes `act`.
 
     An actor that takes all its randomness from `draw_noise`, and computes each row apart from the
-    others, acts the same however the envs are shared out among processes. A subclass writes `act`.
+    others, acts the same however the envs are shared out among processes.
     """
 
     noise_dim = 0
+    memory_dim = 0  # the numbers that it remembers of each env's running episode
     may_diverge = True  # whether each action must be checked for nan
+    takes_tensors = False  # whether `act` may be given tensors, and then returns them
     global_generators: frozenset[str] = frozenset()  # those that it may draw from while it acts
-    why_untraced: str | None = None  # why it acts through torch, if it does
+    why_untraced: str | None = None  # why it acts through torch on an env of NumPy's arrays
 
-    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
+    def act(self, obs: Array, noise: np.ndarray, envs: np.ndarray) -> tuple[Array, Infos]:
         """Flat actions (n, action_dim) for `obs` (n, obs_dim) and `noise` (n, noise_dim).
 
         Row i of every argument and result belongs to env `envs[i]`, and `envs` ascends.
         """
         raise NotImplementedError
 
-    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
+    def draw_noise(self, rng: RandomSource, n: int) -> np.ndarray:
         """The randomness of `n` actions, (n, noise_dim). Zeros give the deterministic action."""
         return np.zeros((n, self.noise_dim), np.float32)
 
@@ -83,16 +98,14 @@ class Actor:
         """The agent infos from what `act` gave for many steps: cheaper once than at each step."""
         return infos
 
-    # Only an actor that remembers, such as a recurrent one, needs these three.
+    def start(self, envs: np.ndarray, memory: Array | None) -> None:
+        """Begin a batch for these envs, with what `memory()` gave at the end of the last."""
 
-    def start(self, envs: np.ndarray) -> None:
-        """Learn which envs this copy acts for."""
+    def begin_episodes(self, envs: np.ndarray) -> None:
+        """Learn that these envs have been reset."""
 
-    def begin_episode(self, env: int, state: np.ndarray | None = None) -> None:
-        """Learn that an env has been reset; or with `state`, that its episode goes on."""
-
-    def state_of(self, env: int) -> np.ndarray | None:
-        """What it remembers of an episode that will go on in the next batch."""
+    def memory(self) -> Array | None:
+        """What it remembers of the envs' running episodes, (envs, memory_dim)."""
         return None
 
 
@@ -123,58 +136,6 @@ class Critic(Baseline, Protocol):
         self, policy: HasDistribution, samples_data: Mapping[str, Any]
     ) -> "tuple[Distribution, Tensor]":
         """The policy's distribution and the standardised values (N,), which may share layers."""
-
-
-class Step(NamedTuple):
-    """What one step did to n rows of an `EnvBatch`. The loop may write to `observations`."""
-
-    observations: np.ndarray  # (n, obs_dim); where an episode ended, its true last one
-    rewards: Sequence[float] | np.ndarray
-    terminated: Sequence[Any] | np.ndarray
-    truncated: Sequence[Any] | np.ndarray
-    infos: Sequence[dict[str, Any]] | None  # None if all are empty
-    ended: Sequence[int]  # the places of the rows that terminated or were truncated
-    restarted: Sequence[int] = ()  # and of those that made no transition, but began an episode
-
-
-class Cut(NamedTuple):
-    """Where a batch left an episode that goes on in the next."""
-
-    observation: np.ndarray
-    timestep: int
-    policy_state: Any
-
-
-class EnvBatch(Protocol):
-    """Envs that are stepped with one call. Row i is the sampler's env `indices[i]`."""
-
-    spec: Any
-    indices: range
-    can_pause: bool  # whether `step` may be given only some of the rows
-
-    def begin(self, job: Any, describe: Callable[[int], str]) -> list[Cut | None]:
-        """Take up the job's tasks. Returns each row's running episode, or None if it needs a reset.
-
-        `describe(row)` names a row and its step, for an error.
-        """
-
-    def reset(self, rows: list[int], seeds: list[int | None], options: list[Any]) -> np.ndarray:
-        """The first observations of new episodes, (len(rows), obs_dim).
-
-        A row that can only restart in the next step gives any valid observation for now.
-        """
-
-    def first_timesteps(self, rows: list[int]) -> Sequence[int]:
-        """The time steps at which those episodes began. It is empty if all begin at 0."""
-
-    def step(self, rows: list[int], actions: np.ndarray) -> Step:
-        """`actions` are flat, (len(rows), action_dim)."""
-
-    def state_reader(self, space: Any, describe: Callable[[int], str]) -> Callable[..., np.ndarray]:
-        """A function from rows to what their `state()` is now, (len(rows), state_dim)."""
-
-    def cut(self, row: int, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
-        """Keep a running episode. The row took `actions`, and was reset before steps `resets`."""
 
 
 # How rlkit's own classes appear in a run's files.

@@ -13,7 +13,7 @@ import numpy as np
 from rlkit.checks import InputError
 from rlkit.envs.spec import EnvSpec
 from rlkit.run.pickling import dumps
-from rlkit.types import Actor, Array, Infos, Policy
+from rlkit.types import Actor, ActorRows, Array, Infos, Policy, RandomSource
 
 STATE = "recurrent_state"  # the agent info that holds the state before each step
 
@@ -25,6 +25,27 @@ _clipping = ContextVar("clipping", default=True)
 # While the learner's object is unchanged, a worker goes on with its own copy of it, so that what
 # the object remembers of a running episode is not wound back at every batch.
 _load_policy: Callable[[bytes], Any] = lru_cache(maxsize=4)(pickle.loads)
+
+
+class ActorWrapper(Actor):
+    """Changes how `inner` acts, and passes all else on to it."""
+
+    def __init__(self, inner: Actor) -> None:
+        self.inner, self.noise_dim, self.may_diverge = inner, inner.noise_dim, inner.may_diverge
+        self.takes_tensors, self.global_generators = inner.takes_tensors, inner.global_generators
+        self.why_untraced = inner.why_untraced
+
+    def draw_noise(self, rng: RandomSource, n: int) -> np.ndarray:
+        return self.inner.draw_noise(rng, n)
+
+    def finish(self, infos: Infos) -> Infos:
+        return self.inner.finish(infos)
+
+    def start(self, envs: np.ndarray, memory: Array | None) -> None:
+        self.inner.start(envs, memory)
+
+    def begin_episodes(self, envs: np.ndarray) -> None:
+        self.inner.begin_episodes(envs)
 
 
 class GetActionsActor(Actor):
@@ -47,15 +68,15 @@ class GetActionsActor(Actor):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, policy=_load_policy(state["policy"]), _is_copy=True)
 
-    def start(self, envs: np.ndarray) -> None:
+    def start(self, envs: np.ndarray, memory: Array | None) -> None:
         self._first = int(envs[0])
         self._dones = np.zeros(len(envs), bool)
         self._obs: np.ndarray | None = None
         if self._is_copy:
             _reseed_generators(self.policy)
 
-    def begin_episode(self, env: int, state: np.ndarray | None = None) -> None:
-        self._dones[env - self._first] = state is None
+    def begin_episodes(self, envs: np.ndarray) -> None:
+        self._dones[envs - self._first] = True
 
     def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
         rows, n = envs - self._first, len(self._dones)
@@ -84,7 +105,7 @@ class GetActionsActor(Actor):
 
 
 def _reseed_generators(policy: Policy) -> None:
-    """Or every worker's copy would draw the same numbers."""
+    """Reseed the policy's generators, so that the workers differ."""
     for value in getattr(policy, "__dict__", {}).values():
         if isinstance(value, np.random.Generator):
             value.bit_generator.state = type(value.bit_generator)(random.getrandbits(64)).state
@@ -110,19 +131,21 @@ def state_dim_of(policy: Policy) -> int:
 
 
 def actor_for_policy(
-    policy: Policy, spec: EnvSpec, deterministic: bool, params: Any = None
+    policy: Policy,
+    spec: EnvSpec,
+    deterministic: bool,
+    params: Any = None,
+    rows: ActorRows = "apart",
 ) -> Actor:
-    # A subclass that has its own get_actions wants it to be called.
-    owner = next((c for c in type(policy).__mro__ if "get_actions" in vars(c)), object)
-    is_inherited = owner is ActsThroughActor and "get_actions" not in vars(policy)
-    if isinstance(policy, ActsThroughActor) and is_inherited:
+    """The policy's own actor, or one that calls its `get_actions` if it has written that itself."""
+    cls = type(policy)
+    if isinstance(policy, ActsThroughActor) and not _has_own_get_actions(policy):
         if type(policy).get_action is not ActsThroughActor.get_action:
-            name = type(policy).__name__
             raise InputError(
-                f"a sampler would never call {name}.get_action; override get_actions instead, or "
-                "give that method another name"
+                f"a sampler would never call {cls.__name__}.get_action; override get_actions "
+                "instead, or give that method another name"
             )
-        return policy.make_actor(deterministic, params)
+        return policy.make_actor(deterministic, params, rows)
     if state_dim_of(policy):
         name = type(policy).__name__
         raise InputError(f"{name} is recurrent, so a sampler cannot use its own get_actions")
@@ -131,12 +154,21 @@ def actor_for_policy(
     return GetActionsActor(policy, spec, deterministic)
 
 
+def _has_own_get_actions(policy: "ActsThroughActor") -> bool:
+    return type(policy).get_actions is not ActsThroughActor.get_actions or "get_actions" in vars(
+        policy
+    )
+
+
 class ActsThroughActor:
     """`get_action` and `get_actions` for a policy that can make an actor."""
 
     env_spec: EnvSpec
 
-    def make_actor(self, deterministic: bool, params: Any = None) -> Actor:
+    def make_actor(
+        self, deterministic: bool = False, params: Any = None, rows: ActorRows = "apart"
+    ) -> Actor:
+        """The actor that a sampler runs, with `params` in place of the weights, if any."""
         raise NotImplementedError
 
     def log_prob_of_steps(self, paths: Any, params: Any = None) -> Array | None:
@@ -168,7 +200,8 @@ class ActsThroughActor:
         return self.observation_space.flatten_n(observations)
 
     def _act(self, actor: Any, obs: np.ndarray) -> tuple[np.ndarray, Infos]:
-        return actor.act(obs, actor.draw_noise(np.random, len(obs)), np.arange(len(obs)))
+        noise = actor.draw_noise(np.random, len(obs)).astype(np.float32)
+        return actor.act(obs, noise, np.arange(len(obs)))
 
     def get_action(self, observation: Any, deterministic: bool = False) -> tuple[Any, Infos]:
         """The same for one observation."""

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from rlkit.envs.bounds import finite_bounds
 from rlkit.envs.masks import masked
-from rlkit.types import Actor, Infos
+from rlkit.types import Actor, Infos, RandomSource
 
 
 class RandomActor(Actor):
@@ -18,7 +18,7 @@ class RandomActor(Actor):
         self.space, self.noise_dim = space, space.flat_dim
         self.parts, self.mask = space.parts(), mask
 
-    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
+    def draw_noise(self, rng: RandomSource, n: int) -> np.ndarray:
         actions = np.zeros((n, self.noise_dim), np.float32)
         for leaf, columns in self.space.leaves():
             if isinstance(leaf, spaces.Box):
@@ -61,7 +61,7 @@ def trial_observations(space: Any, rows: list[int]) -> np.ndarray:
     return np.where(abs(obs) < 1e6, obs, np.sign(obs))  # a bound may stand for infinity
 
 
-def _draw_in_box(box: spaces.Box, rng: Any, n: int) -> np.ndarray:
+def _draw_in_box(box: spaces.Box, rng: RandomSource, n: int) -> np.ndarray:
     low, high = map(np.ravel, finite_bounds(box))
     uniform, normal = rng.random((n, low.size)), rng.standard_normal((n, low.size))
     below, above = np.isfinite(low), np.isfinite(high)

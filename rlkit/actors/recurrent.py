@@ -4,37 +4,38 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.actors.base import STATE
-from rlkit.types import Actor, Infos
+from rlkit.actors.base import STATE, ActorWrapper
+from rlkit.arrays import copied, like, take
+from rlkit.types import Actor, Array, Infos
 
 
-class RecurrentActor(Actor):
-    """Keeps a state for each env. `step` takes it, and gives the next one as the info `state`."""
+class RecurrentActor(ActorWrapper):
+    """Keeps a state for each env. `inner` takes it, and gives the next one as the info `state`."""
 
-    def __init__(self, step: Any, state_dim: int) -> None:
-        self.step, self.state_dim = step, state_dim
-        self.noise_dim, self.why_untraced = step.noise_dim, step.why_untraced
-        self.global_generators = step.global_generators
+    inner: Any  # its `act` takes the state too
 
-    def start(self, envs: np.ndarray) -> None:
-        self._first = int(envs[0])
-        self.states = np.zeros((len(envs), self.state_dim), np.float32)
+    def __init__(self, inner: Actor, state_dim: int) -> None:
+        super().__init__(inner)
+        self.memory_dim = state_dim
 
-    def begin_episode(self, env: int, state: np.ndarray | None = None) -> None:
-        fits = state is not None and state.shape == self.states.shape[1:]
-        self.states[env - self._first] = state if fits else 0
+    def start(self, envs: np.ndarray, memory: Array | None) -> None:
+        super().start(envs, None)
+        self._first, shape = int(envs[0]), (len(envs), self.memory_dim)
+        fits = memory is not None and memory.shape == shape
+        self._states: Array = copied(memory) if fits else np.zeros(shape, np.float32)
 
-    def state_of(self, env: int) -> np.ndarray | None:
-        return self.states[env - self._first].copy()
+    def begin_episodes(self, envs: np.ndarray) -> None:
+        self._states[envs - self._first] = 0
 
-    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
-        return self.step.draw_noise(rng, n)
+    def memory(self) -> Array:
+        return self._states
 
-    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
-        state = self.states[envs - self._first]
-        actions, infos = self.step.act(obs, noise, envs, state)
-        self.states[envs - self._first] = infos.pop("state")
+    def act(self, obs: Array, noise: np.ndarray, envs: np.ndarray) -> tuple[Array, Infos]:
+        self._states = like(obs, self._states)
+        state = take(self._states, envs - self._first)
+        actions, infos = self.inner.act(obs, noise, envs, state)
+        self._states[envs - self._first] = infos.pop("state")
         return actions, infos | {STATE: state}
 
     def finish(self, infos: Infos) -> Infos:
-        return self.step.finish(infos) | {STATE: infos[STATE]}
+        return self.inner.finish(infos) | {STATE: infos[STATE]}

@@ -1,29 +1,24 @@
 """Acting for several tasks, each with weights of its own."""
 
-from typing import Any
-
 import numpy as np
 
-from rlkit.types import Actor, Infos
+from rlkit.actors.base import ActorWrapper
+from rlkit.arrays import concatenate
+from rlkit.types import Actor, Array, Infos
 
 
-class TaskActor(Actor):
+class TaskActor(ActorWrapper):
     """An actor for each task. The envs of a task are neighbours."""
 
     def __init__(self, actors: list[Actor], envs_per_task: int) -> None:
-        self.actors = actors
-        self.edges = np.arange(len(actors) + 1) * envs_per_task
-        self.noise_dim, self.may_diverge = actors[0].noise_dim, actors[0].may_diverge
-        self.global_generators = actors[0].global_generators
-        self.why_untraced = actors[0].why_untraced
+        super().__init__(actors[0])
+        self.actors, self.edges = actors, np.arange(len(actors) + 1) * envs_per_task
 
-    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
-        return self.actors[0].draw_noise(rng, n)
+    def start(self, envs: np.ndarray, memory: Array | None) -> None:
+        for actor in self.actors:
+            actor.start(envs, None)
 
-    def finish(self, infos: Infos) -> Infos:
-        return self.actors[0].finish(infos)
-
-    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
+    def act(self, obs: Array, noise: np.ndarray, envs: np.ndarray) -> tuple[Array, Infos]:
         edges = envs.searchsorted(self.edges).tolist()
         actions, infos = zip(
             *(
@@ -33,4 +28,4 @@ class TaskActor(Actor):
             ),
             strict=True,
         )
-        return np.concatenate(actions), {k: np.concatenate([i[k] for i in infos]) for k in infos[0]}
+        return concatenate(actions), {k: concatenate([each[k] for each in infos]) for k in infos[0]}

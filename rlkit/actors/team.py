@@ -1,16 +1,16 @@
 """Acting for all agents of multi-agent envs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from rlkit.actors.base import ActsThroughActor, actor_for_policy
+from rlkit.arrays import map_leaves
+from rlkit.checks import InputError
 from rlkit.envs.adapters.team import ABSENT, NEW
-from rlkit.types import Actor, Infos
-
-
-def _mapped(infos: Infos, change: Callable[[np.ndarray], np.ndarray]) -> Infos:
-    return {k: _mapped(v, change) if isinstance(v, dict) else change(v) for k, v in infos.items()}
+from rlkit.envs.spec import EnvSpec, check_fit
+from rlkit.types import Actor, Array, Infos, Policy, PolicyForEachAgent, RandomSource
 
 
 class TeamActor(Actor):
@@ -23,31 +23,28 @@ class TeamActor(Actor):
         self.actors, self.n_agents = actors, n_agents
         self.size = n_agents // len(actors)
         self.noise_dim = self.size * sum(actor.noise_dim for actor in actors)
+        self.memory_dim = self.size * sum(actor.memory_dim for actor in actors)
         self.may_diverge = any(actor.may_diverge for actor in actors)
         self.global_generators = frozenset().union(*(actor.global_generators for actor in actors))
         self.why_untraced = next(filter(None, (actor.why_untraced for actor in actors)), None)
 
-    def _lanes(self, envs: np.ndarray) -> np.ndarray:
+    def _slots(self, envs: np.ndarray) -> np.ndarray:
+        """The numbers by which an actor knows its agents in these envs."""
         return (envs[:, None] * self.size + np.arange(self.size)).ravel()
 
-    def _lane(self, env: int, agent: int) -> tuple[Actor, int]:
-        return self.actors[agent // self.size], env * self.size + agent % self.size
+    def start(self, envs: np.ndarray, memory: Array | None) -> None:
+        if memory is None or memory.shape != (len(envs), self.memory_dim):
+            memory = np.zeros((len(envs), self.memory_dim), np.float32)
+        slots, stops = self._slots(envs), np.cumsum([self.size * a.memory_dim for a in self.actors])
+        for actor, its_memory in zip(self.actors, np.split(memory, stops[:-1], 1), strict=True):
+            actor.start(slots, its_memory.reshape(len(slots), actor.memory_dim))
 
-    def start(self, envs: np.ndarray) -> None:
-        for actor in self.actors:
-            actor.start(self._lanes(envs))
+    def memory(self) -> Array | None:
+        memories = (actor.memory() for actor in self.actors)
+        by_env = [m.reshape(-1, self.size * m.shape[1]) for m in memories if m is not None]
+        return np.concatenate(by_env, 1) if by_env else None
 
-    def begin_episode(self, env: int, state: Any = None) -> None:
-        for agent, agent_state in enumerate(state or ()):
-            if agent_state is not None:
-                actor, lane = self._lane(env, agent)
-                actor.begin_episode(lane, agent_state)
-
-    def state_of(self, env: int) -> Any:
-        lanes = (self._lane(env, agent) for agent in range(self.n_agents))
-        return [actor.state_of(lane) for actor, lane in lanes]
-
-    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
+    def draw_noise(self, rng: RandomSource, n: int) -> np.ndarray:
         draws = [actor.draw_noise(rng, n) for actor in self.actors for _ in range(self.size)]
         return np.concatenate(draws, 1)
 
@@ -55,8 +52,8 @@ class TeamActor(Actor):
         n, rows = len(obs), obs.reshape(len(obs), self.n_agents, -1)
         status = rows[:, :, -1]
         for row, agent in np.argwhere(status == NEW).tolist():
-            actor, lane = self._lane(int(envs[row]), agent)
-            actor.begin_episode(lane)
+            slot = envs[row : row + 1] * self.size + agent % self.size
+            self.actors[agent // self.size].begin_episodes(slot)
         # An absent agent's own row may mask every action, so it is shown a present one's.
         shown = np.where(status == ABSENT, status.argmax(1)[:, None], np.arange(self.n_agents))
         rows = rows[np.arange(n)[:, None], shown, :-1]
@@ -68,9 +65,9 @@ class TeamActor(Actor):
             )
             stop = start + self.size * actor.noise_dim
             its_noise = noise[:, start:stop].reshape(n * self.size, actor.noise_dim)
-            chosen, its_infos = actor.act(its_obs, its_noise, self._lanes(envs))
+            chosen, its_infos = actor.act(its_obs, its_noise, self._slots(envs))
             actions.append(chosen.reshape(n, -1))
-            infos[str(index)], start = _mapped(its_infos, self._by_step), stop
+            infos[str(index)], start = map_leaves(self._by_step, its_infos), stop
         return np.concatenate(actions, 1), infos
 
     def _by_step(self, column: np.ndarray) -> np.ndarray:
@@ -79,6 +76,29 @@ class TeamActor(Actor):
     def finish(self, infos: Infos) -> Infos:
         finished = {}
         for index, actor in enumerate(self.actors):
-            flat = _mapped(infos[str(index)], lambda c: c.reshape(-1, *c.shape[2:]))
-            finished[str(index)] = _mapped(actor.finish(flat), self._by_step)
+            flat = map_leaves(lambda c: c.reshape(-1, *c.shape[2:]), infos[str(index)])
+            finished[str(index)] = map_leaves(self._by_step, actor.finish(flat))
         return finished
+
+
+def team_actor(policy: Policy, spec: EnvSpec, agents: Sequence[Any], deterministic: bool) -> Actor:
+    """The actor for a team, from one policy that the agents share or from one for each."""
+    policies = policies_by_agent(policy, agents)
+    for member in policies:
+        if isinstance(member, ActsThroughActor):
+            check_fit("policy", member.env_spec, spec)
+    return TeamActor(
+        [actor_for_policy(each, spec, deterministic) for each in policies], len(agents)
+    )
+
+
+def policies_by_agent(policy: Policy, agents: Sequence[Any]) -> list[Policy]:
+    """A policy for each of the agents, in their order, or one that all of them share."""
+    if not isinstance(policy, PolicyForEachAgent):
+        return [policy]
+    if set(policy.by_agent) != set(agents):
+        raise InputError(
+            f"there are policies for the agents {list(policy.by_agent)}, but the env's are "
+            f"{list(agents)}"
+        )
+    return [policy.by_agent[agent] for agent in agents]

@@ -1,95 +1,180 @@
-"""Acting by a replay of the policy's `forward`, in NumPy.
+"""Acting by a replay of the policy's `forward`, in NumPy."""
 
-A row has the same bits in any batch, and all noise comes from the env's own generator, so these
-actors act the same on any number of workers.
-"""
-
+import pickle
+import secrets
 from collections.abc import Sequence
-from functools import reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any
 
 import numpy as np
 
+from rlkit.arrays import all_finite, concatenate, on_host
 from rlkit.checks import InputError
 from rlkit.envs.masks import check_mask
 from rlkit.envs.spaces import Part
-from rlkit.tracing.graph import Graph
+from rlkit.run.pickling import dumps
+from rlkit.tracing.graph import Graph, Ref
+from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.program import Program
-from rlkit.types import Actor, Infos
-
-_NOISE_DISTRIBUTIONS = {"real": "standard_normal", "categorical": "gumbel", "bernoulli": "logistic"}
+from rlkit.types import Actor, Array, Infos, RandomSource
 
 
-class TracedActor(Actor):
-    """`graph` maps observations, noise and any recurrent state to the actions and to `names`."""
+class DistributionActor(Actor):
+    """Draws from a policy's distribution, as a function of noise from the env's own stream.
 
-    def __init__(
-        self,
-        names: Sequence[str],
-        parts: list[Part],
-        mask: slice | None,
-        graph: Graph,
-        deterministic: bool,
-    ) -> None:
-        self.graph, self.names, self.parts = graph, names, parts
-        self.mask, self.deterministic = mask, deterministic
+    The noise is standard normal in Gaussian columns, Gumbel noise in categorical ones, and logistic
+    in Bernoulli ones. `mask` says where the observations hold an action mask.
+    """
+
+    def __init__(self, parts: list[Part], mask: slice | None, deterministic: bool) -> None:
+        self.parts, self.mask, self.deterministic = parts, mask, deterministic
         self.noise_dim = parts[-1].columns.stop
         self.may_diverge = any(part.kind == "real" for part in parts)
-        self._program: Program | None = None
-        self._n_rows = 0
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_program": None, "_n_rows": 0}
-
-    def refresh(self) -> None:
-        """Take up what the weights are now."""
-        if self._program is not None:
-            self._program.refresh()
-
-    def draw_noise(self, rng: Any, n: int) -> np.ndarray:
-        noise = super().draw_noise(rng, n)
-        if not self.deterministic:
-            for kind, columns in self.parts:
-                draw = getattr(rng, _NOISE_DISTRIBUTIONS[kind])
-                noise[:, columns] = draw(size=(n, columns.stop - columns.start))
-        return noise
-
-    def act(
-        self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray, *state: np.ndarray
-    ) -> tuple[np.ndarray, Infos]:
-        if self.mask is not None:
-            check_mask(obs[:, self.mask], self.parts)
-        n, inputs, program = len(obs), (obs, noise, *state), self._program
-        # As envs finish their episodes, a program for somewhat more rows still serves.
-        if program is None or not n <= self._n_rows < 2 * n:
-            program = Program(self.graph, inputs, self.graph.captured, n_rows=n, by_row=True)
-            self._program, self._n_rows = program, n
-        for index, array in program.inputs:
-            array[:n] = inputs[index]
-        actions, *others = [output[:n].copy() for output in program.run()]
-        return actions, dict(zip(self.names, others, strict=True))
+    def draw_noise(self, rng: RandomSource, n: int) -> np.ndarray:
+        if self.deterministic:
+            return super().draw_noise(rng, n)
+        draws = [_noise(kind, rng, (n, part.stop - part.start)) for kind, part in self.parts]
+        return draws[0] if len(draws) == 1 else np.concatenate(draws, 1)
 
     def finish(self, infos: Infos) -> Infos:
-        return agent_infos(infos, self.parts)
+        """Paths hold the distribution's `mean`, `log_std` and `prob`."""
+        if not all(map(all_finite, infos.values())) and any((x != x).any() for x in infos.values()):
+            raise InputError("the policy gave a distribution whose parameters are nan")
+        finished: Infos = {name: infos[name] for name in ("mean", "log_std") if name in infos}
+        probs, start = [], 0
+        for kind, columns in self.parts if "logits" in infos else ():
+            if kind != "real":
+                stop = start + columns.stop - columns.start
+                probs.append(_probabilities(kind, infos["logits"][:, start:stop]))
+                start = stop
+        return finished | {"prob": concatenate(probs, 1)} if probs else finished
+
+    def check_mask(self, obs: Array) -> None:
+        if self.mask is not None:
+            check_mask(on_host(obs[:, self.mask]), self.parts)
 
 
-def agent_infos(parameters: Infos, parts: list[Part]) -> Infos:
-    """What paths hold of the distributions' parameters: `mean`, `log_std` and `prob`."""
-    if any(np.isnan(values).any() for values in parameters.values()):
-        raise InputError("the policy gave a distribution whose parameters are nan")
-    infos: Infos = {name: parameters[name] for name in ("mean", "log_std") if name in parameters}
-    if "logits" in parameters:
-        discrete = [part for part in parts if part.kind != "real"]
-        ends = np.cumsum([columns.stop - columns.start for _, columns in discrete])
-        pairs = zip(discrete, np.split(parameters["logits"], ends[:-1], 1), strict=False)
-        if probs := [_probabilities(part.kind, logits) for part, logits in pairs]:
-            infos["prob"] = np.concatenate(probs, 1)
-    return infos
+def _noise(kind: str, rng: RandomSource, shape: tuple[int, int]) -> np.ndarray:
+    if kind == "categorical":  # three times as fast as NumPy's own Gumbel draws
+        return -np.log(rng.standard_exponential(shape).astype(np.float32) + 1e-30)
+    return rng.standard_normal(shape) if kind == "real" else rng.logistic(size=shape)
 
 
-def _probabilities(kind: str, logits: np.ndarray) -> np.ndarray:
+def _probabilities(kind: str, logits: Array) -> Array:
+    if not isinstance(logits, np.ndarray):
+        return logits.sigmoid() if kind == "bernoulli" else logits.softmax(1)
     if kind == "bernoulli":
         return 0.5 * np.tanh(0.5 * logits) + 0.5
     columns = np.ascontiguousarray(logits.T)  # NumPy is slow along a short last axis
     weights = np.exp(columns - columns.max(0))
     return np.ascontiguousarray((weights / reduce(np.add, weights)).T)
+
+
+class TracedActor(DistributionActor):
+    """`graph` maps observations, noise and any recurrent state to the actions and to `names`.
+
+    With `by_row`, a row has the same bits in any batch, so single envs act the same on any number
+    of workers. A shard is never divided among workers, and gets the faster matrix products.
+
+    The actor outlives a batch. The graph's captured arrays share the policy's memory, and a worker
+    keeps its copy of the actor and takes new values into it.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        names: Sequence[str],
+        weights: Sequence[Ref],
+        parts: list[Part],
+        mask: slice | None,
+        deterministic: bool,
+        by_row: bool,
+        name: object = None,
+    ) -> None:
+        super().__init__(parts, mask, deterministic)
+        self._graph, self._names, self._weights, self._by_row = graph, names, weights, by_row
+        self._name = secrets.randbits(64) if name is None else name  # tells workers' copies apart
+        self._programs: dict[int, Program] = {}  # by their numbers of rows
+        self._stale: set[int] = set()
+        self._values: list[bytes] = []
+        self._n_rows = 0  # of the program in use
+
+    def refresh(self) -> None:
+        """Take up what the weights are now."""
+        captured = self._graph.captured
+        if (values := list(map(np.ndarray.tobytes, captured.values()))) != self._values:
+            if not all(all_finite(captured[ref]) for ref in self._weights):
+                raise InputError("the policy's weights are nan or infinite: an update has diverged")
+            self._values, self._stale = values, set(self._programs)
+        self._n_rows = 0
+
+    def start(self, envs: np.ndarray, memory: Array | None) -> None:
+        self._n_rows = 0
+
+    def act(
+        self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray, *state: np.ndarray
+    ) -> tuple[np.ndarray, Infos]:
+        if self.mask is not None:
+            self.check_mask(obs)
+        n, inputs = len(obs), (obs, noise, *state)
+        if not n <= self._n_rows < 2 * n:
+            self._choose_program(inputs)
+        for index, array in self._program.inputs:
+            array[:n] = inputs[index]
+        actions, *others = [output[:n].copy() for output in self._program.run()]
+        return actions, dict(zip(self._names, others, strict=True))
+
+    def _choose_program(self, inputs: Sequence[np.ndarray]) -> None:
+        """As envs finish their episodes, a program for half as many rows takes over."""
+        n = len(inputs[0])
+        size = max(n, self._n_rows)
+        while size >= 2 * n:
+            size = (size + 1) // 2
+        if size not in self._programs:
+            if len(self._programs) >= _MAX_PROGRAMS:
+                self._programs.clear()
+            rows = [array[np.arange(size) % n] for array in inputs]
+            self._programs[size] = self._compile(rows)
+        elif size in self._stale:
+            self._programs[size].refresh()
+        self._stale.discard(size)
+        self._program, self._n_rows = self._programs[size], size
+
+    def _compile(self, rows: list[np.ndarray]) -> Program:
+        graph, n = self._graph, len(rows[0])
+        try:
+            return Program(graph, rows, graph.captured, n_rows=n, by_row=self._by_row)
+        except Untraceable:  # a convolution has only the other form
+            return Program(graph, rows, graph.captured, n_rows=n, by_row=True)
+
+    @cached_property
+    def _description(self) -> bytes:
+        """All of the actor but the values of its weights."""
+        graph = self._graph
+        shapes = {ref: (array.shape, array.dtype) for ref, array in graph.captured.items()}
+        settings = self._names, self._weights, self.parts, self.mask, self.deterministic
+        return dumps((graph.nodes, shapes, graph.outputs, (*settings, self._by_row, self._name)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received, (self._description, self._values)
+
+    def take_values(self, values: list[bytes]) -> None:
+        for array, value in zip(self._graph.captured.values(), values, strict=True):
+            array[...] = np.frombuffer(value, array.dtype).reshape(array.shape)
+        self.refresh()
+
+
+_MAX_PROGRAMS = 16
+
+
+def _received(description: bytes, values: list[bytes]) -> TracedActor:
+    (actor := _described(description)).take_values(values)
+    return actor
+
+
+@lru_cache(maxsize=64)
+def _described(description: bytes) -> TracedActor:
+    nodes, shapes, outputs, settings = pickle.loads(description)
+    captured = {ref: np.empty(*shape) for ref, shape in shapes.items()}
+    return TracedActor(Graph(nodes, captured, outputs), *settings)

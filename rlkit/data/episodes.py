@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlkit.arrays import as_array, on_host
+from rlkit.arrays import as_array, map_leaves, on_host
 from rlkit.data.lazy_list import LazyList
 from rlkit.data.paths import PathBatch
 from rlkit.data.teams import agent_columns, first_paths_of_segments, team_totals
@@ -55,6 +55,10 @@ class Episodes(LazyList):
             return self._totals
         nothing: Columns = {key: np.zeros(0, dtype) for key, dtype in _ALWAYS.items()}
         return nothing | {"info_sums": {}} | _columns_of(self)
+
+    def in_env_order(self) -> Self:
+        order = self.totals["env_index"].argsort(kind="stable")
+        return self.from_totals(map_leaves(lambda column: column[order], self.totals))
 
     def _count(self) -> int:
         return len(self._totals["return"])

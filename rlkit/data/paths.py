@@ -34,7 +34,7 @@ class PathBatch(LazyList, PlainData):
     drawn_by: Policy | None = None
     # These three hold the batch for as long as there are no dicts.
     _steps: Columns
-    _lengths: np.ndarray
+    _stops: np.ndarray
     _endings: dict[str, Array]  # the keys of a path that have one value, with a row for each path
 
     @classmethod
@@ -54,7 +54,7 @@ class PathBatch(LazyList, PlainData):
         """
         batch = cls()
         batch._has_dicts, batch._steps = False, steps
-        batch._lengths, batch._endings = lengths, endings
+        batch._stops, batch._endings = lengths.cumsum(), endings
         return batch
 
     @classmethod
@@ -68,7 +68,7 @@ class PathBatch(LazyList, PlainData):
         sizes = [batch.n_steps for batch in batches]
         return cls.from_arrays(
             concatenate_columns([batch._steps for batch in batches], sizes),
-            np.concatenate([batch._lengths for batch in batches]),
+            np.concatenate([batch._host_lengths() for batch in batches]),
             map_leaves(lambda *parts: concatenate(parts), *[batch._endings for batch in batches]),
         )
 
@@ -79,7 +79,7 @@ class PathBatch(LazyList, PlainData):
     @property
     def n_steps(self) -> int:
         """N, the number of steps in all the paths."""
-        return int(self._host_lengths().sum())
+        return int(self.stops[-1]) if self else 0
 
     @property
     def lengths(self) -> Array:
@@ -88,7 +88,7 @@ class PathBatch(LazyList, PlainData):
     @property
     def stops(self) -> np.ndarray:
         """Where each path ends in `steps`, as the stop of a slice, (P,). This is always NumPy's."""
-        return self._host_lengths().cumsum()
+        return np.array(list(map(_length, self)), int).cumsum() if self._has_dicts else self._stops
 
     @property
     def path_index(self) -> Array:
@@ -125,7 +125,7 @@ class PathBatch(LazyList, PlainData):
     def add_steps(self, **columns: Array) -> None:
         """Give every path its part of each array (N, ...), under that keyword."""
         if not self._has_dicts:
-            self._steps = self._steps | {key: self._like_steps(c) for key, c in columns.items()}
+            self._steps = self._steps | map_leaves(self._like_steps, columns)
             return
         parts = _cut(map_leaves(on_host, columns), _slices(self.stops))
         for path, part in zip(self, parts, strict=True):
@@ -141,7 +141,7 @@ class PathBatch(LazyList, PlainData):
             return {key: value for key, value in entries.items() if key not in columns}
 
         if not self._has_dicts:
-            batch = self.from_arrays(kept(self._steps), self._lengths, self._endings)
+            batch = self.from_arrays(kept(self._steps), self._host_lengths(), self._endings)
         else:
             batch = type(self)(map(kept, self))
         batch.add_steps(**{key: new for key, new in columns.items() if new is not None})
@@ -154,7 +154,7 @@ class PathBatch(LazyList, PlainData):
             return [PathBatch(self[part]) for part in parts]
         edges = np.append(0, self.stops)
         steps = _cut(self._steps, [slice(edges[part.start], edges[part.stop]) for part in parts])
-        lengths = [self._lengths[part] for part in parts]
+        lengths = np.split(self._host_lengths(), [part.stop for part in parts])[:-1]
         return list(map(self.from_arrays, steps, lengths, _cut(self._endings, parts)))
 
     def to_plain_data(self) -> dict[str, Any]:
@@ -168,9 +168,9 @@ class PathBatch(LazyList, PlainData):
         return vars(self) | {"drawn_by": None}
 
     def _host_lengths(self) -> np.ndarray:
-        if not self._has_dicts:
-            return self._lengths
-        return np.array(list(map(_length, self)), int)
+        lengths = (stops := self.stops).copy()
+        lengths[1:] -= stops[:-1]
+        return lengths
 
     def _like_steps(self, array: Array) -> Array:
         return array if self._has_dicts else like(self._steps["observations"], array)
@@ -184,7 +184,7 @@ class PathBatch(LazyList, PlainData):
         return as_array(values)
 
     def _count(self) -> int:
-        return len(self._lengths)
+        return len(self._stops)
 
     def _cut(self) -> list[Path]:
         paths = _cut(map_leaves(on_host, self._steps), _slices(self.stops))
@@ -192,7 +192,7 @@ class PathBatch(LazyList, PlainData):
             values = on_host(column) if column.ndim > 1 else column.tolist()
             for path, value in zip(paths, values, strict=True):
                 path[key] = value
-        del self._steps, self._lengths, self._endings
+        del self._steps, self._stops, self._endings
         return paths
 
 

@@ -29,6 +29,15 @@ def centre_and_radius(box: Any) -> tuple[np.ndarray, np.ndarray]:
     return (high + low) / 2, (high - low) / 2
 
 
+def flat_bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and the highest value of each column of a flat vector, each (flat_dim,)."""
+    low, high = np.zeros(space.flat_dim, np.float32), np.ones(space.flat_dim, np.float32)
+    for leaf, columns in space.leaves():
+        if isinstance(leaf, spaces.Box):
+            low[columns], high[columns] = map(np.ravel, finite_bounds(leaf))
+    return low, high
+
+
 def real_ranges(space: Any) -> tuple[np.ndarray, np.ndarray]:
     """Where to explore each real column of a flat action: a centre and a radius, each (n_real,).
 

@@ -152,6 +152,13 @@ class MasksInObservations(VectorWrapper):
         name = next((name for name in MASK_NAMES if name in infos), None)
         masks = infos[name] if name else method() if method else None
         is_given = infos.get(f"_{name}", np.full(self.num_envs, masks is not None))
+        shape = self.num_envs, self._actions.flat_dim
+        if masks is None:
+            return np.ones(shape, np.int8)
+        # Flat masks are read at once. Nested or faulty ones are read row by row.
+        flags = as_array(None if isinstance(masks, Mapping) else masks)
+        if flags.shape == shape and is_numeric(flags) and ((flags == 0) | (flags == 1)).all():
+            return np.where(as_array(is_given)[:, None], flags, 1).astype(np.int8)
         rows = (_row(masks, row) if given else None for row, given in enumerate(is_given))
         return np.array([flat_mask(self._actions, mask) for mask in rows])
 

@@ -1,5 +1,6 @@
-"""The wrapper behind `normalize`."""
+"""`normalize`: mapping actions from [-1, 1] to the env's bounds, where those are finite."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -7,42 +8,66 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
+from rlkit.arrays import like
+from rlkit.envs.batch import BatchWrapper, EnvBatch, Step
 from rlkit.envs.bounds import centre_and_radius, finite_bounds
+from rlkit.envs.spaces import env_actions, flat_space
+from rlkit.types import Array, Unchanging
 
 
-def unit_actions(space: Any) -> tuple[Any, Any]:
-    """The space with its finite bounds at -1 and 1, and the map from there to `space`."""
+def unit_space(space: gymnasium.Space) -> gymnasium.Space:
+    """The space with its finite bounds at -1 and 1."""
     if isinstance(space, spaces.Dict):
-        members = {key: unit_actions(member) for key, member in space.items()}
-        unit = spaces.Dict([(key, member) for key, (member, _) in members.items()])
-        return unit, lambda action: {key: to(action[key]) for key, (_, to) in members.items()}
+        return spaces.Dict([(key, unit_space(member)) for key, member in space.items()])
     if isinstance(space, spaces.Tuple):
-        units, maps = zip(*map(unit_actions, space), strict=True)
-        return spaces.Tuple(units), lambda action: tuple(
-            to(item) for to, item in zip(maps, action, strict=True)
-        )
+        return spaces.Tuple(map(unit_space, space))
     if not isinstance(space, spaces.Box):
-        return space, lambda action: action
-
+        return space
     low, high = finite_bounds(space)
-    bounded, (centre, radius) = np.isfinite(low) & np.isfinite(high), centre_and_radius(space)
-    whole = space.low.dtype.kind != "f"
+    bounded = np.isfinite(low) & np.isfinite(high)
+    low, high = np.where(bounded, -1.0, low), np.where(bounded, 1.0, high)
+    return spaces.Box(low.astype(np.float32), high.astype(np.float32))
 
-    def scale(action: Any) -> np.ndarray:
-        scaled = centre + np.asarray(action) * radius
-        scaled = np.clip(np.rint(scaled) if whole else scaled, space.low, space.high)
-        return np.asarray(scaled, space.dtype)
 
-    unit_low = np.where(bounded, -1.0, low).astype(np.float32)
-    unit_high = np.where(bounded, 1.0, high).astype(np.float32)
-    return spaces.Box(unit_low, unit_high), scale
+class ActionScale(Unchanging):
+    """The map from `unit_space(space)` to `space`. Called on one action, it gives the env's."""
+
+    def __init__(self, space: gymnasium.Space) -> None:
+        self._unit, self._space = flat_space(unit_space(space)), flat_space(space)
+        self._centre, self._radius = np.zeros(self._space.flat_dim), np.ones(self._space.flat_dim)
+        for leaf, columns in self._space.leaves():
+            if isinstance(leaf, spaces.Box):
+                self._centre[columns], self._radius[columns] = map(
+                    np.ravel, centre_and_radius(leaf)
+                )
+
+    def of_rows(self, flats: Array) -> Array:
+        """Flat actions (n, action_dim) in the env's units, in float64 and not yet clipped."""
+        return like(flats, self._centre) + flats * like(flats, self._radius)
+
+    def __call__(self, action: Any) -> Any:
+        return env_actions(self._space, self.of_rows(self._unit.flatten_n([action])))[0]
 
 
 class NormalizedActions(gymnasium.ActionWrapper, RecordConstructorArgs):
+    """Applies the scale around a gymnasium env."""
+
     def __init__(self, env: gymnasium.Env) -> None:
         RecordConstructorArgs.__init__(self)
         super().__init__(env)
-        self.action_space, self._scale = unit_actions(env.action_space)
+        self.action_space = unit_space(env.action_space)
+        self._scale: Callable[[Any], Any] = ActionScale(env.action_space)
 
     def action(self, action: Any) -> Any:
         return self._scale(action)
+
+
+class ScaledActions(BatchWrapper):
+    """Applies the scale around a batch."""
+
+    def __init__(self, inner: EnvBatch) -> None:
+        super().__init__(inner)
+        self._scale = ActionScale(inner.spec.action_space)
+
+    def step(self, rows: np.ndarray, actions: Array) -> Step:
+        return self.inner.step(rows, self._scale.of_rows(actions))

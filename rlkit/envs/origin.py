@@ -11,6 +11,7 @@ from gymnasium.wrappers import PassiveEnvChecker
 from rlkit.checks import InputError
 from rlkit.envs.adapters.team import Team, is_multi_agent, team_of
 from rlkit.envs.atari import preprocessed
+from rlkit.envs.batch import EnvBatch
 from rlkit.envs.copies import building, close_env, is_kept_by
 from rlkit.envs.generators import attribute_holders
 from rlkit.envs.masked import (
@@ -45,7 +46,7 @@ class Origin:
 
     @property
     def is_vector_instance(self) -> bool:
-        return isinstance(self.source, VectorEnv)
+        return isinstance(self.source, VectorEnv | EnvBatch)
 
 
 def build_env(origin: Origin, only_to_look: bool = False) -> Any:
@@ -60,7 +61,7 @@ def build_env(origin: Origin, only_to_look: bool = False) -> Any:
     env = env.build() if isinstance(getattr(env, "origin", None), Origin) else env  # a recipe
     if not is_instance(env):
         raise InputError(f"the env function must return an env, but it returned {env!r}")
-    if isinstance(env, VectorEnv):
+    if isinstance(env, VectorEnv | EnvBatch):
         raise InputError("make_env takes one env, not a vector env; use make_vec_env")
     if origin.atari:
         env = preprocessed(env, origin.kwargs.get("max_episode_steps"))

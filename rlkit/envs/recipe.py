@@ -13,6 +13,7 @@ from gymnasium.wrappers import FrameStackObservation
 from rlkit.checks import InputError, check_int, check_limit, import_extra
 from rlkit.envs.adapters.team import ParallelId, Team, is_multi_agent, team_of
 from rlkit.envs.atari import FRAMES_SHAPE, is_atari, is_atari_id
+from rlkit.envs.batch import EnvBatch
 from rlkit.envs.description import describe_env
 from rlkit.envs.learned import Learned, Learners, normalizers_of
 from rlkit.envs.masked import (
@@ -20,7 +21,7 @@ from rlkit.envs.masked import (
     mask_method,
     masked_space,
 )
-from rlkit.envs.normalized import NormalizedActions, unit_actions
+from rlkit.envs.normalized import NormalizedActions, unit_space
 from rlkit.envs.origin import Origin, build_env, probe
 from rlkit.envs.reading import ReadAs
 from rlkit.envs.rewards import check_metric
@@ -37,10 +38,10 @@ from rlkit.envs.spec import (
 from rlkit.envs.states import States, states_of
 from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.values import BadValue, check_step, read_reset
-from rlkit.envs.vector import autoreset_mode_of, vector_layers, vector_spec
+from rlkit.envs.vector import starts_with_tensors, vector_layers, vector_spec
 from rlkit.envs.wrappers import check_wrappers
 from rlkit.run.stored_pickles import dump_stored
-from rlkit.types import PlainData, Summarized, Unchanging
+from rlkit.types import PlainData, PolicyForEachAgent, Summarized, Unchanging
 
 _WRAPPING = frozenset({"normalized", "masked", "reward_metric", "read_as"})
 
@@ -103,7 +104,15 @@ class EnvRecipe(Unchanging, Summarized, PlainData):
     @cached_property
     def _states(self) -> States:
         with probe(self.origin, only_to_look=False) as env:
-            return states_of(env, self)
+            return states_of(env, self.origin.name, self.spec, len(self.agents))
+
+    @cached_property
+    def returns_tensors(self) -> bool:
+        """Whether the observations of a vector env are tensors. To see that, a copy is reset."""
+        if not self.origin.n_shards:
+            return False
+        with probe(self.origin, only_to_look=False) as env:
+            return starts_with_tensors(env)
 
     @property
     def observation_space(self) -> Any:
@@ -197,12 +206,14 @@ def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
         spec = with_spaces(spec, seen, spec.action_space)
     if origin.normalized > recipe.origin.normalized:
         raw = spec.action_space
-        spec = with_spaces(spec, spec.observation_space, unit_actions(raw)[0])
+        spec = with_spaces(spec, spec.observation_space, unit_space(raw))
         spec.set_raw_action_space(raw)
     read_as = None if origin.episodes_per_trial else origin.read_as  # `RL2Env` has applied it
     probed = replace(recipe, spec=with_read_as(spec, read_as), origin=origin)
     for name in ("_has_mask_method", "_may_stack_frames", "_description", "normalizer_names"):
         vars(probed)[name] = getattr(recipe, name)
+    if "returns_tensors" in vars(recipe):
+        vars(probed)["returns_tensors"] = recipe.returns_tensors
     vars(probed)["learned_by_wrappers"] = learned
     return probed
 
@@ -214,7 +225,6 @@ def _inspected(origin: Origin) -> EnvRecipe:
     with probe(origin) as env:
         found = vector_layers(env) if origin.n_shards else layers(env)
         if origin.n_shards:
-            autoreset_mode_of(env)  # to refuse an unknown one early
             recipe = EnvRecipe(vector_spec(env), origin)
         elif team := team_of(env):
             recipe = EnvRecipe(team.agent_spec, origin, team.agents)
@@ -229,6 +239,8 @@ def _inspected(origin: Origin) -> EnvRecipe:
         vars(recipe)["_may_stack_frames"] = FrameStackObservation in map(type, found)
         vars(recipe)["normalizer_names"] = tuple(name for name, *_ in normalizers_of(env))
         vars(recipe)["_description"] = describe_env(env)
+        if origin.n_shards and not origin.is_vector_instance:
+            vars(recipe)["returns_tensors"] = starts_with_tensors(env)
         return recipe
 
 
@@ -246,7 +258,7 @@ def _unprobed(env: Any) -> EnvRecipe:
         name = getattr(env, "__name__", type(env).__name__)
     else:
         raise InputError(not_an_env(env))
-    origin = Origin(name, env, n_shards=int(isinstance(env, VectorEnv)))
+    origin = Origin(name, env, n_shards=int(isinstance(env, VectorEnv | EnvBatch)))
     return EnvRecipe(None, origin, is_inspected=False)  # type: ignore[arg-type]
 
 
@@ -393,7 +405,9 @@ def in_trials(recipe: EnvRecipe, episodes_per_trial: int) -> EnvRecipe:
 def env_for(policy: Any, env: Any) -> EnvRecipe:
     """The env's recipe, with what the policy was built for: trials, an action mask, or for an id,
     `make_atari`."""
-    member = next(iter(getattr(policy, "by_agent", {}).values()), policy)
+    member = (
+        next(iter(policy.by_agent.values())) if isinstance(policy, PolicyForEachAgent) else policy
+    )
     spec = getattr(member, "env_spec", None)
     if not isinstance(spec, EnvSpec):
         return make_env(env)
@@ -414,7 +428,7 @@ def env_for(policy: Any, env: Any) -> EnvRecipe:
 def as_spec(env: Any) -> EnvSpec:
     if isinstance(env, EnvSpec):
         spec = env
-    elif is_instance(env) and not isinstance(env, VectorEnv):
+    elif is_instance(env) and not isinstance(env, VectorEnv | EnvBatch):
         spec = Team(env).agent_spec if is_multi_agent(env) else spec_of(env)
         spec = with_state_finder(spec, lambda: make_env(env).find_states().space)
     else:

@@ -1,6 +1,7 @@
 """`reward_metric`: one number from a team's returns, or from a vector reward."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -9,32 +10,42 @@ from gymnasium.utils import RecordConstructorArgs
 
 from rlkit.arrays import as_array, is_numeric
 from rlkit.checks import InputError, check_choice
+from rlkit.envs.adapters.infos import read_reports
+from rlkit.envs.adapters.vector_values import read_rewards
+from rlkit.envs.batch import BatchWrapper, EnvBatch, Step
 from rlkit.envs.values import BadValue, check_step, one_number, read_info, shown
+from rlkit.types import Array
 
+# The name of a statistic, a function from a vector to a number, or None for the default.
+RewardMetric = str | Callable[[np.ndarray], float] | None
 _NAMED: dict[str, Any] = {"mean": np.mean, "sum": np.sum, "min": np.min, "max": np.max}
 
 
-def check_metric(metric: Any) -> Any:
+def check_metric(metric: Any) -> RewardMetric:
     return metric if callable(metric) else check_choice("reward_metric", metric, _NAMED)
 
 
-def reduce_rewards(metric: Any, vector: np.ndarray) -> float:
-    value = (metric if callable(metric) else _NAMED[metric or "mean"])(vector.copy())
+def reduce_rewards(metric: RewardMetric, vectors: np.ndarray) -> np.ndarray:
+    """One number for each row of `vectors`, (n, k). A user's function is called on each row."""
+    if not callable(metric):
+        return _NAMED[metric or "mean"](vectors.reshape(len(vectors), -1), axis=1)
+    return np.array([_one_reward(metric(vector.copy())) for vector in vectors])
+
+
+def _one_reward(value: Any) -> float:
     if (number := one_number(value)) is None:
         raise InputError(f"reward_metric must return one number, not {value!r}")
     return number
 
 
-def team_return(metric: Any, returns: np.ndarray) -> float:
+def team_return(metric: RewardMetric, returns: np.ndarray) -> float:
     """`returns` has an entry for each agent, which is nan if the agent took no part."""
     is_absent = np.isnan(returns)
-    if not is_absent.any():
-        return reduce_rewards(metric, returns)
-    if not callable(metric):
-        return reduce_rewards(metric, returns[~is_absent])
+    if not (callable(metric) and is_absent.any()):
+        return float(reduce_rewards(metric, returns[None, ~is_absent])[0])
     # A function may pick agents by their places, so these are kept.
     result = np.ma.filled(metric(np.ma.masked_invalid(returns)), np.nan)
-    if math.isnan(number := reduce_rewards(lambda _: result, returns)):
+    if math.isnan(number := _one_reward(result)):
         raise InputError(
             "reward_metric gave nan for an episode in which some agents took no part. Their "
             "returns are masked in the array that it gets, and returns.filled(0) makes them 0"
@@ -43,7 +54,9 @@ def team_return(metric: Any, returns: np.ndarray) -> float:
 
 
 class ReducedReward(gymnasium.Wrapper, RecordConstructorArgs):
-    def __init__(self, env: Any, metric: Any) -> None:
+    """Applies the metric around a gymnasium env."""
+
+    def __init__(self, env: Any, metric: RewardMetric) -> None:
         RecordConstructorArgs.__init__(self, metric=metric, _disable_deepcopy=True)
         super().__init__(env)
         self._metric = metric
@@ -54,4 +67,20 @@ class ReducedReward(gymnasium.Wrapper, RecordConstructorArgs):
             raise BadValue("reward", f"{shown(reward)} is not a vector of numbers")
         vector = np.array(array, float, ndmin=1)
         info = {**read_info(info), "reward_vector": vector}
-        return observation, reduce_rewards(self._metric, vector), terminated, truncated, info
+        reward = float(reduce_rewards(self._metric, vector[None])[0])
+        return observation, reward, terminated, truncated, info
+
+
+class ReducedRewards(BatchWrapper):
+    """Applies the metric around a batch, whose rewards are (n, k)."""
+
+    def __init__(self, inner: EnvBatch, metric: RewardMetric) -> None:
+        super().__init__(inner)
+        self._metric = metric
+
+    def step(self, rows: np.ndarray, actions: Array) -> Step:
+        step = self.inner.step(rows, actions)
+        vectors = step.rewards[:, None] if step.rewards.ndim == 1 else step.rewards
+        infos = step.infos | read_reports({"reward_vector": vectors}, len(rows))
+        rewards = read_rewards(reduce_rewards(self._metric, vectors), len(rows))
+        return step._replace(rewards=rewards, infos=infos)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from rlkit.arrays import as_array, is_numeric
+from rlkit import arrays
+from rlkit.arrays import as_array, astype, concatenate, is_numeric, like
 from rlkit.checks import InputError, check_limit
 from rlkit.envs.values import shown
 from rlkit.logger.text import warn
-from rlkit.types import Unchanging
+from rlkit.types import Array, Unchanging
 
 _CONTAINERS = (dict, tuple, list)
 
@@ -69,7 +70,15 @@ class FlatSpace(Unchanging):
     def write_flat(self, flat: np.ndarray, value: Any) -> None:
         raise NotImplementedError
 
-    def to_values(self, flats: np.ndarray, clip: bool) -> Any:
+    def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
+        """A new array (n, flat_dim), from n values whose entries are the rows of a numeric array.
+
+        It is None if some value does not fit, and `write_flat` then says why.
+        """
+        raise NotImplementedError
+
+    def to_values(self, flats: Array, clip: bool) -> Any:
+        """The values of flat rows (n, flat_dim), which `clip` brings within the bounds."""
         raise NotImplementedError
 
     def split_tensor(self, tensor: Any) -> Any:
@@ -103,6 +112,20 @@ def _array(value: Any, space: Any) -> np.ndarray:
     return array.ravel()
 
 
+def _are_below(values: np.ndarray, limits: np.ndarray | int) -> bool:
+    """Whether all are whole numbers from 0 to just below their limits."""
+    return bool(((values >= 0) & (values < limits) & (np.floor(values) == values)).all())
+
+
+def _one_hots(indices: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
+    """The one-hot vectors of `indices` (n, k) side by side, or None if one is out of range."""
+    if not _are_below(indices, sizes):
+        return None
+    flats = np.zeros((len(indices), sizes.sum()), np.float32)
+    np.put_along_axis(flats, indices.astype(int) + (sizes.cumsum() - sizes), 1, axis=1)
+    return flats
+
+
 class Box(FlatSpace, spaces.Box):
     def _prepare(self) -> None:
         self.flat_dim = math.prod(self.shape)
@@ -120,13 +143,16 @@ class Box(FlatSpace, spaces.Box):
                 raise InputError(f"the value {values[is_byte.argmin()]} does not fit {self}")
         flat[:] = values
 
-    def to_values(self, flats: np.ndarray, clip: bool) -> Any:
-        values = flats.reshape(len(flats), *self.shape)
-        if self.low.dtype.kind != "f" and values.dtype.kind == "f":
-            values = np.rint(values)
-        if clip:
-            values = np.minimum(np.maximum(values, self.low), self.high)
-        return values.astype(self.dtype)
+    def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
+        needs_bytes = self.flat_dtype is np.uint8 and values.dtype != np.uint8
+        return (
+            None if needs_bytes and not _are_below(values, 256) else values.astype(self.flat_dtype)
+        )
+
+    def to_values(self, flats: Array, clip: bool) -> Any:
+        values = flats.reshape(len(flats), *self._shape)
+        values = values if self.low.dtype.kind == "f" else values.round()
+        return astype(arrays.clip(values, self.low, self.high) if clip else values, self.dtype)
 
     def split_tensor(self, tensor: Any) -> Any:
         return tensor.reshape(*tensor.shape[:-1], *self.shape)
@@ -146,9 +172,11 @@ class Discrete(FlatSpace, spaces.Discrete):
         flat[:] = 0
         flat[int(number) - self._first] = 1
 
-    def to_values(self, flats: np.ndarray, clip: bool) -> Any:
-        values = flats.argmax(1) + self._first if self._first else flats.argmax(1)
-        return values.astype(self.dtype, copy=False)
+    def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
+        return _one_hots(values - np.int64(self._first), np.array([self.flat_dim]))
+
+    def to_values(self, flats: Array, clip: bool) -> Any:
+        return astype(flats.argmax(1) + self._first if self._first else flats.argmax(1), self.dtype)
 
     def kind_and_sizes(self) -> tuple[str, list[int]]:
         return "categorical", [self.flat_dim]
@@ -167,9 +195,16 @@ class MultiDiscrete(FlatSpace, spaces.MultiDiscrete):
         flat[:] = 0
         flat[self._offsets + indices.astype(int)] = 1
 
-    def to_values(self, flats: np.ndarray, clip: bool) -> Any:
-        indices = np.stack([flats[:, columns].argmax(1) for columns in self._columns], 1)
-        return (indices.reshape(len(flats), *self.shape) + self.start).astype(self.dtype)
+    def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
+        return _one_hots(values - self.start.ravel().astype(int), self.nvec.ravel().astype(int))
+
+    def to_values(self, flats: Array, clip: bool) -> Any:
+        indices = concatenate(
+            [flats[:, columns].argmax(1)[:, None] for columns in self._columns], 1
+        )
+        return astype(
+            indices.reshape(len(flats), *self.shape) + like(flats, self.start), self.dtype
+        )
 
     def kind_and_sizes(self) -> tuple[str, list[int]]:
         return "categorical", self.nvec.ravel().tolist()
@@ -185,8 +220,11 @@ class MultiBinary(FlatSpace, spaces.MultiBinary):
             raise InputError(f"the value {as_array(value).tolist()} does not fit {self}")
         flat[:] = flags
 
-    def to_values(self, flats: np.ndarray, clip: bool) -> Any:
-        return (flats > 0.5).reshape(len(flats), *self.shape).astype(self.dtype)
+    def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
+        return values.astype(self.flat_dtype) if _are_below(values, 2) else None
+
+    def to_values(self, flats: Array, clip: bool) -> Any:
+        return astype((flats > 0.5).reshape(len(flats), *self.shape), self.dtype)
 
     def split_tensor(self, tensor: Any) -> Any:
         return tensor.reshape(*tensor.shape[:-1], *self.shape)
@@ -242,14 +280,14 @@ def _flat_member(key: Any, space: Any) -> Any:
         raise InputError(f"in entry {key!r}, {error}") from None
 
 
-class _Nested(FlatSpace):
-    """Its members lie side by side, in the space's order."""
+class NestedSpace(FlatSpace):
+    """A Dict or a Tuple. `members` has the key, the space and the flat columns of each member."""
 
     def _lay_out(self, members: dict[Any, FlatSpace]) -> None:
         if not members:
             raise InputError("an empty Dict or Tuple space cannot be flattened")
         columns = _slices([member.flat_dim for member in members.values()])
-        self._members = list(zip(members, members.values(), columns, strict=True))
+        self.members = list(zip(members, members.values(), columns, strict=True))
         self.flat_dim = columns[-1].stop
         if all(member.flat_dtype is np.uint8 for member in members.values()):
             self.flat_dtype = np.uint8
@@ -258,12 +296,12 @@ class _Nested(FlatSpace):
         raise NotImplementedError
 
     def write_flat(self, flat: np.ndarray, value: Any) -> None:
-        if isinstance(value, _CONTAINERS) and len(value) > len(self._members):
+        if isinstance(value, _CONTAINERS) and len(value) > len(self.members):
             keys = value if isinstance(value, dict) else range(len(value))
-            known = [key for key, _, _ in self._members]
+            known = [key for key, _, _ in self.members]
             extra = [key for key in keys if key not in known]
             warn(f"the entries {shown(extra)} are left out, because their space has only {known}")
-        for key, member, columns in self._members:
+        for key, member, columns in self.members:
             if not member.flat_dim:
                 continue
             try:
@@ -276,22 +314,20 @@ class _Nested(FlatSpace):
                 raise InputError(f"in entry {key!r}, {error}") from None
 
     def to_values(self, flats: np.ndarray, clip: bool) -> Any:
-        members = [
-            member.to_values(flats[:, columns], clip) for _, member, columns in self._members
-        ]
+        members = [member.to_values(flats[:, columns], clip) for _, member, columns in self.members]
         return [self._join(values) for values in zip(*members, strict=True)]
 
     def split_tensor(self, tensor: Any) -> Any:
         return self._join(
-            part.split_tensor(tensor[..., columns]) for _, part, columns in self._members
+            part.split_tensor(tensor[..., columns]) for _, part, columns in self.members
         )
 
     def leaves(self, start: int = 0) -> Iterator[tuple[Any, slice]]:
-        for _, member, columns in self._members:
+        for _, member, columns in self.members:
             yield from member.leaves(start + columns.start)
 
 
-class Dict(_Nested, spaces.Dict):
+class Dict(NestedSpace, spaces.Dict):
     def _prepare(self) -> None:
         self.spaces = {key: _flat_member(key, member) for key, member in self.spaces.items()}
         self._lay_out(self.spaces)  # type: ignore[arg-type]
@@ -300,7 +336,7 @@ class Dict(_Nested, spaces.Dict):
         return dict(zip(self.spaces, values, strict=True))
 
 
-class Tuple(_Nested, spaces.Tuple):
+class Tuple(NestedSpace, spaces.Tuple):
     def _prepare(self) -> None:
         self.spaces = tuple(_flat_member(*pair) for pair in enumerate(self.spaces))
         self._lay_out(dict(enumerate(self.spaces)))  # type: ignore[arg-type]
@@ -323,6 +359,15 @@ def flat_space(space: Any) -> Any:
         f"the space {space!r} cannot be flattened; rlkit takes gymnasium's Box, Discrete, "
         "MultiDiscrete and MultiBinary, and Dict and Tuple spaces of them"
     )
+
+
+def flat_box(space: FlatSpace) -> FlatSpace:
+    """The space of the flat vectors themselves."""
+    if space.flat_dtype is np.uint8:
+        box = flat_space(spaces.Box(0, 255, (space.flat_dim,), np.uint8))
+        box.flat_dtype = np.uint8
+        return box
+    return flat_space(spaces.Box(-np.inf, np.inf, (space.flat_dim,)))
 
 
 def env_actions(space: Any, flats: np.ndarray) -> Any:

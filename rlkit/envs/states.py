@@ -1,21 +1,23 @@
 """An env's `state()`: what a critic may know beyond the observation."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rlkit.arrays import as_array
 from rlkit.checks import InputError
-from rlkit.envs.adapters.vector_values import rows_of
-from rlkit.envs.spaces import flat_space
-from rlkit.envs.spec import env_method
-from rlkit.envs.vector import autoreset_mode_of, holds_single_envs, layer_with, vector_layers
+from rlkit.envs.adapters.vector_values import flat_observations, rows_of
+from rlkit.envs.batch import EnvBatch
+from rlkit.envs.spaces import FlatSpace, flat_space
+from rlkit.envs.spec import EnvSpec, env_method
+from rlkit.envs.values import BadValue, write_observation
+from rlkit.envs.vector import autoreset_mode_of, layer_with, row_states, rows_have, vector_layers
+from rlkit.types import Array
 
-if TYPE_CHECKING:
-    from rlkit.envs.recipe import EnvRecipe
+_FIRST = np.array([0])
 
 
 class States(NamedTuple):
@@ -25,17 +27,21 @@ class States(NamedTuple):
     are_joined: bool = False
 
 
-def states_of(env: Any, recipe: "EnvRecipe") -> States:
-    """`env` is a copy of the recipe's, which this resets to see a state."""
-    env.reset(seed=0)
-    space = _space_of_rows(env) if recipe.origin.n_shards else _space_of(env)
+def states_of(env: Any, name: str, spec: EnvSpec, n_agents: int) -> States:
+    """Find the space of an env's states. `env` is a copy, which this resets to see one."""
+    if isinstance(env, EnvBatch):
+        env.reset(np.arange(env.num_envs), 0, None)
+        space = None if (state := env.states(_FIRST)) is None else _space_for(state[0], None)
+    else:
+        env.reset(seed=0)
+        space = _space_of_rows(env) if isinstance(env, VectorEnv) else _space_of(env)
     if space is not None:
         return States(space)
-    if recipe.agents:
-        joined = spaces.Tuple([recipe.observation_space] * len(recipe.agents))
+    if n_agents:
+        joined = spaces.Tuple([spec.observation_space] * n_agents)
         return States(flat_space(joined), are_joined=True)
     raise InputError(
-        f"inputs='states' needs an env with a state() method, and {recipe.origin.name} has none. "
+        f"inputs='states' needs an env with a state() method, and {name} has none. "
         "To show a baseline entries of a Dict observation that the policy does not see, give each "
         "its own observation_keys"
     )
@@ -51,7 +57,7 @@ def _space_of(env: Any) -> Any:
 
 
 def _space_of_rows(env: Any) -> Any:
-    if (read := _row_reader(env)) is None:
+    if (states := row_states(env, _FIRST)) is None:
         return None
     if autoreset_mode_of(env) is AutoresetMode.SAME_STEP:
         raise InputError(
@@ -59,9 +65,11 @@ def _space_of_rows(env: Any) -> Any:
             "which a critic needs past a time limit; use NEXT_STEP or DISABLED"
         )
     declared = getattr(layer_with(env, "single_state_space"), "single_state_space", None)
-    if holds_single_envs(base := vector_layers(env)[-1]) and _rows_have(base, "state_space"):
+    if rows_have(base := vector_layers(env)[-1], "state_space"):
         declared = declared or base.get_attr("state_space")[0]
-    return _space_for(read([0])[0], declared)
+    return _space_for(
+        next(states) if isinstance(states, Iterator) else rows_of(states, 0), declared
+    )
 
 
 def _space_for(state: Any, declared: Any) -> Any:
@@ -81,45 +89,20 @@ def _space_for(state: Any, declared: Any) -> Any:
     return flat_space(spaces.Box(-np.inf, np.inf, array.shape))
 
 
-def _rows_have(base: Any, name: str) -> bool:
-    return all(base.call("has_wrapper_attr", name))
-
-
-def _row_reader(env: Any) -> Callable[[Sequence[int]], list[Any]] | None:
-    """A function from rows of a vector env to their states; None if it has no `state()`."""
-    method, base = getattr(layer_with(env, "state"), "state", None), vector_layers(env)[-1]
-    if callable(method):
-        return lambda rows: [rows_of(batch, row) for batch in [method()] for row in rows]
-    if not (holds_single_envs(base) and _rows_have(base, "state")):
-        return None
-    if isinstance(base, SyncVectorEnv) and not callable(env_method(base.envs[0], "state")):
-        return None
-    return lambda rows: [each[row] for each in [base.call("state")] for row in rows]
-
-
-class StateReader:
-    """Gives the flat states (len(rows), state_dim) of some rows of a batch of envs.
-
-    `envs` is a list of single envs, or a vector env. `describe(row)` names a row, for an error.
-    """
-
-    def __init__(self, envs: Any, space: Any, describe: Callable[[int], str]) -> None:
-        self._space, self._describe = space, describe
-        self._read: Any
-        if isinstance(envs, list):
-            methods = [env_method(env, "state") for env in envs]
-            self._read = lambda rows: (methods[row]() for row in rows)  # they may share a buffer
-        else:
-            self._read = _row_reader(envs)
-
-    def __call__(self, rows: Sequence[int]) -> np.ndarray:
-        flats = np.empty((len(rows), self._space.flat_dim), self._space.flat_dtype)
-        for row, flat, state in zip(rows, flats, self._read(rows), strict=True):
-            try:
-                self._space.write_flat(flat, state)
-            except (TypeError, ValueError) as error:
-                raise InputError(f"bad state() from {self._describe(row)}: {error}") from None
-        if not (is_finite := np.isfinite(flats).all(1)).all():
-            where = self._describe(rows[int(is_finite.argmin())])
-            raise InputError(f"bad state() from {where}: it holds a nan or an infinite number")
-        return flats
+def read_states(
+    batch: EnvBatch, rows: np.ndarray, space: FlatSpace, describe: Callable[[int], str]
+) -> Array:
+    """The flat states of some rows, (len(rows), state_dim). `describe(row)` names one."""
+    if (states := batch.states(rows)) is None:
+        raise InputError("the env has no state()")
+    flats: np.ndarray = np.empty((len(rows), space.flat_dim), space.flat_dtype)
+    place = 0
+    try:
+        if not isinstance(states, Iterator):
+            return flat_observations(space, states, len(rows))
+        for place, state in enumerate(states):
+            write_observation(space, flats[place], state)
+    except BadValue as error:
+        where = describe(rows[place if error.row is None else error.row])
+        raise InputError(f"bad state() from {where}: {error.cause}") from None
+    return flats

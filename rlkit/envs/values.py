@@ -20,14 +20,17 @@ _SEQUENCES = tuple, list
 
 
 class BadValue(InputError):
-    """A value that has no clear meaning. The code that knows the env and the step adds them."""
+    """A value that has no clear meaning. The code that knows the env and the step adds them.
 
-    def __init__(self, what: str, cause: str) -> None:
+    In a batch of values, `row` is the one at fault, if it is only one.
+    """
+
+    def __init__(self, what: str, cause: str, row: int | None = None) -> None:
         super().__init__(f"bad {what}: {cause}")
-        self.what, self.cause = what, cause
+        self.what, self.cause, self.row = what, cause, row
 
-    def __reduce__(self) -> Any:
-        return type(self), (self.what, self.cause)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.what, self.cause, self.row)
 
     def for_agent(self, agent: Any) -> Self:
         return type(self)(f"{self.what} for {agent}", self.cause)

@@ -1,18 +1,23 @@
 """Making gymnasium's vector envs, and finding out how they behave."""
 
 import inspect
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from itertools import pairwise
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
 
+from rlkit.arrays import is_tensor, map_leaves
 from rlkit.checks import InputError, check_optional_int
+from rlkit.envs.adapters.vector_values import rows_of
+from rlkit.envs.batch import EnvBatch
 from rlkit.envs.registry import creator_of
-from rlkit.envs.spec import EPISODES_PER_TRIAL, EnvSpec, spec_of
+from rlkit.envs.spec import EPISODES_PER_TRIAL, EnvSpec, env_method, spec_of
 from rlkit.run.trust import refuse_untrusted
 
 
@@ -58,8 +63,22 @@ def holds_single_envs(base: Any) -> bool:
     return isinstance(base, SyncVectorEnv | AsyncVectorEnv)
 
 
+def rows_have(base: Any, name: str) -> bool:
+    return holds_single_envs(base) and all(base.call("has_wrapper_attr", name))
+
+
+def row_states(env: Any, rows: np.ndarray) -> Any:
+    """The `state()` of these rows, as a batch or an iterator. None if there is no such method."""
+    method, base = getattr(layer_with(env, "state"), "state", None), vector_layers(env)[-1]
+    if callable(method):
+        return rows_of(method(), rows)
+    if isinstance(base, SyncVectorEnv) and not callable(env_method(base.envs[0], "state")):
+        return None
+    return iter(map(base.call("state").__getitem__, rows)) if rows_have(base, "state") else None
+
+
 def parameters_of_source(source: Any) -> Mapping[str, inspect.Parameter]:
-    if isinstance(source, VectorEnv):
+    if isinstance(source, VectorEnv | EnvBatch):
         return {}
     if isinstance(source, Registration):
         source = creator_of(source.vector_entry_point)
@@ -68,10 +87,10 @@ def parameters_of_source(source: Any) -> Mapping[str, inspect.Parameter]:
     return {}
 
 
-def build_vector_env(source: Any, kwargs: dict[str, Any], num_envs: int, seed: int) -> VectorEnv:
-    """`source` is gymnasium's registration, a function of `num_envs`, or a vector env."""
+def build_vector_env(source: Any, kwargs: dict[str, Any], num_envs: int, seed: int) -> Any:
+    """A vector env or an `EnvBatch`, from a registration, a function of `num_envs`, or itself."""
     refuse_untrusted(kwargs)
-    if isinstance(source, VectorEnv):
+    if isinstance(source, VectorEnv | EnvBatch):
         return source
     parameters = parameters_of_source(source)
     if "seed" in parameters:
@@ -90,10 +109,10 @@ def build_vector_env(source: Any, kwargs: dict[str, Any], num_envs: int, seed: i
         env = source(num_envs, **kwargs)
     else:
         env = source(num_envs=num_envs, **kwargs)
-    if not isinstance(env, VectorEnv):
+    if not isinstance(env, VectorEnv | EnvBatch):
         raise InputError(
-            f"the function must return a gymnasium.vector.VectorEnv, not a {type(env).__name__}; "
-            "for an ordinary env, use make_env"
+            f"the function must return a gymnasium.vector.VectorEnv or an EnvBatch, not a "
+            f"{type(env).__name__}; for an ordinary env, use make_env"
         )
     if not hasattr(env, "num_envs"):
         raise InputError(f"the vector env {type(env).__name__} must set its attribute num_envs")
@@ -136,8 +155,23 @@ def autoreset_mode_of(env: Any) -> AutoresetMode:
     )
 
 
+def starts_with_tensors(env: Any) -> bool:
+    """Reset the env, and tell whether any part of its observations is a tensor."""
+    leaves: list[Any] = []
+    # An env may need a task or options first. It is then sampled with the policy on the host.
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        if isinstance(env, EnvBatch):
+            leaves.append(env.reset(np.arange(env.num_envs), 0, None))
+        else:
+            map_leaves(leaves.append, env.reset(seed=0)[0])
+    return any(map(is_tensor, leaves))
+
+
 def vector_spec(env: Any) -> EnvSpec:
     """The spaces and the time limit of any one row."""
+    if isinstance(env, EnvBatch):
+        return env.spec
+    autoreset_mode_of(env)  # to refuse an unknown one early
     for name in ("single_observation_space", "single_action_space"):
         if getattr(env, name, None) is None:
             raise InputError(f"the vector env {type(env).__name__} has no {name}")

@@ -10,7 +10,9 @@ from functools import lru_cache, reduce
 from typing import Any
 
 _LOCATIONS = {
+    "ActingNetwork": "rlkit.networks.policies.acting:ActingNetwork",
     "ActionBounds": "rlkit.networks.policies.bounded:ActionBounds",
+    "ActionScale": "rlkit.envs.normalized:ActionScale",
     "ActorCritic": "rlkit.algos.actor_critic:ActorCritic",
     "ActsThroughActor": "rlkit.actors.base:ActsThroughActor",
     "Adam": "rlkit.optimizers.adam:Adam",

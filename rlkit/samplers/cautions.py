@@ -8,8 +8,8 @@ from rlkit.data.paths import PathBatch
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.logger.text import warn
-from rlkit.samplers.backends.group import Share
-from rlkit.samplers.totals import bytes_per_step
+from rlkit.samplers.backends.group import WorkerResult
+from rlkit.samplers.playing import bytes_per_step
 from rlkit.types import Actor, Policy
 
 _LONG_EPISODE_STEPS = 30_000
@@ -41,14 +41,14 @@ def refuse_shared_state(actor: Actor) -> None:
             )
 
 
-def warn_of_env_habits(env: EnvRecipe, shares: list[Share]) -> None:
-    if any(share.drew_globals for share in shares):
+def warn_of_env_habits(env: EnvRecipe, results: list[WorkerResult]) -> None:
+    if any(result.drew_globals for result in results):
         warn(
             f"{env.origin.name} draws from a global generator in code that rlkit cannot follow, "
             "so results depend on n_parallel and a resume may not be exact; draw "
             "from self.np_random instead"
         )
-    for key in sorted({key for share in shares for key in share.dropped_infos}):
+    for key in sorted({key for result in results for key in result.dropped_infos}):
         warn(
             f"the entry {key!r} in the infos of {env.origin.name} cannot be pickled, so paths "
             "that come from workers leave it out"

@@ -1,259 +1,306 @@
-"""The step loop. Every back end runs it, on each `EnvBatch` that it holds."""
+"""The step loop. Every back end runs it, on each batch of envs that it holds."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from rlkit.arrays import all_finite
+from rlkit.arrays import all_finite, any_true, like, on_host, take
 from rlkit.checks import InputError
+from rlkit.data.paths import PathBatch
+from rlkit.envs.adapters.held import BatchStart, HeldEnvs
 from rlkit.envs.adapters.infos import copy_info
+from rlkit.envs.batch import EnvBatch, ResetOptions
 from rlkit.envs.learned import Learned
+from rlkit.envs.spaces import FlatSpace
+from rlkit.envs.states import read_states
 from rlkit.run.seeds import derive_generator
-from rlkit.samplers.noise import Noise
-from rlkit.samplers.trace import StepRecord, Trace
-from rlkit.types import Actor, Cut, EnvBatch, Step
+from rlkit.samplers.record import StepRecord
+from rlkit.types import Actor, Array, Infos
 
 Report = Callable[[int], None]  # takes the number of steps so far
+# An env stops at its quota of steps; or finishes its episode after them; or counts episodes.
+Until = Literal["step", "episode end", "episodes"]
 REPORT_SECONDS = 0.1
 # Where a batch waits for an episode that has no time limit, it is an error to pass either of these.
 MAX_EPISODE_STEPS = 1_000_000
 MAX_EPISODE_BYTES = 10**9  # of its observations, if they are kept
 
 
-@dataclass
+@dataclass(slots=True)
 class Job:
-    """One batch. The lists have an entry for every env of the sampler."""
+    """What to sample in one batch. `quotas` and `tasks` have an entry for each env."""
 
     seed: int
     actor: Actor
-    quotas: list[int]  # in the unit that `until` names
-    until: str  # "step": stop at the quota; "episode end": then finish; "episodes": count them
+    quotas: np.ndarray
+    until: Until
     max_path_length: int | None
-    reset_options: Any
-    tasks: list[Any] | None
+    reset_options: dict[str, Any] | Callable[[np.random.Generator], Any] | None = None
+    tasks: Sequence[Any] | None = None
     discount: float | None = None  # if given, only the episodes' totals are wanted, and no paths
-    state_space: Any = field(default=None, kw_only=True)  # if given, `state()` is recorded
-    learned: Learned = field(default_factory=Learned, kw_only=True)  # what the wrappers begin with
-    is_evaluation: bool = field(default=False, kw_only=True)  # then the normalisers learn no more
-
-
-@dataclass(slots=True)
-class _Row:
-    """An env's progress through the batch."""
-
-    number: int  # in its EnvBatch
-    rng: np.random.Generator
-    quota: int
-    is_done: bool
-    episode_start: int = 0  # the loop's step; negative if the episode began in an earlier batch
-    n_restarts: int = 0  # the loop's steps in which it made no transition
-    length: int = 0  # its transitions in finished paths
-    n_traced: int = 0  # those of them that an earlier trace holds
-    n_paths: int = 0
-    resets: list[int] = field(default_factory=list)  # the transitions before which it was reset
-    segments: list[tuple[Any, ...]] = field(default_factory=list)
-    cut: Cut | None = None
-    last_states: list[np.ndarray] = field(default_factory=list)  # one for each segment, or none
+    state_space: FlatSpace | None = None  # if given, `state()` is recorded
+    learned: Learned = field(default_factory=Learned)  # what the wrappers begin with
+    is_evaluation: bool = False  # then the normalisers learn no more
 
 
 class StepLoop:
-    """Steps a batch of envs until each has met its quota.
+    """Steps one batch of envs until each row has met its quota, and keeps their running episodes.
 
-    An env's resets and noise come from its own generator, in an order that its own steps alone
-    decide, so its paths do not depend on which other envs share the loop.
+    Action noise comes from one stream for each single env, and from one for a whole shard. A
+    stream goes on for as long as an episode does, and is otherwise seeded from the batch's seed.
+    So no path depends on which other envs share the process.
     """
 
-    obs: np.ndarray  # (active rows, obs_dim)
+    # Within a batch, these have an entry for each row that is still stepped.
+    _rows: np.ndarray
+    _obs: Array
+    _timesteps: np.ndarray
+    _quotas: np.ndarray  # less the episodes, or plus the unrecorded steps, that a row has had
 
-    def __init__(self, batch: EnvBatch, job: Job) -> None:
-        self.batch, self.job = batch, job
-        self.rows = [
-            _Row(number, derive_generator(job.seed, index), quota, is_done=not quota)
-            for number, index in enumerate(batch.indices)
-            for quota in [job.quotas[index]]
-        ]
-        self.n_steps, self.n_transitions, self.policy_time, self.env_time = 0, 0, 0.0, 0.0
-        self.n_unfinished = sum(not row.is_done for row in self.rows)
-        self.limit = job.max_path_length or (math.inf if job.until == "step" else self._cap())
-        self.next_limit = 0.0  # no episode reaches the time limit before this step
-        self.share = sum(row.quota for row in self.rows) if job.until == "step" else math.inf
+    def __init__(self, envs: HeldEnvs) -> None:
+        self.envs, n = envs, envs.num_envs
+        self._all_rows, self._all_indices = np.arange(n), np.array(envs.indices)
+        # Where the last batch left each row. A time step of -1 says that no episode goes on.
+        self.observations: Array = None
+        self.timesteps = np.full(n, -1)
+        self.memory: Array | None = None  # the actor's, (num_envs, memory_dim)
+        self.streams: list[np.random.Generator | None] = [None] * (n // envs.rows_per_stream)
 
-    def _cap(self) -> int:
-        space = self.batch.spec.observation_space
-        step_bytes = space.flat_dim * np.dtype(space.flat_dtype).itemsize
-        keeps_steps = self.job.discount is None
-        return min(MAX_EPISODE_STEPS, MAX_EPISODE_BYTES // (step_bytes if keeps_steps else 1))
+    def run(
+        self, job: Job, report: Report, steps_per_piece: int = 0, stepped: EnvBatch | None = None
+    ) -> Iterator[PathBatch]:
+        """The paths as one batch, or in pieces that each cover `steps_per_piece` steps.
 
-    def run(self, report: Report, steps_per_trace: int = 0) -> Iterator[Trace]:
-        """The batch as one trace, or in pieces that each cover `steps_per_trace` steps."""
-        actor, record = self.job.actor, StepRecord(len(self.rows))
+        `stepped` is a wrapper of the envs to use for this batch.
+        """
         began = reported = perf_counter()
-        self._begin()
-        while self.n_unfinished:
-            if steps_per_trace and self.n_steps and not self.n_steps % steps_per_trace:
-                for row, obs in zip(self.active, self.obs.copy(), strict=True):
-                    if not row.is_done:
-                        self._add_segment(row, obs, False, False)
-                yield self._trace(record)
-                record = StepRecord(len(self.rows))
-            start = perf_counter()
-            actions, agent_infos = actor.act(self.obs, self.noise.take(), self.env_indices)
-            if actor.may_diverge and not all_finite(actions):
-                where = self._describe(self.numbers[np.isfinite(actions).all(1).argmin()])
+        self._stepped = envs = stepped or self.envs
+        self._begin(job)
+        actor, record = job.actor, StepRecord(self.envs.indices)
+        act, needs_check = actor.act, actor.may_diverge
+        if not isinstance(self._obs, np.ndarray):
+            act = act if actor.takes_tensors else partial(_act_on_host, actor)
+        limit = job.max_path_length or (math.inf if job.until == "step" else self._cap())
+        share = int(self._quotas.sum()) if job.until == "step" else math.inf
+        n_steps, next_limit, block = 0, 0.0, self._noise_block()
+        self.n_transitions, self.policy_time = 0, 0.0
+        while True:
+            start, rows, obs, timesteps = perf_counter(), self._rows, self._obs, self._timesteps
+            if not n_steps % block:
+                self._noise = self._draw_noise(block)
+            actions, agent_infos = act(obs, self._noise[n_steps % block], self._indices)
+            if needs_check and not all_finite(actions):
+                where = self._describe(rows[np.isfinite(on_host(actions)).all(1).argmin()])
                 raise InputError(f"the policy gave a nan or infinite action for {where}")
             self.policy_time += perf_counter() - start
+            if job.state_space is not None:
+                record.states.append(read_states(envs, rows, job.state_space, self._describe))
 
-            if self.read_states:
-                record.states.append(self.read_states(self.numbers))
-            step = self.batch.step(self.numbers, actions)
-            record.add(self.number_array, self.obs, actions, agent_infos, step)
-            self.obs = step.observations
-            self.n_steps += 1
-            self.n_transitions += len(actions) - len(step.restarted)
-            if step.restarted:
-                self._restart(step.restarted)
-            if step.ended or self.n_steps >= self.next_limit or self.n_transitions >= self.share:
-                self._end_paths(step)
+            step = envs.step(rows, actions)
+            n_steps += 1
+            self._obs, self._timesteps = step.observations, timesteps + 1
+            self.n_transitions += len(rows)
+            ends, skipped = step.terminated | step.truncated, self._is_done
+            if step.restarted is not None:
+                skipped = self._restart(step.restarted)
+            if n_steps >= next_limit:
+                ends = ends | self._at_limit(limit, ends)
+                next_limit = n_steps + max(1, limit - int(self._timesteps.max()))
+            record.steps.append((rows, obs, actions, agent_infos, timesteps, step, ends, skipped))
+
+            is_full = self.n_transitions >= share
+            is_cut = is_full or (steps_per_piece > 0 and not n_steps % steps_per_piece)
+            if is_cut or any_true(ends):
+                self._record_endings(
+                    record, self._all_rows[: len(rows)] if is_cut else ends.nonzero()[0]
+                )
+                if is_full or not self._go_on(ends.nonzero()[0], n_steps):
+                    break
+                if self._begins_late:
+                    next_limit = min(next_limit, n_steps + limit - int(self._timesteps.max()))
+                if is_cut:
+                    yield record.paths(actor, is_cut)
+                    record = StepRecord(self.envs.indices)
             if start - reported > REPORT_SECONDS:
                 report(self.n_transitions)
                 reported = start
+        if job.until == "step":
+            self.observations, self.timesteps = self._obs, np.where(ends, -1, self._timesteps)
+            self.memory = actor.memory()
+            self.envs.end(self.timesteps)
         self.env_time = perf_counter() - began - self.policy_time
-        yield self._trace(record)
+        yield record.paths(actor, is_cut)
 
-    def _begin(self) -> None:
+    def _begin(self, job: Job) -> None:
         """Go on with the episodes that the last batch cut, and begin the others."""
-        job, space = self.job, self.batch.spec.observation_space
-        job.actor.start(np.array(self.batch.indices))
-        cuts = self.batch.begin(job, self._describe)
-        self.read_states = None
-        if job.state_space is not None:
-            self.read_states = self.batch.state_reader(job.state_space, self._describe)
-        self._set_active([row for row in self.rows if row.quota or not self.batch.can_pause])
-        block = 64 if job.until == "episodes" else min(256, max(job.quotas))
-        self.noise = Noise(job.actor, [row.rng for row in self.active], block)
-        self.obs = np.zeros((len(self.active), space.flat_dim), space.flat_dtype)
-        for place, row in enumerate(self.active):
-            if (cut := cuts[row.number]) is not None:
-                self.obs[place], row.episode_start = cut.observation, -cut.timestep
-                if cut.policy_state is not None:
-                    job.actor.begin_episode(self.batch.indices[row.number], cut.policy_state)
-        self._reset([place for place, row in enumerate(self.active) if cuts[row.number] is None])
-
-    def _set_active(self, rows: list[_Row]) -> None:
-        """The rows that are stepped. Arrays of the loop have a place for each of them."""
-        self.active, self.numbers = rows, [row.number for row in rows]
-        self.number_array = np.array(self.numbers, int)
-        self.env_indices = self.number_array + self.batch.indices[0]
-
-    def _reset(self, places: Sequence[int]) -> None:
-        rows, given = [self.active[place] for place in places], self.job.reset_options
-        options = [given] * len(rows)
-        if given:
-            options = [given(row.rng) if callable(given) else copy_info(given) for row in rows]
-        # Seeding is slow, so only a row's first reset in a batch has a seed.
-        seeds = [None if row.resets else int(row.rng.integers(2**31)) for row in rows]
-        for row in rows:
-            row.resets.append(self.n_steps - row.n_restarts)
-        if rows:
-            self._begin_episodes(rows)
-            numbers = [row.number for row in rows]
-            self.obs[places] = self.batch.reset(numbers, seeds, options)
-            for row, timestep in zip(rows, self.batch.first_timesteps(numbers), strict=False):
-                row.episode_start -= timestep
-                self.next_limit = min(self.next_limit, row.episode_start + self.limit)
-
-    def _restart(self, places: Sequence[int]) -> None:
-        """The last step was only a reset for these rows, as under next-step autoreset."""
-        self.noise.put_back(places)
-        rows = [self.active[place] for place in places]
-        for row in rows:
-            row.n_restarts += 1
-        self._begin_episodes(rows)
-
-    def _begin_episodes(self, rows: list[_Row]) -> None:
-        begin_episode, first_index = self.job.actor.begin_episode, self.batch.indices[0]
-        for row in rows:
-            row.episode_start = self.n_steps
-            begin_episode(first_index + row.number)
-
-    def _end_paths(self, step: Step) -> None:
-        """Close the paths that end with this step. Then reset their rows, or stop stepping them."""
-        is_last, places = self.n_transitions >= self.share, step.ended
-        if is_last:
-            places = range(len(self.active))
-        elif checks_limit := self.n_steps >= self.next_limit:
-            latest = self.n_steps - self.limit
-            at_limit = (i for i, row in enumerate(self.active) if row.episode_start <= latest)
-            places = sorted({*places, *at_limit})
-        n_unfinished = self.n_unfinished
-        for place, last_obs in zip(places, self.obs.take(places, 0), strict=True):
-            if not (row := self.active[place]).is_done:
-                self._end_path(
-                    row, last_obs, step.terminated[place], step.truncated[place], is_last
-                )
-        if self.read_states:
-            rows = [row for row in self.active if len(row.last_states) < len(row.segments)]
-            for row, state in zip(rows, self.read_states([r.number for r in rows]), strict=True):
-                row.last_states.append(state)
-        if not self.n_unfinished:
-            return
-        can_pause = self.batch.can_pause
-        self._reset([place for place in places if not (can_pause and self.active[place].is_done)])
-        if can_pause and self.n_unfinished < n_unfinished:
-            kept = [place for place, row in enumerate(self.active) if not row.is_done]
-            self._set_active([self.active[place] for place in kept])
-            self.obs = self.obs[kept]
-            self.noise.keep(kept)
-        if checks_limit:
-            self.next_limit = min(row.episode_start for row in self.active) + self.limit
-
-    def _end_path(
-        self, row: _Row, obs: np.ndarray, terminated: Any, truncated: Any, is_last: bool
-    ) -> None:
-        timestep, terminated = self.n_steps - row.episode_start, bool(terminated)
-        if timestep >= self.limit and not (terminated or truncated or self.job.max_path_length):
-            raise InputError(
-                f"the episode of env {self.batch.indices[row.number]} has no time limit, and has "
-                f"not ended in {timestep:,} steps; set max_path_length"
+        envs, indices = self.envs, self.envs.indices
+        self._job, self._begins_late = job, False
+        self._rows, self._indices = self._all_rows, self._all_indices
+        self._quotas = job.quotas[indices.start : indices.stop].copy()
+        self._is_done: np.ndarray | None = None  # marks the rows that step on unrecorded
+        is_new = job.until == "episodes" or job.tasks is not None
+        goes_on = np.zeros(len(indices), bool) if is_new else self.timesteps >= 0
+        self._timesteps = self.timesteps * goes_on
+        if job.until == "episodes":
+            self._finish_rows(self._quotas == 0)
+        tasks = None if job.tasks is None else job.tasks[indices.start : indices.stop]
+        envs.begin(
+            BatchStart(
+                *(job.seed, self._rows, goes_on, job.until == "step", self._describe, tasks),
+                *(job.max_path_length, job.reset_options, job.learned, job.is_evaluation),
             )
-        truncated = not terminated and bool(truncated or timestep >= self.limit)
-        row.n_paths += self._add_segment(row, obs, terminated, truncated)
-        if not (terminated or truncated):
-            policy_state = self.job.actor.state_of(self.batch.indices[row.number])
-            row.cut = Cut(obs.copy(), timestep, policy_state)
-        count = row.n_paths if self.job.until == "episodes" else row.length
-        if is_last or (self.job.until != "step" and count >= row.quota):
-            row.is_done = True
-            self.n_unfinished -= 1
+        )
+        self.timesteps[self._rows] = -1
+        job.actor.start(self._all_indices, self.memory)
+        self._obs = self.observations if any_true(goes_on) else None
+        is_reset = ~goes_on[self._rows]
+        if any_true(is_reset) or None in self.streams:
+            stream_goes_on = goes_on if envs.rows_per_stream == 1 else [any_true(goes_on)]
+            for number in self._stream_numbers():
+                if self.streams[number] is None or not stream_goes_on[number]:
+                    first = indices[number * envs.rows_per_stream]
+                    self.streams[number] = derive_generator(job.seed, first)
+        if any_true(is_reset):
+            self._reset(is_reset.nonzero()[0])
 
-    def _add_segment(self, row: _Row, obs: np.ndarray, terminated: bool, truncated: bool) -> bool:
-        """Make a path of the row's transitions since its last one. False if there are none."""
-        if length := self.n_steps - row.n_restarts - row.length:
-            first_timestep = self.n_steps - row.episode_start - length
-            row.segments.append((length, first_timestep, terminated, truncated, obs))
-            row.length += length
-        return length > 0
+    def _stream_numbers(self) -> list[int]:
+        return self._rows.tolist() if self.envs.rows_per_stream == 1 else [0]
 
-    def _trace(self, record: StepRecord) -> Trace:
-        lengths = [row.length - row.n_traced for row in self.rows]
-        segments = [row.segments for row in self.rows]
-        steps, env_infos = record.sorted(lengths, self.job.actor)
-        stop = 0
-        for row, length in zip(self.rows, lengths, strict=True):
-            stop += length
-            row.n_traced, row.segments = row.length, []
-            if row.cut is not None:
-                actions = steps["actions"][stop - length : stop]
-                self.batch.cut(row.number, row.cut, actions, row.resets)
-        last_states = [state for row in self.rows for state in row.last_states]
-        return Trace(steps, env_infos, list(self.batch.indices), lengths, segments, last_states)
+    def _noise_block(self) -> int:
+        """The steps whose noise is drawn at once. This must not depend on the other envs."""
+        most = 64 if self.envs.rows_per_stream == 1 else 8
+        return most if self._job.until == "episodes" else min(4 * most, int(self._quotas[0]))
 
-    def _describe(self, number: int) -> str:
-        timestep = self.n_steps - self.rows[number].episode_start
-        name = f"env {self.batch.indices[number]}"
-        name += "" if self.batch.can_pause else f" (row {number})"
+    def _draw_noise(self, block: int) -> np.ndarray:
+        """The noise of the next steps, (block, rows, noise_dim)."""
+        actor, numbers = self._job.actor, self._stream_numbers()
+        n = len(self._rows) // len(numbers)
+        draws = [actor.draw_noise(self.streams[number], block * n) for number in numbers]
+        parts = [draw.reshape(block, n, actor.noise_dim) for draw in draws]
+        return np.concatenate(parts, 1, dtype=np.float32)
+
+    def _reset(self, places: np.ndarray) -> None:
+        rows, given = self._rows[places], self._job.reset_options
+        options: ResetOptions = None
+        if callable(given):
+            options = [given(self.streams[row // self.envs.rows_per_stream]) for row in rows]
+        elif given is not None:
+            options = [copy_info(given) for _ in rows]
+        self._job.actor.begin_episodes(self._indices[places])
+        first = self._stepped.reset(rows, None, options)
+        if self._obs is None:
+            self._obs = first
+        else:
+            self._obs[places] = first
+        self._timesteps[places] = first_timesteps = self.envs.first_timesteps(rows)
+        self._begins_late = not isinstance(first_timesteps, int) or first_timesteps > 0
+
+    def _restart(self, restarted: np.ndarray) -> np.ndarray:
+        """The last step only reset these rows. Returns the rows in which it is not recorded."""
+        self._timesteps[restarted] = 0
+        self.n_transitions -= int(np.count_nonzero(restarted))
+        self._job.actor.begin_episodes(self._indices[restarted])
+        if self._job.until == "episode end":
+            self._quotas += restarted
+        return restarted if self._is_done is None else restarted | self._is_done
+
+    def _at_limit(self, limit: float, has_ended: np.ndarray) -> np.ndarray:
+        at_limit = self._timesteps >= limit
+        if not self._job.max_path_length:
+            is_endless = at_limit & ~has_ended & (True if self._is_done is None else ~self._is_done)
+            if any_true(is_endless):
+                raise InputError(
+                    f"the episode of env {self._indices[is_endless.argmax()]} has no time limit, "
+                    f"and has not ended in {limit:,} steps; set max_path_length"
+                )
+        return at_limit
+
+    def _cap(self) -> int:
+        space = self.envs.spec.observation_space
+        step_bytes = space.flat_dim * np.dtype(space.flat_dtype).itemsize
+        keeps_steps = self._job.discount is None
+        return min(MAX_EPISODE_STEPS, MAX_EPISODE_BYTES // (step_bytes if keeps_steps else 1))
+
+    def _record_endings(self, record: StepRecord, places: np.ndarray) -> None:
+        """Keep what follows the last step of these rows' paths, before a reset replaces it."""
+        record.last_observations.append(take(self._obs, places))
+        if (space := self._job.state_space) is not None:
+            rows = self._rows[places]
+            record.last_states.append(read_states(self.envs, rows, space, self._describe))
+
+    def _go_on(self, ended: np.ndarray, n_steps: int) -> bool:
+        """Reset the rows at the places `ended`, or stop them. False once all rows are done."""
+        if self._job.until != "step":
+            self._quotas[ended] -= self._job.until == "episodes"
+            is_done = np.zeros(len(self._rows), bool)
+            is_done[ended] = self._quotas[ended] <= n_steps * (self._job.until == "episode end")
+            if any_true(is_done):
+                if (is_done if self._is_done is None else is_done | self._is_done).all():
+                    return False
+                if self.envs.can_pause:
+                    self._obs, self._noise = self._obs[~is_done], self._noise[:, ~is_done]
+                    ended = (ended - is_done.cumsum()[ended])[~is_done[ended]]
+                self._finish_rows(is_done)
+        if len(ended):
+            self._reset(ended)
+        return True
+
+    def _finish_rows(self, is_done: np.ndarray) -> None:
+        """These rows have met their quotas. They pause, or else step on unrecorded."""
+        if self.envs.can_pause:
+            self._rows, self._indices = self._rows[~is_done], self._indices[~is_done]
+            self._timesteps, self._quotas = self._timesteps[~is_done], self._quotas[~is_done]
+        else:
+            self._is_done = is_done if self._is_done is None else is_done | self._is_done
+
+    def _describe(self, row: int) -> str:
+        timestep = self._timesteps[self._rows.searchsorted(row)]
+        name = f"env {self.envs.indices[row]}" + ("" if self.envs.can_pause else f" (row {row})")
         return f"{name} at step {timestep} of its episode"
+
+    # Snapshots. Each single env and each shard is a unit, which may be restored in any process.
+
+    def save_episodes(self, unit: int) -> dict[str, Any] | None:
+        """Where a unit's rows are, or None if none of their episodes goes on."""
+        rows = slice(unit * self.envs.rows_per_stream, (unit + 1) * self.envs.rows_per_stream)
+        if not any_true(self.timesteps[rows] >= 0):
+            return None
+        stream = self.streams[unit]
+        return {
+            "observations": on_host(self.observations[rows]).copy(),
+            "timesteps": self.timesteps[rows].copy(),
+            "memory": None if self.memory is None else on_host(self.memory[rows]).copy(),
+            "stream": stream and stream.bit_generator.state,
+        }
+
+    def restore_episodes(self, unit: int, saved: dict[str, Any]) -> None:
+        rows = slice(unit * self.envs.rows_per_stream, (unit + 1) * self.envs.rows_per_stream)
+
+        def with_rows(all_rows: Array | None, these: np.ndarray) -> Array:
+            if all_rows is None:
+                empty = np.zeros((self.envs.num_envs, these.shape[1]), these.dtype)
+                all_rows = self.envs.as_observations(empty)
+            all_rows[rows] = like(all_rows, these)
+            return all_rows
+
+        self.observations = with_rows(self.observations, saved["observations"])
+        self.timesteps[rows] = saved["timesteps"]
+        if saved["memory"] is not None:
+            self.memory = with_rows(self.memory, saved["memory"])
+        if saved["stream"] is not None:
+            self.streams[unit] = stream = derive_generator(0)
+            stream.bit_generator.state = copy.deepcopy(saved["stream"])
+
+
+def _act_on_host(
+    actor: Actor, obs: Array, noise: np.ndarray, envs: np.ndarray
+) -> tuple[Array, Infos]:
+    """Let a random or a scripted policy act for an env of tensors."""
+    actions, infos = actor.act(on_host(obs), noise, envs)
+    return like(obs, actions), infos

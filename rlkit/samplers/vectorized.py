@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import lru_cache
 from itertools import chain, repeat
 from time import perf_counter
 from typing import Any, Self
@@ -15,8 +16,9 @@ import numpy as np
 from tqdm import tqdm
 
 from rlkit import logger
-from rlkit.actors.base import ActsThroughActor
+from rlkit.actors.base import ActsThroughActor, actor_for_policy
 from rlkit.actors.tasks import TaskActor
+from rlkit.actors.team import team_actor
 from rlkit.arrays import on_host
 from rlkit.checks import (
     InputError,
@@ -42,8 +44,7 @@ from rlkit.run.migrations.samplers import upgrade_sampler_state
 from rlkit.run.seeds import derive_seed
 from rlkit.run.stored_pickles import dump_stored
 from rlkit.run.trust import is_trusting, refuse_code
-from rlkit.samplers.agents import actor_for
-from rlkit.samplers.backends.group import InProcess, Share, warn_of_lost_episodes
+from rlkit.samplers.backends.group import InProcess, WorkerResult, warn_of_lost_episodes
 from rlkit.samplers.backends.pool import WorkerPool
 from rlkit.samplers.calls import CallHistory, Message
 from rlkit.samplers.cautions import (
@@ -53,10 +54,9 @@ from rlkit.samplers.cautions import (
     warn_of_env_habits,
     warn_of_overshoot,
 )
-from rlkit.samplers.loop import Job, Report
-from rlkit.samplers.paths import build_paths
-from rlkit.samplers.totals import bytes_per_step
-from rlkit.types import Actor, Policy
+from rlkit.samplers.loop import Job, Report, Until
+from rlkit.samplers.playing import bytes_per_step
+from rlkit.types import Actor, ActorRows, Policy, PolicyForEachAgent
 
 _MANY_CALL_BYTES = 2**21
 
@@ -198,9 +198,9 @@ class VectorizedSampler:
             )
         if until == "step" and min(self.env.origin.n_shards, self.n_envs) > self.n_parallel:
             refuse_shared_state(actor)
-        shares = self._collect(itr, actor, quotas, until, reset_args, reset_options)
-        paths = build_paths([trace for share in shares for trace in share.traces])
-        if self.max_path_length is None and until == "step" and shares[0].is_replayed:
+        results = self._collect(itr, actor, quotas, until, reset_args, reset_options)
+        paths = PathBatch.join([result.paths for result in results])
+        if self.max_path_length is None and until == "step" and results[0].is_replayed:
             warn_of_endless_episodes(self.env, paths)
         states = self._recorded_states
         if self.env.agents:
@@ -208,12 +208,11 @@ class VectorizedSampler:
             refuse_late_rewards(paths, self.env.agents)
 
         if log:
-            _, policy_time, env_time, *_ = max(shares, key=lambda s: s.policy_time + s.env_time)
-            with logger.tabular_prefix(log_prefix):
-                logger.record_tabular("PolicyExecTime", policy_time)
-                logger.record_tabular("EnvExecTime", env_time)
-                rest = perf_counter() - start - policy_time - env_time
-                logger.record_tabular("ProcessExecTime", rest)
+            policy_time, env_time = max([(r.policy_time, r.env_time) for r in results], key=sum)
+            rest = perf_counter() - start - policy_time - env_time
+            logger.record_tabular(f"{log_prefix}PolicyExecTime", policy_time)
+            logger.record_tabular(f"{log_prefix}EnvExecTime", env_time)
+            logger.record_tabular(f"{log_prefix}ProcessExecTime", rest)
         if not (return_dict or params is not None):
             return self._with_log_prob(paths, policy, None)
         counts = np.bincount(on_host(paths.env_indices) // per_task, None, self.n_envs // per_task)
@@ -234,28 +233,35 @@ class VectorizedSampler:
         quotas, until = self._quotas(None, n_episodes, self._count_tasks(reset_args, params) or 1)
         self._start("evaluation")
         actor = self._actor(self.policy, deterministic, params)
-        shares = self._collect(itr, actor, quotas, until, reset_args, None, discount)
-        return Episodes.join(share.episodes for share in shares)
+        results = self._collect(itr, actor, quotas, until, reset_args, None, discount)
+        return Episodes.join(result.episodes for result in results)
 
-    def _actor(self, policy: Policy, deterministic: bool, params: Any) -> Actor:
+    def _actor(self, policy: Policy, deterministic: bool, params: Sequence[Any] | None) -> Actor:
+        env = self.env
+        if env.agents or isinstance(policy, PolicyForEachAgent):
+            if params is not None:
+                raise InputError("params, and so MAML, needs an env with one agent")
+            return team_actor(policy, env.spec, env.agents, deterministic)
+        rows: ActorRows = "together" if env.origin.n_shards else "apart"
+        rows = "tensors" if env.returns_tensors else rows
         if params is None:
-            return actor_for(self.env, policy, deterministic)
-        actors = [actor_for(self.env, policy, deterministic, weights) for weights in params]
+            return actor_for_policy(policy, env.spec, deterministic, None, rows)
+        actors = [actor_for_policy(policy, env.spec, deterministic, each, rows) for each in params]
         return TaskActor(actors, self.n_envs // len(params))
 
     def _collect(
         self,
         itr: int,
         actor: Actor,
-        quotas: list[int],
-        until: str,
+        quotas: np.ndarray,
+        until: Until,
         tasks: Any,
         options: Any,
         discount: float | None = None,
-    ) -> list[Share]:
+    ) -> list[WorkerResult]:
         if tasks is not None:
             tasks = [task for task in tasks for _ in range(self.n_envs // len(tasks))]
-        seed = derive_seed(self.seed, "batch", self._n_batches)
+        seed = _first_batch_seed(self.seed) + self._n_batches
         job = Job(seed, actor, quotas, until, self.max_path_length, options, tasks, discount)
         if (states := self._recorded_states) and not states.are_joined and discount is None:
             job.state_space = states.space
@@ -266,15 +272,18 @@ class VectorizedSampler:
             job.learned = (
                 Learned(self._statistics) if self._n_batches else learned_with(self.policy)
             )
-        with _progress_bar(itr, None if until == "episodes" else sum(quotas)) as report:
-            shares = self._request("collect", seed, job, report=report)
+        if logger_state().console == "table" and sys.stderr and sys.stderr.isatty():
+            with _progress_bar(itr, None if until == "episodes" else int(quotas.sum())) as report:
+                results = self._request("collect", seed, job, report=report)
+        else:
+            results = self._request("collect", seed, job)
         self._n_batches += 1
-        warn_of_env_habits(self.env, shares)
-        self._may_learn = any(share.has_wrappers for share in shares)
-        if not job.is_evaluation and any(share.normalized for share in shares):
-            self._statistics = pooled(seen for share in shares for seen in share.normalized)
+        warn_of_env_habits(self.env, results)
+        self._may_learn = any(result.has_wrappers for result in results)
+        if not job.is_evaluation and any(result.normalized for result in results):
+            self._statistics = pooled(seen for result in results for seen in result.normalized)
             self._publish(replace(learned_with(self.policy), statistics=self._statistics))
-        return shares
+        return results
 
     def publish_learned(self) -> None:
         """Hand what the envs' wrappers have learned to the policy and the recipe, from which
@@ -306,23 +315,24 @@ class VectorizedSampler:
             raise InputError(f"{self.n_envs} envs cannot be split evenly among {n_tasks} tasks")
         return n_tasks
 
-    def _quotas(self, batch_size: Any, n_paths: Any, n_tasks: int) -> tuple[list[int], str]:
+    def _quotas(self, batch_size: Any, n_paths: Any, n_tasks: int) -> tuple[np.ndarray, Until]:
         if n_paths is None:
             steps = check_int("batch_size", self.batch_size if batch_size is None else batch_size)
             quota = math.ceil(steps / self.n_envs)
             if self.whole_paths:
                 warn_of_overshoot(self.env, self.n_envs, self.max_path_length or 0)
-            return [quota] * self.n_envs, "episode end" if self.whole_paths else "step"
+            return np.full(self.n_envs, quota), "episode end" if self.whole_paths else "step"
         if batch_size is not None:
             raise InputError("give batch_size or n_paths, not both")
         if np.ndim(n_paths) == 0:
             per_task = _spread(check_int("n_paths", n_paths), n_tasks)
-            return [
-                n for count in per_task for n in _spread(count, self.n_envs // n_tasks)
-            ], "episodes"
+            return np.concatenate(
+                [_spread(n, self.n_envs // n_tasks) for n in per_task]
+            ), "episodes"
         if len(n_paths) != self.n_envs:
             raise InputError(f"n_paths has {len(n_paths)} counts for {self.n_envs} envs")
-        return [check_int("each of n_paths", count, at_least=0) for count in n_paths], "episodes"
+        counts = [check_int("each of n_paths", count, at_least=0) for count in n_paths]
+        return np.array(counts), "episodes"
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, and return the results in env order.
@@ -430,6 +440,7 @@ class VectorizedSampler:
         if self._backend is not None:
             return self._backend
         recipe = with_time_limit(self.env, self.max_path_length)
+        self.env.returns_tensors  # noqa: B018  (it may build a copy, so ask before any other is open)
         envs = EnvSet(recipe, self.n_envs, purpose, is_trusted=self._are_states_trusted)
         n_workers = min(self.n_parallel, envs.n_units)
         backend: InProcess | WorkerPool
@@ -475,15 +486,18 @@ class VectorizedSampler:
         self.close()
 
 
-def _spread(total: int, n: int) -> list[int]:
-    return [total // n + (index < total % n) for index in range(n)]
+@lru_cache(maxsize=64)
+def _first_batch_seed(seed: int) -> int:
+    """Batches have consecutive seeds, which cost nothing to find. The low bits count from 0."""
+    return derive_seed(seed, "batches") << 32
+
+
+def _spread(total: int, n: int) -> np.ndarray:
+    return total // n + (np.arange(n) < total % n)
 
 
 @contextmanager
-def _progress_bar(itr: int, total: int | None) -> Iterator[Report | None]:
-    if logger_state().console != "table" or not (sys.stderr and sys.stderr.isatty()):
-        yield None
-        return
+def _progress_bar(itr: int, total: int | None) -> Iterator[Report]:
     with tqdm(desc=f"itr #{itr}", total=total, unit="step", leave=False, delay=0.3) as bar:
 
         def report(steps: int) -> None:

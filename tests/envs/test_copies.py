@@ -22,8 +22,7 @@ from rlkit import (
     train,
 )
 from rlkit.cli.main import main
-from rlkit.samplers import loop
-from rlkit.samplers.backends import group
+from rlkit.samplers import loop, playing
 from tests.helpers import Recorder, rows_of, small, small_dqn
 from tests.toy_envs import Count, Walk
 from tests.toy_teams import Signals
@@ -96,7 +95,7 @@ def test_an_evaluation_cannot_silently_take_over_the_env_of_a_running_episode():
 
 def test_an_env_that_ends_by_itself_needs_no_time_limit(tmp_path):
     policy = RandomPolicy("Blackjack-v1")
-    assert set(evaluate(policy, "Blackjack-v1", 40, False, seed=0)["returns"]) == {-1, 0, 1}
+    assert set(evaluate(policy, "Blackjack-v1", 400, False, seed=0)["returns"]) == {-1, 0, 1}
     paths = VectorizedSampler("Blackjack-v1", policy, 20).obtain_samples(log=False)
     assert all(path["terminals"][-1] for path in paths)
     (row,) = rows_of(small_dqn(make_env("Blackjack-v1"), n_itr=1, eval_interval=1))
@@ -142,7 +141,7 @@ def test_an_evaluation_does_not_keep_its_steps():
 
 @pytest.mark.parametrize("env", [Walk, Signals, gymnasium.make_vec("CartPole-v1", 1)])
 def test_totals_that_are_added_up_in_pieces_are_those_of_the_whole_path(env, monkeypatch):
-    monkeypatch.setattr(group, "steps_per_trace", lambda env: 2)
+    monkeypatch.setattr(playing, "steps_per_piece", lambda env: 2)
     policy = RandomPolicy(env)
     for seed in range(4):
         paths = rollout(env, policy, seed=seed)
@@ -157,7 +156,7 @@ def test_an_evaluation_ends_an_atari_game_in_which_nothing_is_earned(monkeypatch
         def get_actions(self, observations):
             return [0] * len(observations), {}
 
-    monkeypatch.setattr(group, "ATARI_PATIENCE", 40)
+    monkeypatch.setattr(playing, "ATARI_PATIENCE", 40)
     assert evaluate(Idle(), make_atari("ALE/Breakout-v5"), 1)["lengths"] == [40]
     # Skiing has a reward at every step.
     assert evaluate(Idle(), make_atari("ALE/Skiing-v5", max_episode_steps=60), 1)["lengths"] == [60]

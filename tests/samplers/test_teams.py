@@ -254,9 +254,9 @@ def test_a_reward_for_an_agent_that_has_left_goes_to_its_last_step():
     assert a["rewards"].tolist() == [1, 10] and b["rewards"].tolist() == [1] * 5
 
 
-@pytest.mark.parametrize("steps_per_trace", [1, 3, 1024])
-def test_an_evaluation_counts_such_a_reward_however_it_is_cut(steps_per_trace, monkeypatch):
-    monkeypatch.setattr("rlkit.samplers.backends.group.steps_per_trace", lambda _: steps_per_trace)
+@pytest.mark.parametrize("steps_per_piece", [1, 3, 1024])
+def test_an_evaluation_counts_such_a_reward_however_it_is_cut(steps_per_piece, monkeypatch):
+    monkeypatch.setattr("rlkit.samplers.playing.steps_per_piece", lambda _: steps_per_piece)
     (row,) = rows_of(small(env=PaysLate, n_itr=1, discount=0.5, eval_interval=1, eval_episodes=1))
     for prefix in "", "Eval":
         assert (row[f"{prefix}AverageReturn/a"], row[f"{prefix}AverageReturn"]) == (11, 8)

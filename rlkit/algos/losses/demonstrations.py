@@ -12,7 +12,7 @@ from rlkit.envs.masks import mask_columns
 from rlkit.envs.recipe import make_env
 from rlkit.samplers.cautions import check_policy
 from rlkit.samplers.evaluation import sample_episodes
-from rlkit.types import Actor, Infos, Path, Policy
+from rlkit.types import Actor, ActorRows, Infos, Path, Policy
 
 
 def collect_demonstrations(
@@ -58,14 +58,16 @@ class _Disturbed(ActsThroughActor, Actor):
         self.noise_dim = 2 * self.size + 1 + self.expert.noise_dim
         self.global_generators = self.expert.global_generators
 
-    def make_actor(self, deterministic: bool, params: Any = None) -> Actor:
+    def make_actor(
+        self, deterministic: bool = False, params: Any = None, rows: ActorRows = "apart"
+    ) -> Actor:
         return self
 
-    def start(self, envs: np.ndarray) -> None:
-        self.expert.start(envs)
+    def start(self, envs: np.ndarray, memory: np.ndarray | None) -> None:
+        self.expert.start(envs, memory)
 
-    def begin_episode(self, env: int, state: np.ndarray | None = None) -> None:
-        self.expert.begin_episode(env, state)
+    def begin_episodes(self, envs: np.ndarray) -> None:
+        self.expert.begin_episodes(envs)
 
     def draw_noise(self, rng: Any, n: int) -> np.ndarray:
         draws = (

@@ -1,26 +1,24 @@
 """An ensemble of models as an `EnvBatch`, so that the ordinary sampler steps it."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rlkit.algos.model_based.rules import TaskRules
+from rlkit.arrays import on_host
 from rlkit.checks import InputError, check_choice, check_int, check_optional_int
-from rlkit.envs.adapters.env_set import EnvSet, Unit, batches_of
-from rlkit.envs.adapters.slot import Message
-from rlkit.envs.learned import Learners
+from rlkit.envs.adapters.env_set import EnvSet, batches_of
+from rlkit.envs.adapters.held import BatchStart, HeldEnvs
+from rlkit.envs.batch import EnvBatch, ResetOptions, Step
 from rlkit.envs.origin import Origin
 from rlkit.envs.recipe import EnvRecipe, make_env
 from rlkit.envs.spec import check_fit
 from rlkit.networks.modules import to_numpy
 from rlkit.networks.policies.random import RandomPolicy
-from rlkit.run.seeds import derive_generator, derive_seed
-from rlkit.run.stored_pickles import load_stored
 from rlkit.samplers.vectorized import VectorizedSampler
-from rlkit.types import Cut, Path, Step
+from rlkit.types import Path
 
 if TYPE_CHECKING:
     from rlkit.algos.model_based.dynamics import DynamicsEnsemble
@@ -89,125 +87,91 @@ class Imagination:
 
     def recipe(self, n_shards: int) -> EnvRecipe:
         name, n_shards = f"models of {self.env.origin.name}", check_int("n_shards", n_shards)
-        return EnvRecipe(self.env.spec, Origin(name, self, n_shards=n_shards))
+        recipe = EnvRecipe(self.env.spec, Origin(name, self, n_shards=n_shards))
+        vars(recipe)["returns_tensors"] = False
+        return recipe
 
-    def make_batch(self, indices: range, seed: int) -> "ModelBatch":
-        return ModelBatch(copy.copy(self), indices, seed)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        raise InputError("an ensemble's env is only for a sampler, and makes no gymnasium env")
+    def __call__(self, num_envs: int) -> "ModelBatch":
+        return ModelBatch(copy.copy(self), num_envs)
 
 
-class ModelBatch:
-    """A shard of imagined envs. All its randomness comes from the batch's seed, so its only state
-    is where its rows are."""
+class ModelBatch(EnvBatch):
+    """A shard of imagined envs. Its only state is where its rows are."""
 
     can_pause = True
+    not_saved = ("source", "_real")
 
-    def __init__(self, source: Imagination, indices: range, seed: int) -> None:
-        self.env, self.spec, self.indices = source, source.env.spec, indices
-        self._seed = derive_seed(seed, "build", indices[0])
-        self._real: Unit | None = None
-        self.learners = Learners(None)
-        self._obs = np.zeros((len(indices), self.spec.observation_space.flat_dim), np.float32)
-        self._first_timesteps, self._n_steps = np.zeros((2, len(indices)), int)
+    def __init__(self, source: Imagination, num_envs: int) -> None:
+        super().__init__(source.env.spec, num_envs)
+        self.source = source
+        self._real: HeldEnvs | None = None  # one real env, from whose resets paths may start
+        self._obs = np.zeros((num_envs, self.spec.observation_space.flat_dim), np.float32)
+        self._first_timesteps, self._n_steps = np.zeros(num_envs, int), np.zeros(num_envs, int)
         self._members: np.ndarray | None = None  # of each row, once they have tasks
-        self._cuts: dict[int, Cut] = {}
 
-    def begin(self, job: Any, describe: Callable[[int], str]) -> list[Cut | None]:
-        self._rng, self._job = derive_generator(job.seed, "models", self.indices[0]), job
-        cuts, self._cuts = self._cuts, {}
-        if job.tasks is not None:
-            self._members = self._members_for(job.tasks[self.indices.start : self.indices.stop])
-        goes_on = job.tasks is None and job.until != "episodes"
-        dynamics, size = self.env.dynamics, self._obs.shape[1]
-        self._mean = to_numpy(dynamics.input_mean[:size])
-        self._reach = _MAX_DEVIATIONS * to_numpy(dynamics.input_std[:size])
-        return [cuts.get(row) if goes_on else None for row in range(len(self.indices))]
-
-    def _members_for(self, tasks: list[Any]) -> np.ndarray | None:
-        """The task None stands for a random member at each step."""
-        if all(task is None for task in tasks):
-            return None
-        members, n_models = np.array(tasks), self.env.dynamics.n_models
-        if not (members.dtype.kind in "iu" and np.isin(members, range(n_models)).all()):
-            raise InputError(f"an ensemble's task is a member's number, from 0 to {n_models - 1}")
-        return members
-
-    def reset(self, rows: list[int], seeds: list[int | None], options: list[Any]) -> np.ndarray:
+    def reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> np.ndarray:
         self._n_steps[rows] = self._first_timesteps[rows] = 0
-        if self.env.starts is None:
-            self._obs[rows] = [self._real_reset(its_options) for its_options in options]
+        if self.source.starts is None:
+            self._obs[rows] = [self._real_reset(each) for each in options or [None] * len(rows)]
         else:
-            observations, timesteps = self.env.starts
-            drawn = self._rng.integers(len(timesteps), size=len(rows))
+            observations, timesteps = self.source.starts
+            drawn = self.np_random.integers(len(timesteps), size=len(rows))
             self._obs[rows], self._first_timesteps[rows] = observations[drawn], timesteps[drawn]
         return self._obs[rows]
 
-    def _real_reset(self, options: Any) -> np.ndarray:
-        self._real = self._real or EnvSet(self.env.env, 1, "imagined paths").build(0, self._seed)
-        (batch,) = batches_of([self._real])
-        unlimited = replace(self._job, max_path_length=None, reset_options=None)
-        batch.begin(replace(unlimited, quotas=[1], until="episodes", tasks=None), str)
-        return batch.reset([0], [int(self._rng.integers(2**31))], [options])[0]
+    def _real_reset(self, options: Mapping[str, Any] | None) -> np.ndarray:
+        seed, row = int(self.np_random.integers(2**31)), np.array([0])
+        if self._real is None:
+            (self._real,) = batches_of([EnvSet(self.source.env, 1, "imagined paths").build(0, 0)])
+        self._real.begin(BatchStart(seed, row, np.array([False]), False, str))
+        return on_host(self._real.reset(row, None, [options]))[0]
 
-    def first_timesteps(self, rows: list[int]) -> Sequence[int]:
-        return self._first_timesteps[rows].tolist()
+    def first_timesteps(self, rows: np.ndarray) -> np.ndarray:
+        return self._first_timesteps[rows]
 
     @np.errstate(all="ignore")
-    def step(self, rows: list[int], actions: np.ndarray) -> Step:
+    def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
         """A step whose prediction blows up stays where it is, and ends as at a time limit."""
-        dynamics, rules, obs = self.env.dynamics, self.env.rules, self._obs[rows]
+        dynamics, obs, size = self.source.dynamics, self._obs[rows], self._obs.shape[1]
         if self._members is None:
-            members = self._rng.integers(dynamics.n_models, size=len(rows))
+            members = self.np_random.integers(dynamics.n_models, size=len(rows))
         else:
             members = self._members[rows]
         next_obs = dynamics.predict(obs, actions, members).astype(np.float32, copy=False)
-        blew_up = ~(abs(next_obs - self._mean) <= self._reach).all(1)
+        mean, std = to_numpy(dynamics.input_mean)[:size], to_numpy(dynamics.input_std)[:size]
+        blew_up = ~(abs(next_obs - mean) <= _MAX_DEVIATIONS * std).all(1)
         next_obs[blew_up] = obs[blew_up]
-        rewards, terminated = rules.outcomes(obs, actions, next_obs)
-
+        rewards, terminated = self.source.rules.outcomes(obs, actions, next_obs)
         self._obs[rows] = next_obs
         self._n_steps[rows] += 1
-        truncated = blew_up | (self._n_steps[rows] >= (self.env.horizon or np.inf))
-        infos = [{_BLEW_UP: True} if flag else {} for flag in blew_up] if blew_up.any() else None
-        ended = np.flatnonzero(terminated | truncated).tolist()
-        return Step(next_obs, rewards, terminated, truncated, infos, ended)
+        truncated = blew_up | (self._n_steps[rows] >= (self.source.horizon or np.inf))
+        infos = {_BLEW_UP: blew_up, f"_{_BLEW_UP}": blew_up} if blew_up.any() else None
+        return Step(next_obs, rewards, terminated, truncated, infos)
 
-    def state_reader(self, space: Any, describe: Callable[[int], str]) -> Any:
+    def states(self, rows: np.ndarray) -> None:
         raise InputError("the models predict observations, and have no state()")
 
-    def cut(self, row: int, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
-        self._cuts[row] = cut
-
-    # What a back end asks of the envs that it holds
-
-    def sample_tasks(self, n: int, seed: int) -> list[int]:
+    def sample_tasks(self, n: int) -> list[int]:
         """The members in turn, so that each has its share."""
-        return [task % self.env.dynamics.n_models for task in range(n)]
+        return [task % self.source.dynamics.n_models for task in range(n)]
 
-    def call(self, message: Message) -> list[Any]:
-        if message is not None:
-            method, arguments, _ = load_stored(message)
-            if method is not None:
-                raise InputError(f"an ensemble's env has no method {method!r}")
-            name = check_choice("the attribute", arguments[0], ("dynamics", "starts", "horizon"))
-            setattr(self.env, name, arguments[1])
-            self.env.check()
-        return []
+    def set_tasks(self, tasks: Sequence[int | None]) -> None:
+        """A task is a member's number, or None for a random member at each step."""
+        members, n_models = np.array(tasks), self.source.dynamics.n_models
+        if all(task is None for task in tasks):
+            self._members = None
+        elif members.dtype.kind in "iu" and np.isin(members, range(n_models)).all():
+            self._members = members
+        else:
+            raise InputError(f"an ensemble's task is a member's number, from 0 to {n_models - 1}")
 
-    def get_state(self) -> dict[str, Any]:
-        cuts = {row: tuple(cut) for row, cut in self._cuts.items()}
-        rows = copy.deepcopy((self._obs, self._n_steps, self._members, cuts))
-        return {"task": None, "record": None, "rows": rows}
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        raise InputError(f"an ensemble's env has no method {name!r}")
 
-    def restore(self, state: dict[str, Any] | None, calls: Sequence[Message]) -> bool:
-        for message in calls:
-            self.call(message)
-        if state:
-            self._obs, self._n_steps, self._members, cuts = copy.deepcopy(state["rows"])
-            self._cuts = {row: Cut(*cut) for row, cut in cuts.items()}
-        return True
+    def set(self, name: str, value: Any) -> None:
+        name = check_choice("the attribute", name, ("dynamics", "starts", "horizon"))
+        setattr(self.source, name, value)
+        self.source.check()
 
     def close(self) -> None:
         if self._real is not None:

@@ -11,6 +11,7 @@ from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import AtariPreprocessing, NormalizeObservation, NormalizeReward, vector
 
+from rlkit.envs.batch import EnvBatch
 from rlkit.run.crawl import Crawl
 from rlkit.run.object_contents import is_users, kind_of, not_saved, package_of, read_attributes
 from rlkit.run.state import capture, restore
@@ -68,7 +69,7 @@ class EnvCrawl(Crawl):
         return False  # an env's `state_dict` need hold only what lasts across episodes
 
     def not_saved(self, value: Any) -> set[str]:
-        if not isinstance(value, gymnasium.Env | VectorEnv):
+        if not isinstance(value, gymnasium.Env | VectorEnv | EnvBatch):
             return not_saved(value)
         pooled = {name for name, classes in NORMALIZERS.items() if isinstance(value, classes)}
         return not_saved(value) | self._skipped | pooled

@@ -1,22 +1,20 @@
 """A list of gymnasium envs as an `EnvBatch`: stepping each once, and checking what they return."""
 
-import math
 from collections.abc import Callable, Sequence
-from itertools import compress
-from operator import or_
 from typing import Any
 
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from rlkit.arrays import all_finite
+from rlkit.envs.adapters.held import BatchStart, HeldEnvs
 from rlkit.envs.adapters.infos import copy_info, only_immutables
 from rlkit.envs.adapters.slot import EnvSlot
+from rlkit.envs.batch import ResetOptions, Step
 from rlkit.envs.spaces import Box, env_actions
-from rlkit.envs.states import StateReader
+from rlkit.envs.spec import env_method
 from rlkit.envs.values import (
     USUAL_FLAGS,
-    USUAL_REWARDS,
     BadValue,
     check_step,
     read_flag,
@@ -24,47 +22,49 @@ from rlkit.envs.values import (
     read_reward,
     write_observation,
 )
-from rlkit.types import Cut, Step
 
-_NO_INFO: dict[str, Any] = {}
+_Result = tuple[Any, ...]  # what an env's `step` returned
 
 
-class EnvList:
+class EnvList(HeldEnvs):
     """Python code that runs between two simulator steps finds cold caches and is slow. So once
     the first step has shown that the envs share no buffer, all step before any result is read."""
 
-    can_pause = True
+    can_pause, rows_per_stream = True, 1
 
     def __init__(self, slots: list[EnvSlot]) -> None:
-        self.slots, self.spec = slots, slots[0].spec
-        self.indices = range(slots[0].index, slots[-1].index + 1)
+        super().__init__(slots[0].spec, len(slots))
+        self.slots, self.indices = slots, range(slots[0].index, slots[-1].index + 1)
         self._space = self.spec.observation_space
         self._together: bool | None = None if isinstance(self._space, Box) else False
         self._usual_dtypes = "B" if self._space.flat_dtype is np.uint8 else "?bBhHiIlLqQefd"
-        self._rows: list[int] = []
+        self._rows: np.ndarray | None = None
 
-    def begin(self, job: Any, describe: Callable[[int], str]) -> list[Cut | None]:
-        self._describe, self._may_be_cut = describe, job.until == "step"
-        cuts = []
-        for slot in self.slots:
-            slot.learners.take(job.learned, job.is_evaluation)
-            takes_part = job.quotas[slot.index] > 0
-            if takes_part and job.tasks is not None:
-                slot.set_task(job.tasks[slot.index], job.seed)
-            cuts.append(slot.running if takes_part and job.until != "episodes" else None)
-            if takes_part:
-                slot.turn.take(slot, goes_on=cuts[-1] is not None)
-            slot.running = None if takes_part else slot.running
-        return cuts
+    def begin(self, start: BatchStart) -> None:
+        self._describe, self._may_be_cut = start.describe, start.may_be_cut
+        self._actions: list[np.ndarray] = []  # (num_envs, action_dim) for each step so far
+        goes_on = start.goes_on.tolist()
+        for row in start.rows.tolist():
+            slot = self.slots[row]
+            slot.learners.take(start.learned, start.is_evaluation)
+            if start.tasks is not None:
+                slot.set_task(start.tasks[row], start.seed)
+            slot.begin(start.seed, goes_on[row])
 
-    def reset(self, rows: list[int], seeds: list[int | None], options: list[Any]) -> np.ndarray:
+    def end(self, timesteps: np.ndarray) -> None:
+        actions = np.array(self._actions)
+        for row, timestep in enumerate(timesteps.tolist()):
+            if timestep >= 0:
+                self.slots[row].cut(timestep, actions[:, row])
+
+    def reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> np.ndarray:
         obs = np.empty((len(rows), self._space.flat_dim), self._space.flat_dtype)
-        for flat, row, seed, its_options in zip(obs, rows, seeds, options, strict=True):
+        step = len(self._actions) if self._may_be_cut else None
+        for place, row in enumerate(rows.tolist()):
             slot = self.slots[row]
             try:
-                write_observation(
-                    self._space, flat, slot.reset(seed, its_options, self._may_be_cut)
-                )
+                first = slot.reset(options[place] if options else None, step)
+                write_observation(self._space, obs[place], first)
             except BadValue as error:
                 raise error.located(f"the reset of env {slot.index}") from None
             except Exception as error:
@@ -72,101 +72,98 @@ class EnvList:
                 raise
         return obs
 
-    def first_timesteps(self, rows: list[int]) -> Sequence[int]:
-        return ()
+    def close(self) -> None:
+        for slot in self.slots:
+            slot.close()
 
-    def state_reader(self, space: Any, describe: Callable[[int], str]) -> StateReader:
-        return StateReader([slot.env for slot in self.slots], space, describe)
+    def states(self, rows: np.ndarray) -> Any:
+        """They are read one by one, because the envs may share a buffer."""
+        return (env_method(self.slots[row].env, "state")() for row in rows)
 
-    def cut(self, row: int, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
-        self.slots[row].cut(cut, actions, resets)
-
-    def step(self, rows: list[int], actions: np.ndarray) -> Step:
+    def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
         if rows is not self._rows:
             self._rows, slots = rows, [self.slots[row] for row in rows]
-            self._steps = [
-                (slot.globals.around(slot.env.step), slot.globals.bits) for slot in slots
-            ]
+            self._steps = [slot.globals.around(slot.env.step) for slot in slots]
+            self._bits = [slot.globals.bits for slot in slots]
+            self._all_false, self._no_flags = (False,) * len(rows), np.zeros(len(rows), bool)
+        if self._may_be_cut:
+            self._actions.append(actions)
         given = env_actions(self.spec.action_space, actions)
-        results: list[Any] = []
+        results: list[_Result] = []
         if not self._together:
-            step = self._read_each(lambda i: self._step([self._steps[i]], [given[i]], results))
+            step = self._read_each(rows, lambda i: self._step(rows, given, results, i, i + 1))
             if self._together is None:
                 self._together = _share_nothing(results)
             return step
-        self._step(self._steps, given, results)
+        self._step(rows, given, results, 0, None)
         if (quick := self._read_together(results)) is not None:
             return quick
         self._together = False
-        return self._read_each(results.__getitem__)
+        return self._read_each(rows, results.__getitem__)
 
-    def _step(self, steps: Any, actions: Any, results: list[Any]) -> Any:
-        """Adds to `results`, and returns the last."""
-        outer_bits = get_bit_generator()
+    def _step(
+        self, rows: np.ndarray, actions: Any, results: list[_Result], first: int, stop: int | None
+    ) -> _Result:
+        """Step the envs at these places among `rows`. Adds to `results`, and returns the last."""
+        outer_bits, steps, all_bits = get_bit_generator(), self._steps, self._bits
         try:
-            # An env's StopIteration would quietly end a `map`.
-            for (step, bits), action in zip(steps, actions, strict=True):
-                set_bit_generator(bits)
-                results.append(step(action))
+            for place in range(first, stop or len(rows)):
+                set_bit_generator(all_bits[place])
+                results.append(steps[place](actions[place]))
         except BadValue as error:  # from one of rlkit's wrappers
-            raise error.located(self._describe(self._rows[len(results)])) from None
+            raise error.located(self._describe(rows[len(results)])) from None
         except Exception as error:
-            error.add_note(f"It was raised by {self._describe(self._rows[len(results)])}.")
+            error.add_note(f"It was raised by {self._describe(rows[len(results)])}.")
             raise
         finally:
             set_bit_generator(outer_bits)
         return results[-1]
 
-    def _read_together(self, results: list[Any]) -> Step | None:
-        """None if anything is out of the ordinary."""
+    def _read_together(self, results: list[_Result]) -> Step | None:
+        """Read all the results with a few calls. None if anything is out of the ordinary."""
         try:
-            observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-            obs, has_infos = np.array(observations), any(infos)
+            observations, numbers, terminated, truncated, infos = zip(*results, strict=True)
+            obs, rewards, has_infos = np.array(observations), np.array(numbers), any(infos)
             if not (
-                USUAL_REWARDS.issuperset(map(type, rewards))
-                and USUAL_FLAGS.issuperset(map(type, terminated + truncated))
-                and (not has_infos or only_immutables(infos))
-                and obs.shape[1:] == self._space.shape
+                obs.shape[1:] == self._space.shape
                 and obs.dtype.char in self._usual_dtypes
+                and rewards.ndim == 1
+                and rewards.dtype.kind in "fib"
+                and (not has_infos or only_immutables(infos))
             ):
                 return None
+            flags = self._no_flags, self._no_flags
+            if not terminated == truncated == self._all_false:
+                if not USUAL_FLAGS.issuperset(map(type, terminated + truncated)):
+                    return None
+                flags = np.array(terminated, bool), np.array(truncated, bool)
         except (TypeError, ValueError, RuntimeError):
             return None
-        obs, numbers = obs.astype(self._space.flat_dtype, copy=False), list(map(float, rewards))
-        if not (all_finite(obs) and math.isfinite(sum(numbers))):
+        obs = obs.astype(self._space.flat_dtype, copy=False).reshape(len(obs), -1)
+        if not (all_finite(obs) and all_finite(rewards)):
             return None
-        copies = list(map(dict, infos)) if has_infos else None
-        ended = _ended(terminated, truncated)
-        return Step(obs.reshape(len(obs), -1), numbers, terminated, truncated, copies, ended)
+        return Step(obs, rewards, *flags, list(map(dict, infos)) if has_infos else None)
 
-    def _read_each(self, result_of: Callable[[int], Any]) -> Step:
-        obs = np.empty((len(self._rows), self._space.flat_dim), self._space.flat_dtype)
-        rest = [self._read(row, result_of(i), obs[i]) for i, row in enumerate(self._rows)]
+    def _read_each(self, rows: np.ndarray, result_of: Callable[[int], _Result]) -> Step:
+        obs = np.empty((len(rows), self._space.flat_dim), self._space.flat_dtype)
+        rest = [self._read(row, result_of(i), obs[i]) for i, row in enumerate(rows.tolist())]
         rewards, terminated, truncated, infos = zip(*rest, strict=True)
-        return Step(obs, rewards, terminated, truncated, infos, _ended(terminated, truncated))
+        return Step(obs, np.array(rewards), np.array(terminated), np.array(truncated), list(infos))
 
-    def _read(self, row: int, result: Any, flat: np.ndarray) -> tuple[float, Any, Any, Any]:
+    def _read(self, row: int, result: _Result, flat: np.ndarray) -> tuple[float, bool, bool, dict]:
         try:
             observation, reward, terminated, truncated, info = check_step(result)
             write_observation(self._space, flat, observation)
             if not (type(terminated) is type(truncated) is bool):
                 terminated = read_flag("terminated", terminated)
                 truncated = read_flag("truncated", truncated)
-            reward, info = read_reward(reward), read_info(info)
+            return read_reward(reward), terminated, truncated, copy_info(read_info(info))
         except BadValue as error:
             raise error.located(self._describe(row)) from None
-        return reward, terminated, truncated, copy_info(info) if info else _NO_INFO
 
 
-def _share_nothing(results: list[Any]) -> bool:
+def _share_nothing(results: Sequence[_Result]) -> bool:
     first, last = results[0], results[-1]
     if not isinstance(first[0], np.ndarray):
         return False
     return len(results) == 1 or not (first[4] is last[4] or np.may_share_memory(first[0], last[0]))
-
-
-def _ended(terminated: Sequence[Any], truncated: Sequence[Any]) -> Sequence[int]:
-    if not (any(terminated) or any(truncated)):
-        return ()
-    flags = map(or_, map(bool, terminated), map(bool, truncated))
-    return list(compress(range(len(terminated)), flags))

@@ -1,18 +1,20 @@
 """All the envs of one sampler, in the units that a worker can hold: single envs, or shards."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+
+import numpy as np
 
 from rlkit.checks import InputError
 from rlkit.envs.adapters.env_list import EnvList
+from rlkit.envs.adapters.held import HeldEnvs
 from rlkit.envs.adapters.shard import Shard
 from rlkit.envs.adapters.slot import EnvSlot
-from rlkit.envs.adapters.vector_stepper import VectorStepper
+from rlkit.envs.adapters.vector_env import VectorEnvBatch
+from rlkit.envs.batch import EnvBatch
 from rlkit.envs.copies import building
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.vector import Registration, build_vector_env, parameters_of_source
 from rlkit.run.seeds import isolated_globals
-from rlkit.types import EnvBatch
 
 Unit = EnvSlot | Shard
 
@@ -35,19 +37,13 @@ class EnvSet:
             if not self.recipe.origin.n_shards:
                 return EnvSlot(self.recipe, number, seed)
             first, stop = (edge * self.n_envs // self.n_units for edge in (number, number + 1))
-            if _is_own_batch(self.recipe):
-                return self.recipe.origin.source.make_batch(range(first, stop), seed)
             return Shard(self.recipe, range(first, stop), seed)
 
 
-def _is_own_batch(recipe: EnvRecipe) -> bool:
-    """Whether its source makes shards of its own kind, as learned models do."""
-    return hasattr(recipe.origin.source, "make_batch")
-
-
-def batches_of(units: list[Any]) -> list[EnvBatch]:
+def batches_of(units: list[Unit]) -> list[HeldEnvs]:
     """Single envs are stepped together, and each shard by itself."""
-    return [EnvList(units)] if isinstance(units[0], EnvSlot) else list(units)
+    slots = [unit for unit in units if isinstance(unit, EnvSlot)]
+    return [EnvList(slots)] if slots else [unit for unit in units if isinstance(unit, Shard)]
 
 
 def with_time_limit(recipe: EnvRecipe, limit: int | None) -> EnvRecipe:
@@ -58,8 +54,6 @@ def with_time_limit(recipe: EnvRecipe, limit: int | None) -> EnvRecipe:
     origin = recipe.origin
     if not origin.n_shards or limit is None or limit >= (recipe.spec.max_path_length or limit + 1):
         return recipe
-    if _is_own_batch(recipe):
-        return recipe
     is_id = isinstance(origin.source, Registration)
     if is_id and "max_episode_steps" in parameters_of_source(origin.source):
         kwargs = origin.kwargs | {"max_episode_steps": limit}
@@ -67,9 +61,10 @@ def with_time_limit(recipe: EnvRecipe, limit: int | None) -> EnvRecipe:
     with isolated_globals(0):
         env = build_vector_env(origin.source, origin.kwargs, 2, seed=0)
         try:
-            stepper = VectorStepper(env, recipe, 0)
-            stepper.reset_all(None, None)
-            stepper.reset_through_mask([0])
+            if not isinstance(env, EnvBatch):
+                batch = VectorEnvBatch(env, recipe.spec, origin.masked)
+                batch.reset_all(None, None)
+                batch.reset_through_mask(np.array([0]), None)
         finally:
             if not recipe.origin.is_vector_instance:
                 env.close()

@@ -5,16 +5,19 @@ import math
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import accumulate, chain
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from rlkit.arrays import as_array, is_tensor
+from rlkit.arrays import as_array, concatenate, is_numeric, is_tensor, like
 from rlkit.run.pickling import dumps
 from rlkit.types import Columns
 
+# The infos of one step of a batch. Under the keys that lead to an entry, each pair has the numbers
+# of some rows and their values. A later pair overrides an earlier one.
+Reports = dict[tuple[Any, ...], list[tuple[np.ndarray, np.ndarray]]]
 _NUMBERS = (bool, int, float, np.bool_, np.float32, np.float64, np.int32, np.int64)
 _IMMUTABLE = frozenset({*_NUMBERS, str, type(None)})
 
@@ -87,6 +90,83 @@ def stack_infos(infos: Sequence[dict[Any, Any]]) -> Columns:
     return columns
 
 
+def read_reports(infos: Any, n: int, is_wanted: np.ndarray | None = None) -> Reports:
+    """Copy the infos of a step of n rows, or only those of the rows that are wanted.
+
+    They are a dict of columns, in which `_key` says which rows have `key`; or a dict for each row.
+    """
+    reports: Reports = {}
+    if not isinstance(infos, Mapping):
+        for row in range(n) if is_wanted is None else is_wanted.nonzero()[0]:
+            for key, value in copy_info(infos[row] or {}).items():
+                reports.setdefault((key,), []).append((np.array([row]), _objects([value])))
+        return reports
+    for key, value in infos.items():
+        is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in infos
+        if is_mask or key in ("final_obs", "final_info"):
+            continue
+        has_key = is_wanted
+        if (mask := infos.get(f"_{key}")) is not None:
+            has_key = (as_array(mask) != 0) & (True if is_wanted is None else is_wanted)
+        if isinstance(value, dict):
+            within = read_reports(value, n, has_key)
+            reports |= {(key, *inner): entries for inner, entries in within.items()}
+        else:
+            rows = np.arange(n) if has_key is None else has_key.nonzero()[0]
+            reports[key,] = [(rows, _rows_of_column(value, n, rows))]
+    return reports
+
+
+def _rows_of_column(value: Any, n: int, rows: np.ndarray) -> np.ndarray:
+    """A value that is not a column of n entries stands for every row."""
+    is_listed = isinstance(value, list | tuple) and len(value) == n
+    if is_tensor(value) or isinstance(value, (np.ndarray, *_NUMBERS)):
+        array = value if isinstance(value, np.ndarray) else as_array(value)
+        is_listed = array.shape[:1] == (n,)
+        if is_numeric(array):
+            return array[rows] if is_listed else array[None].repeat(len(rows), 0)
+    return _objects([_copy(value[row] if is_listed else value) for row in rows])
+
+
+def join_reports(steps: Sequence[Reports], sizes: Sequence[int], order: np.ndarray) -> Columns:
+    """The columns of the steps' infos, with the rows that `order` picks from those of all steps."""
+    places = np.full(sum(sizes), -1)
+    places[order] = np.arange(len(order))
+    by_key: Reports = {}
+    for offset, reports in zip(accumulate(sizes, initial=0), steps, strict=False):
+        for key, entries in reports.items():
+            by_key.setdefault(key, []).extend((places[rows + offset], x) for rows, x in entries)
+    columns: Columns = {}
+    for (*outer, name), entries in by_key.items():
+        if (column := _scattered(entries, len(order))) is not None:
+            holder = columns
+            for key in outer:
+                if not isinstance(holder.get(key), dict):
+                    holder[key] = {}
+                holder = holder[key]
+            holder[name] = column
+    return columns
+
+
+def _scattered(entries: list[tuple[np.ndarray, np.ndarray]], n: int) -> Any:
+    """A column with the values in their places. The place -1 drops one. None if none is left."""
+    all_places, parts = zip(*entries, strict=True)
+    places = np.concatenate(all_places)
+    if not (is_kept := places >= 0).any():
+        return None
+    if all(map(is_numeric, parts)) and len({part.shape[1:] for part in parts}) == 1:
+        values, is_reported = np.concatenate(parts)[is_kept], np.zeros(n, bool)
+        is_reported[places[is_kept]] = True
+        column = np.empty((n, *values.shape[1:]), values.dtype if is_reported.all() else float)
+        if column.dtype.kind == "f":
+            column[:] = math.nan
+        column[places[is_kept]] = values
+        return column
+    objects = np.full(n, None)
+    objects[places[is_kept]] = _objects([value for part in parts for value in part])[is_kept]
+    return stack_infos([{0: value} for value in objects])[0]
+
+
 def concatenate_columns(pieces: Sequence[Columns], lengths: Sequence[int]) -> Columns:
     """Join pieces that need not have the same keys."""
     if len(pieces) == 1:
@@ -94,6 +174,13 @@ def concatenate_columns(pieces: Sequence[Columns], lengths: Sequence[int]) -> Co
     joined: Columns = {}
     for key in dict.fromkeys(chain.from_iterable(pieces)):
         parts: list[Any] = [piece.get(key) for piece in pieces]
+        if tensors := list(filter(is_tensor, parts)):
+            if len(tensors) == len(parts):
+                joined[key] = concatenate(parts)
+            else:
+                on_the_host = [{} if part is None else {key: as_array(part)} for part in parts]
+                joined[key] = like(tensors[0], concatenate_columns(on_the_host, lengths)[key])
+            continue
         with suppress(ValueError, TypeError):  # the usual case: numbers of one shape throughout
             joined[key] = np.concatenate(parts)
         if _is_numeric(joined.get(key)):
@@ -135,7 +222,11 @@ def drop_unpicklable(columns: Columns) -> set[str]:
     for key, column in list(columns.items()):
         if isinstance(column, dict):
             dropped |= drop_unpicklable(column)
-        elif column.dtype == object and not _IMMUTABLE.issuperset(map(type, column)):
+        elif (
+            isinstance(column, np.ndarray)
+            and column.dtype == object
+            and not _IMMUTABLE.issuperset(map(type, column))
+        ):
             try:
                 pickle.loads(dumps(column))
             except Exception:

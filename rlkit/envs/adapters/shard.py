@@ -1,131 +1,186 @@
-"""One vector env of a sampler, as an `EnvBatch` that can be called, saved and restored."""
+"""One vector env or `EnvBatch` of a sampler, which can be seeded, called, saved and restored."""
 
 import copy
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from rlkit.arrays import any_true, like, on_host
 from rlkit.checks import InputError
+from rlkit.envs.adapters.checked import CheckedBatch
 from rlkit.envs.adapters.env_crawl import VectorEnvCrawl
+from rlkit.envs.adapters.held import BatchStart, HeldEnvs
 from rlkit.envs.adapters.outside import OwnGlobals, used_outside
-from rlkit.envs.adapters.slot import Message
-from rlkit.envs.adapters.vector_access import call_rows, seed_generators, seeded, set_attribute
-from rlkit.envs.adapters.vector_stepper import VectorStepper
+from rlkit.envs.adapters.slot import Message, SavedEnv
+from rlkit.envs.adapters.vector_env import VectorEnvBatch
+from rlkit.envs.batch import EnvBatch, ResetOptions, Step
 from rlkit.envs.learned import Learners
+from rlkit.envs.normalized import ScaledActions
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.states import StateReader
-from rlkit.envs.tasks.contract import task_method
-from rlkit.envs.vector import Registration, build_vector_env, parameters_of_source, vector_layers
-from rlkit.run.seeds import derive_seed, isolated_globals
+from rlkit.envs.rewards import ReducedRewards
+from rlkit.envs.spec import with_spaces
+from rlkit.envs.values import BadValue, name_envs
+from rlkit.envs.vector import (
+    Registration,
+    build_vector_env,
+    holds_single_envs,
+    parameters_of_source,
+    vector_layers,
+)
+from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
 from rlkit.run.stored_pickles import load_stored
-from rlkit.types import Cut, Step
+from rlkit.types import Array
 
 
-class Shard:
+class Shard(HeldEnvs):
     """A batch either goes on with the episodes that the last one cut, or resets all rows with a
-    seed. Only the first kind needs the env's state for an exact resume."""
+    seed. Only the first kind needs the env's state for an exact resume.
 
-    can_pause = False
+    `env` is what the recipe's source made, `batch` is that as an `EnvBatch`, and `_wrapped` is the
+    batch within the recipe's wrappers.
+    """
+
+    is_replayed = False
 
     def __init__(self, recipe: EnvRecipe, indices: range, seed: int) -> None:
-        self.spec, self.indices = recipe.spec, indices
+        super().__init__(recipe.spec, len(indices))
+        self.indices, self.rows_per_stream = indices, len(indices)
         self._recipe, self._seed = recipe, derive_seed(seed, "build", indices[0])
-        self._is_borrowed = recipe.origin.is_vector_instance
         self._messages: list[Message] = []  # kept only for an env that is made again
         self._last_sets: dict[str, int] = {}  # their places there, if no call has come since
         self._n_calls = 0
-        self._tasks: tuple[list[Any], int] | None = None  # with their seed
-        self._cuts: dict[int, Cut] = {}
-        self._resets_all = True
+        self._tasks: tuple[Sequence[Any], int] | None = None  # with their seed
+        self._is_cut = False
         self._build(self._seed)
         # EnvPool takes a seed only when it is made, so it is made again for each seeded reset.
         takes_seed = "seed" in parameters_of_source(recipe.origin.source)
         self._is_rebuilt_to_seed = takes_seed and not self._follows_reset_seed()
 
     def _build(self, seed: int) -> None:
-        origin = self._recipe.origin
+        origin, spec = self._recipe.origin, self._recipe.spec
         with isolated_globals(seed):
-            self.env = build_vector_env(origin.source, origin.kwargs, len(self.indices), seed)
-        seed_generators(self.env, derive_seed(seed, "env"))
-        self._stepper = VectorStepper(self.env, self._recipe, self.indices[0])
+            self.env = build_vector_env(origin.source, origin.kwargs, self.num_envs, seed)
+        _seed_generators(self.env, derive_seed(seed, "env"))
+        raw_actions, has_metric = spec.raw_action_space(), origin.reward_metric is not None
+        is_scaled = origin.normalized and raw_actions is not None
+        self.batch: EnvBatch
+        self._wrapped: EnvBatch
+        if isinstance(self.env, EnvBatch):
+            self.batch, self._wrapped = self.env, CheckedBatch(self.env, has_metric)
+        else:
+            spec = with_spaces(spec, spec.observation_space, raw_actions) if is_scaled else spec
+            self.batch = self._wrapped = VectorEnvBatch(self.env, spec, origin.masked, has_metric)
+        if has_metric:
+            self._wrapped = ReducedRewards(self._wrapped, origin.reward_metric)
+        if is_scaled:
+            self._wrapped = ScaledActions(self._wrapped)
+        self.can_pause = self.batch.can_pause
         self.learners, self._globals = Learners(self.env), OwnGlobals(seed)
         self._crawl = VectorEnvCrawl(vector_layers(self.env)[::-1])
         self._globals.add_to(self._crawl, used_outside(self._crawl))
 
     def _follows_reset_seed(self) -> bool:
+        rows = np.arange(self.num_envs)
         with warnings.catch_warnings(record=True) as caught, isolated_globals(self._seed):
             warnings.simplefilter("always")
-            first, second = (self._stepper.reset_all(0, None) for _ in range(2))
+            first, second = (on_host(self._reset(rows, 0, None)) for _ in range(2))
         return np.array_equal(first, second) and not any("seed" in str(w.message) for w in caught)
 
-    def begin(self, job: Any, describe: Callable[[int], str]) -> list[Cut | None]:
-        self._check(job)
-        cuts, self._cuts = self._cuts, {}
-        self._resets_all = not cuts or job.until == "episodes" or job.tasks is not None
-        if not self._resets_all:
-            self._stepper.check_undisturbed()
-        elif self._is_rebuilt_to_seed:
-            self.close()
-            self._build(derive_seed(job.seed, "build", self.indices[0]))
-            self._repeat(self._messages, self._tasks)
-        self.learners.take(job.learned, job.is_evaluation)
-        if job.tasks is not None:
-            self._set_tasks(job.tasks[self.indices.start : self.indices.stop], job.seed)
-        self._stepper.describe = describe
-        return [None if self._resets_all else cuts.get(row) for row in range(len(self.indices))]
+    # A batch
 
-    def _check(self, job: Any) -> None:
-        resets_itself = self._stepper.mode is not AutoresetMode.DISABLED
-        if callable(job.reset_options) or (job.reset_options and resets_itself):
+    def begin(self, start: BatchStart) -> None:
+        self._check(start)
+        self._describe, self._is_cut, self._reset_seed = start.describe, False, None
+        if not any_true(start.goes_on):
+            self._reset_seed = derive_seed(start.seed, "reset", self.indices[0]) % 2**31
+            if self._is_rebuilt_to_seed:
+                self.close()
+                self._build(derive_seed(start.seed, "build", self.indices[0]))
+                self._repeat(self._messages, self._tasks)
+        elif isinstance(self.batch, VectorEnvBatch):
+            self.batch.check_undisturbed()
+        self.learners.take(start.learned, start.is_evaluation)
+        if start.tasks is not None:
+            self._set_tasks(start.tasks, start.seed)
+
+    def _check(self, start: BatchStart) -> None:
+        options = start.reset_options
+        if (
+            options
+            and isinstance(self.batch, VectorEnvBatch)
+            and (callable(options) or self.batch.mode is not AutoresetMode.DISABLED)
+        ):
             raise InputError(
                 "a vector env takes one dict of reset_options for all rows, and only if its "
                 "autoreset mode is DISABLED, as its own resets would ignore them"
             )
-        wanted = min(job.max_path_length or math.inf, self.spec.max_path_length or math.inf)
+        wanted = min(start.max_path_length or math.inf, self.spec.max_path_length or math.inf)
         origin = self._recipe.origin  # only an id is given a limit by the sampler
         limit = isinstance(origin.source, Registration) and origin.kwargs.get("max_episode_steps")
         if limit and limit < wanted:
             raise InputError(
                 f"the vector env was made with max_episode_steps={limit}, so max_path_length "
-                f"cannot now be raised to {job.max_path_length}"
+                f"cannot now be raised to {start.max_path_length}"
             )
 
-    def reset(self, rows: list[int], seeds: list[int | None], options: list[Any]) -> np.ndarray:
+    def reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> Array:
+        seed, self._reset_seed = self._reset_seed, None
         with self._globals:
-            if not self._resets_all:
-                return self._stepper.reset(rows, options[0])
-            self._resets_all, seed = False, None if self._is_rebuilt_to_seed else seeds[0]
-            return self._stepper.reset_all(seed, options[0])
+            if seed is not None and self._is_rebuilt_to_seed:
+                return self._reset_all_unseeded(options)
+            return self._reset(rows, seed, options)
 
-    def first_timesteps(self, rows: list[int]) -> Sequence[int]:
-        return ()
+    def _reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> Array:
+        try:
+            return self._wrapped.reset(rows, seed, options)
+        except BadValue as error:
+            if error.row is None:
+                raise error.located(self._name()) from None
+            row = error.row if isinstance(self.batch, VectorEnvBatch) else rows[error.row]
+            raise error.located(f"the reset of env {self.indices[row]} (row {row})") from None
 
-    def step(self, rows: list[int], actions: np.ndarray) -> Step:
-        with self._globals:
-            return self._stepper.step(actions)
+    def _reset_all_unseeded(self, options: ResetOptions) -> Array:
+        if isinstance(self.batch, VectorEnvBatch):
+            return self.batch.reset_all(None, options[0] if options else None)
+        return self._reset(np.arange(self.num_envs), None, options)
 
-    def state_reader(self, space: Any, describe: Callable[[int], str]) -> StateReader:
-        return StateReader(self.env, space, describe)
+    def step(self, rows: np.ndarray, actions: Array) -> Step:
+        try:
+            with self._globals:
+                return self._wrapped.step(rows, actions)
+        except BadValue as error:
+            where = self._name() if error.row is None else self._describe(rows[error.row])
+            raise error.located(where) from None
 
-    def cut(self, row: int, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
-        self._cuts[row] = cut
+    def _name(self) -> str:
+        return f"the vector env of {name_envs(self.indices)}"
+
+    def first_timesteps(self, rows: np.ndarray) -> np.ndarray | int:
+        return self.batch.first_timesteps(rows)
+
+    def states(self, rows: np.ndarray) -> Any:
+        return self.batch.states(rows)
+
+    def end(self, timesteps: np.ndarray) -> None:
+        self._is_cut = any_true(timesteps >= 0)
 
     # Tasks and calls
 
-    def _set_tasks(self, tasks: list[Any], seed: int) -> None:
-        with seeded(self.env, derive_seed(seed, "task", self.indices[0])):
-            task_method(self.env, "set_tasks")(copy.deepcopy(tasks))
+    def _set_tasks(self, tasks: Sequence[Any], seed: int) -> None:
+        with _seeded(self.env, derive_seed(seed, "task", self.indices[0])):
+            self.batch.set_tasks(copy.deepcopy(tasks))
         self._tasks = tasks, seed
 
-    def sample_tasks(self, n: int, seed: int) -> list[Any]:
-        with seeded(self.env, seed):
-            return list(task_method(self.env, "sample_tasks")(n))
+    def draw_tasks(self, n: int, seed: int) -> list[Any]:
+        with _seeded(self.env, seed):
+            return list(self.batch.sample_tasks(n))
 
-    def call(self, message: Message) -> list[Any]:
+    def receive(self, message: Message) -> list[Any]:
         """Call a method, or set an attribute. A message of None is only counted."""
         self._n_calls += 1
         if self._is_rebuilt_to_seed:
@@ -134,52 +189,84 @@ class Shard:
             return []
         method, args, kwargs = load_stored(message)
         unlearned = self.learners.leaving_out(args[0] if method is None else None)
-        with seeded(self.env, derive_seed(self._seed, "call", self._n_calls)), unlearned:
+        with _seeded(self.env, derive_seed(self._seed, "call", self._n_calls)), unlearned:
             if method is not None:
                 self._last_sets = {}
-                return call_rows(self.env, method, args, kwargs)
-            set_attribute(self.env, *args)
+                return self.batch.call(method, *args, **kwargs)
+            self.batch.set(*args)
         if self._is_rebuilt_to_seed:
             if args[0] in self._last_sets:
                 self._messages[self._last_sets[args[0]]] = None
             self._last_sets[args[0]] = self._n_calls - 1
         return []
 
-    def _repeat(self, messages: Sequence[Message], tasks: tuple[list[Any], int] | None) -> None:
+    def _repeat(self, messages: Sequence[Message], tasks: tuple[Sequence[Any], int] | None) -> None:
         self._messages, self._last_sets, self._n_calls = [], {}, 0
         for message in messages:
-            self.call(message)
+            self.receive(message)
         if tasks is not None:
             self._set_tasks(*tasks)
 
     # Snapshots
 
-    def get_state(self) -> dict[str, Any]:
+    def save(self) -> SavedEnv:
         """`task` and `record` are those of a single env, which a shard does not have."""
-        state: dict[str, Any] = {"task": None, "record": None, "tasks": self._tasks}
+        state: SavedEnv = {"task": None, "record": None, "tasks": self._tasks}
         state["now"] = self._crawl.save()
-        if self._cuts:
-            observations, timesteps, policy_states = zip(*self._cuts.values(), strict=True)
-            state["cuts"] = list(self._cuts), np.array(observations), timesteps, policy_states
-            state["rows"] = copy.deepcopy((self._stepper.obs, self._stepper.first_obs))
+        if self._is_cut and isinstance(batch := self.batch, VectorEnvBatch):
+            rows = batch.resets_itself.nonzero()[0]
+            first = on_host(batch.first_observations)[rows]
+            state["rows"] = on_host(batch.observations).copy(), rows, first
         return state
 
-    def restore(self, state: dict[str, Any] | None, calls: Sequence[Message]) -> bool:
-        """Bring a new vector env to `state`. False if its running episodes had to be given up."""
+    def restore(self, state: SavedEnv | None, calls: Sequence[Message]) -> bool:
+        """Bring a new shard to `state`. False if its running episodes had to be given up."""
         self._repeat(calls, state["tasks"] if state else None)
         if not state:
             return True
         # An env or a wrapper may make its arrays and its generators only when it is reset.
-        self._stepper.reset_all(None if self._is_rebuilt_to_seed else 0, None)
-        self._crawl.load(state["now"], self._stepper.device or "cpu")
+        if self._is_rebuilt_to_seed:
+            self._example = self._reset_all_unseeded(None)[:0]
+        else:
+            self._example = self._reset(np.arange(self.num_envs), 0, None)[:0]
+        self._crawl.load(state["now"], getattr(self._example, "device", "cpu"))
         if not self._crawl.covers(state["now"]["lost"]):
-            return "cuts" not in state
-        if "cuts" in state:
-            rows, *columns = copy.deepcopy(state["cuts"])
-            self._cuts = dict(zip(rows, map(Cut, *columns), strict=True))
-            self._stepper.obs, self._stepper.first_obs = copy.deepcopy(state["rows"])
+            return state["episodes"] is None
+        self._is_cut = state["episodes"] is not None
+        if self._is_cut and isinstance(batch := self.batch, VectorEnvBatch):
+            observations, rows, first = state["rows"]
+            batch.observations = self.as_observations(observations.copy())
+            batch.first_observations = self.as_observations(observations.copy())
+            batch.first_observations[rows] = self.as_observations(first)
+            batch.resets_itself[rows] = True
         return True
 
+    def as_observations(self, saved: np.ndarray) -> Array:
+        return like(self._example, saved)
+
     def close(self) -> None:
-        if not self._is_borrowed:
+        if not self._recipe.origin.is_vector_instance:
             self.env.close()
+
+
+def _seed_generators(env: Any, seed: int) -> None:
+    """Give the vector env a new `np_random`, or one to each of the envs that it holds."""
+    base = vector_layers(env)[-1]
+    if holds_single_envs(base):
+        base.set_attr("np_random", [derive_generator(seed, row) for row in range(env.num_envs)])
+    else:
+        base.np_random = derive_generator(seed)
+
+
+@contextmanager
+def _seeded(env: Any, seed: int) -> Iterator[None]:
+    """Seed what an env draws outside its episodes, so that a resume draws the same."""
+    base = vector_layers(env)[-1]
+    generators = base.np_random
+    _seed_generators(env, seed)
+    with isolated_globals(seed):
+        yield
+    if holds_single_envs(base):
+        base.set_attr("np_random", generators)
+    else:
+        base.np_random = generators

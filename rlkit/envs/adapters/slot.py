@@ -13,6 +13,7 @@ from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from rlkit.checks import InputError
 from rlkit.envs.adapters.env_crawl import EnvCrawl
@@ -28,9 +29,13 @@ from rlkit.envs.values import read_flag, reset_env
 from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
 from rlkit.run.sparse import dense_blocks, join_rows, sparse_rows
 from rlkit.run.stored_pickles import load_stored
-from rlkit.types import Cut
 
 Message = bytes | None  # a stored pickle of (a method, or None to set an attribute; args; kwargs)
+
+
+# What is saved of a single env or a shard. The step loop adds its running `episodes`.
+SavedEnv = dict[str, Any]
+_MAX_DENSE_STEPS = 256  # of recent actions, before they join the record in a compact form
 
 
 def build_seeded(recipe: EnvRecipe, seed: int) -> Any:
@@ -39,6 +44,9 @@ def build_seeded(recipe: EnvRecipe, seed: int) -> Any:
         env = recipe.build_untrained()
     layers(env)[-1].np_random = derive_generator(seed, "env")
     seed_spaces(env, seed)
+    for layer in layers(env)[::-1]:  # the sampler makes these two checks itself, and more quickly
+        if type(layer) in (OrderEnforcing, PassiveEnvChecker):
+            layer.step = layer.env.step
     return env
 
 
@@ -60,51 +68,71 @@ class EnvSlot:
             self.is_replayed = True
         self._n_calls = 0
         self._task: tuple[int, Any, int] | None = None  # the calls before it, the task, its seed
-        self.running: Cut | None = None  # where a batch cut the running episode
+        self._timestep: int | None = None  # where a batch cut the running episode
         self._record: dict[str, Any] = {}  # all since the last seeded reset
+        self._recent_actions: list[np.ndarray] = []  # those that the record still lacks
+        self._n_recent = 0
 
-    def reset(self, seed: int | None, options: Any, may_be_cut: bool) -> Any:
-        """Seeding is slow, so only an env's first reset in each batch has a seed."""
-        self.running = None
-        if may_be_cut and self.is_replayed is not False:
+    def begin(self, batch_seed: int, goes_on: bool) -> None:
+        """Take part in a batch. With `goes_on`, the episode of an earlier one continues."""
+        self.turn.take(self, goes_on)
+        self._timestep = None
+        self._batch_seed: int | None = batch_seed
+        self._resets: list[int] = []  # the steps of this batch before which the env was reset
+
+    def reset(self, options: Any, step: int | None) -> Any:
+        """Begin an episode. `step` counts the batch's steps, if the batch may cut the episode.
+
+        Seeding is slow, so only an env's first reset in each batch has a seed.
+        """
+        seed, self._batch_seed = self._batch_seed, None
+        seed = None if seed is None else derive_seed(seed, "reset", self.index) % 2**31
+        if step is not None:
+            self._resets.append(step)
+        return self._reset(seed, options, is_recorded=step is not None)
+
+    def _reset(self, seed: int | None, options: Any, is_recorded: bool) -> Any:
+        if is_recorded and self.is_replayed is not False:
             if seed is not None:
-                self._record = {
-                    "seed": seed,
-                    "first_call": self._n_calls,
-                    "start": self._crawl.save(),
-                }
-                self._record.update(options=[], actions=[], call_steps=[])
+                self._record = {"seed": seed, "first_call": self._n_calls, "call_steps": []}
+                self._record.update(start=self._crawl.save(), options=[], actions=[])
+                self._recent_actions, self._n_recent = [], 0
             self._record["options"].append(options and copy.deepcopy(options))
         with self.globals:
             return reset_env(self.env, seed, options)[0]
 
-    def cut(self, cut: Cut, actions: np.ndarray, resets: list[int]) -> None:
-        """Keep a batch's actions for the episode that it left running.
-
-        `resets` are the steps of the batch before which the env was reset.
-        """
-        self.running = cut
+    def cut(self, timestep: int, actions: np.ndarray) -> None:
+        """Keep a batch's actions, (T, action_dim), for the episode that it left running."""
+        self._timestep = timestep
         if self.is_replayed is None:
             self.is_replayed = not self._crawl.can_copy_episode()
         if not self.is_replayed:
             self._record = {}
-        elif resets:
-            self._record["lengths"] = np.diff(resets).tolist()  # of the episodes before this one
-            self._record["actions"] = [sparse_rows(actions[resets[0] :])]
-        else:
-            self._record["actions"].append(sparse_rows(actions))
+            return
+        if self._resets:
+            self._record["lengths"] = np.diff(self._resets).tolist()  # of the earlier episodes
+            actions = actions[self._resets[0] :]
+        self._recent_actions.append(actions)
+        self._n_recent += len(actions)
+        if self._n_recent >= _MAX_DENSE_STEPS:
+            self._record_actions()
+
+    def _record_actions(self) -> None:
+        if self._recent_actions:
+            self._record["actions"].append(sparse_rows(np.concatenate(self._recent_actions)))
+        self._recent_actions, self._n_recent = [], 0
 
     def set_task(self, task: Any, seed: int) -> None:
         own_seed = derive_seed(seed, "task", self.index)
         with drawing_from(layers(self.env)[-1], own_seed), isolated_globals(own_seed):
             task_method(self.env, "set_task")(copy.deepcopy(task))
-        self._task, self.running = (self._n_calls, task, seed), None
+        self._task = self._n_calls, task, seed
 
-    def sample_tasks(self, n: int, seed: int) -> list[Any]:
+    def draw_tasks(self, n: int, seed: int) -> list[Any]:
         with drawing_from(layers(self.env)[-1], seed):
             return list(task_method(self.env, "sample_tasks")(n))
 
-    def call(self, message: Message) -> list[Any]:
+    def receive(self, message: Message) -> list[Any]:
         """Call a method, or set an attribute. Returns the result in a list, as a shard does.
 
         A message of None is only counted.
@@ -113,8 +141,8 @@ class EnvSlot:
         if method is not None and not any(hasattr(layer, method) for layer in layers(self.env)):
             raise InputError(f"the env has no method {method!r}")
         self._n_calls += 1
-        if self.running is not None and self._record:
-            self._record["call_steps"].append(self.running.timestep)
+        if self._timestep is not None and self._record:
+            self._record["call_steps"].append(self._timestep)
         if message is None:
             return []
         seed = derive_seed(self._seed, "call", self._n_calls)
@@ -130,12 +158,12 @@ class EnvSlot:
         open_copies.pop(self, None)
         close_env(self.env)
 
-    def get_state(self) -> dict[str, Any]:
+    def save(self) -> SavedEnv:
         """`now` is what the crawl sees. A replay makes that anew, apart from what a normaliser has
         put out, since its statistics have moved with the other envs' steps."""
-        cut = self.running and tuple(self.running)
-        state: dict[str, Any] = {"task": self._task, "cut": cut, "record": None, "now": None}
-        if cut and self._record:
+        state: SavedEnv = {"task": self._task, "record": None, "now": None}
+        if self._timestep is not None and self._record:
+            self._record_actions()
             self._record["actions"] = [actions := join_rows(self._record["actions"])]
             lists = {key: copy.copy(value) for key, value in self._record.items()}
             state["record"] = lists | {"actions": actions, "raw": self.learners.last_input()}
@@ -143,10 +171,10 @@ class EnvSlot:
             state["now"] = self._crawl.save()
         return state
 
-    def restore(self, state: dict[str, Any] | None, calls: Sequence[Message]) -> bool:
+    def restore(self, state: SavedEnv | None, calls: Sequence[Message]) -> bool:
         """Bring a new env to `state`. False if its episode could not go on and was given up."""
-        state = state or {"task": None, "cut": None, "record": None, "now": None}
-        record, now = state["record"], state["now"]
+        state = state or {"task": None, "episodes": None, "record": None, "now": None}
+        record, now, episode = state["record"], state["now"], state["episodes"]
         first = record["start"] if record else now
         if state["task"] is not None:
             self._catch_up(calls, state["task"][0])
@@ -154,28 +182,27 @@ class EnvSlot:
         self._catch_up(calls, record["first_call"] if record else len(calls))
         if first is not None:
             if first["lost"]:  # it had made a simulator, which only a reset makes again
-                self.reset(0, None, may_be_cut=False)
+                self._reset(0, None, is_recorded=False)
             self._crawl.load(first)
         self.is_replayed = True if record else self.is_replayed
-        goes_on = (
-            self._replay(record, state["cut"], calls) if record else not (first and first["lost"])
-        )
+        goes_on = not (first and first["lost"])
+        if record:
+            goes_on = self._replay(record, episode["observations"][0], calls)
         self._catch_up(calls, len(calls))
-        if state["cut"] and goes_on:
-            self.running = Cut(*copy.deepcopy(state["cut"]))
+        if episode and goes_on:
+            self._timestep = int(episode["timesteps"][0])
             if record is None:
                 self.is_replayed = False
             elif now is not None:
                 self._crawl.load(now)
-        return goes_on or not state["cut"]
+        return goes_on or not episode
 
     def _catch_up(self, calls: Sequence[Message], stop: int) -> None:
         for message in calls[self._n_calls : stop]:
-            self.call(message)
+            self.receive(message)
 
-    def _replay(
-        self, record: dict[str, Any], cut: tuple[Any, ...], calls: Sequence[Message]
-    ) -> bool:
+    def _replay(self, record: dict[str, Any], saved: np.ndarray, calls: Sequence[Message]) -> bool:
+        """Take the recorded steps again. True if they lead to the `saved` observation."""
         resets = list(accumulate(record["lengths"], initial=0))
         options = dict(zip(resets, record["options"], strict=True))
         call_steps = [resets[-1] + step for step in record["call_steps"]]
@@ -183,14 +210,14 @@ class EnvSlot:
         blocks = (env_actions(self.spec.action_space, b) for b in dense_blocks(record["actions"]))
         for step, action in enumerate(chain.from_iterable(blocks)):
             if step in options:
-                self.reset(None if step else record["seed"], copy.deepcopy(options[step]), True)
+                self._reset(None if step else record["seed"], copy.deepcopy(options[step]), True)
             elif ended:
                 return False
             self._catch_up(calls, record["first_call"] + bisect_right(call_steps, step))
             with self.globals:
                 observation, _, terminated, truncated, _ = self.env.step(action)
             ended = read_flag("terminated", terminated) or read_flag("truncated", truncated)
-        seen, saved = self.spec.observation_space.flatten(observation), cut[0]
+        seen = self.spec.observation_space.flatten(observation)
         if record["raw"] is not None:
             seen, saved = self.learners.last_input(), record["raw"]
         self._record.update(call_steps=list(record["call_steps"]), lengths=list(record["lengths"]))

@@ -13,7 +13,7 @@ from gymnasium import spaces
 from rlkit.arrays import as_array
 from rlkit.checks import InputError, import_extra
 from rlkit.envs.masked import agent_mask, flat_mask, mask_method, masked_observation, masked_space
-from rlkit.envs.normalized import unit_actions
+from rlkit.envs.normalized import ActionScale, unit_space
 from rlkit.envs.spaces import env_actions
 from rlkit.envs.spec import EnvSpec, unwrapped
 from rlkit.envs.values import (
@@ -105,7 +105,7 @@ class Team(gymnasium.Env):
         limits = (getattr(base, name, None) for name in ("max_path_length", "max_cycles"))
         self.max_path_length = next((n for n in limits if n and n < math.inf), None)
         self.agent_spec = EnvSpec(_common("observation", seen), actions, self.max_path_length)
-        self._scale = lambda action: action
+        self._scale: Callable[[Any], Any] = lambda action: action
         self.metadata = getattr(env, "metadata", self.metadata)
         self.render_mode = getattr(env, "render_mode", None)
         self._set_spaces()
@@ -117,7 +117,8 @@ class Team(gymnasium.Env):
         self.action_space = spaces.Box(-np.inf, np.inf, (n, self.agent_spec.action_space.flat_dim))
 
     def normalize_actions(self) -> None:
-        unit, self._scale = unit_actions(raw := self._env.action_space(self.agents[0]))
+        raw = self._env.action_space(self.agents[0])
+        unit, self._scale = unit_space(raw), ActionScale(raw)
         self.agent_spec = EnvSpec(self.agent_spec.observation_space, unit, self.max_path_length)
         self.agent_spec.set_raw_action_space(raw)
 

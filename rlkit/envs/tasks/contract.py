@@ -8,6 +8,7 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv
 
 from rlkit.checks import InputError
+from rlkit.envs.batch import EnvBatch
 from rlkit.envs.spec import env_method, unwrapped
 from rlkit.envs.vector import layer_with
 
@@ -25,7 +26,7 @@ _VECTOR_METHODS = {
 
 def _task_methods(env: Any) -> dict[str, Any]:
     """Each method that the env needs for tasks, or None where it lacks it."""
-    if isinstance(env, VectorEnv):
+    if isinstance(env, VectorEnv | EnvBatch):
         return {name: getattr(layer_with(env, name), name, None) for name in _VECTOR_METHODS}
     return {name: env_method(env, name) for name in _METHODS}
 

@@ -5,24 +5,29 @@ import threading
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from operator import methodcaller
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from rlkit.actors.base import state_dim_of
+from rlkit.actors.base import ActsThroughActor, state_dim_of
 from rlkit.actors.random import RandomActor
-from rlkit.actors.traced import TracedActor, agent_infos
-from rlkit.checks import InputError
-from rlkit.envs.masks import check_mask, mask_columns
+from rlkit.actors.traced import DistributionActor, TracedActor
+from rlkit.arrays import copied, like
+from rlkit.envs.masks import mask_columns
 from rlkit.envs.spaces import Part
 from rlkit.logger.state import state as logger_state
 from rlkit.networks.distributions import action_from_noise, deterministic_action
 from rlkit.networks.layers import pickled
-from rlkit.networks.modules import Weights, evaluation_mode, to_numpy, weights_by_name
+from rlkit.networks.modules import (
+    Weights,
+    evaluation_mode,
+    layers_in_evaluation_mode,
+    to_numpy,
+    weights_by_name,
+)
 from rlkit.run.pickling import dumps
 from rlkit.tracing.check import check_replay, refusing_on_error
 from rlkit.tracing.graph import CHECK
@@ -30,49 +35,73 @@ from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.program import Program
 from rlkit.tracing.record import RECORDING
 from rlkit.tracing.rows import N_ROWS, record_for_any_rows
-from rlkit.types import Actor, Infos
-
-if TYPE_CHECKING:
-    from rlkit.networks.policies.stochastic import StochasticPolicy
+from rlkit.types import Actor, ActorRows, Array, Infos
 
 Choose = Callable[[Distribution], Tensor]  # gives flat actions, (N, action_dim)
 _MAX_RECORDS = 64
-_local = threading.local()  # a program has one set of arrays, so threads cannot share it
 
 
-def actor_of(policy: "StochasticPolicy", deterministic: bool, params: Any = None) -> Actor:
+class _Cache(threading.local):
+    """This iteration's records. A program has one set of arrays, so threads cannot share it."""
+
+    iteration: object = None
+    records: dict[int, tuple["ActingNetwork", "_Record | str"]]  # text says why there is none
+
+
+_cache = _Cache()
+
+
+class ActingNetwork(ActsThroughActor, nn.Module):
+    """What it takes to make an actor of a network. `StochasticPolicy` provides both methods."""
+
+    def prepare_layers(self) -> None:
+        raise NotImplementedError
+
+    def acting_step(
+        self, choose: Choose, obs: Tensor, *state: Tensor, params: Any = None
+    ) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+
+def actor_of(policy: ActingNetwork, deterministic: bool, params: Any, rows: ActorRows) -> Actor:
     """An actor for the policy's `acting_step`, with `params` in place of its weights.
 
     A policy is recorded once in an iteration, and again if something that it read has changed.
     """
     params = None if params is None else weights_by_name(policy, params)
-    with RECORDING, evaluation_mode(policy), torch.no_grad():
-        if getattr(_local, "iteration", None) is not logger_state().iteration:
-            _local.iteration, _local.records = logger_state().iteration, {}
-        _, record = _local.records.pop(id(policy), (None, None))
-        if record is None or (isinstance(record, _Record) and not record.guards.hold()):
-            policy.prepare_layers()
-            try:
-                record = _Record(policy)
-            except Untraceable as refusal:
-                record = str(refusal)
-        _local.records[id(policy)] = policy, record  # the policy keeps its id taken
-        if len(_local.records) > _MAX_RECORDS:
-            del _local.records[next(iter(_local.records))]
+    if rows == "tensors":
+        policy.prepare_layers()
+        return TorchActor(policy, deterministic, params, None)
+    with RECORDING, torch.no_grad():
+        if _cache.iteration is not logger_state().iteration:
+            _cache.iteration, _cache.records = logger_state().iteration, {}
+        _, record = _cache.records.pop(id(policy), (None, None))
+        if record is None or (isinstance(record, _Record) and not record.holds()):
+            with evaluation_mode(policy):
+                policy.prepare_layers()
+                try:
+                    record = _Record(policy)
+                except Untraceable as refusal:
+                    record = str(refusal)
+        _cache.records[id(policy)] = policy, record  # the policy keeps its id taken
+        if len(_cache.records) > _MAX_RECORDS:
+            del _cache.records[next(iter(_cache.records))]
     if isinstance(record, str):
         return TorchActor(policy, deterministic, params, record)
-    return record.actor(deterministic, params)
+    return record.actor(deterministic, params, by_row=rows == "apart")
 
 
 def _step_from_noise(
-    policy: "StochasticPolicy", parts: list[Part], obs: Tensor, noise: Tensor, *state: Tensor
+    policy: ActingNetwork, parts: list[Part], obs: Tensor, noise: Tensor, *state: Tensor
 ) -> dict[str, Tensor]:
     """What a traced actor computes."""
     return policy.acting_step(partial(action_from_noise, noise=noise, parts=parts), obs, *state)
 
 
 class _Record:
-    def __init__(self, policy: "StochasticPolicy") -> None:
+    """A recording of one step of acting, checked against torch."""
+
+    def __init__(self, policy: ActingNetwork) -> None:
         parts, mask = policy.action_space.parts(), mask_columns(policy.env_spec)
         named = _named_tensors(policy)
         self._is_on_cpu = all(tensor.is_cpu for tensor in named.values())
@@ -94,24 +123,29 @@ class _Record:
         pairs = _named_tensors(recorded).items()
         self._refs = {name: refs[id(tensor)] for name, tensor in pairs if id(tensor) in refs}
         self._named = {name: named[name] for name in self._refs}
-        self._weights = [ref for ref, held in captured.items() if isinstance(held, nn.Parameter)]
-        self._graph = graph
-        self._make = partial(TracedActor, list(results)[1:], parts, mask)
-        self._actors: dict[bool, TracedActor] = {}
+        weights = [ref for ref, held in captured.items() if isinstance(held, nn.Parameter)]
+        self._graph, self._layers, self._id = graph, list(policy.modules()), id(policy)
+        self._settings = list(results)[1:], weights, parts, mask
+        self._actors: dict[tuple[bool, bool], TracedActor] = {}
 
-    def actor(self, deterministic: bool, params: Weights | None) -> Actor:
-        graph = self._graph
+    def holds(self) -> bool:
+        """Whether the policy would still compute what was recorded."""
+        with layers_in_evaluation_mode(self._layers):
+            return self.guards.hold()
+
+    def actor(self, deterministic: bool, params: Weights | None, by_row: bool) -> Actor:
+        graph, key = self._graph, (deterministic, by_row)
         if given := {**({} if self._is_on_cpu else self._named), **(params or {})}:
             arrays = {self._refs[k]: to_numpy(v) for k, v in given.items() if k in self._refs}
-            graph = replace(graph, captured=graph.captured | arrays)
-        if not all(np.isfinite(graph.captured[ref]).all() for ref in self._weights):
-            raise InputError("the policy's weights are nan or infinite: an update has diverged")
-        if given:
-            return self._make(graph, deterministic)
-        if deterministic not in self._actors:
-            self._actors[deterministic] = self._make(graph, deterministic)
-        self._actors[deterministic].refresh()
-        return self._actors[deterministic]
+            actor = TracedActor(
+                replace(graph, captured=graph.captured | arrays), *self._settings, *key
+            )
+        else:
+            if key not in self._actors:
+                self._actors[key] = TracedActor(graph, *self._settings, *key, self._id)
+            actor = self._actors[key]
+        actor.refresh()
+        return actor
 
 
 def _named_tensors(policy: nn.Module) -> dict[str, Tensor]:
@@ -119,7 +153,7 @@ def _named_tensors(policy: nn.Module) -> dict[str, Tensor]:
     return dict([*weights, *policy.named_buffers(remove_duplicate=False)])
 
 
-def _trial_rows(policy: "StochasticPolicy", mask: slice | None) -> list[np.ndarray]:
+def _trial_rows(policy: ActingNetwork, mask: slice | None) -> list[np.ndarray]:
     """Observations from within the space, noise, and any recurrent state."""
     rng, space = np.random.default_rng(0), policy.observation_space
     drawing = RandomActor(space, None)
@@ -132,35 +166,48 @@ def _trial_rows(policy: "StochasticPolicy", mask: slice | None) -> list[np.ndarr
     return [obs.astype(space.flat_dtype), *others]
 
 
-class TorchActor(Actor):
-    """Acts through the module itself, with noise from torch's global generator."""
+class TorchActor(DistributionActor):
+    """Acts through the module itself: on a shard of tensors, or if the policy cannot be replayed.
 
-    global_generators = frozenset({"torch"})
+    `why` says why it cannot. It then samples with torch's global generator, as it also does on a
+    shard if the distribution is no function of noise.
+    """
+
+    global_generators, takes_tensors = frozenset({"torch"}), True
 
     def __init__(
-        self, policy: "StochasticPolicy", deterministic: bool, params: Weights | None, why: str
+        self, policy: ActingNetwork, deterministic: bool, params: Weights | None, why: str | None
     ) -> None:
-        self.policy, self.deterministic, self.why_untraced = policy, deterministic, why
-        self.params = params and {name: value.detach().cpu() for name, value in params.items()}
-        self.parts, self.mask = policy.action_space.parts(), mask_columns(policy.env_spec)
+        super().__init__(policy.action_space.parts(), mask_columns(policy.env_spec), deterministic)
+        self.policy, self.why_untraced, self._takes_noise = policy, why, why is None
+        self.params = params and {name: value.detach() for name, value in params.items()}
+        self._layers = list(policy.modules())
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"policy": pickled(self.policy)}
+        return vars(self) | {"policy": pickled(self.policy), "_layers": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, policy=pickle.loads(state["policy"]))
+        self._layers = list(self.policy.modules())
 
     def act(
-        self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray, *state: np.ndarray
-    ) -> tuple[np.ndarray, Infos]:
-        if self.mask is not None:
-            check_mask(obs[:, self.mask], self.parts)
-        choose = deterministic_action if self.deterministic else methodcaller("sample")
-        inputs = map(torch.tensor, (obs, *state))
-        with torch.no_grad(), evaluation_mode(self.policy):
+        self, obs: Array, noise: np.ndarray, envs: np.ndarray, *state: Array
+    ) -> tuple[Array, Infos]:
+        self.check_mask(obs)
+        inputs = [torch.as_tensor(copied(array)) for array in (obs, *state)]
+        with torch.no_grad(), layers_in_evaluation_mode(self._layers):
+            choose = partial(self._choose, noise)
             results = self.policy.acting_step(choose, *inputs, params=self.params)
-        infos = {key: to_numpy(value).copy() for key, value in results.items()}
+        infos = {key: copied(like(obs, value)) for key, value in results.items()}
         return infos.pop("actions"), infos
 
-    def finish(self, infos: Infos) -> Infos:
-        return agent_infos(infos, self.parts)
+    def _choose(self, noise: np.ndarray, dist: Distribution) -> Tensor:
+        if self.deterministic:
+            return deterministic_action(dist)
+        if self._takes_noise:
+            try:
+                weights = next(self.policy.parameters(), torch.empty(0))
+                return action_from_noise(dist, torch.from_numpy(noise).to(weights), self.parts)
+            except Untraceable:
+                self._takes_noise = False
+        return dist.sample()

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from rlkit.checks import InputError
 from rlkit.networks.modules import evaluation_mode
-from rlkit.types import Path, PlainData, Policy, SamplesData, Summarized
+from rlkit.types import Path, PlainData, Policy, PolicyForEachAgent, SamplesData, Summarized
 
 if TYPE_CHECKING:
     from rlkit.networks.policies.q_policy import QPolicy
 
 
-class AgentPolicies(nn.Module, Summarized, PlainData):
+class AgentPolicies(nn.Module, PolicyForEachAgent, Summarized, PlainData):
     """From a dict that maps each of the env's agents to its policy. Index it by agent."""
 
     def __init__(self, policies: Mapping[Any, Any]) -> None:

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.distributions import Distribution
 
-from rlkit.actors.epsilon import EpsilonActor
+from rlkit.actors.exploring import EpsilonActor
 from rlkit.actors.random import RandomActor, trial_observations
 from rlkit.checks import InputError, check_bool, check_float
 from rlkit.envs.masks import MASKED_LOGIT
@@ -27,7 +27,7 @@ from rlkit.networks.policies.built_in import BuiltInPolicy
 from rlkit.networks.policies.stochastic import StochasticPolicy, seen_spec
 from rlkit.networks.statistics import stats_beside_images
 from rlkit.tracing.marks import traceable
-from rlkit.types import Actor
+from rlkit.types import Actor, ActorRows
 
 
 class QPolicy(StochasticPolicy):
@@ -92,8 +92,13 @@ class QPolicy(StochasticPolicy):
         dist = self.distribution({"observations": obs}, params)
         return {"actions": deterministic_action(dist).float()}
 
-    def make_actor(self, deterministic: bool, params: Any = None) -> Actor:
-        greedy, random = actor_of(self, True, params), RandomActor(self.action_space, self._mask)
+    def make_actor(
+        self, deterministic: bool = False, params: Any = None, rows: ActorRows = "apart"
+    ) -> Actor:
+        greedy, random = (
+            actor_of(self, True, params, rows),
+            RandomActor(self.action_space, self._mask),
+        )
         return EpsilonActor(greedy, random, 0 if deterministic else self.epsilon)
 
 

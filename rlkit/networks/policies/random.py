@@ -9,7 +9,7 @@ from rlkit.checks import InputError
 from rlkit.data.paths import PathBatch
 from rlkit.envs.masks import mask_columns
 from rlkit.envs.recipe import as_spec
-from rlkit.types import Actor, Array, PlainData
+from rlkit.types import Actor, ActorRows, Array, PlainData
 
 
 class RandomPolicy(ActsThroughActor, PlainData):
@@ -18,7 +18,9 @@ class RandomPolicy(ActsThroughActor, PlainData):
     def __init__(self, env_spec: Any) -> None:
         self.env_spec = as_spec(env_spec)
 
-    def make_actor(self, deterministic: bool, params: Any = None) -> Actor:
+    def make_actor(
+        self, deterministic: bool = False, params: Any = None, rows: ActorRows = "apart"
+    ) -> Actor:
         if params is not None:
             raise InputError("a RandomPolicy has no params")
         return RandomActor(self.action_space, mask_columns(self.env_spec))

@@ -16,7 +16,7 @@ from rlkit.networks.encoders.sequences import SINGLE_STEPS, SingleSteps, find_se
 from rlkit.networks.modules import call_with_weights, evaluation_mode
 from rlkit.networks.policies.acting import Choose, actor_of
 from rlkit.networks.policies.stochastic import StochasticPolicy
-from rlkit.types import Actor, Infos
+from rlkit.types import Actor, ActorRows, Infos
 
 
 class RecurrentPolicy(StochasticPolicy):
@@ -110,10 +110,12 @@ class RecurrentPolicy(StochasticPolicy):
     def recurrent_state_dim(self) -> int:
         return self._n_hidden + self._n_action
 
-    def make_actor(self, deterministic: bool, params: Any = None) -> Actor:
+    def make_actor(
+        self, deterministic: bool = False, params: Any = None, rows: ActorRows = "apart"
+    ) -> Actor:
         if params is not None:
             raise InputError(f"{type(self).__name__} is recurrent, and cannot act with params")
-        return RecurrentActor(actor_of(self, deterministic), self.recurrent_state_dim)
+        return RecurrentActor(actor_of(self, deterministic, None, rows), self.recurrent_state_dim)
 
     def acting_step(
         self, choose: Choose, obs: Tensor, *state: Tensor, params: Any = None
@@ -134,13 +136,13 @@ class RecurrentPolicy(StochasticPolicy):
             state[np.asarray(dones, bool)] = 0
 
     def _act(self, actor: Any, obs: np.ndarray) -> tuple[np.ndarray, Infos]:
-        actor.start(np.arange(len(obs)))
-        if self._acting_state is not None:
-            if len(self._acting_state) != len(obs):
-                raise InputError(
-                    f"the policy holds the state of {len(self._acting_state)} envs, but got "
-                    f"{len(obs)} observations; call reset() first"
-                )
-            actor.states = self._acting_state
-        self._acting_state = actor.states
-        return super()._act(actor, obs)
+        state = self._acting_state
+        if state is not None and len(state) != len(obs):
+            raise InputError(
+                f"the policy holds the state of {len(state)} envs, but got {len(obs)} "
+                "observations; call reset() first"
+            )
+        actor.start(np.arange(len(obs)), state)
+        result = super()._act(actor, obs)
+        self._acting_state = actor.memory()
+        return result

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributions import Distribution
 
-from rlkit.actors.base import ActsThroughActor
 from rlkit.actors.random import trial_observations
 from rlkit.arrays import copied, map_leaves
 from rlkit.checks import InputError, check_bool
@@ -25,14 +24,14 @@ from rlkit.networks.modules import (
     trainable_weights,
     weights_by_name,
 )
-from rlkit.networks.policies.acting import Choose, actor_of
+from rlkit.networks.policies.acting import ActingNetwork, Choose, actor_of
 from rlkit.networks.selection import Selection, needed_to_act, select
 from rlkit.networks.statistics import ObservationStats
 from rlkit.run.seeds import isolated_globals
-from rlkit.types import Actor, Policy
+from rlkit.types import Actor, ActorRows, Policy
 
 
-class StochasticPolicy(ActsThroughActor, nn.Module):
+class StochasticPolicy(ActingNetwork):
     """Subclass this and write `forward`.
 
     With `normalize_obs`, `obs_stats` holds the `count`, `mean` and `var` of the observations, and
@@ -158,8 +157,10 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
         dist = self.distribution({"observations": obs}, params)
         return {"actions": choose(dist).float()} | parameters_of(dist)
 
-    def make_actor(self, deterministic: bool, params: Any = None) -> Actor:
-        return actor_of(self, deterministic, params)
+    def make_actor(
+        self, deterministic: bool = False, params: Any = None, rows: ActorRows = "apart"
+    ) -> Actor:
+        return actor_of(self, deterministic, params, rows)
 
 
 def seen_spec(policy: StochasticPolicy) -> EnvSpec:

@@ -23,7 +23,7 @@ _PLACES = {
     "ContinuousMLPQFunction": "| selection=observation_selection",
     "ConvNet": "| image more_images small_images arguments",
     "DQN": "_rate",
-    "Dict": "| _members",
+    "Dict": "| members",
     "Discrete": "| _first",
     "EncoderNet": "| space n_features scales_pixels",
     "EnvRecipe": "| _has_mask_method _may_stack_frames origin.name origin.source origin.kwargs "
@@ -68,7 +68,7 @@ _PLACES = {
     "TrainingLoop": "_episodes _run_length.horizon unlearnt_steps=_run_length.pending_steps "
     "_run_length.stopped_under eval_sampler=_run_evaluator.sampler _run_evaluator.best_return "
     "_progress_row.seconds | _given _seeds_globals sampled_policy=_change_watch.policy",
-    "Tuple": "| _members",
+    "Tuple": "| members",
     "VPG": "_descent.rate",
     "VariantGenerator": "_values",
     "VectorizedSampler": "| _n_batches _n_task_draws _calls _states _built_with _recorded_states",

@@ -61,7 +61,7 @@ FAULTS = {
     r"bad truncated flag from env 0 .*'no'": (put(["no"] * 3, TRUNCATIONS),),
     r"bad info from .* is not a dict": (put([{}] * 3, INFOS),),
     r"must return \(observations, rewards, terminations": (lambda result: result[:4],),
-    rf"mode SAME_STEP: it ended {ROW} 2 .* no 'final_obs'": (
+    rf"{ROW} 2 .* mode SAME_STEP: .* no 'final_obs'": (
         put(True, TERMINATIONS, 1),
         3,
         SAME_STEP,
@@ -72,7 +72,7 @@ FAULTS = {
         SAME_STEP,
     ),
     rf"bad final_obs from {ROW} 5 .*None": (put(None, INFOS, "final_obs", 1), 6, SAME_STEP),
-    rf"mode NEXT_STEP: it ended {ROW} 0 .* should only have reset": (put(True, TRUNCATIONS, 1), 7),
+    rf"{ROW} 0 .* mode NEXT_STEP: .* should only have reset": (put(True, TRUNCATIONS, 1), 7),
 }
 
 
@@ -113,7 +113,7 @@ class Claiming(VectorWrapper):
 
 @pytest.mark.parametrize("claimed", [NEXT_STEP, DISABLED])
 def test_same_step_resets_under_another_name_are_refused(claimed):
-    with pytest.raises(ValueError, match=rf"mode {claimed.name}: .*row \d.* have a 'final_obs'"):
+    with pytest.raises(ValueError, match=rf"row \d.* mode {claimed.name}: .* have a 'final_obs'"):
         sample_from(lambda n: Claiming(sync(n, Clock, SAME_STEP), claimed))
 
 
@@ -173,7 +173,7 @@ def test_a_bad_reset_is_refused():
 
 
 def test_a_reset_that_moves_other_rows_is_refused():
-    env, message = make_vec_env(CartPoleVectorEnv), r"ignores reset_mask: .*moved env \d \(row \d\)"
+    env, message = make_vec_env(CartPoleVectorEnv), r"ignores reset_mask: .*moved row \d"
     with pytest.raises(ValueError, match=message):
         VectorizedSampler(env, RandomPolicy(env), 10, max_path_length=5)  # before any step
     with pytest.raises(ValueError, match=message):
@@ -190,8 +190,8 @@ def test_the_limit_that_an_id_was_made_with_cannot_be_raised():
 
 
 def test_episodes_do_not_go_on_in_an_instance_that_something_else_has_reset():
-    env = Drift(2)
-    with VectorizedSampler(env, RandomPolicy(env), 2, whole_paths=False, seed=1) as sampler:
+    env = Drift(20)
+    with VectorizedSampler(env, RandomPolicy(env), 20, whole_paths=False, seed=1) as sampler:
         sampler.obtain_samples()
         evaluate(sampler.policy, env, 2)
         with pytest.raises(ValueError, match="another sampler or an evaluation has reset"):
@@ -206,7 +206,7 @@ def call_missing(env):
 MISUSES = {
     "Pendulum-v1 has no native vector form": lambda: make_vec_env("Pendulum-v1"),
     "cannot make CartPole-v1 with": lambda: make_vec_env("CartPole-v1", colour=1),
-    "must return a gymnasium.vector.VectorEnv, not a Clock": lambda: make_vec_env(
+    "must return a gymnasium.vector.VectorEnv or an EnvBatch, not a Clock": lambda: make_vec_env(
         lambda n: Clock()
     ),
     "asked for 1 envs, but made 2": lambda: make_vec_env(lambda n: Drift(2)),

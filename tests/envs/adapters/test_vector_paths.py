@@ -36,21 +36,52 @@ from tests.toy_vectors import (
 every_mode = pytest.mark.parametrize("mode", MODES, ids=lambda mode: mode.name)
 
 
-def assert_same_paths(paths, expected):
-    for each in (*paths, *expected):
-        each["env_infos"] = dict(sorted(each["env_infos"].items()))
-    assert_same(paths, expected)
+class Repeating:
+    """Takes the actions of some paths again, env by env."""
+
+    def __init__(self, paths, space, n_envs):
+        self.space, self.step = space, 0
+        self.actions = [
+            [action for path in paths if path["env_index"] == env for action in path["actions"]]
+            for env in range(n_envs)
+        ]
+
+    def get_actions(self, observations):
+        idle = np.zeros(self.space.flat_dim)
+        flats = [own[self.step] if self.step < len(own) else idle for own in self.actions]
+        self.step += 1
+        return self.space.unflatten_n(np.array(flats)), {}
+
+
+def check_agent_infos(policy, path):
+    """The actor's distribution is the one that torch gives for the whole path."""
+    infos = path["agent_infos"]
+    if "mean" in infos:
+        np.testing.assert_allclose(
+            infos["mean"], policy.distribution(path).mean.detach(), atol=1e-5
+        )
+    if "recurrent_state" in infos:
+        assert not infos["recurrent_state"][path["timesteps"] == 0].any()
 
 
 def check_against_list(vector, single, policy, **arguments):
-    """Two batches of each. Returns the first."""
-    call, batches = arguments.pop("call", {}), []
-    for env in vector, single:
-        with VectorizedSampler(env, policy, 60, n_envs=5, seed=3, **arguments) as sampler:
-            batches.append([sampler.obtain_samples(log=False, **call) for _ in range(2)])
-    for pair in zip(*batches, strict=True):
-        assert_same_paths(*pair)
-    return batches[0][0]
+    """A list that takes the same actions has the same two batches. Returns the first."""
+    call, firsts = arguments.pop("call", {}), []
+    with (
+        VectorizedSampler(vector, policy, 60, n_envs=5, seed=3, **arguments) as sampler,
+        VectorizedSampler(single, policy, 60, n_envs=5, seed=3, **arguments) as of_list,
+    ):
+        for _ in range(2):
+            firsts.append(paths := sampler.obtain_samples(log=False, **call))
+            again = Repeating(paths, sampler.env.action_space, 5)
+            expected = of_list.obtain_samples(log=False, policy=again, **call)
+            for path, other in zip(paths, expected, strict=True):
+                check_agent_infos(policy, path)
+                other["agent_infos"] = path["agent_infos"]
+                for each in path, other:
+                    each["env_infos"] = dict(sorted(each["env_infos"].items()))
+            assert_same(paths, expected)
+    return firsts[0]
 
 
 @every_mode
@@ -173,8 +204,10 @@ def test_the_vector_point_task_gives_the_paths_of_the_single_one():
     for env in make_vec_env("rlkit/PointEnvRandGoal-v0", 2), PointEnvRandGoal:
         with VectorizedSampler(env, policy, 1, 9, n_envs=6, seed=1) as sampler:
             tasks = [*goals, *sampler.sample_tasks(3)]
-            batches.append(sampler.obtain_samples(n_paths=18, reset_args=tasks, log=False))
+            again = Repeating(batches[0], policy.action_space, 6) if batches else None
+            batches.append(sampler.obtain_samples(n_paths=18, reset_args=tasks, policy=again))
     for vector, single in zip(*batches, strict=True):
+        single["agent_infos"] = vector["agent_infos"]
         np.testing.assert_allclose(vector.pop("rewards"), single.pop("rewards"), rtol=1e-12)
     assert_same(*batches)
     assert {path["truncated"] for path in batches[0]} == {True, False}
@@ -194,7 +227,8 @@ class Counting:
 @every_mode
 @pytest.mark.filterwarnings("error")
 def test_a_policy_with_state_of_its_own_acts_as_in_a_list(mode):
-    check_against_list(vector_of(Clock, mode, n_shards=2), Clock, Counting())
+    for path in check_against_list(vector_of(Clock, mode, n_shards=2), Clock, Counting()):
+        np.testing.assert_allclose(path["actions"][:, 0], (path["timesteps"] + 1) / 5)
     with VectorizedSampler(vector_of(Clock, mode), Counting(), 6, None, 2, False) as sampler:
         for path in (path for _ in range(5) for path in sampler.obtain_samples(log=False)):
             np.testing.assert_allclose(path["actions"][:, 0], (path["timesteps"] + 1) / 5)

@@ -1,0 +1,42 @@
+"""Checking what a user's own `EnvBatch` returns."""
+
+import numpy as np
+
+from rlkit.arrays import any_true, clip
+from rlkit.envs.adapters.infos import read_reports
+from rlkit.envs.adapters.vector_values import flat_observations, read_flags, read_rewards
+from rlkit.envs.batch import BatchWrapper, EnvBatch, ResetOptions, Step
+from rlkit.envs.bounds import flat_bounds
+from rlkit.envs.spaces import flat_box
+from rlkit.envs.values import BadValue, read_info, shown
+from rlkit.run.seeds import derive_generator
+from rlkit.types import Array
+
+
+class CheckedBatch(BatchWrapper):
+    """Seeds the batch, clips its actions, and gives copies of its results in the loop's form."""
+
+    def __init__(self, inner: EnvBatch, has_reward_vectors: bool) -> None:
+        super().__init__(inner)
+        self._has_reward_vectors = has_reward_vectors
+        self._rows = flat_box(inner.spec.observation_space)
+        self._bounds = flat_bounds(inner.spec.action_space)
+
+    def reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> Array:
+        if seed is not None:
+            self.inner.np_random = derive_generator(seed, "batch")
+        return flat_observations(self._rows, self.inner.reset(rows, seed, options), len(rows))
+
+    def step(self, rows: np.ndarray, actions: Array) -> Step:
+        step, n = self.inner.step(rows, clip(actions, *self._bounds)), len(rows)
+        if not isinstance(step, Step):
+            raise BadValue("result", f"step must return an rlkit.Step, not {shown(step)}")
+        restarted = None if step.restarted is None else read_flags(step.restarted, n, "restarted")
+        return Step(
+            flat_observations(self._rows, step.observations, n),
+            read_rewards(step.rewards, n, self._has_reward_vectors),
+            read_flags(step.terminated, n, "terminated"),
+            read_flags(step.truncated, n, "truncated"),
+            read_reports(read_info(step.infos), n),
+            restarted if restarted is not None and any_true(restarted) else None,
+        )

@@ -1,0 +1,288 @@
+"""A gymnasium vector env as an `EnvBatch`, whatever its autoreset mode.
+
+The three autoreset modes differ in what the step that ends an episode gives, and in what follows:
+
+    NEXT_STEP  the last observation; the row's next step is only its reset
+    SAME_STEP  the next episode's first observation, with the last one in the infos
+    DISABLED   the last observation; the row must be reset through a mask
+"""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from rlkit.arrays import any_true, copied, like, on_host, take
+from rlkit.checks import InputError
+from rlkit.envs.adapters.infos import Reports, read_reports
+from rlkit.envs.adapters.vector_values import (
+    batched_actions,
+    count_rows,
+    flat_observations,
+    read_flags,
+    read_rewards,
+    rows_of,
+)
+from rlkit.envs.batch import EnvBatch, ResetOptions, Step
+from rlkit.envs.masked import MasksInObservations
+from rlkit.envs.masks import mask_columns
+from rlkit.envs.spec import EnvSpec
+from rlkit.envs.tasks.contract import task_method
+from rlkit.envs.values import BadValue, read_info, read_reset, write_observation
+from rlkit.envs.vector import (
+    autoreset_mode_of,
+    each_layer_gets_the_options,
+    holds_single_envs,
+    layer_with,
+    row_states,
+    rows_have,
+    vector_layers,
+)
+from rlkit.types import Array
+
+_SUSPECT_FINALS = 20  # episodes, after which their last observations count as lost
+_ALE_CLOCK = "episode_frame_number"
+# By the id of each vector env, as the user may hand the same one to several samplers.
+_last_to_reset: "WeakValueDictionary[int, VectorEnvBatch]" = WeakValueDictionary()
+
+
+class VectorEnvBatch(EnvBatch):
+    """Resets and steps a vector env, and checks what it returns. `spec` has the env's own actions.
+
+    adds_masks: move the env's action masks into its observations, as `spec` has them.
+    has_reward_vectors: pass on several rewards for a row, for a wrapper to reduce.
+    """
+
+    observations: Array  # (num_envs, obs_dim), as the env last gave them
+    # What the policy sees next in the rows that `resets_itself` marks, (num_envs, obs_dim).
+    first_observations: Array
+
+    def __init__(
+        self,
+        env: VectorEnv,
+        spec: EnvSpec,
+        adds_masks: bool = False,
+        has_reward_vectors: bool = False,
+    ) -> None:
+        super().__init__(spec, env.num_envs)
+        self.env: Any = MasksInObservations(env) if adds_masks else env
+        self.mode = autoreset_mode_of(env)
+        self.resets_itself = np.zeros(self.num_envs, bool)  # the rows that the last step ended
+        self._added_mask = mask_columns(spec) if adds_masks else None
+        self._has_reward_vectors = has_reward_vectors
+        self._reset_info_keys: set[Any] = set()
+        self._game_frames: np.ndarray | None = None
+        self._checks_finals, self._n_suspect_finals = True, 0
+        # A wrapper or a metric may add to every reward, that of a reset too.
+        self._checks_reset_reward = env is env.unwrapped and not has_reward_vectors
+
+    def reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> Array:
+        """Without a seed, a row that the env resets by itself is left to it."""
+        if seed is not None:
+            return self.reset_all(seed, options[0] if options else None)
+        first = take(self.first_observations, rows)
+        if any_true(is_masked := ~self.resets_itself[rows]):
+            self.reset_through_mask(rows[is_masked], options[0] if options else None)
+            first[is_masked] = take(self.observations, rows[is_masked])
+        return first
+
+    def reset_all(self, seed: int | None, options: Mapping[str, Any] | None) -> Array:
+        self.observations, infos = self._reset(seed, options, self.num_envs)
+        self.first_observations, self.resets_itself = (
+            self.observations,
+            np.zeros(self.num_envs, bool),
+        )
+        self._reset_info_keys = set(infos)
+        _last_to_reset[id(self.env.unwrapped)] = self
+        return copied(self.observations)
+
+    def check_undisturbed(self) -> None:
+        if _last_to_reset.get(id(self.env.unwrapped)) is not self:
+            raise InputError(
+                "another sampler or an evaluation has reset this vector env, so its episodes "
+                "cannot go on; give each its own, or give make_vec_env a function of num_envs"
+            )
+
+    def reset_through_mask(self, rows: np.ndarray, options: Mapping[str, Any] | None) -> None:
+        mask, before = np.zeros(self.num_envs, bool), self.observations
+        mask[rows] = True
+        with each_layer_gets_the_options(self.env):
+            options = {**(options or {}), "reset_mask": like(before, mask.copy())}
+            obs, _ = self._reset(None, options, len(rows))
+        if len(obs) < self.num_envs:  # EnvPool gives only the rows that it reset
+            before[rows] = obs
+            return
+        if self._added_mask is not None:  # the infos are only those of the rows that were reset
+            obs[~mask, self._added_mask] = before[~mask, self._added_mask]
+        if any_true(moved := ~mask & on_host((obs != before).any(1))):
+            raise InputError(
+                f"{type(self.env.unwrapped).__name__} ignores reset_mask: a reset of row {rows[0]} "
+                f"also moved row {moved.argmax()}. rlkit resets single rows when autoreset is "
+                "DISABLED, or when max_path_length is below the env's own limit. Either make the "
+                "env with that limit, or have a masked reset return the other rows' observations "
+                "as they were, with no new noise"
+            )
+        self.observations = obs
+
+    def _reset(
+        self, seed: int | None, options: Mapping[str, Any] | None, n_reset: int
+    ) -> tuple[Array, Mapping[Any, Any]]:
+        batch, infos = read_reset(self.env.reset(seed=seed, options=options))
+        n_rows = n_reset if count_rows(batch) == n_reset else self.num_envs
+        return flat_observations(self.spec.observation_space, batch, n_rows), infos
+
+    def step(self, rows: np.ndarray, actions: Array) -> Step:
+        result, n = self.env.step(batched_actions(self.spec.action_space, actions)), self.num_envs
+        if not (isinstance(result, tuple | list) and len(result) == 5):
+            raise InputError(
+                "the vector env's step must return (observations, rewards, terminations, "
+                "truncations, infos)"
+            )
+        before = self.observations
+        self.observations = flat_observations(self.spec.observation_space, result[0], n)
+        obs, rewards = (
+            copied(self.observations),
+            read_rewards(result[1], n, self._has_reward_vectors),
+        )
+        terminated = read_flags(result[2], n, "terminated")
+        truncated = read_flags(result[3], n, "truncated")
+        ended, infos = terminated | truncated, read_info(result[4])
+        reports = read_reports(infos, n) if infos else {}
+        restarted = None
+        if self.mode is AutoresetMode.NEXT_STEP and any_true(self.resets_itself):
+            restarted = self.resets_itself
+        if has_ended := any_true(ended):
+            self._check_mode(ended, infos)
+        if restarted is not None:
+            self._check_restarts(restarted, rewards)
+        if _ALE_CLOCK in infos:
+            self._check_games_restart(restarted, np.array(infos[_ALE_CLOCK]))
+        if self.mode is AutoresetMode.NEXT_STEP:
+            # A last observation may allow no action, so the one before it stands in.
+            self.first_observations, self.resets_itself = before, ended
+        elif self.mode is AutoresetMode.SAME_STEP:
+            self.first_observations, self.resets_itself = self.observations, ended
+            if has_ended:
+                rows = ended.nonzero()[0]
+                obs[rows] = like(obs, self._final_observations(infos["final_obs"], rows))
+                reports = self._final_reports(reports, infos.get("final_info"), ended)
+                if self._checks_finals:
+                    self._check_finals(
+                        *(on_host(x[rows]) for x in (before, obs, self.observations))
+                    )
+        return Step(obs, rewards, terminated, truncated, reports, restarted)
+
+    def _final_observations(self, final: Any, rows: np.ndarray) -> np.ndarray:
+        """The flat last observations of `rows`, from a batch or from a list by row."""
+        space = self.spec.observation_space
+        is_dense = not (isinstance(final, list) or getattr(final, "dtype", None) == np.dtype("O"))
+        if (n := count_rows(final) if is_dense else len(final)) not in (self.num_envs, None):
+            cause = f"it has {n} rows, but needs all {self.num_envs}, whichever of them ended"
+            raise BadValue("final_obs", cause)
+        flats, row = np.empty((len(rows), space.flat_dim), space.flat_dtype), rows[0]
+        try:
+            if is_dense:
+                return flat_observations(space, rows_of(final, rows), len(rows))
+            for flat, row in zip(flats, rows, strict=True):
+                write_observation(space, flat, rows_of(final[row], ...))
+        except BadValue as error:
+            row = row if error.row is None else rows[error.row]
+            raise BadValue("final_obs", error.cause, row) from None
+        except IndexError as error:
+            raise BadValue("final_obs", str(error), row) from None
+        return flats
+
+    def _final_reports(self, reports: Reports, final: Any, ended: np.ndarray) -> Reports:
+        """Put the ended episodes' last infos in place of the new episodes' first.
+
+        What a reset does not report is about this step, as a wrapper's statistics are.
+        """
+        if final is None:
+            return reports
+        for key in [key for key in reports if key[0] in self._reset_info_keys]:
+            reports[key] = [(rows[~ended[rows]], x[~ended[rows]]) for rows, x in reports[key]]
+        for key, entries in read_reports(final, self.num_envs, ended).items():
+            reports[key] = reports.get(key, []) + entries
+        return reports
+
+    # A vector env that does not do what its mode says would give paths that are silently wrong.
+
+    def _check_mode(self, ended: np.ndarray, infos: Mapping[Any, Any]) -> None:
+        has_final = infos.get("final_obs") is not None
+        if self.mode is AutoresetMode.SAME_STEP:
+            if has_final:
+                return
+            fault = "the infos have no 'final_obs'"
+        elif has_final:
+            fault = "the infos have a 'final_obs', as under SAME_STEP"
+        elif any_true(ended := ended & self.resets_itself):
+            fault = "that step should only have reset it"
+        else:
+            return
+        cause = f"the vector env does not follow its autoreset mode {self.mode.name}"
+        raise BadValue("step", f"{cause}: it ended the episode, but {fault}", int(ended.argmax()))
+
+    def _check_finals(self, before: np.ndarray, last: np.ndarray, first: np.ndarray) -> None:
+        """An episode may jump to where the next one begins, but hardly every time.
+
+        Each is (ended rows, obs_dim): before the last step, after it, and after the reset.
+        """
+        self._checks_finals = np.array_equal(last, first)
+        self._n_suspect_finals += (last != before).any(1).sum()
+        if self._checks_finals and self._n_suspect_finals >= _SUSPECT_FINALS:
+            raise InputError(
+                f"the final_obs of {type(self.env.unwrapped).__name__} has always been the next "
+                "episode's first observation, so the last one is lost. Copy it before the reset "
+                "writes into the same array, or use the autoreset mode NEXT_STEP"
+            )
+
+    def _check_restarts(self, restarted: np.ndarray, rewards: np.ndarray) -> None:
+        """Under NEXT_STEP these rows' steps are not recorded, so they must have been resets."""
+        if self._checks_reset_reward and np.count_nonzero(rewards[restarted]):
+            raise InputError(
+                f"{type(self.env.unwrapped).__name__} gave a reward in the step after an episode's "
+                "end, which under NEXT_STEP is only a reset and is not recorded. If it resets a "
+                "row in the step that ends the episode, its autoreset mode is SAME_STEP; otherwise "
+                "make that reward 0"
+            )
+
+    def _check_games_restart(self, restarted: np.ndarray | None, frames: np.ndarray) -> None:
+        """ALE counts each game's frames, which shows whether these rows have begun new ones."""
+        before, self._game_frames = self._game_frames, frames
+        if before is not None and restarted is not None and (frames > before)[restarted].any():
+            raise InputError(
+                "the game went on after the env had reported its end, so a real step would be "
+                "dropped as a reset; ALE does that with life_loss_info, so leave that option off"
+            )
+
+    # Between batches
+
+    def states(self, rows: np.ndarray) -> Any:
+        return row_states(self.env, rows)
+
+    def sample_tasks(self, n: int) -> Sequence[Any]:
+        return task_method(self.env, "sample_tasks")(n)
+
+    def set_tasks(self, tasks: Sequence[Any]) -> None:
+        task_method(self.env, "set_tasks")(tasks)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """The vector env's result for each row, or else the results of the rows' own envs."""
+        if (holder := layer_with(self.env, name)) is not None:
+            found = getattr(holder, name)
+            return [found(*args, **kwargs) if callable(found) else found] * self.num_envs
+        base = vector_layers(self.env)[-1]
+        if rows_have(base, name):
+            return list(base.call(name, *args, **kwargs))
+        raise InputError(f"the env has no method {name!r}")
+
+    def set(self, name: str, value: Any) -> None:
+        """The outermost layer that has the attribute gets it; else the rows' envs, or the base."""
+        holder, base = layer_with(self.env, name), vector_layers(self.env)[-1]
+        if holder is None and holds_single_envs(base):
+            base.set_attr(name, [copy.deepcopy(value) for _ in range(self.num_envs)])
+        else:
+            setattr(base if holder is None else holder, name, value)

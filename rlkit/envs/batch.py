@@ -1,0 +1,108 @@
+"""`EnvBatch`: envs that are stepped with one call. The sampler knows no other kind of env."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rlkit.checks import InputError
+from rlkit.envs.spec import EnvSpec
+from rlkit.types import Array
+
+# The `options` of gymnasium's `reset` for each of the rows that are reset, or None for none.
+ResetOptions = Sequence[Mapping[str, Any] | None] | None
+
+
+class Step(NamedTuple):
+    """What one step did to n rows of an `EnvBatch`.
+
+    observations: flat, (n, obs_dim). Where an episode has ended, this is its true last one.
+    rewards, terminated, truncated: (n,).
+    infos: a dict of arrays with n rows. An optional mask under "_key" says which rows have "key".
+    restarted: whether a row only began its next episode, which is not recorded as a step, (n,).
+    """
+
+    observations: Array
+    rewards: Array
+    terminated: Array
+    truncated: Array
+    infos: Any = None
+    restarted: Array | None = None
+
+
+class EnvBatch:
+    """`num_envs` envs, called rows, that are held in arrays. Write `reset` and `step`.
+
+    `spec` describes one row. The sampler resets a row when its episode ends or reaches the spec's
+    time limit. The arrays may be NumPy's, or tensors on any one device, and may be reused.
+
+    Draw from `np_random`, which the sampler seeds. Set `can_pause` if `step` may be given only some
+    of the rows; the others then wait while the last episodes of a batch are finished.
+    """
+
+    can_pause = False
+
+    def __init__(self, spec: EnvSpec, num_envs: int) -> None:
+        self.spec, self.num_envs = spec, num_envs
+        self.np_random = np.random.default_rng(0)
+
+    def reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> Array:
+        """Begin new episodes in `rows`, and return their flat observations, (len(rows), obs_dim).
+
+        There is a `seed`, for generators of your own, whenever no earlier episode goes on.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define reset(rows, seed, options)")
+
+    def step(self, rows: np.ndarray, actions: Array) -> Step:
+        """Take a step in `rows` with flat `actions`, (len(rows), action_dim)."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(rows, actions)")
+
+    def first_timesteps(self, rows: np.ndarray) -> np.ndarray | int:
+        """The time steps at which the episodes of these rows have just begun."""
+        return 0
+
+    def states(self, rows: np.ndarray) -> Any:
+        """What a critic may know of each of these rows beyond its observation, or None."""
+        return None
+
+    def sample_tasks(self, n: int) -> Sequence[Any]:
+        """Draw `n` tasks, for meta-learning."""
+        raise InputError(f"{type(self).__name__} has no tasks: add sample_tasks and set_tasks")
+
+    def set_tasks(self, tasks: Sequence[Any]) -> None:
+        """Give each row its task for the episodes that follow."""
+        raise InputError(f"{type(self).__name__} has no tasks: add sample_tasks and set_tasks")
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Call a method for `sampler.call`, and return a result for each row."""
+        if not hasattr(self, name):
+            raise InputError(f"the env has no method {name!r}")
+        found = getattr(self, name)
+        return [found(*args, **kwargs) if callable(found) else found] * self.num_envs
+
+    def set(self, name: str, value: Any) -> None:
+        """Set an attribute for `sampler.set`."""
+        setattr(self, name, value)
+
+    def close(self) -> None:
+        """Free what the envs hold."""
+
+
+class BatchWrapper(EnvBatch):
+    """Changes what a batch takes or gives in its steps, and passes all else on to `inner`."""
+
+    def __init__(self, inner: EnvBatch) -> None:
+        self.inner, self.spec = inner, inner.spec
+        self.num_envs, self.can_pause = inner.num_envs, inner.can_pause
+
+    def reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> Array:
+        return self.inner.reset(rows, seed, options)
+
+    def step(self, rows: np.ndarray, actions: Array) -> Step:
+        return self.inner.step(rows, actions)
+
+    def first_timesteps(self, rows: np.ndarray) -> np.ndarray | int:
+        return self.inner.first_timesteps(rows)
+
+    def states(self, rows: np.ndarray) -> Any:
+        return self.inner.states(rows)

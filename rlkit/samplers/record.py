@@ -1,0 +1,95 @@
+"""What a batch of envs did: noted step by step, and then sorted into paths."""
+
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from rlkit.arrays import concatenate, like, map_leaves, take
+from rlkit.data.paths import PathBatch
+from rlkit.envs.adapters.infos import concatenate_columns, join_reports, stack_infos
+from rlkit.types import Actor, Array, Columns
+
+
+class StepRecord:
+    """It keeps each step's arrays and joins them at the end, which is faster than writing them into
+    arrays of [time, env], and needs no guess of how long the batch will be.
+
+    steps: for each step of the loop, the rows that took it, their observations, actions, agent
+        infos and time steps, the `Step`, whether each row's episode ended, and None or whether it
+        is left out.
+    states: those before each step, if they are wanted.
+    last_observations, last_states: what followed each step that ended a path, in the order of
+        the steps and their rows.
+    """
+
+    def __init__(self, indices: range) -> None:
+        self._indices = indices
+        self.steps: list[tuple[Any, ...]] = []
+        self.states: list[Array] = []
+        self.last_observations: list[Array] = []
+        self.last_states: list[Array] = []
+
+    def paths(self, actor: Actor, is_cut: bool) -> PathBatch:
+        """The recorded steps, row by row. With `is_cut`, the last step ends a path in every row."""
+        rows, obs, actions, agent_infos, timesteps, steps, ends, skipped = zip(
+            *self.steps, strict=True
+        )
+        _, rewards, terminated, _, infos, _ = zip(*steps, strict=True)
+        sizes, all_rows, has_ended = list(map(len, rows)), _joined(rows), _joined(ends)
+        order = self._order(all_rows, skipped, sizes)
+        columns = {
+            "observations": take(_joined(obs), order),
+            "actions": take(_joined(actions), order),
+            "rewards": _joined(rewards)[order].astype(float, copy=False),
+            **({"states": take(_joined(self.states), order)} if self.states else {}),
+            "terminals": _joined(terminated)[order],
+            "timesteps": _joined(timesteps)[order],
+            "env_infos": _env_infos(infos, sizes, order),
+            "agent_infos": _taken(actor.finish(concatenate_columns(agent_infos, sizes)), order),
+        }
+        is_last = has_ended.copy()
+        is_last[-sizes[-1] :] |= is_cut
+        stops = is_last[order].nonzero()[0]
+        lasts = order[stops]  # of each path, among the steps as they were taken
+        followers = is_last.cumsum()[lasts] - 1
+        endings = {
+            "truncated": has_ended[lasts] > columns["terminals"][stops],
+            "last_observation": take(_joined(self.last_observations), followers),
+            "env_index": all_rows[lasts] + self._indices.start,
+        }
+        if self.states:
+            endings["last_state"] = like(obs[0], take(_joined(self.last_states), followers))
+        if not isinstance(obs[0], np.ndarray):
+            columns = map_leaves(lambda column: like(obs[0], column), columns)
+        lengths = stops + 1
+        lengths[1:] -= stops[:-1] + 1
+        return PathBatch.from_arrays(columns, lengths, endings)
+
+    def _order(self, rows: np.ndarray, skipped: tuple[Any, ...], sizes: list[int]) -> np.ndarray:
+        """The places of the recorded steps, sorted by row and then by time."""
+        n_rows = len(self._indices)
+        rows = rows.astype(np.min_scalar_type(n_rows))  # small integers sort in linear time
+        if all(mask is None for mask in skipped):
+            return rows.argsort(kind="stable")
+        masks = [np.zeros(n, bool) if m is None else m for m, n in zip(skipped, sizes, strict=True)]
+        rows[is_skipped := np.concatenate(masks)] = n_rows
+        return rows.argsort(kind="stable")[: len(rows) - np.count_nonzero(is_skipped)]
+
+
+def _joined(parts: Any) -> Array:
+    return parts[0] if len(parts) == 1 else concatenate(parts)
+
+
+def _taken(columns: Columns, order: np.ndarray) -> Columns:
+    return map_leaves(lambda column: take(column, order), columns)
+
+
+def _env_infos(infos: tuple[Any, ...], sizes: list[int], order: np.ndarray) -> Columns:
+    """A vector env's step has its infos as columns, and a list of envs has a dict for each row."""
+    if (first := next(filter(None, infos), None)) is None:
+        return {}
+    if isinstance(first, dict):
+        return join_reports(infos, sizes, order)
+    by_step = list(chain(*[each or [{}] * n for each, n in zip(infos, sizes, strict=True)]))
+    return stack_infos(list(map(by_step.__getitem__, order.tolist())))
