@@ -107,7 +107,9 @@ def clip(array: Array, low: np.ndarray, high: np.ndarray) -> Array:
 
 def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
     """Apply `function` to what nested dicts and tuples hold. Several trees must nest alike."""
-    if isinstance(first := trees[0], Mapping):
+    if type(first := trees[0]) is np.ndarray:  # the usual case, which the others are slow to see
+        return function(*trees)
+    if isinstance(first, Mapping):
         return {key: map_leaves(function, *[tree[key] for tree in trees]) for key in first}
     if isinstance(first, tuple):
         return tuple(map_leaves(function, *members) for members in zip(*trees, strict=True))

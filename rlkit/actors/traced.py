@@ -120,10 +120,13 @@ class TracedActor(DistributionActor):
         n, inputs = len(obs), (obs, noise, *state)
         if not n <= self._n_rows < 2 * n:
             self._choose_program(inputs)
-        for index, array in self._program.inputs:
-            array[:n] = inputs[index]
-        actions, *others = [output[:n].copy() for output in self._program.run()]
-        return actions, dict(zip(self._names, others, strict=True))
+        if n == self._n_rows:
+            actions, *others = map(np.ndarray.copy, self._program(*inputs))
+        else:
+            for index, array in self._program.inputs:
+                array[:n] = inputs[index]
+            actions, *others = [output[:n].copy() for output in self._program.run()]
+        return actions, dict(zip(self._names, others, strict=False))
 
     def _choose_program(self, inputs: Sequence[np.ndarray]) -> None:
         """As envs finish their episodes, a program for half as many rows takes over."""

@@ -150,7 +150,7 @@ class Box(FlatSpace, spaces.Box):
         )
 
     def to_values(self, flats: Array, clip: bool) -> Any:
-        values = flats.reshape(len(flats), *self._shape)
+        values = flats if len(self._shape) == 1 else flats.reshape(len(flats), *self._shape)
         values = values if self.low.dtype.kind == "f" else values.round()
         return astype(arrays.clip(values, self.low, self.high) if clip else values, self.dtype)
 
@@ -375,7 +375,8 @@ def env_actions(space: Any, flats: np.ndarray) -> Any:
     actions = space.to_values(flats, clip=True)
     if type(space) is Discrete:
         return actions.tolist()
-    return [np.asarray(a) for a in actions] if space.shape == () else actions
+    is_scalar = isinstance(actions, np.ndarray) and actions.ndim == 1
+    return [np.asarray(action) for action in actions] if is_scalar else actions
 
 
 def entries_of(space: Any, prefix: str = "", start: int = 0) -> Iterator[tuple[str, slice]]:

@@ -1,5 +1,6 @@
 """A list of gymnasium envs as an `EnvBatch`: stepping each once, and checking what they return."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,9 +37,10 @@ class EnvList(HeldEnvs):
         super().__init__(slots[0].spec, len(slots))
         self.slots, self.indices = slots, range(slots[0].index, slots[-1].index + 1)
         self._space = self.spec.observation_space
+        self._dtype = np.dtype(self._space.flat_dtype)
         self._together: bool | None = None if isinstance(self._space, Box) else False
         self._usual_dtypes = "B" if self._space.flat_dtype is np.uint8 else "?bBhHiIlLqQefd"
-        self._rows: np.ndarray | None = None
+        self._rows, self._shape = np.zeros(0, int), self._space.shape
 
     def begin(self, start: BatchStart) -> None:
         self._describe, self._may_be_cut = start.describe, start.may_be_cut
@@ -84,36 +86,37 @@ class EnvList(HeldEnvs):
         if rows is not self._rows:
             self._rows, slots = rows, [self.slots[row] for row in rows]
             self._steps = [slot.globals.around(slot.env.step) for slot in slots]
-            self._bits = [slot.globals.bits for slot in slots]
+            self._bits = [slot.globals.bits if slot.globals.may_draw else None for slot in slots]
             self._all_false, self._no_flags = (False,) * len(rows), np.zeros(len(rows), bool)
         if self._may_be_cut:
             self._actions.append(actions)
         given = env_actions(self.spec.action_space, actions)
         results: list[_Result] = []
         if not self._together:
-            step = self._read_each(rows, lambda i: self._step(rows, given, results, i, i + 1))
+            step = self._read_each(rows, lambda i: self._step(given[i : i + 1], results))
             if self._together is None:
                 self._together = _share_nothing(results)
             return step
-        self._step(rows, given, results, 0, None)
+        self._step(given, results)
         if (quick := self._read_together(results)) is not None:
             return quick
         self._together = False
         return self._read_each(rows, results.__getitem__)
 
-    def _step(
-        self, rows: np.ndarray, actions: Any, results: list[_Result], first: int, stop: int | None
-    ) -> _Result:
-        """Step the envs at these places among `rows`. Adds to `results`, and returns the last."""
-        outer_bits, steps, all_bits = get_bit_generator(), self._steps, self._bits
+    def _step(self, actions: Sequence[Any], results: list[_Result]) -> _Result:
+        """Step the next envs, one for each action. Adds to `results`, and returns the last."""
+        outer_bits, first = get_bit_generator(), len(results)
         try:
-            for place in range(first, stop or len(rows)):
-                set_bit_generator(all_bits[place])
-                results.append(steps[place](actions[place]))
+            for step, bits, action in zip(
+                self._steps[first:], self._bits[first:], actions, strict=False
+            ):
+                if bits is not None:
+                    set_bit_generator(bits)
+                results.append(step(action))
         except BadValue as error:  # from one of rlkit's wrappers
-            raise error.located(self._describe(rows[len(results)])) from None
+            raise error.located(self._describe(self._rows[len(results)])) from None
         except Exception as error:
-            error.add_note(f"It was raised by {self._describe(rows[len(results)])}.")
+            error.add_note(f"It was raised by {self._describe(self._rows[len(results)])}.")
             raise
         finally:
             set_bit_generator(outer_bits)
@@ -125,7 +128,7 @@ class EnvList(HeldEnvs):
             observations, numbers, terminated, truncated, infos = zip(*results, strict=True)
             obs, rewards, has_infos = np.array(observations), np.array(numbers), any(infos)
             if not (
-                obs.shape[1:] == self._space.shape
+                obs.shape[1:] == self._shape
                 and obs.dtype.char in self._usual_dtypes
                 and rewards.ndim == 1
                 and rewards.dtype.kind in "fib"
@@ -139,8 +142,9 @@ class EnvList(HeldEnvs):
                 flags = np.array(terminated, bool), np.array(truncated, bool)
         except (TypeError, ValueError, RuntimeError):
             return None
-        obs = obs.astype(self._space.flat_dtype, copy=False).reshape(len(obs), -1)
-        if not (all_finite(obs) and all_finite(rewards)):
+        if obs.ndim != 2 or obs.dtype != self._dtype:
+            obs = obs.astype(self._dtype, copy=False).reshape(len(obs), -1)
+        if not (all_finite(obs) and math.isfinite(sum(rewards.tolist()))):
             return None
         return Step(obs, rewards, *flags, list(map(dict, infos)) if has_infos else None)
 

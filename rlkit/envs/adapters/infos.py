@@ -174,16 +174,16 @@ def concatenate_columns(pieces: Sequence[Columns], lengths: Sequence[int]) -> Co
     joined: Columns = {}
     for key in dict.fromkeys(chain.from_iterable(pieces)):
         parts: list[Any] = [piece.get(key) for piece in pieces]
-        if tensors := list(filter(is_tensor, parts)):
-            if len(tensors) == len(parts):
-                joined[key] = concatenate(parts)
-            else:
-                on_the_host = [{} if part is None else {key: as_array(part)} for part in parts]
-                joined[key] = like(tensors[0], concatenate_columns(on_the_host, lengths)[key])
+        if all(type(part) is dict for part in parts):
+            joined[key] = concatenate_columns(parts, lengths)
             continue
-        with suppress(ValueError, TypeError):  # the usual case: numbers of one shape throughout
-            joined[key] = np.concatenate(parts)
-        if _is_numeric(joined.get(key)):
+        with suppress(ValueError, TypeError, RuntimeError):  # usually all are numbers of one shape
+            joined[key] = concatenate(parts) if is_tensor(parts[0]) else np.concatenate(parts)
+        if _is_numeric(joined.get(key)) or is_tensor(joined.get(key)):
+            continue
+        if tensor := next(([part] for part in parts if is_tensor(part)), None):
+            on_the_host = [{} if part is None else {key: as_array(part)} for part in parts]
+            joined[key] = like(tensor[0], concatenate_columns(on_the_host, lengths)[key])
             continue
         parts = [None if _is_blank(part) else part for part in parts]
         present = [part for part in parts if part is not None]

@@ -3,7 +3,7 @@
 import inspect
 import random
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
@@ -67,16 +67,19 @@ class OwnGlobals:
     other envs share its process. Within `with`, they stand in for the process's.
 
     Changing NumPy's takes next to no time. Python's and torch's take microseconds, and so are
-    changed only for an env whose code refers to them.
+    changed only for an env whose code refers to them. gymnasium's own envs draw from none.
     """
+
+    may_draw = True
 
     def __init__(self, seed: int) -> None:
         self.bits = np.random.MT19937(derive_seed(seed, "np.random"))
         self._seed = seed
         self._swaps: list[tuple[Callable[[], Any], Callable[[Any], Any], Any, Any]] = []
 
-    def add_to(self, crawl: Crawl, used: Iterable[str]) -> None:
+    def add_to(self, crawl: Crawl, used: set[str]) -> None:
         """Make the streams of the `used` packages, and have the crawl save all of them."""
+        self.may_draw = not used <= {"builtins", "gymnasium", "rlkit"}
         crawl.add("np.random", np.random.Generator(self.bits))
         if "random" in used:
             crawl.add("random", own := random.Random(derive_seed(self._seed, "random")))
