@@ -132,7 +132,7 @@ def test_imagined_paths_are_the_same_on_workers_and_after_a_restore():
 def test_the_known_rewards_and_endings_are_those_of_real_steps(name, arguments, tolerance):
     """The tolerance is a share of the rewards' standard deviation."""
     env = rlkit.normalize(make_env(name, **arguments))
-    paths = sample(env, 300, rlkit.MLPPolicy(env, ()), max_path_length=100)
+    paths = sample(env, 1500, rlkit.MLPPolicy(env, ()), max_path_length=100)
     obs, actions, rewards, terminals = (
         np.concatenate([path[key] for path in paths])
         for key in ("observations", "actions", "rewards", "terminals")

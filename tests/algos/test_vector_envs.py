@@ -12,8 +12,11 @@ from gymnasium.envs.registration import EnvSpec
 
 import rlkit
 from rlkit import load_policy, load_progress, make_vec_env, normalize, run_experiment
+from rlkit.actors.base import actor_for_policy
 from rlkit.cli.main import main
 from rlkit.envs.tasks.point import PointVectorEnv
+from rlkit.run.seeds import derive_generator
+from rlkit.samplers.loop import StepLoop
 from tests.helpers import rows_of, small, small_continuous, small_dqn, small_maml, table
 from tests.toy_vectors import SAME_STEP, Clock, Drift, Locked, Menu, vector_of
 
@@ -53,6 +56,31 @@ def test_a_run_that_is_resumed_on_workers_has_the_same_csv(name):
     assert table(run(ALGORITHMS[name], "parts", n_parallel=2)) == table(run(ALGORITHMS[name]))
 
 
+@pytest.fixture
+def shards_act_as_lists_do(monkeypatch):
+    """Each row gets noise of its own and products of its own, so that runs can be compared."""
+
+    def draw_noise(loop, block):
+        job, count = loop._job, draws[id(loop), loop._job.seed]
+        draws[id(loop), job.seed] += 1
+        streams = [derive_generator(job.seed, index, count) for index in loop._indices.tolist()]
+        return np.stack([job.actor.draw_noise(rng, block) for rng in streams], 1, dtype="f")
+
+    def by_row(policy, spec, deterministic, params, rows):
+        return actor_for_policy(policy, spec, deterministic, params, "apart")
+
+    def begin(loop, job, original=StepLoop._begin):
+        draws[id(loop), job.seed] = 0
+        original(loop, job)
+
+    draws = {}
+    monkeypatch.setattr(StepLoop, "_begin", begin)
+    monkeypatch.setattr(StepLoop, "_draw_noise", draw_noise)
+    monkeypatch.setattr(StepLoop, "_noise_block", lambda loop: 8)
+    monkeypatch.setattr("rlkit.samplers.vectorized.actor_for_policy", by_row)
+
+
+@pytest.mark.usefixtures("shards_act_as_lists_do")
 @pytest.mark.parametrize("name", ["TRPO", "TNPG", "VPG", "PPO", "A2C", "ACKTR", "DQN"])
 def test_an_algorithm_learns_what_it_does_from_a_list_of_the_same_envs(name):
     def csv(make):
@@ -64,6 +92,7 @@ def test_an_algorithm_learns_what_it_does_from_a_list_of_the_same_envs(name):
     assert csv(lambda single: vector_of(single, SAME_STEP, 2)) == csv(rlkit.make_env)
 
 
+@pytest.mark.usefixtures("shards_act_as_lists_do")
 @pytest.mark.parametrize("algo", [rlkit.MAMLTRPO, rlkit.MAMLVPG, rlkit.MAMLPPO])
 def test_maml_learns_on_the_vector_point_task_what_it_does_on_the_single_one(algo):
     def returns(env):
