@@ -1,18 +1,17 @@
-"""The table as a CSV file."""
+"""How rows are written as CSV or JSON, and the output that appends them to a user's CSV file."""
 
 import codecs
 import csv
 import io
+import json
 import math
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from rlkit.checks import InputError
+from rlkit.logger.state import Cell, Row
 from rlkit.run.files import append_whole, replace_file
-
-Cell = int | float | str
-Row = dict[str, Cell]
 
 # A spreadsheet would run text that starts with one of these as a formula. An apostrophe before it
 # prevents that; text that starts with an apostrophe gets one too, so that it can be taken off.
@@ -61,6 +60,11 @@ def csv_table(rows: list[Row], names: list[str]) -> bytes:
     """Write out the rows below a header. Without rows there is no header either."""
     lines = [csv_row(row, names) for row in rows]
     return b"".join([_line(map(guard, names)), *lines]) if rows else b""
+
+
+def json_lines(rows: Iterable[Row]) -> bytes:
+    """Write out the rows as lines of JSON, which keep each cell's type and every digit."""
+    return "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows).encode()
 
 
 class CsvOutput:

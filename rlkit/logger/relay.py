@@ -10,9 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlkit.logger.csv_output import Row
-from rlkit.logger.record import json_lines
-from rlkit.logger.state import Output, state
+from rlkit.logger.csv_output import json_lines
+from rlkit.logger.state import Output, Row, state
 from rlkit.logger.table import add_tabular_output
 from rlkit.logger.tensorboard import IN_EACH_RUN, add_tensorboard_output
 from rlkit.logger.text import add_text_output, write_to_files

@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from rlkit.checks import InputError
-from rlkit.logger.best import by_iteration, earlier_bests
-from rlkit.logger.csv_output import Row, column_names, csv_table
-from rlkit.logger.record import json_lines
+from rlkit.logger.csv_output import column_names, csv_table, json_lines
+from rlkit.logger.saving import by_iteration, earlier_bests
+from rlkit.logger.state import Row
 from rlkit.logger.text import log
 from rlkit.run.directory import METADATA, ROWS, RunDirectory
 from rlkit.run.files import replace_file

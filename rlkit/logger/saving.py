@@ -1,11 +1,11 @@
 """When snapshots are written, and under which names."""
 
+import re
 import warnings
 from pathlib import Path
 from typing import Any
 
 from rlkit.checks import check_choice, check_int
-from rlkit.logger.best import delete_unneeded_bests, keep_best
 from rlkit.logger.state import SNAPSHOT_MODES, state
 from rlkit.logger.text import warn
 from rlkit.run.context import current
@@ -69,12 +69,12 @@ def write_snapshot(names: list[str], itr: int, params: dict[str, Any], **resume:
     data = pack_snapshot(itr, params, resume, warn)
     directory.mkdir(parents=True, exist_ok=True)
     if run is not None and directory == run.path and BEST in names and run.saved_itr is not None:
-        keep_best(directory / BEST, itr, run.saved_itr)
+        _keep_best(directory / BEST, itr, run.saved_itr)
     for name in names:
         replace_file(directory / name, data)
     if run is not None and directory == run.path and "params.pt" in names:
         run.saved_itr = itr
-        delete_unneeded_bests(directory)
+        _delete_unneeded_bests(directory)
 
 
 def save_itr_params(itr: int, params: dict[str, Any]) -> None:
@@ -101,3 +101,34 @@ def save_last_params() -> None:
     """A user's loop has ended: keep its last params, whatever the gap."""
     if (unsaved := state().unsaved) is not None:
         write_snapshot(files_due(unsaved[0], last=True), *unsaved)
+
+
+# An earlier best.pt is kept for as long as a snapshot may go back to it: `best_before_N.pt` is what
+# best.pt held until iteration N replaced it.
+
+
+def by_iteration(folder: Path, pattern: str) -> dict[int, Path]:
+    """Find the files whose names have an iteration in place of the pattern's `*`, in order."""
+    numbered = re.compile(re.escape(pattern).replace(r"\*", "([0-9]+)"))
+    matches = ((numbered.fullmatch(file.name), file) for file in folder.glob(pattern))
+    return dict(sorted((int(match[1]), file) for match, file in matches if match))
+
+
+def earlier_bests(folder: Path) -> dict[int, Path]:
+    return by_iteration(folder, "best_before_*.pt")
+
+
+def _keep_best(best: Path, itr: int, saved_itr: int) -> None:
+    """Copy best.pt before `itr` replaces it, if it is the one of the snapshot of `saved_itr`."""
+    if best.exists() and max(earlier_bests(best.parent), default=-1) <= saved_itr:
+        replace_file(best.with_name(f"best_before_{itr}.pt"), best.read_bytes())
+
+
+def _delete_unneeded_bests(folder: Path) -> None:
+    """Delete the versions that no itr_N.pt goes back to. Call it once params.pt is up to date."""
+    earlier = earlier_bests(folder)
+    kept = list(by_iteration(folder, "itr_*.pt")) if earlier else []
+    for itr, file in earlier.items():
+        if not kept or kept[0] >= itr:
+            file.unlink()
+        kept = [later for later in kept if later >= itr]

@@ -4,14 +4,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from rlkit.logger.csv_output import Cell
+Cell = int | float | str
+Row = dict[str, Cell]  # one line of progress.csv, by the names of its columns
+# What a loss records while it runs. An array or a tensor among the values counts towards a mean.
+Recorded = list[tuple[str, Any]]
 
 SNAPSHOT_MODES = ("last", "all", "gap", "none")
 CONSOLES = ("table", "line", "none")
 
 
 class Output(Protocol):
-    def write(self, row: dict[str, Cell]) -> None: ...
+    def write(self, row: Row) -> None: ...
 
 
 @dataclass
@@ -25,10 +28,10 @@ class State:
     # The weights that this iteration's losses reach outside their optimizers, each with a copy.
     outside_weights: dict[Any, Any] = field(default_factory=dict)
     tabular_prefixes: list[str] = field(default_factory=list)
-    tabular_outputs: dict[Any, Output] = field(default_factory=dict)
-    row: dict[str, Cell] = field(default_factory=dict)
+    tabular_outputs: dict[object, Output] = field(default_factory=dict)
+    row: Row = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)  # of the values in a cell that is a mean
-    collected: list[tuple[str, Any]] | None = None  # what a loss records, while it runs
+    collected: Recorded | None = None  # while a loss runs, this takes the place of the row
     iteration: object = field(default_factory=object)  # a token that changes with each row
     algorithm: Any = None  # the one whose `train` is running
     snapshot_dir: Path | None = None

@@ -1,4 +1,8 @@
-"""The row that is being recorded."""
+"""The row that is being recorded.
+
+`record_tabular` and `record_mean` set its cells. `dump_tabular` hands it to every output, which in
+a run is the `Progress` of progress.py, and begins the next.
+"""
 
 import math
 import os
@@ -12,82 +16,94 @@ import numpy as np
 from tabulate import tabulate
 
 from rlkit.checks import InputError, printable
-from rlkit.logger.csv_output import Cell, CsvOutput
-from rlkit.logger.state import state
+from rlkit.logger.csv_output import CsvOutput
+from rlkit.logger.state import Cell, Recorded, Row, State, state, states
 from rlkit.logger.tensorboard import TensorBoardOutput
 from rlkit.logger.text import log, with_line_starts, write_to_files
 from rlkit.run.files import StrPath
+from rlkit.types import Array
 
-Columns = list[tuple[str, Any]]  # an array or a tensor among them counts towards a mean
-
-
-def _cell(key: str, value: Any) -> Cell:
-    if hasattr(value, "item"):
-        _check_size(key, value)
-        value = value.item()
-    if value is None:
-        return math.nan
-    for kind in (int, float, str):
-        if isinstance(value, kind):
-            return kind(value)
-    raise InputError(f"column {key!r} takes a number or a string, not a {type(value).__name__}")
-
-
-def _check_size(key: str, array: Any) -> None:
-    if math.prod(array.shape) != 1:
-        raise InputError(
-            f"column {key!r} takes one number, not an array of shape {tuple(array.shape)}; "
-            "record its mean, or use record_tabular_misc_stat"
-        )
+RowFunction = Callable[[Row], object]
 
 
 def record_tabular(key: str, value: Any) -> None:
     """Set a cell of the current row to a string, or to a Python, NumPy or torch scalar."""
-    name = "".join(state().tabular_prefixes) + str(key)
-    if (collected := state().collected) is None:
-        record_columns([(name, _cell(name, value))])
+    now = states[-1]  # this runs for every batch, so a plain number takes no further call
+    name = "".join(now.tabular_prefixes) + str(key)
+    if now.collected is None:
+        now.row[name] = value if type(value) in (float, int) else _cell(name, value)
+        now.counts.pop(name, None)
     elif hasattr(value, "detach"):
         _check_size(name, value)
-        collected.append((name, value.detach().clone()))
+        now.collected.append((name, value.detach().clone()))
     else:
-        collected.append((name, _cell(name, value)))
+        now.collected.append((name, _cell(name, value)))
+
+
+def record_mean(key: str, value: Any) -> None:
+    """Count a Python, NumPy or torch scalar towards a cell of the current row.
+
+    The cell holds the mean of all that it is given for this row, such as a loss for each minibatch.
+    """
+    now = states[-1]
+    if now.collected is not None and hasattr(value, "detach"):
+        return record_tabular(key, value)
+    name = "".join(now.tabular_prefixes) + str(key)
+    number = value if type(value) is float else _cell(name, value)
+    if isinstance(number, str):
+        raise InputError(f"column {name!r} is a mean, so it takes a number, not {value!r}")
+    _add_to_mean(now, name, number)
+
+
+def _cell(name: str, value: Any) -> Cell:
+    if hasattr(value, "item"):
+        if value.shape:
+            _check_size(name, value)
+        value = value.item()
+    if value is None:
+        return math.nan
+    for cls in (float, int, str):
+        if isinstance(value, cls):
+            return cls(value)
+    raise InputError(f"column {name!r} takes a number or a string, not a {type(value).__name__}")
+
+
+def _check_size(name: str, array: Array) -> None:
+    if math.prod(array.shape) != 1:
+        raise InputError(
+            f"column {name!r} takes one number, not an array of shape {tuple(array.shape)}; "
+            "record its mean, or use record_tabular_misc_stat"
+        )
+
+
+def _add_to_mean(now: State, name: str, value: float) -> None:
+    now.counts[name] = n = now.counts.get(name, 0) + 1 if name in now.row else 1
+    if n == 1:
+        now.row[name] = value
+    elif value != (mean := float(now.row[name])):
+        now.row[name] = mean * ((n - 1) / n) + value / n
 
 
 @contextmanager
-def collecting() -> Iterator[Columns]:
-    """What the block records goes into a list for `record_columns`, and tensors are not read."""
-    outer, state().collected = state().collected, (columns := [])  # type: ignore[var-annotated]
+def collecting() -> Iterator[Recorded]:
+    """Keep what the block records in a list for `record_columns`, without reading its tensors."""
+    recorded: Recorded = []
+    outer, state().collected = state().collected, recorded
     try:
-        yield columns
+        yield recorded
     finally:
         state().collected = outer
 
 
-def record_columns(columns: Columns) -> None:
-    row, counts = state().row, state().counts
-    for name, value in columns:
+def record_columns(recorded: Recorded) -> None:
+    """Put what `collecting` kept into the current row."""
+    now = states[-1]
+    for name, value in recorded:
         if hasattr(value, "item"):
-            _add_to_mean(row, counts, name, value.item())
+            _add_to_mean(now, name, value.item())
         else:
-            row[name] = value
-            counts.pop(name, None)
-
-
-def record_mean(key: str, value: Any) -> None:
-    """The cell holds the mean of all the numbers or tensors that it is given for this row."""
-    now = state()
-    if hasattr(value, "detach") and now.collected is not None:
-        return record_tabular(key, value)
-    number = value.item() if hasattr(value, "item") else value
-    _add_to_mean(now.row, now.counts, "".join(now.tabular_prefixes) + key, number)
-
-
-def _add_to_mean(row: dict[str, Any], counts: dict[str, int], name: str, value: float) -> None:
-    counts[name] = n = counts.get(name, 0) + 1 if name in row else 1
-    if n == 1:
-        row[name] = value
-    elif value != (mean := row[name]):
-        row[name] = mean * ((n - 1) / n) + value / n
+            now.row[name] = value
+            now.counts.pop(name, None)
 
 
 def record_tabular_misc_stat(key: str, values: Any) -> None:
@@ -97,7 +113,7 @@ def record_tabular_misc_stat(key: str, values: Any) -> None:
     elif not isinstance(values, np.ndarray):
         values = [item.tolist() if hasattr(item, "tolist") else item for item in values]
     numbers = np.asarray(values, dtype=float)
-    statistics: dict[str, Any] = {
+    statistics: dict[str, Callable[[np.ndarray], float]] = {
         "Average": np.mean,
         "Std": np.std,
         "Median": np.median,
@@ -150,13 +166,13 @@ def dump_tabular(with_prefix: bool = False) -> None:
 
 @dataclass
 class _FunctionOutput:
-    function: Callable[[dict[str, Cell]], Any]
+    function: RowFunction
 
-    def write(self, row: dict[str, Cell]) -> None:
+    def write(self, row: Row) -> None:
         self.function(dict(row))
 
 
-def _key(output: Any) -> Any:
+def _key(output: StrPath | RowFunction) -> object:
     if callable(output):
         # Equal functions are one output, and need not be hashable.
         outputs = state().tabular_outputs.items()
@@ -166,18 +182,18 @@ def _key(output: Any) -> Any:
     return Path(output).expanduser().resolve()
 
 
-def add_tabular_output(path: StrPath | Callable[[dict[str, Cell]], Any]) -> None:
+def add_tabular_output(path: StrPath | RowFunction) -> None:
     """Write every row from now on to a CSV file, after the rows that it already has; or, given a
     function, call that with each row as a dict."""
     key = _key(path)
     if callable(path):
         state().tabular_outputs[key] = _FunctionOutput(path)
-    elif key not in state().tabular_outputs:
+    elif isinstance(key, Path) and key not in state().tabular_outputs:
         key.parent.mkdir(parents=True, exist_ok=True)
         state().tabular_outputs[key] = CsvOutput(key)
 
 
-def remove_tabular_output(path: StrPath | Callable[[dict[str, Cell]], Any]) -> None:
+def remove_tabular_output(path: StrPath | RowFunction) -> None:
     """Stop giving rows to a file or a function that `add_tabular_output` was given."""
     if state().tabular_outputs.pop(_key(path), None) is None:
         raise InputError(f"{path} is not a tabular output")

@@ -4,13 +4,17 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rlkit.checks import InputError, import_extra
-from rlkit.logger.csv_output import Cell
-from rlkit.logger.state import state
+from rlkit.logger.state import Row, state
 from rlkit.run.context import current
 from rlkit.run.files import StrPath
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+    from rlkit.run.directory import RunDirectory
 
 _STEP_COLUMNS = ("TotalEnvSteps", "Iteration")
 IN_EACH_RUN = ("tensorboard", None)  # the key of the output that writes into each run's directory
@@ -22,12 +26,12 @@ class TensorBoardOutput:
     def __init__(self, directory: Path | None) -> None:
         self._writer_class = import_extra("torch.utils.tensorboard").SummaryWriter
         self._directory = directory
-        self._writer: Any = None
-        self._run: Any = None
+        self._writer: SummaryWriter | None = None
+        self._run: RunDirectory | None = None
         self._step_column: str | None = None
         self._step = -1
 
-    def write(self, row: dict[str, Cell]) -> None:
+    def write(self, row: Row) -> None:
         run = current().directory
         directory = self._directory or (run and run.path / "tensorboard")
         if not directory:

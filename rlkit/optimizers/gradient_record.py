@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.logger.table import Columns
+from rlkit.logger.state import Recorded
 from rlkit.tracing.batches import Layout
 from rlkit.tracing.check import check_replay, refusing_on_error
 from rlkit.tracing.marks import Untraceable
@@ -21,7 +21,7 @@ class Evaluation(NamedTuple):
 
     loss: float
     outputs: dict[str, Tensor]
-    columns: Columns
+    columns: Recorded
     weights: Sequence[Tensor]
     gradients: Sequence[np.ndarray] = ()
     record: "Record | None" = None  # the one that was replayed
@@ -39,7 +39,7 @@ class Record:
         weights: list[Tensor],
         loss: Tensor,
         outputs: dict[str, Tensor],
-        columns: Columns,
+        columns: Recorded,
     ) -> None:
         self.guards, self._output_names = recorder.guards, list(outputs)
         self._keyed = recorder.roots, weights  # the key of this record has their ids

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from rlkit.checks import InputError
+from rlkit.logger.state import Recorded
 from rlkit.logger.state import state as logger_state
-from rlkit.logger.table import Columns, collecting
+from rlkit.logger.table import collecting
 from rlkit.logger.text import log_once
 from rlkit.optimizers.gradient_record import Evaluation, Record
 from rlkit.optimizers.untrained import leaves_of, note_weights_outside
@@ -94,7 +95,7 @@ class Gradients:
         weights: list[Tensor],
         batch: Any,
         numbers: dict[str, Tensor],
-    ) -> tuple[Tensor, dict[str, Tensor], Columns]:
+    ) -> tuple[Tensor, dict[str, Tensor], Recorded]:
         with torch.enable_grad(), collecting() as columns:
             value, outputs = _loss_and_outputs(loss(batch, **numbers))
         for weight in weights:
@@ -134,7 +135,7 @@ class Gradients:
         return evaluation
 
     def _evaluated(
-        self, loss: Tensor, outputs: dict[str, Tensor], columns: Columns, weights: list[Tensor]
+        self, loss: Tensor, outputs: dict[str, Tensor], columns: Recorded, weights: list[Tensor]
     ) -> Evaluation:
         self._note_reach(loss, weights)
         reached = [weight for weight in weights if weight.grad is not None]

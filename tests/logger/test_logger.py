@@ -77,6 +77,26 @@ def test_misc_stat_and_tabular_prefixes_name_columns_but_text_prefixes_do_not():
     )
 
 
+def test_a_mean_covers_one_row_and_a_set_cell_starts_it_anew():
+    logger.add_tabular_output("t.csv")
+    with logger.tabular_prefix("Critic"):
+        for loss in (1, np.float32(2), torch.tensor([6.0])):
+            logger.record_mean("Loss", loss)
+    logger.dump_tabular()
+    logger.record_mean("CriticLoss", 10.0)
+    logger.dump_tabular()
+    logger.record_mean("CriticLoss", 100.0)
+    logger.record_tabular("CriticLoss", 5.0)
+    logger.dump_tabular()
+    assert load_progress("t.csv")["CriticLoss"].tolist() == [3, 10, 5]
+
+
+@pytest.mark.parametrize("value", ["text", [1.0], np.zeros(2)])
+def test_a_mean_takes_one_number(value):
+    with pytest.raises(ValueError, match="column 'Loss'"):
+        logger.record_mean("Loss", value)
+
+
 def test_a_line_has_a_timestamp_and_the_prefixes(capsys):
     logger.add_text_output("logs/a.log")
     with logger.prefix("[name] "), logger.prefix("itr #3 | "):
