@@ -6,6 +6,7 @@ import math
 import numbers
 import re
 from collections.abc import Collection, Iterable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -49,28 +50,31 @@ def printable_lines(text: str) -> str:
     return re.sub(r"[^\n\t -~]+", lambda match: printable(match[0]), text)
 
 
-def check_limit(name: str, size: float, kind: str | None = None) -> None:
-    """Refuse a size above the limit of its kind. By default the name's last word is the kind."""
-    limit = LIMITS.get(kind or name.split()[-1].strip("-").replace("-", "_"), math.inf)
-    if size > limit:
-        raise InputError(f"{name} is {size:,}, and the limit is {limit:,}")
+def check_limit(name: str, size: float, limit: str | None = None) -> None:
+    """Refuse a size above the entry `limit` of `LIMITS`, which by default is the entry `name`."""
+    if size > (largest := LIMITS[limit or name]):
+        raise InputError(f"{name} is {size:,}, and the limit is {largest:,}")
 
 
-def check_int(name: str, value: Any, at_least: int = 1) -> int:
-    """Whole floats pass too, because budgets are written as 1e6."""
+def check_int(name: str, value: Any, at_least: int = 1, limit: str | None = None) -> int:
+    """Return the value as an int. A whole float passes too, because budgets are written as 1e6.
+
+    The entry `limit` of `LIMITS` bounds it, or else the entry `name` if there is one.
+    """
     whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
     if not whole or isinstance(value, bool) or value < at_least:
         raise InputError(f"{name} must be a whole number of at least {at_least}, not {value!r}")
-    check_limit(name, int(value))
+    if limit or name in LIMITS:
+        check_limit(name, int(value), limit)
     return int(value)
 
 
-def check_optional_int(name: str, value: Any, at_least: int = 1) -> int | None:
+def check_optional_int(name: str, value: object, at_least: int = 1) -> int | None:
     return None if value is None else check_int(name, value, at_least)
 
 
 def check_float(
-    name: str, value: Any, at_least: float = -math.inf, at_most: float = math.inf
+    name: str, value: object, at_least: float = -math.inf, at_most: float = math.inf
 ) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not math.isfinite(value):
         raise InputError(f"{name} must be a finite number, not {value!r}")
@@ -82,24 +86,24 @@ def check_float(
     return float(value)
 
 
-def check_positive(name: str, value: Any, at_most: float = math.inf) -> float:
-    if not 0 < check_float(name, value) <= at_most:
+def check_positive(name: str, value: object, at_most: float = math.inf) -> float:
+    if not 0 < (number := check_float(name, value)) <= at_most:
         limit = "" if at_most == math.inf else f" and at most {at_most:g}"
         raise InputError(f"{name} must be above 0{limit}, not {value!r}")
-    return float(value)
+    return number
 
 
-def check_optional_positive(name: str, value: Any) -> float | None:
+def check_optional_positive(name: str, value: object) -> float | None:
     return None if value is None else check_positive(name, value)
 
 
-def check_bool(name: str, value: Any) -> bool:
+def check_bool(name: str, value: object) -> bool:
     if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
         raise InputError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
 
-def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
     return value
@@ -122,7 +126,7 @@ def missing_extra(error: Exception) -> InputError:
     return InputError(str(error))
 
 
-def import_extra(module: str) -> Any:
+def import_extra(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

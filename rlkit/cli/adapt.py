@@ -30,7 +30,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     if args.inner_lrs is None:
         if rate is None:
             raise InputError(f"{args.path} is not a MAML run, so give the rates with --inner-lrs")
-        steps = range(check_int("--steps", args.steps, at_least=0))
+        steps = range(check_int("--steps", args.steps, at_least=0, limit="num_grad_updates"))
         args.inner_lrs = [rate / 2 if step else rate for step in steps]
     baseline = None if rate is None else snapshot.get("baseline")
     if baseline is not None and not hasattr(baseline, "fit"):

@@ -62,7 +62,7 @@ def run(parser: Parser, argv: list[str]) -> None:
         raise InputError("--render needs a display; without one, use --video FILE")
     n = (10 if args.video is None else 1) if args.episodes is None else args.episodes
     policy, env, limit = open_snapshot(args)
-    how = check_int("--episodes", n), not args.stochastic, args.seed
+    how = check_int("--episodes", n, limit="n_episodes"), not args.stochastic, args.seed
     if args.render:
         from rlkit.export.rendering import play  # imports torch, which --help does not need
 

@@ -317,7 +317,7 @@ def flat_space(space: Any) -> Any:
         if isinstance(space, getattr(spaces, kind.__name__)):
             flat: Any = object.__new__(kind)
             flat.copy_from(space)
-            check_limit("a flat space's number of columns", flat.flat_dim)
+            check_limit("a flat space's number of columns", flat.flat_dim, "columns")
             return flat
     raise InputError(
         f"the space {space!r} cannot be flattened; rlkit takes gymnasium's Box, Discrete, "

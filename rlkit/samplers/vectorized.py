@@ -116,7 +116,7 @@ class VectorizedSampler:
         self.max_path_length = min(filter(None, limits), default=None)
         n_envs = check_optional_int("n_envs", n_envs) or rows_of_instance(self.env)
         self.n_envs = check_n_envs(self.env, n_envs or self._default_n_envs())
-        check_limit("a batch's size in bytes", self.batch_size * bytes_per_step(self.env))
+        check_limit("a batch's size in bytes", self.batch_size * bytes_per_step(self.env), "bytes")
         self.n_parallel = check_optional_int("n_parallel", n_parallel) or current().n_parallel
         self.backend = check_choice("backend", backend or current().backend, BACKENDS)
         self.timeout = None if timeout is None else check_positive("timeout", timeout)
@@ -322,7 +322,9 @@ class VectorizedSampler:
             ], "episodes"
         if len(n_paths) != self.n_envs:
             raise InputError(f"n_paths has {len(n_paths)} counts for {self.n_envs} envs")
-        return [check_int("each of n_paths", count, at_least=0) for count in n_paths], "episodes"
+        return [
+            check_int("each of n_paths", count, at_least=0, limit="n_paths") for count in n_paths
+        ], "episodes"
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, and return the results in env order.

@@ -79,7 +79,7 @@ class ReplayBuffer:
         self.discount = check_float("discount", discount, 0, 1)
         self.priority_exponent = check_float("priority_exponent", priority_exponent, 0)
         frame_bytes = sum((m.stop - m.start) * np.dtype(m.dtype).itemsize for m in self._members)
-        check_limit("the replay buffer's size in bytes", self.capacity * frame_bytes)
+        check_limit("the replay buffer's size in bytes", self.capacity * frame_bytes, "bytes")
         self.clear()
 
     def clear(self) -> None:

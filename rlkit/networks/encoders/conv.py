@@ -34,7 +34,10 @@ def _conv_sizes(image: ImageLayout, given: Sequence[Any]) -> _Sizes:
     pads = given[-1]
     if pads is None and (filters, sizes, strides) == _SMALL:
         pads = 0, 1  # or the stride would miss the last row and column of an even size
-    pads = tuple(check_int("each of conv_pads", pad, 0) for pad in pads or [0] * len(filters))
+    pads = tuple(
+        check_int("each of conv_pads", pad, 0, limit="conv_pads")
+        for pad in pads or [0] * len(filters)
+    )
     if not len(filters) == len(sizes) == len(strides) == len(pads):
         raise InputError(
             "conv_filters, conv_filter_sizes, conv_strides and conv_pads need one length"

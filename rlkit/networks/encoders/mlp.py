@@ -37,11 +37,11 @@ def check_sizes(name: str, sizes: Any) -> tuple[int, ...]:
     if not isinstance(sizes, Sequence | np.ndarray) or isinstance(sizes, str):
         raise InputError(f"{name} must be a sequence such as (64, 64), not {sizes!r}")
     check_limit(f"the length of {name}", len(sizes), "layers")
-    return tuple(check_int(f"each of {name}", size) for size in sizes)
+    return tuple(check_int(f"each of {name}", size, limit=name) for size in sizes)
 
 
 def check_weights(n_weights: int) -> None:
-    check_limit("the network's number of weights", n_weights)
+    check_limit("the network's number of weights", n_weights, "weights")
 
 
 def initialized(layer: Any, gain: float = math.sqrt(2)) -> Any:
