@@ -15,8 +15,7 @@ from operator import is_
 from typing import Any
 
 from rlkit.checks import InputError
-from rlkit.run.anchor_pickles import AnchorPickler, users_classes
-from rlkit.run.crawl import Anchor, Crawl, Path
+from rlkit.run.crawl import Anchor, AnchorPickler, Crawl, Path, users_classes
 from rlkit.run.migrations.crawls import upgrade_entries
 from rlkit.run.object_contents import (
     CONTAINERS,

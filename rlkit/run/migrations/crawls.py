@@ -19,8 +19,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import EzPickle
 
-from rlkit.run.anchor_pickles import users_classes
-from rlkit.run.crawl import Crawl, labelled
+from rlkit.run.crawl import Crawl, labelled, users_classes
 from rlkit.run.migrations.attributes import places
 from rlkit.run.migrations.episodes import upgrade_running_episodes
 from rlkit.run.migrations.pickles import upgrade_pickle

@@ -1,128 +1,19 @@
-"""The pickles of formats 1 and 2.
+"""Making a pickle of an older format one that `load_stored` opens. unpickling.py does the rest."""
 
-One of format 2 calls `set_attributes` for each object of rlkit's. One of format 1 is wrapped in a
-new pickle, which calls `load_format_1` when it is opened.
-"""
-
-import io
-import pickle
 from collections.abc import Callable
-from pickle import _Unpickler
-from typing import Any
 
-from rlkit.run.migrations.attributes import todays_attributes
-from rlkit.run.migrations.envs import upgrade_pickled
-from rlkit.run.migrations.episodes import upgrade_running_episodes
-from rlkit.run.stable_names import find_by_name, stable_name
-from rlkit.run.stored_pickles import Destination, StoredUnpickler, dump_stored
-from rlkit.run.trust import refuse_names_of_modules, refuse_unless_data
+from rlkit.run.stable_names import find_by_name
+from rlkit.run.stored_pickles import Destination, dump_stored
 
 
 def upgrade_pickle(data: bytes, version: int) -> bytes:
+    """Wrap a pickle of format 1 in one that calls `load_format_1`. Later ones need no change."""
     return dump_stored(_OldPickle(data)) if version == 1 else data
-
-
-def set_attributes(setter: Callable[..., Any] | None, obj: Any, stored: dict[str, Any]) -> None:
-    attributes = _upgraded(obj, stored, 2)
-    if setter := setter or getattr(type(obj), "__setstate__", None):
-        setter(obj, attributes)
-    else:
-        vars(obj).update(attributes)
-
-
-def _upgraded(obj: Any, stored: dict[str, Any], version: int) -> dict[str, Any]:
-    from rlkit.run.migrations.samplers import upgrade_env_states  # which imports this module
-
-    attributes = todays_attributes(type(obj), stored, version)
-    if stable_name(type(obj)) == "EpisodeTracker":
-        attributes["running"] = upgrade_running_episodes(attributes["running"])
-    is_sampler = any(stable_name(base) == "VectorizedSampler" for base in type(obj).__mro__)
-    if is_sampler:
-        attributes["_states"] = upgrade_env_states(attributes["_states"], version)
-    if version == 1 and is_sampler:
-        messages = [upgrade_pickle(message, 1) for message in attributes["_calls"]]
-        attributes["_calls"] = find_by_name("CallHistory")(messages)
-    bases = {stable_name(base) for base in type(obj).__mro__} if version == 1 else ()
-    if "StockModule" in bases and "_structure" in attributes:
-        attributes["_structure"] = [
-            (part, ("rlkit" if module.startswith("rlkit.") else module, name), *rest)
-            for part, (module, name), *rest in attributes["_structure"]
-        ]
-    if "StochasticPolicy" in bases and "_parts" in attributes:
-        kinds = {"real": "real", "choice": "categorical", "bits": "bernoulli"}
-        attributes["_parts"] = [
-            part._replace(kind=kinds[part.kind]) for part in attributes["_parts"]
-        ]
-    return upgrade_pickled(stable_name(type(obj)), attributes, version)
 
 
 class _OldPickle:
     def __init__(self, data: bytes) -> None:
         self.data = data
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return load_format_1, (Destination(), self.data)
-
-
-def load_format_1(destination: Destination, data: bytes, renames: Any = ()) -> Any:
-    """Format 2 passed `renames`, but stored a call only where they were empty."""
-    refuse_names_of_modules(data)
-    unpickler, references = _Format1Unpickler(io.BytesIO(data)), StoredUnpickler(io.BytesIO())
-    references.destination = unpickler.destination = destination
-    unpickler.resolve = references.persistent_load
-    return unpickler.load()
-
-
-class _Format1Unpickler(_Unpickler):
-    """Only the unpickler that is written in Python lets a subclass see an object's state."""
-
-    destination: Destination
-    resolve: Callable[[Any], Any]
-    stack: list[Any]
-
-    def find_class(self, module: str, name: str) -> Any:
-        refuse_unless_data(module, name)
-        if module.startswith("rlkit."):
-            if name == "Journal":
-                return _Forgotten
-            if (found := find_by_name(name)) is not None:
-                return found
-        if module.startswith("cloudpickle") and name == "subimport":
-            return self._import
-        if (module, name) == ("torch.storage", "_load_from_bytes"):
-            return self._load_storage
-        return super().find_class(module, name)
-
-    def _import(self, name: str) -> Any:
-        if name.startswith("rlkit."):
-            return self.resolve(("module", name))
-        return super().find_class("cloudpickle.cloudpickle", "subimport")(name)
-
-    def _load_storage(self, data: bytes) -> Any:
-        import torch
-
-        device = str(self.destination.device)
-
-        def place(storage: Any, location: str) -> Any:
-            if "cpu" in (location, device):
-                return storage
-            return torch.serialization.default_restore_location(storage, device)
-
-        return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
-
-    def persistent_load(self, key: Any) -> Any:
-        if isinstance(key, str):
-            return self.resolve(("anchor", key))
-        return self.resolve(("main", key[0], upgrade_pickle(key[1], 1)))
-
-    def load_build(self) -> None:
-        obj, state = self.stack[-2:]
-        if type(state) is dict and any(map(stable_name, type(obj).__mro__)):
-            self.stack[-1] = _upgraded(obj, state, 1)
-        super().load_build()  # type: ignore[misc]
-
-    dispatch = _Unpickler.dispatch | {pickle.BUILD[0]: load_build}  # type: ignore[assignment]
-
-
-class _Forgotten:
-    """Stands for an object that is no longer stored."""
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[Destination, bytes]]:
+        return find_by_name("load_format_1"), (Destination(), self.data)
