@@ -8,6 +8,7 @@ import rlkit
 from rlkit.checks import InputError, check_int
 from rlkit.cli.eval import add_snapshot_arguments, open_snapshot
 from rlkit.cli.parser import Parser, whole_number
+from rlkit.run.trust import Sealed
 
 
 def run(parser: Parser, argv: list[str]) -> None:
@@ -33,9 +34,10 @@ def run(parser: Parser, argv: list[str]) -> None:
         steps = range(check_int("--steps", args.steps, at_least=0, limit="num_grad_updates"))
         args.inner_lrs = [rate / 2 if step else rate for step in steps]
     baseline = None if rate is None else snapshot.get("baseline")
+    if isinstance(baseline, Sealed):  # a user's own class, without --trusted
+        raise InputError(baseline.message)
     if baseline is not None and not hasattr(baseline, "fit"):
-        # Without --trusted a user's baseline class is a placeholder, whose message says so.
-        raise InputError(getattr(baseline, "message", f"{args.path} holds no valid baseline"))
+        raise InputError(f"{args.path} holds no valid baseline")
     returns = rlkit.adapt(
         policy,
         env,

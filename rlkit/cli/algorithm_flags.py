@@ -1,29 +1,27 @@
 """The flags that depend on the algorithm."""
 
 import argparse
-from typing import Any
 
-import rlkit
 from rlkit.cli.parser import Parser, add_flags, json_object
-from rlkit.experiment.presets.parts import ALGORITHMS
+from rlkit.experiment.presets.algorithms import ALGORITHMS, FIXED_NETWORKS, POLICY_SWITCHES
 from rlkit.training.signature import parameters_of
+
+_WITHOUT_FLAGS = {"env", "policy", "baseline", *FIXED_NETWORKS, "reward_fn", "done_fn", "seed"}
 
 
 def add_algorithm_flags(parser: Parser, names: list[str]) -> None:
-    """A flag for each argument that all of these algorithms take."""
-    first, *others = (getattr(rlkit, ALGORITHMS[name]) for name in names)
-    shared = set(parameters_of(first)).intersection(*map(parameters_of, others))
-    shared -= {"env", "policy", "baseline", "qf", "dynamics", "reward_fn", "done_fn", "seed"}
-    classes = dict.fromkeys(ALGORITHMS[name] for name in names)
+    """Add a flag for each argument that all of these algorithms take."""
+    algorithms = [ALGORITHMS[name] for name in names]
+    first, *others = (parameters_of(algorithm.cls) for algorithm in algorithms)
+    shared = set(first).intersection(*others) - _WITHOUT_FLAGS
+    classes = dict.fromkeys(algorithm.class_name for algorithm in algorithms)
     group = parser.add_argument_group(f"arguments of {', '.join(classes)}")
-    add_flags(group, first, {name: p for name, p in parameters_of(first).items() if name in shared})
-    for part, text in ("qf", "the Q function"), ("dynamics", "the DynamicsEnsemble"):
-        if all(part in parameters_of(each) for each in (first, *others)):
-            options: dict[str, Any] = {"type": json_object, "metavar": "JSON"}
-            group.add_argument(f"--{part}-args", help=f"arguments of {text}", **options)
-    if names == ["dqn"]:
-        for flag, text in (
-            ("--dueling", "value the state and each action's advantage apart."),
-            ("--per-agent", "give each agent of a multi-agent env a network of its own."),
-        ):
+    add_flags(group, algorithms[0].cls, {name: first[name] for name in first if name in shared})
+    for part, class_name in FIXED_NETWORKS.items():
+        if all(part in algorithm.networks for algorithm in algorithms):
+            text = f"arguments of the {class_name}"
+            group.add_argument(f"--{part}-args", type=json_object, metavar="JSON", help=text)
+    for name, text in POLICY_SWITCHES.items():
+        if all(name in algorithm.switches for algorithm in algorithms):
+            flag = "--" + name.replace("_", "-")
             group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from rlkit.checks import InputError
 from rlkit.cli.parser import Parser, whole_number
-from rlkit.cli.runs import add_group_arguments, add_run_arguments, parse
+from rlkit.cli.run_flags import add_group_arguments, add_run_arguments, parse
 from rlkit.results.comparison import compare
 from rlkit.results.comparison_table import FORMATS
 from rlkit.results.progress import PROGRESS
 from rlkit.results.runs import find_runs
-from rlkit.run.outputs import check_output, write_output
+from rlkit.run.files import check_output, write_output
 
 
 def run(parser: Parser, argv: list[str]) -> None:

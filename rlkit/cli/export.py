@@ -2,7 +2,7 @@
 
 import rlkit
 from rlkit.cli.parser import Parser
-from rlkit.run.outputs import check_output
+from rlkit.run.files import check_output
 
 
 def run(parser: Parser, argv: list[str]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rlkit.checks import check_positive, import_extra
 from rlkit.cli.parser import Parser, whole_number
-from rlkit.cli.runs import add_group_arguments, add_run_arguments, parse
+from rlkit.cli.run_flags import add_group_arguments, add_run_arguments, parse
 from rlkit.results.columns import NothingYet
 from rlkit.results.curves import make_panels
 from rlkit.results.plots import draw_figure, new_window, plot

@@ -1,7 +1,7 @@
 """The report command."""
 
 from rlkit.cli.parser import Parser
-from rlkit.cli.runs import add_run_arguments, parse
+from rlkit.cli.run_flags import add_run_arguments, parse
 from rlkit.results.report import report
 
 

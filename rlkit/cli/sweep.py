@@ -9,8 +9,8 @@ from rlkit.checks import InputError, check_choice, suggestion
 from rlkit.cli.algorithm_flags import add_algorithm_flags
 from rlkit.cli.parser import Parser, find_modules_here, whole_number
 from rlkit.cli.train import add_algo_and_env, add_setting_flags, config_in
-from rlkit.experiment.grids import Axes, axis_key, grid, names_in
-from rlkit.experiment.presets.parts import ALGORITHMS
+from rlkit.experiment.presets.algorithms import ALGORITHMS
+from rlkit.experiment.sweep_grid import Axes, axis_key, grid, names_in
 from rlkit.experiment.sweeps import SweepError, run_sweep
 from rlkit.experiment.training import train
 from rlkit.run.context import BACKENDS

@@ -11,7 +11,7 @@ from rlkit.cli.parser import Parser, find_modules_here, json_object, whole_numbe
 from rlkit.cli.resume import add_changes_flag, add_tensorboard_flag
 from rlkit.envs.wrappers import needs_trust
 from rlkit.experiment.config import Config, read_config
-from rlkit.experiment.presets.parts import ALGORITHMS, BASELINES, POLICIES
+from rlkit.experiment.presets.algorithms import ALGORITHMS, BASELINES, STOCHASTIC_POLICIES
 from rlkit.experiment.training import train
 from rlkit.logger.state import CONSOLES, SNAPSHOT_MODES
 from rlkit.run.context import BACKENDS
@@ -101,7 +101,7 @@ def add_setting_flags(parser: Parser) -> None:
     add("--action-mask", action=argparse.BooleanOptionalAction, help=text)
     text = "join this many episodes of one task into a trial, as rl2 does"
     add("--episodes-per-trial", type=whole_number, metavar="N", help=text)
-    add("--policy", choices=POLICIES, help="the kind of policy")
+    add("--policy", choices=STOCHASTIC_POLICIES, help="the kind of policy")
     add("--baseline", choices=BASELINES, help="the kind of baseline")
     for part in ("env", "policy", "baseline"):
         add(f"--{part}-args", type=json_object, metavar="JSON", help=f"arguments of the {part}")

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import math
 import os
 import tomllib
 from collections.abc import Callable
@@ -11,12 +10,11 @@ from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-import charset_normalizer
-
 from rlkit.checks import InputError, check_bool
 from rlkit.experiment.presets.tables import overlay
 from rlkit.experiment.warm_start import source_to_repeat
 from rlkit.run.arguments import LENGTHS, SCHEDULE_LENGTH
+from rlkit.run.decoding import decode_text
 from rlkit.run.directory import VARIANT
 from rlkit.run.trust import map_text, mark_untrusted
 from rlkit.types import Summarized
@@ -98,11 +96,7 @@ def _parse(file: Path) -> tuple[dict[str, Any], bool]:
         data = file.read_bytes()
     except FileNotFoundError:
         raise InputError(f"there is no config file {file}") from None
-    # A sample of one character and no threshold leave the first encoding that decodes all bytes.
-    match = charset_normalizer.from_bytes(
-        data, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=["utf_8", "utf_16", "cp1252"]
-    ).best()
-    if match is None or "\0" in (text := str(match)):
+    if (text := decode_text(data)) is None:
         raise InputError(f"{file} is not a text file; a config is TOML, or a run's {VARIANT}")
     is_json = file.suffix.lower() == ".json" or text.lstrip().startswith("{")
     try:

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 from rlkit.checks import InputError
-from rlkit.envs.registry import export_registry, import_registry
+from rlkit.envs.registry import export_registry, import_registry, is_built_in
+from rlkit.envs.wrappers import needs_trust
 from rlkit.experiment.presets import train_variant
-from rlkit.experiment.stored_code import has_own_code
 from rlkit.run.directory import LAUNCHER
 from rlkit.run.migrations import FORMAT_VERSION
 from rlkit.run.migrations.launcher import upgrade_launcher
 from rlkit.run.stored_pickles import Destination, dump_stored, load_stored
+from rlkit.run.trust import map_text, mark_untrusted, refuse_untrusted
 
 Experiment = Callable[[dict[str, Any]], Any]
 
@@ -30,7 +31,36 @@ def is_train(fn: Experiment) -> bool:
 
 def needs_launcher(fn: Experiment, variant: dict[str, Any]) -> bool:
     """Whether the run has code of the user's, so that variant.json is not enough to resume it."""
-    return not is_train(fn) or has_own_code(variant)
+    return not is_train(fn) or _has_own_code(variant)
+
+
+def _has_own_code(variant: dict[str, Any]) -> bool:
+    """Whether building from this variant needs a pickle, a user's module or a user's registration.
+
+    The variant may come from a file that nobody trusts.
+    """
+    ids = [variant.get("env"), *filter(None, [variant.get("eval_env")])]
+    wrappers = variant.get("wrapper", [])
+    env_arguments = [variant.get("env_args"), variant.get("eval_env_args")]
+    try:
+        refuse_untrusted(map_text(mark_untrusted, env_arguments))
+    except InputError:
+        return True
+    return not (
+        _is_json(variant, (list, tuple))
+        and _is_json(env_arguments, list)  # an env may tell a tuple from a list
+        and all(isinstance(name, str) and is_built_in(name) for name in ids)
+        and isinstance(wrappers, list)
+        and all(isinstance(text, str) and not needs_trust(text) for text in wrappers)
+    )
+
+
+def _is_json(value: object, sequences: type[list] | tuple[type[list], type[tuple]]) -> bool:
+    if isinstance(value, dict):
+        return all(isinstance(k, str) and _is_json(v, sequences) for k, v in value.items())
+    if isinstance(value, sequences):
+        return all(_is_json(item, sequences) for item in value)
+    return isinstance(value, int | float | str | None)
 
 
 def pack_launcher(fn: Experiment, variant: dict[str, Any]) -> bytes:

@@ -65,7 +65,7 @@ from rlkit.training.signature import unnamed
 
 
 @dataclass
-class Comparison:
+class CompareOnly:
     """Given as an experiment function, it has `fn` compared with a finished run, and not run."""
 
     fn: Experiment
@@ -120,7 +120,7 @@ def run_experiment(
         log_dir = Path("data", *folders)
     path = Path(log_dir).expanduser().resolve()
     run = RunDirectory(path, resume, allow_changes=check_bool("allow_changes", allow_changes))
-    if isinstance(fn, Comparison):
+    if isinstance(fn, CompareOnly):
         run.metadata, run.resumed = read_metadata(path), True
         _compare(fn.fn, variant, run, settings)
     else:
@@ -165,7 +165,7 @@ def resume_experiment(
     settings["n_parallel"] = check_optional_int("n_parallel", n_parallel) or settings["n_parallel"]
     if backend is not None:
         settings["backend"] = check_choice("backend", backend, BACKENDS)
-    settings["console"] = settings.get("console", "table") if console is None else console
+    settings["console"] = settings["console"] if console is None else console
     check_settings(*(settings[name] for name in inspect.signature(check_settings).parameters))
     if device is not None:
         check_device(device)
@@ -186,7 +186,7 @@ def _stored_experiment(
     run: RunDirectory, metadata: dict[str, Any], flags: dict[str, Any]
 ) -> AbstractContextManager[tuple[Experiment, dict[str, Any]]]:
     """The run's function and variant. `flags` are those of the command that a refusal gives."""
-    needs_trust, device = metadata.get("needs_trust", True), metadata["settings"].get("device")
+    needs_trust, device = metadata["needs_trust"], metadata["settings"].get("device")
     if run.trusted and (needs_trust or (run.path / LAUNCHER).exists()):
         return open_launcher(run.path, device)
     if not needs_trust:
@@ -198,12 +198,12 @@ def _stored_experiment(
                 return nullcontext((partial(train_variant, env=env), variant))
             except InputError as error:
                 if (run.path / LAUNCHER).exists():  # the variant may only name a function
-                    command = resume_command(run.path, {"needs_trust": True})
+                    command = resume_command(run.path, metadata, trusted=True)
                     raise InputError(
                         f"{error}. If the run has code of yours, type `{command}`"
                     ) from error
                 raise
-    command = resume_command(run.path, {"needs_trust": True})
+    command = resume_command(run.path, metadata, trusted=True)
     command += "".join(f" --{k} {shlex.quote(str(v))}" for k, v in flags.items() if v is not None)
     command += " --allow-changes" * run.allow_changes
     raise InputError(

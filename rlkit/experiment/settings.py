@@ -6,7 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import rlkit
 from rlkit.checks import InputError, check_int, suggestion
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.wrappers import check_wrappers
@@ -17,7 +16,7 @@ from rlkit.experiment.presets import (
     variant_and_env,
     warm_start_settings,
 )
-from rlkit.experiment.presets.parts import ALGORITHMS
+from rlkit.experiment.presets.algorithms import ALGORITHMS, Network
 from rlkit.experiment.presets.tables import overlay
 from rlkit.experiment.warm_start import SavedNetworks, source_for
 from rlkit.run.arguments import LENGTHS, SCHEDULE_LENGTH
@@ -63,7 +62,7 @@ def checked_variant(
         source = source_for(Path(settings["init_from"]), earlier)
         settings = warm_start_settings(source, algo, env, settings, trusted)
     variant, recipe = variant_and_env(algo, env, settings, with_presets)
-    networks: dict[str, Any] = {}
+    networks: dict[str, Network] = {}
     try:
         with activate(context, seed=0):
             build_algorithm(variant, recipe, networks.__setitem__)
@@ -78,7 +77,7 @@ def checked_variant(
         unknown = re.search(r"got an unexpected keyword argument '(.*?)'", message)
         # The networks are built first, so with none of them the mistake is in their arguments.
         if unknown and networks and (key := unknown[1]) in settings:
-            known = {*parameters_of(getattr(rlkit, ALGORITHMS[algo])), *OWN_SETTINGS, *options}
+            known = {*parameters_of(ALGORITHMS[algo].cls), *OWN_SETTINGS, *options}
             known |= {*variant.keys() - settings.keys(), *(f"{name}_args" for name in networks)}
             place = "" if key in given else f" in {config.file}"
             message = (

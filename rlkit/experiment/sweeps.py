@@ -15,7 +15,19 @@ from rlkit import logger
 from rlkit.checks import InputError, check_bool, check_choice, check_int, check_optional_int
 from rlkit.envs.wrappers import check_wrappers
 from rlkit.experiment.config import Config, check_path, read_config, with_config
-from rlkit.experiment.dispatch import (
+from rlkit.experiment.launcher import needs_launcher, pack_launcher
+from rlkit.experiment.presets import train_variant
+from rlkit.experiment.runs import (
+    CompareOnly,
+    changes_of_variant,
+    check_folder,
+    check_settings,
+    lengths,
+)
+from rlkit.experiment.settings import checked_variant, settings_of_run
+from rlkit.experiment.sweep_entries import Entry, list_entries, list_variants
+from rlkit.experiment.sweep_grid import with_config_axes
+from rlkit.experiment.sweep_processes import (
     GRACE_SECONDS,
     OUTPUT,
     POLL_SECONDS,
@@ -23,19 +35,7 @@ from rlkit.experiment.dispatch import (
     RayTask,
     RunRequest,
 )
-from rlkit.experiment.entries import Entry, list_entries, list_variants
-from rlkit.experiment.grids import with_config_axes
-from rlkit.experiment.launcher import needs_launcher, pack_launcher
-from rlkit.experiment.presets import train_variant
-from rlkit.experiment.resources import check_gpus_per_run, gpus_for, room_here, room_on_ray
-from rlkit.experiment.runs import (
-    Comparison,
-    changes_of_variant,
-    check_folder,
-    check_settings,
-    lengths,
-)
-from rlkit.experiment.settings import checked_variant, settings_of_run
+from rlkit.experiment.sweep_resources import check_gpus_per_run, gpus_for, room_here, room_on_ray
 from rlkit.experiment.training import train
 from rlkit.experiment.variants import VariantGenerator
 from rlkit.logger.console import progress_bar, using_console
@@ -157,7 +157,7 @@ def run_sweep(
     due = {n: e for n, e in entries.items() if outcomes[n] not in _DONE or e.name in compared}
 
     def make_request(entry: Entry) -> RunRequest:
-        launcher = pack_launcher(Comparison(fn) if entry.name in compared else fn, entry.variant)
+        launcher = pack_launcher(CompareOnly(fn) if entry.name in compared else fn, entry.variant)
         return RunRequest(
             root / entry.name, launcher, options | {"seed": entry.seed}, gpus[entry.name]
         )

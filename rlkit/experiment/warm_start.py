@@ -2,11 +2,10 @@
 
 The new run builds networks of the same shape for its own env, and the saved weights and statistics
 are loaded into those before the algorithm is made. The target networks follow once it is made.
-Optimizers, schedules and the replay start afresh. The env's settings come from inherited.py.
+Optimizers, schedules and the replay start afresh. The env's settings are in warm_start_env.py.
 """
 
 import filecmp
-import re
 from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
@@ -19,7 +18,9 @@ from rlkit.baselines.linear import LinearFeatureBaseline
 from rlkit.checks import InputError
 from rlkit.envs.learned import learned_with, note_learned
 from rlkit.envs.reading import for_convolutions
+from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spec import EnvSpec, have_same_layout
+from rlkit.experiment.presets.algorithms import ALGORITHMS, Algorithm, Network, setting_for
 from rlkit.networks.policies.per_agent import AgentPolicies, policies_in
 from rlkit.networks.rebuildable import StockModule
 from rlkit.results.loading import load_snapshot, raw_actions_of, snapshot_file
@@ -27,7 +28,6 @@ from rlkit.run.arguments import summarize
 from rlkit.run.directory import INITIAL, RunDirectory
 from rlkit.run.files import replace_file
 
-_LAYERS = "MLP|Conv|GRU|LSTM"
 # Arguments that say how a network learns. The new run has its own.
 _OF_FITTING = (
     *("learning_rate", "n_epochs", "minibatch_size"),
@@ -57,7 +57,7 @@ class SavedNetworks:
         return InputError(" ".join(f"cannot start from {self.path}: {cause}".split()))
 
     def shaped_variant(
-        self, variant: dict[str, Any], networks: dict[str, Any], given: dict[str, Any]
+        self, variant: dict[str, Any], networks: dict[str, Network], given: dict[str, Any]
     ) -> dict[str, Any]:
         """The variant with the saved networks' shapes, wherever the settings `given` name none.
 
@@ -65,7 +65,8 @@ class SavedNetworks:
         """
         saved, new = (policies_in(each["policy"])[0] for each in (self._saved, networks))
         self._check_spaces(saved, new)
-        if _head_of(saved) != _head_of(new):
+        policies, layers = setting_for(saved)
+        if policies is not ALGORITHMS[variant["algo"]].policies:
             raise self._refusal(
                 f"its policy is a {type(saved).__name__}, and {variant['algo']} trains a "
                 f"{type(new).__name__}"
@@ -73,8 +74,7 @@ class SavedNetworks:
         if "policy" in given and (cause := _other_class(saved, new)):
             raise self._refusal(f"its policy does not fit: {cause}")
         shaped, arguments = dict(variant), _arguments_of(saved)
-        if "policy" in variant and (layer := re.search(_LAYERS, type(saved).__name__)):
-            shaped["policy"] = layer[0].lower()
+        shaped["policy"] = layers
         if isinstance(self._saved["policy"], AgentPolicies):
             shaped["per_agent"] = given.get("per_agent", True)
         if "dueling" in arguments:
@@ -94,7 +94,7 @@ class SavedNetworks:
                     shaped[key] = entries
         return shaped
 
-    def _check_spaces(self, saved: Any, new: Any) -> None:
+    def _check_spaces(self, saved: Network, new: Network) -> None:
         """The bounds of observations may differ. Those of actions decide what an output means."""
         actions = raw_actions_of(saved)
         actions = saved.action_space if actions is None else actions
@@ -104,13 +104,13 @@ class SavedNetworks:
             name, before, now = "action_space", actions, new.action_space
         else:
             return
-        wrappers = getattr(getattr(self.env, "origin", None), "wrappers", ())
+        wrappers = self.env.origin.wrappers if isinstance(self.env, EnvRecipe) else ()
         hint = f" (its env had the wrappers {', '.join(wrappers)})" * bool(wrappers)
         raise self._refusal(f"its policy has the {name} {before}, but the env's is {now}{hint}")
 
-    def load_into(self, name: str, network: Any) -> None:
+    def load_into(self, name: str, network: Network) -> None:
         """A policy that does not fit is refused. Any other network is then left as it is."""
-        saved: Any = self._saved.get(name)
+        saved: Network = self._saved.get(name)
         if cause := _misfit(saved, network):
             if name == "policy":
                 raise self._refusal(f"its policy does not fit: {cause}")
@@ -123,7 +123,7 @@ class SavedNetworks:
         note_learned(network, learned_with(saved))
         self.loaded.append(name)
 
-    def load_twins_and_targets(self, algorithm: Any) -> None:
+    def load_twins_and_targets(self, algorithm: Any, listed: Algorithm) -> None:
         """Load the networks that an algorithm makes for itself from the policy and the Q function.
 
         Every critic gets saved weights: the targets take the lowest of the critics' values, so one
@@ -132,12 +132,11 @@ class SavedNetworks:
         """
         if "qf" in self.loaded:
             critics = self._saved.get("critics", ())
-            for name in ("critics", "target_critics"):
-                for critic, saved in zip(
-                    getattr(algorithm, name), cycle(self._saved.get(name, critics))
-                ):
-                    critic.load_state_dict(saved.state_dict())
-        if "target_policy" in self._saved and hasattr(algorithm, "target_policy"):
+            targets = self._saved.get("target_critics", critics)
+            for new, saved in (algorithm.critics, critics), (algorithm.target_critics, targets):
+                for critic, source in zip(new, cycle(saved)):
+                    critic.load_state_dict(source.state_dict())
+        if listed.has_target_policy and "target_policy" in self._saved:
             self.load_into("target_policy", algorithm.target_policy)
 
     def log_outcome(self, source: str) -> None:
@@ -147,22 +146,14 @@ class SavedNetworks:
             logger.log(f"The {name} starts afresh, because {cause}")
 
 
-def _class_of(network: Any) -> str:
-    """`GaussianMLPPolicy` and `CategoricalMLPPolicy` are `MLPPolicy`, for one kind of action."""
-    return re.sub("^(Gaussian|Categorical)", "", type(network).__name__)
-
-
-def _head_of(policy: Any) -> str:
-    return re.sub(_LAYERS, "", _class_of(policy))
-
-
-def _other_class(saved: Any, new: Any) -> str | None:
-    if _class_of(saved) == _class_of(new):
+def _other_class(saved: Network, new: Network) -> str | None:
+    """`GaussianMLPPolicy` and `MLPPolicy` count as one class, since either is the setting "mlp"."""
+    if setting_for(saved) == setting_for(new):
         return None
     return f"the saved one is a {type(saved).__name__}, and this run's a {type(new).__name__}"
 
 
-def _arguments_of(network: Any) -> dict[str, Any]:
+def _arguments_of(network: Network) -> dict[str, Any]:
     """Those from which a network with the same outputs is built for an env without `normalize`."""
     if not isinstance(network, StockModule):
         return {}
@@ -173,7 +164,7 @@ def _arguments_of(network: Any) -> dict[str, Any]:
 
 
 def _worth_stating(
-    arguments: dict[str, Any], saved: Any, new: Any, stated: dict[str, Any]
+    arguments: dict[str, Any], saved: Network, new: Network, stated: dict[str, Any]
 ) -> dict[str, Any]:
     """The saved network's arguments, without those that the new one has by default anyway. In a
     variant, they would pass for differences from a run that began afresh."""
@@ -181,7 +172,7 @@ def _worth_stating(
     return {k: v for k, v in arguments.items() if k in stated or defaults.get(k) != v}
 
 
-def reading_of(spec: EnvSpec, convolves: bool) -> list[Any]:
+def _input_layout(spec: EnvSpec, convolves: bool) -> list[object]:
     """What a network makes of each entry of the observation, as far as its weights depend on it."""
     entries = spec.observation_entries()
     if not convolves:
@@ -189,7 +180,7 @@ def reading_of(spec: EnvSpec, convolves: bool) -> list[Any]:
     return [(entry.kind, entry.layout) for entry in for_convolutions(entries)]
 
 
-def _misfit(saved: Any, new: Any) -> str | None:
+def _misfit(saved: Network, new: Network) -> str | None:
     """Why the saved network's weights would mean something else in the new one; or None."""
     if saved is None:
         return "the snapshot holds none"
@@ -201,8 +192,8 @@ def _misfit(saved: Any, new: Any) -> str | None:
             return f"the saved agents are {list(before)}, and the env's {list(now)}"
         return next(filter(None, map(_misfit, before.values(), now.values())), None)
     if isinstance(new, StockModule):
-        convolves = "Conv" in type(new).__name__
-        if reading_of(saved.env_spec, convolves) != reading_of(new.env_spec, convolves):
+        convolves = setting_for(new)[1] == "conv"
+        if _input_layout(saved.env_spec, convolves) != _input_layout(new.env_spec, convolves):
             return (
                 "it reads or scales the observation's images or masks in another way than this "
                 f"run would (it had read_as={saved.env_spec.read_as!r})"

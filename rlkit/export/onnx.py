@@ -14,11 +14,10 @@ from rlkit.checks import InputError, import_extra
 from rlkit.envs.recipe import EnvRecipe, env_for
 from rlkit.envs.spec import check_fit
 from rlkit.export.deployed import Deployed
-from rlkit.export.wrappers import learned_scale
+from rlkit.export.learned_scale import learned_scale
 from rlkit.networks.modules import copy_network
 from rlkit.networks.policies.stochastic import StochasticPolicy
-from rlkit.run.files import StrPath
-from rlkit.run.outputs import check_output, write_output
+from rlkit.run.files import StrPath, check_output, write_output
 from rlkit.types import Policy
 
 OPSET = 18

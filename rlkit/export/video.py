@@ -15,11 +15,10 @@ from rlkit.checks import (
     check_optional_int,
     import_extra,
 )
-from rlkit.export.encoders import ENCODERS
 from rlkit.export.rendering import play
+from rlkit.export.video_formats import ENCODERS
 from rlkit.run.context import current
-from rlkit.run.files import StrPath
-from rlkit.run.outputs import check_output, write_output
+from rlkit.run.files import StrPath, check_output, write_output
 from rlkit.run.seeds import derive_seed
 from rlkit.types import Policy, Unchanging
 

@@ -7,10 +7,14 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import check_choice
-from rlkit.results import tables
+from rlkit.results import table_formats
 
 FORMATS = {".txt": "text", ".md": "markdown", ".tex": "latex", ".csv": "csv"}
-_WRITERS = {"text": tables.as_text, "markdown": tables.as_markdown, "latex": tables.as_latex}
+_WRITERS = {
+    "text": table_formats.as_text,
+    "markdown": table_formats.as_markdown,
+    "latex": table_formats.as_latex,
+}
 _TEXT_COLUMNS = ("panel", "group", "beats", "notes")
 # With more groups in a panel, a printed table has only the pairs of the likeliest winner.
 _MAX_PAIRED_GROUPS = 6
@@ -34,7 +38,7 @@ class Comparison:
     def format(self, style: str = "text") -> str:
         """As text, markdown, latex or csv."""
         if check_choice("style", style, list(FORMATS.values())) == "csv":
-            return tables.as_csv(self._rows_with_probabilities())
+            return table_formats.as_csv(self._rows_with_probabilities())
         text = _table(style, list(map(_group_cells, self.rows)), self.caption)
         if pairs := self._printed_pairs():
             text += "\n\n" + _table(style, list(map(_pair_cells, pairs)), _PAIRS_CAPTION)

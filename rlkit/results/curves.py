@@ -11,6 +11,7 @@ from rlkit.results.alignment import Aligned, align
 from rlkit.results.columns import AXIS_LABELS, selector
 from rlkit.results.groups import Group, Grouping, Keys, warn_of_pooled_envs
 from rlkit.results.intervals import check_estimate, estimate, stratified_iqm
+from rlkit.results.labels import counted, natural_order
 from rlkit.results.renaming import Renaming
 from rlkit.results.runs import Run, Sources, Where, is_unfinished, read_runs
 from rlkit.results.scores import (
@@ -32,7 +33,6 @@ from rlkit.results.series import (
     in_order,
     moving_mean,
 )
-from rlkit.results.text import counted, natural_order
 
 MAX_POINTS, MAX_PANELS = 1000, 60
 MAX_AGGREGATE_POINTS = 100  # each of these sorts every resample

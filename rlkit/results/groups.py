@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from rlkit.checks import InputError, printable
 from rlkit.results.columns import listing, unknown
+from rlkit.results.labels import natural_order
 from rlkit.results.runs import SYNONYMS, Run
-from rlkit.results.text import natural_order
 
 Keys = str | Sequence[str] | None
 T = TypeVar("T")

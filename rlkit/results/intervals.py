@@ -10,6 +10,7 @@ from rlkit.checks import InputError, check_choice, check_float
 
 STATISTICS = {"mean": "mean", "iqm": "interquartile mean"}
 N_RESAMPLES, SEED = 4000, 0
+MAX_EXHAUSTIVE = 5  # with so few runs, the bootstrap takes every possible resample
 
 
 def check_estimate(statistic: str, confidence: float) -> None:
@@ -23,13 +24,21 @@ def _middle(n: int, statistic: str) -> slice:
     return slice(cut, n - cut)
 
 
+def bootstrap_draws(size: int) -> np.ndarray:
+    """Give the first of the fixed random numbers below 2**32 that choose the runs of resamples.
+
+    The report's page is given these too, so that its intervals are the same.
+    """
+    return np.random.default_rng(SEED).integers(2**32, size=size, dtype=np.uint32)
+
+
 @lru_cache(maxsize=8)
 def _weights(n: int, statistic: str) -> np.ndarray:
     """(n, resamples). Either statistic of a resample is a weighted sum of the sorted values."""
-    if n <= 5:  # few enough to take every possible resample
+    if n <= MAX_EXHAUSTIVE:
         ranks = np.array(list(product(range(n), repeat=n)))
     else:
-        ranks = np.random.default_rng(SEED).integers(n, size=(N_RESAMPLES, n))
+        ranks = (bootstrap_draws(N_RESAMPLES * n).astype(np.int64) * n >> 32).reshape(-1, n)
     kept = np.sort(ranks)[:, _middle(n, statistic)]
     weights = np.zeros((n, len(kept)))
     np.add.at(weights, (kept, np.arange(len(kept))[:, None]), 1 / kept.shape[1])

@@ -3,13 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+import gymnasium
+
 from rlkit.checks import InputError
 from rlkit.envs.learned import Learned, learned_with, note_learned
+from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spec import EnvSpec
 from rlkit.networks.policies.per_agent import policies_in
 from rlkit.run.context import current
-from rlkit.run.files import StrPath
-from rlkit.run.outputs import write_output
+from rlkit.run.files import StrPath, write_output
 from rlkit.run.plain_data import Decoder
 from rlkit.run.snapshot_files import NEWEST, pack_snapshot, read_snapshot, reporting_damage
 from rlkit.run.trust import Sealed
@@ -69,16 +71,21 @@ def load_policy(path: StrPath, trusted: bool = False) -> Any:
     return policy
 
 
-def raw_actions_of(policy: Policy) -> Any:
-    """The env's own action space, if the policy was built for `normalize(env)`; else None."""
+def env_spec_of(policy: Policy) -> EnvSpec | None:
+    """Find the spec for which a policy was built. One of a user's own class need not have any."""
     spec = getattr(policies_in(policy)[0], "env_spec", None)
-    return spec.raw_action_space() if isinstance(spec, EnvSpec) else None
+    return spec if isinstance(spec, EnvSpec) else None
+
+
+def raw_actions_of(policy: Policy) -> gymnasium.Space | None:
+    """Find the env's own action space, if the policy was built for `normalize(env)`."""
+    return None if (spec := env_spec_of(policy)) is None else spec.raw_action_space()
 
 
 def own_time_limit(snapshot: dict[str, Any]) -> int | None:
-    """The run's `max_path_length`; None if that was only its env's own limit."""
-    limit, spec = snapshot.get("max_path_length"), getattr(snapshot.get("env"), "spec", None)
-    return None if isinstance(spec, EnvSpec) and limit == spec.max_path_length else limit
+    """Give the run's `max_path_length`, or None if that was only its env's own limit."""
+    limit, env = snapshot.get("max_path_length"), snapshot.get("env")
+    return None if isinstance(env, EnvRecipe) and limit == env.spec.max_path_length else limit
 
 
 def save_policy(policy: Policy, path: StrPath) -> Path:

@@ -15,8 +15,7 @@ from rlkit.results.groups import Keys
 from rlkit.results.runs import Sources, Where
 from rlkit.results.scores import References
 from rlkit.results.styles import COLORS, Style, style_of
-from rlkit.run.files import StrPath
-from rlkit.run.outputs import check_output, write_output
+from rlkit.run.files import StrPath, check_output, write_output
 
 _MARKERS = {
     "circle": "o",

@@ -2,25 +2,23 @@
 
 import csv
 import io
-import math
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import charset_normalizer
 import numpy as np
 
 from rlkit.checks import InputError
 from rlkit.logger.csv_output import unguard
-from rlkit.results.cells import Rows, decimal_mark, is_number, to_number
-from rlkit.results.layout import Layout, find_layout
-from rlkit.results.text import counted
+from rlkit.results.csv_header import Layout, find_layout
+from rlkit.results.csv_numbers import Rows, decimal_mark, is_number, to_number
+from rlkit.results.labels import counted
+from rlkit.run.decoding import decode_text
 from rlkit.run.files import StrPath, read_json
 
 PROGRESS = "progress.csv"
 MAX_BYTES, MAX_LINES, MAX_CELLS, MAX_COLUMNS = 250_000_000, 2_000_000, 20_000_000, 10_000
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what loggers and spreadsheets write
 _NON_ASCII = bytes(range(128, 256))
 
 Columns = dict[str, np.ndarray]
@@ -78,17 +76,7 @@ def _read_lines(file: Path) -> list[str]:
     data = file.read_bytes()
     if not data[-1:].isascii() and _is_unfinished(file.parent):
         data = data.rstrip(_NON_ASCII)  # a half-written last row may end within a character
-    # The library judges encodings by how much the text looks like prose, which a table never does.
-    # A sample of one character and no threshold leave it the first that decodes all the bytes.
-    match = charset_normalizer.from_bytes(
-        data,
-        cp_isolation=_ENCODINGS,
-        steps=1,
-        chunk_size=1,
-        threshold=math.inf,
-        preemptive_behaviour=False,
-    ).best()
-    if match is None or "\0" in (text := str(match)):
+    if (text := decode_text(data)) is None:
         raise InputError("it is not a text file; save it as CSV in UTF-8")
     if len(text) > MAX_LINES:
         _check_size(max(map(text.count, "\n\r")), MAX_LINES, "lines")

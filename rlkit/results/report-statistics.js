@@ -1,14 +1,20 @@
-// The page regroups runs as its reader asks, so it computes what series.py, alignment.py and
-// intervals.py compute for `rlkit plot`.
+// The reader may filter, regroup and smooth the runs in any way, so the page itself aligns them and
+// takes their statistic. Python gives it the bootstrap's draws.
 
-const MAX_EXHAUSTIVE = 5; // up to so many runs, the bootstrap takes every possible resample
+const MAX_EXHAUSTIVE = data.bootstrap.maxExhaustive;
 const ascending = (a, b) => a - b;
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 
-function numbersOf(column) {
-  const bytes = Uint8Array.from(atob(column?.values ?? ""), (c) => c.charCodeAt(0));
-  return new (column?.size === 8 ? Float64Array : Float32Array)(bytes.buffer);
+function decoded(base64) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let i = 0; i < text.length; i++) bytes[i] = text.charCodeAt(i);
+  return bytes.buffer;
 }
+
+const DRAWS = new Uint32Array(decoded(data.bootstrap.draws));
+const numbersOf = (column) =>
+  new (column?.size === 8 ? Float64Array : Float32Array)(decoded(column?.values ?? ""));
 
 function seriesOf(run, xName, yName, smooth) {
   const [xs, ys] = [xName, yName].map((name) => numbersOf(run.columns.get(name)));
@@ -47,37 +53,18 @@ function commonGrid(series) {
   return grid.filter((x, i) => i % stride === 0 || x === last || x === firstEnd);
 }
 
-// The draws of NumPy's default_rng(seed).integers(n), so that the intervals are those of `compare`:
-// PCG64 gives 32 bits at a time, and Lemire's method maps them to the range.
-function numpyIntegers(n) {
-  let state = BigInt(data.bootstrap.state);
-  const increment = BigInt(data.bootstrap.inc);
-  const halves = [];
-  const next32 = () => {
-    if (!halves.length) {
-      state = BigInt.asUintN(128, state * 0x2360ed051fc65da44385df649fccf645n + increment);
-      const [folded, turn] = [BigInt.asUintN(64, state ^ (state >> 64n)), state >> 122n];
-      const bits = BigInt.asUintN(64, (folded >> turn) | (folded << (64n - turn)));
-      halves.push(Number(bits >> 32n), Number(bits & 0xffffffffn));
-    }
-    return halves.pop();
-  };
-  return () => {
-    let scaled = next32() * n;
-    while (scaled % 2 ** 32 < 2 ** 32 % n) scaled = next32() * n;
-    return Math.floor(scaled / 2 ** 32);
-  };
-}
-
 // The distinct resamples of n runs, as sorted ranks, each with how often it was drawn.
 const resamplesBySize = new Map();
 function resamples(n) {
   if (!resamplesBySize.has(n)) {
-    const [isExhaustive, draw] = [n <= MAX_EXHAUSTIVE, numpyIntegers(n)];
+    const isExhaustive = n <= MAX_EXHAUSTIVE;
     const total = isExhaustive ? n ** n : data.bootstrap.resamples;
     const distinct = new Map();
     for (let index = 0; index < total; index++) {
-      const rank = (_, place) => (isExhaustive ? Math.floor(index / n ** place) % n : draw());
+      const rank = (_, place) =>
+        isExhaustive
+          ? Math.floor(index / n ** place) % n
+          : Math.floor((DRAWS[(index * n + place) % DRAWS.length] * n) / 2 ** 32);
       const ranks = Int32Array.from({ length: n }, rank).sort();
       const count = (distinct.get(ranks.join())?.count ?? 0) + 1;
       distinct.set(ranks.join(), { ranks, count, value: NaN });

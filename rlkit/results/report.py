@@ -8,8 +8,7 @@ from pathlib import Path
 from rlkit.checks import import_extra
 from rlkit.results.report_data import page_data
 from rlkit.results.runs import Sources, Where, read_runs
-from rlkit.run.files import StrPath
-from rlkit.run.outputs import check_output, write_output
+from rlkit.run.files import StrPath, check_output, write_output
 
 # Each script uses only those before it.
 _SCRIPTS = (

@@ -11,7 +11,8 @@ from rlkit.results.alignment import SLACK
 from rlkit.results.columns import AXES, AXIS_LABELS, find_column, listing, return_column
 from rlkit.results.curves import MAX_PANELS
 from rlkit.results.groups import SELF_EVIDENT, Grouping, env_of
-from rlkit.results.intervals import N_RESAMPLES, SEED
+from rlkit.results.intervals import MAX_EXHAUSTIVE, N_RESAMPLES, bootstrap_draws
+from rlkit.results.labels import natural_order
 from rlkit.results.runs import Run, is_unfinished, with_problems
 from rlkit.results.series import (
     HUGE,
@@ -24,10 +25,11 @@ from rlkit.results.series import (
     total,
 )
 from rlkit.results.styles import COLORS, DASHES, MARKERS
-from rlkit.results.text import natural_order
 
 # Beyond so many numbers in all, long runs are shortened, but not below MIN_ROWS.
 MAX_NUMBERS, MIN_ROWS = 3_000_000, 500
+# The page holds the bootstrap's draws for so many runs, at 21 kB each. A larger group reuses them.
+_MAX_RESAMPLED_RUNS = 100
 PHASES = {
     "policy": "PolicyExecTime",
     "env": "EnvExecTime",
@@ -57,7 +59,6 @@ def page_data(runs: list[Run], problems: list[str]) -> dict[str, Any]:
     grouping = Grouping(runs)
     keys = _varied_keys(grouping)
     splits = [[], grouping.split_by, *([key] for key in keys if len(keys[key]) <= MAX_PANELS)]
-    generator = np.random.PCG64(SEED).state["state"]
     return {
         "columns": names,
         "axes": [(name, AXIS_LABELS.get(name, name)) for name in AXES.values() if name in names],
@@ -68,7 +69,7 @@ def page_data(runs: list[Run], problems: list[str]) -> dict[str, Any]:
         "layouts": [_layout(runs, split) for split in dict.fromkeys(map(tuple, splits))],
         "styles": {"colors": COLORS, "dashes": DASHES, "markers": MARKERS},
         "slack": SLACK,
-        "bootstrap": {"resamples": N_RESAMPLES} | {k: str(v) for k, v in generator.items()},
+        "bootstrap": _bootstrap(len(runs)),
         "problems": problems + refused,
         "runs": [
             {
@@ -86,6 +87,17 @@ def page_data(runs: list[Run], problems: list[str]) -> dict[str, Any]:
             for run, run_columns in zip(runs, columns, strict=True)
         ],
     }
+
+
+def _bootstrap(n_runs: int) -> dict[str, int | str]:
+    n = 0 if n_runs <= MAX_EXHAUSTIVE else min(n_runs, _MAX_RESAMPLED_RUNS)
+    # With one draw more, a second pass through them gives other resamples than the first.
+    draws = _base64(bootstrap_draws(N_RESAMPLES * n + 1).astype("<u4"))
+    return {"resamples": N_RESAMPLES, "maxExhaustive": MAX_EXHAUSTIVE, "draws": draws}
+
+
+def _base64(array: np.ndarray) -> str:
+    return base64.b64encode(array.tobytes()).decode()
 
 
 def _varied_keys(grouping: Grouping) -> dict[str, list[str | None]]:
@@ -139,7 +151,7 @@ def _columns(
         if len(rows) > max_rows:
             values = _shortened(values[rows], max_rows)
         columns[name] = {
-            "values": base64.b64encode(values.astype(f"<f{size}").tobytes()).decode(),
+            "values": _base64(values.astype(f"<f{size}")),
             "size": size,
             "last": last,
             "breaksOff": breaks_off(run, name, rows),

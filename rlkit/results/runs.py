@@ -12,9 +12,10 @@ from typing import Any
 
 from rlkit.checks import InputError, printable
 from rlkit.results.columns import NothingYet, unknown
+from rlkit.results.labels import natural_order, spelt, spelt_wrappers
 from rlkit.results.progress import PROGRESS, Columns, progress_file, read_columns
-from rlkit.results.text import natural_order, spelt, spelt_wrappers
 from rlkit.run.files import StrPath, read_json
+from rlkit.run.nested import Settings, leaves
 
 
 @dataclass(eq=False)
@@ -36,9 +37,9 @@ class Run:
     @cached_property
     def flat_settings(self) -> dict[str, str]:
         """The variant as text, with nested keys joined by dots."""
-        settings = dict(_flattened(self.variant))
+        settings = _as_text(self.variant)
         # A launcher need not put these in its variant, yet they tell its runs from others'.
-        recorded = dict(_flattened(self.metadata))
+        recorded = _as_text(self.metadata)
         for key, source in ("env", "arguments.env.name"), ("algo", "algorithm"):
             if source in recorded and not settings.keys() & set(SYNONYMS[key]):
                 settings[key] = recorded[source]
@@ -183,12 +184,11 @@ def _open(file: Path) -> Run:
     return run
 
 
-def _flattened(variant: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in variant.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", spelt_wrappers(value) if key == "wrapper" else spelt(value)
+def _as_text(settings: Settings) -> dict[str, str]:
+    return {
+        ".".join(keys): spelt_wrappers(value) if keys[-1] == "wrapper" else spelt(value)
+        for keys, value in leaves(settings)
+    }
 
 
 def _is_value(text: str | None, value: Any) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 from rlkit.checks import InputError, check_bool, check_float, printable, suggestion
 from rlkit.results.columns import NothingYet, listing
 from rlkit.results.groups import Group, env_of, partition
+from rlkit.results.labels import natural_order
 from rlkit.results.runs import Run, with_problems
 from rlkit.results.series import Series
-from rlkit.results.text import natural_order
 
 References = Mapping[str, Sequence[float]] | None
 Ranges = dict[str, tuple[float, float]]  # for each env, the values that become 0 and 1

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from rlkit.checks import InputError, printable
-from rlkit.results.cells import is_missing, is_number
 from rlkit.results.columns import (
     AXES,
     VAGUE_STEP_NAMES,
@@ -18,6 +17,7 @@ from rlkit.results.columns import (
     return_column,
     unknown,
 )
+from rlkit.results.csv_numbers import is_missing, is_number
 from rlkit.results.progress import PROGRESS
 from rlkit.results.runs import Run, with_problems
 

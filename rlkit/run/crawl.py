@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import InputError
-from rlkit.run.arrays import SharedMemory
+from rlkit.run.array_pickles import SharedMemory
 from rlkit.run.object_contents import (
     CONTAINERS,
     ITEMS,

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from types import TracebackType
+from types import TracebackType, UnionType
 from typing import Any, Self
 
 import filelock
@@ -31,8 +31,14 @@ VARIANT = "variant.json"
 METADATA = "metadata.json"
 LAUNCHER = "launcher.pkl"
 INITIAL = "init.pt"
-_ENTRIES: dict[str, Any] = {"exp_name": str, "seed": int, "settings": dict, "run_id": str | None}
-_SETTINGS = {"n_parallel", "backend", "snapshot_mode", "snapshot_gap", "length"}
+_ENTRIES: dict[str, type | UnionType] = {
+    "exp_name": str,
+    "seed": int,
+    "settings": dict,
+    "run_id": str | None,
+    "needs_trust": bool,
+}
+_SETTINGS = {"n_parallel", "backend", "snapshot_mode", "snapshot_gap", "console", "length"}
 _HOLDER = ".holder"
 _SPARE_BYTES = 2**16
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -64,8 +70,8 @@ def is_false_start(directory: Path, metadata: dict[str, Any]) -> bool:
     return metadata.get("status") == "failed" and not _results(directory)
 
 
-def resume_command(directory: Path, metadata: dict[str, Any]) -> str:
-    trust = " --trusted" if metadata.get("needs_trust", True) else ""
+def resume_command(directory: Path, metadata: dict[str, Any], trusted: bool = False) -> str:
+    trust = " --trusted" if trusted or metadata["needs_trust"] else ""
     return f"rlkit resume {shlex.quote(str(directory))}{trust}"
 
 

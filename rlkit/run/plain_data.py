@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rlkit.checks import InputError
-from rlkit.run.arrays import is_dense
+from rlkit.run.array_pickles import is_dense
 from rlkit.run.object_contents import SCALARS
 from rlkit.run.seeds import isolated_globals
 from rlkit.run.stable_names import find_by_name, stable_name

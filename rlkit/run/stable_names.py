@@ -86,7 +86,7 @@ _LOCATIONS = {
     "RunLength": "rlkit.training.length:RunLength",
 }
 _LOCATIONS |= {
-    name: f"rlkit.run.arrays:{name}"
+    name: f"rlkit.run.array_pickles:{name}"
     for name in (
         "array_view",
         "new_array",

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import InputError
-from rlkit.run.arrays import (
+from rlkit.run.array_pickles import (
     SharedMemory,
     is_dense,
     new_generator,

@@ -12,8 +12,8 @@ import pytest
 
 from rlkit import VariantGenerator, load_progress, logger, run_experiment, run_sweep
 from rlkit.cli.main import main
-from rlkit.experiment.dispatch import LocalProcess, RunRequest
 from rlkit.experiment.launcher import pack_launcher
+from rlkit.experiment.sweep_processes import LocalProcess, RunRequest
 from tests.helpers import files_of, is_alive, table, wait_for
 
 

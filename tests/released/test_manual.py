@@ -7,7 +7,7 @@ from functools import reduce
 
 import rlkit
 from rlkit.cli.main import main
-from rlkit.experiment.presets.parts import ALGORITHMS
+from rlkit.experiment.presets.algorithms import ALGORITHMS
 from rlkit.training.signature import parameters_of
 from tests.helpers import ROOT
 from tests.released.keep_manual import KEPT, examples

@@ -16,11 +16,12 @@ from rlkit.envs.recipe import (
     with_action_mask,
     with_known_mask,
 )
-from rlkit.experiment.inherited import inherited_settings
-from rlkit.experiment.presets.parts import ALGORITHMS, Prepare, assemble
+from rlkit.experiment.presets.algorithms import ALGORITHMS, Prepare, assemble
 from rlkit.experiment.presets.tables import laid_over_presets, suited_to
 from rlkit.experiment.warm_start import SavedNetworks, keep_source
+from rlkit.experiment.warm_start_env import inherited_settings
 from rlkit.run.context import current
+from rlkit.training.loop import TrainingLoop
 
 # The entries of a variant that `assemble` does not take.
 OWN_SETTINGS = (
@@ -83,7 +84,8 @@ def warm_start_settings(
     """The settings `given`, and wherever those say nothing, those of the snapshot `source`."""
     if not isinstance(env, str):
         return given  # `variant_and_env` refuses it
-    settings = inherited_settings(source, algo, env, given, trusted)
+    algorithm = ALGORITHMS[check_choice("the algorithm", algo, ALGORITHMS)]
+    settings = inherited_settings(source, algorithm.learned_settings, env, given, trusted)
     is_unmasked = settings.get("action_mask") is False and "action_mask" not in given
     if is_unmasked and not offers_mask(_env_of(settings | {"env": env})):
         del settings["action_mask"]  # it would pass for a difference from a run that began afresh
@@ -92,7 +94,7 @@ def warm_start_settings(
 
 def build_algorithm(
     variant: dict[str, Any], env: EnvRecipe | None = None, prepare: Prepare | None = None
-) -> Any:
+) -> TrainingLoop:
     env = env or _env_of(variant)
     env = with_known_mask(env) if variant.get("action_mask") else env
     arguments = {name: value for name, value in variant.items() if name not in OWN_SETTINGS}
@@ -105,7 +107,7 @@ def train_variant(variant: dict[str, Any], env: EnvRecipe | None = None) -> None
         saved = SavedNetworks(keep_source(Path(variant["init_from"]), run))
         env = env or _env_of(variant)
         algorithm = build_algorithm(variant, env, saved.load_into)
-        saved.load_twins_and_targets(algorithm)
+        saved.load_twins_and_targets(algorithm, ALGORITHMS[variant["algo"]])
         saved.log_outcome(variant["init_from"])
     else:
         algorithm = build_algorithm(variant, env)

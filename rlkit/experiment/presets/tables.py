@@ -15,6 +15,8 @@ from rlkit.envs.atari import is_atari
 from rlkit.envs.bounds import finite_bounds, real_ranges
 from rlkit.envs.reading import for_convolutions
 from rlkit.envs.recipe import EnvRecipe, offers_mask
+from rlkit.experiment.presets.algorithms import ALGORITHMS
+from rlkit.run.arguments import LENGTHS
 
 _SMALL_BOUND = 32
 _SETTINGS_OF_LEARNED_NOISE = (
@@ -68,17 +70,15 @@ def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
             dropped = merged.pop(f"{part}_args", {})
             if part == "policy" and above[part] != "conv" and "normalize_obs" in dropped:
                 merged["policy_args"] = {"normalize_obs": dropped["normalize_obs"]}
-    if "n_itr" in above or "n_timesteps" in above:
-        merged = {
-            key: value for key, value in merged.items() if key not in ("n_itr", "n_timesteps")
-        }
+    if above.keys() & LENGTHS:
+        merged = {key: value for key, value in merged.items() if key not in LENGTHS}
     for key, value in above.items():
         both = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = merged[key] | value if both else value
     return merged
 
 
-def _families(recipe: Any) -> list[str]:
+def _families(recipe: EnvRecipe) -> list[str]:
     """The tables under `on` that apply to an env, in their order."""
     entries = recipe.spec.observation_entries()
     discrete = all(part.kind != "real" for part in recipe.action_space.parts())
@@ -109,12 +109,13 @@ def suited_to(recipe: EnvRecipe, variant: dict[str, Any]) -> dict[str, Any]:
     )
     # A range that lies around 0 with a radius near 1 is explored as it is.
     centre, radius = real_ranges(recipe.action_space)
-    # A policy that learns from a Q function always spans the range.
     is_off_centre = np.any((centre != 0) | (radius > 3) | (radius < 1 / 3))
+    # A policy that learns from a Q function always spans the range.
+    spans_range = "qf" in ALGORITHMS[variant["algo"]].networks
     needs = {
         ("policy", "normalize_obs"): is_beside_images if variant["policy"] == "conv" else is_large,
         ("baseline", "normalize_obs"): is_beside_images and variant.get("baseline") == "conv",
-        ("policy", "normalize_actions"): is_off_centre and "qf_args" not in variant,
+        ("policy", "normalize_actions"): is_off_centre and not spans_range,
     }
     suited = dict(variant)
     for (part, name), is_needed in needs.items():

@@ -26,6 +26,8 @@ def upgrade_metadata(metadata: dict[str, Any], variant_file: Path) -> dict[str, 
             "needs_trust": not _is_of_train(metadata, variant_file),
             "eval_env_inherits": ["wrappers", "atari"],  # an id got no more of the training env
         }
+        if isinstance(settings := metadata.get("settings"), dict):
+            metadata["settings"] = {"console": "table"} | settings
     return metadata | {"format_version": FORMAT_VERSION}
 
 

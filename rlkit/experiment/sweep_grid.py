@@ -1,15 +1,16 @@
 """The grid of a sweep of `train`, from flags and from a config file."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
 from rlkit.checks import InputError
 from rlkit.experiment.config import Config, read_config
 from rlkit.experiment.variants import within_limit
+from rlkit.run.arguments import LENGTHS
+from rlkit.run.nested import leaves
 
 Axes = dict[str, list[Any]]  # a key with a dot names an entry of a dict
-_LENGTHS = {"n_itr", "n_timesteps"}
 
 
 def grid(fixed: dict[str, Any], axes: Axes) -> list[dict[str, Any]]:
@@ -39,8 +40,8 @@ def _fixes(settings: Any, key: str) -> bool:
     head, _, rest = key.partition(".")
     if not isinstance(settings, dict):
         return False
-    if head in _LENGTHS and not rest:
-        return not _LENGTHS.isdisjoint(settings)
+    if head in LENGTHS and not rest:
+        return not settings.keys().isdisjoint(LENGTHS)
     if head not in settings:
         return False
     return _fixes(settings[head], rest) if rest else not isinstance(settings[head], dict)
@@ -84,18 +85,10 @@ def _axes_of(config: Config) -> Axes:
     }
     if not isinstance(vary := config.entries.get("vary", {}), Mapping):
         raise InputError(f"vary in {config.file} must be a table of lists, not {vary!r}")
-    axes |= {axis_key(name): values for name, values in _dotted(vary)}
+    axes |= {axis_key(".".join(keys)): values for keys, values in leaves(vary)}
     if "config" in axes:
         raise InputError(f"{config.file} cannot vary config; give --vary config FILE... as a flag")
     for key, values in axes.items():
         if not (isinstance(values, list) and values):
             raise InputError(f"{key} in {config.file} must be a list of values, not {values!r}")
     return axes
-
-
-def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

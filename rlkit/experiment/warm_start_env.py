@@ -1,20 +1,19 @@
 """The settings that a warm start takes over from the snapshot that it starts from."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from rlkit.checks import InputError
 from rlkit.envs.derived import has_id
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.spec import EnvSpec
 from rlkit.envs.wrappers import check_wrappers
-from rlkit.networks.policies.per_agent import policies_in
-from rlkit.results.loading import load_snapshot, own_time_limit
+from rlkit.results.loading import env_spec_of, load_snapshot, own_time_limit
 from rlkit.run.trust import Sealed, map_text
 
 
 def inherited_settings(
-    source: Path, algo: str, env: str, given: dict[str, Any], trusted: bool
+    source: Path, learned_settings: Iterable[str], env: str, given: dict[str, Any], trusted: bool
 ) -> dict[str, Any]:
     """What made the saved run's env, and a learned temperature, with `given` laid over them.
 
@@ -37,8 +36,7 @@ def inherited_settings(
             saved["max_path_length"] = own_time_limit(snapshot)
         if is_same and is_named:
             saved |= _of_same_id(recipe, given)
-    if algo == "sac":
-        saved["temperature"] = snapshot.get("temperature")
+    saved |= {name: snapshot.get(name) for name in learned_settings}
     saved = {name: value for name, value in saved.items() if value or value is False}
     saved = map_text(str, saved) if trusted else saved
     settings = saved | given
@@ -53,9 +51,8 @@ def inherited_settings(
 
 
 def _of_policy(policy: Any) -> dict[str, Any]:
-    """A policy knows these of its env, even in a file that holds nothing else."""
-    spec = getattr(policies_in(policy)[0], "env_spec", None)
-    if not isinstance(spec, EnvSpec):
+    """A policy knows these settings of its env, even in a file that holds nothing else."""
+    if (spec := env_spec_of(policy)) is None:
         return {}
     return {"read_as": spec.read_as, "episodes_per_trial": spec.episodes_in_trial()}
 

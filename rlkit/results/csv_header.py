@@ -8,7 +8,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from rlkit.checks import InputError
-from rlkit.results.cells import is_number
+from rlkit.results.csv_numbers import is_number
 
 _LINES_SEARCHED = 50
 _USUAL_NAME = re.compile(r"(evaluation/)?(iteration|averagereturn|totalenvsteps)", re.I)

@@ -4,12 +4,13 @@ import hashlib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from rlkit.checks import InputError, check_int
 from rlkit.experiment.variants import VariantGenerator, within_limit
 from rlkit.run.arguments import fixed_part, summarize
+from rlkit.run.nested import leaves
 
 _LONGEST_NAME = 160
 
@@ -74,14 +75,6 @@ def list_variants(variants: Any) -> list[dict[str, Any]]:
     return [dict(variant) for variant in listed]
 
 
-def _leaves(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in sorted(settings.items()):
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
-
-
 def _text(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(item, int | float) for item in value):
         return "x".join(map(str, value))
@@ -90,7 +83,8 @@ def _text(value: Any) -> str:
 
 def _name(summary: dict[str, Any], seed: int) -> str:
     """Such as `hidden_sizes=64x64,step_size=0.01,seed=1`."""
-    parts = [(key, _text(value)) for key, value in _leaves(summary) if key != "seed"]
+    named = sorted(leaves(summary), key=lambda leaf: leaf[0])
+    parts = [(".".join(keys), _text(value)) for keys, value in named if keys != ("seed",)]
     whole = ",".join(map("=".join, parts))
     name = ",".join("=".join(re.sub(r"[^\w.+-]+", "_", w, flags=re.A) for w in p) for p in parts)
     name = name.lstrip(".-")[:_LONGEST_NAME]

@@ -25,7 +25,7 @@ GRACE_SECONDS = 20  # for a run that is told to stop, before it is killed
 
 _PROGRAM = (
     "import sys; channel, *sys.path[:] = sys.argv[1:]; del sys.argv[1:];"
-    "from rlkit.experiment.dispatch import serve; serve(int(channel))"
+    "from rlkit.experiment.sweep_processes import serve; serve(int(channel))"
 )
 
 
