@@ -187,7 +187,7 @@ class Learners:
     @contextmanager
     def leaving_out(self, name: str | None) -> Iterator[None]:
         """An attribute that the block assigns, or has this name, was given and not learned."""
-        layers = [crawl.anchors[id(layer)] for crawl in self.wrappers for layer in crawl.layers]
+        layers = [crawl.objects[id(layer)] for crawl in self.wrappers for layer in crawl.layers]
         before = [anchor.read() for anchor in layers]
         yield
         for anchor, old in zip(layers, before, strict=True):

@@ -4,13 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 
 from rlkit.checks import InputError, check_bool, check_int
 from rlkit.results.columns import AXES, is_same_name, listing, selector
-from rlkit.results.comparison_table import Comparison
+from rlkit.results.comparison_table import Comparison, TableLine
 from rlkit.results.groups import Group, Grouping, Keys, seeds_repeat, warn_of_pooled_envs
 from rlkit.results.intervals import (
     STATISTICS,
@@ -42,7 +41,6 @@ from rlkit.results.series import (
     total,
 )
 
-Row = dict[str, Any]
 # For each env, the final and the best value of each of a group's runs, (2, runs).
 Scores = dict[str, np.ndarray]
 
@@ -94,7 +92,7 @@ def compare(
     rows, all_scores = [], []
     for group in groups:
         usable = [run for run in group.runs if run in series]
-        row: Row = {"panel": renaming(group.panel), "group": renaming(group.label)}
+        row: TableLine = {"panel": renaming(group.panel), "group": renaming(group.label)}
         row["seeds"], notes = len(usable), _run_notes(group, usable, y)
         if aggregate:
             scores = {env: final_and_best(env_runs) for env, env_runs in by_env(usable).items()}
@@ -175,8 +173,8 @@ def _describe_ranges(ranges: Ranges, renaming: Renaming) -> str:
 
 
 def _probabilities(
-    rows: list[Row], scores: list[Scores], minimize: bool, confidence: float
-) -> list[Row]:
+    rows: list[TableLine], scores: list[Scores], minimize: bool, confidence: float
+) -> list[TableLine]:
     """Both ways for each pair of groups in a panel, over the envs that the two share."""
     found, sign = {}, -1 if minimize else 1
     for i, j in combinations(range(len(rows)), 2):

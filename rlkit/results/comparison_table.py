@@ -9,6 +9,8 @@ import numpy as np
 from rlkit.checks import check_choice
 from rlkit.results import table_formats
 
+TableLine = dict[str, Any]  # the numbers and texts of a group, or of a pair of groups
+
 FORMATS = {".txt": "text", ".md": "markdown", ".tex": "latex", ".csv": "csv"}
 _WRITERS = {
     "text": table_formats.as_text,
@@ -31,9 +33,9 @@ class Comparison:
     In an aggregate, `probabilities` has a dict for each ordered pair of groups.
     """
 
-    rows: list[dict[str, Any]]
+    rows: list[TableLine]
     caption: str
-    probabilities: list[dict[str, Any]] = field(default_factory=list)
+    probabilities: list[TableLine] = field(default_factory=list)
 
     def format(self, style: str = "text") -> str:
         """As text, markdown, latex or csv."""
@@ -44,7 +46,7 @@ class Comparison:
             text += "\n\n" + _table(style, list(map(_pair_cells, pairs)), _PAIRS_CAPTION)
         return text
 
-    def _rows_with_probabilities(self) -> list[dict[str, Any]]:
+    def _rows_with_probabilities(self) -> list[TableLine]:
         """A CSV file holds one table, so it has three more columns for each opponent."""
         pairs = {(pair["panel"], pair["group"], pair["other"]): pair for pair in self.probabilities}
         opponents = {pair["other"] for pair in self.probabilities}
@@ -60,7 +62,7 @@ class Comparison:
                     row[f"{name} {other}"] = pair.get(key, math.nan)
         return rows
 
-    def _printed_pairs(self) -> list[dict[str, Any]]:
+    def _printed_pairs(self) -> list[TableLine]:
         """Each pair once, with the likelier winner first."""
         printed = []
         for panel in dict.fromkeys(pair["panel"] for pair in self.probabilities):
@@ -91,7 +93,7 @@ def _table(style: str, cells: list[dict[str, str]], caption: str) -> str:
     return _WRITERS[style](header, [[row[key] for key in keys] for row in cells], align, caption)
 
 
-def _group_cells(row: dict[str, Any]) -> dict[str, str]:
+def _group_cells(row: TableLine) -> dict[str, str]:
     counts = (
         {"envs": row["envs"], "runs": row["seeds"]} if "envs" in row else {"seeds": row["seeds"]}
     )
@@ -107,7 +109,7 @@ def _group_cells(row: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _pair_cells(pair: dict[str, Any]) -> dict[str, str]:
+def _pair_cells(pair: TableLine) -> dict[str, str]:
     bounds = "" if math.isnan(pair["low"]) else f" [{pair['low']:.2f}, {pair['high']:.2f}]"
     return {
         "panel": pair["panel"],

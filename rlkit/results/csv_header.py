@@ -14,13 +14,13 @@ _LINES_SEARCHED = 50
 _USUAL_NAME = re.compile(r"(evaluation/)?(iteration|averagereturn|totalenvsteps)", re.I)
 
 
-class Layout(NamedTuple):
+class Header(NamedTuple):
     delimiter: str
-    header: list[str]
+    names: list[str]
     n_lines: int  # up to the end of the header
 
 
-def find_layout(lines: list[str]) -> Layout:
+def find_header(lines: list[str]) -> Header:
     declared = re.fullmatch(r'"?sep=(.)"?\s*', lines[0])
     found = [c for mark in (declared[1] if declared else ",;\t") for c in _headers(lines, mark)]
     if not found:
@@ -28,7 +28,7 @@ def find_layout(lines: list[str]) -> Layout:
     return max(found, key=lambda candidate: candidate[0])[1]
 
 
-def _headers(lines: list[str], delimiter: str) -> list[tuple[tuple[int, ...], Layout]]:
+def _headers(lines: list[str], delimiter: str) -> list[tuple[tuple[int, ...], Header]]:
     """The rows above the numbers, each with how much it looks like a header.
 
     A title has few cells, and a row of units or of group names repeats itself.
@@ -40,7 +40,7 @@ def _headers(lines: list[str], delimiter: str) -> list[tuple[tuple[int, ...], La
             if any(cell.strip() for cell in row) and not row[0].startswith("sep="):
                 rows.append((reader.line_num, row))
     widths = Counter(len(row) for _, row in rows)
-    found: list[tuple[tuple[int, ...], Layout]] = []
+    found: list[tuple[tuple[int, ...], Header]] = []
     for line, row in rows:
         fits = len(row) > 1 and widths[len(row)] == max(widths.values())
         names = [cell.strip() for cell in row if cell.strip() and not is_number(cell)]
@@ -50,5 +50,5 @@ def _headers(lines: list[str], delimiter: str) -> list[tuple[tuple[int, ...], La
         elif len(row) > 1 or not re.search("[,;\t]", row[0]):
             usual = any(map(_USUAL_NAME.fullmatch, names))
             as_logged = line == 1 and list(widths) == [len(set(names))]
-            found.append(((usual, as_logged, fits, len(set(names))), Layout(delimiter, row, line)))
+            found.append(((usual, as_logged, fits, len(set(names))), Header(delimiter, row, line)))
     return found

@@ -8,7 +8,7 @@ from itertools import islice
 
 from rlkit.checks import InputError
 
-Rows = Sequence[tuple[int, list[str]]]  # each with the number of its line
+NumberedRows = Sequence[tuple[int, list[str]]]  # each with the number of its line
 
 _MISSING = re.compile(r"|[-\u2013\u2014]|n/?a|null|none|#n/a|#nv|#[\w/]+[!?]|err:\d+", re.I)
 # With one digit before it, the mark of a number with an exponent can only be the decimal one.
@@ -54,7 +54,7 @@ def is_number(cell: str) -> bool:
     return not is_missing(cell) and any(to_number(cell, mark) is not None for mark in ".,")
 
 
-def _marked(rows: Rows, marks: str) -> Iterator[tuple[int, str, str]]:
+def _marked(rows: NumberedRows, marks: str) -> Iterator[tuple[int, str, str]]:
     """Each cell that has one of `marks`, with the decimal marks under which it is a number."""
     for line, row in rows:
         for cell in row:
@@ -62,7 +62,7 @@ def _marked(rows: Rows, marks: str) -> Iterator[tuple[int, str, str]]:
                 yield line, cell, "".join(m for m in ".," if to_number(cell, m) is not None)
 
 
-def decimal_mark(rows: Rows, delimiter: str) -> str:
+def decimal_mark(rows: NumberedRows, delimiter: str) -> str:
     """A cell such as 0,5 settles what 1,234 means in the whole file."""
     if delimiter == ",":  # points count, unless quoted decimal commas outnumber them
         commas = sum(marks == "," for _, _, marks in _marked(rows, ","))

@@ -62,8 +62,8 @@ def to_latex(text: str) -> str:
     pieces = []
     characters = unicodedata.normalize("NFC", printable(text))
     for is_known, same_kind in groupby(characters, lambda character: bool(_spelling(character))):
-        stretch = "".join(same_kind)
-        pieces.append("".join(map(_spelling, stretch)) if is_known else _by_engine(stretch))
+        piece = "".join(same_kind)
+        pieces.append("".join(map(_spelling, piece)) if is_known else _by_engine(piece))
     escaped = re.sub(r"-(?=-)", "-{}", "".join(pieces))  # two hyphens would become a dash
     # After a row's \\, a [ or a * would be read as its argument.
     return "{}" + escaped if escaped.startswith(("[", "*")) else escaped

@@ -11,8 +11,8 @@ import numpy as np
 
 from rlkit.checks import InputError
 from rlkit.logger.csv_output import unguard
-from rlkit.results.csv_header import Layout, find_layout
-from rlkit.results.csv_numbers import Rows, decimal_mark, is_number, to_number
+from rlkit.results.csv_header import Header, find_header
+from rlkit.results.csv_numbers import NumberedRows, decimal_mark, is_number, to_number
 from rlkit.results.labels import counted
 from rlkit.run.decoding import decode_text
 from rlkit.run.files import StrPath, read_json
@@ -21,10 +21,10 @@ PROGRESS = "progress.csv"
 MAX_BYTES, MAX_LINES, MAX_CELLS, MAX_COLUMNS = 250_000_000, 2_000_000, 20_000_000, 10_000
 _NON_ASCII = bytes(range(128, 256))
 
-Columns = dict[str, np.ndarray]
+ProgressTable = dict[str, np.ndarray]
 
 
-def load_progress(path: StrPath) -> Columns:
+def load_progress(path: StrPath) -> ProgressTable:
     """The columns of a CSV file, or of a run directory's progress.csv, in the file's order.
 
     A column of numbers is a float array, with nan for empty cells; any other holds strings. A
@@ -42,7 +42,7 @@ def progress_file(directory: Path) -> Path:
 
 def read_columns(
     file: Path, wanted: Callable[[str], bool] = lambda name: True
-) -> tuple[list[str], Columns]:
+) -> tuple[list[str], ProgressTable]:
     """All the names, and the wanted columns: most of the time goes into converting numbers."""
     if not file.is_file():
         raise FileNotFoundError(f"there is no {file}")
@@ -50,16 +50,16 @@ def read_columns(
         lines = _read_lines(file)
         if not any(line.strip() for line in lines):
             return [], {}
-        layout = find_layout(lines)
-        names = _names(layout)
-        body = lines[layout.n_lines :]
+        header = find_header(lines)
+        names = _names(header)
+        body = lines[header.n_lines :]
         if body and not body[-1].endswith(("\n", "\r")):
-            short = body[-1].count(layout.delimiter) + 1 < len(names)
+            short = body[-1].count(header.delimiter) + 1 < len(names)
             if short or _is_unfinished(file.parent):
                 body.pop()
         places = {name: index for index, name in enumerate(names) if name and wanted(name)}
-        columns = _read_logged_numbers(body, layout, places) or _read_any(
-            body, layout, places, file
+        columns = _read_logged_numbers(body, header, places) or _read_any(
+            body, header, places, file
         )
     except InputError as error:
         raise InputError(f"{file}: {error}") from None
@@ -94,8 +94,8 @@ def _is_unfinished(directory: Path) -> bool:
     return False
 
 
-def _names(layout: Layout) -> list[str]:
-    names = [unguard(name.strip()) for name in layout.header]
+def _names(header: Header) -> list[str]:
+    names = [unguard(name.strip()) for name in header.names]
     seen = set()
     for index, name in enumerate(names):
         if name and name in seen:
@@ -104,10 +104,12 @@ def _names(layout: Layout) -> list[str]:
     return names
 
 
-def _read_logged_numbers(body: list[str], layout: Layout, places: dict[str, int]) -> Columns | None:
+def _read_logged_numbers(
+    body: list[str], header: Header, places: dict[str, int]
+) -> ProgressTable | None:
     """The quick way, for numbers as a logger writes them. None for any other file."""
-    n_commas = len(layout.header) - 1
-    if layout.delimiter != "," or not all(layout.header) or not (places and body and n_commas):
+    n_commas = len(header.names) - 1
+    if header.delimiter != "," or not all(header.names) or not (places and body and n_commas):
         return None
     if any(line.count(",") != n_commas or '"' in line for line in body):
         return None
@@ -120,40 +122,40 @@ def _read_logged_numbers(body: list[str], layout: Layout, places: dict[str, int]
     return dict(zip(places, table.T.copy(), strict=True))
 
 
-def _read_any(body: list[str], layout: Layout, places: dict[str, int], file: Path) -> Columns:
-    rows = _read_rows(body, layout)
+def _read_any(body: list[str], header: Header, places: dict[str, int], file: Path) -> ProgressTable:
+    rows = _read_rows(body, header)
     if len(rows) > 1 and _holds_units(rows[0][1], rows[1][1]):
         rows = rows[1:]
-    decimal = decimal_mark(rows, layout.delimiter)
+    decimal = decimal_mark(rows, header.delimiter)
     return {
         name: _column(rows, index, decimal, f"{file}: the column {name!r}")
         for name, index in places.items()
     }
 
 
-def _read_rows(body: list[str], layout: Layout) -> Rows:
-    header, width = layout.header, len(layout.header)
+def _read_rows(body: list[str], header: Header) -> NumberedRows:
+    names, width = header.names, len(header.names)
     # A first column without a name is the row number that pandas and R add.
-    nameless = [index for index, name in enumerate(header) if index and not name.strip()]
-    reader = csv.reader(body, delimiter=layout.delimiter)
+    nameless = [index for index, name in enumerate(names) if index and not name.strip()]
+    reader = csv.reader(body, delimiter=header.delimiter)
     rows = []
     try:
         for row in reader:
-            line = layout.n_lines + reader.line_num
+            line = header.n_lines + reader.line_num
             if not any(map(str.strip, row)):
                 continue
             if len(row) < width or any(map(str.strip, row[width:])):
                 raise InputError(
                     f"line {line} has {counted(len(row), 'cell')}, but the header has {width}"
                 )
-            if row == header:
+            if row == names:
                 raise InputError(f"line {line} repeats the header; keep each run in its own file")
             for index in nameless:
                 if row[index].strip():
                     raise InputError(f"column {index + 1} has a value in line {line}, but no name")
             rows.append((line, row))
     except csv.Error as error:
-        raise InputError(f"line {layout.n_lines + reader.line_num}: {error}") from None
+        raise InputError(f"line {header.n_lines + reader.line_num}: {error}") from None
     return rows
 
 
@@ -165,7 +167,7 @@ def _holds_units(row: list[str], below: list[str]) -> bool:
     return len(row) > 1 and words_above_numbers and not any(map(is_number, row))
 
 
-def _column(rows: Rows, index: int, decimal: str, where: str) -> np.ndarray:
+def _column(rows: NumberedRows, index: int, decimal: str, where: str) -> np.ndarray:
     cells = [row[index] for _, row in rows]
     if decimal == ".":
         with suppress(ValueError):

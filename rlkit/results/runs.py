@@ -13,7 +13,7 @@ from typing import Any
 from rlkit.checks import InputError, printable
 from rlkit.results.columns import NothingYet, unknown
 from rlkit.results.labels import natural_order, spelt, spelt_wrappers
-from rlkit.results.progress import PROGRESS, Columns, progress_file, read_columns
+from rlkit.results.progress import PROGRESS, ProgressTable, progress_file, read_columns
 from rlkit.run.files import StrPath, read_json
 from rlkit.run.nested import Settings, leaves
 
@@ -25,7 +25,7 @@ class Run:
     path: Path  # its directory, or a CSV file that was named by itself
     variant: dict[str, Any] = field(repr=False)
     metadata: dict[str, Any] = field(repr=False)
-    progress: Columns = field(repr=False)
+    progress: ProgressTable = field(repr=False)
     _names: list[str] = field(default_factory=list, repr=False)
 
     @property

@@ -17,6 +17,6 @@ class Style(NamedTuple):
 
 def style_of(index: int, n_curves: int) -> Style:
     """Colours alone, while they last. With markers and dashes, no two of 168 curves are alike."""
-    turn, place = divmod(index, len(COLORS))
+    cycle, place = divmod(index, len(COLORS))
     marker = MARKERS[index % len(MARKERS)] if n_curves > len(COLORS) else None
-    return Style(COLORS[place], DASHES[turn % len(DASHES)], marker)
+    return Style(COLORS[place], DASHES[cycle % len(DASHES)], marker)

@@ -1,9 +1,9 @@
 """The crawl, which finds whatever an algorithm, a callback or an env holds, without their help.
 
 A resume builds every object again, by running the launcher. The objects that the crawl finds at
-the start are therefore *anchors*: each has a path that is the same in the next process, and gets
+the start are therefore *tracked*: each has a path that is the same in the next process, and gets
 its state back in place, so an optimizer still holds the policy's own weights. What appears later
-is pickled, with its references to anchors kept as paths. state.py does the saving and restoring.
+is pickled, with paths in place of tracked objects. state.py does the saving and restoring.
 """
 
 import copy
@@ -36,9 +36,9 @@ from rlkit.run.object_contents import (
     state_dict_owner,
 )
 from rlkit.run.stable_names import is_ours
-from rlkit.run.stored_pickles import NAMED, StoredPickler, dump_stored
+from rlkit.run.stored_pickles import NAMED, TRACKED, StoredPickler, dump_stored
 
-Path = tuple[str, ...]  # such as ("self", ".nets", "[0]")
+ObjectPath = tuple[str, ...]  # such as ("self", ".nets", "[0]")
 
 _GLOBAL_GENERATORS = {id(getattr(draw, "__self__", 0)) for draw in (np.random.rand, random.random)}
 _MANY_ITEMS = 64
@@ -58,7 +58,7 @@ def standing_still() -> Iterator[None]:
 
 
 @dataclass(slots=True, eq=False)
-class Anchor:
+class Tracked:
     """An object, and what it held at the start.
 
     only_changes: a snapshot leaves out all of it that is still as it was.
@@ -72,7 +72,7 @@ class Anchor:
 
     value: Any
     kind: str
-    path: Path
+    path: ObjectPath
     only_changes: bool
     is_users: bool
     has_state_dict: bool = False
@@ -94,7 +94,7 @@ class Anchor:
 
 
 class Crawl:
-    """The anchors that some named roots lead to, by their ids.
+    """Tracks the objects that some named roots lead to. `objects` has them by their ids.
 
     An object that has a `state_dict` is saved by that, and one of an installed library is pickled
     whole. Of what a function or a class holds, only the changes are saved, so that the launcher's
@@ -105,32 +105,32 @@ class Crawl:
 
     def __init__(self) -> None:
         self.roots: dict[str, Any] = {}
-        self.anchors: dict[int, Anchor] = {}
-        # A data set has no anchors within. Here are its parts, with their holders and labels.
+        self.objects: dict[int, Tracked] = {}
+        # The parts of a data set are not tracked. Here they are, with their holders and labels.
         self.in_tables: dict[int, tuple[Any, Any, str]] = {}
 
     def add(self, name: str, value: Any, kind: str | None = None) -> None:
         """With `kind`, it is taken to be that, and its own `state_dict` is not called."""
         self.roots[name] = value
         self._add((name,), value, self.only_changes, True, kind)
-        for anchor in self.anchors.values():
-            if anchor.kind == "opaque" and anchor.path[0] == name:
-                anchor.mark = self.mark_of(anchor)
+        for tracked in self.objects.values():
+            if tracked.kind == "opaque" and tracked.path[0] == name:
+                tracked.mark = self.mark_of(tracked)
 
     def add_class(self, cls: type) -> None:
         """Add the attributes that its instances share, and the variables of its methods."""
         if f"class {cls.__qualname__}" not in self.roots:
-            self.anchors.pop(id(cls), None)  # it may have been met as a constant
+            self.objects.pop(id(cls), None)  # it may have been met as a constant
             self.add(f"class {cls.__qualname__}", cls, "class")
 
-    def unsaved(self) -> list[Anchor]:
+    def unsaved(self) -> list[Tracked]:
         """Those that are neither seen into nor pickled, such as an open file."""
-        return [a for a in self.anchors.values() if a.kind == "opaque" and a.mark is None]
+        return [a for a in self.objects.values() if a.kind == "opaque" and a.mark is None]
 
-    def mark_of(self, anchor: Anchor) -> Any:
+    def mark_of(self, tracked: Tracked) -> Any:
         """Something small that differs once its state does. None if there is no telling."""
-        value = anchor.value
-        if anchor.kind == "array":
+        value = tracked.value
+        if tracked.kind == "array":
             if value.nbytes <= _SMALL_BYTES:
                 return value.tobytes()
             known = _checksums[-1] if _checksums else {}
@@ -138,10 +138,10 @@ class Crawl:
                 known[place] = zlib.crc32(np.ascontiguousarray(value).view(np.uint8).data)
             return known[place]
         with suppress(Exception):
-            if anchor.kind in CONTAINERS or isinstance(value, np.random.Generator):
-                return zlib.crc32(marshal.dumps(read_state(anchor.kind, value), 2))
-            pickler = AnchorPickler(self, {id(value)}, WITH_STATE)
-            return zlib.crc32(pickler.dumps(read_state(anchor.kind, value)))
+            if tracked.kind in CONTAINERS or isinstance(value, np.random.Generator):
+                return zlib.crc32(marshal.dumps(read_state(tracked.kind, value), 2))
+            pickler = CrawlPickler(self, {id(value)}, WITH_STATE)
+            return zlib.crc32(pickler.dumps(read_state(tracked.kind, value)))
         return None
 
     # What a crawl of envs does otherwise
@@ -169,9 +169,14 @@ class Crawl:
         raise error
 
     def _add(
-        self, path: Path, value: Any, only_changes: bool, users: bool, given: str | None = None
+        self,
+        path: ObjectPath,
+        value: Any,
+        only_changes: bool,
+        users: bool,
+        given: str | None = None,
     ) -> None:
-        if type(value) in SCALARS or id(value) in self.anchors:
+        if type(value) in SCALARS or id(value) in self.objects:
             return
         cls, kind = type(value), given or self.kind_of(value)
         if id(value) in _GLOBAL_GENERATORS or (kind == "array" and not value.flags.writeable):
@@ -188,29 +193,29 @@ class Crawl:
         only_changes |= kind in ("function", "class")
         if kind in ("object", "module") and not given:
             users = is_users(cls.__module__) or cls.__module__ == "types"
-        anchor = Anchor(value, kind, path, only_changes, users and not only_changes, bool(owner))
-        self.anchors[id(value)] = anchor
-        anchor.outline = outline_of(kind, value)
+        tracked = Tracked(value, kind, path, only_changes, users and not only_changes, bool(owner))
+        self.objects[id(value)] = tracked
+        tracked.outline = outline_of(kind, value)
         if (owner or kind == "tensor") and not only_changes:
-            anchor.settings = read_settings(value)
+            tracked.settings = read_settings(value)
         if kind in WITH_STATE and only_changes:
-            anchor.mark = self.mark_of(anchor)
+            tracked.mark = self.mark_of(tracked)
             if getattr(value, "nbytes", 0) <= _SMALL_BYTES:
-                anchor.state = copy.deepcopy(read_state(kind, value))
+                tracked.state = copy.deepcopy(read_state(kind, value))
         elif kind not in ("constant", "opaque", *WITH_STATE):
-            anchor.skipped = (
+            tracked.skipped = (
                 self.not_saved(value) if hasattr(value, "__dict__") or kind == "object" else ()
             )
-            anchor.attributes = attributes = anchor.read()
+            tracked.attributes = attributes = tracked.read()
             items = attributes.get(ITEMS, ())
             if only_changes and len(items) >= _MANY_ITEMS:
-                anchor.mark = self.mark_of(anchor)  # a data set is compared as a whole
-            anchor.children = {f".{name}": v for name, v in attributes.items() if name != ITEMS}
-            if anchor.mark is not None:
+                tracked.mark = self.mark_of(tracked)  # a data set is compared as a whole
+            tracked.children = {f".{name}": v for name, v in attributes.items() if name != ITEMS}
+            if tracked.mark is not None:
                 self._add_to_table(value)
             elif not isinstance(value, set):
-                anchor.children.update(labelled(items))
-            for label, child in anchor.children.items():
+                tracked.children.update(labelled(items))
+            for label, child in tracked.children.items():
                 self._add((*path, label), child, only_changes, users)
 
     def _add_to_table(self, holder: Any) -> None:
@@ -221,20 +226,20 @@ class Crawl:
                     self.in_tables[id(item)] = item, holder, label
                     self._add_to_table(() if isinstance(item, np.ndarray) else item)
 
-    def path_in_table(self, value: Any, changed: Collection[int]) -> Path | None:
+    def path_in_table(self, value: Any, changed: Collection[int]) -> ObjectPath | None:
         """None if the table has changed, since it is then stored with all its parts."""
-        if id(value) in self.anchors:
-            return None if id(value) in changed else self.anchors[id(value)].path
+        if id(value) in self.objects:
+            return None if id(value) in changed else self.objects[id(value)].path
         _, holder, label = self.in_tables[id(value)]
         path = self.path_in_table(holder, changed)
         return path and (*path, label)
 
     def child(self, value: Any, label: str) -> Any:
         """What it held under this part of a path at the start. A KeyError if nothing."""
-        anchor = self.anchors.get(id(value))
-        if anchor and anchor.mark is None:
-            return anchor.children[label]
-        return dict(labelled((anchor.attributes or {}).get(ITEMS) if anchor else value))[label]
+        tracked = self.objects.get(id(value))
+        if tracked and tracked.mark is None:
+            return tracked.children[label]
+        return dict(labelled((tracked.attributes or {}).get(ITEMS) if tracked else value))[label]
 
 
 def labelled(items: Any) -> Iterable[tuple[str, Any]]:
@@ -246,30 +251,30 @@ def labelled(items: Any) -> Iterable[tuple[str, Any]]:
     return ((f"[{index}]", item) for index, item in enumerate(items if is_sequence else ()))
 
 
-class AnchorPickler(StoredPickler):
-    """It refers to anchors by their paths, apart from those of the `copied` ids or kinds."""
+class CrawlPickler(StoredPickler):
+    """Refers to tracked objects by their paths, but copies those of the `copied` ids or `kinds`."""
 
     def __init__(
         self, crawl: Crawl, copied: Collection[int], kinds: Collection[str], device: Any = None
     ) -> None:
         super().__init__(device)
-        self._crawl, self._anchors, self._copied, self._kinds = crawl, crawl.anchors, copied, kinds
+        self._crawl, self._objects, self._copied, self._kinds = crawl, crawl.objects, copied, kinds
         self._in_tables = {} if kinds else crawl.in_tables
         self._classes: dict[type, Any] = {}
         if not kinds:
-            self.memory = SharedMemory(anchor.value for anchor in crawl.anchors.values())
+            self.memory = SharedMemory(tracked.value for tracked in crawl.objects.values())
         elif crawl.only_changes:  # a simulator's own `state_dict` may hold views
             self.memory = SharedMemory(())
 
     def persistent_id(self, obj: Any) -> Any:
-        if (anchor := self._anchors.get(id(obj))) is None or anchor.kind in self._kinds:
+        if (tracked := self._objects.get(id(obj))) is None or tracked.kind in self._kinds:
             if id(obj) in self._in_tables and type(obj) is not tuple:
                 path = self._crawl.path_in_table(obj, self._copied)
-                return path and ("anchor", path)
+                return path and (TRACKED, path)
             if not isinstance(obj, NAMED):
                 return None
-        elif not (isinstance(obj, type) or (id(obj) in self._copied and anchor.kind == "opaque")):
-            return "anchor", anchor.path
+        elif not (isinstance(obj, type) or (id(obj) in self._copied and tracked.kind == "opaque")):
+            return TRACKED, tracked.path
         if isinstance(obj, type) and (obj.__module__ == "__main__" or "<" in obj.__qualname__):
             # The launcher will define it again, and `isinstance` must hold for that one.
             if obj not in self._classes:
@@ -284,12 +289,12 @@ class AnchorPickler(StoredPickler):
 
 
 def users_classes(crawl: Crawl) -> dict[str, type]:
-    """The classes that the anchors and their code lead to, by those names that only one has.
+    """Find the user's classes that the crawl leads to, by those names that only one has.
 
     This finds a class that a function has defined, and the launcher's classes on a worker.
     """
-    waiting = [anchor.value for anchor in crawl.anchors.values()]
-    waiting += [item for anchor in crawl.anchors.values() for item in anchor.children.values()]
+    waiting = [tracked.value for tracked in crawl.objects.values()]
+    waiting += [item for tracked in crawl.objects.values() for item in tracked.children.values()]
     seen: dict[int, Any] = {}
     while waiting:
         value = waiting.pop()

@@ -1,6 +1,6 @@
 """Saving what a crawl has found as plain data, and putting that back.
 
-An anchor's entry has its `state`, as of an array, or its `state_dict`; the attributes that have
+An object's entry has its `state`, as of an array, or its `state_dict`; the attributes that have
 `changed` since the start, of which some are `new`; those that were `deleted`, or `lost` because no
 pickle can hold them; and the user's numbers and strings that were `kept` as they were.
 `first` has the settings that its state held at the start.
@@ -15,7 +15,7 @@ from operator import is_
 from typing import Any
 
 from rlkit.checks import InputError
-from rlkit.run.crawl import Anchor, AnchorPickler, Crawl, Path, users_classes
+from rlkit.run.crawl import Crawl, CrawlPickler, ObjectPath, Tracked, users_classes
 from rlkit.run.migrations.crawls import upgrade_entries
 from rlkit.run.object_contents import (
     CONTAINERS,
@@ -33,35 +33,39 @@ from rlkit.run.object_contents import (
 )
 from rlkit.run.stored_pickles import Destination, load_stored
 
-Entry = dict[str, Any]
+SavedObject = dict[str, Any]
 _ABSENT = object()
 
 
 def capture(crawl: Crawl, device: Any = None) -> dict[str, Any]:
     """`roots` are those that have state, and `lost` names what training made and no pickle can
     hold. Tensors on `device` will go to the device of the run that resumes."""
-    anchors = crawl.anchors.values()
-    marked = (anchor for anchor in anchors if anchor.mark is not None)
-    moved = {id(anchor.value) for anchor in marked if anchor.mark != crawl.mark_of(anchor)}
-    copied = {key for key in moved if crawl.anchors[key].kind == "opaque"}
-    states: dict[Path, Entry] = {}
-    links: dict[Path, Entry] = {}
+    objects = crawl.objects.values()
+    marked = (tracked for tracked in objects if tracked.mark is not None)
+    moved = {id(tracked.value) for tracked in marked if tracked.mark != crawl.mark_of(tracked)}
+    copied = {key for key in moved if crawl.objects[key].kind == "opaque"}
+    states: dict[ObjectPath, SavedObject] = {}
+    links: dict[ObjectPath, SavedObject] = {}
     lost: list[str] = []
-    for anchor in anchors:
-        kind, value = anchor.kind, anchor.value
-        if anchor.has_state_dict:
-            states[anchor.path] = {"state_dict": value.state_dict()}
-        elif kind in WITH_STATE and (anchor.mark is None or anchor.restored or id(value) in moved):
-            states[anchor.path] = {"kind": kind, "state": read_state(kind, value)}
-        if anchor.settings:
-            states[anchor.path]["first"] = anchor.settings
-        if anchor.attributes is not None and (entry := _entry(anchor, id(value) in moved, copied)):
-            links[anchor.path] = entry
-        if anchor.outline is not None and (now := outline_of(kind, value)) != anchor.outline:
-            if now[0] > anchor.outline[0]:
-                lost.append(f"the new hooks of {''.join(anchor.path)}")
-            if now[1:] != anchor.outline[1:] and anchor.path in states:
-                states[anchor.path]["is_resized"] = True
+    for tracked in objects:
+        kind, value = tracked.kind, tracked.value
+        if tracked.has_state_dict:
+            states[tracked.path] = {"state_dict": value.state_dict()}
+        elif kind in WITH_STATE and (
+            tracked.mark is None or tracked.restored or id(value) in moved
+        ):
+            states[tracked.path] = {"kind": kind, "state": read_state(kind, value)}
+        if tracked.settings:
+            states[tracked.path]["first"] = tracked.settings
+        if tracked.attributes is not None and (
+            entry := _entry(tracked, id(value) in moved, copied)
+        ):
+            links[tracked.path] = entry
+        if tracked.outline is not None and (now := outline_of(kind, value)) != tracked.outline:
+            if now[0] > tracked.outline[0]:
+                lost.append(f"the new hooks of {''.join(tracked.path)}")
+            if now[1:] != tracked.outline[1:] and tracked.path in states:
+                states[tracked.path]["is_resized"] = True
     return {
         # A state is a copy of the data that it refers to, whereas attributes keep their identity.
         "states": _pickled(states, lost, crawl, moved, (*WITH_STATE, *CONTAINERS), None),
@@ -71,29 +75,29 @@ def capture(crawl: Crawl, device: Any = None) -> dict[str, Any]:
     }
 
 
-def _entry(anchor: Anchor, has_moved: bool, copied: set[int]) -> Entry:
-    first, now = anchor.attributes or {}, anchor.read()
+def _entry(tracked: Tracked, has_moved: bool, copied: set[int]) -> SavedObject:
+    first, now = tracked.attributes or {}, tracked.read()
     changed, kept = {}, {}
     for name, item in now.items():
         before = first.get(name, _ABSENT)
         is_same = item is before or (
             _same_items(item, before) and not has_moved if name == ITEMS else _equal(item, before)
         )
-        if not is_same or name in anchor.restored or (copied and _holds(item, copied)):
+        if not is_same or name in tracked.restored or (copied and _holds(item, copied)):
             changed[name] = item
         elif (
-            anchor.is_users
-            and anchor.kind != "callable"
+            tracked.is_users
+            and tracked.kind != "callable"
             and name != "device"
             and _is_plain(item, name == ITEMS)
         ):
             kept[name] = item
-    entry: Entry = {"kept": kept} if kept else {}
+    entry: SavedObject = {"kept": kept} if kept else {}
     if changed or len(now) != len(first):
         entry["changed"], entry["new"] = changed, [name for name in changed if name not in first]
         entry["deleted"] = [name for name in first if name not in now]
-        if anchor.kind == "module":
-            entry.update(kind="module", state=read_state("module", anchor.value))
+        if tracked.kind == "module":
+            entry.update(kind="module", state=read_state("module", tracked.value))
     return entry
 
 
@@ -123,25 +127,27 @@ def _is_plain(value: Any, is_items: bool = False) -> bool:
     return type(value) in SCALARS
 
 
-def _pickled(entries: dict[Path, Entry], lost: list[str], *options: Any) -> dict[str, Any]:
+def _pickled(
+    entries: dict[ObjectPath, SavedObject], lost: list[str], *options: Any
+) -> dict[str, Any]:
     """Whatever cannot be pickled is taken out of its entry, and named in `lost`."""
     if not entries:
         return {"data": pickle.dumps({}), "buffers": []}
     with suppress(Exception):
-        return AnchorPickler(*options).dump_apart(entries)
+        return CrawlPickler(*options).dump_apart(entries)
     for path, entry in entries.items():
         values = entry.get("changed", entry)
         for name in list(values):
             try:
-                AnchorPickler(*options).dump_apart(values[name])
+                CrawlPickler(*options).dump_apart(values[name])
             except Exception:
                 label = f".{name}" if values is not entry and name != ITEMS else ""
                 lost.append(describe((*path, label), values.pop(name)))
                 entry.setdefault("lost", []).append(name)
-    return AnchorPickler(*options).dump_apart(entries)
+    return CrawlPickler(*options).dump_apart(entries)
 
 
-def describe(path: Path, value: Any) -> str:
+def describe(path: ObjectPath, value: Any) -> str:
     return f"{''.join(path)} (a {type(value).__name__})"
 
 
@@ -152,7 +158,7 @@ def restore(
     without: Collection[str] = (),
     only_changes: bool = False,
 ) -> dict[str, tuple[Any, Any]]:
-    """Bring every anchor to what `capture` gave.
+    """Bring every tracked object back to what `capture` gave.
 
     Returns the user's attributes that training had not changed but the launcher has, each with its
     saved value and its new one.
@@ -161,10 +167,10 @@ def restore(
     only_changes: whatever training had not changed stays as the launcher has now made it.
     """
 
-    def find(path: Path) -> Any:
+    def find(path: ObjectPath) -> Any:
         return _ABSENT if path[0] in without else _find(crawl, path)
 
-    entries: Iterable[tuple[str, Any, Entry]] | None = upgrade_entries(
+    entries: Iterable[tuple[str, Any, SavedObject]] | None = upgrade_entries(
         saved, crawl, without, device
     )
     if entries is None:
@@ -180,67 +186,69 @@ def restore(
     for name, value, entry in entries:
         if value is _ABSENT:
             continue
-        anchor = crawl.anchors.get(id(value)) or Anchor(value, kind_of(value), (), False, False)
+        tracked = crawl.objects.get(id(value)) or Tracked(value, kind_of(value), (), False, False)
         for key, saved_value in entry.get("kept", {}).items():
-            new = (anchor.attributes or {}).get(key, saved_value)
+            new = (tracked.attributes or {}).get(key, saved_value)
             if _is_plain(new, key == ITEMS) and repr(new) != repr(saved_value):
                 edited[name if key == ITEMS else f"{name}.{key}"] = saved_value, new
         try:
-            _write(name, anchor, entry | {"kept": {}} if only_changes else entry)
+            _write(name, tracked, entry | {"kept": {}} if only_changes else entry)
         except InputError as error:
             crawl.misfit(error)
-        if only_changes and anchor.settings:
+        if only_changes and tracked.settings:
             for key, setting in read_settings(value).items():
-                if key in anchor.settings and setting == entry.get("first", {}).get(key):
-                    write_setting(value, key, anchor.settings[key])
+                if key in tracked.settings and setting == entry.get("first", {}).get(key):
+                    write_setting(value, key, tracked.settings[key])
     return edited
 
 
-def _find(crawl: Crawl, path: Path) -> Any:
+def _find(crawl: Crawl, path: ObjectPath) -> Any:
     value = crawl.roots.get(path[0], _ABSENT)
     for depth, label in enumerate(path[1:], 2):
-        if id(value) in crawl.anchors and label[1:] in crawl.anchors[id(value)].skipped:
+        if id(value) in crawl.objects and label[1:] in crawl.objects[id(value)].skipped:
             return _ABSENT
         try:
             value = crawl.child(value, label)
         except KeyError:
             raise no_place("".join(path[:depth])) from None
-    if id(value) not in crawl.anchors and id(value) not in crawl.in_tables:
+    if id(value) not in crawl.objects and id(value) not in crawl.in_tables:
         raise no_place("".join(path))
     return value
 
 
-def _refuse_unsaved_weights(crawl: Crawl, saved: set[int], paths: Collection[Path]) -> None:
+def _refuse_unsaved_weights(crawl: Crawl, saved: set[int], paths: Collection[ObjectPath]) -> None:
     """A new network starts afresh, but one that was saved must come back whole."""
-    modules = {anchor.path for anchor in crawl.anchors.values() if anchor.kind == "module"}
+    modules = {tracked.path for tracked in crawl.objects.values() if tracked.kind == "module"}
     modules &= {path[:depth] for path in paths for depth in range(len(path))}
-    for key, anchor in crawl.anchors.items():
-        is_missing = anchor.kind == "tensor" and not anchor.only_changes and key not in saved
-        if is_missing and any(anchor.path[:depth] in modules for depth in range(len(anchor.path))):
-            raise InputError(f"cannot resume: the snapshot has no {''.join(anchor.path)}")
+    for key, tracked in crawl.objects.items():
+        is_missing = tracked.kind == "tensor" and not tracked.only_changes and key not in saved
+        if is_missing and any(
+            tracked.path[:depth] in modules for depth in range(len(tracked.path))
+        ):
+            raise InputError(f"cannot resume: the snapshot has no {''.join(tracked.path)}")
 
 
-def _undo_changes(crawl: Crawl, entries: dict[int, Entry]) -> None:
+def _undo_changes(crawl: Crawl, entries: dict[int, SavedObject]) -> None:
     """What a snapshot leaves out was then as at the start, but may have changed since."""
-    for key, anchor in crawl.anchors.items():
-        anchor.restored = ()
-        if anchor.state is not None and key not in entries:
-            write_state(anchor.kind, anchor.value, copy.deepcopy(anchor.state))
-        elif anchor.attributes is not None:
-            entry, first = _entry(anchor, False, set()), anchor.attributes
+    for key, tracked in crawl.objects.items():
+        tracked.restored = ()
+        if tracked.state is not None and key not in entries:
+            write_state(tracked.kind, tracked.value, copy.deepcopy(tracked.state))
+        elif tracked.attributes is not None:
+            entry, first = _entry(tracked, False, set()), tracked.attributes
             for name in (*entry.get("changed", ()), *entry.get("deleted", ())):
                 if name in entries.get(key, {}).get("lost", ()):
                     continue
                 if name in first:
-                    write_attribute(anchor.kind, anchor.value, name, first[name])
-                elif crawl.only_changes and anchor.kind == "object":
-                    object.__delattr__(anchor.value, name)
+                    write_attribute(tracked.kind, tracked.value, name, first[name])
+                elif crawl.only_changes and tracked.kind == "object":
+                    object.__delattr__(tracked.value, name)
 
 
-def _write(path: str, anchor: Anchor, entry: Entry) -> None:
-    kind, value, first = anchor.kind, anchor.value, anchor.attributes or {}
+def _write(path: str, tracked: Tracked, entry: SavedObject) -> None:
+    kind, value, first = tracked.kind, tracked.value, tracked.attributes or {}
     attributes = entry.get("kept", {}) | entry.get("changed", {})
-    attributes = {name: item for name, item in attributes.items() if name not in anchor.skipped}
+    attributes = {name: item for name, item in attributes.items() if name not in tracked.skipped}
     if entry.get("kind", kind) != kind:
         raise no_place(path)
     for name in attributes.keys() - first.keys() - set(entry.get("new", ())):
@@ -249,7 +257,7 @@ def _write(path: str, anchor: Anchor, entry: Entry) -> None:
     try:
         if "state_dict" in entry:
             value.load_state_dict(entry["state_dict"])
-        if entry.get("is_resized") and anchor.outline[1] is not None:
+        if entry.get("is_resized") and tracked.outline[1] is not None:
             value.data = value.new_empty(entry["state"][0].shape)
         if "state" in entry:
             write_state(kind, value, entry["state"])
@@ -262,4 +270,4 @@ def _write(path: str, anchor: Anchor, entry: Entry) -> None:
         with suppress(AttributeError):
             delattr(value, name)
     first.update({name: item for name, item in entry.get("kept", {}).items() if name in first})
-    anchor.restored = {*entry.get("changed", ()), *entry.keys() & {"state"}}
+    tracked.restored = {*entry.get("changed", ()), *entry.keys() & {"state"}}

@@ -30,6 +30,7 @@ from rlkit.run.stable_names import find_by_name, stable_name
 from rlkit.run.trust import refuse_names_of_modules, refuse_unless_data
 
 LARGE_BYTES = 2048
+TRACKED = "anchor"  # in stored pickles, this tags the path of an object that a crawl tracks
 
 
 @dataclass
@@ -37,12 +38,12 @@ class Destination:
     """Where a pickle is opened. In a pickle, an instance stands for the one that will open it.
 
     device: where tensors go that were on a GPU, or on the learner's device.
-    find_anchor: gives the live object at a path of a crawl.
+    find_tracked: gives the live object at a path of a crawl.
     find_classes: gives the user's live classes by their names.
     """
 
     device: Any = "cpu"
-    find_anchor: Callable[[Any], Any] | None = None
+    find_tracked: Callable[[Any], Any] | None = None
     find_classes: Callable[[], dict[str, type]] = dict
 
 
@@ -123,10 +124,10 @@ class StoredUnpickler(pickle.Unpickler):
         match reference:
             case ("destination",):
                 return self.destination
-            case ("anchor", path) if self.destination.find_anchor:
-                if callable(anchor := self.destination.find_anchor(path)):
+            case (tag, path) if tag == TRACKED and self.destination.find_tracked:
+                if callable(tracked := self.destination.find_tracked(path)):
                     refuse_unless_data("", "".join(path))
-                return anchor
+                return tracked
             case ("rlkit", name) if (found := find_by_name(name)) is not None:
                 refuse_unless_data("rlkit", name)
                 return found

@@ -45,7 +45,7 @@ class TrainingState:
             name = f"callback {_name_of(callback)}"
             names.append(name := f"{name} {len(names)}" if name in names else name)
             self._crawl.add(name, callback)
-            held = [a.value for a in self._crawl.anchors.values() if a.path[0] == name]
+            held = [a.value for a in self._crawl.objects.values() if a.path[0] == name]
             for cls in dict.fromkeys(x if isinstance(x, type) else type(x) for x in held):
                 if is_users(cls.__module__):
                     self._crawl.add_class(cls)

@@ -97,7 +97,7 @@ class EnvCrawl(Crawl):
         """Whether the layers, as they are now, would go on alike from what `save` gives. A set
         would not, since its order depends on its past."""
         now = EnvCrawl(self.layers)
-        has_sets = any(isinstance(anchor.value, set) for anchor in now.anchors.values())
+        has_sets = any(isinstance(anchor.value, set) for anchor in now.objects.values())
         return now.is_whole() and not has_sets and not self.save()["lost"]
 
     def save(self) -> dict[str, Any]:

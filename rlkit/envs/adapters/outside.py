@@ -30,7 +30,7 @@ _DESCRIPTIONS = ("metadata", "observation_space", "action_space", "not_saved")
 def used_outside(crawl: Crawl) -> set[str]:
     """What the code of an env's classes and functions refers to: the names of packages, and
     "state" if it may keep some of the env's state where a crawl does not look."""
-    values = (a.value for a in crawl.anchors.values() if a.kind in ("object", "module", "function"))
+    values = (a.value for a in crawl.objects.values() if a.kind in ("object", "module", "function"))
     code: set[Any] = {value if isinstance(value, FunctionType) else type(value) for value in values}
     return set().union(*map(_used_by, code))
 

@@ -289,7 +289,7 @@ def _of_vector_env(saved: Mapping[str, Any], layers: list[Any]) -> Entries:
         if pickled["tensors"]:
             refuse_code("a pickle of tensors")
             parts |= sys.modules["torch"].load(io.BytesIO(pickled["tensors"]), weights_only=False)
-        states = load_stored(pickled["value"], Destination(find_anchor=parts.__getitem__))
+        states = load_stored(pickled["value"], Destination(find_tracked=parts.__getitem__))
         for layer, state in zip([x for x in layers if x not in own], states, strict=True):
             if hasattr(layer, "__setstate__") and not isinstance(layer, EzPickle):
                 layer.__setstate__(state)
