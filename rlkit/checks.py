@@ -41,12 +41,12 @@ class InputError(ValueError):
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that they break no line and steer no terminal."""
+    """Spell out control characters, so that they break no line and steer no terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def printable_lines(text: str) -> str:
-    """The same, but line breaks and tabs stay."""
+    """Spell out control characters, apart from line breaks and tabs."""
     return re.sub(r"[^\n\t -~]+", lambda match: printable(match[0]), text)
 
 
@@ -116,7 +116,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def missing_extra(error: Exception) -> InputError:
-    """A message that names the extra, from an error that names a missing package."""
+    """Turn an error about a missing package into one that names the extra to install."""
     for package, extra in _EXTRAS.items():
         if re.search(rf"\b{package}\b", str(error).lower()):
             return InputError(

@@ -26,7 +26,7 @@ def add_snapshot_arguments(parser: Parser) -> None:
 
 
 def open_snapshot(args: argparse.Namespace) -> tuple[Policy, EnvRecipe, int | None]:
-    """The policy, the env and the time limit."""
+    """Load the policy that the flags name, and find its env and its time limit."""
     # This imports torch, which --help does not need.
     from rlkit.results.loading import own_time_limit, raw_actions_of
 

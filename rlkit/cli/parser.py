@@ -13,6 +13,7 @@ from functools import wraps
 from typing import Any, NoReturn
 
 from rlkit.checks import InputError, suggestion
+from rlkit.run.nested import Settings
 from rlkit.types import Schedule
 
 
@@ -42,7 +43,7 @@ def find_modules_here() -> None:
 
 
 def whole_number(text: str) -> int:
-    """1000000, 1_000_000 and 1e6 alike."""
+    """Read an integer, which may be written as 1000000, 1_000_000 or 1e6."""
     try:
         if text.lstrip("-").isdecimal():
             return int(text)
@@ -53,7 +54,7 @@ def whole_number(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
 
 
-def json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> Settings:
     try:
         value = json.loads(text)
     except ValueError:
@@ -74,12 +75,18 @@ def _or_none(read_number: Callable[[str], float]) -> Callable[[str], float | Non
 class _StoreOptional(argparse.Action):
     """A lone `none` is None, also where the flag takes several numbers."""
 
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: object,
+        option_string: str | None = None,
+    ) -> None:
         setattr(namespace, self.dest, None if values == [None] else values)
 
 
 def _flag_options(annotation: Any) -> dict[str, Any] | None:
-    """How argparse reads a value of this type; None if only Python code can give one."""
+    """Tell argparse how to read a value of this type, or give None if no flag can."""
     if annotation in (Schedule, Schedule | None):
         return {"type": float, "nargs": "+", "metavar": "X"}
     if isinstance(annotation, types.UnionType):
@@ -87,7 +94,7 @@ def _flag_options(annotation: Any) -> dict[str, Any] | None:
     if typing.get_origin(annotation) is Sequence:
         item = _flag_options(typing.get_args(annotation)[0])
         return item and item | {"nargs": "*"}
-    by_type: dict[Any, dict[str, Any]] = {
+    by_type: dict[object, dict[str, Any]] = {
         bool: {"action": argparse.BooleanOptionalAction},
         int: {"type": whole_number, "metavar": "N"},
         float: {"type": float, "metavar": "X"},
@@ -98,8 +105,10 @@ def _flag_options(annotation: Any) -> dict[str, Any] | None:
     return by_type.get(typing.get_origin(annotation) or annotation)
 
 
-def add_flags(group: Any, cls: type, parameters: Mapping[str, inspect.Parameter]) -> None:
-    """A flag for each parameter. Its help is the entry `name: ...` of a docstring of the class."""
+def add_flags(
+    group: argparse._ArgumentGroup, cls: type, parameters: Mapping[str, inspect.Parameter]
+) -> None:
+    """Add a flag for each parameter. Its help is the entry `name: ...` in the class's docstring."""
     docs = "\n".join(inspect.cleandoc(base.__doc__ or "") for base in reversed(cls.__mro__))
     lines = docs.replace("\n    ", " ").splitlines()  # an indented line continues an entry
     described = dict(line.strip().split(": ", 1) for line in lines if ": " in line)

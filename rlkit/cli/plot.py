@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rlkit.checks import check_positive, import_extra
 from rlkit.cli.parser import Parser, whole_number
@@ -17,6 +17,9 @@ from rlkit.results.plots import draw_figure, new_window, plot
 from rlkit.results.runs import find_runs
 from rlkit.results.terminal import draw_text
 from rlkit.run.platforms import has_display
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 def run(parser: Parser, argv: list[str]) -> None:
@@ -65,8 +68,8 @@ def run(parser: Parser, argv: list[str]) -> None:
             import_extra("matplotlib.pyplot").show()
 
 
-def _window() -> Any:
-    """A figure on the screen, if there is a screen and matplotlib has a toolkit for it."""
+def _window() -> "Figure | None":
+    """Open a figure on the screen, if there is one and matplotlib has a toolkit for it."""
     figure = new_window() if has_display() else None
     return figure if figure and figure.canvas.required_interactive_framework else None
 
@@ -84,7 +87,7 @@ def _watch(paths: list[str], draw: Callable[[], None], wait: Callable[[], bool])
             return
 
 
-def _sizes(paths: list[str]) -> list[Any]:
+def _sizes(paths: list[str]) -> list[tuple[Path, int, int]]:
     with warnings.catch_warnings(action="ignore"), suppress(NothingYet, OSError):
         files = [file for file in find_runs(paths) if isinstance(file, Path) and file.exists()]
         return [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]

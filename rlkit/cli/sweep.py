@@ -3,7 +3,6 @@
 import argparse
 import json
 import sys
-from typing import Any
 
 from rlkit.checks import InputError, check_choice, suggestion
 from rlkit.cli.algorithm_flags import add_algorithm_flags
@@ -79,7 +78,7 @@ def run(parser: Parser, argv: list[str]) -> None:
         raise SystemExit(1) from None
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> object:
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:

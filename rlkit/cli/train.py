@@ -3,7 +3,6 @@
 import argparse
 import shlex
 from pathlib import Path
-from typing import Any
 
 from rlkit.checks import check_choice, printable
 from rlkit.cli.algorithm_flags import add_algorithm_flags
@@ -17,6 +16,7 @@ from rlkit.logger.state import CONSOLES, SNAPSHOT_MODES
 from rlkit.run.context import BACKENDS
 from rlkit.run.directory import VARIANT
 from rlkit.run.files import read_json
+from rlkit.run.nested import Settings
 
 
 def run(parser: Parser, argv: list[str]) -> None:
@@ -64,19 +64,22 @@ def _eval_command(run_dir: Path) -> str:
 
 
 def add_algo_and_env(parser: Parser, algo_help: str, env_help: str) -> None:
-    """A config may give them instead. With nargs="?", no flag could stand between the two."""
+    """Add the arguments ALGO and ENV, which a config may give instead.
+
+    With nargs="?", no flag could stand between the two.
+    """
     parser.add_argument("algo", metavar="ALGO", help=algo_help).required = False
     parser.add_argument("env", metavar="ENV", help=env_help).required = False
 
 
 def config_in(argv: list[str]) -> Config:
-    """It is read before the other flags, since its algorithm decides which there are."""
+    """Read --config before the other flags, since its algorithm decides which there are."""
     parser = Parser(prog="rlkit train", add_help=False)
     parser.add_argument("--config")
     return read_config(parser.parse_known_args(argv)[0].config)
 
 
-def _word_or_json(text: str) -> Any:
+def _word_or_json(text: str) -> Settings | str:
     return json_object(text) if text.lstrip().startswith("{") else text
 
 

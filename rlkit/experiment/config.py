@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import wraps
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from rlkit.checks import InputError, check_bool
 from rlkit.experiment.presets.tables import overlay
@@ -16,6 +16,7 @@ from rlkit.experiment.warm_start import source_to_repeat
 from rlkit.run.arguments import LENGTHS, SCHEDULE_LENGTH
 from rlkit.run.decoding import decode_text
 from rlkit.run.directory import VARIANT
+from rlkit.run.nested import Settings
 from rlkit.run.trust import map_text, mark_untrusted
 from rlkit.types import Summarized
 
@@ -34,12 +35,12 @@ class Config(Summarized):
     """The entries of a file, with underscores in their keys. By default there is no file."""
 
     file: Path | None = None
-    entries: dict[str, Any] = field(default_factory=dict)
+    entries: Settings = field(default_factory=dict)
     # The algorithm and the env, if this is a run's variant. It then holds their presets already.
-    repeats: tuple[Any, Any] | None = None
+    repeats: tuple[str, str] | None = None
 
-    def under(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The entries with `given` laid over them. Dicts of arguments are merged."""
+    def under(self, given: Settings) -> Settings:
+        """Lay `given` over the file's entries. Dicts of arguments are merged."""
         # With a length of its own, a new run's schedules span that, and not an extended run's.
         entries = (self.without(SCHEDULE_LENGTH) if given.keys() & LENGTHS else self).entries
         # A file's policy_args apply to whichever policy is given, unless it names another itself.
@@ -57,14 +58,14 @@ class Config(Summarized):
         return self.file.resolve().parent.name if self.file.name == VARIANT else self.file.stem
 
 
-def read_config(path: Any, trusted: bool = False) -> Config:
-    """A run directory stands for its variant. No stored text names a module, unless `trusted`."""
+def read_config(path: object, trusted: bool = False) -> Config:
+    """Read a config file, or a run's variant. Its text names no module, unless `trusted`."""
     if path is None or isinstance(path, Config):
         return path or Config()
     file = check_path("config", path)
     file = file / VARIANT if file.is_dir() else file
     written, is_json = _parse(file)
-    entries: dict[str, Any] = {}
+    entries: Settings = {}
     for spelling, value in written.items():
         if (key := spelling.replace("-", "_")) in entries:
             raise InputError(f"{file} gives {key} twice, with dashes and with underscores")
@@ -90,8 +91,8 @@ def read_config(path: Any, trusted: bool = False) -> Config:
     return Config(file, entries, (entries["algo"], entries["env"]))
 
 
-def _parse(file: Path) -> tuple[dict[str, Any], bool]:
-    """The file's entries, and whether it is JSON."""
+def _parse(file: Path) -> tuple[Settings, bool]:
+    """Read the file's entries, and tell whether it is JSON."""
     try:
         data = file.read_bytes()
     except FileNotFoundError:
@@ -110,7 +111,7 @@ def _parse(file: Path) -> tuple[dict[str, Any], bool]:
     return written, is_json
 
 
-def check_path(name: str, value: Any) -> Path:
+def check_path(name: str, value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or value == "":
         raise InputError(f"{name} must be a path, not {value!r}")
     if min(str(value)) < " ":  # as from "data\new" in TOML

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,10 +17,11 @@ from rlkit.experiment.presets import train_variant
 from rlkit.run.directory import LAUNCHER
 from rlkit.run.migrations import FORMAT_VERSION
 from rlkit.run.migrations.launcher import upgrade_launcher
+from rlkit.run.nested import Settings
 from rlkit.run.stored_pickles import Destination, dump_stored, load_stored
 from rlkit.run.trust import map_text, mark_untrusted, refuse_untrusted
 
-Experiment = Callable[[dict[str, Any]], Any]
+Experiment = Callable[[Settings], object]
 
 
 def is_train(fn: Experiment) -> bool:
@@ -29,12 +29,12 @@ def is_train(fn: Experiment) -> bool:
     return (fn.func if isinstance(fn, partial) else fn) is train_variant
 
 
-def needs_launcher(fn: Experiment, variant: dict[str, Any]) -> bool:
+def needs_launcher(fn: Experiment, variant: Settings) -> bool:
     """Whether the run has code of the user's, so that variant.json is not enough to resume it."""
     return not is_train(fn) or _has_own_code(variant)
 
 
-def _has_own_code(variant: dict[str, Any]) -> bool:
+def _has_own_code(variant: Settings) -> bool:
     """Whether building from this variant needs a pickle, a user's module or a user's registration.
 
     The variant may come from a file that nobody trusts.
@@ -63,7 +63,7 @@ def _is_json(value: object, sequences: type[list] | tuple[type[list], type[tuple
     return isinstance(value, int | float | str | None)
 
 
-def pack_launcher(fn: Experiment, variant: dict[str, Any]) -> bytes:
+def pack_launcher(fn: Experiment, variant: Settings) -> bytes:
     return pickle.dumps(
         {
             "format_version": FORMAT_VERSION,
@@ -76,10 +76,8 @@ def pack_launcher(fn: Experiment, variant: dict[str, Any]) -> bytes:
     )
 
 
-def unpack_launcher(
-    packed: bytes, device: str | None = None
-) -> tuple[Experiment, dict[str, Any], str]:
-    """The function, its variant and its working directory. This adds to `sys.path`."""
+def unpack_launcher(packed: bytes, device: str | None = None) -> tuple[Experiment, Settings, str]:
+    """Load the function, its variant and its working directory. This adds to `sys.path`."""
     stored = upgrade_launcher(pickle.loads(packed))
     sys.path += [entry for entry in stored["sys_path"] if entry not in sys.path]
     import_registry(stored["registry"])
@@ -89,10 +87,8 @@ def unpack_launcher(
 
 
 @contextmanager
-def open_launcher(
-    directory: Path, device: str | None
-) -> Iterator[tuple[Experiment, dict[str, Any]]]:
-    """The function and its variant, among the launcher's modules and in its working directory."""
+def open_launcher(directory: Path, device: str | None) -> Iterator[tuple[Experiment, Settings]]:
+    """Load a run's function and variant, and enter its `sys.path` and working directory."""
     advice = "run the launcher again with resume=True instead"
     path = list(sys.path)
     try:

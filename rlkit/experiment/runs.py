@@ -54,6 +54,7 @@ from rlkit.run.directory import (
     resume_command,
 )
 from rlkit.run.files import StrPath, read_json, replace_file, write_json
+from rlkit.run.nested import Settings
 from rlkit.run.platforms import ACCELERATE_THREADS, has_unlimited_accelerate
 from rlkit.run.seeds import draw_seed
 from rlkit.run.signals import raising_on_sigterm
@@ -66,11 +67,11 @@ from rlkit.training.signature import unnamed
 
 @dataclass
 class CompareOnly:
-    """Given as an experiment function, it has `fn` compared with a finished run, and not run."""
+    """An experiment function whose `fn` is compared with a finished run, and not run."""
 
     fn: Experiment
 
-    def __call__(self, variant: dict[str, Any]) -> Any:
+    def __call__(self, variant: Settings) -> object:
         return self.fn(variant)
 
 
@@ -173,7 +174,7 @@ def resume_experiment(
     run = RunDirectory(
         path, True, check_bool("trusted", trusted), check_bool("allow_changes", allow_changes)
     )
-    flags: dict[str, Any] = {"n-itr": n_itr, "n-timesteps": n_timesteps, "n-parallel": n_parallel}
+    flags: Settings = {"n-itr": n_itr, "n-timesteps": n_timesteps, "n-parallel": n_parallel}
     flags |= {"backend": backend, "device": device}
     with _stored_experiment(run, metadata, flags) as (fn, variant):
         if "device" in variant and "device" in settings:
@@ -183,9 +184,9 @@ def resume_experiment(
 
 
 def _stored_experiment(
-    run: RunDirectory, metadata: dict[str, Any], flags: dict[str, Any]
-) -> AbstractContextManager[tuple[Experiment, dict[str, Any]]]:
-    """The run's function and variant. `flags` are those of the command that a refusal gives."""
+    run: RunDirectory, metadata: Settings, flags: Settings
+) -> AbstractContextManager[tuple[Experiment, Settings]]:
+    """Open the run's function and variant. A refusal gives a command with these `flags`."""
     needs_trust, device = metadata["needs_trust"], metadata["settings"].get("device")
     if run.trusted and (needs_trust or (run.path / LAUNCHER).exists()):
         return open_launcher(run.path, device)
@@ -213,8 +214,8 @@ def _stored_experiment(
 
 
 def check_settings(
-    n_parallel: Any, backend: Any, snapshot_mode: Any, snapshot_gap: Any, console: Any
-) -> dict[str, Any]:
+    n_parallel: int, backend: str, snapshot_mode: str, snapshot_gap: int, console: str
+) -> Settings:
     return {
         "n_parallel": check_int("n_parallel", n_parallel),
         "backend": check_choice("backend", backend, BACKENDS),
@@ -224,7 +225,7 @@ def check_settings(
     }
 
 
-def check_folder(name: str, value: Any) -> str:
+def check_folder(name: str, value: object) -> str:
     if not isinstance(value, str) or value in ("", ".", "..") or set(value) & set("/\\\0"):
         raise InputError(f"{name} must be one folder's name, not {value!r}; for a path use log_dir")
     return value
@@ -232,11 +233,11 @@ def check_folder(name: str, value: Any) -> str:
 
 def _run(
     fn: Experiment,
-    variant: dict[str, Any],
+    variant: Settings,
     run: RunDirectory,
     name: str,
     seed: int | None,
-    settings: dict[str, Any],
+    settings: Settings,
 ) -> None:
     if current().directory is not None:
         raise InputError("run_experiment cannot be called inside another run")
@@ -298,14 +299,12 @@ def _run(
             run.start()
 
 
-def _context(run: RunDirectory, settings: dict[str, Any]) -> Context:
+def _context(run: RunDirectory, settings: Settings) -> Context:
     workers = settings["n_parallel"], settings["backend"]
     return Context(run.metadata["seed"], *workers, run, settings["length"], settings.get("device"))
 
 
-def _compare(
-    fn: Experiment, variant: dict[str, Any], run: RunDirectory, settings: dict[str, Any]
-) -> None:
+def _compare(fn: Experiment, variant: Settings, run: RunDirectory, settings: Settings) -> None:
     """Call `fn` as far as its `train()`, which refuses to stand for a run that was built otherwise.
 
     rlkit logs nothing meanwhile. The snapshot directory is a scratch one with the run's
@@ -323,9 +322,11 @@ def _compare(
             states.pop()
 
 
-def _call(fn: Experiment, variant: dict[str, Any]) -> None:
-    """A launcher may end itself with `sys.exit()`. In code that rlkit has called, such as an env's,
-    that is no success, because the work is not done."""
+def _call(fn: Experiment, variant: Settings) -> None:
+    """Call the experiment function, which may end itself with `sys.exit()`.
+
+    In code that rlkit has called, such as an env's, that is an error, as the work is not done.
+    """
     try:
         fn(variant)
     except SystemExit as ending:
@@ -338,13 +339,13 @@ def _call(fn: Experiment, variant: dict[str, Any]) -> None:
         ) from ending
 
 
-def changes_of_variant(stored: dict[str, Any], variant: dict[str, Any], seed: int) -> Changes:
+def changes_of_variant(stored: Settings, variant: Settings, seed: int) -> Changes:
     """How a variant differs from a run's variant.json, in what a resume may not change."""
     asked = summarize(variant, unnamed) | {"seed": seed, "exp_name": stored.get("exp_name")}
     return changes_between(fixed_part(stored), fixed_part(asked))
 
 
-def lengths(record: dict[str, Any]) -> dict[str, Any]:
+def lengths(record: Settings) -> Settings:
     """The part of a variant that may give a finished run more to do."""
     found = {}
     for key, value in record.items():
@@ -353,7 +354,7 @@ def lengths(record: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _cannot_go_on(run: RunDirectory, settings: dict[str, Any]) -> bool:
+def _cannot_go_on(run: RunDirectory, settings: Settings) -> bool:
     """Whether a finished run has no snapshot from which its function could go further."""
     longer = settings["length"] or lengths(run.variant) != lengths(read_json(run.path / VARIANT))
     if run.snapshot is None and longer:
@@ -363,7 +364,7 @@ def _cannot_go_on(run: RunDirectory, settings: dict[str, Any]) -> bool:
     )
 
 
-def _packed(fn: Experiment, variant: dict[str, Any]) -> bytes | None:
+def _packed(fn: Experiment, variant: Settings) -> bytes | None:
     try:
         return pack_launcher(fn, variant)
     except Exception as error:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from rlkit.checks import InputError, check_int, suggestion
 from rlkit.envs.recipe import EnvRecipe
@@ -23,6 +22,7 @@ from rlkit.run.arguments import LENGTHS, SCHEDULE_LENGTH
 from rlkit.run.context import Context, activate
 from rlkit.run.directory import VARIANT, is_false_start, read_metadata
 from rlkit.run.files import read_json
+from rlkit.run.nested import Settings
 from rlkit.training.signature import parameters_of
 
 
@@ -31,14 +31,14 @@ class ArgumentError(InputError, TypeError):
 
 
 def checked_variant(
-    given: dict[str, Any],
+    given: Settings,
     config: Config,
     context: Context,
     earlier: Path | None,
     options: Iterable[str],
     trusted: bool = False,
-) -> tuple[dict[str, Any], EnvRecipe]:
-    """The settings `given`, over the config, over the presets; and the env's recipe.
+) -> tuple[Settings, EnvRecipe]:
+    """Lay the settings `given` over the config and the presets, and make the env's recipe.
 
     The algorithm is built once in `context`, so that a bad setting leaves no directory.
 
@@ -91,8 +91,8 @@ def checked_variant(
     return variant, recipe
 
 
-def _tidied(settings: dict[str, Any]) -> dict[str, Any]:
-    """With the wrappers in a list and `init_from` absolute, as a variant records them."""
+def _tidied(settings: Settings) -> Settings:
+    """Check the settings' form, list the wrappers, and make `init_from` absolute."""
     for name in ("algo", "env"):
         if settings.get(name) is None:
             raise InputError(
@@ -117,7 +117,7 @@ def _tidied(settings: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def settings_of_run(run_dir: Path | None) -> dict[str, Any]:
+def settings_of_run(run_dir: Path | None) -> Settings:
     """The settings with which the run in this directory was trained; none if it holds no run."""
     with suppress(OSError, InputError):  # the run itself will say what is wrong
         if run_dir and not is_false_start(run_dir, read_metadata(run_dir)):
@@ -125,6 +125,6 @@ def settings_of_run(run_dir: Path | None) -> dict[str, Any]:
     return {}
 
 
-def stored_settings(run_dir: Path) -> dict[str, Any]:
+def stored_settings(run_dir: Path) -> Settings:
     stored = read_json(run_dir / VARIANT)
     return {key: stored[key] for key in stored if key not in ("seed", "exp_name")}

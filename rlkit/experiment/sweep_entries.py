@@ -10,19 +10,20 @@ from typing import Any, NamedTuple
 from rlkit.checks import InputError, check_int
 from rlkit.experiment.variants import VariantGenerator, within_limit
 from rlkit.run.arguments import fixed_part, summarize
-from rlkit.run.nested import leaves
+from rlkit.run.nested import Settings, leaves
 
+Variants = Mapping[str, Any] | Iterable[Mapping[str, Any]] | VariantGenerator
 _LONGEST_NAME = 160
 
 
 class Entry(NamedTuple):
     name: str
-    variant: dict[str, Any]
+    variant: Settings
     seed: int
 
 
-def list_entries(variants: Any, seeds: Any) -> list[Entry]:
-    """The seed varies fastest."""
+def list_entries(variants: Variants, seeds: Iterable[int] | None) -> list[Entry]:
+    """Pair each variant with each seed, and name the runs. The seed varies fastest."""
     listed = list_variants(variants)
     if seeds is not None:
         if (
@@ -56,7 +57,7 @@ def list_entries(variants: Any, seeds: Any) -> list[Entry]:
     return entries
 
 
-def list_variants(variants: Any) -> list[dict[str, Any]]:
+def list_variants(variants: Variants) -> list[Settings]:
     if isinstance(variants, Mapping):
         grid = VariantGenerator()
         for key, values in variants.items():
@@ -75,14 +76,14 @@ def list_variants(variants: Any) -> list[dict[str, Any]]:
     return [dict(variant) for variant in listed]
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, list) and all(isinstance(item, int | float) for item in value):
         return "x".join(map(str, value))
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
-def _name(summary: dict[str, Any], seed: int) -> str:
-    """Such as `hidden_sizes=64x64,step_size=0.01,seed=1`."""
+def _name(summary: Settings, seed: int) -> str:
+    """Name a run's directory, as in `hidden_sizes=64x64,step_size=0.01,seed=1`."""
     named = sorted(leaves(summary), key=lambda leaf: leaf[0])
     parts = [(".".join(keys), _text(value)) for keys, value in named if keys != ("seed",)]
     whole = ",".join(map("=".join, parts))

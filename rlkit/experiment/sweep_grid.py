@@ -8,13 +8,13 @@ from rlkit.checks import InputError
 from rlkit.experiment.config import Config, read_config
 from rlkit.experiment.variants import within_limit
 from rlkit.run.arguments import LENGTHS
-from rlkit.run.nested import leaves
+from rlkit.run.nested import Settings, leaves
 
 Axes = dict[str, list[Any]]  # a key with a dot names an entry of a dict
 
 
-def grid(fixed: dict[str, Any], axes: Axes) -> list[dict[str, Any]]:
-    """The product of the axes, each point of it laid over `fixed`."""
+def grid(fixed: Settings, axes: Axes) -> list[Settings]:
+    """Lay each point of the product of the axes over `fixed`."""
     variants = []
     for values in within_limit(product(*axes.values())):
         variants.append(variant := dict(fixed))
@@ -23,7 +23,7 @@ def grid(fixed: dict[str, Any], axes: Axes) -> list[dict[str, Any]]:
     return variants
 
 
-def _put(settings: dict[str, Any], key: str, value: Any) -> None:
+def _put(settings: Settings, key: str, value: object) -> None:
     head, _, rest = key.partition(".")
     if not rest:  # entries that the settings already have win over an axis of whole dicts
         is_dict = isinstance(value, dict) and isinstance(settings.get(head), dict)
@@ -35,7 +35,7 @@ def _put(settings: dict[str, Any], key: str, value: Any) -> None:
         raise InputError(f"{head} is not a dict, so it has no entry {rest}")
 
 
-def _fixes(settings: Any, key: str) -> bool:
+def _fixes(settings: object, key: str) -> bool:
     """Whether the settings leave nothing to an axis. Either length replaces the other."""
     head, _, rest = key.partition(".")
     if not isinstance(settings, dict):
@@ -48,22 +48,22 @@ def _fixes(settings: Any, key: str) -> bool:
 
 
 def axis_key(name: str) -> str:
-    """`policy-args.hidden_sizes` as `policy_args.hidden_sizes`."""
+    """Turn a name such as `policy-args.hidden_sizes` into `policy_args.hidden_sizes`."""
     head, dot, entry = name.partition(".")
     return head.replace("-", "_") + dot + entry
 
 
 def names_in(value: Any) -> list[Any]:
-    """Algorithms or envs, from a list or from text with commas."""
+    """List the algorithms or envs in a list, or in a text with commas."""
     if isinstance(value, str):
         return [type(value)(name) for name in value.split(",")]  # untrusted text stays marked
     return value if isinstance(value, list) else [value]
 
 
 def with_config_axes(
-    variants: list[dict[str, Any]], config: Config, trusted: bool, has_seeds: bool
-) -> list[dict[str, Any]]:
-    """Each variant along those axes of its config that it does not fix itself.
+    variants: list[Settings], config: Config, trusted: bool, has_seeds: bool
+) -> list[Settings]:
+    """Vary each variant along those axes of its config that it does not fix itself.
 
     A variant's own `config` takes the place of the sweep's. The results hold theirs as a `Config`.
     """

@@ -13,9 +13,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
 
 from rlkit.logger.relay import Relay, Sender
+from rlkit.run.nested import Settings
 from rlkit.run.platforms import kill_group, start_python, terminate_main_thread
 from rlkit.run.signals import describe_exit
 
@@ -35,7 +35,7 @@ class RunRequest:
 
     directory: Path
     launcher: bytes
-    options: dict[str, Any]  # of run_experiment
+    options: Settings  # of run_experiment
     gpus: float = 0  # what it reserves on Ray, which then hides the other GPUs from it
     sys_path: list[str] = field(default_factory=lambda: list(map(os.path.abspath, sys.path)))
     command: list[str] = field(default_factory=lambda: sys.orig_argv)
@@ -43,7 +43,7 @@ class RunRequest:
 
 
 def serve(channel: int) -> None:
-    """The program of a run's process."""
+    """Receive a request over the channel and run it. This is the program of a run's process."""
     os.set_inheritable(channel, False)
     connection = Connection(channel)
     request = connection.recv()
@@ -137,7 +137,7 @@ def _run_on_node(request: RunRequest) -> str | None:
 
 
 class RayTask:
-    """If its node dies, Ray starts it again on another, where it resumes."""
+    """A run on a Ray cluster. If its node dies, Ray starts it on another, where it resumes."""
 
     def __init__(self, request: RunRequest) -> None:
         self.failure: str | None = None

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Collection
-from typing import Any
 
 from rlkit import logger
 from rlkit.checks import InputError, check_float
+from rlkit.run.nested import Settings
 from rlkit.run.platforms import usable_cores
 from rlkit.samplers.backends.cluster import connect, resources_by_node
 
 
-def check_gpus_per_run(gpus_per_run: Any, backend: str) -> float | None:
+def check_gpus_per_run(gpus_per_run: float | None, backend: str) -> float | None:
     if gpus_per_run is None:
         return None
     if backend != "ray":
@@ -18,8 +18,8 @@ def check_gpus_per_run(gpus_per_run: Any, backend: str) -> float | None:
     return check_float("gpus_per_run", gpus_per_run, at_least=0.001, at_most=1)
 
 
-def gpus_for(variant: dict[str, Any], gpus_per_run: float | None) -> float:
-    """What a run reserves on Ray. A function may choose its device without the variant."""
+def gpus_for(variant: Settings, gpus_per_run: float | None) -> float:
+    """The share of a GPU that a run reserves on Ray, even if its variant names no device."""
     if "device" not in variant:
         return gpus_per_run or 0
     kind, _, index = str(variant["device"]).partition(":")
@@ -36,7 +36,7 @@ def room_here(n_parallel: int) -> int:
 
 
 def room_on_ray(n_parallel: int, gpu_shares: Collection[float]) -> int:
-    """A run that fits on no node is refused, as Ray would wait for ever."""
+    """Count the runs that fit at once. Refuse one that fits nowhere, as Ray would just wait."""
     nodes = [(int(node.get("CPU", 0)), node.get("GPU", 0)) for node in resources_by_node()]
     if n_parallel > (most_cpus := max(n_cpus for n_cpus, _ in nodes)):
         raise InputError(

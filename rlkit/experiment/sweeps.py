@@ -4,10 +4,9 @@ import inspect
 import json
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from tabulate import tabulate
 
@@ -25,7 +24,7 @@ from rlkit.experiment.runs import (
     lengths,
 )
 from rlkit.experiment.settings import checked_variant, settings_of_run
-from rlkit.experiment.sweep_entries import Entry, list_entries, list_variants
+from rlkit.experiment.sweep_entries import Entry, Variants, list_entries, list_variants
 from rlkit.experiment.sweep_grid import with_config_axes
 from rlkit.experiment.sweep_processes import (
     GRACE_SECONDS,
@@ -37,13 +36,13 @@ from rlkit.experiment.sweep_processes import (
 )
 from rlkit.experiment.sweep_resources import check_gpus_per_run, gpus_for, room_here, room_on_ray
 from rlkit.experiment.training import train
-from rlkit.experiment.variants import VariantGenerator
 from rlkit.logger.console import progress_bar, using_console
 from rlkit.logger.state import CONSOLES, state
 from rlkit.run.arguments import summarize
 from rlkit.run.context import BACKENDS, Context, current
 from rlkit.run.directory import INITIAL, METADATA, VARIANT, describe_error, read_metadata
 from rlkit.run.files import StrPath, read_json
+from rlkit.run.nested import Settings
 from rlkit.run.pickling import dumps
 from rlkit.run.platforms import has_process_groups
 from rlkit.run.signals import raising_on_sigterm
@@ -58,8 +57,8 @@ class SweepError(RuntimeError):
 
 @with_config
 def run_sweep(
-    fn: Callable[..., Any],
-    variants: Mapping[str, Any] | Iterable[Mapping[str, Any]] | VariantGenerator,
+    fn: Callable[..., object],
+    variants: Variants,
     seeds: Iterable[int] | None = None,
     *,
     exp_prefix: str = "sweep",
@@ -193,8 +192,8 @@ def run_sweep(
 def _with_presets(
     entries: dict[int, Entry], root: Path, backend: str, trusted: bool
 ) -> dict[int, Entry]:
-    """The names stay those of what the user gave. Each variant is checked once, not each seed."""
-    full: dict[tuple[Any, ...], dict[str, Any]] = {}
+    """Add the presets to each variant, and check it once for all seeds. The names stay."""
+    full: dict[tuple[int, Path | str], Settings] = {}
     with_presets = {}
     for number, entry in entries.items():
         earlier = root / entry.name

@@ -27,6 +27,7 @@ from rlkit.results.loading import load_snapshot, raw_actions_of, snapshot_file
 from rlkit.run.arguments import summarize
 from rlkit.run.directory import INITIAL, RunDirectory
 from rlkit.run.files import replace_file
+from rlkit.run.nested import Settings
 
 # Arguments that say how a network learns. The new run has its own.
 _OF_FITTING = (
@@ -57,9 +58,9 @@ class SavedNetworks:
         return InputError(" ".join(f"cannot start from {self.path}: {cause}".split()))
 
     def shaped_variant(
-        self, variant: dict[str, Any], networks: dict[str, Network], given: dict[str, Any]
-    ) -> dict[str, Any]:
-        """The variant with the saved networks' shapes, wherever the settings `given` name none.
+        self, variant: Settings, networks: dict[str, Network], given: Settings
+    ) -> Settings:
+        """Give the variant the saved networks' shapes, wherever the settings `given` name none.
 
         `networks` are those that the variant makes as it is.
         """
@@ -95,7 +96,7 @@ class SavedNetworks:
         return shaped
 
     def _check_spaces(self, saved: Network, new: Network) -> None:
-        """The bounds of observations may differ. Those of actions decide what an output means."""
+        """Refuse a policy for other spaces. Only the bounds of observations may differ."""
         actions = raw_actions_of(saved)
         actions = saved.action_space if actions is None else actions
         if not have_same_layout(saved.observation_space, new.observation_space):
@@ -109,7 +110,7 @@ class SavedNetworks:
         raise self._refusal(f"its policy has the {name} {before}, but the env's is {now}{hint}")
 
     def load_into(self, name: str, network: Network) -> None:
-        """A policy that does not fit is refused. Any other network is then left as it is."""
+        """Load a network's saved weights. A policy must fit; any other may be left new."""
         saved: Network = self._saved.get(name)
         if cause := _misfit(saved, network):
             if name == "policy":
@@ -147,14 +148,14 @@ class SavedNetworks:
 
 
 def _other_class(saved: Network, new: Network) -> str | None:
-    """`GaussianMLPPolicy` and `MLPPolicy` count as one class, since either is the setting "mlp"."""
+    """Say how the classes differ, unless one setting gives both, as "mlp" does."""
     if setting_for(saved) == setting_for(new):
         return None
     return f"the saved one is a {type(saved).__name__}, and this run's a {type(new).__name__}"
 
 
-def _arguments_of(network: Network) -> dict[str, Any]:
-    """Those from which a network with the same outputs is built for an env without `normalize`."""
+def _arguments_of(network: Network) -> Settings:
+    """The arguments that build a network with the same outputs, without `normalize`."""
     if not isinstance(network, StockModule):
         return {}
     arguments = {k: v for k, v in summarize(network).items() if k not in ("class", *_OF_FITTING)}
@@ -163,9 +164,7 @@ def _arguments_of(network: Network) -> dict[str, Any]:
     return arguments
 
 
-def _worth_stating(
-    arguments: dict[str, Any], saved: Network, new: Network, stated: dict[str, Any]
-) -> dict[str, Any]:
+def _worth_stating(arguments: Settings, saved: Network, new: Network, stated: Settings) -> Settings:
     """The saved network's arguments, without those that the new one has by default anyway. In a
     variant, they would pass for differences from a run that began afresh."""
     defaults = {} if _other_class(saved, new) else _arguments_of(new)
@@ -181,7 +180,7 @@ def _input_layout(spec: EnvSpec, convolves: bool) -> list[object]:
 
 
 def _misfit(saved: Network, new: Network) -> str | None:
-    """Why the saved network's weights would mean something else in the new one; or None."""
+    """Say why the saved weights would mean something else in the new network, if they would."""
     if saved is None:
         return "the snapshot holds none"
     if cause := _other_class(saved, new):
@@ -212,7 +211,7 @@ def _misfit(saved: Network, new: Network) -> str | None:
 
 
 def source_for(init_from: Path, run_dir: Path | None) -> Path:
-    """What a run starts from, where `run_dir` may hold an earlier attempt of it."""
+    """The snapshot that a run starts from: its own copy, if an earlier attempt made one."""
     return run_dir / INITIAL if run_dir and (run_dir / INITIAL).exists() else init_from
 
 
@@ -223,7 +222,7 @@ def keep_source(init_from: Path, run: RunDirectory) -> Path:
 
 
 def source_to_repeat(init_from: Path, run_dir: Path) -> str:
-    """The original if it is as that run found it, and else the run's copy."""
+    """The snapshot that a repeat starts from: the original if unchanged, else the run's copy."""
     source = source_for(init_from, run_dir)
     with suppress(OSError):
         if filecmp.cmp(snapshot_file(init_from), source, shallow=False):

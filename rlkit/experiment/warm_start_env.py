@@ -2,25 +2,26 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from rlkit.checks import InputError
 from rlkit.envs.derived import has_id
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.wrappers import check_wrappers
 from rlkit.results.loading import env_spec_of, load_snapshot, own_time_limit
+from rlkit.run.nested import Settings
 from rlkit.run.trust import Sealed, map_text
+from rlkit.types import Policy
 
 
 def inherited_settings(
-    source: Path, learned_settings: Iterable[str], env: str, given: dict[str, Any], trusted: bool
-) -> dict[str, Any]:
-    """What made the saved run's env, and a learned temperature, with `given` laid over them.
+    source: Path, learned_settings: Iterable[str], env: str, given: Settings, trusted: bool
+) -> Settings:
+    """Lay `given` over the settings that made the saved run's env, and those that it learned.
 
     No pickle is opened. With `trusted`, the saved wrappers and arguments may name modules.
     """
     snapshot = load_snapshot(source)
-    saved = _of_policy(snapshot.get("policy"))
+    saved = _of_policy(snapshot["policy"]) if "policy" in snapshot else {}
     if isinstance(recipe := snapshot.get("env"), EnvRecipe):
         is_same = has_id(recipe, env)
         is_named = (
@@ -50,22 +51,22 @@ def inherited_settings(
     return settings
 
 
-def _of_policy(policy: Any) -> dict[str, Any]:
-    """A policy knows these settings of its env, even in a file that holds nothing else."""
+def _of_policy(policy: Policy) -> Settings:
+    """The settings of its env that a policy knows, even in a file that holds nothing else."""
     if (spec := env_spec_of(policy)) is None:
         return {}
     return {"read_as": spec.read_as, "episodes_per_trial": spec.episodes_in_trial()}
 
 
-def _of_any_id(recipe: EnvRecipe) -> dict[str, Any]:
+def _of_any_id(recipe: EnvRecipe) -> Settings:
     origin = recipe.origin
-    settings: dict[str, Any] = {"wrapper": list(origin.wrappers), "action_mask": origin.masked}
+    settings: Settings = {"wrapper": list(origin.wrappers), "action_mask": origin.masked}
     if origin.wrappers or origin.episodes_per_trial:  # the policy knows only what came of these
         settings |= {"episodes_per_trial": origin.episodes_per_trial, "read_as": origin.read_as}
     return settings | {"reward_metric": origin.reward_metric}
 
 
-def _of_same_id(recipe: EnvRecipe, given: dict[str, Any]) -> dict[str, Any]:
+def _of_same_id(recipe: EnvRecipe, given: Settings) -> Settings:
     origin = recipe.origin
     if not (origin.n_shards and given.get("vectorized", not given.get("wrapper"))):
         return {"env_args": origin.kwargs}

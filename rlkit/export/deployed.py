@@ -16,7 +16,7 @@ from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.networks.selection import needed_to_act
 
 
-def named_leaves(space: Any, name: str) -> Iterator[tuple[str, Any]]:
+def named_leaves(space: spaces.Space, name: str) -> Iterator[tuple[str, Any]]:
     """The members of a space in the order of the flat vector, with names such as `action.arm`."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, member in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
@@ -26,12 +26,19 @@ def named_leaves(space: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 class Deployed(nn.Module):
-    """`env_actions` is the env's own space: the policy's, unless `normalize` lies between them.
+    """A policy without its noise, from the leaves of an observation to those of an action.
+
+    `env_actions` is the env's own space: the policy's, unless `normalize` lies between them.
 
     `scale` is the mean and the deviation, each (obs_dim,), by which a wrapper normalised.
     """
 
-    def __init__(self, policy: StochasticPolicy, env_actions: Any, scale: Any = None) -> None:
+    def __init__(
+        self,
+        policy: StochasticPolicy,
+        env_actions: spaces.Space,
+        scale: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> None:
         super().__init__()
         self.scale = scale and [torch.tensor(np.ravel(part)).float() for part in scale]
         self.policy, self.is_recurrent = policy, state_dim_of(policy) > 0
@@ -64,7 +71,7 @@ class Deployed(nn.Module):
         return (*outputs, step["state"]) if self.is_recurrent else tuple(outputs)
 
     def _among_zeros(self, flat: Tensor, columns: tuple[slice, ...]) -> Tensor:
-        """Whole flat observations, (N, obs_dim), from those `columns` of them."""
+        """Put these `columns` of the observations in their places among zeros, (N, obs_dim)."""
         parts = flat.split([part.stop - part.start for part in columns], 1)
         starts = [part.start for part in columns[1:]] + [self.policy.observation_space.flat_dim]
         pairs = zip(parts, columns, starts, strict=True)
@@ -72,7 +79,7 @@ class Deployed(nn.Module):
         return nn.functional.pad(torch.cat(padded, 1), (columns[0].start, 0))
 
 
-def _dtype(leaf: Any) -> torch.dtype:
+def _dtype(leaf: spaces.Space) -> torch.dtype:
     if isinstance(leaf, spaces.Box) and leaf.low.dtype.kind == "f":
         return torch.float32
     return torch.uint8 if isinstance(leaf, spaces.Box) and leaf.dtype == np.uint8 else torch.int64
@@ -109,7 +116,7 @@ def _value(leaf: Any, real: Any, flat: Tensor) -> Tensor:
 
 
 def _deterministic_action(dist: td.Distribution) -> Tensor:
-    """As the policies' `deterministic_action`, but with no branch on the numbers."""
+    """Find the action without noise as the policies do, but with no branch on the numbers."""
     if isinstance(dist, td.Independent | td.TransformedDistribution):
         action = _deterministic_action(dist.base_dist)
         for transform in getattr(dist, "transforms", ()):

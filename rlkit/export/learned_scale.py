@@ -1,7 +1,6 @@
 """Whether an exported policy can do without what the env's wrappers have learned."""
 
 from contextlib import closing
-from typing import Any
 
 import gymnasium
 import numpy as np
@@ -54,8 +53,10 @@ def learned_scale(policy: Policy, env: EnvRecipe | None) -> tuple[np.ndarray, np
     return layer.obs_rms.mean, np.sqrt(layer.obs_rms.var + layer.epsilon)
 
 
-def _play(recipe: EnvRecipe, learned: Learned) -> tuple[list[Any], list[Any], Learners]:
-    """The observations of a few seeded steps, and what the first normaliser made of its inputs."""
+def _play(
+    recipe: EnvRecipe, learned: Learned
+) -> tuple[list[np.ndarray], list[np.ndarray], Learners]:
+    """Take a few seeded steps, and give their observations and the first normaliser's outputs."""
     seen, normalized = [], []
     with isolated_globals(0), closing(recipe.build_untrained()) as env:
         learners = Learners(env)
@@ -64,7 +65,7 @@ def _play(recipe: EnvRecipe, learned: Learned) -> tuple[list[Any], list[Any], Le
         env.action_space.seed(0)
         observation, is_over = env.reset(seed=0)[0], False
         for _ in range(_N_STEPS):
-            seen.append(gymnasium.spaces.flatten(env.observation_space, observation))
+            seen.append(np.asarray(gymnasium.spaces.flatten(env.observation_space, observation)))
             if layer is not None:
                 statistics, raw = layer.obs_rms, learners.last_input()
                 raw = statistics.mean if raw is None else raw
@@ -76,6 +77,6 @@ def _play(recipe: EnvRecipe, learned: Learned) -> tuple[list[Any], list[Any], Le
     return seen, normalized, learners
 
 
-def _agree(first: list[Any], second: list[Any]) -> bool:
+def _agree(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
     flat = [np.concatenate([np.ravel(each) for each in rows]) for rows in (first, second)]
     return flat[0].shape == flat[1].shape and np.allclose(flat[0], flat[1], atol=1e-6)

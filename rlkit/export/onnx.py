@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from gymnasium import Space
 
 from rlkit.checks import InputError, import_extra
 from rlkit.envs.recipe import EnvRecipe, env_for
@@ -19,6 +20,9 @@ from rlkit.networks.modules import copy_network
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.run.files import StrPath, check_output, write_output
 from rlkit.types import Policy
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 OPSET = 18
 
@@ -41,8 +45,10 @@ def export_onnx(policy: Policy, output: StrPath, env: Any = None) -> Path:
     return write_onnx(policy, output, actions, recipe)
 
 
-def write_onnx(policy: Policy, output: StrPath, actions: Any, env: EnvRecipe | None = None) -> Path:
-    """`actions` is the env's own action space, or None if that is the policy's."""
+def write_onnx(
+    policy: Policy, output: StrPath, actions: Space | None, env: EnvRecipe | None = None
+) -> Path:
+    """Write the policy's file. `actions` is the env's own space, unless that is the policy's."""
     file = check_output(output, [".onnx"])
     if not isinstance(policy, StochasticPolicy):
         raise InputError(
@@ -58,7 +64,7 @@ def write_onnx(policy: Policy, output: StrPath, actions: Any, env: EnvRecipe | N
     return file
 
 
-def _traced(module: Deployed) -> Any:
+def _traced(module: Deployed) -> "ModelProto":
     example = module.example(3)  # torch takes a size of 1 as fixed
     batch = torch.export.Dim("batch")
     try:
@@ -90,7 +96,7 @@ def _traced(module: Deployed) -> Any:
 
 @contextmanager
 def _tracing() -> Iterator[None]:
-    """Distributions check their arguments by branching on them, and the exporter is talkative."""
+    """Silence the exporter, and turn off the distributions' checks, which branch on numbers."""
     distribution = torch.distributions.Distribution
     validates = distribution._validate_args  # noqa: SLF001  (torch has a setter, but no getter)
     disabled = logging.root.manager.disable

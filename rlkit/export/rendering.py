@@ -25,7 +25,7 @@ Sink = Callable[[np.ndarray, float], None]  # takes a frame, and the env's frame
 
 
 class _Camera(gymnasium.Wrapper):
-    def __init__(self, env: Any, sink: Sink) -> None:
+    def __init__(self, env: gymnasium.Env, sink: Sink) -> None:
         super().__init__(env)
         self._sink = sink
         self._fps = env.metadata.get("render_fps") or 30
@@ -70,7 +70,7 @@ class _Camera(gymnasium.Wrapper):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Shown(EnvRecipe):
-    """Its copies draw themselves: for a sink, or without one in a window."""
+    """A recipe whose envs draw themselves: for a sink, or without one in a window."""
 
     _sink: Sink | None = None
 
@@ -109,7 +109,7 @@ def _takes_mode(source: Any) -> bool:
 
 @contextmanager
 def _offscreen() -> Iterator[None]:
-    """MuJoCo's default back end needs a screen."""
+    """Have MuJoCo draw through EGL where there is no screen, which its default needs."""
     choose = sys.platform == "linux" and not has_display() and "MUJOCO_GL" not in os.environ
     if choose:
         os.environ["MUJOCO_GL"] = "egl"
@@ -121,7 +121,7 @@ def _offscreen() -> Iterator[None]:
 
 
 def _single_form(recipe: EnvRecipe) -> EnvRecipe:
-    """A vector env is shown through the single env of the same id."""
+    """Find the single env of a vector env's id, since only that can be shown."""
     if not recipe.origin.n_shards:
         return recipe
     if getattr(recipe.origin.source, "entry_point", None) is not None:
@@ -142,7 +142,7 @@ def play(
     max_path_length: int | None,
     sink: Sink | None,
 ) -> Iterator[dict[str, np.ndarray]]:
-    """What `evaluate` gives, for one episode after another."""
+    """Show one episode after another, and give the result of `evaluate` for each."""
     n_episodes, seed = check_int("n_episodes", n_episodes), resolve_seed(seed, "video")
     recipe = _single_form(env_for(policy, env))
     shown = _Shown(**{name: getattr(recipe, name) for name in _FIELDS}, _sink=sink)

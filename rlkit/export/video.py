@@ -17,6 +17,7 @@ from rlkit.checks import (
 )
 from rlkit.export.rendering import play
 from rlkit.export.video_formats import ENCODERS
+from rlkit.logger.state import Row
 from rlkit.run.context import current
 from rlkit.run.files import StrPath, check_output, write_output
 from rlkit.run.seeds import derive_seed
@@ -77,7 +78,7 @@ class RecordVideo(Unchanging):
         self._limit = check_optional_int("max_path_length", max_path_length)
         import_extra("av")
 
-    def __call__(self, algo: Any, itr: int, row: dict[str, Any]) -> None:
+    def __call__(self, algo: Any, itr: int, row: Row) -> None:
         out_of_steps = algo.total_env_steps >= (algo.n_timesteps or math.inf)
         if itr % self._interval and itr + 1 != algo.n_itr and not out_of_steps:
             return

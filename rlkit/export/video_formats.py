@@ -11,7 +11,7 @@ from rlkit.checks import import_extra
 
 
 class Mp4:
-    """H.264 in yuv420p, which browsers and slide programs play."""
+    """Encodes frames as H.264 in yuv420p, which browsers and slide programs play."""
 
     def __init__(self, fps: float) -> None:
         self._av, self._data = import_extra("av"), io.BytesIO()
@@ -37,7 +37,7 @@ class Mp4:
 
 
 class Gif:
-    """Viewers slow down a GIF of over 50 frames a second, so a faster one skips frames."""
+    """Encodes frames as a GIF. Viewers slow down one of over 50 a second, so some are skipped."""
 
     def __init__(self, fps: float) -> None:
         self._image = import_extra("PIL.Image")

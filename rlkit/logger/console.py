@@ -22,7 +22,7 @@ def show(text: str) -> None:
 
 @contextmanager
 def progress_bar(done: float, text: str) -> Iterator[Callable[[float, str], None]]:
-    """Gives a function of the share that is `done`, from 0 to 1, and of the text beside the bar.
+    """Show a bar, and give a function that sets its share `done`, from 0 to 1, and its text.
 
     There is a bar only if the console is "line".
     """

@@ -68,7 +68,7 @@ def json_lines(rows: Iterable[Row]) -> bytes:
 
 
 class CsvOutput:
-    """Appends rows. Only a new column makes it write the file again."""
+    """Appends rows to a CSV file. Only a new column makes it write the file again."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

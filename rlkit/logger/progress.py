@@ -193,7 +193,7 @@ def _without_times(row: Row) -> dict[str, str]:
 
 
 def _agree(cell: float, written: str) -> bool:
-    """Rows that were taken from progress.csv may have been rounded by a spreadsheet."""
+    """Whether a cell has the written number, which a spreadsheet may have rounded."""
     with suppress(ValueError):
         number = float(written)
         tolerance = 0 if number.is_integer() else 1e-3

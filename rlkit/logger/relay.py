@@ -36,7 +36,7 @@ class Sender:
 
 
 class Relay:
-    """The end in the process that has the outputs."""
+    """The relay's end in the process that has the outputs."""
 
     def __init__(self, directory: Path) -> None:
         outputs = dict(state().tabular_outputs)
@@ -66,7 +66,7 @@ class Relay:
             self._n_read.popitem()[0].unlink(missing_ok=True)
 
     def _write(self, row: Row) -> None:
-        """An output can ask `get_snapshot_dir` whose row it is, as it can in the run's process."""
+        """Give the outputs a row. They can ask `get_snapshot_dir` whose it is, as in its run."""
         before, state().snapshot_dir = state().snapshot_dir, self._directory
         try:
             for output in self._outputs:

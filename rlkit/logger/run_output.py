@@ -15,7 +15,10 @@ from rlkit.run.directory import DEBUG_LOG, RunDirectory, is_interruption
 
 @contextmanager
 def logging_to(run: RunDirectory, name: str, mode: str, gap: int) -> Iterator[None]:
-    """debug.log gets its lines only once the run starts, so that a refusal changes no file."""
+    """Send the block's rows, lines and snapshots to the run's directory.
+
+    debug.log gets its lines only once the run starts, so that a refusal changes no file.
+    """
     run.on_start.append(release_held_lines)
     outer, progress = states[-1], Progress(run)
     states.append(

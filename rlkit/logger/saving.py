@@ -98,7 +98,7 @@ def save_itr_params(itr: int, params: dict[str, Any]) -> None:
 
 
 def save_last_params() -> None:
-    """A user's loop has ended: keep its last params, whatever the gap."""
+    """Keep the last params of a user's loop that has ended, whatever the gap."""
     if (unsaved := state().unsaved) is not None:
         write_snapshot(files_due(unsaved[0], last=True), *unsaved)
 

@@ -21,7 +21,7 @@ IN_EACH_RUN = ("tensorboard", None)  # the key of the output that writes into ea
 
 
 class TensorBoardOutput:
-    """Rows go to torch's SummaryWriter. Each is flushed at once, so a kill loses none."""
+    """Gives rows to torch's SummaryWriter, and flushes each, so that a kill loses none."""
 
     def __init__(self, directory: Path | None) -> None:
         self._writer_class = import_extra("torch.utils.tensorboard").SummaryWriter
@@ -87,7 +87,7 @@ def remove_tensorboard_output(directory: StrPath | None = None) -> None:
 
 @contextmanager
 def writing_tensorboard(is_wanted: bool) -> Iterator[None]:
-    """For the runs in the block."""
+    """Write the rows of the runs in the block for TensorBoard, if that is wanted."""
     if not is_wanted:
         yield
         return

@@ -53,7 +53,7 @@ def release_held_lines() -> None:
 
 
 def warn(message: str) -> None:
-    """A warning that the text outputs get too, once: whoever doubts a curve will look there."""
+    """Warn, and tell the text outputs too, once: whoever doubts a curve will look there."""
     if message not in state().warned:
         state().warned.add(message)
         write_to_files(f"Warning: {message}")

@@ -65,7 +65,7 @@ def is_same_name(name: str, other: str) -> bool:
 
 
 def find_column(name: str, names: Iterable[str]) -> str | None:
-    """The name itself, or else another spelling of it, or else another library's name for it."""
+    """Find a name among `names`: as it is, in another spelling, or as another library has it."""
     names = list(names)
     if name in names:
         return name
@@ -74,7 +74,7 @@ def find_column(name: str, names: Iterable[str]) -> str | None:
 
 
 def selector(names: Iterable[str | None]) -> Callable[[str], bool]:
-    """Which columns to read for these names.
+    """Make a test of whether a column must be read for these names.
 
     The axes, the returns and the number of episodes are always among them.
     """
@@ -84,7 +84,7 @@ def selector(names: Iterable[str | None]) -> Callable[[str], bool]:
 
 
 def return_column(names: Sequence[str]) -> str | None:
-    """AverageReturn; in a MAML run, that after the last adaptation step."""
+    """Name the column of returns: AverageReturn, or in MAML that after the last adaptation."""
     if find_column("AverageReturn", names):
         return "AverageReturn"
     steps = [match[1] for name in names if (match := _RETURN.fullmatch(_bare(name)))]

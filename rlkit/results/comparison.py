@@ -175,7 +175,7 @@ def _describe_ranges(ranges: Ranges, renaming: Renaming) -> str:
 def _probabilities(
     rows: list[TableLine], scores: list[Scores], minimize: bool, confidence: float
 ) -> list[TableLine]:
-    """Both ways for each pair of groups in a panel, over the envs that the two share."""
+    """How likely each group of a panel is to beat each other one, in the envs they share."""
     found, sign = {}, -1 if minimize else 1
     for i, j in combinations(range(len(rows)), 2):
         shared = [env for env in scores[i] if env in scores[j]]

@@ -38,7 +38,7 @@ class Comparison:
     probabilities: list[TableLine] = field(default_factory=list)
 
     def format(self, style: str = "text") -> str:
-        """As text, markdown, latex or csv."""
+        """Write the table as text, markdown, latex or csv."""
         if check_choice("style", style, list(FORMATS.values())) == "csv":
             return table_formats.as_csv(self._rows_with_probabilities())
         text = _table(style, list(map(_group_cells, self.rows)), self.caption)
@@ -63,7 +63,7 @@ class Comparison:
         return rows
 
     def _printed_pairs(self) -> list[TableLine]:
-        """Each pair once, with the likelier winner first."""
+        """List each pair of groups once, with the likelier winner first."""
         printed = []
         for panel in dict.fromkeys(pair["panel"] for pair in self.probabilities):
             pairs = [pair for pair in self.probabilities if pair["panel"] == panel]
@@ -86,7 +86,7 @@ class Comparison:
 
 
 def _table(style: str, cells: list[dict[str, str]], caption: str) -> str:
-    """Columns that are empty in every row are dropped."""
+    """Write a table in this style, without the columns that are empty in every row."""
     keys = [key for key in cells[0] if any(row[key] for row in cells)]
     align = ["left" if key in _TEXT_COLUMNS else "right" for key in keys]
     header = ["" if key == "panel" else key for key in keys]
@@ -121,7 +121,7 @@ def _pair_cells(pair: TableLine) -> dict[str, str]:
 
 
 def format_interval(center: float, low: float, high: float) -> str:
-    """With four significant digits in the largest of the three."""
+    """Write a value and its bounds, with four significant digits in the largest of them."""
     if math.isnan(center):
         return ""
     size = np.nanmax(np.abs([center, low, high])) or 1

@@ -30,12 +30,12 @@ _TO_FLOAT_SYNTAX = {
 
 
 def is_missing(cell: str) -> bool:
-    """Empty, n/a, or a spreadsheet's error such as #DIV/0!."""
+    """Whether a cell is empty, n/a, or a spreadsheet's error such as #DIV/0!."""
     return bool(_MISSING.fullmatch(cell.strip()))
 
 
 def to_number(cell: str, decimal: str) -> float | None:
-    """None for text. What is missing is nan."""
+    """Read a cell's number. A missing one is nan, and text gives None."""
     text = cell.strip().replace("\u2212", "-")
     if text.startswith("(") and text.endswith(")"):
         text = "-" + text[1:-1]
@@ -63,7 +63,7 @@ def _marked(rows: NumberedRows, marks: str) -> Iterator[tuple[int, str, str]]:
 
 
 def decimal_mark(rows: NumberedRows, delimiter: str) -> str:
-    """A cell such as 0,5 settles what 1,234 means in the whole file."""
+    """Find the file's decimal mark. A cell such as 0,5 settles what 1,234 means everywhere."""
     if delimiter == ",":  # points count, unless quoted decimal commas outnumber them
         commas = sum(marks == "," for _, _, marks in _marked(rows, ","))
         points = (cell for _, cell, marks in _marked(rows, ".") if "." in marks)

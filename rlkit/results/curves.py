@@ -76,7 +76,7 @@ def make_panels(
     aggregate: bool,
     references: References,
 ) -> list[list[Panel]]:
-    """A row of panels for each y."""
+    """Read the runs, and compute a row of panels for each column in `y`."""
     check_estimate(statistic, confidence)
     smooth, renaming = check_int("smooth", smooth), Renaming(rename)
     given_ranges = check_references(aggregate, references)
@@ -133,7 +133,10 @@ def make_panels(
 def _over_seeds(
     group: Group, label: str, series: dict[Run, Series], y: str, statistic: str, confidence: float
 ) -> Curve:
-    """A run that stops short keeps its last value, or one lucky seed would stand for them all."""
+    """Compute a group's curve over its seeds.
+
+    A run that stops short keeps its last value, or one lucky seed would stand for them all.
+    """
     runs = [run for run in group.runs if run in series]
     diverged = [_has_diverged(run, y) for run in runs]
     held = [lost or is_unfinished(run) for run, lost in zip(runs, diverged, strict=True)]
@@ -148,7 +151,7 @@ def _over_seeds(
 def _across_envs(
     group: Group, label: str, scores: dict[Run, Series], y: str, confidence: float
 ) -> Curve:
-    """Every point has all the runs: the curve starts with the last of them, and each is held."""
+    """Compute a group's curve over all envs, from where all of its runs have a value."""
     envs = by_env([run for run in group.runs if run in scores])
     runs = [run for env_runs in envs.values() for run in env_runs]
     aligned = align([scores[run] for run in runs], [True] * len(runs), MAX_AGGREGATE_POINTS)
@@ -162,7 +165,7 @@ def _across_envs(
 
 
 def _has_diverged(run: Run, y: str) -> bool:
-    """Training stops with an error at a nan in the weights, so a failed run counts too."""
+    """Whether the column breaks off, or the run failed, as it does at a nan in the weights."""
     return run.status == "failed" or breaks_off(run, y, in_order(run))
 
 
@@ -190,7 +193,7 @@ def legend_entries(panels: Sequence[Panel]) -> dict[str, str]:
 
 
 def _span(counts: list[int], noun: str | None = None) -> str:
-    """Such as "3 seeds", or "2-3 seeds" where the panels differ."""
+    """Write counts as "3 seeds", or as "2-3 seeds" where the panels differ."""
     most = counted(max(counts), noun) if noun else str(max(counts))
     return most if min(counts) == max(counts) else f"{min(counts)}-{most}"
 

@@ -43,12 +43,12 @@ class Group:
 
     @property
     def noun(self) -> str:
-        """Runs that share a seed are not independent, and are not called seeds."""
+        """What to call its runs: "seed", unless two of them share one."""
         return "run" if seeds_repeat(self.runs) else "seed"
 
 
 def warn_of_pooled_envs(groups: list[Group]) -> None:
-    """Returns of different envs have different scales, so their raw mean says little."""
+    """Warn of a group that averages the raw returns of envs, whose scales differ."""
     if pooled := [group for group in groups if len(group.envs) > 1]:
         others = f" ({len(pooled)} groups pool envs)" if len(pooled) > 1 else ""
         message = (
@@ -66,7 +66,7 @@ def partition(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]
 
 
 class Grouping:
-    """By default there is a panel for each env, and a group for each variant, its seed aside.
+    """Sorts runs into panels and groups: by default by their env, and by all else but the seed.
 
     With `across_envs` a group has the runs of all envs, and there is one panel by default.
     """

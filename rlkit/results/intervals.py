@@ -34,7 +34,7 @@ def bootstrap_draws(size: int) -> np.ndarray:
 
 @lru_cache(maxsize=8)
 def _weights(n: int, statistic: str) -> np.ndarray:
-    """(n, resamples). Either statistic of a resample is a weighted sum of the sorted values."""
+    """The weights, (n, resamples), that turn sorted values into each resample's statistic."""
     if n <= MAX_EXHAUSTIVE:
         ranks = np.array(list(product(range(n), repeat=n)))
     else:

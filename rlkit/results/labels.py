@@ -2,19 +2,18 @@
 
 import json
 import re
-from typing import Any
 
 _WRAPPER = re.compile(r"([\w.]+:[\w.]+)(?:=\{(.*)\})?")
 
 
-def spelt(value: Any) -> str:
-    """A variant's value. Equal numbers are spelt alike."""
+def spelt(value: object) -> str:
+    """Write a variant's value as text, in which equal numbers are spelt alike."""
     value = _with_whole_numbers(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def spelt_wrappers(value: Any) -> str:
-    """A list of `gymnasium.wrappers:Name={"size": 2}` as `Name(size=2) + ...`."""
+def spelt_wrappers(value: object) -> str:
+    """Write a list of `gymnasium.wrappers:Name={"size": 2}` as `Name(size=2) + ...`."""
     listed = value if isinstance(value, list) else []
     matches = [match for item in listed if (match := _WRAPPER.fullmatch(spelt(item)))]
     if not matches or len(matches) < len(listed):
@@ -26,16 +25,17 @@ def spelt_wrappers(value: Any) -> str:
     )
 
 
-def _with_whole_numbers(value: Any) -> Any:
+def _with_whole_numbers(value: object) -> object:
     if isinstance(value, list | tuple):
         return [_with_whole_numbers(item) for item in value]
     if isinstance(value, dict):
         return {key: _with_whole_numbers(value[key]) for key in sorted(value, key=str)}
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
-    return int(value) if is_whole else value
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return int(value)
+    return value
 
 
-def natural_order(text: str) -> tuple[Any, ...]:
+def natural_order(text: str) -> tuple[float | str, ...]:
     """A sort key that puts 1e-05 before 0.1, and run9 before run10."""
     parts = re.split(r"((?:(?<!\w)-)?\d+\.?\d*(?:e[-+]?\d+)?)", text)
     return tuple(float(part) if index % 2 else part for index, part in enumerate(parts))

@@ -70,7 +70,7 @@ def to_latex(text: str) -> str:
 
 
 def _spelling(character: str) -> str:
-    """Empty for a character that LaTeX's default fonts lack."""
+    """The LaTeX for a character, or nothing if LaTeX's default fonts lack it."""
     if character.isascii() or character in _AS_THEY_ARE:
         return _TEXT.get(character, character)
     if character in _MATH:
@@ -84,6 +84,6 @@ def _spelling(character: str) -> str:
 
 
 def _by_engine(text: str) -> str:
-    """The text itself for XeLaTeX and LuaLaTeX, and its code points for pdflatex."""
+    """Write the text itself for XeLaTeX and LuaLaTeX, and its code points for pdflatex."""
     code_points = " ".join(f"U+{ord(character):04X}" for character in text)
     return rf"{{\ifdefined\Umathcode {text}\else({code_points})\fi}}"

@@ -1,11 +1,13 @@
 """Learning curves in matplotlib."""
 
+from __future__ import annotations
+
 import io
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,6 +19,12 @@ from rlkit.results.scores import References
 from rlkit.results.styles import COLORS, Style, style_of
 from rlkit.run.files import StrPath, check_output, write_output
 
+if TYPE_CHECKING:  # matplotlib is optional
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
 _MARKERS = {
     "circle": "o",
     "square": "s",
@@ -27,11 +35,15 @@ _MARKERS = {
     "x": "X",
 }
 _MARKERS_PER_CURVE = 6
-_AS_TEXT = {"parse_math": False, "usetex": False}  # a $ in a variant is no formula
-_LEGEND = {"frameon": False, "columnspacing": 1.4}
+_AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a $ in a variant is no formula
+_LEGEND: dict[str, Any] = {"frameon": False, "columnspacing": 1.4}
 # Publishers refuse PDF files with matplotlib's usual Type 3 fonts.
 _SAVING = {"pdf.fonttype": 42, "svg.hashsalt": "rlkit"}
-_UNDATED: dict[str, Any] = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
+_UNDATED: dict[str, dict[str, None]] = {
+    ".png": {},
+    ".svg": {"Date": None},
+    ".pdf": {"CreationDate": None},
+}
 
 
 def plot(
@@ -50,7 +62,7 @@ def plot(
     rename: Mapping[str, str] | None = None,
     aggregate: bool = False,
     references: References = None,
-) -> Any:
+) -> Figure:
     """Draw a curve for each group of seeds, with a bootstrap interval. Returns the figure.
 
     runs: paths as for `load_runs`, or its result.
@@ -101,11 +113,11 @@ def plot(
     return figure
 
 
-def new_window() -> Any:
+def new_window() -> Figure:
     return import_extra("matplotlib.pyplot").figure()
 
 
-def _draw_in_axes(panels: list[Panel], axes: list[Any]) -> Any:
+def _draw_in_axes(panels: list[Panel], axes: list[Axes]) -> Any:
     if len(axes) < len(panels):
         raise InputError(f"the plot has {len(panels)} panels, but ax has room for {len(axes)}")
     labels = list(legend_entries(panels))
@@ -119,7 +131,7 @@ def _draw_in_axes(panels: list[Panel], axes: list[Any]) -> Any:
     return axes[0].figure
 
 
-def draw_figure(rows: list[list[Panel]], figure: Any) -> None:
+def draw_figure(rows: list[list[Panel]], figure: Figure) -> None:
     panels = [panel for row in rows for panel in row]
     is_grid = len(rows) > 1 and len(rows[0]) > 1
     n_columns = len(rows[0]) if is_grid else math.ceil(len(panels) / math.ceil(len(panels) / 4))
@@ -138,7 +150,7 @@ def draw_figure(rows: list[list[Panel]], figure: Any) -> None:
     figure.set_size_inches(width, height + 0.1 + 0.21 * n_lines * tallest)
     figure.set_layout_engine("constrained")
 
-    lines: dict[str, Any] = {}
+    lines: dict[str, Line2D] = {}
     for index, panel in enumerate(panels):
         ax = figure.add_subplot(n_rows, n_columns, index + 1)
         lines |= _draw_panel(panel, ax, list(entries))
@@ -157,7 +169,7 @@ def draw_figure(rows: list[list[Panel]], figure: Any) -> None:
     _legend(figure, handles, texts, loc="outside lower center", ncols=across, fontsize=9.5)
 
 
-def _draw_panel(panel: Panel, ax: Any, labels: list[str]) -> dict[str, Any]:
+def _draw_panel(panel: Panel, ax: Axes, labels: list[str]) -> dict[str, Line2D]:
     lines, entries = {}, legend_entries([panel])
     for curve in panel.curves:
         index = labels.index(curve.label)
@@ -178,8 +190,8 @@ def _draw_panel(panel: Panel, ax: Any, labels: list[str]) -> dict[str, Any]:
     return lines
 
 
-def _draw_curve(curve: Curve, ax: Any, style: Style, index: int) -> Any:
-    """Returns the line for the legend."""
+def _draw_curve(curve: Curve, ax: Any, style: Style, index: int) -> Line2D:
+    """Draw a curve with its band, and return the line for the legend."""
     # Each curve's markers start at another place, so that they do not cover those of the others.
     stride = max(1, len(curve.x) // _MARKERS_PER_CURVE)
     marks = {
@@ -209,7 +221,9 @@ def _draw_curve(curve: Curve, ax: Any, style: Style, index: int) -> Any:
     return line
 
 
-def _legend(owner: Any, handles: list[Any], texts: list[str], **options: Any) -> None:
+def _legend(
+    owner: Axes | Figure, handles: Sequence[Artist], texts: list[str], **options: Any
+) -> None:
     # Beyond the colours, dashes tell curves apart, and a short line would not show them.
     options["handlelength"] = 1.6 if len(texts) <= len(COLORS) else 3.2
     # The texts come later, because matplotlib drops a label that starts with an underscore.
@@ -218,7 +232,7 @@ def _legend(owner: Any, handles: list[Any], texts: list[str], **options: Any) ->
         item.set(text=text, **_AS_TEXT)
 
 
-def _save(figure: Any, file: Path) -> None:
+def _save(figure: Figure, file: Path) -> None:
     data, suffix = io.BytesIO(), file.suffix.lower()
     with import_extra("matplotlib").rc_context(_SAVING):
         whole = figure.figure  # of a subfigure too

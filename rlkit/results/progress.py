@@ -43,7 +43,7 @@ def progress_file(directory: Path) -> Path:
 def read_columns(
     file: Path, wanted: Callable[[str], bool] = lambda name: True
 ) -> tuple[list[str], ProgressTable]:
-    """All the names, and the wanted columns: most of the time goes into converting numbers."""
+    """Read all the names, but only the wanted columns, as converting numbers is slow."""
     if not file.is_file():
         raise FileNotFoundError(f"there is no {file}")
     try:
@@ -107,7 +107,7 @@ def _names(header: Header) -> list[str]:
 def _read_logged_numbers(
     body: list[str], header: Header, places: dict[str, int]
 ) -> ProgressTable | None:
-    """The quick way, for numbers as a logger writes them. None for any other file."""
+    """Read numbers quickly if they are as a logger writes them, and else give None."""
     n_commas = len(header.names) - 1
     if header.delimiter != "," or not all(header.names) or not (places and body and n_commas):
         return None

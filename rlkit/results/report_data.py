@@ -135,7 +135,7 @@ def _max_rows(runs: list[Run], rows: dict[Run, np.ndarray]) -> int:
 def _columns(
     run: Run, names: list[str], x: str, rows: np.ndarray, max_rows: int
 ) -> dict[str, dict[str, Any]]:
-    """`values` is base64 of floats of `size` bytes. `last` is the final value of the table."""
+    """Pack a run's columns: `values` in base64, floats of `size` bytes, and the `last` value."""
     columns = {}
     for name in names:
         values = numbers_or_none(run, name)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rlkit.checks import InputError, printable
 from rlkit.results.columns import NothingYet, unknown
@@ -23,14 +23,14 @@ class Run:
     """What `load_runs` gives for each run."""
 
     path: Path  # its directory, or a CSV file that was named by itself
-    variant: dict[str, Any] = field(repr=False)
-    metadata: dict[str, Any] = field(repr=False)
+    variant: Settings = field(repr=False)
+    metadata: Settings = field(repr=False)
     progress: ProgressTable = field(repr=False)
     _names: list[str] = field(default_factory=list, repr=False)
 
     @property
     def status(self) -> str | None:
-        """running, finished, failed or interrupted; None for another program's run."""
+        """The run is "running", "finished", "failed" or "interrupted"; None if not rlkit's."""
         status = self.metadata.get("status")
         return status if isinstance(status, str) else None
 
@@ -50,6 +50,7 @@ class Run:
         return self._names or list(self.progress)
 
 
+_Item = TypeVar("_Item")
 SYNONYMS = {"algo": ("algo", "algorithm"), "env": ("env", "env_id", "env_name")}
 _SPINNING_UP_LOG = "progress.txt"
 Sources = StrPath | Run | Iterable[StrPath | Run]
@@ -67,7 +68,7 @@ def load_runs(runs: Sources, where: Where = None) -> list[Run]:
 
 
 def is_unfinished(run: Run) -> bool:
-    """Another program's run has no status, and is taken to have finished."""
+    """Whether a run has not finished. Another program's has no status, and counts as finished."""
     return run.status not in (None, "finished")
 
 
@@ -88,7 +89,7 @@ def read_runs(
     wanted: Callable[[str], bool] = lambda name: True,
     problems: list[str] | None = None,
 ) -> list[Run]:
-    """`problems` is given the reason for each run that is left out."""
+    """Read the runs that match `where`. `problems` is told why each unreadable one is left out."""
     found = find_runs(sources)
     problems = [] if problems is None else problems
     opened = {}
@@ -109,7 +110,7 @@ def read_runs(
     return with_problems(runs, problems)
 
 
-def with_problems(usable: list[Any], problems: list[str]) -> list[Any]:
+def with_problems(usable: list[_Item], problems: list[str]) -> list[_Item]:
     """Name the runs that are left out; if none is left, that is an error."""
     if problems and not usable:
         others = f" (and {len(problems) - 1} more)" if len(problems) > 1 else ""
@@ -121,7 +122,7 @@ def with_problems(usable: list[Any], problems: list[str]) -> list[Any]:
 
 def find_runs(sources: Sources) -> list[Path | Run]:
     """The CSV file of each run, once. A run that has just begun has not written it yet."""
-    found: dict[Any, Path | Run] = {}
+    found: dict[Path | Run, Path | Run] = {}
     empty = []
     for source in listed(sources):
         if isinstance(source, Run):
@@ -164,12 +165,12 @@ def _walk(root: Path) -> Iterator[Path]:
 
 
 def _open(file: Path) -> Run:
-    """A run without its columns."""
+    """Read a run's variant and metadata, but not yet its columns."""
     is_spinning_up = file.name == _SPINNING_UP_LOG and file.with_name("config.json").is_file()
     if file.name.lower() != PROGRESS and not is_spinning_up:
         return Run(file, {}, {}, {})
 
-    def first_of(*names: str) -> dict[str, Any]:
+    def first_of(*names: str) -> Settings:
         files = (file.with_name(name) for name in names)
         return next((read_json(candidate) for candidate in files if candidate.is_file()), {})
 

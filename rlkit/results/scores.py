@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 from rlkit.checks import InputError, check_bool, check_float, printable, suggestion
 from rlkit.results.columns import NothingYet, listing
@@ -16,7 +15,7 @@ References = Mapping[str, Sequence[float]] | None
 Ranges = dict[str, tuple[float, float]]  # for each env, the values that become 0 and 1
 
 
-def check_references(aggregate: bool, references: Any) -> Ranges:
+def check_references(aggregate: bool, references: References) -> Ranges:
     if not check_bool("aggregate", aggregate) and references:
         raise InputError(
             "references are the scale of an aggregate; add --aggregate (aggregate=True)"

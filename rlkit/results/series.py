@@ -56,7 +56,7 @@ def choose_y(runs: list[Run], y: str | None) -> str:
 
 
 def choose_x(runs: list[Run], x: str | None, ys: list[str]) -> str:
-    """By default env steps, if every run with one of `ys` counts them; rllab's do not."""
+    """Name the column of the x axis: by default env steps, if every drawn run counts them."""
     if x is None:
         drawn = [run for run in runs if any(name_in(run, y) for y in ys)] or runs
         counted = all(name_in(run, AXES["steps"]) for run in drawn if run.progress)
@@ -122,7 +122,7 @@ def series_of(run: Run, x: str, y: str) -> Series:
 
 
 def numbers_or_none(run: Run, name: str) -> np.ndarray | None:
-    """As `numbers_of`, but a column of text gives None instead of an error."""
+    """A run's column of numbers, or None if it lacks the column or has text in it."""
     found = name_in(run, name)
     return None if found and run.progress[found].dtype.kind in "UO" else numbers_of(run, name)
 
@@ -180,7 +180,7 @@ def all_series(runs: list[Run], x: str, y: str) -> dict[Run, Series]:
 
 
 def moving_mean(values: np.ndarray, window: int) -> np.ndarray:
-    """Centred, so that it does not lag. Near the ends it covers the rows that there are."""
+    """Average over a centred window, which near the ends covers the rows that there are."""
     if window == 1:
         return values
     kernel = np.ones(min(window, 2 * len(values)))

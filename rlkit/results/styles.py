@@ -16,7 +16,7 @@ class Style(NamedTuple):
 
 
 def style_of(index: int, n_curves: int) -> Style:
-    """Colours alone, while they last. With markers and dashes, no two of 168 curves are alike."""
+    """Choose a curve's colour, and once colours run out its dashes and marker: 168 styles."""
     cycle, place = divmod(index, len(COLORS))
     marker = MARKERS[index % len(MARKERS)] if n_curves > len(COLORS) else None
     return Style(COLORS[place], DASHES[cycle % len(DASHES)], marker)

@@ -5,7 +5,6 @@ import io
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from tabulate import tabulate
 
@@ -55,8 +54,8 @@ def as_latex(header: list[str], rows: list[list[str]], align: Sequence[str], cap
     )
 
 
-def as_csv(rows: list[dict[str, Any]]) -> str:
-    def cell(value: Any) -> Any:
+def as_csv(rows: list[dict[str, str | float]]) -> str:
+    def cell(value: str | float) -> str | float:
         if isinstance(value, str):
             return guard(printable(value))
         return "" if math.isnan(value) else value

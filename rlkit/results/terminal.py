@@ -17,7 +17,7 @@ _ASCII = str.maketrans("─│┌┐└┘┬┴├┤┼", "-|+++++++++")
 
 
 def draw_text(rows: list[list[Panel]]) -> str:
-    """The panels one below the other. Where colours do not suffice, each curve has a symbol."""
+    """Draw the panels one below the other. Where colours run out, each curve has a symbol."""
     plotext = import_extra("plotext")
     panels = [panel for row in rows for panel in row if panel.curves]
     labels = list(legend_entries(panels))
@@ -59,7 +59,7 @@ def draw_text(rows: list[list[Panel]]) -> str:
 
 
 def _set_scale(ruler: Any, values: np.ndarray) -> None:
-    """The range of the values, with a few ticks at round numbers."""
+    """Give an axis the range of the values, with a few ticks at round numbers."""
     low, high = float(np.nanmin(values)), float(np.nanmax(values))
     if high - low > 1e-300:
         power = 10.0 ** math.floor(math.log10((high - low) / 6))

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rlkit.run.nested import Settings
 from rlkit.types import Summarized
 
 LENGTHS = ("n_itr", "n_timesteps")
@@ -23,7 +24,7 @@ Changes = dict[str, tuple[Any, Any]]  # the old and the new value, by a name suc
 
 
 def summarize(value: Any, convert: Callable[[Any], Any] = lambda value: value) -> Any:
-    """JSON for an argument, the same in every process. Each part first goes through `convert`."""
+    """Describe an argument in JSON, alike in every process. Each part goes through `convert`."""
     value, again = convert(value), partial(summarize, convert=convert)
     if isinstance(value, np.generic | np.ndarray | torch.Tensor):
         small = np.prod(value.shape) <= 100
@@ -54,7 +55,7 @@ def summarize(value: Any, convert: Callable[[Any], Any] = lambda value: value) -
     return getattr(value, "__name__", None) or type(value).__name__
 
 
-def fixed_part(settings: dict[str, Any]) -> dict[str, Any]:
+def fixed_part(settings: Settings) -> Settings:
     """The settings that a resume may not change, among which are all of an env's arguments."""
     return {
         key: fixed_part(value) if holds_run_options(key, value) else value
@@ -63,13 +64,13 @@ def fixed_part(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def holds_run_options(key: str, value: Any) -> bool:
+def holds_run_options(key: str, value: object) -> bool:
     """Whether an `n_itr` or a `timeout` within this entry of a variant would be the run's own."""
     return isinstance(value, dict) and "env" not in key.lower() and key != SCHEDULE_LENGTH
 
 
 def changes_between(old: Any, new: Any, name: str = "") -> Changes:
-    """Where two summaries differ. A missing entry counts as None."""
+    """List where two summaries differ. A missing entry counts as None."""
     if isinstance(old, dict | None) and isinstance(new, dict | None):
         old, new = old or {}, new or {}
         changes: Changes = {}

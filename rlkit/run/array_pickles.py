@@ -1,19 +1,32 @@
 """Arrays and tensors in stored pickles: as NumPy's data, and with views that stay views."""
 
+from __future__ import annotations
+
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import pairwise
 from pickle import PickleBuffer
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
 from rlkit.run.object_contents import kind_of
-from rlkit.run.pickling import update_attributes
+from rlkit.run.pickling import Device, Reduced, update_attributes
+
+if TYPE_CHECKING:  # a worker may do without torch
+    import torch
+    from torch import Tensor
 
 _SMALL_BLOCK = 2**12
+Shape = tuple[int, ...]
+
+
+class Placed(Protocol):
+    """Says where tensors go, as the `Destination` of a pickle does."""
+
+    device: Device
 
 
 class SharedMemory:
@@ -38,7 +51,7 @@ class SharedMemory:
     def block(self, address: int, copy: Any) -> Any:
         return (self._known_in(address) or [self._copies.setdefault(address, copy)])[0]
 
-    def reduce_array(self, array: np.ndarray) -> Any:
+    def reduce_array(self, array: np.ndarray) -> Reduced:
         owner = _owner(array)
         if owner is array or not owner.flags.forc or owner.dtype.hasobject or not array.size:
             self._copies[id(array)] = array
@@ -55,7 +68,7 @@ class SharedMemory:
         return array_view, (block, array.shape, array.dtype, offset, array.strides)
 
     def has_cut_shared_views(self) -> bool:
-        """If so, the pickle must be made again, and will then hold their blocks whole."""
+        """Whether overlapping views were copied apart. A second pickle holds their blocks whole."""
         cut, self._cut, found = self._cut, defaultdict(list), False
         for address, views in cut.items():
             bounds = sorted(map(_bounds, views))
@@ -65,7 +78,7 @@ class SharedMemory:
 
 
 def _bounds(array: np.ndarray) -> tuple[int, int]:
-    """The addresses of its first byte, and of the one after its last."""
+    """The addresses of an array's first byte, and of the one after its last."""
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
     start = array.ctypes.data + sum(min(reach, 0) for reach in reaches)
     return start, start + sum(map(abs, reaches)) + array.itemsize
@@ -75,8 +88,8 @@ def _owner(array: np.ndarray) -> np.ndarray:
     return _owner(array.base) if isinstance(array.base, np.ndarray) else array
 
 
-def reduce_numpy(value: Any) -> Any:
-    """For an array, a number or a generator. NumPy's own pickles take several times as long."""
+def reduce_numpy(value: Any) -> Reduced:
+    """Pickle an array, a number or a generator, several times as fast as NumPy does."""
     if isinstance(value, np.random.Generator):
         bits, seeds = value.bit_generator, value.bit_generator.seed_seq
         if type(bits) is np.random.PCG64 and type(seeds) is np.random.SeedSequence:
@@ -89,36 +102,40 @@ def reduce_numpy(value: Any) -> Any:
     return NotImplemented
 
 
-def new_array(data: Any, dtype: str, shape: tuple[int, ...] | None) -> Any:
+def new_array(data: bytes, dtype: str, shape: Shape | None) -> np.ndarray | np.generic:
     array = np.frombuffer(data, dtype)
     return array[0] if shape is None else array.reshape(shape).copy()
 
 
-def new_pcg64(state: Any, entropy: Any, spawn_key: Any, n_spawned: int) -> np.random.Generator:
+def new_pcg64(
+    state: Any, entropy: int, spawn_key: tuple[int, ...], n_spawned: int
+) -> np.random.Generator:
     seeds = np.random.SeedSequence(entropy, spawn_key=spawn_key, n_children_spawned=n_spawned)
     (bits := np.random.PCG64(seeds)).state = state
     return np.random.Generator(bits)
 
 
-def array_view(block: np.ndarray, shape: Any, dtype: Any, offset: int, strides: Any) -> np.ndarray:
+def array_view(
+    block: np.ndarray, shape: Shape, dtype: np.dtype, offset: int, strides: Shape
+) -> np.ndarray:
     owner = _owner(block)
     offset += block.ctypes.data - owner.ctypes.data
     return np.ndarray(shape, dtype, owner.ravel("K"), offset, strides)
 
 
-def is_dense(tensor: Any) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     torch = sys.modules["torch"]
     is_special = tensor.is_quantized or tensor.is_meta or torch.nn.parameter.is_lazy(tensor)
     return tensor.layout is torch.strided and not is_special
 
 
 class _Data:
-    """Is loaded as a tensor with these numbers, on the device of a `destination` or on the CPU."""
+    """Its pickle loads as a tensor with these numbers, on a `destination` or on the CPU."""
 
-    def __init__(self, tensor: Any, destination: Any) -> None:
+    def __init__(self, tensor: Tensor, destination: Placed | None) -> None:
         self.tensor, self.destination = tensor, destination
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduced:
         tensor, name = self.tensor.cpu(), _name_of(self.tensor.dtype)
         if "bfloat" in name or "float8" in name:  # NumPy lacks them
             tensor = tensor.view(getattr(sys.modules["torch"], f"int{8 * tensor.itemsize}"))
@@ -128,11 +145,13 @@ class _Data:
 
 
 @cache
-def _name_of(dtype: Any) -> str:
+def _name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def reduce_tensor(tensor: Any, destination: Any, memory: SharedMemory | None) -> tuple[Any, ...]:
+def reduce_tensor(
+    tensor: Tensor, destination: Placed | None, memory: SharedMemory | None
+) -> Reduced:
     is_weight, learns = (
         type(tensor).__name__ == "Parameter",
         tensor.requires_grad and tensor.is_leaf,
@@ -154,11 +173,11 @@ def reduce_tensor(tensor: Any, destination: Any, memory: SharedMemory | None) ->
     return tensor_view, arguments, vars(tensor) or None, None, None, update_attributes
 
 
-def _first_byte(tensor: Any) -> int:
-    return tensor.storage_offset() * tensor.itemsize
+def _first_byte(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.itemsize
 
 
-def new_tensor(data: Any, dtype: str, shape: tuple[int, ...], destination: Any) -> Any:
+def new_tensor(data: bytes, dtype: str, shape: Shape, destination: Placed | None) -> Tensor:
     import torch
 
     tensor = torch.empty(shape, dtype=getattr(torch, dtype))
@@ -166,7 +185,13 @@ def new_tensor(data: Any, dtype: str, shape: tuple[int, ...], destination: Any) 
     return tensor.to(destination.device) if destination else tensor
 
 
-def tensor_view(block: Any, layout: Any, is_weight: bool, learns: bool, gradient: Any) -> Any:
+def tensor_view(
+    block: Tensor,
+    layout: tuple[str, int, Shape, Shape],
+    is_weight: bool,
+    learns: bool,
+    gradient: Tensor | None,
+) -> Tensor:
     torch, (dtype, offset, shape, strides) = sys.modules["torch"], layout
     view = torch.empty(0, dtype=getattr(torch, dtype), device=block.device)
     view.set_(
@@ -177,8 +202,10 @@ def tensor_view(block: Any, layout: Any, is_weight: bool, learns: bool, gradient
     return tensor
 
 
-def place_tensor(destination: Any, make: Callable[..., Any], arguments: Any) -> Any:
-    """A device, or a tensor that torch has pickled, at its destination."""
+def place_tensor(
+    destination: Placed, make: Callable[..., Any], arguments: tuple[object, ...]
+) -> Tensor | torch.device:
+    """Load a device, or a tensor that torch has pickled, at its destination."""
     made = make(*arguments)
     if not hasattr(made, "device"):
         return type(made)(destination.device)
@@ -187,7 +214,7 @@ def place_tensor(destination: Any, make: Callable[..., Any], arguments: Any) -> 
     return made.detach().to(destination.device).requires_grad_(made.requires_grad)
 
 
-def new_generator(device: str, state: np.ndarray) -> Any:
+def new_generator(device: str, state: np.ndarray) -> torch.Generator:
     import torch
 
     return torch.Generator(device).set_state(torch.from_numpy(state))

@@ -6,6 +6,8 @@ its state back in place, so an optimizer still holds the policy's own weights. W
 is pickled, with paths in place of tracked objects. state.py does the saving and restoring.
 """
 
+from __future__ import annotations
+
 import copy
 import marshal
 import random
@@ -25,6 +27,8 @@ from rlkit.run.object_contents import (
     ITEMS,
     SCALARS,
     WITH_STATE,
+    Outline,
+    SettingKey,
     is_users,
     kind_of,
     not_saved,
@@ -35,8 +39,9 @@ from rlkit.run.object_contents import (
     referred_to_by,
     state_dict_owner,
 )
+from rlkit.run.pickling import Device, Reduced
 from rlkit.run.stable_names import is_ours
-from rlkit.run.stored_pickles import NAMED, TRACKED, StoredPickler, dump_stored
+from rlkit.run.stored_pickles import NAMED, TRACKED, Reference, StoredPickler, dump_stored
 
 ObjectPath = tuple[str, ...]  # such as ("self", ".nets", "[0]")
 
@@ -44,12 +49,12 @@ _GLOBAL_GENERATORS = {id(getattr(draw, "__self__", 0)) for draw in (np.random.ra
 _MANY_ITEMS = 64
 _SMALL_BYTES = 2**16
 _SEEN_INTO = ("types", "torch.utils.data")  # these modules' classes are as plain as a user's
-_checksums: list[dict[Any, int]] = []
+_checksums: list[dict[object, int]] = []
 
 
 @contextmanager
 def standing_still() -> Iterator[None]:
-    """No array changes within the block, so one that several envs share is read once."""
+    """Promise that no array changes in the block, so that one which envs share is read once."""
     _checksums.append({})
     try:
         yield
@@ -79,14 +84,14 @@ class Tracked:
     skipped: Collection[str] = ()
     attributes: dict[str, Any] | None = None
     children: dict[str, Any] = field(default_factory=dict)
-    mark: Any = None
+    mark: bytes | int | None = None
     state: Any = None
     restored: Collection[str] = ()
-    outline: Any = None
-    settings: Any = None
+    outline: Outline | None = None
+    settings: dict[SettingKey, object] | None = None
 
     def read(self) -> dict[str, Any]:
-        """The attributes that it has now."""
+        """The attributes that the object has now."""
         found = read_attributes(self.kind, self.value)
         for name in self.skipped:
             found.pop(name, None)
@@ -107,10 +112,10 @@ class Crawl:
         self.roots: dict[str, Any] = {}
         self.objects: dict[int, Tracked] = {}
         # The parts of a data set are not tracked. Here they are, with their holders and labels.
-        self.in_tables: dict[int, tuple[Any, Any, str]] = {}
+        self.in_tables: dict[int, tuple[object, object, str]] = {}
 
-    def add(self, name: str, value: Any, kind: str | None = None) -> None:
-        """With `kind`, it is taken to be that, and its own `state_dict` is not called."""
+    def add(self, name: str, value: object, kind: str | None = None) -> None:
+        """Track a root and all it holds. With a `kind`, its own `state_dict` is not called."""
         self.roots[name] = value
         self._add((name,), value, self.only_changes, True, kind)
         for tracked in self.objects.values():
@@ -118,17 +123,17 @@ class Crawl:
                 tracked.mark = self.mark_of(tracked)
 
     def add_class(self, cls: type) -> None:
-        """Add the attributes that its instances share, and the variables of its methods."""
+        """Track the attributes that a class's instances share, and the variables of its methods."""
         if f"class {cls.__qualname__}" not in self.roots:
             self.objects.pop(id(cls), None)  # it may have been met as a constant
             self.add(f"class {cls.__qualname__}", cls, "class")
 
     def unsaved(self) -> list[Tracked]:
-        """Those that are neither seen into nor pickled, such as an open file."""
+        """List the objects that are neither seen into nor pickled, such as an open file."""
         return [a for a in self.objects.values() if a.kind == "opaque" and a.mark is None]
 
-    def mark_of(self, tracked: Tracked) -> Any:
-        """Something small that differs once its state does. None if there is no telling."""
+    def mark_of(self, tracked: Tracked) -> bytes | int | None:
+        """A checksum that differs once the object's state does, or None if there is no telling."""
         value = tracked.value
         if tracked.kind == "array":
             if value.nbytes <= _SMALL_BYTES:
@@ -146,26 +151,26 @@ class Crawl:
 
     # What a crawl of envs does otherwise
 
-    def kind_of(self, value: Any) -> str:
+    def kind_of(self, value: object) -> str:
         kind, cls = kind_of(value), type(value)
         is_foreign = not (is_users(cls.__module__) or is_ours(cls))
         is_foreign &= not f"{cls.__module__}.".startswith(tuple(f"{name}." for name in _SEEN_INTO))
         return "opaque" if kind == "object" and is_foreign else kind
 
-    def is_covered(self, value: Any, state_dict_owner: type) -> bool:
-        """Whether its `state_dict` holds all. An inherited one lacks what a subclass has added."""
+    def is_covered(self, value: object, state_dict_owner: type) -> bool:
+        """Whether an object's `state_dict` holds all, and not just what a base class has."""
         is_extended = is_users(type(value).__module__) and not is_users(state_dict_owner.__module__)
         return not (is_extended or kind_of(value) == "module")
 
-    def not_saved(self, value: Any) -> set[str]:
+    def not_saved(self, value: object) -> set[str]:
         return not_saved(value)
 
-    def may_copy(self, value: Any) -> bool:
-        """Whether a pickle of it may take its place."""
+    def may_copy(self, value: object) -> bool:
+        """Whether a pickled copy may take an object's place."""
         return True
 
     def misfit(self, error: InputError) -> None:
-        """What to do about saved state that does not fit."""
+        """Handle saved state that does not fit its object, by default by refusing it."""
         raise error
 
     def _add(
@@ -226,51 +231,55 @@ class Crawl:
                     self.in_tables[id(item)] = item, holder, label
                     self._add_to_table(() if isinstance(item, np.ndarray) else item)
 
-    def path_in_table(self, value: Any, changed: Collection[int]) -> ObjectPath | None:
-        """None if the table has changed, since it is then stored with all its parts."""
+    def path_in_table(self, value: object, changed: Collection[int]) -> ObjectPath | None:
+        """The path to a part of a data set, or None if the set has changed and is stored whole."""
         if id(value) in self.objects:
             return None if id(value) in changed else self.objects[id(value)].path
         _, holder, label = self.in_tables[id(value)]
         path = self.path_in_table(holder, changed)
         return path and (*path, label)
 
-    def child(self, value: Any, label: str) -> Any:
-        """What it held under this part of a path at the start. A KeyError if nothing."""
+    def child(self, value: object, label: str) -> Any:
+        """Find what an object held under this part of a path at the start, or raise a KeyError."""
         tracked = self.objects.get(id(value))
         if tracked and tracked.mark is None:
             return tracked.children[label]
         return dict(labelled((tracked.attributes or {}).get(ITEMS) if tracked else value))[label]
 
 
-def labelled(items: Any) -> Iterable[tuple[str, Any]]:
+def labelled(items: object) -> Iterable[tuple[str, Any]]:
     """The items of a dict, a list or a tuple, each with its part of a path."""
     if isinstance(items, dict):
         pairs = enumerate(items.items())
         return ((f"[{k!r}]" if type(k) in SCALARS else f"[#{i}]", v) for i, (k, v) in pairs)
-    is_sequence = isinstance(items, list | tuple)
-    return ((f"[{index}]", item) for index, item in enumerate(items if is_sequence else ()))
+    listed = items if isinstance(items, list | tuple) else ()
+    return ((f"[{index}]", item) for index, item in enumerate(listed))
 
 
 class CrawlPickler(StoredPickler):
     """Refers to tracked objects by their paths, but copies those of the `copied` ids or `kinds`."""
 
     def __init__(
-        self, crawl: Crawl, copied: Collection[int], kinds: Collection[str], device: Any = None
+        self,
+        crawl: Crawl,
+        copied: Collection[int],
+        kinds: Collection[str],
+        device: Device | None = None,
     ) -> None:
         super().__init__(device)
         self._crawl, self._objects, self._copied, self._kinds = crawl, crawl.objects, copied, kinds
         self._in_tables = {} if kinds else crawl.in_tables
-        self._classes: dict[type, Any] = {}
+        self._classes: dict[type, Reference] = {}
         if not kinds:
             self.memory = SharedMemory(tracked.value for tracked in crawl.objects.values())
         elif crawl.only_changes:  # a simulator's own `state_dict` may hold views
             self.memory = SharedMemory(())
 
-    def persistent_id(self, obj: Any) -> Any:
+    def persistent_id(self, obj: Any) -> Reference | None:
         if (tracked := self._objects.get(id(obj))) is None or tracked.kind in self._kinds:
             if id(obj) in self._in_tables and type(obj) is not tuple:
                 path = self._crawl.path_in_table(obj, self._copied)
-                return path and (TRACKED, path)
+                return (TRACKED, path) if path else None
             if not isinstance(obj, NAMED):
                 return None
         elif not (isinstance(obj, type) or (id(obj) in self._copied and tracked.kind == "opaque")):
@@ -282,7 +291,7 @@ class CrawlPickler(StoredPickler):
             return self._classes[obj]
         return super().persistent_id(obj)
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Reduced:
         if not self._crawl.may_copy(obj):
             raise TypeError(f"a copy cannot stand in for a {type(obj).__name__}")
         return super().reducer_override(obj)
@@ -295,7 +304,7 @@ def users_classes(crawl: Crawl) -> dict[str, type]:
     """
     waiting = [tracked.value for tracked in crawl.objects.values()]
     waiting += [item for tracked in crawl.objects.values() for item in tracked.children.values()]
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
     while waiting:
         value = waiting.pop()
         with suppress(Exception):  # a proxy need not let itself be read

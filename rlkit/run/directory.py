@@ -22,7 +22,8 @@ from rlkit.run.arguments import Changes, describe_changes
 from rlkit.run.files import read_json, write_json
 from rlkit.run.migrations import FORMAT_VERSION
 from rlkit.run.migrations.metadata import refuse_foreign_snapshot, upgrade_metadata
-from rlkit.run.snapshot_files import NEWEST, check_version, read_snapshot
+from rlkit.run.nested import Settings
+from rlkit.run.snapshot_files import NEWEST, Snapshot, check_version, read_snapshot
 
 PROGRESS = "progress.csv"
 ROWS = "rows.jsonl"
@@ -44,7 +45,7 @@ _SPARE_BYTES = 2**16
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def read_metadata(directory: Path) -> dict[str, Any]:
+def read_metadata(directory: Path) -> Settings:
     if not (directory / METADATA).is_file():
         raise FileNotFoundError(f"{directory} is not a run directory: it has no {METADATA}")
     metadata = read_json(directory / METADATA)
@@ -65,18 +66,18 @@ def _results(directory: Path) -> list[Path]:
     return [file for name in names for file in directory.glob(name)]
 
 
-def is_false_start(directory: Path, metadata: dict[str, Any]) -> bool:
+def is_false_start(directory: Path, metadata: Settings) -> bool:
     """Whether the run failed before its first row, so that another may take its place."""
     return metadata.get("status") == "failed" and not _results(directory)
 
 
-def resume_command(directory: Path, metadata: dict[str, Any], trusted: bool = False) -> str:
+def resume_command(directory: Path, metadata: Settings, trusted: bool = False) -> str:
     trust = " --trusted" if trusted or metadata["needs_trust"] else ""
     return f"rlkit resume {shlex.quote(str(directory))}{trust}"
 
 
 class RunDirectory:
-    """Holds the lock while it is entered.
+    """A run's directory and its metadata. It holds the run's lock while it is entered.
 
     An earlier attempt's files stay as they are until `start`, so a refused resume loses nothing.
     """
@@ -88,13 +89,13 @@ class RunDirectory:
         self.trusted = trusted  # whether code that is stored in the directory may run
         self.allow_changes = allow_changes
         self.changes: Changes = {}  # what this attempt has changed
-        self.variant: dict[str, Any] = {}  # what variant.json holds once the run starts
+        self.variant: Settings = {}  # what variant.json holds once the run starts
         self.has_presets = False  # whether it is a run of `train`, whose variant is its settings
         self.only_compares = False  # whether the launcher is to end when `train()` begins
-        self.metadata: dict[str, Any] = {}
+        self.metadata: Settings = {}
         self.resumed = False
         self.earlier_metadata = b""  # the file as this attempt found it
-        self.snapshot: dict[str, Any] | None = None  # the earlier attempt's newest, encoded
+        self.snapshot: Snapshot | None = None  # the earlier attempt's newest, encoded
         self.saved_itr: int | None = None  # the iteration that params.pt holds
         self.kept_rows = 0  # rows of the earlier attempt that its snapshot covers
         self.rows = 0  # rows that this attempt has logged, or skipped by loading the snapshot
@@ -189,8 +190,8 @@ class RunDirectory:
         starts = (change["from_iteration"] for change in self._history_of_changes())
         return self.snapshot is not None and self.first_itr in starts
 
-    def _history_of_changes(self) -> list[dict[str, Any]]:
-        """A run that goes back to an earlier snapshot takes its later changes along."""
+    def _history_of_changes(self) -> list[Settings]:
+        """List the allowed changes. A run that goes back to a snapshot takes later ones along."""
         history = [
             change | {"from_iteration": min(change["from_iteration"], self.first_itr)}
             for change in self.metadata.get("changes", [])
@@ -228,7 +229,7 @@ class RunDirectory:
         return ", ".join(f"{name} {now} instead of {known[name]}" for name, now in new.items())
 
     def skip_to_snapshot(self) -> None:
-        """The launcher has loaded the snapshot, so it will not log the rows before it again."""
+        """Note that the launcher has loaded the snapshot, and will not log its rows again."""
         self.rows = max(self.rows, self.kept_rows)
 
     def update(self, **entries: Any) -> None:
@@ -263,7 +264,7 @@ class RunDirectory:
             self.update(status=status, error=describe_error(error))
 
     def way_on(self) -> str:
-        """What a run that stops now has saved, and how it goes on."""
+        """Say what a run that stops now has saved, and how it goes on."""
         if self.saved_itr is None:
             return "No iteration is saved yet, so a resume starts again"
         return (
@@ -273,7 +274,7 @@ class RunDirectory:
 
 
 def is_interruption(error: BaseException) -> bool:
-    """Ctrl-C, or an exit with a status: that is how handlers of SIGTERM end a program."""
+    """Whether this is Ctrl-C, or an exit with a status, as handlers of SIGTERM make."""
     return not isinstance(error, Exception) and bool(getattr(error, "code", True))
 
 
@@ -289,7 +290,7 @@ def _versions() -> dict[str, str]:
     return versions
 
 
-def _provenance() -> dict[str, Any]:
+def _provenance() -> Settings:
     return {
         "format_version": FORMAT_VERSION,
         "run_id": secrets.token_hex(8),

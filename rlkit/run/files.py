@@ -24,7 +24,7 @@ def replace_file(path: Path, data: bytes) -> None:
 
 
 def append_whole(path: Path, data: bytes, sync: bool = True) -> None:
-    """If this fails, as on a full disk, the file is as it was. `sync` waits for the disk."""
+    """Append all of the data or, as on a full disk, none of it. `sync` waits for the disk."""
     with path.open("ab", buffering=0) as file:
         size = file.tell()
         try:
@@ -52,7 +52,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def check_output(path: StrPath, suffixes: Collection[str]) -> Path:
-    """Call this before the work, which may be long."""
+    """Refuse a file that a command could not write, before its work, which may be long."""
     file = Path(path).expanduser()
     if file.suffix.lower() not in suffixes:
         raise InputError(f"the name of the output {file} must end in {' or '.join(suffixes)}")

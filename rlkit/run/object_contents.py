@@ -3,6 +3,8 @@
 Workers use this too, so torch is looked at only if something else has imported it.
 """
 
+from __future__ import annotations
+
 import datetime
 import enum
 import inspect
@@ -19,13 +21,16 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rlkit.checks import InputError
 from rlkit.run.stable_names import is_ours
-from rlkit.types import Unchanging
+from rlkit.types import Array, Unchanging
+
+if TYPE_CHECKING:  # a worker may do without torch
+    from torch import Tensor
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 ITEMS = "[]"  # the items of a container count as one attribute, of this name
@@ -38,6 +43,8 @@ _CALLABLES = types.MethodType, types.BuiltinMethodType, types.MethodWrapperType,
 _LIBRARY_DIRS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _NEVER_SAVED = ("not_saved", "_not_saved", "learned_by_wrappers")  # the sampler saves the third
 _HEAP_TYPE = 1 << 9
+Outline = tuple[Any, ...]  # the number of its hooks; for a tensor, then its shape
+SettingKey = int | tuple[int, str]  # 0 in a tensor; in an optimizer, a group and a key
 
 
 def package_of(module: str | None) -> str:
@@ -52,15 +59,20 @@ def is_users(module: str | None) -> bool:
     return not (installed or module in sys.builtin_module_names or f"{module}".startswith("rlkit."))
 
 
-def kind_of(value: Any) -> str:
-    """A "value" never changes, a "constant" has no state, and an "opaque" object has more than its
-    attributes, as a simulator that is written in C does."""
+def kind_of(value: object) -> str:
+    """Say how an object is saved.
+
+    A "value" never changes, and a "constant" has no state. An "array", a "tensor" and a "generator"
+    have a state. A "dict" and a "collection" have items. An "object", a "module", a "function" and
+    a "callable" have attributes. An "opaque" object has more than its attributes, as a simulator
+    that is written in C does.
+    """
     cls: Any = type(value)
     return _kind_of_class(cls)
 
 
 @lru_cache(maxsize=4096)
-def _kind_of_class(cls: Any) -> str:
+def _kind_of_class(cls: type) -> str:
     kinds: dict[str, Any] = {
         "value": _VALUES,
         "constant": _CONSTANTS,
@@ -83,7 +95,7 @@ def _kind_of_class(cls: Any) -> str:
 
 
 def _is_plain_python(cls: type) -> bool:
-    """The standard library's classes do not count: they stand for files, threads and the like."""
+    """Whether attributes are all that a class holds, unlike C's or a file's or a thread's."""
     package = package_of(cls.__module__)
     if package in sys.stdlib_module_names and not is_users(cls.__module__):
         return package in ("abc", "typing", "argparse")
@@ -91,9 +103,10 @@ def _is_plain_python(cls: type) -> bool:
     return not (made_in_c or isinstance(vars(cls).get("__init__"), types.WrapperDescriptorType))
 
 
-def state_dict_owner(cls: Any) -> type | None:
-    """The class that wrote its `state_dict`. None if it has none, or only that of torch's modules,
-    which holds less than their attributes do."""
+def state_dict_owner(cls: type) -> type | None:
+    """Find the class that wrote this one's `state_dict`, if any. That of torch's modules does not
+    count, as it holds less than their attributes do.
+    """
     if not hasattr(cls, "load_state_dict"):
         return None
     methods = {"state_dict", "get_extra_state"}
@@ -104,12 +117,13 @@ def state_dict_owner(cls: Any) -> type | None:
     return None if is_plain_module else owner
 
 
-def _names(listed: Any) -> tuple[str, ...]:
-    is_listing = isinstance(listed, tuple | list | set | frozenset)
-    return tuple(listed) if is_listing else (listed,) if isinstance(listed, str) else ()
+def _names(listed: object) -> tuple[str, ...]:
+    if isinstance(listed, tuple | list | set | frozenset):
+        return tuple(listed)
+    return (listed,) if isinstance(listed, str) else ()
 
 
-def not_saved(value: Any) -> set[str]:
+def not_saved(value: object) -> set[str]:
     """The attributes that a resume leaves as the launcher made them, by the lists of the object,
     its class and that one's bases. rlkit's own classes call their lists `_not_saved`."""
     classes = (value if isinstance(value, type) else type(value)).__mro__
@@ -131,7 +145,7 @@ def _module_internals() -> frozenset[str]:
 
 
 def read_attributes(kind: str, value: Any) -> dict[str, Any]:
-    """A module's include its weights, buffers and layers; a function's, its variables."""
+    """Read an object's attributes, a module's weights and layers, or a function's variables."""
     if kind == "function":
         return _variables(value)
     if kind == "callable":
@@ -154,7 +168,7 @@ def read_attributes(kind: str, value: Any) -> dict[str, Any]:
     return (state[0] or {}) | state[1] if isinstance(state, tuple) else dict(state or {})
 
 
-def _shared_by(cls: type) -> list[tuple[str, Any]]:
+def _shared_by(cls: type) -> list[tuple[str, object]]:
     """The methods of a class, and the attributes that its instances share."""
     return [
         (name, item)
@@ -163,16 +177,16 @@ def _shared_by(cls: type) -> list[tuple[str, Any]]:
     ]
 
 
-def _is_data(name: str, item: Any) -> bool:
+def _is_data(name: str, item: object) -> bool:
     return not (hasattr(type(item), "__get__") or name.startswith(("__", "_abc_")))
 
 
-def _cells(function: Any) -> dict[str, Any]:
+def _cells(function: types.FunctionType) -> dict[str, types.CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-def _closure(function: Any) -> dict[str, Any]:
-    """The values of the variables that it closes over, apart from those that have none yet."""
+def _closure(function: types.FunctionType) -> dict[str, Any]:
+    """The values of the variables that a function closes over, if they have any yet."""
     found = {}
     for name, cell in _cells(function).items():
         with suppress(ValueError):
@@ -185,7 +199,7 @@ def names_in(code: types.CodeType) -> list[str]:
     return [*code.co_names, *(name for names in inner for name in names)]
 
 
-def referred_to_by(code: Any, but: Collection[str] = ()) -> Iterator[Any]:
+def referred_to_by(code: type | types.FunctionType, but: Collection[str] = ()) -> Iterator[Any]:
     """The methods, bases and data of a class, `but` for some names; or what a function names."""
     if isinstance(code, type):
         yield from code.__bases__
@@ -201,8 +215,8 @@ def referred_to_by(code: Any, but: Collection[str] = ()) -> Iterator[Any]:
     yield from _closure(code).values()
 
 
-def _globals_of(function: Any) -> dict[str, tuple[dict[str, Any], str]]:
-    """Where each global that it may use is kept, those in the user's other modules too."""
+def _globals_of(function: types.FunctionType) -> dict[str, tuple[dict[str, Any], str]]:
+    """Where each global that a function may use is kept, in the user's other modules too."""
     names, space = names_in(function.__code__), function.__globals__
     found = {name: (space, name) for name in names if name in space}
     for alias in list(found):
@@ -211,7 +225,7 @@ def _globals_of(function: Any) -> dict[str, tuple[dict[str, Any], str]]:
     return found
 
 
-def _variables(function: Any) -> dict[str, Any]:
+def _variables(function: types.FunctionType) -> dict[str, Any]:
     """What a function keeps from call to call: its defaults, attributes, globals and closure."""
     if is_ours(function):
         return {}
@@ -223,7 +237,7 @@ def _variables(function: Any) -> dict[str, Any]:
 
 
 def write_attribute(kind: str, value: Any, name: str, item: Any) -> None:
-    """No `__setattr__` or property runs, since the saved value is already what they made."""
+    """Set an attribute without `__setattr__` or a property, which made the saved value already."""
     if name == ITEMS:
         if isinstance(value, dict) != isinstance(item, dict):
             raise InputError(f"it is now a {type(value).__name__}")
@@ -246,29 +260,31 @@ def write_attribute(kind: str, value: Any, name: str, item: Any) -> None:
         vars(value)[name] = item
 
 
-def outline_of(kind: str, value: Any) -> Any:
+def outline_of(kind: str, value: Any) -> Outline | None:
     """The number of hooks of a module or a tensor; and a tensor's shape, unless it is lazy."""
     if kind == "module":
         hooks = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks"
         return (sum(len(vars(value).get(name, ())) for name in hooks),)
-    if kind != "tensor":
-        return None
+    return _tensor_outline(value) if kind == "tensor" else None
+
+
+def _tensor_outline(value: Tensor) -> Outline:
     is_lazy = sys.modules["torch"].nn.parameter.is_lazy(value)
     return (
         (0, None) if is_lazy else (len(getattr(value, "_backward_hooks", None) or ()), value.shape)
     )
 
 
-def read_settings(value: Any) -> dict[Any, Any]:
+def read_settings(value: Any) -> dict[SettingKey, object]:
     """What a launcher may set within a state: an optimizer's rates, or a tensor's one number."""
     if kind_of(value) == "tensor":
-        return {0: value.item()} if outline_of("tensor", value)[1] in ((), (1,)) else {}
+        return {0: value.item()} if _tensor_outline(value)[1] in ((), (1,)) else {}
     groups = enumerate(getattr(value, "param_groups", ()))
     return {(n, k): v for n, group in groups for k, v in group.items() if type(v) in (float, tuple)}
 
 
-def write_setting(value: Any, key: Any, setting: Any) -> None:
-    if kind_of(value) == "tensor":
+def write_setting(value: Any, key: SettingKey, setting: object) -> None:
+    if isinstance(key, int):
         value.detach().fill_(setting)
     else:
         value.param_groups[key[0]][key[1]] = setting
@@ -310,7 +326,7 @@ def write_state(kind: str, value: Any, state: Any) -> None:
             (value.setstate if isinstance(value, random.Random) else value.set_state)(state)
 
 
-def _write_tensor(tensor: Any, data: Any, gradient: Any, requires_grad: bool) -> None:
+def _write_tensor(tensor: Any, data: Tensor, gradient: Tensor | None, requires_grad: bool) -> None:
     if sys.modules["torch"].nn.parameter.is_lazy(tensor):
         tensor.materialize(data.shape)
     if not tensor.cpu().equal(_same_shape(data, tensor)):  # an expanded one cannot be written to
@@ -319,7 +335,7 @@ def _write_tensor(tensor: Any, data: Any, gradient: Any, requires_grad: bool) ->
     tensor.grad = None if gradient is None else gradient.to(tensor)
 
 
-def _same_shape(saved: Any, live: Any) -> Any:
+def _same_shape(saved: Array, live: Array) -> Array:
     if saved.shape != live.shape:
         raise InputError(f"its shape was {tuple(saved.shape)} and is now {tuple(live.shape)}")
     return saved

@@ -1,18 +1,26 @@
 """Pickles for copying an object, and for sending it to another process of the same run."""
 
+from __future__ import annotations
+
 import importlib
 import io
 import pickle
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import cloudpickle
 
+if TYPE_CHECKING:  # a worker may do without torch
+    import torch
+
 _PARAMETRIZE = "torch.nn.utils.parametrize"
+Device: TypeAlias = "str | torch.device"
+Reduced = tuple[object, ...]  # what `__reduce__` gives: a function, its arguments, and so on
+_Value = TypeVar("_Value")
 
 
 class _CopyingPickler(cloudpickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: Any) -> Reduced:
         # gymnasium's EzPickle stores constructor arguments alone, so a copy would lose the
         # physics, edits to the model and attributes set later. Store the attributes instead.
         if getattr(type(obj).__getstate__, "__qualname__", "") == "EzPickle.__getstate__":
@@ -25,7 +33,7 @@ class _CopyingPickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
-def _new_parametrized(layer_class: Any, names: list[str]) -> Any:
+def _new_parametrized(layer_class: type[torch.nn.Module], names: list[str]) -> torch.nn.Module:
     parametrize, layer = importlib.import_module(_PARAMETRIZE), object.__new__(layer_class)
     parametrize._inject_new_class(layer)  # noqa: SLF001  (the public way would draw new weights)
     for name in names:
@@ -33,21 +41,21 @@ def _new_parametrized(layer_class: Any, names: list[str]) -> Any:
     return layer
 
 
-def update_attributes(obj: Any, state: dict[str, Any]) -> None:
+def update_attributes(obj: object, state: dict[str, Any]) -> None:
     vars(obj).update(state)
 
 
 class Pickler(_CopyingPickler):
-    """Whatever is on a GPU is pickled as if it were on the CPU."""
+    """Pickles whatever is on a GPU as if it were on the CPU."""
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: Any) -> Reduced:
         if is_tensor_or_device(obj) and not is_on_cpu(obj):
             return reduce_on_cpu(obj)
         return super().reducer_override(obj)
 
 
-def is_tensor_or_device(obj: Any) -> bool:
-    """A Parameter does not count: its pickle holds an ordinary tensor."""
+def is_tensor_or_device(obj: object) -> bool:
+    """Whether this is a tensor or a device, and no Parameter, whose pickle holds a tensor."""
     torch = sys.modules.get("torch")
     return torch is not None and type(obj) in (torch.Tensor, torch.device)
 
@@ -56,7 +64,7 @@ def is_on_cpu(tensor_or_device: Any) -> bool:
     return getattr(tensor_or_device, "device", tensor_or_device).type == "cpu"
 
 
-def reduce_on_cpu(tensor_or_device: Any) -> Any:
+def reduce_on_cpu(tensor_or_device: Any) -> Reduced:
     if not hasattr(tensor_or_device, "device"):
         return type(tensor_or_device), ("cpu",)
     copy = tensor_or_device.detach().cpu().requires_grad_(tensor_or_device.requires_grad)
@@ -64,14 +72,14 @@ def reduce_on_cpu(tensor_or_device: Any) -> Any:
     return copy.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     stream = io.BytesIO()
     Pickler(stream).dump(value)
     return stream.getvalue()
 
 
-def copy_of(value: Any) -> Any:
-    """A deep copy, on the same devices."""
+def copy_of(value: _Value) -> _Value:
+    """Copy an object and all that it holds, on the same devices."""
     stream = io.BytesIO()
     _CopyingPickler(stream).dump(value)
     return pickle.loads(stream.getvalue())

@@ -5,7 +5,7 @@ Whatever is not plain already becomes a node: a dict whose `TAG` entry names its
 
 import zlib
 from collections import OrderedDict, deque
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -24,12 +24,12 @@ _NUMPY_TYPES = {torch.float32, torch.float64, torch.int64, torch.bool}
 Node = dict[str, Any]
 
 
-def node(kind: str, **entries: Any) -> Node:
+def node(kind: str, **entries: object) -> Node:
     return {TAG: kind, **entries}
 
 
 class Encoder:
-    """Within one file, a large array whose bytes an earlier one had shares that one's tensor."""
+    """Turns one file's values into plain data, in which equal large arrays share a tensor."""
 
     def __init__(self) -> None:
         self._tensors: dict[int, torch.Tensor] = {}
@@ -60,13 +60,11 @@ class Encoder:
             return self._array(value, "array" if kind is np.ndarray else "scalar")
         return self.encode_object(value)
 
-    def _array(self, value: Any, kind: str) -> Node:
-        data: Any
+    def _array(self, value: np.ndarray | np.generic, kind: str) -> Node:
+        data: torch.Tensor | None
         if value.dtype.kind in "UO":
             data = self.encode(value.ravel().tolist())
-        elif (
-            value.nbytes < LARGE_BYTES
-        ):  # a tensor of its own would take ten times as long to write
+        elif value.nbytes < LARGE_BYTES:  # a tensor of its own takes ten times as long to write
             data = self.encode(value.tobytes())
         else:
             raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
@@ -76,7 +74,7 @@ class Encoder:
         return node(kind, data=data, dtype=value.dtype.str, shape=value.shape)
 
     def encode_object(self, value: Any) -> Node:
-        """A built-in part goes by its public name, so that moving its code breaks no snapshot."""
+        """Store a built-in part under its stable name, and any other object as a pickle."""
         kind = type(value)
         if _is_part(kind) and (plain := value.to_plain_data()) is not None:
             return node("part", name=stable_name(kind), data=self.encode(plain))
@@ -84,7 +82,7 @@ class Encoder:
         return node("pickle", type=name, **self.encode(StoredPickler().dump_apart(value)))
 
 
-def _is_part(kind: Any) -> bool:
+def _is_part(kind: object) -> TypeGuard[type[PlainData]]:
     return isinstance(kind, type) and issubclass(kind, PlainData) and stable_name(kind) is not None
 
 
@@ -120,7 +118,7 @@ class Decoder:
             case "scalar":
                 return self._array(data)[()]
             case "part":
-                part: Any = find_by_name(data["name"]) if data["name"].isidentifier() else None
+                part = find_by_name(data["name"]) if data["name"].isidentifier() else None
                 if _is_part(part):
                     # Building a network draws its first weights.
                     with isolated_globals(), trusting(self.trusted):

@@ -25,7 +25,7 @@ HANGUP: int | None = getattr(signal, "SIGHUP", None)  # what a terminal sends wh
 
 
 def limit_accelerate_threads() -> None:
-    """Accelerate reads its variable once, so this must come before the import of NumPy."""
+    """Limit macOS's BLAS to one thread, which is possible only before NumPy is imported."""
     if sys.platform == "darwin" and "numpy" not in sys.modules:
         os.environ.setdefault(ACCELERATE_THREADS, "1")
 
@@ -45,7 +45,7 @@ def has_display() -> bool:
 
 
 def escape_unencodable_output() -> None:
-    """Redirected output on Windows has a narrow encoding. No character should end a run there."""
+    """Escape the characters that stdout cannot encode, as when it is redirected on Windows."""
     stream = sys.stdout
     if isinstance(stream, io.TextIOWrapper) and not stream.encoding.lower().startswith("utf"):
         stream.reconfigure(errors="backslashreplace")
@@ -59,14 +59,14 @@ def is_reader_gone(error: OSError) -> bool:
 
 
 def has_process_groups() -> bool:
-    """The functions below may be called only if this is true."""
+    """Whether this system has process groups, which the functions below need."""
     return hasattr(os, "killpg")
 
 
 def start_python(
     program: str, descriptors: Sequence[int], sys_path: Sequence[str], **options: Any
 ) -> subprocess.Popen[bytes]:
-    """A fresh interpreter that inherits the descriptors. Its arguments are those and `sys_path`.
+    """Start an interpreter that inherits the descriptors, with those and `sys_path` as argv.
 
     It leads a process group of its own, so Ctrl-C reaches only the parent, which then ends it.
     """
@@ -86,12 +86,12 @@ def kill_group(leader: int = 0) -> None:
 
 
 def terminate_main_thread() -> None:
-    """Send it SIGTERM, which also ends a system call that it waits in."""
+    """Send the main thread SIGTERM, which also ends a system call that it waits in."""
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 def die_with_parent(lifeline: int) -> None:
-    """The parent holds the pipe's other end and never writes, so it closes when the parent dies."""
+    """Kill this process group once the pipe closes, whose other end only the parent holds."""
 
     def watch() -> None:
         os.read(lifeline, 1)

@@ -41,8 +41,8 @@ def seed_globals(seed: int, cuda: bool = True) -> None:
 def drawn_globals(seed: int) -> set[str]:
     """The generators that have been drawn from since `seed_globals(seed)`. This moves them all."""
 
-    def next_numbers() -> dict[str, Any]:
-        numbers: dict[str, Any] = {"random": random.random(), "np.random": np.random.random()}
+    def next_numbers() -> dict[str, object]:
+        numbers: dict[str, object] = {"random": random.random(), "np.random": np.random.random()}
         if torch := sys.modules.get("torch"):
             numbers["torch"] = torch.get_rng_state().numpy().tobytes()
         return numbers
@@ -62,7 +62,7 @@ def global_states() -> dict[str, Any]:
 
 
 def compact_global_states() -> dict[str, Any]:
-    """For a snapshot, which takes far longer over Python's 625 numbers than over one array."""
+    """The global generators' states, with Python's 625 numbers as an array, which saves faster."""
     version, numbers, gaussian = random.getstate()
     return global_states() | {"python": (version, np.array(numbers), gaussian)}
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 
 class Terminated(SystemExit):
-    """Uncaught, it ends the program quietly, with the status that a shell gives to SIGTERM."""
+    """SIGTERM has come. Uncaught, this ends the program quietly, with the shell's status for it."""
 
     def __init__(self) -> None:
         super().__init__(128 + signal.SIGTERM)
@@ -33,7 +33,7 @@ def _may_set_handlers() -> bool:
 
 @contextmanager
 def keeping_handler(number: int) -> Iterator[None]:
-    """Whatever handler the block sets for that signal is taken away after it."""
+    """Put the signal's present handler back after the block."""
     before = signal.getsignal(number)
     try:
         yield
@@ -44,7 +44,7 @@ def keeping_handler(number: int) -> Iterator[None]:
 
 @contextmanager
 def handling(number: int | None, handler: Callable[..., None]) -> Iterator[None]:
-    """A handler that the program has set for itself stays in force. None is no signal."""
+    """Handle a signal in the block, unless the program has its own handler or it is None."""
     with nullcontext() if number is None else keeping_handler(number):
         if number and _may_set_handlers() and signal.getsignal(number) == signal.SIG_DFL:
             signal.signal(number, handler)

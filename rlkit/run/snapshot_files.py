@@ -16,9 +16,10 @@ from rlkit.run.plain_data import Encoder
 
 NEWEST = "params.pt"
 BEST = "best.pt"
+Snapshot = dict[str, Any]  # its `format_version` and `itr`, and its encoded `params` and `resume`
 
 
-def check_version(version: Any, path: Path) -> None:
+def check_version(version: object, path: Path) -> None:
     if not isinstance(version, int):
         raise InputError(f"{path} was not written by rlkit: it has no format version")
     if version > FORMAT_VERSION:
@@ -31,7 +32,7 @@ def check_version(version: Any, path: Path) -> None:
 def pack_snapshot(
     itr: int, params: dict[str, Any], resume: dict[str, Any], left_out: Callable[[str], None]
 ) -> bytes:
-    """`params` is what `load_snapshot` gives users; `resume` is what resuming needs besides.
+    """Make a snapshot's bytes, with `params` for `load_snapshot` and `resume` for a resume.
 
     `left_out` is told of each entry of `params` that cannot be stored.
     """
@@ -47,7 +48,7 @@ def pack_snapshot(
     return stream.getvalue()
 
 
-def read_snapshot(path: Path) -> dict[str, Any]:
+def read_snapshot(path: Path) -> Snapshot:
     """The file's content in today's format, still encoded."""
     stream = io.BytesIO(path.read_bytes())  # read once: a live run may replace the file
     try:
@@ -69,7 +70,7 @@ def read_snapshot(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def reporting_damage(path: Path) -> Iterator[None]:
-    """Any error in making sense of a snapshot's content becomes one that names the file."""
+    """Turn any error in making sense of a snapshot's content into one that names the file."""
     try:
         yield
     except InputError:

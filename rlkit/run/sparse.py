@@ -21,7 +21,7 @@ def join_rows(pieces: Sequence[SparseRows]) -> SparseRows:
 
 
 def dense_blocks(sparse: SparseRows) -> Iterator[np.ndarray]:
-    """The rows again, as many at a time as take a few megabytes."""
+    """Give the rows with their zeros again, a few megabytes at a time."""
     width, all_counts, columns, values = sparse
     n_rows, first = max(1, _BLOCK_NUMBERS // width), 0
     for start in range(0, len(all_counts), n_rows):

@@ -104,13 +104,13 @@ _LOCATIONS |= {
 _NAMES = {location: name for name, location in _LOCATIONS.items()}
 
 
-def is_ours(value: Any) -> bool:
+def is_ours(value: object) -> bool:
     """Whether a class or a function is rlkit's."""
     return str(getattr(value, "__module__", "")).startswith("rlkit.")
 
 
-def stable_name(value: Any) -> str | None:
-    """None for anything but a class or a function of rlkit's that has such a name."""
+def stable_name(value: object) -> str | None:
+    """The name under which stored runs know a class or a function of rlkit's, if it has one."""
     if not ((isinstance(value, type) or inspect.isfunction(value)) and is_ours(value)):
         return None
     return _name_of(value)

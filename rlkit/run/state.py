@@ -6,9 +6,11 @@ pickle can hold them; and the user's numbers and strings that were `kept` as the
 `first` has the settings that its state held at the start.
 """
 
+from __future__ import annotations
+
 import copy
 import pickle
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import cache, partial
 from operator import is_
@@ -31,15 +33,19 @@ from rlkit.run.object_contents import (
     write_setting,
     write_state,
 )
+from rlkit.run.pickling import Device
 from rlkit.run.stored_pickles import Destination, load_stored
 
 SavedObject = dict[str, Any]
 _ABSENT = object()
 
 
-def capture(crawl: Crawl, device: Any = None) -> dict[str, Any]:
-    """`roots` are those that have state, and `lost` names what training made and no pickle can
-    hold. Tensors on `device` will go to the device of the run that resumes."""
+def capture(crawl: Crawl, device: Device | None = None) -> dict[str, Any]:
+    """Save the state of all that the crawl tracks, as plain data.
+
+    Its `roots` are those that have state, and `lost` names what training made and no pickle can
+    hold. Tensors on `device` will go to the device of the run that resumes.
+    """
     objects = crawl.objects.values()
     marked = (tracked for tracked in objects if tracked.mark is not None)
     moved = {id(tracked.value) for tracked in marked if tracked.mark != crawl.mark_of(tracked)}
@@ -61,15 +67,19 @@ def capture(crawl: Crawl, device: Any = None) -> dict[str, Any]:
             entry := _entry(tracked, id(value) in moved, copied)
         ):
             links[tracked.path] = entry
-        if tracked.outline is not None and (now := outline_of(kind, value)) != tracked.outline:
+        if (
+            tracked.outline is not None
+            and (now := outline_of(kind, value) or ()) != tracked.outline
+        ):
             if now[0] > tracked.outline[0]:
                 lost.append(f"the new hooks of {''.join(tracked.path)}")
             if now[1:] != tracked.outline[1:] and tracked.path in states:
                 states[tracked.path]["is_resized"] = True
+    pickler = partial(CrawlPickler, crawl, moved)
     return {
         # A state is a copy of the data that it refers to, whereas attributes keep their identity.
-        "states": _pickled(states, lost, crawl, moved, (*WITH_STATE, *CONTAINERS), None),
-        "links": _pickled(links, lost, crawl, moved, (), device),
+        "states": _pickled(states, lost, partial(pickler, (*WITH_STATE, *CONTAINERS))),
+        "links": _pickled(links, lost, partial(pickler, (), device)),
         "roots": sorted({path[0] for path in (*states, *links)}),
         "lost": lost,
     }
@@ -101,7 +111,7 @@ def _entry(tracked: Tracked, has_moved: bool, copied: set[int]) -> SavedObject:
     return entry
 
 
-def _equal(now: Any, before: Any) -> bool:
+def _equal(now: object, before: object) -> bool:
     return type(now) in SCALARS and type(now) is type(before) and now == before
 
 
@@ -111,53 +121,53 @@ def _same_items(now: Any, before: Any) -> bool:
     return not isinstance(now, dict) or all(map(is_, now.values(), before.values()))
 
 
-def _members(value: Any) -> Any:
+def _members(value: Any) -> Iterable[object]:
     return (*value, *value.values()) if isinstance(value, dict) else value
 
 
-def _holds(value: Any, ids: set[int]) -> bool:
+def _holds(value: object, ids: set[int]) -> bool:
     if id(value) in ids or not isinstance(value, tuple | list | dict):
         return id(value) in ids
     return any(id(v) in ids or (type(v) is tuple and _holds(v, ids)) for v in _members(value))
 
 
-def _is_plain(value: Any, is_items: bool = False) -> bool:
+def _is_plain(value: object, is_items: bool = False) -> bool:
     if is_items or type(value) is tuple:
         return all(map(_is_plain, _members(value)))
     return type(value) in SCALARS
 
 
 def _pickled(
-    entries: dict[ObjectPath, SavedObject], lost: list[str], *options: Any
+    entries: dict[ObjectPath, SavedObject], lost: list[str], new_pickler: Callable[[], CrawlPickler]
 ) -> dict[str, Any]:
-    """Whatever cannot be pickled is taken out of its entry, and named in `lost`."""
+    """Pickle the entries. Whatever cannot be pickled is taken out, and named in `lost`."""
     if not entries:
         return {"data": pickle.dumps({}), "buffers": []}
     with suppress(Exception):
-        return CrawlPickler(*options).dump_apart(entries)
+        return new_pickler().dump_apart(entries)
     for path, entry in entries.items():
         values = entry.get("changed", entry)
         for name in list(values):
             try:
-                CrawlPickler(*options).dump_apart(values[name])
+                new_pickler().dump_apart(values[name])
             except Exception:
                 label = f".{name}" if values is not entry and name != ITEMS else ""
                 lost.append(describe((*path, label), values.pop(name)))
                 entry.setdefault("lost", []).append(name)
-    return CrawlPickler(*options).dump_apart(entries)
+    return new_pickler().dump_apart(entries)
 
 
-def describe(path: ObjectPath, value: Any) -> str:
+def describe(path: ObjectPath, value: object) -> str:
     return f"{''.join(path)} (a {type(value).__name__})"
 
 
 def restore(
     crawl: Crawl,
     saved: Mapping[str, Any],
-    device: Any = "cpu",
+    device: Device = "cpu",
     without: Collection[str] = (),
     only_changes: bool = False,
-) -> dict[str, tuple[Any, Any]]:
+) -> dict[str, tuple[object, object]]:
     """Bring every tracked object back to what `capture` gave.
 
     Returns the user's attributes that training had not changed but the launcher has, each with its
@@ -167,7 +177,7 @@ def restore(
     only_changes: whatever training had not changed stays as the launcher has now made it.
     """
 
-    def find(path: ObjectPath) -> Any:
+    def find(path: ObjectPath) -> object:
         return _ABSENT if path[0] in without else _find(crawl, path)
 
     entries: Iterable[tuple[str, Any, SavedObject]] | None = upgrade_entries(
@@ -202,7 +212,7 @@ def restore(
     return edited
 
 
-def _find(crawl: Crawl, path: ObjectPath) -> Any:
+def _find(crawl: Crawl, path: ObjectPath) -> object:
     value = crawl.roots.get(path[0], _ABSENT)
     for depth, label in enumerate(path[1:], 2):
         if id(value) in crawl.objects and label[1:] in crawl.objects[id(value)].skipped:
@@ -217,7 +227,7 @@ def _find(crawl: Crawl, path: ObjectPath) -> Any:
 
 
 def _refuse_unsaved_weights(crawl: Crawl, saved: set[int], paths: Collection[ObjectPath]) -> None:
-    """A new network starts afresh, but one that was saved must come back whole."""
+    """Refuse a saved network that lacks some weights. A wholly new one starts afresh."""
     modules = {tracked.path for tracked in crawl.objects.values() if tracked.kind == "module"}
     modules &= {path[:depth] for path in paths for depth in range(len(path))}
     for key, tracked in crawl.objects.items():
@@ -229,7 +239,7 @@ def _refuse_unsaved_weights(crawl: Crawl, saved: set[int], paths: Collection[Obj
 
 
 def _undo_changes(crawl: Crawl, entries: dict[int, SavedObject]) -> None:
-    """What a snapshot leaves out was then as at the start, but may have changed since."""
+    """Put whatever the snapshot leaves out back to how it was at the start."""
     for key, tracked in crawl.objects.items():
         tracked.restored = ()
         if tracked.state is not None and key not in entries:
@@ -257,7 +267,7 @@ def _write(path: str, tracked: Tracked, entry: SavedObject) -> None:
     try:
         if "state_dict" in entry:
             value.load_state_dict(entry["state_dict"])
-        if entry.get("is_resized") and tracked.outline[1] is not None:
+        if entry.get("is_resized") and tracked.outline and tracked.outline[1] is not None:
             value.data = value.new_empty(entry["state"][0].shape)
         if "state" in entry:
             write_state(kind, value, entry["state"])

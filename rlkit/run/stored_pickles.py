@@ -4,6 +4,8 @@ They name rlkit's classes by the names of stable_names.py, and hold every tensor
 `load_stored` opens them.
 """
 
+from __future__ import annotations
+
 import importlib
 import io
 import pickle
@@ -25,11 +27,19 @@ from rlkit.run.array_pickles import (
     reduce_numpy,
     reduce_tensor,
 )
-from rlkit.run.pickling import Pickler, is_on_cpu, is_tensor_or_device, reduce_on_cpu
+from rlkit.run.pickling import (
+    Device,
+    Pickler,
+    Reduced,
+    is_on_cpu,
+    is_tensor_or_device,
+    reduce_on_cpu,
+)
 from rlkit.run.stable_names import find_by_name, stable_name
 from rlkit.run.trust import refuse_names_of_modules, refuse_unless_data
 
 LARGE_BYTES = 2048
+Reference = tuple[object, ...]  # what stands for an object that a pickle does not hold
 TRACKED = "anchor"  # in stored pickles, this tags the path of an object that a crawl tracks
 
 
@@ -42,8 +52,8 @@ class Destination:
     find_classes: gives the user's live classes by their names.
     """
 
-    device: Any = "cpu"
-    find_tracked: Callable[[Any], Any] | None = None
+    device: Device = "cpu"
+    find_tracked: Callable[[Any], object] | None = None
     find_classes: Callable[[], dict[str, type]] = dict
 
 
@@ -52,22 +62,23 @@ NAMED = Destination, ModuleType, type, FunctionType
 
 
 class StoredPickler(Pickler):
-    """For one pickle. With a `memory`, arrays or tensors that share theirs will do so again."""
+    """Makes one pickle. With a `memory`, arrays or tensors that share theirs will do so again."""
 
     memory: SharedMemory | None = None
 
-    def __init__(self, device: Any = None) -> None:
+    def __init__(self, device: Device | None = None) -> None:
         self._stream, self._device = io.BytesIO(), device
         self._buffers: list[np.ndarray] | None = None
         super().__init__(self._stream, buffer_callback=self._is_kept_within)
 
-    def dumps(self, value: Any) -> bytes:
+    def dumps(self, value: object) -> bytes:
         self.dump(value)
         return self._stream.getvalue()
 
-    def dump_apart(self, value: Any) -> dict[str, Any]:
-        """The arguments of `load_stored`. Large arrays stay outside the pickle, so that a snapshot
-        can store equal ones once."""
+    def dump_apart(self, value: object) -> dict[str, Any]:
+        """Pickle a value as the arguments of `load_stored`. Large arrays stay outside the pickle,
+        so that a snapshot can store equal ones once.
+        """
         self._buffers = []
         data = self.dumps(value)
         if self.memory and self.memory.has_cut_shared_views():
@@ -82,16 +93,16 @@ class StoredPickler(Pickler):
         self._buffers.append(np.frombuffer(buffer.raw(), np.uint8).copy())
         return False
 
-    def persistent_id(self, obj: Any) -> Any:
+    def persistent_id(self, obj: object) -> Reference | None:
         if not isinstance(obj, NAMED):
             return None
         if isinstance(obj, Destination):
             return ("destination",)
         if isinstance(obj, ModuleType):
             return ("module", obj.__name__) if obj.__name__.startswith("rlkit.") else None
-        return (name := stable_name(obj)) and ("rlkit", name)
+        return ("rlkit", name) if (name := stable_name(obj)) else None
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: Any) -> Reduced:
         torch = sys.modules.get("torch")
         if type(obj) is np.ndarray:
             return self.memory.reduce_array(obj) if self.memory else reduce_numpy(obj)
@@ -105,22 +116,22 @@ class StoredPickler(Pickler):
             return new_generator, (str(obj.device), obj.get_state().numpy())
         return super().reducer_override(obj)
 
-    def _moves(self, obj: Any) -> bool:
+    def _moves(self, obj: object) -> bool:
         return not is_on_cpu(obj) or getattr(obj, "device", obj) == self._device
 
 
-def dump_stored(value: Any) -> bytes:
+def dump_stored(value: object) -> bytes:
     return StoredPickler().dumps(value)
 
 
 class StoredUnpickler(pickle.Unpickler):
     destination: Destination
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         refuse_unless_data(module, name)
         return super().find_class(module, name)
 
-    def persistent_load(self, reference: Any) -> Any:
+    def persistent_load(self, reference: Any) -> object:
         match reference:
             case ("destination",):
                 return self.destination
@@ -150,7 +161,7 @@ class StoredUnpickler(pickle.Unpickler):
 def load_stored(
     data: bytes, destination: Destination | None = None, buffers: Sequence[np.ndarray] = ()
 ) -> Any:
-    """This runs whatever code the pickle holds, except within `trusting(False)`."""
+    """Open a stored pickle. This runs any code that it holds, except within `trusting(False)`."""
     refuse_names_of_modules(data)
     unpickler = StoredUnpickler(io.BytesIO(data), buffers=[array.copy() for array in buffers])
     unpickler.destination = destination or Destination()

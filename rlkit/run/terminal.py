@@ -4,16 +4,18 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO, TypeVar
 
 from rlkit.run.platforms import HANGUP, escape_unencodable_output, is_reader_gone
 from rlkit.run.signals import handling
 
+_Result = TypeVar("_Result")
+
 
 class _ClosableStream:
-    """Once its reader has gone, all that is written to it is discarded."""
+    """A stream that discards what is written to it, once its reader has gone."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def __getattr__(self, name: str) -> Any:
@@ -25,7 +27,7 @@ class _ClosableStream:
     def flush(self) -> None:
         self._call(self._stream.flush)
 
-    def _call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+    def _call(self, method: Callable[..., _Result], *arguments: str) -> _Result:
         try:
             return method(*arguments)
         except OSError as error:

@@ -5,7 +5,7 @@ import pickletools
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class Sealed:
     def __repr__(self) -> str:
         return f"<sealed: {self.message!r}>"
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(vars(self).get("message", name))
 
 
@@ -55,7 +55,7 @@ class UntrustedText(str):
 
 
 def mark_untrusted(text: str) -> str:
-    """Whatever stands before a colon may be imported, unless it is an absolute path."""
+    """Mark text that may name a module before a colon, unless it is an absolute path."""
     return UntrustedText(text) if ":" in text and not os.path.isabs(text) else text
 
 
@@ -70,8 +70,8 @@ def map_text(function: Callable[[str], str], data: Any) -> Any:
     return data
 
 
-def refuse_untrusted(value: Any) -> None:
-    """Call this on whatever is about to name an env or to be passed to one."""
+def refuse_untrusted(value: object) -> None:
+    """Refuse untrusted text anywhere in a value that is about to name an env or go to one."""
     if isinstance(value, UntrustedText):
         raise InputError(f"the stored text {value!r} names a module to import; {_ADVICE}")
     if isinstance(value, np.ndarray) and value.dtype == object:
@@ -83,7 +83,7 @@ def refuse_untrusted(value: Any) -> None:
 
 @contextmanager
 def trusting(is_trusted: bool) -> Iterator[None]:
-    """Unless `is_trusted`, a pickle that is opened in the block may hold nothing but data."""
+    """Let the pickles that are opened in the block hold nothing but data, unless `is_trusted`."""
     _is_trusting.append(is_trusted)
     try:
         yield
@@ -111,7 +111,7 @@ def refuse_unless_data(module: str, name: str) -> None:
 
 
 def refuse_names_of_modules(pickled: bytes) -> None:
-    """The strings of a pickle cannot be marked as untrusted."""
+    """Refuse an untrusted pickle whose strings may name a module, as they cannot be marked."""
     for _, text, _ in () if is_trusting() else pickletools.genops(pickled):
         if isinstance(text, str) and not text.startswith("gymnasium.envs."):
             refuse_untrusted(mark_untrusted(text))

@@ -1,7 +1,6 @@
 """A whole experiment from the names of an algorithm and an env."""
 
 from pathlib import Path
-from typing import Any
 
 from rlkit.checks import InputError, check_bool, check_choice
 from rlkit.envs.recipe import (
@@ -21,6 +20,7 @@ from rlkit.experiment.presets.tables import laid_over_presets, suited_to
 from rlkit.experiment.warm_start import SavedNetworks, keep_source
 from rlkit.experiment.warm_start_env import inherited_settings
 from rlkit.run.context import current
+from rlkit.run.nested import Settings
 from rlkit.training.loop import TrainingLoop
 
 # The entries of a variant that `assemble` does not take.
@@ -30,9 +30,8 @@ OWN_SETTINGS = (
 )
 
 
-def _env_of(settings: dict[str, Any]) -> EnvRecipe:
-    """The env, without its mask. An Atari game gets the usual preprocessing, if its observations
-    are pictures."""
+def _env_of(settings: Settings) -> EnvRecipe:
+    """Make the env, without its mask. Atari's pictures get the usual preprocessing."""
     env, arguments = settings["env"], settings.get("env_args", {})
     if (read_as := settings.get("read_as")) is not None:
         arguments = arguments | {"read_as": read_as}
@@ -50,15 +49,15 @@ def _env_of(settings: dict[str, Any]) -> EnvRecipe:
     return recipe
 
 
-def make_variant(algo: str, env: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """The presets with `settings` over them. A resume reads this, not the presets of its day."""
+def make_variant(algo: str, env: str, settings: Settings) -> Settings:
+    """Lay `settings` over the presets. A resume reads the result, not its day's presets."""
     return variant_and_env(algo, env, settings)[0]
 
 
 def variant_and_env(
-    algo: str, env: str, settings: dict[str, Any], with_presets: bool = True
-) -> tuple[dict[str, Any], EnvRecipe]:
-    """The variant, and the env's recipe, with which `build_algorithm` needs no copy of its own.
+    algo: str, env: str, settings: Settings, with_presets: bool = True
+) -> tuple[Settings, EnvRecipe]:
+    """Make the variant, and the env's recipe, which spares `build_algorithm` a copy.
 
     Settings that were a run's variant need no presets, which may have changed since.
     """
@@ -68,7 +67,7 @@ def variant_and_env(
     recipe = _env_of(settings | {"env": env})
     if check_bool("action_mask", settings.get("action_mask", False)):
         recipe = with_action_mask(recipe)
-    variant: dict[str, Any] = {"algo": algo, "env": env}
+    variant: Settings = {"algo": algo, "env": env}
     variant |= laid_over_presets(algo, recipe, settings)
     if not with_presets:
         needed = {"algo", "env", "policy", "baseline", *settings}
@@ -79,9 +78,9 @@ def variant_and_env(
 
 
 def warm_start_settings(
-    source: Path, algo: str, env: str, given: dict[str, Any], trusted: bool
-) -> dict[str, Any]:
-    """The settings `given`, and wherever those say nothing, those of the snapshot `source`."""
+    source: Path, algo: str, env: str, given: Settings, trusted: bool
+) -> Settings:
+    """Fill in what the settings `given` leave out from the snapshot `source`."""
     if not isinstance(env, str):
         return given  # `variant_and_env` refuses it
     algorithm = ALGORITHMS[check_choice("the algorithm", algo, ALGORITHMS)]
@@ -93,7 +92,7 @@ def warm_start_settings(
 
 
 def build_algorithm(
-    variant: dict[str, Any], env: EnvRecipe | None = None, prepare: Prepare | None = None
+    variant: Settings, env: EnvRecipe | None = None, prepare: Prepare | None = None
 ) -> TrainingLoop:
     env = env or _env_of(variant)
     env = with_known_mask(env) if variant.get("action_mask") else env
@@ -101,7 +100,7 @@ def build_algorithm(
     return assemble(env, arguments, prepare)
 
 
-def train_variant(variant: dict[str, Any], env: EnvRecipe | None = None) -> None:
+def train_variant(variant: Settings, env: EnvRecipe | None = None) -> None:
     run = current().directory
     if "init_from" in variant and run and run.snapshot is None:  # or the run's own weights count
         saved = SavedNetworks(keep_source(Path(variant["init_from"]), run))

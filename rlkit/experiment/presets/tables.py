@@ -7,7 +7,6 @@ set of tables to start from. `suited_to` then adds the scaling that the env's sp
 
 import tomllib
 from importlib.resources import files
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from rlkit.envs.reading import for_convolutions
 from rlkit.envs.recipe import EnvRecipe, offers_mask
 from rlkit.experiment.presets.algorithms import ALGORITHMS
 from rlkit.run.arguments import LENGTHS
+from rlkit.run.nested import Settings
 
 _SMALL_BOUND = 32
 _SETTINGS_OF_LEARNED_NOISE = (
@@ -25,9 +25,9 @@ _SETTINGS_OF_LEARNED_NOISE = (
 )
 
 
-def laid_over_presets(algo: str, recipe: EnvRecipe, settings: dict[str, Any]) -> dict[str, Any]:
-    """The user's `settings`, and the presets wherever those say nothing."""
-    presets: dict[str, Any] = {}
+def laid_over_presets(algo: str, recipe: EnvRecipe, settings: Settings) -> Settings:
+    """Fill in what the user's `settings` leave out from the presets."""
+    presets: Settings = {}
     for file in files(__package__).iterdir():
         if file.name.endswith(".toml"):
             presets |= tomllib.loads(file.read_text("utf-8"))
@@ -35,7 +35,7 @@ def laid_over_presets(algo: str, recipe: EnvRecipe, settings: dict[str, Any]) ->
     while "like" in tables[0]:
         tables.insert(0, presets[tables[0].pop("like")])
     families = _families(recipe)
-    merged: dict[str, Any] = {}
+    merged: Settings = {}
     for table in tables:
         special = table.pop("on", {})
         for layer in (table, *(special.get(family, {}) for family in families)):
@@ -47,7 +47,7 @@ def laid_over_presets(algo: str, recipe: EnvRecipe, settings: dict[str, Any]) ->
     return overlay(merged, settings)
 
 
-def _rules_out_noise_schedule(settings: dict[str, Any], policy: str) -> bool:
+def _rules_out_noise_schedule(settings: Settings, policy: str) -> bool:
     """Whether a preset's `action_std` would overrule the user, or may not suit their policy."""
     named = {*settings, *(settings.get("policy_args") or {})}
     is_switched_off = "action_std" in settings and settings["action_std"] is None
@@ -55,15 +55,15 @@ def _rules_out_noise_schedule(settings: dict[str, Any], policy: str) -> bool:
     return is_switched_off or is_other_policy or not named.isdisjoint(_SETTINGS_OF_LEARNED_NOISE)
 
 
-def _sets_noise_below_floor(settings: dict[str, Any], min_std: float) -> bool:
+def _sets_noise_below_floor(settings: Settings, min_std: float) -> bool:
     """Whether the user's std, or a schedule of it, may fall below the preset's `min_std`."""
     init_std = (settings.get("policy_args") or {}).get("init_std")
     is_lower = isinstance(init_std, int | float) and init_std < min_std
     return min_std > 0 and (is_lower or settings.get("action_std") is not None)
 
 
-def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """Dicts of arguments are merged, unless they were meant for a part that is now another."""
+def overlay(below: Settings, above: Settings) -> Settings:
+    """Lay settings over others. Dicts of arguments merge, unless their part is now another."""
     merged = dict(below)
     for part in ("policy", "baseline", "optimizer"):
         if above.get(part, below.get(part)) != below.get(part):
@@ -95,8 +95,8 @@ def _families(recipe: EnvRecipe) -> list[str]:
     return [*(family for family in applies if applies[family]), recipe.origin.source.id]
 
 
-def suited_to(recipe: EnvRecipe, variant: dict[str, Any]) -> dict[str, Any]:
-    """The variant, with what the env calls for wherever it says nothing itself."""
+def suited_to(recipe: EnvRecipe, variant: Settings) -> Settings:
+    """Add the scaling and the mask that the env calls for, unless the variant says otherwise."""
     entries = recipe.spec.observation_entries()
     is_beside_images = any(
         entry.is_real and not entry.is_scaled_by_bounds for entry in for_convolutions(entries)

@@ -9,6 +9,7 @@ from rlkit.checks import InputError
 from rlkit.run.arguments import LENGTHS, fixed_part, summarize
 from rlkit.run.files import read_json
 from rlkit.run.migrations import FORMAT_VERSION
+from rlkit.run.nested import Settings
 
 # The entries of `train`'s variant that were no arguments of the algorithm.
 _OF_TRAIN = {
@@ -18,7 +19,7 @@ _OF_TRAIN = {
 }
 
 
-def upgrade_metadata(metadata: dict[str, Any], variant_file: Path) -> dict[str, Any]:
+def upgrade_metadata(metadata: Settings, variant_file: Path) -> Settings:
     if metadata["format_version"] == 1:
         metadata = metadata | {"run_id": None, "reading_rules": 1}
     if metadata["format_version"] < 3:
@@ -31,7 +32,7 @@ def upgrade_metadata(metadata: dict[str, Any], variant_file: Path) -> dict[str, 
     return metadata | {"format_version": FORMAT_VERSION}
 
 
-def _is_of_train(metadata: dict[str, Any], variant_file: Path) -> bool:
+def _is_of_train(metadata: Settings, variant_file: Path) -> bool:
     """Whether the variant is one that `train` wrote, and holds no lambda.
 
     Only the pickle said so, but `train` wrote all its presets, and they name what it built.
@@ -53,7 +54,7 @@ def _is_of_train(metadata: dict[str, Any], variant_file: Path) -> bool:
     return False
 
 
-def comparable_records(earlier: dict[str, Any], now: dict[str, Any]) -> list[dict[str, Any]]:
+def comparable_records(earlier: Settings, now: Settings) -> list[Settings]:
     """The identities of two attempts. Formats 1 and 2 have only a summary of the arguments."""
     if "identity" in earlier:
         return [earlier["identity"], now["identity"]]
@@ -63,7 +64,7 @@ def comparable_records(earlier: dict[str, Any], now: dict[str, Any]) -> list[dic
 def refuse_foreign_snapshot(
     run_dir: Path,
     snapshot: dict[str, Any] | None,
-    metadata: dict[str, Any],
+    metadata: Settings,
     has_fixed_arguments: bool = False,
 ) -> None:
     """Refuse a snapshot that another run wrote.

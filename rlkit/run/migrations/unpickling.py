@@ -20,7 +20,7 @@ from rlkit.run.stored_pickles import Destination, StoredUnpickler
 from rlkit.run.trust import refuse_names_of_modules, refuse_unless_data
 
 
-def set_attributes(setter: Callable[..., Any] | None, obj: Any, stored: dict[str, Any]) -> None:
+def set_attributes(setter: Callable[..., None] | None, obj: object, stored: dict[str, Any]) -> None:
     attributes = _upgraded(obj, stored, 2)
     if setter := setter or getattr(type(obj), "__setstate__", None):
         setter(obj, attributes)
@@ -28,7 +28,7 @@ def set_attributes(setter: Callable[..., Any] | None, obj: Any, stored: dict[str
         vars(obj).update(attributes)
 
 
-def _upgraded(obj: Any, stored: dict[str, Any], version: int) -> dict[str, Any]:
+def _upgraded(obj: object, stored: dict[str, Any], version: int) -> dict[str, Any]:
     attributes = todays_attributes(type(obj), stored, version)
     if stable_name(type(obj)) == "EpisodeTracker":
         attributes["running"] = upgrade_running_episodes(attributes["running"])
@@ -52,8 +52,8 @@ def _upgraded(obj: Any, stored: dict[str, Any], version: int) -> dict[str, Any]:
     return upgrade_pickled(stable_name(type(obj)), attributes, version)
 
 
-def load_format_1(destination: Destination, data: bytes, renames: Any = ()) -> Any:
-    """Format 2 passed `renames`, but stored a call only where they were empty."""
+def load_format_1(destination: Destination, data: bytes, renames: object = ()) -> object:
+    """Open a pickle of format 1. Format 2 passed `renames`, which were always empty."""
     refuse_names_of_modules(data)
     unpickler, references = _Format1Unpickler(io.BytesIO(data)), StoredUnpickler(io.BytesIO())
     references.destination = unpickler.destination = destination
@@ -62,13 +62,13 @@ def load_format_1(destination: Destination, data: bytes, renames: Any = ()) -> A
 
 
 class _Format1Unpickler(_Unpickler):
-    """Only the unpickler that is written in Python lets a subclass see an object's state."""
+    """Upgrades each object's state, which only the unpickler written in Python lets it see."""
 
     destination: Destination
-    resolve: Callable[[Any], Any]
+    resolve: Callable[[tuple[object, ...]], object]
     stack: list[Any]
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         refuse_unless_data(module, name)
         if module.startswith("rlkit."):
             if name == "Journal":
@@ -81,12 +81,12 @@ class _Format1Unpickler(_Unpickler):
             return self._load_storage
         return super().find_class(module, name)
 
-    def _import(self, name: str) -> Any:
+    def _import(self, name: str) -> object:
         if name.startswith("rlkit."):
             return self.resolve(("module", name))
         return super().find_class("cloudpickle.cloudpickle", "subimport")(name)
 
-    def _load_storage(self, data: bytes) -> Any:
+    def _load_storage(self, data: bytes) -> object:
         import torch
 
         device = str(self.destination.device)
@@ -98,7 +98,7 @@ class _Format1Unpickler(_Unpickler):
 
         return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
 
-    def persistent_load(self, key: Any) -> Any:
+    def persistent_load(self, key: str | tuple[str, bytes]) -> object:
         if isinstance(key, str):
             return self.resolve(("anchor", key))
         return self.resolve(("main", key[0], upgrade_pickle(key[1], 1)))
