@@ -7,6 +7,7 @@ import pytest
 
 from rlkit import evaluate, load_policy, load_progress, make_env, train
 from rlkit.cli.main import main
+from rlkit.experiment.presets.algorithms import ALGORITHMS
 from tests.helpers import table
 
 BANDIT = "rlkit/BernoulliBandit-v0"
@@ -66,3 +67,13 @@ def test_an_env_that_does_not_suit_the_method_gives_one_line_and_no_files(
     assert main(["train", *command.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ALGORITHMS)
+def test_an_algorithm_has_flags_for_its_own_networks_alone(name, capsys):
+    with pytest.raises(SystemExit):
+        main(["train", name, "--help"])
+    text = capsys.readouterr().out
+    assert ("--qf-args" in text) == (name in ("sac", "td3", "ddpg"))
+    assert ("--dynamics-args" in text) == (name in ("me-trpo", "mb-mpo"))
+    assert ("--dueling" in text) == ("--per-agent" in text) == (name == "dqn")

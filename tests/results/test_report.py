@@ -286,6 +286,17 @@ def test_pointing_at_a_group_fades_the_other_curves(narrow):
     assert lit and all(name.startswith("tracecurve1-") for name in lit)
 
 
+def test_a_group_with_more_runs_than_the_page_has_draws_for_gets_nearly_the_same_interval(
+    browser, monkeypatch
+):
+    monkeypatch.setattr(report_data, "_MAX_RESAMPLED_RUNS", 6)
+    write_seeds("d", np.random.default_rng(0).normal(50, 10, (24, 1)))
+    (row,) = compare("d").rows
+    for page in open_page(browser, report("d", "d/report.html").resolve(), 1280):
+        ((_, *bounds),) = curve_ends(page)
+    assert bounds == pytest.approx([row["final_low"], row["final_high"]], abs=0.4)  # of about 7
+
+
 def stored(column):
     return np.frombuffer(base64.b64decode(column["values"]), f"<f{column['size']}").tolist()
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from rlkit import run_experiment, run_sweep, train
-from rlkit.experiment import resources
+from rlkit.experiment import sweep_resources
 from rlkit.run import platforms
 from tests.helpers import ROOT, python, wait_for, write_script
 
@@ -169,7 +169,7 @@ def test_on_ray_a_cuda_run_reserves_a_gpu_though_this_machine_has_none(
 
 @pytest.mark.parametrize(("n_parallel", "share", "n_runs"), [(1, 1, 2), (1, 0.3, 6), (4, 0.1, 2)])
 def test_the_gpus_and_their_nodes_cpus_limit_the_runs_at_once(n_parallel, share, n_runs, reserved):
-    assert resources.room_on_ray(n_parallel, {share}) == n_runs
+    assert sweep_resources.room_on_ray(n_parallel, {share}) == n_runs
 
 
 @pytest.mark.parametrize(
