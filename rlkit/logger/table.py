@@ -49,15 +49,15 @@ def record_mean(key: str, value: Any) -> None:
     if now.collected is not None and hasattr(value, "detach"):
         return record_tabular(key, value)
     name = "".join(now.tabular_prefixes) + str(key)
-    number = value if type(value) is float else _cell(name, value)
-    if isinstance(number, str):
+    number = value.item() if hasattr(value, "item") and not value.ndim else value
+    if type(number) is not float and isinstance(number := _cell(name, number), str):
         raise InputError(f"column {name!r} is a mean, so it takes a number, not {value!r}")
     _add_to_mean(now, name, number)
 
 
 def _cell(name: str, value: Any) -> Cell:
     if hasattr(value, "item"):
-        if value.shape:
+        if value.ndim:
             _check_size(name, value)
         value = value.item()
     if value is None:
