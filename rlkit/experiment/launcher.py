@@ -16,7 +16,7 @@ from rlkit.envs.wrappers import needs_trust
 from rlkit.experiment.presets import train_variant
 from rlkit.run.directory import LAUNCHER
 from rlkit.run.migrations import FORMAT_VERSION
-from rlkit.run.migrations.launcher import upgrade_launcher
+from rlkit.run.migrations.pickles import upgrade_launcher
 from rlkit.run.nested import Settings
 from rlkit.run.stored_pickles import Destination, dump_stored, load_stored
 from rlkit.run.trust import map_text, mark_untrusted, refuse_untrusted

@@ -163,11 +163,10 @@ def resume_experiment(
             "n_itr": check_optional_int("n_itr", n_itr),
             "n_timesteps": check_optional_int("n_timesteps", n_timesteps),
         }
-    settings["n_parallel"] = check_optional_int("n_parallel", n_parallel) or settings["n_parallel"]
-    if backend is not None:
-        settings["backend"] = check_choice("backend", backend, BACKENDS)
-    settings["console"] = settings["console"] if console is None else console
-    check_settings(*(settings[name] for name in inspect.signature(check_settings).parameters))
+    given: Settings = {"n_parallel": n_parallel, "backend": backend, "console": console}
+    settings |= {name: value for name, value in given.items() if value is not None}
+    names = inspect.signature(check_settings).parameters
+    settings |= check_settings(*(settings[name] for name in names))
     if device is not None:
         check_device(device)
         settings["device"] = str(device)
