@@ -8,7 +8,7 @@ from rlkit.checks import InputError, check_int
 from rlkit.cli.parser import Parser, find_modules_here, json_object, whole_number
 from rlkit.envs.derived import env_like, has_id, with_env_args
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.results.text import counted
+from rlkit.results.labels import counted
 from rlkit.run.platforms import has_display
 from rlkit.types import Policy
 
@@ -26,7 +26,7 @@ def add_snapshot_arguments(parser: Parser) -> None:
 
 
 def open_snapshot(args: argparse.Namespace) -> tuple[Policy, EnvRecipe, int | None]:
-    """The policy, the env and the time limit."""
+    """Load the policy that the flags name, and find its env and its time limit."""
     # This imports torch, which --help does not need.
     from rlkit.results.loading import own_time_limit, raw_actions_of
 
@@ -62,7 +62,7 @@ def run(parser: Parser, argv: list[str]) -> None:
         raise InputError("--render needs a display; without one, use --video FILE")
     n = (10 if args.video is None else 1) if args.episodes is None else args.episodes
     policy, env, limit = open_snapshot(args)
-    how = check_int("--episodes", n), not args.stochastic, args.seed
+    how = check_int("--episodes", n, limit="n_episodes"), not args.stochastic, args.seed
     if args.render:
         from rlkit.export.rendering import play  # imports torch, which --help does not need
 

@@ -3,14 +3,13 @@
 import argparse
 import json
 import sys
-from typing import Any
 
 from rlkit.checks import InputError, check_choice, suggestion
 from rlkit.cli.algorithm_flags import add_algorithm_flags
 from rlkit.cli.parser import Parser, find_modules_here, whole_number
 from rlkit.cli.train import add_algo_and_env, add_setting_flags, config_in
-from rlkit.experiment.grids import Axes, axis_key, grid, names_in
-from rlkit.experiment.presets.parts import ALGORITHMS
+from rlkit.experiment.presets.algorithms import ALGORITHMS
+from rlkit.experiment.sweep_grid import Axes, axis_key, grid, names_in
 from rlkit.experiment.sweeps import SweepError, run_sweep
 from rlkit.experiment.training import train
 from rlkit.run.context import BACKENDS
@@ -79,7 +78,7 @@ def run(parser: Parser, argv: list[str]) -> None:
         raise SystemExit(1) from None
 
 
-def _value(text: str) -> Any:
+def _value(text: str) -> object:
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
     except ValueError:

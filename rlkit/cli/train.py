@@ -3,7 +3,6 @@
 import argparse
 import shlex
 from pathlib import Path
-from typing import Any
 
 from rlkit.checks import check_choice, printable
 from rlkit.cli.algorithm_flags import add_algorithm_flags
@@ -11,12 +10,13 @@ from rlkit.cli.parser import Parser, find_modules_here, json_object, whole_numbe
 from rlkit.cli.resume import add_changes_flag, add_tensorboard_flag
 from rlkit.envs.wrappers import needs_trust
 from rlkit.experiment.config import Config, read_config
-from rlkit.experiment.presets.parts import ALGORITHMS, BASELINES, POLICIES
+from rlkit.experiment.presets.algorithms import ALGORITHMS, BASELINES, STOCHASTIC_POLICIES
 from rlkit.experiment.training import train
 from rlkit.logger.state import CONSOLES, SNAPSHOT_MODES
 from rlkit.run.context import BACKENDS
 from rlkit.run.directory import VARIANT
 from rlkit.run.files import read_json
+from rlkit.run.nested import Settings
 
 
 def run(parser: Parser, argv: list[str]) -> None:
@@ -64,19 +64,22 @@ def _eval_command(run_dir: Path) -> str:
 
 
 def add_algo_and_env(parser: Parser, algo_help: str, env_help: str) -> None:
-    """A config may give them instead. With nargs="?", no flag could stand between the two."""
+    """Add the arguments ALGO and ENV, which a config may give instead.
+
+    With nargs="?", no flag could stand between the two.
+    """
     parser.add_argument("algo", metavar="ALGO", help=algo_help).required = False
     parser.add_argument("env", metavar="ENV", help=env_help).required = False
 
 
 def config_in(argv: list[str]) -> Config:
-    """It is read before the other flags, since its algorithm decides which there are."""
+    """Read --config before the other flags, since its algorithm decides which there are."""
     parser = Parser(prog="rlkit train", add_help=False)
     parser.add_argument("--config")
     return read_config(parser.parse_known_args(argv)[0].config)
 
 
-def _word_or_json(text: str) -> Any:
+def _word_or_json(text: str) -> Settings | str:
     return json_object(text) if text.lstrip().startswith("{") else text
 
 
@@ -101,7 +104,7 @@ def add_setting_flags(parser: Parser) -> None:
     add("--action-mask", action=argparse.BooleanOptionalAction, help=text)
     text = "join this many episodes of one task into a trial, as rl2 does"
     add("--episodes-per-trial", type=whole_number, metavar="N", help=text)
-    add("--policy", choices=POLICIES, help="the kind of policy")
+    add("--policy", choices=STOCHASTIC_POLICIES, help="the kind of policy")
     add("--baseline", choices=BASELINES, help="the kind of baseline")
     for part in ("env", "policy", "baseline"):
         add(f"--{part}-args", type=json_object, metavar="JSON", help=f"arguments of the {part}")

@@ -10,9 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlkit.logger.csv_output import Row
-from rlkit.logger.record import json_lines
-from rlkit.logger.state import Output, state
+from rlkit.logger.csv_output import json_lines
+from rlkit.logger.state import Output, Row, state
 from rlkit.logger.table import add_tabular_output
 from rlkit.logger.tensorboard import IN_EACH_RUN, add_tensorboard_output
 from rlkit.logger.text import add_text_output, write_to_files
@@ -37,7 +36,7 @@ class Sender:
 
 
 class Relay:
-    """The end in the process that has the outputs."""
+    """The relay's end in the process that has the outputs."""
 
     def __init__(self, directory: Path) -> None:
         outputs = dict(state().tabular_outputs)
@@ -67,7 +66,7 @@ class Relay:
             self._n_read.popitem()[0].unlink(missing_ok=True)
 
     def _write(self, row: Row) -> None:
-        """An output can ask `get_snapshot_dir` whose row it is, as it can in the run's process."""
+        """Give the outputs a row. They can ask `get_snapshot_dir` whose it is, as in its run."""
         before, state().snapshot_dir = state().snapshot_dir, self._directory
         try:
             for output in self._outputs:

@@ -4,30 +4,34 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rlkit.checks import InputError, import_extra
-from rlkit.logger.csv_output import Cell
-from rlkit.logger.state import state
+from rlkit.logger.state import Row, state
 from rlkit.run.context import current
 from rlkit.run.files import StrPath
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+    from rlkit.run.directory import RunDirectory
 
 _STEP_COLUMNS = ("TotalEnvSteps", "Iteration")
 IN_EACH_RUN = ("tensorboard", None)  # the key of the output that writes into each run's directory
 
 
 class TensorBoardOutput:
-    """Rows go to torch's SummaryWriter. Each is flushed at once, so a kill loses none."""
+    """Gives rows to torch's SummaryWriter, and flushes each, so that a kill loses none."""
 
     def __init__(self, directory: Path | None) -> None:
         self._writer_class = import_extra("torch.utils.tensorboard").SummaryWriter
         self._directory = directory
-        self._writer: Any = None
-        self._run: Any = None
+        self._writer: SummaryWriter | None = None
+        self._run: RunDirectory | None = None
         self._step_column: str | None = None
         self._step = -1
 
-    def write(self, row: dict[str, Cell]) -> None:
+    def write(self, row: Row) -> None:
         run = current().directory
         directory = self._directory or (run and run.path / "tensorboard")
         if not directory:
@@ -83,7 +87,7 @@ def remove_tensorboard_output(directory: StrPath | None = None) -> None:
 
 @contextmanager
 def writing_tensorboard(is_wanted: bool) -> Iterator[None]:
-    """For the runs in the block."""
+    """Write the rows of the runs in the block for TensorBoard, if that is wanted."""
     if not is_wanted:
         yield
         return

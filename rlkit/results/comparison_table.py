@@ -7,10 +7,16 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import check_choice
-from rlkit.results import tables
+from rlkit.results import table_formats
+
+TableLine = dict[str, Any]  # the numbers and texts of a group, or of a pair of groups
 
 FORMATS = {".txt": "text", ".md": "markdown", ".tex": "latex", ".csv": "csv"}
-_WRITERS = {"text": tables.as_text, "markdown": tables.as_markdown, "latex": tables.as_latex}
+_WRITERS = {
+    "text": table_formats.as_text,
+    "markdown": table_formats.as_markdown,
+    "latex": table_formats.as_latex,
+}
 _TEXT_COLUMNS = ("panel", "group", "beats", "notes")
 # With more groups in a panel, a printed table has only the pairs of the likeliest winner.
 _MAX_PAIRED_GROUPS = 6
@@ -27,20 +33,20 @@ class Comparison:
     In an aggregate, `probabilities` has a dict for each ordered pair of groups.
     """
 
-    rows: list[dict[str, Any]]
+    rows: list[TableLine]
     caption: str
-    probabilities: list[dict[str, Any]] = field(default_factory=list)
+    probabilities: list[TableLine] = field(default_factory=list)
 
     def format(self, style: str = "text") -> str:
-        """As text, markdown, latex or csv."""
+        """Write the table as text, markdown, latex or csv."""
         if check_choice("style", style, list(FORMATS.values())) == "csv":
-            return tables.as_csv(self._rows_with_probabilities())
+            return table_formats.as_csv(self._rows_with_probabilities())
         text = _table(style, list(map(_group_cells, self.rows)), self.caption)
         if pairs := self._printed_pairs():
             text += "\n\n" + _table(style, list(map(_pair_cells, pairs)), _PAIRS_CAPTION)
         return text
 
-    def _rows_with_probabilities(self) -> list[dict[str, Any]]:
+    def _rows_with_probabilities(self) -> list[TableLine]:
         """A CSV file holds one table, so it has three more columns for each opponent."""
         pairs = {(pair["panel"], pair["group"], pair["other"]): pair for pair in self.probabilities}
         opponents = {pair["other"] for pair in self.probabilities}
@@ -56,8 +62,8 @@ class Comparison:
                     row[f"{name} {other}"] = pair.get(key, math.nan)
         return rows
 
-    def _printed_pairs(self) -> list[dict[str, Any]]:
-        """Each pair once, with the likelier winner first."""
+    def _printed_pairs(self) -> list[TableLine]:
+        """List each pair of groups once, with the likelier winner first."""
         printed = []
         for panel in dict.fromkeys(pair["panel"] for pair in self.probabilities):
             pairs = [pair for pair in self.probabilities if pair["panel"] == panel]
@@ -80,14 +86,14 @@ class Comparison:
 
 
 def _table(style: str, cells: list[dict[str, str]], caption: str) -> str:
-    """Columns that are empty in every row are dropped."""
+    """Write a table in this style, without the columns that are empty in every row."""
     keys = [key for key in cells[0] if any(row[key] for row in cells)]
     align = ["left" if key in _TEXT_COLUMNS else "right" for key in keys]
     header = ["" if key == "panel" else key for key in keys]
     return _WRITERS[style](header, [[row[key] for key in keys] for row in cells], align, caption)
 
 
-def _group_cells(row: dict[str, Any]) -> dict[str, str]:
+def _group_cells(row: TableLine) -> dict[str, str]:
     counts = (
         {"envs": row["envs"], "runs": row["seeds"]} if "envs" in row else {"seeds": row["seeds"]}
     )
@@ -103,7 +109,7 @@ def _group_cells(row: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _pair_cells(pair: dict[str, Any]) -> dict[str, str]:
+def _pair_cells(pair: TableLine) -> dict[str, str]:
     bounds = "" if math.isnan(pair["low"]) else f" [{pair['low']:.2f}, {pair['high']:.2f}]"
     return {
         "panel": pair["panel"],
@@ -115,7 +121,7 @@ def _pair_cells(pair: dict[str, Any]) -> dict[str, str]:
 
 
 def format_interval(center: float, low: float, high: float) -> str:
-    """With four significant digits in the largest of the three."""
+    """Write a value and its bounds, with four significant digits in the largest of them."""
     if math.isnan(center):
         return ""
     size = np.nanmax(np.abs([center, low, high])) or 1

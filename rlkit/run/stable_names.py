@@ -78,8 +78,8 @@ _LOCATIONS = {
     "_RecurrentLayerPolicy": "rlkit.networks.policies.gru_lstm:_RecurrentLayerPolicy",
     "new_parametrized": "rlkit.run.pickling:_new_parametrized",
     "update_attributes": "rlkit.run.pickling:update_attributes",
-    "load_format_1": "rlkit.run.migrations.pickles:load_format_1",
-    "set_attributes": "rlkit.run.migrations.pickles:set_attributes",
+    "load_format_1": "rlkit.run.migrations.unpickling:load_format_1",
+    "set_attributes": "rlkit.run.migrations.unpickling:set_attributes",
     "ChangeWatch": "rlkit.training.changes:ChangeWatch",
     "Evaluator": "rlkit.training.evaluation:Evaluator",
     "GradientDescent": "rlkit.algos.gradient_descent:GradientDescent",
@@ -88,7 +88,7 @@ _LOCATIONS = {
     "RunLength": "rlkit.training.length:RunLength",
 }
 _LOCATIONS |= {
-    name: f"rlkit.run.arrays:{name}"
+    name: f"rlkit.run.array_pickles:{name}"
     for name in (
         "array_view",
         "new_array",
@@ -106,13 +106,13 @@ _LOCATIONS |= {
 _NAMES = {location: name for name, location in _LOCATIONS.items()}
 
 
-def is_ours(value: Any) -> bool:
+def is_ours(value: object) -> bool:
     """Whether a class or a function is rlkit's."""
     return str(getattr(value, "__module__", "")).startswith("rlkit.")
 
 
-def stable_name(value: Any) -> str | None:
-    """None for anything but a class or a function of rlkit's that has such a name."""
+def stable_name(value: object) -> str | None:
+    """The name under which stored runs know a class or a function of rlkit's, if it has one."""
     if not ((isinstance(value, type) or inspect.isfunction(value)) and is_ours(value)):
         return None
     return _name_of(value)

@@ -7,7 +7,6 @@ set of tables to start from. `suited_to` then adds the scaling that the env's sp
 
 import tomllib
 from importlib.resources import files
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,9 @@ from rlkit.envs.atari import is_atari
 from rlkit.envs.bounds import finite_bounds, real_ranges
 from rlkit.envs.reading import for_convolutions
 from rlkit.envs.recipe import EnvRecipe, offers_mask
+from rlkit.experiment.presets.algorithms import ALGORITHMS
+from rlkit.run.arguments import LENGTHS
+from rlkit.run.nested import Settings
 
 _SMALL_BOUND = 32
 _SETTINGS_OF_LEARNED_NOISE = (
@@ -23,9 +25,9 @@ _SETTINGS_OF_LEARNED_NOISE = (
 )
 
 
-def laid_over_presets(algo: str, recipe: EnvRecipe, settings: dict[str, Any]) -> dict[str, Any]:
-    """The user's `settings`, and the presets wherever those say nothing."""
-    presets: dict[str, Any] = {}
+def laid_over_presets(algo: str, recipe: EnvRecipe, settings: Settings) -> Settings:
+    """Fill in what the user's `settings` leave out from the presets."""
+    presets: Settings = {}
     for file in files(__package__).iterdir():
         if file.name.endswith(".toml"):
             presets |= tomllib.loads(file.read_text("utf-8"))
@@ -33,7 +35,7 @@ def laid_over_presets(algo: str, recipe: EnvRecipe, settings: dict[str, Any]) ->
     while "like" in tables[0]:
         tables.insert(0, presets[tables[0].pop("like")])
     families = _families(recipe)
-    merged: dict[str, Any] = {}
+    merged: Settings = {}
     for table in tables:
         special = table.pop("on", {})
         for layer in (table, *(special.get(family, {}) for family in families)):
@@ -45,7 +47,7 @@ def laid_over_presets(algo: str, recipe: EnvRecipe, settings: dict[str, Any]) ->
     return overlay(merged, settings)
 
 
-def _rules_out_noise_schedule(settings: dict[str, Any], policy: str) -> bool:
+def _rules_out_noise_schedule(settings: Settings, policy: str) -> bool:
     """Whether a preset's `action_std` would overrule the user, or may not suit their policy."""
     named = {*settings, *(settings.get("policy_args") or {})}
     is_switched_off = "action_std" in settings and settings["action_std"] is None
@@ -53,32 +55,30 @@ def _rules_out_noise_schedule(settings: dict[str, Any], policy: str) -> bool:
     return is_switched_off or is_other_policy or not named.isdisjoint(_SETTINGS_OF_LEARNED_NOISE)
 
 
-def _sets_noise_below_floor(settings: dict[str, Any], min_std: float) -> bool:
+def _sets_noise_below_floor(settings: Settings, min_std: float) -> bool:
     """Whether the user's std, or a schedule of it, may fall below the preset's `min_std`."""
     init_std = (settings.get("policy_args") or {}).get("init_std")
     is_lower = isinstance(init_std, int | float) and init_std < min_std
     return min_std > 0 and (is_lower or settings.get("action_std") is not None)
 
 
-def overlay(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """Dicts of arguments are merged, unless they were meant for a part that is now another."""
+def overlay(below: Settings, above: Settings) -> Settings:
+    """Lay settings over others. Dicts of arguments merge, unless their part is now another."""
     merged = dict(below)
     for part in ("policy", "baseline", "optimizer"):
         if above.get(part, below.get(part)) != below.get(part):
             dropped = merged.pop(f"{part}_args", {})
             if part == "policy" and above[part] != "conv" and "normalize_obs" in dropped:
                 merged["policy_args"] = {"normalize_obs": dropped["normalize_obs"]}
-    if "n_itr" in above or "n_timesteps" in above:
-        merged = {
-            key: value for key, value in merged.items() if key not in ("n_itr", "n_timesteps")
-        }
+    if above.keys() & LENGTHS:
+        merged = {key: value for key, value in merged.items() if key not in LENGTHS}
     for key, value in above.items():
         both = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = merged[key] | value if both else value
     return merged
 
 
-def _families(recipe: Any) -> list[str]:
+def _families(recipe: EnvRecipe) -> list[str]:
     """The tables under `on` that apply to an env, in their order."""
     entries = recipe.spec.observation_entries()
     discrete = all(part.kind != "real" for part in recipe.action_space.parts())
@@ -95,8 +95,8 @@ def _families(recipe: Any) -> list[str]:
     return [*(family for family in applies if applies[family]), recipe.origin.source.id]
 
 
-def suited_to(recipe: EnvRecipe, variant: dict[str, Any]) -> dict[str, Any]:
-    """The variant, with what the env calls for wherever it says nothing itself."""
+def suited_to(recipe: EnvRecipe, variant: Settings) -> Settings:
+    """Add the scaling and the mask that the env calls for, unless the variant says otherwise."""
     entries = recipe.spec.observation_entries()
     is_beside_images = any(
         entry.is_real and not entry.is_scaled_by_bounds for entry in for_convolutions(entries)
@@ -109,12 +109,13 @@ def suited_to(recipe: EnvRecipe, variant: dict[str, Any]) -> dict[str, Any]:
     )
     # A range that lies around 0 with a radius near 1 is explored as it is.
     centre, radius = real_ranges(recipe.action_space)
-    # A policy that learns from a Q function always spans the range.
     is_off_centre = np.any((centre != 0) | (radius > 3) | (radius < 1 / 3))
+    # A policy that learns from a Q function always spans the range.
+    spans_range = "qf" in ALGORITHMS[variant["algo"]].networks
     needs = {
         ("policy", "normalize_obs"): is_beside_images if variant["policy"] == "conv" else is_large,
         ("baseline", "normalize_obs"): is_beside_images and variant.get("baseline") == "conv",
-        ("policy", "normalize_actions"): is_off_centre and "qf_args" not in variant,
+        ("policy", "normalize_actions"): is_off_centre and not spans_range,
     }
     suited = dict(variant)
     for (part, name), is_needed in needs.items():

@@ -1,19 +1,20 @@
 """The grid of a sweep of `train`, from flags and from a config file."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
 from rlkit.checks import InputError
 from rlkit.experiment.config import Config, read_config
 from rlkit.experiment.variants import within_limit
+from rlkit.run.arguments import LENGTHS
+from rlkit.run.nested import Settings, leaves
 
 Axes = dict[str, list[Any]]  # a key with a dot names an entry of a dict
-_LENGTHS = {"n_itr", "n_timesteps"}
 
 
-def grid(fixed: dict[str, Any], axes: Axes) -> list[dict[str, Any]]:
-    """The product of the axes, each point of it laid over `fixed`."""
+def grid(fixed: Settings, axes: Axes) -> list[Settings]:
+    """Lay each point of the product of the axes over `fixed`."""
     variants = []
     for values in within_limit(product(*axes.values())):
         variants.append(variant := dict(fixed))
@@ -22,7 +23,7 @@ def grid(fixed: dict[str, Any], axes: Axes) -> list[dict[str, Any]]:
     return variants
 
 
-def _put(settings: dict[str, Any], key: str, value: Any) -> None:
+def _put(settings: Settings, key: str, value: object) -> None:
     head, _, rest = key.partition(".")
     if not rest:  # entries that the settings already have win over an axis of whole dicts
         is_dict = isinstance(value, dict) and isinstance(settings.get(head), dict)
@@ -34,35 +35,35 @@ def _put(settings: dict[str, Any], key: str, value: Any) -> None:
         raise InputError(f"{head} is not a dict, so it has no entry {rest}")
 
 
-def _fixes(settings: Any, key: str) -> bool:
+def _fixes(settings: object, key: str) -> bool:
     """Whether the settings leave nothing to an axis. Either length replaces the other."""
     head, _, rest = key.partition(".")
     if not isinstance(settings, dict):
         return False
-    if head in _LENGTHS and not rest:
-        return not _LENGTHS.isdisjoint(settings)
+    if head in LENGTHS and not rest:
+        return not settings.keys().isdisjoint(LENGTHS)
     if head not in settings:
         return False
     return _fixes(settings[head], rest) if rest else not isinstance(settings[head], dict)
 
 
 def axis_key(name: str) -> str:
-    """`policy-args.hidden_sizes` as `policy_args.hidden_sizes`."""
+    """Turn a name such as `policy-args.hidden_sizes` into `policy_args.hidden_sizes`."""
     head, dot, entry = name.partition(".")
     return head.replace("-", "_") + dot + entry
 
 
 def names_in(value: Any) -> list[Any]:
-    """Algorithms or envs, from a list or from text with commas."""
+    """List the algorithms or envs in a list, or in a text with commas."""
     if isinstance(value, str):
         return [type(value)(name) for name in value.split(",")]  # untrusted text stays marked
     return value if isinstance(value, list) else [value]
 
 
 def with_config_axes(
-    variants: list[dict[str, Any]], config: Config, trusted: bool, has_seeds: bool
-) -> list[dict[str, Any]]:
-    """Each variant along those axes of its config that it does not fix itself.
+    variants: list[Settings], config: Config, trusted: bool, has_seeds: bool
+) -> list[Settings]:
+    """Vary each variant along those axes of its config that it does not fix itself.
 
     A variant's own `config` takes the place of the sweep's. The results hold theirs as a `Config`.
     """
@@ -84,18 +85,10 @@ def _axes_of(config: Config) -> Axes:
     }
     if not isinstance(vary := config.entries.get("vary", {}), Mapping):
         raise InputError(f"vary in {config.file} must be a table of lists, not {vary!r}")
-    axes |= {axis_key(name): values for name, values in _dotted(vary)}
+    axes |= {axis_key(".".join(keys)): values for keys, values in leaves(vary)}
     if "config" in axes:
         raise InputError(f"{config.file} cannot vary config; give --vary config FILE... as a flag")
     for key, values in axes.items():
         if not (isinstance(values, list) and values):
             raise InputError(f"{key} in {config.file} must be a list of values, not {values!r}")
     return axes
-
-
-def _dotted(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

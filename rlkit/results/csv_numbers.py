@@ -8,7 +8,7 @@ from itertools import islice
 
 from rlkit.checks import InputError
 
-Rows = Sequence[tuple[int, list[str]]]  # each with the number of its line
+NumberedRows = Sequence[tuple[int, list[str]]]  # each with the number of its line
 
 _MISSING = re.compile(r"|[-\u2013\u2014]|n/?a|null|none|#n/a|#nv|#[\w/]+[!?]|err:\d+", re.I)
 # With one digit before it, the mark of a number with an exponent can only be the decimal one.
@@ -30,12 +30,12 @@ _TO_FLOAT_SYNTAX = {
 
 
 def is_missing(cell: str) -> bool:
-    """Empty, n/a, or a spreadsheet's error such as #DIV/0!."""
+    """Whether a cell is empty, n/a, or a spreadsheet's error such as #DIV/0!."""
     return bool(_MISSING.fullmatch(cell.strip()))
 
 
 def to_number(cell: str, decimal: str) -> float | None:
-    """None for text. What is missing is nan."""
+    """Read a cell's number. A missing one is nan, and text gives None."""
     text = cell.strip().replace("\u2212", "-")
     if text.startswith("(") and text.endswith(")"):
         text = "-" + text[1:-1]
@@ -54,7 +54,7 @@ def is_number(cell: str) -> bool:
     return not is_missing(cell) and any(to_number(cell, mark) is not None for mark in ".,")
 
 
-def _marked(rows: Rows, marks: str) -> Iterator[tuple[int, str, str]]:
+def _marked(rows: NumberedRows, marks: str) -> Iterator[tuple[int, str, str]]:
     """Each cell that has one of `marks`, with the decimal marks under which it is a number."""
     for line, row in rows:
         for cell in row:
@@ -62,8 +62,8 @@ def _marked(rows: Rows, marks: str) -> Iterator[tuple[int, str, str]]:
                 yield line, cell, "".join(m for m in ".," if to_number(cell, m) is not None)
 
 
-def decimal_mark(rows: Rows, delimiter: str) -> str:
-    """A cell such as 0,5 settles what 1,234 means in the whole file."""
+def decimal_mark(rows: NumberedRows, delimiter: str) -> str:
+    """Find the file's decimal mark. A cell such as 0,5 settles what 1,234 means everywhere."""
     if delimiter == ",":  # points count, unless quoted decimal commas outnumber them
         commas = sum(marks == "," for _, _, marks in _marked(rows, ","))
         points = (cell for _, cell, marks in _marked(rows, ".") if "." in marks)
