@@ -187,7 +187,9 @@ class PathBatch(LazyList, PlainData):
         return len(self._stops)
 
     def _cut(self) -> list[Path]:
-        paths = _cut(map_leaves(on_host, self._steps), _slices(self.stops))
+        is_on_host = isinstance(self._steps["observations"], np.ndarray)
+        steps = self._steps if is_on_host else map_leaves(on_host, self._steps)
+        paths = _cut(steps, _slices(self._stops))
         for key, column in self._endings.items():
             values = on_host(column) if column.ndim > 1 else column.tolist()
             for path, value in zip(paths, values, strict=True):

@@ -168,13 +168,13 @@ class VectorizedSampler:
         log: bool = True,
         log_prefix: str = "",
     ) -> Any:
-        """A batch of paths, in env order. `itr` labels the progress bar; every call is new.
+        """A `PathBatch` of paths, in env order. `itr` labels the progress bar; every call is new.
 
         batch_size: another number of steps for this call.
         n_paths: exactly this many new, whole episodes; or a list with a count for each env.
         reset_args: a task for each equal group of envs, given to their `set_task`.
         params: the policy's weights for each group, as flat vectors or dicts by name.
-        return_dict: a dict of lists, keyed by the task's number, or else by the env's.
+        return_dict: a dict of batches, keyed by the task's number, or else by the env's.
         reset_options: gymnasium's `options`, or a function that draws them from a generator.
         policy, deterministic: act with another policy; act deterministically.
         log, log_prefix: whether the three time columns are recorded, and how their names start.
@@ -326,9 +326,8 @@ class VectorizedSampler:
             raise InputError("give batch_size or n_paths, not both")
         if np.ndim(n_paths) == 0:
             per_task = _spread(check_int("n_paths", n_paths), n_tasks)
-            return np.concatenate(
-                [_spread(n, self.n_envs // n_tasks) for n in per_task]
-            ), "episodes"
+            per_env = [_spread(n, self.n_envs // n_tasks) for n in per_task]
+            return np.concatenate(per_env), "episodes"
         if len(n_paths) != self.n_envs:
             raise InputError(f"n_paths has {len(n_paths)} counts for {self.n_envs} envs")
         counts = [check_int("each of n_paths", n, at_least=0, limit="n_paths") for n in n_paths]
