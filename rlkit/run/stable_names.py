@@ -28,7 +28,7 @@ _LOCATIONS = {
     "EncoderNet": "rlkit.networks.encoders.custom:EncoderNet",
     "EpisodeTracker": "rlkit.data.episodes:EpisodeTracker",
     "FlatSpace": "rlkit.envs.spaces:FlatSpace",
-    "GoalRules": "rlkit.data.replay.goals:GoalRules",
+    "GoalRules": "rlkit.data.replay.goals:GoalFunctions",
     "ImageLayout": "rlkit.envs.reading:ImageLayout",
     "ImitationLoss._on_a_minibatch": "rlkit.algos.losses.imitation:ImitationLoss._on_a_minibatch",
     "Imagination": "rlkit.algos.model_based.imagination:Imagination",

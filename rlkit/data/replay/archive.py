@@ -16,7 +16,7 @@ _VERSION = 1
 
 
 def write_archive(path: Path, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> int:
-    """Returns the file's checksum."""
+    """Write the file in one piece, and return its checksum."""
     text = json.dumps({"replay_version": _VERSION, "names": list(arrays)} | header)
     stream = io.BytesIO()
     np.savez(stream, *arrays.values(), header=np.array(text), allow_pickle=False)

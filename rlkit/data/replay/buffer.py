@@ -1,28 +1,55 @@
-"""The replay buffer that users see."""
+"""The replay buffer that users see.
 
-from collections import Counter
+`add_paths` checks paths (new_paths.py), joins them to the episodes that they continue (links.py),
+and appends their rows to a ring (ring.py). `sample` follows the ring's links.
+"""
+
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import product
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rlkit.arrays import as_array, is_numeric
+from rlkit import types
+from rlkit.arrays import as_array
 from rlkit.checks import InputError, check_float, check_int, check_limit
+from rlkit.data.paths import PathBatch
 from rlkit.data.replay.archive import read_archive, write_archive
-from rlkit.data.replay.frames import Member, check_frames, members_of, stacked, unstacked
+from rlkit.data.replay.frames import Member, members_of, stacked
+from rlkit.data.replay.links import OpenEpisodes, link_paths
+from rlkit.data.replay.new_paths import (
+    REQUIRED_COLUMNS,
+    NewPaths,
+    check_discrete_actions,
+    find_columns,
+    flat_actions,
+    read_paths,
+    with_missing_columns,
+)
 from rlkit.data.replay.priorities import SumTree
-from rlkit.data.replay.ring import START, UNKNOWN, Ring, Rows, missing_like
+from rlkit.data.replay.ring import START, UNKNOWN, Ring
 from rlkit.envs.recipe import as_spec
+from rlkit.envs.spaces import FlatSpace
 from rlkit.run.context import resolve_seed
 from rlkit.run.files import StrPath
 from rlkit.run.seeds import derive_generator
+from rlkit.types import Array, Columns
 
 _MIN_PRIORITY = 1e-6
 _CHUNK_NUMBERS = 2**24  # of observations that `steps_since` copies at once
-_NOT_STEPS = ("observations", "last_observation", "timesteps", "team_timesteps")
-_MADE_BY_SAMPLE = ("next_observations", "discounts", "weights", "indices", "before")
+
+
+@dataclass
+class _Queue:
+    """Checked paths that wait to enter the ring, where many at once cost little more than one.
+
+    They have the layout of the paths that entered it last, so the ring cannot refuse them.
+    """
+
+    layout: object
+    calls: list[NewPaths] = field(default_factory=list)  # what each call of `add_paths` brought
+    n_bytes: int = 0
 
 
 class Contents(NamedTuple):
@@ -44,8 +71,12 @@ class ReplayBuffer:
     """
 
     # Its `state_dict` has these, so the crawl leaves them out of a subclass.
-    _not_saved: tuple[str, ...] = ("_members", "_rng", "_ring", "_tree", "_top_weight", "_open")
-    _action_space: Any = None  # a buffer that was loaded knows only the shape of its actions
+    _not_saved: tuple[str, ...] = (
+        *("_members", "_rng", "_ring", "_tree", "_top_weight", "_open", "_queue"),
+    )
+    _action_space: FlatSpace | None = None  # a loaded buffer knows only the shape of its actions
+    _queue: _Queue | None = None  # each public method that reads the ring first calls `_flush`
+    _max_queued_bytes = 2**14  # of observations
 
     def __init__(
         self,
@@ -65,7 +96,7 @@ class ReplayBuffer:
 
     def _set_up(
         self,
-        members: Iterable[Any],
+        members: Iterable[tuple[int, int, str]],
         capacity: int,
         n_step: int,
         discount: float,
@@ -86,11 +117,12 @@ class ReplayBuffer:
         self._ring = Ring(self.capacity, self.frame_stack)
         self._tree = SumTree(self.capacity) if self.priority_exponent else None
         self._top_weight = 1.0
-        # For each env and agent whose episode was cut: its last row, and its next timestep.
-        self._open: dict[str, list[int]] = {}
+        self._open: OpenEpisodes = {}
+        self._queue = None
 
     def __len__(self) -> int:
         """The number of steps that can be sampled."""
+        self._flush()
         return self._ring.n_usable
 
     @property
@@ -100,120 +132,44 @@ class ReplayBuffer:
         arrays = [*ring.columns.values(), ring.after, ring.usable]
         return sum(a.nbytes for a in arrays) + (self._tree.nbytes if self._tree else 0)
 
-    def add_paths(self, paths: Sequence[dict[str, Any]]) -> None:
+    # Storing
+
+    def add_paths(self, paths: Sequence[types.Path]) -> None:
         """Store the steps, with every numeric per-step key. A path that a batch cut is joined to
         the next one of the same env and agent. Paths may hold single frames or whole stacks, and
         their actions may be flat or in the env's own form."""
         if isinstance(paths, dict):
             raise InputError("add_paths takes a list of paths, not one path")
-        pieces, stop, still_open = [], self._ring.stop, dict(self._open)
-        read = [self._read(path) for path in paths]
-        starts = list(map(_start_of, paths))
-        counts = Counter(starts)
-        added: dict[str, np.ndarray] = {}  # the last frames of the paths that this call left open
-        doubled = set()  # streams with overlapping paths, such as a path and a relabelled copy
-        for path, (frames, steps), (stream, timestep) in zip(paths, read, starts, strict=True):
-            last, expected = still_open.pop(stream, (UNKNOWN, None))
-            last_frame = added.pop(stream, None)
-            goes_on = timestep == expected and counts[stream, timestep] == 1
-            if not (goes_on and self._ends_with(last, last_frame, frames[0])):
-                doubled.update([] if last_frame is None else [stream])
-                blank = {name: np.zeros_like(column[:1]) for name, column in steps.items()}
-                pieces.append(self._rows(frames[:1], blank, UNKNOWN if timestep else START, stop))
-                last, stop = stop, stop + 1
-            pieces.append(self._rows(frames[1:], steps, last, stop))
-            stop += len(frames) - 1
-            if not (steps["terminals"][-1] or path.get("truncated")):
-                still_open[stream] = [stop - 1, timestep + len(frames) - 1]
-                added[stream] = frames[-1]
-        if pieces:
-            # A path gains this key once an on-policy algorithm has learnt from it.
-            self._append(self._ring.align(self._join(pieces), ["old_log_prob"]))
-            self._open = {key: end for key, end in still_open.items() if key not in doubled}
+        if not (batch := PathBatch.from_paths(paths)):
+            return
+        new = self._read(batch)
+        layout, queue = new.layout(), self._queue
+        if queue is None or queue.layout != layout:
+            self._flush()
+            self._store([new])
+            self._queue = _Queue(layout)
+        else:
+            queue.calls.append(new)
+            queue.n_bytes += new.observations.nbytes
+            if queue.n_bytes > self._max_queued_bytes:
+                self._flush()
 
-    def _join(self, pieces: list[Rows]) -> Rows:
-        if differing := [name for piece in pieces for name in piece.keys() ^ pieces[0].keys()]:
-            raise InputError(f"only some of the paths have {differing[0]!r} at each step")
-        return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+    def _read(self, paths: PathBatch) -> NewPaths:
+        return read_paths(paths, self._members, self.frame_stack, self._action_space)
 
-    def _read(self, path: dict[str, Any]) -> tuple[np.ndarray, Rows]:
-        """A path's T + 1 observations, and its other keys that have T entries."""
-        for key in ("observations", "actions", "rewards", "terminals", "last_observation"):
-            if key not in path:
-                raise InputError(f"a path needs {key!r}")
-        n, size = len(path["observations"]), self._members[-1].stop
-        shapes = np.shape(path["observations"]), np.shape(path["last_observation"])
-        is_stacked = shapes == ((n, self.frame_stack * size), (self.frame_stack * size,))
-        if not (n and (is_stacked or shapes == ((n, size), (size,)))):
-            raise InputError(
-                f"a path needs flat observations of the shape (T, {size}), and a last_observation "
-                f"of the shape ({size},), but this one has {shapes[0]} and {shapes[1]}"
-            )
-        path, steps = path | {"actions": self._flat_actions(path["actions"])}, {}
-        for key in path:
-            if key in _MADE_BY_SAMPLE or key.startswith("frames "):
-                raise InputError(f"the buffer uses the name {key!r} itself; rename that path key")
-            if key not in _NOT_STEPS and (column := _per_step(path, key)) is not None:
-                steps[key] = column
-        for key in ("actions", "rewards", "terminals"):
-            if key not in steps or not np.isfinite(steps[key]).all():
-                raise InputError(f"a path's {key} must be finite numbers, for each of {n} steps")
-        steps["terminals"] = steps["terminals"].astype(bool)
-        if steps["terminals"].ndim != 1 or steps["terminals"][:-1].any():
-            # Sums and stacks would cross the ending, and a column would broadcast in `discounts`.
-            raise InputError(
-                f"a path's terminals must have the shape ({n},), and only the last may be true; "
-                "give each episode as a path of its own"
-            )
-        frames = np.concatenate([path["observations"], [path["last_observation"]]])
-        if is_stacked and self.frame_stack > 1:
-            frames = unstacked(frames, self._members, self.frame_stack, not _start_of(path)[1])
-        check_frames(frames, self._members)
-        return frames, steps
+    def _flush(self) -> None:
+        """Store the paths that wait. When this happens makes no difference to the contents."""
+        queue, self._queue = self._queue, None
+        if queue is not None and queue.calls:
+            self._store(queue.calls)
 
-    def _flat_actions(self, actions: Any) -> Any:
-        """(T, action_dim), as a sampler gives them. Discrete ones become one-hot."""
-        if (space := self._action_space) is None:
-            if np.ndim(actions) == 1:
-                raise InputError("a loaded buffer knows no env, so give it flat actions (T, size)")
-            return actions
-        try:
-            array = as_array(actions)
-            if array.shape[1:] != (space.flat_dim,) or not is_numeric(array):
-                return space.flatten_n(actions)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"a path's actions are not flat, nor the env's: {error}") from None
-        for kind, columns in space.parts():
-            part = array[:, columns]
-            is_fraction = kind != "real" and (part != part.astype(bool)).any()
-            if is_fraction or (kind == "categorical" and (part.sum(1) != 1).any()):
-                raise InputError(f"flat actions in {space} must be one-hot, or else 0 or 1 as bits")
-        return array
+    def _store(self, calls: list[NewPaths]) -> None:
+        rows, still_open = link_paths(calls, self._ring, self._open, self._members)
+        # A path gains this key once an on-policy algorithm has learnt from it.
+        self._append(self._ring.align(rows, ["old_log_prob"]))
+        self._open = still_open
 
-    def _rows(self, frames: np.ndarray, steps: Rows, before: int, serial: int) -> Rows:
-        links = np.arange(serial - 1, serial - 1 + len(frames))
-        links[0] = before
-        return steps | {"before": links} | self._split(frames)
-
-    def _split(self, frames: np.ndarray) -> Rows:
-        return {
-            f"frames {index}": frames[..., start:stop].astype(dtype, copy=False)
-            for index, (start, stop, dtype) in enumerate(self._members)
-        }
-
-    def _ends_with(self, serial: int, unstored: np.ndarray | None, frame: np.ndarray) -> bool:
-        """Whether the path whose last row is `serial` ends with this observation.
-
-        `unstored` is that row's observation if the row is among those being added.
-        """
-        if unstored is not None:
-            return np.array_equal(unstored, frame)
-        return serial >= self._ring.first and all(
-            np.array_equal(self._ring[name, np.array(serial)], member)
-            for name, member in self._split(frame).items()
-        )
-
-    def _append(self, rows: Rows, weights: np.ndarray | None = None) -> None:
+    def _append(self, rows: Columns, weights: np.ndarray | None = None) -> None:
         ring, start = self._ring, self._ring.stop
         slots = ring.append(rows)
         if self._tree is not None:
@@ -221,6 +177,44 @@ class ReplayBuffer:
             new = self._top_weight if weights is None else weights[offsets.clip(0)]
             kept = np.where(offsets >= 0, new, self._tree.weights[slots])
             self._tree.set(slots, kept * ring.usable[slots])
+
+    def merge(self, other: "ReplayBuffer") -> None:
+        """Add all that another buffer holds, as the newest steps. It stays as it is."""
+        self._flush()
+        contents = other.stored_contents()
+        if contents.members != self._members:
+            raise InputError("the buffers hold observations of different spaces")
+        source = contents.ring
+        if source.first == source.stop:
+            return
+        rows = source.rows(source.first, source.stop)
+        before = rows["before"]
+        space = self._action_space
+        check_discrete_actions(flat_actions(rows["actions"][before >= 0], space), space)
+        moved = np.where(before >= source.first, before - source.first + self._ring.stop, UNKNOWN)
+        rows["before"], weights = np.where(before == START, START, moved), None
+        if self._tree is not None and len(contents.weights):
+            power = self.priority_exponent / other.priority_exponent
+            weights = contents.weights**power
+            self._top_weight = float(weights.max(initial=self._top_weight))
+            weights[weights == 0] = self._top_weight  # usable here, if the stacks are shorter
+        self._append(rows, weights)
+
+    def conform_paths(self, paths: Sequence[types.Path], optional_keys: Sequence[str]) -> PathBatch:
+        """The paths with every key that the buffer stores, so that `add_paths` accepts them.
+
+        The buffer first gains those of `optional_keys` that a path has. A key is nan in the steps
+        that lack it. The given paths stay as they are.
+        """
+        self._flush()
+        ring, batch = self._ring, PathBatch.from_paths(paths)
+        keys = [key for key in self._path_keys() if key not in REQUIRED_COLUMNS]
+        examples = {key: ring.columns[key] for key in keys}
+        examples |= find_columns(batch, [key for key in optional_keys if key not in examples])
+        ring.align(examples, examples)
+        return with_missing_columns(batch, examples)
+
+    # Sampling
 
     def sample(self, size: int, importance_exponent: float = 1.0) -> dict[str, np.ndarray]:
         """`size` steps, drawn with replacement. The target of one is
@@ -249,6 +243,7 @@ class ReplayBuffer:
 
         The mark 0 gives every step.
         """
+        self._flush()
         ring = self._ring
         serials = np.arange(max(mark if mark <= ring.stop else 0, ring.first), ring.stop)
         serials = serials[ring.usable[serials % self.capacity]]
@@ -264,7 +259,7 @@ class ReplayBuffer:
         return slots[:size]
 
     def _path_keys(self) -> list[str]:
-        """The columns that are stored as the paths had them."""
+        """The names of the columns that are stored as the paths had them."""
         return [name for name in self._ring.columns if name != "before" and name[:7] != "frames "]
 
     def _steps(self, serials: np.ndarray) -> dict[str, np.ndarray]:
@@ -290,16 +285,14 @@ class ReplayBuffer:
         stacks = self._ring.stacks(serials)
         return stacked([self._ring[f"frames {i}", stacks] for i in range(len(self._members))])
 
-    def update_priorities(self, indices: Any, priorities: Any) -> None:
+    def update_priorities(self, indices: Array, priorities: Array) -> None:
         """Set the sampled steps' priorities, such as their absolute TD errors. New steps get the
         highest so far. A step that has left the buffer is passed over, as all are if it is uniform.
         """
         if self._tree is None:
             return
-        indices, priorities = (
-            np.asarray(v.detach().cpu() if hasattr(v, "detach") else v)
-            for v in (indices, priorities)
-        )
+        self._flush()
+        indices, priorities = as_array(indices), as_array(priorities)
         if (
             indices.shape != priorities.shape
             or not (np.isfinite(priorities) & (priorities >= 0)).all()
@@ -315,58 +308,24 @@ class ReplayBuffer:
         self._tree.set(indices[held] % self.capacity, weights)
         self._top_weight = float(weights.max(initial=self._top_weight))
 
-    def merge(self, other: "ReplayBuffer") -> None:
-        """Add all that another buffer holds, as the newest steps. It stays as it is."""
-        contents = other.stored_contents()
-        if contents.members != self._members:
-            raise InputError("the buffers hold observations of different spaces")
-        source = contents.ring
-        if source.first == source.stop:
-            return
-        rows = source.rows(source.first, source.stop)
-        before = rows["before"]
-        self._flat_actions(rows["actions"][before >= 0])
-        moved = np.where(before >= source.first, before - source.first + self._ring.stop, UNKNOWN)
-        rows["before"], weights = np.where(before == START, START, moved), None
-        if self._tree is not None and len(contents.weights):
-            power = self.priority_exponent / other.priority_exponent
-            weights = contents.weights**power
-            self._top_weight = float(weights.max(initial=self._top_weight))
-            weights[weights == 0] = self._top_weight  # usable here, if the stacks are shorter
-        self._append(rows, weights)
-
-    def conform_paths(
-        self, paths: Sequence[dict[str, Any]], optional_keys: Sequence[str]
-    ) -> list[dict[str, Any]]:
-        """The paths, with the keys that the buffer has, which gains those of `optional_keys`.
-
-        A key is nan in the steps that lack it.
-        """
-        ring, required = self._ring, ("actions", "rewards", "terminals")
-        examples = {key: ring.columns[key] for key in self._path_keys() if key not in required}
-        for key, path in product(optional_keys, paths):
-            if key not in _MADE_BY_SAMPLE and (column := _per_step(path, key)) is not None:
-                examples.setdefault(key, column)
-        ring.align(examples, examples)
-        return [
-            {key: missing_like(like, len(path["rewards"])) for key, like in examples.items()} | path
-            for path in paths
-        ]
+    # Saving
 
     def stored_contents(self) -> Contents:
+        """What the buffer holds, without a copy. `restore_contents` takes it back."""
+        self._flush()
         ring, weights = self._ring, np.zeros(0)
         if self._tree is not None:
             weights = self._tree.weights[np.arange(ring.first, ring.stop) % self.capacity]
         header = {
             "first": ring.first,
-            "open": dict(self._open),
+            "open": dict(sorted(self._open.items())),
             "top_weight": self._top_weight,
             "rng": self._rng.bit_generator.state,
         }
         return Contents(self._members, ring, weights, header)
 
     def restore_contents(
-        self, header: dict[str, Any], parts: Iterable[Rows], weights: np.ndarray
+        self, header: dict[str, Any], parts: Iterable[Columns], weights: np.ndarray
     ) -> None:
         """Replace the contents. `parts` hold the rows from the oldest to the newest.
 
@@ -415,20 +374,6 @@ class ReplayBuffer:
         self.restore_contents(header, [arrays], weights)
         return self
 
-
-def _start_of(path: dict[str, Any]) -> tuple[str, int]:
-    """The env and agent that a path belongs to, and its first timestep."""
-    timestep = int(path["timesteps"][0]) if "timesteps" in path else 0
-    return f"{path.get('env_index', 0)} {path.get('agent_id', '')}", timestep
-
-
-def _per_step(path: dict[str, Any], key: str) -> np.ndarray | None:
-    """The key's values as a buffer stores them, if it has numbers for each step of the path."""
-    value: Any = path.get(key)
-    is_listed = isinstance(value, list) or getattr(value, "shape", None)
-    if not is_listed or len(value) != len(path["observations"]):
-        return None
-    if not is_numeric(array := as_array(value)):
-        return None
-    is_real = array.dtype.kind == "f" or key in ("actions", "rewards")
-    return array.astype(np.float32, copy=False) if is_real else array
+    def __getstate__(self) -> dict[str, Any]:
+        self._flush()
+        return vars(self)

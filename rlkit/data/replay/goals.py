@@ -1,11 +1,12 @@
 """A goal env's reward and ending, for any goal."""
 
+from collections.abc import Callable
 from contextlib import closing, suppress
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, spaces
 from gymnasium.vector import VectorEnv
 
 from rlkit.actors.random import trial_observations
@@ -24,7 +25,7 @@ _CONVENTION = (
 )
 _SUCCESS_KEYS = ("is_success", "success")
 _RELATIVE_ERROR, _ABSOLUTE_ERROR = 1e-3, 1e-4  # by which a computed reward may miss a real one
-_N_TRIALS = 256  # pairs of goals, for telling whether the outcomes depend on them
+_N_GOAL_PAIRS = 256  # made up, for telling whether the outcomes depend on them
 _ROUNDING = 1e-6  # the share by which a stored goal may differ from the env's own
 
 
@@ -39,13 +40,14 @@ class RealSteps(NamedTuple):
     terminals: np.ndarray
 
 
-class GoalRules:
-    """Asks a copy of the env that is never stepped, and is closed. Goals are flat, (N, goal_dim).
+class GoalFunctions:
+    """A goal env's `compute_reward` and `compute_terminated`, for flat goals (N, goal_dim).
 
+    They are the methods of a copy of the env that is never stepped, and is closed.
     `achieved` and `desired` are the goals' columns in a flat observation.
     """
 
-    _methods: dict[str, Any] | None = None
+    _methods: dict[str, Callable[..., Any] | None] | None = None
     takes_batches = True  # until a real step shows that the methods misread a batch
 
     def __init__(self, env: Any) -> None:
@@ -72,15 +74,17 @@ class GoalRules:
         return self._method("compute_terminated") is not None
 
     def rewards(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray) -> np.ndarray:
-        """(N,). `infos` holds a dict for each step."""
+        """The reward of each step for these goals, (N,). `infos` holds a dict for each step."""
         rewards = self._ask("compute_reward", achieved, desired, infos).astype(np.float32)
         if not np.isfinite(rewards).all():
             raise InputError("the env's compute_reward gave a nan or infinite reward")
         return rewards
 
     def endings(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray) -> np.ndarray:
-        """(N,): what `compute_terminated` says; or without that, whether the goal is reached, which
-        is so if the reward is that of standing on it."""
+        """Whether each step ends its episode for these goals, (N,).
+
+        Without `compute_terminated`, it does if its reward is that of standing on the goal.
+        """
         if self.knows_endings:
             return self._ask("compute_terminated", achieved, desired, infos).astype(bool)
         return self.rewards(achieved, desired, infos) == self.rewards(desired, desired, infos)
@@ -99,7 +103,10 @@ class GoalRules:
                 )
 
     def _disagreement(self, steps: RealSteps) -> str | None:
-        """A step may agree under the goal from after or before it, within float32's rounding."""
+        """How the methods contradict a real step, or None if they agree with all.
+
+        A step may agree under the goal from after or before it, within float32's rounding.
+        """
         cause = None
         for is_before, rounding in product((False, True), (0, 1, -1)):
             achieved, desired = steps.achieved, steps.desired_before if is_before else steps.desired
@@ -118,7 +125,7 @@ class GoalRules:
         return cause or "compute_terminated ends an episode where the env went on"
 
     def refuse_goals_in_infos(self, steps: RealSteps) -> None:
-        """An info describes the real goal, so the outcomes for another must come from the goals."""
+        """Refuse methods that judge by the info, which describes only the real goal."""
         goals = steps.achieved, steps.desired
         flipped = [
             info | {key: np.logical_not(info[key]) for key in _SUCCESS_KEYS if key in info}
@@ -136,12 +143,15 @@ class GoalRules:
         )
 
     def _heeds_goals(self, steps: RealSteps) -> bool:
-        """The infos are varied too, since a goal may count only once an object is grasped, say."""
+        """Whether the outcomes depend on the goals.
+
+        The infos are varied too, since a goal may count only once an object is grasped, say.
+        """
         rng = np.random.default_rng(0)
         made_up = trial_observations(self._space, [0, 1, 2, 3, 4])
         pool = np.concatenate([steps.achieved[:5], steps.desired[:5], made_up])
-        achieved, desired = rng.choice(pool, (2, _N_TRIALS))
-        infos = np.array([_varied(info, rng) for info in rng.choice(steps.infos, _N_TRIALS)])
+        achieved, desired = rng.choice(pool, (2, _N_GOAL_PAIRS))
+        infos = np.array([_varied(info, rng) for info in rng.choice(steps.infos, _N_GOAL_PAIRS)])
         with suppress(Exception), np.errstate(all="ignore"):  # it need not take made-up values
             on_goal = self._outcomes(achieved, achieved, infos)
             return bool((self._outcomes(achieved, desired, infos) != on_goal).any())
@@ -153,9 +163,13 @@ class GoalRules:
     def _ask(
         self, name: str, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray
     ) -> np.ndarray:
-        """The convention asks for methods that take batches, but many are written for one step:
-        those fail on a batch, or give one answer for all of it."""
+        """Call one of the env's methods on N steps, as a batch or else one by one.
+
+        The convention asks for methods that take batches, but many are written for one step.
+        Those fail on a batch, or give one answer for all of it.
+        """
         method, n = self._method(name), len(infos)
+        assert method is not None
         # With as many steps as a goal has numbers, a sum along the wrong axis would pass.
         rows = np.arange(n + (n == achieved.shape[1])) % n
         goals = [self._space.unflatten_n(flat[rows]) for flat in (achieved, desired)]
@@ -171,7 +185,7 @@ class GoalRules:
             error.add_note(f"It was raised when hindsight replay called the env's {name}.")
             raise
 
-    def _method(self, name: str) -> Any:
+    def _method(self, name: str) -> Callable[..., Any] | None:
         if self._methods is None:
             with probe(self.env.origin) as env:
                 self._methods = {name: _method_of(env, name) for name in _METHODS}
@@ -188,8 +202,8 @@ def _varied(value: Any, rng: np.random.Generator) -> Any:
     return (value, np.zeros_like(value)[()], np.ones_like(value)[()])[rng.integers(3)]
 
 
-def _method_of(env: Any, name: str) -> Any:
-    """Of a vector env, its own or else that of a row's env. None if there is none."""
+def _method_of(env: Env | VectorEnv, name: str) -> Callable[..., Any] | None:
+    """The env's method of this name, or None. A vector env may lend that of its single envs."""
     if not isinstance(env, VectorEnv):
         method = env_method(env, name)  # gymnasium-robotics' base class has placeholders
         return None if getattr(method, "__isabstractmethod__", False) else method

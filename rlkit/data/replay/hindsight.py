@@ -2,18 +2,22 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
-from itertools import compress
-from operator import getitem
+from itertools import compress, repeat
+from operator import getitem, setitem
 from typing import Any, Self
 
 import numpy as np
 
+from rlkit.arrays import as_array, is_numeric
 from rlkit.checks import InputError, check_float
+from rlkit.data.paths import PathBatch
 from rlkit.data.replay.buffer import Contents, ReplayBuffer
 from rlkit.data.replay.frames import members_of
-from rlkit.data.replay.goals import GoalRules, RealSteps
-from rlkit.data.replay.ring import Ring, Rows, missing_like
+from rlkit.data.replay.goals import GoalFunctions, RealSteps
+from rlkit.data.replay.new_paths import NewPaths, env_infos_of
+from rlkit.data.replay.ring import Ring
 from rlkit.run.files import StrPath
+from rlkit.types import Columns
 
 _INFO = "info."  # starts the name of a column that holds an entry of the env's infos
 _NESTED = "\t"  # joins the keys of a nested entry, which may have dots of their own
@@ -34,6 +38,7 @@ class HindsightReplay(ReplayBuffer):
     """
 
     _episodes: "_EpisodeIndex | None" = None
+    _max_queued_bytes = 0  # the env may contradict a step, which `add_paths` must say at once
 
     def __init__(
         self,
@@ -46,10 +51,10 @@ class HindsightReplay(ReplayBuffer):
         priority_exponent: float = 0.0,
         seed: int | None = None,
     ) -> None:
-        self._rules = GoalRules(env)
+        self._functions = GoalFunctions(env)
         self.n_goals = check_float("n_goals", n_goals, 0)
         super().__init__(
-            self._rules.env.spec,
+            self._functions.env.spec,
             capacity,
             n_step=n_step,
             discount=discount,
@@ -64,49 +69,48 @@ class HindsightReplay(ReplayBuffer):
 
     # Storing
 
-    def _read(self, path: dict[str, Any]) -> tuple[np.ndarray, Rows]:
+    def _read(self, paths: PathBatch) -> NewPaths:
         """The steps also keep the numeric infos, which the reward may depend on."""
-        frames, steps = super()._read(path)
-        steps |= _numeric_infos(path.get("env_infos", {}), _INFO)
-        if not self._rules.knows_endings and self._ends_at_goal is not False:
-            self._watch_endings(frames, steps)
-        return frames, steps
+        new = super()._read(paths)
+        new.columns.update(_numeric_infos(env_infos_of(paths), _INFO))
+        if not self._functions.knows_endings and self._ends_at_goal is not False:
+            self._watch_endings(new)
+        return new
 
-    def _watch_endings(self, frames: np.ndarray, steps: Rows) -> None:
-        """An episode that ends on arrival at its goal speaks for the rule. One that goes on there
-        disproves it. A reward that ignores the goal, as for a fall, makes no arrival."""
-        rules, infos = self._rules, _infos_of(steps)
-        achieved, desired = frames[:, rules.achieved], frames[1:, rules.desired]
+    def _watch_endings(self, new: NewPaths) -> None:
+        """Learn whether reaching a goal ends an episode.
+
+        An episode that ends on arrival suggests so, and one that goes on there disproves it. A
+        reward that ignores the goal, as for a fall, makes no arrival.
+        """
+        functions, infos, following = (
+            self._functions,
+            _infos_of(new.columns),
+            new.next_observations(),
+        )
         was_there, is_there = (
-            rules.endings(x, desired, infos) for x in (achieved[:-1], achieved[1:])
+            functions.endings(obs[:, functions.achieved], following[:, functions.desired], infos)
+            for obs in (new.observations, following)
         )
         if (arrives := is_there & ~was_there).any():
-            self._ends_at_goal = bool(steps["terminals"][arrives].all())
+            self._ends_at_goal = bool(new.columns["terminals"][arrives].all())
 
-    def _join(self, pieces: list[Rows]) -> Rows:
-        """An info that a step did not report is stored as nan."""
-        infos = {name: piece[name] for piece in pieces for name in filter(_is_info, piece)}
-        for piece in pieces:
-            for name in infos.keys() - piece.keys():
-                piece[name] = missing_like(infos[name], len(piece["before"]))
-        return super()._join(pieces)
-
-    def _append(self, rows: Rows, weights: np.ndarray | None = None) -> None:
-        """New steps must have the outcomes that the env's methods compute for them."""
+    def _append(self, rows: Columns, weights: np.ndarray | None = None) -> None:
+        """Append rows, if their steps have the outcomes that the env's methods compute."""
         ring, steps = self._ring, self._real_steps(rows)
         if len(steps.rewards):
-            self._rules.check(steps)
+            self._functions.check(steps)
             if rows.keys() - ring.columns.keys():
-                self._rules.refuse_goals_in_infos(steps)
+                self._functions.refuse_goals_in_infos(steps)
         super()._append(ring.align(rows, filter(_is_info, [*ring.columns, *rows])), weights)
         if steps.terminals.any() and self._ends_at_goal is None:
             self._refuse_endings_near_goals()
 
     def _refuse_endings_near_goals(self) -> None:
         """Refuse a task that ends near its goal, if the env's methods do not end it for that."""
-        ring, rules, serials = self._ring, self._rules, self._recent_steps()
+        ring, functions, serials = self._ring, self._functions, self._recent_steps()
         obs, terminals = self._observations(serials).astype(float), ring["terminals", serials]
-        achieved, desired = obs[:, rules.achieved], obs[:, rules.desired]
+        achieved, desired = obs[:, functions.achieved], obs[:, functions.desired]
         distances = np.linalg.norm(achieved - desired, axis=1)
         nearest = distances < distances[~terminals].min(initial=np.inf)
         if not nearest.any() or terminals.mean() ** nearest.sum() >= _CHANCE:
@@ -114,7 +118,7 @@ class HindsightReplay(ReplayBuffer):
         row, goals = np.flatnonzero(nearest)[-1], np.concatenate([achieved, desired])
         far = goals[np.linalg.norm(goals - achieved[row], axis=1).argmax()]
         asked = achieved[[row, row]], np.stack([desired[row], far])
-        if rules.endings(*asked, self._infos_at(serials[[row, row]])).tolist() != [True, False]:
+        if functions.endings(*asked, self._infos_at(serials[[row, row]])).tolist() != [True, False]:
             raise InputError(
                 "episodes terminate near their goals, but the env's methods do not show how near, "
                 "so relabelled steps would get wrong endings; give the env a "
@@ -123,7 +127,7 @@ class HindsightReplay(ReplayBuffer):
         self._ends_at_goal = True
 
     def _recent_steps(self) -> np.ndarray:
-        """Their serial numbers."""
+        """The serial numbers of the newest steps."""
         ring = self._ring
         serials = np.arange(max(ring.first, ring.stop - _N_RECENT_ROWS), ring.stop)
         return serials[ring.usable[serials % self.capacity]]
@@ -132,16 +136,16 @@ class HindsightReplay(ReplayBuffer):
         columns = (name for name in self._ring.columns if _is_info(name) or name == "rewards")
         return _infos_of({name: self._ring[name, serials] for name in columns})
 
-    def _real_steps(self, rows: Rows) -> RealSteps:
+    def _real_steps(self, rows: Columns) -> RealSteps:
         """The steps among rows that are stored, or are about to be appended."""
-        ring, rules, is_step = self._ring, self._rules, rows["before"] >= 0
+        ring, functions, is_step = self._ring, self._functions, rows["before"] >= 0
         obs = np.concatenate([rows[f"frames {i}"] for i in range(len(self._members))], 1)
         obs, before = obs.astype(np.float32, copy=False), rows["before"][is_step]
         earlier = obs[(before - ring.stop).clip(0)]
         if (is_stored := before < ring.stop).any():
             earlier[is_stored] = self._observations(before[is_stored])
         obs, steps = obs[is_step], {name: column[is_step] for name, column in rows.items()}
-        goals = obs[:, rules.achieved], obs[:, rules.desired], earlier[:, rules.desired]
+        goals = obs[:, functions.achieved], obs[:, functions.desired], earlier[:, functions.desired]
         return RealSteps(*goals, _infos_of(steps), steps["rewards"], steps["terminals"])
 
     # Sampling
@@ -157,20 +161,20 @@ class HindsightReplay(ReplayBuffer):
                 self._check_stored_steps()
                 self._episodes = _EpisodeIndex(self._ring)
             future = self._episodes.later_rows(serials[rows], self._rng.random(len(rows)))
-            goals = self._observations(future)[:, self._rules.achieved]
+            goals = self._observations(future)[:, self._functions.achieved]
             for name, column in self._towards(goals, serials[rows]).items():
                 steps[name][rows] = column
             for name in ("observations", "next_observations"):
-                steps[name][rows, self._rules.desired] = goals
+                steps[name][rows, self._functions.desired] = goals
         return steps
 
     def _check_stored_steps(self) -> None:
-        """A file may have been loaded with another env than the one that filled it."""
+        """Refuse a file that was loaded with another env than the one that filled it."""
         serials = self._recent_steps()
         rows = {name: self._ring[name, serials] for name in self._ring.columns}
-        self._rules.check(self._real_steps(rows))
+        self._functions.check(self._real_steps(rows))
 
-    def _towards(self, goals: np.ndarray, serials: np.ndarray) -> Rows:
+    def _towards(self, goals: np.ndarray, serials: np.ndarray) -> Columns:
         """Up to `n_step` steps from each of these rows, as they would have gone with its goal."""
         n, ends = len(serials), serials.copy()
         rewards, discounts = np.zeros(n, np.float32), np.ones(n, np.float32)
@@ -194,31 +198,31 @@ class HindsightReplay(ReplayBuffer):
 
     def _outcomes(self, goals: np.ndarray, serials: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The reward of each step for its new goal, and whether the task then ends."""
-        rules, ring, obs = self._rules, self._ring, self._observations(serials)
+        functions, ring, obs = self._functions, self._ring, self._observations(serials)
         infos = self._infos_at(serials)
-        achieved, ended = obs[:, rules.achieved], ring["terminals", serials]
-        if rules.knows_endings or self._ends_at_goal:
+        achieved, ended = obs[:, functions.achieved], ring["terminals", serials]
+        if functions.knows_endings or self._ends_at_goal:
             if ended.any():  # an ending that the old goal does not explain, such as a fall, stays
-                old = achieved[ended], obs[ended, rules.desired], infos[ended]
-                ended[ended] = ~rules.endings(*old)
-            ended |= rules.endings(achieved, goals, infos)
-        return rules.rewards(achieved, goals, infos), ended
+                old = achieved[ended], obs[ended, functions.desired], infos[ended]
+                ended[ended] = ~functions.endings(*old)
+            ended |= functions.endings(achieved, goals, infos)
+        return functions.rewards(achieved, goals, infos), ended
 
     # Saving
 
     def stored_contents(self) -> Contents:
         contents = super().stored_contents()
         contents.header.update(
-            ends_at_goal=self._ends_at_goal, takes_batches=self._rules.takes_batches
+            ends_at_goal=self._ends_at_goal, takes_batches=self._functions.takes_batches
         )
         return contents
 
     def restore_contents(
-        self, header: dict[str, Any], parts: Iterable[Rows], weights: np.ndarray
+        self, header: dict[str, Any], parts: Iterable[Columns], weights: np.ndarray
     ) -> None:
         super().restore_contents(header, parts, weights)
         self._ends_at_goal = header.get("ends_at_goal")
-        self._rules.takes_batches = header.get("takes_batches", True)
+        self._functions.takes_batches = header.get("takes_batches", True)
 
     @classmethod
     def load(cls, path: StrPath, env: Any = None, *, n_goals: float = 4) -> Self:
@@ -227,12 +231,12 @@ class HindsightReplay(ReplayBuffer):
 
     def _filled_from(self, path: StrPath) -> Self:
         super()._filled_from(path)
-        if self._members != members_of(self._rules.env.observation_space):
+        if self._members != members_of(self._functions.env.observation_space):
             raise InputError("the buffer holds observations of another space than this env's")
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_episodes": None}
+        return super().__getstate__() | {"_episodes": None}
 
 
 class _EpisodeIndex:
@@ -240,10 +244,9 @@ class _EpisodeIndex:
 
     def __init__(self, ring: Ring) -> None:
         self.ring, self._stop = ring, 0
-        self._episode = np.empty(
-            ring.capacity, object
-        )  # by slot: the serial numbers of its episode
-        self._place = np.zeros(ring.capacity, int)  # and its own place among them
+        # By slot: the serial numbers of the row's episode, and the row's own place among them.
+        self._episode = np.empty(ring.capacity, object)
+        self._place = np.zeros(ring.capacity, int)
 
     def later_rows(self, serials: np.ndarray, shares: np.ndarray) -> np.ndarray:
         """For each row, the one at this share, from 0 to 1, of its episode's rows from it on.
@@ -258,13 +261,23 @@ class _EpisodeIndex:
         return np.fromiter(map(getitem, episodes, chosen.tolist()), int)
 
     def _catch_up(self) -> None:
-        ring = self.ring
-        serials = np.arange(max(self._stop, ring.first), ring.stop)
-        for serial, before in zip(serials.tolist(), ring["before", serials].tolist(), strict=True):
-            episode = self._episode[before % ring.capacity] if before >= ring.first else array("q")
-            slot = serial % ring.capacity
-            self._episode[slot], self._place[slot] = episode, len(episode)
-            episode.append(serial)
+        """Add the rows that are new in the ring to their episodes."""
+        ring, start = self.ring, max(self._stop, self.ring.first)
+        if start == ring.stop:
+            return
+        serials = np.arange(start, ring.stop)
+        before, slots = ring["before", serials], serials % ring.capacity
+        # A head is an episode's first new row. It goes on with an old episode, or begins one.
+        follows, begins = before >= start, before < ring.first
+        episodes, places = self._episode[before % ring.capacity], np.zeros(len(serials), int)
+        episodes[begins] = np.fromiter(map(array, repeat("q", int(begins.sum()))), object)
+        places[~follows] = list(map(len, episodes[~follows]))
+        # Each pass doubles how far back the links reach, until all have reached their heads.
+        heads, distances = np.where(follows, before, serials) - start, follows.astype(int)
+        while follows[heads].any():
+            heads, distances = heads[heads], distances + distances[heads]
+        self._episode[slots], self._place[slots] = episodes[heads], places[heads] + distances
+        list(map(array.append, episodes[heads], serials.tolist()))
         self._stop = ring.stop
 
 
@@ -272,15 +285,15 @@ def _is_info(name: str) -> bool:
     return name.startswith(_INFO)
 
 
-def _numeric_infos(infos: dict[str, Any], prefix: str) -> Iterator[tuple[str, np.ndarray]]:
+def _numeric_infos(infos: Columns, prefix: str) -> Iterator[tuple[str, np.ndarray]]:
     for key, column in infos.items():
         if isinstance(column, dict):
             yield from _numeric_infos(column, f"{prefix}{key}{_NESTED}")
-        elif (column := np.asarray(column)).dtype.kind in "biuf":
+        elif is_numeric(column := as_array(column)):
             yield f"{prefix}{key}", column
 
 
-def _infos_of(steps: Rows) -> np.ndarray:
+def _infos_of(steps: Columns) -> np.ndarray:
     """An array with a dict for each step, as goal envs take it for a batch.
 
     A dict lacks the entries that its step did not report.
@@ -289,10 +302,9 @@ def _infos_of(steps: Rows) -> np.ndarray:
     for name in filter(_is_info, steps):
         *outer_keys, key = name.removeprefix(_INFO).split(_NESTED)
         column = steps[name]
-        is_reported: Any = ~np.isnan(column).all(tuple(range(1, column.ndim)))
+        is_reported = ~np.isnan(column).all(tuple(range(1, column.ndim)))
         holders = list(compress(infos, is_reported.tolist()))
         for outer in outer_keys:
-            holders = [holder.setdefault(outer, {}) for holder in holders]
-        for holder, value in zip(holders, column[is_reported], strict=True):
-            holder[key] = value
+            holders = list(map(dict.setdefault, holders, repeat(outer), map(dict, repeat(()))))
+        list(map(setitem, holders, repeat(key), column[is_reported]))
     return np.array(infos, object)

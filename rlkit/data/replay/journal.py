@@ -12,18 +12,22 @@ from typing import Any
 from rlkit.checks import InputError
 from rlkit.data.replay.archive import read_archive, write_archive
 from rlkit.data.replay.buffer import ReplayBuffer
-from rlkit.data.replay.ring import Ring, Rows
+from rlkit.data.replay.ring import Ring
 from rlkit.run.migrations.replay import upgrade_replay_files
 from rlkit.run.snapshot_files import NEWEST
+from rlkit.types import Columns
 
 _MAX_BYTES = 2**26  # of one file, because each is held in memory while it is written or read
 _FILE_NAME = re.compile(rb"[0-9]{1,20}_[0-9a-f]{8}\.npz")
+_File = tuple[str, int, int, int | None]  # name, first serial number, stop, checksum
 
 
 class Journal:
+    """The files in `folder` that hold a buffer's rows. Each snapshot adds the new rows."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._files: list[tuple[Any, ...]] = []  # name, first serial number, stop, checksum
+        self._files: list[_File] = []
         self._ring: Ring | None = None
         self._kept_snapshots: set[tuple[Path, int]] = set()  # each with its time of change
         self._kept_files: set[str] = set()  # those that the kept snapshots name
@@ -51,7 +55,7 @@ class Journal:
                 (self.folder / name).unlink()
 
     def _needed_by_kept_snapshots(self) -> set[str]:
-        """Any snapshot in the run counts: an itr_N.pt, one that was set aside, or a user's copy."""
+        """The files that an itr_N.pt, a snapshot that was set aside, or a user's copy names."""
         run, snapshots = self.folder.parent, set()
         for file in (*run.glob("*.pt"), *run.glob("dropped_*/*.pt")):
             if file.name != NEWEST and not file.name.startswith("best"):
@@ -76,7 +80,7 @@ class Journal:
         buffer.restore_contents(header, self._read(header["first"]), state["weights"])
         self._ring = buffer.stored_contents().ring
 
-    def _read(self, first: int) -> Iterator[Rows]:
+    def _read(self, first: int) -> Iterator[Columns]:
         for name, start, stop, checksum in self._files:
             _, rows = read_archive(file := self.folder / name)
             fits = len(rows.get("before", ())) == stop - start

@@ -32,7 +32,7 @@ _PLACES = {
     "EnvSpec": "| _raw_actions _reading_rules _episodes_per_trial _state_space",
     "EpisodeTracker": "running",
     "GoalRules": "| env achieved desired _space",
-    "HindsightReplay": "| _rules _ends_at_goal",
+    "HindsightReplay": "| rules=_functions _ends_at_goal",
     "ImageLayout": "| columns shape channels_first scale frames offset",
     "ImitationLoss": "| _training _validation",
     "InnerLoop": "policy loss_kind first_order",
