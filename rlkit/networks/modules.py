@@ -93,6 +93,11 @@ def _set_training(parts: list[nn.Module], mode: bool) -> None:
             part.training = mode  # TorchScript keeps it elsewhere
 
 
+def has_hooks(layer: nn.Module) -> bool:
+    """Whether a hook runs before or after the layer's `forward`."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)  # noqa: SLF001  (no public list)
+
+
 def copy_network(network: _Network) -> _Network:
     """A deep copy, even of a layer that keeps a computed weight, as `weight_norm` makes it do."""
     parts = network.modules() if isinstance(network, nn.Module) else ()

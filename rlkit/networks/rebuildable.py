@@ -5,6 +5,7 @@ from typing import Any, Self
 from torch import nn
 
 from rlkit.envs.spec import EnvSpec
+from rlkit.networks.modules import has_hooks
 from rlkit.run.stable_names import stable_name
 from rlkit.types import PlainData, Summarized
 
@@ -60,7 +61,7 @@ def structure(module: nn.Module) -> list[Any]:
         (
             name,
             _class_name(type(part)),
-            bool(part._forward_hooks or part._forward_pre_hooks),  # noqa: SLF001  (no public list)
+            has_hooks(part),
             "forward" in vars(part) or "activate" in vars(part),
             [(key, tuple(weight.shape)) for key, weight in part.named_parameters(recurse=False)],
             [key for key, _ in part.named_buffers(recurse=False)],

@@ -6,15 +6,15 @@ those parameters. That needs no second derivative of the network.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import grad
 
+from rlkit.arrays import map_leaves
 from rlkit.data.minibatches import minibatches, take_steps
 from rlkit.logger.text import log_once
 from rlkit.networks.distributions import fisher_blocks
@@ -33,6 +33,8 @@ from rlkit.types import SamplesData
 
 # A product holds the graph of at most this many steps, and of fewer for large observations.
 _CHUNK_STEPS, _CHUNK_NUMBERS = 2**15, 2**24
+# A replay takes up to this many steps at once, and more in blocks of the second size.
+_ONE_BLOCK_STEPS, _BLOCK_STEPS = 2**14, 2**11
 
 
 class MeanKL:
@@ -63,11 +65,12 @@ def fisher_product(
     n_steps, obs_dim = samples_data["observations"].shape
     size = max(1, min(_CHUNK_STEPS, _CHUNK_NUMBERS // obs_dim))
     chunks = [samples_data] if n_steps <= size else list(minibatches(samples_data, size))
-    kls: list[Any] = [constraint(chunk) for chunk in chunks]
+    kls = [constraint(chunk) for chunk in chunks]
     shares = [len(chunk["observations"]) / n_steps for chunk in chunks]
-    if all(isinstance(kl, MeanKL) for kl in kls):  # only of this one is the form J' M J known
+    mean_kls = [kl for kl in kls if isinstance(kl, MeanKL)]
+    if len(mean_kls) == len(kls):  # only for this constraint is the form J' M J known
         try:
-            return _traced_product(kls, shares)
+            return _traced_product(mean_kls, shares)
         except Untraceable as refusal:
             log_once(f"Fisher products run through autograd and are not traced: {refusal}")
     terms = [partial(_weighted, *pair) for pair in zip(shares, kls, strict=True)]
@@ -95,7 +98,10 @@ def _fisher_times(policy: StochasticPolicy, steps: SamplesData, vector: Tensor) 
 
 
 def _inner(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
-    """`grad` could take the second as `grad_outputs`, but would then import torch's compiler."""
+    """The sum of the inner products of the pairs.
+
+    `grad` could take the second as `grad_outputs`, but would then import torch's compiler.
+    """
     products = [a.ravel() @ b.ravel() for a, b in zip(first, second, strict=True)]
     return torch.stack(products).sum()
 
@@ -103,8 +109,8 @@ def _inner(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
 def _traced_product(terms: Sequence[MeanKL], shares: Sequence[float]) -> Product:
     """v -> F v for the sum of share * term, replayed in NumPy; or it raises `Untraceable`.
 
-    With one term, all that does not depend on v is computed once. Several take turns in the same
-    arrays, to bound the memory.
+    For a small batch, all that does not depend on v is computed once. A large one is split into
+    blocks of rows that take turns in the same arrays, which stay in the processor's cache.
     """
     policy, weights = terms[0].policy, terms[0].policy.get_param_values()
     if any(t.policy is not policy or not np.array_equal(t.old_weights, weights) for t in terms):
@@ -121,24 +127,26 @@ def _traced_product(terms: Sequence[MeanKL], shares: Sequence[float]) -> Product
         function = partial(_on_rows, policy, others, trial)
         recording = record_for_any_rows(function, rows, torch.from_numpy(direction))
     graph = recording.graph.frozen()
-    steady = {*graph.captured, *map(ref, range(len(rows) if len(terms) == 1 else 0))}
+    is_one_block = len(terms) == 1 and sizes[0] <= _ONE_BLOCK_STEPS
+    steady = {*graph.captured, *map(ref, range(len(rows) if is_one_block else 0))}
 
     def program_for(arrays: list[np.ndarray]) -> Program:
         return Program(graph, [*arrays, direction], steady, n_rows=len(arrays[0]))
 
+    blocks: list[tuple[float, list[np.ndarray]]] = []  # each with the weight of one of its steps
     with refusing_on_error():
-        inputs = [[x.numpy() for x in Layout(chunk).tensors] for chunk in (trial, *chunks)]
-        check_replay(program_for(inputs.pop(0)).run(), list(recording.results.values()), 1e-6)
-        programs = {
-            n: program_for(arrays) for n, arrays in dict(zip(sizes, inputs, strict=True)).items()
-        }
+        replayed = program_for([x.numpy() for x in rows]).run()
+        check_replay(replayed, list(recording.results.values()), 1e-6)
+        for chunk, share, n in zip(chunks, shares, sizes, strict=True):
+            arrays = [x.numpy() for x in Layout(chunk).tensors]
+            size = n if is_one_block else _BLOCK_STEPS
+            blocks += [(share / n, [x[i : i + size] for x in arrays]) for i in range(0, n, size)]
+        by_size = {len(arrays[0]): arrays for _, arrays in blocks}
+        programs = {n: program_for(arrays) for n, arrays in by_size.items()}
 
     def product(vector: Tensor) -> Tensor:
         v = vector.detach().numpy()
-        images = (
-            share / n * programs[n](*arrays, v)[0]
-            for share, n, arrays in zip(shares, sizes, inputs, strict=True)
-        )
+        images = (weight * programs[len(arrays[0])](*arrays, v)[0] for weight, arrays in blocks)
         return torch.from_numpy(np.asarray(sum(images)))
 
     return product
@@ -146,14 +154,8 @@ def _traced_product(terms: Sequence[MeanKL], shares: Sequence[float]) -> Product
 
 def _on_rows(
     policy: StochasticPolicy, others: SamplesData, like: SamplesData, *inputs: Tensor
-) -> dict[str, Any]:
-    """`inputs` are the tensors of a batch that is laid out as `like`, and then the vector."""
+) -> dict[str, Tensor]:
+    """The product to record. `inputs` are the tensors of a batch like `like`, and the vector."""
     remaining = iter(inputs)
-    steps = others | _filled(like, remaining)
+    steps = others | map_leaves(lambda _: next(remaining), like)
     return {"product": _fisher_times(policy, steps, next(remaining))}
-
-
-def _filled(like: SamplesData, tensors: Iterator[Tensor]) -> SamplesData:
-    return {
-        k: _filled(v, tensors) if isinstance(v, dict) else next(tensors) for k, v in like.items()
-    }

@@ -7,6 +7,7 @@ from torch import distributions as td
 from torch import nn
 
 from rlkit import TRPO, GaussianGRUPolicy, MLPPolicy, StochasticPolicy, make_env, traceable
+from rlkit.optimizers import fisher
 from tests.helpers import OwnGaussian, small
 from tests.toy_envs import Echo, Masked, Walk
 from tests.tracing.helpers import assert_close, limit_fisher_chunks, refusals
@@ -92,6 +93,14 @@ def test_a_recurrent_policys_product_is_that_with_the_dense_hessian():
 
 def test_a_batch_in_unequal_chunks_gives_the_same_product(monkeypatch, capsys):
     limit_fisher_chunks(monkeypatch, 13)
+    algo, batch = algo_and_batch(*mlp())
+    assert_is_hessian_of_kl(algo.fisher_product(batch), algo.policy, batch)
+    assert not refusals(capsys)
+
+
+def test_a_batch_in_unequal_blocks_gives_the_same_product(monkeypatch, capsys):
+    monkeypatch.setattr(fisher, "_ONE_BLOCK_STEPS", 20)
+    monkeypatch.setattr(fisher, "_BLOCK_STEPS", 7)
     algo, batch = algo_and_batch(*mlp())
     assert_is_hessian_of_kl(algo.fisher_product(batch), algo.policy, batch)
     assert not refusals(capsys)

@@ -27,6 +27,7 @@ _NOT_COLUMNS = {
     *("observations", "timesteps", "team_timesteps", "env_infos", "agent_infos"),
     *("truncated", "env_index", "agent_id", *LAST_ROWS.values()),
 }
+_ZERO = np.zeros(1, int)
 _stream_name = "{} {}".format  # of an env's index and an agent's id
 
 
@@ -65,7 +66,7 @@ class _Arrays(NamedTuple):
     """Paths as a `PathBatch` holds them until its dicts are made."""
 
     steps: Columns  # (N, ...)
-    lengths: np.ndarray  # (P,)
+    stops: np.ndarray  # where each path ends in `steps`, (P,)
     endings: dict[str, Array]  # the keys that have one value in a path, (P, ...)
 
 
@@ -82,7 +83,7 @@ def _held_arrays(paths: PathBatch) -> _Arrays | None:
     """The batch's own arrays, or None once it consists of dicts."""
     if paths._has_dicts:  # noqa: SLF001
         return None
-    return _Arrays(paths._steps, paths._lengths, paths._endings)  # noqa: SLF001
+    return _Arrays(paths._steps, paths.stops, paths._endings)  # noqa: SLF001
 
 
 def _joined_dicts(paths: Iterable[Path], action_space: FlatSpace | None) -> list[_Arrays]:
@@ -98,8 +99,8 @@ def _joined_dicts(paths: Iterable[Path], action_space: FlatSpace | None) -> list
             "env_index": np.array([str(path.get("env_index", 0)) for path in dicts]),
             "agent_id": np.array([str(path.get("agent_id", "")) for path in dicts]),
         }
-        lengths = np.array([len(table["observations"]) for table in tables])
-        groups.append(_Arrays(steps, lengths, endings))
+        stops = np.array([len(table["observations"]) for table in tables]).cumsum()
+        groups.append(_Arrays(steps, stops, endings))
     return groups
 
 
@@ -147,17 +148,18 @@ def _stored_dtype(key: str, column: np.ndarray) -> DTypeLike:
 def _checked(
     arrays: _Arrays, members: list[Member], frame_stack: int, action_space: FlatSpace | None
 ) -> NewPaths:
-    steps, lengths, endings = arrays
-    stops = lengths.cumsum()
+    steps, stops, endings = arrays
+    starts = np.concatenate([_ZERO, stops[:-1]])
+    lengths = stops - starts
     if "timesteps" in steps:
-        first_timesteps = as_array(steps["timesteps"])[stops - lengths].astype(int, copy=False)
+        first_timesteps = as_array(steps["timesteps"])[starts].astype(int, copy=False)
     else:
         first_timesteps = np.zeros_like(lengths)
 
     obs, last = as_array(steps["observations"]), as_array(endings["last_observation"])
     size, shapes = members[-1].stop, (obs.shape[1:], last.shape[1:])
     if frame_stack > 1 and shapes == ((frame_stack * size,),) * 2:
-        first_stacks = obs[(stops - lengths)[first_timesteps == 0]]
+        first_stacks = obs[starts[first_timesteps == 0]]
         check_stacks(obs, _following(obs, last, lengths), first_stacks, members, frame_stack)
         obs, last = (newest_frames(stacks, members, frame_stack) for stacks in (obs, last))
     elif shapes != ((size,), (size,)):
@@ -180,7 +182,7 @@ def _checked(
         columns,
         checked_frames(obs, members),
         checked_frames(last, members),
-        lengths.copy(),
+        lengths,
         first_timesteps,
         np.logical_or(terminated, as_array(endings["truncated"])),
         list(map(_stream_name, endings["env_index"].tolist(), agents)),

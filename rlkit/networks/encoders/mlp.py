@@ -11,6 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlkit.checks import InputError, check_choice, check_int, check_limit
+from rlkit.networks.modules import has_hooks
+
+_MAX_ROWS, _BLOCK_ROWS = (
+    2**14,
+    2**12,
+)  # more rows than the first are split into blocks of the second
 
 # A snapshot stores these by name. The first spelling is the one that is called.
 _SPELLINGS: dict[str, tuple[Any, ...]] = {
@@ -71,6 +77,21 @@ class MLP(nn.Module):
         initialized(self.layers[-1], output_gain)
 
     def forward(self, x: Tensor) -> Tensor:
+        """A large batch runs in blocks of rows, whose hidden layers stay in the CPU's cache.
+
+        That is faster, and it spares the allocator many arrays as large as the batch.
+        """
+        n_rows = x.shape[0]  # an export makes this symbolic
+        if type(n_rows) is int and n_rows > _MAX_ROWS and self._can_run_in_blocks(x):
+            return torch.cat([self._through_layers(block) for block in x.split(_BLOCK_ROWS)])
+        return self._through_layers(x)
+
+    def _can_run_in_blocks(self, x: Tensor) -> bool:
+        """Whether no code of the user's, such as a hook, would notice the blocks."""
+        is_plain = all(type(layer) is nn.Linear and not has_hooks(layer) for layer in self.layers)
+        return is_plain and isinstance(self.nonlinearity, str) and x.is_cpu and x.ndim == 2
+
+    def _through_layers(self, x: Tensor) -> Tensor:
         for index, layer in enumerate(self.layers):
             x = layer(self.activate(x) if index else x)
         return x
