@@ -20,6 +20,9 @@ Array: TypeAlias = Any
 # Arrays that have a row for each step or for each env, by name. A value may be such a dict itself.
 Columns: TypeAlias = dict[Any, Any]
 
+# An env in any form that `make_env` takes, such as an id, a class or a recipe; or else its spec.
+EnvLike: TypeAlias = Any
+
 # Consecutive steps of one episode, as NumPy arrays: `observations` (T, obs_dim), `actions`
 # (T, action_dim), `rewards`, `terminals` and `timesteps` (T,), and the dicts `env_infos` and
 # `agent_infos`. `last_observation` (obs_dim,) follows the last step, and `truncated` says that a

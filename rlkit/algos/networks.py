@@ -19,7 +19,7 @@ from rlkit.networks.policies.per_agent import AgentPolicies, policies_in
 from rlkit.networks.policies.q_policy import QPolicy
 from rlkit.networks.policies.recurrent import RecurrentPolicy
 from rlkit.networks.policies.stochastic import StochasticPolicy, require_stochastic
-from rlkit.networks.rebuildable import StockModule
+from rlkit.networks.rebuildable import BuiltInModule
 from rlkit.run.stable_names import is_ours
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.types import Baseline, Policy
@@ -74,7 +74,7 @@ def _has_unasked_fit(critic: Any) -> bool:
 def check_own_networks(*networks: Any) -> None:
     """A user's own network must meet what an encoder meets when its network is built."""
     for network in (member for each in networks for member in policies_in(each)):
-        if isinstance(network, StockModule):
+        if isinstance(network, BuiltInModule):
             continue
         if isinstance(network, RecurrentPolicy | NeuralBaseline):
             check_layers(network)

@@ -9,12 +9,12 @@ from torch import Tensor
 from rlkit.baselines.neural import NeuralBaseline
 from rlkit.checks import check_bool
 from rlkit.networks.encoders.networks import conv_network, mlp_network
-from rlkit.networks.rebuildable import StockModule
+from rlkit.networks.rebuildable import BuiltInModule
 from rlkit.networks.statistics import ObservationStats, stats_beside_images
 from rlkit.tracing.marks import traceable
 
 
-class _NetworkBaseline(NeuralBaseline, StockModule):
+class _NetworkBaseline(NeuralBaseline, BuiltInModule):
     network: Any
 
     @traceable

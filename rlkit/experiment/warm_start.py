@@ -21,7 +21,7 @@ from rlkit.envs.learned import learned_with, note_learned
 from rlkit.envs.reading import for_convolutions
 from rlkit.envs.spec import EnvSpec, have_same_layout
 from rlkit.networks.policies.per_agent import AgentPolicies, policies_in
-from rlkit.networks.rebuildable import StockModule
+from rlkit.networks.rebuildable import BuiltInModule
 from rlkit.results.loading import load_snapshot, raw_actions_of, snapshot_file
 from rlkit.run.arguments import summarize
 from rlkit.run.directory import INITIAL, RunDirectory
@@ -44,7 +44,7 @@ class SavedNetworks:
         self._saved = load_snapshot(path)
         if "policy" not in self._saved:
             raise self._refusal("it holds no policy")
-        if not all(isinstance(each, StockModule) for each in policies_in(self._saved["policy"])):
+        if not all(isinstance(each, BuiltInModule) for each in policies_in(self._saved["policy"])):
             raise self._refusal(
                 "its policy is not a built-in network, or has code of its own; in a launcher, "
                 "give the result of load_policy to an algorithm"
@@ -85,7 +85,7 @@ class SavedNetworks:
         shaped["policy_args"] |= given.get("policy_args", {})
         for name, network in networks.items():
             is_same_class = type(self._saved.get(name)) is type(network)
-            if name != "policy" and is_same_class and isinstance(network, StockModule):
+            if name != "policy" and is_same_class and isinstance(network, BuiltInModule):
                 key = f"{name}_args"
                 fitting = {k: v for k, v in variant.get(key, {}).items() if k in _OF_FITTING}
                 old = self._saved[name]
@@ -164,7 +164,7 @@ def _other_class(saved: Any, new: Any) -> str | None:
 
 def _arguments_of(network: Any) -> dict[str, Any]:
     """Those from which a network with the same outputs is built for an env without `normalize`."""
-    if not isinstance(network, StockModule):
+    if not isinstance(network, BuiltInModule):
         return {}
     arguments = {k: v for k, v in summarize(network).items() if k not in ("class", *_OF_FITTING)}
     if "init_std" in arguments and network.env_spec.raw_action_space() is not None:
@@ -200,7 +200,7 @@ def _misfit(saved: Any, new: Any) -> str | None:
         if list(before) != list(now):
             return f"the saved agents are {list(before)}, and the env's {list(now)}"
         return next(filter(None, map(_misfit, before.values(), now.values())), None)
-    if isinstance(new, StockModule):
+    if isinstance(new, BuiltInModule):
         convolves = "Conv" in type(new).__name__
         if reading_of(saved.env_spec, convolves) != reading_of(new.env_spec, convolves):
             return (

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from rlkit.checks import InputError
 from rlkit.envs.masks import MASKED_LOGIT
 from rlkit.envs.spaces import Part
 from rlkit.tracing.marks import Untraceable
+
+_Kind = TypeVar("_Kind", bound=td.Distribution)
 
 
 class Joint(td.Distribution):
@@ -25,7 +27,7 @@ class Joint(td.Distribution):
         super().__init__(factors[0].batch_shape, torch.Size([sum(self.sizes)]), False)
 
     @property
-    def arg_constraints(self) -> dict[str, Any]:
+    def arg_constraints(self) -> dict[str, td.constraints.Constraint]:
         return {}
 
     @property
@@ -36,8 +38,8 @@ class Joint(td.Distribution):
     def mode(self) -> Tensor:
         return torch.cat([factor.mode.to(factor.mean) for factor in self.factors], -1)
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
-        return torch.cat([factor.sample(sample_shape) for factor in self.factors], -1)
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        return torch.cat([factor.sample(tuple(sample_shape)) for factor in self.factors], -1)
 
     def log_prob(self, value: Tensor) -> Tensor:
         pairs = zip(self.factors, value.split(self.sizes, -1), strict=True)
@@ -55,6 +57,8 @@ def _joint_kl(p: Joint, q: Joint) -> Tensor:
 
 class DiagonalGaussian(td.Independent):
     """Independent normal columns. Its `log_prob` takes fewer operations than torch's."""
+
+    log_std: Tensor | None = None  # as the network gave it: log(exp(x)) is not x to the last bit
 
     def log_prob(self, value: Tensor) -> Tensor:
         normal = self.base_dist
@@ -74,7 +78,7 @@ class PointMass(td.Distribution):
         super().__init__(actions.shape[:-1], actions.shape[-1:], False)
 
     @property
-    def arg_constraints(self) -> dict[str, Any]:
+    def arg_constraints(self) -> dict[str, td.constraints.Constraint]:
         return {}
 
     @property
@@ -83,7 +87,7 @@ class PointMass(td.Distribution):
 
     mode = mean
 
-    def sample(self, sample_shape: Any = ()) -> Tensor:
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         return self.actions.detach().expand(*sample_shape, *self.actions.shape)
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -93,7 +97,7 @@ class PointMass(td.Distribution):
 
 
 class Categorical(td.OneHotCategorical):
-    """Over one-hot rows. Make one with `categorical`."""
+    """A categorical distribution over one-hot rows. Make one with `categorical`."""
 
     @cached_property
     def scores(self) -> Tensor:
@@ -115,13 +119,17 @@ def categorical(scores: Tensor, **known: Tensor) -> Categorical:
     return dist
 
 
+def _scores(dist: td.OneHotCategorical) -> Tensor:
+    return dist.scores if isinstance(dist, Categorical) else dist.logits
+
+
 def one_hot_of_largest(scores: Tensor) -> Tensor:
     columns = torch.arange(scores.shape[-1], device=scores.device)
     return (columns == scores.argmax(-1, keepdim=True)).to(scores)
 
 
 class Bernoulli(td.Bernoulli):
-    """It takes actions of any dtype, and its mode is never nan."""
+    """A Bernoulli distribution that takes actions of any dtype, and whose mode is never nan."""
 
     def log_prob(self, value: Tensor) -> Tensor:
         return super().log_prob(value.to(self.logits))
@@ -143,7 +151,7 @@ def _bernoulli_kl(p: Bernoulli, q: Bernoulli) -> Tensor:
     return p.probs * (p.logits - q.logits) - softplus(p.logits) + softplus(q.logits)
 
 
-def conform(made: Any, parts: list[Part], n: int) -> td.Distribution:
+def conform(made: object, parts: list[Part], n: int) -> td.Distribution:
     """What a policy's `forward` returned, as a distribution over n flat actions."""
     if not isinstance(made, td.Distribution):
         raise InputError(f"forward must return a torch Distribution, not a {type(made).__name__}")
@@ -204,23 +212,24 @@ def parameters_of(dist: td.Distribution) -> dict[str, Tensor]:
         names = dict.fromkeys(name for part in parts for name in part)
         return {name: torch.cat([p[name] for p in parts if name in p], -1) for name in names}
     if is_gaussian(dist):
-        base: Any = getattr(dist, "base_dist", dist)
-        log_std = base.log_scale if hasattr(base, "log_scale") else base.stddev.log()
+        base = dist.base_dist if isinstance(dist, td.Independent) else dist
+        given = dist.log_std if isinstance(dist, DiagonalGaussian) else None
+        log_std = base.stddev.log() if given is None else given
         return {"mean": base.mean, "log_std": log_std.expand_as(base.mean)}
     if isinstance(dist, td.Independent) and isinstance(dist.base_dist, td.Bernoulli):
         return {"logits": dist.base_dist.logits}
     if isinstance(dist, td.OneHotCategorical):
-        return {"logits": getattr(dist, "scores", dist.logits)}
+        return {"logits": _scores(dist)}
     return {}
 
 
-def _is_just(dist: Any, cls: type) -> bool:
+def _is_just(dist: td.Distribution, cls: type[_Kind]) -> TypeGuard[_Kind]:
     """Whether it is a `cls`, and no subclass that draws in another way."""
     methods = ("sample", "rsample", "mode")[: 2 if isinstance(dist, Categorical | Bernoulli) else 3]
     return isinstance(dist, cls) and all(getattr(type(dist), m) is getattr(cls, m) for m in methods)
 
 
-def action_from_noise(dist: Any, noise: Tensor, parts: list[Part]) -> Tensor:
+def action_from_noise(dist: td.Distribution, noise: Tensor, parts: list[Part]) -> Tensor:
     """A draw, as a function of `noise`, (N, action_dim). Zeros give the deterministic action.
 
     The noise is standard normal in Gaussian columns. In categorical ones it is Gumbel noise, as
@@ -246,7 +255,7 @@ def action_from_noise(dist: Any, noise: Tensor, parts: list[Part]) -> Tensor:
         if kinds == {"real"} and _is_just(dist, td.MultivariateNormal):
             return dist.loc + (dist.scale_tril * noise[:, None]).sum(-1)
         if kinds == {"categorical"} and _is_just(dist, td.OneHotCategorical):
-            return one_hot_of_largest(getattr(dist, "scores", dist.logits) + noise)
+            return one_hot_of_largest(_scores(dist) + noise)
         if kinds == {"bernoulli"} and _is_just(dist, td.Bernoulli):
             return (dist.logits + noise > 0).to(dist.logits)
     raise Untraceable(f"a {type(dist).__name__} cannot be drawn from each env's own noise")
@@ -266,7 +275,7 @@ def fisher_blocks(dist: Any) -> list[tuple[Tensor, Callable[[Tensor], Tensor]]]:
         precision = dist.scale.detach() ** -2
         return [(dist.loc, lambda u: precision * u), (dist.scale, lambda u: 2 * precision * u)]
     if kind in (Categorical, td.OneHotCategorical):
-        p, scores = dist.probs.detach(), getattr(dist, "scores", dist.logits)
+        p, scores = dist.probs.detach(), _scores(dist)
         return [(scores, lambda u: p * (u - (p * u).sum(-1, keepdim=True)))]
     if kind in (Bernoulli, td.Bernoulli):
         p = dist.probs.detach()
@@ -323,7 +332,7 @@ def rsample_with_log_prob(dist: td.Distribution) -> tuple[Tensor, Tensor]:
 
 
 def entropy(dist: td.Distribution, actions: Tensor) -> Tensor:
-    """(N,), for the log: exact where torch has a formula, else -log p(actions)."""
+    """The entropy to log, (N,): exact where torch has a formula, else -log p(actions)."""
     try:
         return dist.entropy().detach()
     except NotImplementedError:
@@ -331,7 +340,7 @@ def entropy(dist: td.Distribution, actions: Tensor) -> Tensor:
 
 
 def differentiable_entropy(dist: td.Distribution) -> Tensor:
-    """(N,), for a loss: exact where torch has a formula, else an estimate from a new draw.
+    """The entropy for a loss, (N,): exact where torch has a formula, else from a new draw.
 
     -log p of the actions in a batch would not do: its gradient is 0 on average.
     """

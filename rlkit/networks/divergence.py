@@ -30,7 +30,7 @@ def kl_from_now(policy: StochasticPolicy, samples_data: SamplesData) -> Callable
 
 
 def kl_between(old: Distribution, new: Distribution, actions: torch.Tensor) -> torch.Tensor:
-    """(N,): exact where torch has a formula, else estimated from `actions`, which `old` drew."""
+    """KL(old, new), (N,). Where torch has no formula, `actions` from `old` give an estimate."""
     try:
         return kl_divergence(old, new)
     except NotImplementedError:

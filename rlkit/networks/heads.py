@@ -16,7 +16,7 @@ from rlkit.networks.distributions import (
 
 
 def distribution_head(parts: list[Part], outputs: Tensor, log_std: Tensor) -> td.Distribution:
-    """Gaussian, categorical or Bernoulli in each of the action's parts.
+    """A distribution that is Gaussian, categorical or Bernoulli in each of the action's parts.
 
     `outputs`, (N, action_dim), holds the means and the logits. `log_std` has the Gaussian columns
     alone, for all rows or for each.
@@ -36,9 +36,9 @@ def distribution_head(parts: list[Part], outputs: Tensor, log_std: Tensor) -> td
 
 
 def _gaussian(mean: Tensor, log_std: Tensor) -> td.Distribution:
-    normal = td.Normal(mean, log_std.exp(), validate_args=False)
-    vars(normal)["log_scale"] = log_std  # for the agent infos: log(exp(x)) is not x to the last bit
-    return DiagonalGaussian(normal, 1, False)
+    dist = DiagonalGaussian(td.Normal(mean, log_std.exp(), validate_args=False), 1, False)
+    dist.log_std = log_std
+    return dist
 
 
 def dueling_head(advantages: Tensor, values: Tensor) -> Tensor:

@@ -1,13 +1,12 @@
 """Getting a user's layers ready to act and to learn, and refusing by name those that cannot.
 
-The checks run a network on made-up inputs. Its method `trial_outputs(rows)` does that: it takes
-those rows of `trial_observations`, and gives a tensor with a row for each.
+The checks rest on trials. A trial runs a network on a few made-up observations.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +24,22 @@ _ROWS, _OTHER_ROWS = [0, 1, 2], [3, 1, 4]
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
+@runtime_checkable
+class HasTrialOutputs(Protocol):
+    """A network that the checks can run: a policy, a critic, or an encoder with its head."""
+
+    def trial_outputs(self, rows: list[int]) -> Tensor:
+        """A tensor with a row for each of these rows of `trial_observations`."""
+
+
+Trial = Callable[[nn.Module, list[int]], Tensor]  # runs a network on these made-up rows
+
+
+def _own_trial(network: nn.Module, rows: list[int]) -> Tensor:
+    assert isinstance(network, HasTrialOutputs)
+    return network.trial_outputs(rows)
+
+
 class Call(NamedTuple):
     """A layer's call, with copies of its tensors."""
 
@@ -34,13 +49,15 @@ class Call(NamedTuple):
     output: Any
 
 
-def run_trial(network: Any, rows: list[int] = _ROWS, run: Any = None) -> tuple[Tensor, list[Call]]:
-    """The result in evaluation mode, and the layers' calls in the order in which they ended.
+def run_trial(
+    network: nn.Module, rows: list[int] = _ROWS, run: Trial = _own_trial
+) -> tuple[Tensor, list[Call]]:
+    """A trial's result in evaluation mode, and the layers' calls in the order in which they ended.
 
-    `run(network, rows=rows)` stands in for a network's own way to run a trial.
+    `run` stands in for `trial_outputs`, for a network that has none.
     """
     with _noting_calls(network) as calls, evaluation_mode(network), isolated_globals(0):
-        return run(network, rows=rows) if run else network.trial_outputs(rows), calls
+        return run(network, rows), calls
 
 
 @contextmanager
@@ -57,11 +74,11 @@ def _noting_calls(network: nn.Module) -> Iterator[list[Call]]:
         yield calls
 
 
-def prepare_layers(network: Any) -> None:
+def prepare_layers(network: nn.Module) -> None:
     """Give lazy layers their weights, or each copy of the network would draw its own."""
     if any(map(_is_lazy, network.modules())):
         with torch.no_grad(), evaluation_mode(network):
-            network.trial_outputs(_ROWS)
+            _own_trial(network, _ROWS)
     for layer in filter(_is_lazy, network.modules()):
         raise InputError(
             f"the {type(layer).__name__} has no weights, because forward does not call it; call "
@@ -73,8 +90,8 @@ def _is_lazy(layer: nn.Module) -> bool:
     return any(map(is_lazy, chain(layer.parameters(False), layer.buffers(False))))
 
 
-def pickled(network: Any) -> bytes:
-    """If that fails, the error names the innermost layer that cannot be pickled."""
+def pickled(network: object) -> bytes:
+    """The network's pickle. An error names the innermost layer that cannot be pickled."""
     try:
         return dumps(network)
     except Exception as error:
@@ -85,7 +102,7 @@ def pickled(network: Any) -> bytes:
         ) from error
 
 
-def check_layers(network: Any) -> None:
+def check_layers(network: nn.Module) -> None:
     """Run a user's encoder, cell or critic, so that what cannot work fails before any sampling."""
     _refuse_sparse_gradients(network)
     refuse_mixed_rows(network)
@@ -101,16 +118,18 @@ def _refuse_sparse_gradients(network: nn.Module) -> None:
 
 
 def refuse_batch_statistics(network: nn.Module) -> None:
-    """Without running statistics, batch normalisation mixes rows even in evaluation mode."""
+    """Refuse batch normalisation without running statistics, which always mixes the rows."""
     for layer in network.modules():
         if isinstance(layer, _BATCH_NORMS) and layer.running_mean is None:
             raise _mixing_error(layer)
 
 
 @torch.no_grad()
-def refuse_mixed_rows(network: Any, run: Any = None) -> None:
-    """A network acts on a row for each env, and learns on shuffled steps. Its result for one row
-    must therefore not depend on the others."""
+def refuse_mixed_rows(network: nn.Module, run: Trial = _own_trial) -> None:
+    """Refuse a network whose result for one row depends on the other rows.
+
+    A network acts on a row for each env, and learns on shuffled steps.
+    """
     refuse_batch_statistics(network)
     twin = network
     with suppress(Exception):  # one that cannot be copied can still train in one process
@@ -135,7 +154,7 @@ def _mixing_error(layer: nn.Module) -> InputError:
     )
 
 
-def _share_a_row(first: Any, second: Any) -> bool:
+def _share_a_row(first: object, second: object) -> bool:
     """Whether the first tensors in the two have the same middle row."""
     return all(
         a.shape == b.shape and torch.allclose(a[1:2], b[1:2], atol=1e-7, equal_nan=True)
@@ -144,17 +163,17 @@ def _share_a_row(first: Any, second: Any) -> bool:
     )
 
 
-def _tensors_in(values: Any) -> list[Tensor]:
+def _tensors_in(values: object) -> list[Tensor]:
     return list(filter(torch.is_tensor, tree_leaves(values)))
 
 
 def second_derivatives() -> AbstractContextManager[None]:
-    """In this block attention is computed step by step, as its fused kernels have none."""
+    """A block in which attention has a second derivative, which its fused kernels lack."""
     return sdpa_kernel(SDPBackend.MATH)
 
 
 @torch.enable_grad()
-def refuse_without_second_derivative(network: Any, algorithm: type) -> None:
+def refuse_without_second_derivative(network: nn.Module, algorithm: type) -> None:
     network = copy_network(network).cpu()
     with second_derivatives(), evaluation_mode(network), isolated_globals(0):
         result, calls = run_trial(network)
@@ -173,7 +192,7 @@ def _lacks_second_derivative(call: Call) -> bool:
     return _second_derivative_error(output, [*sources, *call.layer.parameters()]) is not None
 
 
-def _second_derivative_error(values: Any, sources: list[Tensor]) -> RuntimeError | None:
+def _second_derivative_error(values: object, sources: list[Tensor]) -> RuntimeError | None:
     sources = [source for source in sources if source.requires_grad]
     try:
         for _ in range(2):
@@ -185,14 +204,14 @@ def _second_derivative_error(values: Any, sources: list[Tensor]) -> RuntimeError
     return None
 
 
-def layer_with_changing_buffers(network: Any) -> nn.Module | None:
-    """One that updates a buffer whenever it runs in training mode, as batch normalisation does."""
+def layer_with_changing_buffers(network: nn.Module) -> nn.Module | None:
+    """A layer that writes to a buffer in training mode, as batch normalisation does, or None."""
     if all(is_ours(type(layer)) or not list(layer.buffers(False)) for layer in network.modules()):
         return None
     copy = copy_network(network)
     before = {name: (x, x.clone(), _n_writes(x)) for name, x in copy.named_buffers()}
     with torch.no_grad(), isolated_globals(0):
-        copy.trial_outputs(_ROWS)
+        _own_trial(copy, _ROWS)
     for name, buffer in copy.named_buffers():
         old, values, n_writes = before.get(name, (None, buffer, 0))
         if buffer is not old or _n_writes(buffer) != n_writes or not buffer.equal(values):

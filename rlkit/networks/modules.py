@@ -1,7 +1,7 @@
 """Working with a torch module's weights and modes."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 from typing import Any, TypeVar
@@ -13,17 +13,31 @@ from torch import Tensor, nn
 from rlkit.checks import InputError
 
 Weights = dict[str, Tensor]  # by the names of `named_parameters`
+# In place of a module's weights: some of its tensors by name, or a vector of the trainable ones.
+Params = Mapping[str, Tensor | np.ndarray] | Tensor | np.ndarray | Sequence[float]
 _Network = TypeVar("_Network")
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy()
 
 
-def evaluation_mode(*networks: Any) -> AbstractContextManager[None]:
+def has_shape(value: object, shape: tuple[int, ...]) -> bool:
+    """Whether what a user's `forward` returned is a tensor of this shape."""
+    return isinstance(value, Tensor) and value.shape == shape
+
+
+def evaluation_mode(*networks: object) -> AbstractContextManager[None]:
     """Switch dropout and batch statistics off for the block, in those that are torch modules."""
-    modules = (network for network in networks if isinstance(network, nn.Module))
-    return layers_in_evaluation_mode([layer for module in modules for layer in module.modules()])
+    layers = [network for network in networks if isinstance(network, nn.Module)]
+    seen = {id(None), *map(id, layers)}
+    for layer in layers:  # `modules()` takes several times as long, before every batch
+        for _, child in layer.__dict__["_modules"].items():
+            if id(child) not in seen:
+                seen.add(id(child))
+                layers.append(child)
+    return layers_in_evaluation_mode(layers)
 
 
 @contextmanager
@@ -37,7 +51,7 @@ def layers_in_evaluation_mode(layers: list[nn.Module]) -> Iterator[None]:
 
 
 @contextmanager
-def keeping_buffers(*networks: Any) -> Iterator[None]:
+def keeping_buffers(*networks: object) -> Iterator[None]:
     """Undo what the block writes to buffers, such as batch normalisation's running statistics."""
     modules = (network for network in networks if isinstance(network, nn.Module))
     kept = [(buffer, buffer.clone()) for module in modules for buffer in module.buffers()]
@@ -48,7 +62,7 @@ def keeping_buffers(*networks: Any) -> Iterator[None]:
             buffer.detach().copy_(values)
 
 
-def held_by(owner: Any) -> Iterator[tuple[str, Any]]:
+def held_by(owner: object) -> Iterator[tuple[str, object]]:
     """An object's attributes by name, with the entries of those that are lists, tuples or dicts."""
     for name, value in vars(owner).items():
         if isinstance(value, list | tuple | dict):
@@ -58,11 +72,11 @@ def held_by(owner: Any) -> Iterator[tuple[str, Any]]:
             yield name, value
 
 
-def networks_of(owner: Any) -> list[nn.Module]:
+def networks_of(owner: object) -> list[nn.Module]:
     return [value for _, value in held_by(owner) if isinstance(value, nn.Module)]
 
 
-def layers_not_trained(owner: Any, weights: list[Tensor]) -> list[nn.Module]:
+def layers_not_trained(owner: object, weights: list[Tensor]) -> list[nn.Module]:
     """The layers of an object's networks that a step on `weights` uses, but does not train.
 
     Within a network that it trains, those are the parts that something else trains. A frozen part
@@ -105,7 +119,7 @@ def copy_network(network: _Network) -> _Network:
     return copy.deepcopy(network, {id(x): x.detach().clone() for x in held if not x.is_leaf})
 
 
-def target_copy(network: Any) -> Any:
+def target_copy(network: _Module) -> _Module:
     """A copy that takes no gradients, and always runs in evaluation mode."""
     return copy_network(network).eval().requires_grad_(False)
 
@@ -121,7 +135,7 @@ def soft_update(target: nn.Module, network: nn.Module, tau: float) -> None:
 
 
 def _stored_tensors(module: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
-    """Each weight once, and the buffers. `parameters()` takes longer than a small update."""
+    """Each weight once, and the stored buffers. It is faster than `parameters()`."""
     layers, weights, buffers = [vars(module)], {}, []
     for layer in layers:
         layers += [vars(child) for _, child in layer["_modules"].items() if child is not None]
@@ -149,8 +163,8 @@ def frozen_tensors(module: nn.Module) -> Weights:
     return {name: tensor.detach().clone() for name, tensor in tensors}
 
 
-def weights_by_name(module: nn.Module, params: Any) -> Weights:
-    """`params` maps some of the module's tensors by name, or is a vector of the trainable ones."""
+def weights_by_name(module: nn.Module, params: Params) -> Weights:
+    """The tensors of `params` by name, with the dtypes and the devices of the module's own."""
     if isinstance(params, Mapping):
         known = _tensors_by_name(module) if params else {}
         if unknown := params.keys() - known.keys():
@@ -167,7 +181,7 @@ def weights_by_name(module: nn.Module, params: Any) -> Weights:
     return {name: part.view_as(weight).to(weight) for (name, weight), part in pairs}
 
 
-def call_with_weights(module: nn.Module, params: Any, *inputs: Any) -> Any:
+def call_with_weights(module: nn.Module, params: Params | None, *inputs: Any) -> Any:
     """`module(*inputs)`, with `params` in place of its weights unless that is None."""
     if params is None:
         return module(*inputs)

@@ -1,7 +1,6 @@
 """Q functions of continuous actions."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,20 +11,21 @@ from rlkit.actors.random import trial_observations
 from rlkit.checks import InputError, check_bool
 from rlkit.envs.recipe import as_spec
 from rlkit.envs.spec import EnvSpec, check_fit
-from rlkit.networks.encoders.custom import EncoderNet
-from rlkit.networks.encoders.mlp import MLP, check_nonlinearity, check_sizes
+from rlkit.networks.encoders.custom import Encoder, EncoderNet
+from rlkit.networks.encoders.mlp import MLP, Nonlinearity, check_nonlinearity, check_sizes
 from rlkit.networks.layers import refuse_mixed_rows
 from rlkit.networks.modules import copy_network, evaluation_mode, trainable_weights
 from rlkit.networks.policies.bounded import ActionBounds
-from rlkit.networks.rebuildable import StockModule
+from rlkit.networks.rebuildable import BuiltInModule
 from rlkit.networks.selection import select
 from rlkit.networks.statistics import ObservationStats
 from rlkit.tracing.marks import traceable
+from rlkit.types import EnvLike
 
 _NEEDED = "a torch module from (observations, actions) to values, such as ContinuousMLPQFunction"
 
 
-class ContinuousMLPQFunction(StockModule):
+class ContinuousMLPQFunction(BuiltInModule):
     """Q(s, a) from a multilayer perceptron, for actions in a Box with finite bounds.
 
     The perceptron gets the observation, and the action scaled to [-1, 1].
@@ -38,12 +38,12 @@ class ContinuousMLPQFunction(StockModule):
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvLike,
         hidden_sizes: Sequence[int] = (256, 256),
-        hidden_nonlinearity: Any = torch.relu,
+        hidden_nonlinearity: Nonlinearity = torch.relu,
         *,
         normalize_obs: bool = False,
-        encoder: Any = None,
+        encoder: Encoder | None = None,
         observation_keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class ContinuousMLPQFunction(StockModule):
 
         sizes = check_sizes("hidden_sizes", hidden_sizes)
         nonlinearity = check_nonlinearity(hidden_nonlinearity)
-        arguments = {"hidden_sizes": sizes, "hidden_nonlinearity": nonlinearity}
+        arguments: dict[str, Any] = {"hidden_sizes": sizes, "hidden_nonlinearity": nonlinearity}
         self.encoder_net, n_features = None, seen.observation_space.flat_dim
         if encoder is not None:
             self.encoder_net = copy_network(EncoderNet(encoder, seen))
@@ -98,7 +98,7 @@ class Critics(nn.Module):
 
     @traceable
     def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
-        """(n_critics, N), or (n_critics, N, ...) if each gives several numbers for a row."""
+        """Each critic's values: (n_critics, N), or (n_critics, N, ...) for several in a row."""
         actions = self.bounds.clip(actions)
         values = [qf(observations, actions) for qf in self.members]
         return torch.stack([q.reshape(-1) if q.shape[1:] == (1,) else q for q in values])
@@ -119,7 +119,7 @@ def lowest_value(values: Tensor) -> Tensor:
 
 
 def one_value_each(values: Tensor) -> Tensor:
-    """What `Critics` gave, if that has the shape (n_critics, N)."""
+    """The values that `Critics` gave. It refuses any other shape than (n_critics, N)."""
     if values.ndim != 2:
         raise InputError(
             "the built-in losses need a Q function whose forward returns one value for each row, "
@@ -128,13 +128,18 @@ def one_value_each(values: Tensor) -> Tensor:
     return values
 
 
-def make_critics(qf: Any, n: int, spec: EnvSpec, bounds: ActionBounds) -> Critics:
-    """From a list of Q functions, or from one and n - 1 copies of it. No two have equal weights."""
-    is_list = isinstance(qf, list | tuple | nn.ModuleList) and len(qf)
-    members = [_checked(member, spec) for member in (qf if is_list else [qf])]
+def make_critics(
+    qf: nn.Module | Sequence[nn.Module], n: int, spec: EnvSpec, bounds: ActionBounds
+) -> Critics:
+    """The critics from a list of Q functions, or from one and n - 1 copies of it.
+
+    No two of them have equal weights.
+    """
+    listed = list(qf) if isinstance(qf, list | tuple | nn.ModuleList) else []
+    members = [_checked(member, spec) for member in listed or [qf]]
     if len(set(map(id, members))) < len(members):
         raise InputError("qf lists one Q function twice; pass it alone, and it gets a twin")
-    members += [] if is_list else [copy_network(qf) for _ in range(n - 1)]
+    members += [] if listed else [copy_network(members[0]) for _ in range(n - 1)]
     for index, member in enumerate(members):
         if _has_equal(member, members[:index]):
             _draw_new_weights(member)
@@ -143,18 +148,18 @@ def make_critics(qf: Any, n: int, spec: EnvSpec, bounds: ActionBounds) -> Critic
                     f"{type(member).__name__} has no layer with reset_parameters(), so its twin "
                     "would stay equal to it; pass a list of two different Q functions as qf"
                 )
-            if is_list:
+            if listed:
                 logger.log(f"qf[{index}] was equal to an earlier critic, so it got new weights")
     return Critics(members, bounds)
 
 
 def _has_equal(qf: nn.Module, others: Sequence[nn.Module]) -> bool:
-    """Equal critics get equal gradients and stay equal, so their minimum would do nothing."""
+    """Whether another critic has the same weights. The two would stay equal as they learn."""
     own, *theirs = (list(each.parameters()) for each in (qf, *others))
     return any(len(own) == len(other) and all(map(torch.equal, own, other)) for other in theirs)
 
 
-def trial_values(qf: nn.Module, spec: EnvSpec, rows: list[int]) -> Any:
+def trial_values(qf: nn.Module, spec: EnvSpec, rows: list[int]) -> Tensor:
     """What a Q function, or `Critics`, gives in evaluation mode for these made-up rows."""
     device = next(qf.parameters(), torch.empty(0)).device
     inputs = [
@@ -169,8 +174,8 @@ def trial_values(qf: nn.Module, spec: EnvSpec, rows: list[int]) -> Any:
         raise InputError(f"qf must be {_NEEDED}, but {name} failed on {shapes}: {error}") from error
 
 
-def _checked(qf: Any, spec: EnvSpec) -> nn.Module:
-    """Call it on made-up rows, which also gives lazy layers their weights."""
+def _checked(qf: object, spec: EnvSpec) -> nn.Module:
+    """Refuse what is no Q function. The trial also gives lazy layers their weights."""
     if not isinstance(qf, nn.Module):
         raise InputError(f"qf must be {_NEEDED}, or a list of them, not {qf!r}")
     if isinstance(made_for := getattr(qf, "env_spec", None), EnvSpec):
@@ -180,13 +185,14 @@ def _checked(qf: Any, spec: EnvSpec) -> nn.Module:
         raise InputError(f"{name}.forward must return a tensor with a value for each row")
     if not trainable_weights(qf):
         raise InputError(f"{name} has no trainable weights")
-    refuse_mixed_rows(qf, partial(trial_values, spec=spec))
+    refuse_mixed_rows(qf, lambda network, rows: trial_values(network, spec, rows))
     return qf
 
 
-def _draw_new_weights(module: Any) -> None:
-    if hasattr(module, "reset_parameters") and trainable_weights(module):
-        module.reset_parameters()
+def _draw_new_weights(module: nn.Module) -> None:
+    reset = getattr(module, "reset_parameters", None)  # torch's convention
+    if reset is not None and trainable_weights(module):
+        reset()
     else:
         for child in module.children():
             _draw_new_weights(child)

@@ -6,16 +6,19 @@ from torch import nn
 
 from rlkit.envs.spec import EnvSpec
 from rlkit.networks.modules import has_hooks
+from rlkit.networks.statistics import RunningStats
 from rlkit.run.stable_names import stable_name
 from rlkit.types import PlainData, Summarized
 
 
-class StockModule(nn.Module, Summarized, PlainData):
+class BuiltInModule(nn.Module, Summarized, PlainData):
+    """A network of rlkit's, whose constructor takes `env_spec` and ends with `_built_with`."""
+
     _not_saved: tuple[str, ...] = ("_arguments", "_structure")
     env_spec: EnvSpec
 
     def _built_with(self, **arguments: Any) -> None:
-        """Call this last in a constructor."""
+        """Note the constructor's arguments and the layers that it has made."""
         self._arguments = arguments
         self._structure = structure(self)
 
@@ -34,8 +37,7 @@ class StockModule(nn.Module, Summarized, PlainData):
             "env_spec": self.env_spec,
             "arguments": self._arguments,
             "state": self.state_dict(),
-            "adaptation": vars(self).get("adaptation_settings"),
-            "frozen": [name for name, part in self.named_modules() if vars(part).get("frozen")],
+            "frozen": [name for name, stats in _statistics_of(self).items() if stats.frozen],
         }
 
     @classmethod
@@ -44,19 +46,21 @@ class StockModule(nn.Module, Summarized, PlainData):
         for name, tensor in module.named_parameters():
             tensor.data = tensor.data.to(plain["state"][name].dtype)
         module.load_state_dict(plain["state"])
-        for name in plain["frozen"]:
-            vars(module.get_submodule(name))["frozen"] = True
-        if plain["adaptation"]:
-            vars(module)["adaptation_settings"] = plain["adaptation"]
+        for name, stats in _statistics_of(module).items():
+            stats.frozen = stats.frozen or name in plain["frozen"]
         return module
+
+
+def _statistics_of(module: nn.Module) -> dict[str, RunningStats]:
+    return {name: part for name, part in module.named_modules() if isinstance(part, RunningStats)}
 
 
 def _class_name(cls: type) -> tuple[str, str]:
     return ("rlkit", name) if (name := stable_name(cls)) else (cls.__module__, cls.__name__)
 
 
-def structure(module: nn.Module) -> list[Any]:
-    """Differs from its earlier value once a user has replaced, added or hooked a part."""
+def structure(module: nn.Module) -> list[tuple[object, ...]]:
+    """A description of the layers, which changes if a user replaces, adds or hooks one."""
     return [
         (
             name,

@@ -1,18 +1,18 @@
 """`observation_keys`: the entries of a Dict observation that a network sees."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
+from rlkit.arrays import concatenate
 from rlkit.checks import InputError
 from rlkit.envs.spaces import entries_of, flat_space
 from rlkit.envs.spec import EnvSpec
-from rlkit.types import Unchanging
+from rlkit.types import Array, Unchanging
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,9 @@ class Selection(Unchanging):
     spec: EnvSpec
     columns: tuple[slice, ...]
 
-    def __call__(self, observations: Any) -> Any:
+    def __call__(self, observations: Array) -> Array:
         parts = [observations[:, columns] for columns in self.columns]
-        if len(parts) == 1:
-            return parts[0]
-        return torch.cat(parts, 1) if torch.is_tensor(observations) else np.concatenate(parts, 1)
+        return parts[0] if len(parts) == 1 else concatenate(parts, 1)
 
     @property
     def indices(self) -> np.ndarray:
@@ -39,8 +37,11 @@ class Selection(Unchanging):
         return np.concatenate([np.arange(part.start, part.stop) for part in self.columns])
 
 
-def select(spec: EnvSpec, observation_keys: Any) -> Selection | None:
-    """None stands for the whole observation. An entry of a nested Dict is named "arm.camera"."""
+def select(spec: EnvSpec, observation_keys: Sequence[str] | None) -> Selection | None:
+    """The selection of these entries, or None for the whole observation.
+
+    An entry of a nested Dict is named like "arm.camera".
+    """
     if observation_keys is None:
         return None
     space = spec.observation_space
@@ -69,7 +70,7 @@ def select(spec: EnvSpec, observation_keys: Any) -> Selection | None:
 
 
 def needed_to_act(spec: EnvSpec, selection: Selection | None) -> Selection | None:
-    """What a policy sees, and the action mask, which applies whether it is seen or not."""
+    """The entries that a policy sees, with the action mask, which applies even if unseen."""
     if selection is None or (mask := spec.mask_entry()) is None:
         return selection
     names = (name for name, _ in entries_of(spec.observation_space))
@@ -77,8 +78,8 @@ def needed_to_act(spec: EnvSpec, selection: Selection | None) -> Selection | Non
     return select(spec, [*selection.keys, holders[-1]])
 
 
-def with_observations(spec: EnvSpec, space: Any, **changes: Any) -> EnvSpec:
-    """A copy of the spec with another observation space, which is read by the same rules."""
+def with_observations(spec: EnvSpec, space: spaces.Space, **changes: Any) -> EnvSpec:
+    """A copy of the spec with another observation space, whose entries are read alike."""
     spec = copy.copy(spec)
     vars(spec).update({"stored_layout": None} | changes, observation_space=flat_space(space))
     return spec
@@ -88,7 +89,7 @@ def _is_within(name: str, keys: Collection[str]) -> bool:
     return any(name.startswith(f"{key}.") for key in keys)
 
 
-def _pruned(space: Any, keys: Collection[str], prefix: str = "") -> spaces.Dict:
+def _pruned(space: spaces.Dict, keys: Collection[str], prefix: str = "") -> spaces.Dict:
     kept = []
     for key, member in space.items():
         name = f"{prefix}{key}"

@@ -6,7 +6,7 @@ import torch
 
 
 class Adam(torch.optim.Adam):
-    """torch wraps these methods to hide them from its compiler, and the wrapper imports that.
+    """Adam, without the wrappers that hide its methods from torch's compiler and import that.
 
     The import takes seconds and a fifth of a learner's memory. A run on the fast paths calls no
     other method that needs it.

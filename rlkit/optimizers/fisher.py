@@ -128,10 +128,10 @@ def _traced_product(terms: Sequence[MeanKL], shares: Sequence[float]) -> Product
         recording = record_for_any_rows(function, rows, torch.from_numpy(direction))
     graph = recording.graph.frozen()
     is_one_block = len(terms) == 1 and sizes[0] <= _ONE_BLOCK_STEPS
-    steady = {*graph.captured, *map(ref, range(len(rows) if is_one_block else 0))}
+    held_constant = {*graph.captured, *map(ref, range(len(rows) if is_one_block else 0))}
 
     def program_for(arrays: list[np.ndarray]) -> Program:
-        return Program(graph, [*arrays, direction], steady, n_rows=len(arrays[0]))
+        return Program(graph, [*arrays, direction], held_constant, n_rows=len(arrays[0]))
 
     blocks: list[tuple[float, list[np.ndarray]]] = []  # each with the weight of one of its steps
     with refusing_on_error():

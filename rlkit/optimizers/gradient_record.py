@@ -17,7 +17,10 @@ from rlkit.tracing.record import Recorder
 
 
 class Evaluation(NamedTuple):
-    """A replay gives an array in `gradients` for each of `weights`. Autograd sets `.grad`."""
+    """The results of a loss.
+
+    A replay gives an array in `gradients` for each of `weights`. Autograd sets `.grad` instead.
+    """
 
     loss: float
     outputs: dict[str, Tensor]
@@ -28,7 +31,10 @@ class Evaluation(NamedTuple):
 
 
 class Record:
-    """A replay gives None where torch may raise an error, so that autograd can raise it."""
+    """A recorded call of a loss and its gradient.
+
+    A replay gives None where torch may raise an error, so that autograd can raise it.
+    """
 
     program: Program
 
@@ -53,9 +59,11 @@ class Record:
             *(weight.grad for weight in self._weights),
         ]
         self._graph = recorder.graph(self._computed)
-        self._steady = {ref for ref, held in recorder.captured.items() if not held.requires_grad}
+        self._held_constant = {
+            ref for ref, held in recorder.captured.items() if not held.requires_grad
+        }
         memory = [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in recorder.captured.values()]
-        self.identity = self._graph.nodes, self._graph.outputs, self._steady, memory
+        self.identity = self._graph.nodes, self._graph.outputs, self._held_constant, memory
         if others := layout.others - ({"paths", "episodes"} - self.guards.texts):
             raise Untraceable(f"it is given {min(others)!r}, which is not a tensor")
         if len(set(self._weights)) < len(self._weights):
@@ -80,7 +88,9 @@ class Record:
             with refusing_on_error():
                 inputs = [tensor.numpy() for tensor in layout.tensors]
                 built = (other.program for other in earlier if other.identity == self.identity)
-                self.program = next(built, None) or Program(self._graph, inputs, self._steady)
+                self.program = next(built, None) or Program(
+                    self._graph, inputs, self._held_constant
+                )
                 torch.set_rng_state(generator)
                 self._write_inputs(layout)
                 evaluation = self._run()
@@ -104,7 +114,7 @@ class Record:
         return self._run_unless_refused()
 
     def replay_on_rows(self, arrays: Sequence[np.ndarray], rows: np.ndarray) -> Evaluation | None:
-        """The first inputs are these rows of `arrays`, and the others stay as they were."""
+        """Replay with these rows of `arrays` as the first inputs. The others stay as they were."""
         for index, array in self.program.inputs:
             if index < len(arrays):
                 arrays[index].take(rows, 0, array, "clip")  # checking the rows would cost a copy

@@ -53,7 +53,7 @@ class GradientStep:
     def __init__(
         self,
         loss: Callable[..., Any],
-        optimizer: Any,
+        optimizer: torch.optim.Optimizer,
         max_grad_norm: float | None = None,
         name: str | None = "Loss",
     ) -> None:
@@ -78,11 +78,12 @@ class GradientStep:
         norms: list[float] = []
         losses, record, n_rows = [], None, 0
         arrays = cache(partial(_arrays_of, samples_data))
-        is_steady = all(map(np.isscalar, numbers.values()))  # a tensor may be a view of a weight
+        are_constant = all(map(np.isscalar, numbers.values()))  # a tensor may be a view of a weight
         with self._other_networks_in_evaluation_mode():
             for rows in minibatch_rows(samples_data, size):
-                can_repeat = is_steady and record is not None and len(rows) == n_rows
-                evaluation = self._repeat(record, arrays(), rows) if can_repeat else None
+                evaluation = None
+                if are_constant and record is not None and len(rows) == n_rows:
+                    evaluation = self._repeat(record, arrays(), rows)
                 if evaluation is None:
                     evaluation = self._step(take_steps(samples_data, rows), numbers)
                     record, n_rows = self._record_to_repeat(evaluation), len(rows)
@@ -96,7 +97,7 @@ class GradientStep:
         record, update = evaluation.record, self._update
         return record if record and update and update.can_repeat and record.guards.hold() else None
 
-    def _repeat(self, record: Any, arrays: list[np.ndarray], rows: Tensor) -> Evaluation | None:
+    def _repeat(self, record: Record, arrays: list[np.ndarray], rows: Tensor) -> Evaluation | None:
         """The last step again, on other rows. None if torch may refuse those."""
         assert self._update
         if evaluation := record.replay_on_rows(arrays, rows.numpy()):
@@ -112,7 +113,7 @@ class GradientStep:
             self._other_layers = key, [] if algo is None else layers_not_trained(algo, weights)
         return layers_in_evaluation_mode(self._other_layers[1])
 
-    def _algorithm(self) -> Any:
+    def _algorithm(self) -> object:
         owner = getattr(self.loss, "__self__", None)
         return owner if hasattr(owner, "optimize_policy") else logger_state().algorithm
 
@@ -132,7 +133,7 @@ class GradientStep:
         return evaluation
 
     def _evaluate(self, batch: Any, numbers: dict[str, Any]) -> Evaluation:
-        """Leave the clipped gradient in `.grad`."""
+        """Evaluate the loss, and leave its clipped gradient in `.grad`."""
         kept: list[Tensor | None] = []
         if not (is_usual := has_rule(self.optimizer)):
             self._update = None
@@ -181,7 +182,7 @@ class GradientStep:
         return {k: v for k, v in vars(self).items() if k not in GradientStep._not_saved}
 
 
-def _needs_closure(optimizer: Any) -> bool:
+def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:
     """Whether it evaluates the loss at several points in a step, as L-BFGS does."""
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     return isinstance(optimizer, torch.optim.LBFGS) or bool(
@@ -202,7 +203,7 @@ def _copy_into_grads(replayed: Evaluation, weights: Sequence[Tensor]) -> None:
         weight.grad = torch.from_numpy(gradient.copy())
 
 
-def _as_tensor(name: str, number: Any, like: Tensor) -> Tensor:
+def _as_tensor(name: str, number: object, like: Tensor) -> Tensor:
     if isinstance(number, Tensor):
         return number
     if (array := np.asarray(number)).dtype.kind not in "biuf":
@@ -212,7 +213,10 @@ def _as_tensor(name: str, number: Any, like: Tensor) -> Tensor:
 
 
 def clip_gradient(weights: Sequence[Tensor], max_norm: float | None) -> float:
-    """Returns the norm before clipping. torch's own takes longer than a small network's step."""
+    """Clip the weights' gradients, and return the norm that they had.
+
+    torch's own function takes longer than a small network's step.
+    """
     gradients = [weight.grad for weight in weights if weight.grad is not None]
     parts = [(g.coalesce().values() if g.is_sparse else g).ravel() for g in gradients]
     norm = _finite(torch.cat(parts).norm().item()) if parts else 0.0

@@ -1,7 +1,7 @@
 """A loss and its gradient: through autograd, or by replaying an earlier call of this iteration."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -28,15 +28,16 @@ _MAX_RECORDS_OF_A_LAYOUT = 4
 
 
 class Gradients:
-    """It keeps records for one iteration only, so that a resumed run makes the same choices.
+    """Evaluates a loss and its gradient, by a replay where that is possible and pays.
 
+    It keeps records for one iteration only, so that a resumed run makes the same choices.
     With `fills_all`, tensors that are not among the weights get their gradients too.
     """
 
     def __init__(self, fills_all: bool) -> None:
         self._fills_all = fills_all
         self._iteration: object = None
-        self._records: dict[Any, list[Record]] = {}
+        self._records: dict[Hashable, list[Record]] = {}
 
     def __call__(
         self,
@@ -71,7 +72,7 @@ class Gradients:
                 return self._record(loss, weights, batch, numbers, layout, key)
         return self._evaluated(*self._differentiate(loss, weights, batch, numbers), weights)
 
-    def _may_record(self, loss: Any, weights: list[Tensor], layout: Layout) -> bool:
+    def _may_record(self, loss: Callable[..., Any], weights: list[Tensor], layout: Layout) -> bool:
         if any(map(is_lazy, weights)):
             return False  # this call gives them their shapes
         size = sum(weight.numel() for weight in weights if weight.requires_grad)
@@ -110,7 +111,7 @@ class Gradients:
         batch: Any,
         numbers: dict[str, Tensor],
         layout: Layout,
-        key: Any,
+        key: Hashable,
     ) -> Evaluation:
         generator = torch.get_rng_state()
         with torch.enable_grad():
@@ -146,7 +147,7 @@ class Gradients:
             note_weights_outside(loss, weights)
 
 
-def _loss_and_outputs(result: Any) -> tuple[Tensor, dict[str, Tensor]]:
+def _loss_and_outputs(result: object) -> tuple[Tensor, dict[str, Tensor]]:
     loss, outputs = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         given = f"the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(type(loss))
@@ -156,8 +157,8 @@ def _loss_and_outputs(result: Any) -> tuple[Tensor, dict[str, Tensor]]:
     return loss, {name: output.detach().clone() for name, output in outputs.items()}
 
 
-def _report(loss: Any, reason: str) -> None:
-    """A built-in loss goes by the class of the algorithm or the baseline that it belongs to."""
+def _report(loss: Callable[..., Any], reason: str) -> None:
+    """Log why a loss is not replayed. A built-in loss goes by the class that it belongs to."""
     name = getattr(loss, "__qualname__", "the loss")
     if author_of(getattr(loss, "__module__", None)) == "rlkit" and hasattr(loss, "__self__"):
         name = f"the loss of {type(loss.__self__).__name__}"

@@ -3,15 +3,16 @@
 import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 
 _PROBES = 8
+_Layer = nn.Linear | nn.Conv2d
 
 
-def _is_factored(module: nn.Module) -> bool:
+def _is_factored(module: nn.Module) -> TypeGuard[_Layer]:
     if type(module) is nn.Conv2d:
         is_simple = (
             module.groups == 1
@@ -24,9 +25,10 @@ def _is_factored(module: nn.Module) -> bool:
     return is_simple and "weight" in weights and all(w.requires_grad for w in weights.values())
 
 
-def _rows(layer: Any, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
+def _rows(layer: _Layer, inputs: Tensor, gradients: Tensor) -> tuple[Tensor, Tensor]:
     """The layer's inputs, with a 1 for the bias, and its outputs' gradients: a row for each use."""
-    if hasattr(layer, "kernel_size"):
+    if isinstance(layer, nn.Conv2d):
+        assert not isinstance(layer.padding, str)
         patches = nn.functional.unfold(
             inputs, layer.kernel_size, layer.dilation, layer.padding, layer.stride
         )
@@ -57,13 +59,13 @@ class KFAC(torch.optim.Optimizer):
         self.bounds, self.damping, self.decay = bounds, damping, decay
         self.momentum, self.inverse_interval = momentum, inverse_interval
         modules = [nn.ModuleList(model) for model in models]
-        self._layers: dict[Any, Any] = {
+        self._layers: dict[Tensor, _Layer] = {
             part.weight: part for model in modules for part in model.modules() if _is_factored(part)
         }
         super().__init__([{"params": list(model.parameters())} for model in modules], {"lr": 1.0})
 
     def __getstate__(self) -> dict[str, Any]:
-        """torch leaves a subclass's attributes out of a copy."""
+        """The state to copy, with this class's own attributes, which torch would leave out."""
         names = ("bounds", "damping", "decay", "momentum", "inverse_interval", "_layers")
         return super().__getstate__() | {k: v for k, v in vars(self).items() if k in names}
 
@@ -85,10 +87,13 @@ class KFAC(torch.optim.Optimizer):
         ]
 
     def update_curvature(self, log_likelihoods: Callable[[], Tensor]) -> None:
-        """`log_likelihoods` runs the models on N steps, and scores outputs drawn from them."""
-        uses: list[tuple[Any, Tensor, Tensor]] = []
+        """Add N steps to the running estimate of the Fisher matrix.
 
-        def record(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        `log_likelihoods` runs the models on those steps, and scores outputs drawn from them, (N,).
+        """
+        uses: list[tuple[_Layer, Tensor, Tensor]] = []
+
+        def record(layer: _Layer, inputs: tuple[Tensor], output: Tensor) -> Tensor:
             if output.requires_grad:
                 uses.append((layer, inputs[0].detach(), output))
             return output.clone()  # an in-place activation must not change the recorded one
@@ -99,7 +104,7 @@ class KFAC(torch.optim.Optimizer):
             scores = log_likelihoods()
         n = len(scores)
 
-        def gradients(total: Tensor, of: list[Tensor]) -> Any:
+        def gradients(total: Tensor, of: list[Tensor]) -> tuple[Tensor, ...]:
             return (
                 torch.autograd.grad(total, of, retain_graph=True, materialize_grads=True)
                 if of

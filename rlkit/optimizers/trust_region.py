@@ -67,7 +67,7 @@ class _Noted:
 
     @torch.no_grad()
     def value(self) -> float:
-        """At the weights as they are now."""
+        """The function's value at the present weights."""
         is_known = len(self._at) and self._at.equal(self._flat_weights())
         return self._value if is_known else float(self())
 
@@ -76,7 +76,7 @@ class _Noted:
 
 
 def check_optimizer(
-    optimizer: Any, optimizer_args: dict[str, Any] | None, **defaults: Any
+    optimizer: object, optimizer_args: dict[str, Any] | None, **defaults: Any
 ) -> ConjugateGradientOptimizer:
     """The optimizer that an algorithm was given, or else a new one."""
     if optimizer is None:

@@ -28,7 +28,7 @@ def note_weights_outside(loss: Tensor, weights: Iterable[Tensor]) -> None:
         noted[leaf] = leaf.detach().clone()
 
 
-def warn_of_untrained_weights(algo: Any) -> None:
+def warn_of_untrained_weights(algo: object) -> None:
     """Name the noted weights that have not moved, and that no optimizer of the algorithm holds."""
     noted, logger_state().outside_weights = logger_state().outside_weights, {}
     if not (unmoved := {weight for weight, before in noted.items() if weight.equal(before)}):
@@ -51,7 +51,7 @@ def warn_of_untrained_weights(algo: Any) -> None:
         )
 
 
-def _named(name: str, value: Any) -> Iterator[tuple[Tensor, str]]:
+def _named(name: str, value: object) -> Iterator[tuple[Tensor, str]]:
     """A tensor with its name, or each weight of a network with the name of its layer."""
     if isinstance(value, Tensor):
         yield value, name

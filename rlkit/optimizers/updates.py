@@ -82,12 +82,12 @@ _grad_of = attrgetter("grad")
 
 
 class FlatUpdate:
-    """For replayed gradients of `weights`, which are in the order of the optimizer's groups.
+    """An optimizer's step on the replayed gradients of `weights`.
 
-    The optimizer must pass `has_rule`.
+    Those are in the order of the optimizer's groups, and the optimizer must pass `has_rule`.
     """
 
-    def __init__(self, optimizer: Any, weights: Sequence[Tensor]) -> None:
+    def __init__(self, optimizer: optim.Optimizer, weights: Sequence[Tensor]) -> None:
         self.optimizer, self.weights, self._memory = optimizer, weights, _memory_of(weights)
         self.can_repeat = False  # whether the last step ran no code but the rules here
         vector = torch.cat([weight.detach().ravel() for weight in weights])
@@ -102,8 +102,11 @@ class FlatUpdate:
         self._owners: list[Any] = []
         self._addresses: list[int] = []
 
-    def serves(self, optimizer: Any, weights: Sequence[Tensor]) -> bool:
-        """Each record has its own list of weights, and guards their memory while it holds."""
+    def serves(self, optimizer: optim.Optimizer, weights: Sequence[Tensor]) -> bool:
+        """Whether it is for this optimizer and these weights.
+
+        Each record has its own list of weights, and guards their memory while it holds.
+        """
         if weights is not self.weights and _memory_of(weights) == self._memory:
             self.weights = weights
         return optimizer is self.optimizer and weights is self.weights
@@ -131,7 +134,7 @@ class FlatUpdate:
                 weight.grad = grad
 
     def step(self) -> None:
-        """A setting that no rule here covers leaves the step to the optimizer itself."""
+        """Take a step. With a setting that no update rule here covers, the optimizer takes it."""
         if not self._is_current():
             self._groups, self._owners = list(self._flattened()), self._present_owners()
             self._addresses = self._present_addresses()
@@ -139,7 +142,7 @@ class FlatUpdate:
         if not self.can_repeat:
             return self.optimizer.step()
         self.repeat()
-        self.optimizer._opt_called = True  # a scheduler checks that steps come before its own
+        vars(self.optimizer)["_opt_called"] = True  # a scheduler checks that a step came first
         torch.autograd.graph.increment_version(self.weights)
 
     @np.errstate(all="ignore")
@@ -149,7 +152,7 @@ class FlatUpdate:
             group.step()
 
     def _is_current(self) -> bool:
-        """False once the optimizer's groups or state have been replaced, as by a resume."""
+        """Whether the optimizer still has the groups and the state that were flattened."""
         owners = self._present_owners()
         same = len(owners) == len(self._owners) and all(map(is_, owners, self._owners))
         return same and self._present_addresses() == self._addresses
@@ -199,7 +202,7 @@ def _is_torchs(function: Any) -> bool:
 
 class _FlatGroup:
     def __init__(
-        self, optimizer: Any, group: Group, weights: list[Tensor], gradient: np.ndarray
+        self, optimizer: optim.Optimizer, group: Group, weights: list[Tensor], gradient: np.ndarray
     ) -> None:
         self._rule, names, lacking = _RULES[type(optimizer)]
         self._lacking = (*lacking, "maximize", "differentiable", "capturable")
@@ -215,7 +218,7 @@ class _FlatGroup:
                 self._flatten(name, [optimizer.state[weight] for weight in weights], weights)
 
     def _flatten(self, name: str, states: list[Any], weights: list[Tensor]) -> None:
-        """A state that is missing starts at zero, as in torch."""
+        """Join one entry of the weights' states in a vector. A missing one starts at zero."""
         templates = [torch.zeros(())] * len(weights) if name == "step" else weights
         parts = [
             torch.zeros_like(template) if state.get(name) is None else state[name].detach()

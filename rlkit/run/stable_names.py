@@ -59,7 +59,7 @@ _LOCATIONS = {
     "States": "rlkit.envs.states:States",
     "StatsBesideImages": "rlkit.networks.statistics:StatsBesideImages",
     "StepResult": "rlkit.optimizers.conjugate_gradient:StepResult",
-    "StockModule": "rlkit.networks.rebuildable:StockModule",
+    "StockModule": "rlkit.networks.rebuildable:BuiltInModule",
     "SumTree": "rlkit.data.replay.priorities:SumTree",
     "TaskRules": "rlkit.algos.model_based.rules:TaskRules",
     "Team": "rlkit.envs.adapters.team:Team",

@@ -1,7 +1,7 @@
 """Finding the tensors in a call's arguments, and what else a record of the call depends on."""
 
+from collections.abc import Iterable, Sequence
 from operator import is_
-from typing import Any
 
 from torch import Tensor
 
@@ -9,16 +9,17 @@ from rlkit.tracing.watchable import PLAIN
 
 
 class Layout:
-    """Two calls with equal `key` differ only in the values of `tensors`, and in `others`.
+    """The tensors in a call's arguments, and the shapes and plain values around them.
 
+    Two calls with equal `key` differ only in the values of `tensors`, and in `others`.
     `others` has the name of each entry that is neither a tensor nor plain, such as `paths`.
     """
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         self.tensors: list[Tensor] = []
         self.others: set[str] = set()
         self.has_plain_entries = False
-        self._parts: list[Any] = []
+        self._parts: list[object] = []
         self._add([(None, argument) for argument in arguments])
         self.key = tuple(self._parts)
 
@@ -26,7 +27,7 @@ class Layout:
         """Whether it has the very same tensors."""
         return self.key == other.key and all(map(is_, self.tensors, other.tensors))
 
-    def _add(self, entries: Any) -> None:
+    def _add(self, entries: Iterable[tuple[object, object]]) -> None:
         parts = self._parts
         for name, value in entries:
             if isinstance(value, Tensor):
@@ -46,10 +47,10 @@ class Layout:
             else:
                 self._add_other(name, value)
 
-    def _add_other(self, name: Any, value: Any) -> None:
+    def _add_other(self, name: object, value: object) -> None:
         self._parts += name, object
         self.others.add(type(value).__name__ if name is None else str(name))
 
 
-def _all_tensors(items: Any) -> bool:
+def _all_tensors(items: Sequence[object]) -> bool:
     return bool(items) and all(isinstance(item, Tensor) for item in items)

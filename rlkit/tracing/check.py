@@ -11,7 +11,10 @@ from rlkit.tracing.marks import Untraceable
 
 @np.errstate(all="ignore")
 def check_replay(replayed: Sequence[np.ndarray], computed: Sequence[Tensor], floor: float) -> None:
-    """Each array must agree to a thousandth of its largest entry, or to within `floor`."""
+    """Refuse a replay unless each array agrees with torch's.
+
+    It may differ by a thousandth of its largest entry, plus `floor`.
+    """
     for array, tensor in zip(replayed, computed, strict=True):
         wanted = tensor.detach().numpy()
         if (array.shape, array.dtype) == (wanted.shape, wanted.dtype):
@@ -28,7 +31,7 @@ def check_replay(replayed: Sequence[np.ndarray], computed: Sequence[Tensor], flo
 
 @contextmanager
 def refusing_on_error() -> Iterator[None]:
-    """An operation in a form that the table does not know may fail in any way. torch still can."""
+    """Turn any error into a refusal, since torch may run what the table of ops cannot."""
     try:
         yield
     except Untraceable:

@@ -12,7 +12,10 @@ from typing import Any
 
 @dataclass
 class Names:
-    """`words` are those of string constants, which a format or a pattern may use as attributes."""
+    """The names that one line of code uses.
+
+    `words` are those of string constants, which a format or a pattern may use as attributes.
+    """
 
     attributes: set[str] = field(default_factory=set)
     variables: set[str] = field(default_factory=set)

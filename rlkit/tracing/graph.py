@@ -17,6 +17,8 @@ def ref(number: int) -> Ref:
 
 @dataclass(frozen=True)
 class Constant:
+    """An array that the recorded code made from numbers of its own."""
+
     data: bytes
     dtype: str
     shape: tuple[int, ...]
@@ -30,14 +32,14 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Stands for `factor` times the number of rows."""
+class RowCount:
+    """An argument that is `factor` times the number of rows."""
 
     factor: int
 
 
 class Node(NamedTuple):
-    op: Any  # a name in the table of ops, or a function that draws random numbers
+    op: str | Callable[..., np.ndarray]  # a name in the table of ops, or a random draw
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     results: tuple[tuple[Ref, str] | None, ...]  # each with its dtype
@@ -46,7 +48,7 @@ class Node(NamedTuple):
 
 @dataclass
 class Graph:
-    """Its inputs are `ref(0)`, `ref(1)` and so on.
+    """The operations of a call, in order. Its inputs are `ref(0)`, `ref(1)` and so on.
 
     `captured` has the tensors that the call found elsewhere, such as weights. They share their
     memory with torch's.
@@ -61,7 +63,7 @@ class Graph:
         return replace(self, captured={name: a.copy() for name, a in self.captured.items()})
 
     def pruned(self) -> Self:
-        """With only the nodes that the outputs need, the checks, and the random draws."""
+        """A graph with only the nodes that the outputs need, the checks, and the random draws."""
         needed: set[Any] = set(self.outputs)
         kept = []
         for node in reversed(self.nodes):

@@ -4,8 +4,7 @@ search.py finds what the call can read, and adds it here. `hold` runs before eve
 kind of guard is kept as columns, which are compared without a loop in Python.
 """
 
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sized
 from itertools import chain, repeat
 from operator import call, getitem, is_
 from typing import Any
@@ -18,14 +17,17 @@ _END = (object(),)  # follows each container's contents, so that a change of its
 
 
 class Guards:
-    """`tensors` has every tensor that was found, by its id. A program reads their values anew."""
+    """What a recorded call read, and the values that it found there.
+
+    `tensors` has every tensor that was found, by its id. A program reads their values anew.
+    """
 
     def __init__(self) -> None:
         self.tensors: dict[int, torch.Tensor] = {}
         self.texts: set[str] = set()  # the names and strings that the call may use as keys
         self._items: tuple[list[Any], ...] = [], [], []  # namespaces, names, values
         self._attributes: tuple[list[Any], ...] = [], [], []  # objects, names, values
-        self._readings: tuple[list[Any], ...] = [], [], []  # functions, results, descriptions
+        self._results: tuple[list[Any], ...] = [], [], []  # functions, results, descriptions
         self._contents: tuple[list[Any], ...] = [], []  # live iterables, and all that they held
         self._empty: list[Any] = []
         # Namespaces, their sizes, their newest keys, their keys, and the names looked up in them.
@@ -36,14 +38,14 @@ class Guards:
         _append(self._items, namespace, name, value := namespace[name])
         return value
 
-    def keep_attribute(self, owner: Any, name: str) -> Any:
+    def keep_attribute(self, owner: object, name: str) -> Any:
         """Watch an attribute that is not in a namespace, such as a slot, and return it."""
         _append(self._attributes, owner, name, value := getattr(owner, name))
         return value
 
-    def keep_reading(self, read: Callable[[], Any], description: str) -> None:
+    def keep_result(self, read: Callable[[], Any], description: str) -> None:
         """Watch the result of `read()`, which is compared by equality."""
-        _append(self._readings, read, read(), description)
+        _append(self._results, read, read(), description)
 
     def keep_contents(self, iterable: Iterable[Any]) -> list[Any]:
         """Watch the entries of a container or a dict's view, in their order, and return them."""
@@ -52,41 +54,48 @@ class Guards:
         self._contents[1].extend([*entries, *_END])
         return entries
 
-    def keep_empty(self, container: Any) -> None:
+    def keep_empty(self, container: Sized) -> None:
         self._empty.append(container)
 
-    def keep_absent(self, namespace: Any, keys: set[str], names: set[str]) -> None:
+    def keep_absent(self, namespace: Mapping[str, Any], keys: set[str], names: set[str]) -> None:
         """Watch that a namespace which had `keys` gains none of `names`, which may still grow."""
         _append(self._namespaces, namespace, -1, None, keys, names)
 
     def hold(self) -> bool:
         """Whether everything is as it was when it was kept."""
+        (functions, results, _), (iterables, entries) = self._results, self._contents
         try:
             return (
                 not any(self._empty)
-                and list(map(call, self._readings[0])) == self._readings[1]
-                and _same(partial(map, getitem, *self._items[:2]), self._items[2])
-                and _same(partial(map, getattr, *self._attributes[:2]), self._attributes[2])
-                and _same(partial(chain.from_iterable, self._contents[0]), self._contents[1])
+                and list(map(call, functions)) == results
+                and _same(getitem, *self._items)
+                and _same(getattr, *self._attributes)
+                and (
+                    all(map(is_, chain.from_iterable(iterables), entries))
+                    or all(map(_is_same, chain.from_iterable(iterables), entries))
+                )
                 and self._new_name() is None
             )
         except (LookupError, AttributeError, ValueError):
             return False
 
     def changed(self) -> str:
-        """For a message: what keeps the guards from holding."""
+        """Describe what keeps the guards from holding, for a message."""
         for namespace, name, value in zip(*self._items, strict=True):
             if name not in namespace or not _is_same(namespace[name], value):
                 return repr(name)
         if name := self._new_name():
             return repr(name)
-        for read, result, description in zip(*self._readings, strict=True):
+        for read, result, description in zip(*self._results, strict=True):
             if read() != result:
                 return description
         return "a list, a dict or a variable"
 
     def _new_name(self) -> str | None:
-        """A new key always comes last, so most calls need only look at sizes and last keys."""
+        """A watched name that a namespace has gained, or None.
+
+        A new key always comes last, so most calls need only look at sizes and last keys.
+        """
         namespaces, sizes, newest, *keys_and_names = self._namespaces
         now = list(map(len, namespaces)), list(map(next, map(reversed, namespaces), repeat(None)))
         if now != (sizes, newest):
@@ -102,10 +111,14 @@ def _append(columns: tuple[list[Any], ...], *entries: Any) -> None:
         column.append(entry)
 
 
-def _same(now: Callable[[], Iterable[Any]], before: list[Any]) -> bool:
-    """Whether `now()` gives these values. Most are the very same objects, which is quick to see."""
-    return all(map(is_, now(), before)) or all(map(_is_same, now(), before))
+def _same(
+    look_up: Callable[..., Any], owners: list[Any], names: list[str], kept: list[Any]
+) -> bool:
+    """Whether the names still hold these values. Most are the very same objects."""
+    return all(map(is_, map(look_up, owners, names), kept)) or all(
+        map(_is_same, map(look_up, owners, names), kept)
+    )
 
 
-def _is_same(a: Any, b: Any) -> bool:
+def _is_same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and type(a) in PLAIN and a == b)

@@ -17,7 +17,7 @@ _Function = TypeVar("_Function")
 
 
 class Untraceable(Exception):
-    """The message says why a call cannot be replayed."""
+    """A call cannot be replayed, and the message says why."""
 
 
 class Unmarked(Untraceable):
@@ -84,7 +84,7 @@ def is_trusted(module: str | None) -> bool:
 
 
 def is_trusted_at(frame: FrameType | None) -> bool:
-    """The same for a frame. Any other library's code counts as that of its caller."""
+    """Whether a frame runs trusted code. Any other library's code counts as that of its caller."""
     while frame and not is_trusted(frame.f_globals.get("__name__")):
         if author_at(frame) == "user":
             return False

@@ -97,7 +97,7 @@ def pow_(x: X, exponent: X) -> X:
 
 @op
 def sign(x: X) -> X:
-    """0 for nan, as in torch, so that `abs` passes no nan back from an entry that is masked out."""
+    """The sign, with 0 for nan as in torch, so `abs` passes no nan back from a masked entry."""
     return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
@@ -128,7 +128,7 @@ def _zero_unless(condition: X, x: X) -> X:
 
 @op
 def erf(x: X) -> X:
-    """In float32, formula 7.1.26 of Abramowitz and Stegun, whose error is below 2e-7."""
+    """The error function. In float32 it is Abramowitz and Stegun's 7.1.26, exact to 2e-7."""
     if x.dtype == np.float64:
         return x.apply(np.vectorize(math.erf, [float]))
     t = 1 / (1 + 0.3275911 * abs(x))
@@ -231,7 +231,7 @@ _VECMAT, _VECDOT = getattr(np, "vecmat", _vecmat), getattr(np, "vecdot", _vecdot
 def mm(x: X, y: X) -> X:
     if x.tape.by_row:
         return bmm(x, y)
-    # BLAS is slower on a transposed matrix. One that seldom changes is worth a copy.
+    # BLAS is slower on a transposed matrix. One that refreshed changes is worth a copy.
     return _dot(x, y.contiguous() if y.changes < x.changes else y)
 
 
@@ -239,7 +239,7 @@ def mm(x: X, y: X) -> X:
 def bmm(x: X, y: X) -> X:
     if not x.tape.by_row:
         return x.tape.note("out", np.matmul, x.contiguous(), y.contiguous())
-    if y.changes is not Changes.ALWAYS:
+    if y.changes is not Changes.EACH_RUN:
         return x.tape.note("out", _VECMAT, x.contiguous(), y.contiguous()[..., None, :, :])
     # The batch's rows may be y's columns, so each entry of the result is a product of its own.
     columns = y.view(np.swapaxes, -1, -2).contiguous()[..., None, :, :]
@@ -531,7 +531,7 @@ def convolution(x: X, weight: X, bias: X, stride: Any, pads: Any, dilation: Any,
 def max_pool2d_with_indices(
     x: X, size: Any, stride: Any = (), pads: Any = (0,), dilation: Any = (1,), ceil: bool = False
 ) -> X:
-    """Without the indices, which only the gradient needs."""
+    """Max pooling without the indices, which only the gradient needs."""
     _require(x.ndim == 4 and not ceil, "this kind of pooling")
     windows = _windows(x, size, stride or size, pads, dilation, -math.inf)
     return _reduce(np.maximum, windows, (3, 4)).view(np.moveaxis, -1, 1)

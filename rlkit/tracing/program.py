@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.tracing.graph import Constant, Graph, Node, Ref, Rows, ref, substituted
+from rlkit.tracing.graph import Constant, Graph, Node, Ref, RowCount, ref, substituted
 from rlkit.tracing.ops import OPS
 from rlkit.tracing.values import Changes, Tape, Value, arrays_of
 
@@ -20,7 +20,8 @@ _NEED_KEYWORD = (np.maximum, np.minimum)
 class Program:
     """Computes a graph's outputs, for inputs of the shapes that `inputs` has.
 
-    What depends only on `steady` inputs and captured tensors is computed again only by `refresh`.
+    `held_constant` names the inputs and the captured tensors that keep their values from run to
+    run, such as an actor's weights. What depends on those alone is computed only by `refresh`.
     The arrays in `outputs` are overwritten by every run.
     """
 
@@ -29,7 +30,7 @@ class Program:
         self,
         graph: Graph,
         inputs: Sequence[np.ndarray],
-        steady: Collection[Ref],
+        held_constant: Collection[Ref],
         *,
         n_rows: int = 0,
         by_row: bool = False,
@@ -37,14 +38,16 @@ class Program:
         tape = Tape(by_row)
         sources = {ref(i): np.array(array, order="C") for i, array in enumerate(inputs)}
         values = {
-            name: tape.source(array, Changes.SELDOM if name in steady else Changes.ALWAYS)
+            name: tape.source(
+                array, Changes.ON_REFRESH if name in held_constant else Changes.EACH_RUN
+            )
             for name, array in (sources | graph.captured).items()
         }
 
         def resolve(arg: Any) -> Any:
             if type(arg) is Ref:
                 return values.get(arg, arg)
-            if type(arg) is Rows:
+            if type(arg) is RowCount:
                 return arg.factor * n_rows
             return tape.constant(arg.array()) if type(arg) is Constant else arg
 
@@ -57,35 +60,39 @@ class Program:
         self.inputs = [
             (i, a)
             for i, a in enumerate(sources.values())
-            if values[ref(i)] in read and ref(i) not in steady
+            if values[ref(i)] in read and ref(i) not in held_constant
         ]
-        seldom = [v for v in needed if v.changes is Changes.SELDOM and v.kind != "view"]
-        self._seldom_calls = list(map(_call, seldom))
-        self._seldom_sources = [
+        refreshed = [v for v in needed if v.changes is Changes.ON_REFRESH and v.kind != "view"]
+        self._refresh_calls = list(map(_call, refreshed))
+        self._refresh_sources = [
             source.array
-            for source in {arg.owner for value in seldom for arg in _operands(value)}
-            if source.kind == "source" and source.changes is Changes.SELDOM
+            for source in {arg.owner for value in refreshed for arg in _operands(value)}
+            if source.kind == "source" and source.changes is Changes.ON_REFRESH
         ]
-        self._seldom_bytes: list[bytes] = []
-        self._calls = _allocate([v for v in needed if v.changes is Changes.ALWAYS], outputs)
+        self._refresh_bytes: list[bytes] = []
+        self._calls = _allocate([v for v in needed if v.changes is Changes.EACH_RUN], outputs)
         self.outputs = [value.array for value in outputs]
         tape.values.clear()  # they refer to the tape, and the cycle would hold their memory
 
     @np.errstate(all="ignore")
     def refresh(self) -> None:
-        for call in self._seldom_calls:
+        """Compute again what depends only on the values that are held constant."""
+        for call in self._refresh_calls:
             call()
 
     def refresh_if_changed(self) -> None:
-        now = [array.tobytes() for array in self._seldom_sources]
-        if now != self._seldom_bytes:
-            self._seldom_bytes = []  # in case a check fails
+        now = [array.tobytes() for array in self._refresh_sources]
+        if now != self._refresh_bytes:
+            self._refresh_bytes = []  # in case a check fails
             self.refresh()
-            self._seldom_bytes = now
+            self._refresh_bytes = now
 
     @np.errstate(all="ignore")  # torch overflows without a warning
     def run(self) -> list[np.ndarray]:
-        """Write to the arrays in `inputs` first. Each is listed with its place among the inputs."""
+        """Compute the outputs from what the caller has written to the arrays in `inputs`.
+
+        Each of those is listed with its place among the graph's inputs.
+        """
         deque(map(operator.call, self._calls), 0)  # a loop, without the interpreter
         return self.outputs
 
@@ -124,7 +131,10 @@ def _needed(tape: Tape, outputs: list[Value]) -> list[Value]:
 
 
 def _allocate(values: list[Value], outputs: list[Value]) -> list[Call]:
-    """A result takes the memory of one that is no longer needed, which is still in the cache."""
+    """The calls that compute the values.
+
+    A result takes the memory of one that is no longer needed, which is still in the cache.
+    """
     last_reader: dict[Value, Value | None]
     last_reader = {arg.owner: value for value in values for arg in _operands(value)}
     last_reader |= {output.owner: None for output in outputs}
@@ -135,7 +145,7 @@ def _allocate(values: list[Value], outputs: list[Value]) -> list[Call]:
 
     def release(operands: list[Value], reader: Value) -> None:
         for owner in (operand.owner for operand in operands):
-            is_temporary = owner.changes is Changes.ALWAYS and owner.kind != "source"
+            is_temporary = owner.changes is Changes.EACH_RUN and owner.kind != "source"
             if is_temporary and last_reader[owner] is reader:
                 last_reader[owner] = None
                 free[layout(owner.array)].append(owner.array)

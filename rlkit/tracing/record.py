@@ -46,8 +46,10 @@ _ESCAPES |= {"data_ptr", "untyped_storage"}
 _UNWATCHED = {"grad", "_grad", "_version"}  # a tensor's properties
 _CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "new_tensor"}
 # The machinery of a recording, whose code reads nothing of the recorded call's.
-_MACHINERY = ("rlkit.tracing.", "rlkit.logger.", "torch._", "torch.overrides", "torch.utils.")
-_MACHINERY += ("torch.autograd",)  # type: ignore[assignment]
+_MACHINERY = (
+    *("rlkit.tracing.", "rlkit.logger."),
+    *("torch._", "torch.overrides", "torch.utils.", "torch.autograd"),
+)
 
 
 class Recorder:
@@ -95,7 +97,7 @@ class Recorder:
             self.refuse(f"it changes {self.guards.changed()}", at_line=False)
 
     def graph(self, outputs: Sequence[Tensor]) -> Graph:
-        """Raises the refusal, if there is one."""
+        """The graph that computes these outputs. It raises the refusal, if there is one."""
         if refusal := self.unmarked or self.refusal:
             raise refusal
         refs = substituted(outputs, self._ref)
@@ -108,7 +110,7 @@ class Recorder:
             raise self.refusal
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
-        """Python calls this whenever a function starts."""
+        """Check a function that starts. This is the hook of `sys.settrace`."""
         module = frame.f_globals.get("__name__") or ""
         if frame.f_code is refuse_tracing.__code__:
             self.refuse(frame.f_locals["reason"], at_line=False)
@@ -175,7 +177,7 @@ class Recorder:
         self._nodes.append(Node(op, args, keywords, tuple(refs), promotes))
 
     def _outdate_views_of(self, written: Tensor) -> None:
-        """A write is recorded as a new value, which other views of that memory would not see."""
+        """Forget the other views of a tensor that was written to, as a write makes a new value."""
         if not written.numel():
             return
         address, array = _memory(written), written.detach().numpy()
@@ -263,8 +265,11 @@ def _holds(value: Any, kind: type) -> bool:
 
 @cache
 def _properties(func: Any) -> tuple[Any, bool, bool, Callable[..., Any] | None]:
-    """Its name in the table, whether it writes, whether it is elementwise, and a function that
-    brings a call into the table's form. The table has one entry for all reshapes, for example."""
+    """What the recorder needs to know of one of torch's operations.
+
+    That is its name in the table, whether it writes, whether it is elementwise, and a function that
+    brings a call into the table's form. The table has one entry for all reshapes, for example.
+    """
     name = func.overloadpacket.__name__.removesuffix("_")
     writes = func._schema.is_mutable and torch.Tag.inplace_view not in func.tags
     kind, convert = name.removeprefix("new_").removesuffix("_like"), None
@@ -326,7 +331,7 @@ def _as_draw(func: Any, args: Any, kwargs: dict[str, Any], made: Tensor) -> Any:
 
 @dataclass(eq=True, unsafe_hash=True)
 class _Draw:
-    """A replay makes the same call of torch, so that it takes the same random numbers."""
+    """A random draw. A replay makes the same call of torch, and so takes the same numbers."""
 
     func: Any
     kwargs: dict[str, Any] = field(hash=False)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rlkit.tracing.graph import Graph, Node, Ref, Rows
+from rlkit.tracing.graph import Graph, Node, Ref, RowCount
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.record import Recorder
 from rlkit.tracing.search import Search
 
 FEW_ROWS, N_ROWS = 3, 5
 _MAX_KEPT = 64
-_for_any_rows: dict[Any, tuple[Node, ...]] = {}  # by the recording on N_ROWS rows
+_for_any_rows: dict[object, tuple[Node, ...]] = {}  # by the recording on N_ROWS rows
 
 
 class Recording(NamedTuple):
@@ -45,7 +45,7 @@ def record_for_any_rows(
 
 
 def record_strictly(function: Callable[..., dict[str, Tensor]], inputs: list[Tensor]) -> Recording:
-    """Record one call, which is given up before it runs unmarked code, and leaves no trace."""
+    """Record one call, which is given up before it runs unmarked code, and has no effects."""
     recorder = Recorder(inputs, function, strict=True)
     # With oneDNN, an LSTM is one operation that the table lacks.
     generator, onednn = torch.get_rng_state(), torch.backends.mkldnn.enabled
@@ -66,7 +66,7 @@ def record_strictly(function: Callable[..., dict[str, Tensor]], inputs: list[Ten
 
 
 def _merged(few: Any, more: Any) -> Any:
-    """The two may differ only in numbers that are in proportion to the rows."""
+    """Merge two recordings, which may differ only in numbers in proportion to the rows."""
     if type(few) is type(more):
         if isinstance(few, list | tuple):
             if len(few) == len(more):
@@ -74,5 +74,5 @@ def _merged(few: Any, more: Any) -> Any:
         elif few == more:
             return few
         elif type(few) is int and few * N_ROWS == more * FEW_ROWS:
-            return Rows(few // FEW_ROWS)
+            return RowCount(few // FEW_ROWS)
     raise Untraceable("what it computes depends on the number of rows")

@@ -54,7 +54,10 @@ Problem = str | None  # describes an object that cannot be watched
 
 
 class Search:
-    """Fills `guards`. After `finish`, `obstacle` says why they cannot make a replay safe, if so."""
+    """Fills `guards` while a call is recorded.
+
+    After `finish`, `obstacle` says why they cannot make a replay safe, or is None.
+    """
 
     def __init__(self, *roots: Any) -> None:
         self.guards = Guards()
@@ -72,8 +75,8 @@ class Search:
         self._depth = 0
         self._followed: set[Any] = set()
         self._differentiates = torch.is_grad_enabled()
-        self.guards.keep_reading(torch.get_default_dtype, "torch's default dtype")
-        self.guards.keep_reading(partial(torch.is_autocast_enabled, "cpu"), "torch's autocast")
+        self.guards.keep_result(torch.get_default_dtype, "torch's default dtype")
+        self.guards.keep_result(partial(torch.is_autocast_enabled, "cpu"), "torch's autocast")
         for name, hooks in vars(torch.nn.modules.module).items():
             if name.startswith("_global_"):
                 self._search_attribute(name, hooks)
@@ -103,7 +106,7 @@ class Search:
         self._follow(frame, frame.f_lineno)
 
     def finish(self) -> None:
-        """Call this when the recorded call has ended, in whichever way."""
+        """Complete the guards, once the recorded call has ended in whichever way."""
         vars(builtins).update(LOOKUPS)
         for owner, namespace, keys in self._library_namespaces if self._users_names else ():
             keys = set(namespace) if isinstance(owner, ModuleType) else keys  # those load lazily
@@ -147,7 +150,7 @@ class Search:
     def _follow_variable(self, frame: FrameType, name: str) -> None:
         if name in frame.f_globals:
             return self._deny(name, self._search(self.guards.keep_item(frame.f_globals, name)))
-        self.guards.keep_reading(partial(contains, frame.f_globals, name), repr(name))
+        self.guards.keep_result(partial(contains, frame.f_globals, name), repr(name))
         if name in LOOKUPS:
             vars(builtins).update(VISIBLE_LOOKUPS)
         elif name in frame.f_builtins:
@@ -185,7 +188,7 @@ class Search:
             elif owner.is_set(name):
                 value = self.guards.keep_attribute(owner.instance, name)
             else:
-                self.guards.keep_reading(partial(owner.is_set, name), repr(name))
+                self.guards.keep_result(partial(owner.is_set, name), repr(name))
                 continue
             if self._search_attribute(name, value) and callable(value):
                 # Trusted code may call an object's member, which makes that no safer.
@@ -290,11 +293,11 @@ class Search:
             guards.tensors[id(value)] = value
             if value.layout is torch.strided:
                 for read in (value.data_ptr, value.size, value.stride):
-                    guards.keep_reading(read, "a tensor's `.data`")
+                    guards.keep_result(read, "a tensor's `.data`")
             for name in _TENSOR_SWITCHES[: 3 if value.requires_grad else 1]:
                 self._search_attribute(name, guards.keep_attribute(value, name))
         elif isinstance(value, np.ndarray):
-            guards.keep_reading(partial(np.ndarray.tobytes, value), "an array")
+            guards.keep_result(partial(np.ndarray.tobytes, value), "an array")
         elif isinstance(value, SimpleNamespace):  # its comparison reads all attributes
             guards.keep_contents(vars(value).keys())
             self._look_up(value, vars(value), set(vars(value)))

@@ -6,10 +6,11 @@ gives its shape and dtype, and is noted on a tape, from which program.py makes a
 
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import ArrayLike, DTypeLike
 
 _SMALL = 2**14  # numbers in an array for which a call costs more than its arithmetic
 _CACHE_LINE = 64
@@ -20,12 +21,15 @@ class Changes(IntEnum):
     """How often a value changes, and so how often it must be computed."""
 
     NEVER = 0
-    SELDOM = 1
-    ALWAYS = 2
+    ON_REFRESH = 1  # it depends only on what a program holds constant between refreshes
+    EACH_RUN = 2
 
 
 class Tape:
-    """With `by_row`, no product spans rows, so that a row has the same bits in any batch."""
+    """The values that have been computed, in their order.
+
+    With `by_row`, no product spans rows, so that a row has the same bits in any batch.
+    """
 
     def __init__(self, by_row: bool) -> None:
         self.by_row = by_row
@@ -34,13 +38,13 @@ class Tape:
     def source(self, array: np.ndarray, changes: Changes) -> "Value":
         return Value(self, array, changes)
 
-    def constant(self, value: Any, dtype: Any = None) -> "Value":
+    def constant(self, value: ArrayLike, dtype: DTypeLike | None = None) -> "Value":
         array = np.array(value, dtype)
         key = array.shape, array.dtype, array.tobytes()
         return self.values.setdefault(key, Value(self, array, Changes.NEVER))
 
     def note(self, kind: str, function: Callable[..., Any], *args: Any) -> "Value":
-        """`kind` says how the function gives its result.
+        """Compute and note `function(*args)`. `kind` says how the function gives its result.
 
         "view": as a view of its first argument. "out" and "elementwise": by writing to `out=`.
         "return" and "random": as a new array. A "check" has no result, and may raise.
@@ -49,7 +53,7 @@ class Tape:
         if key not in self.values or kind == "random":
             array = np.asarray(function(*arrays_of(args)))
             if kind == "random":
-                key, changes = (len(self.values),), Changes.ALWAYS
+                key, changes = (len(self.values),), Changes.EACH_RUN
             else:
                 changes = max(arg.changes for arg in args if type(arg) is Value)
             if kind != "view":
@@ -62,7 +66,7 @@ def aligned(array: np.ndarray) -> np.ndarray:
     """A copy that starts on a cache line, where vector instructions read it faster."""
     memory = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
     start = -memory.__array_interface__["data"][0] % _CACHE_LINE
-    order: Any = "F" if array.flags.fnc else "C"
+    order: Literal["F", "C"] = "F" if array.flags.fnc else "C"
     copy: np.ndarray = np.ndarray(array.shape, array.dtype, memory, start, order=order)
     copy[...] = array
     return copy
@@ -73,7 +77,10 @@ def arrays_of(args: tuple[Any, ...]) -> list[Any]:
 
 
 class Value(NDArrayOperatorsMixin):
-    """`owner` is the value whose memory this one uses: itself, unless it is a view."""
+    """An array, with the call that computed it.
+
+    `owner` is the value whose memory this one uses: itself, unless it is a view.
+    """
 
     __slots__ = ("args", "array", "changes", "function", "kind", "owner", "tape")
     __hash__ = object.__hash__
@@ -110,7 +117,7 @@ class Value(NDArrayOperatorsMixin):
         return self.tape.note("return", function, self, *args)
 
     def __getitem__(self, index: tuple[Any, ...]) -> "Value":
-        """Slices, numbers and None only."""
+        """A view, for an index of slices, numbers and None."""
         return self.view(np.ndarray.__getitem__, index if ... in index else (*index, ...))
 
     def transpose(self, *axes: int) -> "Value":
@@ -128,7 +135,7 @@ class Value(NDArrayOperatorsMixin):
     def contiguous(self) -> "Value":
         return self if self.array.flags.c_contiguous else self.copy(self.dtype)
 
-    def astype(self, dtype: Any) -> "Value":
+    def astype(self, dtype: DTypeLike) -> "Value":
         if self.dtype == dtype:
             return self
         return self.unexpanded().copy(np.dtype(dtype)).expand(self.shape)
@@ -137,23 +144,23 @@ class Value(NDArrayOperatorsMixin):
         return self.tape.note("out", _copy, self, dtype)
 
     def unexpanded(self) -> "Value":
-        """Without the repeats that `expand` made."""
+        """The value without the repeats that `expand` made."""
         if self.array.flags.c_contiguous or 0 not in self.array.strides:
             return self
         return self[tuple(slice(None if stride else 1) for stride in self.array.strides)]
 
-    def is_always(self, number: Any) -> bool:
-        return self.changes is Changes.NEVER and self.array.size == 1 and self.array == number
+    def is_constant(self, number: float) -> bool:
+        return self.changes is Changes.NEVER and self.array.size == 1 and bool(self.array == number)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any) -> "Value":
-        """Elementwise functions. NumPy's operators come here too."""
+        """Note an elementwise function. NumPy's operators come here too."""
         dtype = np.result_type(*arrays_of(operands))
         values = [x if type(x) is Value else self.tape.constant(x, dtype) for x in operands]
         shape = np.broadcast(*arrays_of(tuple(values))).shape
         values = [value.unexpanded() for value in values]
         if ufunc in (np.add, np.multiply) and values[0].changes is Changes.NEVER:
             values.reverse()
-        if ufunc in _NEUTRAL and values[1].is_always(_NEUTRAL[ufunc]):
+        if ufunc in _NEUTRAL and values[1].is_constant(_NEUTRAL[ufunc]):
             return values[0].astype(dtype).expand(shape)
         if len(values) == 2:
             values = [_prepared(a, b, ufunc) for a, b in (values, values[::-1])]
@@ -161,10 +168,10 @@ class Value(NDArrayOperatorsMixin):
 
 
 def _prepared(value: Value, other: Value, ufunc: np.ufunc) -> Value:
-    """In small arrays broadcasting costs more than the arithmetic, so it is done beforehand."""
+    """An operand that is broadcast beforehand, as that costs more than a small array's sums."""
     if value.array.size == 1 and ufunc not in (np.maximum, np.minimum):
         return value.reshape() if other.ndim >= value.ndim else value
-    if value.changes < other.changes == Changes.ALWAYS and other.array.flags.c_contiguous:
+    if value.changes < other.changes == Changes.EACH_RUN and other.array.flags.c_contiguous:
         both = np.broadcast(value.array, other.array)
         if both.size <= _SMALL:
             return value.expand(both.shape).contiguous()

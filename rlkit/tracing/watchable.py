@@ -49,7 +49,11 @@ HOLDERS: dict[type, tuple[str, ...]] = {
 } | dict.fromkeys(C_METHODS, ("__objclass__",))
 
 _STATELESS = object, Generic, type(...), type(NotImplemented), GenericAlias, UnionType
-_DESCRIPTORS = GetSetDescriptorType, MemberDescriptorType, type(vars(namedtuple("Row", "x"))["x"])
+_DESCRIPTORS = (
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    type(vars(namedtuple("Example", "x"))["x"]),
+)
 _CONSTANTS = torch.layout, torch.memory_format, torch.finfo, torch.iinfo, np.dtype
 _WATCHED_C_CLASSES = {
     *(*PLAIN, *CONTAINERS, *HOLDERS, *_STATELESS, *_DESCRIPTORS, *_CONSTANTS),
@@ -76,7 +80,7 @@ INTROSPECTION = frozenset(
 
 @lru_cache(maxsize=4096)
 def is_written_in_c(cls: type) -> bool:
-    """Such a class is immutable or owns C methods. A class statement makes neither kind."""
+    """Whether a class is immutable or owns C methods. A class statement makes neither kind."""
     return bool(cls.__flags__ & _IMMUTABLE_TYPE) or any(
         (type(member) in C_METHODS and member.__objclass__ is cls)
         or (type(member) is BuiltinFunctionType and member.__self__ is cls)
@@ -125,7 +129,7 @@ def is_known_impure(function: Any) -> bool:
 
 
 def description_of(value: Any) -> str:
-    """How the log calls an object that cannot be watched."""
+    """The log's words for an object that cannot be watched."""
     cls = type(value)
     if issubclass(cls, (type, FunctionType, *C_FUNCTIONS)):
         return f"{value.__name__}(), which is not known to be pure"

@@ -6,7 +6,7 @@ from rlkit.checks import InputError
 from rlkit.envs.spec import EnvSpec, have_same_layout
 from rlkit.networks.policies.per_agent import policies_in
 from rlkit.networks.policies.stochastic import StochasticPolicy
-from rlkit.networks.rebuildable import StockModule
+from rlkit.networks.rebuildable import BuiltInModule
 from rlkit.run.seeds import isolated_globals
 from rlkit.types import Policy
 
@@ -25,7 +25,7 @@ def adopt_action_bounds(policy: Policy, spec: EnvSpec) -> None:
         if is_same or not have_same_layout(own.action_space, spec.action_space):
             continue  # the sampler refuses another layout
         adopted = _with_actions_of(own, spec)
-        if isinstance(member, StockModule) and not _is_rebuilt_alike(member, adopted):
+        if isinstance(member, BuiltInModule) and not _is_rebuilt_alike(member, adopted):
             raise InputError(
                 f"the policy scales its actions to the action_space {own.action_space}, but the "
                 f"env's is {spec.action_space}; give the env the policy's bounds with "
@@ -44,7 +44,7 @@ def _with_actions_of(spec: EnvSpec, other: EnvSpec) -> EnvSpec:
     return EnvSpec.from_plain_data(plain | actions)
 
 
-def _is_rebuilt_alike(policy: StockModule, spec: EnvSpec) -> bool:
+def _is_rebuilt_alike(policy: BuiltInModule, spec: EnvSpec) -> bool:
     """A snapshot builds the policy again from its spec, with any buffers that hold the bounds."""
     if (plain := policy.to_plain_data()) is None:
         return True  # it is pickled as it is

@@ -15,7 +15,7 @@ from rlkit.checks import InputError, check_int, check_positive
 from rlkit.envs.recipe import EnvRecipe, as_spec
 from rlkit.networks.encoders.mlp import activate, check_nonlinearity, check_sizes, check_weights
 from rlkit.networks.modules import evaluation_mode, to_numpy
-from rlkit.networks.rebuildable import StockModule
+from rlkit.networks.rebuildable import BuiltInModule
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.tracing.marks import traceable
@@ -25,7 +25,7 @@ _IMPROVEMENT = 0.99  # a held-out error counts as better if it is below this sha
 _CHUNK = 4096  # rows in one pass, so that a large batch fits in memory
 
 
-class DynamicsEnsemble(StockModule):
+class DynamicsEnsemble(BuiltInModule):
     """`n_models` perceptrons that predict the standardised change of the observation, s' - s, from
     the standardised observation and action. All are trained and run as one batched product.
 

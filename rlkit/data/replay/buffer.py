@@ -34,7 +34,7 @@ from rlkit.envs.spaces import FlatSpace
 from rlkit.run.context import resolve_seed
 from rlkit.run.files import StrPath
 from rlkit.run.seeds import derive_generator
-from rlkit.types import Array, Columns
+from rlkit.types import Array, Columns, EnvLike
 
 _MIN_PRIORITY = 1e-6
 _CHUNK_NUMBERS = 2**24  # of observations that `steps_since` copies at once
@@ -80,7 +80,7 @@ class ReplayBuffer:
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvLike,
         capacity: int,
         *,
         n_step: int = 1,

@@ -10,12 +10,14 @@ from gymnasium import Env, spaces
 from gymnasium.vector import VectorEnv
 
 from rlkit.actors.random import trial_observations
+from rlkit.arrays import map_leaves
 from rlkit.checks import InputError
 from rlkit.envs.origin import probe
 from rlkit.envs.recipe import make_env
 from rlkit.envs.spaces import entries_of
 from rlkit.envs.spec import EnvSpec, env_method, have_same_layout
 from rlkit.envs.vector import holds_single_envs, layer_with, vector_layers
+from rlkit.types import EnvLike
 
 _GOALS = ("achieved_goal", "desired_goal")
 _METHODS = ("compute_reward", "compute_terminated")
@@ -50,7 +52,7 @@ class GoalFunctions:
     _methods: dict[str, Callable[..., Any] | None] | None = None
     takes_batches = True  # until a real step shows that the methods misread a batch
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: EnvLike) -> None:
         if env is None or isinstance(env, EnvSpec):
             raise InputError("HindsightReplay needs the env itself, whose compute_reward it calls")
         self.env = env = make_env(env)
@@ -195,11 +197,11 @@ class GoalFunctions:
         return vars(self) | {"_methods": None}
 
 
-def _varied(value: Any, rng: np.random.Generator) -> Any:
+def _varied(info: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
     """An info whose entries are each as they were, or 0, or 1."""
-    if isinstance(value, dict):
-        return {key: _varied(entry, rng) for key, entry in value.items()}
-    return (value, np.zeros_like(value)[()], np.ones_like(value)[()])[rng.integers(3)]
+    return map_leaves(
+        lambda x: (x, np.zeros_like(x)[()], np.ones_like(x)[()])[rng.integers(3)], info
+    )
 
 
 def _method_of(env: Env | VectorEnv, name: str) -> Callable[..., Any] | None:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import compress, repeat
 from operator import getitem, setitem
 from typing import Any, Self
@@ -17,11 +18,12 @@ from rlkit.data.replay.goals import GoalFunctions, RealSteps
 from rlkit.data.replay.new_paths import NewPaths, env_infos_of
 from rlkit.data.replay.ring import Ring
 from rlkit.run.files import StrPath
-from rlkit.types import Columns
+from rlkit.types import Columns, EnvLike
 
 _INFO = "info."  # starts the name of a column that holds an entry of the env's infos
 _NESTED = "\t"  # joins the keys of a nested entry, which may have dots of their own
 _N_RECENT_ROWS, _CHANCE = 4096, 1e-9  # for telling whether episodes end because of their goals
+_new_episode = partial(array, "q")  # a growing array of serial numbers
 
 
 class HindsightReplay(ReplayBuffer):
@@ -42,7 +44,7 @@ class HindsightReplay(ReplayBuffer):
 
     def __init__(
         self,
-        env: Any,
+        env: EnvLike,
         capacity: int,
         *,
         n_goals: float = 4,
@@ -225,7 +227,7 @@ class HindsightReplay(ReplayBuffer):
         self._functions.takes_batches = header.get("takes_batches", True)
 
     @classmethod
-    def load(cls, path: StrPath, env: Any = None, *, n_goals: float = 4) -> Self:
+    def load(cls, path: StrPath, env: EnvLike = None, *, n_goals: float = 4) -> Self:
         """The buffer that `save` wrote. The file holds no code, so this needs the env again."""
         return cls._filled_from(cls(env, 2, n_goals=n_goals, seed=0), path)
 
@@ -270,7 +272,7 @@ class _EpisodeIndex:
         # A head is an episode's first new row. It goes on with an old episode, or begins one.
         follows, begins = before >= start, before < ring.first
         episodes, places = self._episode[before % ring.capacity], np.zeros(len(serials), int)
-        episodes[begins] = np.fromiter(map(array, repeat("q", int(begins.sum()))), object)
+        episodes[begins] = np.fromiter(map(_new_episode, repeat((), int(begins.sum()))), object)
         places[~follows] = list(map(len, episodes[~follows]))
         # Each pass doubles how far back the links reach, until all have reached their heads.
         heads, distances = np.where(follows, before, serials) - start, follows.astype(int)

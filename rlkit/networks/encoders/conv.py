@@ -12,6 +12,7 @@ from rlkit.envs.reading import ImageLayout, for_convolutions
 from rlkit.envs.spec import EnvSpec
 from rlkit.networks.encoders.mlp import (
     MLP,
+    Nonlinearity,
     check_nonlinearity,
     check_sizes,
     check_weights,
@@ -24,7 +25,7 @@ _ARGUMENTS = ("conv_filters", "conv_filter_sizes", "conv_strides", "conv_pads")
 _Sizes = tuple[tuple[int, ...], ...]  # a value for each of those arguments
 
 
-def _conv_sizes(image: ImageLayout, given: Sequence[Any]) -> _Sizes:
+def _conv_sizes(image: ImageLayout, given: Sequence[Sequence[int] | None]) -> _Sizes:
     """The given arguments, with this image's defaults in place of None."""
     defaults = _LARGE if min(image.sides) >= 36 else _SMALL
     filters, sizes, strides = (
@@ -42,7 +43,9 @@ def _conv_sizes(image: ImageLayout, given: Sequence[Any]) -> _Sizes:
     return filters, sizes, strides, pads
 
 
-def _conv_shapes(image: ImageLayout, sizes: _Sizes) -> tuple[list[tuple[Any, ...]], int]:
+def _conv_shapes(
+    image: ImageLayout, sizes: _Sizes
+) -> tuple[list[tuple[int, int, int, int, int]], int]:
     """The arguments of each Conv2d, and the number of outputs: 0 if the image is too small."""
     shapes, channels, sides = [], image.channels * image.frames, list(image.sides)
     for n_filters, size, stride, pad in zip(*sizes, strict=True):
@@ -69,7 +72,7 @@ class ConvNet(nn.Module):
 
     more_images: tuple[ImageLayout, ...] = ()
     small_images: tuple[ImageLayout, ...] = ()  # scaled, but not convolved
-    more_convs: Any
+    more_convs: nn.ModuleList
 
     def __init__(
         self,
@@ -80,7 +83,7 @@ class ConvNet(nn.Module):
         conv_strides: Sequence[int] | None,
         conv_pads: Sequence[int] | None,
         hidden_sizes: Sequence[int],
-        hidden_nonlinearity: Any,
+        hidden_nonlinearity: Nonlinearity,
     ) -> None:
         super().__init__()
         space, entries = spec.observation_space, for_convolutions(spec.observation_entries())
@@ -141,9 +144,9 @@ class ConvNet(nn.Module):
             start = image.columns.stop
         return torch.cat([*features, obs[:, start:]], 1)
 
-    def _convolved(self, obs: Tensor, image: ImageLayout, convs: nn.ModuleList) -> Tensor:
+    def _convolved(self, obs: Tensor, image: ImageLayout, convs: nn.Module) -> Tensor:
         x = _scaled(obs, image).reshape(-1, image.frames, *image.shape)
         x = (x if image.channels_first else x.permute(0, 1, 4, 2, 3)).flatten(1, 2)
-        for conv in convs:
+        for conv in convs.children():
             x = self.head.activate(conv(x))
         return x.flatten(1)

@@ -1,6 +1,6 @@
 """`encoder=`: a module of the user's, in front of a built-in network's linear layers."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,8 @@ from rlkit.networks.encoders.mlp import MLP
 from rlkit.networks.layers import check_layers, pickled, prepare_layers
 from rlkit.networks.modules import evaluation_mode
 
+Encoder = Callable[[Tensor], Tensor]  # from flat observations (N, obs_dim) to features (N, ...)
+
 
 class EncoderNet(nn.Module):
     """`encoder`, and then an MLP, `head`, which its maker adds once `n_features` is known.
@@ -24,7 +26,7 @@ class EncoderNet(nn.Module):
     pixel_offset: Tensor
     pixel_scale: Tensor
 
-    def __init__(self, encoder: Any, spec: EnvSpec, scales_pixels: bool = False) -> None:
+    def __init__(self, encoder: Encoder, spec: EnvSpec, scales_pixels: bool = False) -> None:
         super().__init__()
         if isinstance(encoder, type) or not callable(encoder):
             raise InputError(
@@ -58,7 +60,7 @@ class EncoderNet(nn.Module):
         self.register_buffer("pixel_scale", scale, persistent=False)
 
     def trial_outputs(self, rows: list[int]) -> Tensor:
-        """The encoder's own output, checked."""
+        """The encoder's output for these made-up observations. It refuses one of a wrong shape."""
         device = next(self.parameters(), torch.empty(0)).device
         obs = torch.tensor(trial_observations(self.space, rows))
         obs = obs.to(device, torch.get_default_dtype())
@@ -78,7 +80,7 @@ class EncoderNet(nn.Module):
             )
         return output
 
-    def _encoded(self, obs: Tensor) -> Any:
+    def _encoded(self, obs: Tensor) -> Tensor:
         if self.scales_pixels:
             return self.encoder((obs - self.pixel_offset) * self.pixel_scale)
         # A copy, because a layer that works in place would write to the batch.

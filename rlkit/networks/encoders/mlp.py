@@ -1,9 +1,9 @@
 """The multilayer perceptron, and the checks and the initialisation that all encoders share."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,10 @@ _MAX_ROWS, _BLOCK_ROWS = (
     2**12,
 )  # more rows than the first are split into blocks of the second
 
+Activation = str | Callable[[Tensor], Tensor]  # one of the names below, or a function
+Nonlinearity = Activation | type[nn.Module]  # as a user may give it
+_Layer = TypeVar("_Layer", bound=nn.Module)
+
 # A snapshot stores these by name. The first spelling is the one that is called.
 _SPELLINGS: dict[str, tuple[Any, ...]] = {
     "tanh": (torch.tanh, functional.tanh, nn.Tanh),
@@ -28,8 +32,8 @@ _SPELLINGS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def check_nonlinearity(nonlinearity: Any) -> Any:
-    """Its name if it is a known one, however it was spelt; else something to call."""
+def check_nonlinearity(nonlinearity: Nonlinearity) -> Activation:
+    """The name of a known nonlinearity, however it was spelt, or else a function to call."""
     if not callable(nonlinearity):
         return check_choice("hidden_nonlinearity", nonlinearity, _SPELLINGS)
     for name, spellings in _SPELLINGS.items():
@@ -39,7 +43,7 @@ def check_nonlinearity(nonlinearity: Any) -> Any:
     return nonlinearity() if isinstance(nonlinearity, type) else nonlinearity
 
 
-def check_sizes(name: str, sizes: Any) -> tuple[int, ...]:
+def check_sizes(name: str, sizes: object) -> tuple[int, ...]:
     if not isinstance(sizes, Sequence | np.ndarray) or isinstance(sizes, str):
         raise InputError(f"{name} must be a sequence such as (64, 64), not {sizes!r}")
     check_limit(f"the length of {name}", len(sizes), "layers")
@@ -50,17 +54,17 @@ def check_weights(n_weights: int) -> None:
     check_limit("the network's number of weights", n_weights)
 
 
-def initialized(layer: Any, gain: float = math.sqrt(2)) -> Any:
+def initialized(layer: _Layer, gain: float = math.sqrt(2)) -> _Layer:
     """The layer, with orthogonal weights and zero biases."""
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
+    nn.init.orthogonal_(layer.get_parameter("weight"), gain)
+    nn.init.zeros_(layer.get_parameter("bias"))
     return layer
 
 
 class MLP(nn.Module):
     """(N, sizes[0]) -> (N, sizes[-1]), with the nonlinearity between its linear layers."""
 
-    def __init__(self, sizes: Sequence[int], nonlinearity: Any, output_gain: float) -> None:
+    def __init__(self, sizes: Sequence[int], nonlinearity: Activation, output_gain: float) -> None:
         super().__init__()
         check_weights(sum(n_in * n_out for n_in, n_out in pairwise(sizes)))
         gains = [math.sqrt(2)] * (len(sizes) - 2) + [output_gain]
@@ -77,7 +81,7 @@ class MLP(nn.Module):
         initialized(self.layers[-1], output_gain)
 
     def forward(self, x: Tensor) -> Tensor:
-        """A large batch runs in blocks of rows, whose hidden layers stay in the CPU's cache.
+        """Run the layers. A large batch runs in blocks of rows, which stay in the CPU's cache.
 
         That is faster, and it spares the allocator many arrays as large as the batch.
         """
@@ -110,6 +114,6 @@ class LayerNormMLP(MLP):
         return super().activate(functional.layer_norm(x, x.shape[-1:]))
 
 
-def activate(nonlinearity: Any, x: Tensor) -> Tensor:
-    """With what `check_nonlinearity` gave."""
+def activate(nonlinearity: Activation, x: Tensor) -> Tensor:
+    """Apply a nonlinearity that `check_nonlinearity` has returned."""
     return (_SPELLINGS[nonlinearity][0] if isinstance(nonlinearity, str) else nonlinearity)(x)

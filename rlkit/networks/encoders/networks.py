@@ -12,25 +12,32 @@ from torch import Tensor, nn
 from rlkit.checks import InputError, check_bool
 from rlkit.envs.spec import EnvSpec
 from rlkit.networks.encoders.conv import ConvNet
-from rlkit.networks.encoders.custom import EncoderNet
-from rlkit.networks.encoders.mlp import MLP, LayerNormMLP, check_nonlinearity, check_sizes
+from rlkit.networks.encoders.custom import Encoder, EncoderNet
+from rlkit.networks.encoders.mlp import (
+    MLP,
+    LayerNormMLP,
+    Nonlinearity,
+    check_nonlinearity,
+    check_sizes,
+)
 
 Arguments = dict[str, Any]
+Feedforward = MLP | ConvNet | EncoderNet
 
 
 def mlp_network(
     spec: EnvSpec,
     n_outputs: int,
     hidden_sizes: Sequence[int],
-    hidden_nonlinearity: Any,
-    encoder: Any,
+    hidden_nonlinearity: Nonlinearity,
+    encoder: Encoder | None,
     scales_pixels: bool = False,
     layer_norm: bool = False,
-) -> tuple[nn.Module, Arguments]:
+) -> tuple[Feedforward, Arguments]:
     """An MLP, on the observation or on what `encoder` makes of it."""
     sizes = check_sizes("hidden_sizes", hidden_sizes)
     nonlinearity = check_nonlinearity(hidden_nonlinearity)
-    arguments = {"hidden_sizes": sizes, "hidden_nonlinearity": nonlinearity}
+    arguments: Arguments = {"hidden_sizes": sizes, "hidden_nonlinearity": nonlinearity}
     mlp = MLP
     if check_bool("layer_norm", layer_norm):
         if 1 in sizes:
@@ -47,12 +54,15 @@ def mlp_network(
 def conv_network(
     spec: EnvSpec,
     n_outputs: int,
-    convs: Sequence[Any],
+    convs: Sequence[Sequence[int] | None],
     hidden_sizes: Sequence[int],
-    hidden_nonlinearity: Any,
-    encoder: Any,
-) -> tuple[nn.Module, Arguments]:
-    """`convs` has the filters, their sizes, strides and pads. `encoder` takes their place."""
+    hidden_nonlinearity: Nonlinearity,
+    encoder: Encoder | None,
+) -> tuple[Feedforward, Arguments]:
+    """A `ConvNet`, or an MLP on what `encoder` makes of the scaled observation.
+
+    `convs` has the filters, their sizes, their strides and their pads.
+    """
     if encoder is None:
         filters, sizes, strides, pads = convs
         network = ConvNet(
@@ -67,10 +77,10 @@ def conv_network(
     return mlp_network(spec, n_outputs, hidden_sizes, hidden_nonlinearity, encoder, True)
 
 
-def second_head(network: Any, n_outputs: int) -> MLP:
+def second_head(network: Feedforward, n_outputs: int) -> MLP:
     """Another MLP like the one that the network ends in, for the same features."""
-    mlp: Any = network if isinstance(network, MLP) else network.head
-    sizes = [layer.in_features for layer in mlp.layers]
+    mlp = network if isinstance(network, MLP) else network.head
+    sizes = [layer.in_features for layer in mlp.layers if isinstance(layer, nn.Linear)]
     return MLP([*sizes, n_outputs], mlp.nonlinearity, output_gain=0.01)
 
 

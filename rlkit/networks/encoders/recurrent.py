@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.networks.encoders.mlp import check_weights
-from rlkit.networks.encoders.sequences import Sequences
+from rlkit.networks.encoders.sequences import AnySequences
 
 Layer = nn.GRU | nn.LSTM
 
 
 def recurrent_layer(kind: type[Layer], n_inputs: int, hidden_dim: int) -> Layer:
-    """With orthogonal weights for each gate."""
+    """A new GRU or LSTM, with orthogonal weights for each gate."""
     check_weights((4 if kind is nn.LSTM else 3) * hidden_dim * (n_inputs + hidden_dim))
     layer = kind(n_inputs, hidden_dim)
     for name, weight in layer.named_parameters():
@@ -26,7 +26,7 @@ def recurrent_layer(kind: type[Layer], n_inputs: int, hidden_dim: int) -> Layer:
 
 
 def run_layer(
-    layer: Layer, inputs: Tensor, state: Tensor, sequences: Sequences
+    layer: Layer, inputs: Tensor, state: Tensor, sequences: AnySequences
 ) -> tuple[Tensor, Tensor]:
     """The outputs (N, hidden_dim) for `inputs` (N, n_inputs), and for `SingleSteps` the next state.
 
@@ -50,7 +50,7 @@ def run_layer(
 
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
-    """TRPO differentiates twice, which cuDNN's kernels do not offer.
+    """Switch cuDNN off, since TRPO differentiates twice, which its kernels do not offer.
 
     `torch.backends.cudnn.flags` would also reset the flags that it is not given.
     """

@@ -70,6 +70,9 @@ class SingleSteps:
         return blocks[0][0]
 
 
+AnySequences = Sequences | SingleSteps
+
+
 def find_sequences(samples_data: Mapping[str, Any]) -> Sequences:
     """The sequences that the steps of a batch form, and the order in which to pack them."""
     refuse_tracing("the lengths of a recurrent policy's sequences differ from batch to batch")

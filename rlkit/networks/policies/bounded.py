@@ -5,17 +5,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 from torch import distributions as td
 
 from rlkit.checks import InputError
 from rlkit.envs.bounds import require_finite_box
 from rlkit.networks.distributions import DiagonalGaussian, PointMass
+from rlkit.networks.encoders.custom import Encoder
+from rlkit.networks.encoders.mlp import Nonlinearity
 from rlkit.networks.encoders.networks import mlp_network
-from rlkit.networks.modules import call_with_weights
-from rlkit.networks.policies.stochastic import StochasticPolicy, seen_spec
-from rlkit.networks.rebuildable import StockModule
+from rlkit.networks.modules import Params, call_with_weights, has_shape
+from rlkit.networks.policies.built_in import RebuildablePolicy
+from rlkit.networks.policies.stochastic import seen_spec
 from rlkit.tracing.marks import traceable
+from rlkit.types import EnvLike
 
 MIN_LOG_STD, MAX_LOG_STD = -20.0, 2.0
 
@@ -31,7 +35,7 @@ class ActionBounds(nn.Module):
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, space: Any, user: str) -> None:
+    def __init__(self, space: spaces.Space, user: str) -> None:
         super().__init__()
         low, high = require_finite_box(space, user)
         vectors = {
@@ -54,7 +58,7 @@ class ActionBounds(nn.Module):
 
 
 def _rounded_towards(bound: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """In float32, where the nearest number may lie outside a float64 Box."""
+    """A bound in float32, rounded inwards, as the nearest number may lie outside a float64 Box."""
     rounded = bound.astype(np.float32)
     is_outside = (rounded - bound) * (other - bound) < 0
     return np.where(is_outside, np.nextafter(rounded, other.astype(np.float32)), rounded)
@@ -74,7 +78,7 @@ class _Squash(td.Transform):
         return self.bounds.from_unit(u.tanh())
 
     def _inverse(self, actions: Tensor) -> Tensor:
-        """An action on a bound counts as the nearest one inside it."""
+        """The u of each action. An action on a bound counts as the nearest one inside it."""
         limit = 1 - torch.finfo(actions.dtype).eps
         return self.bounds.to_unit(actions).clamp(-limit, limit).atanh()
 
@@ -84,19 +88,19 @@ class _Squash(td.Transform):
         return (4 * self.bounds.radius).log() - twice - 2 * (1 + (-twice).exp()).log()
 
 
-class _BoundedPolicy(StochasticPolicy, StockModule):
+class _BoundedPolicy(RebuildablePolicy):
     """`network` has `_outputs_per_action` outputs for each column of the action."""
 
     _outputs_per_action: int
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvLike,
         hidden_sizes: Sequence[int] = (256, 256),
-        hidden_nonlinearity: Any = torch.relu,
+        hidden_nonlinearity: Nonlinearity = torch.relu,
         *,
         normalize_obs: bool = False,
-        encoder: Any = None,
+        encoder: Encoder | None = None,
         observation_keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__(env_spec, normalize_obs, observation_keys=observation_keys)
@@ -105,8 +109,6 @@ class _BoundedPolicy(StochasticPolicy, StockModule):
         self.network, arguments = mlp_network(
             seen_spec(self), n_outputs, hidden_sizes, hidden_nonlinearity, encoder
         )
-        if self.observation_selection:
-            arguments["observation_keys"] = self.observation_selection.keys
         self._built_with(**arguments, normalize_obs=bool(normalize_obs))
 
 
@@ -142,11 +144,13 @@ class DeterministicMLPPolicy(_BoundedPolicy):
         """Flat actions (N, action_dim) in the env's units, for flat and normalised observations."""
         return self.bounds.from_unit(self.network(obs).tanh())
 
-    def distribution(self, samples_data: Mapping[str, Any], params: Any = None) -> td.Distribution:
-        """All of its mass is at the action, which is its `mean`."""
+    def distribution(
+        self, samples_data: Mapping[str, Any], params: Params | None = None
+    ) -> td.Distribution:
+        """A distribution with all of its mass at the action, which is its `mean`."""
         obs = self._inputs(samples_data["observations"], params)
         actions = call_with_weights(self, params, obs)
-        if getattr(actions, "shape", None) != (obs.shape[0], self.action_space.flat_dim):
+        if not has_shape(actions, (obs.shape[0], self.action_space.flat_dim)):
             raise InputError(
                 f"{type(self).__name__}.forward must return a tensor with a flat action, of "
                 f"{self.action_space.flat_dim} columns, for each observation"

@@ -5,7 +5,8 @@ encoder, except in a recurrent policy, whose `rnn` comes before it.
 """
 
 import math
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +16,37 @@ from rlkit.checks import InputError, check_bool, check_positive
 from rlkit.envs.bounds import real_ranges
 from rlkit.networks.heads import distribution_head
 from rlkit.networks.policies.stochastic import StochasticPolicy
-from rlkit.networks.rebuildable import StockModule
+from rlkit.networks.rebuildable import BuiltInModule
+from rlkit.types import EnvLike
 
 REAL, DISCRETE = frozenset({"real"}), frozenset({"categorical", "bernoulli"})
 
 
-class BuiltInPolicy(StochasticPolicy, StockModule):
-    """A constructor makes the encoder, calls `_add_log_std`, and ends with `_built_with`."""
+class RebuildablePolicy(StochasticPolicy, BuiltInModule):
+    """A policy that a snapshot stores as its arguments, its weights and its MAML settings."""
+
+    def _built_with(self, **arguments: Any) -> None:
+        if self.observation_selection:
+            arguments["observation_keys"] = self.observation_selection.keys
+        super()._built_with(**arguments)
+
+    def to_plain_data(self) -> dict[str, Any] | None:
+        plain = super().to_plain_data()
+        return plain and plain | {"adaptation": self.adaptation_settings}
+
+    @classmethod
+    def from_plain_data(cls, plain: dict[str, Any]) -> Self:
+        policy = super().from_plain_data(plain)
+        if plain["adaptation"]:
+            policy.adaptation_settings = plain["adaptation"]
+        return policy
+
+
+class BuiltInPolicy(RebuildablePolicy):
+    """A policy whose head is Gaussian, categorical or Bernoulli in each part of the action.
+
+    A constructor makes the encoder, calls `_add_log_std`, and ends with `_built_with`.
+    """
 
     _kinds: ClassVar[frozenset[str]] = REAL | DISCRETE
     _scales_actions = False
@@ -30,7 +55,13 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
     _action_radius: Tensor
     _log_radius: Tensor
 
-    def __init__(self, env_spec: Any, normalize_obs: bool, *, observation_keys: Any = None) -> None:
+    def __init__(
+        self,
+        env_spec: EnvLike,
+        normalize_obs: bool,
+        *,
+        observation_keys: Sequence[str] | None = None,
+    ) -> None:
         super().__init__(env_spec, normalize_obs, observation_keys=observation_keys)
         if not (kinds := {part.kind for part in self._parts}) <= self._kinds:
             name = type(self).__name__
@@ -43,13 +74,8 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
             raise InputError(f"{name} does not fit the action space {self.action_space}{hint}")
         self._n_real = sum(c.stop - c.start for kind, c in self._parts if kind == "real")
 
-    def _built_with(self, **arguments: Any) -> None:
-        if self.observation_selection:
-            arguments["observation_keys"] = self.observation_selection.keys
-        super()._built_with(**arguments)
-
     def _add_log_std(self, learn_std: bool, init_std: float, min_std: float) -> dict[str, Any]:
-        """A log standard deviation for each Gaussian column. Returns the arguments that apply."""
+        """Add a log std for each Gaussian column, and return the arguments that apply."""
         arguments = {
             "learn_std": check_bool("learn_std", learn_std),
             "init_std": check_positive("init_std", init_std),
@@ -64,9 +90,9 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
         return arguments if self._n_real else {}
 
     def _add_action_scale(self, normalize_actions: bool) -> dict[str, Any]:
-        """The network then works in [-1, 1], and the head maps that to the actions' bounds.
+        """Let the network work in [-1, 1], which the head maps to the actions' bounds.
 
-        Returns the arguments that apply.
+        It returns the arguments that apply.
         """
         if not (check_bool("normalize_actions", normalize_actions) and self._n_real):
             return {}
@@ -90,7 +116,7 @@ class BuiltInPolicy(StochasticPolicy, StockModule):
         return (actions - self._action_centre) / self._action_radius
 
     def _add_empty_log_std(self) -> None:
-        """For discrete actions. Stored policies have the key `log_std` all the same."""
+        """Add a `log_std` of no columns, which stored policies of discrete actions have too."""
         self._add_log_std(learn_std=False, init_std=1.0, min_std=1.0)
 
     def _distribution_head(self, outputs: Tensor, log_std: Tensor | None = None) -> Distribution:

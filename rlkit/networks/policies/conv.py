@@ -1,21 +1,23 @@
 """Policies for images, whose encoder is convolutional."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from rlkit.networks.encoders.custom import Encoder
+from rlkit.networks.encoders.mlp import Nonlinearity
 from rlkit.networks.encoders.networks import conv_network
 from rlkit.networks.policies.built_in import DISCRETE, REAL, BuiltInPolicy
 from rlkit.networks.policies.stochastic import seen_spec
 from rlkit.networks.statistics import stats_beside_images
 from rlkit.tracing.marks import traceable
+from rlkit.types import EnvLike
 
 
 class ConvPolicy(BuiltInPolicy):
-    """For images and any action space. Each image is scaled by its bounds and convolved.
+    """A convolutional policy for any action space. Each image is first scaled by its bounds.
 
     The default convolutions are DQN's for an image of 36 pixels a side or more, and else 16 and 32
     filters of size 3. `normalize_obs` standardises the Box entries that are not scaled so. An
@@ -25,20 +27,20 @@ class ConvPolicy(BuiltInPolicy):
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvLike,
         conv_filters: Sequence[int] | None = None,
         conv_filter_sizes: Sequence[int] | None = None,
         conv_strides: Sequence[int] | None = None,
         conv_pads: Sequence[int] | None = None,
         hidden_sizes: Sequence[int] = (128,),
-        hidden_nonlinearity: Any = torch.relu,
+        hidden_nonlinearity: Nonlinearity = torch.relu,
         *,
         learn_std: bool = True,
         init_std: float = 1.0,
         min_std: float = 1e-6,
         normalize_obs: bool = False,
         normalize_actions: bool = False,
-        encoder: Any = None,
+        encoder: Encoder | None = None,
         observation_keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__(env_spec, normalize_obs=False, observation_keys=observation_keys)
@@ -61,28 +63,28 @@ class ConvPolicy(BuiltInPolicy):
 
 
 class GaussianConvPolicy(ConvPolicy):
-    """For images and Box actions. Its agent infos are `mean` and `log_std`."""
+    """A convolutional policy for Box actions. Its agent infos are `mean` and `log_std`."""
 
     _kinds = REAL
 
 
 class CategoricalConvPolicy(ConvPolicy):
-    """For images and discrete actions. Its agent info is `prob`."""
+    """A convolutional policy for discrete actions. Its agent info is `prob`."""
 
     _kinds = DISCRETE
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvLike,
         conv_filters: Sequence[int] | None = None,
         conv_filter_sizes: Sequence[int] | None = None,
         conv_strides: Sequence[int] | None = None,
         conv_pads: Sequence[int] | None = None,
         hidden_sizes: Sequence[int] = (128,),
-        hidden_nonlinearity: Any = torch.relu,
+        hidden_nonlinearity: Nonlinearity = torch.relu,
         *,
         normalize_obs: bool = False,
-        encoder: Any = None,
+        encoder: Encoder | None = None,
         observation_keys: Sequence[str] | None = None,
     ) -> None:
         convs = conv_filters, conv_filter_sizes, conv_strides, conv_pads

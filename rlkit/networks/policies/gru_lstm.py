@@ -1,22 +1,23 @@
 """GRU and LSTM policies."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from rlkit.checks import check_int
-from rlkit.networks.encoders.custom import EncoderNet
+from rlkit.networks.encoders.custom import Encoder, EncoderNet
 from rlkit.networks.encoders.mlp import MLP
 from rlkit.networks.encoders.recurrent import recurrent_layer, run_layer
-from rlkit.networks.encoders.sequences import Sequences
-from rlkit.networks.modules import call_with_weights
+from rlkit.networks.encoders.sequences import AnySequences
+from rlkit.networks.modules import Params, call_with_weights
 from rlkit.networks.policies.built_in import DISCRETE, REAL, BuiltInPolicy
 from rlkit.networks.policies.recurrent import RecurrentPolicy
 from rlkit.networks.policies.stochastic import seen_spec
 from rlkit.tracing.marks import traceable
+from rlkit.types import EnvLike
 
 
 class _RecurrentLayerPolicy(RecurrentPolicy, BuiltInPolicy):
@@ -28,11 +29,11 @@ class _RecurrentLayerPolicy(RecurrentPolicy, BuiltInPolicy):
     """
 
     _layer: ClassVar[type[nn.GRU] | type[nn.LSTM]]
-    network: Any
+    network: MLP | EncoderNet
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvLike,
         hidden_dim: int = 32,
         state_include_action: bool = True,
         *,
@@ -41,7 +42,7 @@ class _RecurrentLayerPolicy(RecurrentPolicy, BuiltInPolicy):
         min_std: float = 1e-6,
         normalize_obs: bool = False,
         normalize_actions: bool = False,
-        encoder: Any = None,
+        encoder: Encoder | None = None,
         observation_keys: Sequence[str] | None = None,
     ) -> None:
         hidden_dim = check_int("hidden_dim", hidden_dim)
@@ -70,23 +71,25 @@ class _RecurrentLayerPolicy(RecurrentPolicy, BuiltInPolicy):
         )
 
     @traceable
-    def forward(self, inputs: Tensor, state: Tensor, sequences: Sequences) -> Distribution:  # type: ignore[override]
-        """`inputs` has a row for each step, and `state` one for each sequence."""
+    def forward(self, inputs: Tensor, state: Tensor, sequences: AnySequences) -> Distribution:  # type: ignore[override]
+        """The distribution at each step. `inputs` has a row per step, `state` per sequence."""
         outputs, _ = run_layer(self.rnn, self._encoded(inputs), state, sequences)
         head = self.network.head if isinstance(self.network, EncoderNet) else self.network
         return self._distribution_head(head(outputs))
 
     def _encoded(self, inputs: Tensor) -> Tensor:
-        """The last action passes by the encoder."""
+        """The encoder's features of the observation, followed by the last action as it is."""
         if not isinstance(self.network, EncoderNet):
             return inputs
         obs, last_action = inputs.split([inputs.shape[1] - self._n_action, self._n_action], 1)
         return torch.cat([self.network.features(obs), last_action], 1)
 
-    def _over_sequences(self, inputs: Tensor, state: Tensor, sequences: Any, params: Any) -> Any:
+    def _over_sequences(
+        self, inputs: Tensor, state: Tensor, sequences: AnySequences, params: Params | None
+    ) -> Distribution:
         return call_with_weights(self, params, inputs, state, sequences)
 
-    def _next_state(self, inputs: Tensor, state: Tensor, sequences: Any) -> Tensor:
+    def _next_state(self, inputs: Tensor, state: Tensor, sequences: AnySequences) -> Tensor:
         return run_layer(self.rnn, self._encoded(inputs), state, sequences)[1]
 
     def _actions_as_inputs(self, actions: Tensor) -> Tensor:
@@ -98,12 +101,12 @@ class _CategoricalRecurrentPolicy(_RecurrentLayerPolicy):
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvLike,
         hidden_dim: int = 32,
         state_include_action: bool = True,
         *,
         normalize_obs: bool = False,
-        encoder: Any = None,
+        encoder: Encoder | None = None,
         observation_keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__(

@@ -1,21 +1,23 @@
 """Policies whose encoder is a multilayer perceptron."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
 from rlkit.checks import InputError, check_bool
+from rlkit.networks.encoders.custom import Encoder
+from rlkit.networks.encoders.mlp import Nonlinearity
 from rlkit.networks.encoders.networks import features_and_head, mlp_network, second_head
 from rlkit.networks.policies.built_in import DISCRETE, REAL, BuiltInPolicy
 from rlkit.networks.policies.stochastic import seen_spec
 from rlkit.tracing.marks import traceable
+from rlkit.types import EnvLike
 
 
 class MLPPolicy(BuiltInPolicy):
-    """For any action space: Gaussian in its Box parts, categorical or Bernoulli in the others.
+    """A perceptron for any action space: Gaussian in Box parts, else categorical or Bernoulli.
 
     The standard deviation is one parameter for each column, fixed unless `learn_std`; with
     `adaptive_std`, a second network computes it from the observation. With `normalize_actions`,
@@ -29,9 +31,9 @@ class MLPPolicy(BuiltInPolicy):
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvLike,
         hidden_sizes: Sequence[int] = (32, 32),
-        hidden_nonlinearity: Any = torch.tanh,
+        hidden_nonlinearity: Nonlinearity = torch.tanh,
         *,
         learn_std: bool = True,
         init_std: float = 1.0,
@@ -39,7 +41,7 @@ class MLPPolicy(BuiltInPolicy):
         min_std: float = 1e-6,
         normalize_obs: bool = False,
         normalize_actions: bool = False,
-        encoder: Any = None,
+        encoder: Encoder | None = None,
         observation_keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__(env_spec, normalize_obs, observation_keys=observation_keys)
@@ -71,24 +73,24 @@ class MLPPolicy(BuiltInPolicy):
 
 
 class GaussianMLPPolicy(MLPPolicy):
-    """For Box actions. Its agent infos are `mean` and `log_std`."""
+    """A perceptron for Box actions. Its agent infos are `mean` and `log_std`."""
 
     _kinds = REAL
 
 
 class CategoricalMLPPolicy(MLPPolicy):
-    """For Discrete, MultiDiscrete and MultiBinary actions. Its agent info is `prob`."""
+    """A perceptron for Discrete, MultiDiscrete or MultiBinary actions. Its agent info is `prob`."""
 
     _kinds = DISCRETE
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvLike,
         hidden_sizes: Sequence[int] = (32, 32),
-        hidden_nonlinearity: Any = torch.tanh,
+        hidden_nonlinearity: Nonlinearity = torch.tanh,
         *,
         normalize_obs: bool = False,
-        encoder: Any = None,
+        encoder: Encoder | None = None,
         observation_keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__(

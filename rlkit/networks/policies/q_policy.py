@@ -13,21 +13,23 @@ from rlkit.actors.random import RandomActor, trial_observations
 from rlkit.checks import InputError, check_bool, check_float
 from rlkit.envs.masks import MASKED_LOGIT
 from rlkit.networks.distributions import deterministic_action
-from rlkit.networks.encoders.mlp import MLP
+from rlkit.networks.encoders.custom import Encoder
+from rlkit.networks.encoders.mlp import MLP, Nonlinearity
 from rlkit.networks.encoders.networks import (
+    Feedforward,
     conv_network,
     features_and_head,
     mlp_network,
     second_head,
 )
 from rlkit.networks.heads import dueling_head, epsilon_greedy_head
-from rlkit.networks.modules import call_with_weights
+from rlkit.networks.modules import Params, call_with_weights, has_shape
 from rlkit.networks.policies.acting import Choose, actor_of
 from rlkit.networks.policies.built_in import BuiltInPolicy
 from rlkit.networks.policies.stochastic import StochasticPolicy, seen_spec
 from rlkit.networks.statistics import stats_beside_images
 from rlkit.tracing.marks import traceable
-from rlkit.types import Actor
+from rlkit.types import Actor, Array, EnvLike
 
 
 class QPolicy(StochasticPolicy):
@@ -40,7 +42,7 @@ class QPolicy(StochasticPolicy):
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvLike,
         normalize_obs: bool = False,
         *,
         observation_keys: Sequence[str] | None = None,
@@ -65,11 +67,14 @@ class QPolicy(StochasticPolicy):
         """Each action's value, (N, n_actions), for flat and normalised observations."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(obs)")
 
-    def q_values(self, observations: Any, params: Any = None) -> Tensor:
-        """The same for flat observations as paths hold them. A masked action has -1e9."""
+    def q_values(self, observations: Array, params: Params | None = None) -> Tensor:
+        """Each action's value, (N, n_actions), for flat observations as paths hold them.
+
+        A masked action has the value -1e9.
+        """
         obs = self._inputs(observations, params)
         values = call_with_weights(self, params, obs)
-        if getattr(values, "shape", None) != (obs.shape[0], self.action_space.flat_dim):
+        if not has_shape(values, (obs.shape[0], self.action_space.flat_dim)):
             raise InputError(
                 f"{type(self).__name__}.forward must return a tensor with a row for each "
                 f"observation, and a column for each of the {self.action_space.flat_dim} actions"
@@ -78,7 +83,9 @@ class QPolicy(StochasticPolicy):
             return values
         return values.where(self._allowed_actions(observations, obs.device), MASKED_LOGIT)
 
-    def distribution(self, samples_data: Mapping[str, Any], params: Any = None) -> Distribution:
+    def distribution(
+        self, samples_data: Mapping[str, Any], params: Params | None = None
+    ) -> Distribution:
         values = self.q_values(samples_data["observations"], params)
         return epsilon_greedy_head(values, self._epsilon)
 
@@ -86,9 +93,9 @@ class QPolicy(StochasticPolicy):
         return self.q_values(trial_observations(self.observation_space, rows))
 
     def acting_step(
-        self, choose: Choose, obs: Tensor, *state: Tensor, params: Any = None
+        self, choose: Choose, obs: Tensor, *state: Tensor, params: Params | None = None
     ) -> dict[str, Tensor]:
-        """The greedy action. Its actor adds the exploration."""
+        """One greedy step in each of several envs. The actor adds the exploration."""
         dist = self.distribution({"observations": obs}, params)
         return {"actions": deterministic_action(dist).float()}
 
@@ -100,11 +107,11 @@ class QPolicy(StochasticPolicy):
 class _BuiltInQPolicy(QPolicy, BuiltInPolicy):
     """`network` gives the action values; or if there is a `value` network, their advantages."""
 
-    network: Any
+    network: Feedforward
     value: MLP | None
 
     def _add_value_network(self, dueling: bool, **arguments: Any) -> None:
-        """Call this last in a constructor, with that constructor's other arguments."""
+        """Add the dueling head, and end the constructor, whose other arguments these are."""
         self.value = None
         if check_bool("dueling", dueling):
             self.value = second_head(self.network, 1)
@@ -124,13 +131,13 @@ class MLPQPolicy(_BuiltInQPolicy):
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvLike,
         hidden_sizes: Sequence[int] = (128, 128),
-        hidden_nonlinearity: Any = torch.relu,
+        hidden_nonlinearity: Nonlinearity = torch.relu,
         *,
         dueling: bool = False,
         normalize_obs: bool = False,
-        encoder: Any = None,
+        encoder: Encoder | None = None,
         observation_keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__(env_spec, normalize_obs, observation_keys=observation_keys)
@@ -146,17 +153,17 @@ class ConvQPolicy(_BuiltInQPolicy):
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvLike,
         conv_filters: Sequence[int] | None = None,
         conv_filter_sizes: Sequence[int] | None = None,
         conv_strides: Sequence[int] | None = None,
         conv_pads: Sequence[int] | None = None,
         hidden_sizes: Sequence[int] = (128,),
-        hidden_nonlinearity: Any = torch.relu,
+        hidden_nonlinearity: Nonlinearity = torch.relu,
         *,
         dueling: bool = False,
         normalize_obs: bool = False,
-        encoder: Any = None,
+        encoder: Encoder | None = None,
         observation_keys: Sequence[str] | None = None,
     ) -> None:
         super().__init__(env_spec, observation_keys=observation_keys)

@@ -19,6 +19,7 @@ from rlkit.envs.spec import EnvSpec
 from rlkit.networks.distributions import PointMass, conform, parameters_of, with_mask
 from rlkit.networks.layers import prepare_layers, refuse_batch_statistics
 from rlkit.networks.modules import (
+    Params,
     call_with_weights,
     evaluation_mode,
     to_numpy,
@@ -29,11 +30,11 @@ from rlkit.networks.policies.acting import Choose, actor_of
 from rlkit.networks.selection import Selection, needed_to_act, select
 from rlkit.networks.statistics import ObservationStats
 from rlkit.run.seeds import isolated_globals
-from rlkit.types import Actor, Policy
+from rlkit.types import Actor, Array, EnvLike, Policy
 
 
 class StochasticPolicy(ActsThroughActor, nn.Module):
-    """Subclass this and write `forward`.
+    """A network from observations to a distribution of actions. A subclass writes `forward`.
 
     With `normalize_obs`, `obs_stats` holds the `count`, `mean` and `var` of the observations, and
     has `update(observations)` and a `frozen` switch; without it, `obs_stats` is None.
@@ -42,13 +43,13 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
     order. An action mask applies whether or not it is listed.
     """
 
-    observation_selection: Selection | None = None
+    observation_selection: Selection | None = None  # None if it sees the whole observation
     # How MAML estimated advantages for this policy. It adapts well only to gradients of that kind.
     adaptation_settings: dict[str, Any] | None = None
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvLike,
         normalize_obs: bool = False,
         *,
         observation_keys: Sequence[str] | None = None,
@@ -72,7 +73,9 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward(obs)")
 
-    def distribution(self, samples_data: Mapping[str, Any], params: Any = None) -> Distribution:
+    def distribution(
+        self, samples_data: Mapping[str, Any], params: Params | None = None
+    ) -> Distribution:
         """The distribution at each step of `samples_data` or of a path, with batch shape (N,).
 
         `params` replaces the weights for this call: a flat vector, or a dict of tensors by name.
@@ -84,7 +87,8 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
         return with_mask(dist, self._allowed_actions(samples_data["observations"], obs.device))
 
     @torch.no_grad()
-    def log_prob_of_steps(self, paths: PathBatch, params: Any = None) -> Tensor:
+    def log_prob_of_steps(self, paths: PathBatch, params: Params | None = None) -> Tensor:
+        """The log-probability of each action in the batch, (N,)."""
         keys = ("observations", "actions", "timesteps", "agent_infos")
         steps = map_leaves(copied, {key: paths.steps[key] for key in keys})
         with evaluation_mode(self):
@@ -97,12 +101,13 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
         weights = [to_numpy(weight).ravel() for weight in trainable_weights(self).values()]
         return np.concatenate(weights) if weights else np.zeros(0, np.float32)
 
-    def set_param_values(self, values: Any) -> None:
+    def set_param_values(self, values: Params) -> None:
+        """Take weights from a vector like that of `get_param_values`, or from a dict by name."""
         with torch.no_grad():
             for name, value in weights_by_name(self, values).items():
                 self.get_parameter(name).copy_(value)
 
-    def _inputs(self, observations: Any, params: Any = None) -> Tensor:
+    def _inputs(self, observations: Array, params: Params | None = None) -> Tensor:
         """The columns that `forward` gets, normalised, and with the weights' dtype and device."""
         obs = torch.as_tensor(observations)
         if self.observation_selection:
@@ -110,19 +115,21 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
         obs = obs.to(next(self.parameters(), torch.empty(0)))
         if self.obs_stats is None:
             return obs
-        names = params if isinstance(params, Mapping) else ()
-        stats = {n.partition(".")[2]: params[n] for n in names if n.startswith("obs_stats.")}
+        named = params.items() if isinstance(params, Mapping) else ()
+        stats = {n.partition(".")[2]: value for n, value in named if n.startswith("obs_stats.")}
         return call_with_weights(self.obs_stats, stats or None, obs)
 
-    def _allowed_actions(self, observations: Any, device: torch.device) -> Tensor:
-        """(N, action_dim), from whole flat observations."""
+    def _allowed_actions(self, observations: Array, device: torch.device) -> Tensor:
+        """The action mask, (N, action_dim), from whole flat observations."""
         return (torch.as_tensor(observations)[:, self._mask] != 0).to(device)
 
-    def _run_forward(self, obs: Tensor, samples_data: Mapping[str, Any], params: Any) -> Any:
+    def _run_forward(
+        self, obs: Tensor, samples_data: Mapping[str, Any], params: Params | None
+    ) -> Any:
         return call_with_weights(self, params, obs)
 
     def _flat_observations(self, observations: Any) -> np.ndarray:
-        """Entries that it does not see may be missing, as privileged ones are outside training."""
+        """Flatten observations, which may lack the entries that the policy does not see."""
         if (needed := needed_to_act(self.env_spec, self.observation_selection)) is None:
             return super()._flat_observations(observations)
         space = self.observation_space
@@ -131,6 +138,7 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
         return obs
 
     def trial_outputs(self, rows: list[int]) -> Tensor:
+        """An action and its log-probability for each made-up observation, to check the layers."""
         obs = trial_observations(self.observation_space, rows)
         if self._mask is not None:
             obs[:, self._mask] = 1
@@ -143,12 +151,15 @@ class StochasticPolicy(ActsThroughActor, nn.Module):
         return torch.column_stack([actions, dist.log_prob(actions)])
 
     def prepare_layers(self) -> None:
-        """Call this before the policy is copied, or its weights are given to an optimizer."""
+        """Give lazy layers their weights, and refuse layers that mix the rows of a batch.
+
+        rlkit calls this before it copies the policy or gives its weights to an optimizer.
+        """
         prepare_layers(self)
         refuse_batch_statistics(self)
 
     def acting_step(
-        self, choose: Choose, obs: Tensor, *state: Tensor, params: Any = None
+        self, choose: Choose, obs: Tensor, *state: Tensor, params: Params | None = None
     ) -> dict[str, Tensor]:
         """One step in each of several envs: `actions`, and the distribution's parameters.
 
@@ -176,7 +187,7 @@ def require_stochastic(policy: Policy, algorithm: type) -> None:
 
 
 def require_reparameterized(policy: StochasticPolicy, algorithm: type) -> None:
-    """Gradients must pass through its draws."""
+    """Refuse a policy whose draws let no gradient pass."""
     obs = trial_observations(policy.observation_space, [0, 1, 2])
     with torch.no_grad(), evaluation_mode(policy):
         dist = policy.distribution({"observations": obs})
