@@ -30,14 +30,8 @@ def has_shape(value: object, shape: tuple[int, ...]) -> bool:
 
 def evaluation_mode(*networks: object) -> AbstractContextManager[None]:
     """Switch dropout and batch statistics off for the block, in those that are torch modules."""
-    layers = [network for network in networks if isinstance(network, nn.Module)]
-    seen = {id(None), *map(id, layers)}
-    for layer in layers:  # `modules()` takes several times as long, before every batch
-        for _, child in layer.__dict__["_modules"].items():
-            if id(child) not in seen:
-                seen.add(id(child))
-                layers.append(child)
-    return layers_in_evaluation_mode(layers)
+    modules = (network for network in networks if isinstance(network, nn.Module))
+    return layers_in_evaluation_mode([layer for module in modules for layer in module.modules()])
 
 
 @contextmanager

@@ -10,7 +10,6 @@ copy do, nobody can tell which is continued. So those are joined to no path of a
 
 from collections.abc import Sequence
 from itertools import compress, repeat
-from typing import NamedTuple
 
 import numpy as np
 
@@ -21,87 +20,92 @@ from rlkit.types import Columns
 
 # For each stream whose episode was cut: the serial number of its last row, and its next time step.
 OpenEpisodes = dict[str, list[int]]
-
-
-class LinkedRows(NamedTuple):
-    rows: Columns  # to append to the ring
-    open_episodes: OpenEpisodes  # after those rows
+_NO_PATHS = np.zeros(0, int)
 
 
 def link_paths(
     calls: Sequence[NewPaths], ring: Ring, open_episodes: OpenEpisodes, members: list[Member]
-) -> LinkedRows:
-    """The rows for several calls of `add_paths`: the same as each call would add in its turn."""
+) -> tuple[Columns, OpenEpisodes]:
+    """The rows to append for several calls of `add_paths`, and the episodes that then are open.
+
+    They are the same as if each call had been stored in its turn.
+    """
     new = NewPaths.join(calls)
-    streams, lengths, n_paths = new.streams, new.lengths, len(new.streams)
-    first_frames = new.observations[lengths.cumsum() - lengths]
-    next_timesteps, has_ended = new.first_timesteps + lengths, new.has_ended
-    newest = dict(zip(streams, range(n_paths), strict=True))  # the last path of each stream
-
-    # `links` is the serial number of the row that each path may continue.
-    links, timesteps = np.array(list(map(open_episodes.get, streams, repeat([UNKNOWN, 0])))).T
-    continues = (links >= ring.first) & (timesteps == new.first_timesteps)
-    if ring.columns:
-        for name, frames in split_frames(first_frames, members).items():
-            continues &= (ring[name, links] == frames).all(1)
-
-    later = earlier = np.zeros(0, int)
+    streams, lengths, has_ended = new.streams, new.lengths, new.has_ended
+    first_frames = new.observations.take(lengths.cumsum() - lengths, 0)
+    newest = dict(zip(streams, range(len(streams)), strict=True))  # each stream's last path
     sizes = np.array([len(call.streams) for call in calls])
     call_starts = (sizes.cumsum() - sizes).repeat(sizes)  # the first path of each path's call
-    if len(newest) < n_paths:  # some paths follow others among the new ones
-        stream = np.fromiter(map(newest.get, streams), int, n_paths)
-        order = stream.argsort(kind="stable")
-        is_pair = stream[order[1:]] == stream[order[:-1]]
-        later, earlier = order[1:][is_pair], order[:-1][is_pair]
+
+    # `links` has the serial number of the row that each path may continue.
+    links, timesteps = np.array(list(map(open_episodes.get, streams, repeat([UNKNOWN, 0])))).T
+    continues = (links >= ring.first) & (timesteps == new.first_timesteps)
+    for name, frames in split_frames(first_frames, members).items() if ring.columns else ():
+        continues &= (ring[name, links] == frames).all(1)
+
+    later = earlier = _NO_PATHS
+    if len(newest) < len(streams):  # some paths follow others among the new ones
+        stream = np.fromiter(map(newest.get, streams), int)
+        later, earlier = _neighbours(stream.argsort(kind="stable"), stream)
         continues[later] = (
             ~has_ended[earlier]
-            & (next_timesteps[earlier] == new.first_timesteps[later])
+            & ((new.first_timesteps + lengths)[earlier] == new.first_timesteps[later])
             & (new.last_observations[earlier] == first_frames[later]).all(1)
         )
-        group = call_starts * n_paths + stream  # one stream in one call
-        continues &= ~_is_repeated(group, new.first_timesteps)
+        group = call_starts * len(streams) + stream  # one stream in one call
+        order = np.lexsort((new.first_timesteps, group))
+        for copies in _neighbours(order, group, new.first_timesteps):
+            continues[copies] = False
         in_one_call = group[later] == group[earlier]
         if (overlaps := in_one_call & ~has_ended[earlier] & ~continues[later]).any():
             is_ambiguous = np.isin(group, group[later[overlaps]])
             continues[later] &= in_one_call | ~is_ambiguous[earlier]
             has_ended = has_ended | is_ambiguous
 
-    while True:  # more than once only if the earlier calls push a continued row out of the ring
+    while True:  # more than once only if earlier calls push a continued row out of the ring
         n_rows = lengths + ~continues
         stops = n_rows.cumsum()
-        starts, last_serials = stops - n_rows, stops + (ring.stop - 1)
+        last_serials = stops + (ring.stop - 1)
         links[later] = last_serials[earlier]
-        is_lost = continues & (links < starts[call_starts] + (ring.stop - ring.capacity))
-        if not np.count_nonzero(is_lost):
+        if len(calls) == 1:
+            break
+        oldest_held = (stops - n_rows)[call_starts] + (ring.stop - ring.capacity)
+        if not (is_lost := continues & (links < oldest_held)).any():
             break
         continues &= ~is_lost
 
-    # The step that leads to each row. A first observation has none, and gets zeros.
-    serials = np.arange(ring.stop, ring.stop + stops[-1])
-    steps = serials - (last_serials + 1 - lengths.cumsum()).repeat(n_rows)
-    rows = {name: column.take(steps, 0) for name, column in new.columns.items()}
-    if len(steps) > len(new.observations):
-        first_rows = starts[~continues]
-        for column in rows.values():
-            column[first_rows] = 0
-        links = np.where(continues, links, np.where(new.first_timesteps, UNKNOWN, START))
-    rows["before"] = serials - 1
-    rows["before"][starts] = links
-    frames = new.observations.take(steps + 1, 0, mode="clip")
-    frames[stops - 1] = new.last_observations
-
-    ends = np.array([last_serials, next_timesteps]).T.tolist()
+    ends = np.array([last_serials, new.first_timesteps + lengths]).T.tolist()
     still_open = open_episodes | dict(zip(streams, ends, strict=True))
     if np.count_nonzero(has_ended):
         list(map(still_open.pop, compress(newest, has_ended[list(newest.values())].tolist())))
-    return LinkedRows(rows | split_frames(frames, members), still_open)
+    return _rows(new, n_rows, links, ring.stop, members), still_open
 
 
-def _is_repeated(groups: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
-    """Whether another path of the same group begins at the same time step, (P,)."""
-    order = np.lexsort((timesteps, groups))
-    this, other = order[1:], order[:-1]
-    is_same = (groups[this] == groups[other]) & (timesteps[this] == timesteps[other])
-    is_repeated = np.zeros(len(order), bool)
-    is_repeated[this[is_same]] = is_repeated[other[is_same]] = True
-    return is_repeated
+def _neighbours(order: np.ndarray, *keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The paths that have the same keys as the one before them in `order`, and those before."""
+    later, earlier = order[1:], order[:-1]
+    for key in keys:
+        is_same = key[later] == key[earlier]
+        later, earlier = later[is_same], earlier[is_same]
+    return later, earlier
+
+
+def _rows(
+    new: NewPaths, n_rows: np.ndarray, links: np.ndarray, serial: int, members: list[Member]
+) -> Columns:
+    """The paths' rows, numbered from `serial`. A path has one for each step, and continues the
+    row in `links`; or it has one more in front, for its first observation."""
+    stops = n_rows.cumsum()
+    starts, places = stops - n_rows, np.arange(stops[-1])
+    steps = places - (stops - new.lengths.cumsum()).repeat(n_rows)  # the one that led to each row
+    rows = {name: column.take(steps, 0) for name, column in new.columns.items()}
+    if len(places) > len(new.observations):
+        begins = n_rows > new.lengths
+        for column in rows.values():
+            column[starts[begins]] = 0  # no step led to a first observation
+        links = np.where(begins, np.where(new.first_timesteps, UNKNOWN, START), links)
+    rows["before"] = places + (serial - 1)
+    rows["before"][starts] = links
+    frames = new.observations.take(steps + 1, 0, mode="clip")
+    frames[stops - 1] = new.last_observations
+    return rows | split_frames(frames, members)
