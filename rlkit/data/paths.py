@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise, repeat
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -16,6 +16,14 @@ from rlkit.types import Array, Columns, Path, PlainData, Policy
 # For each key that has a row before every step, the key of the row that follows the last step.
 LAST_ROWS = {"states": "last_state", "observations": "last_observation"}
 _DEFAULTS = {"truncated": False, "env_index": 0}  # for paths that a user has made
+
+
+class PathArrays(NamedTuple):
+    """P paths as arrays. `endings` has the keys of a path that hold one value, with P rows."""
+
+    steps: Columns
+    stops: np.ndarray
+    endings: Columns
 
 
 class PathBatch(LazyList, PlainData):
@@ -75,6 +83,11 @@ class PathBatch(LazyList, PlainData):
     @property
     def steps(self) -> Mapping[str, Any]:
         return _JoinedSteps(list(self)) if self._has_dicts else _ReadOnlySteps(self._steps)
+
+    @property
+    def held_arrays(self) -> PathArrays | None:
+        """The batch's own arrays, which must not be written to. None once it consists of dicts."""
+        return None if self._has_dicts else PathArrays(self._steps, self._stops, self._endings)
 
     @property
     def n_steps(self) -> int:
