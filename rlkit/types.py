@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeAlias
 import numpy as np
 
 if TYPE_CHECKING:  # workers import this module, and must not import torch
-    from torch import Tensor
     from torch.distributions import Distribution
 
 # NumPy's array for an env on the host, and torch's tensor for an env that returns tensors. Code
@@ -104,25 +103,6 @@ class Baseline(Protocol):
 
     def predict(self, path: Path, /) -> np.ndarray:
         """A value for each step, (T,)."""
-
-
-class Critic(Baseline, Protocol):
-    """A neural baseline that an actor-critic algorithm trains in the policy's gradient steps.
-
-    It learns returns that are standardised by `return_stats`.
-    """
-
-    return_stats: Any
-    value_inputs: Any
-
-    def parameters(self) -> Any: ...
-
-    def modules(self) -> Any: ...
-
-    def distribution_and_values(
-        self, policy: HasDistribution, samples_data: Mapping[str, Any]
-    ) -> "tuple[Distribution, Tensor]":
-        """The policy's distribution and the standardised values (N,), which may share layers."""
 
 
 class Step(NamedTuple):

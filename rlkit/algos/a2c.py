@@ -6,14 +6,15 @@ maximise  E[ log pi(a | s) A(s, a) - c_v (V(s) - R)^2 + c_e H(pi) ]
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
+from rlkit import logger
 from rlkit.algos.actor_critic import ActorCritic
 from rlkit.checks import check_int
-from rlkit.logger.table import record_mean
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.tracing.marks import traceable
-from rlkit.types import Baseline, Policy, SamplesData, Schedule
+from rlkit.types import Baseline, SamplesData, Schedule
 
 RMSPROP = {"alpha": 0.99, "eps": 1e-5}
 
@@ -24,6 +25,8 @@ class A2C(ActorCritic):
     batch_size: env steps for one update.
     updates_per_itr: updates in an iteration, that is, for one row and one snapshot.
     """
+
+    _has_probability_ratio = False
 
     def __init__(
         self,
@@ -47,7 +50,7 @@ class A2C(ActorCritic):
         )
         super().__init__(env, policy, baseline, **kwargs)
 
-    def _make_optimizer(self, weights: list[Tensor]) -> Any:
+    def _make_optimizer(self, weights: list[nn.Parameter]) -> Optimizer:
         return torch.optim.RMSprop(
             weights, alpha=RMSPROP["alpha"], eps=RMSPROP["eps"], foreach=True
         )
@@ -57,11 +60,9 @@ class A2C(ActorCritic):
         """policy loss + value_coeff * value loss - entropy_coeff * entropy"""
         dist, values = self._distribution_and_values(samples_data)
         policy_loss = -(dist.log_prob(samples_data["actions"]) * samples_data["advantages"]).mean()
-        record_mean("PolicyLoss", policy_loss)
+        logger.record_mean("PolicyLoss", policy_loss)
         return policy_loss + self._value_and_entropy_terms(dist, values, samples_data)
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        self._take_steps(samples_data)
-
-    def _policies_that_learn_as_they_act(self) -> list[Policy]:
-        return []  # the loss has no probability ratio
+        with self._stepping() as step:
+            step(self._with_entropy_coeff(samples_data), **self._extra_loss_weights())

@@ -7,6 +7,7 @@ weights, samples a batch, and applies A2C's update to the shared weights.
 import io
 import os
 import tempfile
+from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,16 @@ import torch
 
 from rlkit import logger
 from rlkit.algos.a2c import A2C, RMSPROP
-from rlkit.baselines.critic import is_critic, joined, update_statistics_preserving_values
+from rlkit.algos.batch_polopt import BatchPolopt
+from rlkit.arrays import on_host
+from rlkit.baselines.critic import Critic, is_critic, update_statistics_preserving_values
 from rlkit.checks import InputError
-from rlkit.data.episodes import EpisodeTracker
+from rlkit.data.episodes import Episodes, EpisodeTracker
+from rlkit.data.paths import PathBatch
+from rlkit.logger.csv_output import Row
 from rlkit.networks.layers import layer_with_changing_buffers
 from rlkit.networks.policies.stochastic import StochasticPolicy
-from rlkit.networks.statistics import RunningStats, update_obs_stats
+from rlkit.networks.statistics import RunningStats
 from rlkit.optimizers.shared_rmsprop import SharedRMSprop
 from rlkit.run.object_contents import not_saved
 from rlkit.run.seeds import derive_seed, seed_globals
@@ -30,15 +35,19 @@ from rlkit.samplers.backends.pool import WorkerPool
 from rlkit.samplers.backends.worker import WorkerError
 from rlkit.samplers.loop import Report
 from rlkit.samplers.vectorized import VectorizedSampler
-from rlkit.training.row import MergedRow, recorded_apart, share_times
+from rlkit.training.columns import MergedRow, recorded_apart, share_times
+from rlkit.training.processing import update_obs_stats
+from rlkit.training.progress import Callback
 from rlkit.training.signature import parameters_of
-from rlkit.types import Baseline, Critic, SamplesData
+from rlkit.types import Baseline, Columns, SamplesData
 
 # The parent keeps these up.
 _COUNTERS_AND_PARTS = (
-    *("total_env_steps", "sampler", "optimizer", "_episodes", "_descent"),
-    *("_run_length", "_run_evaluator", "_progress_row"),
+    *("total_env_steps", "sampler", "optimizer", "_episodes", "_scheduled_rate"),
+    *("_run_length", "_run_evaluator", "_run_clock", "_keys_read"),
 )
+# What a worker reports of an update: its columns, its paths, and its episodes' totals.
+_Update = tuple[Row, list[Columns], Columns]
 
 
 class A3C(A2C):
@@ -53,8 +62,9 @@ class A3C(A2C):
 
     _not_saved = ("_restarts", "_pool", "_counts")
     _pool: WorkerPool | None = None
-    _counts: Any = None
+    _counts: np.ndarray | None = None
     baseline: Critic
+    optimizer: SharedRMSprop
 
     def __init__(
         self,
@@ -97,7 +107,7 @@ class A3C(A2C):
             )
         self._restarts = 0
 
-    def _make_optimizer(self, weights: list[torch.Tensor]) -> SharedRMSprop:
+    def _make_optimizer(self, weights: list[torch.nn.Parameter]) -> SharedRMSprop:
         return SharedRMSprop(weights, **RMSPROP)
 
     def _start_workers(self) -> WorkerPool:
@@ -116,14 +126,17 @@ class A3C(A2C):
             pool.request("attach", derive_seed(self.seed, self.current_itr), file.name, n_workers)
         return pool
 
-    def _learn_in_workers(self) -> list[Any]:
+    def _learn_in_workers(self) -> list[list[_Update]]:
         """The workers learn until they have made an iteration's steps together; then they wait."""
         while True:
             try:
                 pool = self._pool or self._start_workers()
                 self.optimizer.push()
+                assert self._counts is not None
                 self._counts[:] = 0
-                return pool.request("learn", 0, self._learn_in_worker)
+                by_worker = pool.request("learn", 0, self._learn_in_worker)
+                self.total_env_steps += int(self._counts.sum())
+                return by_worker
             except WorkerError as error:
                 if self._restarts == self.sampler.max_restarts:
                     raise
@@ -132,24 +145,36 @@ class A3C(A2C):
                 logger.log(f"{error}; starting the iteration again with new workers")
                 self._close_workers(wait=False)
 
-    def _run_iteration(self, itr: int) -> SamplesData:
+    def train(self, callbacks: Sequence[Callback] = ()) -> None:
+        try:
+            super().train(callbacks)
+        except BaseException:
+            self._close_workers(wait=False)
+            raise
+        self._close_workers(wait=True)
+
+    def run_iteration(self, itr: int) -> SamplesData:
+        """Let the workers make `updates_per_itr` updates, and merge their columns."""
+        self._set_action_std()
         by_worker = self._learn_in_workers()
         self.optimizer.pull()
-        self.total_env_steps += int(self._counts.sum())
-        paths = []
+        paths = PathBatch()
         with MergedRow(self.log_infos) as merged:
-            for row, its_paths, episodes in chain(*by_worker):
+            for row, its_paths, totals in chain(*by_worker):
                 merged.rows.append(share_times(row, len(by_worker)))
-                merged.episodes += episodes
+                merged.episodes.append(Episodes.from_totals(totals))
                 paths += its_paths
         # The statistics jump by a whole iteration's steps, which would upset the values.
         update_statistics_preserving_values(self.baseline, paths)
         update_obs_stats(self.policy, paths)
-        return {"paths": paths, "episodes": merged.episodes}
+        self._record_extra_columns()
+        return {"paths": paths, "episodes": Episodes.join(merged.episodes)}
 
-    def _learn_in_worker(self, worker: "_Worker", report: Report) -> list[tuple[Any, ...]]:
-        """This runs on a worker's copy of the algorithm. Returns what each update logs."""
+    def _learn_in_worker(self, worker: "_Worker", report: Report) -> list[_Update]:
+        """Make a worker's updates. This runs on that worker's copy of the algorithm."""
+        batch_size = self.batch_size
         self.sampler = worker.sampler = self.sampler.replica(worker.seed, worker.sampler)
+        self.batch_size = batch_size
         self._episodes = worker.episodes = worker.episodes or self._episodes
         self.optimizer.weights, self.optimizer.square_avg = worker.shared
         for module in (*self.policy.modules(), *self.baseline.modules()):
@@ -161,13 +186,14 @@ class A3C(A2C):
             self.total_env_steps = first + done
             self.optimizer.pull()
             with recorded_apart() as row:
-                samples_data = super()._run_iteration(self.current_itr)
+                samples_data = BatchPolopt.run_iteration(self, self.current_itr)
             worker.counts[worker.number] += self.total_env_steps - first - done
             paths = samples_data["paths"]
-            if not self.store_paths:  # the statistics need only these
+            if not self.store_paths:  # the statistics need only these, and no ends of paths
+                steps = PathBatch.from_paths(paths).steps
                 keys = {"observations", "returns", *self.baseline.value_inputs.keys}
-                paths = [{key: joined(paths, key) for key in keys}]
-            updates.append((row, paths, samples_data["episodes"]))
+                paths = [{key: on_host(steps[key]) for key in keys}]
+            updates.append((row, paths, Episodes.join([samples_data["episodes"]]).totals))
             report(done)
         for name, _ in sorted(self._state_of_subclass().items() - own_state.items()):
             raise InputError(
@@ -189,12 +215,8 @@ class A3C(A2C):
         if pool is not None:
             pool.close(wait)
 
-    def _close(self, wait: bool) -> None:
-        self._close_workers(wait)
-        super()._close(wait)
 
-
-def _hash_of(value: Any, shared: list[Any]) -> int:
+def _hash_of(value: object, shared: list[object]) -> int:
     """A hash of a value's pickle, without the `shared` objects that it may refer to."""
     places, file = {id(part): place for place, part in enumerate(shared)}, io.BytesIO()
     pickler = cloudpickle.Pickler(file)

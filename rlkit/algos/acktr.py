@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlkit import logger
 from rlkit.actors.base import state_dim_of
@@ -37,6 +37,8 @@ class ACKTR(A2C):
     momentum: how much of the last step each step keeps.
     inverse_interval: updates between two eigendecompositions of the factors.
     """
+
+    optimizer: KFAC
 
     def __init__(
         self,
@@ -70,7 +72,7 @@ class ACKTR(A2C):
             env, policy, baseline, batch_size=batch_size, updates_per_itr=updates_per_itr, **kwargs
         )
 
-    def _make_optimizer(self, weights: list[Tensor]) -> KFAC:
+    def _make_optimizer(self, weights: list[nn.Parameter]) -> KFAC:
         layers = [
             type(m).__name__ for m in self.policy.modules() if isinstance(m, torch.nn.RNNBase)
         ]
@@ -79,7 +81,7 @@ class ACKTR(A2C):
                 f"ACKTR cannot train {type(self.policy).__name__}: K-FAC here does not factor "
                 f"recurrent layers{f', such as its {layers[0]}' if layers else ''}"
             )
-        models: list[list[Any]] = [[self.policy]]
+        models: list[list[nn.Module]] = [[self.policy]]
         if isinstance(self.baseline, SharedBaseline):
             models = [[self.policy, self.baseline]]
         elif is_critic(self.baseline):
@@ -95,7 +97,7 @@ class ACKTR(A2C):
         )
 
     def _sampled_log_likelihoods(self, batch: SamplesData) -> Tensor:
-        """Of new actions, and of values drawn from a unit Gaussian around the baseline's."""
+        """The log-likelihoods (N,) of new actions, and of values drawn around the critic's."""
         dist, values = self._distribution_and_values(batch)
         scores = dist.log_prob(dist.sample())
         if values is None:
@@ -107,7 +109,7 @@ class ACKTR(A2C):
         self.optimizer.bounds = [self.step_size, self.value_step_size]
         with keeping_buffers(self.policy, self.baseline):  # only the loss moves running statistics
             self.optimizer.update_curvature(lambda: self._sampled_log_likelihoods(samples_data))
-        self._take_steps(samples_data)
+        super().optimize_policy(itr, samples_data)
         # In new states the running estimate of F lags, and predicts far too small a KL.
         for _ in range(_MAX_BACKTRACKS):
             if (mean_kl := kl().mean().item()) <= self.step_size:

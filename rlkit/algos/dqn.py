@@ -6,26 +6,28 @@
 Q' is the target network: a copy of Q that is renewed every `target_interval` updates.
 """
 
+from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from rlkit import logger
-from rlkit.algos.built_in_step import built_in_step
+from rlkit.algos.built_in_step import BuiltInStep
 from rlkit.algos.off_policy import OffPolicyPolopt
 from rlkit.checks import InputError, check_bool, check_int, check_optional_positive, check_positive
 from rlkit.envs.masks import MASKED_LOGIT
 from rlkit.networks.modules import evaluation_mode, target_copy
-from rlkit.networks.policies.per_agent import AgentPolicies, policies_in, q_values_of
+from rlkit.networks.policies.per_agent import AgentPolicies, policies_in
 from rlkit.networks.policies.q_policy import QPolicy
 from rlkit.optimizers.adam import Adam
-from rlkit.optimizers.gradient_step import GradientStep
+from rlkit.optimizers.gradient_record import Evaluation
+from rlkit.optimizers.gradient_step import GradientStep, clip_gradient
 from rlkit.tracing.marks import traceable
 from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at
-from rlkit.types import Path, SamplesData, Schedule
+from rlkit.types import Array, Path, SamplesData, Schedule
 
 
 class DQN(OffPolicyPolopt):
@@ -87,16 +89,16 @@ class DQN(OffPolicyPolopt):
         )
         return super().obtain_samples(itr)
 
-    def _rewards_before_shaping(self, path: Path) -> np.ndarray:
-        return np.sign(path["rewards"]) if self.clip_rewards else path["rewards"]
+    def _rewards_before_shaping(self, rewards: Array) -> Array:
+        return 1.0 * (rewards > 0) - 1.0 * (rewards < 0) if self.clip_rewards else rewards
 
     @traceable
     @torch.no_grad()
     def targets(self, samples_data: SamplesData) -> Tensor:
         """What the values of the minibatch's actions should be, (N,)."""
-        next_q = q_values_of(self.target, samples_data, "next_observations", self.env.agents)
+        next_q = _q_values(self.target, samples_data, "next_observations", self.env.agents)
         if self.double:
-            online = q_values_of(self.policy, samples_data, "next_observations", self.env.agents)
+            online = _q_values(self.policy, samples_data, "next_observations", self.env.agents)
             next_value = next_q.gather(1, online.argmax(1, keepdim=True))[:, 0]
         else:
             next_value = next_q.amax(1)
@@ -108,7 +110,7 @@ class DQN(OffPolicyPolopt):
         """The weighted Huber loss, and the absolute TD errors (N,), which become priorities."""
         with evaluation_mode(self.policy):
             targets = self.targets(samples_data)
-        all_q = q_values_of(self.policy, samples_data, "observations", self.env.agents)
+        all_q = _q_values(self.policy, samples_data, "observations", self.env.agents)
         q = all_q.gather(1, samples_data["actions"].argmax(1, keepdim=True))[:, 0]
         losses = huber_loss(q, targets.to(q), reduction="none", delta=self.huber_delta)
         logger.record_tabular("AverageQ", q.mean())
@@ -117,6 +119,41 @@ class DQN(OffPolicyPolopt):
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         if self.total_updates % self.target_interval == 0:
             self.target.load_state_dict(self.policy.state_dict())
-        step = self._gradient_step = self._gradient_step or built_in_step(self, self._loss, "Loss")
+        if (step := self._gradient_step) is None:
+            kind = _StepForEachAgent if len(policies_in(self.policy)) > 1 else BuiltInStep
+            step = self._gradient_step = kind(self._loss, self.optimizer)
+        step.optimizer = self.optimizer
+        if isinstance(step, _StepForEachAgent):
+            step.policies, step.max_agent_norm = policies_in(self.policy), self.max_grad_norm
+        else:
+            step.max_grad_norm = self.max_grad_norm
         step(samples_data)
         self.replay.update_priorities(samples_data["indices"], step.outputs["td_errors"])
+
+
+class _StepForEachAgent(BuiltInStep):
+    """Clips the gradient of each agent's policy apart from the others'."""
+
+    policies: list[QPolicy]
+    max_agent_norm: float | None
+
+    def _evaluate(self, batch: SamplesData, numbers: dict[str, Any]) -> Evaluation:
+        evaluation = super()._evaluate(batch, numbers)
+        for policy in self.policies:
+            clip_gradient(list(policy.parameters()), self.max_agent_norm)
+        return evaluation
+
+
+def _q_values(
+    policy: QPolicy | AgentPolicies, samples_data: SamplesData, key: str, agents: Sequence[Hashable]
+) -> Tensor:
+    """The values (N, n_actions) at the observations under `key`, each from its agent's network."""
+    if not isinstance(policy, AgentPolicies):
+        return policy.q_values(samples_data[key])
+    indices = samples_data["agent_index"]
+    by_agent = []
+    for index in indices.unique().tolist():
+        member, rows = policy[agents[index]], samples_data[key][indices == index]
+        with evaluation_mode(member) if len(rows) == 1 else nullcontext():  # no batch statistics
+            by_agent.append(member.q_values(rows))
+    return torch.cat(by_agent)[indices.argsort(stable=True).argsort()]

@@ -1,16 +1,17 @@
 """What an algorithm needs of its policy and its baseline, checked when it is built."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
 from rlkit.actors.base import state_dim_of
-from rlkit.baselines.critic import ValueModule, is_critic
-from rlkit.baselines.inputs import check_states_fit, reads_states
+from rlkit.baselines.base import BatchedBaseline, reads_states
+from rlkit.baselines.critic import Critic, is_critic
 from rlkit.baselines.neural import NeuralBaseline
 from rlkit.baselines.shared import SharedBaseline
 from rlkit.checks import InputError
-from rlkit.envs.spec import EnvSpec, check_fit
+from rlkit.envs.spec import EnvSpec, check_fit, have_same_layout
 from rlkit.networks.encoders.custom import has_encoder
 from rlkit.networks.layers import check_layers, refuse_mixed_rows, refuse_without_second_derivative
 from rlkit.networks.modules import trainable_weights
@@ -28,7 +29,10 @@ from rlkit.types import Baseline, Policy
 def prepare_baseline(
     baseline: Baseline, policy: Policy, spec: EnvSpec, algorithm: type, trains_critic: bool
 ) -> None:
-    """`trains_critic` says whether the algorithm can train it in the policy's steps."""
+    """Check that the algorithm can use the baseline, and give its lazy layers their weights.
+
+    `trains_critic` says whether the algorithm can train it in the policy's steps.
+    """
     name = algorithm.__name__
     if isinstance(baseline, type) or not all(hasattr(baseline, m) for m in ("fit", "predict")):
         raise InputError(
@@ -42,10 +46,10 @@ def prepare_baseline(
             raise InputError(f"{name} cannot train a SharedBaseline; PPO, A2C, A3C and ACKTR can")
         if baseline.policy is not policy:
             raise InputError("the SharedBaseline was made for another policy")
-    if getattr(baseline, "trains_with_policy", False) and not isinstance(baseline, ValueModule):
+    if getattr(baseline, "trains_with_policy", False) and not isinstance(baseline, Critic):
         raise InputError(
             f"{type(baseline).__name__} has trains_with_policy, but only a subclass of "
-            "NeuralBaseline can be trained in the policy's steps"
+            "NeuralBaseline or Critic can be trained in the policy's steps"
         )
     if trains_critic and is_critic(baseline) and _has_unasked_fit(baseline):
         raise InputError(
@@ -65,14 +69,14 @@ def prepare_baseline(
             )
 
 
-def _has_unasked_fit(critic: Any) -> bool:
+def _has_unasked_fit(critic: Critic) -> bool:
     """Whether the user wrote a `fit` for the critic, without saying if it is to be called."""
     own = [critic, *(cls for cls in type(critic).__mro__ if not is_ours(cls))]
     return not (is_ours(type(critic).fit) or any("trains_with_policy" in vars(x) for x in own))
 
 
 def check_own_networks(*networks: Any) -> None:
-    """A user's own network must meet what an encoder meets when its network is built."""
+    """Check the layers of a user's own networks, as those of an encoder are checked."""
     for network in (member for each in networks for member in policies_in(each)):
         if isinstance(network, StockModule):
             continue
@@ -82,22 +86,21 @@ def check_own_networks(*networks: Any) -> None:
             refuse_mixed_rows(network)
 
 
-def request_states(baseline: Baseline, sampler: Any) -> None:
-    """If the baseline reads them. A sampler of another kind must see to that itself."""
+def request_states(baseline: Baseline, sampler: object) -> None:
+    """Have the sampler record the states that the baseline reads. A user's sampler does its own."""
     if reads_states(baseline) and isinstance(sampler, VectorizedSampler):
-        check_states_fit(baseline, sampler.record_states())
+        given = sampler.record_states()
+        wanted = (
+            baseline.value_inputs.state_space if isinstance(baseline, BatchedBaseline) else None
+        )
+        if wanted is not None and not have_same_layout(wanted, given):
+            raise InputError(f"the baseline was built for states of {wanted}, not of {given}")
 
 
-def shares_weights(policy: Policy, weights: Any) -> bool:
+def shares_weights(policy: Policy, weights: Iterable[Tensor]) -> bool:
     """Whether any of these is a trainable weight of the policy."""
     own = trainable_weights(policy).values() if isinstance(policy, nn.Module) else ()
     return not set(own).isdisjoint(weights)
-
-
-def weights_to_train(policy: StochasticPolicy, baseline: Baseline) -> list[Tensor]:
-    """The policy's and then a critic's. One that they share is listed once."""
-    critic_weights = baseline.parameters() if is_critic(baseline) else ()
-    return list(dict.fromkeys([*policy.parameters(), *critic_weights]))
 
 
 def require_policy_gradient(policy: Policy, algorithm: type) -> None:
@@ -108,6 +111,6 @@ def require_policy_gradient(policy: Policy, algorithm: type) -> None:
 
 
 def require_second_derivative(policy: StochasticPolicy, algorithm: type) -> None:
-    """Of a user's encoder or recurrent cell."""
+    """Refuse a user's encoder or recurrent cell that cannot be differentiated twice."""
     if has_encoder(policy) or (state_dim_of(policy) and not isinstance(policy, BuiltInPolicy)):
         refuse_without_second_derivative(policy, algorithm)

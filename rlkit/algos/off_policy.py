@@ -1,9 +1,8 @@
-"""The base class of off-policy algorithms. `_run_iteration` shows what an iteration does."""
+"""The base class of off-policy algorithms. `run_iteration` shows what an iteration does."""
 
 import warnings
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 
 from rlkit import logger
@@ -16,6 +15,7 @@ from rlkit.checks import (
     check_limit,
     check_positive,
 )
+from rlkit.data.advantages import as_float64
 from rlkit.data.paths import PathBatch
 from rlkit.data.replay.buffer import ReplayBuffer
 from rlkit.data.replay.frames import frame_stack_of
@@ -28,12 +28,13 @@ from rlkit.networks.policies.per_agent import observations_for, policies_in
 from rlkit.networks.policies.random import RandomPolicy
 from rlkit.run.context import current
 from rlkit.run.seeds import derive_seed
-from rlkit.training.loop import SAMPLER_SETTINGS, TrainingLoop
-from rlkit.training.row import MergedRow, timed
+from rlkit.training.columns import MergedRow, timed
+from rlkit.training.loop import TrainingLoop
 from rlkit.training.schedules import check_schedule, value_at
+from rlkit.training.settings import setting
 from rlkit.training.signature import refuse_arguments
 from rlkit.training.snapshots import STATE_ENTRIES
-from rlkit.types import Path, Policy, SamplesData, Schedule
+from rlkit.types import Array, Path, Policy, SamplesData, Schedule
 
 REPLAY = "replay"  # the folder in a run directory
 
@@ -57,12 +58,9 @@ class OffPolicyPolopt(TrainingLoop):
     her_goals: such steps in a minibatch for each one that keeps its goal.
     """
 
-    _not_saved: tuple[str, ...] = ("replay", "save_replay", "_journal")
+    _not_saved: tuple[str, ...] = ("replay", "save_replay", "_journal", "_checked_replay")
     _journal: Journal | None = None
-    _watched_settings = (
-        *SAMPLER_SETTINGS,
-        *("discount", "n_step", "replay_capacity", "priority_exponent"),
-    )
+    _checked_replay: ReplayBuffer | None = None
     _state_entries = (*STATE_ENTRIES, "replay")
     refused_arguments: ClassVar = {"whole_paths": "a batch cuts its episodes"}
 
@@ -130,25 +128,26 @@ class OffPolicyPolopt(TrainingLoop):
         self._updates_due = 0.0
         self._learns_from = self.warmup_steps  # in env steps
 
-    def _run_iteration(self, itr: int) -> SamplesData:
-        """Paths are sampled, processed and stored. Then the policy learns from replayed steps."""
+    def run_iteration(self, itr: int) -> SamplesData:
+        """Sample and store paths, and learn from replayed steps. Returns the last minibatch."""
+        if self.replay is not self._checked_replay:
+            self._check_replay()
         minibatch: SamplesData = {}
         with MergedRow(self.log_infos) as row:
             for _ in row.repeat(self.batches_per_itr):
-                paths = self.obtain_samples(itr)
+                paths = PathBatch.from_paths(self.obtain_samples(itr))
                 n_steps = self._count_steps(paths)
                 with timed("OptimizeTime"):
-                    row.episodes += self._episodes.add(paths, self.discount, self.env)
+                    row.episodes.append(self._episodes.add(paths, self.discount, self.env))
                     with evaluation_mode(*self._trained_networks()):
                         self.log_diagnostics(paths)
-                        shaped_paths = [self._shaped(itr, path) for path in paths]
-                        self._store(self.process_paths(itr, shaped_paths))
+                        self._store(self.process_paths(itr, self._shaped(itr, paths)))
                     self._before_updates()
                     for _ in row.repeat(self._count_updates(n_steps)):
                         minibatch = self._draw_minibatch()
                         self.optimize_policy(itr, minibatch)
                         self.total_updates += 1
-                self._after_batch()
+                self._finish_batch()
         logger.record_tabular("ReplaySize", len(self.replay))
         logger.record_tabular("TotalUpdates", self.total_updates)
         return minibatch
@@ -156,12 +155,11 @@ class OffPolicyPolopt(TrainingLoop):
     def obtain_samples(self, itr: int) -> list[Path]:
         if self.total_env_steps >= self.warmup_steps:
             return super().obtain_samples(itr)
-        self._pass_on_settings()
         paths = self.sampler.obtain_samples(itr, policy=RandomPolicy(self.env.spec))
         return PathBatch.from_paths(paths).with_steps(old_log_prob=None)
 
     def process_paths(self, itr: int, paths: list[Path]) -> list[Path]:
-        """The paths to store. Change, add or drop any; what is logged stays as the env gave it."""
+        """Return the paths to store. Change, add or drop any; the logged returns stay the env's."""
         return paths
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
@@ -171,17 +169,16 @@ class OffPolicyPolopt(TrainingLoop):
         """
         raise NotImplementedError
 
-    def _before_iteration(self) -> None:
-        super()._before_iteration()
-        # A launcher may have put a buffer of its own in place of the algorithm's.
+    def _check_replay(self) -> None:
+        """Refuse a buffer that a launcher has put in `replay`, if it has other settings."""
         wanted = {"discount": self.discount} | ({"n_step": self.n_step} if self.n_step > 1 else {})
         wanted |= {"priority_exponent": self.priority_exponent} if self.prioritized else {}
-        self._pass_on_settings()
         for name, value in wanted.items():
             if (used := getattr(self.replay, name, value)) != value:
                 raise InputError(
                     f"{name} is {value}, but algo.replay was made with {used}; give both the same"
                 )
+        self._checked_replay = self.replay
 
     def _trained_networks(self) -> list[Any]:
         return policies_in(self.policy)
@@ -198,21 +195,27 @@ class OffPolicyPolopt(TrainingLoop):
                 observations = observations_for(network, self.policy, steps, self.env.agents)
                 network.obs_stats.update(observations)
 
-    def _shaped(self, itr: int, path: Path) -> Path:
-        """The path with the rewards to learn from, and with any key that `shape_rewards` adds."""
-        sampled_keys = set(path)
-        rewards = self._rewards_to_learn(itr, path, self._rewards_before_shaping(path))
-        if added := path.keys() - sampled_keys - set(self._shaping_keys):
-            self._shaping_keys += tuple(sorted(added))
-        return path | {"rewards": rewards}
+    def _shaped(self, itr: int, paths: PathBatch) -> PathBatch:
+        """The paths with the rewards to learn from, and with any key that `shape_rewards` adds."""
+        if not paths:
+            return paths
+        rewards = self._rewards_before_shaping(as_float64(paths.steps["rewards"]))
+        if self._shapes_rewards():
+            sampled_keys = list(map(set, paths))
+            rewards = self._shaped_rewards(itr, paths, rewards)
+            for path, keys in zip(paths, sampled_keys, strict=True):
+                if added := path.keys() - keys - set(self._shaping_keys):
+                    self._shaping_keys += tuple(sorted(added))
+        return paths.with_steps(rewards=rewards)
 
-    def _rewards_before_shaping(self, path: Path) -> np.ndarray:
-        return path["rewards"]
+    def _rewards_before_shaping(self, rewards: Array) -> Array:
+        return rewards
 
-    def _store(self, paths: Any) -> None:
+    def _store(self, paths: list[Path]) -> None:
         if not isinstance(paths, list | tuple):
             raise InputError("process_paths must return the list of paths to store")
-        self.replay.add_paths(self.replay.conform_paths(paths, self._shaping_keys))
+        batch = PathBatch.from_paths(paths)
+        self.replay.add_paths(self.replay.conform_paths(batch, self._shaping_keys))
 
     def _count_updates(self, n_steps: int) -> int:
         """The number of updates due for the env steps just collected. A fraction carries over."""
@@ -229,12 +232,20 @@ class OffPolicyPolopt(TrainingLoop):
             return {key: torch.from_numpy(array) for key, array in steps.items()}
         return {key: torch.as_tensor(array, device=self.device) for key, array in steps.items()}
 
-    def _apply_setting(self, name: str) -> bool:
-        if name == "discount":
-            self.replay.discount = check_float(name, self.discount, 0, 1)
-        elif name == "n_step":
-            self.replay.n_step = check_int(name, self.n_step)
-        return name in ("discount", "n_step") or super()._apply_setting(name)
+    # The attributes whose new values go to the replay buffer, and those that it cannot change
+
+    def _pass_on_discount(self, discount: float) -> float:
+        self.replay.discount = discount = check_float("discount", discount, 0, 1)
+        return discount
+
+    def _pass_on_n_step(self, n_step: int) -> int:
+        self.replay.n_step = n_step = check_int("n_step", n_step)
+        return n_step
+
+    discount: float = setting(_pass_on_discount)
+    n_step: int = setting(_pass_on_n_step)
+    replay_capacity: int = setting()
+    priority_exponent: float = setting()
 
     # The replay buffer in snapshots
 
@@ -242,6 +253,8 @@ class OffPolicyPolopt(TrainingLoop):
         run = current().directory
         if run is not None and self._journal is None:
             self._journal = Journal(run.path / REPLAY)
+            # The files that only earlier snapshots needed may then go.
+            self._set_up().after_saving.append(self._journal.tidy)
         return self._journal if run else None
 
     def state_dict(self) -> dict[str, Any]:
@@ -249,11 +262,6 @@ class OffPolicyPolopt(TrainingLoop):
         if self.save_replay:
             replay = journal.save(self.replay) if journal else self.replay.state_dict()
         return super().state_dict() | {"replay": replay}
-
-    def _save_if_due(self, itr: int, samples_data: SamplesData, is_last: bool) -> bool:
-        if (is_saved := super()._save_if_due(itr, samples_data, is_last)) and self._journal:
-            self._journal.tidy()  # the files that only earlier snapshots needed may go
-        return is_saved
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)

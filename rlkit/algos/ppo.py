@@ -5,10 +5,13 @@ maximise  E[ min(r A, clip(r, 1 - epsilon, 1 + epsilon) A) - c_v (V(s) - R)^2 + 
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from rlkit import logger
 from rlkit.algos.actor_critic import ActorCritic
@@ -20,12 +23,13 @@ from rlkit.checks import (
     check_optional_positive,
     check_positive,
 )
-from rlkit.logger.table import record_mean
+from rlkit.data.paths import PathBatch
+from rlkit.data.samples_data import require_old_log_prob, to_tensor
 from rlkit.networks.divergence import kl_from_now, probability_ratio
 from rlkit.networks.modules import evaluation_mode
 from rlkit.networks.policies.stochastic import StochasticPolicy
+from rlkit.optimizers.adam import Adam
 from rlkit.tracing.marks import traceable
-from rlkit.training.samples_data import require_old_log_prob
 from rlkit.training.schedules import check_schedule, value_at
 from rlkit.types import Baseline, Path, SamplesData, Schedule
 
@@ -37,7 +41,7 @@ def clipped_objective(ratio: Tensor, advantages: Tensor, clip_range: float) -> T
 
 
 def _rate_change(kl: float, desired_kl: float) -> float:
-    """The KL divergence grows with the square of the step. One noisy update must not decide all."""
+    """The factor for the next step size. The KL divergence grows with the square of the step."""
     return min(max(math.sqrt(desired_kl / max(kl, 1e-12)), 1 / 1.5), 1.5)
 
 
@@ -53,9 +57,6 @@ class PPO(ActorCritic):
         `learning_rate`.
     recompute_advantages: estimate advantages anew, with the current critic, for each epoch.
     """
-
-    desired_kl: Schedule | None = None
-    _rate_share = 1.0  # of its learning rate that the policy uses under `desired_kl`
 
     def __init__(
         self,
@@ -78,8 +79,10 @@ class PPO(ActorCritic):
         self.minibatch_size = check_int("minibatch_size", minibatch_size)
         self.clip_range = check_positive("clip_range", clip_range)
         self.target_kl = check_optional_positive("target_kl", target_kl)
+        self.desired_kl = desired_kl
         if desired_kl is not None:
             self.desired_kl = check_schedule("desired_kl", desired_kl, 1e-12)
+        self._rate_share = 1.0  # of its learning rate that the policy uses under `desired_kl`
         self.recompute_advantages = check_bool("recompute_advantages", recompute_advantages)
         kwargs.update(
             learning_rate=learning_rate, max_grad_norm=max_grad_norm, gae_lambda=gae_lambda
@@ -92,8 +95,10 @@ class PPO(ActorCritic):
         dist, values = self._distribution_and_values(samples_data)
         ratio = probability_ratio(dist, samples_data)
         policy_loss = -clipped_objective(ratio, samples_data["advantages"], self.clip_range).mean()
-        record_mean("ClipFraction", ((ratio.detach() - 1).abs() > self.clip_range).float().mean())
-        record_mean("PolicyLoss", policy_loss)
+        logger.record_mean(
+            "ClipFraction", ((ratio.detach() - 1).abs() > self.clip_range).float().mean()
+        )
+        logger.record_mean("PolicyLoss", policy_loss)
         return policy_loss + self._value_and_entropy_terms(dist, values, samples_data)
 
     def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
@@ -103,46 +108,60 @@ class PPO(ActorCritic):
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         require_old_log_prob(samples_data)
-        if self.desired_kl is None:
-            self._take_epochs(samples_data)
-            return
-        desired_kl = check_float("desired_kl", value_at(self.desired_kl, self.progress), 0)
-        with self._descent.first_rate_scaled(self, self._rate_share):
-            mean_kl = self._take_epochs(samples_data)
-        self._rate_share = min(1.0, self._rate_share * _rate_change(mean_kl, desired_kl))
-
-    def _take_epochs(self, samples_data: SamplesData) -> float:
-        """Returns the mean KL divergence from the policy that sampled."""
         kl = torch.no_grad()(kl_from_now(self.policy, samples_data))
         keys = self._keys_to_recompute(samples_data)
-        for epoch in range(self.n_epochs):
-            if epoch and keys:
-                estimates = self._advantage_estimator().estimate_again(samples_data, self.baseline)
-                samples_data = samples_data | {key: estimates[key] for key in keys}
-            with evaluation_mode(self.policy):  # dropout would look like a change of the policy
-                self._take_steps(samples_data, self.minibatch_size)
-            if self.target_kl is not None and kl().mean() > self.target_kl:
-                break
-        mean_kl = kl().mean().item()
-        logger.record_tabular("MeanKL", mean_kl)
+        samples_data = self._with_entropy_coeff(samples_data)
+        # Dropout would look like a change of the policy.
+        with self._policy_rate_lowered(), evaluation_mode(self.policy):
+            for epoch in range(self.n_epochs):
+                if epoch and keys:
+                    new = self._advantage_estimator().estimate_again(samples_data, self.baseline)
+                    samples_data = samples_data | {key: new[key] for key in keys}
+                with self._stepping() as step:
+                    step.epoch(samples_data, self.minibatch_size, **self._extra_loss_weights())
+                if self.target_kl is not None and kl().mean() > self.target_kl:
+                    break
+        logger.record_tabular("MeanKL", mean_kl := kl().mean().item())
         logger.record_tabular("Epochs", epoch + 1)
-        return mean_kl
-
-    def _make_optimizer(self, weights: list[Any]) -> Any:
-        if self.desired_kl is None:
-            return super()._make_optimizer(weights)
-        n_of_policy = len(list(self.policy.parameters()))
-        groups = weights[:n_of_policy], weights[n_of_policy:]
-        return super()._make_optimizer([{"params": group} for group in groups if group])
+        if self.desired_kl is not None:
+            desired_kl = check_float("desired_kl", value_at(self.desired_kl, self.progress), 0)
+            self._rate_share = min(1.0, self._rate_share * _rate_change(mean_kl, desired_kl))
 
     def _keys_to_recompute(self, samples_data: SamplesData) -> list[str]:
-        """`advantages` and `returns`, except for one that a subclass has edited."""
+        """Name `advantages` and `returns`, except for one that a subclass has edited."""
         # A separately fitted baseline has already seen these returns, so new advantages would be
         # biased towards zero.
         if not (self.recompute_advantages and is_critic(self.baseline)):
             return []
-        n_in_paths = sum(len(path["rewards"]) for path in samples_data.get("paths", ()))
-        if n_in_paths != len(samples_data.get("rewards", [None])):
-            return []  # a subclass has picked steps out of the paths, or paths out of the batch
         unedited = samples_data.get("unedited", {})
+        steps = PathBatch.from_paths(samples_data.get("paths", ())).steps
+        if not (
+            "returns" in unedited
+            and "returns" in steps
+            and to_tensor(steps["returns"], self.device).equal(unedited["returns"])
+            and len(samples_data.get("rewards", ())) == len(unedited["returns"])
+        ):
+            return []  # a subclass has picked or reordered the steps or the paths
         return [k for k in unedited if k in samples_data and unedited[k].equal(samples_data[k])]
+
+    def _make_optimizer(self, weights: list[nn.Parameter]) -> Optimizer:
+        if self.desired_kl is None:
+            return super()._make_optimizer(weights)
+        n_of_policy = len(list(self.policy.parameters()))
+        groups = weights[:n_of_policy], weights[n_of_policy:]
+        return Adam([{"params": group} for group in groups if group], fused=True)
+
+    @contextmanager
+    def _policy_rate_lowered(self) -> Iterator[None]:
+        """Under `desired_kl`, the first group of weights learns at a share of its rate in here."""
+        if self.desired_kl is None:
+            yield
+            return
+        self._follow_learning_rate()
+        group = self.optimizer.param_groups[0]
+        own = float(group["lr"])
+        group["lr"] = self._rate_share * own
+        try:
+            yield
+        finally:
+            group["lr"] = own

@@ -128,7 +128,7 @@ class QActorCritic(OffPolicyPolopt):
         return super().get_itr_snapshot(itr, samples_data) | critics
 
     def _scheduled_rates(self) -> list[float]:
-        """The policy's and the critics'."""
+        """The learning rates of the policy and of the critics, at this point of the run."""
         of_critics = self.learning_rate if self.qf_learning_rate is None else self.qf_learning_rate
         return [value_at(schedule, self.progress) for schedule in (self.learning_rate, of_critics)]
 
@@ -136,7 +136,7 @@ class QActorCritic(OffPolicyPolopt):
         return [*super()._trained_networks(), *self.critics]
 
     def _before_updates(self) -> None:
-        """Also pass on what a schedule or a user has changed."""
+        """Also give the steps the optimizers, the rates and the clipping that now apply."""
         super()._before_updates()
         steps = (self.policy_step, self.policy_optimizer), (self.critic_step, self.qf_optimizer)
         rates = self._scheduled_rates()

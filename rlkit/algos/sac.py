@@ -112,5 +112,5 @@ class SAC(QActorCritic):
             self.temperature_step(self.policy_step.outputs)
         soft_update(self.target_critics, self.critics, self.tau)
 
-    def _required_entries(self) -> dict[str, Any]:
-        return super()._required_entries() | {"temperature": self.temperature}
+    def get_policy_snapshot(self) -> dict[str, Any]:
+        return super().get_policy_snapshot() | {"temperature": self.temperature}

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.networks import require_policy_gradient, require_second_derivative
+from rlkit.data.samples_data import require_old_log_prob
 from rlkit.networks.divergence import probability_ratio
 from rlkit.networks.layers import second_derivatives
 from rlkit.networks.modules import evaluation_mode, networks_of
@@ -21,7 +22,6 @@ from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.conjugate_gradient import ConjugateGradientOptimizer, Product, Scalar
 from rlkit.optimizers.fisher import MeanKL, fisher_product
 from rlkit.optimizers.trust_region import check_optimizer, trust_region_step
-from rlkit.training.samples_data import require_old_log_prob
 from rlkit.training.schedules import check_schedule, value_at
 from rlkit.types import Baseline, SamplesData, Schedule
 

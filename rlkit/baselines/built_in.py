@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rlkit.baselines.neural import NeuralBaseline
 from rlkit.checks import check_bool
+from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.spec import EnvSpec
 from rlkit.networks.encoders.networks import conv_network, mlp_network
 from rlkit.networks.rebuildable import StockModule
 from rlkit.networks.statistics import ObservationStats, stats_beside_images
@@ -15,7 +17,7 @@ from rlkit.tracing.marks import traceable
 
 
 class _NetworkBaseline(NeuralBaseline, StockModule):
-    network: Any
+    network: nn.Module
 
     @traceable
     def forward(self, obs: Tensor) -> Tensor:
@@ -53,7 +55,7 @@ class MLPBaseline(_NetworkBaseline):
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvSpec | EnvRecipe,
         hidden_sizes: Sequence[int] = (64, 64),
         hidden_nonlinearity: Any = torch.tanh,
         *,
@@ -88,7 +90,7 @@ class ConvBaseline(_NetworkBaseline):
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvSpec | EnvRecipe,
         conv_filters: Sequence[int] | None = None,
         conv_filter_sizes: Sequence[int] | None = None,
         conv_strides: Sequence[int] | None = None,

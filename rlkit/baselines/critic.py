@@ -1,39 +1,64 @@
-"""Critics: value functions that an actor-critic algorithm trains in its own gradient steps.
+"""Critics: value functions that an actor-critic algorithm trains in its own gradient steps."""
 
-A critic learns returns in units of their running standard deviation, so that the same settings
-suit any scale of reward. Its `predict` gives values in the rewards' own units.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, TypeGuard
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
-from rlkit.baselines.inputs import Inputs
+from rlkit.baselines.base import BatchedBaseline
+from rlkit.checks import InputError
+from rlkit.data.paths import PathBatch
 from rlkit.networks.layers import run_trial
-from rlkit.networks.modules import to_numpy, trainable_weights
+from rlkit.networks.modules import trainable_weights
 from rlkit.networks.statistics import RunningStats
-from rlkit.types import Baseline, Critic, Path
+from rlkit.types import Baseline, HasDistribution, Path
 
 
-class ValueModule(nn.Module):
-    """The base of the critics."""
+class Critic(BatchedBaseline, nn.Module):
+    """A baseline that PPO, A2C, A3C and ACKTR train in the policy's gradient steps.
 
-    value_inputs = Inputs()
+    `NeuralBaseline` and `SharedBaseline` are critics. For another kind, subclass this and write
+    `distribution_and_values` and `predict`.
+
+    A critic learns returns that are standardised by `return_stats`, which has their running `mean`
+    and `std`, so the same settings suit any scale of reward. `predict` is in the rewards' units.
+    With `trains_with_policy` false, an algorithm calls its `fit` instead, as for any baseline.
+    """
+
     trains_with_policy = True
 
     def __init__(self) -> None:
         super().__init__()
         self.return_stats = RunningStats(1)
 
-    def _in_reward_units(self, values: Tensor) -> np.ndarray:
-        return to_numpy(values * self.return_stats.std + self.return_stats.mean)
+    def distribution_and_values(
+        self, policy: HasDistribution, samples_data: Mapping[str, Any]
+    ) -> tuple[Distribution, Tensor]:
+        """Return the policy's distribution and the standardised values (N,) at the steps.
+
+        One call gives both, because the two may share layers.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define distribution_and_values")
+
+    def update_statistics(self, paths: list[Path]) -> None:
+        """Add the paths to the running statistics. An algorithm calls this in place of `fit`."""
+        self.return_stats.update(PathBatch.from_paths(paths).steps["returns"])
+
+    def fit(self, paths: list[Path]) -> None:
+        raise InputError(
+            f"a {type(self).__name__} is trained by A2C, A3C, PPO or ACKTR, and has no fit of its "
+            "own"
+        )
+
+    def _in_reward_units(self, values: Tensor) -> Tensor:
+        return values * self.return_stats.std + self.return_stats.mean
 
 
 def is_critic(baseline: Baseline) -> TypeGuard[Critic]:
-    return isinstance(baseline, ValueModule) and bool(baseline.trains_with_policy)
+    """Whether an actor-critic algorithm trains this baseline in the policy's steps."""
+    return isinstance(baseline, Critic) and bool(baseline.trains_with_policy)
 
 
 def value_targets(critic: Critic, returns: Tensor) -> Tensor:
@@ -42,36 +67,22 @@ def value_targets(critic: Critic, returns: Tensor) -> Tensor:
     return ((returns.to(stats.mean) - stats.mean) / stats.std).to(next(critic.parameters()))
 
 
-def joined(paths: Sequence[Path], key: str) -> np.ndarray:
-    return np.concatenate([path[key] for path in paths])
-
-
-def update_statistics(critic: Critic, paths: list[Path]) -> None:
-    """Update the statistics of the returns, and of the inputs if the critic has any."""
-    critic.return_stats.update(joined(paths, "returns"))
-    if (obs_stats := getattr(critic, "obs_stats", None)) is not None:
-        obs_stats.update(critic.value_inputs.of_paths(paths))
-
-
 @torch.no_grad()
 def update_statistics_preserving_values(critic: Critic, paths: list[Path]) -> None:
-    """Also rescale the last layer, so that the new units change no value (PopArt)."""
+    """Update the statistics, and rescale the last layer so that no value changes (PopArt)."""
     stats = critic.return_stats
     old_mean, old_std = stats.mean.item(), stats.std.item()
-    update_statistics(critic, paths)
+    critic.update_statistics(paths)
     if (last := _output_layer(critic)) is not None:
         last.weight *= old_std / stats.std.item()
         last.bias.mul_(old_std).add_(old_mean - stats.mean.item()).div_(stats.std.item())
 
 
-def _output_layer(critic: Critic) -> Any:
-    """The trainable linear layer whose outputs are the values; None if there is none."""
+def _output_layer(critic: Critic) -> nn.Linear | None:
+    """The trainable linear layer whose outputs are the values, or None if there is none."""
     values, calls = run_trial(critic)
     for layer, _, _, output in calls:
-        is_plain = type(layer) is nn.Linear and trainable_weights(layer).keys() == {
-            "weight",
-            "bias",
-        }
-        if is_plain and output.ravel().equal(values):
+        is_trained = trainable_weights(layer).keys() == {"weight", "bias"}
+        if type(layer) is nn.Linear and is_trained and output.ravel().equal(values):
             return layer
     return None

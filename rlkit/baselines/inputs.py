@@ -1,44 +1,36 @@
 """What a baseline sees of a step: entries of the observation, the env's state, or both."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import spaces
 
+from rlkit.arrays import concatenate, is_tensor
 from rlkit.checks import InputError
-from rlkit.envs.spec import EnvSpec, have_same_layout
+from rlkit.data.paths import LAST_ROWS
+from rlkit.envs.spec import EnvSpec
 from rlkit.networks.selection import Selection, select, with_observations
-from rlkit.types import Unchanging
-
-# The keys of a path that a baseline can read, in the order in which it gets their columns. Beside
-# each is the key of the row that follows the last step.
-LAST_ROWS = {"states": "last_state", "observations": "last_observation"}
+from rlkit.types import Array, Unchanging
 
 
 @dataclass(frozen=True)
 class Inputs(Unchanging):
-    """`keys` are those of a path, and `selection` picks entries of its observations."""
+    """A baseline reads the path's `keys`, and of its observations only the `selection`."""
 
     keys: tuple[str, ...] = ("observations",)
     selection: Selection | None = None
     state_space: Any = None
 
-    def of(self, steps: Mapping[str, Any]) -> Any:
-        """The inputs (N, input_dim) at the steps of a path, or of `samples_data`."""
-        parts: list[Any] = []
+    def of(self, steps: Mapping[str, Any]) -> Array:
+        """The inputs (N, input_dim) at the steps of a path, of a batch or of `samples_data`."""
+        parts = []
         for key in self.keys:
             require_key(steps, key)
-            rows = steps[key] if torch.is_tensor(steps[key]) else np.asarray(steps[key])
+            rows = rows if is_tensor(rows := steps[key]) else np.asarray(rows)
             parts.append(self.selection(rows) if self.selection and key != "states" else rows)
-        if len(parts) == 1:
-            return parts[0]
-        return torch.cat(parts, 1) if torch.is_tensor(parts[0]) else np.concatenate(parts, 1)
-
-    def of_paths(self, paths: list[dict[str, Any]]) -> np.ndarray:
-        return np.concatenate([self.of(path) for path in paths])
+        return parts[0] if len(parts) == 1 else concatenate(parts, 1)
 
     def spec(self, env_spec: EnvSpec) -> EnvSpec:
         """The spec of an env whose observations are these inputs."""
@@ -55,7 +47,7 @@ class Inputs(Unchanging):
         return with_observations(spec, spaces.Dict([("state()", states), *members]))
 
     def arguments(self) -> dict[str, Any]:
-        """Those that differ from their defaults."""
+        """The baseline's arguments that give these inputs, without those at their defaults."""
         arguments: dict[str, Any] = {}
         if self.selection:
             arguments["observation_keys"] = self.selection.keys
@@ -70,7 +62,9 @@ def require_key(steps: Mapping[str, Any], key: str) -> None:
         raise InputError(f"the baseline reads {key}, which the paths lack{hint}")
 
 
-def check_inputs(spec: EnvSpec, inputs: Any, observation_keys: Any) -> Inputs:
+def check_inputs(
+    spec: EnvSpec, inputs: str | Sequence[str], observation_keys: Sequence[str] | None
+) -> Inputs:
     names = _names_in(inputs)
     if not names or not all(isinstance(name, str) and name in LAST_ROWS for name in names):
         raise InputError(
@@ -86,19 +80,5 @@ def check_inputs(spec: EnvSpec, inputs: Any, observation_keys: Any) -> Inputs:
     return Inputs(keys, select(spec, observation_keys), state_space)
 
 
-def reads_states(baseline: Any) -> bool:
-    """A baseline of a user's own class says so in its attribute `inputs`."""
-    ours = getattr(baseline, "value_inputs", None)
-    names = (*(ours.keys if ours else ()), *_names_in(getattr(baseline, "inputs", ())))
-    return any(isinstance(name, str) and name == "states" for name in names)
-
-
-def check_states_fit(baseline: Any, given: Any) -> None:
-    """`given` is the space of the env's states."""
-    expected = getattr(baseline, "value_inputs", Inputs()).state_space
-    if expected is not None and not have_same_layout(expected, given):
-        raise InputError(f"the baseline was built for states of {expected}, not of {given}")
-
-
-def _names_in(inputs: Any) -> tuple[Any, ...]:
+def _names_in(inputs: object) -> tuple[object, ...]:
     return tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)

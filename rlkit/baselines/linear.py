@@ -1,25 +1,31 @@
 """rllab's linear feature baseline."""
 
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
 
-from rlkit.baselines.base import StateBaseline, timesteps_of
+from rlkit.arrays import concatenate, like, on_host
+from rlkit.baselines.base import BatchedBaseline, Steps, timesteps_in, timesteps_of
 from rlkit.checks import InputError, check_float
-from rlkit.envs.recipe import as_spec
-from rlkit.types import Path, PlainData, Summarized
+from rlkit.data.advantages import as_float64
+from rlkit.data.paths import PathBatch
+from rlkit.envs.recipe import EnvRecipe, as_spec
+from rlkit.envs.spec import EnvSpec
+from rlkit.types import Array, Path, PlainData, Summarized
 
+_CHUNK_NUMBERS = 2**19  # of observations whose features are in memory at once
 _MAX_COLUMNS = 4096  # the normal equations then take half a gigabyte
 
 
-class LinearFeatureBaseline(StateBaseline, Summarized, PlainData):
+class LinearFeatureBaseline(BatchedBaseline, Summarized, PlainData):
     """Ridge regression on [o, o^2, u, u^2, u^3, 1], fitted anew on each batch.
 
     o is the observation clipped to +-10 and u the step in the episode over 100. Before its first
     fit it predicts zeros.
     """
 
-    def __init__(self, env_spec: Any, reg_coeff: float = 1e-5) -> None:
+    def __init__(self, env_spec: EnvSpec | EnvRecipe, reg_coeff: float = 1e-5) -> None:
         self.env_spec = as_spec(env_spec)
         self.reg_coeff = check_float("reg_coeff", reg_coeff, at_least=0)
         self.coefficients: np.ndarray | None = None
@@ -29,27 +35,36 @@ class LinearFeatureBaseline(StateBaseline, Summarized, PlainData):
                 f"these have {columns}; use MLPBaseline"
             )
 
-    def _features(self, observations: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
-        o, u = observations.astype(float).clip(-10, 10), timesteps[:, None] / 100
-        return np.concatenate([o, o * o, u, u * u, u * u * u, np.ones_like(u)], axis=1)
+    def _features(self, observations: Array, timesteps: Array) -> Iterator[tuple[slice, Array]]:
+        """Yield the features (n, 2 * obs_dim + 4) of one chunk of rows after another."""
+        size = max(_CHUNK_NUMBERS // observations.shape[1], 2 * observations.shape[1])
+        for start in range(0, len(observations), size):
+            rows = slice(start, start + size)
+            o = as_float64(observations[rows]).clip(-10, 10)
+            u = like(o, as_float64(timesteps[rows]))[:, None] / 100
+            yield rows, concatenate([o, o * o, u, u * u, u * u * u, 0 * u + 1], 1)
 
     def fit(self, paths: list[Path]) -> None:
-        x = self._features(
-            np.concatenate([path["observations"] for path in paths]),
-            np.concatenate([timesteps_of(path) for path in paths]),
-        )
-        y = np.concatenate([path["returns"] for path in paths])
-        gram = x.T @ x + self.reg_coeff * np.eye(x.shape[1])
+        batch = PathBatch.from_paths(paths)
+        steps = batch.steps
+        observations, returns = steps["observations"], as_float64(steps["returns"])
+        n_features = 2 * observations.shape[1] + 4
+        gram, moments = self.reg_coeff * np.eye(n_features), np.zeros(n_features)
+        for rows, x in self._features(observations, timesteps_in(batch)):
+            gram += on_host(x.T @ x)
+            moments += on_host(x.T @ returns[rows])
         # u^3 grows large in long episodes. Unless the columns are brought to one scale, lstsq
         # would then drop the others as rounding noise.
         scale = np.sqrt(gram.diagonal()).clip(min=1e-12)
-        solution = np.linalg.lstsq(gram / np.outer(scale, scale), x.T @ y / scale, rcond=None)[0]
+        solution = np.linalg.lstsq(gram / np.outer(scale, scale), moments / scale, rcond=None)[0]
         self.coefficients = solution / scale
 
-    def _values(self, observations: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
-        if self.coefficients is None:
+    def _values(self, steps: Steps) -> Array:
+        observations = self.value_inputs.of(steps)
+        if self.coefficients is None or not len(observations):
             return np.zeros(len(observations))
-        return self._features(observations, timesteps) @ self.coefficients
+        chunks = self._features(observations, timesteps_of(steps))
+        return concatenate([x @ like(x, self.coefficients) for _, x in chunks])
 
     def summarize_settings(self) -> dict[str, Any]:
         return {"class": type(self).__name__, "reg_coeff": self.reg_coeff}

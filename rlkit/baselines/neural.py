@@ -4,17 +4,18 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from rlkit.actors.random import trial_observations
-from rlkit.baselines.base import StateBaseline
-from rlkit.baselines.critic import ValueModule, joined, update_statistics, value_targets
+from rlkit.baselines.base import Steps
+from rlkit.baselines.critic import Critic, value_targets
 from rlkit.baselines.inputs import check_inputs
 from rlkit.checks import InputError, check_bool, check_int, check_positive
-from rlkit.envs.recipe import as_spec
+from rlkit.data.paths import PathBatch
+from rlkit.data.samples_data import as_tensor
+from rlkit.envs.recipe import EnvRecipe, as_spec
 from rlkit.envs.spec import EnvSpec
 from rlkit.networks.layers import prepare_layers
 from rlkit.networks.modules import evaluation_mode, trainable_weights
@@ -22,12 +23,12 @@ from rlkit.networks.statistics import ObservationStats
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.tracing.marks import traceable
-from rlkit.types import HasDistribution, Path
+from rlkit.types import Array, HasDistribution, Path
 
 _CHUNK_NUMBERS = 2**22  # of inputs in one forward pass, so that images fit in memory
 
 
-class NeuralBaseline(StateBaseline, ValueModule):
+class NeuralBaseline(Critic):
     """A value function that learns by gradients. Subclass this and write `forward`.
 
     While `trains_with_policy`, PPO, A2C, ACKTR and A3C train it in the policy's steps. Any other
@@ -44,7 +45,7 @@ class NeuralBaseline(StateBaseline, ValueModule):
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvSpec | EnvRecipe,
         *,
         learning_rate: float = 1e-3,
         n_epochs: int = 10,
@@ -76,17 +77,23 @@ class NeuralBaseline(StateBaseline, ValueModule):
         return super().__getstate__() | {"_gradient_step": None}
 
     def fit(self, paths: list[Path]) -> None:
-        """`n_epochs` epochs of Adam on the squared error of the values."""
+        """Take `n_epochs` epochs of Adam on the squared error of the values."""
         self.prepare_layers()
-        update_statistics(self, paths)
+        self.update_statistics(paths := PathBatch.from_paths(paths))
+        steps = paths.steps
         batch = {
-            "observations": torch.as_tensor(self.value_inputs.of_paths(paths)),
-            "targets": value_targets(self, torch.as_tensor(joined(paths, "returns"))),
+            "observations": as_tensor(self.value_inputs.of(steps)),
+            "targets": value_targets(self, as_tensor(steps["returns"])),
         }
         if self._gradient_step is None or self._gradient_step.optimizer is not self.optimizer:
             self._gradient_step = GradientStep(self._squared_error, self.optimizer, name=None)
         for _ in range(self.n_epochs):
             self._gradient_step.epoch(batch, self.minibatch_size)
+
+    def update_statistics(self, paths: list[Path]) -> None:
+        super().update_statistics(paths)
+        if self.obs_stats is not None:
+            self.obs_stats.update(self.value_inputs.of(PathBatch.from_paths(paths).steps))
 
     @traceable
     def _squared_error(self, batch: dict[str, Tensor]) -> Tensor:
@@ -99,12 +106,13 @@ class NeuralBaseline(StateBaseline, ValueModule):
         return policy.distribution(samples_data), self._scaled_values(inputs)
 
     @torch.no_grad()
-    def _values(self, inputs: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
-        chunks = torch.as_tensor(inputs).split(max(1, _CHUNK_NUMBERS // inputs.shape[1]))
+    def _values(self, steps: Steps) -> Tensor:
+        inputs = as_tensor(self.value_inputs.of(steps))
+        chunks = inputs.split(max(1, _CHUNK_NUMBERS // inputs.shape[1]))
         with evaluation_mode(self):
             return self._in_reward_units(torch.cat(list(map(self._scaled_values, chunks))))
 
-    def _scaled_values(self, inputs: Any) -> Tensor:
+    def _scaled_values(self, inputs: Array) -> Tensor:
         """The standardised values (N,), for inputs (N, input_dim) as paths hold them."""
         n = inputs.shape[0]
         # An epoch may end in a minibatch of one step, which has no batch statistics.
@@ -117,8 +125,8 @@ class NeuralBaseline(StateBaseline, ValueModule):
             )
         return values if values.ndim == 1 else values[:, 0]
 
-    def _normalized(self, inputs: Any) -> Tensor:
-        """Also with the weights' dtype and device."""
+    def _normalized(self, inputs: Array) -> Tensor:
+        """The inputs as `forward` gets them: normalised, with the weights' dtype and device."""
         like = next(self.parameters(), torch.empty(0))
         obs = torch.as_tensor(inputs).to(like.device, like.dtype)
         return obs if self.obs_stats is None else self.obs_stats(obs)

@@ -1,25 +1,24 @@
 """A value function on the policy's own features."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from rlkit.actors.base import STATE
 from rlkit.actors.random import trial_observations
-from rlkit.baselines.critic import ValueModule, joined
+from rlkit.baselines.base import Steps
+from rlkit.baselines.critic import Critic
 from rlkit.checks import InputError
 from rlkit.networks.encoders.mlp import initialized
 from rlkit.networks.modules import evaluation_mode
 from rlkit.networks.policies.stochastic import StochasticPolicy
-from rlkit.types import Baseline, HasDistribution, Path, PlainData
+from rlkit.types import HasDistribution, PlainData
 
 
-class SharedBaseline(ValueModule, PlainData):
+class SharedBaseline(Critic, PlainData):
     """A linear value head beside the policy's last linear layer: all before that is shared.
 
     A2C, A3C, PPO and ACKTR train it, and the trunk, in their own steps.
@@ -37,8 +36,10 @@ class SharedBaseline(ValueModule, PlainData):
         self._layer_name = _last_linear(policy)
         self.head = initialized(nn.Linear(self._last_layer().in_features, 1), 0.01)
 
-    def _last_layer(self) -> Any:
-        return self.policy.get_submodule(self._layer_name)
+    def _last_layer(self) -> nn.Linear:
+        layer = self.policy.get_submodule(self._layer_name)
+        assert isinstance(layer, nn.Linear)
+        return layer
 
     def distribution_and_values(
         self, policy: HasDistribution, samples_data: Mapping[str, Any]
@@ -51,19 +52,14 @@ class SharedBaseline(ValueModule, PlainData):
         return dist, self.head(features[-1])[:, 0]
 
     @torch.no_grad()
-    def predict(self, path: Path) -> np.ndarray:
+    def _values(self, steps: Steps) -> Tensor:
         with evaluation_mode(self.policy):
-            return self._in_reward_units(self.distribution_and_values(self.policy, path)[1])
+            return self._in_reward_units(self.distribution_and_values(self.policy, steps)[1])
 
     def trial_outputs(self, rows: list[int]) -> Tensor:
         steps = {"observations": trial_observations(self.policy.observation_space, rows)}
         with evaluation_mode(self.policy):
             return self.distribution_and_values(self.policy, steps)[1]
-
-    def fit(self, paths: list[Path]) -> None:
-        raise InputError(
-            "a SharedBaseline is trained by A2C, A3C, PPO or ACKTR, and has no fit of its own"
-        )
 
     def to_plain_data(self) -> dict[str, Any]:
         return {"policy": self.policy, "state": self.state_dict()}
@@ -75,21 +71,6 @@ class SharedBaseline(ValueModule, PlainData):
         baseline = cls(plain["policy"])
         baseline.load_state_dict(plain["state"])
         return baseline
-
-
-def predict_each(baseline: Baseline, paths: list[Path]) -> Iterable[np.ndarray]:
-    """The values (T,) of each path. On a recurrent policy, one pass serves for all of them."""
-    is_shared = getattr(baseline.predict, "__func__", None) is SharedBaseline.predict
-    if not (is_shared and paths and all(STATE in path.get("agent_infos", ()) for path in paths)):
-        return [baseline.predict(path) for path in paths]
-    lengths = [len(path["observations"]) for path in paths]
-    steps = {
-        "observations": joined(paths, "observations"),
-        "actions": joined(paths, "actions"),
-        "agent_infos": {STATE: joined([path["agent_infos"] for path in paths], STATE)},
-        "path_index": np.arange(len(paths)).repeat(lengths),
-    }
-    return np.split(baseline.predict(steps), np.cumsum(lengths)[:-1])
 
 
 @torch.no_grad()

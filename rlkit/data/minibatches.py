@@ -9,13 +9,14 @@ from torch import Tensor
 
 from rlkit.actors.base import STATE
 from rlkit.checks import check_int
+from rlkit.data.samples_data import derived_from
 from rlkit.types import SamplesData
 
 _BLOCK_NUMBERS = 2**18  # of observations that are copied at once
 
 
 def take_steps(samples_data: SamplesData, rows: Tensor | slice) -> SamplesData:
-    """The per-step tensors at `rows`; not `paths`, `episodes` or any other entry."""
+    """Pick `rows` from each tensor that has a row for every step. Other entries are left out."""
     n = len(samples_data["observations"])
 
     def take_rows(tensor: Tensor) -> Tensor:
@@ -30,7 +31,7 @@ def take_steps(samples_data: SamplesData, rows: Tensor | slice) -> SamplesData:
             if isinstance(value, dict) or (torch.is_tensor(value) and value.shape[:1] == (n,))
         }
 
-    return take(samples_data)
+    return derived_from(samples_data, take(samples_data))
 
 
 def minibatches(
@@ -45,13 +46,14 @@ def minibatches(
     # Picking rows costs far more than slicing them, so several minibatches are picked at once.
     n = max(1, _BLOCK_NUMBERS // max(1, samples_data["observations"][:size].numel()))
     return (
-        batch
+        derived_from(samples_data, batch)
         for block in (groups[start : start + n] for start in range(0, len(groups), n))
         for batch in _split(take_steps(samples_data, torch.cat(block)), list(map(len, block)))
     )
 
 
 def minibatch_rows(samples_data: SamplesData, size: int, whole_paths: bool = False) -> list[Tensor]:
+    """The row numbers of each minibatch of one shuffled epoch."""
     size, n = check_int("size", size), len(samples_data["observations"])
     if whole_paths or STATE in samples_data.get("agent_infos", ()):
         return _whole_sequences(samples_data, size)

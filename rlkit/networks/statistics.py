@@ -1,18 +1,17 @@
 """Running statistics that are saved with the module that uses them."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from rlkit.checks import InputError, check_bool
+from rlkit.data.samples_data import as_tensor
 from rlkit.envs.masks import mask_columns
 from rlkit.envs.reading import for_convolutions
+from rlkit.envs.spaces import FlatSpace
 from rlkit.envs.spec import EnvSpec
-from rlkit.networks.policies.per_agent import paths_by_policy
 from rlkit.networks.selection import Selection
-from rlkit.types import Path, Policy
+from rlkit.types import Array
 
 OBS_CLIP = 10.0
 
@@ -36,11 +35,11 @@ class RunningStats(nn.Module):
         return (self.var + 1e-8).sqrt()
 
     @torch.no_grad()
-    def update(self, rows: Any) -> None:
-        """`rows` is an array or a tensor, (N, size)."""
+    def update(self, rows: Array) -> None:
+        """Add the rows of an array or a tensor, (N, size), to the statistics."""
         if self.frozen or not len(rows):
             return
-        rows = torch.as_tensor(rows).reshape(-1, len(self.mean))
+        rows = as_tensor(rows).reshape(-1, len(self.mean))
         if not rows.isfinite().all():
             raise InputError("statistics cannot be updated with nan or infinite values")
         for chunk in rows.split(max(1, 2**22 // len(self.mean))):  # images are large in float64
@@ -61,7 +60,7 @@ class ObservationStats(RunningStats):
     real: Tensor
 
     def __init__(
-        self, space: Any, mask: slice | None = None, selection: Selection | None = None
+        self, space: FlatSpace, mask: slice | None = None, selection: Selection | None = None
     ) -> None:
         super().__init__(space.flat_dim)
         self._selection = selection
@@ -71,13 +70,13 @@ class ObservationStats(RunningStats):
         if mask is not None:
             self.real[mask] = False
 
-    def update(self, rows: Any) -> None:
+    def update(self, rows: Array) -> None:
         if self._selection and len(rows) and np.shape(rows)[-1] != len(self.mean):
-            rows = self._selection(torch.atleast_2d(torch.as_tensor(rows)))
+            rows = self._selection(torch.atleast_2d(as_tensor(rows)))
         super().update(rows)
 
     def affine(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The shift and the scale, each (obs_dim,)."""
+        """The shift and the scale that standardise an observation, each (obs_dim,)."""
         shift, scale = self.mean.where(self.real, 0), self.std.reciprocal().where(self.real, 1)
         return shift.to(dtype), scale.to(dtype)
 
@@ -87,7 +86,7 @@ class ObservationStats(RunningStats):
 
 
 class StatsBesideImages(ObservationStats):
-    """For a convolutional network, which scales pixels by their bounds: these pass unchanged."""
+    """Statistics that leave pixels alone, since a convolutional network scales those itself."""
 
     def __init__(self, spec: EnvSpec, selection: Selection | None = None) -> None:
         super().__init__(spec.observation_space, mask_columns(spec), selection)
@@ -102,15 +101,8 @@ class StatsBesideImages(ObservationStats):
 def stats_beside_images(
     spec: EnvSpec, normalize_obs: bool, selection: Selection | None = None
 ) -> StatsBesideImages | None:
-    """None unless they are asked for, and there is something besides pixels to standardise."""
+    """Make the statistics if they are asked for, and if there is more than pixels to scale."""
     stats = (
         StatsBesideImages(spec, selection) if check_bool("normalize_obs", normalize_obs) else None
     )
     return stats if stats is not None and stats.real.any() else None
-
-
-def update_obs_stats(policy: Policy, paths: list[Path]) -> None:
-    """Show the paths' observations to a policy that normalises them."""
-    for member, its_paths in paths_by_policy(policy, paths):
-        if its_paths and (stats := getattr(member, "obs_stats", None)) is not None:
-            stats.update(np.concatenate([path["observations"] for path in its_paths]))

@@ -55,7 +55,7 @@ _LOCATIONS = {
     "RunningStats": "rlkit.networks.statistics:RunningStats",
     "Selection": "rlkit.networks.selection:Selection",
     "SharedRMSprop": "rlkit.optimizers.shared_rmsprop:SharedRMSprop",
-    "StateBaseline": "rlkit.baselines.base:StateBaseline",
+    "StateBaseline": "rlkit.baselines.base:BatchedBaseline",
     "States": "rlkit.envs.states:States",
     "StatsBesideImages": "rlkit.networks.statistics:StatsBesideImages",
     "StepResult": "rlkit.optimizers.conjugate_gradient:StepResult",
@@ -78,12 +78,14 @@ _LOCATIONS = {
     "update_attributes": "rlkit.run.pickling:update_attributes",
     "load_format_1": "rlkit.run.migrations.pickles:load_format_1",
     "set_attributes": "rlkit.run.migrations.pickles:set_attributes",
-    "ChangeWatch": "rlkit.training.changes:ChangeWatch",
     "Evaluator": "rlkit.training.evaluation:Evaluator",
-    "GradientDescent": "rlkit.algos.gradient_descent:GradientDescent",
+    "AdaptingEvaluator": "rlkit.algos.maml.base:AdaptingEvaluator",
+    "FirstOrderPolopt": "rlkit.algos.first_order:FirstOrderPolopt",
+    "LazySamples": "rlkit.data.samples_data:LazySamples",
+    "NextObservations": "rlkit.data.samples_data:NextObservations",
     "Origin": "rlkit.envs.origin:Origin",
-    "ProgressRow": "rlkit.training.row:ProgressRow",
-    "RunLength": "rlkit.training.length:RunLength",
+    "Clock": "rlkit.training.progress:Clock",
+    "RunLength": "rlkit.training.progress:RunLength",
 }
 _LOCATIONS |= {
     name: f"rlkit.run.arrays:{name}"

@@ -45,7 +45,7 @@ def _with_actions_of(spec: EnvSpec, other: EnvSpec) -> EnvSpec:
 
 
 def _is_rebuilt_alike(policy: StockModule, spec: EnvSpec) -> bool:
-    """A snapshot builds the policy again from its spec, with any buffers that hold the bounds."""
+    """Whether a snapshot, which builds the policy again from `spec`, would give equal buffers."""
     if (plain := policy.to_plain_data()) is None:
         return True  # it is pickled as it is
     with isolated_globals():

@@ -8,7 +8,7 @@ from rlkit.run.directory import RunDirectory
 from rlkit.run.migrations.metadata import comparable_records, refuse_foreign_snapshot
 from rlkit.run.stable_names import is_ours
 from rlkit.training.identity import identity_of, without_chance
-from rlkit.training.length import RunLength, is_reached
+from rlkit.training.progress import Counters, RunLength, is_reached
 
 
 class Compared(BaseException):
@@ -16,7 +16,11 @@ class Compared(BaseException):
 
 
 def claim_run(
-    run: RunDirectory, algo: Any, arguments: dict[str, Any], length: RunLength, has_callbacks: bool
+    run: RunDirectory,
+    algo: Counters,
+    arguments: dict[str, Any],
+    length: RunLength,
+    has_callbacks: bool,
 ) -> None:
     """Accept the run's one `train()`, if it is the one that the earlier attempt made.
 
@@ -53,7 +57,7 @@ _Length = tuple[Any, ...]  # n_itr and n_timesteps
 
 
 def _record_length(
-    run: RunDirectory, algo: Any, built: _Length, before: _Length, horizon: _Length
+    run: RunDirectory, algo: Counters, built: _Length, before: _Length, horizon: _Length
 ) -> None:
     """Put the length that the run has from now on into its variant.
 

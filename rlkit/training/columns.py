@@ -1,74 +1,85 @@
-"""The columns that every algorithm records."""
+"""The columns that every algorithm records, and one row for the many updates of an iteration."""
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch.distributions import Distribution
 
 from rlkit import logger
-from rlkit.baselines.critic import joined
+from rlkit.arrays import map_leaves
 from rlkit.checks import suggestion
+from rlkit.data.advantages import explained_variance
+from rlkit.data.episodes import Episodes
+from rlkit.data.paths import PathBatch
 from rlkit.envs.tasks.rl2 import FIRST_RETURN, LAST_RETURN
+from rlkit.logger.csv_output import Row
+from rlkit.logger.state import state as logger_state
 from rlkit.networks.distributions import entropy, gaussian_std
 from rlkit.types import Episode, SamplesData
 
-
-def _statistic(statistic: Callable[[Any], Any], values: Sequence[float]) -> float:
-    return float(statistic(values)) if len(values) else math.nan
+_SUMMED = ("ExecTime", "OptimizeTime")  # the endings of the columns that a merged row adds up
 
 
-def record_episodes(episodes: Sequence[Episode], log_infos: Sequence[str] = ()) -> None:
-    returns = [episode["return"] for episode in episodes]
-    logger.record_tabular("AverageReturn", _statistic(np.mean, returns))
-    logger.record_tabular("StdReturn", _statistic(np.std, returns))
-    logger.record_tabular("MaxReturn", _statistic(np.max, returns))
-    logger.record_tabular("MinReturn", _statistic(np.min, returns))
-    for column, key in ("DiscountedReturn", "discounted_return"), ("PathLength", "length"):
-        logger.record_tabular(f"Average{column}", _statistic(np.mean, [e[key] for e in episodes]))
-    logger.record_tabular("NumTrajs", len(episodes))
-    for agent in episodes[0].get("agent_returns", ()) if episodes else ():
-        agent_returns = [episode["agent_returns"][agent] for episode in episodes]
-        when_playing = [value for value in agent_returns if not math.isnan(value)]
-        logger.record_tabular(f"AverageReturn/{agent}", _statistic(np.mean, when_playing))
+def record_episodes(episodes: Episodes, log_infos: Sequence[str] = ()) -> None:
+    """Record the statistics of the episodes' returns, and of the sums of the `log_infos`."""
+    totals, n = episodes.totals, len(episodes)
+    returns = totals["return"]
+    logger.record_tabular("AverageReturn", _mean(returns))
+    logger.record_tabular("StdReturn", returns.std() if n else math.nan)
+    logger.record_tabular("MaxReturn", returns.max() if n else math.nan)
+    logger.record_tabular("MinReturn", returns.min() if n else math.nan)
+    logger.record_tabular("AverageDiscountedReturn", _mean(totals["discounted_return"]))
+    logger.record_tabular("AveragePathLength", _mean(totals["length"]))
+    logger.record_tabular("NumTrajs", n)
+    for agent, of_agent in totals.get("agent_returns", {}).items() if n else ():
+        logger.record_tabular(f"AverageReturn/{agent}", _mean(_known(of_agent)))
     for column, key in ("First", FIRST_RETURN), ("Last", LAST_RETURN):
-        if of_trials := [episode[key] for episode in episodes if key in episode]:
-            logger.record_tabular(f"Average{column}EpisodeReturn", np.mean(of_trials))
-    if any("success" in episode for episode in episodes):
-        logger.record_tabular("SuccessRate", np.mean([e.get("success", 0) for e in episodes]))
-    known = {key for episode in episodes for key in episode["info_sums"]}
+        if key in totals and len(of_trials := _known(totals[key])):
+            logger.record_tabular(f"Average{column}EpisodeReturn", _mean(of_trials))
+    if "success" in totals and len(successes := _known(totals["success"])):
+        logger.record_tabular("SuccessRate", successes.sum() / n)
     for key in log_infos:
-        if episodes and key not in known:
-            hint = suggestion(key, known)
+        sums = totals["info_sums"].get(key, returns[:0])
+        if n and not len(sums):
+            hint = suggestion(key, totals["info_sums"])
             warnings.warn(f"log_infos: the env reported no number {key!r}{hint}", stacklevel=2)
-        sums = [episode["info_sums"].get(key, 0.0) for episode in episodes if key in known]
-        logger.record_tabular_misc_stat(key, sums)
+        logger.record_tabular_misc_stat(key, np.where(sums == sums, sums, 0))
 
 
-def record_task_episodes(by_task: list[list[Episode]], log_infos: Sequence[str]) -> float:
-    """The same columns, over each task's mean episode. Returns the mean return."""
+def _mean(values: np.ndarray) -> float:
+    return float(values.sum() / len(values)) if len(values) else math.nan
 
-    def mean(entries: list[dict[str, Any]]) -> dict[str, Any]:
-        keys = dict.fromkeys(key for entry in entries for key in entry)
-        return {
-            key: (mean if key == "info_sums" else np.mean)([entry.get(key, 0) for entry in entries])
-            for key in keys
-        }
 
-    means = [mean(episodes) for episodes in by_task]
-    record_episodes(means, log_infos)
+def _known(values: np.ndarray) -> np.ndarray:
+    """The values without the nans, which mark the episodes that lack one."""
+    return values[values == values]
+
+
+def record_task_episodes(by_task: list[Sequence[Episode]], log_infos: Sequence[str]) -> float:
+    """Record the episodes' columns over each task's mean episode. Returns the mean return."""
+    counts = np.array([len(episodes) for episodes in by_task if len(episodes)])
+
+    def task_means(column: np.ndarray) -> np.ndarray:
+        known = np.where(column == column, column, 0.0)
+        return np.add.reduceat(known, counts.cumsum() - counts) / counts if len(counts) else known
+
+    means = map_leaves(task_means, Episodes.join(by_task).totals)
+    record_episodes(Episodes.from_totals(means), log_infos)
     logger.record_tabular("NumTrajs", sum(map(len, by_task)))
-    return float(np.mean([episode["return"] for episode in means]))
+    return _mean(means["return"])
 
 
 @torch.no_grad()
 def batch_columns(samples_data: SamplesData, dist: Distribution | None) -> dict[str, float]:
-    """How well the baseline predicted the batch, and how random the policy's `dist` is on it."""
-    returns, advantages = (joined(samples_data["paths"], key) for key in ("returns", "advantages"))
-    columns = {"ExplainedVariance": explained_variance(returns - advantages, returns)}
+    """Measure how well the baseline predicted the batch, and how random the policy's `dist` is."""
+    steps = PathBatch.from_paths(samples_data["paths"]).steps
+    columns = {"ExplainedVariance": explained_variance(steps["advantages"], steps["returns"])}
     if dist is not None:
         mean_entropy = entropy(dist, samples_data["actions"]).mean()
         columns.update(Entropy=float(mean_entropy), Perplexity=float(mean_entropy.double().exp()))
@@ -77,8 +88,71 @@ def batch_columns(samples_data: SamplesData, dist: Distribution | None) -> dict[
     return columns
 
 
-def explained_variance(predicted: np.ndarray, target: np.ndarray) -> float:
-    """1 - Var(target - predicted) / Var(target); for a constant target, 1 or 0."""
-    if np.isclose(target.var(), 0, atol=1e-20):
-        return float(np.isclose(predicted.var(), 0, atol=1e-20))
-    return float(1 - (target - predicted).var() / target.var())
+class MergedRow:
+    """One row for the many updates of an iteration, recorded at the end of a `with` block.
+
+    It has the total of each time, the mean of every other column over the updates that recorded
+    it, and the statistics of all `episodes`. With `is_needed` false, updates record as usual.
+    """
+
+    def __init__(self, log_infos: Sequence[str], is_needed: bool = True) -> None:
+        self.log_infos, self.is_needed = log_infos, is_needed
+        self.rows: list[Row] = []
+        self.episodes: list[Sequence[Episode]] = []  # those of each batch
+
+    def __enter__(self) -> Self:
+        self._outer = logger_state().row, logger_state().counts
+        return self
+
+    def repeat(self, n: int) -> Iterator[int]:
+        """Count as `range(n)` does. What each pass of the loop records becomes one of `rows`."""
+        state = logger_state()
+        outer = state.row, state.counts
+        for index in range(n):
+            if self.is_needed:
+                state.row, state.counts = {}, {}
+                self.rows.append(state.row)
+            yield index
+        state.row, state.counts = outer
+
+    def __exit__(self, error_class: type | None, *_: object) -> None:
+        logger_state().row, logger_state().counts = self._outer
+        if self.is_needed and error_class is None:
+            for column in dict.fromkeys(column for row in self.rows for column in row):
+                values = [row[column] for row in self.rows if column in row]
+                logger.record_tabular(column, _merged(column, [v for v in values if v == v]))
+            record_episodes(Episodes.join(self.episodes), self.log_infos)
+
+
+def _merged(column: str, values: list[Any]) -> Any:
+    if any(isinstance(value, str) for value in values):
+        return values[-1]
+    if column.endswith(_SUMMED):
+        return float(sum(values))
+    if len(set(values)) == 1:
+        return float(values[0])  # the mean of a constant could differ from it in the last digit
+    return float(np.mean(values)) if values else math.nan
+
+
+def share_times(row: Row, n_workers: int) -> Row:
+    """Divide a row's times among workers that ran at once, so that totals are wall-clock times."""
+    return {key: float(v) / n_workers if key.endswith(_SUMMED) else v for key, v in row.items()}
+
+
+@contextmanager
+def recorded_apart() -> Iterator[Row]:
+    """What the block records goes into the dict that this gives, and not into the current row."""
+    state = logger_state()
+    outer, state.row, state.counts = (state.row, state.counts), {}, {}
+    try:
+        yield state.row
+    finally:
+        state.row, state.counts = outer
+
+
+@contextmanager
+def timed(column: str) -> Iterator[None]:
+    """Record the seconds that the block takes."""
+    start = perf_counter()
+    yield
+    logger.record_tabular(column, perf_counter() - start)

@@ -1,6 +1,6 @@
 """Where the networks learn."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -9,7 +9,7 @@ from rlkit.checks import InputError
 _Part = TypeVar("_Part")
 
 
-def check_device(device: Any) -> torch.device:
+def check_device(device: str | torch.device) -> torch.device:
     try:
         checked = torch.device(device)
     except (RuntimeError, TypeError):

@@ -1,10 +1,11 @@
 """What a run says about its env: how observations are read, and which actions it cannot reach."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
+from rlkit.arrays import on_host
 from rlkit.checks import InputError
+from rlkit.data.paths import PathBatch
 from rlkit.envs.bounds import real_ranges
 from rlkit.envs.reading import Entry, for_convolutions
 from rlkit.envs.recipe import EnvRecipe
@@ -13,11 +14,11 @@ from rlkit.networks.encoders.custom import EncoderNet, has_encoder
 from rlkit.networks.policies.built_in import BuiltInPolicy
 from rlkit.networks.policies.per_agent import policies_in
 from rlkit.networks.policies.stochastic import StochasticPolicy, seen_spec
-from rlkit.types import Path, Policy
+from rlkit.types import Policy
 
 
-def describe_reading(policy: Policy, env: EnvRecipe) -> str:
-    """One line on what each entry of the observation is, and what the policy does with it."""
+def describe_observations(policy: Policy, env: EnvRecipe) -> str:
+    """Say in one line what each entry of the observation is, and what the policy does with it."""
     member = policies_in(policy)[0]
     spec = seen = env.spec
     scales_pixels = standardises = encodes = False
@@ -37,7 +38,7 @@ def describe_reading(policy: Policy, env: EnvRecipe) -> str:
 
 
 def _scales_pixels(policy: StochasticPolicy) -> bool:
-    """Convolutions do, and so does an encoder that takes their place."""
+    """Whether the policy scales pixels, as convolutions and an encoder in their place do."""
     return any(
         isinstance(module, ConvNet) or (isinstance(module, EncoderNet) and module.scales_pixels)
         for module in policy.modules()
@@ -66,12 +67,12 @@ def _describe(entry: Entry, scales_pixels: bool, standardises: bool, encodes: bo
     return ", ".join(words)
 
 
-def _by_channel(numbers: Any) -> str:
+def _by_channel(numbers: ArrayLike) -> str:
     text = ", ".join(f"{number:g}" for number in np.ravel(numbers))
     return f"({text})" if np.ndim(numbers) else text
 
 
-def refuse_unreachable_actions(policy: Policy, paths: list[Path]) -> None:
+def refuse_unreachable_actions(policy: Policy, paths: PathBatch) -> None:
     """Refuse a built-in Gaussian that cannot explore an action's range, and so could not learn.
 
     `paths` are the run's first. A Gaussian begins at 0, unless its weights were set.
@@ -89,7 +90,7 @@ def refuse_unreachable_actions(policy: Policy, paths: list[Path]) -> None:
                 "normalize(env), or shift that range towards 0 in a wrapper"
             )
         return
-    actions = np.concatenate([path["actions"] for path in paths])
+    actions = on_host(paths.steps["actions"])
     real = np.hstack([actions[:, columns] for kind, columns in space.parts() if kind == "real"])
     is_far = (radius > 0) & (abs(centre) - radius > 3 * std)
     if np.any(is_far & (abs(real - centre) > radius).all(0)):

@@ -29,7 +29,7 @@ from rlkit.types import Summarized
 _PROGRESS = [step / 100 for step in range(101)]
 
 
-def identity_of(algo: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+def identity_of(algo: object, arguments: dict[str, Any]) -> dict[str, Any]:
     """JSON for the algorithm's arguments, without those that a resume may change."""
     kept = {name: value for name, value in arguments.items() if name not in MAY_CHANGE}
     if isinstance(options := kept.get("sampler_args"), dict):

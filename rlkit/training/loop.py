@@ -1,19 +1,20 @@
 """The loop over iterations that every algorithm runs in."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 
 from rlkit import logger
+from rlkit.arrays import all_finite, copied, on_host
+from rlkit.baselines.base import join_rewards
 from rlkit.checks import InputError, check_bool, check_float, check_int, check_optional_int
 from rlkit.data.episodes import EpisodeTracker, count_env_steps
 from rlkit.data.paths import PathBatch
-from rlkit.envs.adapters.env_set import rows_of_instance
 from rlkit.envs.learned import refuse_unnormalized
-from rlkit.envs.recipe import env_for, make_env
-from rlkit.logger.saving import files_due, write_snapshot
+from rlkit.envs.recipe import EnvRecipe, env_for, make_env
 from rlkit.logger.state import state as logger_state
 from rlkit.networks.policies.per_agent import policies_in
 from rlkit.networks.policies.stochastic import StochasticPolicy
@@ -22,26 +23,35 @@ from rlkit.run.arguments import summarize
 from rlkit.run.context import current, one_blas_thread, resolve_seed
 from rlkit.run.object_contents import not_saved
 from rlkit.run.seeds import derive_seed, seed_globals
-from rlkit.samplers.evaluation import MAX_ENVS
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.action_bounds import adopt_action_bounds
-from rlkit.training.changes import ChangeWatch, refuse_diverged
 from rlkit.training.claim import claim_run
-from rlkit.training.console import describe_finish, training_bar
 from rlkit.training.devices import check_device, on_device
-from rlkit.training.env_notes import describe_reading, refuse_unreachable_actions
-from rlkit.training.evaluation import Evaluator, evaluation_env, evaluation_sampler
-from rlkit.training.length import DEFAULT_N_ITR, RunLength, check_length, is_reached
-from rlkit.training.row import Callback, ProgressRow
+from rlkit.training.env_notes import describe_observations, refuse_unreachable_actions
+from rlkit.training.evaluation import Evaluator, evaluation_env
+from rlkit.training.progress import (
+    DEFAULT_N_ITR,
+    Callback,
+    Clock,
+    RunLength,
+    check_length,
+    describe_finish,
+    is_reached,
+    training_bar,
+)
+from rlkit.training.settings import (
+    read_settings,
+    refuse_stale_optimizers,
+    restoring_settings,
+    setting,
+)
 from rlkit.training.signature import current_arguments, given_arguments, unnamed
 from rlkit.training.snapshots import STATE_ENTRIES, TrainingState, start_or_resume
-from rlkit.types import Path, Policy, SamplesData
-
-SAMPLER_SETTINGS = ("max_path_length", "whole_paths", "n_envs")
+from rlkit.types import Array, Path, Policy, SamplesData
 
 
 class TrainingLoop:
-    """Runs `_run_iteration`, which a subclass writes, and then evaluates, logs and saves.
+    """Calls `run_iteration`, which a subclass writes, and then evaluates, logs and saves.
 
     n_itr: iterations to run. The default does not apply when n_timesteps is given.
     n_timesteps: stop after the iteration in which this many env steps are reached.
@@ -65,10 +75,11 @@ class TrainingLoop:
     """
 
     _not_saved: tuple[str, ...] = ("n_itr", "n_timesteps", "device", "sampler_args")
-    _not_saved += ("_given", "_seeds_globals", "_training_state", "_change_watch")
+    _not_saved += ("_given", "_seeds_globals", "_training_state", "_replaced_networks")
+    _state_entries: ClassVar[tuple[str, ...]] = STATE_ENTRIES  # those that `state_dict` gives
+    _evaluator_class: ClassVar[type[Evaluator]] = Evaluator
     _training_state: TrainingState | None = None
-    _watched_settings: tuple[str, ...] = SAMPLER_SETTINGS  # attributes that parts have copied
-    _state_entries: tuple[str, ...] = STATE_ENTRIES
+    _replaced_networks: dict[str, object] | None = None  # since the last iteration, by attribute
     _given: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -83,10 +94,10 @@ class TrainingLoop:
         *,
         n_itr: int = DEFAULT_N_ITR,
         n_timesteps: int | None = None,
-        batch_size: int,
+        batch_size: int = 5000,
         max_path_length: int | None = None,
         discount: float = 0.99,
-        whole_paths: bool,
+        whole_paths: bool = True,
         n_envs: int | None = None,
         sampler_cls: type | None = None,
         sampler_args: dict[str, Any] | None = None,
@@ -108,7 +119,9 @@ class TrainingLoop:
             self.eval_interval = 1
         self.eval_episodes = check_int("eval_episodes", eval_episodes)
         self.target_return = target_return and check_float("target_return", target_return)
-        self.log_infos = (log_infos,) if isinstance(log_infos, str) else tuple(log_infos)
+        self.log_infos: Sequence[str] = (
+            (log_infos,) if isinstance(log_infos, str) else tuple(log_infos)
+        )
         self.device = check_device(current().device or device)
         self.seed = resolve_seed(seed, "algorithm")
         self._seeds_globals = seed is not None
@@ -118,7 +131,7 @@ class TrainingLoop:
         for member in policies_in(policy):
             if isinstance(member, StochasticPolicy):
                 member.prepare_layers()
-        self.eval_env = self.env
+        self.eval_env: EnvRecipe = self.env
         if has_eval_env:
             eval_env = evaluation_env(self.env, eval_env, eval_env_args)
             self.eval_env = env_for(policy, make_env(eval_env, reward_metric=reward_metric))
@@ -133,57 +146,21 @@ class TrainingLoop:
             **self.sampler_args,
         }
         self.sampler = (sampler_cls or VectorizedSampler)(self.env, policy, **options)
-        self.batch_size, self.max_path_length, self.n_envs, self.whole_paths = (
-            getattr(self.sampler, name, options[name])
-            for name in ("batch_size", "max_path_length", "n_envs", "whole_paths")
-        )
-        eval_sampler = None
+        for name in "batch_size", "max_path_length", "n_envs", "whole_paths":
+            vars(self)[name] = getattr(self.sampler, name, options[name])
+        self._run_evaluator = self._evaluator_class()
         if self.eval_interval:
             origin = self.eval_env.origin
             if origin.is_vector_instance and origin.source is self.env.origin.source:
                 raise InputError("evaluation cannot share the vector env; pass another as eval_env")
-            n_envs = self._n_eval_envs()
-            seed = derive_seed(self.seed, "evaluation")
-            eval_sampler = evaluation_sampler(self.eval_env, policy, n_envs, seed, options)
-
+            self._run_evaluator.make_sampler(self, policy, options)
         adopt_action_bounds(policy, self.env.spec)
 
         self.current_itr = 0
         self.total_env_steps = 0
         self._episodes = EpisodeTracker()
         self._run_length = RunLength((self.n_itr, self.n_timesteps))
-        self._run_evaluator = Evaluator(eval_sampler)
-        self._progress_row = ProgressRow()
-        self._change_watch = ChangeWatch(policy)
-        self._change_watch.pass_on_settings(self, self._watched_settings, self._apply_setting)
-        self._change_watch.refuse_stale_optimizers(self)
-
-    # The hooks that a subclass may override
-
-    def init_opt(self) -> None:
-        """Build optimizers and whatever else training needs. A resume then restores them."""
-
-    def obtain_samples(self, itr: int) -> list[Path]:
-        self._pass_on_settings()
-        return self.sampler.obtain_samples(itr)
-
-    def shape_rewards(self, itr: int, path: Path) -> Any:
-        """The rewards to learn from, one for each step. What is logged stays the env's own."""
-        return path["rewards"]
-
-    def log_diagnostics(self, paths: list[Path]) -> None:
-        """Record columns of your own."""
-
-    def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
-        """What `load_snapshot` will give. An override adds to these entries."""
-        return {"itr": itr, **self._required_entries()}
-
-    def state_dict(self) -> dict[str, Any]:
-        """All that a resume needs: what the algorithm holds, and the global generators."""
-        return self._set_up().capture(self.device)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._set_up().restore(state, self.device)
+        self._run_clock = Clock()
 
     # The loop
 
@@ -192,181 +169,215 @@ class TrainingLoop:
 
         Each `callback(algo, itr, row)` is called before the row is written, and may add to it.
         """
-        if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-            raise InputError("callbacks must be a list of functions of (algo, itr, row)")
-        logger_state().said.clear()
-        logger_state().outside_weights.clear()
-        outer, logger_state().algorithm = logger_state().algorithm, self
-        try:
-            self._start_or_resume(callbacks)
-            self._loop(callbacks)
-        except BaseException:
-            logger_state().row.clear()
-            self._close(wait=False)
-            raise
-        finally:
-            logger_state().algorithm = outer
-        self._close(wait=True)
+        with self._open_run(callbacks) as snapshots:
+            length, clock = self._run_length, self._run_clock
+            # A run that stopped early stays stopped, unless its length or its callbacks change.
+            names = [getattr(each, "__name__", type(each).__name__) for each in callbacks]
+            conditions = [self.n_itr, self.n_timesteps, *names]
+            if done := self._is_finished() or length.stopped_under == conditions:
+                logger.log(describe_finish(self, self._is_finished()))
+                return
+            logger.log(describe_observations(self.policy, self.env))
+            callbacks = [self._run_evaluator, clock, *callbacks]
+            with training_bar(self) as console:
+                while not done:
+                    itr = self.current_itr
+                    with logger.prefix(f"itr #{itr} | "), one_blas_thread():
+                        clock.begin_row(itr, self.total_env_steps)
+                        with self._checked_iteration():
+                            samples_data = self.run_iteration(itr)
+                        stop = any(
+                            [call(self, itr, dict(logger_state().row)) for call in callbacks]
+                        )
+                        warn_of_untrained_weights(self)
+                        row = logger_state().row
+                        logger.dump_tabular()
 
-    def _loop(self, callbacks: Sequence[Callback]) -> None:
-        length, row = self._run_length, self._progress_row
-        # A run that stopped early stays stopped, unless its length or its callbacks change.
-        names = [getattr(callback, "__name__", type(callback).__name__) for callback in callbacks]
-        conditions = [self.n_itr, self.n_timesteps, *names]
-        if self._is_finished() or length.stopped_under == conditions:
-            logger.log(describe_finish(self, self._is_finished()))
-            return
-        logger.log(describe_reading(self.policy, self.env))
-        with training_bar(self) as advance_bar:
-            while not self._is_finished() and length.stopped_under != conditions:
-                itr = self.current_itr
-                with logger.prefix(f"itr #{itr} | "), one_blas_thread():
-                    row.begin(itr, self.total_env_steps)
-                    self._before_iteration()
-                    samples_data = self._run_iteration(itr)
-                    self._after_iteration()
-
-                    stop = self._evaluate_if_due(itr)
-                    stop |= row.call_back(callbacks, self, itr)
-                    self._pass_on_settings()
-                    warn_of_untrained_weights(self)
-                    cells = logger_state().row
-                    logger.dump_tabular()
-
-                    self.current_itr += 1
-                    length.stopped_under = conditions if stop else None
-                    row.update_clock()
-                    self._save_if_due(itr, samples_data, is_last=stop or self._is_finished())
-                    row.update_clock()
-                    advance_bar(cells)
-
-    def _run_iteration(self, itr: int) -> SamplesData:
-        """Sample, learn and record columns. Pass each batch of paths to `_count_steps`."""
-        raise NotImplementedError
-
-    def _before_iteration(self) -> None:
-        self._pass_on_policy()
-
-    def _after_iteration(self) -> None:
-        self._pass_on_policy()
-        self._after_batch()
-        getattr(self.sampler, "publish_learned", lambda: None)()
-        logger.record_tabular("TotalEnvSteps", self.total_env_steps)
-
-    def _after_batch(self) -> None:
-        """The newest batch has been learnt from, and now counts towards `progress`."""
-        self._run_length.pending_steps = 0
-        refuse_diverged(self.policy, self.current_itr)
-
-    def _close(self, wait: bool) -> None:
-        for sampler in (self.sampler, self._run_evaluator.sampler):
-            getattr(sampler, "close", lambda: None)()
-
-    # Length and schedules
+                        self.current_itr += 1
+                        length.stopped_under = conditions if stop else None
+                        done = stop or self._is_finished()
+                        clock.add_elapsed_time()
+                        snapshots.save_if_due(self, itr, samples_data, is_last=done)
+                        clock.add_elapsed_time()
+                        console(self, itr, row)
+                        del samples_data  # or two batches would be in memory at once
 
     @property
     def progress(self) -> float:
         """From 0 to 1 over the length that the run first had, which a resume does not change."""
         return self._run_length.progress(self.current_itr, self.total_env_steps)
 
-    def _is_finished(self) -> bool:
-        return is_reached((self.current_itr, self.total_env_steps), (self.n_itr, self.n_timesteps))
+    # The hooks that a subclass may override
 
-    def _count_steps(self, paths: list[Path]) -> int:
+    def init_opt(self) -> None:
+        """Build optimizers and whatever else training needs. A resume then restores them."""
+
+    def run_iteration(self, itr: int) -> SamplesData:
+        """Sample, learn and record columns for one row. `get_itr_snapshot` gets what this returns.
+
+        An override that does not call this adds its own env steps to `total_env_steps`.
+        """
+        raise NotImplementedError
+
+    def obtain_samples(self, itr: int) -> list[Path]:
+        """Return a batch of paths from `self.sampler`."""
+        return self.sampler.obtain_samples(itr)
+
+    def shape_rewards(self, itr: int, path: Path) -> Array:
+        """Return the rewards to learn from, (T,). The logged returns stay the env's own."""
+        return path["rewards"]
+
+    def log_diagnostics(self, paths: list[Path]) -> None:
+        """Record columns of your own."""
+
+    def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
+        """Return what `load_snapshot` will give. An override adds to these entries."""
+        return {"itr": itr, **self.get_policy_snapshot()}
+
+    def get_policy_snapshot(self) -> dict[str, Any]:
+        """Return the entries of every snapshot, best.pt too, from which `rlkit eval` works."""
+        return {"policy": self.policy, "env": self.env, "max_path_length": self.max_path_length}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that a resume needs: what the algorithm holds, and the global generators."""
+        state = self._set_up()
+        read_settings(self)
+        return state.capture(self.device)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        training_state = self._set_up()
+        with restoring_settings(self):
+            training_state.restore(state, self.device)
+
+    # What the built-in iterations share
+
+    def _count_steps(self, paths: PathBatch) -> int:
+        """Add a new batch's env steps to `total_env_steps`, and return their number."""
         if not self.total_env_steps:
             refuse_unreachable_actions(self.policy, paths)
-        self._run_length.pending_steps = n_steps = count_env_steps(
-            PathBatch.from_paths(paths), self.env
-        )
+        self._run_length.pending_steps = n_steps = count_env_steps(paths, self.env)
         self.total_env_steps += n_steps
         return n_steps
 
-    def _rewards_to_learn(self, itr: int, path: Path, rewards: np.ndarray) -> np.ndarray:
-        """What `shape_rewards` makes of `rewards`, (T,). Keys that it adds stay in the path."""
-        env_rewards, path["rewards"] = path["rewards"], rewards.copy()  # the hook may write to them
-        shaped = self.shape_rewards(itr, path)
-        path["rewards"] = env_rewards
-        if shaped is None:
-            raise InputError("shape_rewards must return the rewards to learn from")
-        return np.asarray(shaped.detach().cpu() if torch.is_tensor(shaped) else shaped, float)
+    def _finish_batch(self) -> None:
+        """Count the newest batch towards `progress`, and stop if its update broke the policy."""
+        self._run_length.pending_steps = 0
+        weights = self.policy.named_parameters() if isinstance(self.policy, torch.nn.Module) else ()
+        for name, weight in weights:
+            if not all_finite(on_host(weight) if weight.is_cpu else weight):
+                raise InputError(
+                    f"the update of iteration {self.current_itr} made the policy's {name} nan or "
+                    "infinite; check the loss, or take smaller steps"
+                )
 
-    # Evaluation
+    def _shaped_rewards(self, itr: int, paths: PathBatch, rewards: Array) -> Array:
+        """Return what `shape_rewards` makes of `rewards`, (N,). The paths keep new keys."""
+        if not self._shapes_rewards():
+            return rewards
+        shaped, parts = [], np.split(copied(on_host(rewards)), paths.stops[:-1])
+        for path, part in zip(paths, parts, strict=True):
+            env_rewards, path["rewards"] = path["rewards"], part  # the hook may write to them
+            shaped.append(self.shape_rewards(itr, path))
+            path["rewards"] = env_rewards
+            if shaped[-1] is None:
+                raise InputError("shape_rewards must return the rewards to learn from")
+        return join_rewards(paths, shaped)
 
-    def _evaluate_if_due(self, itr: int) -> bool:
-        """True if the policy meets the target."""
-        if not self.eval_interval or (itr + 1) % self.eval_interval:
-            return False
-        seed = derive_seed(self.seed, "evaluation", itr)
-        mean_return = self._run_evaluator.evaluate(
-            self._prepare_evaluation, itr, self.eval_episodes, self.discount, self.log_infos, seed
-        )
-        self._run_evaluator.keep_if_best(mean_return, itr, self._required_entries())
-        return self.target_return is not None and mean_return >= self.target_return
+    def _shapes_rewards(self) -> bool:
+        """Whether `shape_rewards` is overridden, on the class or on this object."""
+        return getattr(self.shape_rewards, "__func__", None) is not TrainingLoop.shape_rewards
 
-    def _n_eval_envs(self) -> int:
-        return rows_of_instance(self.eval_env) or min(self.eval_episodes, MAX_ENVS)
+    # Before and after the loop, and around each iteration
 
-    def _prepare_evaluation(self, sampler: VectorizedSampler) -> dict[str, Any]:
-        """Further arguments of the evaluation sampler's `obtain_samples`."""
-        return {}
+    def _is_finished(self) -> bool:
+        return is_reached((self.current_itr, self.total_env_steps), (self.n_itr, self.n_timesteps))
 
-    # Snapshots and resume
+    @contextmanager
+    def _open_run(self, callbacks: Sequence[Callback]) -> Iterator[TrainingState]:
+        """Start the run or resume it, and close the samplers after the block."""
+        if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+            raise InputError("callbacks must be a list of functions of (algo, itr, row)")
+        logger_state().said.clear()
+        logger_state().outside_weights.clear()
+        outer, logger_state().algorithm = logger_state().algorithm, self
+        try:
+            vars(self).update(current().length)  # a resume may ask for another length
+            if run := current().directory:
+                arguments = self._given | current_arguments(self, TrainingLoop)
+                claim_run(run, self, arguments, self._run_length, bool(callbacks))
+            (state := self._set_up()).add(callbacks)
+            if run:
+                start_or_resume(run, self, self._state_entries)
+            yield state
+        except BaseException:
+            logger_state().row.clear()
+            raise
+        finally:
+            logger_state().algorithm = outer
+            for sampler in self.sampler, self._run_evaluator.sampler:
+                if sampler is not None and hasattr(sampler, "close"):  # a user's may lack it
+                    sampler.close()
 
-    def _start_or_resume(self, callbacks: Sequence[Callback]) -> None:
-        vars(self).update(current().length)  # a resume may ask for another length
-        if run := current().directory:
-            arguments = self._given | current_arguments(self, TrainingLoop)
-            claim_run(run, self, arguments, self._run_length, bool(callbacks))
-        self._set_up(callbacks)
-        if run:
-            start_or_resume(run, self, self._state_entries)
-
-    def _set_up(self, callbacks: Sequence[Callback] = ()) -> TrainingState:
-        """Call `init_opt`, unless that has been done."""
+    def _set_up(self) -> TrainingState:
+        """Call `init_opt`, unless that has been done, and find all that snapshots must hold."""
         if self._training_state is None:
             if self._seeds_globals:
                 seed_globals(derive_seed(self.seed, "globals"))
             self.init_opt()
+            read_settings(self)
             self._training_state = TrainingState(self)
-        self._training_state.add(callbacks)
         return self._training_state
 
-    def _save_if_due(self, itr: int, samples_data: SamplesData, is_last: bool) -> bool:
-        """True if it wrote a snapshot."""
-        if names := files_due(itr, is_last):
-            entries = self._required_entries() | self.get_itr_snapshot(itr, samples_data)
-            write_snapshot(names, itr, entries, state=self.state_dict())
-        return bool(names)
-
-    def _required_entries(self) -> dict[str, Any]:
-        """What `rlkit eval` and the other commands need of any snapshot, best.pt too."""
-        return {"policy": self.policy, "env": self.env, "max_path_length": self.max_path_length}
+    @contextmanager
+    def _checked_iteration(self) -> Iterator[None]:
+        """Refuse an iteration that could not learn, or that has broken the policy."""
+        # A new network's optimizer may be assigned after it, so this check has waited until now.
+        if replaced := self._replaced_networks:
+            networks = [getattr(self, name) for name in replaced]
+            refuse_stale_optimizers(replaced.values(), networks, vars(self).values())
+            self._replaced_networks = None
+        yield
+        self._finish_batch()
+        if isinstance(self.sampler, VectorizedSampler):
+            self.sampler.publish_learned()
+        logger.record_tabular("TotalEnvSteps", self.total_env_steps)
 
     def __getstate__(self) -> dict[str, Any]:
-        """What is not saved, and is None until it is needed, is made again by a copy too."""
+        """A copy makes its own caches, which are the unsaved attributes that begin as None."""
         caches = (name for name in not_saved(self) if getattr(type(self), name, False) is None)
         return vars(self) | dict.fromkeys(name for name in caches if name.startswith("_"))
 
-    # Attributes that a subclass or a callback changes during a run
+    # The attributes whose new values go to the samplers
 
-    def _pass_on_policy(self) -> None:
-        adopt_action_bounds(self.policy, self.env.spec)
-        self._change_watch.pass_on_policy(self.policy, (self.sampler, self._run_evaluator.sampler))
-        self._change_watch.refuse_stale_optimizers(self)
+    def _note_replacement(self, name: str) -> None:
+        self._replaced_networks = {name: getattr(self, name)} | (self._replaced_networks or {})
 
-    def _pass_on_settings(self) -> None:
-        self.sampler.batch_size = self.batch_size
-        self._change_watch.pass_on_settings(self, self._watched_settings, self._apply_setting)
+    def _pass_on_policy(self, policy: Policy) -> Policy:
+        adopt_action_bounds(policy, self.env.spec)
+        for sampler in self.sampler, self._run_evaluator.sampler:
+            if sampler is not None and getattr(sampler, "policy", None) is self.policy:
+                sampler.policy = policy
+        self._note_replacement("policy")
+        return policy
 
-    def _apply_setting(self, name: str) -> bool:
-        """Hand an attribute's new value to the part that acts on it. False if that cannot be."""
-        if name == "whole_paths":
-            self.sampler.whole_paths = check_bool(name, self.whole_paths)
-        elif name == "max_path_length":
-            asked = check_optional_int(name, self.max_path_length)
-            samplers = (self._run_evaluator.sampler, self.eval_env), (self.sampler, self.env)
-            for sampler, env in samplers:
-                limit = min(filter(None, (asked, env.spec.max_path_length)), default=None)
-                if sampler is not None:
-                    self.max_path_length = sampler.max_path_length = limit
-        return name in ("whole_paths", "max_path_length")
+    def _pass_on_batch_size(self, batch_size: int) -> int:
+        self.sampler.batch_size = batch_size = check_int("batch_size", batch_size)
+        return batch_size
+
+    def _pass_on_whole_paths(self, whole_paths: bool) -> bool:
+        self.sampler.whole_paths = whole_paths = check_bool("whole_paths", whole_paths)
+        return whole_paths
+
+    def _pass_on_max_path_length(self, max_path_length: int | None) -> int | None:
+        asked = check_optional_int("max_path_length", max_path_length)
+        for sampler, env in (self._run_evaluator.sampler, self.eval_env), (self.sampler, self.env):
+            limit = min(filter(None, (asked, env.spec.max_path_length)), default=None)
+            if sampler is not None:
+                sampler.max_path_length = limit
+        return limit
+
+    policy: Policy = setting(_pass_on_policy)
+    batch_size: int = setting(_pass_on_batch_size, of_sampler=True)
+    whole_paths: bool = setting(_pass_on_whole_paths, of_sampler=True)
+    max_path_length: int | None = setting(_pass_on_max_path_length, of_sampler=True)
+    n_envs: int = setting(of_sampler=True)

@@ -1,12 +1,17 @@
 """Numbers that change as a run goes on."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+
+from torch.optim import Optimizer
 
 from rlkit.checks import InputError, check_float, check_positive
+from rlkit.types import Schedule
 
 
-def check_schedule(name: str, schedule: Any, at_least: float = 0, at_most: float = math.inf) -> Any:
+def check_schedule(
+    name: str, schedule: Schedule, at_least: float = 0, at_most: float = math.inf
+) -> Schedule:
     if callable(schedule):
         check_float(f"{name} at progress 0", schedule(0.0), at_least, at_most)
         return schedule
@@ -21,21 +26,21 @@ def check_schedule(name: str, schedule: Any, at_least: float = 0, at_most: float
     return ends[0] if len(ends) == 1 else (*ends, *shares)
 
 
-def value_at(schedule: Any, progress: float) -> float:
+def value_at(schedule: Schedule, progress: float) -> float:
     if callable(schedule):
         return float(schedule(progress))
-    if not isinstance(schedule, list | tuple):
+    if not isinstance(schedule, Sequence):
         return float(schedule)
     start, end, share = (*schedule, 1)[:3]
     return start + (end - start) * min(progress / share, 1)
 
 
-def is_constant(schedule: Any) -> bool:
+def is_constant(schedule: Schedule) -> bool:
     return not (callable(schedule) or isinstance(schedule, list | tuple))
 
 
-def follow_learning_rate(optimizer: Any, before: float, now: float) -> float:
-    """A schedule has moved from `before` to `now`, which this returns.
+def follow_learning_rate(optimizer: Optimizer, before: float, now: float) -> float:
+    """Move the optimizer's rates with a schedule that went from `before` to `now`. Returns `now`.
 
     One group of weights takes the new value, and several are all scaled by one factor. While the
     schedule stands still the optimizer is left alone, so a user's own rates or scheduler work.

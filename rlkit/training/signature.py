@@ -10,6 +10,7 @@ from rlkit.types import Schedule
 
 
 def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
+    """Every argument that a class takes, with those that its `**kwargs` hand to its bases."""
     found: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__[:-1]:
         if "__init__" not in vars(base):
@@ -35,7 +36,7 @@ def given_arguments(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return {name: value for name, value in named if name in parameters_of(cls)} | kwargs
 
 
-def current_arguments(algo: Any, root: type) -> dict[str, Any]:
+def current_arguments(algo: object, root: type) -> dict[str, Any]:
     """The attributes that are named after an argument of a subclass of `root`."""
     bases = [base for base in type(algo).__mro__ if issubclass(base, root)]
     refused = getattr(algo, "refused_arguments", ())
@@ -44,7 +45,7 @@ def current_arguments(algo: Any, root: type) -> dict[str, Any]:
 
 
 def unnamed(value: Any) -> Any:
-    """For `summarize`, so that renaming a user's function changes no summary."""
+    """Hide the name of a user's function from `summarize`, so that it is free to change."""
     return ANY_FUNCTION if is_own_function(value) else value
 
 
@@ -61,6 +62,6 @@ def schedules_of(cls: type) -> set[str]:
 
 
 def refuse_arguments(reasons: Mapping[str, str], kwargs: dict[str, Any]) -> None:
-    """A class lists in `refused_arguments` those of its base that it does not take."""
+    """Refuse the base class's arguments that a class lists in its `refused_arguments`."""
     for name in reasons.keys() & kwargs.keys():
         raise TypeError(f"unexpected keyword argument {name!r}: {reasons[name]}")

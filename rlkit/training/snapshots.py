@@ -1,13 +1,14 @@
 """Saving all that an algorithm holds, and resuming from that."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
 from rlkit import logger
 from rlkit.checks import InputError
+from rlkit.logger.saving import files_due, write_snapshot
 from rlkit.logger.text import warn
 from rlkit.run.arguments import Changes, describe_changes, summarize
 from rlkit.run.context import current
@@ -21,10 +22,22 @@ from rlkit.run.snapshot_files import NEWEST, reporting_damage
 from rlkit.run.stable_names import is_ours
 from rlkit.run.state import capture, describe, restore
 from rlkit.run.trust import trusting
-from rlkit.training.length import is_reached
-from rlkit.training.row import Callback
+from rlkit.training.progress import Callback, Counters, is_reached
+from rlkit.types import SamplesData
 
 STATE_ENTRIES = ("attributes", "generators", "seeds_taken", "torch_threads")
+
+
+class Saved(Counters, Protocol):
+    """What snapshots and a resume need of the algorithm."""
+
+    def get_policy_snapshot(self) -> dict[str, Any]: ...
+
+    def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class TrainingState:
@@ -33,13 +46,22 @@ class TrainingState:
     Make it once the algorithm has built all its parts: a resume restores those in place.
     """
 
-    def __init__(self, algo: Any) -> None:
+    def __init__(self, algo: Saved) -> None:
         self._crawl = Crawl()
         self._crawl.add("self", algo, "object")
         self._reported: set[str] = set()
+        self.after_saving: list[Callable[[], None]] = []  # called once a snapshot is on disk
+
+    def save_if_due(self, algo: Saved, itr: int, samples_data: SamplesData, is_last: bool) -> None:
+        """Write the iteration's snapshot, if the snapshot mode and the gap call for one."""
+        if names := files_due(itr, is_last):
+            entries = algo.get_policy_snapshot() | algo.get_itr_snapshot(itr, samples_data)
+            write_snapshot(names, itr, entries, state=algo.state_dict())
+            for function in self.after_saving:
+                function()
 
     def add(self, callbacks: Sequence[Callback]) -> None:
-        """Each is stored under the name of its function, its method or its class."""
+        """Save these callbacks too, each under the name of its function, method or class."""
         names: list[str] = []
         for callback in callbacks:
             name = f"callback {_name_of(callback)}"
@@ -79,8 +101,11 @@ class TrainingState:
         torch.set_num_threads(state["torch_threads"])
 
     def _removed_callbacks(self, saved: Collection[str]) -> list[str]:
-        """Taking a callback off the list is the way to go on with a run that it stopped. But if
-        another that holds something has come instead, it may be the same one under a new name."""
+        """Name the saved callbacks that `train` no longer gets.
+
+        Taking one off the list is the way to go on with a run that it stopped. But if another with
+        state has come instead, it may be the same one under a new name, which is refused.
+        """
         removed = sorted(set(saved) - self._crawl.roots.keys())
         added = [
             name
@@ -101,7 +126,7 @@ class TrainingState:
 
 
 def _note_edits(run: RunDirectory, edited: Changes) -> None:
-    """These are not refused, since such an attribute may well be a time or a folder's name."""
+    """Log or record the attributes that the launcher has changed. One may be a mere timestamp."""
     known = {name.rpartition(".")[2] for name in run.changes}
     edited = {name: pair for name, pair in edited.items() if name.rpartition(".")[2] not in known}
     if run.allow_changes:
@@ -115,13 +140,13 @@ def _note_edits(run: RunDirectory, edited: Changes) -> None:
         )
 
 
-def _name_of(callback: Any) -> str:
+def _name_of(callback: Callback) -> str:
     if isinstance(callback, partial):
         return f"partial({_name_of(callback.func)})"
     return getattr(callback, "__name__", type(callback).__name__)
 
 
-def start_or_resume(run: RunDirectory, algo: Any, known_entries: Collection[str]) -> None:
+def start_or_resume(run: RunDirectory, algo: Saved, known_entries: Collection[str]) -> None:
     """Load the run's snapshot into the algorithm if there is one, and only then write to the run.
 
     `known_entries` are those of a state that the built-in `load_state_dict` restores.

@@ -7,8 +7,7 @@ from rlkit.algos.maml.inner import InnerLoop
 from rlkit.networks.divergence import probability_ratio
 from rlkit.optimizers.fisher import MeanKL, fisher_product
 from rlkit.optimizers.trust_region import trust_region_step
-from rlkit.training.advantages import AdvantageEstimator
-from rlkit.training.samples_data import add_old_log_prob
+from rlkit.training.processing import AdvantageEstimator, add_old_log_prob
 from tests.toy_envs import Bandit
 
 
@@ -16,8 +15,10 @@ def test_a_trust_region_step_and_an_inner_step_improve_a_policy_without_an_algor
     policy = MLPPolicy(Bandit, ())
 
     def processed(paths):
-        rewards = [path["rewards"] for path in paths]
-        batch = AdvantageEstimator().process(paths, rewards, ZeroBaseline(Bandit), "cpu")
+        rewards = paths.steps["rewards"]
+        batch = AdvantageEstimator().process(
+            paths, rewards, ZeroBaseline(Bandit), torch.device("cpu")
+        )
         add_old_log_prob(batch, policy)
         return batch
 

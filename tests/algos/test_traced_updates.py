@@ -126,7 +126,7 @@ def outcome(algo):
 
 
 def is_traced(algo):
-    owners = algo, getattr(algo, "baseline", algo), getattr(algo, "_descent", algo)
+    owners = algo, getattr(algo, "baseline", algo)
     steps = [v for owner in owners for v in vars(owner).values() if isinstance(v, GradientStep)]
     return bool(steps) and all(step.traced for step in steps)
 

@@ -21,7 +21,7 @@ class Kill(BaseException):
 def scripted_returns(monkeypatch):
     """The evaluation of iteration N gives RETURNS[N]."""
 
-    def evaluate(self, prepare, itr, *arguments, **options):
+    def evaluate(self, algo, itr):
         logger.record_tabular("EvalAverageReturn", RETURNS[itr])
         return RETURNS[itr]
 

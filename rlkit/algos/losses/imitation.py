@@ -1,9 +1,8 @@
 """Learning from an expert's episodes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,12 +13,13 @@ from rlkit.actors.base import state_dim_of
 from rlkit.algos.losses.term import LossTerm
 from rlkit.checks import InputError, check_float, check_int, check_limit, check_positive
 from rlkit.data.minibatches import minibatches, take_steps
+from rlkit.data.paths import PathBatch
+from rlkit.data.samples_data import steps_as_tensors
 from rlkit.networks.distributions import Joint, central_action
 from rlkit.networks.modules import evaluation_mode
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.tracing.marks import traceable
-from rlkit.training.samples_data import concatenate_paths
 from rlkit.types import Path, SamplesData, Schedule
 
 
@@ -62,7 +62,7 @@ class ImitationLoss(LossTerm):
                     f"the expert's {key} have the shape {shape}, not ({space.flat_dim},)"
                 )
 
-    def _minibatches(self, policy: StochasticPolicy) -> Any:
+    def _minibatches(self, policy: StochasticPolicy) -> Iterator[SamplesData]:
         return minibatches(self._training, self.minibatch_size, state_dim_of(policy) > 0)
 
     @traceable
@@ -110,7 +110,8 @@ def _steps(paths: list[Path]) -> SamplesData:
     columns = [{key: np.asarray(path[key]) for key in keys} for path in paths]
     for steps, path in zip(columns, paths, strict=True):
         steps["labels"] = np.asarray(path.get("expert_actions", path["actions"]), np.float32)
-    joined = concatenate_paths(columns, "cpu")
+    batch = PathBatch(columns)
+    joined = steps_as_tensors({**batch.steps, "path_index": batch.path_index}, torch.device("cpu"))
     if not {*keys, "labels"} <= joined.keys():
         raise InputError("each path needs flat observations and actions, with a row for each step")
     return joined

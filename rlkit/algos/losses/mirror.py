@@ -1,7 +1,6 @@
 """Mirror symmetry (Yu, Turk and Liu, 2018)."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from rlkit.checks import InputError
 from rlkit.networks.distributions import central_action
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.tracing.marks import traceable
-from rlkit.types import SamplesData, Schedule, Unchanging
+from rlkit.types import Array, SamplesData, Schedule, Unchanging
 
 
 class _Mirror(Unchanging):
@@ -32,7 +31,7 @@ class _Mirror(Unchanging):
                 f"mirroring twice by {what}_indices and {what}_signs must change nothing"
             )
 
-    def __call__(self, x: Any) -> Tensor:
+    def __call__(self, x: Array) -> Tensor:
         x = torch.as_tensor(x)
         signs = torch.tensor(self.signs.tolist(), dtype=torch.float32, device=x.device)
         return x[:, self.indices.tolist()] * signs

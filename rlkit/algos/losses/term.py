@@ -30,14 +30,14 @@ class LossTerm(Summarized):
         """Refuse a policy that the term does not fit."""
 
     def extra_columns(self, policy: StochasticPolicy) -> dict[str, float]:
-        """Further columns, once for each iteration."""
+        """Return further columns to record. It is called once in each iteration."""
         return {}
 
     def summarize_settings(self) -> dict[str, Any]:
         return {"name": self.name, "weight": self.weight}
 
 
-def check_terms(terms: Any, policy: StochasticPolicy) -> list[LossTerm]:
+def check_terms(terms: Sequence[LossTerm], policy: StochasticPolicy) -> list[LossTerm]:
     if not isinstance(terms, Sequence) or not all(isinstance(term, LossTerm) for term in terms):
         raise InputError("extra_losses must be a list of LossTerm objects")
     if len({term.name for term in terms} - {"Policy", "Value"}) < len(terms):
@@ -47,10 +47,16 @@ def check_terms(terms: Any, policy: StochasticPolicy) -> list[LossTerm]:
     return list(terms)
 
 
-def add_terms(algo: Any, loss: Tensor, batch: SamplesData, weights: Mapping[str, Any]) -> Tensor:
-    """`loss` with the algorithm's extra losses. `weights` has those that are not 0, by column."""
-    for term in algo.extra_losses:
-        value = term.function(algo.policy, batch)
+def add_terms(
+    loss: Tensor,
+    terms: Sequence[LossTerm],
+    policy: StochasticPolicy,
+    batch: SamplesData,
+    weights: Mapping[str, Tensor],
+) -> Tensor:
+    """Add the terms to `loss`. `weights` has those of their weights that are not 0, by column."""
+    for term in terms:
+        value = term.function(policy, batch)
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise InputError(f"the loss term {term.name} must give a tensor with one number")
         logger.record_tabular(f"{term.name}Loss", value)

@@ -14,7 +14,7 @@ from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.run.context import resolve_seed
 from rlkit.run.seeds import isolated_globals
 from rlkit.samplers.vectorized import VectorizedSampler
-from rlkit.training.advantages import AdvantageEstimator
+from rlkit.training.processing import AdvantageEstimator
 from rlkit.types import Baseline
 
 
@@ -67,7 +67,7 @@ def adapt(
     with sampler, isolated_globals(seed):
         tasks = sampler.sample_tasks(n_tasks) if tasks is None else tasks
         weights = inner.start(n_tasks)
-        returns: list[Any] = []
+        returns: list[list[float]] = []
         for rate in [*rates, None]:
             by_task = sampler.obtain_samples(
                 len(returns),
@@ -77,10 +77,9 @@ def adapt(
                 return_dict=True,
                 log=False,
             )
-            rewards = [[path["rewards"] for path in paths] for paths in by_task.values()]
-            returns.append([np.mean([episode.sum() for episode in task]) for task in rewards])
+            pairs = [(paths, paths.steps["rewards"]) for paths in by_task.values()]
+            returns.append([float(rewards.sum()) / len(paths) for paths, rewards in pairs])
             if rate is not None:
-                pairs = zip(by_task.values(), rewards, strict=True)
                 batches = [estimator.process_task(*pair, baseline, device) for pair in pairs]
                 weights = inner.advance(weights, batches, rate)
     return np.array(returns).T

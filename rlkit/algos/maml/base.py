@@ -4,7 +4,8 @@ weights_task = weights - inner_lr * gradient of L_task(weights)
 minimise  the mean over tasks of L_task(weights_task), on new episodes under weights_task
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import chain
 from time import perf_counter
 from typing import Any, ClassVar
 
@@ -17,9 +18,11 @@ from rlkit.actors.base import state_dim_of
 from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.maml.groups import TaskGroup, task_mean
 from rlkit.algos.maml.inner import INNER_LOSSES, PAPER_ESTIMATES, InnerLoop, OfTask, default_n_envs
+from rlkit.algos.maml.scratch_copy import scratch_copy
 from rlkit.algos.networks import request_states, require_policy_gradient, require_second_derivative
 from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
 from rlkit.data.episodes import EpisodeTracker
+from rlkit.data.paths import PathBatch
 from rlkit.envs.origin import probe
 from rlkit.envs.recipe import make_env
 from rlkit.envs.tasks.contract import require_tasks
@@ -27,13 +30,44 @@ from rlkit.networks.layers import second_derivatives
 from rlkit.networks.modules import Weights, evaluation_mode
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.samplers.vectorized import VectorizedSampler
-from rlkit.training.columns import batch_columns, record_task_episodes
-from rlkit.training.evaluation import scratch_copy
-from rlkit.training.obs_stats import updating_obs_stats
-from rlkit.training.row import recorded_apart
-from rlkit.training.samples_data import add_old_log_prob
+from rlkit.training.columns import batch_columns, record_task_episodes, recorded_apart
+from rlkit.training.evaluation import Evaluated, Evaluator
+from rlkit.training.processing import add_old_log_prob, updating_obs_stats
 from rlkit.training.signature import refuse_arguments
 from rlkit.types import Baseline, Path, SamplesData
+
+
+class AdaptingEvaluator(Evaluator):
+    """Adapts the policy to new tasks as training does, and evaluates the adapted weights."""
+
+    def n_envs(self, algo: Evaluated) -> int:
+        assert isinstance(algo, BatchMAMLPolopt)
+        return default_n_envs(algo.eval_env, algo.eval_episodes, algo.paths_per_task)
+
+    def sampling_options(
+        self, algo: Evaluated, sampler: VectorizedSampler, itr: int
+    ) -> dict[str, Any]:
+        assert isinstance(algo, BatchMAMLPolopt)
+        inner_loop = algo._inner_loop()  # noqa: SLF001
+        tasks = sampler.sample_tasks(algo.eval_episodes)
+        weights, n_paths = inner_loop.start(len(tasks)), len(tasks) * algo.paths_per_task
+        # A subclass's hooks may count or learn as they run, which must not reach the training.
+        scratch = scratch_copy(algo)
+        for _ in range(algo.num_grad_updates):
+            by_task = sampler.obtain_samples(
+                itr, n_paths=n_paths, reset_args=tasks, params=weights, return_dict=True, log=False
+            )
+            with recorded_apart(), evaluation_mode(algo.policy):
+                batches = [scratch.process_samples(itr, paths) for paths in by_task.values()]
+            for batch, task_weights in zip(batches, weights, strict=True):
+                add_old_log_prob(batch, algo.policy, task_weights)
+            weights = inner_loop.advance(weights, batches, algo.inner_lr)
+        return {"reset_args": tasks, "params": weights}
+
+
+def paths_of(batches: Iterable[SamplesData]) -> PathBatch:
+    """Join the paths of several tasks' batches."""
+    return PathBatch.join([PathBatch.from_paths(batch["paths"]) for batch in batches])
 
 
 class BatchMAMLPolopt(BatchPolopt):
@@ -50,7 +84,8 @@ class BatchMAMLPolopt(BatchPolopt):
     eval_episodes: new tasks in an evaluation, each played once after adapting to it.
     """
 
-    _not_saved = ("_last_inner_loop",)
+    _not_saved: tuple[str, ...] = ("_last_inner_loop",)
+    _evaluator_class = AdaptingEvaluator
     _last_inner_loop: InnerLoop | None = None
     refused_arguments: ClassVar = {
         "baseline_prefits": "MAML always fits the baseline first, so it has no baseline_prefits",
@@ -100,7 +135,7 @@ class BatchMAMLPolopt(BatchPolopt):
             with probe(recipe.origin) as copy:
                 require_tasks(copy)
 
-    def _run_iteration(self, itr: int) -> SamplesData:
+    def run_iteration(self, itr: int) -> SamplesData:
         """Sample and adapt to each task in turns, sample once more, and take the outer step."""
         start, sampling_time = perf_counter(), 0.0
         self.policy.adaptation_settings = {name: getattr(self, name) for name in PAPER_ESTIMATES}
@@ -112,10 +147,9 @@ class BatchMAMLPolopt(BatchPolopt):
             sampling_time += perf_counter() - before
             with evaluation_mode(self.policy):
                 batches = [self.process_samples(itr, paths) for paths in by_task.values()]
-            paths = [path for batch in batches for path in batch["paths"]]
-            self._count_steps(paths)
             with logger.tabular_prefix(str(step)), evaluation_mode(self.policy):
                 mean_return = self._complete_and_record(batches, weights[-1])
+                self._count_steps(paths := paths_of(batches))
                 self.log_diagnostics(paths)
             steps.append(batches)
             if step < self.num_grad_updates:
@@ -123,9 +157,8 @@ class BatchMAMLPolopt(BatchPolopt):
         logger.record_tabular("AverageReturn", mean_return)
 
         samples_data = {"tasks": tasks, "steps": steps, "params": weights, "paths": paths}
-        all_paths = [path for step in steps for task in step for path in task["paths"]]
         with (
-            updating_obs_stats(self, all_paths),
+            updating_obs_stats(lambda: self.policy, paths_of(chain(*steps))),
             evaluation_mode(self.policy),
             second_derivatives(),
         ):
@@ -136,8 +169,7 @@ class BatchMAMLPolopt(BatchPolopt):
     def obtain_samples(  # type: ignore[override]
         self, itr: int, tasks: list[Any], params: list[Weights] | None, log_prefix: str
     ) -> dict[int, list[Path]]:
-        """The paths of every task, each under its own weights."""
-        self._pass_on_settings()
+        """Return the paths of every task, each drawn under that task's weights."""
         return self.sampler.obtain_samples(
             itr,
             n_paths=len(tasks) * self.paths_per_task,
@@ -148,9 +180,10 @@ class BatchMAMLPolopt(BatchPolopt):
         )
 
     def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
-        """The samples_data of one task at one step, with a baseline and centring of its own."""
+        """Make one task's `samples_data` at one step, with a baseline and centring of its own."""
+        paths = PathBatch.from_paths(paths)
         episodes = EpisodeTracker().add(paths, self.discount, self.env)
-        rewards = [self._rewards_to_learn(itr, path, path["rewards"]) for path in paths]
+        rewards = self._shaped_rewards(itr, paths, paths.steps["rewards"])
         estimator = self._advantage_estimator()
         samples_data = estimator.process_task(paths, rewards, self.baseline, self.device)
         return samples_data | {"episodes": episodes}
@@ -206,26 +239,6 @@ class BatchMAMLPolopt(BatchPolopt):
             logger.record_tabular(name, np.mean([of_task[name] for of_task in columns]))
         return mean_return
 
-    def _n_eval_envs(self) -> int:
-        return default_n_envs(self.eval_env, self.eval_episodes, self.paths_per_task)
-
-    def _prepare_evaluation(self, sampler: VectorizedSampler) -> dict[str, Any]:
-        """Adapt to new tasks as in training, and give those tasks and their weights."""
-        itr, n_paths = self.current_itr, self.eval_episodes * self.paths_per_task
-        tasks = sampler.sample_tasks(self.eval_episodes)
-        weights = self._inner_loop().start(len(tasks))
-        # A subclass's hooks may count or learn as they run, which must not reach the training.
-        scratch = scratch_copy(self)
-        for _ in range(self.num_grad_updates):
-            by_task = sampler.obtain_samples(
-                itr, n_paths=n_paths, reset_args=tasks, params=weights, return_dict=True, log=False
-            )
-            with recorded_apart(), evaluation_mode(self.policy):
-                batches = [scratch.process_samples(itr, paths) for paths in by_task.values()]
-            for batch, task_weights in zip(batches, weights, strict=True):
-                add_old_log_prob(batch, self.policy, task_weights)
-            weights = self._inner_loop().advance(weights, batches, self.inner_lr)
-        return {"reset_args": tasks, "params": weights}
-
-    def _required_entries(self) -> dict[str, Any]:
-        return super()._required_entries() | {"inner_lr": self.inner_lr, "baseline": self.baseline}
+    def get_policy_snapshot(self) -> dict[str, Any]:
+        entries = {"inner_lr": self.inner_lr, "baseline": self.baseline}
+        return super().get_policy_snapshot() | entries

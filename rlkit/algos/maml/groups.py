@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from rlkit.data.minibatches import take_steps
+from rlkit.data.samples_data import NEXT_OBSERVATIONS, LazySamples
 from rlkit.networks.modules import Weights
 from rlkit.types import SamplesData
 
@@ -26,7 +27,9 @@ def task_mean(values: Tensor, batch: SamplesData) -> Tensor:
 
 
 def _padded(batch: SamplesData, length: int) -> SamplesData:
-    """The last step is repeated, with a weight of 0."""
+    """Bring a batch to this length, by repeating its last step with a weight of 0."""
+    if isinstance(batch, LazySamples):  # nothing can be made on demand under vmap
+        batch = {**batch, NEXT_OBSERVATIONS: batch[NEXT_OBSERVATIONS]}
     n, steps = len(batch["observations"]), torch.arange(length)
     if "step_weights" not in batch:
         batch = batch | {"step_weights": torch.full_like(batch["advantages"], 1 / n)}
@@ -43,7 +46,7 @@ def _equally_long(batches: Sequence[SamplesData]) -> list[SamplesData]:
 
 
 def _stacked(trees: Sequence[Any]) -> Any:
-    """Along a new first axis. An info that only some tasks reported is left out."""
+    """Stack tensors along a new first axis. An info that only some tasks reported is left out."""
     if not isinstance(trees[0], dict):
         return torch.stack(list(trees))
     shared = [key for key in trees[0] if all(key in tree for tree in trees)]
@@ -65,7 +68,7 @@ class TaskGroup:
     def of(
         cls, batches: Sequence[Sequence[SamplesData]], weights: Sequence[Sequence[Weights]]
     ) -> Self:
-        """Both arguments are indexed [step][task]."""
+        """Make a group of all the tasks. Both arguments are indexed [step][task]."""
         size = len(batches[0])
         join = _stacked if size > 1 else itemgetter(0)
         return cls(size, [join(_equally_long(step)) for step in batches], list(map(join, weights)))

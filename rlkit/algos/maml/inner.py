@@ -55,7 +55,7 @@ def default_n_envs(env: EnvRecipe, n_tasks: int, paths_per_task: int) -> int:
 
 @dataclass
 class InnerLoop:
-    """With `first_order`, the inner gradients count as constants in the meta-gradient."""
+    """Takes the inner steps. With `first_order`, their gradients count as constants."""
 
     policy: StochasticPolicy
     loss_kind: str = "ratio"
@@ -69,7 +69,7 @@ class InnerLoop:
         return [{name: weight.detach().clone() for name, weight in weights.items()}] * n_tasks
 
     def loss(self, weights: Weights, batch: SamplesData) -> Tensor:
-        """At the weights that drew the batch, both kinds have the same gradient, not Hessian."""
+        """One task's inner loss. Where the batch was drawn, its kinds differ only in Hessian."""
         dist = self.policy.distribution(batch, weights)
         is_ratio = self.loss_kind == "ratio"
         score = probability_ratio(dist, batch) if is_ratio else dist.log_prob(batch["actions"])
@@ -122,7 +122,7 @@ class InnerLoop:
         return group.map(of_task, group.batches, group.weights)
 
     def _suited_to(self, group: TaskGroup) -> Self:
-        """A single task does without `torch.func`, so that it can be recorded."""
+        """This loop, or for a single task one without `torch.func`, which can be recorded."""
         return self if group.size > 1 else replace(self, can_vmap=False)
 
     def fisher_product(self, groups: list[TaskGroup], rate: float) -> Product:
@@ -168,7 +168,7 @@ class InnerLoop:
     def groups(
         self, batches: Sequence[Sequence[SamplesData]], weights: Sequence[Sequence[Weights]]
     ) -> list[TaskGroup]:
-        """Both arguments are indexed [step][task]."""
+        """Group the tasks for batched calls. Both arguments are indexed [step][task]."""
         if self.can_vmap is None:
             self.can_vmap = self._runs_under_vmap(batches[0][0], weights[0][0])
         return make_groups(batches, weights, self.can_vmap)

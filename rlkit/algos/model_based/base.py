@@ -1,4 +1,4 @@
-"""What ME-TRPO and MB-MPO share. `_run_iteration` shows what an iteration does."""
+"""What ME-TRPO and MB-MPO share. `run_iteration` shows what an iteration does."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,26 +9,23 @@ import numpy as np
 
 from rlkit import logger
 from rlkit.algos.model_based.dynamics import DynamicsEnsemble
-from rlkit.algos.model_based.imagination import has_blown_up
-from rlkit.algos.model_based.rules import TaskRules, never_done
+from rlkit.algos.model_based.rules import TaskRules, blown_up, never_done, transitions_of
 from rlkit.algos.trpo import TRPO
-from rlkit.baselines.inputs import reads_states
+from rlkit.arrays import on_host, take
+from rlkit.baselines.base import reads_states
 from rlkit.checks import InputError, check_bool, check_int, check_optional_int
+from rlkit.data.paths import PathBatch
 from rlkit.envs.spec import check_fit
-from rlkit.logger.table import record_mean
-from rlkit.networks.modules import evaluation_mode
+from rlkit.networks.modules import Weights, evaluation_mode
 from rlkit.networks.policies.random import RandomPolicy
 from rlkit.networks.policies.stochastic import StochasticPolicy
-from rlkit.networks.statistics import update_obs_stats
 from rlkit.run.seeds import derive_seed
 from rlkit.samplers.vectorized import VectorizedSampler
-from rlkit.training.columns import batch_columns
+from rlkit.training.columns import MergedRow, batch_columns, timed
 from rlkit.training.devices import on_device
-from rlkit.training.row import MergedRow, timed
-from rlkit.training.samples_data import add_old_log_prob
+from rlkit.training.processing import add_old_log_prob, update_obs_stats
 from rlkit.types import Baseline, Path, SamplesData
 
-_KEPT = ("observations", "actions", "rewards", "terminals", "timesteps", "last_observation")
 _N_ROWS_FOR_DISAGREEMENT = 500
 
 
@@ -82,18 +79,21 @@ class ModelBasedPolopt(TRPO):
             raise InputError(
                 "a vector env that is already made has no copy to reset; pass start_from_data=True"
             )
-        self.real_paths: list[Path] = []
+        self.real_paths = PathBatch()
         self.total_imagined_steps = 0
 
-    def _run_iteration(self, itr: int) -> SamplesData:
-        """Real paths are sampled, the models are fitted, and the policy learns in the models."""
-        paths = self.obtain_samples(itr)
+    def run_iteration(self, itr: int) -> SamplesData:
+        """Sample real paths, fit the models to them, and let the policy learn in the models."""
+        paths = PathBatch.from_paths(self.obtain_samples(itr))
+        earlier = PathBatch.from_paths(self.real_paths)
         self._count_steps(paths)
-        self._rules.check_rewards(paths, self.real_paths)
-        self._rules.check_endings([*self.real_paths, *paths], self.max_path_length)
+        self._rules.check_rewards(paths, earlier)
+        self._rules.check_endings(
+            PathBatch.join([earlier, transitions_of(paths)]), self.max_path_length
+        )
         with evaluation_mode(self.policy):
             self.log_diagnostics(paths)
-        self.real_paths += [{key: path[key] for key in _KEPT} for path in paths]
+        self.real_paths = PathBatch.join([earlier, transitions_of(paths)])
         update_obs_stats(self.policy, paths)
 
         with timed("ModelFitTime"):
@@ -103,7 +103,7 @@ class ModelBasedPolopt(TRPO):
 
         steps_before = self.total_imagined_steps
         with timed("OptimizeTime"), MergedRow(self.log_infos) as row, evaluation_mode(self.policy):
-            row.episodes += self._episodes.add(paths, self.discount, self.env)
+            row.episodes.append(self._episodes.add(paths, self.discount, self.env))
             self.improve_policy(itr, row.repeat(self.policy_steps))
         logger.record_tabular("PolicySteps", len(row.rows))
         logger.record_tabular("ImaginedSteps", self.total_imagined_steps - steps_before)
@@ -132,7 +132,7 @@ class ModelBasedPolopt(TRPO):
         horizon, starts = self._longest_path, None
         if self.start_from_data:
             keys = "observations", "timesteps"
-            starts = [np.concatenate([path[key] for path in self.real_paths]) for key in keys]
+            starts = [PathBatch.from_paths(self.real_paths).steps[key] for key in keys]
         functions = self._rules.reward_fn, self._rules.done_fn or never_done
         env = self.dynamics.as_env(self.env, *functions, starts=starts, horizon=horizon)
         n_models = self.dynamics.n_models
@@ -148,35 +148,34 @@ class ModelBasedPolopt(TRPO):
         )
 
     def process_imagined(
-        self, itr: int, by_task: Sequence[list[Path]], weights: Sequence[Any] | None = None
+        self, itr: int, by_task: Sequence[list[Path]], weights: Sequence[Weights] | None = None
     ) -> list[SamplesData]:
         """The `samples_data` of each task's imagined paths, which were drawn under its `weights`.
 
         The baseline is then fitted to all of them, and their columns are recorded.
         """
         estimator, batches = self._advantage_estimator(), []
-        for task_paths, task_weights in zip(by_task, weights or repeat(None), strict=False):
-            rewards = [self._rewards_to_learn(itr, path, path["rewards"]) for path in task_paths]
-            batches.append(estimator.process(task_paths, rewards, self.baseline, self.device))
+        tasks = list(map(PathBatch.from_paths, by_task))
+        for paths, task_weights in zip(tasks, weights or repeat(None), strict=False):
+            rewards = self._shaped_rewards(itr, paths, paths.steps["rewards"])
+            batches.append(estimator.process(paths, rewards, self.baseline, self.device))
             dist = add_old_log_prob(batches[-1], self.policy, task_weights)
             for name, value in batch_columns(batches[-1], dist).items():
-                record_mean(name, value)
-        paths = [path for task_paths in by_task for path in task_paths]
+                logger.record_mean(name, value)
+        paths = PathBatch.join(tasks)
         self.baseline.fit(paths)
         self._record_imagined(paths)
         return batches
 
-    def _record_imagined(self, paths: list[Path]) -> None:
-        obs, actions = (np.concatenate([p[k] for p in paths]) for k in ("observations", "actions"))
-        self.total_imagined_steps += len(obs)
-        rows = np.linspace(0, len(obs) - 1, _N_ROWS_FOR_DISAGREEMENT).astype(int)
-        n_blown_up = sum(map(has_blown_up, paths))
-        logger.record_tabular("ImaginedReturn", np.mean([path["rewards"].sum() for path in paths]))
-        logger.record_tabular("ImaginedPathLength", len(obs) / len(paths))
-        record_mean("ImaginedBlowUps", n_blown_up / len(paths))
-        record_mean(
-            "ModelDisagreement", self.dynamics.disagreement(obs[rows], actions[rows]).mean()
-        )
+    def _record_imagined(self, paths: PathBatch) -> None:
+        steps, n_steps = paths.steps, paths.n_steps
+        self.total_imagined_steps += n_steps
+        rows = np.linspace(0, n_steps - 1, _N_ROWS_FOR_DISAGREEMENT).astype(int)
+        obs, actions = (on_host(take(steps[key], rows)) for key in ("observations", "actions"))
+        logger.record_tabular("ImaginedReturn", steps["rewards"].sum() / len(paths))
+        logger.record_tabular("ImaginedPathLength", n_steps / len(paths))
+        logger.record_mean("ImaginedBlowUps", blown_up(paths).mean())
+        logger.record_mean("ModelDisagreement", self.dynamics.disagreement(obs, actions).mean())
 
     def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
         return super().get_itr_snapshot(itr, samples_data) | {"dynamics": self.dynamics}

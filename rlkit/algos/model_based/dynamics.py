@@ -12,14 +12,18 @@ from torch import Tensor, nn
 
 from rlkit.algos.model_based.imagination import Imagination
 from rlkit.checks import InputError, check_int, check_positive
+from rlkit.data.paths import PathBatch
+from rlkit.data.samples_data import as_tensor
 from rlkit.envs.recipe import EnvRecipe, as_spec
+from rlkit.envs.spaces import FlatSpace
+from rlkit.envs.spec import EnvSpec
 from rlkit.networks.encoders.mlp import activate, check_nonlinearity, check_sizes, check_weights
 from rlkit.networks.modules import evaluation_mode, to_numpy
 from rlkit.networks.rebuildable import StockModule
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.tracing.marks import traceable
-from rlkit.types import Path
+from rlkit.types import Array, Path
 
 _IMPROVEMENT = 0.99  # a held-out error counts as better if it is below this share of the best
 _CHUNK = 4096  # rows in one pass, so that a large batch fits in memory
@@ -44,7 +48,7 @@ class DynamicsEnsemble(StockModule):
 
     def __init__(
         self,
-        env_spec: Any,
+        env_spec: EnvSpec | EnvRecipe,
         n_models: int = 5,
         hidden_sizes: Sequence[int] = (200, 200),
         hidden_nonlinearity: Any = "silu",
@@ -101,7 +105,9 @@ class DynamicsEnsemble(StockModule):
 
     # Predicting
 
-    def predict(self, observations: Any, actions: Any, members: Any = None) -> np.ndarray:
+    def predict(
+        self, observations: Array, actions: Array, members: Array | None = None
+    ) -> np.ndarray:
         """Each member's next observations, (n_models, N, obs_dim), in the env's own units.
 
         The arguments are flat, as paths hold them, and actions are clipped as the env gets them.
@@ -124,7 +130,7 @@ class DynamicsEnsemble(StockModule):
             changes = self._outputs(grouped)[members, places]
         return to_numpy(obs + self.change_mean + self.change_std * changes)
 
-    def disagreement(self, observations: Any, actions: Any) -> np.ndarray:
+    def disagreement(self, observations: Array, actions: Array) -> np.ndarray:
         """(N,): the standard deviation of the members' predictions, as a share of that of the real
         changes, in the mean over the columns."""
         inputs = self._standardized(self._joined(observations, actions))
@@ -155,9 +161,9 @@ class DynamicsEnsemble(StockModule):
         """
         return Imagination(self, env, reward_fn, done_fn, starts, horizon).recipe(n_shards)
 
-    def _joined(self, observations: Any, actions: Any) -> Tensor:
-        """(N, obs_dim + action_dim)"""
-        obs, actions = (torch.as_tensor(x).to(self.input_mean) for x in (observations, actions))
+    def _joined(self, observations: Array, actions: Array) -> Tensor:
+        """The observations beside the clipped actions, (N, obs_dim + action_dim)."""
+        obs, actions = (as_tensor(x).to(self.input_mean) for x in (observations, actions))
         sizes = len(self.change_mean), self.action_bounds.shape[1]
         if (obs.shape, actions.shape) != tuple((*obs.shape[:1], size) for size in sizes):
             raise InputError(
@@ -214,12 +220,12 @@ class DynamicsEnsemble(StockModule):
 
     def _standardized_steps(self, paths: Sequence[Path]) -> tuple[Tensor, Tensor]:
         """Take the statistics of these steps, and give their inputs and changes, each (N, ...)."""
-        if isinstance(paths, dict) or sum(len(path["actions"]) for path in paths) < 2:
+        batch = PathBatch() if isinstance(paths, dict) else PathBatch.from_paths(paths)
+        if batch.n_steps < 2:
             raise InputError("fit takes a list of paths, with two steps at least")
-        obs, actions = (np.concatenate([p[k] for p in paths]) for k in ("observations", "actions"))
-        following = [x for p in paths for x in (p["observations"][1:], [p["last_observation"]])]
-        joined = self._joined(obs, actions)
-        changes = torch.as_tensor(np.concatenate(following) - obs).to(joined)
+        steps = batch.steps
+        joined = self._joined(steps["observations"], steps["actions"])
+        changes = as_tensor(batch.next_rows("observations") - steps["observations"]).to(joined)
         if not (joined.isfinite().all() and changes.isfinite().all()):
             raise InputError("the paths' observations and actions must be finite")
         # A column that never varies is passed in as it is, and its change is predicted exactly.
@@ -257,7 +263,7 @@ def _or_one(std: Tensor) -> Tensor:
     return std.where(std > 1e-12, 1)
 
 
-def _flat_bounds(space: Any) -> Tensor:
+def _flat_bounds(space: FlatSpace) -> Tensor:
     """(2, action_dim): the lowest and the highest value of each column."""
     bounds = torch.tensor([[0.0], [1.0]]).repeat(1, space.flat_dim)
     for leaf, columns in space.leaves():

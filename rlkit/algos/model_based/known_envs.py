@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.arrays import on_host
+from rlkit.data.paths import PathBatch
+
 
 class Pendulum:
-    """Exact. An observation is the angle's cosine and sine, and the angular velocity."""
+    """The exact rewards. An observation is the angle's cosine and sine, and its velocity."""
 
     def __init__(self, env: Any) -> None:
         self.obs_dim = 3
@@ -20,7 +23,7 @@ class Pendulum:
 
 
 class InvertedPendulum:
-    """Exact."""
+    """The exact rewards and endings of InvertedPendulum."""
 
     def __init__(self, env: Any) -> None:
         self.obs_dim = 4
@@ -33,7 +36,7 @@ class InvertedPendulum:
 
 
 class Point:
-    """Exact, for the goal that the env has when it is made."""
+    """The exact rewards and endings, for the goal that the env has when it is made."""
 
     def __init__(self, env: Any) -> None:
         self.obs_dim, self.goal = 2, np.array(env.goal if hasattr(env, "goal") else env.goals[0])
@@ -118,14 +121,15 @@ def known_rules(env: Any, obs_dim: int) -> dict[str, Any]:
     return {name: getattr(rules, name) for name in ("reward", "done") if hasattr(rules, name)}
 
 
-def approximation_error(rules: Any, obs: np.ndarray, next_obs: np.ndarray, paths: Any) -> Any:
+def approximation_error(
+    rules: object, obs: np.ndarray, next_obs: np.ndarray, paths: PathBatch
+) -> np.ndarray | float | None:
     """The error that is to be expected in the rules' rewards for these real paths, (N,) or 0.
 
     A runner's env reports its true speed. None if a wrapper has dropped that.
     """
     if not isinstance(rules, Runner):
         return 0.0
-    if not all("x_velocity" in path["env_infos"] for path in paths):
+    if (true_speed := paths.steps["env_infos"].get("x_velocity")) is None:
         return None
-    true_speed = np.concatenate([path["env_infos"]["x_velocity"] for path in paths])
-    return rules.speed_weight * (rules.speed(obs, next_obs) - true_speed)
+    return rules.speed_weight * (rules.speed(obs, next_obs) - on_host(true_speed))

@@ -14,10 +14,11 @@ import numpy as np
 from rlkit import logger
 from rlkit.algos.model_based.base import ModelBasedPolopt
 from rlkit.algos.model_based.dynamics import DynamicsEnsemble
-from rlkit.algos.model_based.imagination import has_blown_up
+from rlkit.algos.model_based.rules import blown_up
 from rlkit.checks import check_float, check_int
+from rlkit.data.paths import PathBatch
 from rlkit.networks.policies.stochastic import StochasticPolicy
-from rlkit.types import Baseline, Path
+from rlkit.types import Baseline
 
 
 class METRPO(ModelBasedPolopt):
@@ -72,9 +73,8 @@ class METRPO(ModelBasedPolopt):
             )
         return np.array([self._mean_return(itr, paths) for paths in by_member.values()])
 
-    def _mean_return(self, itr: int, paths: list[Path]) -> float:
-        """The steps that a blow-up cut off count as the worst ones, so that it is never a gain."""
-        rewards = [self._rewards_to_learn(itr, path, path["rewards"]) for path in paths]
-        worst = min(0, *map(np.min, rewards))
-        n_cut = sum(self._longest_path - len(p["rewards"]) for p in paths if has_blown_up(p))
-        return (sum(map(np.sum, rewards)) + worst * n_cut) / len(paths)
+    def _mean_return(self, itr: int, paths: PathBatch) -> float:
+        """The mean return, in which the steps that a blow-up cut off count as the worst ones."""
+        rewards = self._shaped_rewards(itr, paths, paths.steps["rewards"])
+        n_cut = (self._longest_path - paths.lengths)[blown_up(paths)].sum()
+        return (rewards.sum() + min(0, rewards.min()) * n_cut) / len(paths)

@@ -11,9 +11,9 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from rlkit.actors.random import trial_observations
 from rlkit.algos.model_based.known_envs import KNOWN_RULES, approximation_error, known_rules
-from rlkit.arrays import as_array
-from rlkit.baselines.critic import joined
+from rlkit.arrays import as_array, copied, on_host
 from rlkit.checks import InputError
+from rlkit.data.paths import PathBatch
 from rlkit.envs.bounds import centre_and_radius
 from rlkit.envs.origin import probe
 from rlkit.envs.recipe import EnvRecipe
@@ -22,6 +22,9 @@ from rlkit.envs.spec import layers
 from rlkit.envs.vector import vector_layers
 from rlkit.run.stable_names import is_ours
 from rlkit.types import Path
+
+BLEW_UP = "blew_up"  # the info of an imagined step whose prediction was refused
+_TRANSITION_KEYS = ("observations", "actions", "rewards", "terminals", "timesteps")
 
 # How far computed outcomes may lie from real ones. docs/model-based.md states these.
 _EXACT_ERROR = 1e-3  # of a reward that must be exact, absolute plus relative, but on rare steps
@@ -41,7 +44,7 @@ _WHAT_TO_WRITE = """
 
 
 class TaskRules:
-    """Each function is the one given, or else the env's method, or else one of known_envs.py."""
+    """The reward and done functions: those given, or else the env's, or else known_envs.py's."""
 
     is_under_wrappers = False  # whether the reward is a method of a layer that the user has wrapped
 
@@ -94,6 +97,7 @@ class TaskRules:
 
         An approximation is judged on the `earlier` paths too, so that one batch decides nothing.
         """
+        paths = PathBatch.from_paths(paths)
         if (known := _known_rules_behind(self.reward_fn)) is not None or self.is_under_wrappers:
             real, obs, actions, next_obs = _steps_of(paths)
             error = 0 if known is None else approximation_error(known, obs, next_obs, paths)
@@ -102,7 +106,9 @@ class TaskRules:
                 n_off = (~np.isclose(computed, real, _EXACT_ERROR, _EXACT_ERROR)).sum()
                 if n_off > max(1, _RARE_SHARE * len(real)):
                     raise _wrong_rewards(computed, real)
-        real, *steps = _steps_of([*earlier, *paths])
+        real, *steps = _steps_of(
+            PathBatch.join([PathBatch.from_paths(earlier), transitions_of(paths)])
+        )
         computed = self.outcomes(*steps)[0]
         errors, size = computed - real, np.sqrt(np.mean(real**2))
         is_wide = np.sqrt(np.mean(errors**2)) > max(_SPREAD_SHARE * real.std(), _RARE_SHARE * size)
@@ -112,8 +118,9 @@ class TaskRules:
 
     def check_endings(self, paths: Sequence[Path], time_limit: int | None) -> None:
         """Refuse a `done` function, or the lack of one, that these real paths contradict."""
+        paths = PathBatch.from_paths(paths)
         endings = self.outcomes(*_steps_of(paths)[1:])[1]
-        terminals, timesteps = (joined(paths, key) for key in ("terminals", "timesteps"))
+        terminals, timesteps = (on_host(paths.steps[key]) for key in ("terminals", "timesteps"))
         counts = timesteps + 1 != time_limit  # an imagined path ends there in any case
         n_wrong, n_real = (endings != terminals)[counts].sum(), terminals[counts].sum()
         if n_wrong > max(1, _ENDINGS_SHARE * n_real):
@@ -128,11 +135,27 @@ def never_done(next_obs: np.ndarray) -> np.ndarray:
     return np.zeros(len(next_obs), bool)
 
 
-def _steps_of(paths: Sequence[Path]) -> list[np.ndarray]:
+def blown_up(paths: PathBatch) -> np.ndarray:
+    """Whether each imagined path ended because a prediction blew up, (P,)."""
+    flags = paths.steps["env_infos"].get(BLEW_UP)
+    return np.zeros(len(paths), bool) if flags is None else on_host(flags)[paths.stops - 1] == 1
+
+
+def transitions_of(paths: PathBatch) -> PathBatch:
+    """Copy what the models learn from into a batch of NumPy arrays."""
+    steps = paths.steps
+    return PathBatch.from_arrays(
+        {key: copied(on_host(steps[key])) for key in _TRANSITION_KEYS},
+        on_host(paths.lengths),
+        {"last_observation": copied(on_host(paths.last_observations))},
+    )
+
+
+def _steps_of(paths: PathBatch) -> list[np.ndarray]:
     """The rewards, the observations, the actions and the next observations, each with N rows."""
-    following = [x for p in paths for x in (p["observations"][1:], [p["last_observation"]])]
-    columns = [joined(paths, key) for key in ("rewards", "observations", "actions")]
-    return [*columns, np.concatenate(following)]
+    steps = paths.steps
+    columns = [steps[key] for key in ("rewards", "observations", "actions")]
+    return [on_host(column) for column in (*columns, paths.next_rows("observations"))]
 
 
 def _is_noise(errors: np.ndarray, *columns: np.ndarray) -> bool:
@@ -207,14 +230,14 @@ def _keeps_rewards(layer: Any) -> bool:
 
 
 def _takes(function: Any, n_arguments: int) -> bool:
-    """A reward wrapper has a method `reward` too, of one argument."""
+    """Whether a function takes so many arguments. A reward wrapper's `reward` takes just one."""
     with suppress(TypeError, ValueError):
         return bool(inspect.signature(function).bind(*[None] * n_arguments))
     return False
 
 
 class _OnRawActions:
-    """The env's own function knows nothing of the `normalize` around it."""
+    """Gives the env's own reward function the actions as they were before `normalize`."""
 
     def __init__(self, reward_fn: Any, unit_space: Any, raw_space: Any) -> None:
         self.reward_fn = reward_fn

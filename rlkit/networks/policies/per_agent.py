@@ -1,23 +1,18 @@
 """A policy for each agent of a multi-agent env."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
+from rlkit.arrays import like
 from rlkit.checks import InputError
-from rlkit.networks.modules import evaluation_mode
-from rlkit.types import Path, PlainData, Policy, SamplesData, Summarized
-
-if TYPE_CHECKING:
-    from rlkit.networks.policies.q_policy import QPolicy
+from rlkit.types import Array, PlainData, Policy, Summarized
 
 
 class AgentPolicies(nn.Module, Summarized, PlainData):
-    """From a dict that maps each of the env's agents to its policy. Index it by agent."""
+    """Holds a policy for each of the env's agents, given as a dict. Index it by agent."""
 
     def __init__(self, policies: Mapping[Any, Any]) -> None:
         super().__init__()
@@ -62,41 +57,21 @@ class AgentPolicies(nn.Module, Summarized, PlainData):
 
 
 def policies_in(policy: Policy) -> list[Any]:
-    """Each once, even if some agents share it."""
+    """List the policy itself, or the distinct policies of a team's agents."""
     if not isinstance(policy, AgentPolicies):
         return [policy]
     return list({id(member): member for member in policy.by_agent.values()}.values())
 
 
-def paths_by_policy(policy: Policy, paths: list[Path]) -> list[tuple[Policy, list[Path]]]:
-    """Each of `policies_in(policy)`, with the paths of its agents."""
-    if not isinstance(policy, AgentPolicies):
-        return [(policy, paths)]
-    return [
-        (member, [path for path in paths if policy[path["agent_id"]] is member])
-        for member in policies_in(policy)
-    ]
+def observations_for(
+    network: object, policy: Policy, steps: Mapping[str, Any], agents: Sequence[Hashable]
+) -> Array:
+    """The observations among `steps` that a network learns from, (n, obs_dim).
 
-
-def observations_for(network: Any, policy: Policy, steps: Path, agents: Sequence[Any]) -> Any:
-    """The observations among replayed steps that a network learns from: those of its agents if
-    `policy` has one for each, and otherwise all."""
+    Those are the observations of its own agents if `policy` has one for each, and otherwise all.
+    """
+    observations = steps["observations"]
     if not isinstance(policy, AgentPolicies):
-        return steps["observations"]
+        return observations
     is_its_agent = np.array([policy[agent] is network for agent in agents])
-    return steps["observations"][is_its_agent[steps["agent_index"]]]
-
-
-def q_values_of(
-    policy: "QPolicy | AgentPolicies", samples_data: SamplesData, key: str, agents: Sequence[Any]
-) -> Tensor:
-    """(N, n_actions) at the observations under `key`, each row from its own agent's network."""
-    if not isinstance(policy, AgentPolicies):
-        return policy.q_values(samples_data[key])
-    indices = samples_data["agent_index"]
-    by_agent = []
-    for index in indices.unique().tolist():
-        member, rows = policy[agents[index]], samples_data[key][indices == index]
-        with evaluation_mode(member) if len(rows) == 1 else nullcontext():  # no batch statistics
-            by_agent.append(member.q_values(rows))
-    return torch.cat(by_agent)[indices.argsort(stable=True).argsort()]
+    return observations[like(observations, is_its_agent)[steps["agent_index"]]]

@@ -6,6 +6,7 @@ attributes, change its place here.
 """
 
 from collections.abc import Mapping
+from copy import copy
 from typing import Any
 
 from rlkit.checks import InputError
@@ -13,9 +14,10 @@ from rlkit.run.stable_names import find_by_name, stable_name
 
 # By class: what a resume restored, and after the bar what only a pickle of the whole object held.
 # Each word is an attribute's place, with `key=` before it unless the key is its bare name.
+# A key with no place is dropped.
 _PLACES = {
     "A3C": "| _restarts",
-    "ActorCritic": "_descent.rate",
+    "ActorCritic": "rate=_scheduled_rate",
     "AgentPolicies": "by_agent=by_agent",
     "AppendTaskContext": "_is_set _context",
     "BuiltInPolicy": "min_log_std | _n_real _scales_actions",
@@ -38,7 +40,7 @@ _PLACES = {
     "InnerLoop": "policy loss_kind first_order",
     "Inputs": "| keys selection states=state_space",
     "KFAC": "| _layers",
-    "MAMLVPG": "_descent.rate",
+    "MAMLVPG": "rate=_scheduled_rate",
     "MLP": "nonlinearity",
     "MaskInObservation": "| _actions",
     "MirrorLoss": "| _obs _action",
@@ -67,23 +69,23 @@ _PLACES = {
     "Team": "_env _rows _ages _owed | _lengths _scale agent_spec _unmasked",
     "TrainingLoop": "_episodes _run_length.horizon unlearnt_steps=_run_length.pending_steps "
     "_run_length.stopped_under eval_sampler=_run_evaluator.sampler _run_evaluator.best_return "
-    "_progress_row.seconds | _given _seeds_globals sampled_policy=_change_watch.policy",
+    "_run_clock.seconds | _given _seeds_globals sampled_policy=",
     "Tuple": "| _members",
-    "VPG": "_descent.rate",
+    "VPG": "rate=_scheduled_rate",
     "VariantGenerator": "_values",
     "VectorizedSampler": "| _n_batches _n_task_draws _calls _states _built_with _recorded_states",
     "_Mirror": "| indices signs",
 }
 _PARTS = {
-    "_descent": "GradientDescent",
     "_run_length": "RunLength",
     "_run_evaluator": "Evaluator",
-    "_progress_row": "ProgressRow",
-    "_change_watch": "ChangeWatch",
+    "_run_clock": "Clock",
     "origin": "Origin",
 }
 # What a pickle may lack, because the attribute came later or had its value from the class.
 _DEFAULTS: dict[str, dict[str, Any]] = {
+    "BatchPolopt": {"baseline_prefits": 0, "_keys_read": set()},
+    "PPO": {"desired_kl": None, "_rate_share": 1.0},
     "OffPolicyPolopt": {"_shaping_keys": (), "_n_described": 0},
     "VectorizedSampler": {
         "_built_with": {},
@@ -150,7 +152,7 @@ def places(cls: type, version: int, for_resume: bool) -> dict[str, str | None]:
             key, _, place = word.rpartition("=")
             is_dropped = for_resume and word not in restored.split()
             found["@" + (key or place.rpartition(".")[2].lstrip("_"))] = (
-                None if is_dropped else place
+                None if is_dropped else place or None
             )
     if version == 2:
         return found
@@ -161,7 +163,11 @@ def places(cls: type, version: int, for_resume: bool) -> dict[str, str | None]:
 def todays_attributes(cls: type, stored: Mapping[str, Any], version: int) -> dict[str, Any]:
     """The `__dict__` of a pickled object."""
     known = places(cls, version, False)
-    attributes = {k: v for name in _stable_names(cls) for k, v in _DEFAULTS.get(name, {}).items()}
+    attributes = {
+        key: copy(value)
+        for name in _stable_names(cls)
+        for key, value in _DEFAULTS.get(name, {}).items()
+    }
     for key, value in stored.items():
         if str(key).startswith("@") and key not in known:
             raise InputError(f"the saved {key[1:]!r} has no place in a {cls.__name__}")
@@ -169,7 +175,9 @@ def todays_attributes(cls: type, stored: Mapping[str, Any], version: int) -> dic
             continue
         part, _, name = place.rpartition(".") if key in known else ("", "", key)
         if part:
-            holder = attributes.setdefault(part, object.__new__(find_by_name(_PARTS[part])))
+            is_mamls = part == "_run_evaluator" and "BatchMAMLPolopt" in _stable_names(cls)
+            kind = find_by_name("AdaptingEvaluator" if is_mamls else _PARTS[part])
+            holder = attributes.setdefault(part, object.__new__(kind))
             vars(holder)[name] = value
         else:
             attributes[name] = value

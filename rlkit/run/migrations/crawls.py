@@ -213,7 +213,7 @@ def _as_format_2(state: Any, value: Any) -> dict[str, Any]:
     saves_itself = (
         hasattr(type(value), "load_state_dict") and stable_name(type(value)) != "EpisodeTracker"
     )
-    if saves_itself and not hasattr(value, "_run_iteration"):
+    if saves_itself and "TrainingLoop" not in map(stable_name, type(value).__mro__):
         return {"kind": "stateful", "state": state}
     if kind in ("object", "module"):
         return {"kind": "object", "state": None, "attributes": state}

@@ -1,0 +1,157 @@
+"""From a batch of paths to the `samples_data` of a policy gradient, and to new statistics."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch.distributions import Distribution
+
+from rlkit import logger
+from rlkit.actors.base import ActsThroughActor
+from rlkit.baselines.base import advantages_and_returns
+from rlkit.data.advantages import discounted_sums, one_per_step, standardized
+from rlkit.data.paths import PathBatch
+from rlkit.data.samples_data import as_tensor, make_samples_data, steps_as_tensors, to_tensor
+from rlkit.logger.state import state as logger_state
+from rlkit.networks.divergence import kl_between
+from rlkit.networks.modules import Weights, copy_network, evaluation_mode, frozen_tensors
+from rlkit.networks.policies.per_agent import AgentPolicies, observations_for, policies_in
+from rlkit.networks.policies.stochastic import StochasticPolicy
+from rlkit.types import Array, Baseline, Policy, SamplesData
+
+_POLICY_INPUTS = ("observations", "actions", "timesteps", "agent_infos")
+
+
+@dataclass(frozen=True)
+class AdvantageEstimator:
+    """Generalised advantage estimation, with the settings that `BatchPolopt` describes.
+
+    Its methods learn from `rewards`, (N,), in place of the paths' own. A loss with a probability
+    ratio also needs `add_old_log_prob` on the result.
+    """
+
+    discount: float = 0.99
+    gae_lambda: float = 1.0
+    bootstrap_truncated: bool = True
+    center_adv: bool = True
+    positive_adv: bool = False
+    baseline_prefits: int = 0
+
+    def process(
+        self,
+        paths: PathBatch,
+        rewards: Array,
+        baseline: Baseline,
+        device: torch.device,
+        keys_read: set[str] | None = None,
+    ) -> SamplesData:
+        """Add `advantages` and `returns` to the paths, and make their `samples_data`."""
+        for n_fits in range(self.baseline_prefits + 1):
+            if n_fits:
+                baseline.fit(paths)
+            advantages, returns = self._estimate(paths, rewards, baseline)
+            paths.add_steps(advantages=advantages, returns=returns)
+        samples_data = make_samples_data(paths, device, keys_read)
+        samples_data["advantages"] = to_tensor(self._normalized(advantages), device)
+        samples_data["rewards"] = to_tensor(rewards, device).float().reshape(-1)
+        samples_data["paths"] = paths
+        return samples_data
+
+    def process_task(
+        self, paths: PathBatch, rewards: Array, baseline: Baseline, device: torch.device
+    ) -> SamplesData:
+        """Process the paths of a task that the baseline has never seen, with a fitted copy."""
+        rewards = one_per_step(rewards, paths.n_steps, "the rewards")
+        paths.add_steps(returns=discounted_sums(rewards, paths.stops, self.discount))
+        baseline = copy_network(baseline)
+        baseline.fit(paths)
+        return self.process(paths, rewards, baseline, device)
+
+    def estimate_again(self, samples_data: SamplesData, baseline: Baseline) -> SamplesData:
+        """Return new `advantages` and `returns`, (N,), under the baseline as it is now."""
+        paths, rewards = PathBatch.from_paths(samples_data["paths"]), samples_data["rewards"]
+        advantages, returns = self._estimate(paths, rewards, baseline)
+        estimates = {"advantages": self._normalized(advantages), "returns": returns}
+        return {key: torch.as_tensor(new).to(samples_data[key]) for key, new in estimates.items()}
+
+    def _estimate(
+        self, paths: PathBatch, rewards: Array, baseline: Baseline
+    ) -> tuple[Array, Array]:
+        return advantages_and_returns(
+            paths, rewards, baseline, self.discount, self.gae_lambda, self.bootstrap_truncated
+        )
+
+    def _normalized(self, advantages: Array) -> Array:
+        advantages = standardized(advantages) if self.center_adv else advantages
+        return advantages - advantages.min() + 1e-8 if self.positive_adv else advantages
+
+
+@torch.no_grad()
+def add_old_log_prob(
+    samples_data: SamplesData, policy: Policy, params: Weights | None = None
+) -> Distribution | None:
+    """Add each action's log-probability under the policy that drew it, where the steps have none.
+
+    Returns the distribution of `policy` at the steps, with `params` as its weights, if it has one.
+    """
+    if not isinstance(policy, StochasticPolicy):
+        return None
+    with evaluation_mode(policy):
+        dist = policy.distribution(samples_data, params)
+    paths, known = PathBatch.from_paths(samples_data["paths"]), samples_data.get("old_log_prob")
+    if known is not None and not known.isnan().any():
+        return dist
+    # From torch, not from the actor: the two differ in the last bit, and the ratio must start at 1.
+    log_prob = dist.log_prob(samples_data["actions"])
+    # In a run, the sampler marks another policy's steps, so unmarked ones were appended later.
+    is_one_batch = known is None or logger_state().algorithm is None
+    other = paths.drawn_by if is_one_batch and paths.drawn_by is not policy else None
+    if (
+        isinstance(other, ActsThroughActor)
+        and (drawn := other.log_prob_of_steps(paths)) is not None
+    ):
+        log_prob = as_tensor(drawn).to(log_prob)
+    if known is not None:
+        log_prob = log_prob.where(known.isnan(), known.to(log_prob))
+    samples_data["old_log_prob"] = log_prob
+    # The paths keep them, in case they are learnt from again after the policy has moved.
+    paths.add_steps(old_log_prob=log_prob.clone())
+    return dist
+
+
+def update_obs_stats(policy: Policy, paths: PathBatch, agents: Sequence[Hashable] = ()) -> None:
+    """Show the paths' observations to a policy that normalises them."""
+    if isinstance(policy, AgentPolicies):
+        for member in policies_in(policy):
+            if (stats := getattr(member, "obs_stats", None)) is not None and paths:
+                stats.update(observations_for(member, policy, paths.steps, agents))
+    elif (stats := getattr(policy, "obs_stats", None)) is not None and paths:
+        stats.update(paths.steps["observations"])
+
+
+@contextmanager
+def updating_obs_stats(
+    get_policy: Callable[[], Policy], paths: PathBatch, agents: Sequence[Hashable] = ()
+) -> Iterator[None]:
+    """Update the statistics after the block, so that its update sees the very policy that acted.
+
+    New statistics move the policy too. So where the block records MeanKL, this adds TotalMeanKL:
+    the mean KL divergence from the policy before the block to the one that will act next. The
+    block may replace the policy, so `get_policy` is called before it and after.
+    """
+    old = get_policy()
+    is_normalized = isinstance(old, StochasticPolicy) and old.obs_stats is not None
+    old_tensors = frozen_tensors(old) if isinstance(old, StochasticPolicy) and is_normalized else {}
+    yield
+    update_obs_stats(new := get_policy(), paths, agents)
+    if old_tensors and "MeanKL" in logger_state().row:
+        assert isinstance(old, StochasticPolicy) and isinstance(new, StochasticPolicy)
+        steps, device = paths.steps, next(iter(old_tensors.values())).device
+        inputs = {key: steps[key] for key in _POLICY_INPUTS if key in steps}
+        inputs = steps_as_tensors(inputs | {"path_index": paths.path_index}, device)
+        with torch.no_grad(), evaluation_mode(old), evaluation_mode(new):
+            before, after = old.distribution(inputs, old_tensors), new.distribution(inputs)
+            logger.record_tabular(
+                "TotalMeanKL", kl_between(before, after, inputs["actions"]).mean()
+            )
