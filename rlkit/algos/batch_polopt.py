@@ -100,7 +100,7 @@ class BatchPolopt(TrainingLoop):
         for name, value in batch_columns(samples_data, dist).items():
             logger.record_tabular(name, value)
         if self._trains_critic and is_critic(self.baseline):
-            self.baseline.update_statistics(paths)  # its weights learn in `optimize_policy`
+            self.baseline.update_running_stats(paths)  # its weights learn in `optimize_policy`
         else:
             self.baseline.fit(paths)
         return samples_data | {"episodes": episodes}

@@ -143,11 +143,13 @@ class OffPolicyPolopt(TrainingLoop):
                         self.log_diagnostics(paths)
                         self._store(self.process_paths(itr, self._shaped(itr, paths)))
                     self._before_updates()
-                    for _ in row.repeat(self._count_updates(n_steps)):
+                    for _ in row.repeat(n_updates := self._count_updates(n_steps)):
                         minibatch = self._draw_minibatch()
                         self.optimize_policy(itr, minibatch)
                         self.total_updates += 1
-                self._finish_batch()
+                self._run_length.pending_steps = 0  # the batch now counts towards `progress`
+                if n_updates:
+                    self._refuse_diverged()
         logger.record_tabular("ReplaySize", len(self.replay))
         logger.record_tabular("TotalUpdates", self.total_updates)
         return minibatch

@@ -30,7 +30,7 @@ class BatchedBaseline:
 
     def _values(self, steps: Steps) -> Array:
         """The value of each step, (N,)."""
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define predict(path)")
 
 
 class ZeroBaseline(BatchedBaseline, PlainData):

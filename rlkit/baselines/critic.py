@@ -42,7 +42,7 @@ class Critic(BatchedBaseline, nn.Module):
         """
         raise NotImplementedError(f"{type(self).__name__} must define distribution_and_values")
 
-    def update_statistics(self, paths: list[Path]) -> None:
+    def update_running_stats(self, paths: list[Path]) -> None:
         """Add the paths to the running statistics. An algorithm calls this in place of `fit`."""
         self.return_stats.update(PathBatch.from_paths(paths).steps["returns"])
 
@@ -51,6 +51,10 @@ class Critic(BatchedBaseline, nn.Module):
             f"a {type(self).__name__} is trained by A2C, A3C, PPO or ACKTR, and has no fit of its "
             "own"
         )
+
+    def trial_outputs(self, rows: list[int]) -> Tensor:
+        """The standardised values of made-up steps, by which A3C finds the output layer."""
+        return torch.empty(0)
 
     def _in_reward_units(self, values: Tensor) -> Tensor:
         return values * self.return_stats.std + self.return_stats.mean
@@ -72,7 +76,7 @@ def update_statistics_preserving_values(critic: Critic, paths: list[Path]) -> No
     """Update the statistics, and rescale the last layer so that no value changes (PopArt)."""
     stats = critic.return_stats
     old_mean, old_std = stats.mean.item(), stats.std.item()
-    critic.update_statistics(paths)
+    critic.update_running_stats(paths)
     if (last := _output_layer(critic)) is not None:
         last.weight *= old_std / stats.std.item()
         last.bias.mul_(old_std).add_(old_mean - stats.mean.item()).div_(stats.std.item())

@@ -1,6 +1,5 @@
 """rllab's linear feature baseline."""
 
-from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -35,24 +34,20 @@ class LinearFeatureBaseline(BatchedBaseline, Summarized, PlainData):
                 f"these have {columns}; use MLPBaseline"
             )
 
-    def _features(self, observations: Array, timesteps: Array) -> Iterator[tuple[slice, Array]]:
-        """Yield the features (n, 2 * obs_dim + 4) of one chunk of rows after another."""
-        size = max(_CHUNK_NUMBERS // observations.shape[1], 2 * observations.shape[1])
-        for start in range(0, len(observations), size):
-            rows = slice(start, start + size)
-            o = as_float64(observations[rows]).clip(-10, 10)
-            u = like(o, as_float64(timesteps[rows]))[:, None] / 100
-            yield rows, concatenate([o, o * o, u, u * u, u * u * u, 0 * u + 1], 1)
+    def _features(self, observations: Array, timesteps: Array) -> Array:
+        o = as_float64(observations).clip(-10, 10)
+        u = like(o, as_float64(timesteps))[:, None] / 100
+        return concatenate([o, o * o, u, u * u, u * u * u, 0 * u + 1], 1)
 
     def fit(self, paths: list[Path]) -> None:
         batch = PathBatch.from_paths(paths)
         steps = batch.steps
         observations, returns = steps["observations"], as_float64(steps["returns"])
-        n_features = 2 * observations.shape[1] + 4
-        gram, moments = self.reg_coeff * np.eye(n_features), np.zeros(n_features)
-        for rows, x in self._features(observations, timesteps_in(batch)):
-            gram += on_host(x.T @ x)
-            moments += on_host(x.T @ returns[rows])
+        timesteps, sums = timesteps_in(batch), np.zeros(())
+        for rows in _chunks(observations):
+            x = self._features(observations[rows], timesteps[rows])
+            sums = sums + np.column_stack([on_host(x.T @ x), on_host(x.T @ returns[rows])])
+        gram, moments = sums[:, :-1] + self.reg_coeff * np.eye(len(sums)), sums[:, -1]
         # u^3 grows large in long episodes. Unless the columns are brought to one scale, lstsq
         # would then drop the others as rounding noise.
         scale = np.sqrt(gram.diagonal()).clip(min=1e-12)
@@ -63,8 +58,11 @@ class LinearFeatureBaseline(BatchedBaseline, Summarized, PlainData):
         observations = self.value_inputs.of(steps)
         if self.coefficients is None or not len(observations):
             return np.zeros(len(observations))
-        chunks = self._features(observations, timesteps_of(steps))
-        return concatenate([x @ like(x, self.coefficients) for _, x in chunks])
+        timesteps, values = timesteps_of(steps), []
+        for rows in _chunks(observations):
+            x = self._features(observations[rows], timesteps[rows])
+            values.append(x @ like(x, self.coefficients))
+        return concatenate(values)
 
     def summarize_settings(self) -> dict[str, Any]:
         return {"class": type(self).__name__, "reg_coeff": self.reg_coeff}
@@ -77,3 +75,10 @@ class LinearFeatureBaseline(BatchedBaseline, Summarized, PlainData):
         baseline = cls(plain["env_spec"], plain["reg_coeff"])
         baseline.coefficients = plain["coefficients"]
         return baseline
+
+
+def _chunks(observations: Array) -> list[slice]:
+    """Split the rows, so that the features of a large batch are never all in memory."""
+    n_rows, n_columns = observations.shape
+    size = max(_CHUNK_NUMBERS // max(n_columns, 1), 2 * n_columns)
+    return [slice(start, start + size) for start in range(0, n_rows, size)]

@@ -79,7 +79,7 @@ class NeuralBaseline(Critic):
     def fit(self, paths: list[Path]) -> None:
         """Take `n_epochs` epochs of Adam on the squared error of the values."""
         self.prepare_layers()
-        self.update_statistics(paths := PathBatch.from_paths(paths))
+        self.update_running_stats(paths := PathBatch.from_paths(paths))
         steps = paths.steps
         batch = {
             "observations": as_tensor(self.value_inputs.of(steps)),
@@ -90,8 +90,8 @@ class NeuralBaseline(Critic):
         for _ in range(self.n_epochs):
             self._gradient_step.epoch(batch, self.minibatch_size)
 
-    def update_statistics(self, paths: list[Path]) -> None:
-        super().update_statistics(paths)
+    def update_running_stats(self, paths: list[Path]) -> None:
+        super().update_running_stats(paths)
         if self.obs_stats is not None:
             self.obs_stats.update(self.value_inputs.of(PathBatch.from_paths(paths).steps))
 

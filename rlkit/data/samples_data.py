@@ -12,7 +12,7 @@ from rlkit.arrays import all_finite, is_numeric
 from rlkit.checks import InputError
 from rlkit.data.paths import PathBatch
 from rlkit.tracing.marks import refuse_tracing
-from rlkit.types import Array, Columns, SamplesData
+from rlkit.types import Array, Columns, PlainData, SamplesData
 
 NEXT_OBSERVATIONS = "next_observations"
 _CPU = torch.device("cpu")
@@ -119,7 +119,7 @@ def _step_codes(path_index: Tensor, timesteps: Tensor) -> Tensor:
     return path_index.long() * 2**32 + timesteps.long()
 
 
-class LazySamples(dict[str, Any]):
+class LazySamples(dict[str, Any], PlainData):
     """A `samples_data` or a minibatch that gains the key `next_observations` when that is read."""
 
     __slots__ = ("source",)
@@ -154,6 +154,14 @@ class LazySamples(dict[str, Any]):
 
     def __ror__(self, other: dict[Any, Any]) -> dict[Any, Any]:
         return self.of({**other, **self}, self.source)
+
+    def to_plain_data(self) -> dict[str, Any]:
+        return {"entries": dict(self)}
+
+    @classmethod
+    def from_plain_data(cls, plain: dict[str, Any]) -> Self:
+        """A snapshot gives an ordinary dict, with the keys that had been made."""
+        return plain["entries"]
 
 
 def derived_from(samples_data: SamplesData, steps: SamplesData) -> SamplesData:

@@ -56,7 +56,6 @@ class ObservationStats(RunningStats):
     With a `selection`, `space` has only the chosen entries, and `update` also takes whole rows.
     """
 
-    _selection: Selection | None = None
     real: Tensor
 
     def __init__(

@@ -34,6 +34,7 @@ from rlkit.training.progress import (
     Callback,
     Clock,
     RunLength,
+    call_back,
     check_length,
     describe_finish,
     is_reached,
@@ -178,7 +179,7 @@ class TrainingLoop:
                 logger.log(describe_finish(self, self._is_finished()))
                 return
             logger.log(describe_observations(self.policy, self.env))
-            callbacks = [self._run_evaluator, clock, *callbacks]
+            callbacks = [self._run_evaluator, clock, *callbacks]  # these add to the row
             with training_bar(self) as console:
                 while not done:
                     itr = self.current_itr
@@ -186,9 +187,7 @@ class TrainingLoop:
                         clock.begin_row(itr, self.total_env_steps)
                         with self._checked_iteration():
                             samples_data = self.run_iteration(itr)
-                        stop = any(
-                            [call(self, itr, dict(logger_state().row)) for call in callbacks]
-                        )
+                        stop = call_back(callbacks, self, itr)
                         warn_of_untrained_weights(self)
                         row = logger_state().row
                         logger.dump_tabular()
@@ -259,9 +258,8 @@ class TrainingLoop:
         self.total_env_steps += n_steps
         return n_steps
 
-    def _finish_batch(self) -> None:
-        """Count the newest batch towards `progress`, and stop if its update broke the policy."""
-        self._run_length.pending_steps = 0
+    def _refuse_diverged(self) -> None:
+        """Stop before a useless policy acts, or replaces the last good snapshot."""
         weights = self.policy.named_parameters() if isinstance(self.policy, torch.nn.Module) else ()
         for name, weight in weights:
             if not all_finite(on_host(weight) if weight.is_cpu else weight):
@@ -337,7 +335,8 @@ class TrainingLoop:
             refuse_stale_optimizers(replaced.values(), networks, vars(self).values())
             self._replaced_networks = None
         yield
-        self._finish_batch()
+        self._run_length.pending_steps = 0
+        self._refuse_diverged()
         if isinstance(self.sampler, VectorizedSampler):
             self.sampler.publish_learned()
         logger.record_tabular("TotalEnvSteps", self.total_env_steps)

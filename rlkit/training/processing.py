@@ -12,12 +12,19 @@ from rlkit.actors.base import ActsThroughActor
 from rlkit.baselines.base import advantages_and_returns
 from rlkit.data.advantages import discounted_sums, one_per_step, standardized
 from rlkit.data.paths import PathBatch
-from rlkit.data.samples_data import as_tensor, make_samples_data, steps_as_tensors, to_tensor
+from rlkit.data.samples_data import (
+    NEXT_OBSERVATIONS,
+    as_tensor,
+    make_samples_data,
+    steps_as_tensors,
+    to_tensor,
+)
 from rlkit.logger.state import state as logger_state
 from rlkit.networks.divergence import kl_between
 from rlkit.networks.modules import Weights, copy_network, evaluation_mode, frozen_tensors
 from rlkit.networks.policies.per_agent import AgentPolicies, observations_for, policies_in
 from rlkit.networks.policies.stochastic import StochasticPolicy
+from rlkit.networks.statistics import ObservationStats
 from rlkit.types import Array, Baseline, Policy, SamplesData
 
 _POLICY_INPUTS = ("observations", "actions", "timesteps", "agent_infos")
@@ -66,7 +73,8 @@ class AdvantageEstimator:
         paths.add_steps(returns=discounted_sums(rewards, paths.stops, self.discount))
         baseline = copy_network(baseline)
         baseline.fit(paths)
-        return self.process(paths, rewards, baseline, device)
+        # Tasks are stacked for vmap, under which no key can be made on demand.
+        return self.process(paths, rewards, baseline, device, {NEXT_OBSERVATIONS})
 
     def estimate_again(self, samples_data: SamplesData, baseline: Baseline) -> SamplesData:
         """Return new `advantages` and `returns`, (N,), under the baseline as it is now."""
@@ -124,10 +132,14 @@ def update_obs_stats(policy: Policy, paths: PathBatch, agents: Sequence[Hashable
     """Show the paths' observations to a policy that normalises them."""
     if isinstance(policy, AgentPolicies):
         for member in policies_in(policy):
-            if (stats := getattr(member, "obs_stats", None)) is not None and paths:
+            if (stats := _obs_stats_of(member)) is not None and paths:
                 stats.update(observations_for(member, policy, paths.steps, agents))
-    elif (stats := getattr(policy, "obs_stats", None)) is not None and paths:
+    elif (stats := _obs_stats_of(policy)) is not None and paths:
         stats.update(paths.steps["observations"])
+
+
+def _obs_stats_of(policy: Policy) -> ObservationStats | None:
+    return policy.obs_stats if isinstance(policy, StochasticPolicy) else None
 
 
 @contextmanager
@@ -140,9 +152,9 @@ def updating_obs_stats(
     the mean KL divergence from the policy before the block to the one that will act next. The
     block may replace the policy, so `get_policy` is called before it and after.
     """
-    old = get_policy()
-    is_normalized = isinstance(old, StochasticPolicy) and old.obs_stats is not None
-    old_tensors = frozen_tensors(old) if isinstance(old, StochasticPolicy) and is_normalized else {}
+    old, old_tensors = get_policy(), None
+    if isinstance(old, StochasticPolicy) and old.obs_stats is not None:
+        old_tensors = frozen_tensors(old)
     yield
     update_obs_stats(new := get_policy(), paths, agents)
     if old_tensors and "MeanKL" in logger_state().row:

@@ -67,6 +67,12 @@ class RunLength:
         self.stopped_under = state["stop"]
 
 
+def call_back(callbacks: Sequence[Callback], algo: object, itr: int) -> bool:
+    """Call each callback with the row as it is by then. Returns whether one asks to stop."""
+    answers = [bool(callback(algo, itr, dict(logger_state().row))) for callback in callbacks]
+    return any(answers)
+
+
 class Clock:
     """Times the iterations across resumes. As a callback, it records `Time` and `ItrTime`."""
 

@@ -40,3 +40,14 @@ def test_the_mlp_baseline_predicts_in_the_rewards_units_at_any_scale(scale):
     baseline, unseen = MLPBaseline(Walk, n_epochs=30, minibatch_size=64), path_with(target)
     baseline.fit([path_with(target)])
     assert np.abs(baseline.predict(unseen) - unseen["returns"]).mean() < 0.15 * scale
+
+
+def test_a_linear_fit_over_several_chunks_is_the_ridge_solution(monkeypatch):
+    monkeypatch.setattr("rlkit.baselines.linear._CHUNK_NUMBERS", 14)
+    obs, returns = np.random.normal(size=(30, 2)), np.random.normal(size=30)
+    baseline = LinearFeatureBaseline(Walk, reg_coeff=0.1)
+    baseline.fit([{"observations": obs[rows], "returns": returns[rows]} for rows in np.s_[:9, 9:]])
+    u = np.r_[:9, :21][:, None] / 100
+    x = np.hstack([obs, obs**2, u, u**2, u**3, u**0])
+    expected = np.linalg.solve(x.T @ x + 0.1 * np.eye(8), x.T @ returns)
+    np.testing.assert_allclose(baseline.predict({"observations": obs[9:]}), x[9:] @ expected)

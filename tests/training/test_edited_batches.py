@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlkit import DQN, PPO, MLPBaseline, MLPPolicy
+from rlkit import DQN, PPO, GaussianGRUPolicy, MLPBaseline, MLPPolicy, RandomPolicy, SharedBaseline
 from tests.helpers import Recorder, rows_of, small, small_dqn
 from tests.toy_envs import Walk
 
@@ -57,3 +57,29 @@ def test_a_key_that_only_some_paths_get_is_nan_in_the_others(iterations):
 def test_a_key_with_a_name_that_samples_use_is_refused():
     with pytest.raises(ValueError, match="uses the name 'weights'"):
         adding("weights", {0}).train()
+
+
+def test_ppo_does_not_estimate_again_from_paths_that_were_reordered():
+    class Reversing(PPO):
+        def log_diagnostics(self, paths):
+            paths.reverse()
+
+        def loss(self, batch):
+            seen.append(batch["advantages"].sort().values)
+            return super().loss(batch)
+
+    seen, sizes = [], {"n_itr": 1, "n_epochs": 2, "minibatch_size": 1000}
+    small(Reversing, baseline=MLPBaseline(Walk, (8,)), **sizes).train()
+    assert seen[0].equal(seen[1])
+
+
+def test_a_recurrent_policy_learns_from_paths_of_which_only_some_have_its_state():
+    class Mixing(PPO):
+        def obtain_samples(self, itr):
+            paths = self.sampler.obtain_samples(itr, policy=RandomPolicy(self.env))
+            paths += super().obtain_samples(itr)
+            return paths
+
+    policy = GaussianGRUPolicy(Walk, 4)
+    algo = small(Mixing, Walk, policy, SharedBaseline(policy), n_itr=1, n_epochs=2)
+    assert rows_of(algo)[0]["MeanKL"] > 0

@@ -10,6 +10,7 @@ from rlkit import (
     TRPO,
     VectorizedSampler,
     load_snapshot,
+    logger,
     run_experiment,
     set_seed,
 )
@@ -84,3 +85,15 @@ def test_a_users_sampler_class_gets_its_arguments():
             return super().obtain_samples(itr, n_paths=self.times)
 
     assert rows_of(counting(sampler_cls=Repeating, sampler_args={"times": 4}))[0]["NumTrajs"] == 4
+
+
+def test_a_subclass_may_write_the_whole_iteration():
+    class Watching(Recorder):
+        def run_iteration(self, itr):
+            paths = self.obtain_samples(itr)
+            self.total_env_steps += paths.n_steps
+            logger.record_tabular("Paths", len(paths))
+            return {"paths": paths}
+
+    rows = rows_of(counting(Watching, n_itr=None, n_timesteps=6))
+    assert [(row["TotalEnvSteps"], row["Paths"]) for row in rows] == [(3, 1), (6, 1)]

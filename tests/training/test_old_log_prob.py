@@ -37,6 +37,17 @@ def test_old_log_prob_is_that_of_whichever_policy_drew_each_path(n_parallel):
     assert torch.allclose(batch["old_log_prob"], gaussian_log_prob(batch), atol=1e-5)
 
 
+def test_the_learners_paths_may_be_appended_to_anothers_batch():
+    class Appending(Recorder):
+        def obtain_samples(self, itr):
+            paths = self.sampler.obtain_samples(itr, policy=GaussianMLPPolicy(Walk, init_std=3))
+            paths += super().obtain_samples(itr)
+            return paths
+
+    (algo := small(Appending, n_itr=1)).train()
+    assert torch.allclose(algo.seen[0]["old_log_prob"], gaussian_log_prob(algo.seen[0]), atol=1e-5)
+
+
 def test_a_recurrent_policy_that_drew_the_paths_is_scored_with_its_state():
     other = GaussianGRUPolicy(Walk)
     other.network.layers[-1].weight.data *= 100

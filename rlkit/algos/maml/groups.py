@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from rlkit.data.minibatches import take_steps
-from rlkit.data.samples_data import NEXT_OBSERVATIONS, LazySamples
 from rlkit.networks.modules import Weights
 from rlkit.types import SamplesData
 
@@ -28,8 +27,6 @@ def task_mean(values: Tensor, batch: SamplesData) -> Tensor:
 
 def _padded(batch: SamplesData, length: int) -> SamplesData:
     """Bring a batch to this length, by repeating its last step with a weight of 0."""
-    if isinstance(batch, LazySamples):  # nothing can be made on demand under vmap
-        batch = {**batch, NEXT_OBSERVATIONS: batch[NEXT_OBSERVATIONS]}
     n, steps = len(batch["observations"]), torch.arange(length)
     if "step_weights" not in batch:
         batch = batch | {"step_weights": torch.full_like(batch["advantages"], 1 / n)}

@@ -79,21 +79,18 @@ class ModelBasedPolopt(TRPO):
             raise InputError(
                 "a vector env that is already made has no copy to reset; pass start_from_data=True"
             )
-        self.real_paths = PathBatch()
+        self.real_paths: list[Path] = []  # plain dicts, which a snapshot holds as data
         self.total_imagined_steps = 0
 
     def run_iteration(self, itr: int) -> SamplesData:
         """Sample real paths, fit the models to them, and let the policy learn in the models."""
         paths = PathBatch.from_paths(self.obtain_samples(itr))
-        earlier = PathBatch.from_paths(self.real_paths)
         self._count_steps(paths)
-        self._rules.check_rewards(paths, earlier)
-        self._rules.check_endings(
-            PathBatch.join([earlier, transitions_of(paths)]), self.max_path_length
-        )
+        self._rules.check_rewards(paths, self.real_paths)
+        self._rules.check_endings([*self.real_paths, *transitions_of(paths)], self.max_path_length)
         with evaluation_mode(self.policy):
             self.log_diagnostics(paths)
-        self.real_paths = PathBatch.join([earlier, transitions_of(paths)])
+        self.real_paths += transitions_of(paths)
         update_obs_stats(self.policy, paths)
 
         with timed("ModelFitTime"):

@@ -51,8 +51,8 @@ class MBMPO(ModelBasedPolopt):
         **kwargs: Any,
     ) -> None:
         self.inner_lr = check_float("inner_lr", inner_lr, at_least=0)
-        if n_envs is None:
-            n_envs = rows_of_instance(env := make_env(env)) or getattr(dynamics, "n_models", None)
+        if n_envs is None and isinstance(dynamics, DynamicsEnsemble):
+            n_envs = rows_of_instance(env := make_env(env)) or dynamics.n_models
         super().__init__(env, policy, baseline, dynamics, n_envs=n_envs, **kwargs)
         if self.n_envs % dynamics.n_models:
             raise InputError(f"n_envs must be a multiple of n_models, {dynamics.n_models}")

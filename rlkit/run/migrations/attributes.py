@@ -85,6 +85,7 @@ _PARTS = {
 # What a pickle may lack, because the attribute came later or had its value from the class.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "BatchPolopt": {"baseline_prefits": 0, "_keys_read": set()},
+    "ObservationStats": {"_selection": None},
     "PPO": {"desired_kl": None, "_rate_share": 1.0},
     "OffPolicyPolopt": {"_shaping_keys": (), "_n_described": 0},
     "VectorizedSampler": {
