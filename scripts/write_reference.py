@@ -119,9 +119,10 @@ def members(cls, parent, ours):
         yield from ((field.name, None) for field in dataclasses.fields(cls) if field.name[0] != "_")
     added = [base for base in ours if parent is None or base not in parent.__mro__]
     for member in sorted({key for base in added for key in vars(base) if key[0] != "_"}):
-        if parent and hasattr(parent, member) and takes(parent, member) == takes(cls, member):
-            continue
-        if member == "forward" and parent:  # a recurrent policy's takes internal types
+        is_inherited = hasattr(parent, member) and takes(parent, member) == takes(cls, member)
+        # A recurrent policy's forward takes internal types. Critic's fit and forward only raise.
+        is_new = cls is rlkit.NeuralBaseline and member in ("fit", "forward")
+        if parent and (is_inherited or member == "forward") and not is_new:
             continue
         if isinstance(inspect.getattr_static(cls, member), property | functools.cached_property):
             yield member, member_docstring(ours, member)
@@ -140,8 +141,8 @@ def class_paragraphs(name, cls):
     if parent:
         paragraphs.append(f"Extends {link(parent.__name__)}.")
     paragraphs += markdown(cls.__doc__)
-    if not parent:  # the arguments that it takes from a private base class are described there
-        for base in ours[1:]:
+    for base in ours[1:]:  # the arguments that it takes from a private base are described there
+        if parent is None or base not in parent.__mro__:
             paragraphs += [text for text in markdown(base.__doc__) if text.startswith("- ")]
     for signature, docstring in members(cls, parent, ours):
         paragraphs.append(f"**`{name}.{signature}`**")

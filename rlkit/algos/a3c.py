@@ -226,7 +226,7 @@ def _hash_of(value: object, shared: list[object]) -> int:
 
 
 def _map_memory(file: str, n_workers: int) -> tuple[np.ndarray, torch.Tensor]:
-    """Each worker's own step count; and the weights and RMSprop's averages, (2, n)."""
+    """Map the shared file: the workers' step counts; the weights and RMSprop's averages, (2, n)."""
     memory = np.asarray(np.memmap(file, np.int64, "r+"))
     return memory[:n_workers], torch.from_numpy(memory[n_workers:].view(np.float32)).view(2, -1)
 

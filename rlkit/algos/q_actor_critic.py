@@ -136,7 +136,7 @@ class QActorCritic(OffPolicyPolopt):
         return [*super()._trained_networks(), *self.critics]
 
     def _before_updates(self) -> None:
-        """Also give the steps the optimizers, the rates and the clipping that now apply."""
+        """Update the statistics, and give the steps their optimizers, rates and clipping."""
         super()._before_updates()
         steps = (self.policy_step, self.policy_optimizer), (self.critic_step, self.qf_optimizer)
         rates = self._scheduled_rates()

@@ -97,7 +97,7 @@ def advantages_and_returns(
     gae_lambda: float,
     bootstrap_truncated: bool,
 ) -> tuple[Array, Array]:
-    """What `compute_advantages` gives, as two arrays (N,) of the batch's kind, from `rewards`."""
+    """Estimate the advantages and the returns of `rewards`, as arrays (N,) of the batch's kind."""
     discount = check_float("discount", discount, 0, 1)
     gae_lambda = check_float("gae_lambda", gae_lambda, 0, 1)
     ends = paths.terminated if bootstrap_truncated else paths.terminated | paths.truncated

@@ -141,7 +141,7 @@ def share_times(row: Row, n_workers: int) -> Row:
 
 @contextmanager
 def recorded_apart() -> Iterator[Row]:
-    """What the block records goes into the dict that this gives, and not into the current row."""
+    """Collect what the block records in the dict that this gives, not in the current row."""
     state = logger_state()
     outer, state.row, state.counts = (state.row, state.counts), {}, {}
     try:

@@ -49,7 +49,7 @@ def _with_values(cls: type, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_built(value: Any) -> Any:
-    """What stands for a value whose ordinary summary says too little, or holds a name."""
+    """Describe a value whose ordinary summary says too little, or holds a name."""
     if isinstance(value, EnvRecipe):
         summary, description = value.summarize_settings(), _description(value)
         del summary["name"]
@@ -75,7 +75,7 @@ def _as_built(value: Any) -> Any:
 
 
 def _description(recipe: EnvRecipe) -> dict[str, Any]:
-    """An instance is looked at again, since it may have been changed after `make_env`."""
+    """Describe the env. An instance is read anew, as it may have changed since `make_env`."""
     known = None if is_instance(recipe.origin.source) else recipe.description()
     return known or _describe_copy(recipe.origin)
 
@@ -102,7 +102,7 @@ def without_chance(changes: Changes, arguments: dict[str, Any]) -> Changes:
 
 
 def _differences_between_builds(recipe: EnvRecipe) -> Iterator[Changes]:
-    """Each item costs a copy of the env, so they are made on demand."""
+    """Yield what differs between fresh copies of the env. Each item costs one more copy."""
     origin, first = recipe.origin, _description(recipe)
     if isinstance(origin.source, VectorEnv):
         return

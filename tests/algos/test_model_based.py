@@ -209,3 +209,11 @@ def test_the_command_line_trains_and_its_snapshot_holds_the_models():
     models = rlkit.load_snapshot("run")["dynamics"]
     assert models.predict(np.zeros((2, 3)), np.zeros((2, 1))).shape == (2, 2, 3)
     assert gymnasium.make("Pendulum-v1").action_space == rlkit.load_policy("run").action_space
+
+
+def test_the_real_paths_of_a_run_of_train_come_back_without_trust():
+    sizes = {"batch_size": 20, "max_path_length": 10, "policy_steps": 1, "imagined_batch_size": 20}
+    models = {"max_epochs": 1, "hidden_sizes": [4]}
+    rlkit.train("me-trpo", "Pendulum-v1", log_dir="run", n_itr=1, dynamics_args=models, **sizes)
+    rlkit.resume_experiment("run", n_itr=2)
+    assert rlkit.load_progress("run")["TotalEnvSteps"].tolist() == [20, 40]

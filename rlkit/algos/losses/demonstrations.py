@@ -25,7 +25,7 @@ def collect_demonstrations(
     max_path_length: int | None = None,
     seed: int | None = None,
 ) -> list[Path]:
-    """Those of `n_episodes` episodes of a disturbed expert that reach `min_return`.
+    """Play `n_episodes` episodes of a disturbed expert, and keep those that reach `min_return`.
 
     The expert's own action is kept as `expert_actions`. The one taken has Gaussian noise of
     standard deviation `noise` in real columns, and with probability `noise` is random in discrete

@@ -71,11 +71,11 @@ class TaskGroup:
         return cls(size, [join(_equally_long(step)) for step in batches], list(map(join, weights)))
 
     def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function` of each task's share of the arguments, stacked as they are."""
+        """Call `function` on each task's part of the arguments, and stack the results."""
         return (torch.func.vmap(function) if self.size > 1 else function)(*arguments)
 
     def split(self, tree: Any) -> list[Any]:
-        """What `map` gave, task by task."""
+        """Split a result of `map` into one for each task."""
         if self.size == 1:
             return [tree]
         leaves, structure = tree_flatten(tree)

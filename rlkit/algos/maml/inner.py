@@ -197,7 +197,7 @@ class InnerLoop:
 
 
 def _by_autograd(loss: Callable[..., Tensor]) -> Callable[[Weights, SamplesData], Weights]:
-    """As `torch.func.grad`, for layers that `torch.func` does not support."""
+    """Make the loss's gradient function by autograd, for layers that `torch.func` cannot take."""
 
     def gradient(weights: Weights, batch: SamplesData) -> Weights:
         is_nested = torch.is_grad_enabled() and any(w.requires_grad for w in weights.values())

@@ -59,5 +59,5 @@ def replay_for_tasks(
 def _on_task(
     function: Callable[..., Tensor], task: TaskGroup, n_inputs: int, *tensors: Tensor
 ) -> dict[str, Tensor]:
-    """`tensors` are the inputs, and then those that `task` holds."""
+    """Call `function` on a task. `tensors` are the inputs, and then those that the task holds."""
     return {"result": function(task, *tensors[:n_inputs])}

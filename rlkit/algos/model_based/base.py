@@ -90,7 +90,7 @@ class ModelBasedPolopt(TRPO):
         self._rules.check_endings([*self.real_paths, *transitions_of(paths)], self.max_path_length)
         with evaluation_mode(self.policy):
             self.log_diagnostics(paths)
-        self.real_paths += transitions_of(paths)
+        self.real_paths.extend(transitions_of(paths))
         update_obs_stats(self.policy, paths)
 
         with timed("ModelFitTime"):

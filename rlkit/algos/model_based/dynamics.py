@@ -131,8 +131,10 @@ class DynamicsEnsemble(StockModule):
         return to_numpy(obs + self.change_mean + self.change_std * changes)
 
     def disagreement(self, observations: Array, actions: Array) -> np.ndarray:
-        """(N,): the standard deviation of the members' predictions, as a share of that of the real
-        changes, in the mean over the columns."""
+        """Measure how far the members' predictions differ at each row, (N,).
+
+        It is their standard deviation over that of the real changes, in the mean over the columns.
+        """
         inputs = self._standardized(self._joined(observations, actions))
         changes = self._outputs(inputs.expand(self.n_models, -1, -1))
         return to_numpy(changes.std(0, correction=0).mean(1))
@@ -234,8 +236,10 @@ class DynamicsEnsemble(StockModule):
         return self._standardized(joined), (changes - self.change_mean) / _or_one(self.change_std)
 
     def _held_out(self, n_steps: int) -> Tensor:
-        """(n_models, n_steps). Each member holds out one of the first two steps, so that it always
-        has something to train on and something to be tested on."""
+        """Whether each member holds out each step, (n_models, n_steps).
+
+        It holds out one of the first two, so that it has a step to train on and one to test on.
+        """
         draws = np.random.default_rng(int(self.holdout_seed)).random((n_steps, self.n_models))
         is_held_out = draws < self.holdout_share
         is_held_out[1] = ~is_held_out[0]
@@ -264,7 +268,7 @@ def _or_one(std: Tensor) -> Tensor:
 
 
 def _flat_bounds(space: FlatSpace) -> Tensor:
-    """(2, action_dim): the lowest and the highest value of each column."""
+    """The lowest and the highest value of each column of a flat action, (2, action_dim)."""
     bounds = torch.tensor([[0.0], [1.0]]).repeat(1, space.flat_dim)
     for leaf, columns in space.leaves():
         if isinstance(leaf, spaces.Box):

@@ -84,7 +84,7 @@ class MBMPO(ModelBasedPolopt):
     def _adapt(
         self, itr: int, sampler: VectorizedSampler
     ) -> tuple[list[Weights], list[SamplesData], list[Weights]]:
-        """For each member: the policy's weights, a batch under them, and the adapted weights."""
+        """Adapt to each member. Returns the first weights, the batches, and the adapted weights."""
         start = self.inner_loop.start(self.dynamics.n_models)
         batches = self._imagine(itr, sampler, None)
         return start, batches, self.inner_loop.advance(start, batches, self.inner_lr)

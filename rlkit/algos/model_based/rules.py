@@ -205,7 +205,7 @@ def _ask(name: str, function: Any, *batches: np.ndarray) -> np.ndarray:
 
 
 def _rules_of(env: EnvRecipe) -> dict[str, Any]:
-    """`reward` and `done`, where there are any, and with the env's own `is_under_wrappers`."""
+    """Find the env's `reward` and `done`, and whether that reward `is_under_wrappers`."""
     with probe(env.origin) as copy:
         found = vector_layers(copy) if env.origin.n_shards else layers(copy)
         if rows := getattr(found[-1], "envs", None):
