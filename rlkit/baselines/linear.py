@@ -4,22 +4,27 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlkit.baselines.base import StateBaseline, timesteps_of
+from rlkit.arrays import concatenate, like, on_host
+from rlkit.baselines.base import BatchedBaseline, Steps, timesteps_in, timesteps_of
 from rlkit.checks import InputError, check_float
-from rlkit.envs.recipe import as_spec
-from rlkit.types import Path, PlainData, Summarized
+from rlkit.data.advantages import as_float64
+from rlkit.data.paths import PathBatch
+from rlkit.envs.recipe import EnvRecipe, as_spec
+from rlkit.envs.spec import EnvSpec
+from rlkit.types import Array, Path, PlainData, Summarized
 
+_CHUNK_NUMBERS = 2**19  # of observations whose features are in memory at once
 _MAX_COLUMNS = 4096  # the normal equations then take half a gigabyte
 
 
-class LinearFeatureBaseline(StateBaseline, Summarized, PlainData):
+class LinearFeatureBaseline(BatchedBaseline, Summarized, PlainData):
     """Ridge regression on [o, o^2, u, u^2, u^3, 1], fitted anew on each batch.
 
     o is the observation clipped to +-10 and u the step in the episode over 100. Before its first
     fit it predicts zeros.
     """
 
-    def __init__(self, env_spec: Any, reg_coeff: float = 1e-5) -> None:
+    def __init__(self, env_spec: EnvSpec | EnvRecipe, reg_coeff: float = 1e-5) -> None:
         self.env_spec = as_spec(env_spec)
         self.reg_coeff = check_float("reg_coeff", reg_coeff, at_least=0)
         self.coefficients: np.ndarray | None = None
@@ -29,27 +34,35 @@ class LinearFeatureBaseline(StateBaseline, Summarized, PlainData):
                 f"these have {columns}; use MLPBaseline"
             )
 
-    def _features(self, observations: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
-        o, u = observations.astype(float).clip(-10, 10), timesteps[:, None] / 100
-        return np.concatenate([o, o * o, u, u * u, u * u * u, np.ones_like(u)], axis=1)
+    def _features(self, observations: Array, timesteps: Array) -> Array:
+        o = as_float64(observations).clip(-10, 10)
+        u = like(o, as_float64(timesteps))[:, None] / 100
+        return concatenate([o, o * o, u, u * u, u * u * u, 0 * u + 1], 1)
 
     def fit(self, paths: list[Path]) -> None:
-        x = self._features(
-            np.concatenate([path["observations"] for path in paths]),
-            np.concatenate([timesteps_of(path) for path in paths]),
-        )
-        y = np.concatenate([path["returns"] for path in paths])
-        gram = x.T @ x + self.reg_coeff * np.eye(x.shape[1])
+        batch = PathBatch.from_paths(paths)
+        steps = batch.steps
+        observations, returns = steps["observations"], as_float64(steps["returns"])
+        timesteps, sums = timesteps_in(batch), np.zeros(())
+        for rows in _chunks(observations):
+            x = self._features(observations[rows], timesteps[rows])
+            sums = sums + np.column_stack([on_host(x.T @ x), on_host(x.T @ returns[rows])])
+        gram, moments = sums[:, :-1] + self.reg_coeff * np.eye(len(sums)), sums[:, -1]
         # u^3 grows large in long episodes. Unless the columns are brought to one scale, lstsq
         # would then drop the others as rounding noise.
         scale = np.sqrt(gram.diagonal()).clip(min=1e-12)
-        solution = np.linalg.lstsq(gram / np.outer(scale, scale), x.T @ y / scale, rcond=None)[0]
+        solution = np.linalg.lstsq(gram / np.outer(scale, scale), moments / scale, rcond=None)[0]
         self.coefficients = solution / scale
 
-    def _values(self, observations: np.ndarray, timesteps: np.ndarray) -> np.ndarray:
-        if self.coefficients is None:
+    def _values(self, steps: Steps) -> Array:
+        observations = self.value_inputs.of(steps)
+        if self.coefficients is None or not len(observations):
             return np.zeros(len(observations))
-        return self._features(observations, timesteps) @ self.coefficients
+        timesteps, values = timesteps_of(steps), []
+        for rows in _chunks(observations):
+            x = self._features(observations[rows], timesteps[rows])
+            values.append(x @ like(x, self.coefficients))
+        return concatenate(values)
 
     def summarize_settings(self) -> dict[str, Any]:
         return {"class": type(self).__name__, "reg_coeff": self.reg_coeff}
@@ -62,3 +75,10 @@ class LinearFeatureBaseline(StateBaseline, Summarized, PlainData):
         baseline = cls(plain["env_spec"], plain["reg_coeff"])
         baseline.coefficients = plain["coefficients"]
         return baseline
+
+
+def _chunks(observations: Array) -> list[slice]:
+    """Split the rows, so that the features of a large batch are never all in memory."""
+    n_rows, n_columns = observations.shape
+    size = max(_CHUNK_NUMBERS // max(n_columns, 1), 2 * n_columns)
+    return [slice(start, start + size) for start in range(0, n_rows, size)]

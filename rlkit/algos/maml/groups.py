@@ -26,7 +26,7 @@ def task_mean(values: Tensor, batch: SamplesData) -> Tensor:
 
 
 def _padded(batch: SamplesData, length: int) -> SamplesData:
-    """The last step is repeated, with a weight of 0."""
+    """Bring a batch to this length, by repeating its last step with a weight of 0."""
     n, steps = len(batch["observations"]), torch.arange(length)
     if "step_weights" not in batch:
         batch = batch | {"step_weights": torch.full_like(batch["advantages"], 1 / n)}
@@ -43,7 +43,7 @@ def _equally_long(batches: Sequence[SamplesData]) -> list[SamplesData]:
 
 
 def _stacked(trees: Sequence[Any]) -> Any:
-    """Along a new first axis. An info that only some tasks reported is left out."""
+    """Stack tensors along a new first axis. An info that only some tasks reported is left out."""
     if not isinstance(trees[0], dict):
         return torch.stack(list(trees))
     shared = [key for key in trees[0] if all(key in tree for tree in trees)]
@@ -65,17 +65,17 @@ class TaskGroup:
     def of(
         cls, batches: Sequence[Sequence[SamplesData]], weights: Sequence[Sequence[Weights]]
     ) -> Self:
-        """Both arguments are indexed [step][task]."""
+        """Make a group of all the tasks. Both arguments are indexed [step][task]."""
         size = len(batches[0])
         join = _stacked if size > 1 else itemgetter(0)
         return cls(size, [join(_equally_long(step)) for step in batches], list(map(join, weights)))
 
     def map(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function` of each task's share of the arguments, stacked as they are."""
+        """Call `function` on each task's part of the arguments, and stack the results."""
         return (torch.func.vmap(function) if self.size > 1 else function)(*arguments)
 
     def split(self, tree: Any) -> list[Any]:
-        """What `map` gave, task by task."""
+        """Split a result of `map` into one for each task."""
         if self.size == 1:
             return [tree]
         leaves, structure = tree_flatten(tree)

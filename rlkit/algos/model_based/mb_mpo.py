@@ -51,8 +51,8 @@ class MBMPO(ModelBasedPolopt):
         **kwargs: Any,
     ) -> None:
         self.inner_lr = check_float("inner_lr", inner_lr, at_least=0)
-        if n_envs is None:
-            n_envs = rows_of_instance(env := make_env(env)) or getattr(dynamics, "n_models", None)
+        if n_envs is None and isinstance(dynamics, DynamicsEnsemble):
+            n_envs = rows_of_instance(env := make_env(env)) or dynamics.n_models
         super().__init__(env, policy, baseline, dynamics, n_envs=n_envs, **kwargs)
         if self.n_envs % dynamics.n_models:
             raise InputError(f"n_envs must be a multiple of n_models, {dynamics.n_models}")
@@ -84,7 +84,7 @@ class MBMPO(ModelBasedPolopt):
     def _adapt(
         self, itr: int, sampler: VectorizedSampler
     ) -> tuple[list[Weights], list[SamplesData], list[Weights]]:
-        """For each member: the policy's weights, a batch under them, and the adapted weights."""
+        """Adapt to each member. Returns the first weights, the batches, and the adapted weights."""
         start = self.inner_loop.start(self.dynamics.n_models)
         batches = self._imagine(itr, sampler, None)
         return start, batches, self.inner_loop.advance(start, batches, self.inner_lr)
