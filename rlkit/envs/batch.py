@@ -34,7 +34,8 @@ class EnvBatch:
     """`num_envs` envs, called rows, that are held in arrays. Write `reset` and `step`.
 
     `spec` describes one row. The sampler resets a row when its episode ends or reaches the spec's
-    time limit. The arrays may be NumPy's, or tensors on any one device, and may be reused.
+    time limit. The arrays may be NumPy's, or tensors on any one device, and may be reused. `rows`
+    is always a NumPy array of row numbers, in ascending order.
 
     Draw from `np_random`, which the sampler seeds. Set `can_pause` if `step` may be given only some
     of the rows; the others then wait while the last episodes of a batch are finished.
@@ -54,15 +55,18 @@ class EnvBatch:
         raise NotImplementedError(f"{type(self).__name__} must define reset(rows, seed, options)")
 
     def step(self, rows: np.ndarray, actions: Array) -> Step:
-        """Take a step in `rows` with flat `actions`, (len(rows), action_dim)."""
+        """Take a step in `rows` with flat `actions`, (len(rows), action_dim).
+
+        They are float32, within their bounds, and one-hot where they are discrete.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define step(rows, actions)")
 
     def first_timesteps(self, rows: np.ndarray) -> np.ndarray | int:
         """The time steps at which the episodes of these rows have just begun."""
         return 0
 
-    def states(self, rows: np.ndarray) -> Any:
-        """What a critic may know of each of these rows beyond its observation, or None."""
+    def states(self, rows: np.ndarray) -> Array | None:
+        """What a critic may know beyond the observations, (len(rows), ...); or None."""
         return None
 
     def sample_tasks(self, n: int) -> Sequence[Any]:
@@ -89,7 +93,7 @@ class EnvBatch:
 
 
 class BatchWrapper(EnvBatch):
-    """Changes what a batch takes or gives in its steps, and passes all else on to `inner`."""
+    """This changes what a batch takes or gives in its steps, and passes all else on to `inner`."""
 
     def __init__(self, inner: EnvBatch) -> None:
         self.inner, self.spec = inner, inner.spec
@@ -104,5 +108,5 @@ class BatchWrapper(EnvBatch):
     def first_timesteps(self, rows: np.ndarray) -> np.ndarray | int:
         return self.inner.first_timesteps(rows)
 
-    def states(self, rows: np.ndarray) -> Any:
+    def states(self, rows: np.ndarray) -> Array | None:
         return self.inner.states(rows)

@@ -1,16 +1,15 @@
 """The bounds of a Box, and the map to them from [-1, 1]."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium import spaces
 
 from rlkit.checks import InputError
+from rlkit.envs.spaces import FlatSpace
 
 _HUGE = 1e8
 
 
-def finite_bounds(box: Any) -> tuple[np.ndarray, np.ndarray]:
+def finite_bounds(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     """`low` and `high` in float64, with infinity for a bound that only stands for it.
 
     That is one of 1e8 or more, such as the largest float32, unless the whole range lies out there
@@ -21,7 +20,7 @@ def finite_bounds(box: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.where(no_low, -np.inf, low), np.where(no_high, np.inf, high)
 
 
-def centre_and_radius(box: Any) -> tuple[np.ndarray, np.ndarray]:
+def centre_and_radius(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     """centre + radius * x maps [-1, 1] to the bounds. They are 0 and 1 where a bound is missing."""
     low, high = finite_bounds(box)
     bounded = np.isfinite(low) & np.isfinite(high)
@@ -29,7 +28,7 @@ def centre_and_radius(box: Any) -> tuple[np.ndarray, np.ndarray]:
     return (high + low) / 2, (high - low) / 2
 
 
-def flat_bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
+def flat_bounds(space: FlatSpace) -> tuple[np.ndarray, np.ndarray]:
     """The lowest and the highest value of each column of a flat vector, each (flat_dim,)."""
     low, high = np.zeros(space.flat_dim, np.float32), np.ones(space.flat_dim, np.float32)
     for leaf, columns in space.leaves():
@@ -38,7 +37,7 @@ def flat_bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
     return low, high
 
 
-def real_ranges(space: Any) -> tuple[np.ndarray, np.ndarray]:
+def real_ranges(space: FlatSpace) -> tuple[np.ndarray, np.ndarray]:
     """Where to explore each real column of a flat action: a centre and a radius, each (n_real,).
 
     With a bound missing, that is 1 around the allowed value nearest to 0.
@@ -52,7 +51,7 @@ def real_ranges(space: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(centres), np.concatenate(radii)
 
 
-def require_finite_box(space: Any, user: str) -> tuple[np.ndarray, np.ndarray]:
+def require_finite_box(space: FlatSpace, user: str) -> tuple[np.ndarray, np.ndarray]:
     """`low` and `high` of each column of a flat action. `user` names what needs them."""
     leaves = [leaf for leaf, _ in space.leaves()]
     if not all(isinstance(leaf, spaces.Box) for leaf in leaves):

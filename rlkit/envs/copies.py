@@ -13,11 +13,12 @@ from gymnasium.vector import VectorEnv
 
 from rlkit.checks import InputError, missing_extra
 from rlkit.envs.generators import attribute_holders
-from rlkit.envs.registry import creator_of
+from rlkit.envs.layers import UserEnv
+from rlkit.envs.registry import EnvSource, creator_of
 
-# The env's name, for each slot of a sampler that has not closed its env.
-open_copies: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
-_turns: WeakValueDictionary[int, "Turn"] = WeakValueDictionary()  # by the id of each open env
+# The env's name, for each copy that a sampler has not closed.
+open_copies: WeakKeyDictionary[object, str] = WeakKeyDictionary()
+_last_users: WeakValueDictionary[int, object] = WeakValueDictionary()  # by the id of each env
 
 _ADVICE = (
     "If the simulator allows only one live copy, set n_envs=1, train without evaluation "
@@ -25,7 +26,7 @@ _ADVICE = (
 )
 
 
-def close_env(env: Any) -> None:
+def close_env(env: UserEnv) -> None:
     getattr(env, "close", lambda: None)()
 
 
@@ -50,27 +51,17 @@ def building(name: str, which: str, may_have_rivals: bool = False) -> Iterator[N
         raise
 
 
-class Turn:
-    """Which of the slots that hold one and the same env has used it last."""
-
-    def __init__(self) -> None:
-        self._last: int | None = None
-
-    def take(self, slot: Any, goes_on: bool) -> None:
-        """With `goes_on`, the slot continues an episode of an earlier batch."""
-        if goes_on and self._last not in (None, id(slot)):
-            raise InputError(
-                "another sampler or an evaluation has used this very env, so its episode cannot "
-                "go on; the env function must build a new env each time it is called"
-            )
-        self._last = id(slot)
+def claim(env: UserEnv, user: object, goes_on: bool) -> None:
+    """Note who steps the env. With `goes_on`, it continues an episode, so nobody else may have."""
+    if goes_on and _last_users.get(id(env)) is not user:
+        raise InputError(
+            "another sampler or an evaluation has used this very env, so its episode cannot go "
+            "on; pass a function that builds a new env each time it is called"
+        )
+    _last_users[id(env)] = user
 
 
-def turn_at(env: Any) -> Turn:
-    return _turns.setdefault(id(attribute_holders(env)[-1]), Turn())
-
-
-def is_kept_by(function: Any, kwargs: dict[str, Any], env: Any) -> bool:
+def is_kept_by(function: EnvSource, kwargs: dict[str, Any], env: UserEnv) -> bool:
     """Whether a function, or a registration's, handed out an env that it holds on to, as
     `lambda: robot` does."""
     held = list(kwargs.values())

@@ -6,7 +6,8 @@ from typing import Any
 
 from rlkit.checks import InputError
 from rlkit.envs.atari import is_atari
-from rlkit.envs.recipe import EnvRecipe, make_env, make_vec_env, to_be_wrapped
+from rlkit.envs.origin import Origin
+from rlkit.envs.recipe import EnvRecipe, make_env, make_vec_env, origin_of
 from rlkit.run.trust import Sealed
 
 # The fields of a recipe's origin that go to another env, as far as they fit it.
@@ -18,7 +19,7 @@ INHERITED = (
 
 def has_id(recipe: EnvRecipe, env: str) -> bool:
     """Whether the recipe's env is the one that this id names, even if a function makes it."""
-    return to_be_wrapped(env, ()).origin.name in (recipe.origin.name, recipe.inner_id)
+    return origin_of(env).name in (recipe.origin.name, recipe.inner_id)
 
 
 def env_like(
@@ -32,33 +33,30 @@ def env_like(
     If `trained` has the same id, its arguments apply too, and so does any code that made it.
     `env_args` are as for `with_env_args`, and an empty dict also leaves out that code.
     """
-    before, new = trained.origin, to_be_wrapped(env, ())
+    before, new = trained.origin, origin_of(env)
     is_same = has_id(trained, env) and not before.is_vector_instance
     if is_same and before.source is None and env_args is None:
         raise InputError(
             f"the snapshot could not hold how its {env} was made; give the env's arguments, or "
             "{} for none, as --env-args"
         )
-    is_by_code = before.name != new.origin.name
+    is_by_code = before.name != new.name
     is_usable = before.source is not None and (is_by_code or not isinstance(before.source, Sealed))
     fits = dict.fromkeys(("kwargs", "read_as", "masked", "episodes_per_trial"), is_same)
     fits["source"] = is_same and is_usable and env_args != {}
-    fits["atari"] = is_atari(new.origin.source)
-    fits["n_shards"] = fits["source"] or bool(
-        getattr(new.origin.source, "vector_entry_point", None)
-    )
+    fits["atari"] = is_atari(new.source)
+    fits["n_shards"] = fits["source"] or bool(getattr(new.source, "vector_entry_point", None))
     taken = {name: getattr(before, name) for name in inherited if fits.get(name, True)}
     if "source" in taken:
         taken["name"] = before.name
-    return with_env_args(replace(new, origin=replace(new.origin, **taken)), env_args)
+    return with_env_args(replace(new, **taken), env_args)
 
 
-def with_env_args(recipe: EnvRecipe, env_args: dict[str, Any] | None) -> EnvRecipe:
+def with_env_args(env: EnvRecipe | Origin, env_args: dict[str, Any] | None) -> EnvRecipe:
     """The recipe with `env_args` laid over its own arguments. An empty dict removes them all."""
     if not isinstance(env_args, dict | None):
         raise InputError(f"an env's arguments must be a dict, not {env_args!r}")
-    if env_args == {}:
-        recipe = replace(recipe, origin=replace(recipe.origin, kwargs={}), is_inspected=False)
-    if env_args and recipe.origin.n_shards:
-        return make_vec_env(recipe, **{"n_shards": recipe.origin.n_shards} | env_args)
-    return make_env(recipe, **env_args or {})
+    origin = origin_of(env)
+    if env_args and origin.n_shards:
+        return make_vec_env(env, **{"n_shards": origin.n_shards} | env_args)
+    return make_env(replace(origin, kwargs={}) if env_args == {} else env, **env_args or {})

@@ -17,7 +17,6 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import (
     OrderEnforcing,
     PassiveEnvChecker,
@@ -26,10 +25,11 @@ from gymnasium.wrappers import (
     TransformReward,
 )
 
+from rlkit.envs.batch import EnvBatch
 from rlkit.envs.functions import OWN_FUNCTION, describe_values, is_library, is_own_function
 from rlkit.envs.generators import attribute_holders
+from rlkit.envs.layers import UserEnv
 from rlkit.envs.rewards import ReducedReward
-from rlkit.envs.vector import vector_layers
 from rlkit.run.object_contents import not_saved
 from rlkit.run.stable_names import is_ours
 
@@ -52,13 +52,12 @@ _MAX_DEPTH, _MAX_SHOWN = 5, 16
 _MAX_ITEMS, _MAX_NUMBERS = 20_000, 2**20
 
 
-def describe_env(env: Any) -> dict[str, Any]:
+def describe_env(env: UserEnv) -> dict[str, Any]:
     """The env's `id`, its `classes` from the outside in, and under `built` their attributes.
 
     Attributes that a class lists in `not_saved` are left out. The env is only read.
     """
-    layers = vector_layers(env) if isinstance(env, VectorEnv) else attribute_holders(env)
-    layers = [layer for layer in layers if type(layer) not in _LEFT_OUT_WRAPPERS]
+    layers = [layer for layer in attribute_holders(env) if type(layer) not in _LEFT_OUT_WRAPPERS]
     built: dict[str, Any] = {}
     for layer in reversed(layers):
         name = type(layer).__name__
@@ -103,7 +102,10 @@ def _attributes(owner: Any) -> dict[str, Any]:
         if isinstance(value, int | float | str | tuple) and not name.startswith("__")
     }
     found = own.get("_saved_kwargs", {}) | constants | own
-    if isinstance(owner, TransformReward):
+    if isinstance(owner, EnvBatch):
+        names = "observation_space", "action_space", "max_path_length"
+        found |= {name: getattr(owner.spec, name) for name in names}
+    elif isinstance(owner, TransformReward):
         found["func"] = describe_values(owner.func, _REWARDS)
     elif isinstance(owner, TransformObservation | TransformAction) and is_own_function(
         own.get("func")
@@ -123,7 +125,7 @@ def _attributes(owner: Any) -> dict[str, Any]:
 
 
 def _describe(value: Any, depth: int, budget: Iterator[int]) -> Any:
-    """`budget` runs out when enough items have been read."""
+    """A value as JSON. `budget` runs out when enough items have been read."""
     kind = type(value)
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         value = value.item()

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from rlkit.envs.adapters.team import team_of
-from rlkit.envs.spec import layers
+from rlkit.envs.layers import UserEnv, layers
 from rlkit.run.seeds import derive_generator, derive_seed
 
 _SPACES = ("observation_space", "action_space")
@@ -20,7 +20,7 @@ _MAX_DEPTH, _MAX_MEMBERS = 3, 100  # an env may hold a whole data set, which is 
 _in_use: weakref.WeakValueDictionary[int, Space] = weakref.WeakValueDictionary()
 
 
-def attribute_holders(env: Any) -> list[Any]:
+def attribute_holders(env: UserEnv) -> list[UserEnv]:
     """The env's wrappers from the outside in, the env, and for a team the envs within."""
     team = team_of(env)
     return [*layers(env), *(team.inner_envs() if team else ())]
@@ -38,12 +38,12 @@ def _spaces_in(path: str, value: Any) -> Iterator[tuple[str, Space]]:
 
 
 def _generator_of(space: Space) -> np.random.Generator | None:
-    """None for an unseeded space. Reading the public `np_random` would seed it at random."""
+    """The space's generator, or None. Reading the public `np_random` would seed it at random."""
     return space._np_random  # noqa: SLF001
 
 
-def seed_spaces(env: Any, seed: int) -> None:
-    """A space that the env shares with its class or with another env is copied first."""
+def seed_spaces(env: UserEnv, seed: int) -> None:
+    """Seed the env's spaces. One that it shares with its class or another env is copied first."""
     copies: dict[int, Any] = {}
     for depth, holder in enumerate(attribute_holders(env)):
         for name in _SPACES:
@@ -70,7 +70,7 @@ def _members(value: Any) -> Mapping[Any, Any]:
     return vars(value) if type(value).__dictoffset__ else {}
 
 
-def _attributes(env: Any) -> Iterator[tuple[str, Any]]:
+def _attributes(env: UserEnv) -> Iterator[tuple[str, Any]]:
     """Each value in or near the env's attributes, with its path."""
     holders = attribute_holders(env)[::-1]
     seen = set(map(id, holders))
@@ -91,7 +91,7 @@ def _attributes(env: Any) -> Iterator[tuple[str, Any]]:
                 level.append((path, _members(value)))
 
 
-def _all_spaces(env: Any) -> list[tuple[str, Space]]:
+def _all_spaces(env: UserEnv) -> list[tuple[str, Space]]:
     found: dict[int, tuple[str, Space]] = {}
     for path, value in _attributes(env):
         for pair in _spaces_in(path, value):
@@ -100,8 +100,8 @@ def _all_spaces(env: Any) -> list[tuple[str, Space]]:
 
 
 @contextmanager
-def drawing_from(env: Any, seed: int) -> Iterator[None]:
-    """What an env draws outside its episodes must be the same after a resume as before."""
+def drawing_from(env: UserEnv, seed: int) -> Iterator[None]:
+    """Seed what an env draws in the block, outside its episodes, so that a resume repeats it."""
     generator, env.np_random = env.np_random, derive_generator(seed)
     try:
         yield

@@ -19,8 +19,8 @@ from gymnasium.wrappers.utils import RunningMeanStd, update_mean_var_count_from_
 from rlkit.checks import InputError
 from rlkit.envs.adapters.env_crawl import NORMALIZERS, EnvCrawl
 from rlkit.envs.adapters.team import team_of
-from rlkit.envs.spec import layers as layers_of_single
-from rlkit.envs.vector import vector_layers
+from rlkit.envs.layers import UserEnv
+from rlkit.envs.layers import layers as layers_of
 from rlkit.run.object_contents import kind_of
 from rlkit.run.trust import is_trusting, trusting
 from rlkit.types import PlainData
@@ -31,7 +31,9 @@ Batch = list[tuple[str, Moments, Moments]]  # a normaliser's name, its start, an
 
 @dataclass(frozen=True)
 class Learned(PlainData):
-    """statistics: those of each normaliser, under names such as "obs_rms 1".
+    """What an env's wrappers have learned.
+
+    statistics: those of each normaliser, under names such as "obs_rms 1".
     wrappers: the saved state of env 0's other wrappers, which runs code only if `is_trusted`.
     """
 
@@ -61,7 +63,7 @@ def note_learned(policy: Any, learned: Learned) -> None:
 
 
 def refuse_unnormalized(trained: Iterable[str], now: Iterable[str]) -> None:
-    """Both are the names of an env's normalisers."""
+    """Refuse an env that lacks an observation normaliser of training. The arguments are names."""
     if any(name.startswith("obs") for name in set(trained) - set(now)):
         raise InputError(
             "the policy learns from what NormalizeObservation gives, but this env lacks that "
@@ -79,7 +81,7 @@ def pooled(batches: Iterable[Batch]) -> dict[str, Moments]:
 
 
 class PooledStatistics(RunningMeanStd):
-    """Takes the place of a normaliser's own, and keeps apart what it has seen in this batch."""
+    """A normaliser's statistics, which keep apart what they have seen in this batch."""
 
     def __init__(self, start: Moments, is_frozen: bool) -> None:
         self.mean, self.var, self.count = self.start = start
@@ -108,18 +110,18 @@ class PooledStatistics(RunningMeanStd):
         )
 
 
-def layers_within(env: Any) -> list[Any]:
-    """An env or a vector env, and then its wrappers from the inside out."""
-    return (vector_layers(env) if isinstance(env, VectorEnv) else layers_of_single(env))[::-1]
+def layers_within(env: UserEnv) -> list[UserEnv]:
+    """List an env or a vector env, and then its wrappers from the inside out."""
+    return layers_of(env)[::-1]
 
 
-def _rows(env: Any) -> Any:
+def _rows(env: UserEnv) -> Any:
     """The single envs within a vector env, if it has them in this process."""
     return getattr(env, "envs", ()) if isinstance(env, VectorEnv) else ()
 
 
-def normalizers_of(env: Any) -> Iterator[tuple[str, Any, str]]:
-    """Each one's name, the layer, and its attribute. The rows of a vector env share their names."""
+def normalizers_of(env: UserEnv) -> Iterator[tuple[str, UserEnv, str]]:
+    """Yield each normaliser's name, layer and attribute. A vector env's rows share their names."""
     layers = layers_within(env)
     counts = Counter[str]()
     for row in _rows(layers[0]):
@@ -132,14 +134,14 @@ def normalizers_of(env: Any) -> Iterator[tuple[str, Any, str]]:
                 yield f"{attribute} {counts[attribute]}", layer, attribute
 
 
-def _may_learn(layer: Any) -> bool:
-    """gymnasium's other wrappers and rlkit's do not, unless they call a function of the user's."""
+def _may_learn(layer: UserEnv) -> bool:
+    """Whether a wrapper, or a function that it calls, is the user's, and so may learn."""
     code = type(layer), vars(layer).get("func", type(layer))
     stock = "gymnasium.", "pettingzoo.", "rlkit."
     return not all(str(getattr(c, "__module__", "")).startswith(stock) for c in code)
 
 
-def _chains(env: Any) -> list[list[Any]]:
+def _chains(env: UserEnv) -> list[list[UserEnv]]:
     """The layers from the inside out, with a team's own; for a vector env, those of each row."""
     layers = layers_within(env)
     if rows := _rows(layers[0]):
@@ -153,9 +155,9 @@ def _chains(env: Any) -> list[list[Any]]:
 
 
 class _WrapperCrawl(EnvCrawl):
-    """It leaves out the other layers, and the generators, which each copy has for itself."""
+    """This crawl leaves out the other layers, and the generators, as each copy has its own."""
 
-    def __init__(self, wrappers: list[Any], layers: list[Any]) -> None:
+    def __init__(self, wrappers: list[UserEnv], layers: list[UserEnv]) -> None:
         self._others = set(map(id, layers)) - set(map(id, wrappers))
         super().__init__(wrappers)
 
@@ -171,7 +173,7 @@ class _WrapperCrawl(EnvCrawl):
 class Learners:
     """The layers of one new env, or vector env, that may learn."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: UserEnv) -> None:
         self.env, self.normalizers = env, list(normalizers_of(env))
         self.wrappers = [
             _WrapperCrawl(wrappers, layers)

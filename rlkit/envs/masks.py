@@ -1,11 +1,31 @@
-"""Action masks: an entry of the observation, with 0 for what may not be done."""
+"""Action masks: an entry of the observation, with 0 for what may not be done.
 
+The wrappers behind `with_action_mask` move a mask from an info or a method into the observation,
+where policies heed it and replay keeps it. `flat_mask` is the one rule by which masks are read.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping
+from operator import itemgetter
+from typing import Any
+
+import gymnasium
 import numpy as np
+from gymnasium import spaces
+from gymnasium.utils import RecordConstructorArgs
+from gymnasium.vector import SyncVectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
 
+from rlkit.arrays import as_array, is_numeric, map_leaves
 from rlkit.checks import InputError
-from rlkit.envs.spaces import Part
+from rlkit.envs.layers import UserEnv, env_method, layers
+from rlkit.envs.reading import MASK_NAMES
+from rlkit.envs.spaces import FlatSpace, Part, Space, flat_space
 from rlkit.envs.spec import EnvSpec
+from rlkit.envs.values import BadValue, check_step, read_flag, read_reset, shown
+from rlkit.envs.vector import layer_with
 
+MASK, METHOD = MASK_NAMES
 MASKED_LOGIT = -1e9  # its probability is exactly 0, and unlike -inf it keeps 0 * logit at 0
 
 
@@ -26,10 +46,175 @@ def check_mask(mask: np.ndarray, parts: list[Part]) -> None:
 
 
 def masked(scores: np.ndarray, mask: np.ndarray, parts: list[Part]) -> np.ndarray:
-    """`scores` with MASKED_LOGIT in the discrete columns where `mask` is 0."""
+    """A copy of `scores` with MASKED_LOGIT in the discrete columns where `mask` is 0."""
     check_mask(mask, parts)
     scores = scores.copy()
     for kind, columns in parts:
         if kind != "real":
             scores[:, columns][mask[:, columns] == 0] = MASKED_LOGIT
     return scores
+
+
+def masked_space(space: spaces.Space, action_space: spaces.Space) -> spaces.Dict:
+    """A Dict gains the entry `action_mask`. Any other space becomes the entry `observation`."""
+    entries = space.items() if isinstance(space, spaces.Dict) else [("observation", space)]
+    return spaces.Dict([*entries, (MASK, spaces.MultiBinary(flat_space(action_space).flat_dim))])
+
+
+def masked_observation(space: spaces.Space, observation: Any, mask: Any) -> dict[Any, Any]:
+    """Join an observation and its mask into a value of `masked_space(space)`."""
+    entries = observation if isinstance(space, spaces.Dict) else {"observation": observation}
+    if not hasattr(entries, "keys"):
+        raise BadValue("observation", f"{shown(observation)} is not a dict")
+    return {**entries, MASK: mask}
+
+
+def mask_in(info: object) -> Any:
+    """The mask that an info holds, or None."""
+    found = (info.get(name) for name in MASK_NAMES) if isinstance(info, Mapping) else ()
+    return next((mask for mask in found if mask is not None), None)
+
+
+def flat_mask(space: FlatSpace, mask: Any) -> np.ndarray:
+    """Read a mask as a 0 or 1 for each column of the flat action. None allows everything.
+
+    The mask is flat already, or is nested as the action space is, as `Space.sample` takes it.
+    """
+    if (flat := _flags(space, mask)) is None or ((flat != 0) & (flat != 1)).any():
+        raise BadValue(
+            "action mask",
+            f"{shown(mask)} does not fit {space}: it needs a 0 or a 1 for each of the "
+            f"{space.flat_dim} columns of the flat action, flat or nested as the action is",
+        )
+    return flat.astype(np.int8)
+
+
+def _flags(space: Space, mask: Any) -> np.ndarray | None:
+    """The mask's flat flags, or None if a part of it has another size than the action's."""
+    if mask is None:
+        return np.ones(space.flat_dim)
+    members: list[Space] = []
+    if isinstance(mask, Mapping):
+        if isinstance(space, spaces.Dict) and mask.keys() <= space.keys():
+            members, mask = list(space.values()), [mask.get(key) for key in space]
+    elif is_numeric(array := as_array(mask)) and array.size == space.flat_dim:
+        return array.ravel()
+    elif isinstance(mask, tuple | list | np.ndarray) and array.ndim:
+        members = _members(space)
+    if not members or len(members) != len(mask):
+        return None
+    parts = [part for part in map(_flags, members, mask) if part is not None]
+    return np.concatenate(parts) if len(parts) == len(members) else None
+
+
+def _members(space: FlatSpace) -> list[FlatSpace]:
+    """The spaces that the entries of a sequence of masks are for."""
+    if isinstance(space, spaces.MultiDiscrete) and space.shape:
+        return [
+            flat_space(spaces.MultiDiscrete(n) if n.ndim else spaces.Discrete(n))
+            for n in space.nvec
+        ]
+    return [member for _, member, _ in space.members]
+
+
+def mask_method(env: UserEnv) -> Callable[..., Any] | None:
+    """A function for the env's `action_masks`, or None. For a team it gives the masks by agent."""
+    if not isinstance(env, gymnasium.vector.VectorEnv):
+        *wrappers, base = layers(env)
+        within = base.inner_envs() if hasattr(type(base), "inner_envs") else ()  # of a team
+        for layer in (*wrappers, base, *within):
+            if isinstance(getattr(type(layer), METHOD, None), property):
+                return lambda: getattr(layer, METHOD)  # not now, as it may fail before a reset
+        return method if callable(method := env_method(env, METHOD)) else None
+    if callable(method := getattr(layer_with(env, METHOD), METHOD, None)):
+        return method
+    base = layers(env)[-1]
+    if isinstance(base, SyncVectorEnv):
+        has_method = mask_method(base.envs[0]) is not None
+    else:
+        is_async = isinstance(base, gymnasium.vector.AsyncVectorEnv)
+        has_method = is_async and base.call("has_wrapper_attr", METHOD)[0]
+    return (lambda: base.call(METHOD)) if has_method else None
+
+
+def agent_mask(method: Callable[..., Any] | None, infos: Any, agent: Any) -> Any:
+    """Find one agent's mask: from its info, or from a method of the agent or of nothing."""
+    if (mask := mask_in((infos or {}).get(agent))) is not None or method is None:
+        return mask
+    masks = method(agent) if inspect.signature(method).parameters else method()
+    return masks[agent] if isinstance(masks, Mapping) and agent in masks else masks
+
+
+class MaskInObservation(gymnasium.Wrapper, RecordConstructorArgs):
+    """This moves the mask of a single env into its observations."""
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        RecordConstructorArgs.__init__(self)
+        super().__init__(env)
+        self._actions = flat_space(env.action_space)
+        self.observation_space = masked_space(env.observation_space, env.action_space)
+
+    def _observe(self, observation: Any, info: Any, terminated: bool = False) -> dict[Any, Any]:
+        mask = None if terminated else mask_in(info)  # no action follows, so none is asked for
+        if mask is None and not terminated and (method := mask_method(self.env)):
+            mask = method()
+        mask = flat_mask(self._actions, mask)
+        return masked_observation(self.env.observation_space, observation, mask)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+        observation, info = read_reset(self.env.reset(seed=seed, options=options))
+        return self._observe(observation, info), info
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = check_step(self.env.step(action))
+        terminated = read_flag("terminated", terminated)
+        return self._observe(observation, info, terminated), reward, terminated, truncated, info
+
+
+class MasksInObservations(VectorWrapper):
+    """This moves a vector env's masks into its observations. A row without one allows all."""
+
+    def __init__(self, env: gymnasium.vector.VectorEnv) -> None:
+        super().__init__(env)
+        self._actions, self._method = flat_space(env.single_action_space), mask_method(env)
+        self.single_observation_space = masked_space(env.single_observation_space, self._actions)
+        self.observation_space = batch_space(self.single_observation_space, env.num_envs)
+
+    def _masks(self, infos: Mapping[Any, Any], method: Callable[[], Any] | None) -> np.ndarray:
+        """The flat masks of all rows, (num_envs, action_dim)."""
+        name = next((name for name in MASK_NAMES if name in infos), None)
+        masks = infos[name] if name else method() if method else None
+        is_given = infos.get(f"_{name}", np.full(self.num_envs, masks is not None))
+        shape = self.num_envs, self._actions.flat_dim
+        if masks is None:
+            return np.ones(shape, np.int8)
+        # Flat masks are read at once. Nested or faulty ones are read row by row.
+        flags = as_array(None if isinstance(masks, Mapping) else masks)
+        if flags.shape == shape and is_numeric(flags) and ((flags == 0) | (flags == 1)).all():
+            return np.where(as_array(is_given)[:, None], flags, 1).astype(np.int8)
+        rows = (_row(masks, row) if given else None for row, given in enumerate(is_given))
+        return np.array([flat_mask(self._actions, mask) for mask in rows])
+
+    def _observe(self, observations: Any, masks: Any) -> dict[Any, Any]:
+        return masked_observation(self.env.single_observation_space, observations, masks)
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
+        observations, infos = self.env.reset(seed=seed, options=options)
+        return self._observe(observations, self._masks(infos, self._method)), infos
+
+    def step(self, actions: Any) -> Any:
+        observations, *outcome, infos = self.env.step(actions)
+        if (final := infos.get("final_obs")) is not None:
+            final_infos = infos.get("final_info")
+            masks = self._masks(final_infos if isinstance(final_infos, dict) else {}, None)
+            if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype("O"):
+                pairs = zip(final, masks, strict=True)
+                final = [None if last is None else self._observe(last, m) for last, m in pairs]
+            else:
+                final = self._observe(final, masks)
+            infos = infos | {"final_obs": final}
+        return self._observe(observations, self._masks(infos, self._method)), *outcome, infos
+
+
+def _row(masks: Any, row: int) -> Any:
+    return map_leaves(itemgetter(row), masks) if isinstance(masks, Mapping) else masks[row]

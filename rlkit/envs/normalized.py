@@ -1,6 +1,5 @@
 """`normalize`: mapping actions from [-1, 1] to the env's bounds, where those are finite."""
 
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -50,20 +49,20 @@ class ActionScale(Unchanging):
 
 
 class NormalizedActions(gymnasium.ActionWrapper, RecordConstructorArgs):
-    """Applies the scale around a gymnasium env."""
+    """This applies `ActionScale` around a gymnasium env."""
 
     def __init__(self, env: gymnasium.Env) -> None:
         RecordConstructorArgs.__init__(self)
         super().__init__(env)
         self.action_space = unit_space(env.action_space)
-        self._scale: Callable[[Any], Any] = ActionScale(env.action_space)
+        self._scale = ActionScale(env.action_space)
 
     def action(self, action: Any) -> Any:
         return self._scale(action)
 
 
 class ScaledActions(BatchWrapper):
-    """Applies the scale around a batch."""
+    """This applies `ActionScale` around a batch."""
 
     def __init__(self, inner: EnvBatch) -> None:
         super().__init__(inner)

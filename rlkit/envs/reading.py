@@ -5,7 +5,7 @@ This is the one place that decides it. The decision is made from the space and f
 decision as a `Layout`, so that a change of the rules leaves stored networks as they are.
 """
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from gymnasium import spaces
 
 from rlkit.checks import InputError, check_choice
 from rlkit.envs.bounds import finite_bounds
-from rlkit.envs.spaces import Text
+from rlkit.envs.spaces import FlatSpace, Space, Subspace, Text
 from rlkit.types import Unchanging
 
 MASK_NAMES = ("action_mask", "action_masks")
@@ -45,7 +45,7 @@ class ImageLayout(Unchanging):
 
     @property
     def channels(self) -> int:
-        """Those of one frame."""
+        """The number of channels in a frame."""
         return self.shape[0 if self.channels_first else 2]
 
     @property
@@ -65,7 +65,7 @@ class Entry:
 
     name: str  # such as "arm.camera"; an observation that is not nested is "observation"
     kind: str
-    space: Any
+    space: Space
     columns: slice
     layout: ImageLayout | None = None
 
@@ -78,14 +78,14 @@ class Entry:
         return self.kind not in ("discrete", "mask", "text")
 
 
-def read(space: Any, action_space: Any, read_as: ReadAs) -> list[Entry]:
-    """The entries of a flat observation space, in the order of their columns."""
+def decide_entries(space: FlatSpace, action_space: FlatSpace, read_as: ReadAs) -> list[Entry]:
+    """Decide what the entries of a flat observation space are, in the order of their columns."""
     mask = _find_mask(space, action_space, read_as)
     entries: list[Entry] = []
     for name, member, columns in _members(space, skip=mask.name if mask else None):
         if mask and name == mask.name:
             entries.append(mask)
-        elif not isinstance(member, spaces.Dict | spaces.Tuple):
+        elif not member.members:
             entries.append(_entry(name, member, columns, _choice(read_as, name)))
     return entries
 
@@ -103,7 +103,7 @@ def layout_of(entries: list[Entry]) -> Layout:
     return layout
 
 
-def read_by_layout(space: Any, layout: Layout) -> list[Entry]:
+def entries_from_layout(space: FlatSpace, layout: Layout) -> list[Entry]:
     """The entries of a space as `layout_of` stored them. No rule is applied again."""
     entries = []
     for name, member, columns in _members(space):
@@ -124,15 +124,16 @@ def _flags_of_one_hot(columns: slice) -> slice:
 
 
 def for_convolutions(entries: list[Entry]) -> list[Entry]:
-    """The reading of a network that must have an image: if need be, the first Box that can be."""
+    """The entries for a network that must have an image. If none is one, the first Box that can be
+    an image becomes one."""
     if any(entry.kind == "image" for entry in entries):
         return entries
     first = next((entry for entry in entries if entry.layout), None)
     return [replace(entry, kind="image") if entry is first else entry for entry in entries]
 
 
-def _find_mask(space: Any, action_space: Any, read_as: ReadAs) -> Entry | None:
-    """The entry that the user names, or else the one with a mask's name.
+def _find_mask(space: FlatSpace, action_space: FlatSpace, read_as: ReadAs) -> Entry | None:
+    """Find the mask: the entry that the user names, or else the one with a mask's name.
 
     Its `columns` are one for each of the flat action's.
     """
@@ -162,7 +163,7 @@ def _find_mask(space: Any, action_space: Any, read_as: ReadAs) -> Entry | None:
     return None
 
 
-def _check_order(name: str, mask: Any, action_space: Any) -> None:
+def _check_order(name: str, mask: FlatSpace, action_space: FlatSpace) -> None:
     """A mask is applied column by column, so what both spaces name must lie in the same columns."""
     in_action = {part: columns for part, _, columns in _members(action_space)}
     for part, _, columns in _members(mask):
@@ -173,7 +174,7 @@ def _check_order(name: str, mask: Any, action_space: Any) -> None:
             )
 
 
-def check_read_as(read_as: Any, space: Any) -> ReadAs:
+def check_read_as(read_as: object, space: FlatSpace) -> ReadAs:
     members = {name: member for name, member, _ in _members(space)}
     if isinstance(read_as, str):
         check_choice("read_as", read_as, CHOICES[:-1])
@@ -197,18 +198,10 @@ def _entry_name(name: str, names: Container[str]) -> str:
     return next((spelling for spelling in spellings if spelling in names), name)
 
 
-def _members(
-    space: Any, skip: str | None = None, name: str = "", start: int = 0
-) -> Iterator[tuple[str, Any, slice]]:
-    """The name, space and columns of all that is nested in a space, except within `skip`."""
-    is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
-    if name or not is_nested:
-        yield name or "observation", space, slice(start, start + space.flat_dim)
-    if is_nested and name != skip:
-        pairs: Any = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
-        for key, member in pairs:
-            yield from _members(member, skip, f"{name}.{key}" if name else str(key), start)
-            start += member.flat_dim
+def _members(space: FlatSpace, skip: str | None = None) -> list[Subspace]:
+    """List all that is nested in a space, except within `skip`; or else the space itself."""
+    whole, *nested = space.walk(enters=lambda member: member.name != skip)
+    return nested or [whole._replace(name="observation")]
 
 
 def _choice(read_as: ReadAs, name: str) -> str | None:
@@ -220,15 +213,15 @@ def _choice(read_as: ReadAs, name: str) -> str | None:
     return read_as.get(name)
 
 
-def _has_image_axes(space: Any) -> bool:
+def _has_image_axes(space: FlatSpace) -> bool:
     return isinstance(space, spaces.Box) and len(space.shape) in (2, 3, 4)
 
 
-def _is_bounded(box: Any) -> bool:
+def _is_bounded(box: spaces.Box) -> bool:
     return bool(np.isfinite(finite_bounds(box)).all())
 
 
-def _entry(name: str, leaf: Any, columns: slice, choice: str | None) -> Entry:
+def _entry(name: str, leaf: FlatSpace, columns: slice, choice: str | None) -> Entry:
     if not isinstance(leaf, spaces.Box):
         return Entry(name, "text" if isinstance(leaf, Text) else "discrete", leaf, columns)
     if choice == "vector" or not _has_image_axes(leaf):
@@ -238,7 +231,7 @@ def _entry(name: str, leaf: Any, columns: slice, choice: str | None) -> Entry:
     return Entry(name, kind, leaf, columns, layout)
 
 
-def _layout(box: Any, columns: slice, choice: str | None) -> ImageLayout:
+def _layout(box: spaces.Box, columns: slice, choice: str | None) -> ImageLayout:
     """The axes are [frames,] and a picture. Its channels are the outer axis that is not the side of
     a square, as in (8, 8, 12), and else the shorter one."""
     *frames, a, b, c = box.shape if len(box.shape) > 2 else (*box.shape, 1)
@@ -251,7 +244,7 @@ def _layout(box: Any, columns: slice, choice: str | None) -> ImageLayout:
     return _with_scale(layout, box) if _is_bounded(box) else layout
 
 
-def _with_scale(layout: ImageLayout, box: Any) -> ImageLayout:
+def _with_scale(layout: ImageLayout, box: spaces.Box) -> ImageLayout:
     """Each channel's bounds are mapped into [-1, 1], and 0 stays 0 if it lies within them."""
     other_axes = (0, 2, 3) if layout.channels_first else (0, 1, 2)
     low, high = (bound.reshape(-1, *layout.shape) for bound in finite_bounds(box))
@@ -264,7 +257,7 @@ def _with_scale(layout: ImageLayout, box: Any) -> ImageLayout:
     return replace(layout, scale=float(scale[0]), offset=float(offset[0]))
 
 
-def _kind_of_box(box: Any, layout: ImageLayout) -> str:
+def _kind_of_box(box: spaces.Box, layout: ImageLayout) -> str:
     """An image has both the values and the shape of one."""
     short, long = sorted(layout.sides)
     has_channels = len(box.shape) > 2

@@ -1,8 +1,9 @@
 """Recipes from which any process can build copies of an env."""
 
 import importlib.util
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any, Self
 
 import gymnasium
@@ -15,30 +16,22 @@ from rlkit.envs.adapters.team import ParallelId, Team, is_multi_agent, team_of
 from rlkit.envs.atari import FRAMES_SHAPE, is_atari, is_atari_id
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.description import describe_env
+from rlkit.envs.layers import UserEnv, layers, spec_of
 from rlkit.envs.learned import Learned, Learners, normalizers_of
-from rlkit.envs.masked import (
-    mask_in,
-    mask_method,
-    masked_space,
-)
+from rlkit.envs.masks import mask_in, mask_method, masked_space
 from rlkit.envs.normalized import NormalizedActions, unit_space
-from rlkit.envs.origin import Origin, build_env, probe
+from rlkit.envs.origin import Origin, borrowed, build_env, probe
 from rlkit.envs.reading import ReadAs
-from rlkit.envs.rewards import check_metric
-from rlkit.envs.sources import is_instance, not_an_env, registration_of
-from rlkit.envs.spec import (
-    EnvSpec,
-    layers,
-    spec_of,
-    with_layout_of_run,
-    with_read_as,
-    with_spaces,
-    with_state_finder,
-)
+from rlkit.envs.registry import EnvSource
+from rlkit.envs.rewards import RewardMetric, check_metric
+from rlkit.envs.sources import BuildsEnvs, is_instance, not_an_env, registration_of
+from rlkit.envs.spaces import FlatSpace, Space
+from rlkit.envs.spares import keep_spare_for
+from rlkit.envs.spec import EnvSpec, StateFinder, with_layout_of_run, with_read_as
 from rlkit.envs.states import States, states_of
 from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.values import BadValue, check_step, read_reset
-from rlkit.envs.vector import starts_with_tensors, vector_layers, vector_spec
+from rlkit.envs.vector import starts_with_tensors, vector_spec
 from rlkit.envs.wrappers import check_wrappers
 from rlkit.run.stored_pickles import dump_stored
 from rlkit.types import PlainData, PolicyForEachAgent, Summarized, Unchanging
@@ -46,13 +39,25 @@ from rlkit.types import PlainData, PolicyForEachAgent, Summarized, Unchanging
 _WRAPPING = frozenset({"normalized", "masked", "reward_metric", "read_as"})
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class EnvRecipe(Unchanging, Summarized, PlainData):
+@dataclass(frozen=True)
+class Inspection(Unchanging):
+    """What a copy of the env showed besides its spaces. The defaults stand for "not known"."""
+
+    has_mask_method: bool = False
+    may_stack_frames: bool = True
+    normalizer_names: tuple[str, ...] = ()
+    returns_tensors: bool | None = None
+    description: dict[str, Any] | None = None  # from `describe_env`
+
+
+@dataclass(eq=False, repr=False)
+class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
     """What `make_env` returns. `spec` describes the env, and `build()` makes a copy of it.
 
     For a multi-agent env, `agents` names them, and `spec` describes any one of them. For a
     recipe from `make_vec_env`, `spec` describes one row, and `build()` makes a vector env of one.
-    `inner_id` is the id that the env is registered under, if any, even when a function makes it.
+    `origin` holds the env's source, its arguments and its wrappers. `inner_id` is the id that the
+    env is registered under, if any, even when a function makes it.
     """
 
     spec: EnvSpec
@@ -60,66 +65,59 @@ class EnvRecipe(Unchanging, Summarized, PlainData):
     agents: tuple[Any, ...] = ()
     inner_id: str | None = None
     is_inspected: bool = True  # if not, `make_env` looks at a copy of the env to complete `spec`
-    _has_mask_method = False
-    _may_stack_frames = True
-    normalizer_names = tuple[str, ...]()  # their names
-    learned_by_wrappers = Learned()  # by its wrappers, in the latest training on it
-    _description = None  # of the copy that was built to find the spec
+    inspection: Inspection = Inspection()
+    learned_by_wrappers = Learned()  # in the latest training on this recipe
 
     def __post_init__(self) -> None:
-        if isinstance(self.spec, EnvSpec):
-            vars(self)["spec"] = with_state_finder(self.spec, lambda: self.find_states().space)
+        # The spec must not refer to the recipe, so that a spare is closed as soon as both are gone.
+        seen, n_agents = self.spec.observation_space, len(self.agents)
+        self._find_states = find = cache(partial(_states_of_copy, self.origin, seen, n_agents))
+        finder = StateFinder(lambda: find().space)
+        self.spec = replace(self.spec, state_space=None, state_finder=finder)
+        keep_spare_for(self.origin)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self.__post_init__()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            k: v for k, v in vars(self).items() if k not in ("_storable", "_states", "_description")
-        }
+        state = {k: v for k, v in vars(self).items() if k not in ("_storable", "_find_states")}
+        return state | {"inspection": replace(self.inspection, description=None)}
 
-    def build(self) -> Any:
-        """A new copy of the env. Its wrappers have what they have learned in training."""
+    def build(self) -> UserEnv:
+        """Build a new copy of the env. Its wrappers have what they have learned in training."""
         env = self.build_untrained()
         if learned := self.learned_by_wrappers:
             Learners(env).take(learned, is_frozen=True)
         return env
 
-    def build_untrained(self) -> Any:
+    def build_untrained(self) -> UserEnv:
+        """Build a new copy of the env, whose wrappers have learned nothing."""
         return build_env(self.origin)
 
-    def has_mask_method(self) -> bool:
-        return self._has_mask_method
-
-    def may_stack_frames(self) -> bool:
-        return self._may_stack_frames
-
-    def description(self) -> dict[str, Any] | None:
-        return self._description
-
     def find_states(self) -> States:
-        return self._states
-
-    @cached_property
-    def _states(self) -> States:
-        with probe(self.origin, only_to_look=False) as env:
-            return states_of(env, self.origin.name, self.spec, len(self.agents))
+        """Find the space of the env's states. The first call resets a copy."""
+        return self._find_states()
 
     @cached_property
     def returns_tensors(self) -> bool:
         """Whether the observations of a vector env are tensors. To see that, a copy is reset."""
-        if not self.origin.n_shards:
-            return False
-        with probe(self.origin, only_to_look=False) as env:
-            return starts_with_tensors(env)
+        if self.origin.n_shards and self.inspection.returns_tensors is None:
+            with probe(self.origin, only_to_look=False) as env:
+                return starts_with_tensors(env)
+        return bool(self.origin.n_shards and self.inspection.returns_tensors)
 
     @property
-    def observation_space(self) -> Any:
+    def normalizer_names(self) -> tuple[str, ...]:
+        """The names of gymnasium's normalisers among the env's wrappers, such as "obs_rms 1"."""
+        return self.inspection.normalizer_names
+
+    @property
+    def observation_space(self) -> Space:
         return self.spec.observation_space
 
     @property
-    def action_space(self) -> Any:
+    def action_space(self) -> Space:
         return self.spec.action_space
 
     def __repr__(self) -> str:
@@ -183,70 +181,20 @@ class EnvRecipe(Unchanging, Summarized, PlainData):
         origin = replace(Origin(*(plain[field.name] for field in fields(Origin))), source=source)
         recipe = cls(plain["spec"], origin, agents, plain["inner_id"], plain["is_inspected"])
         if learned := plain["learned"]:
-            vars(recipe).update(
-                learned_by_wrappers=learned, normalizer_names=(*learned.statistics,)
-            )
+            recipe.learned_by_wrappers = learned
+            recipe.inspection = Inspection(normalizer_names=tuple(learned.statistics))
         return recipe
 
 
-def _probed(recipe: EnvRecipe, **changes: Any) -> EnvRecipe:
-    """Apply `changes` to the origin, and find the spec and the agents. No copy is built for a
-    change that only adds a wrapper of ours, whose effect on the spec is known."""
-    before, origin, learned = (
-        recipe.origin,
-        replace(recipe.origin, **changes),
-        recipe.learned_by_wrappers,
-    )
-    changed = {name for name, value in changes.items() if value is not getattr(before, name)}
-    if not recipe.is_inspected or changed - _WRAPPING or before.normalized > origin.normalized:
-        recipe = _inspected(replace(origin, normalized=False, masked=False))
-    spec = with_read_as(recipe.spec, None)
-    if origin.masked > recipe.origin.masked:
-        seen = masked_space(spec.observation_space, spec.action_space)
-        spec = with_spaces(spec, seen, spec.action_space)
-    if origin.normalized > recipe.origin.normalized:
-        raw = spec.action_space
-        spec = with_spaces(spec, spec.observation_space, unit_space(raw))
-        spec.set_raw_action_space(raw)
-    read_as = None if origin.episodes_per_trial else origin.read_as  # `RL2Env` has applied it
-    probed = replace(recipe, spec=with_read_as(spec, read_as), origin=origin)
-    for name in ("_has_mask_method", "_may_stack_frames", "_description", "normalizer_names"):
-        vars(probed)[name] = getattr(recipe, name)
-    if "returns_tensors" in vars(recipe):
-        vars(probed)["returns_tensors"] = recipe.returns_tensors
-    vars(probed)["learned_by_wrappers"] = learned
-    return probed
+def _states_of_copy(origin: Origin, observation_space: FlatSpace, n_agents: int) -> States:
+    with probe(origin, only_to_look=False) as env:
+        return states_of(env, origin.name, observation_space, n_agents)
 
 
-def _inspected(origin: Origin) -> EnvRecipe:
-    if origin.kwargs and is_instance(origin.source):
-        names = ", ".join(origin.kwargs)
-        raise InputError(f"{names} cannot be passed to an env that is already made")
-    with probe(origin) as env:
-        found = vector_layers(env) if origin.n_shards else layers(env)
-        if origin.n_shards:
-            recipe = EnvRecipe(vector_spec(env), origin)
-        elif team := team_of(env):
-            recipe = EnvRecipe(team.agent_spec, origin, team.agents)
-        else:
-            recipe = EnvRecipe(spec_of(env), origin)
-        if isinstance(registration := getattr(found[-1], "spec", None), _Registration):
-            recipe = replace(recipe, inner_id=registration.id)
-        acting = env.env if isinstance(env, RL2Env) else env
-        if isinstance(acting, NormalizedActions):
-            recipe.spec.set_raw_action_space(acting.env.action_space)
-        vars(recipe)["_has_mask_method"] = mask_method(env) is not None
-        vars(recipe)["_may_stack_frames"] = FrameStackObservation in map(type, found)
-        vars(recipe)["normalizer_names"] = tuple(name for name, *_ in normalizers_of(env))
-        vars(recipe)["_description"] = describe_env(env)
-        if origin.n_shards and not origin.is_vector_instance:
-            vars(recipe)["returns_tensors"] = starts_with_tensors(env)
-        return recipe
-
-
-def _unprobed(env: Any) -> EnvRecipe:
-    if isinstance(env, EnvRecipe):
-        return env
+def origin_of(env: EnvSource) -> Origin:
+    """What any source of an env says about how to build it. No copy is built."""
+    if isinstance(env, EnvRecipe | Origin):
+        return env.origin if isinstance(env, EnvRecipe) else env
     if isinstance(env, str | _Registration):
         env = registration_of(env) if isinstance(env, str) else env
         name = env.id
@@ -258,21 +206,68 @@ def _unprobed(env: Any) -> EnvRecipe:
         name = getattr(env, "__name__", type(env).__name__)
     else:
         raise InputError(not_an_env(env))
-    origin = Origin(name, env, n_shards=int(isinstance(env, VectorEnv | EnvBatch)))
-    return EnvRecipe(None, origin, is_inspected=False)  # type: ignore[arg-type]
+    return Origin(name, env, n_shards=int(isinstance(env, VectorEnv | EnvBatch)))
 
 
-def to_be_wrapped(env: str, wrappers: Any) -> EnvRecipe:
+def _recipe_of(env: EnvSource, **changes: Any) -> EnvRecipe:
+    """A recipe for the env, with `changes` to its origin. No copy is looked at for a change that
+    only adds a wrapper of rlkit's, whose effect on the spec is known."""
+    before = origin_of(env)
+    origin = replace(before, **changes)
+    changed = {name for name, value in changes.items() if value is not getattr(before, name)}
+    if isinstance(env, EnvRecipe) and env.is_inspected and changed <= _WRAPPING:
+        recipe = env
+    else:
+        recipe = _inspect(replace(origin, normalized=False, masked=False))
+        origin = replace(origin, read_as=origin.read_as or recipe.spec.read_as)  # an EnvBatch's own
+    spec = with_read_as(recipe.spec, None)
+    if origin.masked > recipe.origin.masked:
+        seen = masked_space(spec.observation_space, spec.action_space)
+        spec = replace(spec, observation_space=seen, stored_layout=None)
+    if origin.normalized > recipe.origin.normalized:
+        unit = unit_space(spec.action_space)
+        raw = spec.raw_action_space if unit == spec.action_space else spec.action_space
+        spec = replace(spec, action_space=unit, raw_action_space=raw, stored_layout=None)
+    read_as = None if origin.episodes_per_trial else origin.read_as  # `RL2Env` has applied it
+    recipe = replace(recipe, spec=with_read_as(spec, read_as), origin=origin)
+    if isinstance(env, EnvRecipe):
+        recipe.learned_by_wrappers = env.learned_by_wrappers
+    return recipe
+
+
+def _inspect(origin: Origin) -> EnvRecipe:
+    """Look at a copy of the env, and make a recipe of what it shows."""
+    if origin.kwargs and is_instance(origin.source):
+        names = ", ".join(origin.kwargs)
+        raise InputError(f"{names} cannot be passed to an env that is already made")
+    with borrowed(origin) as env:
+        team, found = team_of(env), layers(env)
+        spec = vector_spec(env) if origin.n_shards else team.agent_spec if team else spec_of(env)
+        if isinstance(acting := env.env if isinstance(env, RL2Env) else env, NormalizedActions):
+            spec = replace(spec, raw_action_space=acting.env.action_space)
+        registration = getattr(found[-1], "spec", None)
+        inner_id = registration.id if isinstance(registration, _Registration) else None
+        may_reset = origin.n_shards and not origin.is_vector_instance  # it is never a spare
+        inspection = Inspection(
+            has_mask_method=not isinstance(env, EnvBatch) and mask_method(env) is not None,
+            may_stack_frames=FrameStackObservation in map(type, found),
+            normalizer_names=tuple(name for name, *_ in normalizers_of(env)),
+            description=describe_env(env),
+            returns_tensors=starts_with_tensors(env) if may_reset else None,
+        )
+        return EnvRecipe(spec, origin, team.agents if team else (), inner_id, True, inspection)
+
+
+def to_be_wrapped(env: str, wrappers: str | Sequence[str]) -> Origin:
     """What `make_env` or `make_atari` takes in place of an id, to put these wrappers around it.
 
     The bare env is never inspected, since a wrapper may be what makes its spaces usable.
     """
-    recipe = _unprobed(env)
-    return replace(recipe, origin=replace(recipe.origin, wrappers=check_wrappers(wrappers)))
+    return replace(origin_of(env), wrappers=check_wrappers(wrappers))
 
 
 def make_env(
-    env: Any, *, reward_metric: Any = None, read_as: ReadAs = None, **kwargs: Any
+    env: EnvSource, *, reward_metric: RewardMetric = None, read_as: ReadAs = None, **kwargs: Any
 ) -> EnvRecipe:
     """A recipe from an id, a function that returns an env, an instance, or a recipe.
 
@@ -284,72 +279,74 @@ def make_env(
     `read_as` overrules how networks read the observation: "vector", "image", "channels_first" or
     "channels_last" for every Box with 2 to 4 axes, or a dict of those and "mask" by entry.
     """
-    is_probed = isinstance(env, EnvRecipe) and env.is_inspected
-    if is_probed and not kwargs and reward_metric is None and read_as is None:
+    is_complete = isinstance(env, EnvRecipe) and env.is_inspected
+    if is_complete and not kwargs and reward_metric is None and read_as is None:
         return env
-    recipe = _unprobed(env)
-    metric = recipe.origin.reward_metric if reward_metric is None else check_metric(reward_metric)
-    kwargs = recipe.origin.kwargs | kwargs if kwargs else recipe.origin.kwargs
-    read_as = read_as or recipe.origin.read_as
-    return _probed(recipe, kwargs=kwargs, reward_metric=metric, read_as=read_as)
+    origin = origin_of(env)
+    metric = origin.reward_metric if reward_metric is None else check_metric(reward_metric)
+    kwargs = origin.kwargs | kwargs if kwargs else origin.kwargs
+    return _recipe_of(env, kwargs=kwargs, reward_metric=metric, read_as=read_as or origin.read_as)
 
 
-def make_vec_env(source: Any, n_shards: int = 1, **kwargs: Any) -> EnvRecipe:
+def make_vec_env(source: EnvSource, n_shards: int = 1, **kwargs: Any) -> EnvRecipe:
     """A recipe for envs that are stepped as one vector env. It is taken wherever an env is.
 
-    `source` is a gymnasium id with a native vector form, or a function of `num_envs` that returns a
-    `gymnasium.vector.VectorEnv`. `kwargs` go to it, and so does a `seed` if it has that parameter.
+    `source` is a gymnasium id with a native vector form, or a class or a function of `num_envs`
+    that gives an `EnvBatch` or a `gymnasium.vector.VectorEnv`. `kwargs` go to it, and so does a
+    `seed` if it has that parameter. It may also be such an env itself, which is then the only copy.
     A sampler splits its `n_envs` into `n_shards` such envs, and a worker holds whole shards.
     """
     check_limit("n_shards", n_shards := check_int("n_shards", n_shards), "n_envs")
     if names := kwargs.keys() & {"num_envs", "seed"}:
         raise InputError(f"the sampler chooses {min(names)}; set its n_envs and seed instead")
-    recipe = _unprobed(source)
-    if recipe.origin.is_vector_instance and n_shards > 1:
+    origin = origin_of(source)
+    if origin.is_vector_instance and n_shards > 1:
         raise InputError("a vector env that is already made cannot be split into shards")
-    is_single = recipe is source or is_instance(source)
-    if (is_single and not recipe.origin.n_shards) or isinstance(recipe.origin.source, ParallelId):
-        raise InputError(f"{recipe.origin.name} is a single env; pass an id or a function instead")
-    metric = kwargs.pop("reward_metric", recipe.origin.reward_metric)
+    is_single = isinstance(source, EnvRecipe) or is_instance(source)
+    if (is_single and not origin.n_shards) or isinstance(origin.source, ParallelId):
+        raise InputError(f"{origin.name} is a single env; pass an id or a function instead")
+    metric = kwargs.pop("reward_metric", origin.reward_metric)
     metric = None if metric is None else check_metric(metric)
-    read_as = kwargs.pop("read_as", None) or recipe.origin.read_as
-    kwargs = recipe.origin.kwargs | kwargs
-    return _probed(recipe, kwargs=kwargs, n_shards=n_shards, reward_metric=metric, read_as=read_as)
+    read_as = kwargs.pop("read_as", None) or origin.read_as
+    kwargs = origin.kwargs | kwargs
+    return _recipe_of(
+        source, kwargs=kwargs, n_shards=n_shards, reward_metric=metric, read_as=read_as
+    )
 
 
-def make_atari(env: Any, **kwargs: Any) -> EnvRecipe:
+def make_atari(env: EnvSource, **kwargs: Any) -> EnvRecipe:
     """A recipe for an Atari id such as "ALE/Pong-v5", with the usual preprocessing.
 
     A step repeats its action for 4 frames, and an observation is the last 4 steps' pictures in
     grey, (4, 84, 84). An episode begins with up to 30 idle frames, and is one whole game.
     """
-    recipe = _unprobed(env)
-    if not is_atari(recipe.origin.source):
-        raise InputError(f"{recipe.origin.name} is not an Atari id such as ALE/Pong-v5")
+    origin = origin_of(env)
+    if not is_atari(origin.source):
+        raise InputError(f"{origin.name} is not an Atari id such as ALE/Pong-v5")
     if "frameskip" in kwargs:
         raise InputError("the preprocessing skips frames itself, so it takes no frameskip")
-    read_as = kwargs.pop("read_as", None) or recipe.origin.read_as
-    return _probed(recipe, kwargs=recipe.origin.kwargs | kwargs, atari=True, read_as=read_as)
+    read_as = kwargs.pop("read_as", None) or origin.read_as
+    return _recipe_of(env, kwargs=origin.kwargs | kwargs, atari=True, read_as=read_as)
 
 
-def shows_atari_screen(env: Any, kwargs: dict[str, Any]) -> bool:
+def shows_atari_screen(env: EnvSource, kwargs: dict[str, Any]) -> bool:
     """Whether this is an Atari id whose observations are pictures. No copy is built."""
-    origin = _unprobed(env).origin
+    origin = origin_of(env)
     if not is_atari(origin.source):
         return False
     return (origin.source.kwargs | origin.kwargs | kwargs).get("obs_type") != "ram"
 
 
-def normalize(env: Any) -> EnvRecipe:
+def normalize(env: EnvSource) -> EnvRecipe:
     """A recipe whose actions are mapped from [-1, 1] to the env's bounds, where they are finite.
 
     An action with a bound that is infinite, or as good as infinite like 1e30, is not scaled.
     Observations are normalised by the policy (`normalize_obs=True`), not here.
     """
-    return _probed(_unprobed(env), normalized=True)
+    return _recipe_of(env, normalized=True)
 
 
-def with_action_mask(env: Any) -> EnvRecipe:
+def with_action_mask(env: EnvSource) -> EnvRecipe:
     """A recipe whose observations hold the env's action mask, which every policy then heeds.
 
     The mask is `info["action_mask"]`, or the result of the env's method `action_masks()`. A Dict
@@ -370,17 +367,24 @@ def with_action_mask(env: Any) -> EnvRecipe:
 
 
 def with_known_mask(recipe: EnvRecipe) -> EnvRecipe:
-    """`with_action_mask` for an env whose mask has been found before, so no copy is reset."""
-    return recipe if recipe.spec.mask_entry() else _probed(recipe, masked=True)
+    """Apply `with_action_mask` to an env whose mask was found before, so no copy is reset."""
+    return recipe if recipe.spec.mask_entry() else _recipe_of(recipe, masked=True)
 
 
 def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:
     """Whether there is a mask outside the observations. To see an info, this resets a copy."""
     if recipe.spec.mask_entry() or all(p.kind == "real" for p in recipe.action_space.parts()):
         return False
-    if recipe.has_mask_method():
+    if recipe.inspection.has_mask_method:
         return True
     with probe(recipe.origin, only_to_look=False) as env:
+        if isinstance(env, EnvBatch):
+            if not may_step:
+                return False
+            raise InputError(
+                f"with_action_mask does not apply to an EnvBatch; make the observation space of "
+                f"{type(env).__name__} a Dict with the entry action_mask, which every policy heeds"
+            )
         try:
             if team := team_of(env):
                 return any(mask_in(info) is not None for info in team.first_infos(may_step))
@@ -399,10 +403,10 @@ def in_trials(recipe: EnvRecipe, episodes_per_trial: int) -> EnvRecipe:
     if recipe.origin.n_shards or recipe.agents:
         kind = "a multi-agent env" if recipe.agents else "vectorized"
         raise InputError(f"trials need single envs with tasks, but {recipe.origin.name} is {kind}")
-    return _probed(recipe, episodes_per_trial=episodes_per_trial)
+    return _recipe_of(recipe, episodes_per_trial=episodes_per_trial)
 
 
-def env_for(policy: Any, env: Any) -> EnvRecipe:
+def env_for(policy: object, env: EnvSource) -> EnvRecipe:
     """The env's recipe, with what the policy was built for: trials, an action mask, or for an id,
     `make_atari`."""
     member = (
@@ -415,8 +419,8 @@ def env_for(policy: Any, env: Any) -> EnvRecipe:
     is_game = sees_frames and isinstance(env, str) and shows_atari_screen(env, {})
     recipe = make_atari(env) if is_game else make_env(env)
     fits = spec.observation_space.flat_dim == recipe.observation_space.flat_dim
-    episodes_per_trial = spec.episodes_in_trial()
-    if episodes_per_trial and not (fits or recipe.spec.episodes_in_trial()):
+    episodes_per_trial = spec.episodes_in_trial
+    if episodes_per_trial and not (fits or recipe.spec.episodes_in_trial):
         recipe = in_trials(recipe, episodes_per_trial)
     if recipe.origin.masked:
         return recipe
@@ -425,12 +429,13 @@ def env_for(policy: Any, env: Any) -> EnvRecipe:
     return with_action_mask(recipe) if is_mask_added else recipe
 
 
-def as_spec(env: Any) -> EnvSpec:
+def as_spec(env: EnvSource | EnvSpec) -> EnvSpec:
+    """The spec of what a network is built for. An instance is read without a copy."""
     if isinstance(env, EnvSpec):
         spec = env
     elif is_instance(env) and not isinstance(env, VectorEnv | EnvBatch):
         spec = Team(env).agent_spec if is_multi_agent(env) else spec_of(env)
-        spec = with_state_finder(spec, lambda: make_env(env).find_states().space)
+        spec = replace(spec, state_finder=StateFinder(lambda: make_env(env).find_states().space))
     else:
         spec = make_env(env).spec
     return with_layout_of_run(spec)

@@ -5,16 +5,20 @@ import inspect
 import warnings
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium
+from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
 from rlkit.envs.atari import is_atari_id
 from rlkit.run.stored_pickles import dump_stored, load_stored
 
 _ENTRY_POINTS = ("entry_point", "vector_entry_point")
-Registration = tuple[bytes | None, ...]  # the entry, and then its entry points that are objects
+# What an env is made from: an id or its registration, a class or a function, an instance, or a
+# recipe.
+EnvSource: TypeAlias = Any
+PickledEntry = tuple[bytes | None, ...]  # the entry, and then its entry points that are objects
 
 PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "mpe2/", "sisl/")
 
@@ -40,20 +44,23 @@ def _gymnasiums_registrations() -> str:
     return ""
 
 
-def portable(spec: Any) -> Any:
-    """A registration that does not depend on this process's `__main__`."""
+def portable(spec: Registration) -> Registration:
+    """The registration in a form that does not depend on this process's `__main__`."""
     for name in _ENTRY_POINTS:
         if isinstance(entry := getattr(spec, name), str) and entry.startswith("__main__:"):
-            spec = dataclasses.replace(spec, **{name: load_env_creator(entry)})
+            loaded: dict[str, Any] = {name: load_env_creator(entry)}
+            spec = dataclasses.replace(spec, **loaded)
     return spec
 
 
-def export_registry() -> dict[str, Registration]:
-    exported: dict[str, Registration] = {}
+def export_registry() -> dict[str, PickledEntry]:
+    exported: dict[str, PickledEntry] = {}
     for name, entry in gymnasium.registry.items():
         with suppress(Exception):  # then the id is unknown there, which matters only if it is used
             spec = portable(entry)
-            objects = {key: None for key in _ENTRY_POINTS if callable(getattr(spec, key))}
+            objects: dict[str, Any] = {
+                key: None for key in _ENTRY_POINTS if callable(getattr(spec, key))
+            }
             creator = dump_stored(spec.entry_point) if "entry_point" in objects else None
             exported[name] = dump_stored(dataclasses.replace(spec, **objects)), creator
             if "vector_entry_point" in objects:
@@ -61,7 +68,7 @@ def export_registry() -> dict[str, Registration]:
     return exported
 
 
-def import_registry(exported: dict[str, Registration]) -> None:
+def import_registry(exported: dict[str, PickledEntry]) -> None:
     # A package such as ale_py registers its hundreds of ids again when it is imported here.
     warnings.filterwarnings("ignore", ".*Overriding environment", module="gymnasium")
     for name, (pickled, *creators) in exported.items():
@@ -71,23 +78,24 @@ def import_registry(exported: dict[str, Registration]) -> None:
                 spec.vector_entry_point = spec.vector_entry_point or known.vector_entry_point
             for key, creator in zip(_ENTRY_POINTS, creators, strict=False):
                 if creator is not None:
-                    setattr(spec, key, _opened_on_use(creator))
+                    setattr(spec, key, _PickledCreator(creator))
             gymnasium.registry[name] = spec
 
 
-def _opened_on_use(creator: bytes) -> Any:
-    """Opening an entry point imports its module, and most entries are never used."""
+@dataclasses.dataclass(frozen=True)
+class _PickledCreator:
+    """An entry point that is opened only when it is used, since that imports its module."""
 
-    def create(**kwargs: Any) -> Any:
-        return load_stored(creator)(**kwargs)
+    pickled: bytes
 
-    vars(create)["pickled_creator"] = creator
-    return create
+    def __call__(self, **kwargs: Any) -> Any:
+        return load_stored(self.pickled)(**kwargs)
 
 
 def creator_of(entry_point: Any) -> Any:
     """The class or the function that an entry point stands for."""
     if isinstance(entry_point, str):
         return load_env_creator(entry_point)
-    pickled = getattr(entry_point, "pickled_creator", None)
-    return entry_point if pickled is None else creator_of(load_stored(pickled))
+    if isinstance(entry_point, _PickledCreator):
+        return creator_of(load_stored(entry_point.pickled))
+    return entry_point

@@ -39,7 +39,7 @@ def _one_reward(value: Any) -> float:
 
 
 def team_return(metric: RewardMetric, returns: np.ndarray) -> float:
-    """`returns` has an entry for each agent, which is nan if the agent took no part."""
+    """Reduce the agents' returns to the team's. That of an agent which took no part is nan."""
     is_absent = np.isnan(returns)
     if not (callable(metric) and is_absent.any()):
         return float(reduce_rewards(metric, returns[None, ~is_absent])[0])
@@ -54,9 +54,9 @@ def team_return(metric: RewardMetric, returns: np.ndarray) -> float:
 
 
 class ReducedReward(gymnasium.Wrapper, RecordConstructorArgs):
-    """Applies the metric around a gymnasium env."""
+    """This applies the metric around a gymnasium env."""
 
-    def __init__(self, env: Any, metric: RewardMetric) -> None:
+    def __init__(self, env: gymnasium.Env, metric: RewardMetric) -> None:
         RecordConstructorArgs.__init__(self, metric=metric, _disable_deepcopy=True)
         super().__init__(env)
         self._metric = metric
@@ -72,7 +72,7 @@ class ReducedReward(gymnasium.Wrapper, RecordConstructorArgs):
 
 
 class ReducedRewards(BatchWrapper):
-    """Applies the metric around a batch, whose rewards are (n, k)."""
+    """This applies the metric around a batch, whose rewards are (n, k)."""
 
     def __init__(self, inner: EnvBatch, metric: RewardMetric) -> None:
         super().__init__(inner)

@@ -10,16 +10,25 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from rlkit.checks import InputError, import_extra
 from rlkit.envs.adapters.team import ParallelId
 from rlkit.envs.atari import is_atari_id
-from rlkit.envs.registry import PETTINGZOO_FAMILIES, portable
+from rlkit.envs.batch import EnvBatch
+from rlkit.envs.layers import UserEnv
+from rlkit.envs.registry import PETTINGZOO_FAMILIES, EnvSource, portable
 from rlkit.run.pickling import copy_of, dumps
 from rlkit.run.trust import refuse_untrusted
 
 
-def is_instance(source: Any) -> bool:
+class BuildsEnvs:
+    """The base class of recipes. An env's function may return one in place of the env."""
+
+    def build(self) -> UserEnv:
+        raise NotImplementedError
+
+
+def is_instance(source: object) -> bool:
     return not isinstance(source, type) and hasattr(type(source), "step")
 
 
-def registration_of(name: str) -> Any:
+def registration_of(name: str) -> Registration | ParallelId:
     refuse_untrusted(name)
     module, _, env_id = name.rpartition(":")
     try:
@@ -42,9 +51,18 @@ def registration_of(name: str) -> Any:
         raise InputError(f"unknown env {name!r}: {error}{hint}") from None
 
 
-def construct(source: Any, kwargs: dict[str, Any], copies: bool = True) -> Any:
-    """A new env, or whatever a function returns. Without `copies`, an instance is given itself."""
+def construct(source: EnvSource, kwargs: dict[str, Any], copies: bool = True) -> UserEnv:
+    """Build an env from any source. Without `copies`, an instance is given itself."""
     refuse_untrusted(kwargs)
+    source = registration_of(source) if isinstance(source, str) else source
+    env = source if isinstance(source, BuildsEnvs) else _call(source, kwargs, copies)
+    env = env.build() if isinstance(env, BuildsEnvs) else env
+    if not is_instance(env):
+        raise InputError(f"the env function must return an env, but it returned {env!r}")
+    return env
+
+
+def _call(source: EnvSource, kwargs: dict[str, Any], copies: bool) -> object:
     if isinstance(source, Registration):
         try:
             return gymnasium.make(source, **kwargs)
@@ -68,10 +86,12 @@ def construct(source: Any, kwargs: dict[str, Any], copies: bool = True) -> Any:
         raise InputError("the snapshot does not hold its env; name the env yourself")
     if not callable(source):
         raise InputError(not_an_env(source))
+    if isinstance(source, type) and issubclass(source, EnvBatch):
+        raise InputError(f"{source.__name__} is a vector env, and not one env; use make_vec_env")
     return source(**kwargs)
 
 
-def not_an_env(source: Any) -> str:
+def not_an_env(source: object) -> str:
     return getattr(source, "message", None) or (  # a sealed entry of a snapshot explains itself
         "an env is a gymnasium id, a function that returns an env, an env, or the result of "
         f"make_env; this is a {type(source).__name__}"

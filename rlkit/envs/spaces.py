@@ -1,20 +1,22 @@
 """gymnasium's spaces with rllab's flat view of them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 
 from rlkit import arrays
-from rlkit.arrays import as_array, astype, concatenate, is_numeric, like
+from rlkit.arrays import as_array, astype, concatenate, is_numeric, is_tensor, like
 from rlkit.checks import InputError, check_limit
 from rlkit.envs.values import shown
 from rlkit.logger.text import warn
 from rlkit.types import Array, Unchanging
 
+# A gymnasium space of any kind, with that kind's own attributes, such as a Box's `low`.
+Space: TypeAlias = Any
 _CONTAINERS = (dict, tuple, list)
 
 
@@ -26,13 +28,23 @@ class Part(NamedTuple):
     columns: slice
 
 
-class FlatSpace(Unchanging):
-    """What is added to a gymnasium space. Discrete values are one-hot in the flat vector."""
+class Subspace(NamedTuple):
+    """A space within a nested one, with a name such as "arm.camera", and its flat columns."""
+
+    name: str
+    space: Space
+    columns: slice
+
+
+class FlatSpace(Unchanging, spaces.Space[Any]):
+    """A gymnasium space whose values also have a flat form, in which discrete ones are one-hot."""
 
     flat_dim: int
     flat_dtype: type = np.float32
+    # The key, the space and the flat columns of each member of a Dict or a Tuple.
+    members: Sequence[tuple[Any, "FlatSpace", slice]] = ()
 
-    def copy_from(self, space: Any) -> None:
+    def copy_from(self, space: spaces.Space) -> None:
         """Become a copy of a gymnasium space of the same kind, with no random generator yet."""
         vars(self).update(vars(space))
         self._np_random: Any = None
@@ -51,19 +63,19 @@ class FlatSpace(Unchanging):
             self.write_flat(flat, value)
         return flats
 
-    def unflatten(self, flat: Any) -> Any:
+    def unflatten(self, flat: Array) -> Any:
         """The value of a flat array.
 
         A tensor of shape (..., flat_dim) is split and reshaped instead, for use in a network:
         gradients pass through, and discrete parts stay one-hot.
         """
-        if hasattr(flat, "requires_grad"):
+        if is_tensor(flat):
             return self.split_tensor(flat)
         return self.unflatten_n(np.asarray(flat)[None])[0]
 
-    def unflatten_n(self, flats: Any) -> Any:
-        """An array of values; for Dict and Tuple spaces, a list."""
-        if hasattr(flats, "requires_grad"):
+    def unflatten_n(self, flats: Array) -> Any:
+        """The values of flat rows, as an array; for Dict and Tuple spaces, as a list."""
+        if is_tensor(flats):
             return self.split_tensor(flats)
         return self.to_values(np.asarray(flats), clip=False)
 
@@ -81,14 +93,27 @@ class FlatSpace(Unchanging):
         """The values of flat rows (n, flat_dim), which `clip` brings within the bounds."""
         raise NotImplementedError
 
-    def split_tensor(self, tensor: Any) -> Any:
+    def split_tensor(self, tensor: Array) -> Any:
         return tensor
 
-    def leaves(self, start: int = 0) -> Iterator[tuple[Any, slice]]:
-        yield self, slice(start, start + self.flat_dim)
+    def walk(
+        self, enters: Callable[[Subspace], bool] | None = None, name: str = "", start: int = 0
+    ) -> Iterator[Subspace]:
+        """Yield this space, whose name is "", and then all that is nested in it, in the order of
+        the columns. The members of a subspace are left out if `enters` is false of it."""
+        yield (here := Subspace(name, self, slice(start, start + self.flat_dim)))
+        for key, member, columns in self.members if enters is None or enters(here) else ():
+            inner = f"{name}.{key}" if name else str(key)
+            yield from member.walk(enters, inner, start + columns.start)
+
+    def leaves(self) -> list[tuple[Space, slice]]:
+        """The spaces that hold the numbers, each with its columns."""
+        found = self.walk()
+        return [(x, at) for _, x, at in found if not (x.members or isinstance(x, Text))]
 
     def kind_and_sizes(self) -> tuple[str, list[int]]:
-        raise NotImplementedError
+        """The kind of the space's own parts, and the number of columns in each."""
+        return type(self).__name__, []
 
     def parts(self) -> list[Part]:
         parts = []
@@ -103,7 +128,7 @@ def _slices(sizes: Sequence[int], start: int = 0) -> list[slice]:
     return [slice(first, first + size) for first, size in zip(starts, sizes, strict=False)]
 
 
-def _array(value: Any, space: Any) -> np.ndarray:
+def _array(value: Any, space: Space) -> np.ndarray:
     array = as_array(value)
     one_number = array.size == 1 == math.prod(space.shape)
     if not is_numeric(array) or (array.shape != space.shape and not one_number):
@@ -149,12 +174,12 @@ class Box(FlatSpace, spaces.Box):
             None if needs_bytes and not _are_below(values, 256) else values.astype(self.flat_dtype)
         )
 
-    def to_values(self, flats: Array, clip: bool) -> Any:
+    def to_values(self, flats: Array, clip: bool) -> Array:
         values = flats if len(self._shape) == 1 else flats.reshape(len(flats), *self._shape)
         values = values if self.low.dtype.kind == "f" else values.round()
         return astype(arrays.clip(values, self.low, self.high) if clip else values, self.dtype)
 
-    def split_tensor(self, tensor: Any) -> Any:
+    def split_tensor(self, tensor: Array) -> Array:
         return tensor.reshape(*tensor.shape[:-1], *self.shape)
 
     def kind_and_sizes(self) -> tuple[str, list[int]]:
@@ -175,7 +200,7 @@ class Discrete(FlatSpace, spaces.Discrete):
     def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
         return _one_hots(values - np.int64(self._first), np.array([self.flat_dim]))
 
-    def to_values(self, flats: Array, clip: bool) -> Any:
+    def to_values(self, flats: Array, clip: bool) -> Array:
         return astype(flats.argmax(1) + self._first if self._first else flats.argmax(1), self.dtype)
 
     def kind_and_sizes(self) -> tuple[str, list[int]]:
@@ -198,7 +223,7 @@ class MultiDiscrete(FlatSpace, spaces.MultiDiscrete):
     def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
         return _one_hots(values - self.start.ravel().astype(int), self.nvec.ravel().astype(int))
 
-    def to_values(self, flats: Array, clip: bool) -> Any:
+    def to_values(self, flats: Array, clip: bool) -> Array:
         indices = concatenate(
             [flats[:, columns].argmax(1)[:, None] for columns in self._columns], 1
         )
@@ -223,18 +248,18 @@ class MultiBinary(FlatSpace, spaces.MultiBinary):
     def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
         return values.astype(self.flat_dtype) if _are_below(values, 2) else None
 
-    def to_values(self, flats: Array, clip: bool) -> Any:
+    def to_values(self, flats: Array, clip: bool) -> Array:
         return astype((flats > 0.5).reshape(len(flats), *self.shape), self.dtype)
 
-    def split_tensor(self, tensor: Any) -> Any:
+    def split_tensor(self, tensor: Array) -> Array:
         return tensor.reshape(*tensor.shape[:-1], *self.shape)
 
     def kind_and_sizes(self) -> tuple[str, list[int]]:
         return "bernoulli", [self.flat_dim]
 
 
-class Text(FlatSpace, spaces.Space[str]):
-    """Stands for any space of strings in a Dict or a Tuple. It takes no columns."""
+class Text(FlatSpace):
+    """This stands for any space of strings in a Dict or a Tuple. It takes no columns."""
 
     flat_dim, flat_dtype = 0, np.uint8
 
@@ -256,24 +281,16 @@ class Text(FlatSpace, spaces.Space[str]):
     def to_values(self, flats: np.ndarray, clip: bool) -> Any:
         return [""] * len(flats)
 
-    def leaves(self, start: int = 0) -> Iterator[tuple[Any, slice]]:
-        return iter(())
 
-    def kind_and_sizes(self) -> tuple[str, list[int]]:
-        return "text", []
-
-
-def _holds_text(space: Any) -> bool:
+def _holds_text(space: object) -> bool:
     return isinstance(space, spaces.Space) and space.dtype is not None and space.dtype.kind in "US"
 
 
-def has_text(space: Any) -> bool:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return any(map(has_text, space.values() if isinstance(space, spaces.Dict) else space))
-    return isinstance(space, Text)
+def has_text(space: FlatSpace) -> bool:
+    return any(isinstance(found.space, Text) for found in space.walk())
 
 
-def _flat_member(key: Any, space: Any) -> Any:
+def _flat_member(key: Hashable, space: spaces.Space) -> FlatSpace:
     try:
         return Text() if _holds_text(space) else flat_space(space)
     except InputError as error:
@@ -281,10 +298,10 @@ def _flat_member(key: Any, space: Any) -> Any:
 
 
 class NestedSpace(FlatSpace):
-    """A Dict or a Tuple. `members` has the key, the space and the flat columns of each member."""
+    """A Dict or a Tuple, whose members lie side by side in the flat vector."""
 
-    def _lay_out(self, members: dict[Any, FlatSpace]) -> None:
-        if not members:
+    def _lay_out(self, given: Iterable[tuple[Hashable, spaces.Space]]) -> None:
+        if not (members := {key: _flat_member(key, member) for key, member in given}):
             raise InputError("an empty Dict or Tuple space cannot be flattened")
         columns = _slices([member.flat_dim for member in members.values()])
         self.members = list(zip(members, members.values(), columns, strict=True))
@@ -292,7 +309,7 @@ class NestedSpace(FlatSpace):
         if all(member.flat_dtype is np.uint8 for member in members.values()):
             self.flat_dtype = np.uint8
 
-    def _join(self, values: Any) -> Any:
+    def _join(self, values: Iterable[Any]) -> Any:
         raise NotImplementedError
 
     def write_flat(self, flat: np.ndarray, value: Any) -> None:
@@ -317,41 +334,37 @@ class NestedSpace(FlatSpace):
         members = [member.to_values(flats[:, columns], clip) for _, member, columns in self.members]
         return [self._join(values) for values in zip(*members, strict=True)]
 
-    def split_tensor(self, tensor: Any) -> Any:
+    def split_tensor(self, tensor: Array) -> Any:
         return self._join(
             part.split_tensor(tensor[..., columns]) for _, part, columns in self.members
         )
 
-    def leaves(self, start: int = 0) -> Iterator[tuple[Any, slice]]:
-        for _, member, columns in self.members:
-            yield from member.leaves(start + columns.start)
-
 
 class Dict(NestedSpace, spaces.Dict):
     def _prepare(self) -> None:
-        self.spaces = {key: _flat_member(key, member) for key, member in self.spaces.items()}
-        self._lay_out(self.spaces)  # type: ignore[arg-type]
+        self._lay_out(self.spaces.items())
+        self.spaces = {key: member for key, member, _ in self.members}
 
-    def _join(self, values: Any) -> Any:
+    def _join(self, values: Iterable[Any]) -> Any:
         return dict(zip(self.spaces, values, strict=True))
 
 
 class Tuple(NestedSpace, spaces.Tuple):
     def _prepare(self) -> None:
-        self.spaces = tuple(_flat_member(*pair) for pair in enumerate(self.spaces))
-        self._lay_out(dict(enumerate(self.spaces)))  # type: ignore[arg-type]
+        self._lay_out(enumerate(self.spaces))
+        self.spaces = tuple(member for _, member, _ in self.members)
 
-    def _join(self, values: Any) -> Any:
+    def _join(self, values: Iterable[Any]) -> Any:
         return tuple(values)
 
 
-def flat_space(space: Any) -> Any:
+def flat_space(space: spaces.Space) -> Space:
     """A copy of `space` that is still a gymnasium space of its kind, and a `FlatSpace` too."""
     if isinstance(space, FlatSpace):
         return space
     for kind in (Box, Discrete, MultiDiscrete, MultiBinary, Dict, Tuple):
         if isinstance(space, getattr(spaces, kind.__name__)):
-            flat: Any = object.__new__(kind)
+            flat: Space = object.__new__(kind)
             flat.copy_from(space)
             check_limit("a flat space's number of columns", flat.flat_dim)
             return flat
@@ -370,7 +383,7 @@ def flat_box(space: FlatSpace) -> FlatSpace:
     return flat_space(spaces.Box(-np.inf, np.inf, (space.flat_dim,)))
 
 
-def env_actions(space: Any, flats: np.ndarray) -> Any:
+def env_actions(space: FlatSpace, flats: np.ndarray) -> Any:
     """What the env is given for each flat action: a new value, within the bounds."""
     actions = space.to_values(flats, clip=True)
     if type(space) is Discrete:
@@ -379,10 +392,34 @@ def env_actions(space: Any, flats: np.ndarray) -> Any:
     return [np.asarray(action) for action in actions] if is_scalar else actions
 
 
-def entries_of(space: Any, prefix: str = "", start: int = 0) -> Iterator[tuple[str, slice]]:
-    """The name and the columns of each entry. A Dict comes before its own entries."""
-    for key, member in space.items():
-        yield f"{prefix}{key}", slice(start, start + member.flat_dim)
-        if isinstance(member, spaces.Dict):
-            yield from entries_of(member, f"{prefix}{key}.", start)
-        start += member.flat_dim
+def entries_of(space: Space) -> list[tuple[str, slice]]:
+    """The name and the columns of each entry of a Dict. A nested Dict comes before its own."""
+    found = space.walk(enters=lambda entry: isinstance(entry.space, Dict))
+    return [(name, columns) for name, _, columns in found][1:]
+
+
+def to_plain_space(space: Space) -> dict[str, Any]:
+    """A flat space as data that needs no pickle. `from_plain_space` is the inverse."""
+    entries: dict[str, Any]
+    if isinstance(space, Dict):
+        entries = {"spaces": [(key, to_plain_space(member)) for key, member in space.items()]}
+    elif isinstance(space, Tuple):
+        entries = {"spaces": list(map(to_plain_space, space))}
+    else:
+        names = ("low", "high", "n", "nvec", "start")
+        entries = {name: getattr(space, name) for name in names if hasattr(space, name)}
+        is_narrow = isinstance(space, Discrete) and space.dtype != "int64"
+        if is_narrow or isinstance(space, Box | MultiDiscrete):
+            entries["dtype"] = str(space.dtype)
+    return {"kind": type(space).__name__, **entries}
+
+
+def from_plain_space(plain: dict[str, Any]) -> FlatSpace:
+    entries = dict(plain)
+    kind = entries.pop("kind")
+    if kind == "Dict":
+        return flat_space(spaces.Dict([(key, from_plain_space(x)) for key, x in entries["spaces"]]))
+    if kind == "Tuple":
+        return flat_space(spaces.Tuple(map(from_plain_space, entries["spaces"])))
+    leaves = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, Text)
+    return flat_space({leaf.__name__: leaf for leaf in leaves}[kind](**entries))

@@ -11,34 +11,38 @@ from rlkit.arrays import as_array
 from rlkit.checks import InputError
 from rlkit.envs.adapters.vector_values import flat_observations, rows_of
 from rlkit.envs.batch import EnvBatch
+from rlkit.envs.layers import UserEnv, env_method, layers
 from rlkit.envs.spaces import FlatSpace, flat_space
-from rlkit.envs.spec import EnvSpec, env_method
-from rlkit.envs.values import BadValue, write_observation
-from rlkit.envs.vector import autoreset_mode_of, layer_with, row_states, rows_have, vector_layers
+from rlkit.envs.values import BadValue, shown, write_observation
+from rlkit.envs.vector import autoreset_mode_of, layer_with, row_states, rows_have
 from rlkit.types import Array
 
 _FIRST = np.array([0])
 
 
 class States(NamedTuple):
-    """With `are_joined`, a team has no `state()`, and its agents' observations stand for it."""
+    """The space of an env's states. With `are_joined`, they are a team's observations."""
 
-    space: Any
+    space: FlatSpace
     are_joined: bool = False
 
 
-def states_of(env: Any, name: str, spec: EnvSpec, n_agents: int) -> States:
+def states_of(env: UserEnv, name: str, observation_space: FlatSpace, n_agents: int) -> States:
     """Find the space of an env's states. `env` is a copy, which this resets to see one."""
     if isinstance(env, EnvBatch):
         env.reset(np.arange(env.num_envs), 0, None)
-        space = None if (state := env.states(_FIRST)) is None else _space_for(state[0], None)
-    else:
-        env.reset(seed=0)
-        space = _space_of_rows(env) if isinstance(env, VectorEnv) else _space_of(env)
+        if (state := env.states(_FIRST)) is None or as_array(state).shape[:1] != (1,):
+            raise InputError(
+                f"to record states, {name}.states(rows) must return an array with a row for each "
+                f"of the rows, not {shown(state)}"
+            )
+        return States(_space_for(as_array(state)[0], None))
+    env.reset(seed=0)
+    space = _space_of_rows(env) if isinstance(env, VectorEnv) else _space_of(env)
     if space is not None:
         return States(space)
     if n_agents:
-        joined = spaces.Tuple([spec.observation_space] * n_agents)
+        joined = spaces.Tuple([observation_space] * n_agents)
         return States(flat_space(joined), are_joined=True)
     raise InputError(
         f"inputs='states' needs an env with a state() method, and {name} has none. "
@@ -47,7 +51,7 @@ def states_of(env: Any, name: str, spec: EnvSpec, n_agents: int) -> States:
     )
 
 
-def _space_of(env: Any) -> Any:
+def _space_of(env: UserEnv) -> FlatSpace | None:
     if not callable(method := env_method(env, "state")):
         return None
     try:
@@ -56,7 +60,7 @@ def _space_of(env: Any) -> Any:
         return None
 
 
-def _space_of_rows(env: Any) -> Any:
+def _space_of_rows(env: VectorEnv) -> FlatSpace | None:
     if (states := row_states(env, _FIRST)) is None:
         return None
     if autoreset_mode_of(env) is AutoresetMode.SAME_STEP:
@@ -65,14 +69,14 @@ def _space_of_rows(env: Any) -> Any:
             "which a critic needs past a time limit; use NEXT_STEP or DISABLED"
         )
     declared = getattr(layer_with(env, "single_state_space"), "single_state_space", None)
-    if rows_have(base := vector_layers(env)[-1], "state_space"):
+    if rows_have(base := layers(env)[-1], "state_space"):
         declared = declared or base.get_attr("state_space")[0]
     return _space_for(
         next(states) if isinstance(states, Iterator) else rows_of(states, 0), declared
     )
 
 
-def _space_for(state: Any, declared: Any) -> Any:
+def _space_for(state: Any, declared: object) -> FlatSpace:
     """The env's own space for its states if this one fits that, and else a Box of its shape."""
     if isinstance(declared, spaces.Space):
         is_box = isinstance(declared, spaces.Box)

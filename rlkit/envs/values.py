@@ -39,7 +39,7 @@ class BadValue(InputError):
         return InputError(f"bad {self.what} from {where}: {self.cause}")
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """A value's repr on one short line."""
     short = reprlib.Repr()
     short.maxother = short.maxstring = 80
@@ -61,14 +61,14 @@ def write_observation(space: Any, flat: np.ndarray, observation: Any) -> None:
         raise BadValue("observation", f"it is {flat[column]} in flat column {column}")
 
 
-def one_number(value: Any) -> float | None:
+def one_number(value: object) -> float | None:
     """The number that a scalar, or an array or a list of one entry, holds. Else None."""
     array = as_array(value)
     return float(array.item()) if array.size == 1 and is_numeric(array) else None
 
 
 def read_reward(value: Any, advice: str = "; a vector needs a reward_metric") -> float:
-    """`advice` is given for a reward of several numbers."""
+    """Read a reward as a finite float. The error for several numbers ends with `advice`."""
     number = float(value) if type(value) in USUAL_REWARDS else one_number(value)
     if number is None:
         is_vector = is_numeric(array := as_array(value)) and array.size > 1
@@ -78,8 +78,8 @@ def read_reward(value: Any, advice: str = "; a vector needs a reward_metric") ->
     return number
 
 
-def read_flag(name: str, value: Any) -> bool:
-    """As in Python, None and 0 are false, and any other whole number is true."""
+def read_flag(name: str, value: object) -> bool:
+    """Read a flag. As in Python, None and 0 are false, and any other whole number is true."""
     if type(value) in USUAL_FLAGS or value is None:
         return bool(value)
     if (number := one_number(value)) is None or not number.is_integer():
@@ -87,8 +87,8 @@ def read_flag(name: str, value: Any) -> bool:
     return bool(number)
 
 
-def read_info(value: Any) -> Mapping[Any, Any]:
-    """None, and an empty list or tuple, are an empty info."""
+def read_info(value: object) -> Mapping[Any, Any]:
+    """Read an info. None, and an empty list or tuple, stand for an empty one."""
     if type(value) is dict or isinstance(value, Mapping):
         return value
     if value is None or (isinstance(value, list | tuple) and not value):
@@ -97,7 +97,7 @@ def read_info(value: Any) -> Mapping[Any, Any]:
 
 
 def read_reset(result: Any) -> tuple[Any, Mapping[Any, Any]]:
-    """The observation and the info."""
+    """Check what `reset` returned, and give the observation and the info."""
     is_pair = isinstance(result, _SEQUENCES) and len(result) == 2
     if not (is_pair and (type(info := result[1]) is dict or isinstance(info, Mapping | None))):
         cause = f"reset must return (observation, info), as in gymnasium, not {shown(result)}"

@@ -10,29 +10,25 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rlkit.arrays import is_tensor, map_leaves
 from rlkit.checks import InputError, check_optional_int
 from rlkit.envs.adapters.vector_values import rows_of
 from rlkit.envs.batch import EnvBatch
-from rlkit.envs.registry import creator_of
-from rlkit.envs.spec import EPISODES_PER_TRIAL, EnvSpec, env_method, spec_of
+from rlkit.envs.layers import UserEnv, env_method, layers, spec_of
+from rlkit.envs.registry import EnvSource, creator_of
+from rlkit.envs.spec import EnvSpec
 from rlkit.run.trust import refuse_untrusted
 
 
-def vector_layers(env: Any) -> list[Any]:
-    """A vector env's wrappers from the outside in, and then the env itself."""
-    return [env, *vector_layers(env.env)] if isinstance(env, VectorWrapper) else [env]
-
-
-def layer_with(env: Any, name: str) -> Any:
+def layer_with(env: UserEnv, name: str) -> UserEnv:
     """The outermost layer that has the attribute, or None. Vector wrappers do not forward them."""
-    return next((layer for layer in vector_layers(env) if hasattr(layer, name)), None)
+    return next((layer for layer in layers(env) if hasattr(layer, name)), None)
 
 
 class _OwnOptions:
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: UserEnv) -> None:
         self.env = env
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
@@ -43,33 +39,33 @@ class _OwnOptions:
 
 
 @contextmanager
-def each_layer_gets_the_options(env: Any) -> Iterator[None]:
+def each_layer_gets_the_options(env: UserEnv) -> Iterator[None]:
     """In the block, each layer of a vector env passes a copy of a reset's options to the next.
 
     gymnasium's layers pop `reset_mask`, so the wrappers above them would reset all their rows.
     """
-    layers = vector_layers(env)
-    for outer, inner in pairwise(layers):
+    pairs = list(pairwise(layers(env)))
+    for outer, inner in pairs:
         outer.env = _OwnOptions(inner)
     try:
         yield
     finally:
-        for outer, inner in pairwise(layers):
+        for outer, inner in pairs:
             outer.env = inner
 
 
-def holds_single_envs(base: Any) -> bool:
+def holds_single_envs(base: UserEnv) -> bool:
     """Whether each row is an env of its own, which `call` and `set_attr` reach."""
     return isinstance(base, SyncVectorEnv | AsyncVectorEnv)
 
 
-def rows_have(base: Any, name: str) -> bool:
+def rows_have(base: UserEnv, name: str) -> bool:
     return holds_single_envs(base) and all(base.call("has_wrapper_attr", name))
 
 
-def row_states(env: Any, rows: np.ndarray) -> Any:
+def row_states(env: UserEnv, rows: np.ndarray) -> Any:
     """The `state()` of these rows, as a batch or an iterator. None if there is no such method."""
-    method, base = getattr(layer_with(env, "state"), "state", None), vector_layers(env)[-1]
+    method, base = getattr(layer_with(env, "state"), "state", None), layers(env)[-1]
     if callable(method):
         return rows_of(method(), rows)
     if isinstance(base, SyncVectorEnv) and not callable(env_method(base.envs[0], "state")):
@@ -77,7 +73,7 @@ def row_states(env: Any, rows: np.ndarray) -> Any:
     return iter(map(base.call("state").__getitem__, rows)) if rows_have(base, "state") else None
 
 
-def parameters_of_source(source: Any) -> Mapping[str, inspect.Parameter]:
+def parameters_of_source(source: EnvSource) -> Mapping[str, inspect.Parameter]:
     if isinstance(source, VectorEnv | EnvBatch):
         return {}
     if isinstance(source, Registration):
@@ -87,8 +83,10 @@ def parameters_of_source(source: Any) -> Mapping[str, inspect.Parameter]:
     return {}
 
 
-def build_vector_env(source: Any, kwargs: dict[str, Any], num_envs: int, seed: int) -> Any:
-    """A vector env or an `EnvBatch`, from a registration, a function of `num_envs`, or itself."""
+def build_vector_env(
+    source: EnvSource, kwargs: dict[str, Any], num_envs: int, seed: int
+) -> UserEnv:
+    """Build a vector env or an `EnvBatch` from a registration or a function of `num_envs`."""
     refuse_untrusted(kwargs)
     if isinstance(source, VectorEnv | EnvBatch):
         return source
@@ -115,7 +113,9 @@ def build_vector_env(source: Any, kwargs: dict[str, Any], num_envs: int, seed: i
             f"{type(env).__name__}; for an ordinary env, use make_env"
         )
     if not hasattr(env, "num_envs"):
-        raise InputError(f"the vector env {type(env).__name__} must set its attribute num_envs")
+        is_batch = isinstance(env, EnvBatch)
+        todo = "call super().__init__(spec, num_envs)" if is_batch else "set its attribute num_envs"
+        raise InputError(f"the vector env {type(env).__name__} must {todo}")
     if env.num_envs != num_envs:
         env.close()
         raise InputError(f"the function was asked for {num_envs} envs, but made {env.num_envs}")
@@ -142,7 +142,7 @@ def _from_registration(
         raise InputError(f"cannot make {source.id} with {kwargs}: {error}") from error
 
 
-def autoreset_mode_of(env: Any) -> AutoresetMode:
+def autoreset_mode_of(env: UserEnv) -> AutoresetMode:
     # The attribute comes first, because the instances of a class may share one metadata dict.
     holder = layer_with(env, "autoreset_mode")
     mode = env.metadata.get("autoreset_mode") if holder is None else holder.autoreset_mode
@@ -155,7 +155,7 @@ def autoreset_mode_of(env: Any) -> AutoresetMode:
     )
 
 
-def starts_with_tensors(env: Any) -> bool:
+def starts_with_tensors(env: UserEnv) -> bool:
     """Reset the env, and tell whether any part of its observations is a tensor."""
     leaves: list[Any] = []
     # An env may need a task or options first. It is then sampled with the policy on the host.
@@ -167,10 +167,16 @@ def starts_with_tensors(env: Any) -> bool:
     return any(map(is_tensor, leaves))
 
 
-def vector_spec(env: Any) -> EnvSpec:
+def vector_spec(env: UserEnv) -> EnvSpec:
     """The spaces and the time limit of any one row."""
     if isinstance(env, EnvBatch):
-        return env.spec
+        if not isinstance(spec := getattr(env, "spec", None), EnvSpec):
+            raise InputError(
+                f"{type(env).__name__} must call super().__init__(spec, num_envs) with an "
+                f"EnvSpec(observation_space, action_space, max_path_length), not with {spec!r}"
+            )
+        spaces = spec.observation_space, spec.action_space
+        return EnvSpec(*spaces, spec.max_path_length, read_as=spec.read_as)
     autoreset_mode_of(env)  # to refuse an unknown one early
     for name in ("single_observation_space", "single_action_space"):
         if getattr(env, name, None) is None:
@@ -179,16 +185,16 @@ def vector_spec(env: Any) -> EnvSpec:
     return EnvSpec(env.single_observation_space, env.single_action_space, limit)
 
 
-def _time_limits(env: Any) -> Iterator[int | None]:
-    """There is no one place for it. These are where real vector envs keep it."""
-    base = vector_layers(env)[-1]
+def _time_limits(env: UserEnv) -> Iterator[int | None]:
+    """Yield what lies in each of the places where real vector envs keep their time limit."""
+    base = layers(env)[-1]
     for name in ("max_episode_steps", "max_path_length"):
         yield check_optional_int(name, getattr(layer_with(env, name), name, None))
     if isinstance(base, SyncVectorEnv):
         yield spec_of(base.envs[0]).max_path_length
     elif isinstance(base, AsyncVectorEnv):
         names = ["max_path_length"]
-        if not any(base.call("has_wrapper_attr", EPISODES_PER_TRIAL)):  # a trial has its own limit
+        if not any(base.call("has_wrapper_attr", "episodes_in_trial")):  # a trial has its own limit
             yield getattr(base.get_attr("spec")[0], "max_episode_steps", None)
             names.insert(0, "_max_episode_steps")  # a TimeLimit's
         for name in names:

@@ -14,6 +14,7 @@ import gymnasium
 import numpy as np
 
 from rlkit.checks import InputError, suggestion
+from rlkit.envs.layers import UserEnv
 from rlkit.envs.sources import is_instance
 from rlkit.run.trust import refuse_untrusted
 
@@ -22,7 +23,7 @@ _EXAMPLE = """'gymnasium.wrappers:FrameStackObservation={"stack_size": 4}'"""
 
 
 def check_wrappers(wrappers: Any) -> tuple[str, ...]:
-    """One text or a list of them, from the innermost wrapper to the outermost.
+    """Check one text or a list of them, from the innermost wrapper to the outermost.
 
     The word "none" stands for an empty list, which a flag cannot give.
     """
@@ -34,7 +35,7 @@ def check_wrappers(wrappers: Any) -> tuple[str, ...]:
     return tuple(map(str, texts))
 
 
-def apply_wrappers(env: Any, wrappers: Sequence[str]) -> Any:
+def apply_wrappers(env: UserEnv, wrappers: Sequence[str]) -> UserEnv:
     for text in wrappers:
         module, name, arguments = _parse(text)
         wrapper = _find(module, name)
@@ -58,7 +59,7 @@ def _without_list(wrapper: Any, name: str, value: Any) -> Any:
     return np.array(value, np.float32) if re.search("array|obstype", declared) else tuple(value)
 
 
-def _parse(text: Any) -> tuple[str, str, dict[str, Any]]:
+def _parse(text: object) -> tuple[str, str, dict[str, Any]]:
     """The module, the name and the arguments. Stored text that needs trust is refused."""
     if not (isinstance(text, str) and (match := _FORM.fullmatch(text))):
         raise InputError(
@@ -81,7 +82,7 @@ def _parse(text: Any) -> tuple[str, str, dict[str, Any]]:
 
 
 def needs_trust(text: str) -> bool:
-    """Any but gymnasium's own does, and so does the one of those that writes files."""
+    """Whether a stored wrapper needs trust: all do but those of gymnasium that write no files."""
     match = _FORM.fullmatch(text)
     return not (match and _is_of_gymnasium(match[1], match[2])) or match[2] == "RecordVideo"
 

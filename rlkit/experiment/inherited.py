@@ -57,7 +57,7 @@ def _of_policy(policy: Any) -> dict[str, Any]:
     spec = getattr(policies_in(policy)[0], "env_spec", None)
     if not isinstance(spec, EnvSpec):
         return {}
-    return {"read_as": spec.read_as, "episodes_per_trial": spec.episodes_in_trial()}
+    return {"read_as": spec.read_as, "episodes_per_trial": spec.episodes_in_trial}
 
 
 def _of_any_id(recipe: EnvRecipe) -> dict[str, Any]:

@@ -167,7 +167,7 @@ def _arguments_of(network: Any) -> dict[str, Any]:
     if not isinstance(network, StockModule):
         return {}
     arguments = {k: v for k, v in summarize(network).items() if k not in ("class", *_OF_FITTING)}
-    if "init_std" in arguments and network.env_spec.raw_action_space() is not None:
+    if "init_std" in arguments and network.env_spec.raw_action_space is not None:
         arguments["normalize_actions"] = True
     return arguments
 

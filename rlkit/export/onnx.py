@@ -38,7 +38,7 @@ def export_onnx(policy: Policy, output: StrPath, env: Any = None) -> Path:
     if env is not None and isinstance(policy, StochasticPolicy):
         recipe = env_for(policy, env)
         check_fit("policy", policy.env_spec, recipe.spec)
-        actions = recipe.spec.raw_action_space()
+        actions = recipe.spec.raw_action_space
     return write_onnx(policy, output, actions, recipe)
 
 

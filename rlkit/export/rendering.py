@@ -13,8 +13,8 @@ import numpy as np
 
 from rlkit.checks import InputError, check_int, missing_extra
 from rlkit.envs.atari import is_atari
+from rlkit.envs.layers import layers
 from rlkit.envs.recipe import EnvRecipe, env_for
-from rlkit.envs.spec import layers
 from rlkit.run.context import resolve_seed
 from rlkit.run.platforms import has_display
 from rlkit.run.seeds import derive_seed, isolated_globals
@@ -68,7 +68,7 @@ class _Camera(gymnasium.Wrapper):
         self._sink(frame[..., :3], self._fps)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False)
 class _Shown(EnvRecipe):
     """Its copies draw themselves: for a sink, or without one in a window."""
 
@@ -146,7 +146,7 @@ def play(
     n_episodes, seed = check_int("n_episodes", n_episodes), resolve_seed(seed, "video")
     recipe = _single_form(env_for(policy, env))
     shown = _Shown(**{name: getattr(recipe, name) for name in _FIELDS}, _sink=sink)
-    vars(shown)["learned_by_wrappers"] = recipe.learned_by_wrappers
+    shown.learned_by_wrappers = recipe.learned_by_wrappers
     for episode in range(n_episodes):
         episode_seed = derive_seed(seed, "episode", episode) if episode else seed
         try:

@@ -72,7 +72,7 @@ def load_policy(path: StrPath, trusted: bool = False) -> Any:
 def raw_actions_of(policy: Policy) -> Any:
     """The env's own action space, if the policy was built for `normalize(env)`; else None."""
     spec = getattr(policies_in(policy)[0], "env_spec", None)
-    return spec.raw_action_space() if isinstance(spec, EnvSpec) else None
+    return spec.raw_action_space if isinstance(spec, EnvSpec) else None
 
 
 def own_time_limit(snapshot: dict[str, Any]) -> int | None:

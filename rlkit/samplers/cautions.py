@@ -23,7 +23,7 @@ def check_policy(policy: Policy, spec: EnvSpec) -> Policy:
         own, taken = made_for.action_space, spec.action_space
         if own != taken:
             cause = f"the policy was built for the actions {own}, but the env takes {taken}"
-            if made_for.raw_action_space() == taken or spec.raw_action_space() == own:
+            if made_for.raw_action_space == taken or spec.raw_action_space == own:
                 raise InputError(f"{cause}, as only one of them was made with normalize()")
             warnings.warn(f"{cause}, to which they are clipped", stacklevel=3)
     return policy

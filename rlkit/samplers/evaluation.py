@@ -81,6 +81,6 @@ def evaluate(
     result = {f"{key}s": np.array([e[key] for e in episodes]) for key in ("return", "length")}
     if env.agents:
         result["agent_returns"] = np.array([list(e["agent_returns"].values()) for e in episodes])
-    if env.spec.episodes_in_trial():
+    if env.spec.episodes_in_trial:
         result |= {f"{k}s": np.array([e.get(k, np.nan) for e in episodes]) for k in TRIAL_RETURNS}
     return result

@@ -294,7 +294,7 @@ class VectorizedSampler:
 
     def _publish(self, learned: Learned) -> None:
         note_learned(self.policy, learned)
-        vars(self.env)["learned_by_wrappers"] = learned
+        self.env.learned_by_wrappers = learned
 
     def _with_log_prob(self, paths: PathBatch, policy: Policy, params: Any) -> PathBatch:
         """Give `old_log_prob` to the steps that the learner did not draw with its own weights."""

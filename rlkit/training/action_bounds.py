@@ -35,7 +35,7 @@ def adopt_action_bounds(policy: Policy, spec: EnvSpec) -> None:
 
 
 def _actions_of(spec: EnvSpec) -> tuple[object, object]:
-    return spec.action_space, spec.raw_action_space()
+    return spec.action_space, spec.raw_action_space
 
 
 def _with_actions_of(spec: EnvSpec, other: EnvSpec) -> EnvSpec:

@@ -17,10 +17,10 @@ from gymnasium.vector import VectorEnv
 
 from rlkit.envs.description import describe_array, describe_env
 from rlkit.envs.functions import OWN_FUNCTION, describe_values, is_own_function
+from rlkit.envs.layers import unwrapped
 from rlkit.envs.origin import Origin, probe
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.sources import is_instance
-from rlkit.envs.spec import unwrapped
 from rlkit.run.arguments import MAY_CHANGE, Changes, changes_between, summarize
 from rlkit.training.schedules import value_at
 from rlkit.training.signature import schedules_of
@@ -76,7 +76,7 @@ def _as_built(value: Any) -> Any:
 
 def _description(recipe: EnvRecipe) -> dict[str, Any]:
     """An instance is looked at again, since it may have been changed after `make_env`."""
-    known = None if is_instance(recipe.origin.source) else recipe.description()
+    known = None if is_instance(recipe.origin.source) else recipe.inspection.description
     return known or _describe_copy(recipe.origin)
 
 

@@ -50,17 +50,17 @@ def events(monkeypatch):
     return Logged.events
 
 
-def test_a_training_builds_one_copy_to_look_at_and_then_those_that_it_steps(events):
+def test_a_training_steps_the_copy_that_was_built_to_look_at(events):
     class Choice(Logged):
         def __init__(self):
             super().__init__()
             self.action_space = spaces.Discrete(2)
 
     small(Recorder, normalize(make_env(Logged)), n_envs=1, reward_metric="sum").train()
-    assert events == ["open", "close"] * 2
+    assert events == ["open", "close"]
     events.clear()
     small_dqn(make_env(Choice), n_envs=1).train()
-    assert events == ["open", "close"] * 2
+    assert events == ["open", "close"]
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_an_env_that_needs_a_missing_package_gets_one_line(flag, capsys, monkeyp
     assert said == "rlkit: error: cannot make Needy-v0: No module named 'not_installed'\n"
 
 
-@pytest.mark.parametrize(("is_discrete", "n_copies"), [(False, 2), (True, 3)])
+@pytest.mark.parametrize(("is_discrete", "n_copies"), [(False, 1), (True, 2)])
 def test_train_reads_the_spaces_once_and_looks_for_a_mask_once(is_discrete, n_copies, monkeypatch):
     class Noted(Count):
         def __init__(self):
@@ -187,7 +187,7 @@ def test_train_reads_the_spaces_once_and_looks_for_a_mask_once(is_discrete, n_co
     run = train("vpg", "Noted-v0", n_itr=1, batch_size=6, n_envs=1, n_parallel=1)
     assert len(Path("copies").read_text()) == n_copies
     resume_experiment(run, n_itr=2, trusted=True)
-    assert len(Path("copies").read_text()) == n_copies + 2
+    assert len(Path("copies").read_text()) == n_copies + 1
 
 
 def test_a_policy_for_preprocessed_frames_is_evaluated_on_the_games_id():

@@ -226,7 +226,7 @@ class Pushed(Rising):
 def test_rlkits_wrappers_give_the_same_trials_inside_and_outside(wrap, task_env, action, recorded):
     inside = make_env(lambda: RL2Env(wrap(task_env), 2))
     outside = wrap(lambda: RL2Env(task_env(), 2))
-    assert inside.spec.raw_action_space() == outside.spec.raw_action_space()
+    assert inside.spec.raw_action_space == outside.spec.raw_action_space
     for recipe in inside, outside:
         (env := recipe.build()).reset(seed=0)
         flat = recipe.observation_space.flatten(env.step(action)[0])

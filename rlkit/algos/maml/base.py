@@ -20,7 +20,7 @@ from rlkit.algos.maml.inner import INNER_LOSSES, PAPER_ESTIMATES, InnerLoop, OfT
 from rlkit.algos.networks import request_states, require_policy_gradient, require_second_derivative
 from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
 from rlkit.data.episodes import EpisodeTracker
-from rlkit.envs.origin import probe
+from rlkit.envs.origin import borrowed
 from rlkit.envs.recipe import make_env
 from rlkit.envs.tasks.contract import require_tasks
 from rlkit.networks.layers import second_derivatives
@@ -97,7 +97,7 @@ class BatchMAMLPolopt(BatchPolopt):
             require_second_derivative(policy, type(self))
         request_states(baseline, self._run_evaluator.sampler)  # an evaluation adapts too
         for recipe in dict.fromkeys([self.env, self.eval_env]):
-            with probe(recipe.origin) as copy:
+            with borrowed(recipe.origin) as copy:
                 require_tasks(copy)
 
     def _run_iteration(self, itr: int) -> SamplesData:

@@ -1,10 +1,11 @@
 """An ensemble of models as an `EnvBatch`, so that the ordinary sampler steps it."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
+from torch import Tensor
 
 from rlkit.algos.model_based.rules import TaskRules
 from rlkit.arrays import on_host
@@ -13,19 +14,29 @@ from rlkit.envs.adapters.env_set import EnvSet, batches_of
 from rlkit.envs.adapters.held import BatchStart, HeldEnvs
 from rlkit.envs.batch import EnvBatch, ResetOptions, Step
 from rlkit.envs.origin import Origin
-from rlkit.envs.recipe import EnvRecipe, make_env
-from rlkit.envs.spec import check_fit
+from rlkit.envs.recipe import EnvRecipe, Inspection, make_env
+from rlkit.envs.registry import EnvSource
+from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.networks.modules import to_numpy
 from rlkit.networks.policies.random import RandomPolicy
 from rlkit.samplers.vectorized import VectorizedSampler
-from rlkit.types import Path
-
-if TYPE_CHECKING:
-    from rlkit.algos.model_based.dynamics import DynamicsEnsemble
+from rlkit.types import Array, Path
 
 _BLEW_UP = "blew_up"  # the info of a step whose prediction was refused
 _N_TRIAL_STEPS = 200
 _MAX_DEVIATIONS = 100  # from the mean of the real observations, past which one has blown up
+
+
+class Dynamics(Protocol):
+    """What imagined steps need of a `DynamicsEnsemble`."""
+
+    env_spec: EnvSpec
+    n_models: int
+    input_mean: Tensor  # of the real observations and actions, (obs_dim + action_dim,)
+    input_std: Tensor
+
+    def predict(self, observations: Array, actions: Array, members: Array, /) -> np.ndarray:
+        """The next observations (N, obs_dim), each by the member that `members` (N,) names."""
 
 
 def has_blown_up(path: Path) -> bool:
@@ -43,11 +54,11 @@ class Imagination:
 
     def __init__(
         self,
-        dynamics: "DynamicsEnsemble",
-        env: Any,
-        reward_fn: Any,
-        done_fn: Any,
-        starts: Any,
+        dynamics: Dynamics,
+        env: EnvSource,
+        reward_fn: Callable[[Array, Array, Array], Array] | None,
+        done_fn: Callable[[Array], Array] | None,
+        starts: Sequence[Array] | None,
         horizon: int | None,
     ) -> None:
         self.dynamics, self.env = dynamics, make_env(env)
@@ -87,9 +98,8 @@ class Imagination:
 
     def recipe(self, n_shards: int) -> EnvRecipe:
         name, n_shards = f"models of {self.env.origin.name}", check_int("n_shards", n_shards)
-        recipe = EnvRecipe(self.env.spec, Origin(name, self, n_shards=n_shards))
-        vars(recipe)["returns_tensors"] = False
-        return recipe
+        origin = Origin(name, self, n_shards=n_shards)
+        return EnvRecipe(self.env.spec, origin, inspection=Inspection(returns_tensors=False))
 
     def __call__(self, num_envs: int) -> "ModelBatch":
         return ModelBatch(copy.copy(self), num_envs)
@@ -152,7 +162,7 @@ class ModelBatch(EnvBatch):
         raise InputError("the models predict observations, and have no state()")
 
     def sample_tasks(self, n: int) -> list[int]:
-        """The members in turn, so that each has its share."""
+        """Give the members in turn as tasks, so that each has its share."""
         return [task % self.source.dynamics.n_models for task in range(n)]
 
     def set_tasks(self, tasks: Sequence[int | None]) -> None:

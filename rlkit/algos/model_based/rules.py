@@ -15,11 +15,10 @@ from rlkit.arrays import as_array
 from rlkit.baselines.critic import joined
 from rlkit.checks import InputError
 from rlkit.envs.bounds import centre_and_radius
+from rlkit.envs.layers import layers
 from rlkit.envs.origin import probe
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import flat_space
-from rlkit.envs.spec import layers
-from rlkit.envs.vector import vector_layers
 from rlkit.run.stable_names import is_ours
 from rlkit.types import Path
 
@@ -184,7 +183,7 @@ def _ask(name: str, function: Any, *batches: np.ndarray) -> np.ndarray:
 def _rules_of(env: EnvRecipe) -> dict[str, Any]:
     """`reward` and `done`, where there are any, and with the env's own `is_under_wrappers`."""
     with probe(env.origin) as copy:
-        found = vector_layers(copy) if env.origin.n_shards else layers(copy)
+        found = layers(copy)
         if rows := getattr(found[-1], "envs", None):
             found += layers(rows[0])
         rules = known_rules(found[-1], env.observation_space.flat_dim)
@@ -195,7 +194,7 @@ def _rules_of(env: EnvRecipe) -> dict[str, Any]:
                     if name == "reward":
                         outer = found[: list(map(id, found)).index(id(layer))]
                         rules["is_under_wrappers"] = not all(map(_keeps_rewards, outer))
-    if "reward" in rules and (raw := env.spec.raw_action_space()) is not None:
+    if "reward" in rules and (raw := env.spec.raw_action_space) is not None:
         rules["reward"] = _OnRawActions(rules["reward"], env.action_space, raw)
     return rules
 

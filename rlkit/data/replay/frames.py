@@ -7,10 +7,11 @@ from gymnasium import ActionWrapper, RewardWrapper
 from gymnasium.wrappers import FrameStackObservation, RecordEpisodeStatistics, TimeLimit
 
 from rlkit.checks import InputError
-from rlkit.envs.origin import probe
+from rlkit.envs.layers import layers
+from rlkit.envs.origin import borrowed
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.rewards import ReducedReward
-from rlkit.envs.spec import EnvSpec, layers
+from rlkit.envs.spec import EnvSpec
 
 _KEEP_OBSERVATIONS = (
     ActionWrapper,
@@ -73,9 +74,9 @@ def check_frames(frames: np.ndarray, members: list[Member]) -> None:
 
 def frame_stack_of(recipe: EnvRecipe) -> tuple[int, EnvSpec]:
     """The stack size and a frame's spec, if the env's observations are gymnasium's frame stacks."""
-    if recipe.origin.n_shards or not recipe.may_stack_frames():
+    if recipe.origin.n_shards or not recipe.inspection.may_stack_frames:
         return 1, recipe.spec
-    with probe(recipe.origin) as env:
+    with borrowed(recipe.origin) as env:
         for layer in layers(env):
             if type(layer) is FrameStackObservation and layer.padding_type == "reset":
                 frame = EnvSpec(layer.env.observation_space, env.action_space)

@@ -10,11 +10,12 @@ from gymnasium.vector import VectorEnv
 
 from rlkit.actors.random import trial_observations
 from rlkit.checks import InputError
+from rlkit.envs.layers import env_method, layers
 from rlkit.envs.origin import probe
 from rlkit.envs.recipe import make_env
 from rlkit.envs.spaces import entries_of
-from rlkit.envs.spec import EnvSpec, env_method, have_same_layout
-from rlkit.envs.vector import holds_single_envs, layer_with, vector_layers
+from rlkit.envs.spec import EnvSpec, have_same_layout
+from rlkit.envs.vector import holds_single_envs, layer_with
 
 _GOALS = ("achieved_goal", "desired_goal")
 _METHODS = ("compute_reward", "compute_terminated")
@@ -193,7 +194,7 @@ def _method_of(env: Any, name: str) -> Any:
     if not isinstance(env, VectorEnv):
         method = env_method(env, name)  # gymnasium-robotics' base class has placeholders
         return None if getattr(method, "__isabstractmethod__", False) else method
-    holder, base = layer_with(env, name), vector_layers(env)[-1]
+    holder, base = layer_with(env, name), layers(env)[-1]
     if holder is not None or not holds_single_envs(base):
         return getattr(holder, name, None)
     with closing(base.env_fns[0]()) as row:

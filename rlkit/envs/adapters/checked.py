@@ -2,25 +2,28 @@
 
 import numpy as np
 
-from rlkit.arrays import any_true, clip
+from rlkit.arrays import any_true, astype, clip, like
 from rlkit.envs.adapters.infos import read_reports
 from rlkit.envs.adapters.vector_values import flat_observations, read_flags, read_rewards
 from rlkit.envs.batch import BatchWrapper, EnvBatch, ResetOptions, Step
 from rlkit.envs.bounds import flat_bounds
-from rlkit.envs.spaces import flat_box
+from rlkit.envs.spaces import Box, flat_box
 from rlkit.envs.values import BadValue, read_info, shown
 from rlkit.run.seeds import derive_generator
 from rlkit.types import Array
 
 
 class CheckedBatch(BatchWrapper):
-    """Seeds the batch, clips its actions, and gives copies of its results in the loop's form."""
+    """This seeds a user's batch, clips its actions, and checks and copies what it returns."""
 
     def __init__(self, inner: EnvBatch, has_reward_vectors: bool) -> None:
         super().__init__(inner)
         self._has_reward_vectors = has_reward_vectors
         self._rows = flat_box(inner.spec.observation_space)
         self._bounds = flat_bounds(inner.spec.action_space)
+        self._is_integer = np.zeros(inner.spec.action_space.flat_dim, bool)  # of each column
+        for leaf, columns in inner.spec.action_space.leaves():
+            self._is_integer[columns] = isinstance(leaf, Box) and leaf.low.dtype.kind != "f"
 
     def reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> Array:
         if seed is not None:
@@ -28,7 +31,13 @@ class CheckedBatch(BatchWrapper):
         return flat_observations(self._rows, self.inner.reset(rows, seed, options), len(rows))
 
     def step(self, rows: np.ndarray, actions: Array) -> Step:
-        step, n = self.inner.step(rows, clip(actions, *self._bounds)), len(rows)
+        actions = clip(actions, *self._bounds)
+        if actions.itemsize != 4:  # as after `normalize`
+            actions = astype(actions, np.float32)
+        if any_true(self._is_integer):
+            columns = like(actions, self._is_integer)
+            actions[:, columns] = actions[:, columns].round()
+        step, n = self.inner.step(rows, actions), len(rows)
         if not isinstance(step, Step):
             raise BadValue("result", f"step must return an rlkit.Step, not {shown(step)}")
         restarted = None if step.restarted is None else read_flags(step.restarted, n, "restarted")

@@ -12,6 +12,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import AtariPreprocessing, NormalizeObservation, NormalizeReward, vector
 
 from rlkit.envs.batch import EnvBatch
+from rlkit.envs.layers import UserEnv
 from rlkit.run.crawl import Crawl
 from rlkit.run.object_contents import is_users, kind_of, not_saved, package_of, read_attributes
 from rlkit.run.state import capture, restore
@@ -41,7 +42,7 @@ class EnvCrawl(Crawl):
 
     only_changes = True
 
-    def __init__(self, layers: Sequence[Any]) -> None:
+    def __init__(self, layers: Sequence[UserEnv]) -> None:
         super().__init__()
         self.layers = layers
         self._skipped = _NOT_STATE
@@ -105,14 +106,14 @@ class EnvCrawl(Crawl):
         return capture(self)
 
     def load(self, saved: dict[str, Any], device: Any = "cpu") -> None:
-        """The state of a wrapper that this env lacks is left unused."""
+        """Restore the layers. The state of a wrapper that this env lacks is left unused."""
         restore(self, saved, device, without=set(saved.get("roots", ())) - self.roots.keys())
 
 
 class VectorEnvCrawl(EnvCrawl):
     """A vector env's episodes cannot be replayed, so here a simulator is pickled if it can be."""
 
-    def __init__(self, layers: Sequence[Any]) -> None:
+    def __init__(self, layers: Sequence[UserEnv]) -> None:
         super().__init__(layers)
         for name, layer in zip(list(self.roots), layers, strict=False):
             if hasattr(layer, "__setstate__") and _pickles_itself(layer) and not self.is_whole():
@@ -133,17 +134,17 @@ class VectorEnvCrawl(EnvCrawl):
         return True
 
 
-def _pickles_itself(layer: Any) -> bool:
-    """gymnasium's EzPickle keeps only the constructor's arguments, so it does not count."""
+def _pickles_itself(layer: UserEnv) -> bool:
+    """Whether it has a `__getstate__`. EzPickle's keeps only arguments, and does not count."""
     return type(layer).__getstate__ not in (object.__getstate__, EzPickle.__getstate__)
 
 
 class _Pickled:
-    """Lets a layer's `__getstate__` and `__setstate__` serve as its `state_dict`."""
+    """This lets a layer's `__getstate__` and `__setstate__` serve as its `state_dict`."""
 
     not_saved = ("layer",)
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: UserEnv) -> None:
         self.layer = layer
 
     def state_dict(self) -> Any:

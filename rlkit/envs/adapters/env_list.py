@@ -12,8 +12,8 @@ from rlkit.envs.adapters.held import BatchStart, HeldEnvs
 from rlkit.envs.adapters.infos import copy_info, only_immutables
 from rlkit.envs.adapters.slot import EnvSlot
 from rlkit.envs.batch import ResetOptions, Step
+from rlkit.envs.layers import env_method
 from rlkit.envs.spaces import Box, env_actions
-from rlkit.envs.spec import env_method
 from rlkit.envs.values import (
     USUAL_FLAGS,
     BadValue,

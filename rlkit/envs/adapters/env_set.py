@@ -13,6 +13,7 @@ from rlkit.envs.adapters.vector_env import VectorEnvBatch
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.copies import building
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.spares import beside_spares
 from rlkit.envs.vector import Registration, build_vector_env, parameters_of_source
 from rlkit.run.seeds import isolated_globals
 
@@ -59,7 +60,7 @@ def with_time_limit(recipe: EnvRecipe, limit: int | None) -> EnvRecipe:
         kwargs = origin.kwargs | {"max_episode_steps": limit}
         return replace(recipe, origin=replace(origin, kwargs=kwargs))
     with isolated_globals(0):
-        env = build_vector_env(origin.source, origin.kwargs, 2, seed=0)
+        env = beside_spares(lambda: build_vector_env(origin.source, origin.kwargs, 2, seed=0))
         try:
             if not isinstance(env, EnvBatch):
                 batch = VectorEnvBatch(env, recipe.spec, origin.masked)

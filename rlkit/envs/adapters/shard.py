@@ -5,6 +5,8 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,18 +21,19 @@ from rlkit.envs.adapters.outside import OwnGlobals, used_outside
 from rlkit.envs.adapters.slot import Message, SavedEnv
 from rlkit.envs.adapters.vector_env import VectorEnvBatch
 from rlkit.envs.batch import EnvBatch, ResetOptions, Step
+from rlkit.envs.copies import claim
+from rlkit.envs.layers import UserEnv, layers
 from rlkit.envs.learned import Learners
 from rlkit.envs.normalized import ScaledActions
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.rewards import ReducedRewards
-from rlkit.envs.spec import with_spaces
+from rlkit.envs.spares import beside_spares
 from rlkit.envs.values import BadValue, name_envs
 from rlkit.envs.vector import (
     Registration,
     build_vector_env,
     holds_single_envs,
     parameters_of_source,
-    vector_layers,
 )
 from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
 from rlkit.run.stored_pickles import load_stored
@@ -46,6 +49,7 @@ class Shard(HeldEnvs):
     """
 
     is_replayed = False
+    _is_rebuilt_to_seed = False
 
     def __init__(self, recipe: EnvRecipe, indices: range, seed: int) -> None:
         super().__init__(recipe.spec, len(indices))
@@ -59,21 +63,23 @@ class Shard(HeldEnvs):
         self._build(self._seed)
         # EnvPool takes a seed only when it is made, so it is made again for each seeded reset.
         takes_seed = "seed" in parameters_of_source(recipe.origin.source)
+        takes_seed &= isinstance(self.batch, VectorEnvBatch)
         self._is_rebuilt_to_seed = takes_seed and not self._follows_reset_seed()
 
     def _build(self, seed: int) -> None:
         origin, spec = self._recipe.origin, self._recipe.spec
         with isolated_globals(seed):
-            self.env = build_vector_env(origin.source, origin.kwargs, self.num_envs, seed)
+            build = partial(build_vector_env, origin.source, origin.kwargs, self.num_envs, seed)
+            self.env = beside_spares(build)
         _seed_generators(self.env, derive_seed(seed, "env"))
-        raw_actions, has_metric = spec.raw_action_space(), origin.reward_metric is not None
+        raw_actions, has_metric = spec.raw_action_space, origin.reward_metric is not None
         is_scaled = origin.normalized and raw_actions is not None
         self.batch: EnvBatch
         self._wrapped: EnvBatch
         if isinstance(self.env, EnvBatch):
             self.batch, self._wrapped = self.env, CheckedBatch(self.env, has_metric)
         else:
-            spec = with_spaces(spec, spec.observation_space, raw_actions) if is_scaled else spec
+            spec = replace(spec, action_space=raw_actions) if is_scaled else spec
             self.batch = self._wrapped = VectorEnvBatch(self.env, spec, origin.masked, has_metric)
         if has_metric:
             self._wrapped = ReducedRewards(self._wrapped, origin.reward_metric)
@@ -81,7 +87,7 @@ class Shard(HeldEnvs):
             self._wrapped = ScaledActions(self._wrapped)
         self.can_pause = self.batch.can_pause
         self.learners, self._globals = Learners(self.env), OwnGlobals(seed)
-        self._crawl = VectorEnvCrawl(vector_layers(self.env)[::-1])
+        self._crawl = VectorEnvCrawl(layers(self.env)[::-1])
         self._globals.add_to(self._crawl, used_outside(self._crawl))
 
     def _follows_reset_seed(self) -> bool:
@@ -96,6 +102,8 @@ class Shard(HeldEnvs):
     def begin(self, start: BatchStart) -> None:
         self._check(start)
         self._describe, self._is_cut, self._reset_seed = start.describe, False, None
+        if self.batch is self.env:
+            claim(self.env, self, any_true(start.goes_on))
         if not any_true(start.goes_on):
             self._reset_seed = derive_seed(start.seed, "reset", self.indices[0]) % 2**31
             if self._is_rebuilt_to_seed:
@@ -131,23 +139,19 @@ class Shard(HeldEnvs):
     def reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> Array:
         seed, self._reset_seed = self._reset_seed, None
         with self._globals:
-            if seed is not None and self._is_rebuilt_to_seed:
-                return self._reset_all_unseeded(options)
             return self._reset(rows, seed, options)
 
     def _reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> Array:
         try:
+            if seed is not None and self._is_rebuilt_to_seed:  # it took its seed when it was made
+                assert isinstance(self.batch, VectorEnvBatch)
+                return self.batch.reset_all(None, options[0] if options else None)
             return self._wrapped.reset(rows, seed, options)
         except BadValue as error:
             if error.row is None:
                 raise error.located(self._name()) from None
             row = error.row if isinstance(self.batch, VectorEnvBatch) else rows[error.row]
             raise error.located(f"the reset of env {self.indices[row]} (row {row})") from None
-
-    def _reset_all_unseeded(self, options: ResetOptions) -> Array:
-        if isinstance(self.batch, VectorEnvBatch):
-            return self.batch.reset_all(None, options[0] if options else None)
-        return self._reset(np.arange(self.num_envs), None, options)
 
     def step(self, rows: np.ndarray, actions: Array) -> Step:
         try:
@@ -210,7 +214,7 @@ class Shard(HeldEnvs):
     # Snapshots
 
     def save(self) -> SavedEnv:
-        """`task` and `record` are those of a single env, which a shard does not have."""
+        """The shard's state. Its `task` and `record` are None, as only a single env has those."""
         state: SavedEnv = {"task": None, "record": None, "tasks": self._tasks}
         state["now"] = self._crawl.save()
         if self._is_cut and isinstance(batch := self.batch, VectorEnvBatch):
@@ -221,14 +225,12 @@ class Shard(HeldEnvs):
 
     def restore(self, state: SavedEnv | None, calls: Sequence[Message]) -> bool:
         """Bring a new shard to `state`. False if its running episodes had to be given up."""
+        claim(self.env, self, goes_on=False)
         self._repeat(calls, state["tasks"] if state else None)
         if not state:
             return True
         # An env or a wrapper may make its arrays and its generators only when it is reset.
-        if self._is_rebuilt_to_seed:
-            self._example = self._reset_all_unseeded(None)[:0]
-        else:
-            self._example = self._reset(np.arange(self.num_envs), 0, None)[:0]
+        self._example = self._reset(np.arange(self.num_envs), 0, None)[:0]
         self._crawl.load(state["now"], getattr(self._example, "device", "cpu"))
         if not self._crawl.covers(state["now"]["lost"]):
             return state["episodes"] is None
@@ -249,9 +251,9 @@ class Shard(HeldEnvs):
             self.env.close()
 
 
-def _seed_generators(env: Any, seed: int) -> None:
+def _seed_generators(env: UserEnv, seed: int) -> None:
     """Give the vector env a new `np_random`, or one to each of the envs that it holds."""
-    base = vector_layers(env)[-1]
+    base = layers(env)[-1]
     if holds_single_envs(base):
         base.set_attr("np_random", [derive_generator(seed, row) for row in range(env.num_envs)])
     else:
@@ -259,9 +261,9 @@ def _seed_generators(env: Any, seed: int) -> None:
 
 
 @contextmanager
-def _seeded(env: Any, seed: int) -> Iterator[None]:
+def _seeded(env: UserEnv, seed: int) -> Iterator[None]:
     """Seed what an env draws outside its episodes, so that a resume draws the same."""
-    base = vector_layers(env)[-1]
+    base = layers(env)[-1]
     generators = base.np_random
     _seed_generators(env, seed)
     with isolated_globals(seed):

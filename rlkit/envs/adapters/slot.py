@@ -8,7 +8,7 @@ its last seeded reset, that seed and the actions since, and these are replayed.
 import copy
 import inspect
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, chain
 from typing import Any
 
@@ -18,12 +18,13 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 from rlkit.checks import InputError
 from rlkit.envs.adapters.env_crawl import EnvCrawl
 from rlkit.envs.adapters.outside import OwnGlobals, used_outside
-from rlkit.envs.copies import close_env, open_copies, turn_at
+from rlkit.envs.copies import claim, close_env, open_copies
 from rlkit.envs.generators import attribute_holders, drawing_from, seed_spaces
+from rlkit.envs.layers import UserEnv, env_method, layers, spec_of
 from rlkit.envs.learned import Learned, Learners
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import env_actions
-from rlkit.envs.spec import env_method, layers, spec_of
+from rlkit.envs.spares import close_spares
 from rlkit.envs.tasks.contract import task_method
 from rlkit.envs.values import read_flag, reset_env
 from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
@@ -38,8 +39,8 @@ SavedEnv = dict[str, Any]
 _MAX_DENSE_STEPS = 256  # of recent actions, before they join the record in a compact form
 
 
-def build_seeded(recipe: EnvRecipe, seed: int) -> Any:
-    """A copy that is reproducible even in what it draws before its first reset."""
+def build_seeded(recipe: EnvRecipe, seed: int) -> UserEnv:
+    """Build a copy that is reproducible even in what it draws before its first reset."""
     with isolated_globals(seed):
         env = recipe.build_untrained()
     layers(env)[-1].np_random = derive_generator(seed, "env")
@@ -51,10 +52,12 @@ def build_seeded(recipe: EnvRecipe, seed: int) -> Any:
 
 
 class EnvSlot:
+    """One copy of a single env or a team, which can be seeded, called, saved and restored."""
+
     def __init__(self, recipe: EnvRecipe, index: int, seed: int) -> None:
         self._seed = derive_seed(seed, "build", index)
         self.env = build_seeded(recipe, self._seed)
-        self.index, self.turn = index, turn_at(self.env)
+        self.index, self._origin, self._base = index, recipe.origin, attribute_holders(self.env)[-1]
         open_copies[self] = recipe.origin.name
         self.spec = spec_of(self.env) if recipe.agents else recipe.spec
         self.learners, self.globals = Learners(self.env), OwnGlobals(self._seed)
@@ -75,12 +78,12 @@ class EnvSlot:
 
     def begin(self, batch_seed: int, goes_on: bool) -> None:
         """Take part in a batch. With `goes_on`, the episode of an earlier one continues."""
-        self.turn.take(self, goes_on)
+        claim(self._base, self, goes_on)
         self._timestep = None
         self._batch_seed: int | None = batch_seed
         self._resets: list[int] = []  # the steps of this batch before which the env was reset
 
-    def reset(self, options: Any, step: int | None) -> Any:
+    def reset(self, options: Mapping[str, Any] | None, step: int | None) -> Any:
         """Begin an episode. `step` counts the batch's steps, if the batch may cut the episode.
 
         Seeding is slow, so only an env's first reset in each batch has a seed.
@@ -91,7 +94,7 @@ class EnvSlot:
             self._resets.append(step)
         return self._reset(seed, options, is_recorded=step is not None)
 
-    def _reset(self, seed: int | None, options: Any, is_recorded: bool) -> Any:
+    def _reset(self, seed: int | None, options: Mapping[str, Any] | None, is_recorded: bool) -> Any:
         if is_recorded and self.is_replayed is not False:
             if seed is not None:
                 self._record = {"seed": seed, "first_call": self._n_calls, "call_steps": []}
@@ -157,10 +160,11 @@ class EnvSlot:
     def close(self) -> None:
         open_copies.pop(self, None)
         close_env(self.env)
+        close_spares(self._origin.source)
 
     def save(self) -> SavedEnv:
-        """`now` is what the crawl sees. A replay makes that anew, apart from what a normaliser has
-        put out, since its statistics have moved with the other envs' steps."""
+        """The env's state, in which `now` is what the crawl sees. A replay makes that anew, apart
+        from a normaliser's output, since its statistics have moved with the other envs' steps."""
         state: SavedEnv = {"task": self._task, "record": None, "now": None}
         if self._timestep is not None and self._record:
             self._record_actions()
@@ -173,6 +177,7 @@ class EnvSlot:
 
     def restore(self, state: SavedEnv | None, calls: Sequence[Message]) -> bool:
         """Bring a new env to `state`. False if its episode could not go on and was given up."""
+        claim(self._base, self, goes_on=False)
         state = state or {"task": None, "episodes": None, "record": None, "now": None}
         record, now, episode = state["record"], state["now"], state["episodes"]
         first = record["start"] if record else now
@@ -225,7 +230,7 @@ class EnvSlot:
         return not ended and np.array_equal(seen, saved)
 
 
-def _set_attribute(env: Any, name: str, value: Any) -> None:
+def _set_attribute(env: UserEnv, name: str, value: Any) -> None:
     """On the outermost layer that has the attribute itself, or else on the innermost."""
     holders = attribute_holders(env)
     owners = (x for x in holders if inspect.getattr_static(x, name, holders) is not holders)

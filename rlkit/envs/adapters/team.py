@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium
@@ -12,10 +12,11 @@ from gymnasium import spaces
 
 from rlkit.arrays import as_array
 from rlkit.checks import InputError, import_extra
-from rlkit.envs.masked import agent_mask, flat_mask, mask_method, masked_observation, masked_space
+from rlkit.envs.layers import UserEnv, unwrapped
+from rlkit.envs.masks import agent_mask, flat_mask, mask_method, masked_observation, masked_space
 from rlkit.envs.normalized import ActionScale, unit_space
-from rlkit.envs.spaces import env_actions
-from rlkit.envs.spec import EnvSpec, unwrapped
+from rlkit.envs.spaces import Space, env_actions
+from rlkit.envs.spec import EnvSpec
 from rlkit.envs.values import (
     BadValue,
     check_step,
@@ -40,7 +41,7 @@ class ParallelId:
 
     id: str
 
-    def __call__(self, **kwargs: Any) -> Any:
+    def __call__(self, **kwargs: Any) -> UserEnv:
         pettingzoo = import_extra("pettingzoo")
         module, _, name = self.id.rpartition(":")
         if module or name.startswith("mpe"):
@@ -53,15 +54,15 @@ class ParallelId:
             raise InputError(f"cannot make {self.id}: {error}") from None
 
 
-def is_multi_agent(env: Any) -> bool:
+def is_multi_agent(env: UserEnv) -> bool:
     return not isinstance(env, gymnasium.Env) and hasattr(env, "possible_agents")
 
 
-def team_of(env: Any) -> "Team | None":
+def team_of(env: UserEnv) -> "Team | None":
     return base if isinstance(base := unwrapped(env), Team) else None
 
 
-def _common(kind: str, by_agent: dict[Any, Any]) -> Any:
+def _common(kind: str, by_agent: dict[Any, Space]) -> Space:
     (first, space), *others = by_agent.items()
     for agent, other in others:
         if other != space:
@@ -78,9 +79,9 @@ class Team(gymnasium.Env):
     Observations that are vectors of different lengths are padded with zeros to the longest.
     """
 
-    _unmasked: Any = None  # an agent's own observation space, if `add_masks` has changed it
+    _unmasked: Space = None  # an agent's own observation space, if `add_masks` has changed it
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: UserEnv) -> None:
         if hasattr(env, "agent_iter"):
             raise InputError(
                 "this PettingZoo env takes turns (AEC); pass its parallel form, such as the "
@@ -118,16 +119,16 @@ class Team(gymnasium.Env):
 
     def normalize_actions(self) -> None:
         raw = self._env.action_space(self.agents[0])
-        unit, self._scale = unit_space(raw), ActionScale(raw)
-        self.agent_spec = EnvSpec(self.agent_spec.observation_space, unit, self.max_path_length)
-        self.agent_spec.set_raw_action_space(raw)
+        self._scale = ActionScale(raw)
+        self.agent_spec = replace(
+            self.agent_spec, action_space=unit_space(raw), raw_action_space=raw
+        )
 
     def add_masks(self) -> None:
         """Put each agent's action mask into its observation."""
         spec, self._unmasked = self.agent_spec, self.agent_spec.observation_space
         seen = masked_space(self._unmasked, spec.action_space)
-        self.agent_spec = EnvSpec(seen, spec.action_space, self.max_path_length)
-        self.agent_spec.set_raw_action_space(self._env.action_space(self.agents[0]))
+        self.agent_spec = replace(spec, observation_space=seen)
         self._set_spaces()
 
     def first_infos(self, may_step: bool) -> Iterator[Any]:
@@ -144,9 +145,9 @@ class Team(gymnasium.Env):
         return self._rows.copy(), {}
 
     def _reset(self, seed: int | None, options: Any) -> Mapping[Any, Any]:
-        """Returns the agents' infos."""
+        """Reset the env, and return the agents' infos."""
         observations, infos = reset_env(self._env, seed, options)
-        space: Any = self.observation_space
+        space: Space = self.observation_space
         self._rows = np.zeros(space.shape, space.dtype)
         self._ages = np.zeros(len(self.agents))
         self._owed = np.zeros(len(self.agents))  # rewards that wait for an agent's first step
@@ -242,7 +243,7 @@ class Team(gymnasium.Env):
             observation = masked_observation(self._unmasked, observation, mask)
         write_observation(self.agent_spec.observation_space, self._rows[index, :-1], observation)
 
-    def inner_envs(self) -> list[Any]:
+    def inner_envs(self) -> list[UserEnv]:
         """The PettingZoo env, and the one within its wrappers."""
         base = getattr(self._env, "unwrapped", self._env)
         return [self._env] if base is self._env else [self._env, base]
@@ -254,7 +255,7 @@ class Team(gymnasium.Env):
         getattr(self._env, "close", lambda: None)()
 
     def __getattr__(self, name: str) -> Any:
-        """So that `sampler.call` reaches the env's own methods."""
+        """Pass on the env's own attributes, so that `sampler.call` reaches its methods."""
         if name.startswith("_"):
             raise AttributeError(name)
         owner = self._env if hasattr(self._env, name) else getattr(self._env, "unwrapped", None)
@@ -268,13 +269,13 @@ def _by_agent(what: str, values: Any) -> Mapping[Any, Any]:
 
 
 def _given(observations: Any) -> Mapping[Any, Any]:
-    """None is no observation, as some envs give to an agent that is not playing."""
+    """Drop the observations that are None, as some envs give to an agent that is not playing."""
     pairs = _by_agent("observations", observations).items()
     return {agent: observation for agent, observation in pairs if observation is not None}
 
 
 def _for(agent: Any, read: Callable[..., Any], *args: Any) -> Any:
-    """`read(*args)`, with the agent named if a value is bad."""
+    """Call `read(*args)`, and name the agent if a value is bad."""
     try:
         return read(*args)
     except BadValue as error:

@@ -27,8 +27,8 @@ from rlkit.envs.adapters.vector_values import (
     rows_of,
 )
 from rlkit.envs.batch import EnvBatch, ResetOptions, Step
-from rlkit.envs.masked import MasksInObservations
-from rlkit.envs.masks import mask_columns
+from rlkit.envs.layers import layers
+from rlkit.envs.masks import MasksInObservations, mask_columns
 from rlkit.envs.spec import EnvSpec
 from rlkit.envs.tasks.contract import task_method
 from rlkit.envs.values import BadValue, read_info, read_reset, write_observation
@@ -39,7 +39,6 @@ from rlkit.envs.vector import (
     layer_with,
     row_states,
     rows_have,
-    vector_layers,
 )
 from rlkit.types import Array
 
@@ -274,14 +273,14 @@ class VectorEnvBatch(EnvBatch):
         if (holder := layer_with(self.env, name)) is not None:
             found = getattr(holder, name)
             return [found(*args, **kwargs) if callable(found) else found] * self.num_envs
-        base = vector_layers(self.env)[-1]
+        base = layers(self.env)[-1]
         if rows_have(base, name):
             return list(base.call(name, *args, **kwargs))
         raise InputError(f"the env has no method {name!r}")
 
     def set(self, name: str, value: Any) -> None:
         """The outermost layer that has the attribute gets it; else the rows' envs, or the base."""
-        holder, base = layer_with(self.env, name), vector_layers(self.env)[-1]
+        holder, base = layer_with(self.env, name), layers(self.env)[-1]
         if holder is None and holds_single_envs(base):
             base.set_attr(name, [copy.deepcopy(value) for _ in range(self.num_envs)])
         else:

@@ -9,7 +9,7 @@ from gymnasium.vector import VectorEnv
 
 from rlkit.checks import InputError
 from rlkit.envs.batch import EnvBatch
-from rlkit.envs.spec import env_method, unwrapped
+from rlkit.envs.layers import UserEnv, env_method, layers
 from rlkit.envs.vector import layer_with
 
 _METHODS = {
@@ -24,29 +24,31 @@ _VECTOR_METHODS = {
 }
 
 
-def _task_methods(env: Any) -> dict[str, Any]:
-    """Each method that the env needs for tasks, or None where it lacks it."""
-    if isinstance(env, VectorEnv | EnvBatch):
+def _task_methods(env: UserEnv) -> dict[str, Any]:
+    """Find each method that the env needs for tasks, or None where it lacks it."""
+    if isinstance(env, EnvBatch):  # whose base class has methods that only refuse
+        own = (x for x in _VECTOR_METHODS if getattr(type(env), x) is not getattr(EnvBatch, x))
+        return dict.fromkeys(_VECTOR_METHODS) | {name: getattr(env, name) for name in own}
+    if isinstance(env, VectorEnv):
         return {name: getattr(layer_with(env, name), name, None) for name in _VECTOR_METHODS}
     return {name: env_method(env, name) for name in _METHODS}
 
 
-def task_method(env: Any, name: str) -> Any:
+def task_method(env: UserEnv, name: str) -> Any:
     if (methods := _task_methods(env))[name] is None:
         texts = _METHODS | _VECTOR_METHODS
         missing = "; and ".join(texts[key] for key, method in methods.items() if method is None)
-        base = env.unwrapped if isinstance(env, VectorEnv) else unwrapped(env)
-        raise InputError(f"{type(base).__name__} has no tasks: add {missing}")
+        raise InputError(f"{type(layers(env)[-1]).__name__} has no tasks: add {missing}")
     return methods[name]
 
 
-def require_tasks(env: Any) -> None:
+def require_tasks(env: UserEnv) -> None:
     for name in _task_methods(env):
         task_method(env, name)
 
 
 class AppendTaskContext(gymnasium.Wrapper, RecordConstructorArgs):
-    """Shows the task to the policy: the observation is flattened, and the task's numbers follow.
+    """The policy sees the task: the observation is flattened, and the task's numbers follow.
 
     Those are the env's `task_context(task)` if it has that method, and else the task itself. Until
     `set_task` is called, each episode draws a new task, so that any algorithm can learn them all.

@@ -11,12 +11,15 @@ from gymnasium.utils import RecordConstructorArgs
 
 from rlkit.checks import InputError, check_int
 from rlkit.envs.adapters.team import team_of
+from rlkit.envs.batch import EnvBatch
 from rlkit.envs.generators import drawing_from
-from rlkit.envs.masked import masked_observation, masked_space
-from rlkit.envs.masks import mask_columns
+from rlkit.envs.layers import JoinsEpisodes, spec_of
+from rlkit.envs.masks import mask_columns, masked_observation, masked_space
 from rlkit.envs.normalized import NormalizedActions
 from rlkit.envs.reading import MASK_NAMES, ReadAs
-from rlkit.envs.spec import spec_of, with_read_as
+from rlkit.envs.registry import EnvSource
+from rlkit.envs.sources import construct
+from rlkit.envs.spec import with_read_as
 from rlkit.envs.tasks.contract import require_tasks, task_method
 from rlkit.envs.values import check_step, read_flag, read_info, read_reset, read_reward
 from rlkit.run.seeds import derive_seed
@@ -26,7 +29,7 @@ FIRST_RETURN, LAST_RETURN = TRIAL_RETURNS = "first_episode_return", "last_episod
 _REWARD_ADVICE = "; for a vector, give RL2Env make_env(env, reward_metric=...)"
 
 
-class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
+class RL2Env(gymnasium.Wrapper, RecordConstructorArgs, JoinsEpisodes):
     """One episode of this env is a trial: `n_episodes` episodes of `env`, all of one task.
 
     `env` is a task env, or anything of which `make_env` makes one. Until `set_task` is called, each
@@ -40,14 +43,14 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
     and `with_action_mask` are applied inside this wrapper or outside it.
     """
 
-    def __init__(self, env: Any, n_episodes: int, *, read_as: ReadAs = None) -> None:
+    def __init__(self, env: EnvSource, n_episodes: int, *, read_as: ReadAs = None) -> None:
         self.n_episodes = check_int("n_episodes", n_episodes)
         read_as = read_as or getattr(getattr(env, "spec", None), "read_as", None)
         RecordConstructorArgs.__init__(self, n_episodes=self.n_episodes, read_as=read_as)
         super().__init__(env := _single_env(env))
         require_tasks(env)
         self._inner = inner = with_read_as(spec_of(env), read_as)
-        if inner.episodes_in_trial():
+        if inner.episodes_in_trial:
             raise InputError("the env's episodes are trials already; wrap it in RL2Env only once")
         self.max_path_length = inner.max_path_length and self.n_episodes * inner.max_path_length
         size = inner.observation_space.flat_dim + inner.action_space.flat_dim + 2
@@ -60,6 +63,7 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
         self._is_set, self._options = False, None
         self._episode, self._steps, self._return = 0, 0, 0.0
 
+    @property
     def episodes_in_trial(self) -> int:
         return self.n_episodes
 
@@ -96,7 +100,7 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
         return self._observe(observation, action, reward, ended), reward, is_over, False, info
 
     def _end_episode(self, observation: Any, info: dict) -> tuple[Any, dict]:
-        """Begins the next episode, if there is one. The observation and the mask are then its."""
+        """Begin the next episode, if there is one. The observation and the mask are then its."""
         self._episode += 1
         if self._episode == 1:
             info[FIRST_RETURN] = self._return
@@ -125,12 +129,10 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs):
         return masked_observation(self._vector_space, np.delete(vector, self._mask), mask)
 
 
-def _single_env(env: Any) -> gymnasium.Env:
+def _single_env(env: EnvSource) -> gymnasium.Env:
     if not isinstance(env, gymnasium.Env):
-        from rlkit.envs.recipe import make_env  # recipes are built with this module
-
-        env = make_env(env).build()
-    if isinstance(env, gymnasium.vector.VectorEnv):
+        env = construct(env, {})
+    if isinstance(env, gymnasium.vector.VectorEnv | EnvBatch):
         raise InputError("trials need single envs, and this is a vector env")
     if not isinstance(env, gymnasium.Env) or team_of(env):
         raise InputError("trials need a gymnasium.Env with one agent")

@@ -26,10 +26,12 @@ _PLACES = {
     "Dict": "| members",
     "Discrete": "| _first",
     "EncoderNet": "| space n_features scales_pixels",
-    "EnvRecipe": "| _has_mask_method _may_stack_frames origin.name origin.source origin.kwargs "
+    "EnvRecipe": "| inspection.has_mask_method inspection.may_stack_frames "
+    "origin.name origin.source origin.kwargs "
     "origin.normalized origin.atari origin.reward_metric origin.n_shards origin.masked "
     "origin.read_as origin.episodes_per_trial origin.wrappers",
-    "EnvSpec": "| _raw_actions _reading_rules _episodes_per_trial _state_space",
+    "EnvSpec": "| raw_actions=raw_action_space _reading_rules state_space "
+    "episodes_per_trial=episodes_in_trial",
     "EpisodeTracker": "running",
     "GoalRules": "| env achieved desired _space",
     "HindsightReplay": "| _rules _ends_at_goal",
@@ -81,6 +83,7 @@ _PARTS = {
     "_progress_row": "ProgressRow",
     "_change_watch": "ChangeWatch",
     "origin": "Origin",
+    "inspection": "Inspection",
 }
 # What a pickle may lack, because the attribute came later or had its value from the class.
 _DEFAULTS: dict[str, dict[str, Any]] = {

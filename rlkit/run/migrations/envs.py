@@ -55,7 +55,7 @@ def upgrade_pickled(name: str | None, attributes: dict[str, Any], version: int) 
             attributes["stored_layout"] = _first_layout(attributes["observation_space"])
     if version < 3 and name == "EnvRecipe":
         origin = _RECIPE_DEFAULTS | vars(attributes["origin"])
-        raw_actions = getattr(attributes["spec"], "_raw_actions", None)
+        raw_actions = attributes["spec"].raw_action_space
         return attributes | {"is_inspected": _is_complete(origin, raw_actions)}
     return attributes
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from rlkit import logger
 from rlkit.checks import InputError
 from rlkit.envs.registry import export_registry
+from rlkit.envs.spares import close_spares
 from rlkit.envs.values import name_envs
 from rlkit.run.pickling import dumps
 from rlkit.samplers.backends.group import EnvGroup, warn_of_lost_episodes
@@ -91,6 +92,7 @@ class WorkerPool:
         backend: str = "process",
         max_restarts: int = 0,
     ) -> None:
+        close_spares()  # a simulator may allow only one live copy
         self._timeout = timeout or float("inf")
         self._max_restarts = max_restarts
         self._request_log = RequestLog() if max_restarts else None
