@@ -7,6 +7,7 @@ import numpy as np
 
 from rlkit.checks import InputError
 from rlkit.envs.spec import EnvSpec
+from rlkit.envs.values import Task
 from rlkit.types import Array
 
 # The `options` of gymnasium's `reset` for each of the rows that are reset, or None for none.
@@ -69,11 +70,11 @@ class EnvBatch:
         """What a critic may know beyond the observations, (len(rows), ...); or None."""
         return None
 
-    def sample_tasks(self, n: int) -> Sequence[Any]:
+    def sample_tasks(self, n: int) -> Sequence[Task]:
         """Draw `n` tasks, for meta-learning."""
         raise InputError(f"{type(self).__name__} has no tasks: add sample_tasks and set_tasks")
 
-    def set_tasks(self, tasks: Sequence[Any]) -> None:
+    def set_tasks(self, tasks: Sequence[Task]) -> None:
         """Give each row its task for the episodes that follow."""
         raise InputError(f"{type(self).__name__} has no tasks: add sample_tasks and set_tasks")
 

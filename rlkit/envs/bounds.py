@@ -10,7 +10,7 @@ _HUGE = 1e8
 
 
 def finite_bounds(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    """`low` and `high` in float64, with infinity for a bound that only stands for it.
+    """Give `low` and `high` in float64, with infinity for a bound that only stands for it.
 
     That is one of 1e8 or more, such as the largest float32, unless the whole range lies out there
     as [2.4e9, 2.5e9] does.
@@ -21,7 +21,7 @@ def finite_bounds(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
 
 
 def centre_and_radius(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    """centre + radius * x maps [-1, 1] to the bounds. They are 0 and 1 where a bound is missing."""
+    """Give the centre and the radius of each range. They are 0 and 1 where a bound is missing."""
     low, high = finite_bounds(box)
     bounded = np.isfinite(low) & np.isfinite(high)
     low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
@@ -38,7 +38,7 @@ def flat_bounds(space: FlatSpace) -> tuple[np.ndarray, np.ndarray]:
 
 
 def real_ranges(space: FlatSpace) -> tuple[np.ndarray, np.ndarray]:
-    """Where to explore each real column of a flat action: a centre and a radius, each (n_real,).
+    """Give a centre and a radius, each (n_real,), for exploring the real columns of an action.
 
     With a bound missing, that is 1 around the allowed value nearest to 0.
     """
@@ -52,7 +52,7 @@ def real_ranges(space: FlatSpace) -> tuple[np.ndarray, np.ndarray]:
 
 
 def require_finite_box(space: FlatSpace, user: str) -> tuple[np.ndarray, np.ndarray]:
-    """`low` and `high` of each column of a flat action. `user` names what needs them."""
+    """Give the finite bounds of each column of a flat action, which `user` says that it needs."""
     leaves = [leaf for leaf, _ in space.leaves()]
     if not all(isinstance(leaf, spaces.Box) for leaf in leaves):
         other = "DQN or PPO" if isinstance(space, spaces.Discrete) else "PPO or TRPO"

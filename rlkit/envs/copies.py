@@ -53,7 +53,9 @@ def building(name: str, which: str, may_have_rivals: bool = False) -> Iterator[N
 
 def claim(env: UserEnv, user: object, goes_on: bool) -> None:
     """Note who steps the env. With `goes_on`, it continues an episode, so nobody else may have."""
-    if goes_on and _last_users.get(id(env)) is not user:
+    if _last_users.get(id(env)) is user:
+        return
+    if goes_on:
         raise InputError(
             "another sampler or an evaluation has used this very env, so its episode cannot go "
             "on; pass a function that builds a new env each time it is called"

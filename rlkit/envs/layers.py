@@ -33,11 +33,16 @@ def unwrapped(env: UserEnv) -> UserEnv:
     return env.unwrapped if isinstance(env, gymnasium.Wrapper) else env
 
 
+def layer_with(env: UserEnv, name: str) -> UserEnv:
+    """The outermost layer that has the attribute, or None. Wrappers do not forward them."""
+    return next((layer for layer in layers(env) if hasattr(layer, name)), None)
+
+
 def env_method(env: UserEnv, name: str) -> Any:
     """The attribute of the outermost wrapper that has it, or of the env; None if there is none."""
     if isinstance(env, gymnasium.Wrapper):
         return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-    return getattr(env, name, None)
+    return getattr(layer_with(env, name) if isinstance(env, VectorWrapper) else env, name, None)
 
 
 def spec_of(env: UserEnv) -> EnvSpec:

@@ -22,8 +22,17 @@ from rlkit.envs.layers import UserEnv, env_method, layers
 from rlkit.envs.reading import MASK_NAMES
 from rlkit.envs.spaces import FlatSpace, Part, Space, flat_space
 from rlkit.envs.spec import EnvSpec
-from rlkit.envs.values import BadValue, check_step, read_flag, read_reset, shown
-from rlkit.envs.vector import layer_with
+from rlkit.envs.values import (
+    Agent,
+    BadValue,
+    Options,
+    StepResult,
+    Value,
+    check_step,
+    read_flag,
+    read_reset,
+    shown,
+)
 
 MASK, METHOD = MASK_NAMES
 MASKED_LOGIT = -1e9  # its probability is exactly 0, and unlike -inf it keeps 0 * logit at 0
@@ -61,7 +70,7 @@ def masked_space(space: spaces.Space, action_space: spaces.Space) -> spaces.Dict
     return spaces.Dict([*entries, (MASK, spaces.MultiBinary(flat_space(action_space).flat_dim))])
 
 
-def masked_observation(space: spaces.Space, observation: Any, mask: Any) -> dict[Any, Any]:
+def masked_observation(space: spaces.Space, observation: Value, mask: Any) -> dict[Any, Any]:
     """Join an observation and its mask into a value of `masked_space(space)`."""
     entries = observation if isinstance(space, spaces.Dict) else {"observation": observation}
     if not hasattr(entries, "keys"):
@@ -126,7 +135,7 @@ def mask_method(env: UserEnv) -> Callable[..., Any] | None:
             if isinstance(getattr(type(layer), METHOD, None), property):
                 return lambda: getattr(layer, METHOD)  # not now, as it may fail before a reset
         return method if callable(method := env_method(env, METHOD)) else None
-    if callable(method := getattr(layer_with(env, METHOD), METHOD, None)):
+    if callable(method := env_method(env, METHOD)):
         return method
     base = layers(env)[-1]
     if isinstance(base, SyncVectorEnv):
@@ -137,7 +146,7 @@ def mask_method(env: UserEnv) -> Callable[..., Any] | None:
     return (lambda: base.call(METHOD)) if has_method else None
 
 
-def agent_mask(method: Callable[..., Any] | None, infos: Any, agent: Any) -> Any:
+def agent_mask(method: Callable[..., Any] | None, infos: Any, agent: Agent) -> Any:
     """Find one agent's mask: from its info, or from a method of the agent or of nothing."""
     if (mask := mask_in((infos or {}).get(agent))) is not None or method is None:
         return mask
@@ -154,18 +163,18 @@ class MaskInObservation(gymnasium.Wrapper, RecordConstructorArgs):
         self._actions = flat_space(env.action_space)
         self.observation_space = masked_space(env.observation_space, env.action_space)
 
-    def _observe(self, observation: Any, info: Any, terminated: bool = False) -> dict[Any, Any]:
+    def _observe(self, observation: Value, info: Any, terminated: bool = False) -> dict[Any, Any]:
         mask = None if terminated else mask_in(info)  # no action follows, so none is asked for
         if mask is None and not terminated and (method := mask_method(self.env)):
             mask = method()
         mask = flat_mask(self._actions, mask)
         return masked_observation(self.env.observation_space, observation, mask)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Value, Any]:
         observation, info = read_reset(self.env.reset(seed=seed, options=options))
         return self._observe(observation, info), info
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Value) -> StepResult:
         observation, reward, terminated, truncated, info = check_step(self.env.step(action))
         terminated = read_flag("terminated", terminated)
         return self._observe(observation, info, terminated), reward, terminated, truncated, info
@@ -195,15 +204,15 @@ class MasksInObservations(VectorWrapper):
         rows = (_row(masks, row) if given else None for row, given in enumerate(is_given))
         return np.array([flat_mask(self._actions, mask) for mask in rows])
 
-    def _observe(self, observations: Any, masks: Any) -> dict[Any, Any]:
+    def _observe(self, observations: Value, masks: Any) -> dict[Any, Any]:
         return masked_observation(self.env.single_observation_space, observations, masks)
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Value, dict]:
         observations, infos = self.env.reset(seed=seed, options=options)
         return self._observe(observations, self._masks(infos, self._method)), infos
 
-    def step(self, actions: Any) -> Any:
-        observations, *outcome, infos = self.env.step(actions)
+    def step(self, actions: Value) -> StepResult:
+        observations, rewards, terminated, truncated, infos = self.env.step(actions)
         if (final := infos.get("final_obs")) is not None:
             final_infos = infos.get("final_info")
             masks = self._masks(final_infos if isinstance(final_infos, dict) else {}, None)
@@ -213,7 +222,8 @@ class MasksInObservations(VectorWrapper):
             else:
                 final = self._observe(final, masks)
             infos = infos | {"final_obs": final}
-        return self._observe(observations, self._masks(infos, self._method)), *outcome, infos
+        observations = self._observe(observations, self._masks(infos, self._method))
+        return observations, rewards, terminated, truncated, infos
 
 
 def _row(masks: Any, row: int) -> Any:

@@ -1,7 +1,5 @@
 """`normalize`: mapping actions from [-1, 1] to the env's bounds, where those are finite."""
 
-from typing import Any
-
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -11,6 +9,7 @@ from rlkit.arrays import like
 from rlkit.envs.batch import BatchWrapper, EnvBatch, Step
 from rlkit.envs.bounds import centre_and_radius, finite_bounds
 from rlkit.envs.spaces import env_actions, flat_space
+from rlkit.envs.values import Value
 from rlkit.types import Array, Unchanging
 
 
@@ -44,7 +43,7 @@ class ActionScale(Unchanging):
         """Flat actions (n, action_dim) in the env's units, in float64 and not yet clipped."""
         return like(flats, self._centre) + flats * like(flats, self._radius)
 
-    def __call__(self, action: Any) -> Any:
+    def __call__(self, action: Value) -> Value:
         return env_actions(self._space, self.of_rows(self._unit.flatten_n([action])))[0]
 
 
@@ -57,7 +56,7 @@ class NormalizedActions(gymnasium.ActionWrapper, RecordConstructorArgs):
         self.action_space = unit_space(env.action_space)
         self._scale = ActionScale(env.action_space)
 
-    def action(self, action: Any) -> Any:
+    def action(self, action: Value) -> Value:
         return self._scale(action)
 
 

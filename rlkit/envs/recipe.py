@@ -30,7 +30,7 @@ from rlkit.envs.spares import keep_spare_for
 from rlkit.envs.spec import EnvSpec, StateFinder, with_layout_of_run, with_read_as
 from rlkit.envs.states import States, states_of
 from rlkit.envs.tasks.rl2 import RL2Env
-from rlkit.envs.values import BadValue, check_step, read_reset
+from rlkit.envs.values import Agent, BadValue, check_step, read_reset
 from rlkit.envs.vector import starts_with_tensors, vector_spec
 from rlkit.envs.wrappers import check_wrappers
 from rlkit.run.stored_pickles import dump_stored
@@ -62,7 +62,7 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
 
     spec: EnvSpec
     origin: Origin
-    agents: tuple[Any, ...] = ()
+    agents: tuple[Agent, ...] = ()
     inner_id: str | None = None
     is_inspected: bool = True  # if not, `make_env` looks at a copy of the env to complete `spec`
     inspection: Inspection = Inspection()

@@ -13,7 +13,7 @@ from rlkit.checks import InputError, check_choice
 from rlkit.envs.adapters.infos import read_reports
 from rlkit.envs.adapters.vector_values import read_rewards
 from rlkit.envs.batch import BatchWrapper, EnvBatch, Step
-from rlkit.envs.values import BadValue, check_step, one_number, read_info, shown
+from rlkit.envs.values import BadValue, Value, check_step, one_number, read_info, shown
 from rlkit.types import Array
 
 # The name of a statistic, a function from a vector to a number, or None for the default.
@@ -61,7 +61,7 @@ class ReducedReward(gymnasium.Wrapper, RecordConstructorArgs):
         super().__init__(env)
         self._metric = metric
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> tuple[Value, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = check_step(self.env.step(action))
         if not (is_numeric(array := as_array(reward)) and array.size):
             raise BadValue("reward", f"{shown(reward)} is not a vector of numbers")

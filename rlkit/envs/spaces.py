@@ -11,7 +11,7 @@ from gymnasium import spaces
 from rlkit import arrays
 from rlkit.arrays import as_array, astype, concatenate, is_numeric, is_tensor, like
 from rlkit.checks import InputError, check_limit
-from rlkit.envs.values import shown
+from rlkit.envs.values import Value, shown
 from rlkit.logger.text import warn
 from rlkit.types import Array, Unchanging
 
@@ -54,16 +54,16 @@ class FlatSpace(Unchanging, spaces.Space[Any]):
         """Work out the flat layout: `flat_dim` at least."""
         raise NotImplementedError
 
-    def flatten(self, value: Any) -> np.ndarray:
+    def flatten(self, value: Value) -> np.ndarray:
         return self.flatten_n([value])[0]
 
-    def flatten_n(self, values: Any) -> np.ndarray:
+    def flatten_n(self, values: Sequence[Value]) -> np.ndarray:
         flats: np.ndarray = np.empty((len(values), self.flat_dim), self.flat_dtype)
         for flat, value in zip(flats, values, strict=True):
             self.write_flat(flat, value)
         return flats
 
-    def unflatten(self, flat: Array) -> Any:
+    def unflatten(self, flat: Array) -> Value:
         """The value of a flat array.
 
         A tensor of shape (..., flat_dim) is split and reshaped instead, for use in a network:
@@ -79,7 +79,7 @@ class FlatSpace(Unchanging, spaces.Space[Any]):
             return self.split_tensor(flats)
         return self.to_values(np.asarray(flats), clip=False)
 
-    def write_flat(self, flat: np.ndarray, value: Any) -> None:
+    def write_flat(self, flat: np.ndarray, value: Value) -> None:
         raise NotImplementedError
 
     def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
@@ -89,11 +89,11 @@ class FlatSpace(Unchanging, spaces.Space[Any]):
         """
         raise NotImplementedError
 
-    def to_values(self, flats: Array, clip: bool) -> Any:
+    def to_values(self, flats: Array, clip: bool) -> Array:
         """The values of flat rows (n, flat_dim), which `clip` brings within the bounds."""
         raise NotImplementedError
 
-    def split_tensor(self, tensor: Array) -> Any:
+    def split_tensor(self, tensor: Array) -> Value:
         return tensor
 
     def walk(
@@ -108,6 +108,8 @@ class FlatSpace(Unchanging, spaces.Space[Any]):
 
     def leaves(self) -> list[tuple[Space, slice]]:
         """The spaces that hold the numbers, each with its columns."""
+        if not self.members and self.flat_dim:  # an actor may ask at every step
+            return [(self, slice(0, self.flat_dim))]
         found = self.walk()
         return [(x, at) for _, x, at in found if not (x.members or isinstance(x, Text))]
 
@@ -128,7 +130,7 @@ def _slices(sizes: Sequence[int], start: int = 0) -> list[slice]:
     return [slice(first, first + size) for first, size in zip(starts, sizes, strict=False)]
 
 
-def _array(value: Any, space: Space) -> np.ndarray:
+def _array(value: Value, space: Space) -> np.ndarray:
     array = as_array(value)
     one_number = array.size == 1 == math.prod(space.shape)
     if not is_numeric(array) or (array.shape != space.shape and not one_number):
@@ -157,7 +159,7 @@ class Box(FlatSpace, spaces.Box):
         if self.dtype == np.uint8 and len(self.shape) >= 2:
             self.flat_dtype = np.uint8
 
-    def write_flat(self, flat: np.ndarray, value: Any) -> None:
+    def write_flat(self, flat: np.ndarray, value: Value) -> None:
         if type(value) is np.ndarray and value.shape == self._shape and value.dtype == self.dtype:
             flat[:] = value.ravel()
             return
@@ -190,7 +192,7 @@ class Discrete(FlatSpace, spaces.Discrete):
     def _prepare(self) -> None:
         self.flat_dim, self._first = int(self.n), int(self.start)
 
-    def write_flat(self, flat: np.ndarray, value: Any) -> None:
+    def write_flat(self, flat: np.ndarray, value: Value) -> None:
         number = value if type(value) is int else _array(value, self).item()
         if number % 1 or not 0 <= number - self._first < self.flat_dim:
             raise InputError(f"the value {number!r} does not fit {self}")
@@ -213,7 +215,7 @@ class MultiDiscrete(FlatSpace, spaces.MultiDiscrete):
         self._offsets = np.array([columns.start for columns in self._columns])
         self.flat_dim = self._columns[-1].stop
 
-    def write_flat(self, flat: np.ndarray, value: Any) -> None:
+    def write_flat(self, flat: np.ndarray, value: Value) -> None:
         indices = _array(value, self) - self.start.ravel().astype(int)
         if ((indices < 0) | (indices >= self.nvec.ravel()) | (indices % 1 != 0)).any():
             raise InputError(f"the value {as_array(value).tolist()} does not fit {self}")
@@ -239,7 +241,7 @@ class MultiBinary(FlatSpace, spaces.MultiBinary):
     def _prepare(self) -> None:
         self.flat_dim = math.prod(self.shape)
 
-    def write_flat(self, flat: np.ndarray, value: Any) -> None:
+    def write_flat(self, flat: np.ndarray, value: Value) -> None:
         flags = _array(value, self)
         if ((flags != 0) & (flags != 1)).any():
             raise InputError(f"the value {as_array(value).tolist()} does not fit {self}")
@@ -278,7 +280,7 @@ class Text(FlatSpace):
     def __repr__(self) -> str:
         return "Text()"
 
-    def to_values(self, flats: np.ndarray, clip: bool) -> Any:
+    def to_values(self, flats: np.ndarray, clip: bool) -> Sequence[Value]:
         return [""] * len(flats)
 
 
@@ -309,10 +311,10 @@ class NestedSpace(FlatSpace):
         if all(member.flat_dtype is np.uint8 for member in members.values()):
             self.flat_dtype = np.uint8
 
-    def _join(self, values: Iterable[Any]) -> Any:
+    def _join(self, values: Iterable[Value]) -> Value:
         raise NotImplementedError
 
-    def write_flat(self, flat: np.ndarray, value: Any) -> None:
+    def write_flat(self, flat: np.ndarray, value: Value) -> None:
         if isinstance(value, _CONTAINERS) and len(value) > len(self.members):
             keys = value if isinstance(value, dict) else range(len(value))
             known = [key for key, _, _ in self.members]
@@ -330,11 +332,11 @@ class NestedSpace(FlatSpace):
             except InputError as error:
                 raise InputError(f"in entry {key!r}, {error}") from None
 
-    def to_values(self, flats: np.ndarray, clip: bool) -> Any:
+    def to_values(self, flats: np.ndarray, clip: bool) -> Sequence[Value]:
         members = [member.to_values(flats[:, columns], clip) for _, member, columns in self.members]
         return [self._join(values) for values in zip(*members, strict=True)]
 
-    def split_tensor(self, tensor: Array) -> Any:
+    def split_tensor(self, tensor: Array) -> Value:
         return self._join(
             part.split_tensor(tensor[..., columns]) for _, part, columns in self.members
         )
@@ -345,7 +347,7 @@ class Dict(NestedSpace, spaces.Dict):
         self._lay_out(self.spaces.items())
         self.spaces = {key: member for key, member, _ in self.members}
 
-    def _join(self, values: Iterable[Any]) -> Any:
+    def _join(self, values: Iterable[Value]) -> Value:
         return dict(zip(self.spaces, values, strict=True))
 
 
@@ -354,7 +356,7 @@ class Tuple(NestedSpace, spaces.Tuple):
         self._lay_out(enumerate(self.spaces))
         self.spaces = tuple(member for _, member, _ in self.members)
 
-    def _join(self, values: Iterable[Any]) -> Any:
+    def _join(self, values: Iterable[Value]) -> Value:
         return tuple(values)
 
 
@@ -383,7 +385,7 @@ def flat_box(space: FlatSpace) -> FlatSpace:
     return flat_space(spaces.Box(-np.inf, np.inf, (space.flat_dim,)))
 
 
-def env_actions(space: FlatSpace, flats: np.ndarray) -> Any:
+def env_actions(space: FlatSpace, flats: np.ndarray) -> Sequence[Value]:
     """What the env is given for each flat action: a new value, within the bounds."""
     actions = space.to_values(flats, clip=True)
     if type(space) is Discrete:

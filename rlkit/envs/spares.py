@@ -171,7 +171,8 @@ def _inputs_of(blueprint: Blueprint, env: UserEnv = None) -> list[object]:
     waiting = [code, *arguments, *map(type, within)]
     while waiting and len(found) < _MAX_INPUTS:
         value = waiting.pop()
-        if id(value) in seen or is_ours(value):  # such as the recipe, as the launcher's `env`
+        # `self.env` in a method counts as a use of the launcher's `env`, which is often the recipe.
+        if id(value) in seen or (is_ours(value) and kind_of(value) in ("constant", "function")):
             continue
         if type(value) not in SCALARS:
             seen[id(value)] = value

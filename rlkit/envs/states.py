@@ -1,7 +1,7 @@
 """An env's `state()`: what a critic may know beyond the observation."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -13,8 +13,8 @@ from rlkit.envs.adapters.vector_values import flat_observations, rows_of
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.layers import UserEnv, env_method, layers
 from rlkit.envs.spaces import FlatSpace, flat_space
-from rlkit.envs.values import BadValue, shown, write_observation
-from rlkit.envs.vector import autoreset_mode_of, layer_with, row_states, rows_have
+from rlkit.envs.values import BadValue, Value, shown, write_observation
+from rlkit.envs.vector import autoreset_mode_of, row_states, rows_have
 from rlkit.types import Array
 
 _FIRST = np.array([0])
@@ -68,7 +68,7 @@ def _space_of_rows(env: VectorEnv) -> FlatSpace | None:
             "under the autoreset mode SAME_STEP, state() cannot give an episode's last state, "
             "which a critic needs past a time limit; use NEXT_STEP or DISABLED"
         )
-    declared = getattr(layer_with(env, "single_state_space"), "single_state_space", None)
+    declared = env_method(env, "single_state_space")
     if rows_have(base := layers(env)[-1], "state_space"):
         declared = declared or base.get_attr("state_space")[0]
     return _space_for(
@@ -76,7 +76,7 @@ def _space_of_rows(env: VectorEnv) -> FlatSpace | None:
     )
 
 
-def _space_for(state: Any, declared: object) -> FlatSpace:
+def _space_for(state: Value, declared: object) -> FlatSpace:
     """The env's own space for its states if this one fits that, and else a Box of its shape."""
     if isinstance(declared, spaces.Space):
         is_box = isinstance(declared, spaces.Box)

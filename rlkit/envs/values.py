@@ -5,13 +5,21 @@ Single envs, teams and vector envs all follow these rules.
 
 import math
 import reprlib
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from rlkit.arrays import all_finite, as_array, is_numeric
 from rlkit.checks import InputError
+
+# An observation or an action in the env's own form: a number, an array, or a dict or tuple of them.
+# That of a vector env has a row for each env in each array.
+Value: TypeAlias = Any
+Task: TypeAlias = Any  # whatever an env's `sample_tasks` draws
+Agent: TypeAlias = Hashable  # one of a PettingZoo env's `possible_agents`
+Options: TypeAlias = dict[str, Any] | None  # of gymnasium's `reset`
+StepResult: TypeAlias = tuple[Value, Any, Any, Any, Any]  # the rest are not yet checked
 
 # Values of these types need no closer look, which spares ordinary envs the functions below.
 USUAL_REWARDS = frozenset({float, int, bool, np.float32, np.float64, np.int32, np.int64})
@@ -32,7 +40,7 @@ class BadValue(InputError):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.what, self.cause, self.row)
 
-    def for_agent(self, agent: Any) -> Self:
+    def for_agent(self, agent: Agent) -> Self:
         return type(self)(f"{self.what} for {agent}", self.cause)
 
     def located(self, where: str) -> InputError:
@@ -50,7 +58,7 @@ def name_envs(indices: range) -> str:
     return f"env {indices[0]}" if len(indices) == 1 else f"envs {indices[0]} to {indices[-1]}"
 
 
-def write_observation(space: Any, flat: np.ndarray, observation: Any) -> None:
+def write_observation(space: Any, flat: np.ndarray, observation: Value) -> None:
     """Flatten an observation into `flat`, (flat_dim,)."""
     try:
         space.write_flat(flat, observation)
@@ -67,7 +75,7 @@ def one_number(value: object) -> float | None:
     return float(array.item()) if array.size == 1 and is_numeric(array) else None
 
 
-def read_reward(value: Any, advice: str = "; a vector needs a reward_metric") -> float:
+def read_reward(value: Value, advice: str = "; a vector needs a reward_metric") -> float:
     """Read a reward as a finite float. The error for several numbers ends with `advice`."""
     number = float(value) if type(value) in USUAL_REWARDS else one_number(value)
     if number is None:
@@ -96,7 +104,7 @@ def read_info(value: object) -> Mapping[Any, Any]:
     raise BadValue("info", f"{shown(value)} is not a dict")
 
 
-def read_reset(result: Any) -> tuple[Any, Mapping[Any, Any]]:
+def read_reset(result: Any) -> tuple[Value, Mapping[Any, Any]]:
     """Check what `reset` returned, and give the observation and the info."""
     is_pair = isinstance(result, _SEQUENCES) and len(result) == 2
     if not (is_pair and (type(info := result[1]) is dict or isinstance(info, Mapping | None))):
@@ -105,12 +113,12 @@ def read_reset(result: Any) -> tuple[Any, Mapping[Any, Any]]:
     return result[0], info or {}
 
 
-def reset_env(env: Any, seed: int | None, options: Any) -> tuple[Any, Mapping[Any, Any]]:
+def reset_env(env: Any, seed: int | None, options: Any) -> tuple[Value, Mapping[Any, Any]]:
     """Reset an env, and read its observation and info. It gets `options` only if there are any."""
     return read_reset(env.reset(seed=seed, **({} if options is None else {"options": options})))
 
 
-def check_step(result: Any) -> Any:
+def check_step(result: object) -> Sequence[Any]:
     if not (isinstance(result, _SEQUENCES) and len(result) == 5):
         found = f"{len(result)} values" if isinstance(result, tuple | list) else shown(result)
         names = "(observation, reward, terminated, truncated, info)"

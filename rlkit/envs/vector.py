@@ -16,22 +16,18 @@ from rlkit.arrays import is_tensor, map_leaves
 from rlkit.checks import InputError, check_optional_int
 from rlkit.envs.adapters.vector_values import rows_of
 from rlkit.envs.batch import EnvBatch
-from rlkit.envs.layers import UserEnv, env_method, layers, spec_of
+from rlkit.envs.layers import UserEnv, env_method, layer_with, layers, spec_of
 from rlkit.envs.registry import EnvSource, creator_of
 from rlkit.envs.spec import EnvSpec
+from rlkit.envs.values import Options
 from rlkit.run.trust import refuse_untrusted
-
-
-def layer_with(env: UserEnv, name: str) -> UserEnv:
-    """The outermost layer that has the attribute, or None. Vector wrappers do not forward them."""
-    return next((layer for layer in layers(env) if hasattr(layer, name)), None)
 
 
 class _OwnOptions:
     def __init__(self, env: UserEnv) -> None:
         self.env = env
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> Any:
         return self.env.reset(seed=seed, options=options and dict(options))
 
     def __getattr__(self, name: str) -> Any:
@@ -65,7 +61,7 @@ def rows_have(base: UserEnv, name: str) -> bool:
 
 def row_states(env: UserEnv, rows: np.ndarray) -> Any:
     """The `state()` of these rows, as a batch or an iterator. None if there is no such method."""
-    method, base = getattr(layer_with(env, "state"), "state", None), layers(env)[-1]
+    method, base = env_method(env, "state"), layers(env)[-1]
     if callable(method):
         return rows_of(method(), rows)
     if isinstance(base, SyncVectorEnv) and not callable(env_method(base.envs[0], "state")):
@@ -189,7 +185,7 @@ def _time_limits(env: UserEnv) -> Iterator[int | None]:
     """Yield what lies in each of the places where real vector envs keep their time limit."""
     base = layers(env)[-1]
     for name in ("max_episode_steps", "max_path_length"):
-        yield check_optional_int(name, getattr(layer_with(env, name), name, None))
+        yield check_optional_int(name, env_method(env, name))
     if isinstance(base, SyncVectorEnv):
         yield spec_of(base.envs[0]).max_path_length
     elif isinstance(base, AsyncVectorEnv):

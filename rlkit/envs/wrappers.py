@@ -7,7 +7,7 @@ import importlib
 import inspect
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
@@ -22,13 +22,14 @@ _FORM = re.compile(r"\s*(\w+(?:\.\w+)*):(\w+)\s*(?:=(.*))?", re.DOTALL)
 _EXAMPLE = """'gymnasium.wrappers:FrameStackObservation={"stack_size": 4}'"""
 
 
-def check_wrappers(wrappers: Any) -> tuple[str, ...]:
+def check_wrappers(wrappers: str | Sequence[str]) -> tuple[str, ...]:
     """Check one text or a list of them, from the innermost wrapper to the outermost.
 
     The word "none" stands for an empty list, which a flag cannot give.
     """
-    is_list = isinstance(wrappers, Sequence) and not isinstance(wrappers, str)
-    texts = list(wrappers) if is_list else [wrappers]
+    texts = (
+        [wrappers] if isinstance(wrappers, str) or not isinstance(wrappers, Sequence) else wrappers
+    )
     texts = [text for text in texts if text != "none"]
     for text in texts:
         _parse(text)
@@ -91,7 +92,7 @@ def _is_of_gymnasium(module: str, name: str) -> bool:
     return f"{module}.".startswith("gymnasium.wrappers.") and name in gymnasium.wrappers.__all__
 
 
-def _find(module_name: str, name: str) -> Any:
+def _find(module_name: str, name: str) -> Callable[..., UserEnv]:
     try:
         module = importlib.import_module(module_name)
     except ImportError as error:

@@ -187,7 +187,8 @@ def test_train_reads_the_spaces_once_and_looks_for_a_mask_once(is_discrete, n_co
     run = train("vpg", "Noted-v0", n_itr=1, batch_size=6, n_envs=1, n_parallel=1)
     assert len(Path("copies").read_text()) == n_copies
     resume_experiment(run, n_itr=2, trusted=True)
-    assert len(Path("copies").read_text()) == n_copies + 1
+    # Opening the snapshot replaces a local class's methods, so the spare is not taken over.
+    assert len(Path("copies").read_text()) == n_copies + 2
 
 
 def test_a_policy_for_preprocessed_frames_is_evaluated_on_the_games_id():

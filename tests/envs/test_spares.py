@@ -199,6 +199,10 @@ def test_a_sampler_sees_what_the_launcher_has_changed_since_make_env(monkeypatch
     env = make_env(lambda: Paying(os.environ["PAY"]))
     monkeypatch.setenv("PAY", "7")
     assert pay_of(env) == [7, 7]
+    model = rlkit.PointEnvRandGoal()
+    env = make_env(lambda: Paying(model.goal[0]))
+    model.set_task((8, 8))
+    assert pay_of(env) == [8, 8]
     env = make_env(Levelled)
     Levelled.bonus = 1
     assert pay_of(env) == [6, 6]

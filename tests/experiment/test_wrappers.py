@@ -5,7 +5,7 @@ import pytest
 
 from rlkit import load_policy, load_progress, load_snapshot, logger, make_env, resume_experiment
 from rlkit.cli.main import main
-from rlkit.envs.recipe import to_be_wrapped
+from rlkit.envs.recipe import EnvRecipe, to_be_wrapped
 from tests.experiment.quick import quick
 from tests.helpers import table
 from tests.toy_envs import Echo
@@ -42,7 +42,8 @@ def test_eval_applies_gymnasiums_wrappers_freely_and_others_only_if_trusted(
 @pytest.mark.parametrize("name", ['RecordVideo={"video_folder": "films"}', "importlib"])
 def test_what_writes_files_or_is_no_wrapper_needs_trust_though_it_is_gymnasiums(name):
     logger.set_snapshot_dir(".")
-    logger.save_itr_params(0, {"env": to_be_wrapped("CartPole-v1", f"gymnasium.wrappers:{name}")})
+    origin = to_be_wrapped("CartPole-v1", f"gymnasium.wrappers:{name}")
+    logger.save_itr_params(0, {"env": EnvRecipe(make_env("CartPole-v1").spec, origin)})
     with pytest.raises(ValueError, match="trusted"):
         load_snapshot(".")["env"].build()
 

@@ -10,12 +10,12 @@ from gymnasium.vector import VectorEnv
 
 from rlkit.actors.random import trial_observations
 from rlkit.checks import InputError
-from rlkit.envs.layers import env_method, layers
+from rlkit.envs.layers import env_method, layer_with, layers
 from rlkit.envs.origin import probe
 from rlkit.envs.recipe import make_env
 from rlkit.envs.spaces import entries_of
 from rlkit.envs.spec import EnvSpec, have_same_layout
-from rlkit.envs.vector import holds_single_envs, layer_with
+from rlkit.envs.vector import holds_single_envs
 
 _GOALS = ("achieved_goal", "desired_goal")
 _METHODS = ("compute_reward", "compute_terminated")

@@ -1,12 +1,13 @@
 """What a sampler needs of the envs that it holds, beyond stepping them."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.learned import Learned
+from rlkit.envs.values import Options, Task
 from rlkit.types import Array
 
 
@@ -18,9 +19,9 @@ class BatchStart(NamedTuple):
     goes_on: np.ndarray  # whether a row continues an episode of an earlier batch
     may_be_cut: bool  # whether this batch may end in mid-episode
     describe: Callable[[int], str]  # names a row and its step, for an error
-    tasks: Sequence[Any] | None = None
+    tasks: Sequence[Task] | None = None
     max_path_length: int | None = None
-    reset_options: Any = None
+    reset_options: Options | Callable[[np.random.Generator], Options] = None
     learned: Learned = Learned()  # what the wrappers begin with
     is_evaluation: bool = False  # then the normalisers learn no more
 

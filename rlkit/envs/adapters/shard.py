@@ -28,7 +28,7 @@ from rlkit.envs.normalized import ScaledActions
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.rewards import ReducedRewards
 from rlkit.envs.spares import beside_spares
-from rlkit.envs.values import BadValue, name_envs
+from rlkit.envs.values import BadValue, Task, name_envs
 from rlkit.envs.vector import (
     Registration,
     build_vector_env,
@@ -58,7 +58,7 @@ class Shard(HeldEnvs):
         self._messages: list[Message] = []  # kept only for an env that is made again
         self._last_sets: dict[str, int] = {}  # their places there, if no call has come since
         self._n_calls = 0
-        self._tasks: tuple[Sequence[Any], int] | None = None  # with their seed
+        self._tasks: tuple[Sequence[Task], int] | None = None  # with their seed
         self._is_cut = False
         self._build(self._seed)
         # EnvPool takes a seed only when it is made, so it is made again for each seeded reset.
@@ -175,12 +175,12 @@ class Shard(HeldEnvs):
 
     # Tasks and calls
 
-    def _set_tasks(self, tasks: Sequence[Any], seed: int) -> None:
+    def _set_tasks(self, tasks: Sequence[Task], seed: int) -> None:
         with _seeded(self.env, derive_seed(seed, "task", self.indices[0])):
             self.batch.set_tasks(copy.deepcopy(tasks))
         self._tasks = tasks, seed
 
-    def draw_tasks(self, n: int, seed: int) -> list[Any]:
+    def draw_tasks(self, n: int, seed: int) -> list[Task]:
         with _seeded(self.env, seed):
             return list(self.batch.sample_tasks(n))
 
@@ -204,7 +204,9 @@ class Shard(HeldEnvs):
             self._last_sets[args[0]] = self._n_calls - 1
         return []
 
-    def _repeat(self, messages: Sequence[Message], tasks: tuple[Sequence[Any], int] | None) -> None:
+    def _repeat(
+        self, messages: Sequence[Message], tasks: tuple[Sequence[Task], int] | None
+    ) -> None:
         self._messages, self._last_sets, self._n_calls = [], {}, 0
         for message in messages:
             self.receive(message)

@@ -26,7 +26,7 @@ from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import env_actions
 from rlkit.envs.spares import close_spares
 from rlkit.envs.tasks.contract import task_method
-from rlkit.envs.values import read_flag, reset_env
+from rlkit.envs.values import Task, Value, read_flag, reset_env
 from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
 from rlkit.run.sparse import dense_blocks, join_rows, sparse_rows
 from rlkit.run.stored_pickles import load_stored
@@ -70,7 +70,7 @@ class EnvSlot:
         if saves_itself or "state" in used or not crawl.is_whole():
             self.is_replayed = True
         self._n_calls = 0
-        self._task: tuple[int, Any, int] | None = None  # the calls before it, the task, its seed
+        self._task: tuple[int, Task, int] | None = None  # the calls before it, the task, its seed
         self._timestep: int | None = None  # where a batch cut the running episode
         self._record: dict[str, Any] = {}  # all since the last seeded reset
         self._recent_actions: list[np.ndarray] = []  # those that the record still lacks
@@ -83,7 +83,7 @@ class EnvSlot:
         self._batch_seed: int | None = batch_seed
         self._resets: list[int] = []  # the steps of this batch before which the env was reset
 
-    def reset(self, options: Mapping[str, Any] | None, step: int | None) -> Any:
+    def reset(self, options: Mapping[str, Any] | None, step: int | None) -> Value:
         """Begin an episode. `step` counts the batch's steps, if the batch may cut the episode.
 
         Seeding is slow, so only an env's first reset in each batch has a seed.
@@ -94,7 +94,9 @@ class EnvSlot:
             self._resets.append(step)
         return self._reset(seed, options, is_recorded=step is not None)
 
-    def _reset(self, seed: int | None, options: Mapping[str, Any] | None, is_recorded: bool) -> Any:
+    def _reset(
+        self, seed: int | None, options: Mapping[str, Any] | None, is_recorded: bool
+    ) -> Value:
         if is_recorded and self.is_replayed is not False:
             if seed is not None:
                 self._record = {"seed": seed, "first_call": self._n_calls, "call_steps": []}
@@ -125,13 +127,13 @@ class EnvSlot:
             self._record["actions"].append(sparse_rows(np.concatenate(self._recent_actions)))
         self._recent_actions, self._n_recent = [], 0
 
-    def set_task(self, task: Any, seed: int) -> None:
+    def set_task(self, task: Task, seed: int) -> None:
         own_seed = derive_seed(seed, "task", self.index)
         with drawing_from(layers(self.env)[-1], own_seed), isolated_globals(own_seed):
             task_method(self.env, "set_task")(copy.deepcopy(task))
         self._task = self._n_calls, task, seed
 
-    def draw_tasks(self, n: int, seed: int) -> list[Any]:
+    def draw_tasks(self, n: int, seed: int) -> list[Task]:
         with drawing_from(layers(self.env)[-1], seed):
             return list(task_method(self.env, "sample_tasks")(n))
 

@@ -18,7 +18,10 @@ from rlkit.envs.normalized import ActionScale, unit_space
 from rlkit.envs.spaces import Space, env_actions
 from rlkit.envs.spec import EnvSpec
 from rlkit.envs.values import (
+    Agent,
     BadValue,
+    Options,
+    Value,
     check_step,
     read_flag,
     read_info,
@@ -62,7 +65,7 @@ def team_of(env: UserEnv) -> "Team | None":
     return base if isinstance(base := unwrapped(env), Team) else None
 
 
-def _common(kind: str, by_agent: dict[Any, Space]) -> Space:
+def _common(kind: str, by_agent: dict[Agent, Space]) -> Space:
     (first, space), *others = by_agent.items()
     for agent, other in others:
         if other != space:
@@ -140,11 +143,13 @@ class Team(gymnasium.Env):
             actions = space.flatten_n([space.sample() for _ in self.agents])
             yield from self.step(actions)[4]["agents"].values()
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: Options = None
+    ) -> tuple[Value, dict[str, Any]]:
         self._reset(seed, options)
         return self._rows.copy(), {}
 
-    def _reset(self, seed: int | None, options: Any) -> Mapping[Any, Any]:
+    def _reset(self, seed: int | None, options: Any) -> Mapping[Agent, Any]:
         """Reset the env, and return the agents' infos."""
         observations, infos = reset_env(self._env, seed, options)
         space: Space = self.observation_space
@@ -157,7 +162,7 @@ class Team(gymnasium.Env):
             raise InputError("the env has no agents after its reset")
         return infos
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> tuple[Value, float, bool, bool, dict[str, Any]]:
         acting = np.flatnonzero(self._rows[:, -1]).tolist()
         chosen = env_actions(self.agent_spec.action_space, action[acting])
         actions = {self.agents[i]: self._scale(a) for i, a in zip(acting, chosen, strict=True)}
@@ -200,7 +205,7 @@ class Team(gymnasium.Env):
             raise BadValue("reward", f"{cause}; pay only the agents that take part")
         return self._rows.copy(), float(outcomes[:, REWARD].sum()), over, False, info
 
-    def _listed(self, observations: Mapping[Any, Any]) -> set[Any]:
+    def _listed(self, observations: Mapping[Agent, Any]) -> set[Agent]:
         """The env's `agents`; if it keeps no such list, those that it gave observations to."""
         if (agents := getattr(self._env, "agents", None)) is None:
             return observations.keys() & self.agents
@@ -209,7 +214,7 @@ class Team(gymnasium.Env):
             raise BadValue("list of agents", f"{cause} {shown(list(self.agents))}")
         return listed
 
-    def _flagged(self, name: str, flags: Any) -> set[Any]:
+    def _flagged(self, name: str, flags: Any) -> set[Agent]:
         """The agents whose flag is true. One flag alone, or one under "__all__", is everyone's."""
         if not isinstance(flags, Mapping):
             flags = {"__all__": flags}
@@ -221,7 +226,9 @@ class Team(gymnasium.Env):
             if (flag := flags.get(agent, False)) is not False and _for(agent, read_flag, name, flag)
         }
 
-    def _admit(self, observations: Mapping[Any, Any], infos: Any, playing: Container[Any]) -> None:
+    def _admit(
+        self, observations: Mapping[Agent, Any], infos: Any, playing: Container[Agent]
+    ) -> None:
         """Write each agent's observation to its row, and its presence to the last column."""
         for index, (agent, row) in enumerate(zip(self.agents, self._rows, strict=True)):
             stays = agent in observations and agent in playing
@@ -231,7 +238,7 @@ class Team(gymnasium.Env):
             if row[-1] == NEW:
                 self._ages[index] = 0
 
-    def _write(self, index: int, observation: Any, infos: Any, stays: bool) -> None:
+    def _write(self, index: int, observation: Value, infos: Any, stays: bool) -> None:
         if self._lengths is not None:
             observation, length = as_array(observation), self._lengths[index]
             if observation.shape != (length,):
@@ -262,19 +269,19 @@ class Team(gymnasium.Env):
         return getattr(owner, name)
 
 
-def _by_agent(what: str, values: Any) -> Mapping[Any, Any]:
+def _by_agent(what: str, values: Any) -> Mapping[Agent, Any]:
     if not isinstance(values, Mapping):
         raise BadValue(what, f"{shown(values)} is not a dict by agent")
     return values
 
 
-def _given(observations: Any) -> Mapping[Any, Any]:
+def _given(observations: Value) -> Mapping[Agent, Any]:
     """Drop the observations that are None, as some envs give to an agent that is not playing."""
     pairs = _by_agent("observations", observations).items()
     return {agent: observation for agent, observation in pairs if observation is not None}
 
 
-def _for(agent: Any, read: Callable[..., Any], *args: Any) -> Any:
+def _for(agent: Agent, read: Callable[..., Any], *args: Any) -> Any:
     """Call `read(*args)`, and name the agent if a value is bad."""
     try:
         return read(*args)

@@ -27,7 +27,7 @@ from rlkit.envs.adapters.vector_values import (
     rows_of,
 )
 from rlkit.envs.batch import EnvBatch, ResetOptions, Step
-from rlkit.envs.layers import layers
+from rlkit.envs.layers import layer_with, layers
 from rlkit.envs.masks import MasksInObservations, mask_columns
 from rlkit.envs.spec import EnvSpec
 from rlkit.envs.tasks.contract import task_method
@@ -36,7 +36,6 @@ from rlkit.envs.vector import (
     autoreset_mode_of,
     each_layer_gets_the_options,
     holds_single_envs,
-    layer_with,
     row_states,
     rows_have,
 )

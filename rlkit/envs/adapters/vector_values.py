@@ -18,12 +18,12 @@ from rlkit.arrays import (
     map_leaves,
     on_host,
 )
-from rlkit.envs.spaces import FlatSpace, NestedSpace
-from rlkit.envs.values import BadValue, read_flag, read_reward
+from rlkit.envs.spaces import FlatSpace, NestedSpace, Space
+from rlkit.envs.values import BadValue, Value, read_flag, read_reward
 from rlkit.types import Array
 
 
-def flat_observations(space: FlatSpace, batch: Any, n: int) -> Array:
+def flat_observations(space: FlatSpace, batch: Value, n: int) -> Array:
     """A new array (n, flat_dim) of a batch of n observations. It is a tensor if they are."""
     flats = _flat_rows(space, batch, n)
     if space.flat_dtype is not np.uint8 and not all_finite(flats):
@@ -32,7 +32,7 @@ def flat_observations(space: FlatSpace, batch: Any, n: int) -> Array:
     return flats
 
 
-def _flat_rows(space: Any, batch: Any, n: int) -> Array:
+def _flat_rows(space: Space, batch: Value, n: int) -> Array:
     if isinstance(space, NestedSpace):
         parts = list(_flat_members(space, batch, n))
         model = next(filter(is_tensor, parts), parts[0])
@@ -62,7 +62,7 @@ def _flat_rows(space: Any, batch: Any, n: int) -> Array:
     return flats
 
 
-def _flat_members(space: NestedSpace, batch: Any, n: int) -> Iterator[Array]:
+def _flat_members(space: NestedSpace, batch: Value, n: int) -> Iterator[Array]:
     for key, member, _ in space.members:
         if member.flat_dim:  # text has no columns
             try:
@@ -75,7 +75,7 @@ def _flat_members(space: NestedSpace, batch: Any, n: int) -> Iterator[Array]:
                 raise BadValue(error.what, f"in entry {key!r}, {error.cause}", error.row) from None
 
 
-def batched_actions(space: FlatSpace, flats: Array) -> Any:
+def batched_actions(space: FlatSpace, flats: Array) -> Value:
     """What a vector env is given for flat actions (n, flat_dim), within the bounds."""
     if not isinstance(space, NestedSpace):
         return space.to_values(flats, clip=True)
@@ -83,7 +83,7 @@ def batched_actions(space: FlatSpace, flats: Array) -> Any:
     return entries if isinstance(space, spaces.Dict) else tuple(entries.values())
 
 
-def read_rewards(given: Any, n: int, are_vectors: bool = False) -> np.ndarray:
+def read_rewards(given: Array, n: int, are_vectors: bool = False) -> np.ndarray:
     """A new array of floats: (n,), or with `are_vectors` (n, ...)."""
     array = _column(given, n, "rewards")
     if are_vectors and is_numeric(array):
@@ -93,7 +93,7 @@ def read_rewards(given: Any, n: int, are_vectors: bool = False) -> np.ndarray:
     return _read_each(given, read_reward)
 
 
-def read_flags(given: Any, n: int, name: str) -> np.ndarray:
+def read_flags(given: Array, n: int, name: str) -> np.ndarray:
     """A new array of bools, (n,)."""
     array = _column(given, n, f"{name} flags")
     kind = array.dtype.kind
@@ -103,7 +103,7 @@ def read_flags(given: Any, n: int, name: str) -> np.ndarray:
     return _read_each(given, partial(read_flag, name))
 
 
-def _column(given: Any, n: int, what: str) -> np.ndarray:
+def _column(given: Array, n: int, what: str) -> np.ndarray:
     array = as_array(given)
     if array.shape[:1] != (n,):
         raise BadValue(
@@ -114,7 +114,7 @@ def _column(given: Any, n: int, what: str) -> np.ndarray:
     return array
 
 
-def _read_each(given: Any, read: Callable[[Any], float]) -> np.ndarray:
+def _read_each(given: Array, read: Callable[[Any], float]) -> np.ndarray:
     """What `read` makes of each row's value, by the rules for a single env."""
     rows = []
     for row, value in enumerate(given if isinstance(given, list | tuple) else as_array(given)):
@@ -125,12 +125,12 @@ def _read_each(given: Any, read: Callable[[Any], float]) -> np.ndarray:
     return np.array(rows)
 
 
-def count_rows(batch: Any) -> int | None:
+def count_rows(batch: Value) -> int | None:
     """The length of a batch's first array. None if that is not an array."""
     while isinstance(batch, dict | tuple):
         batch = next(iter(batch.values() if isinstance(batch, dict) else batch), None)
     return len(batch) if getattr(batch, "ndim", 0) else None
 
 
-def rows_of(batch: Any, rows: Any) -> Any:
+def rows_of(batch: Value, rows: Any) -> Value:
     return map_leaves(lambda array: as_array(array)[rows], batch)

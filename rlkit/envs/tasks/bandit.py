@@ -1,11 +1,10 @@
 """The RL² paper's multi-armed bandits."""
 
-from typing import Any
-
 import gymnasium
 import numpy as np
 
 from rlkit.checks import InputError, check_int
+from rlkit.envs.values import Options, Task, Value
 
 
 class BernoulliBandit(gymnasium.Env):
@@ -26,16 +25,16 @@ class BernoulliBandit(gymnasium.Env):
     def sample_tasks(self, n: int) -> list[np.ndarray]:
         return list(self.np_random.random((n, self.n_arms)))
 
-    def set_task(self, task: Any) -> None:
+    def set_task(self, task: Task) -> None:
         chances = np.array(task, float)
         if chances.shape != (self.n_arms,) or not 0 <= chances.min() <= chances.max() <= 1:
             raise InputError(f"a task is {self.n_arms} probabilities from 0 to 1, not {task!r}")
         self.probabilities = chances
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         return np.zeros(1, np.float32), {}
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+    def step(self, action: Value) -> tuple[np.ndarray, float, bool, bool, dict]:
         reward = 1.0 if self.np_random.random() < self.probabilities[action] else 0.0
         return np.zeros(1, np.float32), reward, True, False, {}

@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium
 
 from rlkit.checks import missing_extra
+from rlkit.envs.values import StepResult, Value
 
 try:
     from gymnasium.envs.mujoco.half_cheetah_v5 import HalfCheetahEnv
@@ -32,7 +33,7 @@ class _CheetahTask(HalfCheetahEnv):
     def _forward_reward(self, velocity: float) -> float:
         raise NotImplementedError
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Value) -> StepResult:
         observation, _, terminated, truncated, info = super().step(action)
         info["reward_forward"] = self._forward_reward(info["x_velocity"])
         return (

@@ -1,5 +1,6 @@
 """Envs that have tasks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -10,14 +11,13 @@ from gymnasium.vector import VectorEnv
 from rlkit.checks import InputError
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.layers import UserEnv, env_method, layers
-from rlkit.envs.vector import layer_with
+from rlkit.envs.spaces import Space
+from rlkit.envs.values import Options, StepResult, Task, Value
 
 _METHODS = {
     "sample_tasks": "sample_tasks(n), which draws a list of n tasks from self.np_random",
     "set_task": "set_task(task), which makes one of them the task of the episodes that follow",
 }
-
-
 _VECTOR_METHODS = {
     "sample_tasks": _METHODS["sample_tasks"],
     "set_tasks": "set_tasks(tasks), which gives each row its task for the episodes that follow",
@@ -29,12 +29,11 @@ def _task_methods(env: UserEnv) -> dict[str, Any]:
     if isinstance(env, EnvBatch):  # whose base class has methods that only refuse
         own = (x for x in _VECTOR_METHODS if getattr(type(env), x) is not getattr(EnvBatch, x))
         return dict.fromkeys(_VECTOR_METHODS) | {name: getattr(env, name) for name in own}
-    if isinstance(env, VectorEnv):
-        return {name: getattr(layer_with(env, name), name, None) for name in _VECTOR_METHODS}
-    return {name: env_method(env, name) for name in _METHODS}
+    names = _VECTOR_METHODS if isinstance(env, VectorEnv) else _METHODS
+    return {name: env_method(env, name) for name in names}
 
 
-def task_method(env: UserEnv, name: str) -> Any:
+def task_method(env: UserEnv, name: str) -> Callable[..., Any]:
     if (methods := _task_methods(env))[name] is None:
         texts = _METHODS | _VECTOR_METHODS
         missing = "; and ".join(texts[key] for key, method in methods.items() if method is None)
@@ -67,12 +66,12 @@ class AppendTaskContext(gymnasium.Wrapper, RecordConstructorArgs):
             )
         self._is_set = False
         self._context = self._context_of(task_method(env, "sample_tasks")(1)[0])
-        flat: Any = gymnasium.spaces.flatten_space(env.observation_space)
+        flat: Space = gymnasium.spaces.flatten_space(env.observation_space)
         unbounded = np.full(len(self._context), np.inf)
         low, high = np.append(flat.low, -unbounded), np.append(flat.high, unbounded)
         self.observation_space = gymnasium.spaces.Box(low, high, dtype=np.float64)
 
-    def _context_of(self, task: Any) -> np.ndarray:
+    def _context_of(self, task: Task) -> np.ndarray:
         describe = env_method(self.env, "task_context")
         try:
             return np.array(describe(task) if describe else task, float).ravel()
@@ -82,19 +81,19 @@ class AppendTaskContext(gymnasium.Wrapper, RecordConstructorArgs):
                 "returns some"
             ) from None
 
-    def _enter_task(self, task: Any) -> None:
+    def _enter_task(self, task: Task) -> None:
         task_method(self.env, "set_task")(task)
         self._context = self._context_of(task)
 
-    def set_task(self, task: Any) -> None:
+    def set_task(self, task: Task) -> None:
         self._enter_task(task)
         self._is_set = True
 
-    def _observe(self, observation: Any) -> np.ndarray:
+    def _observe(self, observation: Value) -> np.ndarray:
         flat: Any = gymnasium.spaces.flatten(self.env.observation_space, observation)
         return np.append(flat, self._context)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[np.ndarray, dict]:
         if not self._is_set:
             if seed is not None:
                 self.env.reset(seed=seed, options=options)  # seeds the draw of the task
@@ -103,6 +102,6 @@ class AppendTaskContext(gymnasium.Wrapper, RecordConstructorArgs):
         observation, info = self.env.reset(seed=seed, options=options)
         return self._observe(observation), info
 
-    def step(self, action: Any) -> Any:
-        observation, *rest = self.env.step(action)
-        return self._observe(observation), *rest
+    def step(self, action: Value) -> StepResult:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return self._observe(observation), reward, terminated, truncated, info

@@ -1,12 +1,14 @@
 """The MAML paper's 2D navigation."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
+
+from rlkit.envs.values import Options, Task, Value
 
 
 class PointEnvRandGoal(gymnasium.Env):
@@ -29,16 +31,16 @@ class PointEnvRandGoal(gymnasium.Env):
     def sample_tasks(self, n: int) -> list[np.ndarray]:
         return list(self.np_random.uniform(-0.5, 0.5, (n, 2)))
 
-    def set_task(self, task: Any) -> None:
+    def set_task(self, task: Task) -> None:
         x, y = task
         self.goal = float(x), float(y)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         self._position = 0.0, 0.0
         return np.zeros(2, np.float32), {}
 
-    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+    def step(self, action: Value) -> tuple[np.ndarray, float, bool, bool, dict]:
         (x, y), (move_x, move_y) = self._position, np.asarray(action).tolist()
         x += 0.1 * min(max(move_x, -1), 1)
         y += 0.1 * min(max(move_y, -1), 1)
@@ -66,16 +68,16 @@ class PointVectorEnv(VectorEnv):
     def sample_tasks(self, n: int) -> list[np.ndarray]:
         return list(self.np_random.uniform(-0.5, 0.5, (n, 2)))
 
-    def set_tasks(self, tasks: Any) -> None:
+    def set_tasks(self, tasks: Sequence[Task]) -> None:
         self.goals = np.array(tasks, float).reshape(self.num_envs, 2)
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         rows = (options or {}).get("reset_mask", slice(None))
         self.positions[rows], self.steps[rows] = 0, 0
         return self.positions.astype(np.float32), {}
 
-    def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict]:
+    def step(self, actions: Value) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, dict]:
         self.positions += 0.1 * np.clip(np.asarray(actions, float), -1, 1)
         self.steps += 1
         off_x, off_y = abs(self.positions - self.goals).T

@@ -21,7 +21,16 @@ from rlkit.envs.registry import EnvSource
 from rlkit.envs.sources import construct
 from rlkit.envs.spec import with_read_as
 from rlkit.envs.tasks.contract import require_tasks, task_method
-from rlkit.envs.values import check_step, read_flag, read_info, read_reset, read_reward
+from rlkit.envs.values import (
+    Options,
+    Task,
+    Value,
+    check_step,
+    read_flag,
+    read_info,
+    read_reset,
+    read_reward,
+)
 from rlkit.run.seeds import derive_seed
 
 # The infos of the steps that end a trial's first and last episode.
@@ -60,18 +69,19 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs, JoinsEpisodes):
         self.observation_space = self._vector_space
         if self._mask is not None:
             self.observation_space = masked_space(self._vector_space, env.action_space)
-        self._is_set, self._options = False, None
+        self._is_set = False
+        self._options: Options = None
         self._episode, self._steps, self._return = 0, 0, 0.0
 
     @property
     def episodes_in_trial(self) -> int:
         return self.n_episodes
 
-    def set_task(self, task: Any) -> None:
+    def set_task(self, task: Task) -> None:
         task_method(self.env, "set_task")(task)
         self._is_set = True
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Any]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Value, Any]:
         if not self._is_set:
             task_method(self.env, "set_task")(self._new_task(seed))
         self._episode, self._steps, self._return, self._options = 0, 0, 0.0, options
@@ -86,7 +96,7 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs, JoinsEpisodes):
         with drawing_from(self.unwrapped, derive_seed(seed, "task")):
             return sample_tasks(1)[0]
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+    def step(self, action: Value) -> tuple[Value, float, bool, bool, dict]:
         observation, reward, terminated, truncated, info = check_step(self.env.step(action))
         reward, info = read_reward(reward, _REWARD_ADVICE), read_info(info)
         self._steps += 1
@@ -99,7 +109,7 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs, JoinsEpisodes):
         is_over = self._episode >= self.n_episodes
         return self._observe(observation, action, reward, ended), reward, is_over, False, info
 
-    def _end_episode(self, observation: Any, info: dict) -> tuple[Any, dict]:
+    def _end_episode(self, observation: Value, info: dict) -> tuple[Value, dict]:
         """Begin the next episode, if there is one. The observation and the mask are then its."""
         self._episode += 1
         if self._episode == 1:
@@ -114,7 +124,7 @@ class RL2Env(gymnasium.Wrapper, RecordConstructorArgs, JoinsEpisodes):
             info |= {key: first_info[key] for key in MASK_NAMES if key in first_info}
         return observation, info
 
-    def _observe(self, observation: Any, action: Any, reward: float, ended: bool) -> Any:
+    def _observe(self, observation: Value, action: Value, reward: float, ended: bool) -> Value:
         n_observed = self._inner.observation_space.flat_dim
         vector = np.zeros(n_observed + self._inner.action_space.flat_dim + 2, np.float32)
         self._inner.observation_space.write_flat(vector[:n_observed], observation)
