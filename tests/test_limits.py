@@ -18,6 +18,7 @@ NOT_SIZES = {
     *("n_itr", "n_timesteps", "max_path_length", "warmup_steps", "max_restarts", "seed", "itr"),
     *("policy_delay", "policy_steps", "validation_interval", "patience", "max_epochs", "horizon"),
     *("eval_interval", "inverse_interval", "target_interval", "interval", "snapshot_gap"),
+    "episodes_in_trial",  # a spec only records it
 }
 CAPPED = """
     import contextlib, io, json, resource, sys

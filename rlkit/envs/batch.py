@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlkit.checks import InputError
+from rlkit.checks import InputError, check_limit
 from rlkit.envs.spec import EnvSpec
 from rlkit.envs.values import Task
 from rlkit.types import Array
@@ -45,6 +45,7 @@ class EnvBatch:
     can_pause = False
 
     def __init__(self, spec: EnvSpec, num_envs: int) -> None:
+        check_limit("num_envs", num_envs, "n_envs")
         self.spec, self.num_envs = spec, num_envs
         self.np_random = np.random.default_rng(0)
 
