@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlkit.checks import InputError
+from rlkit.checks import InputError, check_limit
 from rlkit.envs.spec import EnvSpec
+from rlkit.envs.values import Task
 from rlkit.types import Array
 
 # The `options` of gymnasium's `reset` for each of the rows that are reset, or None for none.
@@ -34,7 +35,8 @@ class EnvBatch:
     """`num_envs` envs, called rows, that are held in arrays. Write `reset` and `step`.
 
     `spec` describes one row. The sampler resets a row when its episode ends or reaches the spec's
-    time limit. The arrays may be NumPy's, or tensors on any one device, and may be reused.
+    time limit. The arrays may be NumPy's, or tensors on any one device, and may be reused. `rows`
+    is always a NumPy array of row numbers, in ascending order.
 
     Draw from `np_random`, which the sampler seeds. Set `can_pause` if `step` may be given only some
     of the rows; the others then wait while the last episodes of a batch are finished.
@@ -43,6 +45,7 @@ class EnvBatch:
     can_pause = False
 
     def __init__(self, spec: EnvSpec, num_envs: int) -> None:
+        check_limit("num_envs", num_envs, "n_envs")
         self.spec, self.num_envs = spec, num_envs
         self.np_random = np.random.default_rng(0)
 
@@ -54,22 +57,25 @@ class EnvBatch:
         raise NotImplementedError(f"{type(self).__name__} must define reset(rows, seed, options)")
 
     def step(self, rows: np.ndarray, actions: Array) -> Step:
-        """Take a step in `rows` with flat `actions`, (len(rows), action_dim)."""
+        """Take a step in `rows` with flat `actions`, (len(rows), action_dim).
+
+        They are float32, within their bounds, and one-hot where they are discrete.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define step(rows, actions)")
 
     def first_timesteps(self, rows: np.ndarray) -> np.ndarray | int:
         """The time steps at which the episodes of these rows have just begun."""
         return 0
 
-    def states(self, rows: np.ndarray) -> Any:
-        """What a critic may know of each of these rows beyond its observation, or None."""
+    def states(self, rows: np.ndarray) -> Array | None:
+        """What a critic may know beyond the observations, (len(rows), ...); or None."""
         return None
 
-    def sample_tasks(self, n: int) -> Sequence[Any]:
+    def sample_tasks(self, n: int) -> Sequence[Task]:
         """Draw `n` tasks, for meta-learning."""
         raise InputError(f"{type(self).__name__} has no tasks: add sample_tasks and set_tasks")
 
-    def set_tasks(self, tasks: Sequence[Any]) -> None:
+    def set_tasks(self, tasks: Sequence[Task]) -> None:
         """Give each row its task for the episodes that follow."""
         raise InputError(f"{type(self).__name__} has no tasks: add sample_tasks and set_tasks")
 
@@ -89,7 +95,7 @@ class EnvBatch:
 
 
 class BatchWrapper(EnvBatch):
-    """Changes what a batch takes or gives in its steps, and passes all else on to `inner`."""
+    """This changes what a batch takes or gives in its steps, and passes all else on to `inner`."""
 
     def __init__(self, inner: EnvBatch) -> None:
         self.inner, self.spec = inner, inner.spec
@@ -104,5 +110,5 @@ class BatchWrapper(EnvBatch):
     def first_timesteps(self, rows: np.ndarray) -> np.ndarray | int:
         return self.inner.first_timesteps(rows)
 
-    def states(self, rows: np.ndarray) -> Any:
+    def states(self, rows: np.ndarray) -> Array | None:
         return self.inner.states(rows)

@@ -1,17 +1,16 @@
 """The bounds of a Box, and the map to them from [-1, 1]."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium import spaces
 
 from rlkit.checks import InputError
+from rlkit.envs.spaces import FlatSpace
 
 _HUGE = 1e8
 
 
-def finite_bounds(box: Any) -> tuple[np.ndarray, np.ndarray]:
-    """`low` and `high` in float64, with infinity for a bound that only stands for it.
+def finite_bounds(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """Give `low` and `high` in float64, with infinity for a bound that only stands for it.
 
     That is one of 1e8 or more, such as the largest float32, unless the whole range lies out there
     as [2.4e9, 2.5e9] does.
@@ -21,15 +20,15 @@ def finite_bounds(box: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.where(no_low, -np.inf, low), np.where(no_high, np.inf, high)
 
 
-def centre_and_radius(box: Any) -> tuple[np.ndarray, np.ndarray]:
-    """centre + radius * x maps [-1, 1] to the bounds. They are 0 and 1 where a bound is missing."""
+def centre_and_radius(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """Give the centre and the radius of each range. They are 0 and 1 where a bound is missing."""
     low, high = finite_bounds(box)
     bounded = np.isfinite(low) & np.isfinite(high)
     low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
     return (high + low) / 2, (high - low) / 2
 
 
-def flat_bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
+def flat_bounds(space: FlatSpace) -> tuple[np.ndarray, np.ndarray]:
     """The lowest and the highest value of each column of a flat vector, each (flat_dim,)."""
     low, high = np.zeros(space.flat_dim, np.float32), np.ones(space.flat_dim, np.float32)
     for leaf, columns in space.leaves():
@@ -38,8 +37,8 @@ def flat_bounds(space: Any) -> tuple[np.ndarray, np.ndarray]:
     return low, high
 
 
-def real_ranges(space: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Where to explore each real column of a flat action: a centre and a radius, each (n_real,).
+def real_ranges(space: FlatSpace) -> tuple[np.ndarray, np.ndarray]:
+    """Give a centre and a radius, each (n_real,), for exploring the real columns of an action.
 
     With a bound missing, that is 1 around the allowed value nearest to 0.
     """
@@ -52,8 +51,8 @@ def real_ranges(space: Any) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(centres), np.concatenate(radii)
 
 
-def require_finite_box(space: Any, user: str) -> tuple[np.ndarray, np.ndarray]:
-    """`low` and `high` of each column of a flat action. `user` names what needs them."""
+def require_finite_box(space: FlatSpace, user: str) -> tuple[np.ndarray, np.ndarray]:
+    """Give the finite bounds of each column of a flat action, which `user` says that it needs."""
     leaves = [leaf for leaf, _ in space.leaves()]
     if not all(isinstance(leaf, spaces.Box) for leaf in leaves):
         other = "DQN or PPO" if isinstance(space, spaces.Discrete) else "PPO or TRPO"

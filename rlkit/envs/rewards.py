@@ -13,7 +13,7 @@ from rlkit.checks import InputError, check_choice
 from rlkit.envs.adapters.infos import read_reports
 from rlkit.envs.adapters.vector_values import read_rewards
 from rlkit.envs.batch import BatchWrapper, EnvBatch, Step
-from rlkit.envs.values import BadValue, check_step, one_number, read_info, shown
+from rlkit.envs.values import BadValue, Value, check_step, one_number, read_info, shown
 from rlkit.types import Array
 
 # The name of a statistic, a function from a vector to a number, or None for the default.
@@ -39,7 +39,7 @@ def _one_reward(value: Any) -> float:
 
 
 def team_return(metric: RewardMetric, returns: np.ndarray) -> float:
-    """`returns` has an entry for each agent, which is nan if the agent took no part."""
+    """Reduce the agents' returns to the team's. That of an agent which took no part is nan."""
     is_absent = np.isnan(returns)
     if not (callable(metric) and is_absent.any()):
         return float(reduce_rewards(metric, returns[None, ~is_absent])[0])
@@ -54,14 +54,14 @@ def team_return(metric: RewardMetric, returns: np.ndarray) -> float:
 
 
 class ReducedReward(gymnasium.Wrapper, RecordConstructorArgs):
-    """Applies the metric around a gymnasium env."""
+    """This applies the metric around a gymnasium env."""
 
-    def __init__(self, env: Any, metric: RewardMetric) -> None:
+    def __init__(self, env: gymnasium.Env, metric: RewardMetric) -> None:
         RecordConstructorArgs.__init__(self, metric=metric, _disable_deepcopy=True)
         super().__init__(env)
         self._metric = metric
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> tuple[Value, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = check_step(self.env.step(action))
         if not (is_numeric(array := as_array(reward)) and array.size):
             raise BadValue("reward", f"{shown(reward)} is not a vector of numbers")
@@ -72,7 +72,7 @@ class ReducedReward(gymnasium.Wrapper, RecordConstructorArgs):
 
 
 class ReducedRewards(BatchWrapper):
-    """Applies the metric around a batch, whose rewards are (n, k)."""
+    """This applies the metric around a batch, whose rewards are (n, k)."""
 
     def __init__(self, inner: EnvBatch, metric: RewardMetric) -> None:
         super().__init__(inner)

@@ -5,13 +5,21 @@ Single envs, teams and vector envs all follow these rules.
 
 import math
 import reprlib
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from rlkit.arrays import all_finite, as_array, is_numeric
 from rlkit.checks import InputError
+
+# An observation or an action in the env's own form: a number, an array, or a dict or tuple of them.
+# That of a vector env has a row for each env in each array.
+Value: TypeAlias = Any
+Task: TypeAlias = Any  # whatever an env's `sample_tasks` draws
+Agent: TypeAlias = Hashable  # one of a PettingZoo env's `possible_agents`
+Options: TypeAlias = dict[str, Any] | None  # of gymnasium's `reset`
+StepResult: TypeAlias = tuple[Value, Any, Any, Any, Any]  # the rest are not yet checked
 
 # Values of these types need no closer look, which spares ordinary envs the functions below.
 USUAL_REWARDS = frozenset({float, int, bool, np.float32, np.float64, np.int32, np.int64})
@@ -32,14 +40,14 @@ class BadValue(InputError):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.what, self.cause, self.row)
 
-    def for_agent(self, agent: Any) -> Self:
+    def for_agent(self, agent: Agent) -> Self:
         return type(self)(f"{self.what} for {agent}", self.cause)
 
     def located(self, where: str) -> InputError:
         return InputError(f"bad {self.what} from {where}: {self.cause}")
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """A value's repr on one short line."""
     short = reprlib.Repr()
     short.maxother = short.maxstring = 80
@@ -50,7 +58,7 @@ def name_envs(indices: range) -> str:
     return f"env {indices[0]}" if len(indices) == 1 else f"envs {indices[0]} to {indices[-1]}"
 
 
-def write_observation(space: Any, flat: np.ndarray, observation: Any) -> None:
+def write_observation(space: Any, flat: np.ndarray, observation: Value) -> None:
     """Flatten an observation into `flat`, (flat_dim,)."""
     try:
         space.write_flat(flat, observation)
@@ -61,14 +69,14 @@ def write_observation(space: Any, flat: np.ndarray, observation: Any) -> None:
         raise BadValue("observation", f"it is {flat[column]} in flat column {column}")
 
 
-def one_number(value: Any) -> float | None:
+def one_number(value: object) -> float | None:
     """The number that a scalar, or an array or a list of one entry, holds. Else None."""
     array = as_array(value)
     return float(array.item()) if array.size == 1 and is_numeric(array) else None
 
 
-def read_reward(value: Any, advice: str = "; a vector needs a reward_metric") -> float:
-    """`advice` is given for a reward of several numbers."""
+def read_reward(value: Value, advice: str = "; a vector needs a reward_metric") -> float:
+    """Read a reward as a finite float. The error for several numbers ends with `advice`."""
     number = float(value) if type(value) in USUAL_REWARDS else one_number(value)
     if number is None:
         is_vector = is_numeric(array := as_array(value)) and array.size > 1
@@ -78,8 +86,8 @@ def read_reward(value: Any, advice: str = "; a vector needs a reward_metric") ->
     return number
 
 
-def read_flag(name: str, value: Any) -> bool:
-    """As in Python, None and 0 are false, and any other whole number is true."""
+def read_flag(name: str, value: object) -> bool:
+    """Read a flag. As in Python, None and 0 are false, and any other whole number is true."""
     if type(value) in USUAL_FLAGS or value is None:
         return bool(value)
     if (number := one_number(value)) is None or not number.is_integer():
@@ -87,8 +95,8 @@ def read_flag(name: str, value: Any) -> bool:
     return bool(number)
 
 
-def read_info(value: Any) -> Mapping[Any, Any]:
-    """None, and an empty list or tuple, are an empty info."""
+def read_info(value: object) -> Mapping[Any, Any]:
+    """Read an info. None, and an empty list or tuple, stand for an empty one."""
     if type(value) is dict or isinstance(value, Mapping):
         return value
     if value is None or (isinstance(value, list | tuple) and not value):
@@ -96,8 +104,8 @@ def read_info(value: Any) -> Mapping[Any, Any]:
     raise BadValue("info", f"{shown(value)} is not a dict")
 
 
-def read_reset(result: Any) -> tuple[Any, Mapping[Any, Any]]:
-    """The observation and the info."""
+def read_reset(result: Any) -> tuple[Value, Mapping[Any, Any]]:
+    """Check what `reset` returned, and give the observation and the info."""
     is_pair = isinstance(result, _SEQUENCES) and len(result) == 2
     if not (is_pair and (type(info := result[1]) is dict or isinstance(info, Mapping | None))):
         cause = f"reset must return (observation, info), as in gymnasium, not {shown(result)}"
@@ -105,12 +113,12 @@ def read_reset(result: Any) -> tuple[Any, Mapping[Any, Any]]:
     return result[0], info or {}
 
 
-def reset_env(env: Any, seed: int | None, options: Any) -> tuple[Any, Mapping[Any, Any]]:
+def reset_env(env: Any, seed: int | None, options: Any) -> tuple[Value, Mapping[Any, Any]]:
     """Reset an env, and read its observation and info. It gets `options` only if there are any."""
     return read_reset(env.reset(seed=seed, **({} if options is None else {"options": options})))
 
 
-def check_step(result: Any) -> Any:
+def check_step(result: object) -> Sequence[Any]:
     if not (isinstance(result, _SEQUENCES) and len(result) == 5):
         found = f"{len(result)} values" if isinstance(result, tuple | list) else shown(result)
         names = "(observation, reward, terminated, truncated, info)"

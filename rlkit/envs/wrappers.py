@@ -7,13 +7,14 @@ import importlib
 import inspect
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from rlkit.checks import InputError, suggestion
+from rlkit.envs.layers import UserEnv
 from rlkit.envs.sources import is_instance
 from rlkit.run.trust import refuse_untrusted
 
@@ -21,20 +22,21 @@ _FORM = re.compile(r"\s*(\w+(?:\.\w+)*):(\w+)\s*(?:=(.*))?", re.DOTALL)
 _EXAMPLE = """'gymnasium.wrappers:FrameStackObservation={"stack_size": 4}'"""
 
 
-def check_wrappers(wrappers: Any) -> tuple[str, ...]:
-    """One text or a list of them, from the innermost wrapper to the outermost.
+def check_wrappers(wrappers: str | Sequence[str]) -> tuple[str, ...]:
+    """Check one text or a list of them, from the innermost wrapper to the outermost.
 
     The word "none" stands for an empty list, which a flag cannot give.
     """
-    is_list = isinstance(wrappers, Sequence) and not isinstance(wrappers, str)
-    texts = list(wrappers) if is_list else [wrappers]
+    texts = (
+        [wrappers] if isinstance(wrappers, str) or not isinstance(wrappers, Sequence) else wrappers
+    )
     texts = [text for text in texts if text != "none"]
     for text in texts:
         _parse(text)
     return tuple(map(str, texts))
 
 
-def apply_wrappers(env: Any, wrappers: Sequence[str]) -> Any:
+def apply_wrappers(env: UserEnv, wrappers: Sequence[str]) -> UserEnv:
     for text in wrappers:
         module, name, arguments = _parse(text)
         wrapper = _find(module, name)
@@ -58,7 +60,7 @@ def _without_list(wrapper: Any, name: str, value: Any) -> Any:
     return np.array(value, np.float32) if re.search("array|obstype", declared) else tuple(value)
 
 
-def _parse(text: Any) -> tuple[str, str, dict[str, Any]]:
+def _parse(text: object) -> tuple[str, str, dict[str, Any]]:
     """The module, the name and the arguments. Stored text that needs trust is refused."""
     if not (isinstance(text, str) and (match := _FORM.fullmatch(text))):
         raise InputError(
@@ -81,7 +83,7 @@ def _parse(text: Any) -> tuple[str, str, dict[str, Any]]:
 
 
 def needs_trust(text: str) -> bool:
-    """Any but gymnasium's own does, and so does the one of those that writes files."""
+    """Whether a stored wrapper needs trust: all do but those of gymnasium that write no files."""
     match = _FORM.fullmatch(text)
     return not (match and _is_of_gymnasium(match[1], match[2])) or match[2] == "RecordVideo"
 
@@ -90,7 +92,7 @@ def _is_of_gymnasium(module: str, name: str) -> bool:
     return f"{module}.".startswith("gymnasium.wrappers.") and name in gymnasium.wrappers.__all__
 
 
-def _find(module_name: str, name: str) -> Any:
+def _find(module_name: str, name: str) -> Callable[..., UserEnv]:
     try:
         module = importlib.import_module(module_name)
     except ImportError as error:

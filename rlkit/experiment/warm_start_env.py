@@ -55,7 +55,7 @@ def _of_policy(policy: Policy) -> Settings:
     """The settings of its env that a policy knows, even in a file that holds nothing else."""
     if (spec := env_spec_of(policy)) is None:
         return {}
-    return {"read_as": spec.read_as, "episodes_per_trial": spec.episodes_in_trial()}
+    return {"read_as": spec.read_as, "episodes_per_trial": spec.episodes_in_trial}
 
 
 def _of_any_id(recipe: EnvRecipe) -> Settings:

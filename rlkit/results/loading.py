@@ -79,7 +79,7 @@ def env_spec_of(policy: Policy) -> EnvSpec | None:
 
 def raw_actions_of(policy: Policy) -> gymnasium.Space | None:
     """Find the env's own action space, if the policy was built for `normalize(env)`."""
-    return None if (spec := env_spec_of(policy)) is None else spec.raw_action_space()
+    return None if (spec := env_spec_of(policy)) is None else spec.raw_action_space
 
 
 def own_time_limit(snapshot: dict[str, Any]) -> int | None:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium
@@ -12,12 +12,16 @@ from gymnasium import spaces
 
 from rlkit.arrays import as_array
 from rlkit.checks import InputError, import_extra
-from rlkit.envs.masked import agent_mask, flat_mask, mask_method, masked_observation, masked_space
+from rlkit.envs.layers import UserEnv, unwrapped
+from rlkit.envs.masks import agent_mask, flat_mask, mask_method, masked_observation, masked_space
 from rlkit.envs.normalized import ActionScale, unit_space
-from rlkit.envs.spaces import env_actions
-from rlkit.envs.spec import EnvSpec, unwrapped
+from rlkit.envs.spaces import Space, env_actions
+from rlkit.envs.spec import EnvSpec
 from rlkit.envs.values import (
+    Agent,
     BadValue,
+    Options,
+    Value,
     check_step,
     read_flag,
     read_info,
@@ -40,7 +44,7 @@ class ParallelId:
 
     id: str
 
-    def __call__(self, **kwargs: Any) -> Any:
+    def __call__(self, **kwargs: Any) -> UserEnv:
         pettingzoo = import_extra("pettingzoo")
         module, _, name = self.id.rpartition(":")
         if module or name.startswith("mpe"):
@@ -53,15 +57,15 @@ class ParallelId:
             raise InputError(f"cannot make {self.id}: {error}") from None
 
 
-def is_multi_agent(env: Any) -> bool:
+def is_multi_agent(env: UserEnv) -> bool:
     return not isinstance(env, gymnasium.Env) and hasattr(env, "possible_agents")
 
 
-def team_of(env: Any) -> "Team | None":
+def team_of(env: UserEnv) -> "Team | None":
     return base if isinstance(base := unwrapped(env), Team) else None
 
 
-def _common(kind: str, by_agent: dict[Any, Any]) -> Any:
+def _common(kind: str, by_agent: dict[Agent, Space]) -> Space:
     (first, space), *others = by_agent.items()
     for agent, other in others:
         if other != space:
@@ -78,9 +82,9 @@ class Team(gymnasium.Env):
     Observations that are vectors of different lengths are padded with zeros to the longest.
     """
 
-    _unmasked: Any = None  # an agent's own observation space, if `add_masks` has changed it
+    _unmasked: Space = None  # an agent's own observation space, if `add_masks` has changed it
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: UserEnv) -> None:
         if hasattr(env, "agent_iter"):
             raise InputError(
                 "this PettingZoo env takes turns (AEC); pass its parallel form, such as the "
@@ -118,16 +122,16 @@ class Team(gymnasium.Env):
 
     def normalize_actions(self) -> None:
         raw = self._env.action_space(self.agents[0])
-        unit, self._scale = unit_space(raw), ActionScale(raw)
-        self.agent_spec = EnvSpec(self.agent_spec.observation_space, unit, self.max_path_length)
-        self.agent_spec.set_raw_action_space(raw)
+        self._scale = ActionScale(raw)
+        self.agent_spec = replace(
+            self.agent_spec, action_space=unit_space(raw), raw_action_space=raw
+        )
 
     def add_masks(self) -> None:
         """Put each agent's action mask into its observation."""
         spec, self._unmasked = self.agent_spec, self.agent_spec.observation_space
         seen = masked_space(self._unmasked, spec.action_space)
-        self.agent_spec = EnvSpec(seen, spec.action_space, self.max_path_length)
-        self.agent_spec.set_raw_action_space(self._env.action_space(self.agents[0]))
+        self.agent_spec = replace(spec, observation_space=seen)
         self._set_spaces()
 
     def first_infos(self, may_step: bool) -> Iterator[Any]:
@@ -139,14 +143,16 @@ class Team(gymnasium.Env):
             actions = space.flatten_n([space.sample() for _ in self.agents])
             yield from self.step(actions)[4]["agents"].values()
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: Options = None
+    ) -> tuple[Value, dict[str, Any]]:
         self._reset(seed, options)
         return self._rows.copy(), {}
 
-    def _reset(self, seed: int | None, options: Any) -> Mapping[Any, Any]:
-        """Returns the agents' infos."""
+    def _reset(self, seed: int | None, options: Any) -> Mapping[Agent, Any]:
+        """Reset the env, and return the agents' infos."""
         observations, infos = reset_env(self._env, seed, options)
-        space: Any = self.observation_space
+        space: Space = self.observation_space
         self._rows = np.zeros(space.shape, space.dtype)
         self._ages = np.zeros(len(self.agents))
         self._owed = np.zeros(len(self.agents))  # rewards that wait for an agent's first step
@@ -156,7 +162,7 @@ class Team(gymnasium.Env):
             raise InputError("the env has no agents after its reset")
         return infos
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> tuple[Value, float, bool, bool, dict[str, Any]]:
         acting = np.flatnonzero(self._rows[:, -1]).tolist()
         chosen = env_actions(self.agent_spec.action_space, action[acting])
         actions = {self.agents[i]: self._scale(a) for i, a in zip(acting, chosen, strict=True)}
@@ -199,7 +205,7 @@ class Team(gymnasium.Env):
             raise BadValue("reward", f"{cause}; pay only the agents that take part")
         return self._rows.copy(), float(outcomes[:, REWARD].sum()), over, False, info
 
-    def _listed(self, observations: Mapping[Any, Any]) -> set[Any]:
+    def _listed(self, observations: Mapping[Agent, Any]) -> set[Agent]:
         """The env's `agents`; if it keeps no such list, those that it gave observations to."""
         if (agents := getattr(self._env, "agents", None)) is None:
             return observations.keys() & self.agents
@@ -208,7 +214,7 @@ class Team(gymnasium.Env):
             raise BadValue("list of agents", f"{cause} {shown(list(self.agents))}")
         return listed
 
-    def _flagged(self, name: str, flags: Any) -> set[Any]:
+    def _flagged(self, name: str, flags: Any) -> set[Agent]:
         """The agents whose flag is true. One flag alone, or one under "__all__", is everyone's."""
         if not isinstance(flags, Mapping):
             flags = {"__all__": flags}
@@ -220,7 +226,9 @@ class Team(gymnasium.Env):
             if (flag := flags.get(agent, False)) is not False and _for(agent, read_flag, name, flag)
         }
 
-    def _admit(self, observations: Mapping[Any, Any], infos: Any, playing: Container[Any]) -> None:
+    def _admit(
+        self, observations: Mapping[Agent, Any], infos: Any, playing: Container[Agent]
+    ) -> None:
         """Write each agent's observation to its row, and its presence to the last column."""
         for index, (agent, row) in enumerate(zip(self.agents, self._rows, strict=True)):
             stays = agent in observations and agent in playing
@@ -230,7 +238,7 @@ class Team(gymnasium.Env):
             if row[-1] == NEW:
                 self._ages[index] = 0
 
-    def _write(self, index: int, observation: Any, infos: Any, stays: bool) -> None:
+    def _write(self, index: int, observation: Value, infos: Any, stays: bool) -> None:
         if self._lengths is not None:
             observation, length = as_array(observation), self._lengths[index]
             if observation.shape != (length,):
@@ -242,7 +250,7 @@ class Team(gymnasium.Env):
             observation = masked_observation(self._unmasked, observation, mask)
         write_observation(self.agent_spec.observation_space, self._rows[index, :-1], observation)
 
-    def inner_envs(self) -> list[Any]:
+    def inner_envs(self) -> list[UserEnv]:
         """The PettingZoo env, and the one within its wrappers."""
         base = getattr(self._env, "unwrapped", self._env)
         return [self._env] if base is self._env else [self._env, base]
@@ -254,27 +262,27 @@ class Team(gymnasium.Env):
         getattr(self._env, "close", lambda: None)()
 
     def __getattr__(self, name: str) -> Any:
-        """So that `sampler.call` reaches the env's own methods."""
+        """Pass on the env's own attributes, so that `sampler.call` reaches its methods."""
         if name.startswith("_"):
             raise AttributeError(name)
         owner = self._env if hasattr(self._env, name) else getattr(self._env, "unwrapped", None)
         return getattr(owner, name)
 
 
-def _by_agent(what: str, values: Any) -> Mapping[Any, Any]:
+def _by_agent(what: str, values: Any) -> Mapping[Agent, Any]:
     if not isinstance(values, Mapping):
         raise BadValue(what, f"{shown(values)} is not a dict by agent")
     return values
 
 
-def _given(observations: Any) -> Mapping[Any, Any]:
-    """None is no observation, as some envs give to an agent that is not playing."""
+def _given(observations: Value) -> Mapping[Agent, Any]:
+    """Drop the observations that are None, as some envs give to an agent that is not playing."""
     pairs = _by_agent("observations", observations).items()
     return {agent: observation for agent, observation in pairs if observation is not None}
 
 
-def _for(agent: Any, read: Callable[..., Any], *args: Any) -> Any:
-    """`read(*args)`, with the agent named if a value is bad."""
+def _for(agent: Agent, read: Callable[..., Any], *args: Any) -> Any:
+    """Call `read(*args)`, and name the agent if a value is bad."""
     try:
         return read(*args)
     except BadValue as error:
