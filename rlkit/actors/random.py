@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.envs.bounds import finite_bounds
-from rlkit.envs.masks import masked
+from rlkit.envs.wrappers.masks import masked
 from rlkit.types import Actor, Infos, RandomSource
 
 

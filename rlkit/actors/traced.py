@@ -10,8 +10,8 @@ import numpy as np
 
 from rlkit.arrays import all_finite, concatenate, on_host
 from rlkit.checks import InputError
-from rlkit.envs.masks import check_mask
 from rlkit.envs.spaces import Part
+from rlkit.envs.wrappers.masks import check_mask
 from rlkit.run.pickling import dumps
 from rlkit.tracing.graph import Graph, Ref
 from rlkit.tracing.marks import Untraceable

@@ -18,7 +18,7 @@ from rlkit import logger
 from rlkit.algos.built_in_step import BuiltInStep
 from rlkit.algos.off_policy import OffPolicyPolopt
 from rlkit.checks import InputError, check_bool, check_int, check_optional_positive, check_positive
-from rlkit.envs.masks import MASKED_LOGIT
+from rlkit.envs.wrappers.masks import MASKED_LOGIT
 from rlkit.networks.modules import evaluation_mode, target_copy
 from rlkit.networks.policies.per_agent import AgentPolicies, policies_in
 from rlkit.networks.policies.q_policy import QPolicy

@@ -21,7 +21,7 @@ from rlkit.data.replay.buffer import ReplayBuffer
 from rlkit.data.replay.frames import frame_stack_of
 from rlkit.data.replay.hindsight import HindsightReplay
 from rlkit.data.replay.journal import Journal
-from rlkit.envs.adapters.env_set import rows_of_instance
+from rlkit.envs.copies.env_set import rows_of_instance
 from rlkit.envs.recipe import make_env
 from rlkit.networks.modules import evaluation_mode
 from rlkit.networks.policies.per_agent import observations_for, policies_in

@@ -6,7 +6,7 @@ import os
 import rlkit
 from rlkit.checks import InputError, check_int
 from rlkit.cli.parser import Parser, find_modules_here, json_object, whole_number
-from rlkit.envs.derived import env_like, has_id, with_env_args
+from rlkit.envs.eval_env import env_like, has_id, with_env_args
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.results.labels import counted
 from rlkit.run.platforms import has_display

@@ -8,7 +8,7 @@ from rlkit.checks import check_choice, printable
 from rlkit.cli.algorithm_flags import add_algorithm_flags
 from rlkit.cli.parser import Parser, find_modules_here, json_object, whole_number
 from rlkit.cli.resume import add_changes_flag, add_tensorboard_flag
-from rlkit.envs.wrappers import needs_trust
+from rlkit.envs.wrappers.by_name import needs_trust
 from rlkit.experiment.config import Config, read_config
 from rlkit.experiment.presets.algorithms import ALGORITHMS, BASELINES, STOCHASTIC_POLICIES
 from rlkit.experiment.training import train

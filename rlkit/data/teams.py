@@ -13,7 +13,7 @@ from rlkit.data.paths import PathBatch
 from rlkit.envs.adapters.infos import take_rows
 from rlkit.envs.adapters.team import AGE, LEFT, REWARD, TERMINATED
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.rewards import team_return
+from rlkit.envs.wrappers.reward_reduction import team_return
 from rlkit.types import Columns, Path
 
 _LATE = "late_rewards"  # (agents,), for those whose last steps lie in an earlier path of the team

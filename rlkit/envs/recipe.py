@@ -13,26 +13,26 @@ from gymnasium.wrappers import FrameStackObservation
 
 from rlkit.checks import InputError, check_int, check_limit, import_extra
 from rlkit.envs.adapters.team import ParallelId, Team, is_multi_agent, team_of
-from rlkit.envs.atari import FRAMES_SHAPE, is_atari, is_atari_id
 from rlkit.envs.batch import EnvBatch
+from rlkit.envs.config import EnvConfig, borrowed, build_env, probe
+from rlkit.envs.copies.spares import keep_spare_for
 from rlkit.envs.description import describe_env
 from rlkit.envs.layers import UserEnv, layers, spec_of
-from rlkit.envs.learned import Learned, Learners, normalizers_of
-from rlkit.envs.masks import mask_in, mask_method, masked_space
-from rlkit.envs.normalized import NormalizedActions, unit_space
-from rlkit.envs.origin import Origin, borrowed, build_env, probe
-from rlkit.envs.reading import ReadAs
+from rlkit.envs.observation_layout import ReadAs
 from rlkit.envs.registry import EnvSource
-from rlkit.envs.rewards import RewardMetric, check_metric
 from rlkit.envs.sources import BuildsEnvs, is_instance, not_an_env, registration_of
 from rlkit.envs.spaces import FlatSpace, Space
-from rlkit.envs.spares import keep_spare_for
 from rlkit.envs.spec import EnvSpec, StateFinder, with_layout_of_run, with_read_as
 from rlkit.envs.states import States, states_of
 from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.values import Agent, BadValue, check_step, read_reset
 from rlkit.envs.vector import starts_with_tensors, vector_spec
-from rlkit.envs.wrappers import check_wrappers
+from rlkit.envs.wrappers.action_scaling import NormalizedActions, unit_space
+from rlkit.envs.wrappers.atari import FRAMES_SHAPE, is_atari, is_atari_id
+from rlkit.envs.wrappers.by_name import check_wrappers
+from rlkit.envs.wrappers.learned import Learned, Learners, normalizers_of
+from rlkit.envs.wrappers.masks import mask_in, mask_method, masked_space
+from rlkit.envs.wrappers.reward_reduction import RewardMetric, check_metric
 from rlkit.run.stored_pickles import dump_stored
 from rlkit.types import PlainData, PolicyForEachAgent, Summarized, Unchanging
 
@@ -61,7 +61,7 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
     """
 
     spec: EnvSpec
-    origin: Origin
+    origin: EnvConfig
     agents: tuple[Agent, ...] = ()
     inner_id: str | None = None
     is_inspected: bool = True  # if not, `make_env` looks at a copy of the env to complete `spec`
@@ -178,7 +178,9 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
         source = gymnasium.registry.get(env_id, plain["source"])
         if env_id and agents and ":" not in env_id:  # a module's name would be code to import
             source = ParallelId(env_id)
-        origin = replace(Origin(*(plain[field.name] for field in fields(Origin))), source=source)
+        origin = replace(
+            EnvConfig(*(plain[field.name] for field in fields(EnvConfig))), source=source
+        )
         recipe = cls(plain["spec"], origin, agents, plain["inner_id"], plain["is_inspected"])
         if learned := plain["learned"]:
             recipe.learned_by_wrappers = learned
@@ -186,14 +188,14 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
         return recipe
 
 
-def _states_of_copy(origin: Origin, observation_space: FlatSpace, n_agents: int) -> States:
+def _states_of_copy(origin: EnvConfig, observation_space: FlatSpace, n_agents: int) -> States:
     with probe(origin, only_to_look=False) as env:
         return states_of(env, origin.name, observation_space, n_agents)
 
 
-def origin_of(env: EnvSource) -> Origin:
+def config_of(env: EnvSource) -> EnvConfig:
     """What any source of an env says about how to build it. No copy is built."""
-    if isinstance(env, EnvRecipe | Origin):
+    if isinstance(env, EnvRecipe | EnvConfig):
         return env.origin if isinstance(env, EnvRecipe) else env
     if isinstance(env, str | _Registration):
         env = registration_of(env) if isinstance(env, str) else env
@@ -206,13 +208,13 @@ def origin_of(env: EnvSource) -> Origin:
         name = getattr(env, "__name__", type(env).__name__)
     else:
         raise InputError(not_an_env(env))
-    return Origin(name, env, n_shards=int(isinstance(env, VectorEnv | EnvBatch)))
+    return EnvConfig(name, env, n_shards=int(isinstance(env, VectorEnv | EnvBatch)))
 
 
 def _recipe_of(env: EnvSource, **changes: Any) -> EnvRecipe:
     """A recipe for the env, with `changes` to its origin. No copy is looked at for a change that
     only adds a wrapper of rlkit's, whose effect on the spec is known."""
-    before = origin_of(env)
+    before = config_of(env)
     origin = replace(before, **changes)
     changed = {name for name, value in changes.items() if value is not getattr(before, name)}
     if isinstance(env, EnvRecipe) and env.is_inspected and changed <= _WRAPPING:
@@ -235,7 +237,7 @@ def _recipe_of(env: EnvSource, **changes: Any) -> EnvRecipe:
     return recipe
 
 
-def _inspect(origin: Origin) -> EnvRecipe:
+def _inspect(origin: EnvConfig) -> EnvRecipe:
     """Look at a copy of the env, and make a recipe of what it shows."""
     if origin.kwargs and is_instance(origin.source):
         names = ", ".join(origin.kwargs)
@@ -258,12 +260,12 @@ def _inspect(origin: Origin) -> EnvRecipe:
         return EnvRecipe(spec, origin, team.agents if team else (), inner_id, True, inspection)
 
 
-def to_be_wrapped(env: str, wrappers: str | Sequence[str]) -> Origin:
+def to_be_wrapped(env: str, wrappers: str | Sequence[str]) -> EnvConfig:
     """What `make_env` or `make_atari` takes in place of an id, to put these wrappers around it.
 
     The bare env is never inspected, since a wrapper may be what makes its spaces usable.
     """
-    return replace(origin_of(env), wrappers=check_wrappers(wrappers))
+    return replace(config_of(env), wrappers=check_wrappers(wrappers))
 
 
 def make_env(
@@ -282,7 +284,7 @@ def make_env(
     is_complete = isinstance(env, EnvRecipe) and env.is_inspected
     if is_complete and not kwargs and reward_metric is None and read_as is None:
         return env
-    origin = origin_of(env)
+    origin = config_of(env)
     metric = origin.reward_metric if reward_metric is None else check_metric(reward_metric)
     kwargs = origin.kwargs | kwargs if kwargs else origin.kwargs
     return _recipe_of(env, kwargs=kwargs, reward_metric=metric, read_as=read_as or origin.read_as)
@@ -299,7 +301,7 @@ def make_vec_env(source: EnvSource, n_shards: int = 1, **kwargs: Any) -> EnvReci
     check_limit("n_shards", n_shards := check_int("n_shards", n_shards), "n_envs")
     if names := kwargs.keys() & {"num_envs", "seed"}:
         raise InputError(f"the sampler chooses {min(names)}; set its n_envs and seed instead")
-    origin = origin_of(source)
+    origin = config_of(source)
     if origin.is_vector_instance and n_shards > 1:
         raise InputError("a vector env that is already made cannot be split into shards")
     is_single = isinstance(source, EnvRecipe) or is_instance(source)
@@ -320,7 +322,7 @@ def make_atari(env: EnvSource, **kwargs: Any) -> EnvRecipe:
     A step repeats its action for 4 frames, and an observation is the last 4 steps' pictures in
     grey, (4, 84, 84). An episode begins with up to 30 idle frames, and is one whole game.
     """
-    origin = origin_of(env)
+    origin = config_of(env)
     if not is_atari(origin.source):
         raise InputError(f"{origin.name} is not an Atari id such as ALE/Pong-v5")
     if "frameskip" in kwargs:
@@ -331,7 +333,7 @@ def make_atari(env: EnvSource, **kwargs: Any) -> EnvRecipe:
 
 def shows_atari_screen(env: EnvSource, kwargs: dict[str, Any]) -> bool:
     """Whether this is an Atari id whose observations are pictures. No copy is built."""
-    origin = origin_of(env)
+    origin = config_of(env)
     if not is_atari(origin.source):
         return False
     return (origin.source.kwargs | origin.kwargs | kwargs).get("obs_type") != "ram"

@@ -11,7 +11,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
-from rlkit.envs.atari import is_atari_id
+from rlkit.envs.wrappers.atari import is_atari_id
 from rlkit.run.stored_pickles import dump_stored, load_stored
 
 _ENTRY_POINTS = ("entry_point", "vector_entry_point")

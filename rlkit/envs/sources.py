@@ -9,10 +9,10 @@ from gymnasium.envs.registration import EnvSpec as Registration
 
 from rlkit.checks import InputError, import_extra
 from rlkit.envs.adapters.team import ParallelId
-from rlkit.envs.atari import is_atari_id
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.layers import UserEnv
 from rlkit.envs.registry import PETTINGZOO_FAMILIES, EnvSource, portable
+from rlkit.envs.wrappers.atari import is_atari_id
 from rlkit.run.pickling import copy_of, dumps
 from rlkit.run.trust import refuse_untrusted
 

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Self
 
 from rlkit.checks import InputError, check_optional_int
-from rlkit.envs.reading import (
+from rlkit.envs.observation_layout import (
     Entry,
     Layout,
     ReadAs,

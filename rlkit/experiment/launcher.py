@@ -12,7 +12,7 @@ import torch
 
 from rlkit.checks import InputError
 from rlkit.envs.registry import export_registry, import_registry, is_built_in
-from rlkit.envs.wrappers import needs_trust
+from rlkit.envs.wrappers.by_name import needs_trust
 from rlkit.experiment.presets import train_variant
 from rlkit.run.directory import LAUNCHER
 from rlkit.run.migrations import FORMAT_VERSION

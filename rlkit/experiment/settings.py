@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlkit.checks import InputError, check_int, suggestion
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.wrappers import check_wrappers
+from rlkit.envs.wrappers.by_name import check_wrappers
 from rlkit.experiment.config import Config, check_path
 from rlkit.experiment.presets import (
     OWN_SETTINGS,

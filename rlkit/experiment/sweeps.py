@@ -12,7 +12,7 @@ from tabulate import tabulate
 
 from rlkit import logger
 from rlkit.checks import InputError, check_bool, check_choice, check_int, check_optional_int
-from rlkit.envs.wrappers import check_wrappers
+from rlkit.envs.wrappers.by_name import check_wrappers
 from rlkit.experiment.config import Config, check_path, read_config, with_config
 from rlkit.experiment.launcher import needs_launcher, pack_launcher
 from rlkit.experiment.presets import train_variant

@@ -16,10 +16,10 @@ from torch import nn
 from rlkit import logger
 from rlkit.baselines.linear import LinearFeatureBaseline
 from rlkit.checks import InputError
-from rlkit.envs.learned import learned_with, note_learned
-from rlkit.envs.reading import for_convolutions
+from rlkit.envs.observation_layout import for_convolutions
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spec import EnvSpec, have_same_layout
+from rlkit.envs.wrappers.learned import learned_with, note_learned
 from rlkit.experiment.presets.algorithms import ALGORITHMS, Algorithm, Network, setting_for
 from rlkit.networks.policies.per_agent import AgentPolicies, policies_in
 from rlkit.networks.rebuildable import BuiltInModule

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from rlkit.checks import InputError
-from rlkit.envs.derived import has_id
+from rlkit.envs.eval_env import has_id
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.wrappers import check_wrappers
+from rlkit.envs.wrappers.by_name import check_wrappers
 from rlkit.results.loading import env_spec_of, load_snapshot, own_time_limit
 from rlkit.run.nested import Settings
 from rlkit.run.trust import Sealed, map_text

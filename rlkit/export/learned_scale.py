@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium.vector import VectorObservationWrapper
 
 from rlkit.checks import InputError
-from rlkit.envs.learned import Learned, Learners, layers_within, learned_with
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.wrappers.learned import Learned, Learners, layers_within, learned_with
 from rlkit.run.seeds import isolated_globals
 from rlkit.types import Policy
 

@@ -12,9 +12,9 @@ import gymnasium
 import numpy as np
 
 from rlkit.checks import InputError, check_int, missing_extra
-from rlkit.envs.atari import is_atari
 from rlkit.envs.layers import layers
 from rlkit.envs.recipe import EnvRecipe, env_for
+from rlkit.envs.wrappers.atari import is_atari
 from rlkit.run.context import resolve_seed
 from rlkit.run.platforms import has_display
 from rlkit.run.seeds import derive_seed, isolated_globals

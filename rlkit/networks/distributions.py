@@ -11,8 +11,8 @@ from torch import Tensor
 from torch import distributions as td
 
 from rlkit.checks import InputError
-from rlkit.envs.masks import MASKED_LOGIT
 from rlkit.envs.spaces import Part
+from rlkit.envs.wrappers.masks import MASKED_LOGIT
 from rlkit.tracing.marks import Untraceable
 
 _Kind = TypeVar("_Kind", bound=td.Distribution)

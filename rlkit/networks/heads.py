@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch import distributions as td
 
-from rlkit.envs.masks import MASKED_LOGIT
 from rlkit.envs.spaces import Part
+from rlkit.envs.wrappers.masks import MASKED_LOGIT
 from rlkit.networks.distributions import (
     Bernoulli,
     DiagonalGaussian,

@@ -6,10 +6,10 @@ from torch import Tensor, nn
 
 from rlkit.checks import InputError, check_bool
 from rlkit.data.samples_data import as_tensor
-from rlkit.envs.masks import mask_columns
-from rlkit.envs.reading import for_convolutions
+from rlkit.envs.observation_layout import for_convolutions
 from rlkit.envs.spaces import FlatSpace
 from rlkit.envs.spec import EnvSpec
+from rlkit.envs.wrappers.masks import mask_columns
 from rlkit.networks.selection import Selection
 from rlkit.types import Array
 

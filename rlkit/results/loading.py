@@ -6,9 +6,9 @@ from typing import Any
 import gymnasium
 
 from rlkit.checks import InputError
-from rlkit.envs.learned import Learned, learned_with, note_learned
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spec import EnvSpec
+from rlkit.envs.wrappers.learned import Learned, learned_with, note_learned
 from rlkit.networks.policies.per_agent import policies_in
 from rlkit.run.context import current
 from rlkit.run.files import StrPath, write_output

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.checks import check_int
-from rlkit.envs.adapters.env_set import rows_of_instance
+from rlkit.envs.copies.env_set import rows_of_instance
 from rlkit.envs.recipe import env_for
 from rlkit.envs.tasks.rl2 import TRIAL_RETURNS
 from rlkit.run.context import resolve_seed

@@ -13,12 +13,12 @@ import numpy as np
 from rlkit.arrays import all_finite, any_true, like, on_host, take
 from rlkit.checks import InputError
 from rlkit.data.paths import PathBatch
-from rlkit.envs.adapters.held import BatchStart, HeldEnvs
 from rlkit.envs.adapters.infos import copy_info
 from rlkit.envs.batch import EnvBatch, ResetOptions
-from rlkit.envs.learned import Learned
+from rlkit.envs.copies.held import BatchStart, HeldEnvs
 from rlkit.envs.spaces import FlatSpace
 from rlkit.envs.states import read_states
+from rlkit.envs.wrappers.learned import Learned
 from rlkit.run.seeds import derive_generator
 from rlkit.samplers.record import StepRecord
 from rlkit.types import Actor, Array, Infos

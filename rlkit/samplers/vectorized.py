@@ -32,10 +32,10 @@ from rlkit.checks import (
 from rlkit.data.episodes import Episodes
 from rlkit.data.paths import PathBatch
 from rlkit.data.teams import refuse_late_rewards, split_by_agent
-from rlkit.envs.adapters.env_set import EnvSet, check_n_envs, rows_of_instance, with_time_limit
-from rlkit.envs.learned import Learned, learned_with, note_learned, pooled
+from rlkit.envs.copies.env_set import EnvSet, check_n_envs, rows_of_instance, with_time_limit
 from rlkit.envs.recipe import make_env
 from rlkit.envs.states import States
+from rlkit.envs.wrappers.learned import Learned, learned_with, note_learned, pooled
 from rlkit.logger.state import state as logger_state
 from rlkit.logger.text import log_once, warn
 from rlkit.run.context import BACKENDS, current, resolve_seed

@@ -7,7 +7,7 @@ from rlkit.arrays import on_host
 from rlkit.checks import InputError
 from rlkit.data.paths import PathBatch
 from rlkit.envs.bounds import real_ranges
-from rlkit.envs.reading import Entry, for_convolutions
+from rlkit.envs.observation_layout import Entry, for_convolutions
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.networks.encoders.conv import ConvNet
 from rlkit.networks.encoders.custom import EncoderNet, has_encoder

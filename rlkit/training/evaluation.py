@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from rlkit import logger
 from rlkit.checks import InputError
-from rlkit.envs.adapters.env_set import rows_of_instance
-from rlkit.envs.derived import INHERITED, env_like, with_env_args
+from rlkit.envs.copies.env_set import rows_of_instance
+from rlkit.envs.eval_env import INHERITED, env_like, with_env_args
 from rlkit.envs.recipe import EnvRecipe, make_env
 from rlkit.logger.csv_output import Row
 from rlkit.logger.saving import write_snapshot

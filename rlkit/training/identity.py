@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
+from rlkit.envs.config import EnvConfig, probe
 from rlkit.envs.description import describe_array, describe_env
-from rlkit.envs.functions import OWN_FUNCTION, describe_values, is_own_function
+from rlkit.envs.function_values import OWN_FUNCTION, describe_values, is_own_function
 from rlkit.envs.layers import unwrapped
-from rlkit.envs.origin import Origin, probe
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.sources import is_instance
 from rlkit.run.arguments import MAY_CHANGE, Changes, changes_between, summarize
@@ -80,7 +80,7 @@ def _description(recipe: EnvRecipe) -> dict[str, Any]:
     return known or _describe_copy(recipe.origin)
 
 
-def _describe_copy(origin: Origin, is_reset: bool = False) -> dict[str, Any]:
+def _describe_copy(origin: EnvConfig, is_reset: bool = False) -> dict[str, Any]:
     with probe(replace(origin, normalized=False, masked=False), only_to_look=not is_reset) as env:
         if is_reset:
             env.reset(seed=0)
@@ -112,7 +112,7 @@ def _differences_between_builds(recipe: EnvRecipe) -> Iterator[Changes]:
             yield changes_between(first, _describe_copy(origin, is_reset=True))
             bare = unwrapped(origin.source)
             kwargs = getattr(getattr(bare, "spec", None), "kwargs", {})
-            origin = Origin(origin.name, type(bare), kwargs)
+            origin = EnvConfig(origin.name, type(bare), kwargs)
             first = _describe_copy(origin)
         yield changes_between(first, _describe_copy(origin))
         time.sleep(1)  # for a timestamp in whole seconds

@@ -13,8 +13,8 @@ from rlkit.baselines.base import join_rewards
 from rlkit.checks import InputError, check_bool, check_float, check_int, check_optional_int
 from rlkit.data.episodes import EpisodeTracker, count_env_steps
 from rlkit.data.paths import PathBatch
-from rlkit.envs.learned import refuse_unnormalized
 from rlkit.envs.recipe import EnvRecipe, env_for, make_env
+from rlkit.envs.wrappers.learned import refuse_unnormalized
 from rlkit.logger.state import state as logger_state
 from rlkit.networks.policies.per_agent import policies_in
 from rlkit.networks.policies.stochastic import StochasticPolicy

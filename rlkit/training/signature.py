@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rlkit.envs.functions import is_own_function
+from rlkit.envs.function_values import is_own_function
 from rlkit.run.arguments import ANY_FUNCTION
 from rlkit.types import Schedule
 

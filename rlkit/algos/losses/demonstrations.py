@@ -8,8 +8,8 @@ import numpy as np
 from rlkit.actors.base import ActsThroughActor, actor_for_policy
 from rlkit.actors.random import RandomActor
 from rlkit.checks import InputError, check_float, check_int
-from rlkit.envs.masks import mask_columns
 from rlkit.envs.recipe import make_env
+from rlkit.envs.wrappers.masks import mask_columns
 from rlkit.samplers.cautions import check_policy
 from rlkit.samplers.evaluation import sample_episodes
 from rlkit.types import Actor, ActorRows, Infos, Path, Policy

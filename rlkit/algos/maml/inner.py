@@ -17,7 +17,7 @@ from torch import Tensor
 from rlkit.algos.maml.groups import TaskGroup, make_groups, task_mean
 from rlkit.algos.maml.replay import replay_for_tasks
 from rlkit.checks import InputError
-from rlkit.envs.adapters.env_set import rows_of_instance
+from rlkit.envs.copies.env_set import rows_of_instance
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.limits import LIMITS
 from rlkit.networks.divergence import kl_between, probability_ratio

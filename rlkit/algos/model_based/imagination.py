@@ -10,10 +10,10 @@ from torch import Tensor
 from rlkit.algos.model_based.rules import TaskRules
 from rlkit.arrays import on_host
 from rlkit.checks import InputError, check_choice, check_int, check_optional_int
-from rlkit.envs.adapters.env_set import EnvSet, batches_of
-from rlkit.envs.adapters.held import BatchStart, HeldEnvs
 from rlkit.envs.batch import EnvBatch, ResetOptions, Step
-from rlkit.envs.origin import Origin
+from rlkit.envs.config import EnvConfig
+from rlkit.envs.copies.env_set import EnvSet, batches_of
+from rlkit.envs.copies.held import BatchStart, HeldEnvs
 from rlkit.envs.recipe import EnvRecipe, Inspection, make_env
 from rlkit.envs.registry import EnvSource
 from rlkit.envs.spec import EnvSpec, check_fit
@@ -98,7 +98,7 @@ class Imagination:
 
     def recipe(self, n_shards: int) -> EnvRecipe:
         name, n_shards = f"models of {self.env.origin.name}", check_int("n_shards", n_shards)
-        origin = Origin(name, self, n_shards=n_shards)
+        origin = EnvConfig(name, self, n_shards=n_shards)
         return EnvRecipe(self.env.spec, origin, inspection=Inspection(returns_tensors=False))
 
     def __call__(self, num_envs: int) -> "ModelBatch":

@@ -23,7 +23,7 @@ from rlkit.algos.model_based.base import ModelBasedPolopt
 from rlkit.algos.model_based.dynamics import DynamicsEnsemble
 from rlkit.algos.networks import require_second_derivative
 from rlkit.checks import InputError, check_float
-from rlkit.envs.adapters.env_set import rows_of_instance
+from rlkit.envs.copies.env_set import rows_of_instance
 from rlkit.envs.recipe import make_env
 from rlkit.networks.modules import Weights
 from rlkit.networks.policies.stochastic import StochasticPolicy

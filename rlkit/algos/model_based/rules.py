@@ -15,8 +15,8 @@ from rlkit.arrays import as_array, copied, on_host
 from rlkit.checks import InputError
 from rlkit.data.paths import PathBatch
 from rlkit.envs.bounds import centre_and_radius
+from rlkit.envs.config import probe
 from rlkit.envs.layers import layers
-from rlkit.envs.origin import probe
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import flat_space
 from rlkit.run.stable_names import is_ours

@@ -8,12 +8,12 @@ from gymnasium.wrappers import FrameStackObservation, RecordEpisodeStatistics, T
 
 from rlkit.arrays import all_finite
 from rlkit.checks import InputError
+from rlkit.envs.config import borrowed
 from rlkit.envs.layers import layers
-from rlkit.envs.origin import borrowed
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.rewards import ReducedReward
 from rlkit.envs.spaces import FlatSpace
 from rlkit.envs.spec import EnvSpec
+from rlkit.envs.wrappers.reward_reduction import ReducedReward
 from rlkit.types import Columns
 
 _KEEP_OBSERVATIONS = (

@@ -1,1 +1,1 @@
-"""Batches of envs, as the step loop sees them: a list of envs, a team, and a vector env."""
+"""Each kind of env as an `EnvBatch`: a list of envs, a team, a vector env, and a user's batch."""

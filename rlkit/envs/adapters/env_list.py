@@ -8,10 +8,10 @@ import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from rlkit.arrays import all_finite
-from rlkit.envs.adapters.held import BatchStart, HeldEnvs
 from rlkit.envs.adapters.infos import copy_info, only_immutables
-from rlkit.envs.adapters.slot import EnvSlot
 from rlkit.envs.batch import ResetOptions, Step
+from rlkit.envs.copies.held import BatchStart, HeldEnvs
+from rlkit.envs.copies.single import EnvCopy
 from rlkit.envs.layers import env_method
 from rlkit.envs.spaces import Box, env_actions
 from rlkit.envs.values import (
@@ -33,9 +33,9 @@ class EnvList(HeldEnvs):
 
     can_pause, rows_per_stream = True, 1
 
-    def __init__(self, slots: list[EnvSlot]) -> None:
-        super().__init__(slots[0].spec, len(slots))
-        self.slots, self.indices = slots, range(slots[0].index, slots[-1].index + 1)
+    def __init__(self, copies: list[EnvCopy]) -> None:
+        super().__init__(copies[0].spec, len(copies))
+        self.copies, self.indices = copies, range(copies[0].index, copies[-1].index + 1)
         self._space = self.spec.observation_space
         self._dtype = np.dtype(self._space.flat_dtype)
         self._together: bool | None = None if isinstance(self._space, Box) else False
@@ -47,46 +47,48 @@ class EnvList(HeldEnvs):
         self._actions: list[np.ndarray] = []  # (num_envs, action_dim) for each step so far
         goes_on = start.goes_on.tolist()
         for row in start.rows.tolist():
-            slot = self.slots[row]
-            slot.learners.take(start.learned, start.is_evaluation)
+            env_copy = self.copies[row]
+            env_copy.learners.take(start.learned, start.is_evaluation)
             if start.tasks is not None:
-                slot.set_task(start.tasks[row], start.seed)
-            slot.begin(start.seed, goes_on[row])
+                env_copy.set_task(start.tasks[row], start.seed)
+            env_copy.begin(start.seed, goes_on[row])
 
     def end(self, timesteps: np.ndarray) -> None:
         actions = np.array(self._actions)
         for row, timestep in enumerate(timesteps.tolist()):
             if timestep >= 0:
-                self.slots[row].cut(timestep, actions[:, row])
+                self.copies[row].cut(timestep, actions[:, row])
 
     def reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> np.ndarray:
         obs = np.empty((len(rows), self._space.flat_dim), self._space.flat_dtype)
         step = len(self._actions) if self._may_be_cut else None
         for place, row in enumerate(rows.tolist()):
-            slot = self.slots[row]
+            env_copy = self.copies[row]
             try:
-                first = slot.reset(options[place] if options else None, step)
+                first = env_copy.reset(options[place] if options else None, step)
                 write_observation(self._space, obs[place], first)
             except BadValue as error:
-                raise error.located(f"the reset of env {slot.index}") from None
+                raise error.located(f"the reset of env {env_copy.index}") from None
             except Exception as error:
-                error.add_note(f"It was raised in the reset of env {slot.index}.")
+                error.add_note(f"It was raised in the reset of env {env_copy.index}.")
                 raise
         return obs
 
     def close(self) -> None:
-        for slot in self.slots:
-            slot.close()
+        for env_copy in self.copies:
+            env_copy.close()
 
     def states(self, rows: np.ndarray) -> Any:
         """They are read one by one, because the envs may share a buffer."""
-        return (env_method(self.slots[row].env, "state")() for row in rows)
+        return (env_method(self.copies[row].env, "state")() for row in rows)
 
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
         if rows is not self._rows:
-            self._rows, slots = rows, [self.slots[row] for row in rows]
-            self._steps = [slot.globals.around(slot.env.step) for slot in slots]
-            self._bits = [slot.globals.bits if slot.globals.may_draw else None for slot in slots]
+            self._rows, copies = rows, [self.copies[row] for row in rows]
+            self._steps = [env_copy.globals.around(env_copy.env.step) for env_copy in copies]
+            self._bits = [
+                env_copy.globals.bits if env_copy.globals.may_draw else None for env_copy in copies
+            ]
             self._all_false, self._no_flags = (False,) * len(rows), np.zeros(len(rows), bool)
         if self._may_be_cut:
             self._actions.append(actions)

@@ -13,8 +13,6 @@ from gymnasium import spaces
 from rlkit.arrays import as_array
 from rlkit.checks import InputError, import_extra
 from rlkit.envs.layers import UserEnv, unwrapped
-from rlkit.envs.masks import agent_mask, flat_mask, mask_method, masked_observation, masked_space
-from rlkit.envs.normalized import ActionScale, unit_space
 from rlkit.envs.spaces import Space, env_actions
 from rlkit.envs.spec import EnvSpec
 from rlkit.envs.values import (
@@ -29,6 +27,14 @@ from rlkit.envs.values import (
     reset_env,
     shown,
     write_observation,
+)
+from rlkit.envs.wrappers.action_scaling import ActionScale, unit_space
+from rlkit.envs.wrappers.masks import (
+    agent_mask,
+    flat_mask,
+    mask_method,
+    masked_observation,
+    masked_space,
 )
 
 # The last column of an agent's row in the team's observation.

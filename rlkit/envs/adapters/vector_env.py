@@ -28,7 +28,6 @@ from rlkit.envs.adapters.vector_values import (
 )
 from rlkit.envs.batch import EnvBatch, ResetOptions, Step
 from rlkit.envs.layers import layer_with, layers
-from rlkit.envs.masks import MasksInObservations, mask_columns
 from rlkit.envs.spec import EnvSpec
 from rlkit.envs.tasks.contract import task_method
 from rlkit.envs.values import BadValue, read_info, read_reset, write_observation
@@ -39,6 +38,7 @@ from rlkit.envs.vector import (
     row_states,
     rows_have,
 )
+from rlkit.envs.wrappers.masks import MasksInObservations, mask_columns
 from rlkit.types import Array
 
 _SUSPECT_FINALS = 20  # episodes, after which their last observations count as lost

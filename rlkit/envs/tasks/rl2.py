@@ -12,11 +12,9 @@ from gymnasium.utils import RecordConstructorArgs
 from rlkit.checks import InputError, check_int
 from rlkit.envs.adapters.team import team_of
 from rlkit.envs.batch import EnvBatch
-from rlkit.envs.generators import drawing_from
+from rlkit.envs.copies.generators import drawing_from
 from rlkit.envs.layers import JoinsEpisodes, spec_of
-from rlkit.envs.masks import mask_columns, masked_observation, masked_space
-from rlkit.envs.normalized import NormalizedActions
-from rlkit.envs.reading import MASK_NAMES, ReadAs
+from rlkit.envs.observation_layout import MASK_NAMES, ReadAs
 from rlkit.envs.registry import EnvSource
 from rlkit.envs.sources import construct
 from rlkit.envs.spec import with_read_as
@@ -31,6 +29,8 @@ from rlkit.envs.values import (
     read_reset,
     read_reward,
 )
+from rlkit.envs.wrappers.action_scaling import NormalizedActions
+from rlkit.envs.wrappers.masks import mask_columns, masked_observation, masked_space
 from rlkit.run.seeds import derive_seed
 
 # The infos of the steps that end a trial's first and last episode.

@@ -10,10 +10,10 @@ from importlib.resources import files
 
 import numpy as np
 
-from rlkit.envs.atari import is_atari
 from rlkit.envs.bounds import finite_bounds, real_ranges
-from rlkit.envs.reading import for_convolutions
+from rlkit.envs.observation_layout import for_convolutions
 from rlkit.envs.recipe import EnvRecipe, offers_mask
+from rlkit.envs.wrappers.atari import is_atari
 from rlkit.experiment.presets.algorithms import ALGORITHMS
 from rlkit.run.arguments import LENGTHS
 from rlkit.run.nested import Settings

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rlkit.checks import InputError, check_int
-from rlkit.envs.reading import ImageLayout, for_convolutions
+from rlkit.envs.observation_layout import ImageLayout, for_convolutions
 from rlkit.envs.spec import EnvSpec
 from rlkit.networks.encoders.mlp import (
     MLP,

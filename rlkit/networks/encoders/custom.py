@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rlkit.actors.random import trial_observations
 from rlkit.checks import InputError
-from rlkit.envs.reading import for_convolutions
+from rlkit.envs.observation_layout import for_convolutions
 from rlkit.envs.spec import EnvSpec
 from rlkit.networks.encoders.mlp import MLP
 from rlkit.networks.layers import check_layers, pickled, prepare_layers

@@ -16,8 +16,8 @@ from rlkit.actors.base import ActsThroughActor, state_dim_of
 from rlkit.actors.random import RandomActor
 from rlkit.actors.traced import DistributionActor, TracedActor
 from rlkit.arrays import copied, like
-from rlkit.envs.masks import mask_columns
 from rlkit.envs.spaces import Part
+from rlkit.envs.wrappers.masks import mask_columns
 from rlkit.logger.state import state as logger_state
 from rlkit.networks.distributions import action_from_noise, deterministic_action
 from rlkit.networks.layers import pickled

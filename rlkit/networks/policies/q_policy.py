@@ -11,7 +11,7 @@ from torch.distributions import Distribution
 from rlkit.actors.exploring import EpsilonActor
 from rlkit.actors.random import RandomActor, trial_observations
 from rlkit.checks import InputError, check_bool, check_float
-from rlkit.envs.masks import MASKED_LOGIT
+from rlkit.envs.wrappers.masks import MASKED_LOGIT
 from rlkit.networks.distributions import deterministic_action
 from rlkit.networks.encoders.custom import Encoder
 from rlkit.networks.encoders.mlp import MLP, Nonlinearity

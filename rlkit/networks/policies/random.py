@@ -7,8 +7,8 @@ from rlkit.actors.random import RandomActor
 from rlkit.arrays import on_host
 from rlkit.checks import InputError
 from rlkit.data.paths import PathBatch
-from rlkit.envs.masks import mask_columns
 from rlkit.envs.recipe import as_spec
+from rlkit.envs.wrappers.masks import mask_columns
 from rlkit.types import Actor, ActorRows, Array, PlainData
 
 

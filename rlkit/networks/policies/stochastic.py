@@ -12,9 +12,9 @@ from rlkit.actors.random import trial_observations
 from rlkit.arrays import copied, map_leaves
 from rlkit.checks import InputError, check_bool
 from rlkit.data.paths import PathBatch
-from rlkit.envs.masks import mask_columns
 from rlkit.envs.recipe import as_spec
 from rlkit.envs.spec import EnvSpec
+from rlkit.envs.wrappers.masks import mask_columns
 from rlkit.networks.distributions import PointMass, conform, parameters_of, with_mask
 from rlkit.networks.layers import prepare_layers, refuse_batch_statistics
 from rlkit.networks.modules import (

@@ -2,7 +2,7 @@
 
 Formats 1 and 2 stored the number of the rules by which observations were read, and today a spec
 stores the layout that came of them. Rules 1 are written out here. Rules 2 are still those of
-envs/reading.py, so their specs get no layout; before you change those rules, copy them here.
+envs/observation_layout.py, so their specs get no layout. Copy them here before you change them.
 """
 
 from collections.abc import Iterator

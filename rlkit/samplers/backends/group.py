@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from rlkit.checks import InputError
 from rlkit.data.episodes import Episodes
 from rlkit.data.paths import PathBatch
-from rlkit.envs.adapters.env_set import EnvSet, Unit, batches_of
 from rlkit.envs.adapters.infos import drop_unpicklable
-from rlkit.envs.adapters.shard import Shard
-from rlkit.envs.adapters.slot import SavedEnv
-from rlkit.envs.generators import attribute_holders
-from rlkit.envs.learned import Batch
+from rlkit.envs.copies.env_set import EnvSet, Unit, batches_of
+from rlkit.envs.copies.generators import attribute_holders
+from rlkit.envs.copies.shard import Shard
+from rlkit.envs.copies.single import SavedEnv
+from rlkit.envs.wrappers.learned import Batch
 from rlkit.logger.text import warn
 from rlkit.run.context import one_blas_thread
 from rlkit.run.crawl import standing_still

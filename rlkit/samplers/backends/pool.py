@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 from rlkit import logger
 from rlkit.checks import InputError
+from rlkit.envs.copies.spares import close_spares
 from rlkit.envs.registry import export_registry
-from rlkit.envs.spares import close_spares
 from rlkit.envs.values import name_envs
 from rlkit.run.pickling import dumps
 from rlkit.samplers.backends.group import EnvGroup, warn_of_lost_episodes

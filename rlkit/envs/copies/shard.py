@@ -15,19 +15,16 @@ from gymnasium.vector import AutoresetMode
 from rlkit.arrays import any_true, like, on_host
 from rlkit.checks import InputError
 from rlkit.envs.adapters.checked import CheckedBatch
-from rlkit.envs.adapters.env_crawl import VectorEnvCrawl
-from rlkit.envs.adapters.held import BatchStart, HeldEnvs
-from rlkit.envs.adapters.outside import OwnGlobals, used_outside
-from rlkit.envs.adapters.slot import Message, SavedEnv
 from rlkit.envs.adapters.vector_env import VectorEnvBatch
 from rlkit.envs.batch import EnvBatch, ResetOptions, Step
-from rlkit.envs.copies import claim
+from rlkit.envs.copies.collisions import claim
+from rlkit.envs.copies.crawl import VectorEnvCrawl
+from rlkit.envs.copies.global_state import OwnGlobals, used_outside
+from rlkit.envs.copies.held import BatchStart, HeldEnvs
+from rlkit.envs.copies.single import Message, SavedEnv
+from rlkit.envs.copies.spares import beside_spares
 from rlkit.envs.layers import UserEnv, layers
-from rlkit.envs.learned import Learners
-from rlkit.envs.normalized import ScaledActions
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.rewards import ReducedRewards
-from rlkit.envs.spares import beside_spares
 from rlkit.envs.values import BadValue, Task, name_envs
 from rlkit.envs.vector import (
     Registration,
@@ -35,6 +32,9 @@ from rlkit.envs.vector import (
     holds_single_envs,
     parameters_of_source,
 )
+from rlkit.envs.wrappers.action_scaling import ScaledActions
+from rlkit.envs.wrappers.learned import Learners
+from rlkit.envs.wrappers.reward_reduction import ReducedRewards
 from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
 from rlkit.run.stored_pickles import load_stored
 from rlkit.types import Array

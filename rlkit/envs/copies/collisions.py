@@ -12,7 +12,7 @@ from gymnasium.error import DependencyNotInstalled
 from gymnasium.vector import VectorEnv
 
 from rlkit.checks import InputError, missing_extra
-from rlkit.envs.generators import attribute_holders
+from rlkit.envs.copies.generators import attribute_holders
 from rlkit.envs.layers import UserEnv
 from rlkit.envs.registry import EnvSource, creator_of
 

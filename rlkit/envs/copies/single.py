@@ -16,17 +16,17 @@ import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from rlkit.checks import InputError
-from rlkit.envs.adapters.env_crawl import EnvCrawl
-from rlkit.envs.adapters.outside import OwnGlobals, used_outside
-from rlkit.envs.copies import claim, close_env, open_copies
-from rlkit.envs.generators import attribute_holders, drawing_from, seed_spaces
+from rlkit.envs.copies.collisions import claim, close_env, open_copies
+from rlkit.envs.copies.crawl import EnvCrawl
+from rlkit.envs.copies.generators import attribute_holders, drawing_from, seed_spaces
+from rlkit.envs.copies.global_state import OwnGlobals, used_outside
+from rlkit.envs.copies.spares import close_spares
 from rlkit.envs.layers import UserEnv, env_method, layers, spec_of
-from rlkit.envs.learned import Learned, Learners
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import env_actions
-from rlkit.envs.spares import close_spares
 from rlkit.envs.tasks.contract import task_method
 from rlkit.envs.values import Task, Value, read_flag, reset_env
+from rlkit.envs.wrappers.learned import Learned, Learners
 from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
 from rlkit.run.sparse import dense_blocks, join_rows, sparse_rows
 from rlkit.run.stored_pickles import load_stored
@@ -51,7 +51,7 @@ def build_seeded(recipe: EnvRecipe, seed: int) -> UserEnv:
     return env
 
 
-class EnvSlot:
+class EnvCopy:
     """One copy of a single env or a team, which can be seeded, called, saved and restored."""
 
     def __init__(self, recipe: EnvRecipe, index: int, seed: int) -> None:

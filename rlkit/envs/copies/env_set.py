@@ -6,18 +6,18 @@ import numpy as np
 
 from rlkit.checks import InputError
 from rlkit.envs.adapters.env_list import EnvList
-from rlkit.envs.adapters.held import HeldEnvs
-from rlkit.envs.adapters.shard import Shard
-from rlkit.envs.adapters.slot import EnvSlot
 from rlkit.envs.adapters.vector_env import VectorEnvBatch
 from rlkit.envs.batch import EnvBatch
-from rlkit.envs.copies import building
+from rlkit.envs.copies.collisions import building
+from rlkit.envs.copies.held import HeldEnvs
+from rlkit.envs.copies.shard import Shard
+from rlkit.envs.copies.single import EnvCopy
+from rlkit.envs.copies.spares import beside_spares
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.spares import beside_spares
 from rlkit.envs.vector import Registration, build_vector_env, parameters_of_source
 from rlkit.run.seeds import isolated_globals
 
-Unit = EnvSlot | Shard
+Unit = EnvCopy | Shard
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,15 @@ class EnvSet:
         which = f"copy {number + 1} of {self.n_units} for {self.purpose}"
         with building(self.recipe.origin.name, which, may_have_rivals=self.is_on_workers):
             if not self.recipe.origin.n_shards:
-                return EnvSlot(self.recipe, number, seed)
+                return EnvCopy(self.recipe, number, seed)
             first, stop = (edge * self.n_envs // self.n_units for edge in (number, number + 1))
             return Shard(self.recipe, range(first, stop), seed)
 
 
 def batches_of(units: list[Unit]) -> list[HeldEnvs]:
     """Single envs are stepped together, and each shard by itself."""
-    slots = [unit for unit in units if isinstance(unit, EnvSlot)]
-    return [EnvList(slots)] if slots else [unit for unit in units if isinstance(unit, Shard)]
+    copies = [unit for unit in units if isinstance(unit, EnvCopy)]
+    return [EnvList(copies)] if copies else [unit for unit in units if isinstance(unit, Shard)]
 
 
 def with_time_limit(recipe: EnvRecipe, limit: int | None) -> EnvRecipe:

@@ -17,8 +17,8 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.utils import RunningMeanStd, update_mean_var_count_from_moments
 
 from rlkit.checks import InputError
-from rlkit.envs.adapters.env_crawl import NORMALIZERS, EnvCrawl
 from rlkit.envs.adapters.team import team_of
+from rlkit.envs.copies.crawl import NORMALIZERS, EnvCrawl
 from rlkit.envs.layers import UserEnv
 from rlkit.envs.layers import layers as layers_of
 from rlkit.run.object_contents import kind_of

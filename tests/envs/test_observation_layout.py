@@ -9,7 +9,7 @@ from gymnasium import spaces
 import rlkit
 from rlkit import EnvSpec, load_policy, make_env, save_policy
 from rlkit.cli.main import main
-from rlkit.envs import reading
+from rlkit.envs import observation_layout
 from rlkit.experiment.presets import make_variant
 from tests.helpers import ROOT, sample, table
 from tests.toy_envs import Echo
@@ -123,9 +123,11 @@ FLAGS = spaces.MultiDiscrete([2, 2])
 @pytest.fixture
 def change_rules(monkeypatch):
     """A function after which a Box with three axes has its channels first, as a later rule may."""
-    decide = reading._layout
+    decide = observation_layout._layout
     return lambda: monkeypatch.setattr(
-        reading, "_layout", lambda box, columns, _: decide(box, columns, "channels_first")
+        observation_layout,
+        "_layout",
+        lambda box, columns, _: decide(box, columns, "channels_first"),
     )
 
 

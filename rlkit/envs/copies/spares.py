@@ -22,7 +22,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from rlkit.arrays import as_array
 from rlkit.checks import InputError
 from rlkit.envs.adapters.team import ParallelId, team_of
-from rlkit.envs.copies import close_env, is_kept_by
+from rlkit.envs.copies.collisions import close_env, is_kept_by
 from rlkit.envs.layers import UserEnv, layers
 from rlkit.envs.registry import EnvSource, creator_of
 from rlkit.run.object_contents import (

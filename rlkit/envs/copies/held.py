@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rlkit.envs.batch import EnvBatch
-from rlkit.envs.learned import Learned
 from rlkit.envs.values import Options, Task
+from rlkit.envs.wrappers.learned import Learned
 from rlkit.types import Array
 
 

@@ -11,26 +11,26 @@ from gymnasium.wrappers import PassiveEnvChecker
 
 from rlkit.checks import InputError
 from rlkit.envs.adapters.team import Team, is_multi_agent, team_of
-from rlkit.envs.atari import preprocessed
 from rlkit.envs.batch import EnvBatch
-from rlkit.envs.copies import building, close_env, is_kept_by
-from rlkit.envs.generators import attribute_holders
+from rlkit.envs.copies.collisions import building, close_env, is_kept_by
+from rlkit.envs.copies.generators import attribute_holders
+from rlkit.envs.copies.spares import Spare, beside_spares, keep_spare_for, take_spare
 from rlkit.envs.layers import UserEnv
-from rlkit.envs.masks import MaskInObservation, MasksInObservations
-from rlkit.envs.normalized import NormalizedActions
-from rlkit.envs.reading import ReadAs
+from rlkit.envs.observation_layout import ReadAs
 from rlkit.envs.registry import EnvSource
-from rlkit.envs.rewards import ReducedReward, RewardMetric
 from rlkit.envs.sources import construct, is_instance
-from rlkit.envs.spares import Spare, beside_spares, keep_spare_for, take_spare
 from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.vector import build_vector_env
-from rlkit.envs.wrappers import apply_wrappers
+from rlkit.envs.wrappers.action_scaling import NormalizedActions
+from rlkit.envs.wrappers.atari import preprocessed
+from rlkit.envs.wrappers.by_name import apply_wrappers
+from rlkit.envs.wrappers.masks import MaskInObservation, MasksInObservations
+from rlkit.envs.wrappers.reward_reduction import ReducedReward, RewardMetric
 from rlkit.run.seeds import isolated_globals
 
 
 @dataclass(frozen=True, eq=False)
-class Origin:
+class EnvConfig:
     """What an env is made from, and how it is then wrapped."""
 
     name: str
@@ -55,78 +55,78 @@ class Origin:
         return [self.source, *arguments, self.n_shards, self.atari, *self.wrappers]
 
 
-def build_env(origin: Origin) -> UserEnv:
+def build_env(config: EnvConfig) -> UserEnv:
     """Build a copy with all its wrappers. A vector env has one row, and only the masks' wrapper."""
-    spare = take_spare(origin)
-    env = spare.env if spare else beside_spares(partial(_build_bare, origin))
-    return _wrap(env, origin)
+    spare = take_spare(config)
+    env = spare.env if spare else beside_spares(partial(_build_bare, config))
+    return _wrap(env, config)
 
 
-def borrowed(origin: Origin) -> AbstractContextManager[UserEnv]:
+def borrowed(config: EnvConfig) -> AbstractContextManager[UserEnv]:
     """Lend a block the spare copy, which it must neither change nor keep any part of."""
-    return probe(origin, is_returned=True)
+    return probe(config, is_returned=True)
 
 
 @contextmanager
 def probe(
-    origin: Origin, only_to_look: bool = True, is_returned: bool = False
+    config: EnvConfig, only_to_look: bool = True, is_returned: bool = False
 ) -> Iterator[UserEnv]:
     """Give the block a copy for a moment. Unless it `is_returned`, no sampler will get this copy.
 
     With `only_to_look`, the block must not change it, and an instance is not copied.
     """
     with isolated_globals(0), ExitStack() as stack:
-        with building(origin.name, "a copy to inspect"):
-            build = partial(_build_bare, origin, copies=not only_to_look)
-            if is_instance(origin.source):  # its copy may share its simulator, so none is closed
+        with building(config.name, "a copy to inspect"):
+            build = partial(_build_bare, config, copies=not only_to_look)
+            if is_instance(config.source):  # its copy may share its simulator, so none is closed
                 env = build()
-            elif origin.n_shards:
-                if not is_kept_by(origin.source, origin.kwargs, env := beside_spares(build)):
+            elif config.n_shards:
+                if not is_kept_by(config.source, config.kwargs, env := beside_spares(build)):
                     stack.callback(close_env, env)
             else:
                 # A block that only looks may be comparing two builds, and then needs a new one.
-                spare = take_spare(origin) if is_returned or not only_to_look else None
-                spare = spare or Spare(origin, build, seed=0)
-                keep_spare_for(origin)
+                spare = take_spare(config) if is_returned or not only_to_look else None
+                spare = spare or Spare(config, build, seed=0)
+                keep_spare_for(config)
                 env = stack.enter_context(spare.lent(is_returned))
-            env = _wrap(env, origin, only_to_look)
+            env = _wrap(env, config, only_to_look)
         yield env
 
 
-def _build_bare(origin: Origin, copies: bool = True) -> UserEnv:
+def _build_bare(config: EnvConfig, copies: bool = True) -> UserEnv:
     """Build the env and the user's wrappers. Without `copies`, an instance is given itself."""
-    if origin.n_shards:
-        return build_vector_env(origin.source, origin.kwargs, 1, seed=0)
-    kwargs = origin.kwargs
-    if origin.atari:  # a limit counts steps, so it goes outside the skipping of frames
+    if config.n_shards:
+        return build_vector_env(config.source, config.kwargs, 1, seed=0)
+    kwargs = config.kwargs
+    if config.atari:  # a limit counts steps, so it goes outside the skipping of frames
         kwargs = {k: v for k, v in kwargs.items() if k != "max_episode_steps"} | {"frameskip": 1}
-    env = construct(origin.source, kwargs, copies)
+    env = construct(config.source, kwargs, copies)
     if isinstance(env, VectorEnv | EnvBatch):
         raise InputError("make_env takes one env, not a vector env; use make_vec_env")
-    if origin.atari:
-        env = preprocessed(env, origin.kwargs.get("max_episode_steps"))
-    return apply_wrappers(env, origin.wrappers)
+    if config.atari:
+        env = preprocessed(env, config.kwargs.get("max_episode_steps"))
+    return apply_wrappers(env, config.wrappers)
 
 
-def _wrap(env: UserEnv, origin: Origin, only_to_look: bool = False) -> UserEnv:
+def _wrap(env: UserEnv, config: EnvConfig, only_to_look: bool = False) -> UserEnv:
     """Put rlkit's own wrappers around a bare env."""
-    if origin.n_shards:
-        return MasksInObservations(env) if origin.masked else env
+    if config.n_shards:
+        return MasksInObservations(env) if config.masked else env
     env = Team(env) if is_multi_agent(env) else env
     for layer in () if only_to_look else attribute_holders(env):
         if isinstance(layer, PassiveEnvChecker):
             # rlkit checks every result, and understands values that this wrapper fails on.
             layer.checked_reset = layer.checked_step = layer.checked_data_reuse = True
     if team := team_of(env):
-        if origin.normalized:
+        if config.normalized:
             team.normalize_actions()
-        if origin.masked:
+        if config.masked:
             team.add_masks()
         return env
-    if origin.reward_metric is not None:
-        env = ReducedReward(env, origin.reward_metric)
-    if origin.episodes_per_trial:
-        env = RL2Env(env, origin.episodes_per_trial, read_as=origin.read_as)
-    if origin.masked:
+    if config.reward_metric is not None:
+        env = ReducedReward(env, config.reward_metric)
+    if config.episodes_per_trial:
+        env = RL2Env(env, config.episodes_per_trial, read_as=config.read_as)
+    if config.masked:
         env = MaskInObservation(env)
-    return NormalizedActions(env) if origin.normalized else env
+    return NormalizedActions(env) if config.normalized else env

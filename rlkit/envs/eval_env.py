@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from rlkit.checks import InputError
-from rlkit.envs.atari import is_atari
-from rlkit.envs.origin import Origin
-from rlkit.envs.recipe import EnvRecipe, make_env, make_vec_env, origin_of
+from rlkit.envs.config import EnvConfig
+from rlkit.envs.recipe import EnvRecipe, config_of, make_env, make_vec_env
+from rlkit.envs.wrappers.atari import is_atari
 from rlkit.run.trust import Sealed
 
 # The fields of a recipe's origin that go to another env, as far as they fit it.
@@ -19,7 +19,7 @@ INHERITED = (
 
 def has_id(recipe: EnvRecipe, env: str) -> bool:
     """Whether the recipe's env is the one that this id names, even if a function makes it."""
-    return origin_of(env).name in (recipe.origin.name, recipe.inner_id)
+    return config_of(env).name in (recipe.origin.name, recipe.inner_id)
 
 
 def env_like(
@@ -33,7 +33,7 @@ def env_like(
     If `trained` has the same id, its arguments apply too, and so does any code that made it.
     `env_args` are as for `with_env_args`, and an empty dict also leaves out that code.
     """
-    before, new = trained.origin, origin_of(env)
+    before, new = trained.origin, config_of(env)
     is_same = has_id(trained, env) and not before.is_vector_instance
     if is_same and before.source is None and env_args is None:
         raise InputError(
@@ -52,11 +52,11 @@ def env_like(
     return with_env_args(replace(new, **taken), env_args)
 
 
-def with_env_args(env: EnvRecipe | Origin, env_args: dict[str, Any] | None) -> EnvRecipe:
+def with_env_args(env: EnvRecipe | EnvConfig, env_args: dict[str, Any] | None) -> EnvRecipe:
     """The recipe with `env_args` laid over its own arguments. An empty dict removes them all."""
     if not isinstance(env_args, dict | None):
         raise InputError(f"an env's arguments must be a dict, not {env_args!r}")
-    origin = origin_of(env)
+    origin = config_of(env)
     if env_args and origin.n_shards:
         return make_vec_env(env, **{"n_shards": origin.n_shards} | env_args)
     return make_env(replace(origin, kwargs={}) if env_args == {} else env, **env_args or {})

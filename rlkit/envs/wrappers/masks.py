@@ -19,7 +19,7 @@ from gymnasium.vector.utils import batch_space
 from rlkit.arrays import as_array, is_numeric, map_leaves
 from rlkit.checks import InputError
 from rlkit.envs.layers import UserEnv, env_method, layers
-from rlkit.envs.reading import MASK_NAMES
+from rlkit.envs.observation_layout import MASK_NAMES
 from rlkit.envs.spaces import FlatSpace, Part, Space, flat_space
 from rlkit.envs.spec import EnvSpec
 from rlkit.envs.values import (

@@ -1,0 +1,1 @@
+"""Wrappers of envs and batches: masks, action scaling, reward reduction, and those of the user."""
