@@ -39,8 +39,6 @@ class DistributionActor(Actor):
 
     def finish(self, infos: Infos) -> Infos:
         """Paths hold the distribution's `mean`, `log_std` and `prob`."""
-        if not all(map(all_finite, infos.values())) and any((x != x).any() for x in infos.values()):
-            raise InputError("the policy gave a distribution whose parameters are nan")
         finished: Infos = {name: infos[name] for name in ("mean", "log_std") if name in infos}
         probs, start = [], 0
         for kind, columns in self.parts if "logits" in infos else ():
@@ -48,7 +46,11 @@ class DistributionActor(Actor):
                 stop = start + columns.stop - columns.start
                 probs.append(_probabilities(kind, infos["logits"][:, start:stop]))
                 start = stop
-        return finished | {"prob": concatenate(probs, 1)} if probs else finished
+        if probs:
+            finished["prob"] = concatenate(probs, 1)
+        if any((x != x).any() for x in finished.values() if not all_finite(x)):
+            raise InputError("the policy gave a distribution whose parameters are nan")
+        return finished
 
     def check_mask(self, obs: Array) -> None:
         if self.mask is not None:
@@ -61,6 +63,7 @@ def _noise(kind: str, rng: RandomSource, shape: tuple[int, int]) -> np.ndarray:
     return rng.standard_normal(shape) if kind == "real" else rng.logistic(size=shape)
 
 
+@np.errstate(invalid="ignore")
 def _probabilities(kind: str, logits: Array) -> Array:
     if not isinstance(logits, np.ndarray):
         return logits.sigmoid() if kind == "bernoulli" else logits.softmax(1)

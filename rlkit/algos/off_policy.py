@@ -16,6 +16,7 @@ from rlkit.checks import (
     check_positive,
 )
 from rlkit.data.advantages import as_float64
+from rlkit.data.episodes import copy_for_totals
 from rlkit.data.paths import PathBatch
 from rlkit.data.replay.buffer import ReplayBuffer
 from rlkit.data.replay.frames import frame_stack_of
@@ -133,12 +134,13 @@ class OffPolicyPolopt(TrainingLoop):
         if self.replay is not self._checked_replay:
             self._check_replay()
         minibatch: SamplesData = {}
+        sampled: list[PathBatch] = []
         with MergedRow(self.log_infos) as row:
             for _ in row.repeat(self.batches_per_itr):
                 paths = PathBatch.from_paths(self.obtain_samples(itr))
                 n_steps = self._count_steps(paths)
                 with timed("OptimizeTime"):
-                    row.episodes.append(self._episodes.add(paths, self.discount, self.env))
+                    sampled.append(copy_for_totals(paths))
                     with evaluation_mode(*self._trained_networks()):
                         self.log_diagnostics(paths)
                         self._store(self.process_paths(itr, self._shaped(itr, paths)))
@@ -150,6 +152,8 @@ class OffPolicyPolopt(TrainingLoop):
                 self._run_length.pending_steps = 0  # the batch now counts towards `progress`
                 if n_updates:
                     self._refuse_diverged()
+            episodes = self._episodes.add(PathBatch.join(sampled), self.discount, self.env)
+            row.episodes.append(episodes)
         logger.record_tabular("ReplaySize", len(self.replay))
         logger.record_tabular("TotalUpdates", self.total_updates)
         return minibatch

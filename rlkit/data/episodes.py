@@ -5,27 +5,29 @@ columns `env_index`, `start`, `stop` and `ends` say where a segment lies. When s
 a column whose name begins with "max" keeps its largest value, and any other is summed.
 """
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from rlkit.arrays import as_array, map_leaves, on_host
+from rlkit.arrays import as_array, copied, map_leaves, on_host
 from rlkit.data.lazy_list import LazyList
-from rlkit.data.paths import PathBatch
+from rlkit.data.paths import LAST_ROWS, PathArrays, PathBatch
 from rlkit.data.teams import agent_columns, first_paths_of_segments, team_totals
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.tasks.rl2 import TRIAL_RETURNS
 from rlkit.envs.values import one_number
 from rlkit.logger.text import warn
-from rlkit.types import Columns, Episode, Path
+from rlkit.types import Columns, Episode, Path, PlainData
 
 Table = dict[str, np.ndarray]
 _ALWAYS = {"return": float, "discounted_return": float, "length": int, "env_index": int}
+_NOT_FOR_TOTALS = {*LAST_ROWS, *LAST_ROWS.values(), "actions", "agent_infos"}
 _PLACE = {"env_index": int, "start": int, "stop": int, "ends": bool}
 
 
-class Episodes(LazyList):
+class Episodes(LazyList, PlainData):
     """Finished episodes. It is also a list with a dict for each, which is made on first use.
 
     `totals` has an array (episodes,) under `return`, `discounted_return`, `length` and `env_index`,
@@ -59,6 +61,13 @@ class Episodes(LazyList):
     def in_env_order(self) -> Self:
         order = self.totals["env_index"].argsort(kind="stable")
         return self.from_totals(map_leaves(lambda column: column[order], self.totals))
+
+    def to_plain_data(self) -> dict[str, Any]:
+        return {"episodes": list(self)}
+
+    @classmethod
+    def from_plain_data(cls, plain: dict[str, Any]) -> Self:
+        return cls(plain["episodes"])
 
     def _count(self) -> int:
         return len(self._totals["return"])
@@ -142,6 +151,18 @@ class EpisodeTracker:
         return Episodes.from_totals(
             _totals(table) | (team_totals(table, env) if env.agents else {})
         )
+
+
+def copy_for_totals(paths: PathBatch) -> PathBatch:
+    """A copy of what a tracker reads, so that it can take many small batches in one call later."""
+    if (arrays := paths.held_arrays) is None:
+        return PathBatch(
+            {key: copy.deepcopy(path[key]) for key in path if key not in _NOT_FOR_TOTALS}
+            for path in paths
+        )
+    steps = {key: arrays.steps[key] for key in ("rewards", "timesteps", "terminals", "env_infos")}
+    endings = {key: arrays.endings[key] for key in ("truncated", "env_index")}
+    return PathBatch.from_held(PathArrays(map_leaves(copied, steps), arrays.stops, endings))
 
 
 def count_env_steps(paths: PathBatch, env: EnvRecipe) -> int:

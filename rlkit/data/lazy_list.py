@@ -29,7 +29,9 @@ class LazyList(list[dict[str, Any]]):
         return list.__len__(self) if self._has_dicts else self._count()
 
     def __radd__(self, other: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return type(self)([*other, *self]) if isinstance(other, list) else NotImplemented
+        """A plain list's `+` and `+=` read this list's memory, so it must be filled first."""
+        self._make_dicts()
+        return NotImplemented
 
     def __copy__(self) -> list[dict[str, Any]]:
         return self.copy()

@@ -60,9 +60,13 @@ class PathBatch(LazyList, PlainData):
 
         `endings` has a row for each path under `truncated`, `last_observation` and `env_index`.
         """
+        return cls.from_held(PathArrays(steps, lengths.cumsum(), endings))
+
+    @classmethod
+    def from_held(cls, arrays: PathArrays) -> Self:
+        """The batch that has these as its `held_arrays`."""
         batch = cls()
-        batch._has_dicts, batch._steps = False, steps
-        batch._stops, batch._endings = lengths.cumsum(), endings
+        batch._has_dicts, (batch._steps, batch._stops, batch._endings) = False, arrays
         return batch
 
     @classmethod
@@ -154,7 +158,7 @@ class PathBatch(LazyList, PlainData):
             return {key: value for key, value in entries.items() if key not in columns}
 
         if not self._has_dicts:
-            batch = self.from_arrays(kept(self._steps), self._host_lengths(), self._endings)
+            batch = self.from_held(PathArrays(kept(self._steps), self._stops, self._endings))
         else:
             batch = type(self)(map(kept, self))
         batch.add_steps(**{key: new for key, new in columns.items() if new is not None})
@@ -185,8 +189,12 @@ class PathBatch(LazyList, PlainData):
         lengths[1:] -= stops[:-1]
         return lengths
 
+    def _example(self) -> Array:
+        """One of the arrays, whose kind and device the others have too."""
+        return self._steps["observations" if "observations" in self._steps else "rewards"]
+
     def _like_steps(self, array: Array) -> Array:
-        return array if self._has_dicts else like(self._steps["observations"], array)
+        return array if self._has_dicts else like(self._example(), array)
 
     def _ending(self, key: str) -> Array:
         if not self._has_dicts and key in self._endings:
@@ -200,7 +208,7 @@ class PathBatch(LazyList, PlainData):
         return len(self._stops)
 
     def _cut(self) -> list[Path]:
-        is_on_host = isinstance(self._steps["observations"], np.ndarray)
+        is_on_host = isinstance(self._example(), np.ndarray)
         steps = self._steps if is_on_host else map_leaves(on_host, self._steps)
         paths = _cut(steps, _slices(self._stops))
         for key, column in self._endings.items():

@@ -112,9 +112,15 @@ class Categorical(td.OneHotCategorical):
         return (self.logits * value).sum(-1)
 
 
-def categorical(scores: Tensor, **known: Tensor) -> Categorical:
-    """softmax(scores), for scores (N, n). `known` gives properties that need not be computed."""
-    dist = Categorical(logits=scores, validate_args=False)
+def categorical(scores: Tensor, is_checked: bool = True, **known: Tensor) -> Categorical:
+    """softmax(scores), for scores (N, n). `known` gives properties that need not be computed.
+
+    Without `is_checked`, a nan is left for the loss or the actor to find. That spares acting the
+    normalisation, which only the check needs.
+    """
+    dist = object.__new__(Categorical)
+    vars(dist)["_categorical"] = td.Categorical(logits=scores, validate_args=is_checked and None)
+    td.Distribution.__init__(dist, scores.shape[:-1], scores.shape[-1:], validate_args=False)
     vars(dist).update(known, scores=scores)
     return dist
 

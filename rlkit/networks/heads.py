@@ -26,7 +26,7 @@ def distribution_head(parts: list[Part], outputs: Tensor, log_std: Tensor) -> td
     for kind, columns in parts:
         part = outputs if len(parts) == 1 else outputs[..., columns]
         if kind == "categorical":
-            factors.append(categorical(part))
+            factors.append(categorical(part, is_checked=False))
         elif kind == "bernoulli":
             factors.append(td.Independent(Bernoulli(logits=part, validate_args=False), 1, False))
         else:

@@ -28,6 +28,7 @@ _LOCATIONS = {
     "Discrete": "rlkit.envs.spaces:Discrete",
     "Encoded": "builtins:dict",
     "EncoderNet": "rlkit.networks.encoders.custom:EncoderNet",
+    "Episodes": "rlkit.data.episodes:Episodes",
     "EpisodeTracker": "rlkit.data.episodes:EpisodeTracker",
     "FlatSpace": "rlkit.envs.spaces:FlatSpace",
     "GoalRules": "rlkit.data.replay.goals:GoalFunctions",

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rlkit.arrays import concatenate, like, map_leaves, take
-from rlkit.data.paths import PathBatch
+from rlkit.data.paths import PathArrays, PathBatch
 from rlkit.envs.adapters.infos import concatenate_columns, join_reports, stack_infos
 from rlkit.types import Actor, Array, Columns
 
@@ -62,9 +62,7 @@ class StepRecord:
             endings["last_state"] = like(obs[0], take(_joined(self.last_states), followers))
         if not isinstance(obs[0], np.ndarray):
             columns = map_leaves(lambda column: like(obs[0], column), columns)
-        lengths = stops + 1
-        lengths[1:] -= stops[:-1] + 1
-        return PathBatch.from_arrays(columns, lengths, endings)
+        return PathBatch.from_held(PathArrays(columns, stops + 1, endings))
 
     def _order(self, rows: np.ndarray, skipped: tuple[Any, ...], sizes: list[int]) -> np.ndarray:
         """The places of the recorded steps, sorted by row and then by time."""

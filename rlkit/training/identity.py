@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import VectorEnv
 
 from rlkit.envs.config import EnvConfig, probe
 from rlkit.envs.description import describe_array, describe_env
@@ -104,7 +103,7 @@ def without_chance(changes: Changes, arguments: dict[str, Any]) -> Changes:
 def _differences_between_builds(recipe: EnvRecipe) -> Iterator[Changes]:
     """Yield what differs between fresh copies of the env. Each item costs one more copy."""
     origin, first = recipe.origin, _description(recipe)
-    if isinstance(origin.source, VectorEnv):
+    if origin.is_vector_instance:
         return
     with suppress(Exception):  # an env that cannot be built again is compared as it is
         if is_instance(origin.source):

@@ -125,6 +125,12 @@ def test_it_behaves_as_the_list_of_its_dicts(use):
     assert rewards_of(USES[use](PathBatch(made()))) == expected
 
 
+def test_adding_a_batch_to_a_list_in_place_extends_that_list():
+    kept = alias = []
+    alias += made()
+    assert alias is kept and rewards_of(kept) == [[0, 1], [2], [3, 4, 5]]
+
+
 def test_a_copy_shares_the_dicts_and_a_deep_copy_does_not():
     batch = made()
     deep, shallow = copy.deepcopy(batch), batch.copy()

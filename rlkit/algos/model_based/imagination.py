@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from rlkit.algos.model_based.rules import TaskRules
+from rlkit.algos.model_based.rules import BLEW_UP, TaskRules
 from rlkit.arrays import on_host
 from rlkit.checks import InputError, check_choice, check_int, check_optional_int
 from rlkit.envs.batch import EnvBatch, ResetOptions, Step
@@ -22,7 +22,6 @@ from rlkit.networks.policies.random import RandomPolicy
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.types import Array, Path
 
-_BLEW_UP = "blew_up"  # the info of a step whose prediction was refused
 _N_TRIAL_STEPS = 200
 _MAX_DEVIATIONS = 100  # from the mean of the real observations, past which one has blown up
 
@@ -37,10 +36,6 @@ class Dynamics(Protocol):
 
     def predict(self, observations: Array, actions: Array, members: Array, /) -> np.ndarray:
         """The next observations (N, obs_dim), each by the member that `members` (N,) names."""
-
-
-def has_blown_up(path: Path) -> bool:
-    return bool(path["env_infos"].get(_BLEW_UP, [0])[-1] == 1)
 
 
 def _random_paths(env: EnvRecipe) -> list[Path]:
@@ -155,7 +150,7 @@ class ModelBatch(EnvBatch):
         self._obs[rows] = next_obs
         self._n_steps[rows] += 1
         truncated = blew_up | (self._n_steps[rows] >= (self.source.horizon or np.inf))
-        infos = {_BLEW_UP: blew_up, f"_{_BLEW_UP}": blew_up} if blew_up.any() else None
+        infos = {BLEW_UP: blew_up, f"_{BLEW_UP}": blew_up} if blew_up.any() else None
         return Step(next_obs, rewards, terminated, truncated, infos)
 
     def states(self, rows: np.ndarray) -> None:

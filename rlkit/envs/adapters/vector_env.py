@@ -10,7 +10,6 @@ The three autoreset modes differ in what the step that ends an episode gives, an
 import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
@@ -43,8 +42,6 @@ from rlkit.types import Array
 
 _SUSPECT_FINALS = 20  # episodes, after which their last observations count as lost
 _ALE_CLOCK = "episode_frame_number"
-# By the id of each vector env, as the user may hand the same one to several samplers.
-_last_to_reset: "WeakValueDictionary[int, VectorEnvBatch]" = WeakValueDictionary()
 
 
 class VectorEnvBatch(EnvBatch):
@@ -94,15 +91,7 @@ class VectorEnvBatch(EnvBatch):
             np.zeros(self.num_envs, bool),
         )
         self._reset_info_keys = set(infos)
-        _last_to_reset[id(self.env.unwrapped)] = self
         return copied(self.observations)
-
-    def check_undisturbed(self) -> None:
-        if _last_to_reset.get(id(self.env.unwrapped)) is not self:
-            raise InputError(
-                "another sampler or an evaluation has reset this vector env, so its episodes "
-                "cannot go on; give each its own, or give make_vec_env a function of num_envs"
-            )
 
     def reset_through_mask(self, rows: np.ndarray, options: Mapping[str, Any] | None) -> None:
         mask, before = np.zeros(self.num_envs, bool), self.observations

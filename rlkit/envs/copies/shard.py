@@ -102,16 +102,14 @@ class Shard(HeldEnvs):
     def begin(self, start: BatchStart) -> None:
         self._check(start)
         self._describe, self._is_cut, self._reset_seed = start.describe, False, None
-        if self.batch is self.env:
-            claim(self.env, self, any_true(start.goes_on))
+        claim(layers(self.env)[-1], self, any_true(start.goes_on))
         if not any_true(start.goes_on):
             self._reset_seed = derive_seed(start.seed, "reset", self.indices[0]) % 2**31
             if self._is_rebuilt_to_seed:
                 self.close()
                 self._build(derive_seed(start.seed, "build", self.indices[0]))
                 self._repeat(self._messages, self._tasks)
-        elif isinstance(self.batch, VectorEnvBatch):
-            self.batch.check_undisturbed()
+                claim(layers(self.env)[-1], self, goes_on=False)
         self.learners.take(start.learned, start.is_evaluation)
         if start.tasks is not None:
             self._set_tasks(start.tasks, start.seed)
@@ -227,7 +225,7 @@ class Shard(HeldEnvs):
 
     def restore(self, state: SavedEnv | None, calls: Sequence[Message]) -> bool:
         """Bring a new shard to `state`. False if its running episodes had to be given up."""
-        claim(self.env, self, goes_on=False)
+        claim(layers(self.env)[-1], self, goes_on=False)
         self._repeat(calls, state["tasks"] if state else None)
         if not state:
             return True

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 from torch import distributions as td
 
 from rlkit.checks import InputError
 from rlkit.envs.bounds import require_finite_box
+from rlkit.envs.spaces import FlatSpace
 from rlkit.networks.distributions import DiagonalGaussian, PointMass
 from rlkit.networks.encoders.custom import Encoder
 from rlkit.networks.encoders.mlp import Nonlinearity
@@ -35,7 +35,7 @@ class ActionBounds(nn.Module):
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, space: spaces.Space, user: str) -> None:
+    def __init__(self, space: FlatSpace, user: str) -> None:
         super().__init__()
         low, high = require_finite_box(space, user)
         vectors = {

@@ -194,7 +194,7 @@ def test_episodes_do_not_go_on_in_an_instance_that_something_else_has_reset():
     with VectorizedSampler(env, RandomPolicy(env), 20, whole_paths=False, seed=1) as sampler:
         sampler.obtain_samples()
         evaluate(sampler.policy, env, 2)
-        with pytest.raises(ValueError, match="another sampler or an evaluation has reset"):
+        with pytest.raises(ValueError, match="another sampler or an evaluation has used"):
             sampler.obtain_samples()
 
 
