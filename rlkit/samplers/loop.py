@@ -117,10 +117,9 @@ class StepLoop:
             is_full = self.n_transitions >= share
             is_cut = is_full or (steps_per_piece > 0 and not n_steps % steps_per_piece)
             if is_cut or any_true(ends):
-                self._record_endings(
-                    record, self._all_rows[: len(rows)] if is_cut else ends.nonzero()[0]
-                )
-                if is_full or not self._go_on(ends.nonzero()[0], n_steps):
+                ended = ends.nonzero()[0]
+                self._record_endings(record, self._all_rows[: len(rows)] if is_cut else ended)
+                if is_full or not self._go_on(ended, n_steps):
                     break
                 if self._begins_late:
                     next_limit = min(next_limit, n_steps + limit - int(self._timesteps.max()))

@@ -15,7 +15,6 @@ from rlkit.envs.copies.single import EnvCopy
 from rlkit.envs.layers import env_method
 from rlkit.envs.spaces import Box, env_actions
 from rlkit.envs.values import (
-    USUAL_FLAGS,
     BadValue,
     check_step,
     read_flag,
@@ -85,11 +84,12 @@ class EnvList(HeldEnvs):
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
         if rows is not self._rows:
             self._rows, copies = rows, [self.copies[row] for row in rows]
-            self._steps = [env_copy.globals.around(env_copy.env.step) for env_copy in copies]
-            self._bits = [
-                env_copy.globals.bits if env_copy.globals.may_draw else None for env_copy in copies
+            self._steps = [
+                (own.around(env_copy.env.step), own.bits if own.may_draw else None)
+                for env_copy in copies
+                for own in [env_copy.globals]
             ]
-            self._all_false, self._no_flags = (False,) * len(rows), np.zeros(len(rows), bool)
+            self._all_false, self._no_flags = (False,) * len(rows), (np.zeros(len(rows), bool),) * 2
         if self._may_be_cut:
             self._actions.append(actions)
         given = env_actions(self.spec.action_space, actions)
@@ -107,11 +107,10 @@ class EnvList(HeldEnvs):
 
     def _step(self, actions: Sequence[Any], results: list[_Result]) -> _Result:
         """Step the next envs, one for each action. Adds to `results`, and returns the last."""
-        outer_bits, first = get_bit_generator(), len(results)
+        outer_bits = get_bit_generator()
+        steps = self._steps[len(results) :] if results else self._steps
         try:
-            for step, bits, action in zip(
-                self._steps[first:], self._bits[first:], actions, strict=False
-            ):
+            for (step, bits), action in zip(steps, actions):  # noqa: B905  (a keyword slows zip)
                 if bits is not None:
                     set_bit_generator(bits)
                 results.append(step(action))
@@ -121,7 +120,8 @@ class EnvList(HeldEnvs):
             error.add_note(f"It was raised by {self._describe(self._rows[len(results)])}.")
             raise
         finally:
-            set_bit_generator(outer_bits)
+            if get_bit_generator() is not outer_bits:
+                set_bit_generator(outer_bits)
         return results[-1]
 
     def _read_together(self, results: list[_Result]) -> Step | None:
@@ -137,18 +137,19 @@ class EnvList(HeldEnvs):
                 and (not has_infos or only_immutables(infos))
             ):
                 return None
-            flags = self._no_flags, self._no_flags
+            flags: tuple[np.ndarray, ...] = self._no_flags
             if not terminated == truncated == self._all_false:
-                if not USUAL_FLAGS.issuperset(map(type, terminated + truncated)):
+                both = np.array((terminated, truncated))
+                if both.ndim != 2 or both.dtype.kind not in "bi":
                     return None
-                flags = np.array(terminated, bool), np.array(truncated, bool)
+                flags = tuple(both.astype(bool, copy=False))
         except (TypeError, ValueError, RuntimeError):
             return None
         if obs.ndim != 2 or obs.dtype != self._dtype:
             obs = obs.astype(self._dtype, copy=False).reshape(len(obs), -1)
         if not (all_finite(obs) and math.isfinite(sum(rewards.tolist()))):
             return None
-        return Step(obs, rewards, *flags, list(map(dict, infos)) if has_infos else None)
+        return Step(obs, rewards, flags[0], flags[1], list(map(dict, infos)) if has_infos else None)
 
     def _read_each(self, rows: np.ndarray, result_of: Callable[[int], _Result]) -> Step:
         obs = np.empty((len(rows), self._space.flat_dim), self._space.flat_dtype)

@@ -5,7 +5,7 @@ import math
 import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import accumulate, chain
+from itertools import accumulate, chain, repeat
 from types import MappingProxyType
 from typing import Any
 
@@ -65,16 +65,14 @@ def _numeric(values: Sequence[Any]) -> np.ndarray | None:
 
 
 def _by_key(infos: Sequence[dict[Any, Any]]) -> Iterable[tuple[Any, Sequence[Any]]]:
-    orders = dict.fromkeys(map(tuple, infos))
-    keys = dict.fromkeys(chain(*orders))
-    if len(orders) == 1:  # as with most envs, and then a transpose does it
-        return zip(keys, zip(*map(dict.values, infos), strict=True), strict=True)
-    return ((key, [info.get(key) for info in infos]) for key in keys)
+    """Each key with its values. No object is made for a step, so no garbage collection starts."""
+    for key in dict.fromkeys(chain.from_iterable(infos)):
+        yield key, list(map(dict.get, infos, repeat(key)))
 
 
 def stack_infos(infos: Sequence[dict[Any, Any]]) -> Columns:
     columns: Columns = {}
-    for key, values in _by_key(infos) if any(infos) else ():
+    for key, values in _by_key(infos):
         if (numbers := _numeric(values)) is not None:
             columns[key] = numbers
             continue

@@ -9,6 +9,7 @@ import copy
 import inspect
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from itertools import accumulate, chain
 from typing import Any
 
@@ -36,6 +37,7 @@ Message = bytes | None  # a stored pickle of (a method, or None to set an attrib
 
 # What is saved of a single env or a shard. The step loop adds its running `episodes`.
 SavedEnv = dict[str, Any]
+_NO_SWAP = nullcontext()
 _MAX_DENSE_STEPS = 256  # of recent actions, before they join the record in a compact form
 
 
@@ -80,13 +82,14 @@ class EnvCopy:
         """Take part in a batch. With `goes_on`, the episode of an earlier one continues."""
         claim(self._base, self, goes_on)
         self._timestep = None
-        self._batch_seed: int | None = batch_seed
+        is_saved_whole = goes_on and not self.is_replayed  # with its generators, which can go on
+        self._batch_seed = None if is_saved_whole else batch_seed
         self._resets: list[int] = []  # the steps of this batch before which the env was reset
 
     def reset(self, options: Mapping[str, Any] | None, step: int | None) -> Value:
         """Begin an episode. `step` counts the batch's steps, if the batch may cut the episode.
 
-        Seeding is slow, so only an env's first reset in each batch has a seed.
+        Seeding is slow, so at most an env's first reset in each batch has a seed.
         """
         seed, self._batch_seed = self._batch_seed, None
         seed = None if seed is None else derive_seed(seed, "reset", self.index) % 2**31
@@ -103,7 +106,7 @@ class EnvCopy:
                 self._record.update(start=self._crawl.save(), options=[], actions=[])
                 self._recent_actions, self._n_recent = [], 0
             self._record["options"].append(options and copy.deepcopy(options))
-        with self.globals:
+        with self.globals if self.globals.may_draw else _NO_SWAP:
             return reset_env(self.env, seed, options)[0]
 
     def cut(self, timestep: int, actions: np.ndarray) -> None:
