@@ -98,6 +98,7 @@ _NAMES_BY_MODULE = {
     "samplers.evaluation": ["evaluate", "rollout"],
     "samplers.vectorized": ["VectorizedSampler"],
     "tracing.marks": ["traceable"],
+    "types": ["Actor"],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

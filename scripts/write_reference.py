@@ -34,6 +34,7 @@ TOPICS = {
     "optimizers": "Algorithms",
     "tracing": "Algorithms",
     "samplers": "Sampling and replay",
+    "types": "Policies",
     "data": "Sampling and replay",
     "export": "Results",
     "results": "Results",

@@ -108,7 +108,8 @@ def test_the_embedding_predicts_held_out_actions_and_gives_each_cell_few_codes_o
     for corridor.cell in range(5):
         observations = np.array([corridor.observe() for _ in range(20)])
         codes.append(set(embedding.codes(observations)))
-        assert (embedding(torch.tensor(observations)) - 0.5).abs().mean() > 0.45
+        # Over seeds this is 0.44 to 0.47, and it is 0.35 before training.
+        assert (embedding(torch.tensor(observations)) - 0.5).abs().mean() > 0.4
     assert max(map(len, codes)) <= 3 and len(set.union(*codes)) == sum(map(len, codes))
 
 

@@ -127,7 +127,7 @@ def _take(infos: Infos, rows: np.ndarray, n: int) -> Infos:
 
 def state_dim_of(policy: Policy) -> int:
     """The size of the state that a recurrent policy carries from step to step; else 0."""
-    return getattr(policy, "recurrent_state_dim", 0)
+    return policy.recurrent_state_dim if isinstance(policy, ActsThroughActor) else 0
 
 
 def actor_for_policy(
@@ -155,9 +155,8 @@ def actor_for_policy(
 
 
 def _has_own_get_actions(policy: "ActsThroughActor") -> bool:
-    return type(policy).get_actions is not ActsThroughActor.get_actions or "get_actions" in vars(
-        policy
-    )
+    is_assigned = "get_actions" in vars(policy)
+    return is_assigned or type(policy).get_actions is not ActsThroughActor.get_actions
 
 
 class ActsThroughActor:
@@ -170,6 +169,11 @@ class ActsThroughActor:
     ) -> Actor:
         """The actor that a sampler runs, with `params` in place of the weights, if any."""
         raise NotImplementedError
+
+    @property
+    def recurrent_state_dim(self) -> int:
+        """The size of the state that the policy carries from step to step."""
+        return 0
 
     def log_prob_of_steps(self, paths: Any, params: Any = None) -> Array | None:
         """The log-probability (N,) of each action in a `PathBatch`, or None if that is unknown."""

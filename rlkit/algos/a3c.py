@@ -155,7 +155,6 @@ class A3C(A2C):
 
     def run_iteration(self, itr: int) -> SamplesData:
         """Let the workers make `updates_per_itr` updates, and merge their columns."""
-        self._set_action_std()
         by_worker = self._learn_in_workers()
         self.optimizer.pull()
         paths = PathBatch()
@@ -167,7 +166,6 @@ class A3C(A2C):
         # The statistics jump by a whole iteration's steps, which would upset the values.
         update_statistics_preserving_values(self.baseline, paths)
         update_obs_stats(self.policy, paths)
-        self._record_extra_columns()
         return {"paths": paths, "episodes": Episodes.join(merged.episodes)}
 
     def _learn_in_worker(self, worker: "_Worker", report: Report) -> list[_Update]:

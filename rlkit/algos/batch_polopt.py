@@ -1,5 +1,7 @@
 """The base class of on-policy algorithms. `run_iteration` shows what an iteration does."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from rlkit import logger
@@ -88,7 +90,11 @@ class BatchPolopt(TrainingLoop):
         return samples_data
 
     def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
-        """Add `advantages` and `returns` to the paths, fit the baseline, and make the tensors."""
+        """Log the episodes, estimate the advantages, and make the tensors to learn from.
+
+        The paths gain `advantages`, `returns` and `old_log_prob`. The baseline is fitted, unless it
+        is a critic that learns in `optimize_policy`.
+        """
         paths = PathBatch.from_paths(paths)
         episodes = self._episodes.add(paths, self.discount, self.env)
         record_episodes(episodes, self.log_infos)
@@ -112,6 +118,11 @@ class BatchPolopt(TrainingLoop):
     def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
         paths = {"paths": samples_data["paths"]} if self.store_paths else {}
         return super().get_itr_snapshot(itr, samples_data) | {"baseline": self.baseline} | paths
+
+    @contextmanager
+    def _around_iteration(self) -> Iterator[None]:
+        with super()._around_iteration(), evaluation_mode(*self._policies_that_learn_as_they_act()):
+            yield
 
     def _policies_that_learn_as_they_act(self) -> list[Policy]:
         """The policies that stay in evaluation mode in the update. A Q policy has no ratio."""

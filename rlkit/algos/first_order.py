@@ -62,11 +62,12 @@ class FirstOrderPolopt(BatchPolopt):
     def loss(self, samples_data: SamplesData) -> Tensor:
         raise NotImplementedError
 
-    def run_iteration(self, itr: int) -> SamplesData:
-        self._set_action_std()
-        samples_data = super().run_iteration(itr)
-        self._record_extra_columns()
-        return samples_data
+    @contextmanager
+    def _around_iteration(self) -> Iterator[None]:
+        with super()._around_iteration():
+            self._set_action_std()
+            yield
+            self._record_extra_columns()
 
     def _weights_to_train(self) -> list[nn.Parameter]:
         return list(self.policy.parameters())

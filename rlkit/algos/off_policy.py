@@ -1,6 +1,8 @@
 """The base class of off-policy algorithms. `run_iteration` shows what an iteration does."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -131,8 +133,6 @@ class OffPolicyPolopt(TrainingLoop):
 
     def run_iteration(self, itr: int) -> SamplesData:
         """Sample and store paths, and learn from replayed steps. Returns the last minibatch."""
-        if self.replay is not self._checked_replay:
-            self._check_replay()
         minibatch: SamplesData = {}
         sampled: list[PathBatch] = []
         with MergedRow(self.log_infos) as row:
@@ -149,7 +149,7 @@ class OffPolicyPolopt(TrainingLoop):
                         minibatch = self._draw_minibatch()
                         self.optimize_policy(itr, minibatch)
                         self.total_updates += 1
-                self._run_length.pending_steps = 0  # the batch now counts towards `progress`
+                self._run_length.learnt_steps = self.total_env_steps  # for `progress`
                 if n_updates:
                     self._refuse_diverged()
             episodes = self._episodes.add(PathBatch.join(sampled), self.discount, self.env)
@@ -174,6 +174,14 @@ class OffPolicyPolopt(TrainingLoop):
         A column that is recorded here holds the mean over the iteration's updates.
         """
         raise NotImplementedError
+
+    @contextmanager
+    def _around_iteration(self) -> Iterator[None]:
+        with super()._around_iteration():
+            if self.replay is not self._checked_replay:
+                self._check_replay()
+            self._before_updates()
+            yield
 
     def _check_replay(self) -> None:
         """Refuse a buffer that a launcher has put in `replay`, if it has other settings."""

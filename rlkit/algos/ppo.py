@@ -102,6 +102,7 @@ class PPO(ActorCritic):
         return policy_loss + self._value_and_entropy_terms(dist, values, samples_data)
 
     def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
+        """Also keep copies of the estimates, so that later epochs spare a subclass's edits."""
         samples_data = super().process_samples(itr, paths)
         unedited = {key: samples_data[key].clone() for key in ("advantages", "returns")}
         return samples_data | {"unedited": unedited}

@@ -5,10 +5,10 @@ from typing import Any
 
 
 class LazyList(list[dict[str, Any]]):
-    """A subclass keeps arrays, sets `_has_dicts` to False, and writes `_count` and `_cut`.
+    """A list of dicts that are made from arrays on first use.
 
-    Whoever gets a dict may edit it. So once the dicts exist they are the truth, and a subclass
-    reads its arrays from them.
+    A subclass keeps the arrays, sets `_has_dicts` to False, and writes `_count` and `_cut`. Whoever
+    gets a dict may edit it, so once the dicts exist, a subclass reads its arrays from them.
     """
 
     _has_dicts = True
@@ -57,5 +57,6 @@ for _name in (
     *("append", "clear", "copy", "count", "extend", "index", "insert", "pop", "remove", "reverse"),
     *("sort", "__add__", "__iadd__", "__mul__", "__imul__", "__rmul__", "__contains__", "__iter__"),
     *("__reversed__", "__getitem__", "__setitem__", "__delitem__", "__eq__", "__ne__", "__repr__"),
+    *("__lt__", "__le__", "__gt__", "__ge__"),
 ):
     setattr(LazyList, _name, _on_dicts(getattr(list, _name)))

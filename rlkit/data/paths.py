@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise, repeat
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +16,8 @@ from rlkit.types import Array, Columns, Path, PlainData, Policy
 
 # For each key that has a row before every step, the key of the row that follows the last step.
 LAST_ROWS = {"states": "last_state", "observations": "last_observation"}
+_PER_STEP = ("actions", "rewards", "terminals", "timesteps", "old_log_prob")
+_OPTIONAL = ("old_log_prob", "env_infos")  # a path that lacks one gets nan beside the others
 _DEFAULTS = {"truncated": False, "env_index": 0}  # for paths that a user has made
 
 
@@ -64,7 +67,7 @@ class PathBatch(LazyList, PlainData):
 
     @classmethod
     def from_held(cls, arrays: PathArrays) -> Self:
-        """The batch that has these as its `held_arrays`."""
+        """Make a batch that holds these arrays, without copying them."""
         batch = cls()
         batch._has_dicts, (batch._steps, batch._stops, batch._endings) = False, arrays
         return batch
@@ -141,6 +144,8 @@ class PathBatch(LazyList, PlainData):
 
     def add_steps(self, **columns: Array) -> None:
         """Give every path its part of each array (N, ...), under that keyword."""
+        n_steps = self.n_steps
+        columns = {k: map_leaves(partial(_own_column, k, n_steps), v) for k, v in columns.items()}
         if not self._has_dicts:
             self._steps = self._steps | map_leaves(self._like_steps, columns)
             return
@@ -226,6 +231,18 @@ def _length(path: Path) -> int:
     raise InputError("a path needs 'observations'")
 
 
+def _own_column(key: str, n_steps: int, column: Array) -> Array:
+    """Check a new column. One that was read from `steps` is copied, as a path may be edited."""
+    if not hasattr(column, "shape"):
+        column = as_array(column)
+    if column.shape[:1] != (n_steps,):
+        raise InputError(
+            f"{key!r} needs a row for each of {n_steps} steps, not the shape {tuple(column.shape)}"
+        )
+    is_read_only = isinstance(column, np.ndarray) and not column.flags.writeable
+    return column.copy() if is_read_only else column
+
+
 def _slices(stops: np.ndarray) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise([0, *stops.tolist()])]
 
@@ -265,10 +282,7 @@ class _ReadOnlySteps(Mapping[str, Any]):
 
 
 class _JoinedSteps(Mapping[str, Any]):
-    """The steps of path dicts: each key that has an entry for every step, joined when it is read.
-
-    Paths from the learner's own policy have no `old_log_prob` yet, and get nan beside others.
-    """
+    """The steps of path dicts: each key that has a row for every step, joined when it is read."""
 
     def __init__(self, paths: list[Path]) -> None:
         self._paths, self._lengths = paths, list(map(_length, paths))
@@ -284,13 +298,17 @@ class _JoinedSteps(Mapping[str, Any]):
             _per_step(path.get(key), n) for path, n in zip(self._paths, self._lengths, strict=True)
         ]
         pieces = [{} if part is None else {key: part} for part in parts]
-        is_complete = all(pieces) or key == "old_log_prob"
+        if key in _PER_STEP and not all(pieces):
+            for path, piece, n in zip(self._paths, pieces, self._lengths, strict=True):
+                if key in path and not piece:
+                    raise InputError(f"a path of {n} steps needs {n} rows of {key!r}")
+        is_complete = all(pieces) or key in _OPTIONAL
         if key in LAST_ROWS.values() or not (any(pieces) and is_complete):
             raise KeyError(key)
         return concatenate_columns(pieces, self._lengths)[key]
 
     def __iter__(self) -> Iterator[str]:
-        for key in dict.fromkeys([*(self._paths[0] if self._paths else ()), "old_log_prob"]):
+        for key in dict.fromkeys([*(self._paths[0] if self._paths else ()), *_OPTIONAL]):
             with suppress(KeyError):
                 self[key]
             if key in self._joined:
@@ -305,6 +323,6 @@ def _per_step(value: Any, n: int) -> Any:
     if isinstance(value, dict):
         columns = {key: _per_step(entry, n) for key, entry in value.items()}
         return {key: column for key, column in columns.items() if column is not None}
-    if not (isinstance(value, list) or getattr(value, "shape", None)) or len(value) != n:
+    if not (isinstance(value, list | tuple) or getattr(value, "shape", None)) or len(value) != n:
         return None
     return value if isinstance(value, np.ndarray) else as_array(value)

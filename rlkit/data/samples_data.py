@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
 
 from rlkit.actors.base import STATE
 from rlkit.arrays import all_finite, is_numeric
@@ -91,28 +92,31 @@ class NextObservations:
             self.last_observations = paths.last_observations
         except InputError:  # paths that a user has made need none, unless this is read
             self.last_observations = None
-        self._table: tuple[Tensor, Tensor] | None = None
+        self._table: tuple[Tensor, Tensor, Tensor] | None = None
 
-    def at(self, path_index: Tensor, timesteps: Tensor) -> Tensor:
-        """The next observations (n, obs_dim) of the steps that these two tensors (n,) name."""
-        codes, rows = self._table = self._table or self._sorted_by_step(path_index.device)
-        wanted = _step_codes(path_index, timesteps).to(codes.device)
+    def after(self, steps: SamplesData) -> Tensor:
+        """The next observations (n, obs_dim) of n steps, which must be as the batch had them."""
+        obs = steps["observations"]
+        codes, rows, next_rows = self._table = self._table or self._sorted_by_step(obs.device)
+        wanted = _step_codes(steps["path_index"], steps["timesteps"]).to(codes.device)
         places = torch.searchsorted(codes, wanted).clamp(max=len(codes) - 1)
-        if not codes[places].equal(wanted) or (codes[1:] == codes[:-1]).any():
+        is_found = codes[places].equal(wanted) and not (codes[1:] == codes[:-1]).any()
+        if not (is_found and rows[places].to(obs).equal(obs)):
             raise InputError(
-                "next_observations is looked up by path_index and timesteps, which no longer name "
-                "one step each; read it before you change those"
+                "next_observations is looked up by path_index, timesteps and observations, which "
+                "no longer name one step of the batch each; read it before you change those"
             )
-        return rows[places].to(path_index.device)
+        return next_rows[places].to(obs.device)
 
-    def _sorted_by_step(self, device: torch.device) -> tuple[Tensor, Tensor]:
+    def _sorted_by_step(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         if self.last_observations is None:
             raise InputError("next_observations needs each path's 'last_observation'")
         steps, lengths = {"observations": self.observations}, np.diff(self.stops, prepend=0)
         paths = PathBatch.from_arrays(steps, lengths, {"last_observation": self.last_observations})
         codes = _step_codes(to_tensor(paths.path_index, device), to_tensor(self.timesteps, device))
         codes, order = codes.sort()
-        return codes, to_tensor(paths.next_rows("observations"), device)[order]
+        rows, next_rows = self.observations, paths.next_rows("observations")
+        return codes, to_tensor(rows, device)[order], to_tensor(next_rows, device)[order]
 
 
 def _step_codes(path_index: Tensor, timesteps: Tensor) -> Tensor:
@@ -122,26 +126,25 @@ def _step_codes(path_index: Tensor, timesteps: Tensor) -> Tensor:
 class LazySamples(dict[str, Any], PlainData):
     """A `samples_data` or a minibatch that gains the key `next_observations` when that is read."""
 
-    __slots__ = ("source",)
-    source: NextObservations
+    source: NextObservations | None = None  # without one, this is an ordinary dict
 
     @classmethod
-    def of(cls, entries: Mapping[str, Any], source: NextObservations) -> Self:
+    def of(cls, entries: Mapping[str, Any], source: NextObservations | None) -> Self:
         samples = cls(entries)
         samples.source = source
         return samples
 
     def __missing__(self, key: str) -> Tensor:
-        if key != NEXT_OBSERVATIONS:
+        if key != NEXT_OBSERVATIONS or self.source is None:
             raise KeyError(key)
         # A replay would go on using this minibatch's rows.
         refuse_tracing("it is the first to read next_observations; later iterations are traced")
         self.source.keys_read.add(key)
-        self[key] = self.source.at(self["path_index"], self["timesteps"])
+        self[key] = self.source.after(self)
         return self[key]
 
     def __contains__(self, key: object) -> bool:
-        return key == NEXT_OBSERVATIONS or super().__contains__(key)
+        return (key == NEXT_OBSERVATIONS and self.source is not None) or super().__contains__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
@@ -162,6 +165,14 @@ class LazySamples(dict[str, Any], PlainData):
     def from_plain_data(cls, plain: dict[str, Any]) -> Self:
         """A snapshot gives an ordinary dict, with the keys that had been made."""
         return plain["entries"]
+
+
+# torch.func and tree_map look into exact dicts only, unless they are told of a subclass.
+register_pytree_node(
+    LazySamples,
+    lambda samples: (list(samples.values()), list(samples)),
+    lambda values, keys: dict(zip(keys, values, strict=True)),
+)
 
 
 def derived_from(samples_data: SamplesData, steps: SamplesData) -> SamplesData:

@@ -47,7 +47,8 @@ class EnvBatch:
     def __init__(self, spec: EnvSpec, num_envs: int) -> None:
         check_limit("num_envs", num_envs, "n_envs")
         self.spec, self.num_envs = spec, num_envs
-        self.np_random = np.random.default_rng(0)
+        # A sampler builds each shard while the global generator is fresh from that shard's seed.
+        self.np_random = np.random.default_rng(np.random.randint(2**63, dtype=np.uint64))
 
     def reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> Array:
         """Begin new episodes in `rows`, and return their flat observations, (len(rows), obs_dim).
@@ -95,7 +96,7 @@ class EnvBatch:
 
 
 class BatchWrapper(EnvBatch):
-    """This changes what a batch takes or gives in its steps, and passes all else on to `inner`."""
+    """A wrapper changes what the `inner` batch takes or gives, in its resets and steps alone."""
 
     def __init__(self, inner: EnvBatch) -> None:
         self.inner, self.spec = inner, inner.spec
@@ -106,9 +107,3 @@ class BatchWrapper(EnvBatch):
 
     def step(self, rows: np.ndarray, actions: Array) -> Step:
         return self.inner.step(rows, actions)
-
-    def first_timesteps(self, rows: np.ndarray) -> np.ndarray | int:
-        return self.inner.first_timesteps(rows)
-
-    def states(self, rows: np.ndarray) -> Array | None:
-        return self.inner.states(rows)

@@ -12,9 +12,9 @@ from gymnasium.wrappers import PassiveEnvChecker
 from rlkit.checks import InputError
 from rlkit.envs.adapters.team import Team, is_multi_agent, team_of
 from rlkit.envs.batch import EnvBatch
-from rlkit.envs.copies.collisions import building, close_env, is_kept_by
+from rlkit.envs.copies.collisions import building
 from rlkit.envs.copies.generators import attribute_holders
-from rlkit.envs.copies.spares import Spare, beside_spares, keep_spare_for, take_spare
+from rlkit.envs.copies.spares import Spare, beside_spares, keep_spare_for, take_spare, trial_copy
 from rlkit.envs.layers import UserEnv
 from rlkit.envs.observation_layout import ReadAs
 from rlkit.envs.registry import EnvSource
@@ -81,8 +81,7 @@ def probe(
             if is_instance(config.source):  # its copy may share its simulator, so none is closed
                 env = build()
             elif config.n_shards:
-                if not is_kept_by(config.source, config.kwargs, env := beside_spares(build)):
-                    stack.callback(close_env, env)
+                env = stack.enter_context(trial_copy(config, build))
             else:
                 # A block that only looks may be comparing two builds, and then needs a new one.
                 spare = take_spare(config) if is_returned or not only_to_look else None

@@ -22,6 +22,13 @@ class JoinsEpisodes:
         raise NotImplementedError
 
 
+class HoldsEnvs:
+    """An env that is made of others, which are not its layers, as a team is of a PettingZoo env."""
+
+    def inner_envs(self) -> list[UserEnv]:
+        raise NotImplementedError
+
+
 def layers(env: UserEnv) -> list[UserEnv]:
     """List the wrappers of an env or a vector env from the outside in, and then the env itself."""
     is_wrapper = isinstance(env, gymnasium.Wrapper | VectorWrapper)

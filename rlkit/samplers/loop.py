@@ -190,7 +190,8 @@ class StepLoop:
         if callable(given):
             options = [given(self.streams[row // self.envs.rows_per_stream]) for row in rows]
         elif given is not None:
-            options = [copy_info(given) for _ in rows]
+            per_stream = min(len(rows), self.envs.rows_per_stream)  # a shard's rows share one copy
+            options = [copy_info(given) for _ in range(len(rows) // per_stream)] * per_stream
         self._job.actor.begin_episodes(self._indices[places])
         first = self._stepped.reset(rows, None, options)
         if self._obs is None:

@@ -12,8 +12,8 @@ from rlkit.types import Actor, Array, Columns
 
 
 class StepRecord:
-    """It keeps each step's arrays and joins them at the end, which is faster than writing them into
-    arrays of [time, env], and needs no guess of how long the batch will be.
+    """The arrays of each step of the loop, which `paths` joins and sorts. That is faster than
+    writing them into arrays of [time, env], and needs no guess of how long the batch will be.
 
     steps: for each step of the loop, the rows that took it, their observations, actions, agent
         infos and time steps, the `Step`, whether each row's episode ended, and None or whether it

@@ -13,6 +13,7 @@ from time import perf_counter
 from typing import Any, Self
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 from tqdm import tqdm
 
 from rlkit import logger
@@ -261,6 +262,9 @@ class VectorizedSampler:
     ) -> list[WorkerResult]:
         if tasks is not None:
             tasks = [task for task in tasks for _ in range(self.n_envs // len(tasks))]
+        # Lending `np.random` to an env drops the spare normal draw that it may hold. That must not
+        # depend on where the envs are.
+        set_bit_generator(get_bit_generator())
         seed = _first_batch_seed(self.seed) + self._n_batches
         job = Job(seed, actor, quotas, until, self.max_path_length, options, tasks, discount)
         if (states := self._recorded_states) and not states.are_joined and discount is None:

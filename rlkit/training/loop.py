@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from rlkit import logger
-from rlkit.arrays import all_finite, copied, on_host
+from rlkit.arrays import all_finite, as_array, copied, on_host
 from rlkit.baselines.base import join_rewards
 from rlkit.checks import InputError, check_bool, check_float, check_int, check_optional_int
 from rlkit.data.episodes import EpisodeTracker, count_env_steps
@@ -75,6 +75,8 @@ class TrainingLoop:
     device: where the policy and the baseline learn: cpu, cuda or cuda:N.
     """
 
+    # The arguments of a base class that do not apply to this one, each with the reason.
+    refused_arguments: ClassVar[dict[str, str]] = {}
     _not_saved: tuple[str, ...] = ("n_itr", "n_timesteps", "device", "sampler_args")
     _not_saved += ("_given", "_seeds_globals", "_training_state", "_replaced_networks")
     _state_entries: ClassVar[tuple[str, ...]] = STATE_ENTRIES  # those that `state_dict` gives
@@ -185,7 +187,7 @@ class TrainingLoop:
                     itr = self.current_itr
                     with logger.prefix(f"itr #{itr} | "), one_blas_thread():
                         clock.begin_row(itr, self.total_env_steps)
-                        with self._checked_iteration():
+                        with self._around_iteration():
                             samples_data = self.run_iteration(itr)
                         stop = call_back(callbacks, self, itr)
                         warn_of_untrained_weights(self)
@@ -254,8 +256,8 @@ class TrainingLoop:
         """Add a new batch's env steps to `total_env_steps`, and return their number."""
         if not self.total_env_steps:
             refuse_unreachable_actions(self.policy, paths)
-        self._run_length.pending_steps = n_steps = count_env_steps(paths, self.env)
-        self.total_env_steps += n_steps
+        self._run_length.learnt_steps = self.total_env_steps
+        self.total_env_steps += (n_steps := count_env_steps(paths, self.env))
         return n_steps
 
     def _refuse_diverged(self) -> None:
@@ -275,10 +277,10 @@ class TrainingLoop:
         shaped, parts = [], np.split(copied(on_host(rewards)), paths.stops[:-1])
         for path, part in zip(paths, parts, strict=True):
             env_rewards, path["rewards"] = path["rewards"], part  # the hook may write to them
-            shaped.append(self.shape_rewards(itr, path))
-            path["rewards"] = env_rewards
-            if shaped[-1] is None:
+            if (its_rewards := self.shape_rewards(itr, path)) is None:
                 raise InputError("shape_rewards must return the rewards to learn from")
+            path["rewards"] = env_rewards
+            shaped.append(copied(as_array(its_rewards)))  # the hook may reuse its array
         return join_rewards(paths, shaped)
 
     def _shapes_rewards(self) -> bool:
@@ -327,15 +329,21 @@ class TrainingLoop:
         return self._training_state
 
     @contextmanager
-    def _checked_iteration(self) -> Iterator[None]:
-        """Refuse an iteration that could not learn, or that has broken the policy."""
+    def _around_iteration(self) -> Iterator[None]:
+        """Do what every iteration needs, whoever wrote `run_iteration`. Subclasses add to this.
+
+        An iteration is refused if it could not learn, or if it has broken the policy.
+        """
         # A new network's optimizer may be assigned after it, so this check has waited until now.
         if replaced := self._replaced_networks:
             networks = [getattr(self, name) for name in replaced]
             refuse_stale_optimizers(replaced.values(), networks, vars(self).values())
             self._replaced_networks = None
-        yield
-        self._run_length.pending_steps = 0
+        self._run_length.learnt_steps = self.total_env_steps
+        try:
+            yield
+        finally:
+            self._run_length.learnt_steps = None
         self._refuse_diverged()
         if isinstance(self.sampler, VectorizedSampler):
             self.sampler.publish_learned()

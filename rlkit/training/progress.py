@@ -51,20 +51,20 @@ class RunLength:
 
     def __init__(self, length: tuple[int | None, int | None]) -> None:
         self.horizon = length  # schedules keep to it, even if a resume makes the run longer
-        self.pending_steps = 0  # those of the batch that is being learnt from
+        # Within an iteration, the env steps before the batch that is being learnt from.
+        self.learnt_steps: int | None = None
         self.stopped_under: list[Any] | None = None  # its length and callbacks, if it stopped early
 
     def progress(self, iterations: int, env_steps: int) -> float:
         """The share of the horizon that is done. A batch counts once it has been learnt from."""
-        counts = iterations, env_steps - self.pending_steps
+        counts = iterations, env_steps if self.learnt_steps is None else self.learnt_steps
         return min(1, max(n / end for n, end in zip(counts, self.horizon, strict=True) if end))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"horizon": self.horizon, "pending": self.pending_steps, "stop": self.stopped_under}
+        return {"horizon": self.horizon, "stop": self.stopped_under}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.horizon, self.pending_steps = state["horizon"], state["pending"]
-        self.stopped_under = state["stop"]
+        self.horizon, self.stopped_under = state["horizon"], state["stop"]
 
 
 def call_back(callbacks: Sequence[Callback], algo: object, itr: int) -> bool:

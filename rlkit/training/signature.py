@@ -9,7 +9,7 @@ from rlkit.run.arguments import ANY_FUNCTION
 from rlkit.types import Schedule
 
 
-def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
+def parameters_of(cls: Any) -> dict[str, inspect.Parameter]:
     """Every argument that a class takes, with those that its `**kwargs` hand to its bases."""
     found: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__[:-1]:
@@ -20,8 +20,7 @@ def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
         found |= {parameter.name: parameter for parameter in named if parameter.name not in found}
         if len(named) == len(declared):
             break
-    refused = getattr(cls, "refused_arguments", ())
-    return {name: parameter for name, parameter in found.items() if name not in refused}
+    return {name: each for name, each in found.items() if name not in cls.refused_arguments}
 
 
 def given_arguments(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -36,10 +35,10 @@ def given_arguments(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return {name: value for name, value in named if name in parameters_of(cls)} | kwargs
 
 
-def current_arguments(algo: object, root: type) -> dict[str, Any]:
+def current_arguments(algo: Any, root: type) -> dict[str, Any]:
     """The attributes that are named after an argument of a subclass of `root`."""
     bases = [base for base in type(algo).__mro__ if issubclass(base, root)]
-    refused = getattr(algo, "refused_arguments", ())
+    refused = algo.refused_arguments
     names = [name for base in bases for name in parameters_of(base) if name not in refused]
     return {name: getattr(algo, name) for name in names if hasattr(algo, name)}
 

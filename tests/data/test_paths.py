@@ -146,3 +146,25 @@ def test_paths_that_lack_old_log_prob_have_nan_beside_those_that_have_it():
 def test_one_path_is_no_batch():
     with pytest.raises(ValueError, match="a list of paths, not a dict"):
         PathBatch.from_paths(made()[0])
+
+
+def test_added_steps_need_a_row_for_each_step_and_are_no_view_of_another_key():
+    paths = made()
+    with pytest.raises(ValueError, match="'weights' needs a row for each of 6 steps"):
+        paths.add_steps(weights=np.ones(3))
+    paths.add_steps(raw=paths.steps["rewards"])
+    paths[2]["rewards"] *= 0
+    assert paths[2]["raw"].tolist() == [3, 4, 5]
+
+
+def test_probabilities_of_another_length_are_refused_and_not_taken_for_missing():
+    paths = made()
+    paths[2]["old_log_prob"] = np.zeros(4)
+    with pytest.raises(ValueError, match="a path of 3 steps needs 3 rows of 'old_log_prob'"):
+        dict(paths.steps)
+
+
+def test_a_path_without_infos_leaves_the_others_theirs():
+    paths = made()
+    del paths[0]["env_infos"]
+    np.testing.assert_equal(paths.steps["env_infos"]["deep"]["twice"], [np.nan] * 2 + [4, 6, 8, 10])

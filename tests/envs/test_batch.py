@@ -366,3 +366,47 @@ def test_the_calls_in_a_batch_do_not_grow_with_the_rows(mode):
             sys.setprofile(None)
         counts.append(len(events))
     assert counts[1] < 1.1 * counts[0]
+
+
+def test_what_the_constructor_draws_follows_the_seed_and_differs_between_shards():
+    class Weighed(Slide):
+        def __init__(self, num_envs):
+            super().__init__(num_envs)
+            self.mass = self.np_random.random()
+
+    def masses(seed):
+        env = make_vec_env(Weighed, n_shards=2)
+        with VectorizedSampler(env, RandomPolicy(env), 2, n_envs=2, seed=seed) as sampler:
+            return sampler.call("mass")
+
+    assert masses(1) == masses(1) and len({*masses(1), *masses(2)}) == 4
+
+
+def test_a_mask_in_the_wrong_columns_is_refused():
+    class Swapped(EnvBatch):
+        def __init__(self, num_envs):
+            entries = {"observation": spaces.Box(0, 1, (2,)), "action_mask": spaces.MultiBinary(2)}
+            super().__init__(EnvSpec(spaces.Dict(entries), spaces.Discrete(2), 5), num_envs)
+
+        def reset(self, rows, seed, options):
+            return np.tile([0.3, 0.7, 1, 0], (len(rows), 1))
+
+    env = make_vec_env(Swapped)
+    with pytest.raises(ValueError, match="in the order action_mask, observation"):
+        VectorizedSampler(env, RandomPolicy(env), 4, n_envs=2).obtain_samples()
+
+
+@pytest.mark.parametrize("max_path_length", [None, 3])
+def test_inspecting_a_batch_does_not_close_what_all_its_copies_share(max_path_length):
+    connection = {"is_open": True}
+
+    class Connected(Slide):
+        def reset(self, rows, seed, options):
+            assert connection["is_open"]
+            return super().reset(rows, seed, options)
+
+        def close(self):
+            connection["is_open"] = False
+
+    small(env=make_vec_env(Connected), n_itr=1, max_path_length=max_path_length).train()
+    assert not connection["is_open"]

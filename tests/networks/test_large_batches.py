@@ -9,7 +9,7 @@ N_ROWS = 20_001
 
 
 def test_the_outputs_and_the_gradients_are_those_of_the_layers_on_the_whole_batch():
-    policy, obs = GaussianMLPPolicy(Walk, (3,)).double(), torch.randn(N_ROWS, 2).double()
+    policy, obs = GaussianMLPPolicy(Walk, (64,)).double(), torch.randn(N_ROWS, 2).double()
     first, last = policy.network.layers
     expected, mean = last(first(obs).tanh()), policy(obs).mean
     torch.testing.assert_close(mean, expected)
@@ -19,14 +19,14 @@ def test_the_outputs_and_the_gradients_are_those_of_the_layers_on_the_whole_batc
 
 
 def test_a_hook_sees_the_whole_batch():
-    policy, sizes = GaussianMLPPolicy(Walk, (3,)), []
+    policy, sizes = GaussianMLPPolicy(Walk, (64,)), []
     policy.network.layers[0].register_forward_hook(lambda _, x, y: sizes.append(len(y)))
     policy(torch.randn(N_ROWS, 2))
     assert sizes == [N_ROWS]
 
 
 def test_a_step_on_a_large_batch_is_replayed():
-    policy = GaussianMLPPolicy(Walk, (3,))
+    policy = GaussianMLPPolicy(Walk, (64,))
 
     @traceable
     def loss(obs):

@@ -2,6 +2,7 @@
 
 import sys
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -156,3 +157,37 @@ def test_batches_of_one_step_have_noise_that_does_not_repeat():
         sampler.close()
         actions += [sampler.obtain_samples().steps["actions"].tobytes() for _ in range(30)]
     assert len(set(actions)) == 60
+
+
+def test_a_first_batch_from_one_env_does_not_hide_that_the_envs_share_an_array():
+    class Sharing(gymnasium.Env):
+        observation_space, action_space = gymnasium.spaces.Box(0, 1), gymnasium.spaces.Discrete(2)
+        shared = np.zeros(1, np.float32)
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            self.mark = self.np_random.random()
+            return self.step(0)[0], {}
+
+        def step(self, action):
+            self.shared[0] = self.mark
+            return self.shared, 0.0, False, False, {}
+
+    env = rlkit.make_env(Sharing)
+    sampler = rlkit.VectorizedSampler(env, rlkit.RandomPolicy(env), 12, 4, n_envs=3)
+    sampler.obtain_samples(n_paths=1)
+    assert [np.ptp(path["observations"]) for path in sampler.obtain_samples()] == [0, 0, 0]
+
+
+def test_the_learners_normal_draws_do_not_depend_on_where_the_envs_are():
+    def draws(n_parallel):
+        rlkit.set_seed(0)
+        env, drawn = rlkit.make_env("Pendulum-v1"), []
+        sizes = {"n_envs": 2, "whole_paths": False, "n_parallel": n_parallel}
+        with rlkit.VectorizedSampler(env, rlkit.RandomPolicy(env), 2, **sizes) as sampler:
+            for _ in range(6):
+                sampler.obtain_samples()
+                drawn.append(np.random.randn())
+        return drawn
+
+    assert draws(1) == draws(2)

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch.distributions import Bernoulli, Categorical, MultivariateNormal, Normal
 
 from rlkit import GradientStep, StochasticPolicy, traceable
-from rlkit.networks.policies.acting import actor_of
 from tests.helpers import OwnGaussian, sample
 from tests.toy_envs import Walk
 from tests.tracing.helpers import refusals
@@ -109,7 +108,7 @@ def test_a_policy_that_is_valid_only_on_real_observations_keeps_its_traced_actor
             return Normal(obs.log(), 0.1 * obs)
 
     policy = Relative(Walk)
-    assert actor_of(policy, False).why_untraced is None
+    assert policy.make_actor().why_untraced is None
     assert policy.get_action(np.ones(2))[1]["mean"].tolist() == [0, 0]
     with pytest.raises(ValueError):
         policy.get_action(-np.ones(2))

@@ -91,6 +91,20 @@ def test_the_calls_of_an_update_do_not_grow_with_the_rows(kind, baseline):
     assert n_calls(128) < 1.05 * n_calls(16)
 
 
+def test_nor_do_those_of_a_whole_iteration_with_its_sampling():
+    def n_calls(n_rows):
+        set_seed(0)
+        env, calls = make_vec_env("CartPole-v1"), Calls()
+        sizes = {"n_envs": n_rows, "batch_size": 32 * n_rows, "minibatch_size": 8 * n_rows}
+        algo = PPO(
+            env, MLPPolicy(env, (4,)), MLPBaseline(env, (4,)), n_itr=3, whole_paths=False, **sizes
+        )
+        algo.train([lambda algo, itr, row: calls.start() if itr == 1 else calls.stop()])
+        return calls.n
+
+    assert n_calls(4096) < 1.2 * n_calls(64)
+
+
 @pytest.mark.parametrize("kind", [DQN, SAC])
 def test_nor_do_those_that_bring_a_batch_to_the_replay_buffer(kind):
     def n_calls(n_rows):
@@ -205,3 +219,34 @@ def test_shape_rewards_may_be_set_on_the_object():
     algo.shape_rewards = lambda itr, path: path["timesteps"]
     algo.train()
     assert algo.seen[0]["rewards"].tolist() == algo.seen[0]["timesteps"].tolist()
+
+
+def processed():
+    (algo := small(Recorder, n_itr=1)).train()
+    return algo.process_samples(1, algo.obtain_samples(1))
+
+
+def test_next_observations_is_not_looked_up_for_the_steps_of_another_batch():
+    first = processed()
+    with pytest.raises(ValueError, match="read it before you change"):
+        (first | {"observations": first["observations"] + 1})["next_observations"]
+
+
+def test_torch_maps_over_a_minibatch_as_over_any_dict():
+    batch = next(rlkit.minibatches(processed(), 5))
+    doubled = torch.func.vmap(lambda step: 2 * step["rewards"])(batch)
+    assert doubled.equal(2 * batch["rewards"])
+    assert (type(batch)(batch) | {"more": 1})["rewards"] is batch["rewards"]
+
+
+def test_shape_rewards_may_reuse_its_array():
+    class Reusing(Recorder):
+        buffer = np.zeros(1000)
+
+        def shape_rewards(self, itr, path):
+            return np.add(path["rewards"], 1, out=self.buffer[: len(path["rewards"])])
+
+    algo = small(Reusing)
+    paths = algo.obtain_samples(0)
+    expected = paths.steps["rewards"] + 1
+    assert algo.process_samples(0, paths)["rewards"].numpy() == pytest.approx(expected)

@@ -7,15 +7,18 @@ import pytest
 import torch
 
 from rlkit import (
+    PPO,
+    SAC,
     TRPO,
+    GaussianMLPPolicy,
     VectorizedSampler,
     load_snapshot,
     logger,
     run_experiment,
     set_seed,
 )
-from tests.helpers import Recorder, files_of, rows_of, small, table
-from tests.toy_envs import Bandit
+from tests.helpers import Recorder, files_of, rows_of, small, small_continuous, table
+from tests.toy_envs import Bandit, Walk
 from tests.training.helpers import counting
 
 
@@ -97,3 +100,33 @@ def test_a_subclass_may_write_the_whole_iteration():
 
     rows = rows_of(counting(Watching, n_itr=None, n_timesteps=6))
     assert [(row["TotalEnvSteps"], row["Paths"]) for row in rows] == [(3, 1), (6, 1)]
+
+
+def own_iteration(self, itr):
+    paths = self.obtain_samples(itr)
+    self.total_env_steps += paths.n_steps
+    self.optimize_policy(itr, samples_data := self.process_samples(itr, paths))
+    logger.record_tabular("InTraining", self.policy.training)
+    return samples_data
+
+
+def test_such_an_iteration_follows_the_schedules_and_learns_in_evaluation_mode():
+    kind = type("Own", (PPO,), {"run_iteration": own_iteration})
+    policy = GaussianMLPPolicy(Walk, (4,), learn_std=False)
+    length = {"n_itr": None, "n_timesteps": 40, "batch_size": 20, "whole_paths": False}
+    schedules = {"learning_rate": (0.01, 0), "action_std": (0.5, 0.1)}
+    rows = rows_of(small(kind, Walk, policy, n_envs=2, **length, **schedules))
+    assert [row["LearningRate"] for row in rows] == pytest.approx([0.01, 0.005])
+    assert [row["AveragePolicyStd"] for row in rows] == pytest.approx([0.5, 0.3])
+    assert policy.training and not any(row["InTraining"] for row in rows)
+
+
+def test_an_off_policy_one_gets_its_rates_and_its_clipping():
+    class Own(SAC):
+        def run_iteration(self, itr):
+            logger.record_tabular("Rate", self.policy_optimizer.param_groups[0]["lr"])
+            logger.record_tabular("Clip", self.critic_step.max_grad_norm)
+            return {}
+
+    rows = rows_of(small_continuous(Own, n_itr=2, learning_rate=(0.01, 0), max_grad_norm=0.1))
+    assert [(row["Rate"], row["Clip"]) for row in rows] == [(0.01, 0.1), (0.005, 0.1)]

@@ -28,7 +28,23 @@ class CheckedBatch(BatchWrapper):
     def reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> Array:
         if seed is not None:
             self.inner.np_random = derive_generator(seed, "batch")
-        return flat_observations(self._rows, self.inner.reset(rows, seed, options), len(rows))
+        obs = flat_observations(self._rows, self.inner.reset(rows, seed, options), len(rows))
+        if seed is not None:
+            self._check_columns(obs)
+        return obs
+
+    def _check_columns(self, obs: Array) -> None:
+        """Refuse observations whose discrete entries are not where the space has them."""
+        entries = self.spec.observation_entries()
+        for entry in entries:
+            values = obs[:, entry.columns]
+            if entry.kind in ("discrete", "mask") and ((values != 0) & (values != 1)).any():
+                order = ", ".join(e.name for e in sorted(entries, key=lambda e: e.columns.start))
+                raise BadValue(
+                    "observation",
+                    f"the flat columns of {entry.name!r} must be 0 or 1, as discrete values are "
+                    f"one-hot; the entries lie in the order {order}",
+                )
 
     def step(self, rows: np.ndarray, actions: Array) -> Step:
         actions = clip(actions, *self._bounds)

@@ -28,7 +28,7 @@ _Result = tuple[Any, ...]  # what an env's `step` returned
 
 class EnvList(HeldEnvs):
     """Python code that runs between two simulator steps finds cold caches and is slow. So once
-    the first step has shown that the envs share no buffer, all step before any result is read."""
+    a step of all has shown that the envs share no buffer, all step before any result is read."""
 
     can_pause, rows_per_stream = True, 1
 
@@ -73,10 +73,6 @@ class EnvList(HeldEnvs):
                 raise
         return obs
 
-    def close(self) -> None:
-        for env_copy in self.copies:
-            env_copy.close()
-
     def states(self, rows: np.ndarray) -> Any:
         """They are read one by one, because the envs may share a buffer."""
         return (env_method(self.copies[row].env, "state")() for row in rows)
@@ -96,7 +92,7 @@ class EnvList(HeldEnvs):
         results: list[_Result] = []
         if not self._together:
             step = self._read_each(rows, lambda i: self._step(given[i : i + 1], results))
-            if self._together is None:
+            if self._together is None and len(rows) == self.num_envs:
                 self._together = _share_nothing(results)
             return step
         self._step(given, results)

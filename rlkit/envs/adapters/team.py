@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from rlkit.arrays import as_array
 from rlkit.checks import InputError, import_extra
-from rlkit.envs.layers import UserEnv, unwrapped
+from rlkit.envs.layers import HoldsEnvs, UserEnv, unwrapped
 from rlkit.envs.spaces import Space, env_actions
 from rlkit.envs.spec import EnvSpec
 from rlkit.envs.values import (
@@ -82,7 +82,7 @@ def _common(kind: str, by_agent: dict[Agent, Space]) -> Space:
     return space
 
 
-class Team(gymnasium.Env):
+class Team(gymnasium.Env, HoldsEnvs):
     """Observations and actions have a flat row for each of the env's `possible_agents`.
 
     Observations that are vectors of different lengths are padded with zeros to the longest.

@@ -1,6 +1,8 @@
 """All the envs of one sampler, in the units that a worker can hold: single envs, or shards."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -12,7 +14,7 @@ from rlkit.envs.copies.collisions import building
 from rlkit.envs.copies.held import HeldEnvs
 from rlkit.envs.copies.shard import Shard
 from rlkit.envs.copies.single import EnvCopy
-from rlkit.envs.copies.spares import beside_spares
+from rlkit.envs.copies.spares import trial_copy
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.vector import Registration, build_vector_env, parameters_of_source
 from rlkit.run.seeds import isolated_globals
@@ -59,16 +61,15 @@ def with_time_limit(recipe: EnvRecipe, limit: int | None) -> EnvRecipe:
     if is_id and "max_episode_steps" in parameters_of_source(origin.source):
         kwargs = origin.kwargs | {"max_episode_steps": limit}
         return replace(recipe, origin=replace(origin, kwargs=kwargs))
-    with isolated_globals(0):
-        env = beside_spares(lambda: build_vector_env(origin.source, origin.kwargs, 2, seed=0))
-        try:
-            if not isinstance(env, EnvBatch):
-                batch = VectorEnvBatch(env, recipe.spec, origin.masked)
-                batch.reset_all(None, None)
-                batch.reset_through_mask(np.array([0]), None)
-        finally:
-            if not recipe.origin.is_vector_instance:
-                env.close()
+    build = partial(build_vector_env, origin.source, origin.kwargs, 2, seed=0)
+    with (
+        isolated_globals(0),
+        nullcontext(build()) if origin.is_vector_instance else trial_copy(origin, build) as env,
+    ):
+        if not isinstance(env, EnvBatch):
+            batch = VectorEnvBatch(env, recipe.spec, origin.masked)
+            batch.reset_all(None, None)
+            batch.reset_through_mask(np.array([0]), None)
     return recipe
 
 

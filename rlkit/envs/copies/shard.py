@@ -22,7 +22,7 @@ from rlkit.envs.copies.crawl import VectorEnvCrawl
 from rlkit.envs.copies.global_state import OwnGlobals, used_outside
 from rlkit.envs.copies.held import BatchStart, HeldEnvs
 from rlkit.envs.copies.single import Message, SavedEnv
-from rlkit.envs.copies.spares import beside_spares
+from rlkit.envs.copies.spares import beside_spares, close_spares
 from rlkit.envs.layers import UserEnv, layers
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.values import BadValue, Task, name_envs
@@ -249,6 +249,7 @@ class Shard(HeldEnvs):
     def close(self) -> None:
         if not self._recipe.origin.is_vector_instance:
             self.env.close()
+            close_spares(self._recipe.origin.source)
 
 
 def _seed_generators(env: UserEnv, seed: int) -> None:

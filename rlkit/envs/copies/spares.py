@@ -10,7 +10,7 @@ import copy
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FunctionType
 from typing import Any, Protocol
 from weakref import WeakSet, finalize
@@ -18,6 +18,7 @@ from weakref import WeakSet, finalize
 import numpy as np
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec as Registration
+from gymnasium.vector import SyncVectorEnv
 
 from rlkit.arrays import as_array
 from rlkit.checks import InputError
@@ -76,7 +77,10 @@ class Spare:
             or len(self._inputs) >= _MAX_INPUTS
             or team_of(self.env)  # rlkit's wrappers would change it in place
         )
-        closers = (getattr(type(layer), "close", None) for layer in layers(self.env))
+        parts = layers(self.env)
+        if isinstance(parts[-1], SyncVectorEnv):
+            parts += layers(parts[-1].envs[0])
+        closers = (getattr(type(part), "close", None) for part in parts)
         self.stays_open = (
             any(isinstance(x, FunctionType) and is_users(x.__module__) for x in closers)
             and bool(kinds & {"object", "opaque", "dict"})
@@ -116,6 +120,14 @@ def take_spare(blueprint: Blueprint) -> Spare | None:
             _spares.remove(spare)
             return spare
     return None
+
+
+def trial_copy(
+    blueprint: Blueprint, build: Callable[[], UserEnv]
+) -> AbstractContextManager[UserEnv]:
+    """Lend a block a new copy that no sampler will get. It is closed as early as a spare may be."""
+    keep_spare_for(blueprint)
+    return Spare(blueprint, build, seed=0).lent(is_returned=False)
 
 
 def beside_spares(build: Callable[[], UserEnv]) -> UserEnv:

@@ -18,7 +18,7 @@ from gymnasium.vector.utils import batch_space
 
 from rlkit.arrays import as_array, is_numeric, map_leaves
 from rlkit.checks import InputError
-from rlkit.envs.layers import UserEnv, env_method, layers
+from rlkit.envs.layers import HoldsEnvs, UserEnv, env_method, layers
 from rlkit.envs.observation_layout import MASK_NAMES
 from rlkit.envs.spaces import FlatSpace, Part, Space, flat_space
 from rlkit.envs.spec import EnvSpec
@@ -130,7 +130,7 @@ def mask_method(env: UserEnv) -> Callable[..., Any] | None:
     """A function for the env's `action_masks`, or None. For a team it gives the masks by agent."""
     if not isinstance(env, gymnasium.vector.VectorEnv):
         *wrappers, base = layers(env)
-        within = base.inner_envs() if hasattr(type(base), "inner_envs") else ()  # of a team
+        within = base.inner_envs() if isinstance(base, HoldsEnvs) else ()
         for layer in (*wrappers, base, *within):
             if isinstance(getattr(type(layer), METHOD, None), property):
                 return lambda: getattr(layer, METHOD)  # not now, as it may fail before a reset

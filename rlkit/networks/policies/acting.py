@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from rlkit.actors.base import ActsThroughActor, state_dim_of
-from rlkit.actors.random import RandomActor
+from rlkit.actors.random import trial_observations
 from rlkit.actors.traced import DistributionActor, TracedActor
 from rlkit.arrays import copied, like
 from rlkit.envs.spaces import Part
@@ -156,9 +156,7 @@ def _named_tensors(policy: nn.Module) -> dict[str, Tensor]:
 def _trial_rows(policy: ActingNetwork, mask: slice | None) -> list[np.ndarray]:
     """Observations from within the space, noise, and any recurrent state."""
     rng, space = np.random.default_rng(0), policy.observation_space
-    drawing = RandomActor(space, None)
-    obs = drawing.act(np.zeros(0), drawing.draw_noise(rng, N_ROWS), np.zeros(0))[0]
-    obs = np.where(abs(obs) < 1e6, obs, np.sign(obs))  # a bound may stand for infinity
+    obs = trial_observations(space, list(range(N_ROWS)))
     if mask is not None:
         obs[:, mask] = rng.random(obs[:, mask].shape) < 0.9
     sizes = filter(None, (policy.action_space.flat_dim, state_dim_of(policy)))

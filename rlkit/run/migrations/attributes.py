@@ -69,7 +69,7 @@ _PLACES = {
     "StockModule": "| _arguments _structure",
     "SumTree": "| _depth _nodes _size",
     "Team": "_env _rows _ages _owed | _lengths _scale agent_spec _unmasked",
-    "TrainingLoop": "_episodes _run_length.horizon unlearnt_steps=_run_length.pending_steps "
+    "TrainingLoop": "_episodes _run_length.horizon unlearnt_steps= "
     "_run_length.stopped_under eval_sampler=_run_evaluator.sampler _run_evaluator.best_return "
     "_run_clock.seconds | _given _seeds_globals sampled_policy=",
     "Tuple": "| members",
