@@ -126,7 +126,11 @@ def _step_codes(path_index: Tensor, timesteps: Tensor) -> Tensor:
 class LazySamples(dict[str, Any], PlainData):
     """A `samples_data` or a minibatch that gains the key `next_observations` when that is read."""
 
-    source: NextObservations | None = None  # without one, this is an ordinary dict
+    __slots__ = ("source",)  # the tracer would take an attribute for a part of the batch
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.source: NextObservations | None = None  # without one, this is an ordinary dict
 
     @classmethod
     def of(cls, entries: Mapping[str, Any], source: NextObservations | None) -> Self:

@@ -1,6 +1,7 @@
 """`EnvBatch`: envs that are stepped with one call. The sampler knows no other kind of env."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,8 +48,11 @@ class EnvBatch:
     def __init__(self, spec: EnvSpec, num_envs: int) -> None:
         check_limit("num_envs", num_envs, "n_envs")
         self.spec, self.num_envs = spec, num_envs
-        # A sampler builds each shard while the global generator is fresh from that shard's seed.
-        self.np_random = np.random.default_rng(np.random.randint(2**63, dtype=np.uint64))
+
+    @cached_property
+    def np_random(self) -> np.random.Generator:
+        """The generator to draw from. In a constructor, it follows from the seed of the shard."""
+        return np.random.default_rng(np.random.randint(2**63, dtype=np.uint64))
 
     def reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> Array:
         """Begin new episodes in `rows`, and return their flat observations, (len(rows), obs_dim).

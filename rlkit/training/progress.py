@@ -49,10 +49,11 @@ def is_reached(done: Sequence[int], length: Sequence[int | None]) -> bool:
 class RunLength:
     """A run's progress towards its length, which is a pair (n_itr, n_timesteps)."""
 
+    # Within an iteration, the env steps before the batch that is being learnt from.
+    learnt_steps: int | None = None
+
     def __init__(self, length: tuple[int | None, int | None]) -> None:
         self.horizon = length  # schedules keep to it, even if a resume makes the run longer
-        # Within an iteration, the env steps before the batch that is being learnt from.
-        self.learnt_steps: int | None = None
         self.stopped_under: list[Any] | None = None  # its length and callbacks, if it stopped early
 
     def progress(self, iterations: int, env_steps: int) -> float:

@@ -9,7 +9,7 @@ from rlkit.run.arguments import ANY_FUNCTION
 from rlkit.types import Schedule
 
 
-def parameters_of(cls: Any) -> dict[str, inspect.Parameter]:
+def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
     """Every argument that a class takes, with those that its `**kwargs` hand to its bases."""
     found: dict[str, inspect.Parameter] = {}
     for base in cls.__mro__[:-1]:
@@ -20,7 +20,8 @@ def parameters_of(cls: Any) -> dict[str, inspect.Parameter]:
         found |= {parameter.name: parameter for parameter in named if parameter.name not in found}
         if len(named) == len(declared):
             break
-    return {name: each for name, each in found.items() if name not in cls.refused_arguments}
+    refused = getattr(cls, "refused_arguments", ())  # only an algorithm has any
+    return {name: parameter for name, parameter in found.items() if name not in refused}
 
 
 def given_arguments(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
