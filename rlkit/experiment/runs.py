@@ -116,7 +116,7 @@ def run_experiment(
         raise InputError("resume=True needs a log_dir or an exp_name, to find the run again")
     if log_dir is None:
         if exp_name is None:
-            exp_name = f"{exp_prefix}_{datetime.now():%Y_%m_%d_%H_%M_%S}_{secrets.token_hex(2)}"
+            exp_name = f"{exp_prefix}_{datetime.now():%Y_%m_%d_%H_%M_%S}_{secrets.token_hex(4)}"
         folders = check_folder("exp_prefix", exp_prefix), check_folder("exp_name", exp_name)
         log_dir = Path("data", *folders)
     path = Path(log_dir).expanduser().resolve()
