@@ -199,3 +199,14 @@ def test_read_as_names_a_member_of_a_tuple_with_and_without_the_mask(name):
     env = make_env(type("Env", (InMethod,), {"observation_space": seen}), read_as={name: "vector"})
     for recipe in (env, with_action_mask(env)):
         assert recipe.spec.observation_entries()[0].kind == "table"
+
+
+def test_a_mask_method_is_refused_where_same_step_would_lose_a_truncated_episodes_last_mask():
+    def limited():
+        return gymnasium.wrappers.TimeLimit(InMethod(), 1)
+
+    env = rlkit.make_vec_env(
+        lambda n: SyncVectorEnv([limited] * n, autoreset_mode=AutoresetMode.SAME_STEP)
+    )
+    with pytest.raises(ValueError, match="loses its last mask; put the mask in the info"):
+        sample(with_action_mask(env), 4, n_envs=2)

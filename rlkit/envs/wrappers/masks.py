@@ -214,8 +214,14 @@ class MasksInObservations(VectorWrapper):
     def step(self, actions: Value) -> StepResult:
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
         if (final := infos.get("final_obs")) is not None:
-            final_infos = infos.get("final_info")
-            masks = self._masks(final_infos if isinstance(final_infos, dict) else {}, None)
+            final_infos = given if isinstance(given := infos.get("final_info"), dict) else {}
+            is_lost = self._method and not any(name in final_infos for name in MASK_NAMES)
+            if is_lost and (as_array(truncated) > as_array(terminated)).any():
+                raise InputError(
+                    f"under SAME_STEP, {METHOD}() comes after the reset, so a truncated episode "
+                    "loses its last mask; put the mask in the info, or use NEXT_STEP"
+                )
+            masks = self._masks(final_infos, None)
             if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype("O"):
                 pairs = zip(final, masks, strict=True)
                 final = [None if last is None else self._observe(last, m) for last, m in pairs]
