@@ -24,6 +24,7 @@ from rlkit import (
     set_seed,
 )
 from rlkit.arrays import map_leaves
+from tests.envs.test_batch import Slide
 from tests.fake_gpu import fake_gpus
 from tests.helpers import (
     Recorder,
@@ -75,7 +76,7 @@ def counted(algo):
 def test_the_calls_of_an_update_do_not_grow_with_the_rows(kind, baseline):
     def n_calls(n_rows):
         set_seed(0)
-        env = make_vec_env("CartPole-v1")
+        env = make_vec_env(Slide)  # its batches have a fixed size, so no run builds more programs
         policy = MLPPolicy(env, (4,), normalize_obs=True)
         arguments = {"n_itr": 2, "n_envs": n_rows, "batch_size": 32 * n_rows, "whole_paths": False}
         arguments |= {PPO: {"n_epochs": 2, "minibatch_size": 16 * n_rows}, TRPO: {}}.get(
@@ -94,7 +95,7 @@ def test_the_calls_of_an_update_do_not_grow_with_the_rows(kind, baseline):
 def test_nor_do_those_of_a_whole_iteration_with_its_sampling():
     def n_calls(n_rows):
         set_seed(0)
-        env, calls = make_vec_env("CartPole-v1"), Calls()
+        env, calls = make_vec_env(Slide), Calls()
         sizes = {"n_envs": n_rows, "batch_size": 32 * n_rows, "minibatch_size": 8 * n_rows}
         algo = PPO(
             env, MLPPolicy(env, (4,)), MLPBaseline(env, (4,)), n_itr=3, whole_paths=False, **sizes
