@@ -1,4 +1,5 @@
 import csv
+import gc
 import os
 import subprocess
 import sys
@@ -207,3 +208,31 @@ def small_model_based(algo=METRPO, env=Glide, **arguments):
     sizes = {"n_itr": 3, "batch_size": 20, "n_envs": 2, "max_path_length": 10}
     sizes |= {"policy_steps": 2, "imagined_batch_size": 40}
     return algo(env, *parts, dynamics, **sizes | arguments)
+
+
+class Calls:
+    """Counts Python's and C's calls between `start` and `stop`.
+
+    The collector rests meanwhile, because it would run the finalisers of earlier tests' objects.
+    """
+
+    def start(self):
+        self.n = 0
+        gc.disable()
+        sys.setprofile(self.note)
+
+    def note(self, frame, event, argument):
+        self.n += event in ("call", "c_call")
+
+    def stop(self, *_):
+        sys.setprofile(None)
+        gc.enable()
+
+
+def count_calls(function):
+    (calls := Calls()).start()
+    try:
+        function()
+    finally:
+        calls.stop()
+    return calls.n

@@ -1,6 +1,6 @@
 """A user's own `EnvBatch`, wherever a vector env is taken."""
 
-import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -22,7 +22,15 @@ from rlkit import (
     normalize,
     with_action_mask,
 )
-from tests.helpers import rows_of, small, small_continuous, small_dqn, small_maml, table
+from tests.helpers import (
+    count_calls,
+    rows_of,
+    small,
+    small_continuous,
+    small_dqn,
+    small_maml,
+    table,
+)
 
 
 class Slide(EnvBatch):
@@ -357,14 +365,9 @@ def test_the_calls_in_a_batch_do_not_grow_with_the_rows(mode):
         env = with_action_mask(make_vec_env(Busy, mode=mode, reward_metric="sum"))
     counts = []
     for n_envs in (64, 1024):
-        sampler, events = sampler_of(env, 8 * n_envs, n_envs=n_envs, whole_paths=False), []
+        sampler = sampler_of(env, 8 * n_envs, n_envs=n_envs, whole_paths=False)
         sampler.obtain_samples(log=False)
-        sys.setprofile(lambda *event, events=events: events.append(None))
-        try:
-            sampler.obtain_samples(log=False)
-        finally:
-            sys.setprofile(None)
-        counts.append(len(events))
+        counts.append(count_calls(partial(sampler.obtain_samples, log=False)))
     assert counts[1] < 1.1 * counts[0]
 
 

@@ -1,7 +1,5 @@
 """The sampler works on arrays: it does nothing for each row, and leaves tensors where they are."""
 
-import sys
-
 import gymnasium
 import numpy as np
 import pytest
@@ -13,18 +11,8 @@ import rlkit
 from rlkit import VectorizedSampler, make_vec_env
 from rlkit.samplers.backends.pool import WorkerPool
 from tests.fake_gpu import fake_gpus
-from tests.helpers import assert_same
+from tests.helpers import assert_same, count_calls
 from tests.toy_envs import Walk
-
-
-def count_calls(function):
-    calls = []
-    sys.setprofile(lambda frame, event, arg: calls.append(event.endswith("call")))
-    try:
-        function()
-    finally:
-        sys.setprofile(None)
-    return sum(calls)
 
 
 class Counters(VectorEnv):

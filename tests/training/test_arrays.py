@@ -1,7 +1,5 @@
 """The learner reads a batch's arrays, NumPy's or torch's, and does no work for each path."""
 
-import sys
-
 import numpy as np
 import pytest
 import torch
@@ -27,6 +25,7 @@ from rlkit.arrays import map_leaves
 from tests.envs.test_batch import Slide
 from tests.fake_gpu import fake_gpus
 from tests.helpers import (
+    Calls,
     Recorder,
     rows_of,
     sample,
@@ -39,20 +38,6 @@ from tests.helpers import (
 from tests.toy_envs import Walk
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-
-
-class Calls:
-    """Counts Python's and C's calls between `start` and `stop`."""
-
-    def start(self):
-        self.n = 0
-        sys.setprofile(self.note)
-
-    def note(self, frame, event, argument):
-        self.n += event in ("call", "c_call")
-
-    def stop(self, *_):
-        sys.setprofile(None)
 
 
 def counted(algo):

@@ -1,7 +1,6 @@
 """A buffer reads a `PathBatch` as arrays, and holds the same as if it had been given the dicts."""
 
 import pickle
-import sys
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from rlkit import EnvSpec, HindsightReplay, PathBatch, ReplayBuffer
 from rlkit.arrays import map_leaves
 from tests.data.replay.test_agreement import Reach, buffer_for, path_with, stored
 from tests.data.replay.test_buffer import SPEC, path
-from tests.helpers import assert_same
+from tests.helpers import assert_same, count_calls
 
 
 class Uncut(PathBatch):
@@ -55,21 +54,16 @@ def add(buffer, paths):
 
 @pytest.mark.parametrize("kind", [ReplayBuffer, HindsightReplay])
 def test_the_python_calls_do_not_grow_with_the_envs(kind):
-    def count_calls(n_envs):
-        buffer, events = kind(Reach, 100_000, n_step=2, priority_exponent=0.5), []
+    def n_calls(n_envs):
+        buffer = kind(Reach, 100_000, n_step=2, priority_exponent=0.5)
         add(buffer, vector_batch(n_envs, 0))
         buffer.sample(64)
         batch = vector_batch(n_envs, 4)
-        sys.setprofile(lambda frame, event, arg: events.append(event))
-        try:
-            add(buffer, batch)
-            buffer.sample(64)
-        finally:
-            sys.setprofile(None)
+        n = count_calls(lambda: (add(buffer, batch), buffer.sample(64)))
         assert len(buffer) == 8 * n_envs
-        return len(events)
+        return n
 
-    assert count_calls(4096) < 1.05 * count_calls(64)
+    assert n_calls(4096) < 1.05 * n_calls(64)
 
 
 @pytest.mark.parametrize("kind", [ReplayBuffer, HindsightReplay])
