@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.arrays import as_array, concatenate, is_numeric, is_tensor, like
+from rlkit.arrays import as_array, concatenate, is_numeric, is_tensor, like, map_leaves
 from rlkit.run.pickling import dumps
 from rlkit.types import Columns
 
@@ -61,7 +61,7 @@ def _numeric(values: Sequence[Any]) -> np.ndarray | None:
         array = np.array(values)
     except (ValueError, TypeError):
         return None
-    return array if array.dtype.kind in "biuf" else None
+    return array if is_numeric(array) else None
 
 
 def _by_key(infos: Sequence[dict[Any, Any]]) -> Iterable[tuple[Any, Sequence[Any]]]:
@@ -197,7 +197,7 @@ def concatenate_columns(pieces: Sequence[Columns], lengths: Sequence[int]) -> Co
 
 
 def _is_numeric(column: Any) -> bool:
-    return isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
+    return isinstance(column, np.ndarray) and is_numeric(column)
 
 
 def _is_blank(column: Any) -> bool:
@@ -234,7 +234,4 @@ def drop_unpicklable(columns: Columns) -> set[str]:
 
 
 def take_rows(columns: Columns, rows: Any) -> Columns:
-    return {
-        key: take_rows(column, rows) if isinstance(column, dict) else column[rows]
-        for key, column in columns.items()
-    }
+    return map_leaves(lambda column: column[rows], columns)
