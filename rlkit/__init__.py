@@ -97,7 +97,7 @@ _NAMES_BY_MODULE = {
     "run.context": ["set_seed"],
     "samplers.evaluation": ["evaluate", "rollout"],
     "samplers.vectorized": ["VectorizedSampler"],
-    "tracing.marks": ["traceable"],
+    "tracing.units": ["traceable"],
     "types": ["Actor"],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}

@@ -15,6 +15,8 @@ from rlkit.limits import LIMITS
 
 # The extra of rlkit that brings each optional package.
 _EXTRAS = {
+    "numba": "fast",
+    "scipy": "fast",
     "mujoco": "mujoco",
     "ale_py": "atari",
     "cv2": "atari",

@@ -13,7 +13,8 @@ from rlkit import logger
 from rlkit.algos.actor_critic import ActorCritic
 from rlkit.checks import check_int
 from rlkit.networks.policies.stochastic import StochasticPolicy
-from rlkit.tracing.marks import traceable
+from rlkit.run.compilers import UPDATES_WORTH_COMPILING
+from rlkit.tracing.units import traceable
 from rlkit.types import Baseline, SamplesData, Schedule
 
 RMSPROP = {"alpha": 0.99, "eps": 1e-5}
@@ -49,6 +50,10 @@ class A2C(ActorCritic):
             center_adv=center_adv, learning_rate=learning_rate, max_grad_norm=max_grad_norm
         )
         super().__init__(env, policy, baseline, **kwargs)
+
+    def _is_long_run(self) -> bool:
+        steps = self._planned_steps(self.batch_size * self.updates_per_itr)
+        return steps / self.batch_size >= UPDATES_WORTH_COMPILING
 
     def _make_optimizer(self, weights: list[nn.Parameter]) -> Optimizer:
         return torch.optim.RMSprop(

@@ -17,7 +17,7 @@ from rlkit.networks.modules import soft_update, target_copy
 from rlkit.networks.policies.noisy import NoisyPolicy
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.networks.q_functions import lowest_value
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.training.schedules import check_schedule, value_at
 from rlkit.types import Path, SamplesData, Schedule
 
@@ -68,11 +68,13 @@ class DDPG(QActorCritic):
     def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
         return super().get_itr_snapshot(itr, samples_data) | {"target_policy": self.target_policy}
 
+    @traceable
     def update_policy_and_targets(self, samples_data: SamplesData) -> None:
         self.policy_step(samples_data)
         soft_update(self.target_policy, self.policy, self.tau)
         soft_update(self.target_critics, self.critics, self.tau)
 
+    @traceable
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         self.update_critics(samples_data)
         self.update_policy_and_targets(samples_data)

@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from rlkit import logger
-from rlkit.algos.built_in_step import BuiltInStep
 from rlkit.algos.off_policy import OffPolicyPolopt
 from rlkit.checks import InputError, check_bool, check_int, check_optional_positive, check_positive
 from rlkit.envs.wrappers.masks import MASKED_LOGIT
@@ -23,9 +22,8 @@ from rlkit.networks.modules import evaluation_mode, target_copy
 from rlkit.networks.policies.per_agent import AgentPolicies, policies_in
 from rlkit.networks.policies.q_policy import QPolicy
 from rlkit.optimizers.adam import Adam
-from rlkit.optimizers.gradient_record import Evaluation
 from rlkit.optimizers.gradient_step import GradientStep, clip_gradient
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at
 from rlkit.types import Array, Path, SamplesData, Schedule
 
@@ -120,28 +118,23 @@ class DQN(OffPolicyPolopt):
         if self.total_updates % self.target_interval == 0:
             self.target.load_state_dict(self.policy.state_dict())
         if (step := self._gradient_step) is None:
-            kind = _StepForEachAgent if len(policies_in(self.policy)) > 1 else BuiltInStep
-            step = self._gradient_step = kind(self._loss, self.optimizer)
-        step.optimizer = self.optimizer
-        if isinstance(step, _StepForEachAgent):
-            step.policies, step.max_agent_norm = policies_in(self.policy), self.max_grad_norm
-        else:
-            step.max_grad_norm = self.max_grad_norm
-        step(samples_data)
+            step = self._gradient_step = GradientStep(
+                self._loss, self.optimizer, all_gradients=True
+            )
+        is_team = len(policies_in(self.policy)) > 1
+        step.optimizer, step.max_grad_norm = self.optimizer, None if is_team else self.max_grad_norm
+        with (
+            self.optimizer.register_step_pre_hook(self._clip_each_agent)
+            if is_team
+            else nullcontext()
+        ):
+            step(samples_data)
         self.replay.update_priorities(samples_data["indices"], step.outputs["td_errors"])
 
-
-class _StepForEachAgent(BuiltInStep):
-    """Clips the gradient of each agent's policy apart from the others'."""
-
-    policies: list[QPolicy]
-    max_agent_norm: float | None
-
-    def _evaluate(self, batch: SamplesData, numbers: dict[str, Any]) -> Evaluation:
-        evaluation = super()._evaluate(batch, numbers)
-        for policy in self.policies:
-            clip_gradient(list(policy.parameters()), self.max_agent_norm)
-        return evaluation
+    def _clip_each_agent(self, *_: object) -> None:
+        """Clip the gradient of each agent's policy apart from the others'."""
+        for policy in policies_in(self.policy):
+            clip_gradient(list(policy.parameters()), self.max_grad_norm)
 
 
 def _q_values(

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from statistics import fmean
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,14 +12,13 @@ from torch.optim import Optimizer
 
 from rlkit import logger
 from rlkit.algos.batch_polopt import BatchPolopt
-from rlkit.algos.built_in_step import BuiltInStep
 from rlkit.algos.losses.term import LossTerm, add_terms, check_terms
 from rlkit.algos.networks import require_policy_gradient
 from rlkit.checks import InputError, check_optional_positive
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at
 from rlkit.types import Baseline, SamplesData, Schedule
 
@@ -83,7 +83,9 @@ class FirstOrderPolopt(BatchPolopt):
         """
         loss = self._loss_with_terms if self.extra_losses else self.loss
         if (step := self._gradient_step) is None or step.loss != loss:
-            step = self._gradient_step = BuiltInStep(loss, self.optimizer, name=None)
+            step = self._gradient_step = GradientStep(
+                loss, self.optimizer, name=None, all_gradients=True
+            )
         step.optimizer, step.max_grad_norm = self.optimizer, self.max_grad_norm
         self._follow_learning_rate()
         yield step
@@ -101,7 +103,7 @@ class FirstOrderPolopt(BatchPolopt):
             return add_terms(own, self.extra_losses, self.policy, for_terms, weights), {"loss": own}
 
         self._follow_learning_rate()
-        step = BuiltInStep(total, self.optimizer, self.max_grad_norm, name=None)
+        step = GradientStep(total, self.optimizer, self.max_grad_norm, None, all_gradients=True)
         step(None, **self._extra_loss_weights())
         _record_step(step)
         return step.outputs["loss"]
@@ -132,8 +134,7 @@ class FirstOrderPolopt(BatchPolopt):
 
 
 def _record_step(step: GradientStep) -> None:
-    for norm in step.grad_norms:
-        logger.record_mean("GradNorm", norm)
+    logger.record_mean("GradNorm", fmean(step.grad_norms))
     logger.record_mean("LearningRate", float(step.optimizer.param_groups[0]["lr"]))
 
 

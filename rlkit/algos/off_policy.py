@@ -29,6 +29,7 @@ from rlkit.envs.recipe import make_env
 from rlkit.networks.modules import evaluation_mode
 from rlkit.networks.policies.per_agent import observations_for, policies_in
 from rlkit.networks.policies.random import RandomPolicy
+from rlkit.run.compilers import UPDATES_WORTH_COMPILING
 from rlkit.run.context import current
 from rlkit.run.seeds import derive_seed
 from rlkit.training.columns import MergedRow, timed
@@ -193,6 +194,10 @@ class OffPolicyPolopt(TrainingLoop):
                     f"{name} is {value}, but algo.replay was made with {used}; give both the same"
                 )
         self._checked_replay = self.replay
+
+    def _is_long_run(self) -> bool:
+        steps = self._planned_steps(self.batch_size * self.batches_per_itr) - self.warmup_steps
+        return steps * self.updates_per_step >= UPDATES_WORTH_COMPILING
 
     def _trained_networks(self) -> list[Any]:
         return policies_in(self.policy)

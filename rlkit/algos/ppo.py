@@ -29,7 +29,7 @@ from rlkit.networks.divergence import kl_from_now, probability_ratio
 from rlkit.networks.modules import evaluation_mode
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.adam import Adam
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.training.schedules import check_schedule, value_at
 from rlkit.types import Baseline, Path, SamplesData, Schedule
 

@@ -17,7 +17,7 @@ from rlkit.networks.policies.stochastic import StochasticPolicy, require_stochas
 from rlkit.networks.q_functions import make_critics, one_value_each, trial_values
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.training.devices import on_device
 from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at
 from rlkit.types import SamplesData, Schedule
@@ -116,6 +116,7 @@ class QActorCritic(OffPolicyPolopt):
         loss = (samples_data["weights"] * errors.square().sum(0)).mean()
         return loss, {"td_errors": errors.abs().mean(0)}
 
+    @traceable
     def update_critics(self, samples_data: SamplesData) -> None:
         """One step on `critic_loss`, and new priorities if that gives `td_errors`."""
         self.critic_step(samples_data)

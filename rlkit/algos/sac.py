@@ -23,7 +23,7 @@ from rlkit.networks.policies.stochastic import StochasticPolicy, require_reparam
 from rlkit.networks.q_functions import lowest_value
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import is_called_by_traceable, traceable
 from rlkit.training.schedules import value_at
 from rlkit.types import SamplesData
 
@@ -62,7 +62,10 @@ class SAC(QActorCritic):
         self.temperature_step = GradientStep(self.temperature_loss, optimizer, name=None)
 
     @property
-    def temperature(self) -> float:
+    def temperature(self) -> Any:
+        """Alpha: a float, or within a traceable function a 0-d tensor."""
+        if is_called_by_traceable():
+            return self.log_temperature.detach().exp()
         return math.exp(self.log_temperature.item())
 
     @temperature.setter
@@ -84,13 +87,13 @@ class SAC(QActorCritic):
         next_obs = samples_data["next_observations"]
         next_actions, log_prob = self.draw_actions(next_obs)
         next_q = lowest_value(self.target_critics(next_obs, next_actions))
-        soft_value = next_q - self.log_temperature.exp() * log_prob
+        soft_value = next_q - self.temperature * log_prob
         return samples_data["rewards"] + samples_data["discounts"] * soft_value
 
     @traceable
     def policy_loss(self, samples_data: SamplesData) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss, and the `log_prob` (N,) of its actions, from which the temperature learns."""
-        obs, temperature = samples_data["observations"], self.log_temperature.detach().exp()
+        obs, temperature = samples_data["observations"], self.temperature
         actions, log_prob = self.draw_actions(obs)
         logger.record_tabular("Entropy", -log_prob.mean())
         logger.record_tabular("Temperature", temperature)
@@ -105,6 +108,7 @@ class SAC(QActorCritic):
             )
         return -self.log_temperature * (outputs["log_prob"].mean() + self.target_entropy)
 
+    @traceable
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         self.update_critics(samples_data)
         self.policy_step(samples_data)

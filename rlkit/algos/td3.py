@@ -15,7 +15,7 @@ from torch import Tensor
 from rlkit.algos.ddpg import DDPG
 from rlkit.checks import check_float, check_int
 from rlkit.networks.policies.stochastic import StochasticPolicy
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.types import SamplesData
 
 

@@ -10,7 +10,7 @@ from rlkit import logger
 from rlkit.algos.first_order import FirstOrderPolopt
 from rlkit.networks.divergence import kl_from_now
 from rlkit.networks.modules import evaluation_mode, networks_of
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.types import SamplesData
 
 

@@ -13,7 +13,7 @@ from rlkit.envs.spec import EnvSpec
 from rlkit.networks.encoders.networks import conv_network, mlp_network
 from rlkit.networks.rebuildable import BuiltInModule
 from rlkit.networks.statistics import ObservationStats, stats_beside_images
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 
 
 class _NetworkBaseline(NeuralBaseline, BuiltInModule):

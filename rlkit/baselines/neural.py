@@ -22,7 +22,7 @@ from rlkit.networks.modules import evaluation_mode, trainable_weights
 from rlkit.networks.statistics import ObservationStats
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.types import Array, HasDistribution, Path
 
 _CHUNK_NUMBERS = 2**22  # of inputs in one forward pass, so that images fit in memory

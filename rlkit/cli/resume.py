@@ -5,6 +5,7 @@ from rlkit.checks import printable
 from rlkit.cli.parser import Parser, whole_number
 from rlkit.logger.state import CONSOLES
 from rlkit.logger.tensorboard import writing_tensorboard
+from rlkit.run.compilers import COMPILERS
 from rlkit.run.context import BACKENDS
 
 
@@ -22,6 +23,8 @@ def run(parser: Parser, argv: list[str]) -> None:
     )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: as before)")
     parser.add_argument("--console", choices=CONSOLES, help="what to show (default: as before)")
+    text = "what runs replayed updates (default: as before)"
+    parser.add_argument("--compiler", choices=COMPILERS, help=text)
     text = "run the code that is stored with the run, such as its launcher"
     parser.add_argument("--trusted", action="store_true", help=text)
     add_changes_flag(parser)

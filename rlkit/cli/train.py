@@ -13,6 +13,7 @@ from rlkit.experiment.config import Config, read_config
 from rlkit.experiment.presets.algorithms import ALGORITHMS, BASELINES, STOCHASTIC_POLICIES
 from rlkit.experiment.training import train
 from rlkit.logger.state import CONSOLES, SNAPSHOT_MODES
+from rlkit.run.compilers import COMPILERS
 from rlkit.run.context import BACKENDS
 from rlkit.run.directory import VARIANT
 from rlkit.run.files import read_json
@@ -94,6 +95,7 @@ def add_setting_flags(parser: Parser) -> None:
     add("--wrapper", action="append", metavar="MODULE:NAME", help=text)
     add("--init-from", metavar="DIR", help="start from the policy of this run or snapshot")
     add("--console", choices=CONSOLES, help="show tables (default), one progress bar, or nothing")
+    add("--compiler", choices=COMPILERS, help="what runs replayed updates (default: auto)")
     add("--snapshot-mode", choices=SNAPSHOT_MODES, help="which snapshots to keep (default: last)")
     add("--snapshot-gap", type=whole_number, metavar="N", help="iterations between snapshots")
     text = "step the env's native vector form; for workers, give n_shards in --env-args"

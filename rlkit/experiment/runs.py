@@ -43,6 +43,7 @@ from rlkit.run.arguments import (
     holds_run_options,
     summarize,
 )
+from rlkit.run.compilers import check_compiler
 from rlkit.run.context import BACKENDS, Context, activate, current, one_run_at_a_time
 from rlkit.run.directory import (
     LAUNCHER,
@@ -91,6 +92,7 @@ def run_experiment(
     *,
     console: str = "table",
     allow_changes: bool = False,
+    compiler: str = "auto",
 ) -> Path:
     """Call `fn(variant)` here, logging to `log_dir` or `data/<exp_prefix>/<exp_name>`; return that.
 
@@ -101,6 +103,9 @@ def run_experiment(
     and the run records what changed and at which iteration.
 
     `console` is what the terminal shows: each row's "table", one "line" with a bar, or "none".
+
+    `compiler` runs the replayed updates: "numba", "numpy", or "none" for plain autograd. "auto" is
+    Numba for a long run, if the extra `fast` is installed. A resume keeps what it chose.
     """
     if not callable(fn):
         raise InputError(f"fn must be a function of the variant, not {fn!r}")
@@ -110,7 +115,7 @@ def run_experiment(
     seed = check_optional_int("seed", variant.get("seed") if seed is None else seed, at_least=0)
     if variant.get("seed") not in (None, seed):
         raise InputError(f"seed is {seed}, but the variant's seed is {variant['seed']}")
-    settings = check_settings(n_parallel, backend, snapshot_mode, snapshot_gap, console)
+    settings = check_settings(n_parallel, backend, snapshot_mode, snapshot_gap, console, compiler)
     settings["length"] = {}
     if check_bool("resume", resume) and log_dir is None and exp_name is None:
         raise InputError("resume=True needs a log_dir or an exp_name, to find the run again")
@@ -139,6 +144,7 @@ def resume_experiment(
     backend: str | None = None,
     device: str | None = None,
     console: str | None = None,
+    compiler: str | None = None,
     trusted: bool = False,
     allow_changes: bool = False,
 ) -> Path:
@@ -164,6 +170,7 @@ def resume_experiment(
             "n_timesteps": check_optional_int("n_timesteps", n_timesteps),
         }
     given: Settings = {"n_parallel": n_parallel, "backend": backend, "console": console}
+    given["compiler"] = None if compiler == "auto" else compiler
     settings |= {name: value for name, value in given.items() if value is not None}
     names = inspect.signature(check_settings).parameters
     settings |= check_settings(*(settings[name] for name in names))
@@ -213,7 +220,7 @@ def _stored_experiment(
 
 
 def check_settings(
-    n_parallel: int, backend: str, snapshot_mode: str, snapshot_gap: int, console: str
+    n_parallel: int, backend: str, snapshot_mode: str, snapshot_gap: int, console: str, compiler: str
 ) -> Settings:
     return {
         "n_parallel": check_int("n_parallel", n_parallel),
@@ -221,6 +228,7 @@ def check_settings(
         "snapshot_mode": check_choice("snapshot_mode", snapshot_mode, SNAPSHOT_MODES),
         "snapshot_gap": check_int("snapshot_gap", snapshot_gap),
         "console": check_choice("console", console, CONSOLES),
+        "compiler": check_compiler(compiler),
     }
 
 
@@ -249,6 +257,8 @@ def _run(
                 f"cannot resume {run.path}: seed was {earlier['seed']} and is now {seed}. A run "
                 "keeps its seed, so start this one in another directory"
             )
+        if earlier and settings["compiler"] == "auto":
+            settings["compiler"] = earlier["settings"]["compiler"]
         run.variant = summarize(variant) | {"seed": seed, "exp_name": name}
         run.has_presets = is_train(fn)
         if run.resumed and (run.path / VARIANT).exists():
@@ -265,6 +275,7 @@ def _run(
             refresh_progress(run.path)
             logger.log(f"{run.path} has already finished. To go on, {advice}")
             return
+        check_compiler(settings["compiler"])
         needs_trust = needs_launcher(fn, variant)
         launcher = _packed(fn, variant) if needs_trust else None
 
@@ -300,7 +311,8 @@ def _run(
 
 def _context(run: RunDirectory, settings: Settings) -> Context:
     workers = settings["n_parallel"], settings["backend"]
-    return Context(run.metadata["seed"], *workers, run, settings["length"], settings.get("device"))
+    others = settings["length"], settings.get("device"), settings["compiler"]
+    return Context(run.metadata["seed"], *workers, run, *others)
 
 
 def _compare(fn: Experiment, variant: Settings, run: RunDirectory, settings: Settings) -> None:

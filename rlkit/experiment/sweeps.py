@@ -77,6 +77,7 @@ def run_sweep(
     init_from: StrPath | None = None,
     trusted: bool = False,
     allow_changes: bool = False,
+    compiler: str = "auto",
 ) -> list[Path]:
     """Run `fn(variant)` for each variant and seed, and return the run directories in that order.
 
@@ -97,12 +98,13 @@ def run_sweep(
     console: "table" logs each run's start and end, "line" shows one bar, and "none" nothing.
     config, wrapper, init_from, trusted: those of `train`, for every run of a sweep of it.
     allow_changes: accept runs whose env or settings differ. Those that go on record the change.
+    compiler: what runs each run's replayed updates, as in `run_experiment`.
     """
     if not callable(fn):
         raise InputError(f"fn must be a function of the variant, not {fn!r}")
     if current().directory is not None:
         raise InputError("run_sweep cannot be called inside a run")
-    options = check_settings(n_parallel, "process", snapshot_mode, snapshot_gap, "table")
+    options = check_settings(n_parallel, "process", snapshot_mode, snapshot_gap, "table", compiler)
     options["allow_changes"] = check_bool("allow_changes", allow_changes)
     check_choice("console", console, CONSOLES)
     check_choice("backend", backend, BACKENDS)

@@ -41,6 +41,7 @@ def train(
     tensorboard: bool = False,
     trusted: bool = False,
     allow_changes: bool = False,
+    compiler: str = "auto",
     **settings: Any,
 ) -> Path:
     """Train an algorithm, by name, on a gymnasium id with its presets. Returns the run directory.
@@ -61,6 +62,7 @@ def train(
     trusted: import the modules that a variant.json names, or the env of `init_from`.
     resume: go on with the run in `log_dir`, if there is one, with its settings for those left out.
     allow_changes: resume even if the settings or the env differ, and record what has changed.
+    compiler: what runs the replayed updates, as in `run_experiment`.
     """
     named = {"algo": algo, "env": env, "wrapper": wrapper, "init_from": init_from}
     given = {name: value for name, value in named.items() if value is not None} | settings
@@ -87,6 +89,7 @@ def train(
             resume=resume,
             console=console,
             allow_changes=allow_changes,
+            compiler=compiler,
         )
 
 

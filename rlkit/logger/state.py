@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 Cell = int | float | str
 Row = dict[str, Cell]  # one line of progress.csv, by the names of its columns
-# What a loss records while it runs. An array or a tensor among the values counts towards a mean.
-Recorded = list[tuple[str, Any]]
+# What a call records while it runs: each column, its value, and whether that counts towards a mean.
+Recorded = list[tuple[str, Any, bool]]
 
 SNAPSHOT_MODES = ("last", "all", "gap", "none")
 CONSOLES = ("table", "line", "none")

@@ -33,11 +33,8 @@ def record_tabular(key: str, value: Any) -> None:
     if now.collected is None:
         now.row[name] = value if type(value) in (float, int) else _cell(name, value)
         now.counts.pop(name, None)
-    elif hasattr(value, "detach"):
-        _check_size(name, value)
-        now.collected.append((name, value.detach().clone()))
     else:
-        now.collected.append((name, _cell(name, value)))
+        now.collected.append((name, _collected(name, value), False))
 
 
 def record_mean(key: str, value: Any) -> None:
@@ -46,13 +43,22 @@ def record_mean(key: str, value: Any) -> None:
     The cell holds the mean of all that it is given for this row, such as a loss for each minibatch.
     """
     now = states[-1]
-    if now.collected is not None and hasattr(value, "detach"):
-        return record_tabular(key, value)
     name = "".join(now.tabular_prefixes) + str(key)
+    if now.collected is not None and hasattr(value, "detach"):
+        return now.collected.append((name, _collected(name, value), True))
     number = value.item() if hasattr(value, "item") and not value.ndim else value
     if type(number) is not float and isinstance(number := _cell(name, number), str):
         raise InputError(f"column {name!r} is a mean, so it takes a number, not {value!r}")
+    if now.collected is not None:
+        return now.collected.append((name, number, True))
     _add_to_mean(now, name, number)
+
+
+def _collected(name: str, value: Any) -> Any:
+    if not hasattr(value, "detach"):
+        return _cell(name, value)
+    _check_size(name, value)
+    return value.detach().clone()
 
 
 def _cell(name: str, value: Any) -> Cell:
@@ -76,12 +82,12 @@ def _check_size(name: str, array: Array) -> None:
         )
 
 
-def _add_to_mean(now: State, name: str, value: float) -> None:
-    now.counts[name] = n = now.counts.get(name, 0) + 1 if name in now.row else 1
-    if n == 1:
+def _add_to_mean(now: State, name: str, value: float, times: int = 1) -> None:
+    now.counts[name] = n = now.counts.get(name, 0) + times if name in now.row else times
+    if n == times:
         now.row[name] = value
     elif value != (mean := float(now.row[name])):
-        now.row[name] = mean * ((n - 1) / n) + value / n
+        now.row[name] = mean * ((n - times) / n) + value * times / n
 
 
 @contextmanager
@@ -95,14 +101,17 @@ def collecting() -> Iterator[Recorded]:
         state().collected = outer
 
 
-def record_columns(recorded: Recorded) -> None:
-    """Put what `collecting` kept into the current row."""
+def record_columns(recorded: Recorded, times: int = 1) -> None:
+    """Record what `collecting` kept. A value counts so many times towards a mean."""
     now = states[-1]
-    for name, value in recorded:
-        if hasattr(value, "item"):
-            _add_to_mean(now, name, value.item())
+    if now.collected is not None:
+        return now.collected.extend(recorded * times)
+    for name, value, is_mean in recorded:
+        cell = value.item() if hasattr(value, "item") else value
+        if is_mean:
+            _add_to_mean(now, name, cell, times)
         else:
-            now.row[name] = value
+            now.row[name] = cell
             now.counts.pop(name, None)
 
 

@@ -19,7 +19,7 @@ from rlkit.networks.policies.bounded import ActionBounds
 from rlkit.networks.rebuildable import BuiltInModule
 from rlkit.networks.selection import select
 from rlkit.networks.statistics import ObservationStats
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.types import EnvLike
 
 _NEEDED = "a torch module from (observations, actions) to values, such as ContinuousMLPQFunction"

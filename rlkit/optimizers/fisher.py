@@ -22,7 +22,7 @@ from rlkit.networks.divergence import kl_from_now
 from rlkit.networks.modules import evaluation_mode, trainable_weights
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.conjugate_gradient import Product, Scalar, flat_gradient, hessian_product
-from rlkit.optimizers.gradients import MAX_WEIGHTS
+from rlkit.optimizers.gradient_step import MAX_WEIGHTS
 from rlkit.tracing.batches import Layout
 from rlkit.tracing.check import check_replay, refusing_on_error
 from rlkit.tracing.graph import ref

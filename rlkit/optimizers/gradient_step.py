@@ -1,54 +1,71 @@
-"""One step of a torch optimizer on a loss."""
+"""One step of a torch optimizer on a loss.
+
+The step is plain torch code, which is recorded and replayed like any other: alone, for a whole
+epoch, or within a traceable function that takes it.
+"""
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import cache, partial
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, partial
+from itertools import takewhile
+from operator import is_
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from rlkit.checks import InputError, check_optional_positive
+from rlkit.checks import InputError, check_bool, check_optional_positive
 from rlkit.data.minibatches import minibatch_rows, take_steps
+from rlkit.logger.state import Recorded
 from rlkit.logger.state import state as logger_state
-from rlkit.logger.table import record_columns, record_mean
+from rlkit.logger.table import collecting, record_columns, record_mean
+from rlkit.logger.text import log_once
 from rlkit.networks.modules import layers_in_evaluation_mode, layers_not_trained
-from rlkit.optimizers.gradient_record import Evaluation, Record
-from rlkit.optimizers.gradients import Gradients
-from rlkit.optimizers.updates import FlatUpdate, has_rule
+from rlkit.optimizers.untrained import leaves_of, note_weights_outside
+from rlkit.optimizers.updates import Gradients, Update, has_rule
+from rlkit.run.context import current
 from rlkit.tracing.batches import Layout
+from rlkit.tracing.effects import now, unrecorded
+from rlkit.tracing.marks import Untraceable, author_of, is_marked, refuse_tracing
+from rlkit.tracing.replayer import Replayer
+from rlkit.tracing.units import Unit, is_called_by_traceable, note_steps
 from rlkit.types import SamplesData
+
+# Past these sizes the arithmetic is the cost, and torch is at least as good at that as NumPy.
+MAX_WEIGHTS, _MAX_WEIGHTS_TIMES_ROWS = 2**18, 2**26
+Outputs = dict[str, Tensor]
 
 
 class GradientStep:
     """`step(batch, **numbers)` takes one optimizer step on `loss(batch, **numbers)`, and returns
-    the loss as a float.
+    the loss: as a float, or to a traceable function as a 0-d tensor.
 
     The numbers reach the loss as tensors. It returns a scalar, or that and a dict of tensors.
-    A loss that is `traceable` is replayed in NumPy, which gives the same step several times faster.
+    A step on a `traceable` loss is replayed, which gives the same step many times faster.
 
     max_grad_norm: scale a longer gradient down to this length.
     name: the column for the iteration's mean loss, or None. A tensor that the loss gives to
         `logger.record_tabular` is averaged too.
+    all_gradients: add to the `.grad` of every tensor that the loss reaches, as `backward()` does,
+        and not only of the optimizer's weights.
 
     In a step that an algorithm takes, those of its networks which the optimizer does not train
     are in evaluation mode.
-
-    After a step, `outputs` is the loss's dict, and `traced` says whether the step was replayed.
-    `grad_norms` has the gradient's norm before clipping, for each step of the last call.
     """
 
-    _not_saved = ("_gradients", "_update", "_other_layers", "outputs", "grad_norms", "traced")
-    _fills_all_gradients = False
-    _gradients: Gradients | None = None
-    _update: FlatUpdate | None = None
+    _not_saved = ("_replayer", "units", "_update", "_gradients", "_iteration", "_other_layers")
+    _not_saved += ("_outputs", "_grad_norms", "_traced", "_recorder")
+    all_gradients = False
+    _update: Update | None = None
+    _iteration: object = None  # the last in which a gradient was taken
     _other_layers: tuple[Any, list[nn.Module]] = None, []  # with what they were found for
-    outputs: dict[str, Tensor] = {}  # noqa: RUF012  (each step replaces it)
-    grad_norms: Sequence[float] = ()
-    traced = False
+    _outputs: Outputs = {}  # noqa: RUF012  (each step replaces it)
+    _grad_norms: Sequence[float] = ()
+    _traced = False
+    _recorder: object = None  # the id of the guards of the last recording that it was taken in
 
     def __init__(
         self,
@@ -56,6 +73,8 @@ class GradientStep:
         optimizer: torch.optim.Optimizer,
         max_grad_norm: float | None = None,
         name: str | None = "Loss",
+        *,
+        all_gradients: bool = False,
     ) -> None:
         if not callable(loss):
             raise InputError(f"loss must be a function of a batch, not a {type(loss).__name__}")
@@ -65,121 +84,307 @@ class GradientStep:
             raise InputError(f"name must be a column's name or None, not {name!r}")
         self.loss, self.optimizer, self.name = loss, optimizer, name
         self.max_grad_norm = check_optional_positive("max_grad_norm", max_grad_norm)
+        if check_bool("all_gradients", all_gradients):
+            self.all_gradients = True
 
-    def __call__(self, batch: Any, /, **numbers: Any) -> float:
-        with self._other_networks_in_evaluation_mode():
-            return self._step(batch, numbers).loss
+    def __call__(self, batch: Any, /, **numbers: Any) -> Any:
+        loss, _ = self._step(batch, numbers, may_wait=note_steps(self))
+        return loss.clone().reshape(()) if is_called_by_traceable() else loss.item()
 
     def epoch(self, samples_data: SamplesData, size: int, /, **numbers: Any) -> float:
         """A step on each of `minibatches(samples_data, size)`. Returns the mean loss.
 
         It is quicker than that loop, because nothing else can run between its steps.
         """
+        refuse_tracing("it takes an epoch, which is replayed by itself")
+        note_steps(self, is_epoch=True)
+        losses: list[float] = []
         norms: list[float] = []
-        losses, record, n_rows = [], None, 0
-        arrays = cache(partial(_arrays_of, samples_data))
-        are_constant = all(map(np.isscalar, numbers.values()))  # a tensor may be a view of a weight
-        with self._other_networks_in_evaluation_mode():
-            for rows in minibatch_rows(samples_data, size):
-                evaluation = None
-                if are_constant and record is not None and len(rows) == n_rows:
-                    evaluation = self._repeat(record, arrays(), rows)
-                if evaluation is None:
-                    evaluation = self._step(take_steps(samples_data, rows), numbers)
-                    record, n_rows = self._record_to_repeat(evaluation), len(rows)
-                losses.append(evaluation.loss)
-                norms += self.grad_norms
-        self.grad_norms = norms
+        groups = minibatch_rows(samples_data, size)
+        may_repeat = all(map(np.isscalar, numbers.values()))  # a tensor may be a view of a weight
+        while (done := len(losses)) < len(groups):
+            loss, norm = self._step(take_steps(samples_data, groups[done]), numbers)
+            losses.append(loss.item())
+            norms.append(norm.item())
+            alike = list(takewhile(partial(_is_as_long, groups[done]), groups[done + 1 :]))
+            record = self._replayer.replayed if may_repeat and has_rule(self.optimizer) else None
+            if record and alike:
+                tensors = Layout(take_steps(samples_data, slice(None))).tensors
+                batch = [tensor.contiguous().numpy() for tensor in tensors]
+                more = record.replay_on_rows(batch, torch.stack(alike).numpy())
+                losses += more[0].ravel().tolist()
+                norms += more[1].tolist()
+        self._grad_norms = norms
         return sum(losses) / len(losses)
 
-    def _record_to_repeat(self, evaluation: Evaluation) -> Record | None:
-        """The record of a step that ran no code of the user's, and changed nothing that it read."""
-        record, update = evaluation.record, self._update
-        return record if record and update and update.can_repeat and record.guards.hold() else None
+    @property
+    def outputs(self) -> Outputs:
+        """The dict of tensors that the loss returned in the last step."""
+        if now.recorder and now.recorder.guards is not self._recorder:
+            refuse_tracing("it reads a step's outputs before it has taken that step")
+        return self._outputs
 
-    def _repeat(self, record: Record, arrays: list[np.ndarray], rows: Tensor) -> Evaluation | None:
-        """The last step again, on other rows. None if torch may refuse those."""
-        assert self._update
-        if evaluation := record.replay_on_rows(arrays, rows.numpy()):
-            self._clip(evaluation, self._update)
-            self._log(evaluation)
-            self._update.repeat()
-        return evaluation
+    @property
+    def grad_norms(self) -> Sequence[float]:
+        """The gradient's norm before clipping, for each step of the last call."""
+        refuse_tracing("it reads grad_norms")
+        return self._grad_norms
 
-    def _other_networks_in_evaluation_mode(self) -> AbstractContextManager[None]:
-        algo, weights = self._algorithm(), self._weights()
-        key = logger_state().iteration, id(algo), *map(id, weights)
-        if key != self._other_layers[0]:
-            self._other_layers = key, [] if algo is None else layers_not_trained(algo, weights)
-        return layers_in_evaluation_mode(self._other_layers[1])
+    @property
+    def traced(self) -> bool:
+        """Whether the last step was replayed."""
+        refuse_tracing("it reads traced")
+        return self._traced
+
+    # The step
+
+    def _step(
+        self, batch: Any, numbers: dict[str, Any], may_wait: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """Take a step. Returns the loss and the gradient's norm, which the next may overwrite."""
+        like = self.optimizer.param_groups[0]["params"][0] if numbers else None
+        arguments = batch, {name: _as_tensor(name, x, like) for name, x in numbers.items()}
+        if not has_rule(self.optimizer):
+            refuse_tracing(f"{type(self.optimizer).__name__} takes its own step")
+            return self._step_with_optimizer(arguments)
+        if now.recorder is None:
+            may_record = partial(self._may_record, may_wait=may_wait)
+            return self._replayer(self._step_by_rule, arguments, may_record)
+        return self._step_by_rule(*arguments)
+
+    def _step_by_rule(self, batch: Any, numbers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        loss, outputs, columns = self._differentiate(batch, numbers)
+        recorder = now.recorder
+        with unrecorded():
+            weights = self._weights()
+            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            update = self._prepared_update(weights)
+        if update is None:
+            refuse_tracing("its optimizer lists a weight twice, or they differ in dtype or layout")
+            norm = self._clip_gradients(loss)
+            self.optimizer.step()
+            return self._finish(loss, norm, outputs, columns)
+
+        if recorder:
+            self._watch_update(update)
+        with torch.no_grad():
+            gradient = recorder.join_gradient(gradients) if recorder else _joined(gradients)
+            norm = torch.linalg.vector_norm(gradient)
+            if not torch._is_all_true(loss.abs() + norm < math.inf):
+                _refuse_not_finite(loss.item(), norm.item())
+            update.step(gradient := update.clip(gradient, norm))
+        if recorder:
+            recorder.after_replay(self._after_replay, self._gradients, gradient, norm, outputs)
+        with unrecorded():
+            self._leave_gradient(self._gradients, gradient)
+        return self._finish(loss, norm, outputs, columns)
+
+    def _step_with_optimizer(self, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+        """A step that the optimizer takes itself, on a gradient that may still be replayed."""
+
+        def evaluate() -> tuple[Tensor, Tensor, Outputs, Recorded]:
+            self.optimizer.zero_grad()  # this may leave gradients, to accumulate them
+            kept = [weight.grad for weight in self._weights()]
+            if now.recorder:
+                loss, outputs, columns = self._differentiate(*arguments)
+            else:
+                with collecting() as columns:
+                    loss, outputs = self._replayer(self._gradient, arguments, self._may_record)
+            for weight, earlier in zip(self._weights(), kept, strict=True):
+                if earlier is not None:
+                    weight.grad = earlier if weight.grad is None else earlier.add_(weight.grad)
+            columns = [(name, _copied(value), is_mean) for name, value, is_mean in columns]
+            outputs = {name: output.clone() for name, output in outputs.items()}
+            return loss.clone(), self._clip_gradients(loss), outputs, columns
+
+        first = evaluate()
+        if _needs_closure(self.optimizer):
+            known = [first] if isinstance(self.optimizer, torch.optim.LBFGS) else []
+            self.optimizer.step(lambda: (known or [evaluate()]).pop()[0].item())
+        else:
+            self.optimizer.step()
+        result = self._finish(*first)
+        self._traced = not now.recorder and self._replayer.replayed is not None
+        return result
+
+    def _gradient(self, batch: Any, numbers: dict[str, Tensor]) -> tuple[Tensor, Outputs]:
+        """The part of a step that is replayed for an optimizer without a rule."""
+        loss, outputs, columns = self._differentiate(batch, numbers)
+        record_columns(columns)
+        if recorder := now.recorder:
+            with unrecorded():
+                gradients = [weight.grad for weight in self._weights()]
+            recorder.after_replay(_set_gradients, self._weights, gradients)
+        return loss, outputs
+
+    def _differentiate(
+        self, batch: Any, numbers: dict[str, Tensor]
+    ) -> tuple[Tensor, Outputs, Recorded]:
+        """Evaluate the loss, and leave its gradient in `.grad`."""
+        with unrecorded():
+            weights, layers = self._weights(), self._layers_of_others()
+            trained = [weight for weight in weights if weight.requires_grad]
+        if now.recorder:
+            self._watch(Layout(batch, numbers), layers)
+        with layers_in_evaluation_mode(layers), torch.enable_grad(), collecting() as columns:
+            loss, outputs = _loss_and_outputs(self.loss(batch, **numbers))
+            with unrecorded():
+                for weight in weights:
+                    weight.grad = None
+            torch.autograd.backward(loss, inputs=None if self.all_gradients else trained)
+        recorder = now.recorder
+        with unrecorded():
+            if self._iteration is not (iteration := logger_state().iteration):
+                self._iteration = iteration
+                note_weights_outside(loss, weights)
+            if recorder and self.all_gradients and leaves_of(loss) - set(weights):
+                recorder.refuse("a tensor outside the optimizer gets a gradient", at_line=False)
+        averaged = [(k, value, is_mean or torch.is_tensor(value)) for k, value, is_mean in columns]
+        return loss.detach(), outputs, averaged
+
+    def _prepared_update(self, weights: list[Tensor]) -> Update | None:
+        """The update for the gradients that the weights have, or None if torch's is better."""
+        reached = [weight for weight in weights if weight.grad is not None]
+        if not _fits_a_vector(reached) or current().compiler == "none":
+            return None
+        update = self._update
+        if not (
+            update
+            and update.optimizer is self.optimizer
+            and len(update.weights) == len(reached)
+            and all(map(is_, update.weights, reached))
+            and update.prepare(self.max_grad_norm)
+        ):
+            update = self._update = Update(self.optimizer, reached)
+            update.prepare(self.max_grad_norm)
+            self._gradients = Gradients(reached, [w for w in weights if w.grad is None])
+        return update
+
+    def _clip_gradients(self, loss: Tensor) -> Tensor:
+        norm = clip_gradient(self._weights(), self.max_grad_norm)
+        _refuse_not_finite(loss.item(), norm)
+        return torch.tensor(norm, dtype=torch.float64)
+
+    def _finish(
+        self, loss: Tensor, norm: Tensor, outputs: Outputs, columns: Recorded
+    ) -> tuple[Tensor, Tensor]:
+        record_columns(columns)
+        if self.name is not None:
+            record_mean(self.name, loss)
+        self._outputs, self._traced = outputs, False
+        self._recorder = now.recorder and now.recorder.guards
+        with unrecorded():
+            self._grad_norms = [norm.item()]
+        return loss, norm
+
+    def _after_replay(
+        self, gradients: Gradients, gradient: Tensor, norm: Tensor, outputs: Outputs
+    ) -> None:
+        self._leave_gradient(gradients, gradient)
+        self._outputs = {name: output.clone() for name, output in outputs.items()}
+        self._grad_norms, self._traced = [norm.item()], True
+
+    def _leave_gradient(self, gradients: Gradients, gradient: Tensor) -> None:
+        gradients.leave(gradient)
+        vars(self.optimizer)["_opt_called"] = True  # a scheduler checks that a step came first
+
+    def _weights(self) -> list[Tensor]:
+        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
     def _algorithm(self) -> object:
         owner = getattr(self.loss, "__self__", None)
         return owner if hasattr(owner, "optimize_policy") else logger_state().algorithm
 
-    def _weights(self) -> list[Tensor]:
-        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+    def _layers_of_others(self) -> list[nn.Module]:
+        algo, weights = self._algorithm(), self._weights()
+        key = logger_state().iteration, id(algo), *map(id, weights)
+        if key != self._other_layers[0]:
+            self._other_layers = key, [] if algo is None else layers_not_trained(algo, weights)
+        return self._other_layers[1]
 
-    def _step(self, batch: Any, numbers: dict[str, Any]) -> Evaluation:
-        evaluation = self._evaluate(batch, numbers)
-        self._log(evaluation)
-        if self._update and evaluation.record:
-            self._update.step()
-        elif not has_rule(self.optimizer) and _needs_closure(self.optimizer):
-            known = [evaluation] if isinstance(self.optimizer, torch.optim.LBFGS) else []
-            self.optimizer.step(lambda: (known or [self._evaluate(batch, numbers)]).pop().loss)
-        else:
-            self.optimizer.step()
-        return evaluation
+    # What a record of the step depends on
 
-    def _evaluate(self, batch: Any, numbers: dict[str, Any]) -> Evaluation:
-        """Evaluate the loss, and leave its clipped gradient in `.grad`."""
-        kept: list[Tensor | None] = []
-        if not (is_usual := has_rule(self.optimizer)):
-            self._update = None
-            self.optimizer.zero_grad()  # this may leave gradients, to accumulate them
-            kept = [weight.grad for weight in self._weights()]
+    @cached_property
+    def _replayer(self) -> Replayer:
+        return Replayer(self._report)
+
+    @cached_property
+    def units(self) -> dict[Hashable, Unit]:
+        """The traceable functions whose first step is this one. They live as long as it does."""
+        return {}
+
+    def _may_record(self, layout: Layout, may_wait: bool = False) -> bool:
         weights = self._weights()
-        if self._gradients is None:
-            self._gradients = Gradients(self._fills_all_gradients)
-        tensors = {name: _as_tensor(name, value, weights[0]) for name, value in numbers.items()}
-        evaluation = self._gradients(self.loss, weights, batch, tensors)
-        if is_usual and evaluation.record:
-            self._clip(evaluation, self._flat_update(evaluation.weights))
-            return evaluation
-        if evaluation.record:
-            _copy_into_grads(evaluation, weights)
-        for weight, earlier in zip(weights, kept, strict=False):
-            if earlier is not None:
-                weight.grad = earlier if weight.grad is None else earlier.add_(weight.grad)
-        self.grad_norms = [clip_gradient(weights, self.max_grad_norm)]
-        _check_loss(evaluation.loss)
-        return evaluation
+        if any(map(is_lazy, weights)):
+            return False  # this call gives them their shapes
+        size = sum(weight.numel() for weight in weights if weight.requires_grad)
+        rows = max((len(tensor) for tensor in layout.tensors if tensor.ndim), default=1)
+        if not is_marked(self.loss):
+            raise Untraceable("it is not marked @traceable")
+        if not all(tensor.is_cpu for tensor in (*weights, *layout.tensors)):
+            raise Untraceable("it is on a GPU")
+        if size > MAX_WEIGHTS or size * rows > _MAX_WEIGHTS_TIMES_ROWS:
+            raise Untraceable("at this size a replay would gain nothing")
+        return not may_wait
 
-    def _flat_update(self, weights: Sequence[Tensor]) -> FlatUpdate:
-        if (update := self._update) and update.serves(self.optimizer, weights):
-            update.set_grads()
-            if not update.is_gradient_taken():
-                return update
-        self._update = FlatUpdate(self.optimizer, weights)
-        return self._update
+    def _watch(self, layout: Layout, layers: list[nn.Module]) -> None:
+        with (recorder := now.recorder).noting():
+            for attributes in map(vars, layers):  # before the step switches them
+                if "training" in attributes:
+                    recorder.guards.keep_item(attributes, "training")
+            recorder.guards.keep_result(self._settings, "a step's loss or optimizer")
+            with torch.enable_grad():
+                recorder.search.watch(self.loss, self._weights())
+            self._may_record(layout)
 
-    def _clip(self, evaluation: Evaluation, update: FlatUpdate) -> None:
-        gradient = np.concatenate(evaluation.gradients, None, out=update.gradient)
-        norm = _finite(math.sqrt(np.vdot(gradient, gradient)))
-        _check_loss(evaluation.loss)
-        self.grad_norms = [norm]
-        if (max_norm := self.max_grad_norm) and norm > max_norm:
-            gradient *= max_norm / norm
+    def _settings(self) -> tuple[Any, ...]:
+        optimizer, algo = self.optimizer, self._algorithm()
+        return (
+            self.loss,
+            self.name,
+            self.all_gradients,
+            id(algo),
+            optimizer,
+            has_rule(optimizer),
+            *map(id, self._weights()),
+        )
 
-    def _log(self, evaluation: Evaluation) -> None:
-        self.outputs, self.traced = evaluation.outputs, evaluation.record is not None
-        record_columns(evaluation.columns)
-        if self.name is not None:
-            record_mean(self.name, evaluation.loss)
+    def _watch_update(self, update: Update) -> None:
+        with (recorder := now.recorder).noting():
+            recorder.capture(update.tensors())
+            revision, reason = update.revision, "it changes an optimizer, or two steps share one"
+            recorder.guards.keep_result(lambda: update.prepare(self.max_grad_norm), "an optimizer")
+            recorder.conditions.append((lambda: update.revision == revision, reason))
+
+    def _report(self, reason: str) -> None:
+        """Log why a loss is not replayed. A built-in loss goes by the class that it belongs to."""
+        loss, name = self.loss, getattr(self.loss, "__qualname__", "the loss")
+        if author_of(getattr(loss, "__module__", None)) == "rlkit":
+            if not is_marked(loss):
+                return
+            name = f"the loss of {type(loss.__self__).__name__}" if inspect.ismethod(loss) else name
+        log_once(f"The gradient step on {name} runs through autograd and is not traced: {reason}")
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in GradientStep._not_saved}
+
+
+def _is_as_long(rows: Tensor, other: Tensor) -> bool:
+    return rows.shape == other.shape
+
+
+def _joined(gradients: list[Any]) -> Tensor:
+    return torch.cat([gradient.ravel() for gradient in gradients])
+
+
+def _fits_a_vector(weights: list[Any]) -> bool:
+    """Whether an `Update` can step these weights, and is as quick at it as torch."""
+    return (
+        all(w.is_cpu and w.is_contiguous() and w.grad.layout is torch.strided for w in weights)
+        and {weight.dtype for weight in weights} in ({torch.float32}, {torch.float64})
+        and len(set(map(id, weights))) == len(weights)
+        and sum(weight.numel() for weight in weights) <= MAX_WEIGHTS
+    )
 
 
 def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:
@@ -190,26 +395,33 @@ def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
-def _arrays_of(samples_data: SamplesData) -> list[np.ndarray]:
-    tensors = Layout(take_steps(samples_data, slice(None))).tensors
-    return [tensor.contiguous().numpy() for tensor in tensors]
-
-
-def _copy_into_grads(replayed: Evaluation, weights: Sequence[Tensor]) -> None:
+def _set_gradients(weights: Callable[[], list[Tensor]], gradients: list[Tensor | None]) -> None:
     """Give the weights new tensors as gradients, as autograd would."""
-    for weight in weights:
-        weight.grad = None
-    for weight, gradient in zip(replayed.weights, replayed.gradients, strict=True):
-        weight.grad = torch.from_numpy(gradient.copy())
+    for weight, gradient in zip(weights(), gradients, strict=True):
+        weight.grad = None if gradient is None else torch.empty_like(weight).copy_(gradient)
 
 
-def _as_tensor(name: str, number: object, like: Tensor) -> Tensor:
+def _copied(value: Any) -> Any:
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _loss_and_outputs(result: object) -> tuple[Tensor, Outputs]:
+    loss, outputs = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        given = f"the shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(type(loss))
+        raise InputError(f"a loss must return a tensor with one number, not {given}")
+    if not (isinstance(outputs, dict) and all(map(torch.is_tensor, outputs.values()))):
+        raise InputError("what a loss returns beside the loss must be a dict of tensors")
+    return loss, {name: output.detach().clone() for name, output in outputs.items()}
+
+
+def _as_tensor(name: str, number: object, like: Any) -> Tensor:
     if isinstance(number, Tensor):
         return number
     if (array := np.asarray(number)).dtype.kind not in "biuf":
         raise InputError(f"{name} must be a number, not {number!r}")
     dtype = like.dtype if array.dtype.kind == "f" else None
-    return torch.tensor(array, dtype=dtype, device=like.device)
+    return torch.tensor(array if array.ndim else array.item(), dtype=dtype, device=like.device)
 
 
 def clip_gradient(weights: Sequence[Tensor], max_norm: float | None) -> float:
@@ -218,21 +430,17 @@ def clip_gradient(weights: Sequence[Tensor], max_norm: float | None) -> float:
     torch's own function takes longer than a small network's step.
     """
     gradients = [weight.grad for weight in weights if weight.grad is not None]
-    parts = [(g.coalesce().values() if g.is_sparse else g).ravel() for g in gradients]
-    norm = _finite(torch.cat(parts).norm().item()) if parts else 0.0
-    if max_norm and norm > max_norm:
+    parts = [(g.coalesce().values() if g.is_sparse else g) for g in gradients]
+    norm = _joined(parts).norm().item() if parts else 0.0
+    if max_norm and max_norm < norm < math.inf:
         torch._foreach_mul_(gradients, max_norm / norm)
     return norm
 
 
-def _finite(norm: float) -> float:
+def _refuse_not_finite(loss: float, norm: float) -> None:
     if not math.isfinite(norm):
         raise InputError(
             "the loss's gradient is nan or infinite; check the loss, or take smaller steps"
         )
-    return norm
-
-
-def _check_loss(loss: float) -> None:
     if not math.isfinite(loss):
         raise InputError(f"the loss is {loss}; check it, or take smaller steps")

@@ -1,255 +1,261 @@
-"""The steps of Adam, AdamW, RMSprop and SGD in NumPy, on the optimizer's own weights and state.
+"""Clipping, and the rules of Adam, AdamW, RMSprop and SGD, as tensor code that can be recorded.
 
-A group's gradients and moments each lie in one vector, so a step takes a dozen calls, however many
-tensors there are. The tensors in `.grad` and in `optimizer.state` are views of those vectors.
+Gradients and moments each lie in one vector, so a step takes a dozen operations, however many
+weights there are. The tensors in `.grad` and in `optimizer.state` are views of such vectors.
 """
 
 import importlib
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate, chain, pairwise
+from collections.abc import Callable, Sequence
+from itertools import chain, groupby
 from operator import attrgetter, is_
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, optim
 
 from rlkit.optimizers.adam import Adam
-from rlkit.tracing.values import aligned
 
 Group = dict[str, Any]
-State = dict[str, np.ndarray]
+State = dict[str, Tensor]
 
 
-def _adam(group: Group, state: State, gradient: np.ndarray, change: np.ndarray) -> None:
-    """change = lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)"""
-    (beta1, beta2), t = map(float, group["betas"]), state["step"].item(0)
-    m, v = state["exp_avg"], state["exp_avg_sq"]
-    m *= beta1
-    m += np.multiply(gradient, 1 - beta1, change)
-    _average_squares(v, gradient, beta2, change)
-    correction = math.sqrt(1 - beta2**t)
-    np.sqrt(v, change)
-    change += float(group["eps"]) * correction
-    np.divide(m, change, change)
-    change *= float(group["lr"]) * correction / (1 - beta1**t)
+def _adam(
+    group: Group, state: State, gradient: Tensor, rate: Tensor, eps: Tensor, *betas: Tensor
+) -> Tensor:
+    """rate * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)"""
+    (beta1, beta2), t = betas, state["step"].add_(1)[0]
+    correction = (1 - beta2**t).sqrt()
+    size, floor = rate * correction / (1 - beta1**t), eps * correction
+    m = state["exp_avg"].lerp_(gradient, 1 - beta1)
+    v = state["exp_avg_sq"].lerp_(gradient * gradient, 1 - beta2)
+    return m / (v.sqrt() + floor) * size
 
 
-def _rmsprop(group: Group, state: State, gradient: np.ndarray, change: np.ndarray) -> None:
-    """change = lr * gradient / (sqrt(v) + eps)"""
-    _average_squares(state["square_avg"], gradient, float(group["alpha"]), change)
-    np.sqrt(state["square_avg"], change)
-    change += float(group["eps"])
-    np.divide(gradient, change, change)
-    change *= float(group["lr"])
+def _rmsprop(
+    group: Group, state: State, gradient: Tensor, rate: Tensor, eps: Tensor, alpha: Tensor
+) -> Tensor:
+    """rate * gradient / (sqrt(v) + eps)"""
+    state["step"].add_(1)
+    v = state["square_avg"].lerp_(gradient * gradient, 1 - alpha)
+    return gradient / (v.sqrt() + eps) * rate
 
 
-def _sgd(group: Group, state: State, gradient: np.ndarray, change: np.ndarray) -> None:
-    if momentum := float(group["momentum"]):
-        velocity = state["momentum_buffer"]
-        velocity *= momentum
-        velocity += gradient
+def _sgd(group: Group, state: State, gradient: Tensor, rate: Tensor, momentum: Tensor) -> Tensor:
+    if group["momentum"]:
+        velocity = state["momentum_buffer"].mul_(momentum).add_(gradient)
         gradient = gradient + momentum * velocity if group["nesterov"] else velocity
-    np.multiply(gradient, float(group["lr"]), change)
+    return gradient * rate
 
 
-def _average_squares(v: np.ndarray, gradient: np.ndarray, decay: float, work: np.ndarray) -> None:
-    np.square(gradient, work)
-    work *= 1 - decay
-    v *= decay
-    v += work
+class _Rule(NamedTuple):
+    change: Callable[..., Tensor]  # what is subtracted from the weights
+    numbers: Callable[[Group], Sequence[Any]]  # the last arguments of that
+    state: tuple[str, ...]
+    lacking: tuple[str, ...]  # the settings that it does not cover
 
 
-# For each optimizer: its rule, the names of its state, and the settings that the rule lacks.
-_ADAM = _adam, ("step", "exp_avg", "exp_avg_sq"), ("amsgrad",)
-_RULES: dict[type, tuple[Callable[..., None], tuple[str, ...], tuple[str, ...]]] = {
-    Adam: _ADAM,
-    optim.Adam: _ADAM,
-    optim.AdamW: _ADAM,
-    optim.RMSprop: (_rmsprop, ("step", "square_avg"), ("momentum", "centered")),
-    optim.SGD: (_sgd, ("momentum_buffer",), ("dampening",)),
+_LACKING = "maximize", "differentiable", "capturable"
+_ADAM = _Rule(
+    _adam,
+    lambda group: (group["eps"], *group["betas"]),
+    ("step", "exp_avg", "exp_avg_sq"),
+    ("amsgrad", *_LACKING),
+)
+_RULES: dict[type, _Rule] = dict.fromkeys([Adam, optim.Adam, optim.AdamW], _ADAM) | {
+    optim.RMSprop: _Rule(
+        _rmsprop,
+        lambda group: (group["eps"], group["alpha"]),
+        ("step", "square_avg"),
+        ("momentum", "centered", *_LACKING),
+    ),
+    optim.SGD: _Rule(
+        _sgd, lambda group: (group["momentum"],), ("momentum_buffer",), ("dampening", *_LACKING)
+    ),
 }
+_SWITCHES = "weight_decay", "decoupled_weight_decay", "momentum", "nesterov"  # of a rule's form
 _BASE: Any = importlib.import_module("torch.optim.optimizer")
 # What torch itself sets on an optimizer, or on one that has a scheduler.
 _USUAL_ATTRIBUTES = {
     *vars(Adam([torch.zeros(())])),
     *("step", "_opt_called", "_step_supports_amp_scaling", "_warned_capturable_if_run_uncaptured"),
 }
-_grad_of = attrgetter("grad")
-
-
-class FlatUpdate:
-    """An optimizer's step on the replayed gradients of `weights`.
-
-    Those are in the order of the optimizer's groups, and the optimizer must pass `has_rule`.
-    """
-
-    def __init__(self, optimizer: optim.Optimizer, weights: Sequence[Tensor]) -> None:
-        self.optimizer, self.weights, self._memory = optimizer, weights, _memory_of(weights)
-        self.can_repeat = False  # whether the last step ran no code but the rules here
-        vector = torch.cat([weight.detach().ravel() for weight in weights])
-        parts = vector.split([weight.numel() for weight in weights])
-        self._grads = [part.view_as(w).detach() for part, w in zip(parts, weights, strict=True)]
-        self.gradient, self._storage = vector.numpy(), vector.untyped_storage()
-        del vector, parts
-        self.set_grads()
-        self._own_references = self._references()
-        self._grad_addresses = list(map(Tensor.data_ptr, self._grads))
-        self._groups: list[_FlatGroup] = []
-        self._owners: list[Any] = []
-        self._addresses: list[int] = []
-
-    def serves(self, optimizer: optim.Optimizer, weights: Sequence[Tensor]) -> bool:
-        """Whether it is for this optimizer and these weights.
-
-        Each record has its own list of weights, and guards their memory while it holds.
-        """
-        if weights is not self.weights and _memory_of(weights) == self._memory:
-            self.weights = weights
-        return optimizer is self.optimizer and weights is self.weights
-
-    def is_gradient_taken(self) -> bool:
-        """Whether other code holds on to a `.grad` or a view of it, or has replaced its data.
-
-        Call `set_grads` first.
-        """
-        is_moved = list(map(Tensor.data_ptr, self._grads)) != self._grad_addresses
-        return is_moved or self._references() > self._own_references
-
-    def _references(self) -> int:
-        of_tensors = sum(map(sys.getrefcount, self._grads))
-        return of_tensors + torch._C._storage_Use_Count(self._storage._cdata)
-
-    def set_grads(self) -> None:
-        """Leave `gradient` in the weights' `.grad`, and None in that of the optimizer's others."""
-        groups = self.optimizer.param_groups
-        if sum([len(group["params"]) for group in groups]) > len(self.weights):
-            for weight in (weight for group in groups for weight in group["params"]):
-                weight.grad = None
-        if not all(map(is_, map(_grad_of, self.weights), self._grads)):
-            for weight, grad in zip(self.weights, self._grads, strict=True):
-                weight.grad = grad
-
-    def step(self) -> None:
-        """Take a step. With a setting that no update rule here covers, the optimizer takes it."""
-        if not self._is_current():
-            self._groups, self._owners = list(self._flattened()), self._present_owners()
-            self._addresses = self._present_addresses()
-        self.can_repeat = all([group.is_covered() for group in self._groups])
-        if not self.can_repeat:
-            return self.optimizer.step()
-        self.repeat()
-        vars(self.optimizer)["_opt_called"] = True  # a scheduler checks that a step came first
-        torch.autograd.graph.increment_version(self.weights)
-
-    @np.errstate(all="ignore")
-    def repeat(self) -> None:
-        """Another step, when only `gradient` has changed since the last."""
-        for group in self._groups:
-            group.step()
-
-    def _is_current(self) -> bool:
-        """Whether the optimizer still has the groups and the state that were flattened."""
-        owners = self._present_owners()
-        same = len(owners) == len(self._owners) and all(map(is_, owners, self._owners))
-        return same and self._present_addresses() == self._addresses
-
-    def _present_owners(self) -> list[Any]:
-        groups = self.optimizer.param_groups
-        firsts = [weight for group in groups for weight in group["params"][:1]]
-        return [*groups, *firsts, *self.optimizer.state.values()]
-
-    def _present_addresses(self) -> list[int]:
-        entries = chain.from_iterable(map(dict.values, self.optimizer.state.values()))
-        return [entry.data_ptr() for entry in entries if type(entry) is Tensor]
-
-    def _flattened(self) -> Iterator["_FlatGroup"]:
-        start, reached = 0, set(map(id, self.weights))
-        for group in self.optimizer.param_groups:
-            if weights := [weight for weight in group["params"] if id(weight) in reached]:
-                stop = start + sum(weight.numel() for weight in weights)
-                yield _FlatGroup(self.optimizer, group, weights, self.gradient[start:stop])
-                start = stop
-
-
-def _memory_of(weights: Sequence[Tensor]) -> list[Any]:
-    return [(id(weight), weight.data_ptr(), weight.shape) for weight in weights]
 
 
 def has_rule(optimizer: Any) -> bool:
-    """Whether the optimizer is one of those above, and runs no code but torch's own."""
-    if type(optimizer) not in _RULES:
+    """Whether a rule here covers the optimizer, which runs no code but torch's own."""
+    if (rule := _RULES.get(type(optimizer))) is None:
         return False
-    methods = (getattr(each, "__func__", each) for each in (optimizer.step, optimizer.zero_grad))
     return (
         vars(optimizer).keys() <= _USUAL_ATTRIBUTES
-        and all(map(_is_torchs, methods))
+        and _is_torchs(optimizer.step)
+        and _is_torchs(optimizer.zero_grad)
         and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
         and not (_BASE._global_optimizer_pre_hooks or _BASE._global_optimizer_post_hooks)
+        and not any([any(map(group.get, rule.lacking)) for group in optimizer.param_groups])
     )
 
 
-def _is_torchs(function: Any) -> bool:
-    """Whether a function is torch's through all its wrappers, of which a scheduler adds one."""
+def _is_torchs(method: Any) -> bool:
+    """Whether a method is torch's through all its wrappers, of which a scheduler adds one."""
+    function = getattr(method, "__func__", method)
     while type(function) is FunctionType and function.__globals__["__name__"].startswith("torch."):
         if (function := vars(function).get("__wrapped__")) is None:
             return True
     return False
 
 
-class _FlatGroup:
-    def __init__(
-        self, optimizer: optim.Optimizer, group: Group, weights: list[Tensor], gradient: np.ndarray
-    ) -> None:
-        self._rule, names, lacking = _RULES[type(optimizer)]
-        self._lacking = (*lacking, "maximize", "differentiable", "capturable")
-        self._group, self._gradient, self._change = group, gradient, aligned(gradient)
-        self._arrays = [weight.detach().numpy() for weight in weights]
-        self._pairs = list(zip(self._arrays, _views(self._change, weights), strict=True))
-        self._state: State = {}
-        self._is_flat = not any(map(group.get, self._lacking)) and all(
-            weight.is_contiguous() for weight in weights
-        )
-        if self._is_flat and (self._rule is not _sgd or group["momentum"]):
-            for name in names:
-                self._flatten(name, [optimizer.state[weight] for weight in weights], weights)
+class Update:
+    """An optimizer's step on those of its `weights` that have a gradient, in their order.
 
-    def _flatten(self, name: str, states: list[Any], weights: list[Tensor]) -> None:
-        """Join one entry of the weights' states in a vector. A missing one starts at zero."""
-        templates = [torch.zeros(())] * len(weights) if name == "step" else weights
-        parts = [
-            torch.zeros_like(template) if state.get(name) is None else state[name].detach()
-            for state, template in zip(states, templates, strict=True)
+    The optimizer must pass `has_rule`. Its numbers, such as the learning rate, are 0-d tensors
+    that `prepare` fills, so that one record serves for all their values. `revision` counts the
+    times that `prepare` has had something to do.
+    """
+
+    def __init__(self, optimizer: optim.Optimizer, weights: list[Tensor]) -> None:
+        self.optimizer, self.weights, self.revision = optimizer, weights, 0
+        self._rule, self._form = _RULES[type(optimizer)], self._present_form()
+        self._blocks: list[_Block] = []
+        reached = set(weights)
+        for index, group in enumerate(optimizer.param_groups):
+            names = () if self._rule.change is _sgd and not group["momentum"] else self._rule.state
+            of_group = [weight for weight in group["params"] if weight in reached]
+            for _, alike in groupby(of_group, self._steps_taken):
+                self._blocks.append(_Block(index, list(alike), names))
+        self._entries: list[Any] | None = None  # of the optimizer's state, once that is here
+        self._views = [view for block in self._blocks for view in chain(*block.views.values())]
+        self._values: list[Any] = []
+        self._vector = torch.zeros(len(self._present_numbers(None)), dtype=torch.float64)
+        self._max_norm, *self._numbers = self._vector.unbind()
+
+    def tensors(self) -> list[Tensor]:
+        """All that `clip` and `step` read and write."""
+        states = (vector for block in self._blocks for vector in block.state.values())
+        return [*self.weights, *states, self._max_norm, *self._numbers]
+
+    def clip(self, gradient: Tensor, norm: Tensor) -> Tensor:
+        return gradient * (self._max_norm / norm).clamp(max=1)
+
+    def step(self, gradient: Tensor) -> None:
+        groups, n = self.optimizer.param_groups, len(self._numbers) // len(self._form)
+        parts = gradient.split([sum(block.sizes) for block in self._blocks])
+        for block, part in zip(self._blocks, parts, strict=True):
+            group, weights = groups[block.group], block.weights
+            decay, rate, *others = self._numbers[block.group * n :][:n]
+            if group["weight_decay"] and group.get("decoupled_weight_decay"):
+                torch._foreach_mul_(weights, [(1 - rate * decay).to(part.dtype)] * len(weights))
+            elif group["weight_decay"]:
+                part = part + decay * torch.cat([weight.ravel() for weight in weights])
+            change = self._rule.change(group, block.state, part, rate, *others)
+            torch._foreach_sub_(weights, _shaped_like(weights, change))
+
+    def prepare(self, max_norm: float | None) -> bool:
+        """Take up the optimizer's numbers and state. False if that needs another `Update`."""
+        if self._present_form() != self._form:
+            return False
+        if not self._holds_state():
+            for block in self._blocks:
+                block.take_state(self.optimizer.state)
+            self._entries, self._addresses = self._present_state()
+            self.revision += 1
+        if (values := self._present_numbers(max_norm)) != self._values:
+            self._vector.numpy()[:] = self._values = values
+            self.revision += 1
+        return all([len(set(block.counts.tolist())) < 2 for block in self._blocks])
+
+    def _steps_taken(self, weight: Tensor) -> float:
+        return float(self.optimizer.state.get(weight, {}).get("step", 0))
+
+    def _present_form(self) -> list[Any]:
+        return [
+            (*map(id, group["params"]), *map(bool, map(group.get, _SWITCHES)))
+            for group in self.optimizer.param_groups
         ]
-        self._state[name] = vector = aligned(np.concatenate([part.numpy() for part in parts], None))
-        for state, view in zip(states, _views(vector, templates), strict=True):
-            state[name] = torch.from_numpy(view)
 
-    def is_covered(self) -> bool:
-        if "step" in self._state:
-            fits = len(set(self._state["step"].tolist())) == 1
-        else:
-            fits = bool(self._state) or not self._group.get("momentum")
-        return fits and self._is_flat and not any(map(self._group.get, self._lacking))
+    def _present_numbers(self, max_norm: float | None) -> list[float]:
+        numbers = [max_norm or math.inf]
+        for group in self.optimizer.param_groups:
+            numbers += group["weight_decay"], group["lr"], *self._rule.numbers(group)
+        return list(map(float, numbers))
 
-    def step(self) -> None:
-        group, gradient = self._group, self._gradient
-        if decay := float(group["weight_decay"]):
-            if group.get("decoupled_weight_decay"):
-                for array in self._arrays:
-                    array *= 1 - float(group["lr"]) * decay
-            else:
-                gradient = gradient + decay * np.concatenate(self._arrays, None)
-        if "step" in self._state:
-            self._state["step"] += 1
-        self._rule(group, self._state, gradient, self._change)
-        for array, change in self._pairs:
-            array -= change
+    def _present_state(self) -> tuple[list[Any], list[int]]:
+        entries = chain.from_iterable(map(dict.values, self.optimizer.state.values()))
+        return list(entries), list(map(Tensor.data_ptr, self._views))
+
+    def _holds_state(self) -> bool:
+        if (kept := self._entries) is None:
+            return False
+        entries, addresses = self._present_state()
+        is_same = len(entries) == len(kept) and all(map(is_, entries, kept))
+        return is_same and addresses == self._addresses
 
 
-def _views(vector: np.ndarray, tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    ends = pairwise(accumulate((tensor.numel() for tensor in tensors), initial=0))
-    return [vector[a:b].reshape(t.shape) for (a, b), t in zip(ends, tensors, strict=True)]
+class _Block:
+    """Neighbouring weights of one group that have taken as many steps, with their joint state."""
+
+    def __init__(self, group: int, weights: list[Tensor], names: Sequence[str]) -> None:
+        self.group, self.weights = group, weights
+        self.sizes = [weight.numel() for weight in weights]
+        self.state = {name: weights[0].new_zeros(sum(self.sizes)) for name in names}
+        if "step" in names:
+            self.state["step"] = torch.zeros(len(weights), dtype=torch.float32)
+        self.counts = self.state.get("step", torch.zeros(0)).numpy()
+        self.views = {name: self._parts(name) for name in names}
+
+    def _parts(self, name: str) -> list[Tensor]:
+        vector = self.state[name]
+        parts = vector.unbind() if name == "step" else _shaped_like(self.weights, vector)
+        return [torch.from_numpy(part.numpy()) for part in parts]  # each is saved on its own
+
+    def take_state(self, states: dict[Tensor, Any]) -> None:
+        """Move the weights' state here from the optimizer's. What is missing starts at zero."""
+        for name, views in self.views.items():
+            for weight, view, part in zip(self.weights, views, self._parts(name), strict=True):
+                entry = states[weight].get(name)
+                part.copy_(torch.as_tensor(0 if entry is None else entry).detach())
+                view.data = part
+                states[weight][name] = view
+
+
+def _shaped_like(weights: Sequence[Tensor], vector: Tensor) -> list[Tensor]:
+    parts = vector.split([weight.numel() for weight in weights])
+    return [part.view(weight.shape) for part, weight in zip(parts, weights, strict=True)]
+
+
+class Gradients:
+    """Leaves a gradient vector in the weights' `.grad`, in the same memory from step to step."""
+
+    def __init__(self, weights: list[Tensor], without: list[Tensor]) -> None:
+        self._weights, self._all = weights, [*weights, *without]
+        self._allocate()
+
+    def leave(self, gradient: Tensor) -> None:
+        self._assign()
+        if self._usage() != self._own_usage:  # other code holds on to one, or replaced its data
+            self._allocate()
+        self._array[...] = gradient.numpy()
+
+    def _allocate(self) -> None:
+        vector = self._weights[0].new_empty(sum(weight.numel() for weight in self._weights))
+        self._views = [view.detach() for view in _shaped_like(self._weights, vector)]
+        self._wanted = [*self._views, *[None] * (len(self._all) - len(self._views))]
+        self._array, self._storage = vector.numpy(), vector.untyped_storage()
+        del vector
+        self._assign()
+        self._own_usage = self._usage()
+
+    def _assign(self) -> None:
+        if not all(map(is_, map(_grad_of, self._all), self._wanted)):
+            for weight, grad in zip(self._all, self._wanted, strict=True):
+                weight.grad = grad
+
+    def _usage(self) -> tuple[Any, ...]:
+        references = sum(map(sys.getrefcount, self._views))
+        views = torch._C._storage_Use_Count(self._storage._cdata)
+        return references, views, *map(Tensor.data_ptr, self._views)
+
+
+_grad_of = attrgetter("grad")

@@ -1,5 +1,6 @@
 """The seed and the defaults that apply to whatever is built now."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -27,6 +28,7 @@ class Context:
     # n_itr and n_timesteps, when a resume overrides what the launcher asks for.
     length: dict[str, int | None] = field(default_factory=dict)
     device: str | None = None  # when a resume overrides the launcher's
+    compiler: str = "auto"  # what runs replayed updates. Until `train` has chosen, "auto" is NumPy.
     # How many seeds each purpose has taken. With one count for all, an added evaluation would
     # shift the seed of a sampler that is built after it.
     seeds_taken: dict[str, int] = field(default_factory=dict)
@@ -63,15 +65,16 @@ def resolve_seed(seed: int | None, purpose: str) -> int:
 
 
 @cache
-def _thread_pools() -> ThreadpoolController:
+def _thread_pools(has_scipys: bool) -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
 def one_blas_thread() -> AbstractContextManager[object]:
     """Limit BLAS to one thread, as in a worker, so that NumPy's results are identical there."""
-    if all(pool.num_threads == 1 for pool in _thread_pools().lib_controllers):
+    pools = _thread_pools("scipy.linalg" in sys.modules)
+    if all(pool.num_threads == 1 for pool in pools.lib_controllers):
         return nullcontext()
-    return _thread_pools().limit(limits=1)
+    return pools.limit(limits=1)
 
 
 @contextmanager

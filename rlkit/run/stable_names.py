@@ -89,6 +89,7 @@ _LOCATIONS = {
     "LazySamples": "rlkit.data.samples_data:LazySamples",
     "NextObservations": "rlkit.data.samples_data:NextObservations",
     "Origin": "rlkit.envs.config:EnvConfig",
+    "call_marked": "rlkit.tracing.units:call_marked",
     "Clock": "rlkit.training.progress:Clock",
     "RunLength": "rlkit.training.progress:RunLength",
 }

@@ -9,7 +9,6 @@ from torch import Tensor
 from rlkit.tracing.marks import Untraceable
 
 
-@np.errstate(all="ignore")
 def check_replay(replayed: Sequence[np.ndarray], computed: Sequence[Tensor], floor: float) -> None:
     """Refuse a replay unless each array agrees with torch's.
 
@@ -17,16 +16,33 @@ def check_replay(replayed: Sequence[np.ndarray], computed: Sequence[Tensor], flo
     """
     for array, tensor in zip(replayed, computed, strict=True):
         wanted = tensor.detach().numpy()
-        if (array.shape, array.dtype) == (wanted.shape, wanted.dtype):
-            array, wanted = array.astype(float), wanted.astype(float)
-            tolerance = 1e-3 * abs(wanted).max(initial=0, where=np.isfinite(wanted)) + floor
-            close = abs(array - wanted) <= tolerance
-            if (
-                close.all()
-                or (close | (array == wanted) | np.isnan(array) & np.isnan(wanted)).all()
-            ):
-                continue
-        raise Untraceable("its replay gave another result than torch")
+        _require_close(array, wanted, 1e-3 * _largest(wanted) + floor)
+
+
+def check_parts(replayed: Sequence[np.ndarray], computed: Sequence[Tensor]) -> None:
+    """The same for the parts of a gradient, of which some may be mere rounding errors."""
+    check_replay(replayed, computed, 1e-5 * max(map(_largest, replayed)) + 1e-6)
+
+
+@np.errstate(all="ignore")
+def check_write(before: np.ndarray, replayed: np.ndarray, wanted: np.ndarray) -> None:
+    """Refuse a write that is off by a thousandth of its largest change, and more than rounding."""
+    change = _largest(np.subtract(wanted, before, dtype=float))
+    _require_close(replayed, wanted, 1e-3 * change + 1e-6 * _largest(wanted) + 3e-7)
+
+
+def _largest(array: np.ndarray) -> float:
+    largest = float(np.abs(array).max(initial=0))
+    return largest if largest < np.inf else _largest(array[np.isfinite(array)])
+
+
+@np.errstate(all="ignore")
+def _require_close(array: np.ndarray, wanted: np.ndarray, tolerance: float) -> None:
+    if (array.shape, array.dtype) == (wanted.shape, wanted.dtype):
+        close = abs(np.subtract(array, wanted, dtype=float)) <= tolerance
+        if close.all() or (close | (array == wanted) | (array != array) & (wanted != wanted)).all():
+            return
+    raise Untraceable("its replay gave another result than torch")
 
 
 @contextmanager

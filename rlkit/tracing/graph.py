@@ -9,6 +9,7 @@ import numpy as np
 # A tensor is named by a string such as "%3", as no other argument of an operation looks like that.
 Ref = str
 CHECK = "_is_all_true"  # the operation by which torch's distributions check their arguments
+GRADIENT = "joined_gradient"  # the operation that lays a step's gradients out in one vector
 
 
 def ref(number: int) -> Ref:
@@ -51,20 +52,21 @@ class Graph:
     """The operations of a call, in order. Its inputs are `ref(0)`, `ref(1)` and so on.
 
     `captured` has the tensors that the call found elsewhere, such as weights. They share their
-    memory with torch's.
+    memory with torch's. `writes` pairs each that the call wrote to with its new value.
     """
 
     nodes: tuple[Node, ...]
     captured: dict[Ref, np.ndarray]
     outputs: tuple[Ref, ...]
+    writes: tuple[tuple[Ref, Ref], ...] = ()
 
     def frozen(self) -> Self:
         """A graph that keeps the values which the captured tensors have now."""
         return replace(self, captured={name: a.copy() for name, a in self.captured.items()})
 
     def pruned(self) -> Self:
-        """A graph with only the nodes that the outputs need, the checks, and the random draws."""
-        needed: set[Any] = set(self.outputs)
+        """A graph with only the nodes that outputs and writes need, the checks, and the draws."""
+        needed: set[Any] = {*self.outputs, *(value for _, value in self.writes)}
         kept = []
         for node in reversed(self.nodes):
             has_effect = callable(node.op) or node.op == CHECK

@@ -26,6 +26,7 @@ class Guards:
         self.tensors: dict[int, torch.Tensor] = {}
         self.texts: set[str] = set()  # the names and strings that the call may use as keys
         self._items: tuple[list[Any], ...] = [], [], []  # namespaces, names, values
+        self._kept_items: set[tuple[int, str]] = set()
         self._attributes: tuple[list[Any], ...] = [], [], []  # objects, names, values
         self._results: tuple[list[Any], ...] = [], [], []  # functions, results, descriptions
         self._contents: tuple[list[Any], ...] = [], []  # live iterables, and all that they held
@@ -34,9 +35,11 @@ class Guards:
         self._namespaces: tuple[list[Any], ...] = [], [], [], [], []
 
     def keep_item(self, namespace: Mapping[str, Any], name: str) -> Any:
-        """Watch `namespace[name]`, and return it."""
-        _append(self._items, namespace, name, value := namespace[name])
-        return value
+        """Watch `namespace[name]`, and return it. The value that is kept first counts."""
+        if (key := (id(namespace), name)) not in self._kept_items:
+            self._kept_items.add(key)
+            _append(self._items, namespace, name, namespace[name])
+        return namespace[name]
 
     def keep_attribute(self, owner: object, name: str) -> Any:
         """Watch an attribute that is not in a namespace, such as a slot, and return it."""

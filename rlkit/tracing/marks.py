@@ -4,7 +4,7 @@ import inspect
 import sys
 from functools import lru_cache
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any
 
 from rlkit.tracing import code_names
 
@@ -13,7 +13,6 @@ _MARK = "rlkit.traceable"
 _LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "typing_extensions", "gymnasium"}
 # The code of these reads only its arguments, or does plumbing for the code that calls it.
 _TRUSTED = {"rlkit", "torch", "numpy", "abc", "contextlib", "functools", "importlib", "typing"}
-_Function = TypeVar("_Function")
 
 
 class Untraceable(Exception):
@@ -24,25 +23,12 @@ class Unmarked(Untraceable):
     """Code of the user's ran that lacks `@traceable`."""
 
 
-def traceable(function: _Function) -> _Function:
-    """Promise that a function only computes tensors from tensors, so that it may be replayed.
-
-    The promise covers the plain functions that it calls, but not a `forward` of your own, or any
-    other code of yours that rlkit calls for it. On a class, it marks each method.
-    """
-    if isinstance(function, type):
-        for member in vars(function).values():
-            _mark(member)
-    elif not _mark(function) and not inspect.isbuiltin(function):
-        raise TypeError(f"traceable marks a function, a method or a class, not {function!r}")
-    return function
-
-
 def refuse_tracing(reason: str) -> None:
     """Does nothing, but a recording that gets here is given up for this reason."""
 
 
-def _mark(function: Any) -> bool:
+def mark(function: Any) -> bool:
+    """Mark the Python functions in a callable. Returns whether it has any."""
     layers = _layers(function)
     for layer in layers:
         if _MARK not in (constants := layer.__code__.co_consts):
@@ -104,6 +90,15 @@ def lacks_mark(frame: FrameType) -> bool:
     while caller and author_at(caller) == "library" and caller.f_code.co_name != "_call_impl":
         caller = caller.f_back
     return caller is None or author_at(caller) != "user"
+
+
+def is_covered(frame: FrameType | None) -> bool:
+    """Whether a frame runs a marked function, or a user's that such a function has called."""
+    while frame and _MARK not in frame.f_code.co_consts:
+        if author_at(frame) == "rlkit":
+            return False
+        frame = frame.f_back
+    return frame is not None
 
 
 def describe(code: CodeType) -> str:

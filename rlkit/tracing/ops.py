@@ -16,7 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from rlkit.checks import InputError
 from rlkit.tracing.marks import Untraceable
-from rlkit.tracing.values import Changes
+from rlkit.tracing.values import Changes, Place, at, place_of, put, require_all, select, take
 
 OPS: dict[str, Callable[..., Any]] = {}
 X = Any  # a Value, or where torch allows that, a number
@@ -36,14 +36,8 @@ def _require(condition: Any, form: str) -> None:
 # What torch refuses, a replay refuses too.
 
 
-def _raise_unless_all(conditions: np.ndarray, message: str) -> bool:
-    if b"\0" in conditions.tobytes():  # a third of the cost of .all()
-        raise InputError(message)
-    return True
-
-
-def _check(conditions: X, message: str) -> X:
-    return conditions.tape.note("check", _raise_unless_all, conditions.unexpanded(), message)
+def _check(conditions: X, message: str, error: type[Exception] = InputError) -> X:
+    return conditions.tape.note("check", require_all, conditions.unexpanded(), error, message)
 
 
 @op
@@ -65,13 +59,19 @@ OPS |= {
     "sub": lambda x, y, alpha=1: x - (y if alpha == 1 else y * alpha),
     "rsub": lambda x, y, alpha=1: y - x * alpha,
     "rsqrt": lambda x: 1 / np.sqrt(x),
-    "lerp": lambda start, end, weight: start + (end - start) * weight,
     "addcmul": lambda x, y, z, value=1: x + y * z * value,
     "sgn": lambda x: sign(x),
     "clamp_min": np.maximum,
     "clamp_max": np.minimum,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
 }
+
+
+@op
+def lerp(start: X, end: X, weight: X) -> X:
+    if isinstance(weight, int | float) and weight >= 0.5:  # as in torch, 1 gives `end` exactly
+        return end - (end - start) * (1 - weight)
+    return start + (end - start) * weight
 
 
 @op
@@ -117,11 +117,13 @@ def clamp(x: X, low: X = None, high: X = None) -> X:
 def where(condition: X, x: X, y: X) -> X:
     dtype = np.result_type(*(getattr(each, "array", each) for each in (x, y)))
     x, y = (v if hasattr(v, "tape") else condition.tape.constant(v, dtype) for v in (x, y))
-    return condition.apply(np.where, x, y)
+    return condition.tape.note("out", select, condition, x, y)
 
 
 def _zero_unless(condition: X, x: X) -> X:
     """`where(condition, x, 0)`, but quick. A product of the bits also turns inf and nan into 0."""
+    if x.tape.is_compiled:
+        return where(condition, x, 0)
     bits = x.view(np.ndarray.view, f"i{x.dtype.itemsize}")
     return (bits * condition.astype(bits.dtype)).view(np.ndarray.view, x.dtype)
 
@@ -136,6 +138,41 @@ def erf(x: X) -> X:
     polynomial = reduce(lambda total, coefficient: (total + coefficient) * t, coefficients, 0.0)
     return np.copysign(1 - polynomial * np.exp(-(x * x)), x)
 
+
+_BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730  # B_2, B_4 and so on
+_SHIFT = 10  # from here on, Stirling's series is exact to float64's precision
+
+
+def _gamma_series(x: X, order: int) -> X:
+    """log |gamma(x)|, or its first or second derivative, in float64.
+
+    The recurrence moves x up to where Stirling's series holds, and the reflection formula serves
+    negative numbers.
+    """
+    x = x.astype(np.float64)
+    y = where(x < 0, 1 - x, x)
+    z, angle = y + _SHIFT, (x - np.floor(x)) * math.pi
+    series: X = 0.0
+    for k, number in reversed(list(enumerate(_BERNOULLI, 1))):
+        series = (series + number / [2 * k * (2 * k - 1), -2 * k, 1][order]) / (z * z)
+    if order == 0:
+        value = (z - 0.5) * np.log(z) - z + math.log(2 * math.pi) / 2 + series * z
+        value = value - np.log(reduce(np.multiply, (y + k for k in range(_SHIFT))))
+        return where(x < 0, np.log(math.pi / np.sin(angle)) - value, value)
+    if order == 1:
+        value = np.log(z) - 0.5 / z + series - sum(1 / (y + k) for k in range(_SHIFT))
+        return where(x < 0, value - math.pi * np.cos(angle) / np.sin(angle), value)
+    value = (1 + 0.5 / z + series) / z + sum(1 / pow_(y + k, 2) for k in range(_SHIFT))
+    return where(x < 0, pow_(math.pi / np.sin(angle), 2) - value, value)
+
+
+@op
+def polygamma(order: int, x: X) -> X:
+    _require(order < 2, f"polygamma of order {order}")
+    return _gamma_series(x, order + 1)
+
+
+OPS |= {"lgamma": lambda x: _gamma_series(x, 0), "digamma": lambda x: _gamma_series(x, 1)}
 
 # Activations
 
@@ -291,6 +328,8 @@ def var(x: X, axes: Axes = None, correction: float | None = None, keepdim: bool 
 @op
 def linalg_vector_norm(x: X, order: float = 2, axes: Axes = None, keepdim: bool = False) -> X:
     _require(order in (1, 2), f"a norm of order {order}")
+    if order == 2 and x.ndim == 1 and not (keepdim or x.tape.by_row):
+        return np.sqrt(_dot(x.contiguous(), x.contiguous()))
     return sum_(abs(x), axes, keepdim) if order == 1 else np.sqrt(sum_(x * x, axes, keepdim))
 
 
@@ -326,8 +365,10 @@ def _log_softmax(x: X, axis: int, _: bool) -> X:
 
 OPS |= {
     "addmm": lambda bias, x, y, beta=1, alpha=1: mm(x, y) * alpha + (bias * beta if beta else 0),
+    "baddbmm": lambda bias, x, y, beta=1, alpha=1: bmm(x, y) * alpha + (bias * beta if beta else 0),
     "mv": lambda x, y: mm(x, y[:, None])[:, 0],
     "dot": lambda x, y: sum_(x * y),
+    "vdot": lambda x, y: sum_(x * y),
     "std": lambda *args, **kwargs: np.sqrt(var(*args, **kwargs)),
     "amax": lambda x, *args: _reduce(np.maximum, x, *args),
     "amin": lambda x, *args: _reduce(np.minimum, x, *args),
@@ -366,33 +407,82 @@ def split(x: X, size: int, axis: int = 0) -> X:
     return [slice_(x, axis, start, start + size) for start in range(0, x.shape[axis], size)]
 
 
-def _concatenate(axis: int, *parts: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    return np.concatenate(parts, axis, out=out)
-
-
 @op
 def cat(parts: Sequence[X], axis: int = 0) -> X:
     parts = [part for part in parts if part.array.size] or parts[:1]
-    return parts[0] if len(parts) == 1 else parts[0].tape.note("out", _concatenate, axis, *parts)
+    if len(parts) == 1:
+        return parts[0]
+    whole = np.ascontiguousarray(np.concatenate([part.array for part in parts], axis))
+    ends = list(accumulate(part.shape[axis] for part in parts[:-1]))
+    places = [place_of(view, whole) for view in np.split(whole, ends, axis)]
+    return parts[0].tape.assemble(whole.shape, parts, places)
 
 
-def _placed(part: np.ndarray, shape: tuple[int, ...], axis: int, index: Any) -> np.ndarray:
-    whole = np.zeros(shape, part.dtype)
-    whole[_along(whole, axis, index)] = part
-    return whole
+@op
+def joined_gradient(parts: Sequence[X]) -> X:
+    """The parts in one vector. A program can be stopped there, and the vector be changed."""
+    *starts, size = accumulate((part.array.size for part in parts), initial=0)
+    places = [(*_whole(part.shape)[:2], start) for part, start in zip(parts, starts, strict=True)]
+    vector = parts[0].tape.assemble([size], parts, places)
+    vector.function, vector.changes = joined_gradient, Changes.EACH_RUN
+    return vector
 
 
-def _place(part: X, shape: tuple[int, ...], axis: int, index: Any) -> X:
-    """Zeros, with `part` at an index along one axis."""
-    fills_it = part.array.size == math.prod(shape)
-    return part.reshape(*shape) if fills_it else part.apply(_placed, shape, axis, index)
+@op
+def overwritten(x: X, place: Place, part: X, place_of_part: Place) -> X:
+    """What `x` holds after a write of `part`, where both lie in the same memory."""
+    size = max(
+        offset + 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        for shape, strides, offset in (place, place_of_part)
+    )
+    return x.tape.assemble([size], [x, part], [place, place_of_part]).view(at, place)
 
 
-def _coordinates(index: X, axis: int) -> list[X]:
-    """Where `gather` reads and `scatter` writes, as an array of indices for each axis."""
-    grid = [index.tape.constant(each) for each in np.indices(index.shape, sparse=True)]
-    grid[axis] = index.apply(_not_negative)
-    return grid
+def _whole(shape: Sequence[int]) -> Place:
+    return tuple(shape), tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), 0
+
+
+def _place(part: X, shape: tuple[int, ...], view: Callable[[np.ndarray], np.ndarray]) -> X:
+    """Zeros, with `part` in a view of them."""
+    if part.array.size == math.prod(shape):
+        return part.reshape(*shape)
+    whole, zero = np.empty(shape, part.dtype), part.tape.constant(0, part.dtype)
+    return part.tape.assemble(shape, [zero, part], [_whole(shape), place_of(view(whole), whole)])
+
+
+@op
+def select_backward(grad: X, shape: tuple[int, ...], axis: int, index: Any) -> X:
+    return _place(grad, shape, lambda whole: whole[*_along(whole, axis, index), ...])
+
+
+@op
+def diagonal_backward(grad: X, shape: tuple[int, ...], *arguments: int) -> X:
+    return _place(grad, shape, lambda whole: whole.diagonal(*arguments))
+
+
+@op
+def diag_embed(x: X, offset: int = 0, first: int = -2, second: int = -1) -> X:
+    shape, n = list(x.shape[:-1]), x.shape[-1] + abs(offset)
+    for axis in sorted(axis % (x.ndim + 1) for axis in (first, second)):
+        shape.insert(axis, n)
+    return diagonal_backward(x, tuple(shape), offset, first, second)
+
+
+def _positions(x: X, axis: int, index: X) -> X:
+    """Where `gather` reads and `scatter` writes, in the memory of a contiguous `x`."""
+    x, index = (each.reshape(*each.shape or [1]) for each in (x, index.astype(np.int64)))
+    is_within = index.view(np.ndarray.view, np.uint64) < x.shape[axis]  # a negative one is huge
+    _check(is_within, f"an index is out of bounds for the size {x.shape[axis]}", IndexError)
+    strides = list(_whole(x.shape)[1])
+    stride, strides[axis] = strides[axis], 0
+    others = np.tensordot(strides, np.indices(index.shape), 1)
+    return (index * stride + index.tape.constant(others)).contiguous()
+
+
+@op
+def gather(x: X, axis: int, index: X, sparse_grad: bool = False) -> X:
+    taken = x.tape.note("out", take, x.contiguous(), _positions(x, axis, index))
+    return taken.reshape(*index.shape)
 
 
 def _not_negative(index: np.ndarray) -> np.ndarray:
@@ -425,7 +515,28 @@ def index_put(x: X, indices: Sequence[X], values: X, accumulate: bool = False) -
 def _scatter(x: X, axis: int, index: X, source: X, adds: bool) -> X:
     if hasattr(source, "tape"):
         source = source[tuple(map(slice, index.shape))]
-    return x.apply(_written, source, adds, *_coordinates(index, axis))
+    else:
+        source = x.tape.constant(np.full(index.shape, source), x.dtype)
+    return x.tape.note("out", put, x, _positions(x, axis, index), source.contiguous(), adds)
+
+
+def _order(x: np.ndarray, axis: int, descending: bool) -> np.ndarray:
+    """The order of a stable sort. A nan counts as the largest value, as in torch."""
+    if not descending:
+        return x.argsort(axis, "stable")
+    return x.shape[axis] - 1 - np.flip(np.flip(x, axis).argsort(axis, "stable"), axis)
+
+
+@op
+def sort(x: X, dim: int = -1, descending: bool = False, stable: bool = False) -> X:
+    order = x.apply(_order, dim, descending)
+    return gather(x, dim, order), order
+
+
+@op
+def topk(x: X, k: int, axis: int = -1, largest: bool = True, is_sorted: bool = True) -> X:
+    _require(is_sorted, "topk without sorting")
+    return [slice_(each, axis, 0, k) for each in sort(x, axis, largest)]
 
 
 @op
@@ -448,15 +559,15 @@ OPS |= {
     "unbind": lambda x, axis=0: [x[_along(x, axis, i)] for i in range(x.shape[axis])],
     "unsafe_split": split,
     "stack": lambda parts, axis=0: cat([x.view(np.expand_dims, axis) for x in parts], axis),
-    "select_backward": _place,
-    "slice_backward": lambda grad, shape, axis, *ends: _place(grad, shape, axis, slice(*ends)),
-    "gather": lambda x, axis, index, sparse_grad=False: x.apply(_read, *_coordinates(index, axis)),
+    "slice_backward": lambda grad, shape, axis, *ends: select_backward(
+        grad, shape, axis, slice(*ends)
+    ),
     "scatter": lambda x, axis, index, source: _scatter(x, axis, index, source, False),
     "scatter_add": lambda x, axis, index, source: _scatter(x, axis, index, source, True),
     "index": lambda x, indices: x.apply(_read, *_indices(indices)),
     "index_select": lambda x, axis, index: x.apply(np.take, index.apply(_not_negative), axis),
-    "index_add": lambda x, axis, index, y: x.apply(
-        _written, y, True, *_along(x, axis, index.apply(_not_negative))
+    "index_add": lambda x, axis, index, y, alpha=1: x.apply(
+        _written, y * alpha, True, *_along(x, axis, index.apply(_not_negative))
     ),
     "tril": lambda x, diagonal=0: x.apply(np.tril, diagonal),
     "diagonal": lambda x, offset=0, first=0, second=1: x.view(np.diagonal, offset, first, second),
@@ -490,13 +601,55 @@ def native_layer_norm_backward(
     return inner * inverse_std, of_weight, of_bias
 
 
+def _by_channel(x: X, *vectors: X) -> tuple[list[int], list[X]]:
+    """The axes that batch normalisation reduces, and the vectors in a shape that fits `x`."""
+    shape = (-1, *[1] * (x.ndim - 2))
+    return [0, *range(2, x.ndim)], [v if v is None else v.reshape(*shape) for v in vectors]
+
+
 @op
 def native_batch_norm(x: X, *args: Any) -> X:
-    *vectors, training, _, eps = args
-    _require(not training, "batch normalisation in training mode")
-    shape = (-1, *[1] * (x.ndim - 2))
-    weight, bias, centre, variance = (v if v is None else v.reshape(*shape) for v in vectors)
-    return _affine((x - centre) / np.sqrt(variance + eps), weight, bias), centre, variance
+    """In training mode, the new running statistics follow torch's three results."""
+    *vectors, training, momentum, eps = args
+    axes, (weight, bias, centre, variance) = _by_channel(x, *vectors)
+    running = []
+    if training:
+        centre, variance, n = mean(x, axes, True), var(x, axes, 0, True), _count(x, axes)
+        latest = zip(vectors[2:], (centre, variance * (n / (n - 1))), strict=True)
+        running = [lerp(old, new.reshape(-1), momentum) for old, new in latest if old is not None]
+    inverse_std = 1 / np.sqrt(variance + eps)
+    y = _affine((x - centre) * inverse_std, weight, bias)
+    return y, centre.reshape(-1), inverse_std.reshape(-1), *running
+
+
+@op
+def native_batch_norm_backward(grad: X, x: X, *args: Any) -> X:
+    weight, running_mean, running_variance, centre, inverse_std, training, eps, _ = args
+    if not training:
+        centre, inverse_std = running_mean, 1 / np.sqrt(running_variance + eps)
+    axes, (weight, centre, inverse_std) = _by_channel(x, weight, centre, inverse_std)
+    normalized = (x - centre) * inverse_std
+    of_weight, of_bias = sum_(grad * normalized, axes, True), sum_(grad, axes, True)
+    if training:
+        grad = grad - (of_bias + normalized * of_weight) / float(_count(x, axes))
+    return grad * _affine(inverse_std, weight, None), of_weight.reshape(-1), of_bias.reshape(-1)
+
+
+@op
+def _weight_norm_interface(direction: X, length: X, axis: int = 0) -> X:
+    norm = linalg_vector_norm(direction, 2, _other_axes(direction, axis), True)
+    return direction * (length / norm), norm
+
+
+@op
+def _weight_norm_interface_backward(grad: X, direction: X, length: X, norm: X, axis: int) -> X:
+    of_length = sum_(grad * direction, _other_axes(direction, axis), True) / norm
+    return (grad - direction * (of_length / norm)) * (length / norm), of_length
+
+
+def _other_axes(x: X, axis: int) -> list[int]:
+    _require(x.ndim > 1, "weight normalisation of a vector")
+    return [other for other in range(x.ndim) if other != axis]
 
 
 def _padded(x: np.ndarray, pads: Sequence[int], fill: float) -> np.ndarray:

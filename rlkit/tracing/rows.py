@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from rlkit.tracing.graph import Graph, Node, Ref, RowCount
 from rlkit.tracing.marks import Untraceable
-from rlkit.tracing.record import Recorder
+from rlkit.tracing.record import record
 from rlkit.tracing.search import Search
 
 FEW_ROWS, N_ROWS = 3, 5
@@ -46,13 +47,11 @@ def record_for_any_rows(
 
 def record_strictly(function: Callable[..., dict[str, Tensor]], inputs: list[Tensor]) -> Recording:
     """Record one call, which is given up before it runs unmarked code, and has no effects."""
-    recorder = Recorder(inputs, function, strict=True)
     # With oneDNN, an LSTM is one operation that the table lacks.
     generator, onednn = torch.get_rng_state(), torch.backends.mkldnn.enabled
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
-        with recorder.recording():
-            results = function(*inputs)
+        made = record(partial(function, *inputs), inputs, function, strict=True)
     except Untraceable:
         raise
     except Exception as error:  # if real rows cause it too, torch will raise it for them
@@ -61,7 +60,7 @@ def record_strictly(function: Callable[..., dict[str, Tensor]], inputs: list[Ten
         torch.backends.mkldnn.enabled = onednn
         torch.set_rng_state(generator)
     return Recording(
-        recorder.graph(list(results.values())), recorder.search, recorder.captured, results
+        made.recorder.graph(), made.recorder.search, made.recorder.captured, made.result
     )
 
 

@@ -47,6 +47,7 @@ from rlkit.tracing.guards import Guards
 from rlkit.tracing.marks import author_of, is_trusted, is_trusted_at
 
 _TENSOR_SWITCHES = ("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+_TORCHS_OWN = torch.Tensor, torch.optim.Optimizer  # only a user's code reads their attributes
 _CONSTANT_MODULES = ("math", "numpy", "torch", "rlkit")  # which a function may import as it runs
 _MAX_DEPTH = 50  # of the search, which must stay within Python's limit on recursion
 
@@ -80,8 +81,13 @@ class Search:
         for name, hooks in vars(torch.nn.modules.module).items():
             if name.startswith("_global_"):
                 self._search_attribute(name, hooks)
+        self.watch(*roots)
+
+    def watch(self, *roots: Any) -> None:
+        """Search from these objects too."""
+        self._differentiates |= torch.is_grad_enabled()
         if problem := self._search_all(roots):
-            self.obstacle = f"it uses {problem}"
+            self.obstacle = self.obstacle or f"it uses {problem}"
 
     def enter(self, frame: FrameType) -> bool:
         """Follow a function that is about to run. Returns whether `follow_line` must see it."""
@@ -276,7 +282,7 @@ class Search:
             _fill_caches(value)
         if cls.__dictoffset__ and cls not in watchable.CONTAINERS:
             is_library = issubclass(cls, ModuleType) and author_of(value.__name__) != "user"
-            self._add_namespace(value, vars(value), is_library or issubclass(cls, torch.Tensor))
+            self._add_namespace(value, vars(value), is_library or issubclass(cls, _TORCHS_OWN))
         if watchable.is_written_in_c(cls):
             return
         if not is_trusted(cls.__module__):

@@ -4,17 +4,21 @@ The table of ops is ordinary NumPy on these values. Each operation is carried ou
 gives its shape and dtype, and is noted on a tape, from which program.py makes a list of calls.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, Literal
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike, DTypeLike
 
 _SMALL = 2**14  # numbers in an array for which a call costs more than its arithmetic
 _CACHE_LINE = 64
 _NEUTRAL = {np.add: 0, np.subtract: 0, np.multiply: 1, np.true_divide: 1}  # as second operand
+
+# Where an array lies within a larger one: its shape, its strides and its offset, in entries.
+Place = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
 class Changes(IntEnum):
@@ -29,10 +33,11 @@ class Tape:
     """The values that have been computed, in their order.
 
     With `by_row`, no product spans rows, so that a row has the same bits in any batch.
+    `is_compiled` says that the calls will be compiled, so that their number hardly matters.
     """
 
-    def __init__(self, by_row: bool) -> None:
-        self.by_row = by_row
+    def __init__(self, by_row: bool, is_compiled: bool) -> None:
+        self.by_row, self.is_compiled = by_row, is_compiled
         self.values: dict[Any, Value] = {}  # by what computes them, so that nothing is done twice
 
     def source(self, array: np.ndarray, changes: Changes) -> "Value":
@@ -47,7 +52,7 @@ class Tape:
         """Compute and note `function(*args)`. `kind` says how the function gives its result.
 
         "view": as a view of its first argument. "out" and "elementwise": by writing to `out=`.
-        "return" and "random": as a new array. A "check" has no result, and may raise.
+        "return" and "random": as a new array. A "check" has no result. It may raise, as "return" may.
         """
         key = function, *(id(arg) if type(arg) is Value else repr(arg) for arg in args)
         if key not in self.values or kind == "random":
@@ -61,11 +66,37 @@ class Tape:
             self.values[key] = Value(self, array, changes, kind, function, args)
         return self.values[key]
 
+    def assemble(
+        self, shape: Sequence[int], parts: Sequence["Value"], places: Sequence[Place]
+    ) -> "Value":
+        """A new array into which the parts are copied in turn. Its kind is "parts"."""
+        array = aligned(np.zeros(shape, np.result_type(*arrays_of(tuple(parts)))))
+        for part, place in zip(parts, places, strict=True):
+            at(array, place)[...] = part.array
+        changes = max(part.changes for part in parts)
+        value = Value(self, array, changes, "parts", None, (tuple(places), *parts))
+        return self.values.setdefault((len(self.values),), value)
+
+
+def at(array: np.ndarray, place: Place) -> np.ndarray:
+    """The view of a contiguous array at a place."""
+    shape, strides, offset = place
+    return as_strided(array.reshape(-1)[offset:], shape, [n * array.itemsize for n in strides])
+
+
+def place_of(view: np.ndarray, array: np.ndarray) -> Place:
+    strides = tuple(stride // array.itemsize for stride in view.strides)
+    return view.shape, strides, (address_of(view) - address_of(array)) // array.itemsize
+
+
+def address_of(array: np.ndarray) -> int:
+    return array.__array_interface__["data"][0]
+
 
 def aligned(array: np.ndarray) -> np.ndarray:
     """A copy that starts on a cache line, where vector instructions read it faster."""
     memory = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
-    start = -memory.__array_interface__["data"][0] % _CACHE_LINE
+    start = -address_of(memory) % _CACHE_LINE
     order: Literal["F", "C"] = "F" if array.flags.fnc else "C"
     copy: np.ndarray = np.ndarray(array.shape, array.dtype, memory, start, order=order)
     copy[...] = array
@@ -97,6 +128,10 @@ class Value(NDArrayOperatorsMixin):
         self.tape, self.array, self.changes = tape, array, changes
         self.kind, self.function, self.args = kind, function, args
         self.owner: Value = args[0].owner if kind == "view" else self
+
+    @property
+    def operands(self) -> list["Value"]:
+        return [arg for arg in self.args if type(arg) is Value]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -141,7 +176,7 @@ class Value(NDArrayOperatorsMixin):
         return self.unexpanded().copy(np.dtype(dtype)).expand(self.shape)
 
     def copy(self, dtype: np.dtype) -> "Value":
-        return self.tape.note("out", _copy, self, dtype)
+        return self.tape.note("out", copy, self, dtype)
 
     def unexpanded(self) -> "Value":
         """The value without the repeats that `expand` made."""
@@ -180,8 +215,41 @@ def _prepared(value: Value, other: Value, ufunc: np.ufunc) -> Value:
     return value
 
 
-def _copy(array: np.ndarray, dtype: np.dtype, out: np.ndarray | None = None) -> np.ndarray:
+def copy(array: np.ndarray, dtype: np.dtype, out: np.ndarray | None = None) -> np.ndarray:
     if out is None:
         return array.astype(dtype, order="C")
     out[...] = array
+    return out
+
+
+# The calls of the table of ops that NumPy has under no name of its own. native/ knows them too.
+
+
+def select(
+    condition: np.ndarray, x: np.ndarray, y: np.ndarray, out: np.ndarray | None = None
+) -> np.ndarray:
+    return copy(chosen := np.where(condition, x, y), chosen.dtype, out)
+
+
+def require_all(conditions: np.ndarray, error: type[Exception], message: str) -> bool:
+    if b"\0" in conditions.tobytes():  # a third of the cost of .all()
+        raise error(message)
+    return True
+
+
+def take(x: np.ndarray, positions: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """The entries of a contiguous array at positions in its memory, which have been checked."""
+    return x.take(positions, None, out, "clip")
+
+
+def put(
+    x: np.ndarray,
+    positions: np.ndarray,
+    values: np.ndarray,
+    adds: bool,
+    out: np.ndarray | None = None,
+) -> np.ndarray:
+    """A copy of `x`, with the values written or added where `take` would read."""
+    out = copy(x, x.dtype, out)
+    (np.add.at if adds else np.put)(out.reshape(-1), positions, values)
     return out

@@ -1,5 +1,6 @@
 """The loop over iterations that every algorithm runs in."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
@@ -20,6 +21,7 @@ from rlkit.networks.policies.per_agent import policies_in
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.untrained import warn_of_untrained_weights
 from rlkit.run.arguments import summarize
+from rlkit.run.compilers import STEPS_WORTH_COMPILING, chosen_compiler
 from rlkit.run.context import current, one_blas_thread, resolve_seed
 from rlkit.run.object_contents import not_saved
 from rlkit.run.seeds import derive_seed, seed_globals
@@ -78,11 +80,12 @@ class TrainingLoop:
     # The arguments of a base class that do not apply to this one, each with the reason.
     refused_arguments: ClassVar[dict[str, str]] = {}
     _not_saved: tuple[str, ...] = ("n_itr", "n_timesteps", "device", "sampler_args")
-    _not_saved += ("_given", "_seeds_globals", "_training_state", "_replaced_networks")
+    _not_saved += ("_given", "_seeds_globals", "_training_state", "_replaced_networks", "_compiler")
     _state_entries: ClassVar[tuple[str, ...]] = STATE_ENTRIES  # those that `state_dict` gives
     _evaluator_class: ClassVar[type[Evaluator]] = Evaluator
     _training_state: TrainingState | None = None
     _replaced_networks: dict[str, object] | None = None  # since the last iteration, by attribute
+    _compiler: str | None = None  # what the first `train` chose
     _given: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -292,6 +295,13 @@ class TrainingLoop:
     def _is_finished(self) -> bool:
         return is_reached((self.current_itr, self.total_env_steps), (self.n_itr, self.n_timesteps))
 
+    def _is_long_run(self) -> bool:
+        """Whether compiled updates would save more time than their first compilation takes."""
+        return self._planned_steps(self.batch_size) >= STEPS_WORTH_COMPILING
+
+    def _planned_steps(self, steps_per_itr: int) -> float:
+        return min(self.n_timesteps or math.inf, (self.n_itr or math.inf) * steps_per_itr)
+
     @contextmanager
     def _open_run(self, callbacks: Sequence[Callback]) -> Iterator[TrainingState]:
         """Start the run or resume it, and close the samplers after the block."""
@@ -300,11 +310,15 @@ class TrainingLoop:
         logger_state().said.clear()
         logger_state().outside_weights.clear()
         outer, logger_state().algorithm = logger_state().algorithm, self
+        asked = current().compiler
         try:
             vars(self).update(current().length)  # a resume may ask for another length
+            self._compiler = self._compiler or chosen_compiler(asked, self._is_long_run())
+            current().compiler = self._compiler
             if run := current().directory:
                 arguments = self._given | current_arguments(self, TrainingLoop)
                 claim_run(run, self, arguments, self._run_length, bool(callbacks))
+                run.metadata["settings"]["compiler"] = self._compiler
             (state := self._set_up()).add(callbacks)
             if run:
                 start_or_resume(run, self, self._state_entries)
@@ -313,7 +327,7 @@ class TrainingLoop:
             logger_state().row.clear()
             raise
         finally:
-            logger_state().algorithm = outer
+            logger_state().algorithm, current().compiler = outer, asked
             for sampler in self.sampler, self._run_evaluator.sampler:
                 if sampler is not None and hasattr(sampler, "close"):  # a user's may lack it
                     sampler.close()

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from rlkit import GradientStep, set_seed, traceable
-from rlkit.optimizers import fisher, gradients
+from rlkit.optimizers import fisher, gradient_step
 from rlkit.tracing import ops
 
 OPS = ops.OPS
@@ -14,7 +14,7 @@ OPS = ops.OPS
 
 def switch_tracing_off(monkeypatch):
     """Every network is then too large for traced steps and Fisher products."""
-    monkeypatch.setattr(gradients, "MAX_WEIGHTS", 0)
+    monkeypatch.setattr(gradient_step, "MAX_WEIGHTS", 0)
     monkeypatch.setattr(fisher, "MAX_WEIGHTS", 0)
 
 

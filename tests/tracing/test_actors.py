@@ -132,7 +132,7 @@ def test_making_an_actor_leaves_torchs_generator_and_the_training_flag_alone():
 
 NOT_TRACED = {
     "a Beta cannot be drawn": lambda x: td.Beta(x[:, :2].exp(), x[:, 2:].exp()),
-    "lgamma cannot be replayed": lambda x: normal(x.exp().lgamma()),
+    "erfinv cannot be replayed": lambda x: normal(x.tanh().erfinv()),
     "draws random numbers": lambda x: normal(x + torch.randn_like(x)),
     "calls __bool__": lambda x: normal(x if x.sum() > 0 else -x),
     "another result than torch": lambda x: normal(x - x.mean(0)),

@@ -16,7 +16,7 @@ N_STEPS = 4
 
 # Each is a loss of the errors, on one line, which the log must name.
 AT_A_LINE = {
-    "an unknown op": lambda e: e.square().add(1).lgamma().mean(),
+    "an unknown op": lambda e: e.tanh().erfinv().mean(),
     "a branch": lambda e: e.square().mean() if e.mean() > 0 else e.abs().mean(),
     "Python's max": lambda e: max(e[0].sum(), e[1].sum()),
     "torch.equal": lambda e: e.mean() * torch.equal(e[0] > 0, e[1] > 0),

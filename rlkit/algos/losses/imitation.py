@@ -19,7 +19,7 @@ from rlkit.networks.distributions import Joint, central_action
 from rlkit.networks.modules import evaluation_mode
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.types import Path, SamplesData, Schedule
 
 

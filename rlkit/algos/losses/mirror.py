@@ -10,7 +10,7 @@ from rlkit.algos.losses.term import LossTerm
 from rlkit.checks import InputError
 from rlkit.networks.distributions import central_action
 from rlkit.networks.policies.stochastic import StochasticPolicy
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.types import Array, SamplesData, Schedule, Unchanging
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from rlkit.algos.maml.groups import TaskGroup, single_tasks
-from rlkit.optimizers.gradients import MAX_WEIGHTS
+from rlkit.optimizers.gradient_step import MAX_WEIGHTS
 from rlkit.tracing.batches import Layout
 from rlkit.tracing.check import check_replay, refusing_on_error
 from rlkit.tracing.marks import Untraceable

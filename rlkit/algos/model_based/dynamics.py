@@ -22,7 +22,7 @@ from rlkit.networks.modules import evaluation_mode, to_numpy
 from rlkit.networks.rebuildable import BuiltInModule
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.types import Array, Path
 
 _IMPROVEMENT = 0.99  # a held-out error counts as better if it is below this share of the best

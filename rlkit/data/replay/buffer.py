@@ -34,6 +34,7 @@ from rlkit.envs.spaces import FlatSpace
 from rlkit.run.context import resolve_seed
 from rlkit.run.files import StrPath
 from rlkit.run.seeds import derive_generator
+from rlkit.tracing.effects import repeated_after_replay
 from rlkit.types import Array, Columns, EnvLike
 
 _MIN_PRIORITY = 1e-6
@@ -285,6 +286,7 @@ class ReplayBuffer:
         stacks = self._ring.stacks(serials)
         return stacked([self._ring[f"frames {i}", stacks] for i in range(len(self._members))])
 
+    @repeated_after_replay
     def update_priorities(self, indices: Array, priorities: Array) -> None:
         """Set the sampled steps' priorities, such as their absolute TD errors. New steps get the
         highest so far. A step that has left the buffer is passed over, as all are if it is uniform.

@@ -33,7 +33,7 @@ from rlkit.tracing.check import check_replay, refusing_on_error
 from rlkit.tracing.graph import CHECK
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.program import Program
-from rlkit.tracing.record import RECORDING
+from rlkit.tracing.recorder import RECORDING
 from rlkit.tracing.rows import N_ROWS, record_for_any_rows
 from rlkit.types import Actor, ActorRows, Array, Infos
 

@@ -18,7 +18,7 @@ from rlkit.networks.encoders.networks import mlp_network
 from rlkit.networks.modules import Params, call_with_weights, has_shape
 from rlkit.networks.policies.built_in import RebuildablePolicy
 from rlkit.networks.policies.stochastic import seen_spec
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.types import EnvLike
 
 MIN_LOG_STD, MAX_LOG_STD = -20.0, 2.0

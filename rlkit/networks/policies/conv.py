@@ -12,7 +12,7 @@ from rlkit.networks.encoders.networks import conv_network
 from rlkit.networks.policies.built_in import DISCRETE, REAL, BuiltInPolicy
 from rlkit.networks.policies.stochastic import seen_spec
 from rlkit.networks.statistics import stats_beside_images
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.types import EnvLike
 
 

@@ -16,7 +16,7 @@ from rlkit.networks.modules import Params, call_with_weights
 from rlkit.networks.policies.built_in import DISCRETE, REAL, BuiltInPolicy
 from rlkit.networks.policies.recurrent import RecurrentPolicy
 from rlkit.networks.policies.stochastic import seen_spec
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.types import EnvLike
 
 

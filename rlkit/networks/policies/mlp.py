@@ -12,7 +12,7 @@ from rlkit.networks.encoders.mlp import Nonlinearity
 from rlkit.networks.encoders.networks import features_and_head, mlp_network, second_head
 from rlkit.networks.policies.built_in import DISCRETE, REAL, BuiltInPolicy
 from rlkit.networks.policies.stochastic import seen_spec
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.types import EnvLike
 
 

@@ -28,7 +28,7 @@ from rlkit.networks.policies.acting import Choose, actor_of
 from rlkit.networks.policies.built_in import BuiltInPolicy
 from rlkit.networks.policies.stochastic import StochasticPolicy, seen_spec
 from rlkit.networks.statistics import stats_beside_images
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from rlkit.types import Actor, ActorRows, Array, EnvLike
 
 

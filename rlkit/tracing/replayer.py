@@ -1,0 +1,116 @@
+"""Deciding whether a call is replayed, recorded, or simply run in torch."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from torch import Tensor
+
+from rlkit.logger.state import state as logger_state
+from rlkit.logger.table import record_columns
+from rlkit.run.context import current
+from rlkit.tracing.batches import Layout
+from rlkit.tracing.marks import Untraceable
+from rlkit.tracing.record import Record, record
+from rlkit.tracing.recorder import map_nested
+from rlkit.tracing.watchable import PLAIN
+
+# A recording costs several calls through autograd, so where shapes or attributes keep changing it
+# must not be made each time. An iteration starts with some credit, and other calls earn more.
+_FIRST_CREDIT, _RECORDING_COST, _EARNED_BY_REPLAY, _EARNED_BY_AUTOGRAD = 300, 100, 25, 1
+_MAX_RECORDS_OF_A_LAYOUT = 4
+
+
+class Replayer:
+    """The records of one function in this iteration.
+
+    No record outlives its iteration, so that a resumed run makes the same choices. Only the
+    programs do, for equal records. `report` is given the reason why calls run in torch.
+    After a call, `replayed` is the record that it replayed, or None.
+    """
+
+    def __init__(self, report: Callable[[str], None]) -> None:
+        self._report = report
+        self._iteration: object = None
+        self._records: dict[Hashable, list[Record]] = {}
+        self.replayed: Record | None = None
+
+    def __call__(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        may_record: Callable[[Layout], bool],
+        *roots: Any,
+    ) -> Any:
+        """Give `function(*arguments)`. `may_record` may raise `Untraceable`."""
+        state, self.replayed = logger_state(), None
+        if self._iteration is not state.iteration:
+            self._iteration, self._credit = state.iteration, _FIRST_CREDIT
+            self._earlier, self._records = self._records, defaultdict(list)
+            self._has_refused = False
+        if self._has_refused or current().compiler == "none":
+            return function(*arguments)
+        layout = Layout(*arguments)
+        records = self._records[layout.key, *state.tabular_prefixes]
+        for each in records:
+            if each.holds(layout.tensors):
+                self._credit += _EARNED_BY_REPLAY
+                return self._replay(each, layout, function, arguments)
+        if self._credit < _RECORDING_COST:
+            self._credit += _EARNED_BY_AUTOGRAD
+            if len(records) > 1:
+                self._report(f"it reads {records[0].guards.changed()}, which keeps changing")
+            elif not records and layout.has_plain_entries:
+                self._report("the shapes or the plain values in its batch keep changing")
+            return function(*arguments)
+
+        try:
+            is_due = may_record(layout)
+        except Untraceable as refusal:
+            is_due = False
+            self._refuse(refusal)
+        if not is_due:
+            return function(*arguments)
+        self._credit -= _RECORDING_COST
+        new = record(partial(function, *arguments), layout.tensors, *roots)
+        try:
+            _check_arguments(new, layout, Layout(*arguments))
+            new.build(chain(*self._records.values(), *self._earlier.values()))
+        except Untraceable as refusal:
+            self._refuse(refusal)
+            record_columns(new.columns)
+            return new.result
+        records[:] = [new, *records][:_MAX_RECORDS_OF_A_LAYOUT]
+        # The replay's result is the call's, so that its bits do not depend on when it is recorded.
+        return self._replay(new, layout, function, arguments)
+
+    def _replay(
+        self, record: Record, layout: Layout, function: Callable[..., Any], arguments: Any
+    ) -> Any:
+        if not record.replay(layout.tensors):
+            return function(*arguments)  # which raises torch's own error
+        self.replayed = record
+        return record.result
+
+    def _refuse(self, refusal: Untraceable) -> None:
+        self._has_refused = True
+        self._report(str(refusal))
+
+
+def _check_arguments(record: Record, before: Layout, after: Layout) -> None:
+    """Refuse a call whose arguments or result a replay could not stand in for."""
+    refuse = partial(record.recorder.refuse, at_line=False)
+    if not after.is_just(before):
+        refuse("it changes its batch")
+    if others := before.others - ({"paths", "episodes"} - record.guards.texts):
+        refuse(f"it is given {min(others)!r}, which is not a tensor")
+    if any(tensor.requires_grad for tensor in before.tensors):
+        refuse("a tensor of its batch requires a gradient")
+
+    def check_result(value: object) -> None:
+        if value.requires_grad if isinstance(value, Tensor) else type(value) not in PLAIN:
+            refuse("it returns something other than plain values and detached tensors")
+
+    map_nested(check_result, record.result)

@@ -1,0 +1,125 @@
+"""`traceable`, and the replay as a whole of a marked function that takes gradient steps.
+
+Which functions do so shows only when they run. So the first call of an iteration runs in Python,
+and if it has taken steps, the second is recorded.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Hashable
+from functools import partial, wraps
+from types import MethodType
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from torch import Tensor, is_grad_enabled
+
+from rlkit.logger.state import state as logger_state
+from rlkit.logger.text import log_once
+from rlkit.tracing.effects import now
+from rlkit.tracing.marks import author_of, is_covered, mark
+from rlkit.tracing.recorder import map_nested
+from rlkit.tracing.replayer import Replayer
+from rlkit.tracing.watchable import PLAIN
+
+_MAX_STEPS = 32  # with more, a recording of the whole would cost more than it saves
+_Function = TypeVar("_Function")
+_units: WeakValueDictionary[Hashable, "Unit"] = WeakValueDictionary()  # their steps hold them
+
+
+def traceable(function: _Function) -> _Function:
+    """Promise that a function only computes tensors from tensors, so that it may be replayed.
+
+    It may also write to tensors, and take gradient steps. The promise covers the plain functions
+    that it calls, but not a `forward` of your own, or any other code of yours that rlkit calls for
+    it. On a class, it marks each method.
+    """
+    if isinstance(function, type):
+        for name, member in list(vars(function).items()):
+            if mark(member) and (watched := _watched(member)) is not member:
+                setattr(function, name, watched)
+        return function
+    if not mark(function) and not inspect.isbuiltin(function):
+        raise TypeError(f"traceable marks a function, a method or a class, not {function!r}")
+    return _watched(function)
+
+
+def _watched(function: Any) -> Any:
+    """A function whose calls go through `call_marked`, if it may be one that takes steps."""
+    if not inspect.isfunction(function) or function.__code__.co_name == "call_traceable":
+        return function
+    if function.__name__ == "forward" or function.__name__.startswith("__"):
+        return function
+
+    @wraps(function)
+    def call_traceable(*args: Any, **kwargs: Any) -> Any:
+        return call_marked(function, args, kwargs)
+
+    return call_traceable
+
+
+def call_marked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a marked function, or replay it. Stored launchers refer to this by its name."""
+    if now.recorder:
+        return function(*args, **kwargs)
+    is_method = bool(args) and not isinstance(args[0], Tensor | dict | list | tuple)
+    is_method = is_method and type(args[0]) not in PLAIN
+    key = function, is_method and id(args[0])
+    unit, outer = _units.get(key), now.steps
+    now.steps = steps = []
+    try:
+        if unit and unit.iteration is logger_state().iteration:
+            steps += unit.steps
+            return unit(args[is_method:], kwargs)
+        result = function(*args, **kwargs)
+    finally:
+        now.steps = outer
+        if outer is not None:
+            outer += steps[: _MAX_STEPS + 1]
+    if 0 < len(steps) <= _MAX_STEPS:
+        unit = unit or Unit(MethodType(function, args[0]) if is_method else function)
+        unit.iteration, unit.steps = logger_state().iteration, steps
+        _units[key] = steps[0].units[key] = unit
+    return result
+
+
+def note_steps(step: Any, is_epoch: bool = False) -> bool:
+    """Tell the running marked function of a step. Returns whether this may become a part of that
+    function's record, and so is not worth recording alone. An epoch is a unit by itself."""
+    if now.steps is None:
+        return False
+    is_new = step not in now.steps and len(now.steps) < _MAX_STEPS and not is_epoch
+    now.steps += [step] * (_MAX_STEPS + 1 if is_epoch else 1)
+    return is_new
+
+
+def is_called_by_traceable() -> bool:
+    """Whether traceable code has called the function that asks, and so gets tensors for numbers."""
+    return (now.steps is not None or now.recorder is not None) and is_covered(sys._getframe(2))
+
+
+class Unit:
+    """A marked function that took `steps` in its first call of `iteration`."""
+
+    iteration: object
+    steps: list[Any]
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._replayer = function, Replayer(partial(_report, function))
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = args, kwargs, is_grad_enabled()
+        result = self._replayer(self._call, arguments, lambda _: True, self._function)
+        return map_nested(_copied, result) if self._replayer.replayed else result
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: bool) -> Any:
+        return self._function(*args, **kwargs)
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _report(function: Callable[..., Any], reason: str) -> None:
+    if author_of(function.__module__) != "rlkit":
+        log_once(f"{function.__qualname__} is not replayed as a whole, but step by step: {reason}")
