@@ -10,8 +10,9 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from rlkit.arrays import all_finite, as_array, is_numeric
+from rlkit.arrays import all_finite, as_array, is_numeric, on_host
 from rlkit.checks import InputError
+from rlkit.types import Array
 
 # An observation or an action in the env's own form: a number, an array, or a dict or tuple of them.
 # That of a vector env has a row for each env in each array.
@@ -64,9 +65,15 @@ def write_observation(space: Any, flat: np.ndarray, observation: Value) -> None:
         space.write_flat(flat, observation)
     except (TypeError, ValueError) as error:
         raise BadValue("observation", str(error)) from None
-    if not all_finite(flat):
-        column = np.isfinite(flat).argmin()
-        raise BadValue("observation", f"it is {flat[column]} in flat column {column}")
+    check_finite(flat)
+
+
+def check_finite(flats: Array) -> Array:
+    """Refuse nan and infinity in one flat observation, or in the rows of (n, flat_dim)."""
+    if flats.itemsize > 1 and not all_finite(flats):
+        *row, column = np.argwhere(~np.isfinite(flats := on_host(flats)))[0]
+        raise BadValue("observation", f"it is {flats[*row, column]} in flat column {column}", *row)
+    return flats
 
 
 def one_number(value: object) -> float | None:

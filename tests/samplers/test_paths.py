@@ -71,6 +71,20 @@ def test_envs_that_share_one_buffer_keep_their_own_observations():
     assert_same(sample(Sharing, 60, n_envs=3, seed=1), sample(Walk, 60, n_envs=3, seed=1))
 
 
+def test_envs_that_begin_to_share_a_buffer_later_keep_their_own_values():
+    class Sharing(Walk):
+        buffer, reward, n_steps = np.zeros(2, np.float32), np.zeros(1), 0
+
+        def step(self, action):
+            self.n_steps += 1
+            if self.n_steps < 3:
+                return super().step(action)
+            self.buffer[:], self.reward[:], *rest = super().step(action)
+            return self.buffer, self.reward, *rest
+
+    assert_same(sample(Sharing, 60, n_envs=3, seed=1), sample(Walk, 60, n_envs=3, seed=1))
+
+
 def test_a_missing_number_is_nan_and_anything_else_none():
     script = {2: {"info": {"x": 1}}, 3: {"info": {"x": 2.5, "note": "hi", "v": np.ones(2)}}}
     infos = sample(lambda: Scripted(script), 3)[0]["env_infos"]

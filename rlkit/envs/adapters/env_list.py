@@ -1,21 +1,24 @@
 """A list of gymnasium envs as an `EnvBatch`: stepping each once, and checking what they return."""
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
-from rlkit.arrays import all_finite
-from rlkit.envs.adapters.infos import copy_info, only_immutables
+from rlkit.arrays import is_numeric
+from rlkit.envs.adapters.infos import copy_info
+from rlkit.envs.adapters.vector_values import read_rewards
 from rlkit.envs.batch import ResetOptions, Step
 from rlkit.envs.copies.held import BatchStart, HeldEnvs
 from rlkit.envs.copies.single import EnvCopy
 from rlkit.envs.layers import env_method
 from rlkit.envs.spaces import Box, env_actions
 from rlkit.envs.values import (
+    USUAL_REWARDS,
     BadValue,
+    Value,
+    check_finite,
     check_step,
     read_flag,
     read_info,
@@ -23,23 +26,22 @@ from rlkit.envs.values import (
     write_observation,
 )
 
-_Result = tuple[Any, ...]  # what an env's `step` returned
+_NO_INFO: dict[Any, Any] = {}
 
 
 class EnvList(HeldEnvs):
-    """Python code that runs between two simulator steps finds cold caches and is slow. So once
-    a step of all has shown that the envs share no buffer, all step before any result is read."""
+    """What an env returns is copied before the next one steps, since they may share a buffer."""
 
     can_pause, rows_per_stream = True, 1
 
     def __init__(self, copies: list[EnvCopy]) -> None:
         super().__init__(copies[0].spec, len(copies))
         self.copies, self.indices = copies, range(copies[0].index, copies[-1].index + 1)
-        self._space = self.spec.observation_space
-        self._dtype = np.dtype(self._space.flat_dtype)
-        self._together: bool | None = None if isinstance(self._space, Box) else False
-        self._usual_dtypes = "B" if self._space.flat_dtype is np.uint8 else "?bBhHiIlLqQefd"
-        self._rows, self._shape = np.zeros(0, int), self._space.shape
+        self._space = space = self.spec.observation_space
+        self._rows = np.zeros(0, int)
+        # An observation of this shape and dtype needs only to be copied.
+        self._shape = space.shape if isinstance(space, Box) else None
+        self._dtype = np.dtype(float if str(space.dtype) == "float64" else space.flat_dtype)
 
     def begin(self, start: BatchStart) -> None:
         self._describe, self._may_be_cut = start.describe, start.may_be_cut
@@ -78,95 +80,59 @@ class EnvList(HeldEnvs):
         return (env_method(self.copies[row].env, "state")() for row in rows)
 
     def step(self, rows: np.ndarray, actions: np.ndarray) -> Step:
+        """Code that runs between two simulators finds cold caches, so usual values cost no call."""
         if rows is not self._rows:
-            self._rows, copies = rows, [self.copies[row] for row in rows]
-            self._steps = [
-                (own.around(env_copy.env.step), own.bits if own.may_draw else None)
-                for env_copy in copies
-                for own in [env_copy.globals]
-            ]
-            self._all_false, self._no_flags = (False,) * len(rows), (np.zeros(len(rows), bool),) * 2
+            self._rows, self._no_flags = (
+                rows,
+                (np.zeros(len(rows), bool), np.zeros(len(rows), bool)),
+            )
+            copies = enumerate(self.copies[row] for row in rows)
+            self._steps = [(place, *x.globals.around(x.env.step)) for place, x in copies]
         if self._may_be_cut:
             self._actions.append(actions)
-        given = env_actions(self.spec.action_space, actions)
-        results: list[_Result] = []
-        if not self._together:
-            step = self._read_each(rows, lambda i: self._step(given[i : i + 1], results))
-            if self._together is None and len(rows) == self.num_envs:
-                self._together = _share_nothing(results)
-            return step
-        self._step(given, results)
-        if (quick := self._read_together(results)) is not None:
-            return quick
-        self._together = False
-        return self._read_each(rows, results.__getitem__)
-
-    def _step(self, actions: Sequence[Any], results: list[_Result]) -> _Result:
-        """Step the next envs, one for each action. Adds to `results`, and returns the last."""
-        outer_bits = get_bit_generator()
-        steps = self._steps[len(results) :] if results else self._steps
+        given, n = env_actions(self.spec.action_space, actions), len(rows)
+        shape, dtype, array, flags = self._shape, self._dtype, np.ndarray, self._no_flags
+        data, rewards, infos = [b""] * n, [0.0] * n, [_NO_INFO] * n
+        outer_bits, place = get_bit_generator(), 0
         try:
-            for (step, bits), action in zip(steps, actions):  # noqa: B905  (a keyword slows zip)
+            for (place, step, bits), action in zip(self._steps, given):  # noqa: B905  (it is slow)
                 if bits is not None:
                     set_bit_generator(bits)
-                results.append(step(action))
-        except BadValue as error:  # from one of rlkit's wrappers
-            raise error.located(self._describe(self._rows[len(results)])) from None
+                result = step(action)
+                try:
+                    seen, reward, terminated, truncated, info = result
+                except (TypeError, ValueError):
+                    check_step(result)
+                    raise
+                if not (type(seen) is array and seen.dtype is dtype and seen.shape == shape):
+                    seen = self._flat(seen)
+                data[place] = seen.tobytes()
+                rewards[place] = reward if type(reward) in USUAL_REWARDS else read_reward(reward)
+                if terminated is not False or truncated is not False:
+                    ending = read_flag("terminated", terminated), read_flag("truncated", truncated)
+                    if True in ending:
+                        flags = flags[0].copy(), flags[1].copy()
+                        flags[0][place], flags[1][place] = ending
+                if type(info) is not dict or info:
+                    infos[place] = copy_info(read_info(info))
+            obs = np.ndarray((n, self._space.flat_dim), dtype, bytearray().join(data))
+            obs = check_finite(obs.astype(self._space.flat_dtype, copy=False))
+            if not math.isfinite(sum((numbers := np.array(rewards, float)).tolist())):
+                read_rewards(numbers, n)  # which names the row
+            return Step(obs, numbers, flags[0], flags[1], infos if any(infos) else None)
+        except BadValue as error:
+            row = rows[place if error.row is None else error.row]
+            raise error.located(self._describe(row)) from None
         except Exception as error:
-            error.add_note(f"It was raised by {self._describe(self._rows[len(results)])}.")
+            error.add_note(f"It was raised by {self._describe(rows[place])}.")
             raise
         finally:
             if get_bit_generator() is not outer_bits:
                 set_bit_generator(outer_bits)
-        return results[-1]
 
-    def _read_together(self, results: list[_Result]) -> Step | None:
-        """Read all the results with a few calls. None if anything is out of the ordinary."""
-        try:
-            observations, numbers, terminated, truncated, infos = zip(*results, strict=True)
-            obs, rewards, has_infos = np.array(observations), np.array(numbers), any(infos)
-            if not (
-                obs.shape[1:] == self._shape
-                and obs.dtype.char in self._usual_dtypes
-                and rewards.ndim == 1
-                and rewards.dtype.kind in "fib"
-                and (not has_infos or only_immutables(infos))
-            ):
-                return None
-            flags: tuple[np.ndarray, ...] = self._no_flags
-            if not terminated == truncated == self._all_false:
-                both = np.array((terminated, truncated))
-                if both.ndim != 2 or both.dtype.kind not in "bi":
-                    return None
-                flags = tuple(both.astype(bool, copy=False))
-        except (TypeError, ValueError, RuntimeError):
-            return None
-        if obs.ndim != 2 or obs.dtype != self._dtype:
-            obs = obs.astype(self._dtype, copy=False).reshape(len(obs), -1)
-        if not (all_finite(obs) and math.isfinite(sum(rewards.tolist()))):
-            return None
-        return Step(obs, rewards, flags[0], flags[1], list(map(dict, infos)) if has_infos else None)
-
-    def _read_each(self, rows: np.ndarray, result_of: Callable[[int], _Result]) -> Step:
-        obs = np.empty((len(rows), self._space.flat_dim), self._space.flat_dtype)
-        rest = [self._read(row, result_of(i), obs[i]) for i, row in enumerate(rows.tolist())]
-        rewards, terminated, truncated, infos = zip(*rest, strict=True)
-        return Step(obs, np.array(rewards), np.array(terminated), np.array(truncated), list(infos))
-
-    def _read(self, row: int, result: _Result, flat: np.ndarray) -> tuple[float, bool, bool, dict]:
-        try:
-            observation, reward, terminated, truncated, info = check_step(result)
-            write_observation(self._space, flat, observation)
-            if not (type(terminated) is type(truncated) is bool):
-                terminated = read_flag("terminated", terminated)
-                truncated = read_flag("truncated", truncated)
-            return read_reward(reward), terminated, truncated, copy_info(read_info(info))
-        except BadValue as error:
-            raise error.located(self._describe(row)) from None
-
-
-def _share_nothing(results: Sequence[_Result]) -> bool:
-    first, last = results[0], results[-1]
-    if not isinstance(first[0], np.ndarray):
-        return False
-    return len(results) == 1 or not (first[4] is last[4] or np.may_share_memory(first[0], last[0]))
+    def _flat(self, seen: Value) -> np.ndarray:
+        is_array = type(seen) is np.ndarray and seen.shape == self._shape
+        if is_array and self._dtype.kind == "f" and is_numeric(seen):
+            return seen.astype(self._dtype)
+        write_observation(self._space, flat := np.empty(self._space.flat_dim, self._dtype), seen)
+        return flat

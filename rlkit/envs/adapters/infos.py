@@ -3,7 +3,7 @@
 import copy
 import math
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, chain, repeat
 from types import MappingProxyType
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.arrays import as_array, concatenate, is_numeric, is_tensor, like, map_leaves
+from rlkit.arrays import as_array, concatenate, is_numeric, is_tensor, like, map_leaves, on_host
 from rlkit.run.pickling import dumps
 from rlkit.types import Columns
 
@@ -27,10 +27,6 @@ def copy_info(info: Mapping[Any, Any]) -> dict[Any, Any]:
     if _IMMUTABLE.issuperset(map(type, info.values())):
         return dict(info)
     return {key: _copy(value) for key, value in info.items()}
-
-
-def only_immutables(infos: Iterable[dict[Any, Any]]) -> bool:
-    return _IMMUTABLE.issuperset(map(type, chain.from_iterable(map(dict.values, infos))))
 
 
 def _copy(value: Any) -> Any:
@@ -64,28 +60,40 @@ def _numeric(values: Sequence[Any]) -> np.ndarray | None:
     return array if is_numeric(array) else None
 
 
-def _by_key(infos: Sequence[dict[Any, Any]]) -> Iterable[tuple[Any, Sequence[Any]]]:
-    """Each key with its values. No object is made for a step, so no garbage collection starts."""
-    for key in dict.fromkeys(chain.from_iterable(infos)):
-        yield key, list(map(dict.get, infos, repeat(key)))
-
-
 def stack_infos(infos: Sequence[dict[Any, Any]]) -> Columns:
-    columns: Columns = {}
-    for key, values in _by_key(infos):
-        if (numbers := _numeric(values)) is not None:
-            columns[key] = numbers
-            continue
-        steps = [step for step, value in enumerate(values) if value is not None]
-        present = [values[step] for step in steps]
-        if present and all(isinstance(value, dict) for value in present):
-            columns[key] = stack_infos([value or {} for value in values])
-        elif not present or (numbers := _numeric(present)) is None:
-            columns[key] = _objects(values)
-        else:
-            columns[key] = np.full((len(values), *numbers.shape[1:]), math.nan)
-            columns[key][steps] = numbers
-    return columns
+    """A column for each key. No object is made for a step, so no garbage collection starts."""
+    keys = dict.fromkeys(chain.from_iterable(infos))
+    return {key: _stacked(list(map(dict.get, infos, repeat(key)))) for key in keys}
+
+
+def _stacked(values: list[Any]) -> Any:
+    """The column of one value for each step, in which None is a gap. Dicts give columns."""
+    if (numbers := _numeric(values)) is not None:
+        return numbers
+    steps = [step for step, value in enumerate(values) if value is not None]
+    present = [values[step] for step in steps]
+    if present and all(isinstance(value, dict) for value in present):
+        return stack_infos([value or {} for value in values])
+    if not present or (numbers := _numeric(present)) is None:
+        return _objects(values)
+    return _gathered([numbers], np.array(steps), len(values))
+
+
+def _gathered(parts: Sequence[np.ndarray], places: np.ndarray, n: int) -> Any:
+    """A column of n rows, with the parts' rows in their `places` and gaps elsewhere.
+
+    The place -1 drops a row, and of two rows with one place the later stays.
+    """
+    are_numbers = all(map(is_numeric, parts)) and len({part.shape[1:] for part in parts}) == 1
+    values = np.concatenate(parts) if are_numbers else _objects([*chain(*parts)])
+    is_gap = np.ones(n + 1, bool)  # the spare last row takes what is dropped
+    is_gap[places] = False
+    if are_numbers and not is_gap[:n].any():
+        column = np.empty((n + 1, *values.shape[1:]), values.dtype)
+    else:
+        column = np.full((n + 1, *values.shape[1:]), math.nan if are_numbers else None)
+    column[places] = values
+    return column[:n] if are_numbers else _stacked(column[:n].tolist())
 
 
 def read_reports(infos: Any, n: int, is_wanted: np.ndarray | None = None) -> Reports:
@@ -136,82 +144,44 @@ def join_reports(steps: Sequence[Reports], sizes: Sequence[int], order: np.ndarr
             by_key.setdefault(key, []).extend((places[rows + offset], x) for rows, x in entries)
     columns: Columns = {}
     for (*outer, name), entries in by_key.items():
-        if (column := _scattered(entries, len(order))) is not None:
+        rows, parts = zip(*entries, strict=True)
+        if (kept := np.concatenate(rows)).max(initial=-1) >= 0:
             holder = columns
             for key in outer:
                 if not isinstance(holder.get(key), dict):
                     holder[key] = {}
                 holder = holder[key]
-            holder[name] = column
+            holder[name] = _gathered(parts, kept, len(order))
     return columns
 
 
-def _scattered(entries: list[tuple[np.ndarray, np.ndarray]], n: int) -> Any:
-    """A column with the values in their places. The place -1 drops one. None if none is left."""
-    all_places, parts = zip(*entries, strict=True)
-    places = np.concatenate(all_places)
-    if not (is_kept := places >= 0).any():
-        return None
-    if all(map(is_numeric, parts)) and len({part.shape[1:] for part in parts}) == 1:
-        values, is_reported = np.concatenate(parts)[is_kept], np.zeros(n, bool)
-        is_reported[places[is_kept]] = True
-        column = np.empty((n, *values.shape[1:]), values.dtype if is_reported.all() else float)
-        if column.dtype.kind == "f":
-            column[:] = math.nan
-        column[places[is_kept]] = values
-        return column
-    objects = np.full(n, None)
-    objects[places[is_kept]] = _objects([value for part in parts for value in part])[is_kept]
-    return stack_infos([{0: value} for value in objects])[0]
-
-
 def concatenate_columns(pieces: Sequence[Columns], lengths: Sequence[int]) -> Columns:
-    """Join pieces that need not have the same keys."""
+    """Join pieces of these lengths, which need not have the same keys."""
     if len(pieces) == 1:
         return pieces[0]
-    joined: Columns = {}
-    for key in dict.fromkeys(chain.from_iterable(pieces)):
-        parts: list[Any] = [piece.get(key) for piece in pieces]
-        if all(type(part) is dict for part in parts):
-            joined[key] = concatenate_columns(parts, lengths)
-            continue
-        with suppress(ValueError, TypeError, RuntimeError):  # usually all are numbers of one shape
-            joined[key] = concatenate(parts) if is_tensor(parts[0]) else np.concatenate(parts)
-        if _is_numeric(joined.get(key)) or is_tensor(joined.get(key)):
-            continue
-        if tensor := next(([part] for part in parts if is_tensor(part)), None):
-            on_the_host = [{} if part is None else {key: as_array(part)} for part in parts]
-            joined[key] = like(tensor[0], concatenate_columns(on_the_host, lengths)[key])
-            continue
-        parts = [None if _is_blank(part) else part for part in parts]
-        present = [part for part in parts if part is not None]
-        if present and all(isinstance(part, dict) for part in present):
-            joined[key] = concatenate_columns([part or {} for part in parts], lengths)
-            continue
-        shapes = {part.shape[1:] if _is_numeric(part) else None for part in present}
-        shape = shapes.pop() if len(shapes) == 1 else None
-        joined[key] = np.concatenate(
-            [_filled(part, n, shape) for part, n in zip(parts, lengths, strict=True)]
-        )
-    return joined
+    keys = dict.fromkeys(chain.from_iterable(pieces))
+    return {key: _concatenated([piece.get(key) for piece in pieces], lengths) for key in keys}
 
 
-def _is_numeric(column: Any) -> bool:
-    return isinstance(column, np.ndarray) and is_numeric(column)
-
-
-def _is_blank(column: Any) -> bool:
-    if isinstance(column, np.ndarray) and column.dtype == object:
-        return all(value is None for value in column)
-    return False
-
-
-def _filled(part: Any, n: int, shape: tuple[int, ...] | None) -> np.ndarray:
-    if shape is not None:
-        return np.full((n, *shape), math.nan) if part is None else part
-    if isinstance(part, dict):
-        return _objects([take_rows(part, step) for step in range(n)])
-    return _objects([None] * n if part is None else part)
+def _concatenated(parts: list[Any], lengths: Sequence[int]) -> Any:
+    """One column of the parts, each of which is an array, a dict of columns, or None for a gap."""
+    if all(part is None or isinstance(part, dict) for part in parts):
+        return concatenate_columns([part or {} for part in parts], lengths)
+    with suppress(ValueError, TypeError, RuntimeError):  # usually all are numbers of one shape
+        if is_tensor(parts[0]):
+            return concatenate(parts)
+        if is_numeric(column := np.concatenate(parts)):
+            return column
+    places = np.repeat([part is not None for part in parts], lengths).nonzero()[0]
+    present = [
+        _objects([take_rows(part, step) for step in range(n)])
+        if isinstance(part, dict)
+        else on_host(part)
+        for part, n in zip(parts, lengths, strict=True)
+        if part is not None
+    ]
+    column, tensors = _gathered(present, places, sum(lengths)), [*filter(is_tensor, parts)]
+    return like(tensors[0], column) if tensors else column
 
 
 def drop_unpicklable(columns: Columns) -> set[str]:
@@ -220,11 +190,7 @@ def drop_unpicklable(columns: Columns) -> set[str]:
     for key, column in list(columns.items()):
         if isinstance(column, dict):
             dropped |= drop_unpicklable(column)
-        elif (
-            isinstance(column, np.ndarray)
-            and column.dtype == object
-            and not _IMMUTABLE.issuperset(map(type, column))
-        ):
+        elif column.dtype == object and not _IMMUTABLE.issuperset(map(type, column)):
             try:
                 pickle.loads(dumps(column))
             except Exception:

@@ -16,20 +16,15 @@ from rlkit.arrays import (
     is_tensor,
     like,
     map_leaves,
-    on_host,
 )
 from rlkit.envs.spaces import FlatSpace, NestedSpace, Space
-from rlkit.envs.values import BadValue, Value, read_flag, read_reward
+from rlkit.envs.values import BadValue, Value, check_finite, read_flag, read_reward
 from rlkit.types import Array
 
 
 def flat_observations(space: FlatSpace, batch: Value, n: int) -> Array:
     """A new array (n, flat_dim) of a batch of n observations. It is a tensor if they are."""
-    flats = _flat_rows(space, batch, n)
-    if space.flat_dtype is not np.uint8 and not all_finite(flats):
-        row, column = np.argwhere(~np.isfinite(flats := on_host(flats)))[0]
-        raise BadValue("observation", f"it is {flats[row, column]} in flat column {column}", row)
-    return flats
+    return check_finite(_flat_rows(space, batch, n))
 
 
 def _flat_rows(space: Space, batch: Value, n: int) -> Array:

@@ -25,6 +25,7 @@ _STATELESS = sys.stdlib_module_names | {
 }
 _STATELESS |= {"pygame"}  # it only draws pictures
 _DESCRIPTIONS = ("metadata", "observation_space", "action_space", "not_saved")
+EnvStep = Callable[[Any], Any]
 
 
 def used_outside(crawl: Crawl) -> set[str]:
@@ -104,11 +105,11 @@ class OwnGlobals:
             put_own(get())
             put(outer)
 
-    def around(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """`step` with the streams, for a caller that itself sets NumPy's to `bits`."""
+    def around(self, step: EnvStep) -> tuple[EnvStep, np.random.BitGenerator | None]:
+        """`step` with Python's and torch's streams, and NumPy's for the caller to set, if any."""
 
         def step_with_streams(action: Any) -> Any:
             with self:
                 return step(action)
 
-        return step_with_streams if self._swaps else step
+        return step_with_streams if self._swaps else step, self.bits if self.may_draw else None
