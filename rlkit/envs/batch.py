@@ -86,10 +86,7 @@ class EnvBatch:
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method for `sampler.call`, and return a result for each row."""
-        if not hasattr(self, name):
-            raise InputError(f"the env has no method {name!r}")
-        found = getattr(self, name)
-        return [found(*args, **kwargs) if callable(found) else found] * self.num_envs
+        return [call_or_read(self, name, *args, **kwargs)] * self.num_envs
 
     def set(self, name: str, value: Any) -> None:
         """Set an attribute for `sampler.set`."""
@@ -99,8 +96,15 @@ class EnvBatch:
         """Free what the envs hold."""
 
 
+def call_or_read(holder: object, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """The result of an env's method, or the value of its attribute."""
+    if not hasattr(holder, name):
+        raise InputError(f"the env has no method {name!r}")
+    return found(*args, **kwargs) if callable(found := getattr(holder, name)) else found
+
+
 class BatchWrapper(EnvBatch):
-    """A wrapper changes what the `inner` batch takes or gives, in its resets and steps alone."""
+    """A wrapper changes what the `inner` batch takes or gives in its resets and steps."""
 
     def __init__(self, inner: EnvBatch) -> None:
         self.inner, self.spec = inner, inner.spec
@@ -111,3 +115,9 @@ class BatchWrapper(EnvBatch):
 
     def step(self, rows: np.ndarray, actions: Array) -> Step:
         return self.inner.step(rows, actions)
+
+    def first_timesteps(self, rows: np.ndarray) -> np.ndarray | int:
+        return self.inner.first_timesteps(rows)
+
+    def states(self, rows: np.ndarray) -> Array | None:
+        return self.inner.states(rows)

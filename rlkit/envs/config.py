@@ -1,9 +1,6 @@
 """A recipe's source, arguments and wrappers, and building a copy of the env from them."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from gymnasium.vector import VectorEnv
@@ -12,13 +9,10 @@ from gymnasium.wrappers import PassiveEnvChecker
 from rlkit.checks import InputError
 from rlkit.envs.adapters.team import Team, is_multi_agent, team_of
 from rlkit.envs.batch import EnvBatch
-from rlkit.envs.copies.collisions import building
-from rlkit.envs.copies.generators import attribute_holders
-from rlkit.envs.copies.spares import Spare, beside_spares, keep_spare_for, take_spare, trial_copy
-from rlkit.envs.layers import UserEnv
+from rlkit.envs.layers import UserEnv, attribute_holders
 from rlkit.envs.observation_layout import ReadAs
 from rlkit.envs.registry import EnvSource
-from rlkit.envs.sources import construct, is_instance
+from rlkit.envs.sources import construct
 from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.vector import build_vector_env
 from rlkit.envs.wrappers.action_scaling import NormalizedActions
@@ -26,7 +20,6 @@ from rlkit.envs.wrappers.atari import preprocessed
 from rlkit.envs.wrappers.by_name import apply_wrappers
 from rlkit.envs.wrappers.masks import MaskInObservation, MasksInObservations
 from rlkit.envs.wrappers.reward_reduction import ReducedReward, RewardMetric
-from rlkit.run.seeds import isolated_globals
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,53 +42,14 @@ class EnvConfig:
     def is_vector_instance(self) -> bool:
         return isinstance(self.source, VectorEnv | EnvBatch)
 
-    def bare_inputs(self) -> list[object]:
-        """List all that decides the env within rlkit's own wrappers."""
-        arguments = *self.kwargs, *self.kwargs.values()
-        return [self.source, *arguments, self.n_shards, self.atari, *self.wrappers]
 
+def build_bare(config: EnvConfig, copies: bool = True, n_rows: int = 1, seed: int = 0) -> UserEnv:
+    """Build the env and the user's wrappers. Without `copies`, an instance is given itself.
 
-def build_env(config: EnvConfig) -> UserEnv:
-    """Build a copy with all its wrappers. A vector env has one row, and only the masks' wrapper."""
-    spare = take_spare(config)
-    env = spare.env if spare else beside_spares(partial(_build_bare, config))
-    return _wrap(env, config)
-
-
-def borrowed(config: EnvConfig) -> AbstractContextManager[UserEnv]:
-    """Lend a block the spare copy, which it must neither change nor keep any part of."""
-    return probe(config, is_returned=True)
-
-
-@contextmanager
-def probe(
-    config: EnvConfig, only_to_look: bool = True, is_returned: bool = False
-) -> Iterator[UserEnv]:
-    """Give the block a copy for a moment. Unless it `is_returned`, no sampler will get this copy.
-
-    With `only_to_look`, the block must not change it, and an instance is not copied.
+    `n_rows` and `seed` are for a vector env.
     """
-    with isolated_globals(0), ExitStack() as stack:
-        with building(config.name, "a copy to inspect"):
-            build = partial(_build_bare, config, copies=not only_to_look)
-            if is_instance(config.source):  # its copy may share its simulator, so none is closed
-                env = build()
-            elif config.n_shards:
-                env = stack.enter_context(trial_copy(config, build))
-            else:
-                # A block that only looks may be comparing two builds, and then needs a new one.
-                spare = take_spare(config) if is_returned or not only_to_look else None
-                spare = spare or Spare(config, build, seed=0)
-                keep_spare_for(config)
-                env = stack.enter_context(spare.lent(is_returned))
-            env = _wrap(env, config, only_to_look)
-        yield env
-
-
-def _build_bare(config: EnvConfig, copies: bool = True) -> UserEnv:
-    """Build the env and the user's wrappers. Without `copies`, an instance is given itself."""
     if config.n_shards:
-        return build_vector_env(config.source, config.kwargs, 1, seed=0)
+        return build_vector_env(config.source, config.kwargs, n_rows, seed)
     kwargs = config.kwargs
     if config.atari:  # a limit counts steps, so it goes outside the skipping of frames
         kwargs = {k: v for k, v in kwargs.items() if k != "max_episode_steps"} | {"frameskip": 1}
@@ -107,8 +61,8 @@ def _build_bare(config: EnvConfig, copies: bool = True) -> UserEnv:
     return apply_wrappers(env, config.wrappers)
 
 
-def _wrap(env: UserEnv, config: EnvConfig, only_to_look: bool = False) -> UserEnv:
-    """Put rlkit's own wrappers around a bare env."""
+def wrap(env: UserEnv, config: EnvConfig, only_to_look: bool = False) -> UserEnv:
+    """Put rlkit's own wrappers around a bare env. A vector env gets only that for masks."""
     if config.n_shards:
         return MasksInObservations(env) if config.masked else env
     env = Team(env) if is_multi_agent(env) else env

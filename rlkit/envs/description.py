@@ -26,9 +26,8 @@ from gymnasium.wrappers import (
 )
 
 from rlkit.envs.batch import EnvBatch
-from rlkit.envs.copies.generators import attribute_holders
 from rlkit.envs.function_values import OWN_FUNCTION, describe_values, is_library, is_own_function
-from rlkit.envs.layers import UserEnv
+from rlkit.envs.layers import UserEnv, attribute_holders
 from rlkit.envs.wrappers.reward_reduction import ReducedReward
 from rlkit.run.object_contents import not_saved
 from rlkit.run.stable_names import is_ours

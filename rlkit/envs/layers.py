@@ -35,9 +35,10 @@ def layers(env: UserEnv) -> list[UserEnv]:
     return [env, *layers(env.env)] if is_wrapper else [env]
 
 
-def unwrapped(env: UserEnv) -> UserEnv:
-    """The env within gymnasium's wrappers. It need not be a `gymnasium.Env`."""
-    return env.unwrapped if isinstance(env, gymnasium.Wrapper) else env
+def attribute_holders(env: UserEnv) -> list[UserEnv]:
+    """The env's layers, and for a team also the envs within."""
+    found = layers(env)
+    return found + found[-1].inner_envs() if isinstance(found[-1], HoldsEnvs) else found
 
 
 def layer_with(env: UserEnv, name: str) -> UserEnv:
@@ -47,9 +48,7 @@ def layer_with(env: UserEnv, name: str) -> UserEnv:
 
 def env_method(env: UserEnv, name: str) -> Any:
     """The attribute of the outermost wrapper that has it, or of the env; None if there is none."""
-    if isinstance(env, gymnasium.Wrapper):
-        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-    return getattr(layer_with(env, name) if isinstance(env, VectorWrapper) else env, name, None)
+    return getattr(layer_with(env, name), name, None)
 
 
 def spec_of(env: UserEnv) -> EnvSpec:

@@ -14,8 +14,8 @@ from gymnasium.wrappers import FrameStackObservation
 from rlkit.checks import InputError, check_int, check_limit, import_extra
 from rlkit.envs.adapters.team import ParallelId, Team, is_multi_agent, team_of
 from rlkit.envs.batch import EnvBatch
-from rlkit.envs.config import EnvConfig, borrowed, build_env, probe
-from rlkit.envs.copies.spares import keep_spare_for
+from rlkit.envs.config import EnvConfig
+from rlkit.envs.copies.spares import borrowed, build_env, keep_spare_for, probe
 from rlkit.envs.description import describe_env
 from rlkit.envs.layers import UserEnv, layers, spec_of
 from rlkit.envs.observation_layout import ReadAs

@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rlkit.arrays import as_array
 from rlkit.checks import InputError
-from rlkit.envs.adapters.vector_values import flat_observations, rows_of
+from rlkit.envs.adapters.checked import flat_observations, rows_of
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.layers import UserEnv, env_method, layers
 from rlkit.envs.spaces import FlatSpace, flat_space

@@ -14,7 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rlkit.arrays import is_tensor, map_leaves
 from rlkit.checks import InputError, check_optional_int
-from rlkit.envs.adapters.vector_values import rows_of
+from rlkit.envs.adapters.checked import rows_of
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.layers import UserEnv, env_method, layer_with, layers, spec_of
 from rlkit.envs.registry import EnvSource, creator_of
@@ -126,8 +126,6 @@ def _from_registration(
             f"{source.id} has no native vector form. Use it as an ordinary env, which is no slower "
             "than a SyncVectorEnv of it; or give make_vec_env a function of num_envs"
         )
-    if kwargs.get("life_loss_info"):
-        raise InputError("with life_loss_info, ALE reports endings without resetting; leave it off")
     if "reward_clipping" in parameters:  # ALE's would otherwise report clipped scores
         kwargs = {"reward_clipping": False} | kwargs
     try:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, pairwise
 from typing import Any
 
-from rlkit.envs.copies.single import Message
+from rlkit.envs.copies.held import Message
 
 _SMALL_BYTES = 1024
 

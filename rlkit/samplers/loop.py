@@ -2,11 +2,10 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
 from functools import partial
 from time import perf_counter
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -15,38 +14,17 @@ from rlkit.checks import InputError
 from rlkit.data.paths import PathBatch
 from rlkit.envs.adapters.infos import copy_info
 from rlkit.envs.batch import EnvBatch, ResetOptions
-from rlkit.envs.copies.held import BatchStart, HeldEnvs
-from rlkit.envs.spaces import FlatSpace
+from rlkit.envs.copies.held import HeldEnvs, Job
 from rlkit.envs.states import read_states
-from rlkit.envs.wrappers.learned import Learned
 from rlkit.run.seeds import derive_generator
 from rlkit.samplers.record import StepRecord
 from rlkit.types import Actor, Array, Infos
 
 Report = Callable[[int], None]  # takes the number of steps so far
-# An env stops at its quota of steps; or finishes its episode after them; or counts episodes.
-Until = Literal["step", "episode end", "episodes"]
 REPORT_SECONDS = 0.1
 # Where a batch waits for an episode that has no time limit, it is an error to pass either of these.
 MAX_EPISODE_STEPS = 1_000_000
 MAX_EPISODE_BYTES = 10**9  # of its observations, if they are kept
-
-
-@dataclass(slots=True)
-class Job:
-    """What to sample in one batch. `quotas` and `tasks` have an entry for each env."""
-
-    seed: int
-    actor: Actor
-    quotas: np.ndarray
-    until: Until
-    max_path_length: int | None
-    reset_options: dict[str, Any] | Callable[[np.random.Generator], Any] | None = None
-    tasks: Sequence[Any] | None = None
-    discount: float | None = None  # if given, only the episodes' totals are wanted, and no paths
-    state_space: FlatSpace | None = None  # if given, `state()` is recorded
-    learned: Learned = field(default_factory=Learned)  # what the wrappers begin with
-    is_evaluation: bool = False  # then the normalisers learn no more
 
 
 class StepLoop:
@@ -148,13 +126,7 @@ class StepLoop:
         self._timesteps = self.timesteps * goes_on
         if job.until == "episodes":
             self._finish_rows(self._quotas == 0)
-        tasks = None if job.tasks is None else job.tasks[indices.start : indices.stop]
-        envs.begin(
-            BatchStart(
-                *(job.seed, self._rows, goes_on, job.until == "step", self._describe, tasks),
-                *(job.max_path_length, job.reset_options, job.learned, job.is_evaluation),
-            )
-        )
+        envs.begin(job, self._rows, goes_on, self._describe)
         self.timesteps[self._rows] = -1
         job.actor.start(self._all_indices, self.memory)
         self._obs = self.observations if any_true(goes_on) else None

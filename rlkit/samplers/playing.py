@@ -5,8 +5,9 @@ import numpy as np
 from rlkit.data.episodes import Episodes, EpisodeTracker
 from rlkit.data.teams import split_by_agent
 from rlkit.envs.batch import BatchWrapper, EnvBatch, ResetOptions, Step
+from rlkit.envs.copies.held import Job
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.samplers.loop import Job, Report, StepLoop
+from rlkit.samplers.loop import Report, StepLoop
 from rlkit.types import Array
 
 # Five minutes of play without a reward end an Atari game, as in SABER (Toromanoff et al., 2019).

@@ -34,6 +34,7 @@ from rlkit.data.episodes import Episodes
 from rlkit.data.paths import PathBatch
 from rlkit.data.teams import refuse_late_rewards, split_by_agent
 from rlkit.envs.copies.env_set import EnvSet, check_n_envs, rows_of_instance, with_time_limit
+from rlkit.envs.copies.held import Job, Until
 from rlkit.envs.recipe import make_env
 from rlkit.envs.states import States
 from rlkit.envs.wrappers.learned import Learned, learned_with, note_learned, pooled
@@ -55,7 +56,7 @@ from rlkit.samplers.cautions import (
     warn_of_env_habits,
     warn_of_overshoot,
 )
-from rlkit.samplers.loop import Job, Report, Until
+from rlkit.samplers.loop import Report
 from rlkit.samplers.playing import bytes_per_step
 from rlkit.types import Actor, ActorRows, Policy, PolicyForEachAgent
 

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from rlkit.envs.config import EnvConfig, probe
+from rlkit.envs.config import EnvConfig
+from rlkit.envs.copies.spares import probe
 from rlkit.envs.description import describe_array, describe_env
 from rlkit.envs.function_values import OWN_FUNCTION, describe_values, is_own_function
-from rlkit.envs.layers import unwrapped
+from rlkit.envs.layers import layers
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.sources import is_instance
 from rlkit.run.arguments import MAY_CHANGE, Changes, changes_between, summarize
@@ -109,7 +110,7 @@ def _differences_between_builds(recipe: EnvRecipe) -> Iterator[Changes]:
         if is_instance(origin.source):
             # Its copies all agree, so see what a reset overwrites, and then build its class anew.
             yield changes_between(first, _describe_copy(origin, is_reset=True))
-            bare = unwrapped(origin.source)
+            bare = layers(origin.source)[-1]
             kwargs = getattr(getattr(bare, "spec", None), "kwargs", {})
             origin = EnvConfig(origin.name, type(bare), kwargs)
             first = _describe_copy(origin)

@@ -23,7 +23,7 @@ from rlkit.algos.networks import request_states, require_policy_gradient, requir
 from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
 from rlkit.data.episodes import EpisodeTracker
 from rlkit.data.paths import PathBatch
-from rlkit.envs.config import borrowed
+from rlkit.envs.copies.spares import borrowed
 from rlkit.envs.recipe import make_env
 from rlkit.envs.tasks.contract import require_tasks
 from rlkit.networks.layers import second_derivatives

@@ -13,14 +13,14 @@ from rlkit.checks import InputError, check_choice, check_int, check_optional_int
 from rlkit.envs.batch import EnvBatch, ResetOptions, Step
 from rlkit.envs.config import EnvConfig
 from rlkit.envs.copies.env_set import EnvSet, batches_of
-from rlkit.envs.copies.held import BatchStart, HeldEnvs
+from rlkit.envs.copies.held import HeldEnvs, Job
 from rlkit.envs.recipe import EnvRecipe, Inspection, make_env
 from rlkit.envs.registry import EnvSource
 from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.networks.modules import to_numpy
 from rlkit.networks.policies.random import RandomPolicy
 from rlkit.samplers.vectorized import VectorizedSampler
-from rlkit.types import Array, Path
+from rlkit.types import Actor, Array, Path
 
 _N_TRIAL_STEPS = 200
 _MAX_DEVIATIONS = 100  # from the mean of the real observations, past which one has blown up
@@ -128,7 +128,8 @@ class ModelBatch(EnvBatch):
         seed, row = int(self.np_random.integers(2**31)), np.array([0])
         if self._real is None:
             (self._real,) = batches_of([EnvSet(self.source.env, 1, "imagined paths").build(0, 0)])
-        self._real.begin(BatchStart(seed, row, np.array([False]), False, str))
+        job = Job(seed, Actor(), np.ones(1, int), "episodes", None)
+        self._real.begin(job, row, np.array([False]), str)
         return on_host(self._real.reset(row, None, [options]))[0]
 
     def first_timesteps(self, rows: np.ndarray) -> np.ndarray:

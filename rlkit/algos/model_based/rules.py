@@ -15,7 +15,7 @@ from rlkit.arrays import as_array, copied, on_host
 from rlkit.checks import InputError
 from rlkit.data.paths import PathBatch
 from rlkit.envs.bounds import centre_and_radius
-from rlkit.envs.config import probe
+from rlkit.envs.copies.spares import probe
 from rlkit.envs.layers import layers
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import flat_space

@@ -8,7 +8,7 @@ from gymnasium.wrappers import FrameStackObservation, RecordEpisodeStatistics, T
 
 from rlkit.arrays import all_finite
 from rlkit.checks import InputError
-from rlkit.envs.config import borrowed
+from rlkit.envs.copies.spares import borrowed
 from rlkit.envs.layers import layers
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import FlatSpace

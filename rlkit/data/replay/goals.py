@@ -12,7 +12,7 @@ from gymnasium.vector import VectorEnv
 from rlkit.actors.random import trial_observations
 from rlkit.arrays import map_leaves
 from rlkit.checks import InputError
-from rlkit.envs.config import probe
+from rlkit.envs.copies.spares import probe
 from rlkit.envs.layers import env_method, layer_with, layers
 from rlkit.envs.recipe import make_env
 from rlkit.envs.spaces import entries_of

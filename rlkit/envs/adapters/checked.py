@@ -1,14 +1,38 @@
-"""Checking what a user's own `EnvBatch` returns."""
+"""Reading and checking what a vector env or a user's `EnvBatch` returns, as arrays or tensors."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
-from rlkit.arrays import any_true, astype, clip, like
+from rlkit.arrays import (
+    all_finite,
+    any_true,
+    as_array,
+    astype,
+    clip,
+    concatenate,
+    is_numeric,
+    is_tensor,
+    like,
+    map_leaves,
+)
 from rlkit.envs.adapters.infos import read_reports
-from rlkit.envs.adapters.vector_values import flat_observations, read_flags, read_rewards
 from rlkit.envs.batch import BatchWrapper, EnvBatch, ResetOptions, Step
 from rlkit.envs.bounds import flat_bounds
-from rlkit.envs.spaces import Box, flat_box
-from rlkit.envs.values import BadValue, read_info, shown
+from rlkit.envs.spaces import Box, FlatSpace, NestedSpace, Space, flat_box
+from rlkit.envs.values import (
+    BadValue,
+    Value,
+    check_finite,
+    read_flag,
+    read_info,
+    read_reward,
+    shown,
+)
+from rlkit.envs.wrappers.reward_reduction import RewardMetric, reduced
 from rlkit.run.seeds import derive_generator
 from rlkit.types import Array
 
@@ -16,10 +40,9 @@ from rlkit.types import Array
 class CheckedBatch(BatchWrapper):
     """This seeds a user's batch, clips its actions, and checks and copies what it returns."""
 
-    def __init__(self, inner: EnvBatch, has_reward_vectors: bool) -> None:
+    def __init__(self, inner: EnvBatch, metric: RewardMetric) -> None:
         super().__init__(inner)
-        self._has_reward_vectors = has_reward_vectors
-        self._rows = flat_box(inner.spec.observation_space)
+        self._metric, self._rows = metric, flat_box(inner.spec.observation_space)
         self._bounds = flat_bounds(inner.spec.action_space)
         self._is_integer = np.zeros(inner.spec.action_space.flat_dim, bool)  # of each column
         for leaf, columns in inner.spec.action_space.leaves():
@@ -56,12 +79,125 @@ class CheckedBatch(BatchWrapper):
         step, n = self.inner.step(rows, actions), len(rows)
         if not isinstance(step, Step):
             raise BadValue("result", f"step must return an rlkit.Step, not {shown(step)}")
+        read = read_step(self._rows, n, step, self._metric)
         restarted = None if step.restarted is None else read_flags(step.restarted, n, "restarted")
-        return Step(
-            flat_observations(self._rows, step.observations, n),
-            read_rewards(step.rewards, n, self._has_reward_vectors),
-            read_flags(step.terminated, n, "terminated"),
-            read_flags(step.truncated, n, "truncated"),
-            read_reports(read_info(step.infos), n),
-            restarted if restarted is not None and any_true(restarted) else None,
+        has_restarts = restarted is not None and any_true(restarted)
+        return read._replace(restarted=restarted) if has_restarts else read
+
+
+def flat_observations(space: FlatSpace, batch: Value, n: int) -> Array:
+    """A new array (n, flat_dim) of a batch of n observations. It is a tensor if they are."""
+    return check_finite(_flat_rows(space, batch, n))
+
+
+def _flat_rows(space: Space, batch: Value, n: int) -> Array:
+    if isinstance(space, NestedSpace):
+        parts = list(_flat_members(space, batch, n))
+        model = next(filter(is_tensor, parts), parts[0])
+        return concatenate([like(model, astype(part, space.flat_dtype)) for part in parts], 1)
+    shape, is_box = (n, *space.shape), isinstance(space, spaces.Box)
+    if is_tensor(batch):
+        fits = space.flat_dtype is not np.uint8 or str(batch.dtype) == "torch.uint8"
+        if is_box and fits and batch.shape == shape:
+            return astype(batch.detach().reshape(n, -1), space.flat_dtype)
+        return like(batch, _flat_rows(space, as_array(batch), n))
+    values = as_array(batch)
+    if values.shape == shape and is_numeric(values):
+        if (flats := space.flatten_regular(values.reshape(n, -1))) is not None:
+            return flats
+    elif is_numeric(values) or values.shape[:1] != (n,):
+        raise BadValue(
+            "observations",
+            f"they have the shape {values.shape} and the dtype {values.dtype}, but {n} rows of "
+            f"{space} need numbers of the shape {shape}",
         )
+    flats = np.empty((n, space.flat_dim), space.flat_dtype)
+    for row, value in enumerate(values):
+        try:
+            space.write_flat(flats[row], value)
+        except ValueError as error:
+            raise BadValue("observation", str(error), row) from None
+    return flats
+
+
+def _flat_members(space: NestedSpace, batch: Value, n: int) -> Iterator[Array]:
+    for key, member, _ in space.members:
+        if member.flat_dim:  # text has no columns
+            try:
+                entry = batch[key]
+            except (LookupError, TypeError):
+                raise BadValue("observations", f"entry {key!r} is missing") from None
+            try:
+                yield _flat_rows(member, entry, n)
+            except BadValue as error:
+                raise BadValue(error.what, f"in entry {key!r}, {error.cause}", error.row) from None
+
+
+def batched_actions(space: FlatSpace, flats: Array) -> Value:
+    """What a vector env is given for flat actions (n, flat_dim), within the bounds."""
+    if not isinstance(space, NestedSpace):
+        return space.to_values(flats, clip=True)
+    entries = {key: batched_actions(member, flats[:, at]) for key, member, at in space.members}
+    return entries if isinstance(space, spaces.Dict) else tuple(entries.values())
+
+
+def read_step(space: FlatSpace, n: int, given: Sequence[Any], metric: RewardMetric) -> Step:
+    """Check and copy the five values of a step of n rows. A `metric` reduces each row's rewards."""
+    obs, rewards = flat_observations(space, given[0], n), given[1]
+    reports = read_reports(infos, n) if (infos := read_info(given[4])) else {}
+    if metric is not None:
+        rewards, added = reduced(metric, _column(rewards, n, "rewards"))
+        reports |= read_reports(added, n)
+    flags = read_flags(given[2], n, "terminated"), read_flags(given[3], n, "truncated")
+    return Step(obs, read_rewards(rewards, n), *flags, reports)
+
+
+def read_rewards(given: Array, n: int) -> np.ndarray:
+    """A new array of floats, (n,)."""
+    array = _column(given, n, "rewards")
+    if array.size == n and is_numeric(array) and all_finite(array):
+        return array.astype(float).ravel()
+    return _read_each(given, read_reward)
+
+
+def read_flags(given: Array, n: int, name: str) -> np.ndarray:
+    """A new array of bools, (n,)."""
+    array = _column(given, n, f"{name} flags")
+    kind = array.dtype.kind
+    is_whole = kind in "biu" or (kind == "f" and ((array == 0) | (array == 1)).all())
+    if array.size == n and is_whole:
+        return array.astype(bool).ravel()
+    return _read_each(given, partial(read_flag, name))
+
+
+def _column(given: Array, n: int, what: str) -> np.ndarray:
+    array = as_array(given)
+    if array.shape[:1] != (n,):
+        raise BadValue(
+            what,
+            f"they have the shape {array.shape} and the dtype {array.dtype}, but must be one "
+            f"number for each of {n} rows",
+        )
+    return array
+
+
+def _read_each(given: Array, read: Callable[[Any], float]) -> np.ndarray:
+    """What `read` makes of each row's value, by the rules for a single env."""
+    rows = []
+    for row, value in enumerate(given if isinstance(given, list | tuple) else as_array(given)):
+        try:
+            rows.append(read(value))
+        except BadValue as error:
+            raise BadValue(error.what, error.cause, row) from None
+    return np.array(rows)
+
+
+def count_rows(batch: Value) -> int | None:
+    """The length of a batch's first array. None if that is not an array."""
+    while isinstance(batch, dict | tuple):
+        batch = next(iter(batch.values() if isinstance(batch, dict) else batch), None)
+    return len(batch) if getattr(batch, "ndim", 0) else None
+
+
+def rows_of(batch: Value, rows: Any) -> Value:
+    return map_leaves(lambda array: as_array(array)[rows], batch)

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from rlkit.arrays import is_numeric
+from rlkit.envs.adapters.checked import read_rewards
 from rlkit.envs.adapters.infos import copy_info
-from rlkit.envs.adapters.vector_values import read_rewards
 from rlkit.envs.batch import ResetOptions, Step
-from rlkit.envs.copies.held import BatchStart, HeldEnvs
+from rlkit.envs.copies.held import Describe, HeldEnvs, Job
 from rlkit.envs.copies.single import EnvCopy
 from rlkit.envs.layers import env_method
 from rlkit.envs.spaces import Box, env_actions
@@ -43,16 +43,11 @@ class EnvList(HeldEnvs):
         self._shape = space.shape if isinstance(space, Box) else None
         self._dtype = np.dtype(float if str(space.dtype) == "float64" else space.flat_dtype)
 
-    def begin(self, start: BatchStart) -> None:
-        self._describe, self._may_be_cut = start.describe, start.may_be_cut
+    def begin(self, job: Job, rows: np.ndarray, goes_on: np.ndarray, describe: Describe) -> None:
+        self._describe, self._may_be_cut = describe, job.until == "step"
         self._actions: list[np.ndarray] = []  # (num_envs, action_dim) for each step so far
-        goes_on = start.goes_on.tolist()
-        for row in start.rows.tolist():
-            env_copy = self.copies[row]
-            env_copy.learners.take(start.learned, start.is_evaluation)
-            if start.tasks is not None:
-                env_copy.set_task(start.tasks[row], start.seed)
-            env_copy.begin(start.seed, goes_on[row])
+        for row, it_goes_on in zip(rows.tolist(), goes_on[rows].tolist(), strict=True):
+            self.copies[row].begin(job, it_goes_on)
 
     def end(self, timesteps: np.ndarray) -> None:
         actions = np.array(self._actions)

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from rlkit.arrays import as_array
 from rlkit.checks import InputError, import_extra
-from rlkit.envs.layers import HoldsEnvs, UserEnv, unwrapped
+from rlkit.envs.layers import HoldsEnvs, UserEnv, layers
 from rlkit.envs.spaces import Space, env_actions
 from rlkit.envs.spec import EnvSpec
 from rlkit.envs.values import (
@@ -68,7 +68,7 @@ def is_multi_agent(env: UserEnv) -> bool:
 
 
 def team_of(env: UserEnv) -> "Team | None":
-    return base if isinstance(base := unwrapped(env), Team) else None
+    return base if isinstance(base := layers(env)[-1], Team) else None
 
 
 def _common(kind: str, by_agent: dict[Agent, Space]) -> Space:

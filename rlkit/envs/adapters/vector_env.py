@@ -7,8 +7,7 @@ The three autoreset modes differ in what the step that ends an episode gives, an
     DISABLED   the last observation; the row must be reset through a mask
 """
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,28 +15,24 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rlkit.arrays import any_true, copied, like, on_host, take
 from rlkit.checks import InputError
-from rlkit.envs.adapters.infos import Reports, read_reports
-from rlkit.envs.adapters.vector_values import (
+from rlkit.envs.adapters.checked import (
     batched_actions,
     count_rows,
     flat_observations,
-    read_flags,
-    read_rewards,
+    read_step,
     rows_of,
 )
+from rlkit.envs.adapters.infos import Reports, read_reports
 from rlkit.envs.batch import EnvBatch, ResetOptions, Step
-from rlkit.envs.layers import layer_with, layers
 from rlkit.envs.spec import EnvSpec
-from rlkit.envs.tasks.contract import task_method
 from rlkit.envs.values import BadValue, read_info, read_reset, write_observation
 from rlkit.envs.vector import (
     autoreset_mode_of,
     each_layer_gets_the_options,
-    holds_single_envs,
     row_states,
-    rows_have,
 )
 from rlkit.envs.wrappers.masks import MasksInObservations, mask_columns
+from rlkit.envs.wrappers.reward_reduction import RewardMetric
 from rlkit.types import Array
 
 _SUSPECT_FINALS = 20  # episodes, after which their last observations count as lost
@@ -45,34 +40,25 @@ _ALE_CLOCK = "episode_frame_number"
 
 
 class VectorEnvBatch(EnvBatch):
-    """Resets and steps a vector env, and checks what it returns. `spec` has the env's own actions.
-
-    adds_masks: move the env's action masks into its observations, as `spec` has them.
-    has_reward_vectors: pass on several rewards for a row, for a wrapper to reduce.
-    """
+    """This steps a vector env, and checks what it returns. `spec` has the env's own actions."""
 
     observations: Array  # (num_envs, obs_dim), as the env last gave them
     # What the policy sees next in the rows that `resets_itself` marks, (num_envs, obs_dim).
     first_observations: Array
 
-    def __init__(
-        self,
-        env: VectorEnv,
-        spec: EnvSpec,
-        adds_masks: bool = False,
-        has_reward_vectors: bool = False,
-    ) -> None:
+    def __init__(self, env: VectorEnv, spec: EnvSpec, metric: RewardMetric = None) -> None:
         super().__init__(spec, env.num_envs)
-        self.env: Any = MasksInObservations(env) if adds_masks else env
+        self.env: Any = env
         self.mode = autoreset_mode_of(env)
         self.resets_itself = np.zeros(self.num_envs, bool)  # the rows that the last step ended
-        self._added_mask = mask_columns(spec) if adds_masks else None
-        self._has_reward_vectors = has_reward_vectors
+        self._added_mask = mask_columns(spec) if isinstance(env, MasksInObservations) else None
+        self._metric = metric
         self._reset_info_keys: set[Any] = set()
         self._game_frames: np.ndarray | None = None
         self._checks_finals, self._n_suspect_finals = True, 0
+        bare = env.env if isinstance(env, MasksInObservations) else env
         # A wrapper or a metric may add to every reward, that of a reset too.
-        self._checks_reset_reward = env is env.unwrapped and not has_reward_vectors
+        self._checks_reset_reward = bare is env.unwrapped and metric is None
 
     def reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> Array:
         """Without a seed, a row that the env resets by itself is left to it."""
@@ -86,11 +72,8 @@ class VectorEnvBatch(EnvBatch):
 
     def reset_all(self, seed: int | None, options: Mapping[str, Any] | None) -> Array:
         self.observations, infos = self._reset(seed, options, self.num_envs)
-        self.first_observations, self.resets_itself = (
-            self.observations,
-            np.zeros(self.num_envs, bool),
-        )
-        self._reset_info_keys = set(infos)
+        self.first_observations, self._reset_info_keys = self.observations, set(infos)
+        self.resets_itself = np.zeros(self.num_envs, bool)
         return copied(self.observations)
 
     def reset_through_mask(self, rows: np.ndarray, options: Mapping[str, Any] | None) -> None:
@@ -128,16 +111,10 @@ class VectorEnvBatch(EnvBatch):
                 "the vector env's step must return (observations, rewards, terminations, "
                 "truncations, infos)"
             )
-        before = self.observations
-        self.observations = flat_observations(self.spec.observation_space, result[0], n)
-        obs, rewards = (
-            copied(self.observations),
-            read_rewards(result[1], n, self._has_reward_vectors),
-        )
-        terminated = read_flags(result[2], n, "terminated")
-        truncated = read_flags(result[3], n, "truncated")
+        step = read_step(self.spec.observation_space, n, result, self._metric)
+        seen, rewards, terminated, truncated, reports, _ = step
+        before, self.observations, obs = self.observations, seen, copied(seen)
         ended, infos = terminated | truncated, read_info(result[4])
-        reports = read_reports(infos, n) if infos else {}
         restarted = None
         if self.mode is AutoresetMode.NEXT_STEP and any_true(self.resets_itself):
             restarted = self.resets_itself
@@ -157,9 +134,7 @@ class VectorEnvBatch(EnvBatch):
                 obs[rows] = like(obs, self._final_observations(infos["final_obs"], rows))
                 reports = self._final_reports(reports, infos.get("final_info"), ended)
                 if self._checks_finals:
-                    self._check_finals(
-                        *(on_host(x[rows]) for x in (before, obs, self.observations))
-                    )
+                    self._check_finals(*(on_host(x[rows]) for x in (before, obs, seen)))
         return Step(obs, rewards, terminated, truncated, reports, restarted)
 
     def _final_observations(self, final: Any, rows: np.ndarray) -> np.ndarray:
@@ -245,31 +220,5 @@ class VectorEnvBatch(EnvBatch):
                 "dropped as a reset; ALE does that with life_loss_info, so leave that option off"
             )
 
-    # Between batches
-
     def states(self, rows: np.ndarray) -> Any:
         return row_states(self.env, rows)
-
-    def sample_tasks(self, n: int) -> Sequence[Any]:
-        return task_method(self.env, "sample_tasks")(n)
-
-    def set_tasks(self, tasks: Sequence[Any]) -> None:
-        task_method(self.env, "set_tasks")(tasks)
-
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """The vector env's result for each row, or else the results of the rows' own envs."""
-        if (holder := layer_with(self.env, name)) is not None:
-            found = getattr(holder, name)
-            return [found(*args, **kwargs) if callable(found) else found] * self.num_envs
-        base = layers(self.env)[-1]
-        if rows_have(base, name):
-            return list(base.call(name, *args, **kwargs))
-        raise InputError(f"the env has no method {name!r}")
-
-    def set(self, name: str, value: Any) -> None:
-        """The outermost layer that has the attribute gets it; else the rows' envs, or the base."""
-        holder, base = layer_with(self.env, name), layers(self.env)[-1]
-        if holder is None and holds_single_envs(base):
-            base.set_attr(name, [copy.deepcopy(value) for _ in range(self.num_envs)])
-        else:
-            setattr(base if holder is None else holder, name, value)

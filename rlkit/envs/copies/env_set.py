@@ -1,8 +1,6 @@
 """All the envs of one sampler, in the units that a worker can hold: single envs, or shards."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
@@ -10,16 +8,12 @@ from rlkit.checks import InputError
 from rlkit.envs.adapters.env_list import EnvList
 from rlkit.envs.adapters.vector_env import VectorEnvBatch
 from rlkit.envs.batch import EnvBatch
-from rlkit.envs.copies.collisions import building
 from rlkit.envs.copies.held import HeldEnvs
 from rlkit.envs.copies.shard import Shard
 from rlkit.envs.copies.single import EnvCopy
-from rlkit.envs.copies.spares import trial_copy
+from rlkit.envs.copies.spares import building, probe
 from rlkit.envs.recipe import EnvRecipe
-from rlkit.envs.vector import Registration, build_vector_env, parameters_of_source
-from rlkit.run.seeds import isolated_globals
-
-Unit = EnvCopy | Shard
+from rlkit.envs.vector import Registration, parameters_of_source
 
 
 @dataclass(frozen=True)
@@ -34,7 +28,7 @@ class EnvSet:
     def n_units(self) -> int:
         return min(self.recipe.origin.n_shards or self.n_envs, self.n_envs)
 
-    def build(self, number: int, seed: int) -> Unit:
+    def build(self, number: int, seed: int) -> EnvCopy | Shard:
         which = f"copy {number + 1} of {self.n_units} for {self.purpose}"
         with building(self.recipe.origin.name, which, may_have_rivals=self.is_on_workers):
             if not self.recipe.origin.n_shards:
@@ -43,7 +37,7 @@ class EnvSet:
             return Shard(self.recipe, range(first, stop), seed)
 
 
-def batches_of(units: list[Unit]) -> list[HeldEnvs]:
+def batches_of(units: list[EnvCopy | Shard]) -> list[HeldEnvs]:
     """Single envs are stepped together, and each shard by itself."""
     copies = [unit for unit in units if isinstance(unit, EnvCopy)]
     return [EnvList(copies)] if copies else [unit for unit in units if isinstance(unit, Shard)]
@@ -61,13 +55,9 @@ def with_time_limit(recipe: EnvRecipe, limit: int | None) -> EnvRecipe:
     if is_id and "max_episode_steps" in parameters_of_source(origin.source):
         kwargs = origin.kwargs | {"max_episode_steps": limit}
         return replace(recipe, origin=replace(origin, kwargs=kwargs))
-    build = partial(build_vector_env, origin.source, origin.kwargs, 2, seed=0)
-    with (
-        isolated_globals(0),
-        nullcontext(build()) if origin.is_vector_instance else trial_copy(origin, build) as env,
-    ):
+    with probe(origin, n_rows=2) as env:
         if not isinstance(env, EnvBatch):
-            batch = VectorEnvBatch(env, recipe.spec, origin.masked)
+            batch = VectorEnvBatch(env, recipe.spec)
             batch.reset_all(None, None)
             batch.reset_through_mask(np.array([0]), None)
     return recipe

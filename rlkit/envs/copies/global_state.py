@@ -15,29 +15,16 @@ from rlkit.run.crawl import Crawl
 from rlkit.run.object_contents import is_users, kind_of, package_of, referred_to_by
 from rlkit.run.seeds import derive_seed
 
-_STATELESS = sys.stdlib_module_names | {
-    "numpy",
-    "scipy",
-    "torch",
-    "gymnasium",
-    "pettingzoo",
-    "rlkit",
-}
-_STATELESS |= {"pygame"}  # it only draws pictures
+_STATELESS = {"numpy", "scipy", "torch", "gymnasium", "pettingzoo", "rlkit"}
+_STATELESS |= {"pygame", *sys.stdlib_module_names}  # pygame only draws pictures
 _DESCRIPTIONS = ("metadata", "observation_space", "action_space", "not_saved")
 EnvStep = Callable[[Any], Any]
 
 
-def used_outside(crawl: Crawl) -> set[str]:
-    """What the code of an env's classes and functions refers to: the names of packages, and
-    "state" if it may keep some of the env's state where a crawl does not look."""
-    values = (a.value for a in crawl.objects.values() if a.kind in ("object", "module", "function"))
-    code: set[Any] = {value if isinstance(value, FunctionType) else type(value) for value in values}
-    return set().union(*map(_used_by, code))
-
-
 @lru_cache(maxsize=1024)
 def _used_by(code: Any) -> frozenset[str]:
+    """What a class or a function refers to: the names of packages, and "state" if it may keep some
+    of the env's state where a crawl does not look."""
     used, seen, waiting = set(), set(), [code]
     while waiting:
         if id(value := waiting.pop()) in seen:
@@ -69,29 +56,26 @@ class OwnGlobals:
 
     Changing NumPy's takes next to no time. Python's and torch's take microseconds, and so are
     changed only for an env whose code refers to them. gymnasium's own envs draw from none.
+    The `crawl` of the env saves the streams.
     """
 
-    may_draw = True
-
-    def __init__(self, seed: int) -> None:
-        self.bits = np.random.MT19937(derive_seed(seed, "np.random"))
-        self._seed = seed
-        self._swaps: list[tuple[Callable[[], Any], Callable[[Any], Any], Any, Any]] = []
-
-    def add_to(self, crawl: Crawl, used: set[str]) -> None:
-        """Make the streams of the `used` packages, and have the crawl save all of them."""
+    def __init__(self, seed: int, crawl: Crawl) -> None:
+        held = (x for x in crawl.objects.values() if x.kind in ("object", "module", "function"))
+        code: set[Any] = {x.value if x.kind == "function" else type(x.value) for x in held}
+        used = set[str]().union(*map(_used_by, code))
         self.may_draw = not used <= {"builtins", "gymnasium", "rlkit"}
+        self.may_hide_state = "state" in used
+        self.bits = np.random.MT19937(derive_seed(seed, "np.random"))
+        self._swaps: list[tuple[Callable[[], Any], Callable[[Any], Any], Any, Any]] = []
         crawl.add("np.random", np.random.Generator(self.bits))
         if "random" in used:
-            crawl.add("random", own := random.Random(derive_seed(self._seed, "random")))
+            crawl.add("random", own := random.Random(derive_seed(seed, "random")))
             self._swaps.append((random.getstate, random.setstate, own.getstate, own.setstate))
         if "torch" in used and (torch := sys.modules.get("torch")):
-            crawl.add(
-                "torch", its := torch.Generator().manual_seed(derive_seed(self._seed, "torch"))
-            )
-            self._swaps.append(
-                (torch.get_rng_state, torch.set_rng_state, its.get_state, its.set_state)
-            )
+            its = torch.Generator().manual_seed(derive_seed(seed, "torch"))
+            crawl.add("torch", its)
+            swap = torch.get_rng_state, torch.set_rng_state, its.get_state, its.set_state
+            self._swaps.append(swap)
 
     def __enter__(self) -> None:
         self._outer = get_bit_generator(), [get() for get, *_ in self._swaps]

@@ -6,7 +6,6 @@ its last seeded reset, that seed and the actions since, and these are replayed.
 """
 
 import copy
-import inspect
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -16,74 +15,60 @@ from typing import Any
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
-from rlkit.checks import InputError
-from rlkit.envs.copies.collisions import claim, close_env, open_copies
 from rlkit.envs.copies.crawl import EnvCrawl
-from rlkit.envs.copies.generators import attribute_holders, drawing_from, seed_spaces
-from rlkit.envs.copies.global_state import OwnGlobals, used_outside
-from rlkit.envs.copies.spares import close_spares
-from rlkit.envs.layers import UserEnv, env_method, layers, spec_of
+from rlkit.envs.copies.generators import seed_generators, seed_spaces
+from rlkit.envs.copies.held import Job, Message, SavedEnv, Unit
+from rlkit.envs.copies.spares import open_copies
+from rlkit.envs.layers import attribute_holders, layers, spec_of
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import env_actions
-from rlkit.envs.tasks.contract import task_method
 from rlkit.envs.values import Task, Value, read_flag, reset_env
-from rlkit.envs.wrappers.learned import Learned, Learners
-from rlkit.run.seeds import derive_generator, derive_seed, isolated_globals
+from rlkit.envs.wrappers.learned import Learned
+from rlkit.run.crawl import standing_still
+from rlkit.run.seeds import derive_seed, isolated_globals
 from rlkit.run.sparse import dense_blocks, join_rows, sparse_rows
-from rlkit.run.stored_pickles import load_stored
 
-Message = bytes | None  # a stored pickle of (a method, or None to set an attribute; args; kwargs)
-
-
-# What is saved of a single env or a shard. The step loop adds its running `episodes`.
-SavedEnv = dict[str, Any]
 _NO_SWAP = nullcontext()
 _MAX_DENSE_STEPS = 256  # of recent actions, before they join the record in a compact form
 
 
-def build_seeded(recipe: EnvRecipe, seed: int) -> UserEnv:
-    """Build a copy that is reproducible even in what it draws before its first reset."""
-    with isolated_globals(seed):
-        env = recipe.build_untrained()
-    layers(env)[-1].np_random = derive_generator(seed, "env")
-    seed_spaces(env, seed)
-    for layer in layers(env)[::-1]:  # the sampler makes these two checks itself, and more quickly
-        if type(layer) in (OrderEnforcing, PassiveEnvChecker):
-            layer.step = layer.env.step
-    return env
-
-
-class EnvCopy:
-    """One copy of a single env or a team, which can be seeded, called, saved and restored."""
+class EnvCopy(Unit):
+    """One copy of a single env or a team. Even what it draws before its first reset is seeded."""
 
     def __init__(self, recipe: EnvRecipe, index: int, seed: int) -> None:
-        self._seed = derive_seed(seed, "build", index)
-        self.env = build_seeded(recipe, self._seed)
-        self.index, self._origin, self._base = index, recipe.origin, attribute_holders(self.env)[-1]
+        self.index, self._origin = index, recipe.origin
+        self._seed = seed = derive_seed(seed, "build", index)
+        with isolated_globals(seed):
+            self.env = env = recipe.build_untrained()
         open_copies[self] = recipe.origin.name
-        self.spec = spec_of(self.env) if recipe.agents else recipe.spec
-        self.learners, self.globals = Learners(self.env), OwnGlobals(self._seed)
+        for layer in layers(env)[::-1]:  # the sampler makes these two checks, and more quickly
+            if type(layer) in (OrderEnforcing, PassiveEnvChecker):
+                layer.step = layer.env.step
+        seed_generators(env, derive_seed(seed, "env"))
+        with standing_still():
+            seed_spaces(env, seed)
+            self._track(crawl := EnvCrawl(attribute_holders(env)[::-1]), seed)
+        self.spec = spec_of(env) if recipe.agents else recipe.spec
         self.learners.take(Learned(), is_frozen=False)  # so that a replay knows their inputs
-        self._crawl = crawl = EnvCrawl(attribute_holders(self.env)[::-1])
-        self.globals.add_to(crawl, used := used_outside(crawl))
         # A layer that needs a `state_dict` may have state that its attributes do not show.
         saves_itself = any(hasattr(type(layer), "state_dict") for layer in crawl.layers)
-        self.is_replayed: bool | None = None  # the first episode shows if it makes a simulator
-        if saves_itself or "state" in used or not crawl.is_whole():
-            self.is_replayed = True
-        self._n_calls = 0
+        is_hidden = saves_itself or self.globals.may_hide_state or not crawl.is_whole()
+        self.is_replayed = is_hidden or None  # the first episode shows if it makes a simulator
         self._task: tuple[int, Task, int] | None = None  # the calls before it, the task, its seed
         self._timestep: int | None = None  # where a batch cut the running episode
         self._record: dict[str, Any] = {}  # all since the last seeded reset
         self._recent_actions: list[np.ndarray] = []  # those that the record still lacks
         self._n_recent = 0
 
-    def begin(self, batch_seed: int, goes_on: bool) -> None:
+    def begin(self, job: Job, goes_on: bool) -> None:
         """Take part in a batch. With `goes_on`, the episode of an earlier one continues."""
-        claim(self._base, self, goes_on)
+        self._claim(goes_on)
+        self.learners.take(job.learned, job.is_evaluation)
+        if job.tasks is not None:
+            self._set_task(job.tasks[self.index], job.seed)
         self._timestep = None
         is_saved_whole = goes_on and not self.is_replayed  # with its generators, which can go on
-        self._batch_seed = None if is_saved_whole else batch_seed
+        self._batch_seed = None if is_saved_whole else job.seed
         self._resets: list[int] = []  # the steps of this batch before which the env was reset
 
     def reset(self, options: Mapping[str, Any] | None, step: int | None) -> Value:
@@ -130,42 +115,14 @@ class EnvCopy:
             self._record["actions"].append(sparse_rows(np.concatenate(self._recent_actions)))
         self._recent_actions, self._n_recent = [], 0
 
-    def set_task(self, task: Task, seed: int) -> None:
-        own_seed = derive_seed(seed, "task", self.index)
-        with drawing_from(layers(self.env)[-1], own_seed), isolated_globals(own_seed):
-            task_method(self.env, "set_task")(copy.deepcopy(task))
+    def _set_task(self, task: Task, seed: int) -> None:
+        self._give_tasks("set_task", task, seed, self.index)
         self._task = self._n_calls, task, seed
 
-    def draw_tasks(self, n: int, seed: int) -> list[Task]:
-        with drawing_from(layers(self.env)[-1], seed):
-            return list(task_method(self.env, "sample_tasks")(n))
-
     def receive(self, message: Message) -> list[Any]:
-        """Call a method, or set an attribute. Returns the result in a list, as a shard does.
-
-        A message of None is only counted.
-        """
-        method, args, kwargs = load_stored(message) if message else (None, [], {})
-        if method is not None and not any(hasattr(layer, method) for layer in layers(self.env)):
-            raise InputError(f"the env has no method {method!r}")
-        self._n_calls += 1
         if self._timestep is not None and self._record:
             self._record["call_steps"].append(self._timestep)
-        if message is None:
-            return []
-        seed = derive_seed(self._seed, "call", self._n_calls)
-        unlearned = self.learners.leaving_out(args[0] if method is None else None)
-        with drawing_from(layers(self.env)[-1], seed), isolated_globals(seed), unlearned:
-            if method is None:
-                _set_attribute(self.env, *args)
-                return []
-            found = env_method(self.env, method)
-            return [found(*args, **kwargs) if callable(found) else found]
-
-    def close(self) -> None:
-        open_copies.pop(self, None)
-        close_env(self.env)
-        close_spares(self._origin.source)
+        return super().receive(message)
 
     def save(self) -> SavedEnv:
         """The env's state, in which `now` is what the crawl sees. A replay makes that anew, apart
@@ -182,13 +139,13 @@ class EnvCopy:
 
     def restore(self, state: SavedEnv | None, calls: Sequence[Message]) -> bool:
         """Bring a new env to `state`. False if its episode could not go on and was given up."""
-        claim(self._base, self, goes_on=False)
+        self._claim(goes_on=False)
         state = state or {"task": None, "episodes": None, "record": None, "now": None}
         record, now, episode = state["record"], state["now"], state["episodes"]
         first = record["start"] if record else now
         if state["task"] is not None:
             self._catch_up(calls, state["task"][0])
-            self.set_task(*state["task"][1:])
+            self._set_task(*state["task"][1:])
         self._catch_up(calls, record["first_call"] if record else len(calls))
         if first is not None:
             if first["lost"]:  # it had made a simulator, which only a reset makes again
@@ -233,10 +190,3 @@ class EnvCopy:
         self._record.update(call_steps=list(record["call_steps"]), lengths=list(record["lengths"]))
         self._record["actions"] = [record["actions"]]
         return not ended and np.array_equal(seen, saved)
-
-
-def _set_attribute(env: UserEnv, name: str, value: Any) -> None:
-    """On the outermost layer that has the attribute itself, or else on the innermost."""
-    holders = attribute_holders(env)
-    owners = (x for x in holders if inspect.getattr_static(x, name, holders) is not holders)
-    setattr(next(owners, holders[-1]), name, value)

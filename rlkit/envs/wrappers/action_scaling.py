@@ -6,7 +6,6 @@ from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
 from rlkit.arrays import like
-from rlkit.envs.batch import BatchWrapper, EnvBatch, Step
 from rlkit.envs.bounds import centre_and_radius, finite_bounds
 from rlkit.envs.spaces import env_actions, flat_space
 from rlkit.envs.values import Value
@@ -48,7 +47,7 @@ class ActionScale(Unchanging):
 
 
 class NormalizedActions(gymnasium.ActionWrapper, RecordConstructorArgs):
-    """This applies `ActionScale` around a gymnasium env."""
+    """An env that takes the actions of `unit_space`."""
 
     def __init__(self, env: gymnasium.Env) -> None:
         RecordConstructorArgs.__init__(self)
@@ -58,14 +57,3 @@ class NormalizedActions(gymnasium.ActionWrapper, RecordConstructorArgs):
 
     def action(self, action: Value) -> Value:
         return self._scale(action)
-
-
-class ScaledActions(BatchWrapper):
-    """This applies `ActionScale` around a batch."""
-
-    def __init__(self, inner: EnvBatch) -> None:
-        super().__init__(inner)
-        self._scale = ActionScale(inner.spec.action_space)
-
-    def step(self, rows: np.ndarray, actions: Array) -> Step:
-        return self.inner.step(rows, self._scale.of_rows(actions))

@@ -10,11 +10,9 @@ from gymnasium.utils import RecordConstructorArgs
 
 from rlkit.arrays import as_array, is_numeric
 from rlkit.checks import InputError, check_choice
-from rlkit.envs.adapters.infos import read_reports
-from rlkit.envs.adapters.vector_values import read_rewards
-from rlkit.envs.batch import BatchWrapper, EnvBatch, Step
+from rlkit.envs.adapters.infos import take_rows
 from rlkit.envs.values import BadValue, Value, check_step, one_number, read_info, shown
-from rlkit.types import Array
+from rlkit.types import Columns
 
 # The name of a statistic, a function from a vector to a number, or None for the default.
 RewardMetric = str | Callable[[np.ndarray], float] | None
@@ -25,11 +23,19 @@ def check_metric(metric: Any) -> RewardMetric:
     return metric if callable(metric) else check_choice("reward_metric", metric, _NAMED)
 
 
-def reduce_rewards(metric: RewardMetric, vectors: np.ndarray) -> np.ndarray:
+def _reduce(metric: RewardMetric, vectors: np.ndarray) -> np.ndarray:
     """One number for each row of `vectors`, (n, k). A user's function is called on each row."""
     if not callable(metric):
         return _NAMED[metric or "mean"](vectors.reshape(len(vectors), -1), axis=1)
     return np.array([_one_reward(metric(vector.copy())) for vector in vectors])
+
+
+def reduced(metric: RewardMetric, rewards: np.ndarray) -> tuple[np.ndarray, Columns]:
+    """One reward for each row of `rewards`, (n, ...), and the info that keeps the vectors."""
+    if not (is_numeric(rewards) and rewards.size):
+        raise BadValue("reward", f"{shown(rewards[0])} is not a vector of numbers")
+    vectors = (rewards[:, None] if rewards.ndim == 1 else rewards).astype(float)
+    return _reduce(metric, vectors), {"reward_vector": vectors}
 
 
 def _one_reward(value: Any) -> float:
@@ -42,7 +48,7 @@ def team_return(metric: RewardMetric, returns: np.ndarray) -> float:
     """Reduce the agents' returns to the team's. That of an agent which took no part is nan."""
     is_absent = np.isnan(returns)
     if not (callable(metric) and is_absent.any()):
-        return float(reduce_rewards(metric, returns[None, ~is_absent])[0])
+        return float(_reduce(metric, returns[None, ~is_absent])[0])
     # A function may pick agents by their places, so these are kept.
     result = np.ma.filled(metric(np.ma.masked_invalid(returns)), np.nan)
     if math.isnan(number := _one_reward(result)):
@@ -54,7 +60,7 @@ def team_return(metric: RewardMetric, returns: np.ndarray) -> float:
 
 
 class ReducedReward(gymnasium.Wrapper, RecordConstructorArgs):
-    """This applies the metric around a gymnasium env."""
+    """An env whose vector of rewards is reduced by the metric at each step."""
 
     def __init__(self, env: gymnasium.Env, metric: RewardMetric) -> None:
         RecordConstructorArgs.__init__(self, metric=metric, _disable_deepcopy=True)
@@ -63,24 +69,6 @@ class ReducedReward(gymnasium.Wrapper, RecordConstructorArgs):
 
     def step(self, action: Value) -> tuple[Value, float, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = check_step(self.env.step(action))
-        if not (is_numeric(array := as_array(reward)) and array.size):
-            raise BadValue("reward", f"{shown(reward)} is not a vector of numbers")
-        vector = np.array(array, float, ndmin=1)
-        info = {**read_info(info), "reward_vector": vector}
-        reward = float(reduce_rewards(self._metric, vector[None])[0])
-        return observation, reward, terminated, truncated, info
-
-
-class ReducedRewards(BatchWrapper):
-    """This applies the metric around a batch, whose rewards are (n, k)."""
-
-    def __init__(self, inner: EnvBatch, metric: RewardMetric) -> None:
-        super().__init__(inner)
-        self._metric = metric
-
-    def step(self, rows: np.ndarray, actions: Array) -> Step:
-        step = self.inner.step(rows, actions)
-        vectors = step.rewards[:, None] if step.rewards.ndim == 1 else step.rewards
-        infos = step.infos | read_reports({"reward_vector": vectors}, len(rows))
-        rewards = read_rewards(reduce_rewards(self._metric, vectors), len(rows))
-        return step._replace(rewards=rewards, infos=infos)
+        rewards, added = reduced(self._metric, as_array(reward)[None])
+        info = {**read_info(info), **take_rows(added, 0)}
+        return observation, float(rewards[0]), terminated, truncated, info

@@ -9,10 +9,11 @@ from rlkit.checks import InputError
 from rlkit.data.episodes import Episodes
 from rlkit.data.paths import PathBatch
 from rlkit.envs.adapters.infos import drop_unpicklable
-from rlkit.envs.copies.env_set import EnvSet, Unit, batches_of
-from rlkit.envs.copies.generators import attribute_holders
+from rlkit.envs.copies.env_set import EnvSet, batches_of
+from rlkit.envs.copies.held import Job, SavedEnv
 from rlkit.envs.copies.shard import Shard
-from rlkit.envs.copies.single import SavedEnv
+from rlkit.envs.copies.single import EnvCopy
+from rlkit.envs.layers import attribute_holders
 from rlkit.envs.wrappers.learned import Batch
 from rlkit.logger.text import warn
 from rlkit.run.context import one_blas_thread
@@ -20,7 +21,7 @@ from rlkit.run.crawl import standing_still
 from rlkit.run.seeds import derive_seed, drawn_globals, isolated_globals
 from rlkit.run.trust import trusting
 from rlkit.samplers.calls import CallHistory, Message
-from rlkit.samplers.loop import Job, Report, StepLoop
+from rlkit.samplers.loop import Report, StepLoop
 from rlkit.samplers.playing import play
 
 _SMALL_BATCH = 256  # steps
@@ -62,7 +63,7 @@ class EnvGroup:
 
     def __init__(self, indices: range) -> None:
         self.indices = indices
-        self.units: list[Unit] = []
+        self.units: list[EnvCopy | Shard] = []
         self._loops: list[StepLoop] = []
         self._has_drawn_globals = False
 
@@ -77,7 +78,7 @@ class EnvGroup:
             with isolated_globals(derive_seed(seed, "globals", self.indices[0])):
                 return getattr(self, name)(report, *args)
 
-    def _with_places(self) -> Iterator[tuple[Unit, StepLoop, int]]:
+    def _with_places(self) -> Iterator[tuple[EnvCopy | Shard, StepLoop, int]]:
         """Each unit, with the loop that steps it and its number there."""
         places = ((loop, number) for loop in self._loops for number in range(len(loop.streams)))
         return ((unit, *place) for unit, place in zip(self.units, places, strict=True))

@@ -245,11 +245,9 @@ def test_ales_endings_without_a_reset_are_refused(through_a_function):
     def build(num_envs):
         return AtariVectorEnv("breakout", num_envs, life_loss_info=True)
 
+    by_id = partial(make_vec_env, "ALE/Breakout-v5", life_loss_info=True)
     with pytest.raises(ValueError, match="life_loss_info"):
-        if through_a_function:
-            sample(make_vec_env(build), 200, max_path_length=None)
-        else:
-            make_vec_env("ALE/Breakout-v5", life_loss_info=True)
+        sample(make_vec_env(build) if through_a_function else by_id(), 200, max_path_length=None)
 
 
 @pytest.mark.parametrize(("mode", "limit"), [(DISABLED, None), (DISABLED, 12), (NEXT_STEP, 12)])

@@ -110,6 +110,34 @@ def test_a_connection_that_all_copies_share_is_open_until_the_training_ends(buil
     assert not arm.connection.is_open
 
 
+@pytest.mark.parametrize("opened_in", ["__init__", "reset"])
+def test_a_connection_that_the_first_copy_opens_is_not_closed_early(opened_in):
+    class Arm(Paying):
+        connection = None
+
+        def __init__(self):
+            super().__init__(np.random.rand())
+            if opened_in == "__init__":
+                Arm.connection = Arm.connection or Connection()
+
+        def reset(self, *, seed=None, options=None):
+            Arm.connection = Arm.connection or Connection()
+            assert Arm.connection.is_open, "the connection is closed"
+            return super().reset()
+
+        def state(self):
+            return [0.0]
+
+        def close(self):
+            if Arm.connection:
+                Arm.connection.is_open = False
+
+    env = make_env(Arm)
+    env.spec.find_state_space()
+    assert len(pay_of(env)) == 2
+    assert not Arm.connection.is_open
+
+
 @pytest.mark.parametrize("is_discrete", [False, True])
 def test_train_leaves_a_shared_connection_open(is_discrete, arm, monkeypatch):
     entry = EnvSpec("Arm-v0", arm, kwargs={"is_discrete": is_discrete})
