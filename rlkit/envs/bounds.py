@@ -4,7 +4,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.checks import InputError
-from rlkit.envs.spaces import FlatSpace
+from rlkit.envs.spaces import FlatSpace, Space, flat_space
 
 _HUGE = 1e8
 
@@ -20,21 +20,22 @@ def finite_bounds(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
     return np.where(no_low, -np.inf, low), np.where(no_high, np.inf, high)
 
 
-def centre_and_radius(box: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
-    """Give the centre and the radius of each range. They are 0 and 1 where a bound is missing."""
-    low, high = finite_bounds(box)
-    bounded = np.isfinite(low) & np.isfinite(high)
-    low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
-    return (high + low) / 2, (high - low) / 2
-
-
-def flat_bounds(space: FlatSpace) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and the highest value of each column of a flat vector, each (flat_dim,)."""
-    low, high = np.zeros(space.flat_dim, np.float32), np.ones(space.flat_dim, np.float32)
+def flat_bounds(space: Space) -> tuple[np.ndarray, np.ndarray]:
+    """The `finite_bounds` of each flat column, each (flat_dim,). A discrete column has none."""
+    space = flat_space(space)
+    low, high = np.full(space.flat_dim, -np.inf), np.full(space.flat_dim, np.inf)
     for leaf, columns in space.leaves():
         if isinstance(leaf, spaces.Box):
             low[columns], high[columns] = map(np.ravel, finite_bounds(leaf))
     return low, high
+
+
+def centre_and_radius(space: Space) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and the radius of each flat column's range: 0 and 1 where a bound is missing."""
+    low, high = flat_bounds(space)
+    bounded = np.isfinite(low) & np.isfinite(high)
+    low, high = np.where(bounded, low, -1.0), np.where(bounded, high, 1.0)
+    return (high + low) / 2, (high - low) / 2
 
 
 def real_ranges(space: FlatSpace) -> tuple[np.ndarray, np.ndarray]:
@@ -42,24 +43,17 @@ def real_ranges(space: FlatSpace) -> tuple[np.ndarray, np.ndarray]:
 
     With a bound missing, that is 1 around the allowed value nearest to 0.
     """
-    centres, radii = [np.zeros(0)], [np.zeros(0)]
-    for leaf, _ in space.leaves():
-        if isinstance(leaf, spaces.Box):
-            centre, radius = centre_and_radius(leaf)
-            centres.append(np.clip(centre, *finite_bounds(leaf)).ravel())
-            radii.append(np.where(radius > 0, radius, 1.0).ravel())
-    return np.concatenate(centres), np.concatenate(radii)
+    centre, radius = centre_and_radius(space)
+    real = np.r_[0:0, *(columns for kind, columns in space.parts() if kind == "real")]
+    return np.clip(centre, *flat_bounds(space))[real], np.where(radius > 0, radius, 1.0)[real]
 
 
 def require_finite_box(space: FlatSpace, user: str) -> tuple[np.ndarray, np.ndarray]:
     """Give the finite bounds of each column of a flat action, which `user` says that it needs."""
-    leaves = [leaf for leaf, _ in space.leaves()]
-    if not all(isinstance(leaf, spaces.Box) for leaf in leaves):
+    if any(part.kind != "real" for part in space.parts()):
         other = "DQN or PPO" if isinstance(space, spaces.Discrete) else "PPO or TRPO"
         raise InputError(f"{user} needs actions in a Box, not in {space}; for those, use {other}")
-    low, high = (
-        np.concatenate(side, None) for side in zip(*map(finite_bounds, leaves), strict=True)
-    )
+    low, high = flat_bounds(space)
     if not np.isfinite([low, high]).all():
         raise InputError(
             f"{user} needs finite bounds on every action, which {space} lacks; give the Box "

@@ -27,11 +27,11 @@ from rlkit.envs.states import States, states_of
 from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.values import Agent, BadValue, check_step, read_reset
 from rlkit.envs.vector import starts_with_tensors, vector_spec
-from rlkit.envs.wrappers.action_scaling import NormalizedActions, unit_space
+from rlkit.envs.wrappers.action_scaling import NormalizedActions, with_unit_actions
 from rlkit.envs.wrappers.atari import FRAMES_SHAPE, is_atari, is_atari_id
 from rlkit.envs.wrappers.by_name import check_wrappers
 from rlkit.envs.wrappers.learned import Learned, Learners, normalizers_of
-from rlkit.envs.wrappers.masks import mask_in, mask_method, masked_space
+from rlkit.envs.wrappers.masks import mask_in, mask_method, with_mask_entry
 from rlkit.envs.wrappers.reward_reduction import RewardMetric, check_metric
 from rlkit.run.stored_pickles import dump_stored
 from rlkit.types import PlainData, PolicyForEachAgent, Summarized, Unchanging
@@ -223,13 +223,8 @@ def _recipe_of(env: EnvSource, **changes: Any) -> EnvRecipe:
         recipe = _inspect(replace(origin, normalized=False, masked=False))
         origin = replace(origin, read_as=origin.read_as or recipe.spec.read_as)  # an EnvBatch's own
     spec = with_read_as(recipe.spec, None)
-    if origin.masked > recipe.origin.masked:
-        seen = masked_space(spec.observation_space, spec.action_space)
-        spec = replace(spec, observation_space=seen, stored_layout=None)
-    if origin.normalized > recipe.origin.normalized:
-        unit = unit_space(spec.action_space)
-        raw = spec.raw_action_space if unit == spec.action_space else spec.action_space
-        spec = replace(spec, action_space=unit, raw_action_space=raw, stored_layout=None)
+    spec = with_mask_entry(spec) if origin.masked > recipe.origin.masked else spec
+    spec = with_unit_actions(spec) if origin.normalized > recipe.origin.normalized else spec
     read_as = None if origin.episodes_per_trial else origin.read_as  # `RL2Env` has applied it
     recipe = replace(recipe, spec=with_read_as(spec, read_as), origin=origin)
     if isinstance(env, EnvRecipe):
@@ -387,16 +382,18 @@ def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:
                 f"with_action_mask does not apply to an EnvBatch; make the observation space of "
                 f"{type(env).__name__} a Dict with the entry action_mask, which every policy heeds"
             )
+
+        def has_mask(info: Any) -> bool:
+            infos = info["agents"].values() if recipe.agents else [info]
+            return any(mask_in(each) is not None for each in infos)
+
         try:
-            if team := team_of(env):
-                return any(mask_in(info) is not None for info in team.first_infos(may_step))
-            if mask_in(read_reset(env.reset(seed=0))[1]) is not None:
+            if has_mask(read_reset(env.reset(seed=0))[1]):
                 return True
             env.action_space.seed(0)
-            info = may_step and check_step(env.step(env.action_space.sample()))[4]
+            return may_step and has_mask(check_step(env.step(env.action_space.sample()))[4])
         except BadValue as error:
             raise error.located(recipe.origin.name) from None
-        return mask_in(info) is not None
 
 
 def in_trials(recipe: EnvRecipe, episodes_per_trial: int) -> EnvRecipe:

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit import arrays
-from rlkit.arrays import as_array, astype, concatenate, is_numeric, is_tensor, like
+from rlkit.arrays import any_true, as_array, astype, concatenate, is_numeric, is_tensor, like
 from rlkit.checks import InputError, check_limit
 from rlkit.envs.values import Value, shown
 from rlkit.logger.text import warn
@@ -69,18 +69,26 @@ class FlatSpace(Unchanging, spaces.Space[Any]):
         A tensor of shape (..., flat_dim) is split and reshaped instead, for use in a network:
         gradients pass through, and discrete parts stay one-hot.
         """
-        if is_tensor(flat):
-            return self.split_tensor(flat)
-        return self.unflatten_n(np.asarray(flat)[None])[0]
+        return self.unflatten_n(flat) if is_tensor(flat) else self.unflatten_n([flat])[0]
 
     def unflatten_n(self, flats: Array) -> Any:
         """The values of flat rows, as an array; for Dict and Tuple spaces, as a list."""
         if is_tensor(flats):
-            return self.split_tensor(flats)
+            return self.map_leaves(_reshaped, flats)
         return self.to_values(np.asarray(flats), clip=False)
 
     def write_flat(self, flat: np.ndarray, value: Value) -> None:
-        raise NotImplementedError
+        """Flatten one value into `flat`, (flat_dim,), or say why it does not fit."""
+        array = as_array(value)
+        one_number = array.size == 1 == math.prod(self.shape or ())
+        if not is_numeric(array) or (array.shape != self.shape and not one_number):
+            found = f"shape {array.shape}" if is_numeric(array) else f"the value {shown(value)}"
+            raise InputError(f"{found} does not fit {self}")
+        if (flats := self.flatten_regular(array.reshape(1, -1))) is None:
+            if self.flat_dtype is np.uint8:  # of a picture, one pixel is shown
+                array = array[~np.isin(array, range(256))][0]
+            raise InputError(f"the value {array.tolist()} does not fit {self}")
+        flat[:] = flats[0]
 
     def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
         """A new array (n, flat_dim), from n values whose entries are the rows of a numeric array.
@@ -93,8 +101,9 @@ class FlatSpace(Unchanging, spaces.Space[Any]):
         """The values of flat rows (n, flat_dim), which `clip` brings within the bounds."""
         raise NotImplementedError
 
-    def split_tensor(self, tensor: Array) -> Value:
-        return tensor
+    def map_leaves(self, convert: Callable[[Space, Array], Any], flats: Array) -> Value:
+        """What `convert` makes of each leaf and its columns, nested as the space's values are."""
+        return convert(self, flats)
 
     def walk(
         self, enters: Callable[[Subspace], bool] | None = None, name: str = "", start: int = 0
@@ -130,26 +139,22 @@ def _slices(sizes: Sequence[int], start: int = 0) -> list[slice]:
     return [slice(first, first + size) for first, size in zip(starts, sizes, strict=False)]
 
 
-def _array(value: Value, space: Space) -> np.ndarray:
-    array = as_array(value)
-    one_number = array.size == 1 == math.prod(space.shape)
-    if not is_numeric(array) or (array.shape != space.shape and not one_number):
-        found = f"shape {array.shape}" if is_numeric(array) else f"the value {shown(value)}"
-        raise InputError(f"{found} does not fit {space}")
-    return array.ravel()
+def _reshaped(leaf: Space, tensor: Array) -> Array:
+    has_shape = isinstance(leaf, Box | MultiBinary)
+    return tensor.reshape(*tensor.shape[:-1], *leaf.shape) if has_shape else tensor
 
 
 def _are_below(values: np.ndarray, limits: np.ndarray | int) -> bool:
     """Whether all are whole numbers from 0 to just below their limits."""
-    return bool(((values >= 0) & (values < limits) & (np.floor(values) == values)).all())
+    return not any_true((values < 0) | (values >= limits) | (np.floor(values) != values))
 
 
-def _one_hots(indices: np.ndarray, sizes: np.ndarray) -> np.ndarray | None:
+def _one_hots(indices: np.ndarray, sizes: Any, offsets: Any, width: int) -> np.ndarray | None:
     """The one-hot vectors of `indices` (n, k) side by side, or None if one is out of range."""
     if not _are_below(indices, sizes):
         return None
-    flats = np.zeros((len(indices), sizes.sum()), np.float32)
-    np.put_along_axis(flats, indices.astype(int) + (sizes.cumsum() - sizes), 1, axis=1)
+    flats = np.zeros((len(indices), width), np.float32)
+    flats[np.arange(len(flats))[:, None], indices.astype(int) + offsets] = 1
     return flats
 
 
@@ -162,27 +167,18 @@ class Box(FlatSpace, spaces.Box):
     def write_flat(self, flat: np.ndarray, value: Value) -> None:
         if type(value) is np.ndarray and value.shape == self._shape and value.dtype == self.dtype:
             flat[:] = value.ravel()
-            return
-        values = _array(value, self)
-        if self.flat_dtype is np.uint8 and values.dtype != np.uint8:
-            is_byte = (values >= 0) & (values <= 255) & (np.floor(values) == values)
-            if not is_byte.all():
-                raise InputError(f"the value {values[is_byte.argmin()]} does not fit {self}")
-        flat[:] = values
+        else:
+            super().write_flat(flat, value)
 
     def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
         needs_bytes = self.flat_dtype is np.uint8 and values.dtype != np.uint8
-        return (
-            None if needs_bytes and not _are_below(values, 256) else values.astype(self.flat_dtype)
-        )
+        fits = not needs_bytes or _are_below(values, 256)
+        return values.astype(self.flat_dtype) if fits else None
 
     def to_values(self, flats: Array, clip: bool) -> Array:
         values = flats if len(self._shape) == 1 else flats.reshape(len(flats), *self._shape)
         values = values if self.low.dtype.kind == "f" else values.round()
         return astype(arrays.clip(values, self.low, self.high) if clip else values, self.dtype)
-
-    def split_tensor(self, tensor: Array) -> Array:
-        return tensor.reshape(*tensor.shape[:-1], *self.shape)
 
     def kind_and_sizes(self) -> tuple[str, list[int]]:
         return "real", [self.flat_dim]
@@ -193,14 +189,14 @@ class Discrete(FlatSpace, spaces.Discrete):
         self.flat_dim, self._first = int(self.n), int(self.start)
 
     def write_flat(self, flat: np.ndarray, value: Value) -> None:
-        number = value if type(value) is int else _array(value, self).item()
-        if number % 1 or not 0 <= number - self._first < self.flat_dim:
-            raise InputError(f"the value {number!r} does not fit {self}")
-        flat[:] = 0
-        flat[int(number) - self._first] = 1
+        if isinstance(value, int | np.integer) and 0 <= int(value) - self._first < self.flat_dim:
+            flat[:] = 0
+            flat[int(value) - self._first] = 1
+        else:
+            super().write_flat(flat, value)
 
     def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
-        return _one_hots(values - np.int64(self._first), np.array([self.flat_dim]))
+        return _one_hots(values - np.int64(self._first), self.flat_dim, 0, self.flat_dim)
 
     def to_values(self, flats: Array, clip: bool) -> Array:
         return astype(flats.argmax(1) + self._first if self._first else flats.argmax(1), self.dtype)
@@ -215,23 +211,14 @@ class MultiDiscrete(FlatSpace, spaces.MultiDiscrete):
         self._offsets = np.array([columns.start for columns in self._columns])
         self.flat_dim = self._columns[-1].stop
 
-    def write_flat(self, flat: np.ndarray, value: Value) -> None:
-        indices = _array(value, self) - self.start.ravel().astype(int)
-        if ((indices < 0) | (indices >= self.nvec.ravel()) | (indices % 1 != 0)).any():
-            raise InputError(f"the value {as_array(value).tolist()} does not fit {self}")
-        flat[:] = 0
-        flat[self._offsets + indices.astype(int)] = 1
-
     def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
-        return _one_hots(values - self.start.ravel().astype(int), self.nvec.ravel().astype(int))
+        indices = values - self.start.ravel().astype(int)
+        return _one_hots(indices, self.nvec.ravel(), self._offsets, self.flat_dim)
 
     def to_values(self, flats: Array, clip: bool) -> Array:
-        indices = concatenate(
-            [flats[:, columns].argmax(1)[:, None] for columns in self._columns], 1
-        )
-        return astype(
-            indices.reshape(len(flats), *self.shape) + like(flats, self.start), self.dtype
-        )
+        each = [flats[:, columns].argmax(1)[:, None] for columns in self._columns]
+        indices = concatenate(each, 1).reshape(len(flats), *self.shape)
+        return astype(indices + like(flats, self.start), self.dtype)
 
     def kind_and_sizes(self) -> tuple[str, list[int]]:
         return "categorical", self.nvec.ravel().tolist()
@@ -241,20 +228,11 @@ class MultiBinary(FlatSpace, spaces.MultiBinary):
     def _prepare(self) -> None:
         self.flat_dim = math.prod(self.shape)
 
-    def write_flat(self, flat: np.ndarray, value: Value) -> None:
-        flags = _array(value, self)
-        if ((flags != 0) & (flags != 1)).any():
-            raise InputError(f"the value {as_array(value).tolist()} does not fit {self}")
-        flat[:] = flags
-
     def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
-        return values.astype(self.flat_dtype) if _are_below(values, 2) else None
+        return None if any_true((values != 0) & (values != 1)) else values.astype(self.flat_dtype)
 
     def to_values(self, flats: Array, clip: bool) -> Array:
         return astype((flats > 0.5).reshape(len(flats), *self.shape), self.dtype)
-
-    def split_tensor(self, tensor: Array) -> Array:
-        return tensor.reshape(*tensor.shape[:-1], *self.shape)
 
     def kind_and_sizes(self) -> tuple[str, list[int]]:
         return "bernoulli", [self.flat_dim]
@@ -302,17 +280,21 @@ def _flat_member(key: Hashable, space: spaces.Space) -> FlatSpace:
 class NestedSpace(FlatSpace):
     """A Dict or a Tuple, whose members lie side by side in the flat vector."""
 
-    def _lay_out(self, given: Iterable[tuple[Hashable, spaces.Space]]) -> None:
+    spaces: Any
+
+    def _prepare(self) -> None:
+        given = self.spaces.items() if isinstance(self.spaces, dict) else enumerate(self.spaces)
         if not (members := {key: _flat_member(key, member) for key, member in given}):
             raise InputError("an empty Dict or Tuple space cannot be flattened")
         columns = _slices([member.flat_dim for member in members.values()])
         self.members = list(zip(members, members.values(), columns, strict=True))
-        self.flat_dim = columns[-1].stop
+        self.spaces, self.flat_dim = self._join(members.values()), columns[-1].stop
         if all(member.flat_dtype is np.uint8 for member in members.values()):
             self.flat_dtype = np.uint8
 
     def _join(self, values: Iterable[Value]) -> Value:
-        raise NotImplementedError
+        is_dict = isinstance(self.spaces, dict)
+        return dict(zip(self.spaces, values, strict=True)) if is_dict else tuple(values)
 
     def write_flat(self, flat: np.ndarray, value: Value) -> None:
         if isinstance(value, _CONTAINERS) and len(value) > len(self.members):
@@ -336,28 +318,16 @@ class NestedSpace(FlatSpace):
         members = [member.to_values(flats[:, columns], clip) for _, member, columns in self.members]
         return [self._join(values) for values in zip(*members, strict=True)]
 
-    def split_tensor(self, tensor: Array) -> Value:
-        return self._join(
-            part.split_tensor(tensor[..., columns]) for _, part, columns in self.members
-        )
+    def map_leaves(self, convert: Callable[[Space, Array], Any], flats: Array) -> Value:
+        return self._join(x.map_leaves(convert, flats[..., at]) for _, x, at in self.members)
 
 
 class Dict(NestedSpace, spaces.Dict):
-    def _prepare(self) -> None:
-        self._lay_out(self.spaces.items())
-        self.spaces = {key: member for key, member, _ in self.members}
-
-    def _join(self, values: Iterable[Value]) -> Value:
-        return dict(zip(self.spaces, values, strict=True))
+    """Its entries lie in the order of the space."""
 
 
 class Tuple(NestedSpace, spaces.Tuple):
-    def _prepare(self) -> None:
-        self._lay_out(enumerate(self.spaces))
-        self.spaces = tuple(member for _, member, _ in self.members)
-
-    def _join(self, values: Iterable[Value]) -> Value:
-        return tuple(values)
+    """Its entries are named by their places."""
 
 
 def flat_space(space: spaces.Space) -> Space:

@@ -59,6 +59,11 @@ def rows_have(base: UserEnv, name: str) -> bool:
     return holds_single_envs(base) and all(base.call("has_wrapper_attr", name))
 
 
+def is_by_row(final_obs: Any) -> bool:
+    """Whether the last observations under SAME_STEP are a list by row, and not one batch."""
+    return isinstance(final_obs, list) or getattr(final_obs, "dtype", None) == np.dtype("O")
+
+
 def row_states(env: UserEnv, rows: np.ndarray) -> Any:
     """The `state()` of these rows, as a batch or an iterator. None if there is no such method."""
     method, base = env_method(env, "state"), layers(env)[-1]

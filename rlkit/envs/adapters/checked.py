@@ -43,7 +43,7 @@ class CheckedBatch(BatchWrapper):
     def __init__(self, inner: EnvBatch, metric: RewardMetric) -> None:
         super().__init__(inner)
         self._metric, self._rows = metric, flat_box(inner.spec.observation_space)
-        self._bounds = flat_bounds(inner.spec.action_space)
+        self._bounds = np.array(flat_bounds(inner.spec.action_space), np.float32)
         self._is_integer = np.zeros(inner.spec.action_space.flat_dim, bool)  # of each column
         for leaf, columns in inner.spec.action_space.leaves():
             self._is_integer[columns] = isinstance(leaf, Box) and leaf.low.dtype.kind != "f"
@@ -133,14 +133,6 @@ def _flat_members(space: NestedSpace, batch: Value, n: int) -> Iterator[Array]:
                 raise BadValue(error.what, f"in entry {key!r}, {error.cause}", error.row) from None
 
 
-def batched_actions(space: FlatSpace, flats: Array) -> Value:
-    """What a vector env is given for flat actions (n, flat_dim), within the bounds."""
-    if not isinstance(space, NestedSpace):
-        return space.to_values(flats, clip=True)
-    entries = {key: batched_actions(member, flats[:, at]) for key, member, at in space.members}
-    return entries if isinstance(space, spaces.Dict) else tuple(entries.values())
-
-
 def read_step(space: FlatSpace, n: int, given: Sequence[Any], metric: RewardMetric) -> Step:
     """Check and copy the five values of a step of n rows. A `metric` reduces each row's rewards."""
     obs, rewards = flat_observations(space, given[0], n), given[1]
@@ -155,17 +147,15 @@ def read_step(space: FlatSpace, n: int, given: Sequence[Any], metric: RewardMetr
 def read_rewards(given: Array, n: int) -> np.ndarray:
     """A new array of floats, (n,)."""
     array = _column(given, n, "rewards")
-    if array.size == n and is_numeric(array) and all_finite(array):
-        return array.astype(float).ravel()
-    return _read_each(given, read_reward)
+    is_plain = array.size == n and is_numeric(array) and all_finite(array)
+    return array.astype(float).ravel() if is_plain else _read_each(given, read_reward)
 
 
 def read_flags(given: Array, n: int, name: str) -> np.ndarray:
     """A new array of bools, (n,)."""
     array = _column(given, n, f"{name} flags")
     kind = array.dtype.kind
-    is_whole = kind in "biu" or (kind == "f" and ((array == 0) | (array == 1)).all())
-    if array.size == n and is_whole:
+    if array.size == n and (kind in "biu" or (kind == "f" and ((array == 0) | (array == 1)).all())):
         return array.astype(bool).ravel()
     return _read_each(given, partial(read_flag, name))
 

@@ -1,9 +1,8 @@
 """A PettingZoo parallel env as one gymnasium env, so that the one step loop can run it."""
 
-import copy
 import math
-from collections.abc import Callable, Container, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
@@ -28,14 +27,8 @@ from rlkit.envs.values import (
     shown,
     write_observation,
 )
-from rlkit.envs.wrappers.action_scaling import ActionScale, unit_space
-from rlkit.envs.wrappers.masks import (
-    agent_mask,
-    flat_mask,
-    mask_method,
-    masked_observation,
-    masked_space,
-)
+from rlkit.envs.wrappers.action_scaling import ActionScale, with_unit_actions
+from rlkit.envs.wrappers.masks import masked_observation, read_mask, with_mask_entry
 
 # The last column of an agent's row in the team's observation.
 ABSENT, PRESENT, NEW = 0, 1, 2
@@ -127,36 +120,16 @@ class Team(gymnasium.Env, HoldsEnvs):
         self.action_space = spaces.Box(-np.inf, np.inf, (n, self.agent_spec.action_space.flat_dim))
 
     def normalize_actions(self) -> None:
-        raw = self._env.action_space(self.agents[0])
-        self._scale = ActionScale(raw)
-        self.agent_spec = replace(
-            self.agent_spec, action_space=unit_space(raw), raw_action_space=raw
-        )
+        self._scale = ActionScale(self._env.action_space(self.agents[0]))
+        self.agent_spec = with_unit_actions(self.agent_spec)
 
     def add_masks(self) -> None:
         """Put each agent's action mask into its observation."""
-        spec, self._unmasked = self.agent_spec, self.agent_spec.observation_space
-        seen = masked_space(self._unmasked, spec.action_space)
-        self.agent_spec = replace(spec, observation_space=seen)
+        self._unmasked = self.agent_spec.observation_space
+        self.agent_spec = with_mask_entry(self.agent_spec)
         self._set_spaces()
 
-    def first_infos(self, may_step: bool) -> Iterator[Any]:
-        """The agents' infos from a reset, and if more are asked for, from one random step."""
-        yield from self._reset(seed=0, options=None).values()
-        if may_step:
-            space = copy.deepcopy(self.agent_spec.action_space)
-            space.seed(0)
-            actions = space.flatten_n([space.sample() for _ in self.agents])
-            yield from self.step(actions)[4]["agents"].values()
-
-    def reset(
-        self, *, seed: int | None = None, options: Options = None
-    ) -> tuple[Value, dict[str, Any]]:
-        self._reset(seed, options)
-        return self._rows.copy(), {}
-
-    def _reset(self, seed: int | None, options: Any) -> Mapping[Agent, Any]:
-        """Reset the env, and return the agents' infos."""
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Value, dict]:
         observations, infos = reset_env(self._env, seed, options)
         space: Space = self.observation_space
         self._rows = np.zeros(space.shape, space.dtype)
@@ -166,16 +139,14 @@ class Team(gymnasium.Env, HoldsEnvs):
         self._admit(observations, infos, self._listed(observations))
         if not self._rows[:, -1].any():
             raise InputError("the env has no agents after its reset")
-        return infos
+        return self._rows.copy(), {"agents": infos}
 
     def step(self, action: Value) -> tuple[Value, float, bool, bool, dict[str, Any]]:
         acting = np.flatnonzero(self._rows[:, -1]).tolist()
         chosen = env_actions(self.agent_spec.action_space, action[acting])
         actions = {self.agents[i]: self._scale(a) for i, a in zip(acting, chosen, strict=True)}
-        observations, rewards, terminations, truncations, infos = check_step(
-            self._env.step(actions)
-        )
-        observations = _given(observations)
+        seen, rewards, terminations, truncations, infos = check_step(self._env.step(actions))
+        observations = _given(seen)
         rewards, infos = _by_agent("rewards", rewards), read_info(infos)
         terminated_agents = self._flagged("terminated", terminations)
         truncated_agents = self._flagged("truncated", truncations)
@@ -195,9 +166,7 @@ class Team(gymnasium.Env, HoldsEnvs):
             outcomes[index] = reward, terminated, terminated or truncated, self._ages[index]
             self._ages[index] += 1
             if not terminated and agent not in observations:
-                raise BadValue(
-                    "result", f"{agent} got no observation, though it has not terminated"
-                )
+                raise BadValue("result", f"{agent} got no observation, but has not terminated")
             if entry := _for(agent, read_info, infos.get(agent)):
                 agent_infos[index] = entry
         if self._unmasked is not None:  # no action follows a termination, so its mask is not read
@@ -251,8 +220,8 @@ class Team(gymnasium.Env, HoldsEnvs):
                 raise BadValue("observation", f"shape {observation.shape} does not fit ({length},)")
             observation = np.pad(observation, (0, max(self._lengths) - length))
         if self._unmasked is not None:
-            mask = agent_mask(mask_method(self) if stays else None, infos, self.agents[index])
-            mask = flat_mask(self.agent_spec.action_space, mask)
+            agent, actions = self.agents[index], self.agent_spec.action_space
+            mask = read_mask(self if stays else None, actions, infos.get(agent), agent)
             observation = masked_observation(self._unmasked, observation, mask)
         write_observation(self.agent_spec.observation_space, self._rows[index, :-1], observation)
 

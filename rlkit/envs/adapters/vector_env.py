@@ -16,7 +16,6 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from rlkit.arrays import any_true, copied, like, on_host, take
 from rlkit.checks import InputError
 from rlkit.envs.adapters.checked import (
-    batched_actions,
     count_rows,
     flat_observations,
     read_step,
@@ -29,6 +28,7 @@ from rlkit.envs.values import BadValue, read_info, read_reset, write_observation
 from rlkit.envs.vector import (
     autoreset_mode_of,
     each_layer_gets_the_options,
+    is_by_row,
     row_states,
 )
 from rlkit.envs.wrappers.masks import MasksInObservations, mask_columns
@@ -105,7 +105,8 @@ class VectorEnvBatch(EnvBatch):
         return flat_observations(self.spec.observation_space, batch, n_rows), infos
 
     def step(self, rows: np.ndarray, actions: Array) -> Step:
-        result, n = self.env.step(batched_actions(self.spec.action_space, actions)), self.num_envs
+        given = self.spec.action_space.map_leaves(lambda x, at: x.to_values(at, True), actions)
+        result, n = self.env.step(given), self.num_envs
         if not (isinstance(result, tuple | list) and len(result) == 5):
             raise InputError(
                 "the vector env's step must return (observations, rewards, terminations, "
@@ -140,7 +141,7 @@ class VectorEnvBatch(EnvBatch):
     def _final_observations(self, final: Any, rows: np.ndarray) -> np.ndarray:
         """The flat last observations of `rows`, from a batch or from a list by row."""
         space = self.spec.observation_space
-        is_dense = not (isinstance(final, list) or getattr(final, "dtype", None) == np.dtype("O"))
+        is_dense = not is_by_row(final)
         if (n := count_rows(final) if is_dense else len(final)) not in (self.num_envs, None):
             cause = f"it has {n} rows, but needs all {self.num_envs}, whichever of them ended"
             raise BadValue("final_obs", cause)

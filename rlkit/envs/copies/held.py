@@ -14,8 +14,7 @@ from rlkit.checks import InputError
 from rlkit.envs.batch import EnvBatch, call_or_read
 from rlkit.envs.config import EnvConfig
 from rlkit.envs.copies.crawl import EnvCrawl
-from rlkit.envs.copies.generators import drawing_from
-from rlkit.envs.copies.global_state import OwnGlobals
+from rlkit.envs.copies.generators import OwnGlobals, drawing_from
 from rlkit.envs.copies.spares import close_env, close_spares, open_copies
 from rlkit.envs.layers import UserEnv, attribute_holders, layer_with, layers
 from rlkit.envs.spaces import FlatSpace

@@ -9,33 +9,28 @@ import atexit
 import copy
 import inspect
 import os
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, finalize
 
-import numpy as np
 from gymnasium import Space
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.error import DependencyNotInstalled
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from rlkit.arrays import as_array
 from rlkit.checks import InputError, missing_extra
 from rlkit.envs.adapters.team import ParallelId, team_of
 from rlkit.envs.config import EnvConfig, build_bare, wrap
+from rlkit.envs.copies.code_scan import MAX_FOUND, reached_from
 from rlkit.envs.layers import UserEnv, attribute_holders, layers
 from rlkit.envs.registry import EnvSource, creator_of
 from rlkit.envs.sources import is_instance
-from rlkit.run import object_contents as contents
-from rlkit.run.object_contents import SCALARS, is_users, kind_of, package_of, referred_to_by
+from rlkit.run.object_contents import SCALARS, is_users, kind_of, package_of
 from rlkit.run.seeds import drawn_globals, global_states, isolated_globals, set_global_states
-from rlkit.run.stable_names import is_ours
 
-_MAX_INPUTS = 20_000  # an env may refer to a whole data set, which is not compared
 _ADVICE = (
     "If the simulator allows only one live copy, set n_envs=1, train without evaluation "
     "(eval_interval=None), and evaluate once the training is over, with n_episodes=1"
@@ -62,7 +57,7 @@ class Spare:
             config.n_shards  # a sampler chooses the number of rows
             or drawn_globals(0)
             or any(kind_of(x) == "generator" or isinstance(x, Iterator) for x in self._inputs)
-            or len(self._inputs) >= _MAX_INPUTS
+            or len(self._inputs) >= MAX_FOUND
             or team_of(self.env)  # rlkit's wrappers would change it in place
         )
 
@@ -226,50 +221,13 @@ def _may_close_for_all(config: EnvConfig, env: UserEnv) -> bool:
 
 def _inputs_of(config: EnvConfig, env: UserEnv) -> list[object]:
     """List what a build can read: its arguments, and all that its code and the classes of `env`
-    refer to. Of libraries, only the source's own is followed."""
+    refer to."""
     code, arguments = config.source, [*config.kwargs.values()]
     if isinstance(code, Registration):
         arguments += [code.max_episode_steps, *code.kwargs.values()]
         code = creator_of(code.entry_point)
-    package = package_of(getattr(code, "__module__", None))
-    within = layers(env)
-    found: list[object] = []
-    seen = {id(layer): layer for layer in within}
-    waiting = [code, *arguments, *map(type, within)]
-    while waiting and len(found) < _MAX_INPUTS:
-        value = waiting.pop()
-        # `self.env` in a method counts as a use of the launcher's `env`, which is often the recipe.
-        if id(value) in seen or (is_ours(value) and kind_of(value) in ("constant", "function")):
-            continue
-        if type(value) not in SCALARS:
-            seen[id(value)] = value
-        if not isinstance(value, tuple):  # reading an object makes new tuples
-            found.append(value)
-        waiting += _held_by(value, package)
-    return found
-
-
-def _held_by(value: Any, package: str) -> Iterable[object]:
-    kind = kind_of(value)
-    if any(value is reader for reader in (os, os.environ, os.getenv)):
-        return os.getcwd(), *os.environ.items()
-    if isinstance(value, type | FunctionType):
-        if not (is_users(value.__module__) or package_of(value.__module__) == package):
-            return ()
-        if isinstance(value, FunctionType):
-            defaults = value.__defaults__, *(value.__kwdefaults__ or {}).values()
-            return *referred_to_by(value), *defaults
-        members = referred_to_by(value, but=["metadata"])
-        return [x.fget if isinstance(x, property) else getattr(x, "__func__", x) for x in members]
-    if kind in ("array", "tensor"):
-        return [zlib.crc32(np.ascontiguousarray(as_array(value)).tobytes())]
-    if isinstance(value, dict):
-        return *value, *value.values()
-    if kind == "collection" or isinstance(value, tuple):
-        return value
-    if kind in ("object", "module", "callable") and not isinstance(value, Space):
-        return type(value), *contents.read_attributes(kind, value).values()
-    return ()
+    package, within = package_of(getattr(code, "__module__", None)), layers(env)
+    return reached_from([code, *arguments, *map(type, within)], package, but=within)
 
 
 def _are_same(first: list[object], second: list[object]) -> bool:

@@ -1,5 +1,7 @@
 """`normalize`: mapping actions from [-1, 1] to the env's bounds, where those are finite."""
 
+from dataclasses import replace
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -8,6 +10,7 @@ from gymnasium.utils import RecordConstructorArgs
 from rlkit.arrays import like
 from rlkit.envs.bounds import centre_and_radius, finite_bounds
 from rlkit.envs.spaces import env_actions, flat_space
+from rlkit.envs.spec import EnvSpec
 from rlkit.envs.values import Value
 from rlkit.types import Array, Unchanging
 
@@ -26,17 +29,18 @@ def unit_space(space: gymnasium.Space) -> gymnasium.Space:
     return spaces.Box(low.astype(np.float32), high.astype(np.float32))
 
 
+def with_unit_actions(spec: EnvSpec) -> EnvSpec:
+    unit = unit_space(spec.action_space)
+    raw = spec.raw_action_space if unit == spec.action_space else spec.action_space
+    return replace(spec, action_space=unit, raw_action_space=raw, stored_layout=None)
+
+
 class ActionScale(Unchanging):
     """The map from `unit_space(space)` to `space`. Called on one action, it gives the env's."""
 
     def __init__(self, space: gymnasium.Space) -> None:
         self._unit, self._space = flat_space(unit_space(space)), flat_space(space)
-        self._centre, self._radius = np.zeros(self._space.flat_dim), np.ones(self._space.flat_dim)
-        for leaf, columns in self._space.leaves():
-            if isinstance(leaf, spaces.Box):
-                self._centre[columns], self._radius[columns] = map(
-                    np.ravel, centre_and_radius(leaf)
-                )
+        self._centre, self._radius = centre_and_radius(self._space)
 
     def of_rows(self, flats: Array) -> Array:
         """Flat actions (n, action_dim) in the env's units, in float64 and not yet clipped."""

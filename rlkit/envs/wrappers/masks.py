@@ -6,6 +6,7 @@ where policies heed it and replay keeps it. `flat_mask` is the one rule by which
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from operator import itemgetter
 from typing import Any
 
@@ -18,7 +19,7 @@ from gymnasium.vector.utils import batch_space
 
 from rlkit.arrays import as_array, is_numeric, map_leaves
 from rlkit.checks import InputError
-from rlkit.envs.layers import HoldsEnvs, UserEnv, env_method, layers
+from rlkit.envs.layers import UserEnv, attribute_holders, env_method
 from rlkit.envs.observation_layout import MASK_NAMES
 from rlkit.envs.spaces import FlatSpace, Part, Space, flat_space
 from rlkit.envs.spec import EnvSpec
@@ -33,6 +34,7 @@ from rlkit.envs.values import (
     read_reset,
     shown,
 )
+from rlkit.envs.vector import is_by_row, rows_have
 
 MASK, METHOD = MASK_NAMES
 MASKED_LOGIT = -1e9  # its probability is exactly 0, and unlike -inf it keeps 0 * logit at 0
@@ -68,6 +70,11 @@ def masked_space(space: spaces.Space, action_space: spaces.Space) -> spaces.Dict
     """A Dict gains the entry `action_mask`. Any other space becomes the entry `observation`."""
     entries = space.items() if isinstance(space, spaces.Dict) else [("observation", space)]
     return spaces.Dict([*entries, (MASK, spaces.MultiBinary(flat_space(action_space).flat_dim))])
+
+
+def with_mask_entry(spec: EnvSpec) -> EnvSpec:
+    seen = masked_space(spec.observation_space, spec.action_space)
+    return replace(spec, observation_space=seen, stored_layout=None)
 
 
 def masked_observation(space: spaces.Space, observation: Value, mask: Any) -> dict[Any, Any]:
@@ -128,30 +135,27 @@ def _members(space: FlatSpace) -> list[FlatSpace]:
 
 def mask_method(env: UserEnv) -> Callable[..., Any] | None:
     """A function for the env's `action_masks`, or None. For a team it gives the masks by agent."""
-    if not isinstance(env, gymnasium.vector.VectorEnv):
-        *wrappers, base = layers(env)
-        within = base.inner_envs() if isinstance(base, HoldsEnvs) else ()
-        for layer in (*wrappers, base, *within):
-            if isinstance(getattr(type(layer), METHOD, None), property):
-                return lambda: getattr(layer, METHOD)  # not now, as it may fail before a reset
-        return method if callable(method := env_method(env, METHOD)) else None
+    for layer in (holders := attribute_holders(env)):
+        if isinstance(getattr(type(layer), METHOD, None), property):
+            return lambda: getattr(layer, METHOD)  # not now, as it may fail before a reset
     if callable(method := env_method(env, METHOD)):
         return method
-    base = layers(env)[-1]
-    if isinstance(base, SyncVectorEnv):
-        has_method = mask_method(base.envs[0]) is not None
-    else:
-        is_async = isinstance(base, gymnasium.vector.AsyncVectorEnv)
-        has_method = is_async and base.call("has_wrapper_attr", METHOD)[0]
-    return (lambda: base.call(METHOD)) if has_method else None
+    base = holders[-1]
+    is_sync = isinstance(base, SyncVectorEnv)
+    in_rows = mask_method(base.envs[0]) if is_sync else rows_have(base, METHOD)
+    return (lambda: base.call(METHOD)) if in_rows else None
 
 
-def agent_mask(method: Callable[..., Any] | None, infos: Any, agent: Agent) -> Any:
-    """Find one agent's mask: from its info, or from a method of the agent or of nothing."""
-    if (mask := mask_in((infos or {}).get(agent))) is not None or method is None:
-        return mask
-    masks = method(agent) if inspect.signature(method).parameters else method()
-    return masks[agent] if isinstance(masks, Mapping) and agent in masks else masks
+def read_mask(env: UserEnv, actions: FlatSpace, info: Any, agent: Agent = None) -> np.ndarray:
+    """The flat mask of an env or of one agent: from the info, or else from the env's method.
+
+    With None for the env, no method is asked.
+    """
+    if (mask := mask_in(info)) is None and env is not None and (method := mask_method(env)):
+        takes_agent = agent is not None and inspect.signature(method).parameters
+        mask = method(agent) if takes_agent else method()
+        mask = mask[agent] if isinstance(mask, Mapping) and agent in mask else mask
+    return flat_mask(actions, mask)
 
 
 class MaskInObservation(gymnasium.Wrapper, RecordConstructorArgs):
@@ -164,10 +168,9 @@ class MaskInObservation(gymnasium.Wrapper, RecordConstructorArgs):
         self.observation_space = masked_space(env.observation_space, env.action_space)
 
     def _observe(self, observation: Value, info: Any, terminated: bool = False) -> dict[Any, Any]:
-        mask = None if terminated else mask_in(info)  # no action follows, so none is asked for
-        if mask is None and not terminated and (method := mask_method(self.env)):
-            mask = method()
-        mask = flat_mask(self._actions, mask)
+        # No action follows a termination, so no mask is asked for.
+        actions = self._actions
+        mask = flat_mask(actions, None) if terminated else read_mask(self.env, actions, info)
         return masked_observation(self.env.observation_space, observation, mask)
 
     def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Value, Any]:
@@ -222,7 +225,7 @@ class MasksInObservations(VectorWrapper):
                     "loses its last mask; put the mask in the info, or use NEXT_STEP"
                 )
             masks = self._masks(final_infos, None)
-            if isinstance(final, list) or getattr(final, "dtype", None) == np.dtype("O"):
+            if is_by_row(final):
                 pairs = zip(final, masks, strict=True)
                 final = [None if last is None else self._observe(last, m) for last, m in pairs]
             else:
