@@ -160,8 +160,8 @@ def copy_for_totals(paths: PathBatch) -> PathBatch:
             {key: copy.deepcopy(path[key]) for key in path if key not in _NOT_FOR_TOTALS}
             for path in paths
         )
-    steps = {key: arrays.steps[key] for key in ("rewards", "timesteps", "terminals", "env_infos")}
-    endings = {key: arrays.endings[key] for key in ("truncated", "env_index")}
+    steps = {key: arrays.steps[key] for key in arrays.steps if key not in _NOT_FOR_TOTALS}
+    endings = {key: arrays.endings[key] for key in arrays.endings if key not in _NOT_FOR_TOTALS}
     return PathBatch.from_held(PathArrays(map_leaves(copied, steps), arrays.stops, endings))
 
 

@@ -10,11 +10,11 @@ import numpy as np
 
 from rlkit.checks import InputError
 from rlkit.data.paths import PathBatch
-from rlkit.envs.adapters.infos import take_rows
+from rlkit.envs.adapters.infos import concatenate_columns, take_rows
 from rlkit.envs.adapters.team import AGE, LEFT, REWARD, TERMINATED
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.wrappers.reward_reduction import team_return
-from rlkit.types import Columns, Path
+from rlkit.types import Columns
 
 _LATE = "late_rewards"  # (agents,), for those whose last steps lie in an earlier path of the team
 
@@ -22,26 +22,124 @@ _LATE = "late_rewards"  # (agents,), for those whose last steps lie in an earlie
 def split_by_agent(
     paths: PathBatch, agents: Sequence[Any], joins_observations: bool = False
 ) -> PathBatch:
-    """With `joins_observations`, each path gets all the agents' observations as its `states`."""
-    return PathBatch(
-        part for path in paths for part in _agent_paths(path, agents, joins_observations)
+    """A path for each stay of each agent, in the order of the team's paths and then of the agents.
+
+    With `joins_observations`, each path gets all the agents' observations as its `states`.
+    """
+    if not paths:
+        return paths
+    team, team_path, n_agents = paths.steps, paths.path_index, len(agents)
+    seen = team["observations"].reshape(len(team_path), n_agents, -1)
+    outcomes = team["env_infos"]["outcomes"]
+    # Step i of the result is that which the agent who[i] took in the team's step when[i].
+    when, who = (seen[:, :, -1] > 0).nonzero()
+    order = np.lexsort((who, team_path[when]))
+    when, who = when[order], who[order]
+    goes_on = (np.diff(when) == 1) & (np.diff(who) == 0) & (np.diff(team_path[when]) == 0)
+    lasts = np.append(~goes_on, True).nonzero()[0]
+    rewards, late = _credit_rewards(outcomes[:, :, REWARD], team_path, when, who)
+    per_actor = n_agents // len(team["agent_infos"])
+    by_agent = [
+        take_rows(team["agent_infos"][str(agent // per_actor)], np.s_[:, agent % per_actor])
+        for agent in range(n_agents)
+    ]
+    steps = {
+        "observations": seen[when, who, :-1],
+        "actions": team["actions"].reshape(len(seen), n_agents, -1)[when, who],
+        "rewards": rewards,
+        "terminals": outcomes[when, who, TERMINATED] > 0,
+        "timesteps": outcomes[when, who, AGE].astype(int),
+        "env_infos": _own_infos(team["env_infos"]["agents"], when, who),
+        "agent_infos": _own_infos(dict(enumerate(by_agent)), when, who),
+        "agent_index": who,
+        "team_timesteps": team["timesteps"][when],
+    }
+
+    end, owner = when[lasts], who[lasts]
+    parent, has_left = team_path[end], outcomes[end, owner, LEFT] > 0
+    following = _following(paths, "observations", end).reshape(len(end), n_agents, -1)
+    is_last_of_parent = np.append(np.diff(parent) > 0, True)
+    endings = {
+        "truncated": ~steps["terminals"][lasts] & (has_left | paths.truncated[parent]),
+        "last_observation": following[np.arange(len(end)), owner, :-1],
+        "env_index": paths.env_indices[parent],
+        "agent_id": np.fromiter(agents, object)[owner],
+        "team_done": is_last_of_parent & (paths.terminated | paths.truncated)[parent],
+    }
+    if late.any():
+        endings[_LATE] = late[parent] * is_last_of_parent[:, None]
+    if joins_observations:
+        # A time limit takes agents out, but the value past it is that of a state with them.
+        would_stay = (seen[end, :, -1] > 0) & (outcomes[end, :, TERMINATED] == 0)
+        is_shown = (following[:, :, -1] > 0) | (would_stay & has_left[:, None])
+        steps["states"] = _joined(seen, seen[:, :, -1] > 0)[when]
+        endings["last_state"] = _joined(following, is_shown)
+    elif "states" in team:
+        steps["states"] = team["states"][when]
+        endings["last_state"] = _following(paths, "states", end)
+    return PathBatch.from_arrays(steps, np.diff(lasts, prepend=-1), endings)
+
+
+def _credit_rewards(
+    paid: np.ndarray, team_path: np.ndarray, when: np.ndarray, who: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Add what an agent is `paid`, (N, agents), to its latest step within the team's path.
+
+    Returns the rewards of the agents' steps, and what found no such step, (P, agents).
+    """
+    latest = np.full(paid.shape, -1)
+    latest[when, who] = np.arange(len(when))
+    latest = np.maximum.accumulate(latest)
+    has_step = (latest >= 0) & (team_path[when[latest]] == team_path[:, None])
+    late = np.add.reduceat(paid * ~has_step, np.diff(team_path, prepend=-1).nonzero()[0])
+    return np.bincount(latest[has_step], paid[has_step], len(when)), late
+
+
+def _own_infos(by_agent: Mapping[int, Columns], when: np.ndarray, who: np.ndarray) -> Columns:
+    """The infos of the agents' steps, from each agent's columns over all the team's steps."""
+    agents, counts = np.unique(who, return_counts=True)
+    pieces = [take_rows(by_agent.get(agent, {}), when[who == agent]) for agent in agents.tolist()]
+    places = who.argsort(kind="stable").argsort()
+    return take_rows(concatenate_columns(pieces, counts.tolist()), places)
+
+
+def _following(paths: PathBatch, key: str, steps: np.ndarray) -> np.ndarray:
+    """The `observations` or the `states` that follow these steps."""
+    rows, path = paths.steps[key].take(steps + 1, 0, mode="clip"), paths.path_index[steps]
+    is_last = paths.stops[path] == steps + 1
+    rows[is_last] = paths.last_rows(key)[path[is_last]]
+    return rows
+
+
+def _joined(seen: np.ndarray, is_shown: np.ndarray) -> np.ndarray:
+    """States from a team's rows, (n, agents, obs_dim + 1), with zeros for an agent not shown."""
+    return (seen[:, :, :-1] * is_shown[:, :, None]).reshape(len(seen), -1)
+
+
+def _per_path(paths: PathBatch, key: str, missing: Any) -> np.ndarray:
+    """Each path's value under a key that has one for a path."""
+    if (arrays := paths.held_arrays) is None:
+        return np.array([path.get(key, missing) for path in paths])
+    return (
+        arrays.endings[key]
+        if key in arrays.endings
+        else np.full((len(paths), *np.shape(missing)), missing)
     )
 
 
 def refuse_late_rewards(paths: PathBatch, agents: Sequence[Any]) -> None:
     """A reward for a step of an earlier batch can be counted, but no longer be learned from."""
-    for path in paths:
-        if _LATE in path:
-            raise InputError(
-                f"{agents[path[_LATE].nonzero()[0][0]]} got a reward after it had left, and an "
-                "earlier batch held its last step. Sample with whole_paths=True, or let the env "
-                "pay an agent when it leaves, or keep it in the episode until it has been paid"
-            )
+    if (late := _per_path(paths, _LATE, np.zeros(len(agents)))).any():
+        raise InputError(
+            f"{agents[late.nonzero()[1][0]]} got a reward after it had left, and an "
+            "earlier batch held its last step. Sample with whole_paths=True, or let the env "
+            "pay an agent when it leaves, or keep it in the episode until it has been paid"
+        )
 
 
 def first_paths_of_segments(paths: PathBatch) -> np.ndarray:
     """The paths that begin a segment, which is all that a batch holds of one episode of a team."""
-    envs, is_done = paths.env_indices, np.array([path["team_done"] for path in paths], bool)
+    envs, is_done = paths.env_indices, _per_path(paths, "team_done", False)
     return np.append(True, is_done[:-1] | (envs[1:] != envs[:-1])).nonzero()[0]
 
 
@@ -57,9 +155,9 @@ def agent_columns(
     The discount of an agent's last step is stored negated, so that the latest is the largest. It is
     nan for an agent that has not acted.
     """
-    columns = {"ends": np.array([path["team_done"] for path in paths], bool)}
+    columns = {"ends": _per_path(paths, "team_done", False)}
     owners = paths.steps["agent_index"][paths.stops - 1]
-    late = np.array([path.get(_LATE, np.zeros(n_agents)) for path in paths])
+    late = _per_path(paths, _LATE, np.zeros(n_agents))
     is_same_env = table["env_index"][:, None] == running["env_index"]
     for agent in range(n_agents):
         is_own, last = owners == agent, f"max negated discount {agent}"
@@ -83,69 +181,3 @@ def team_totals(table: Mapping[str, np.ndarray], env: EnvRecipe) -> Columns:
     metric = env.origin.reward_metric
     totals = {key: np.array([team_return(metric, row) for row in sums[key]]) for key in sums}
     return totals | {"agent_returns": dict(zip(env.agents, sums["return"].T, strict=True))}
-
-
-def _agent_paths(path: Path, agents: Sequence[Any], joins_observations: bool) -> list[Path]:
-    """A path for each stay of each agent within a team's path.
-
-    What an agent gets after a stay is added to the last step of that stay.
-    """
-    n, outcomes = len(path["rewards"]), path["env_infos"]["outcomes"]
-    seen = np.concatenate([path["observations"], path["last_observation"][None]])
-    seen, actions = (
-        seen.reshape(n + 1, len(agents), -1),
-        path["actions"].reshape(n, len(agents), -1),
-    )
-    per_actor = len(agents) // len(path["agent_infos"])
-    paths, late = [], np.zeros(len(agents))
-    for index, agent in enumerate(agents):
-        outcome, env_infos = outcomes[:, index], path["env_infos"]["agents"].get(index, {})
-        agent_infos = path["agent_infos"][str(index // per_actor)]
-        acted = seen[:n, index, -1] > 0
-        # Each step's reward goes to the agent's latest step, counted from 1. It is 0 if none.
-        latest = np.maximum.accumulate(np.arange(1, n + 1) * acted)
-        credited = np.bincount(latest, outcome[:, REWARD], n + 1)
-        late[index], rewards = credited[0], credited[1:]
-        edges = np.flatnonzero(np.diff(acted, prepend=False, append=False))
-        for start, stop in edges.reshape(-1, 2).tolist():
-            steps, (terminated, left) = slice(start, stop), outcome[stop - 1, [TERMINATED, LEFT]]
-            paths.append(
-                {
-                    "observations": seen[steps, index, :-1].copy(),
-                    "actions": actions[steps, index].copy(),
-                    "rewards": rewards[steps].copy(),
-                    "terminals": outcome[steps, TERMINATED] > 0,
-                    "timesteps": outcome[steps, AGE].astype(int),
-                    "env_infos": take_rows(env_infos, steps) if isinstance(env_infos, dict) else {},
-                    "agent_infos": take_rows(agent_infos, (steps, index % per_actor)),
-                    "truncated": bool(not terminated and (left or path["truncated"])),
-                    "last_observation": seen[stop, index, :-1].copy(),
-                    "env_index": path["env_index"],
-                    "agent_id": agent,
-                    "agent_index": np.full(stop - start, index),
-                    "team_timesteps": path["timesteps"][steps].copy(),
-                    "team_done": False,
-                }
-            )
-            if joins_observations:
-                goes_on = outcomes[stop - 1, :, TERMINATED] == 0
-                paths[-1] |= _joined_observations(seen[start : stop + 1], goes_on & bool(left))
-            elif "states" in path:
-                last_state = path["states"][stop] if stop < n else path["last_state"]
-                paths[-1].update(states=path["states"][steps].copy(), last_state=last_state.copy())
-    if late.any():
-        paths[0][_LATE] = late
-    paths[-1]["team_done"] = bool(path["terminals"][-1] or path["truncated"])
-    return paths
-
-
-def _joined_observations(seen: np.ndarray, would_stay: np.ndarray) -> Path:
-    """An agent's `states` and `last_state`, from the team's rows (T + 1, agents, obs_dim + 1).
-
-    An absent agent's columns are zeros. A time limit takes agents out, but the value past it is
-    that of a state with them. So the last state shows those of the last step that `would_stay`.
-    """
-    is_shown = seen[:, :, -1:] > 0
-    is_shown[-1] |= is_shown[-2] & would_stay[:, None]
-    joined = (seen[:, :, :-1] * is_shown).reshape(len(seen), -1)
-    return {"states": joined[:-1], "last_state": joined[-1]}

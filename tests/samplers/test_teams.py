@@ -22,7 +22,17 @@ from rlkit import (
     run_experiment,
     with_action_mask,
 )
-from tests.helpers import FixedBaseline, Recorder, assert_same, rows_of, sample, small, small_dqn
+from rlkit.data.teams import split_by_agent
+from tests.helpers import (
+    FixedBaseline,
+    Recorder,
+    assert_same,
+    count_calls,
+    rows_of,
+    sample,
+    small,
+    small_dqn,
+)
 from tests.toy_envs import Scripted
 from tests.toy_teams import Shifts, Signals
 
@@ -38,6 +48,18 @@ def test_each_agent_has_a_path_for_just_the_steps_that_it_took():
     assert late["timesteps"].tolist() == [0, 1, 2] and late["team_timesteps"].tolist() == [1, 2, 3]
     assert late["env_infos"]["t"].tolist() == [2, 3, 4]
     assert late["last_observation"].tolist() == [2, 4]
+
+
+def test_the_calls_that_split_a_batch_by_agent_do_not_grow_with_its_paths(monkeypatch):
+    counts = []
+
+    def counted(*given):
+        counts.append(count_calls(lambda: split_by_agent(*given)))
+        return split_by_agent(*given)
+
+    monkeypatch.setattr("rlkit.samplers.vectorized.split_by_agent", counted)
+    assert [len(sample(Shifts, 1, call={"n_paths": n})) for n in (4, 64)] == [12, 192]
+    assert counts[1] <= counts[0]
 
 
 def test_an_agent_that_left_is_not_bootstrapped_and_one_that_was_cut_is():
