@@ -11,7 +11,7 @@ from gymnasium import spaces
 from rlkit import arrays
 from rlkit.arrays import any_true, as_array, astype, concatenate, is_numeric, is_tensor, like
 from rlkit.checks import InputError, check_limit
-from rlkit.envs.values import Value, shown
+from rlkit.envs.values import BadValue, Value, shown
 from rlkit.logger.text import warn
 from rlkit.types import Array, Unchanging
 
@@ -83,11 +83,11 @@ class FlatSpace(Unchanging, spaces.Space[Any]):
         one_number = array.size == 1 == math.prod(self.shape or ())
         if not is_numeric(array) or (array.shape != self.shape and not one_number):
             found = f"shape {array.shape}" if is_numeric(array) else f"the value {shown(value)}"
-            raise InputError(f"{found} does not fit {self}")
+            raise BadValue("value", f"{found} does not fit {self}")
         if (flats := self.flatten_regular(array.reshape(1, -1))) is None:
             if self.flat_dtype is np.uint8:  # of a picture, one pixel is shown
                 array = array[~np.isin(array, range(256))][0]
-            raise InputError(f"the value {array.tolist()} does not fit {self}")
+            raise BadValue("value", f"the value {array.tolist()} does not fit {self}")
         flat[:] = flats[0]
 
     def flatten_regular(self, values: np.ndarray) -> np.ndarray | None:
@@ -302,17 +302,23 @@ class NestedSpace(FlatSpace):
             known = [key for key, _, _ in self.members]
             extra = [key for key in keys if key not in known]
             warn(f"the entries {shown(extra)} are left out, because their space has only {known}")
+        self.map_entries(lambda member, entry, at: member.write_flat(flat[at], entry), value)
+
+    def map_entries(self, read: Callable[..., Any], value: Value, what: str = "value") -> list[Any]:
+        """Call `read` with each member, its entry of `value` and its columns. Text is left out."""
+        results = []
         for key, member, columns in self.members:
             if not member.flat_dim:
                 continue
             try:
-                item = value[key]
+                entry = value[key]
             except (LookupError, TypeError):
-                raise InputError(f"entry {key!r} is missing") from None
+                raise BadValue(what, f"entry {key!r} is missing") from None
             try:
-                member.write_flat(flat[columns], item)
-            except InputError as error:
-                raise InputError(f"in entry {key!r}, {error}") from None
+                results.append(read(member, entry, columns))
+            except BadValue as error:
+                raise BadValue(error.what, f"in entry {key!r}, {error.cause}", error.row) from None
+        return results
 
     def to_values(self, flats: np.ndarray, clip: bool) -> Sequence[Value]:
         members = [member.to_values(flats[:, columns], clip) for _, member, columns in self.members]

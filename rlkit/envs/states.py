@@ -13,7 +13,7 @@ from rlkit.envs.adapters.checked import flat_observations, rows_of
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.layers import UserEnv, env_method, layers
 from rlkit.envs.spaces import FlatSpace, flat_space
-from rlkit.envs.values import BadValue, Value, shown, write_observation
+from rlkit.envs.values import BadValue, Value, shown
 from rlkit.envs.vector import autoreset_mode_of, row_states, rows_have
 from rlkit.types import Array
 
@@ -71,9 +71,8 @@ def _space_of_rows(env: VectorEnv) -> FlatSpace | None:
     declared = env_method(env, "single_state_space")
     if rows_have(base := layers(env)[-1], "state_space"):
         declared = declared or base.get_attr("state_space")[0]
-    return _space_for(
-        next(states) if isinstance(states, Iterator) else rows_of(states, 0), declared
-    )
+    first = next(states) if isinstance(states, Iterator) else rows_of(states, 0)
+    return _space_for(first, declared)
 
 
 def _space_for(state: Value, declared: object) -> FlatSpace:
@@ -99,14 +98,8 @@ def read_states(
     """The flat states of some rows, (len(rows), state_dim). `describe(row)` names one."""
     if (states := batch.states(rows)) is None:
         raise InputError("the env has no state()")
-    flats: np.ndarray = np.empty((len(rows), space.flat_dim), space.flat_dtype)
-    place = 0
     try:
-        if not isinstance(states, Iterator):
-            return flat_observations(space, states, len(rows))
-        for place, state in enumerate(states):
-            write_observation(space, flats[place], state)
+        return flat_observations(space, states, len(rows))
     except BadValue as error:
-        where = describe(rows[place if error.row is None else error.row])
+        where = describe(rows[error.row or 0])
         raise InputError(f"bad state() from {where}: {error.cause}") from None
-    return flats

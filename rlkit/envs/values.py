@@ -59,13 +59,13 @@ def name_envs(indices: range) -> str:
     return f"env {indices[0]}" if len(indices) == 1 else f"envs {indices[0]} to {indices[-1]}"
 
 
-def write_observation(space: Any, flat: np.ndarray, observation: Value) -> None:
-    """Flatten an observation into `flat`, (flat_dim,)."""
+def write_observation(space: Any, flat: np.ndarray, value: Value, row: int | None = None) -> None:
+    """Flatten an observation into `flat`, (flat_dim,). An error names its `row` in a batch."""
     try:
-        space.write_flat(flat, observation)
+        space.write_flat(flat, value)
+        check_finite(flat)
     except (TypeError, ValueError) as error:
-        raise BadValue("observation", str(error)) from None
-    check_finite(flat)
+        raise BadValue("observation", getattr(error, "cause", str(error)), row) from None
 
 
 def check_finite(flats: Array) -> Array:

@@ -1,6 +1,6 @@
 """Reading and checking what a vector env or a user's `EnvBatch` returns, as arrays or tensors."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,7 @@ from rlkit.envs.values import (
     read_info,
     read_reward,
     shown,
+    write_observation,
 )
 from rlkit.envs.wrappers.reward_reduction import RewardMetric, reduced
 from rlkit.run.seeds import derive_generator
@@ -86,13 +87,27 @@ class CheckedBatch(BatchWrapper):
 
 
 def flat_observations(space: FlatSpace, batch: Value, n: int) -> Array:
-    """A new array (n, flat_dim) of a batch of n observations. It is a tensor if they are."""
-    return check_finite(_flat_rows(space, batch, n))
+    """A new array (n, flat_dim) of n observations. It is a tensor if they are.
+
+    They are one batch, as a vector env gives it, or an iterator, each of whose items is copied
+    before the next is asked for.
+    """
+    is_lazy = hasattr(batch, "__next__")
+    return _flat_each(space, batch, n) if is_lazy else check_finite(_flat_rows(space, batch, n))
+
+
+def _flat_each(space: FlatSpace, values: Iterable[Value], n: int) -> np.ndarray:
+    flats: np.ndarray = np.empty((n, space.flat_dim), space.flat_dtype)
+    for row, value in enumerate(values):
+        write_observation(space, flats[row], value, row)
+    return flats
 
 
 def _flat_rows(space: Space, batch: Value, n: int) -> Array:
     if isinstance(space, NestedSpace):
-        parts = list(_flat_members(space, batch, n))
+        parts = space.map_entries(
+            lambda x, entry, _: _flat_rows(x, entry, n), batch, "observations"
+        )
         model = next(filter(is_tensor, parts), parts[0])
         return concatenate([like(model, astype(part, space.flat_dtype)) for part in parts], 1)
     shape, is_box = (n, *space.shape), isinstance(space, spaces.Box)
@@ -111,26 +126,7 @@ def _flat_rows(space: Space, batch: Value, n: int) -> Array:
             f"they have the shape {values.shape} and the dtype {values.dtype}, but {n} rows of "
             f"{space} need numbers of the shape {shape}",
         )
-    flats = np.empty((n, space.flat_dim), space.flat_dtype)
-    for row, value in enumerate(values):
-        try:
-            space.write_flat(flats[row], value)
-        except ValueError as error:
-            raise BadValue("observation", str(error), row) from None
-    return flats
-
-
-def _flat_members(space: NestedSpace, batch: Value, n: int) -> Iterator[Array]:
-    for key, member, _ in space.members:
-        if member.flat_dim:  # text has no columns
-            try:
-                entry = batch[key]
-            except (LookupError, TypeError):
-                raise BadValue("observations", f"entry {key!r} is missing") from None
-            try:
-                yield _flat_rows(member, entry, n)
-            except BadValue as error:
-                raise BadValue(error.what, f"in entry {key!r}, {error.cause}", error.row) from None
+    return _flat_each(space, values, n)
 
 
 def read_step(space: FlatSpace, n: int, given: Sequence[Any], metric: RewardMetric) -> Step:

@@ -15,22 +15,12 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from rlkit.arrays import any_true, copied, like, on_host, take
 from rlkit.checks import InputError
-from rlkit.envs.adapters.checked import (
-    count_rows,
-    flat_observations,
-    read_step,
-    rows_of,
-)
+from rlkit.envs.adapters.checked import count_rows, flat_observations, read_step, rows_of
 from rlkit.envs.adapters.infos import Reports, read_reports
 from rlkit.envs.batch import EnvBatch, ResetOptions, Step
 from rlkit.envs.spec import EnvSpec
-from rlkit.envs.values import BadValue, read_info, read_reset, write_observation
-from rlkit.envs.vector import (
-    autoreset_mode_of,
-    each_layer_gets_the_options,
-    is_by_row,
-    row_states,
-)
+from rlkit.envs.values import BadValue, read_info, read_reset
+from rlkit.envs.vector import autoreset_mode_of, each_layer_gets_the_options, is_by_row, row_states
 from rlkit.envs.wrappers.masks import MasksInObservations, mask_columns
 from rlkit.envs.wrappers.reward_reduction import RewardMetric
 from rlkit.types import Array
@@ -116,9 +106,8 @@ class VectorEnvBatch(EnvBatch):
         seen, rewards, terminated, truncated, reports, _ = step
         before, self.observations, obs = self.observations, seen, copied(seen)
         ended, infos = terminated | truncated, read_info(result[4])
-        restarted = None
-        if self.mode is AutoresetMode.NEXT_STEP and any_true(self.resets_itself):
-            restarted = self.resets_itself
+        has_restarts = self.mode is AutoresetMode.NEXT_STEP and any_true(self.resets_itself)
+        restarted = self.resets_itself if has_restarts else None
         if has_ended := any_true(ended):
             self._check_mode(ended, infos)
         if restarted is not None:
@@ -140,23 +129,17 @@ class VectorEnvBatch(EnvBatch):
 
     def _final_observations(self, final: Any, rows: np.ndarray) -> np.ndarray:
         """The flat last observations of `rows`, from a batch or from a list by row."""
-        space = self.spec.observation_space
-        is_dense = not is_by_row(final)
-        if (n := count_rows(final) if is_dense else len(final)) not in (self.num_envs, None):
+        n = len(final) if is_by_row(final) else count_rows(final)
+        if n not in (self.num_envs, None):
             cause = f"it has {n} rows, but needs all {self.num_envs}, whichever of them ended"
             raise BadValue("final_obs", cause)
-        flats, row = np.empty((len(rows), space.flat_dim), space.flat_dtype), rows[0]
         try:
-            if is_dense:
-                return flat_observations(space, rows_of(final, rows), len(rows))
-            for flat, row in zip(flats, rows, strict=True):
-                write_observation(space, flat, rows_of(final[row], ...))
+            last = (final[row] for row in rows) if is_by_row(final) else rows_of(final, rows)
+            return flat_observations(self.spec.observation_space, last, len(rows))
         except BadValue as error:
-            row = row if error.row is None else rows[error.row]
-            raise BadValue("final_obs", error.cause, row) from None
+            raise BadValue("final_obs", error.cause, rows[error.row or 0]) from None
         except IndexError as error:
-            raise BadValue("final_obs", str(error), row) from None
-        return flats
+            raise BadValue("final_obs", str(error), rows[0]) from None
 
     def _final_reports(self, reports: Reports, final: Any, ended: np.ndarray) -> Reports:
         """Put the ended episodes' last infos in place of the new episodes' first.

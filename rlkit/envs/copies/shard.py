@@ -15,7 +15,7 @@ from rlkit.arrays import any_true, like, on_host
 from rlkit.checks import InputError
 from rlkit.envs.adapters.checked import CheckedBatch
 from rlkit.envs.adapters.vector_env import VectorEnvBatch
-from rlkit.envs.batch import EnvBatch, ResetOptions, Step
+from rlkit.envs.batch import BatchWrapper, EnvBatch, ResetOptions, Step
 from rlkit.envs.config import build_bare, wrap
 from rlkit.envs.copies.crawl import VectorEnvCrawl
 from rlkit.envs.copies.generators import seed_generators
@@ -31,19 +31,19 @@ from rlkit.run.stored_pickles import load_stored
 from rlkit.types import Array
 
 
-class Shard(Unit, HeldEnvs):
+class Shard(Unit, HeldEnvs, BatchWrapper):
     """A batch either goes on with the episodes that the last one cut, or resets all rows with a
     seed. Only the first kind needs the env's state for an exact resume.
 
-    `env` is what the recipe's source made, and `batch` is its adapter.
+    `env` is what the recipe's source made, and `inner` is its adapter.
     """
 
-    batch: CheckedBatch | VectorEnvBatch
+    inner: CheckedBatch | VectorEnvBatch
     _crawl: VectorEnvCrawl
     _is_rebuilt_to_seed = _is_cut = False
 
     def __init__(self, recipe: EnvRecipe, indices: range, seed: int) -> None:
-        super().__init__(recipe.spec, len(indices))
+        self.spec, self.num_envs = recipe.spec, len(indices)
         self.indices, self.rows_per_stream = indices, len(indices)
         self._origin, self._seed = recipe.origin, derive_seed(seed, "build", indices[0])
         self._name = f"the vector env of {name_envs(indices)}"
@@ -56,7 +56,7 @@ class Shard(Unit, HeldEnvs):
         self._build(self._seed)
         # EnvPool takes a seed only when it is made, so it is made again for each seeded reset.
         takes_seed = "seed" in parameters_of_source(recipe.origin.source)
-        takes_seed &= isinstance(self.batch, VectorEnvBatch)
+        takes_seed &= isinstance(self.inner, VectorEnvBatch)
         self._is_rebuilt_to_seed = takes_seed and not self._follows_reset_seed()
 
     def _build(self, seed: int) -> None:
@@ -65,12 +65,12 @@ class Shard(Unit, HeldEnvs):
             self.env = beside_spares(partial(build_bare, origin, n_rows=self.num_envs, seed=seed))
         seed_generators(self.env, derive_seed(seed, "env"))
         if isinstance(self.env, EnvBatch):
-            self.batch = CheckedBatch(self.env, origin.reward_metric)
+            self.inner = CheckedBatch(self.env, origin.reward_metric)
         else:
-            self.batch = VectorEnvBatch(
+            self.inner = VectorEnvBatch(
                 wrap(self.env, origin), self._env_spec, origin.reward_metric
             )
-        self.can_pause = self.batch.can_pause
+        self.can_pause = self.inner.can_pause
         self._track(VectorEnvCrawl(layers(self.env)[::-1]), seed)
 
     def _follows_reset_seed(self) -> bool:
@@ -93,10 +93,10 @@ class Shard(Unit, HeldEnvs):
             self._set_tasks(job.tasks[self.indices.start : self.indices.stop], job.seed)
 
     def _check(self, job: Job) -> None:
-        if not isinstance(self.batch, VectorEnvBatch):
+        if not isinstance(self.inner, VectorEnvBatch):
             return
         options, kwargs = job.reset_options, self._origin.kwargs
-        if options and (callable(options) or self.batch.mode is not AutoresetMode.DISABLED):
+        if options and (callable(options) or self.inner.mode is not AutoresetMode.DISABLED):
             raise InputError(
                 "a vector env takes one dict of reset_options for all rows, and only if its "
                 "autoreset mode is DISABLED, as its own resets would ignore them"
@@ -129,30 +129,24 @@ class Shard(Unit, HeldEnvs):
     def _reset(self, rows: np.ndarray, seed: int | None, options: ResetOptions) -> Array:
         try:
             if seed is not None and self._is_rebuilt_to_seed:  # it took its seed when it was made
-                assert isinstance(self.batch, VectorEnvBatch)
-                return self.batch.reset_all(None, options[0] if options else None)
-            return self.batch.reset(rows, seed, options)
+                assert isinstance(self.inner, VectorEnvBatch)
+                return self.inner.reset_all(None, options[0] if options else None)
+            return self.inner.reset(rows, seed, options)
         except BadValue as error:
             if error.row is None:
                 raise error.located(self._name) from None
-            row = error.row if isinstance(self.batch, VectorEnvBatch) else rows[error.row]
+            row = error.row if isinstance(self.inner, VectorEnvBatch) else rows[error.row]
             raise error.located(f"the reset of env {self.indices[row]} (row {row})") from None
 
     def step(self, rows: np.ndarray, actions: Array) -> Step:
         try:
             with self.globals:
-                return self.batch.step(
+                return self.inner.step(
                     rows, self._scale.of_rows(actions) if self._scale else actions
                 )
         except BadValue as error:
             where = self._name if error.row is None else self._describe(rows[error.row])
             raise error.located(where) from None
-
-    def first_timesteps(self, rows: np.ndarray) -> np.ndarray | int:
-        return self.batch.first_timesteps(rows)
-
-    def states(self, rows: np.ndarray) -> Any:
-        return self.batch.states(rows)
 
     def end(self, timesteps: np.ndarray) -> None:
         self._is_cut = any_true(timesteps >= 0)
@@ -176,7 +170,7 @@ class Shard(Unit, HeldEnvs):
         """The shard's state. Its `task` and `record` are None, as only a single env has those."""
         state: SavedEnv = {"task": None, "record": None, "tasks": self._tasks}
         state["now"] = self._crawl.save()
-        if self._is_cut and isinstance(batch := self.batch, VectorEnvBatch):
+        if self._is_cut and isinstance(batch := self.inner, VectorEnvBatch):
             rows = batch.resets_itself.nonzero()[0]
             first = on_host(batch.first_observations)[rows]
             state["rows"] = on_host(batch.observations).copy(), rows, first
@@ -197,7 +191,7 @@ class Shard(Unit, HeldEnvs):
         if not self._crawl.covers(state["now"]["lost"]):
             return state["episodes"] is None
         self._is_cut = state["episodes"] is not None
-        if self._is_cut and isinstance(batch := self.batch, VectorEnvBatch):
+        if self._is_cut and isinstance(batch := self.inner, VectorEnvBatch):
             observations, rows, first = state["rows"]
             batch.observations = self.as_observations(observations.copy())
             batch.first_observations = self.as_observations(observations.copy())
