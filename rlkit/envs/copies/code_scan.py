@@ -25,6 +25,7 @@ from rlkit.run.stable_names import is_ours
 MAX_FOUND = 20_000  # an env may refer to a whole data set, which is not read to its end
 _STATELESS = {"numpy", "scipy", "torch", "gymnasium", "pettingzoo", "rlkit"}
 _STATELESS |= {"pygame", *sys.stdlib_module_names}  # pygame only draws pictures
+_SPACES = ("observation_space", "action_space")  # each copy of an env gets its own
 
 
 def reached_from(roots: list[Any], package: str, but: Iterable[object] = ()) -> list[Any]:
@@ -71,7 +72,8 @@ def _held_by(value: Any, package: str) -> Iterable[object]:
 def used_by(code: type | FunctionType) -> frozenset[str]:
     """The packages that the code uses, and "state" if it may keep some outside its attributes."""
     package, used = package_of(code.__module__), set()
-    for value in reached_from([code], "" if package in _STATELESS else package):
+    own_spaces = [vars(base).get(x) for base in getattr(code, "__mro__", ()) for x in _SPACES]
+    for value in reached_from([code], "" if package in _STATELESS else package, but=own_spaces):
         if isinstance(value, random.Random):
             used.add("random")
         elif isinstance(value, ModuleType | type) or isroutine(value):
@@ -80,6 +82,6 @@ def used_by(code: type | FunctionType) -> frozenset[str]:
             used.add(its := package_of(name))
             if not (its in _STATELESS or is_users(name) or (its == package and not is_module)):
                 used.add("state")
-        elif kind_of(value) not in ("value", "constant") and not isinstance(value, Space):
+        elif kind_of(value) not in ("value", "constant"):
             used.add("state")
     return frozenset(used)

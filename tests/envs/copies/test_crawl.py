@@ -193,6 +193,22 @@ def assert_second_batch_is_restored(env):
         assert_same(batch(restored), batch(original))
 
 
+def test_a_resume_says_so_if_the_env_draws_from_a_space_that_its_copies_share():
+    class Aiming(Walk):
+        goals = gymnasium.spaces.Box(-1, 1, (2,), seed=0)
+
+        def step(self, action):
+            observation, *rest = super().step(action)
+            return observation + self.goals.sample(), *rest
+
+    env = make_env(Aiming, stop_chance=0)
+    with sampler_of(env) as original, sampler_of(env) as restored:
+        batch(original)
+        restored.load_state_dict(original.state_dict())
+        with pytest.warns(UserWarning, match="did not replay"):
+            batch(restored)
+
+
 def test_small_views_of_a_large_array_that_a_reset_makes_stay_views():
     class Viewing(Walk):
         def reset(self, **keywords):
