@@ -34,11 +34,13 @@ def seed_spaces(env: UserEnv, seed: int) -> None:
                 vars(holder)[name].seed(derive_seed(seed, name, depth))
     env.action_space.seed(derive_seed(seed, "actions"))
     env.observation_space.seed(derive_seed(seed, "observations"))
-    for found in EnvCrawl(holders[::-1]).objects.values():
-        if isinstance(space := found.value, Space):
+    found = {"".join(x.path): x.value for x in EnvCrawl(holders[::-1]).objects.values()}
+    # The crawl leaves out the attributes that are not saved.
+    for path, space in (found | getattr(holders[-1], "__dict__", {})).items():
+        if isinstance(space, Space):
             _in_use[id(space)] = space
             if space._np_random is None:  # noqa: SLF001  (`np_random` would seed it at random)
-                space.seed(derive_seed(seed, "".join(found.path)))
+                space.seed(derive_seed(seed, path))
 
 
 def seed_generators(env: UserEnv, seed: int) -> None:
