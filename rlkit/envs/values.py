@@ -10,8 +10,9 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from rlkit.arrays import all_finite, as_array, is_numeric
+from rlkit.arrays import all_finite, as_array, is_numeric, on_host
 from rlkit.checks import InputError
+from rlkit.types import Array
 
 # An observation or an action in the env's own form: a number, an array, or a dict or tuple of them.
 # That of a vector env has a row for each env in each array.
@@ -58,15 +59,21 @@ def name_envs(indices: range) -> str:
     return f"env {indices[0]}" if len(indices) == 1 else f"envs {indices[0]} to {indices[-1]}"
 
 
-def write_observation(space: Any, flat: np.ndarray, observation: Value) -> None:
-    """Flatten an observation into `flat`, (flat_dim,)."""
+def write_observation(space: Any, flat: np.ndarray, value: Value, row: int | None = None) -> None:
+    """Flatten an observation into `flat`, (flat_dim,). An error names its `row` in a batch."""
     try:
-        space.write_flat(flat, observation)
+        space.write_flat(flat, value)
+        check_finite(flat)
     except (TypeError, ValueError) as error:
-        raise BadValue("observation", str(error)) from None
-    if not all_finite(flat):
-        column = np.isfinite(flat).argmin()
-        raise BadValue("observation", f"it is {flat[column]} in flat column {column}")
+        raise BadValue("observation", getattr(error, "cause", str(error)), row) from None
+
+
+def check_finite(flats: Array) -> Array:
+    """Refuse nan and infinity in one flat observation, or in the rows of (n, flat_dim)."""
+    if flats.itemsize > 1 and not all_finite(flats):
+        *row, column = np.argwhere(~np.isfinite(flats := on_host(flats)))[0]
+        raise BadValue("observation", f"it is {flats[*row, column]} in flat column {column}", *row)
+    return flats
 
 
 def one_number(value: object) -> float | None:

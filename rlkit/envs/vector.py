@@ -14,7 +14,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rlkit.arrays import is_tensor, map_leaves
 from rlkit.checks import InputError, check_optional_int
-from rlkit.envs.adapters.vector_values import rows_of
+from rlkit.envs.adapters.checked import rows_of
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.layers import UserEnv, env_method, layer_with, layers, spec_of
 from rlkit.envs.registry import EnvSource, creator_of
@@ -57,6 +57,11 @@ def holds_single_envs(base: UserEnv) -> bool:
 
 def rows_have(base: UserEnv, name: str) -> bool:
     return holds_single_envs(base) and all(base.call("has_wrapper_attr", name))
+
+
+def is_by_row(final_obs: Any) -> bool:
+    """Whether the last observations under SAME_STEP are a list by row, and not one batch."""
+    return isinstance(final_obs, list) or getattr(final_obs, "dtype", None) == np.dtype("O")
 
 
 def row_states(env: UserEnv, rows: np.ndarray) -> Any:
@@ -126,8 +131,6 @@ def _from_registration(
             f"{source.id} has no native vector form. Use it as an ordinary env, which is no slower "
             "than a SyncVectorEnv of it; or give make_vec_env a function of num_envs"
         )
-    if kwargs.get("life_loss_info"):
-        raise InputError("with life_loss_info, ALE reports endings without resetting; leave it off")
     if "reward_clipping" in parameters:  # ALE's would otherwise report clipped scores
         kwargs = {"reward_clipping": False} | kwargs
     try:

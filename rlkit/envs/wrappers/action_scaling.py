@@ -1,14 +1,16 @@
 """`normalize`: mapping actions from [-1, 1] to the env's bounds, where those are finite."""
 
+from dataclasses import replace
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
 from rlkit.arrays import like
-from rlkit.envs.batch import BatchWrapper, EnvBatch, Step
 from rlkit.envs.bounds import centre_and_radius, finite_bounds
 from rlkit.envs.spaces import env_actions, flat_space
+from rlkit.envs.spec import EnvSpec
 from rlkit.envs.values import Value
 from rlkit.types import Array, Unchanging
 
@@ -27,17 +29,18 @@ def unit_space(space: gymnasium.Space) -> gymnasium.Space:
     return spaces.Box(low.astype(np.float32), high.astype(np.float32))
 
 
+def with_unit_actions(spec: EnvSpec) -> EnvSpec:
+    unit = unit_space(spec.action_space)
+    raw = spec.raw_action_space if unit == spec.action_space else spec.action_space
+    return replace(spec, action_space=unit, raw_action_space=raw, stored_layout=None)
+
+
 class ActionScale(Unchanging):
     """The map from `unit_space(space)` to `space`. Called on one action, it gives the env's."""
 
     def __init__(self, space: gymnasium.Space) -> None:
         self._unit, self._space = flat_space(unit_space(space)), flat_space(space)
-        self._centre, self._radius = np.zeros(self._space.flat_dim), np.ones(self._space.flat_dim)
-        for leaf, columns in self._space.leaves():
-            if isinstance(leaf, spaces.Box):
-                self._centre[columns], self._radius[columns] = map(
-                    np.ravel, centre_and_radius(leaf)
-                )
+        self._centre, self._radius = centre_and_radius(self._space)
 
     def of_rows(self, flats: Array) -> Array:
         """Flat actions (n, action_dim) in the env's units, in float64 and not yet clipped."""
@@ -48,7 +51,7 @@ class ActionScale(Unchanging):
 
 
 class NormalizedActions(gymnasium.ActionWrapper, RecordConstructorArgs):
-    """This applies `ActionScale` around a gymnasium env."""
+    """An env that takes the actions of `unit_space`."""
 
     def __init__(self, env: gymnasium.Env) -> None:
         RecordConstructorArgs.__init__(self)
@@ -58,14 +61,3 @@ class NormalizedActions(gymnasium.ActionWrapper, RecordConstructorArgs):
 
     def action(self, action: Value) -> Value:
         return self._scale(action)
-
-
-class ScaledActions(BatchWrapper):
-    """This applies `ActionScale` around a batch."""
-
-    def __init__(self, inner: EnvBatch) -> None:
-        super().__init__(inner)
-        self._scale = ActionScale(inner.spec.action_space)
-
-    def step(self, rows: np.ndarray, actions: Array) -> Step:
-        return self.inner.step(rows, self._scale.of_rows(actions))
