@@ -7,7 +7,17 @@ from rlkit.arrays import astype, clip, like, on_host
 from rlkit.types import Actor, Array, Infos, RandomSource
 
 
-class EpsilonActor(ActorWrapper):
+class ExploringActor(ActorWrapper):
+    """Starts from the deterministic actions of `inner`, whose infos then no longer apply."""
+
+    def _greedy(self, obs: Array, envs: np.ndarray) -> Array:
+        return self.inner.act(obs, np.zeros((len(obs), self.inner.noise_dim), np.float32), envs)[0]
+
+    def finish(self, infos: Infos) -> Infos:
+        return {}
+
+
+class EpsilonActor(ExploringActor):
     """Takes `random`'s action with the chance `epsilon`, as the last column of its noise says."""
 
     def __init__(self, greedy: Actor, random: Actor, epsilon: float) -> None:
@@ -23,17 +33,14 @@ class EpsilonActor(ActorWrapper):
         explores = (noise[:, -1] > 0).nonzero()[0]
         if len(explores) == len(obs):
             return like(obs, self.random.act(on_host(obs), noise[:, :-1], envs)[0]), {}
-        actions, _ = self.inner.act(obs, np.zeros_like(noise[:, : self.inner.noise_dim]), envs)
+        actions = self._greedy(obs, envs)
         if len(explores):
             seen = on_host(obs[explores])
             actions[explores] = like(obs, self.random.act(seen, noise[explores, :-1], explores)[0])
         return actions, {}
 
-    def finish(self, infos: Infos) -> Infos:
-        return {}
 
-
-class NoisyActor(ActorWrapper):
+class NoisyActor(ExploringActor):
     """Adds Gaussian noise. `std` and the bounds have an entry for each column of an action."""
 
     def __init__(self, actor: Actor, std: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
@@ -44,8 +51,5 @@ class NoisyActor(ActorWrapper):
         return self.std * rng.standard_normal((n, self.noise_dim))
 
     def act(self, obs: Array, noise: np.ndarray, envs: np.ndarray) -> tuple[Array, Infos]:
-        actions, _ = self.inner.act(obs, np.zeros_like(noise[:, : self.inner.noise_dim]), envs)
-        return astype(clip(actions + like(actions, noise), self.low, self.high), np.float32), {}
-
-    def finish(self, infos: Infos) -> Infos:
-        return {}
+        actions = self._greedy(obs, envs) + like(obs, noise)
+        return astype(clip(actions, self.low, self.high), np.float32), {}

@@ -13,9 +13,8 @@ from torch.nn import functional
 from rlkit.checks import InputError, check_choice, check_int, check_limit
 from rlkit.networks.modules import has_hooks
 
-# A batch runs in a fixed number of blocks if a layer would have more activations than this.
-_MAX_ACTIVATIONS, _N_BLOCKS = 2**20, 4
-_FEW_ROWS = 2**12  # up to these, it never does
+# A batch of more rows than this runs in a fixed number of blocks.
+_MAX_ROWS, _N_BLOCKS = 2**14, 4
 
 Activation = str | Callable[[Tensor], Tensor]  # one of the names below, or a function
 Nonlinearity = Activation | type[nn.Module]  # as a user may give it
@@ -85,16 +84,14 @@ class MLP(nn.Module):
         That is faster, and it spares the allocator many arrays as large as the batch.
         """
         n_rows = x.shape[0]  # an export makes this symbolic
-        if type(n_rows) is int and n_rows > _FEW_ROWS and self._should_run_in_blocks(x):
+        if type(n_rows) is int and n_rows > _MAX_ROWS and self._may_run_in_blocks(x):
             return torch.cat([self._through_layers(block) for block in x.chunk(_N_BLOCKS)])
         return self._through_layers(x)
 
-    def _should_run_in_blocks(self, x: Tensor) -> bool:
-        """Whether the batch is large, and no code of the user's, such as a hook, would notice."""
-        plain = [each for each in self.layers if type(each) is nn.Linear and not has_hooks(each)]
-        is_plain = len(plain) == len(self.layers) and isinstance(self.nonlinearity, str)
-        is_large = any(len(x) * layer.out_features > _MAX_ACTIVATIONS for layer in plain)
-        return is_plain and is_large and x.is_cpu and x.ndim == 2
+    def _may_run_in_blocks(self, x: Tensor) -> bool:
+        """Whether no code of the user's, such as a hook, would notice."""
+        is_plain = all(type(layer) is nn.Linear and not has_hooks(layer) for layer in self.layers)
+        return is_plain and isinstance(self.nonlinearity, str) and x.is_cpu and x.ndim == 2
 
     def _through_layers(self, x: Tensor) -> Tensor:
         for index, layer in enumerate(self.layers):
