@@ -40,7 +40,8 @@ class Episodes(LazyList, PlainData):
     @classmethod
     def from_totals(cls, totals: Columns) -> Self:
         episodes = cls()
-        episodes._has_dicts, episodes._totals = False, totals
+        episodes._totals = totals
+        episodes._hold_places(len(totals["return"]))
         return episodes
 
     @classmethod
@@ -69,11 +70,8 @@ class Episodes(LazyList, PlainData):
     def from_plain_data(cls, plain: dict[str, Any]) -> Self:
         return cls(plain["episodes"])
 
-    def _count(self) -> int:
-        return len(self._totals["return"])
-
     def _cut(self) -> list[Episode]:
-        episodes = _rows_of(self._totals, self._count())
+        episodes = _rows_of(self._totals, len(self))
         for episode in episodes:
             for key in ("success", *TRIAL_RETURNS):
                 if np.isnan(episode.get(key, 0)):

@@ -1,32 +1,43 @@
 """A list of dicts that is held as arrays until somebody looks at a dict."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
+
+from rlkit.checks import InputError
+
+
+class _Unmade:
+    """Stands in a list's memory for a dict that is not made yet, and refuses any use.
+
+    `operator.concat` copies that memory without calling a method that could make the dicts.
+    """
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise InputError("operator.concat cannot join this kind of list; use + or operator.add")
+
+    __getattr__ = __getitem__
 
 
 class LazyList(list[dict[str, Any]]):
     """A list of dicts that are made from arrays on first use.
 
-    A subclass keeps the arrays, sets `_has_dicts` to False, and writes `_count` and `_cut`. Whoever
-    gets a dict may edit it, so once the dicts exist, a subclass reads its arrays from them.
+    A subclass keeps the arrays, calls `_hold_places`, and writes `_cut`. Whoever gets a dict may
+    edit it, so once the dicts exist, a subclass reads its arrays from them.
     """
 
     _has_dicts = True
 
-    def _count(self) -> int:
-        """The number of dicts that `_cut` would make."""
-        raise NotImplementedError
+    def _hold_places(self, n: int) -> None:
+        list.extend(self, [_Unmade()] * n)
+        self._has_dicts = False
 
     def _cut(self) -> list[dict[str, Any]]:
         raise NotImplementedError
 
     def _make_dicts(self) -> None:
         if not self._has_dicts:
-            list.extend(self, self._cut())
+            list.__init__(self, self._cut())
             self._has_dicts = True
-
-    def __len__(self) -> int:
-        return list.__len__(self) if self._has_dicts else self._count()
 
     def __radd__(self, other: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """A plain list's `+` and `+=` read this list's memory, so it must be filled first."""
@@ -37,7 +48,13 @@ class LazyList(list[dict[str, Any]]):
         return self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (), self.__getstate__(), list.__iter__(self)
+        items = iter(self) if self._has_dicts else None
+        return type(self), (), (self.__getstate__() or {}, len(self)), items
+
+    def __setstate__(self, state: tuple[dict[str, Any], int]) -> None:
+        vars(self).update(state[0])
+        if not self._has_dicts:
+            self._hold_places(state[1])
 
 
 def _on_dicts(method: Callable[..., Any]) -> Callable[..., Any]:

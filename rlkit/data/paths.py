@@ -69,7 +69,8 @@ class PathBatch(LazyList, PlainData):
     def from_held(cls, arrays: PathArrays) -> Self:
         """Make a batch that holds these arrays, without copying them."""
         batch = cls()
-        batch._has_dicts, (batch._steps, batch._stops, batch._endings) = False, arrays
+        batch._steps, batch._stops, batch._endings = arrays
+        batch._hold_places(len(arrays.stops))
         return batch
 
     @classmethod
@@ -208,9 +209,6 @@ class PathBatch(LazyList, PlainData):
         if any(value is None for value in values):
             raise InputError(f"a path needs {key!r}")
         return as_array(values)
-
-    def _count(self) -> int:
-        return len(self._stops)
 
     def _cut(self) -> list[Path]:
         is_on_host = isinstance(self._example(), np.ndarray)

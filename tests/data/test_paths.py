@@ -1,6 +1,7 @@
 """A `PathBatch` is arrays, and a list of dicts for whoever asks."""
 
 import copy
+import operator
 import pickle
 import random
 
@@ -168,3 +169,12 @@ def test_a_path_without_infos_leaves_the_others_theirs():
     paths = made()
     del paths[0]["env_infos"]
     np.testing.assert_equal(paths.steps["env_infos"]["deep"]["twice"], [np.nan] * 2 + [4, 6, 8, 10])
+
+
+def test_operator_concat_loses_no_path_silently():
+    assert rewards_of(operator.concat(made(), [])) == rewards_of(operator.add([], made()))
+    joined = operator.concat([], made())
+    assert len(joined) == 3
+    for use in rewards_of, lambda paths: PathBatch(paths).steps, copy.deepcopy:
+        with pytest.raises(ValueError, match="use \\+"):
+            use(joined)
