@@ -84,8 +84,7 @@ class BatchPolopt(TrainingLoop):
                     with evaluation_mode(self.policy):
                         samples_data = self.process_samples(itr, paths)
                         self.log_diagnostics(paths)
-                    with evaluation_mode(*self._policies_that_learn_as_they_act()):
-                        self.optimize_policy(itr, samples_data)
+                    self.optimize_policy(itr, samples_data)
                 row.episodes.append(samples_data.get("episodes", ()))
         return samples_data
 
@@ -121,14 +120,11 @@ class BatchPolopt(TrainingLoop):
 
     @contextmanager
     def _around_iteration(self) -> Iterator[None]:
-        with super()._around_iteration(), evaluation_mode(*self._policies_that_learn_as_they_act()):
+        """Keep a policy that learns from a probability ratio in evaluation mode, as it acts."""
+        policies = policies_in(self.policy) if self._has_probability_ratio else []
+        with_ratio = [each for each in policies if not isinstance(each, QPolicy)]
+        with super()._around_iteration(), evaluation_mode(*with_ratio):
             yield
-
-    def _policies_that_learn_as_they_act(self) -> list[Policy]:
-        """The policies that stay in evaluation mode in the update. A Q policy has no ratio."""
-        if not self._has_probability_ratio:
-            return []
-        return [each for each in policies_in(self.policy) if not isinstance(each, QPolicy)]
 
     def _advantage_estimator(self) -> AdvantageEstimator:
         return AdvantageEstimator(
