@@ -100,6 +100,10 @@ class Actor:
         """The agent infos from what `act` gave for many steps: cheaper once than at each step."""
         return infos
 
+    def log_prob_from_infos(self, actions: Array, agent_infos: Infos) -> Array | None:
+        """The log-probabilities (N,) of its actions, if the finished infos suffice to find them."""
+        return None
+
     def start(self, envs: np.ndarray, memory: Array | None) -> None:
         """Begin a batch for these envs, with what `memory()` gave at the end of the last."""
 

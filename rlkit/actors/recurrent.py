@@ -37,5 +37,8 @@ class RecurrentActor(ActorWrapper):
         self._states[envs - self._first] = infos.pop("state")
         return actions, infos | {STATE: state}
 
+    def log_prob_from_infos(self, actions: Array, agent_infos: Infos) -> Array | None:
+        return self.inner.log_prob_from_infos(actions, agent_infos)
+
     def finish(self, infos: Infos) -> Infos:
         return self.inner.finish(infos) | {STATE: infos[STATE]}

@@ -1,5 +1,6 @@
 """Acting by a replay of the policy's `forward`, in NumPy."""
 
+import math
 import pickle
 import secrets
 from collections.abc import Sequence
@@ -131,6 +132,16 @@ class TracedActor(DistributionActor):
             actions, *others = [output[:n].copy() for output in self._program.run()]
         return actions, dict(zip(self._names, others, strict=False))
 
+    def log_prob_from_infos(self, actions: Array, agent_infos: Infos) -> Array | None:
+        """Score a diagonal Gaussian or one categorical choice, without a second forward pass."""
+        kind = self.parts[0].kind if len(self.parts) == 1 else None
+        if kind == "categorical" and "prob" in agent_infos:
+            return np.log(np.einsum("ij,ij->i", agent_infos["prob"], actions))
+        if kind == "real" and "mean" in agent_infos and "marginal" not in self._names:
+            z = (actions - agent_infos["mean"]) * np.exp(-(log_std := agent_infos["log_std"]))
+            return np.einsum("ij->i", -0.5 * (z * z + _LOG_TWO_PI) - log_std)
+        return None
+
     def _choose_program(self, inputs: Sequence[np.ndarray]) -> None:
         """As envs finish their episodes, a program for half as many rows takes over."""
         n = len(inputs[0])
@@ -172,6 +183,7 @@ class TracedActor(DistributionActor):
 
 
 _MAX_PROGRAMS = 16
+_LOG_TWO_PI = math.log(2 * math.pi)
 
 
 def _received(description: bytes, values: list[bytes]) -> TracedActor:

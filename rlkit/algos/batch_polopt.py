@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from rlkit import logger
+from rlkit.actors.base import state_dim_of
 from rlkit.algos.networks import check_own_networks, prepare_baseline, request_states
 from rlkit.baselines.critic import is_critic
 from rlkit.checks import InputError, check_bool, check_float, check_int
@@ -15,7 +16,12 @@ from rlkit.networks.policies.q_policy import QPolicy
 from rlkit.training.columns import MergedRow, batch_columns, record_episodes, timed
 from rlkit.training.devices import on_device
 from rlkit.training.loop import TrainingLoop
-from rlkit.training.processing import AdvantageEstimator, add_old_log_prob, updating_obs_stats
+from rlkit.training.processing import (
+    AdvantageEstimator,
+    add_old_log_prob,
+    fill_recurrent_states,
+    updating_obs_stats,
+)
 from rlkit.training.settings import setting
 from rlkit.types import Baseline, Path, Policy, SamplesData
 
@@ -97,6 +103,7 @@ class BatchPolopt(TrainingLoop):
         paths = PathBatch.from_paths(paths)
         episodes = self._episodes.add(paths, self.discount, self.env)
         record_episodes(episodes, self.log_infos)
+        fill_recurrent_states(paths, state_dim_of(self.policy))
         rewards = self._shaped_rewards(itr, paths, paths.steps["rewards"])
         samples_data = self._advantage_estimator().process(
             paths, rewards, self.baseline, self.device, self._keys_read

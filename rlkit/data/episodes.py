@@ -1,8 +1,9 @@
 """The totals of episodes, summed over the paths that batches have cut them into.
 
 The work is done on a table, a dict of arrays with a row for each segment of an episode. Its
-columns `env_index`, `start`, `stop` and `ends` say where a segment lies. When segments are merged,
-a column whose name begins with "max" keeps its largest value, and any other is summed.
+columns `env_index`, `start`, `stop` and `ends` say where a segment lies, and `path_id` when it was
+sampled. When segments are merged, a column whose name begins with "max" keeps its largest value,
+and any other is summed.
 """
 
 import copy
@@ -13,7 +14,7 @@ import numpy as np
 
 from rlkit.arrays import as_array, copied, map_leaves, on_host
 from rlkit.data.lazy_list import LazyList
-from rlkit.data.paths import LAST_ROWS, PathArrays, PathBatch
+from rlkit.data.paths import BATCH_SHIFT, LAST_ROWS, SAMPLER_SHIFT, SCORED, PathArrays, PathBatch
 from rlkit.data.teams import agent_columns, first_paths_of_segments, team_totals
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.tasks.rl2 import TRIAL_RETURNS
@@ -23,8 +24,8 @@ from rlkit.types import Columns, Episode, Path, PlainData
 
 Table = dict[str, np.ndarray]
 _ALWAYS = {"return": float, "discounted_return": float, "length": int, "env_index": int}
-_NOT_FOR_TOTALS = {*LAST_ROWS, *LAST_ROWS.values(), "actions", "agent_infos"}
-_PLACE = {"env_index": int, "start": int, "stop": int, "ends": bool}
+_NOT_FOR_TOTALS = {*LAST_ROWS, *LAST_ROWS.values(), "actions", "agent_infos", SCORED}
+_PLACE = {"env_index": int, "start": int, "stop": int, "ends": bool, "path_id": int}
 
 
 class Episodes(LazyList, PlainData):
@@ -124,31 +125,89 @@ class EpisodeTracker:
     def add(self, paths: Sequence[Path], discount: float, env: EnvRecipe) -> Episodes:
         """The episodes that end in these paths of the env, in the order of their last paths.
 
-        An episode of which a part went elsewhere is left out, since its sums would be wrong.
+        The paths may be in any order. An episode of which a part went elsewhere is left out, since
+        its sums would be wrong.
         """
         if not (paths := PathBatch.from_paths(paths)):
             return Episodes()
-        table = _segments(paths, discount, "team_timesteps" if env.agents else "timesteps")
         if env.agents:
+            paths, table, firsts = _team_segments(paths)
+            table |= _segments(paths, discount, "team_timesteps")
             table |= agent_columns(paths, table, self.running, discount, len(env.agents))
-            table = _merged(table, first_paths_of_segments(paths))
-        sizes = len(self.running["stop"]), len(table["stop"])
-        table = _stacked([self.running, table], sizes) if sizes[0] else table
-        order = table["env_index"].argsort(kind="stable")
-        table = {key: column[order] for key, column in table.items()}
-        envs, start, stop, ends = (table[key] for key in _PLACE)
-        continues = (envs[1:] == envs[:-1]) & (start[1:] == stop[:-1]) & ~ends[:-1]
+            table = _merged(table, firsts)
+        else:
+            table = _sampling_order(paths) | _segments(paths, discount, "timesteps")
+        table, same_stream = self._after_running(table)
+        continues = same_stream & (table["start"][1:] == table["stop"][:-1]) & ~table["ends"][:-1]
         firsts = np.append(True, ~continues).nonzero()[0]
+        is_latest = np.logical_or.reduceat(np.append(~same_stream, True), firsts)
         table = _merged(table, firsts)
-        envs, is_whole, ends = table["env_index"], table["start"] == 0, table["ends"]
-        goes_on = is_whole & ~ends & np.append(envs[1:] != envs[:-1], True)
+        place, is_repeat = table.pop("max place"), table.pop("max repeats") > 0
+        is_whole, ends = table["start"] == 0, table["ends"]
+        goes_on = is_whole & ~ends & is_latest & ~is_repeat
         self.running = {key: column[goes_on] for key, column in table.items()}
         ended = (is_whole & ends).nonzero()[0]
-        ended = ended[np.maximum.reduceat(order, firsts)[ended].argsort()]
+        ended = ended[place[ended].argsort()]
         table = {key: column[ended] for key, column in table.items()}
         return Episodes.from_totals(
             _totals(table) | (team_totals(table, env) if env.agents else {})
         )
+
+    def _after_running(self, table: Table) -> tuple[Table, np.ndarray]:
+        """Add the running episodes to the segments, and sort each env's as they were sampled.
+
+        Also returns whether each row but the last is followed by one of the same env and sampler.
+        """
+        n_running, n_new, is_numbered = (
+            len(self.running["stop"]),
+            len(table["stop"]),
+            table["path_id"][0] >= 0,
+        )
+        if n_running:
+            running = self.running | dict.fromkeys(
+                ("max place", "max repeats"), np.zeros(n_running, int)
+            )
+            running["path_id"] = np.where(is_numbered, running["path_id"], -1)
+            table = _stacked([running, table], (n_running, n_new))
+        is_old = np.arange(n_running + n_new) < n_running
+        keys = is_old == is_numbered, table["path_id"], table["max repeats"], table["env_index"]
+        order = np.lexsort(keys)
+        table, is_old = {key: column[order] for key, column in table.items()}, is_old[order]
+        envs, repeats, samplers = (
+            table["env_index"],
+            table["max repeats"],
+            table["path_id"] >> SAMPLER_SHIFT,
+        )
+        same_stream = (envs[1:] == envs[:-1]) & (repeats[1:] == repeats[:-1])
+        same_stream &= (samplers[1:] == samplers[:-1]) | (samplers[:-1] < 0)
+        # A sampler that starts afresh counts from 0 again, so no old row ends a new episode.
+        return table, same_stream & (is_old[:-1] | ~is_old[1:])
+
+
+def _sampling_order(paths: PathBatch) -> Table:
+    """For each path: its id, its place in the batch, and how many before it have the same id.
+
+    Unless all paths have an id, none counts, and they are taken in the order in which they come.
+    """
+    ids, places = paths.path_ids, np.arange(len(paths))
+    repeats = np.zeros_like(places)
+    if ids.min() < 0:
+        ids = repeats - 1
+    elif (ids[1:] <= ids[:-1]).any():
+        order = ids.argsort(kind="stable")
+        repeats[order] = places - ids[order].searchsorted(ids[order])
+    return {"path_id": ids, "max place": places, "max repeats": repeats}
+
+
+def _team_segments(paths: PathBatch) -> tuple[PathBatch, Table, np.ndarray]:
+    """A team's paths as they were sampled, their `_sampling_order`, and where segments begin."""
+    table = _sampling_order(paths)
+    order = np.lexsort((table["path_id"], table["max repeats"]))
+    if (order != table["max place"]).any():
+        paths = PathBatch(map(list(paths).__getitem__, order))
+        table = {key: column[order] for key, column in table.items()}
+    begins_batch = np.diff([table["path_id"] >> BATCH_SHIFT, table["max repeats"]]).any(0)
+    return paths, table, np.union1d(first_paths_of_segments(paths), begins_batch.nonzero()[0] + 1)
 
 
 def copy_for_totals(paths: PathBatch) -> PathBatch:
@@ -160,6 +219,7 @@ def copy_for_totals(paths: PathBatch) -> PathBatch:
         )
     steps = {key: arrays.steps[key] for key in ("rewards", "timesteps", "terminals", "env_infos")}
     endings = {key: arrays.endings[key] for key in ("truncated", "env_index")}
+    endings["path_id"] = paths.path_ids
     return PathBatch.from_held(PathArrays(map_leaves(copied, steps), arrays.stops, endings))
 
 
@@ -167,8 +227,8 @@ def count_env_steps(paths: PathBatch, env: EnvRecipe) -> int:
     """The steps that the envs took, however many agents acted in each."""
     if not (env.agents and paths):
         return paths.n_steps
-    steps = paths.steps["team_timesteps"]
-    firsts = np.append(0, paths.stops)[first_paths_of_segments(paths)]
+    paths, _, first_paths = _team_segments(paths)
+    steps, firsts = paths.steps["team_timesteps"], np.append(0, paths.stops)[first_paths]
     return int((np.maximum.reduceat(steps, firsts) - np.minimum.reduceat(steps, firsts) + 1).sum())
 
 

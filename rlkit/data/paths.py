@@ -1,5 +1,6 @@
 """`PathBatch`: the experience of one batch, as arrays and as path dicts."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -12,13 +13,17 @@ from rlkit.arrays import as_array, concatenate, like, map_leaves, on_host
 from rlkit.checks import InputError
 from rlkit.data.lazy_list import LazyList
 from rlkit.envs.adapters.infos import concatenate_columns
-from rlkit.types import Array, Columns, Path, PlainData, Policy
+from rlkit.types import Array, Columns, Path, PlainData
 
 # For each key that has a row before every step, the key of the row that follows the last step.
 LAST_ROWS = {"states": "last_state", "observations": "last_observation"}
 _PER_STEP = ("actions", "rewards", "terminals", "timesteps", "old_log_prob")
 _OPTIONAL = ("old_log_prob", "env_infos")  # a path that lacks one gets nan beside the others
-_DEFAULTS = {"truncated": False, "env_index": 0}  # for paths that a user has made
+_DEFAULTS = {"truncated": False, "env_index": 0, "path_id": -1}  # for paths that a user has made
+# A dict's copy of its actions and their `old_log_prob`, which shows when only the actions change.
+SCORED = "scored_actions"
+# From its high bits to its low ones, a `path_id` tells the sampler, its batch, and the path there.
+SAMPLER_SHIFT, BATCH_SHIFT = 50, 22
 
 
 class PathArrays(NamedTuple):
@@ -41,8 +46,6 @@ class PathBatch(LazyList, PlainData):
     Once the dicts exist, each of these is joined from them when it is read, so it shows any edit.
     """
 
-    # The policy of the sampler that made this very batch. A copy or a slice does not know it.
-    drawn_by: Policy | None = None
     # These three hold the batch for as long as there are no dicts.
     _steps: Columns
     _stops: np.ndarray
@@ -79,7 +82,10 @@ class PathBatch(LazyList, PlainData):
         batches = [batch for batch in batches if batch]
         if len(batches) == 1:
             return batches[0]
-        if not batches or any(batch._has_dicts for batch in batches):
+        if not batches or any(
+            batch._has_dicts or batch._endings.keys() != batches[0]._endings.keys()
+            for batch in batches
+        ):
             return cls(path for batch in batches for path in batch)
         sizes = [batch.n_steps for batch in batches]
         return cls.from_arrays(
@@ -129,6 +135,13 @@ class PathBatch(LazyList, PlainData):
         return self._ending("env_index")
 
     @property
+    def path_ids(self) -> np.ndarray:
+        """The number that a sampler gave each path, or -1, (P,). This is always NumPy's."""
+        if self._has_dicts:
+            return self._ending("path_id")
+        return self._endings["path_id"] if "path_id" in self._endings else np.full(len(self), -1)
+
+    @property
     def last_observations(self) -> Array:
         return self.last_rows("observations")
 
@@ -147,12 +160,24 @@ class PathBatch(LazyList, PlainData):
         """Give every path its part of each array (N, ...), under that keyword."""
         n_steps = self.n_steps
         columns = {k: map_leaves(partial(_own_column, k, n_steps), v) for k, v in columns.items()}
+        if "actions" in columns and "old_log_prob" in self.steps:
+            self._make_dicts()  # only they can tell which paths have kept their actions
         if not self._has_dicts:
             self._steps = self._steps | map_leaves(self._like_steps, columns)
             return
-        parts = _cut(map_leaves(on_host, columns), _slices(self.stops))
-        for path, part in zip(self, parts, strict=True):
+        columns = map_leaves(on_host, columns)
+        if "old_log_prob" in columns:
+            columns |= _scored(ChainMap(columns, self.steps))  # type: ignore[arg-type]
+        for path, part in zip(self, _cut(columns, _slices(self.stops)), strict=True):
             path.update(part)
+
+    def number_paths(self, first_id: int) -> None:
+        """Give the paths consecutive numbers, as their `path_id`."""
+        if self._has_dicts:
+            for path_id, path in enumerate(self, first_id):
+                path["path_id"] = path_id
+        else:
+            self._endings["path_id"] = np.arange(first_id, first_id + len(self))
 
     def with_steps(self, **columns: Array | None) -> "PathBatch":
         """Another batch, with these arrays (N, ...) added, and without the keys that are None.
@@ -161,8 +186,10 @@ class PathBatch(LazyList, PlainData):
         """
 
         def kept(entries: Columns) -> Columns:
-            return {key: value for key, value in entries.items() if key not in columns}
+            return {key: value for key, value in entries.items() if key not in dropped}
 
+        dropped = {key for key, new in columns.items() if new is None}
+        dropped |= {SCORED} if "old_log_prob" in dropped else set()
         if not self._has_dicts:
             batch = self.from_held(PathArrays(kept(self._steps), self._stops, self._endings))
         else:
@@ -187,9 +214,6 @@ class PathBatch(LazyList, PlainData):
     def from_plain_data(cls, plain: dict[str, Any]) -> Self:
         return cls(plain["paths"])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"drawn_by": None}
-
     def _host_lengths(self) -> np.ndarray:
         lengths = (stops := self.stops).copy()
         lengths[1:] -= stops[:-1]
@@ -213,7 +237,7 @@ class PathBatch(LazyList, PlainData):
     def _cut(self) -> list[Path]:
         is_on_host = isinstance(self._example(), np.ndarray)
         steps = self._steps if is_on_host else map_leaves(on_host, self._steps)
-        paths = _cut(steps, _slices(self._stops))
+        paths = _cut(steps | _scored(steps), _slices(self._stops))
         for key, column in self._endings.items():
             values = on_host(column) if column.ndim > 1 else column.tolist()
             for path, value in zip(paths, values, strict=True):
@@ -227,6 +251,24 @@ def _length(path: Path) -> int:
         if key in path:
             return len(path[key])
     raise InputError("a path needs 'observations'")
+
+
+def _scored(steps: Mapping[str, Any]) -> Columns:
+    """The column `SCORED`, (N, action_dim + 1), if the steps have both of its parts."""
+    if "old_log_prob" not in steps or "actions" not in steps:
+        return {}
+    n = len(steps["actions"])
+    parts = [as_array(steps[key]).reshape(n, -1) for key in ("actions", "old_log_prob")]
+    return {SCORED: np.concatenate(parts, 1, dtype=np.float32)}
+
+
+def _has_stale_log_prob(path: Path) -> bool:
+    """Whether the path's actions have changed, and its `old_log_prob` has not."""
+    if SCORED not in path or "actions" not in path:
+        return False
+    then, (now,) = as_array(path[SCORED]).astype(np.float32), _scored(path).values()
+    is_same_log_prob = now[:, -1].tobytes() == then[:, -1].tobytes()
+    return is_same_log_prob and now.tobytes() != then.tobytes()
 
 
 def _own_column(key: str, n_steps: int, column: Array) -> Array:
@@ -301,7 +343,10 @@ class _JoinedSteps(Mapping[str, Any]):
                 if key in path and not piece:
                     raise InputError(f"a path of {n} steps needs {n} rows of {key!r}")
         is_complete = all(pieces) or key in _OPTIONAL
-        if key in LAST_ROWS.values() or not (any(pieces) and is_complete):
+        if key == "old_log_prob":
+            pairs = zip(self._paths, pieces, strict=True)
+            pieces = [{} if piece and _has_stale_log_prob(path) else piece for path, piece in pairs]
+        if key in (*LAST_ROWS.values(), SCORED) or not (any(pieces) and is_complete):
             raise KeyError(key)
         return concatenate_columns(pieces, self._lengths)[key]
 

@@ -74,8 +74,9 @@ def require_old_log_prob(samples_data: SamplesData) -> None:
     """Refuse a batch on which a probability ratio has no meaning."""
     if "old_log_prob" in samples_data and not samples_data["old_log_prob"].isfinite().all():
         raise InputError(
-            "an action that was taken has no finite log-probability under the policy: it lies on "
-            "or past the edge of the distribution's support, as when a tanh saturates"
+            "an action that was taken has no finite log-probability under the policy: that is "
+            "deterministic, or the action lies on or past the edge of the distribution's support, "
+            "as when a tanh saturates"
         )
 
 

@@ -221,7 +221,9 @@ def parameters_of(dist: td.Distribution) -> dict[str, Tensor]:
         base = dist.base_dist if isinstance(dist, td.Independent) else dist
         given = dist.log_std if isinstance(dist, DiagonalGaussian) else None
         log_std = base.stddev.log() if given is None else given
-        return {"mean": base.mean, "log_std": log_std.expand_as(base.mean)}
+        # Correlated columns are marked, since these two describe only their marginals.
+        mark = {} if isinstance(base, td.Normal) else {"marginal": base.mean}
+        return {"mean": base.mean, "log_std": log_std.expand_as(base.mean), **mark}
     if isinstance(dist, td.Independent) and isinstance(dist.base_dist, td.Bernoulli):
         return {"logits": dist.base_dist.logits}
     if isinstance(dist, td.OneHotCategorical):

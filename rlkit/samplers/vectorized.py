@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain, repeat
+from itertools import chain
 from time import perf_counter
 from typing import Any, Self
 
@@ -31,7 +31,7 @@ from rlkit.checks import (
     check_positive,
 )
 from rlkit.data.episodes import Episodes
-from rlkit.data.paths import PathBatch
+from rlkit.data.paths import BATCH_SHIFT, SAMPLER_SHIFT, PathBatch
 from rlkit.data.teams import refuse_late_rewards, split_by_agent
 from rlkit.envs.copies.env_set import EnvSet, check_n_envs, rows_of_instance, with_time_limit
 from rlkit.envs.recipe import make_env
@@ -207,6 +207,7 @@ class VectorizedSampler:
         if self.env.agents:
             paths = split_by_agent(paths, self.env.agents, bool(states and states.are_joined))
             refuse_late_rewards(paths, self.env.agents)
+        paths.number_paths(_first_path_id(self.seed, self._n_batches))
 
         if log:
             policy_time, env_time = max([(r.policy_time, r.env_time) for r in results], key=sum)
@@ -214,11 +215,14 @@ class VectorizedSampler:
             logger.record_tabular(f"{log_prefix}PolicyExecTime", policy_time)
             logger.record_tabular(f"{log_prefix}EnvExecTime", env_time)
             logger.record_tabular(f"{log_prefix}ProcessExecTime", rest)
-        if not (return_dict or params is not None):
-            return self._with_log_prob(paths, policy, None)
+        if params is None:
+            _add_log_prob(paths, policy, actor, None)
+            if not return_dict:
+                return paths
         counts = np.bincount(on_host(paths.env_indices) // per_task, None, self.n_envs // per_task)
-        groups = zip(paths.split(counts), repeat(None) if params is None else params, strict=False)
-        batches = [self._with_log_prob(group, policy, weights) for group, weights in groups]
+        batches = paths.split(counts)
+        for batch, weights in zip(batches, () if params is None else params, strict=False):
+            _add_log_prob(batch, policy, actor, weights)
         return dict(enumerate(batches)) if return_dict else PathBatch.join(batches)
 
     def play_episodes(
@@ -299,16 +303,6 @@ class VectorizedSampler:
     def _publish(self, learned: Learned) -> None:
         note_learned(self.policy, learned)
         self.env.learned_by_wrappers = learned
-
-    def _with_log_prob(self, paths: PathBatch, policy: Policy, params: Any) -> PathBatch:
-        """Give `old_log_prob` to the steps that the learner did not draw with its own weights."""
-        learner = logger_state().algorithm or self
-        is_other = params is not None or policy is not learner.policy
-        may_know = is_other and paths and isinstance(policy, ActsThroughActor)
-        if may_know and (log_prob := policy.log_prob_of_steps(paths, params)) is not None:  # type: ignore[attr-defined]
-            paths.add_steps(old_log_prob=log_prob)
-        paths.drawn_by = policy
-        return paths
 
     def _count_tasks(self, reset_args: Any, params: Any) -> int | None:
         counts = {len(given) for given in (reset_args, params) if given is not None}
@@ -493,6 +487,26 @@ class VectorizedSampler:
 def _first_batch_seed(seed: int) -> int:
     """Batches have consecutive seeds, which cost nothing to find. The low bits count from 0."""
     return derive_seed(seed, "batches") << 32
+
+
+def _first_path_id(seed: int, n_batches: int) -> int:
+    sampler = (_first_batch_seed(seed) >> 32) % 2 ** (63 - SAMPLER_SHIFT)
+    return (sampler << SAMPLER_SHIFT) + (n_batches << BATCH_SHIFT) % 2**SAMPLER_SHIFT
+
+
+def _add_log_prob(paths: PathBatch, policy: Policy, actor: Actor, params: Any) -> None:
+    """Give `old_log_prob` to all steps but those that a running algorithm's own weights drew."""
+    learner = logger_state().algorithm
+    is_learners = params is None and learner is not None and policy is learner.policy
+    if is_learners or not (paths and isinstance(policy, ActsThroughActor)):
+        return
+    log_prob = None
+    if held := paths.held_arrays:
+        log_prob = actor.log_prob_from_infos(held.steps["actions"], held.steps["agent_infos"])
+    if log_prob is None:
+        log_prob = policy.log_prob_of_steps(paths, params)
+    if log_prob is not None:
+        paths.add_steps(old_log_prob=log_prob)
 
 
 def _spread(total: int, n: int) -> np.ndarray:

@@ -4,17 +4,18 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch.distributions import Distribution
 
 from rlkit import logger
-from rlkit.actors.base import ActsThroughActor
+from rlkit.actors.base import STATE
+from rlkit.arrays import all_finite, as_array
 from rlkit.baselines.base import advantages_and_returns
 from rlkit.data.advantages import discounted_sums, one_per_step, standardized
 from rlkit.data.paths import PathBatch
 from rlkit.data.samples_data import (
     NEXT_OBSERVATIONS,
-    as_tensor,
     make_samples_data,
     steps_as_tensors,
     to_tensor,
@@ -112,20 +113,26 @@ def add_old_log_prob(
         return dist
     # From torch, not from the actor: the two differ in the last bit, and the ratio must start at 1.
     log_prob = dist.log_prob(samples_data["actions"])
-    # In a run, the sampler marks another policy's steps, so unmarked ones were appended later.
-    is_one_batch = known is None or logger_state().algorithm is None
-    other = paths.drawn_by if is_one_batch and paths.drawn_by is not policy else None
-    if (
-        isinstance(other, ActsThroughActor)
-        and (drawn := other.log_prob_of_steps(paths)) is not None
-    ):
-        log_prob = as_tensor(drawn).to(log_prob)
     if known is not None:
         log_prob = log_prob.where(known.isnan(), known.to(log_prob))
     samples_data["old_log_prob"] = log_prob
     # The paths keep them, in case they are learnt from again after the policy has moved.
     paths.add_steps(old_log_prob=log_prob.clone())
     return dist
+
+
+def fill_recurrent_states(paths: PathBatch, state_dim: int) -> None:
+    """Let a recurrent learner start from a blank state in each path that has none of its size."""
+    infos = paths.steps.get("agent_infos", {}) if state_dim else None
+    if infos is None or (
+        STATE in infos and infos[STATE].shape[1:] == (state_dim,) and all_finite(infos[STATE])
+    ):
+        return
+    for path in paths:
+        blank = np.zeros((len(path["observations"]), state_dim), np.float32)
+        state = as_array(path.get("agent_infos", {}).get(STATE, ()))
+        if state.shape != blank.shape or not all_finite(state):
+            path["agent_infos"] = path.get("agent_infos", {}) | {STATE: blank}
 
 
 def update_obs_stats(policy: Policy, paths: PathBatch, agents: Sequence[Hashable] = ()) -> None:

@@ -1,12 +1,28 @@
 import copy
 import math
+import pickle
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
-from rlkit import GaussianGRUPolicy, GaussianMLPPolicy, MLPQPolicy, RandomPolicy, make_env
+from rlkit import (
+    PPO,
+    DeterministicMLPPolicy,
+    GaussianGRUPolicy,
+    GaussianMLPPolicy,
+    MLPPolicy,
+    MLPQPolicy,
+    PathBatch,
+    RandomPolicy,
+    StochasticPolicy,
+    TanhGaussianMLPPolicy,
+    make_env,
+    minibatches,
+    traceable,
+)
+from rlkit.arrays import map_leaves
 from tests.helpers import Recorder, sample, small
 from tests.toy_envs import Bandit, Echo, Masked, Walk
 
@@ -115,3 +131,118 @@ def test_a_path_that_is_learnt_from_again_keeps_the_probabilities_that_drew_it()
     (algo := small(Reusing)).train()
     for batch in algo.seen:
         torch.testing.assert_close(batch["old_log_prob"], gaussian_log_prob(batch))
+
+
+def learners_log_prob(algo, batch):
+    return algo.policy.distribution(batch).log_prob(batch["actions"]).detach()
+
+
+@pytest.mark.parametrize(
+    "mixed",
+    [
+        lambda paths, own: paths[1:],
+        lambda paths, own: own + [dict(path) for path in paths],
+        lambda paths, own: PathBatch.join([paths, own]),
+        lambda paths, own: pickle.loads(pickle.dumps(paths)),
+    ],
+    ids=["sliced", "mixed", "joined", "loaded"],
+)
+def test_paths_that_were_drawn_outside_a_run_keep_their_probabilities(mixed):
+    algo, other = small(Recorder), GaussianMLPPolicy(Walk, init_std=3)
+    paths, own = sample(Walk, 60, other), sample(Walk, 20, algo.policy)
+    other.set_param_values(0 * other.get_param_values())
+    batch = algo.process_samples(0, mixed(paths, own))
+    assert torch.allclose(batch["old_log_prob"], gaussian_log_prob(batch), atol=1e-5)
+
+
+class Correlated(StochasticPolicy):
+    def __init__(self, env):
+        super().__init__(env)
+        self.layer = torch.nn.Linear(2, 2)
+        self.register_buffer("tril", torch.tensor([[1.0, 0], [2, 0.5]]))
+
+    @traceable
+    def forward(self, obs):
+        return torch.distributions.MultivariateNormal(self.layer(obs), scale_tril=self.tril)
+
+
+@pytest.mark.parametrize(
+    ("env", "make"),
+    [(Walk, Correlated), (Walk, TanhGaussianMLPPolicy), (Masked, MLPPolicy), (Bandit, MLPPolicy)],
+)
+def test_the_samplers_probabilities_are_those_of_the_policys_distribution(env, make):
+    steps = sample(env, 30, policy := make(env)).steps
+    dist = policy.distribution({"observations": steps["observations"].copy()})
+    expected = dist.log_prob(torch.tensor(steps["actions"])).detach()
+    np.testing.assert_allclose(steps["old_log_prob"], expected, atol=1e-5)
+
+
+def test_no_ratio_is_taken_to_a_deterministic_policy():
+    algo = small(PPO)
+    batch = algo.process_samples(0, sample(Walk, 30, DeterministicMLPPolicy(Walk))[:1])
+    with pytest.raises(ValueError, match="deterministic"):
+        algo.optimize_policy(0, batch)
+
+
+def negated_in_place(paths):
+    for path in paths:
+        path["actions"] *= -1
+    return paths
+
+
+@pytest.mark.parametrize(
+    "mirrored",
+    [
+        lambda paths: [path | {"actions": -path["actions"]} for path in paths],
+        lambda paths: negated_in_place(copy.deepcopy(paths)),
+        lambda paths: paths.with_steps(actions=-paths.steps["actions"]),
+        lambda paths: paths.add_steps(actions=-paths.steps["actions"]) or paths,
+    ],
+    ids=["new dicts", "in place", "with_steps", "add_steps"],
+)
+def test_a_kept_path_with_other_actions_counts_as_the_learners(mirrored):
+    algo = small(Recorder, policy=GaussianMLPPolicy(Walk))
+    kept = algo.process_samples(0, algo.obtain_samples(0))["paths"]
+    algo.policy.set_param_values(algo.policy.get_param_values() + 0.05)
+    batch = algo.process_samples(1, mirrored(kept))
+    torch.testing.assert_close(batch["old_log_prob"], learners_log_prob(algo, batch))
+
+
+def test_new_actions_keep_the_probabilities_that_are_set_with_them():
+    (path,) = sample(make_env(Walk, stop_chance=0), 2, max_path_length=2)
+    path |= {"actions": -path["actions"], "old_log_prob": np.full(2, -7.0)}
+    assert processed([path])["old_log_prob"].tolist() == [-7, -7]
+
+
+@pytest.mark.parametrize(
+    "other", [RandomPolicy(Walk), GaussianGRUPolicy(Walk, 4), GaussianGRUPolicy(Walk, 7)]
+)
+def test_cut_paths_of_another_policy_leave_a_recurrent_learner_its_own_states(other):
+    class Mixing(Recorder):
+        def obtain_samples(self, itr):
+            others = self.sampler.obtain_samples(itr, policy=other)
+            self.sampler.obtain_samples(itr)
+            own = self.sampler.obtain_samples(itr)
+            drawn.append([paths.steps["agent_infos"].get("mean") for paths in (others, own)])
+            return others + own
+
+    policy, drawn = GaussianGRUPolicy(Walk, 4), []
+    policy.network.layers[-1].weight.data *= 100
+    (algo := small(Mixing, policy=policy, whole_paths=False, batch_size=9, n_itr=2)).train()
+    batch, (others_means, own_means) = algo.seen[1], drawn[1]
+    assert batch["timesteps"][[0, 3, 6]].any() and batch["timesteps"][[9, 12, 15]].any()
+    np.testing.assert_allclose(policy.distribution(batch).mean[9:].detach(), own_means, atol=1e-4)
+    is_known = slice(9 if others_means is None else 0, None)
+    infos = map_leaves(torch.nan_to_num, batch["agent_infos"])
+    expected = gaussian_log_prob(batch | {"agent_infos": infos})
+    assert torch.allclose(batch["old_log_prob"][is_known], expected[is_known], atol=1e-4)
+
+
+def test_a_recurrent_learner_reads_another_policys_paths_whole_from_a_blank_state():
+    algo = small(Recorder, policy=GaussianGRUPolicy(Walk, 4))
+    for other in RandomPolicy(Walk), GaussianGRUPolicy(Walk, 7):
+        paths = sample(make_env(Walk, stop_chance=0), 10, other, max_path_length=5)
+        for batch in minibatches(algo.process_samples(0, paths), 2):
+            assert batch["timesteps"].tolist() == [0, 1, 2, 3, 4]
+            blank = algo.policy.distribution(batch | {"agent_infos": {}})
+            assert algo.policy.distribution(batch).mean.equal(blank.mean)

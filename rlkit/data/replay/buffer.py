@@ -165,13 +165,12 @@ class ReplayBuffer:
 
     def _store(self, calls: list[NewPaths]) -> None:
         rows, still_open = link_paths(calls, self._ring, self._open, self._members)
-        # A path gains this key once an on-policy algorithm has learnt from it.
-        self._append(self._ring.align(rows, ["old_log_prob"]))
+        self._append(rows)
         self._open = still_open
 
     def _append(self, rows: Columns, weights: np.ndarray | None = None) -> None:
         ring, start = self._ring, self._ring.stop
-        slots = ring.append(rows)
+        slots = ring.append(ring.align(rows, ["old_log_prob"]))  # only some paths have that key
         if self._tree is not None:
             offsets = ring.serials(slots) - start
             new = self._top_weight if weights is None else weights[offsets.clip(0)]

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from rlkit.arrays import all_finite, as_array, is_numeric, is_tensor
 from rlkit.checks import InputError
-from rlkit.data.paths import LAST_ROWS, PathArrays, PathBatch
+from rlkit.data.paths import LAST_ROWS, SCORED, PathArrays, PathBatch
 from rlkit.data.replay.frames import Member, check_stacks, checked_frames, newest_frames
 from rlkit.data.replay.ring import missing_like
 from rlkit.envs.spaces import FlatSpace
@@ -25,7 +25,7 @@ _REQUIRED_KEYS = ("observations", *REQUIRED_COLUMNS, "last_observation")
 _RESERVED_KEYS = ("next_observations", "discounts", "weights", "indices", "before")
 _NOT_COLUMNS = {
     *("observations", "timesteps", "team_timesteps", "env_infos", "agent_infos"),
-    *("truncated", "env_index", "agent_id", *LAST_ROWS.values()),
+    *("truncated", "env_index", "agent_id", SCORED, *LAST_ROWS.values()),
 }
 _ZERO = np.zeros(1, int)
 _stream_name = "{} {}".format  # of an env's index and an agent's id

@@ -31,6 +31,8 @@ from rlkit.networks.statistics import ObservationStats
 from rlkit.run.seeds import isolated_globals
 from rlkit.types import Actor, ActorRows, Array, EnvLike, Policy
 
+_BLOCK_NUMBERS = 2**22  # of observations that are scored at once
+
 
 class StochasticPolicy(ActingNetwork):
     """A network from observations to a distribution of actions. A subclass writes `forward`.
@@ -87,13 +89,20 @@ class StochasticPolicy(ActingNetwork):
 
     @torch.no_grad()
     def log_prob_of_steps(self, paths: PathBatch, params: Params | None = None) -> Tensor:
-        """The log-probability of each action in the batch, (N,)."""
-        keys = ("observations", "actions", "timesteps", "agent_infos")
-        steps = map_leaves(copied, {key: paths.steps[key] for key in keys})
+        """The log-probability of each action in the batch, (N,), or -inf where it has none."""
+        keys, all_steps = ("observations", "actions", "timesteps", "agent_infos"), paths.steps
+        steps = {key: all_steps[key] for key in keys} | {"path_index": paths.path_index}
+        weights, parts = next(self.parameters(), torch.empty(0)), []
+        size = max(1, _BLOCK_NUMBERS // self.observation_space.flat_dim)
         with evaluation_mode(self):
-            dist = self.distribution(steps | {"path_index": paths.path_index}, params)
-        weights = next(self.parameters(), torch.empty(0))
-        return dist.log_prob(torch.as_tensor(steps["actions"]).to(weights))
+            for rows in (slice(start, start + size) for start in range(0, paths.n_steps, size)):
+                block = map_leaves(lambda column, rows=rows: copied(column[rows]), steps)
+                dist, actions = self.distribution(block, params), torch.as_tensor(block["actions"])
+                try:
+                    parts.append(dist.log_prob(actions.to(weights)))
+                except (ValueError, NotImplementedError):  # it can be sampled without a density
+                    parts.append(torch.full((len(actions),), -torch.inf).to(weights))
+        return torch.cat(parts)
 
     def get_param_values(self) -> np.ndarray:
         """A copy of the trainable weights, as one vector."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-_PLACE = {"env_index": int, "start": int, "stop": int, "ends": bool}
+_PLACE = {"env_index": int, "start": int, "stop": int, "ends": bool, "path_id": int}
 
 
 def upgrade_running_episodes(running: dict[int, dict[str, Any]]) -> dict[str, np.ndarray]:
@@ -15,7 +15,7 @@ def upgrade_running_episodes(running: dict[int, dict[str, Any]]) -> dict[str, np
 
 
 def _row(index: int, episode: dict[str, Any]) -> dict[str, float]:
-    row = {"env_index": index, "start": 0, "stop": episode["length"], "ends": False}
+    row = {"env_index": index, "start": 0, "stop": episode["length"], "ends": False, "path_id": -1}
     row |= {key: episode[key] for key in ("return", "discounted_return")}
     row |= {f"info {key}": total for key, total in episode["info_sums"].items()}
     for key in episode.keys() & {"first_episode_return", "last_episode_return"}:
