@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any, ClassVar
 
 from rlkit import logger
@@ -9,8 +10,9 @@ from rlkit.actors.base import state_dim_of
 from rlkit.algos.networks import check_own_networks, prepare_baseline, request_states
 from rlkit.baselines.critic import is_critic
 from rlkit.checks import InputError, check_bool, check_float, check_int
+from rlkit.data.edits import EditWatch
 from rlkit.data.paths import PathBatch
-from rlkit.networks.modules import evaluation_mode
+from rlkit.networks.modules import Weights, evaluation_mode
 from rlkit.networks.policies.per_agent import policies_in
 from rlkit.networks.policies.q_policy import QPolicy
 from rlkit.training.columns import MergedRow, batch_columns, record_episodes, timed
@@ -20,10 +22,11 @@ from rlkit.training.processing import (
     AdvantageEstimator,
     add_old_log_prob,
     fill_recurrent_states,
+    follow_edits,
     updating_obs_stats,
 )
 from rlkit.training.settings import setting
-from rlkit.types import Baseline, Path, Policy, SamplesData
+from rlkit.types import Array, Baseline, Path, Policy, SamplesData
 
 
 class BatchPolopt(TrainingLoop):
@@ -101,6 +104,7 @@ class BatchPolopt(TrainingLoop):
         is a critic that learns in `optimize_policy`.
         """
         paths = PathBatch.from_paths(paths)
+        paths.watch = None
         episodes = self._episodes.add(paths, self.discount, self.env)
         record_episodes(episodes, self.log_infos)
         fill_recurrent_states(paths, state_dim_of(self.policy))
@@ -111,15 +115,62 @@ class BatchPolopt(TrainingLoop):
         dist = add_old_log_prob(samples_data, self.policy)
         for name, value in batch_columns(samples_data, dist).items():
             logger.record_tabular(name, value)
-        if self._trains_critic and is_critic(self.baseline):
-            self.baseline.update_running_stats(paths)  # its weights learn in `optimize_policy`
-        else:
+        if self._fits_baseline():
             self.baseline.fit(paths)
+        elif is_critic(self.baseline):
+            self.baseline.update_running_stats(paths)  # its weights learn in `optimize_policy`
+        paths.start_watch(EditWatch(itr, samples_data))
         return samples_data | {"episodes": episodes}
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        """Update the policy from the batch."""
+        """Update the policy from the batch.
+
+        On entry to any override, `samples_data` takes up what hooks have done to its paths since
+        `process_samples`.
+        """
         raise NotImplementedError
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Let `optimize_policy` begin with `_follow_edits`, whoever wrote it and calls it."""
+        super().__init_subclass__(**kwargs)
+        method = cls.optimize_policy
+        if method is BatchPolopt.optimize_policy or hasattr(method, "follows_edits"):
+            return
+
+        @wraps(method)
+        def optimize_policy(self: BatchPolopt, *args: Any, **kwargs: Any) -> None:
+            for argument in *args, *kwargs.values():
+                if isinstance(argument, dict):
+                    self._follow_edits(argument)
+            return method(self, *args, **kwargs)
+
+        vars(optimize_policy)["follows_edits"] = True
+        cls.optimize_policy = optimize_policy  # type: ignore[method-assign]
+
+    def _follow_edits(self, samples_data: SamplesData, params: Weights | None = None) -> None:
+        """Do again those parts of `process_samples` that later edits of the paths have outdated."""
+
+        def process(paths: PathBatch, itr: int, rewards: Array | None) -> SamplesData:
+            fill_recurrent_states(paths, state_dim_of(self.policy))
+            with evaluation_mode(self.policy):
+                if rewards is None:
+                    rewards = self._shaped_rewards(itr, paths, paths.steps["rewards"])
+                estimator, baseline = (
+                    self._advantage_estimator(),
+                    self._baseline_for(paths, rewards),
+                )
+                new = estimator.process_edited(paths, rewards, baseline, self.device)
+            add_old_log_prob(new, self.policy, params)
+            return new
+
+        if "returns" in follow_edits(samples_data, process) and self._fits_baseline():
+            self.baseline.fit(samples_data["paths"])
+
+    def _baseline_for(self, paths: PathBatch, rewards: Array) -> Baseline:
+        return self.baseline
+
+    def _fits_baseline(self) -> bool:
+        return not (self._trains_critic and is_critic(self.baseline))
 
     def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
         paths = {"paths": samples_data["paths"]} if self.store_paths else {}

@@ -1,7 +1,7 @@
 """A list of dicts that is held as arrays until somebody looks at a dict."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 from rlkit.checks import InputError
 
@@ -28,7 +28,7 @@ class LazyList(list[dict[str, Any]]):
     _has_dicts = True
 
     def _hold_places(self, n: int) -> None:
-        list.extend(self, [_Unmade()] * n)
+        list.__init__(self, [cast(Any, _Unmade())] * n)
         self._has_dicts = False
 
     def _cut(self) -> list[dict[str, Any]]:

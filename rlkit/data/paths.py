@@ -11,6 +11,7 @@ import numpy as np
 
 from rlkit.arrays import as_array, concatenate, like, map_leaves, on_host
 from rlkit.checks import InputError
+from rlkit.data.edits import EditWatch, checksums_of
 from rlkit.data.lazy_list import LazyList
 from rlkit.envs.adapters.infos import concatenate_columns
 from rlkit.types import Array, Columns, Path, PlainData
@@ -46,6 +47,8 @@ class PathBatch(LazyList, PlainData):
     Once the dicts exist, each of these is joined from them when it is read, so it shows any edit.
     """
 
+    watch: EditWatch | None = None  # once tensors have been made from this very batch
+    _parts: Sequence["PathBatch"] = ()  # the batches whose dicts a shared join will have
     # These three hold the batch for as long as there are no dicts.
     _steps: Columns
     _stops: np.ndarray
@@ -93,6 +96,14 @@ class PathBatch(LazyList, PlainData):
             np.concatenate([batch._host_lengths() for batch in batches]),
             map_leaves(lambda *parts: concatenate(parts), *[batch._endings for batch in batches]),
         )
+
+    @classmethod
+    def join_shared(cls, batches: Sequence["PathBatch"]) -> "PathBatch":
+        """Like `join`, but a dict that is made later is also the one that its batch has."""
+        joined = cls.join(batches)
+        if not (joined._has_dicts or any(joined is batch for batch in batches)):
+            joined._parts = batches
+        return joined
 
     @property
     def steps(self) -> Mapping[str, Any]:
@@ -160,8 +171,8 @@ class PathBatch(LazyList, PlainData):
         """Give every path its part of each array (N, ...), under that keyword."""
         n_steps = self.n_steps
         columns = {k: map_leaves(partial(_own_column, k, n_steps), v) for k, v in columns.items()}
-        if "actions" in columns and "old_log_prob" in self.steps:
-            self._make_dicts()  # only they can tell which paths have kept their actions
+        if self.watch or self._parts or ("actions" in columns and "old_log_prob" in self.steps):
+            self._make_dicts()  # only they show which paths an edit has changed
         if not self._has_dicts:
             self._steps = self._steps | map_leaves(self._like_steps, columns)
             return
@@ -207,6 +218,15 @@ class PathBatch(LazyList, PlainData):
         lengths = np.split(self._host_lengths(), [part.stop for part in parts])[:-1]
         return list(map(self.from_arrays, steps, lengths, _cut(self._endings, parts)))
 
+    def start_watch(self, watch: EditWatch | None) -> None:
+        """Let `watch` remember the paths as they are now."""
+        self.watch = watch
+        if watch and self._has_dicts:
+            watch.checksums = checksums_of(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"watch": None, "_parts": ()}
+
     def to_plain_data(self) -> dict[str, Any]:
         return {"paths": list(self)}
 
@@ -235,6 +255,13 @@ class PathBatch(LazyList, PlainData):
         return as_array(values)
 
     def _cut(self) -> list[Path]:
+        paths = [path for part in self._parts for path in part] or self._views()
+        del self._steps, self._stops, self._endings
+        if self.watch:
+            self.watch.checksums = checksums_of(paths)
+        return paths
+
+    def _views(self) -> list[Path]:
         is_on_host = isinstance(self._example(), np.ndarray)
         steps = self._steps if is_on_host else map_leaves(on_host, self._steps)
         paths = _cut(steps | _scored(steps), _slices(self._stops))
@@ -242,7 +269,6 @@ class PathBatch(LazyList, PlainData):
             values = on_host(column) if column.ndim > 1 else column.tolist()
             for path, value in zip(paths, values, strict=True):
                 path[key] = value
-        del self._steps, self._stops, self._endings
         return paths
 
 

@@ -1,8 +1,10 @@
 """From a batch of paths to the `samples_data` of a policy gradient, and to new statistics."""
 
+import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import torch
@@ -10,9 +12,11 @@ from torch.distributions import Distribution
 
 from rlkit import logger
 from rlkit.actors.base import STATE
-from rlkit.arrays import all_finite, as_array
+from rlkit.arrays import all_finite, as_array, on_host
 from rlkit.baselines.base import advantages_and_returns
+from rlkit.checks import InputError
 from rlkit.data.advantages import discounted_sums, one_per_step, standardized
+from rlkit.data.edits import ESTIMATES, checksums_of
 from rlkit.data.paths import PathBatch
 from rlkit.data.samples_data import (
     NEXT_OBSERVATIONS,
@@ -60,22 +64,38 @@ class AdvantageEstimator:
                 baseline.fit(paths)
             advantages, returns = self._estimate(paths, rewards, baseline)
             paths.add_steps(advantages=advantages, returns=returns)
-        samples_data = make_samples_data(paths, device, keys_read)
-        samples_data["advantages"] = to_tensor(self._normalized(advantages), device)
-        samples_data["rewards"] = to_tensor(rewards, device).float().reshape(-1)
-        samples_data["paths"] = paths
-        return samples_data
+        return self._samples_data(paths, advantages, rewards, device, keys_read)
+
+    def process_edited(
+        self, paths: PathBatch, rewards: Array, baseline: Baseline, device: torch.device
+    ) -> SamplesData:
+        """Make `samples_data` anew for watched paths. Only outdated estimates are replaced."""
+        assert paths.watch is not None
+        now = checksums_of(paths)
+        outdated = {key: paths.watch.outdated(now, key) for key in ESTIMATES}
+        if any(map(any, outdated.values())):
+            for key, new in zip(ESTIMATES, self._estimate(paths, rewards, baseline), strict=True):
+                parts = np.split(on_host(new), paths.stops[:-1])
+                for path, part in compress(zip(paths, parts, strict=True), outdated[key]):
+                    path[key] = part
+        advantages = paths.steps.get("advantages", ())
+        advantages = one_per_step(advantages, paths.n_steps, "the paths' advantages")
+        return self._samples_data(paths, advantages, rewards, device)
 
     def process_task(
         self, paths: PathBatch, rewards: Array, baseline: Baseline, device: torch.device
     ) -> SamplesData:
         """Process the paths of a task that the baseline has never seen, with a fitted copy."""
         rewards = one_per_step(rewards, paths.n_steps, "the rewards")
-        paths.add_steps(returns=discounted_sums(rewards, paths.stops, self.discount))
-        baseline = copy_network(baseline)
-        baseline.fit(paths)
+        baseline = self.fitted_copy(baseline, paths, rewards)
         # Tasks are stacked for vmap, under which no key can be made on demand.
         return self.process(paths, rewards, baseline, device, {NEXT_OBSERVATIONS})
+
+    def fitted_copy(self, baseline: Baseline, paths: PathBatch, rewards: Array) -> Baseline:
+        """A copy of the baseline, fitted to the discounted sums of these rewards."""
+        baseline = copy_network(baseline)
+        baseline.fit(paths.with_steps(returns=discounted_sums(rewards, paths.stops, self.discount)))
+        return baseline
 
     def estimate_again(self, samples_data: SamplesData, baseline: Baseline) -> SamplesData:
         """Return new `advantages` and `returns`, (N,), under the baseline as it is now."""
@@ -83,6 +103,20 @@ class AdvantageEstimator:
         advantages, returns = self._estimate(paths, rewards, baseline)
         estimates = {"advantages": self._normalized(advantages), "returns": returns}
         return {key: torch.as_tensor(new).to(samples_data[key]) for key, new in estimates.items()}
+
+    def _samples_data(
+        self,
+        paths: PathBatch,
+        advantages: Array,
+        rewards: Array,
+        device: torch.device,
+        keys_read: set[str] | None = None,
+    ) -> SamplesData:
+        samples_data = make_samples_data(paths, device, keys_read)
+        samples_data["advantages"] = to_tensor(self._normalized(advantages), device)
+        samples_data["rewards"] = to_tensor(rewards, device).float().reshape(-1)
+        samples_data["paths"] = paths
+        return samples_data
 
     def _estimate(
         self, paths: PathBatch, rewards: Array, baseline: Baseline
@@ -117,8 +151,57 @@ def add_old_log_prob(
         log_prob = log_prob.where(known.isnan(), known.to(log_prob))
     samples_data["old_log_prob"] = log_prob
     # The paths keep them, in case they are learnt from again after the policy has moved.
+    watch, paths.watch = paths.watch, None
     paths.add_steps(old_log_prob=log_prob.clone())
+    paths.start_watch(watch)
+    if watch:
+        watch.note_tensors({"old_log_prob": log_prob})
     return dist
+
+
+def follow_edits(
+    samples_data: SamplesData, process: Callable[[PathBatch, int, Array | None], SamplesData]
+) -> set[str]:
+    """Bring `samples_data` up to date with its watched paths. Returns the keys that have changed.
+
+    `process` makes new tensors from the paths, their iteration and their shaped rewards, or None
+    if those may be outdated. An entry that a hook has edited in `samples_data` itself stays.
+    """
+    paths = samples_data.get("paths")
+    watch = paths.watch if isinstance(paths, PathBatch) and "path_index" in samples_data else None
+    if paths is None or watch is None or watch.checksums is None:
+        return set()
+    if not paths:
+        raise InputError("a hook has dropped all the paths, so there is nothing to learn from")
+    if not (edited := watch.edited_keys(checksums_of(paths), paths.steps)):
+        return set()
+    before, own = copy.copy(watch), watch.edited_tensors(samples_data)
+    have_moved = bool(edited & {"timesteps", "path_id"}) or paths.n_steps != watch.n_steps
+    changed = edited & watch.keys  # as against those that were added
+    if "path_index" in own and (  # a hook has picked the rows itself
+        not changed or (have_moved and len(samples_data["path_index"]) == paths.n_steps)
+    ):
+        return set()
+    if "path_index" in own or (own and have_moved):
+        raise InputError(
+            f"hooks have edited both the paths and {min(own)!r} in samples_data, whose rows no "
+            "longer match; drop, add or reorder paths before the base class's process_samples"
+        )
+    keeps_rewards = changed <= {*ESTIMATES, "old_log_prob"} and "rewards" in samples_data
+    new = process(paths, watch.itr, samples_data["rewards"] if keeps_rewards else None)
+    edited |= before.edited_keys(checksums_of(paths), paths.steps) | (
+        set() if keeps_rewards else {"rewards"}
+    )
+    if have_moved or edited & {"observations", "last_observation"}:
+        edited.add(NEXT_OBSERVATIONS)
+    if have_moved:
+        edited |= new.keys()
+        watch.n_steps = paths.n_steps
+    new = {key: new[key] for key in sorted(edited - own) if key in new}
+    samples_data.update(new)
+    watch.note_tensors(new)
+    paths.start_watch(watch)
+    return edited
 
 
 def fill_recurrent_states(paths: PathBatch, state_dim: int) -> None:

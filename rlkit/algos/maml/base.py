@@ -21,6 +21,7 @@ from rlkit.algos.maml.inner import INNER_LOSSES, PAPER_ESTIMATES, InnerLoop, OfT
 from rlkit.algos.maml.scratch_copy import scratch_copy
 from rlkit.algos.networks import request_states, require_policy_gradient, require_second_derivative
 from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
+from rlkit.data.edits import EditWatch
 from rlkit.data.episodes import EpisodeTracker
 from rlkit.data.paths import PathBatch
 from rlkit.envs.config import borrowed
@@ -34,7 +35,7 @@ from rlkit.training.columns import batch_columns, record_task_episodes, recorded
 from rlkit.training.evaluation import Evaluated, Evaluator
 from rlkit.training.processing import add_old_log_prob, updating_obs_stats
 from rlkit.training.signature import refuse_arguments
-from rlkit.types import Baseline, Path, SamplesData
+from rlkit.types import Array, Baseline, Path, SamplesData
 
 
 class AdaptingEvaluator(Evaluator):
@@ -60,6 +61,7 @@ class AdaptingEvaluator(Evaluator):
             with recorded_apart(), evaluation_mode(algo.policy):
                 batches = [scratch.process_samples(itr, paths) for paths in by_task.values()]
             for batch, task_weights in zip(batches, weights, strict=True):
+                scratch._follow_edits(batch, task_weights)  # noqa: SLF001
                 add_old_log_prob(batch, algo.policy, task_weights)
             weights = inner_loop.advance(weights, batches, algo.inner_lr)
         return {"reset_args": tasks, "params": weights}
@@ -67,7 +69,7 @@ class AdaptingEvaluator(Evaluator):
 
 def paths_of(batches: Iterable[SamplesData]) -> PathBatch:
     """Join the paths of several tasks' batches."""
-    return PathBatch.join([PathBatch.from_paths(batch["paths"]) for batch in batches])
+    return PathBatch.join_shared([PathBatch.from_paths(batch["paths"]) for batch in batches])
 
 
 class BatchMAMLPolopt(BatchPolopt):
@@ -151,6 +153,7 @@ class BatchMAMLPolopt(BatchPolopt):
                 mean_return = self._complete_and_record(batches, weights[-1])
                 self._count_steps(paths := paths_of(batches))
                 self.log_diagnostics(paths)
+                self._pass_on_edits(paths, batches, weights[-1])
             steps.append(batches)
             if step < self.num_grad_updates:
                 weights.append(self._inner_loop().advance(weights[-1], batches, self.inner_lr))
@@ -182,11 +185,33 @@ class BatchMAMLPolopt(BatchPolopt):
     def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
         """Make one task's `samples_data` at one step, with a baseline and centring of its own."""
         paths = PathBatch.from_paths(paths)
+        paths.watch = None
         episodes = EpisodeTracker().add(paths, self.discount, self.env)
         rewards = self._shaped_rewards(itr, paths, paths.steps["rewards"])
         estimator = self._advantage_estimator()
         samples_data = estimator.process_task(paths, rewards, self.baseline, self.device)
+        paths.start_watch(EditWatch(itr, samples_data))
         return samples_data | {"episodes": episodes}
+
+    def _pass_on_edits(
+        self, paths: PathBatch, batches: list[SamplesData], weights: list[Weights]
+    ) -> None:
+        """Let the tasks' batches take up what a hook has done to `paths`, which joins theirs."""
+        has_no_hook = getattr(self.log_diagnostics, "__func__", None) is BatchPolopt.log_diagnostics
+        if has_no_hook or paths.held_arrays is not None:
+            return
+        kept, parts = set(map(id, paths)), [batch["paths"] for batch in batches]
+        if kept - set(map(id, chain(*parts))):
+            raise InputError("a new path belongs to no task; add it in process_samples instead")
+        for part, batch, task_weights in zip(parts, batches, weights, strict=True):
+            part[:] = [path for path in part if id(path) in kept]
+            self._follow_edits(batch, task_weights)
+
+    def _baseline_for(self, paths: PathBatch, rewards: Array) -> Baseline:
+        return self._advantage_estimator().fitted_copy(self.baseline, paths, rewards)
+
+    def _fits_baseline(self) -> bool:
+        return False  # each task fits a copy
 
     def meta_mean(
         self, samples_data: SamplesData, function: Callable[[Distribution, SamplesData], Tensor]
@@ -217,6 +242,8 @@ class BatchMAMLPolopt(BatchPolopt):
         """The tasks' batches, stacked on first use, so that a subclass may edit them before."""
         if "_groups" not in samples_data:
             steps, weights = samples_data["steps"], samples_data["params"]
+            for batch, task_weights in zip(chain(*steps), chain(*weights), strict=False):
+                self._follow_edits(batch, task_weights)
             samples_data["_groups"] = self._inner_loop().groups(steps, weights)
         return samples_data["_groups"]
 
@@ -231,6 +258,8 @@ class BatchMAMLPolopt(BatchPolopt):
     def _complete_and_record(self, batches: list[SamplesData], weights: list[Weights]) -> float:
         """Add `old_log_prob` to each task's batch, record the columns, and give the mean return."""
         mean_return = record_task_episodes([batch["episodes"] for batch in batches], self.log_infos)
+        for batch, task_weights in zip(batches, weights, strict=True):
+            self._follow_edits(batch, task_weights)
         columns = [
             batch_columns(batch, add_old_log_prob(batch, self.policy, task_weights))
             for batch, task_weights in zip(batches, weights, strict=True)
