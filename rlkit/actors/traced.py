@@ -138,8 +138,8 @@ class TracedActor(DistributionActor):
         if kind == "categorical" and "prob" in agent_infos:
             return np.log(np.einsum("ij,ij->i", agent_infos["prob"], actions))
         if kind == "real" and "mean" in agent_infos and "marginal" not in self._names:
-            z = (actions - agent_infos["mean"]) * np.exp(-(log_std := agent_infos["log_std"]))
-            return np.einsum("ij->i", -0.5 * (z * z + _LOG_TWO_PI) - log_std)
+            z = (actions - agent_infos["mean"]) / np.exp(log_std := agent_infos["log_std"])
+            return np.add.reduce(-0.5 * (z * z + _LOG_TWO_PI) - log_std, 1)
         return None
 
     def _choose_program(self, inputs: Sequence[np.ndarray]) -> None:

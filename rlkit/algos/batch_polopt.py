@@ -155,10 +155,8 @@ class BatchPolopt(TrainingLoop):
             with evaluation_mode(self.policy):
                 if rewards is None:
                     rewards = self._shaped_rewards(itr, paths, paths.steps["rewards"])
-                estimator, baseline = (
-                    self._advantage_estimator(),
-                    self._baseline_for(paths, rewards),
-                )
+                baseline = self._baseline_for(paths, rewards)
+                estimator = self._advantage_estimator()
                 new = estimator.process_edited(paths, rewards, baseline, self.device)
             add_old_log_prob(new, self.policy, params)
             return new

@@ -207,11 +207,8 @@ def _team_segments(paths: PathBatch) -> tuple[PathBatch, Table, np.ndarray]:
         paths = PathBatch(map(list(paths).__getitem__, order))
         table = {key: column[order] for key, column in table.items()}
     begins_batch = np.diff([table["path_id"] >> BATCH_SHIFT, table["max repeats"]]).any(0)
-    return (
-        paths,
-        table,
-        np.union1d(first_paths_of_segments(paths), np.flatnonzero(begins_batch) + 1),
-    )
+    firsts = np.union1d(first_paths_of_segments(paths), np.flatnonzero(begins_batch) + 1)
+    return paths, table, firsts
 
 
 def copy_for_totals(paths: PathBatch) -> PathBatch:

@@ -315,6 +315,11 @@ def _slices(stops: np.ndarray) -> list[slice]:
 
 def _cut(columns: Columns, slices: list[slice]) -> list[Columns]:
     """A dict of views for each slice."""
+    if len(slices) == 1:  # as in each batch of an off-policy algorithm with one env
+        (only,) = slices
+        return [
+            {k: _cut(v, slices)[0] if isinstance(v, dict) else v[only] for k, v in columns.items()}
+        ]
     views = [
         _cut(column, slices) if isinstance(column, dict) else map(column.__getitem__, slices)
         for column in columns.values()

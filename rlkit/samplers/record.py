@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.arrays import concatenate, like, map_leaves, take
+from rlkit.arrays import concatenate, copied, like, map_leaves, take
 from rlkit.data.paths import PathArrays, PathBatch
 from rlkit.envs.adapters.infos import concatenate_columns, join_reports, stack_infos
 from rlkit.types import Actor, Array, Columns
@@ -38,37 +38,56 @@ class StepRecord:
         _, rewards, terminated, _, infos, _ = zip(*steps, strict=True)
         sizes, all_rows, has_ended = list(map(len, rows)), _joined(rows), _joined(ends)
         order = self._order(all_rows, skipped, sizes)
+
+        def in_order(parts: Any) -> Array:
+            if order is not None:
+                return take(_joined(parts), order)
+            return copied(parts[0]) if len(parts) == 1 else concatenate(parts)
+
+        finished = actor.finish(concatenate_columns(agent_infos, sizes))
         columns = {
-            "observations": take(_joined(obs), order),
-            "actions": take(_joined(actions), order),
-            "rewards": _joined(rewards)[order].astype(float, copy=False),
-            **({"states": take(_joined(self.states), order)} if self.states else {}),
-            "terminals": _joined(terminated)[order],
-            "timesteps": _joined(timesteps)[order],
+            "observations": in_order(obs),
+            "actions": in_order(actions),
+            "rewards": in_order(rewards).astype(float, copy=False),
+            **({"states": in_order(self.states)} if self.states else {}),
+            "terminals": in_order(terminated),
+            "timesteps": in_order(timesteps),
             "env_infos": _env_infos(infos, sizes, order),
-            "agent_infos": _taken(actor.finish(concatenate_columns(agent_infos, sizes)), order),
+            "agent_infos": map_leaves(lambda column: in_order([column]), finished),
         }
         is_last = has_ended.copy()
         is_last[-sizes[-1] :] |= is_cut
-        stops = is_last[order].nonzero()[0]
-        lasts = order[stops]  # of each path, among the steps as they were taken
-        followers = is_last.cumsum()[lasts] - 1
+        # Each path's last step, among the sorted steps and among the steps as they were taken.
+        stops = (is_last if order is None else is_last[order]).nonzero()[0]
+        lasts = stops if order is None else order[stops]
+        followers = None if order is None else is_last.cumsum()[lasts] - 1
+
+        def of_paths(parts: Any) -> Array:
+            return _joined(parts) if followers is None else take(_joined(parts), followers)
+
         endings = {
             "truncated": has_ended[lasts] > columns["terminals"][stops],
-            "last_observation": take(_joined(self.last_observations), followers),
+            "last_observation": of_paths(self.last_observations),
             "env_index": all_rows[lasts] + self._indices.start,
         }
         if self.states:
-            endings["last_state"] = like(obs[0], take(_joined(self.last_states), followers))
+            endings["last_state"] = like(obs[0], of_paths(self.last_states))
         if not isinstance(obs[0], np.ndarray):
             columns = map_leaves(lambda column: like(obs[0], column), columns)
         return PathBatch.from_held(PathArrays(columns, stops + 1, endings))
 
-    def _order(self, rows: np.ndarray, skipped: tuple[Any, ...], sizes: list[int]) -> np.ndarray:
-        """The places of the recorded steps, sorted by row and then by time."""
-        n_rows = len(self._indices)
+    def _order(
+        self, rows: np.ndarray, skipped: tuple[Any, ...], sizes: list[int]
+    ) -> np.ndarray | None:
+        """The places of the recorded steps, sorted by row and then by time.
+
+        It is None if they are sorted already, as those of one row or of one step are.
+        """
+        n_rows, keeps_all = len(self._indices), all(mask is None for mask in skipped)
+        if keeps_all and 1 in (n_rows, len(sizes)):
+            return None
         rows = rows.astype(np.min_scalar_type(n_rows))  # small integers sort in linear time
-        if all(mask is None for mask in skipped):
+        if keeps_all:
             return rows.argsort(kind="stable")
         masks = [np.zeros(n, bool) if m is None else m for m, n in zip(skipped, sizes, strict=True)]
         rows[is_skipped := np.concatenate(masks)] = n_rows
@@ -79,15 +98,11 @@ def _joined(parts: Any) -> Array:
     return parts[0] if len(parts) == 1 else concatenate(parts)
 
 
-def _taken(columns: Columns, order: np.ndarray) -> Columns:
-    return map_leaves(lambda column: take(column, order), columns)
-
-
-def _env_infos(infos: tuple[Any, ...], sizes: list[int], order: np.ndarray) -> Columns:
+def _env_infos(infos: tuple[Any, ...], sizes: list[int], order: np.ndarray | None) -> Columns:
     """A vector env's step has its infos as columns, and a list of envs has a dict for each row."""
     if (first := next(filter(None, infos), None)) is None:
         return {}
     if isinstance(first, dict):
-        return join_reports(infos, sizes, order)
+        return join_reports(infos, sizes, np.arange(sum(sizes)) if order is None else order)
     by_step = list(chain(*[each or [{}] * n for each, n in zip(infos, sizes, strict=True)]))
-    return stack_infos(list(map(by_step.__getitem__, order.tolist())))
+    return stack_infos(by_step if order is None else list(map(by_step.__getitem__, order.tolist())))

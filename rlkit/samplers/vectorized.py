@@ -500,12 +500,12 @@ def _add_log_prob(paths: PathBatch, policy: Policy, actor: Actor, params: Any) -
     is_learners = params is None and learner is not None and policy is learner.policy
     if is_learners or not (paths and isinstance(policy, ActsThroughActor)):
         return
-    log_prob = None
     if held := paths.held_arrays:
-        log_prob = actor.log_prob_from_infos(held.steps["actions"], held.steps["agent_infos"])
-    if log_prob is None:
-        log_prob = policy.log_prob_of_steps(paths, params)
-    if log_prob is not None:
+        steps = held.steps  # nobody else has these yet
+        if (found := actor.log_prob_from_infos(steps["actions"], steps["agent_infos"])) is not None:
+            steps["old_log_prob"] = found
+            return
+    if (log_prob := policy.log_prob_of_steps(paths, params)) is not None:
         paths.add_steps(old_log_prob=log_prob)
 
 

@@ -189,9 +189,9 @@ def follow_edits(
         )
     keeps_rewards = changed <= {*ESTIMATES, "old_log_prob"} and "rewards" in samples_data
     new = process(paths, watch.itr, samples_data["rewards"] if keeps_rewards else None)
-    edited |= before.edited_keys(checksums_of(paths), paths.steps) | (
-        set() if keeps_rewards else {"rewards"}
-    )
+    edited |= before.edited_keys(checksums_of(paths), paths.steps)  # with the new estimates
+    if not keeps_rewards:
+        edited.add("rewards")
     if have_moved or edited & {"observations", "last_observation"}:
         edited.add(NEXT_OBSERVATIONS)
     if have_moved:

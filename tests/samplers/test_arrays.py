@@ -106,7 +106,7 @@ def test_the_policy_acts_in_torch_on_each_whole_shard():
     policy.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
     with VectorizedSampler(env, policy, 30, None, 10, False) as sampler:
         sampler.obtain_samples()
-    assert sizes == [5] * 6
+    assert sizes == [5] * 6 + [30]  # the last call finds old_log_prob
 
 
 def test_tensors_are_the_same_on_workers_and_after_a_restore():

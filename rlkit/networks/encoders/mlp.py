@@ -13,8 +13,8 @@ from torch.nn import functional
 from rlkit.checks import InputError, check_choice, check_int, check_limit
 from rlkit.networks.modules import has_hooks
 
-# A batch of more rows than this runs in a fixed number of blocks.
-_MAX_ROWS, _N_BLOCKS = 2**14, 4
+# A batch runs in a fixed number of blocks if the first layer would have more activations than this.
+_MAX_ACTIVATIONS, _N_BLOCKS = 2**20, 4
 
 Activation = str | Callable[[Tensor], Tensor]  # one of the names below, or a function
 Nonlinearity = Activation | type[nn.Module]  # as a user may give it
@@ -83,8 +83,9 @@ class MLP(nn.Module):
 
         That is faster, and it spares the allocator many arrays as large as the batch.
         """
-        n_rows = x.shape[0]  # an export makes this symbolic
-        if type(n_rows) is int and n_rows > _MAX_ROWS and self._may_run_in_blocks(x):
+        # An export makes this symbolic.
+        size = x.shape[0] * getattr(next(iter(self.layers)), "out_features", 0)
+        if type(size) is int and size > _MAX_ACTIVATIONS and self._may_run_in_blocks(x):
             return torch.cat([self._through_layers(block) for block in x.chunk(_N_BLOCKS)])
         return self._through_layers(x)
 
