@@ -148,7 +148,7 @@ class BatchPolopt(TrainingLoop):
         cls.optimize_policy = optimize_policy  # type: ignore[method-assign]
 
     def _follow_edits(self, samples_data: SamplesData, params: Weights | None = None) -> None:
-        """Do again those parts of `process_samples` that later edits of the paths have outdated."""
+        """Repeat those parts of `process_samples` that later edits of the paths have outdated."""
 
         def process(paths: PathBatch, itr: int, rewards: Array | None) -> SamplesData:
             fill_recurrent_states(paths, state_dim_of(self.policy))
