@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from rlkit import MAMLTRPO, PPO, TRPO, MLPBaseline, PathBatch, set_seed
+from rlkit import MAMLTRPO, PPO, TRPO, MLPBaseline, PathBatch, make_vec_env, set_seed
+from tests.envs.test_batch import Slide
 from tests.helpers import FixedBaseline, Recorder, small, small_maml
 from tests.toy_envs import Walk
+from tests.toy_teams import Signals
 
 
 def hooked(hook, edit, base=Recorder):
@@ -154,3 +156,25 @@ def test_built_in_algorithms_learn_nothing_from_advantages_that_were_cleared(bas
     before = algo.policy.get_param_values()
     algo.train()
     np.testing.assert_array_equal(algo.policy.get_param_values(), before)
+
+
+@pytest.mark.parametrize("env", [Signals, make_vec_env(Slide)], ids=["team", "tensors"])
+def test_late_edits_reach_the_batches_of_teams_and_of_tensors(env):
+    sizes = {"env": env, "whole_paths": False, "gae_lambda": 0.5}
+    early, late = (learned_from(hook, pay_more, **sizes) for hook in ("before", "log_diagnostics"))
+    for key in "rewards", "advantages", "old_log_prob":
+        torch.testing.assert_close(late[key], early[key], msg=key)
+
+
+def test_maml_learns_from_the_paths_that_log_diagnostics_leaves():
+    class Dropping(MAMLTRPO):
+        def log_diagnostics(self, paths):
+            del paths[0]
+
+        def optimize_policy(self, itr, samples_data):
+            for batches in samples_data["steps"]:
+                counts.append([len(batch["path_index"].unique()) for batch in batches])
+
+    counts = []
+    small_maml(Dropping, n_itr=1).train()
+    assert counts == [[3, 4, 4]] * 2

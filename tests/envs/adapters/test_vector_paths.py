@@ -78,6 +78,8 @@ def check_against_list(vector, single, policy, **arguments):
             for path, other in zip(paths, expected, strict=True):
                 check_agent_infos(policy, path)
                 other["agent_infos"] = path["agent_infos"]
+                for key in path.keys() & {"old_log_prob", "scored_actions"}:
+                    del path[key]  # a scripted policy gives neither
                 for each in path, other:
                     each["env_infos"] = dict(sorted(each["env_infos"].items()))
             assert_same(paths, expected)
@@ -208,6 +210,7 @@ def test_the_vector_point_task_gives_the_paths_of_the_single_one():
             batches.append(sampler.obtain_samples(n_paths=18, reset_args=tasks, policy=again))
     for vector, single in zip(*batches, strict=True):
         single["agent_infos"] = vector["agent_infos"]
+        del vector["old_log_prob"], vector["scored_actions"]
         np.testing.assert_allclose(vector.pop("rewards"), single.pop("rewards"), rtol=1e-12)
     assert_same(*batches)
     assert {path["truncated"] for path in batches[0]} == {True, False}
