@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,22 @@ Checksums = list[dict[str, int]]  # one for each key of each path
 
 
 def checksums_of(paths: Iterable[Path]) -> Checksums:
-    return [{key: _checksum(value) for key, value in path.items()} for path in paths]
+    return list(map(_checksums, paths))
 
 
-def _checksum(value: Any) -> int:
-    if type(value) is np.ndarray:
-        return hash(value.tobytes())
+def _checksums(entries: Mapping[str, Any]) -> dict[str, int]:
+    return {
+        key: hash(value.tobytes() if type(value) is np.ndarray else _hashable(value))
+        for key, value in entries.items()
+    }
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, int | str):
+        return value
     if isinstance(value, Mapping):
-        return hash(frozenset((key, _checksum(entry)) for key, entry in value.items()))
-    return hash(as_array(value).tobytes())
+        return frozenset(_checksums(value).items())
+    return as_array(value).tobytes()
 
 
 class EditWatch:
@@ -68,7 +75,7 @@ class EditWatch:
         """
         before, old = self.checksums or [], self.keys
         keys = {key for key in set().union(*now) if key in old or key in columns}
-        if Counter(_values(before, keys)) == Counter(_values(now, keys)):
+        if now == before or Counter(_values(before, keys)) == Counter(_values(now, keys)):
             return set()
         return {key for key in keys if _values(before, [key]) != _values(now, [key])}
 
