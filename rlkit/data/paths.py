@@ -365,6 +365,8 @@ class _JoinedSteps(Mapping[str, Any]):
         return self._joined[key]
 
     def _join(self, key: str) -> Any:
+        if key in (*LAST_ROWS.values(), SCORED, *_DEFAULTS):
+            raise KeyError(key)
         parts = [
             _per_step(path.get(key), n) for path, n in zip(self._paths, self._lengths, strict=True)
         ]
@@ -377,7 +379,7 @@ class _JoinedSteps(Mapping[str, Any]):
         if key == "old_log_prob":
             pairs = zip(self._paths, pieces, strict=True)
             pieces = [{} if piece and _has_stale_log_prob(path) else piece for path, piece in pairs]
-        if key in (*LAST_ROWS.values(), SCORED) or not (any(pieces) and is_complete):
+        if not (any(pieces) and is_complete):
             raise KeyError(key)
         return concatenate_columns(pieces, self._lengths)[key]
 
@@ -394,9 +396,11 @@ class _JoinedSteps(Mapping[str, Any]):
 
 def _per_step(value: Any, n: int) -> Any:
     """A path's value as an array with n rows, or as a dict of those. None if it is neither."""
+    if isinstance(value, np.ndarray):
+        return value if value.ndim and len(value) == n else None
     if isinstance(value, dict):
         columns = {key: _per_step(entry, n) for key, entry in value.items()}
         return {key: column for key, column in columns.items() if column is not None}
     if not (isinstance(value, list | tuple) or getattr(value, "shape", None)) or len(value) != n:
         return None
-    return value if isinstance(value, np.ndarray) else as_array(value)
+    return as_array(value)
