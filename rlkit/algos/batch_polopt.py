@@ -2,22 +2,31 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any, ClassVar
 
 from rlkit import logger
+from rlkit.actors.base import state_dim_of
 from rlkit.algos.networks import check_own_networks, prepare_baseline, request_states
 from rlkit.baselines.critic import is_critic
 from rlkit.checks import InputError, check_bool, check_float, check_int
+from rlkit.data.edits import EditWatch
 from rlkit.data.paths import PathBatch
-from rlkit.networks.modules import evaluation_mode
+from rlkit.networks.modules import Weights, evaluation_mode
 from rlkit.networks.policies.per_agent import policies_in
 from rlkit.networks.policies.q_policy import QPolicy
 from rlkit.training.columns import MergedRow, batch_columns, record_episodes, timed
 from rlkit.training.devices import on_device
 from rlkit.training.loop import TrainingLoop
-from rlkit.training.processing import AdvantageEstimator, add_old_log_prob, updating_obs_stats
+from rlkit.training.processing import (
+    AdvantageEstimator,
+    add_old_log_prob,
+    fill_recurrent_states,
+    follow_edits,
+    updating_obs_stats,
+)
 from rlkit.training.settings import setting
-from rlkit.types import Baseline, Path, Policy, SamplesData
+from rlkit.types import Array, Baseline, Path, Policy, SamplesData
 
 
 class BatchPolopt(TrainingLoop):
@@ -84,8 +93,7 @@ class BatchPolopt(TrainingLoop):
                     with evaluation_mode(self.policy):
                         samples_data = self.process_samples(itr, paths)
                         self.log_diagnostics(paths)
-                    with evaluation_mode(*self._policies_that_learn_as_they_act()):
-                        self.optimize_policy(itr, samples_data)
+                    self.optimize_policy(itr, samples_data)
                 row.episodes.append(samples_data.get("episodes", ()))
         return samples_data
 
@@ -96,8 +104,10 @@ class BatchPolopt(TrainingLoop):
         is a critic that learns in `optimize_policy`.
         """
         paths = PathBatch.from_paths(paths)
+        paths.watch = None
         episodes = self._episodes.add(paths, self.discount, self.env)
         record_episodes(episodes, self.log_infos)
+        fill_recurrent_states(paths, state_dim_of(self.policy))
         rewards = self._shaped_rewards(itr, paths, paths.steps["rewards"])
         samples_data = self._advantage_estimator().process(
             paths, rewards, self.baseline, self.device, self._keys_read
@@ -105,15 +115,60 @@ class BatchPolopt(TrainingLoop):
         dist = add_old_log_prob(samples_data, self.policy)
         for name, value in batch_columns(samples_data, dist).items():
             logger.record_tabular(name, value)
-        if self._trains_critic and is_critic(self.baseline):
-            self.baseline.update_running_stats(paths)  # its weights learn in `optimize_policy`
-        else:
+        if self._fits_baseline():
             self.baseline.fit(paths)
+        elif is_critic(self.baseline):
+            self.baseline.update_running_stats(paths)  # its weights learn in `optimize_policy`
+        paths.start_watch(EditWatch(itr, samples_data))
         return samples_data | {"episodes": episodes}
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        """Update the policy from the batch."""
+        """Update the policy from the batch.
+
+        On entry to any override, `samples_data` takes up what hooks have done to its paths since
+        `process_samples`.
+        """
         raise NotImplementedError
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Let `optimize_policy` begin with `_follow_edits`, whoever wrote it and calls it."""
+        super().__init_subclass__(**kwargs)
+        method = cls.optimize_policy
+        if method is BatchPolopt.optimize_policy or hasattr(method, "follows_edits"):
+            return
+
+        @wraps(method)
+        def optimize_policy(self: BatchPolopt, *args: Any, **kwargs: Any) -> None:
+            for argument in *args, *kwargs.values():
+                if isinstance(argument, dict):
+                    self._follow_edits(argument)
+            return method(self, *args, **kwargs)
+
+        vars(optimize_policy)["follows_edits"] = True
+        cls.optimize_policy = optimize_policy  # type: ignore[method-assign]
+
+    def _follow_edits(self, samples_data: SamplesData, params: Weights | None = None) -> None:
+        """Repeat those parts of `process_samples` that later edits of the paths have outdated."""
+
+        def process(paths: PathBatch, itr: int, rewards: Array | None) -> SamplesData:
+            fill_recurrent_states(paths, state_dim_of(self.policy))
+            with evaluation_mode(self.policy):
+                if rewards is None:
+                    rewards = self._shaped_rewards(itr, paths, paths.steps["rewards"])
+                baseline = self._baseline_for(paths, rewards)
+                estimator = self._advantage_estimator()
+                new = estimator.process_edited(paths, rewards, baseline, self.device)
+            add_old_log_prob(new, self.policy, params)
+            return new
+
+        if "returns" in follow_edits(samples_data, process) and self._fits_baseline():
+            self.baseline.fit(samples_data["paths"])
+
+    def _baseline_for(self, paths: PathBatch, rewards: Array) -> Baseline:
+        return self.baseline
+
+    def _fits_baseline(self) -> bool:
+        return not (self._trains_critic and is_critic(self.baseline))
 
     def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
         paths = {"paths": samples_data["paths"]} if self.store_paths else {}
@@ -121,14 +176,11 @@ class BatchPolopt(TrainingLoop):
 
     @contextmanager
     def _around_iteration(self) -> Iterator[None]:
-        with super()._around_iteration(), evaluation_mode(*self._policies_that_learn_as_they_act()):
+        """Keep a policy that learns from a probability ratio in evaluation mode, as it acts."""
+        policies = policies_in(self.policy) if self._has_probability_ratio else []
+        with_ratio = [each for each in policies if not isinstance(each, QPolicy)]
+        with super()._around_iteration(), evaluation_mode(*with_ratio):
             yield
-
-    def _policies_that_learn_as_they_act(self) -> list[Policy]:
-        """The policies that stay in evaluation mode in the update. A Q policy has no ratio."""
-        if not self._has_probability_ratio:
-            return []
-        return [each for each in policies_in(self.policy) if not isinstance(each, QPolicy)]
 
     def _advantage_estimator(self) -> AdvantageEstimator:
         return AdvantageEstimator(

@@ -1,5 +1,6 @@
 """`PathBatch`: the experience of one batch, as arrays and as path dicts."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -10,15 +11,20 @@ import numpy as np
 
 from rlkit.arrays import as_array, concatenate, like, map_leaves, on_host
 from rlkit.checks import InputError
+from rlkit.data.edits import EditWatch, checksums_of
 from rlkit.data.lazy_list import LazyList
 from rlkit.envs.adapters.infos import concatenate_columns
-from rlkit.types import Array, Columns, Path, PlainData, Policy
+from rlkit.types import Array, Columns, Path, PlainData
 
 # For each key that has a row before every step, the key of the row that follows the last step.
 LAST_ROWS = {"states": "last_state", "observations": "last_observation"}
 _PER_STEP = ("actions", "rewards", "terminals", "timesteps", "old_log_prob")
 _OPTIONAL = ("old_log_prob", "env_infos")  # a path that lacks one gets nan beside the others
-_DEFAULTS = {"truncated": False, "env_index": 0}  # for paths that a user has made
+_DEFAULTS = {"truncated": False, "env_index": 0, "path_id": -1}  # for paths that a user has made
+# A dict's copy of its actions and their `old_log_prob`, which shows when only the actions change.
+SCORED = "scored_actions"
+# From its high bits to its low ones, a `path_id` tells the sampler, its batch, and the path there.
+SAMPLER_SHIFT, BATCH_SHIFT = 50, 22
 
 
 class PathArrays(NamedTuple):
@@ -41,8 +47,8 @@ class PathBatch(LazyList, PlainData):
     Once the dicts exist, each of these is joined from them when it is read, so it shows any edit.
     """
 
-    # The policy of the sampler that made this very batch. A copy or a slice does not know it.
-    drawn_by: Policy | None = None
+    watch: EditWatch | None = None  # once tensors have been made from this very batch
+    _parts: Sequence["PathBatch"] = ()  # the batches whose dicts a shared join will have
     # These three hold the batch for as long as there are no dicts.
     _steps: Columns
     _stops: np.ndarray
@@ -69,7 +75,8 @@ class PathBatch(LazyList, PlainData):
     def from_held(cls, arrays: PathArrays) -> Self:
         """Make a batch that holds these arrays, without copying them."""
         batch = cls()
-        batch._has_dicts, (batch._steps, batch._stops, batch._endings) = False, arrays
+        batch._steps, batch._stops, batch._endings = arrays
+        batch._hold_places(len(arrays.stops))
         return batch
 
     @classmethod
@@ -78,7 +85,10 @@ class PathBatch(LazyList, PlainData):
         batches = [batch for batch in batches if batch]
         if len(batches) == 1:
             return batches[0]
-        if not batches or any(batch._has_dicts for batch in batches):
+        if not batches or any(
+            batch._has_dicts or batch._endings.keys() != batches[0]._endings.keys()
+            for batch in batches
+        ):
             return cls(path for batch in batches for path in batch)
         sizes = [batch.n_steps for batch in batches]
         return cls.from_arrays(
@@ -86,6 +96,14 @@ class PathBatch(LazyList, PlainData):
             np.concatenate([batch._host_lengths() for batch in batches]),
             map_leaves(lambda *parts: concatenate(parts), *[batch._endings for batch in batches]),
         )
+
+    @classmethod
+    def join_shared(cls, batches: Sequence["PathBatch"]) -> "PathBatch":
+        """Like `join`, but a dict that is made later is also the one that its batch has."""
+        joined = cls.join(batches)
+        if not (joined._has_dicts or any(joined is batch for batch in batches)):
+            joined._parts = batches
+        return joined
 
     @property
     def steps(self) -> Mapping[str, Any]:
@@ -128,6 +146,13 @@ class PathBatch(LazyList, PlainData):
         return self._ending("env_index")
 
     @property
+    def path_ids(self) -> np.ndarray:
+        """The number that a sampler gave each path, or -1, (P,). This is always NumPy's."""
+        if self._has_dicts:
+            return self._ending("path_id")
+        return self._endings["path_id"] if "path_id" in self._endings else np.full(len(self), -1)
+
+    @property
     def last_observations(self) -> Array:
         return self.last_rows("observations")
 
@@ -146,12 +171,24 @@ class PathBatch(LazyList, PlainData):
         """Give every path its part of each array (N, ...), under that keyword."""
         n_steps = self.n_steps
         columns = {k: map_leaves(partial(_own_column, k, n_steps), v) for k, v in columns.items()}
+        if self.watch or self._parts or ("actions" in columns and "old_log_prob" in self.steps):
+            self._make_dicts()  # only they show which paths an edit has changed
         if not self._has_dicts:
             self._steps = self._steps | map_leaves(self._like_steps, columns)
             return
-        parts = _cut(map_leaves(on_host, columns), _slices(self.stops))
-        for path, part in zip(self, parts, strict=True):
+        columns = map_leaves(on_host, columns)
+        if "old_log_prob" in columns:
+            columns |= _scored(ChainMap(columns, self.steps))  # type: ignore[arg-type]
+        for path, part in zip(self, _cut(columns, _slices(self.stops)), strict=True):
             path.update(part)
+
+    def number_paths(self, first_id: int) -> None:
+        """Give the paths consecutive numbers, as their `path_id`."""
+        if self._has_dicts:
+            for path_id, path in enumerate(self, first_id):
+                path["path_id"] = path_id
+        else:
+            self._endings["path_id"] = np.arange(first_id, first_id + len(self))
 
     def with_steps(self, **columns: Array | None) -> "PathBatch":
         """Another batch, with these arrays (N, ...) added, and without the keys that are None.
@@ -160,8 +197,10 @@ class PathBatch(LazyList, PlainData):
         """
 
         def kept(entries: Columns) -> Columns:
-            return {key: value for key, value in entries.items() if key not in columns}
+            return {key: value for key, value in entries.items() if key not in dropped}
 
+        dropped = {key for key, new in columns.items() if new is None}
+        dropped |= {SCORED} if "old_log_prob" in dropped else set()
         if not self._has_dicts:
             batch = self.from_held(PathArrays(kept(self._steps), self._stops, self._endings))
         else:
@@ -179,15 +218,21 @@ class PathBatch(LazyList, PlainData):
         lengths = np.split(self._host_lengths(), [part.stop for part in parts])[:-1]
         return list(map(self.from_arrays, steps, lengths, _cut(self._endings, parts)))
 
+    def start_watch(self, watch: EditWatch | None) -> None:
+        """Let `watch` remember the paths as they are now."""
+        self.watch = watch
+        if watch and self._has_dicts:
+            watch.checksums = checksums_of(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"watch": None, "_parts": ()}
+
     def to_plain_data(self) -> dict[str, Any]:
         return {"paths": list(self)}
 
     @classmethod
     def from_plain_data(cls, plain: dict[str, Any]) -> Self:
         return cls(plain["paths"])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"drawn_by": None}
 
     def _host_lengths(self) -> np.ndarray:
         lengths = (stops := self.stops).copy()
@@ -209,18 +254,21 @@ class PathBatch(LazyList, PlainData):
             raise InputError(f"a path needs {key!r}")
         return as_array(values)
 
-    def _count(self) -> int:
-        return len(self._stops)
-
     def _cut(self) -> list[Path]:
+        paths = [path for part in self._parts for path in part] or self._views()
+        del self._steps, self._stops, self._endings
+        if self.watch:
+            self.watch.checksums = checksums_of(paths)
+        return paths
+
+    def _views(self) -> list[Path]:
         is_on_host = isinstance(self._example(), np.ndarray)
         steps = self._steps if is_on_host else map_leaves(on_host, self._steps)
-        paths = _cut(steps, _slices(self._stops))
+        paths = _cut(steps | _scored(steps), _slices(self._stops))
         for key, column in self._endings.items():
             values = on_host(column) if column.ndim > 1 else column.tolist()
             for path, value in zip(paths, values, strict=True):
                 path[key] = value
-        del self._steps, self._stops, self._endings
         return paths
 
 
@@ -229,6 +277,24 @@ def _length(path: Path) -> int:
         if key in path:
             return len(path[key])
     raise InputError("a path needs 'observations'")
+
+
+def _scored(steps: Mapping[str, Any]) -> Columns:
+    """The column `SCORED`, (N, action_dim + 1), if the steps have both of its parts."""
+    if "old_log_prob" not in steps or "actions" not in steps:
+        return {}
+    n = len(steps["actions"])
+    parts = [as_array(steps[key]).reshape(n, -1) for key in ("actions", "old_log_prob")]
+    return {SCORED: np.concatenate(parts, 1, dtype=np.float32)}
+
+
+def _has_stale_log_prob(path: Path) -> bool:
+    """Whether the path's actions have changed, and its `old_log_prob` has not."""
+    if SCORED not in path or "actions" not in path:
+        return False
+    then, (now,) = as_array(path[SCORED]).astype(np.float32), _scored(path).values()
+    is_same_log_prob = now[:, -1].tobytes() == then[:, -1].tobytes()
+    return is_same_log_prob and now.tobytes() != then.tobytes()
 
 
 def _own_column(key: str, n_steps: int, column: Array) -> Array:
@@ -249,6 +315,11 @@ def _slices(stops: np.ndarray) -> list[slice]:
 
 def _cut(columns: Columns, slices: list[slice]) -> list[Columns]:
     """A dict of views for each slice."""
+    if len(slices) == 1:  # as in each batch of an off-policy algorithm with one env
+        (only,) = slices
+        return [
+            {k: _cut(v, slices)[0] if isinstance(v, dict) else v[only] for k, v in columns.items()}
+        ]
     views = [
         _cut(column, slices) if isinstance(column, dict) else map(column.__getitem__, slices)
         for column in columns.values()
@@ -294,6 +365,8 @@ class _JoinedSteps(Mapping[str, Any]):
         return self._joined[key]
 
     def _join(self, key: str) -> Any:
+        if key in (*LAST_ROWS.values(), SCORED, *_DEFAULTS):
+            raise KeyError(key)
         parts = [
             _per_step(path.get(key), n) for path, n in zip(self._paths, self._lengths, strict=True)
         ]
@@ -303,7 +376,10 @@ class _JoinedSteps(Mapping[str, Any]):
                 if key in path and not piece:
                     raise InputError(f"a path of {n} steps needs {n} rows of {key!r}")
         is_complete = all(pieces) or key in _OPTIONAL
-        if key in LAST_ROWS.values() or not (any(pieces) and is_complete):
+        if key == "old_log_prob":
+            pairs = zip(self._paths, pieces, strict=True)
+            pieces = [{} if piece and _has_stale_log_prob(path) else piece for path, piece in pairs]
+        if not (any(pieces) and is_complete):
             raise KeyError(key)
         return concatenate_columns(pieces, self._lengths)[key]
 
@@ -320,9 +396,11 @@ class _JoinedSteps(Mapping[str, Any]):
 
 def _per_step(value: Any, n: int) -> Any:
     """A path's value as an array with n rows, or as a dict of those. None if it is neither."""
+    if isinstance(value, np.ndarray):
+        return value if value.ndim and len(value) == n else None
     if isinstance(value, dict):
         columns = {key: _per_step(entry, n) for key, entry in value.items()}
         return {key: column for key, column in columns.items() if column is not None}
     if not (isinstance(value, list | tuple) or getattr(value, "shape", None)) or len(value) != n:
         return None
-    return value if isinstance(value, np.ndarray) else as_array(value)
+    return as_array(value)
