@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from rlkit import logger
@@ -32,7 +33,8 @@ from rlkit.networks.policies.random import RandomPolicy
 from rlkit.run.compilers import UPDATES_WORTH_COMPILING
 from rlkit.run.context import current
 from rlkit.run.seeds import derive_seed
-from rlkit.training.columns import MergedRow, timed
+from rlkit.tracing.units import replay_on_rows
+from rlkit.training.columns import MergedRow, recorded_apart, timed
 from rlkit.training.loop import TrainingLoop
 from rlkit.training.schedules import check_schedule, value_at
 from rlkit.training.settings import setting
@@ -41,6 +43,7 @@ from rlkit.training.snapshots import STATE_ENTRIES
 from rlkit.types import Array, Path, Policy, SamplesData, Schedule
 
 REPLAY = "replay"  # the folder in a run directory
+_NUMBERS_DRAWN_AT_ONCE = 2**17  # of observations
 
 
 class OffPolicyPolopt(TrainingLoop):
@@ -146,10 +149,8 @@ class OffPolicyPolopt(TrainingLoop):
                         self.log_diagnostics(paths)
                         self._store(self.process_paths(itr, self._shaped(itr, paths)))
                     self._before_updates()
-                    for _ in row.repeat(n_updates := self._count_updates(n_steps)):
-                        minibatch = self._draw_minibatch()
-                        self.optimize_policy(itr, minibatch)
-                        self.total_updates += 1
+                    if n_updates := self._count_updates(n_steps):
+                        minibatch = self._take_updates(itr, n_updates, row)
                 self._run_length.learnt_steps = self.total_env_steps  # for `progress`
                 if n_updates:
                     self._refuse_diverged()
@@ -244,12 +245,44 @@ class OffPolicyPolopt(TrainingLoop):
         count, self._updates_due = divmod(self._updates_due + n_steps * self.updates_per_step, 1)
         return int(count)
 
-    def _draw_minibatch(self) -> SamplesData:
+    def _take_updates(self, itr: int, n_updates: int, row: MergedRow) -> SamplesData:
+        """Call `optimize_policy` on so many minibatches, and return the last.
+
+        Once a call has been replayed as a whole, the replay goes on through all that are drawn.
+        """
+        while n_updates:
+            steps, rows = self._draw_minibatches(n_updates)
+            n_updates -= len(rows)
+            waiting = rows
+            while len(waiting):
+                with recorded_apart() as columns:
+                    n = (
+                        0
+                        if waiting is rows
+                        else replay_on_rows(self.optimize_policy, steps, waiting)
+                    )
+                    if not n:
+                        self.optimize_policy(itr, _rows_of(steps, waiting[0]))
+                row.add(columns, n := n or 1)
+                waiting = waiting[n:]
+                self.total_updates += n
+        return _rows_of(steps, rows[-1])
+
+    def _draw_minibatches(self, at_most: int) -> tuple[SamplesData, np.ndarray]:
+        """Replayed steps, and the rows (n, minibatch_size) of each minibatch among them.
+
+        Uniform draws do not depend on the updates, so many are made at once.
+        """
+        n, size, replay = 1, self.minibatch_size, self.replay
+        if type(replay) is ReplayBuffer and not (
+            replay.priority_exponent or "sample" in vars(replay)
+        ):
+            numbers = size * self.env.observation_space.flat_dim
+            n = max(1, min(at_most, _NUMBERS_DRAWN_AT_ONCE // numbers))
         exponent = value_at(self.importance_exponent, self.progress) if self.prioritized else 1
-        steps = self.replay.sample(self.minibatch_size, exponent)
-        if self.device.type == "cpu":
-            return {key: torch.from_numpy(array) for key, array in steps.items()}
-        return {key: torch.as_tensor(array, device=self.device) for key, array in steps.items()}
+        steps = replay.sample(n * size, exponent)
+        tensors = {key: torch.as_tensor(array, device=self.device) for key, array in steps.items()}
+        return tensors, np.arange(n * size).reshape(n, size)
 
     # The attributes whose new values go to the replay buffer, and those that it cannot change
 
@@ -296,3 +329,11 @@ class OffPolicyPolopt(TrainingLoop):
                 f"for {self.warmup_steps} steps, and then learning goes on",
                 stacklevel=2,
             )
+
+
+def _rows_of(steps: SamplesData, rows: np.ndarray) -> SamplesData:
+    """A minibatch of consecutive rows."""
+    if len(rows) >= len(steps["observations"]):
+        return steps
+    picked = slice(int(rows[0]), int(rows[-1]) + 1)
+    return {key: tensor[picked] for key, tensor in steps.items()}

@@ -220,7 +220,12 @@ def _stored_experiment(
 
 
 def check_settings(
-    n_parallel: int, backend: str, snapshot_mode: str, snapshot_gap: int, console: str, compiler: str
+    n_parallel: int,
+    backend: str,
+    snapshot_mode: str,
+    snapshot_gap: int,
+    console: str,
+    compiler: str,
 ) -> Settings:
     return {
         "n_parallel": check_int("n_parallel", n_parallel),

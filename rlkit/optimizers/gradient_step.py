@@ -109,11 +109,11 @@ class GradientStep:
             alike = list(takewhile(partial(_is_as_long, groups[done]), groups[done + 1 :]))
             record = self._replayer.replayed if may_repeat and has_rule(self.optimizer) else None
             if record and alike:
-                tensors = Layout(take_steps(samples_data, slice(None))).tensors
-                batch = [tensor.contiguous().numpy() for tensor in tensors]
-                more = record.replay_on_rows(batch, torch.stack(alike).numpy())
-                losses += more[0].ravel().tolist()
-                norms += more[1].tolist()
+                batch = Layout(take_steps(samples_data, slice(None))).tensors
+                n_runs, more = record.replay_on_rows(batch, torch.stack(alike).numpy())
+                if n_runs:
+                    losses += more[0].ravel().tolist()
+                    norms += more[1].tolist()
         self._grad_norms = norms
         return sum(losses) / len(losses)
 

@@ -19,6 +19,7 @@ _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "expand"}
 _FILLS: dict[str, Any] = {"zeros": 0, "zero": 0, "empty": 0, "empty_strided": 0, "ones": 1}
 _FILLS |= dict.fromkeys(["full", "fill", "scalar_tensor", "copy"])  # by an argument
 _DRAWS = ("rand", "normal", "uniform", "bernoulli", "multinomial", "exponential")
+_IN_PLACE_DRAWS = {"randn": "normal_", "rand": "uniform_"}  # which take the same numbers
 _ELEMENTWISE_FOREACH = {"add", "sub", "mul", "div", "lerp", "copy", "zero"}
 
 
@@ -133,8 +134,8 @@ def _as_draw(func: Any, args: Any, kwargs: dict[str, Any], made: Tensor) -> Any:
     if kwargs.get("generator") is not None:
         raise Untraceable("it draws from a generator of its own")
     if func._schema.is_mutable or "_like" in func.__name__:  # the first argument is only a layout
-        return _Draw(func, kwargs, (made.shape, made.stride(), args[0].dtype)), args[1:], {}
-    return _Draw(func, kwargs, None), args, {}
+        return _Draw(func, kwargs, made.stride(), (made.shape, args[0].dtype)), args[1:], {}
+    return _Draw(func, kwargs, made.stride(), None), args, {}
 
 
 @dataclass(eq=True, unsafe_hash=True)
@@ -143,18 +144,22 @@ class _Draw:
 
     func: Any
     kwargs: dict[str, Any] = field(hash=False)
-    layout: Any
+    strides: tuple[int, ...]  # of the result
+    template: Any  # the shape and the dtype of a first argument that only lends its layout
 
     def __call__(self, *args: Any) -> np.ndarray:
         given = [torch.tensor(x) if isinstance(x, np.ndarray) else x for x in args]
-        if self.layout:
-            given.insert(0, torch.empty_strided(*self.layout[:2], dtype=self.layout[2]))
+        if self.template:
+            shape, dtype = self.template
+            given.insert(0, torch.empty_strided(shape, self.strides, dtype=dtype))
         return self.func(*given, **self.kwargs).numpy()
 
     def into(self, out: np.ndarray, *args: Any) -> Callable[[], Any]:
         """A function that draws into an array."""
-        tensor = torch.from_numpy(out)
-        is_in_place = self.func._schema.is_mutable and tensor.stride() == self.layout[1]
-        if is_in_place and not holds(args, np.ndarray):
-            return partial(getattr(tensor, self.func.overloadpacket.__name__), *args, **self.kwargs)
+        tensor, name = torch.from_numpy(out), self.func.overloadpacket.__name__
+        if tensor.stride() == self.strides and not holds(args, np.ndarray):
+            if self.func._schema.is_mutable:
+                return partial(getattr(tensor, name), *args, **self.kwargs)
+            if in_place := _IN_PLACE_DRAWS.get(name.removesuffix("_like")):
+                return getattr(tensor, in_place)
         return lambda: np.copyto(out, self(*args))

@@ -33,6 +33,7 @@ def repeated_after_replay(function: Callable[_Arguments, None]) -> Callable[_Arg
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
         if now.recorder:
             now.recorder.after_replay(function, *args, **kwargs)
+            now.recorder.has_lasting_effect = True
         with unrecorded():
             function(*args, **kwargs)
 

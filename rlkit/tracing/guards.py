@@ -110,8 +110,7 @@ class Guards:
 
 
 def _append(columns: tuple[list[Any], ...], *entries: Any) -> None:
-    for column, entry in zip(columns, entries, strict=True):
-        column.append(entry)
+    any(map(list.append, columns, entries))
 
 
 def _same(

@@ -64,6 +64,7 @@ def author_at(frame: FrameType) -> str:
     return author_of(frame.f_globals.get("__name__"))
 
 
+@lru_cache(maxsize=4096)
 def is_trusted(module: str | None) -> bool:
     """Whether guards need not follow the globals of this module's code."""
     return str(module).partition(".")[0] in _TRUSTED and module != code_names.__name__

@@ -3,6 +3,7 @@
 import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,8 @@ import numpy as np
 from rlkit.tracing.graph import Constant, Graph, Node, Ref, RowCount, ref, substituted
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.native.fusion import fused
-from rlkit.tracing.native.instructions import Instructions, joined, translated
+from rlkit.tracing.native.instructions import Instructions, joined
+from rlkit.tracing.native.translation import translated
 from rlkit.tracing.ops import OPS, joined_gradient
 from rlkit.tracing.values import Changes, Tape, Value, arrays_of, at, copy
 
@@ -122,10 +124,10 @@ class Program:
     @np.errstate(all="ignore")
     def run_on_rows(
         self, batch: Sequence[np.ndarray], rows: np.ndarray, kept: Sequence[int]
-    ) -> list[np.ndarray]:
+    ) -> tuple[int, dict[int, np.ndarray]]:
         """Run once for each of `rows` (runs, size), with those of `batch` as the first inputs.
 
-        Returns each run's value of the outputs at `kept`. They end before a run that is refused.
+        Returns the number of runs before one was refused, and their values of the outputs `kept`.
         """
         taken = [(batch[index], array) for index, array in self.inputs if index < len(batch)]
         outputs = [self.outputs[index] for index in kept]
@@ -133,18 +135,16 @@ class Program:
         stacked, n_runs = list(zip(stacks, outputs, strict=True)), 0
         if len(self._calls) == 1 and isinstance(code := self._calls[0], Instructions):
             n_runs = code.run_on_rows(taken, rows, stacked)
-            return [stack[:n_runs] for stack in stacks]
-        try:
-            for picked in rows:
-                for array, minibatch in taken:
-                    array.take(picked, 0, minibatch, "clip")  # checking the rows would cost a copy
-                deque(map(operator.call, self._calls), 0)
-                for stack, output in stacked:
-                    stack[n_runs] = output
-                n_runs += 1
-        except REFUSALS:
-            pass
-        return [stack[:n_runs] for stack in stacks]
+        else:
+            with suppress(*REFUSALS):
+                for picked in rows:
+                    for array, minibatch in taken:
+                        array.take(picked, 0, minibatch, "clip")  # a check would cost a copy
+                    deque(map(operator.call, self._calls), 0)
+                    for stack, output in stacked:
+                        stack[n_runs] = output
+                    n_runs += 1
+        return n_runs, {index: stack[:n_runs] for index, stack in zip(kept, stacks, strict=True)}
 
 
 def _lower(

@@ -56,7 +56,9 @@ class Record:
         self.result, self.columns = result, columns
         self.recorder, self.guards, self._inputs = recorder, recorder.guards, inputs
         self._generator = generator
+        first = len(recorder.outputs)
         self._results = recorder.keep((result, [] if recorder.strict else columns))
+        self._kept = range(first, len(recorder.outputs))
         # An input that the call can also reach in another way must stay that very tensor.
         ids = list(map(id, inputs))
         self._pinned = {
@@ -126,17 +128,15 @@ class Record:
 
     def _bind(self, written: list[Tensor]) -> None:
         """Give the result, the columns and the effects the program's outputs, and free the rest."""
-        arrays = self.program.outputs
-
-        def filled(value: Any, form: Callable[[np.ndarray], Any]) -> Any:
-            return map_nested(lambda x: form(arrays[x.number]) if type(x) is Output else x, value)
-
-        self.result = filled(self._results[0], torch.from_numpy)
-        self.columns = filled(self._results[1], np.asarray)
+        arrays, (result, columns) = self.program.outputs, self._results
+        tensors = list(map(torch.from_numpy, arrays))
+        self.result = _filled(result, tensors.__getitem__)
+        self.columns = _filled(columns, arrays.__getitem__)
         self._effects = [partial(torch.autograd.graph.increment_version, written)]
         for function, *arguments in self.recorder.effects:
-            args, kwargs = filled(arguments, torch.from_numpy)
+            args, kwargs = _filled(arguments, tensors.__getitem__)
             self._effects.append(partial(function, *args, **kwargs))
+        self._has_lasting_effect = self.recorder.has_lasting_effect
         self._roots = self.recorder.roots  # a cache's key may have their ids
         del self.recorder, self._inputs
 
@@ -157,24 +157,28 @@ class Record:
             effect()
         return True
 
-    def replay_on_rows(self, batch: Sequence[np.ndarray], rows: np.ndarray) -> list[np.ndarray]:
+    def replay_on_rows(self, batch: Sequence[Tensor], rows: np.ndarray) -> tuple[int, Any]:
         """Follow a replay with one for each of `rows` (n, size), which picks from the first inputs.
 
-        The result must be a tuple of tensors. Returns the values of each, (n, ...), which end
-        early where `replay` would return False.
+        Nothing may have changed in between. Returns the number of replays, which is less than n
+        where `replay` would return False, and the result with an array (n, ...) for each tensor.
         """
+        if self._has_lasting_effect:
+            return 0, None
+        arrays = [tensor.contiguous().numpy() for tensor in batch]
+        n_runs, stacks = self.program.run_on_rows(arrays, rows, self._kept)
         result, columns = self._results
-        means = [value for _, value, _ in columns if type(value) is Output]
-        stacks = self.program.run_on_rows(batch, rows, [x.number for x in (*result, *means)])
-        if n_runs := len(stacks[0]):
-            totals = (stack.sum(dtype=float) / n_runs for stack in stacks[len(result) :])
-            columns = map_nested(lambda x: next(totals) if type(x) is Output else x, columns)
-            record_columns(columns, n_runs)
+        if n_runs:
+            record_columns(_filled(columns, lambda i: stacks[i].sum(dtype=float) / n_runs), n_runs)
         for effect in self._effects if n_runs == len(rows) else ():
             effect()
-        return stacks[: len(result)]
+        return n_runs, _filled(result, stacks.__getitem__)
 
     def _take_inputs(self, inputs: Sequence[Tensor]) -> None:
         self.program.refresh_if_changed()
         for index, array in self.program.inputs:
             array[...] = inputs[index].numpy()
+
+
+def _filled(value: Any, output: Callable[[int], Any]) -> Any:
+    return map_nested(lambda x: output(x.number) if type(x) is Output else x, value)

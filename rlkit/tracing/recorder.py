@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from rlkit.tracing.marks import (
     Untraceable,
     author_at,
     describe,
+    is_trusted,
     lacks_mark,
     refuse_tracing,
 )
@@ -76,8 +77,10 @@ class Recorder:
         self.outputs: list[tuple[Ref, Tensor]] = []  # each with a copy of what torch gave
         self.gradients: list[list[Tensor]] = []  # of each step
         self.effects: list[tuple[Callable[..., None], Any, Any]] = []
+        self.has_lasting_effect = False  # one that the next replay's does not supersede
         self.conditions: list[tuple[Callable[[], bool], str]] = []  # for when the call has ended
         self.writes = Writes()
+        self._passed: dict[int, CodeType] = {}  # trusted code, which is looked at only once
         self._nodes: list[Node] = []
         # By id: each tensor's value, and the number of writes that had been made by then.
         self._refs: dict[int, tuple[Ref, int]] = {}
@@ -186,19 +189,24 @@ class Recorder:
 
     def _on_call(self, frame: FrameType, event: str, _: Any) -> Any:
         """Check a function that starts. This is the hook of `sys.settrace`."""
+        if id(code := frame.f_code) in self._passed:
+            return None
         module = frame.f_globals.get("__name__") or ""
-        if frame.f_code is refuse_tracing.__code__:
+        if code is refuse_tracing.__code__:
             self.refuse(frame.f_locals["reason"], at_line=False)
-        if module == "rlkit.logger.text" and frame.f_back and author_at(frame.f_back) == "user":
-            self.refuse("it writes to the log")
-        is_machinery = module.startswith(_MACHINERY) and frame.f_code is not LOOKUP_CODE
+        elif module == "rlkit.logger.text":
+            if frame.f_back and author_at(frame.f_back) == "user":
+                self.refuse("it writes to the log")
+        elif code.co_name == "_find_and_load":  # only a process's first call would import
+            self._importing, was_importing = True, self._importing
+            return None if was_importing else self._on_import
+        elif is_trusted(module) and not self._importing:
+            self._passed[id(code)] = code
+        is_machinery = module.startswith(_MACHINERY) and code is not LOOKUP_CODE
         if self._importing or self.refusal or is_machinery:
             return None
-        if frame.f_code.co_name == "_find_and_load":  # only a process's first call would import
-            self._importing = True
-            return self._on_import
         if not self.unmarked and lacks_mark(frame):
-            self.unmarked = Unmarked(f"{describe(frame.f_code)} is not marked @traceable")
+            self.unmarked = Unmarked(f"{describe(code)} is not marked @traceable")
             if self.strict:
                 raise self.unmarked
         with torch._C.DisableTorchFunction():  # the search looks at tensors too

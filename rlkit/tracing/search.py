@@ -13,6 +13,7 @@ import builtins
 import inspect
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -67,7 +68,7 @@ class Search:
         self._users_names: set[str] = set()  # of code that is not trusted
         # Each namespace comes with its owner. Libraries' classes and modules, and tensors, hold
         # something of the user's only under a name that the user's code has.
-        self._namespaces: list[tuple[Any, Any]] = []
+        self._namespaces: dict[str, list[tuple[Any, Any]]] = defaultdict(list)  # by unused names
         self._library_namespaces: list[tuple[Any, Any, set[str]]] = []  # with their first keys
         # A problem counts only if the user's code uses the name or the function that leads to it.
         self._problems: dict[str | CodeType, tuple[str, str]] = {}
@@ -165,8 +166,9 @@ class Search:
     def _follow_attributes(self, names: Iterable[str], is_users: bool) -> None:
         if new := set(names) - self._names:
             self._names |= new
-            for owner, namespace in list(self._namespaces):
-                self._look_up(owner, namespace, new)
+            for name in sorted(new & self._namespaces.keys()):
+                for owner, namespace in self._namespaces.pop(name):
+                    self._look_up(owner, namespace, {name})
         if is_users:
             self._used.update(names)
             self._look_up_in_libraries(names)
@@ -183,8 +185,9 @@ class Search:
         if is_librarys:
             self._library_namespaces.append((owner, namespace, set(namespace)))
             return self._look_up(owner, namespace, self._users_names)
-        self._namespaces.append((owner, namespace))
-        self.guards.keep_absent(namespace, set(namespace), self._names)
+        self.guards.keep_absent(namespace, keys := set(namespace), self._names)
+        for name in keys - self._names:
+            self._namespaces[name].append((owner, namespace))
         self._look_up(owner, namespace, self._names)
 
     def _look_up(self, owner: Any, namespace: Any, names: set[str]) -> None:

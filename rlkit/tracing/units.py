@@ -12,6 +12,7 @@ from types import MethodType
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+import numpy as np
 from torch import Tensor, is_grad_enabled
 
 from rlkit.logger.state import state as logger_state
@@ -46,7 +47,7 @@ def traceable(function: _Function) -> _Function:
 
 def _watched(function: Any) -> Any:
     """A function whose calls go through `call_marked`, if it may be one that takes steps."""
-    if not inspect.isfunction(function) or function.__code__.co_name == "call_traceable":
+    if not inspect.isfunction(function) or _is_watched(function):
         return function
     if function.__name__ == "forward" or function.__name__.startswith("__"):
         return function
@@ -56,6 +57,10 @@ def _watched(function: Any) -> Any:
         return call_marked(function, args, kwargs)
 
     return call_traceable
+
+
+def _is_watched(function: Any) -> bool:
+    return inspect.isfunction(function) and function.__code__.co_name == "call_traceable"
 
 
 def call_marked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -78,9 +83,24 @@ def call_marked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
             outer += steps[: _MAX_STEPS + 1]
     if 0 < len(steps) <= _MAX_STEPS:
         unit = unit or Unit(MethodType(function, args[0]) if is_method else function)
-        unit.iteration, unit.steps = logger_state().iteration, steps
+        unit.iteration, unit.steps, unit.replayer.replayed = logger_state().iteration, steps, None
         _units[key] = steps[0].units[key] = unit
     return result
+
+
+def replay_on_rows(method: Any, batch: dict[str, Tensor], rows: np.ndarray) -> int:
+    """Repeat the last call of a method on each of `rows` (n, size) of a batch, if that was a replay.
+
+    The call must have been given such rows of the batch, and no other tensor. Returns how many
+    calls have been made, which is 0 if Python would have to run.
+    """
+    if not (inspect.ismethod(method) and _is_watched(method.__func__)):
+        return 0
+    unit = _units.get((vars(method.__func__)["__wrapped__"], id(method.__self__)))
+    record = unit and unit.replayer.replayed
+    if not (record and record.guards.hold()):
+        return 0
+    return record.replay_on_rows(list(batch.values()), rows)[0]
 
 
 def note_steps(step: Any, is_epoch: bool = False) -> bool:
@@ -105,12 +125,12 @@ class Unit:
     steps: list[Any]
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._replayer = function, Replayer(partial(_report, function))
+        self._function, self.replayer = function, Replayer(partial(_report, function))
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = args, kwargs, is_grad_enabled()
-        result = self._replayer(self._call, arguments, lambda _: True, self._function)
-        return map_nested(_copied, result) if self._replayer.replayed else result
+        result = self.replayer(self._call, arguments, lambda _: True, self._function)
+        return map_nested(_copied, result) if self.replayer.replayed else result
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: bool) -> Any:
         return self._function(*args, **kwargs)

@@ -115,6 +115,10 @@ class MergedRow:
             yield index
         state.row, state.counts = outer
 
+    def add(self, row: Row, times: int) -> None:
+        """Add what `recorded_apart` has collected for so many updates."""
+        self.rows += [row] * times
+
     def __exit__(self, error_class: type | None, *_: object) -> None:
         logger_state().row, logger_state().counts = self._outer
         if self.is_needed and error_class is None:

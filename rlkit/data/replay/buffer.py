@@ -285,13 +285,16 @@ class ReplayBuffer:
         stacks = self._ring.stacks(serials)
         return stacked([self._ring[f"frames {i}", stacks] for i in range(len(self._members))])
 
-    @repeated_after_replay
     def update_priorities(self, indices: Array, priorities: Array) -> None:
         """Set the sampled steps' priorities, such as their absolute TD errors. New steps get the
         highest so far. A step that has left the buffer is passed over, as all are if it is uniform.
         """
-        if self._tree is None:
-            return
+        if self.priority_exponent:
+            self._set_priorities(indices, priorities)
+
+    @repeated_after_replay
+    def _set_priorities(self, indices: Array, priorities: Array) -> None:
+        assert self._tree is not None
         self._flush()
         indices, priorities = as_array(indices), as_array(priorities)
         if (

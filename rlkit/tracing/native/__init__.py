@@ -4,7 +4,8 @@ A program becomes a table of instructions, each a kernel with its arguments. Add
 numbers are all arguments, so a kernel serves every network and every batch, and is compiled once.
 
 - fusion.py: joins elementwise calls into formulas.
-- instructions.py: makes a call's instructions, and runs a table of them.
+- translation.py: finds each call's instructions. Those of products.py call BLAS.
+- instructions.py: runs a table of instructions.
 - loops.py: writes the kernel that computes a formula over arrays.
 - kernels.py: the other kernels, and the functions that formulas use. Only this imports Numba.
 - cache.py: keeps compiled kernels on disk, and loads them.

@@ -5,7 +5,6 @@ damaged is made again, and the code takes the same way into memory in either cas
 only LLVM, so a run that finds all its kernels never imports Numba.
 """
 
-import ctypes
 import hashlib
 import os
 import secrets
@@ -91,15 +90,3 @@ def _llvm() -> tuple[Any, Any, str]:
     settings = [item for item in settings if item[0] != "NUMBA_CACHE_DIR"]
     code = [Path(__file__).with_name(name).read_bytes() for name in ("kernels.py", "cache.py")]
     return llvm, engine, repr((processor, version("numba"), version("llvmlite"), settings, code))
-
-
-@cache
-def blas_function(name: str) -> int:
-    """The address of a routine of SciPy's BLAS, which SciPy offers to compiled code."""
-    from scipy.linalg import cython_blas
-
-    capsule, function = cython_blas.__pyx_capi__[name], ctypes.PYFUNCTYPE
-    api = ctypes.pythonapi
-    label = function(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
-    address = function(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return address(("PyCapsule_GetPointer", api))(capsule, label(capsule))
