@@ -1,7 +1,8 @@
 """rlkit beside Stable-Baselines3, Tianshou and SBX, on an otherwise idle Linux machine.
 
 speed: env steps a second for the same work, peak memory and start-up time.
-own:   on one core, a researcher's own code beside Stable-Baselines3.
+core:  on one core, PPO, TRPO and SAC beside those of Stable-Baselines3 and of SBX.
+own:   on one core, a researcher's own code beside the stock PPO and Stable-Baselines3's.
 sac:   on one core, SAC beside that of Stable-Baselines3 and of SBX.
 race:  TRPO's time to a training return on HalfCheetah-v5, each library with its tuned settings.
 """
@@ -19,6 +20,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from statistics import median, quantiles
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = {
@@ -27,16 +29,24 @@ PEERS = {
     "sbx": ["sbx-rl==0.28.0"],
 }
 LIBRARIES = {"trpo": ["rlkit", "sb3", "tianshou"], "ppo": ["rlkit", "sb3", "tianshou", "sbx"]}
-# Our work, its env, and the library and the work that it is held to.
-USER_CODE_CASES = [
-    *((work, "HalfCheetah-v5", "sb3", "ppo") for work in ("ppo-subclass", "ppo-policy")),
-    *((work, "HalfCheetah-v5", "sb3", "ppo") for work in ("ppo-scratch", "ppo")),
-]
-SAC_CASES = [
-    (work, "HalfCheetah-v5", peer, work)
-    for work in ("sac", "sac-single", "sac-wide", "sac-wide-single")
-    for peer in (["sb3"] if "single" in work else ["sb3", "sbx"])
-]
+CHEETAH, CARTPOLE = "HalfCheetah-v5", "CartPole-v1"
+# The parts that run on one core. A case is a work, its env, and the peers that do the same work.
+CASES = {
+    "core": [
+        *(("ppo", env, ["sb3", "sbx"]) for env in (CARTPOLE, CHEETAH)),
+        *(("trpo", env, ["sb3"]) for env in (CARTPOLE, CHEETAH)),
+        *((work, CHEETAH, ["sb3", "sbx"]) for work in ("sac", "sac-wide")),
+    ],
+    "sac": [
+        (work, CHEETAH, ["sb3"] if "single" in work else ["sb3", "sbx"])
+        for work in ("sac", "sac-single", "sac-wide", "sac-wide-single")
+    ],
+}
+OWN_WORKS = ["ppo-subclass", "ppo-policy", "ppo-scratch"]
+# These two would keep OpenBLAS from choosing the kernels that are best for the CPU.
+ENVIRON = {
+    k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
+}
 CORES = sorted(os.sched_getaffinity(0))
 
 
@@ -59,12 +69,22 @@ def install(peer):
         sys.exit(f"{peer} has torch {theirs}, and rlkit {version('torch')}: install the same build")
 
 
+def print_setup():
+    query = (
+        "import numpy, threadpoolctl\n"
+        "for blas in threadpoolctl.threadpool_info():\n"
+        "    print(blas['internal_api'], blas['version'], blas.get('architecture'))"
+    )
+    blas = subprocess.check_output([sys.executable, "-c", query], env=ENVIRON, text=True)
+    print(f"NumPy's BLAS kernel: {blas.strip()}. rlkit's compiler: {args.compiler}.", flush=True)
+
+
 @contextmanager
 def learner(mode, library, *arguments, prefix=()):
     """Gives a function that passes on an order, if there is one, and waits for the answer."""
     script = ROOT / "benchmarks/peer_learners.py"
-    command = [*prefix, python_of(library), script, mode, library, *arguments]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [*prefix, python_of(library), script, args.compiler, mode, library, *arguments]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": ENVIRON}
     with (
         tempfile.TemporaryDirectory() as folder,
         open(log := Path(folder, "log"), "w") as file,
@@ -138,26 +158,66 @@ def speed():
             print("|", " | ".join(cells), "|", flush=True)
 
 
+class Result(NamedTuple):
+    rates: list[float]  # steps a second, in each round
+    peak_mb: float
+    first_iteration: float  # seconds from the launch to its end
+
+
+def take_turns(learners, env):
+    """Time each (library, work) on one core, in turns. Gives a `Result` for each."""
+    with ExitStack() as stack:
+        asks, results = [], []
+        for library, work in learners:
+            prefix, start = ("taskset", "-c", CORES[-1]), time.perf_counter()
+            asks.append(stack.enter_context(learner("serve", library, work, env, prefix=prefix)))
+            asks[-1](subprocesses=False)
+            seconds = time.perf_counter() - start
+            peak_mb = asks[-1](threads=1, seconds=args.seconds)["peak_mb"]
+            results.append(Result([], peak_mb, seconds))
+        for _ in range(args.rounds):
+            for ask, result in zip(asks, results, strict=True):
+                result.rates.append(rate(ask, 1))
+    return results
+
+
+def print_header(*more):
+    names = ["work", "steps/s", "beside", "steps/s", "ratio", "quartiles", "MB", "first update, s"]
+    print("\n|", " | ".join([*names, *more]), "|")
+    print("| --- " * (len(names) + len(more)) + "|")
+
+
+def ratio_cells(ours, theirs):
+    """The median of the rounds' ratios, and their quartiles."""
+    low, ratio, high = quantiles(a / b for a, b in zip(ours.rates, theirs.rates, strict=True))
+    return [f"{ratio:.2f}", f"{low:.2f}-{high:.2f}"]
+
+
+def print_row(name, ours, peer, theirs, *more):
+    cells = [name, f"{median(ours.rates):,.0f}", peer, f"{median(theirs.rates):,.0f}"]
+    cells += [*ratio_cells(ours, theirs), f"{ours.peak_mb:.0f}, {theirs.peak_mb:.0f}"]
+    cells.append(f"{ours.first_iteration:.1f}, {theirs.first_iteration:.1f}")
+    print("|", " | ".join([*cells, *more]), "|", flush=True)
+
+
+def is_chosen(work):
+    return not args.works or work in args.works
+
+
 def compare_on_one_core(cases):
-    print("| work | steps/s | beside | steps/s | ratio | quartiles | MB | first update, s |")
-    print("| --- " * 8 + "|")
-    for work, env, other, their_work in cases:
-        if args.works and work not in args.works:
-            continue
-        with ExitStack() as stack:
-            asks, starts, peaks = [], [], []
-            for library, algo in ("rlkit", work), (other, their_work):
-                prefix, start = ("taskset", "-c", CORES[-1]), time.perf_counter()
-                ask = stack.enter_context(learner("serve", library, algo, env, prefix=prefix))
-                ask(subprocesses=False)
-                starts.append(f"{time.perf_counter() - start:.1f}")
-                peaks.append(f"{ask(threads=1, seconds=args.seconds)['peak_mb']:.0f}")
-                asks.append(ask)
-            rounds = [[rate(ask, 1) for ask in asks] for _ in range(args.rounds)]
-        ours, theirs = (f"{median(rates):,.0f}" for rates in zip(*rounds, strict=True))
-        low, ratio, high = (f"{x:.2f}" for x in quantiles([a / b for a, b in rounds]))
-        cells = [f"{work}, {env}", ours, other, theirs, ratio, f"{low}-{high}"]
-        print("|", " | ".join([*cells, ", ".join(peaks), ", ".join(starts)]), "|", flush=True)
+    print_header()
+    for work, env, peers in cases:
+        ours, *others = take_turns([(library, work) for library in ("rlkit", *peers)], env)
+        for peer, theirs in zip(peers, others, strict=True):
+            print_row(f"{work}, {env}", ours, peer, theirs)
+
+
+def own():
+    works = [*filter(is_chosen, OWN_WORKS), "ppo"]
+    *results, theirs = take_turns([*(("rlkit", work) for work in works), ("sb3", "ppo")], CHEETAH)
+    print_header("of stock PPO", "quartiles")
+    for work, ours in zip(works, results, strict=True):
+        print_row(f"{work}, {CHEETAH}", ours, "sb3", theirs, *ratio_cells(ours, results[-1]))
 
 
 def race():
@@ -167,7 +227,7 @@ def race():
 
     def run(library, seed):
         core, start = free.get(), time.perf_counter()
-        arguments = "HalfCheetah-v5", seed, args.target, args.limit
+        arguments = CHEETAH, seed, args.target, args.limit
         try:
             with learner("race", library, *arguments, prefix=("taskset", "-c", core)) as ask:
                 answer, seconds = ask(), time.perf_counter() - start
@@ -186,13 +246,13 @@ def race():
 
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-parser.add_argument("parts", nargs="+", choices=["install", "speed", "own", "sac", "race"])
+parser.add_argument("parts", nargs="+", choices=["install", "speed", *CASES, "own", "race"])
+parser.add_argument("--compiler", choices=["auto", "numba", "numpy", "none"], default="auto")
 parser.add_argument("--peers", type=Path, default=ROOT / "data/peers", help="their environments")
 parser.add_argument("--algos", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
-parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "HalfCheetah-v5"])
-parser.add_argument(
-    "--works", nargs="+", choices=sorted({work for work, *_ in USER_CODE_CASES + SAC_CASES})
-)
+parser.add_argument("--envs", nargs="+", default=[CARTPOLE, CHEETAH])
+works = {work for cases in CASES.values() for work, *_ in cases}
+parser.add_argument("--works", nargs="+", choices=sorted({*works, *OWN_WORKS}))
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--seconds", type=float, default=1.5, help="the least length of a turn")
 parser.add_argument("--target", type=float, default=2500)
@@ -201,15 +261,18 @@ parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
 parser.add_argument("--sb3-seeds", type=int, nargs="+", default=[1, 2, 3])
 args = parser.parse_args()
 
-for name in (
-    PEERS if {"install", "speed"} & set(args.parts) else ["sb3"] + ["sbx"] * ("sac" in args.parts)
-):
-    install(name)
-if "speed" in args.parts:
-    speed()
-if "own" in args.parts:
-    compare_on_one_core(USER_CODE_CASES)
-if "sac" in args.parts:
-    compare_on_one_core(SAC_CASES)
-if "race" in args.parts:
-    race()
+chosen = {
+    part: [case for case in CASES[part] if is_chosen(case[0])]
+    for part in args.parts
+    if part in CASES
+}
+needed = {"sb3", *(peer for cases in chosen.values() for *_, peers in cases for peer in peers)}
+for name in PEERS:
+    if name in needed or {"install", "speed"} & set(args.parts):
+        install(name)
+print_setup()
+for part in args.parts:
+    if part in CASES:
+        compare_on_one_core(chosen[part])
+    elif part != "install":
+        {"speed": speed, "own": own, "race": race}[part]()

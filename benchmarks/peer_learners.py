@@ -28,7 +28,8 @@ def rlkit_train(build, n_parallel, seed, tick):
         tick(row["TotalEnvSteps"], [row["AverageReturn"]] * row["NumTrajs"])
 
     # With its defaults: a row, a log and a snapshot on disk in every iteration.
-    run_experiment(lambda _: build().train([callback]), seed=seed, n_parallel=n_parallel)
+    options = {"seed": seed, "n_parallel": n_parallel, "compiler": COMPILER}
+    run_experiment(lambda _: build().train([callback]), **options)
 
 
 def rlkit_sac(work, env_id, tick):
@@ -264,6 +265,7 @@ def race(library, env_id, seed, target, limit):
 
 if __name__ == "__main__":
     CORES = sorted(os.sched_getaffinity(0))
+    COMPILER, mode, *arguments = sys.argv[1:]
     with os.fdopen(os.dup(1), "w") as ANSWERS:
         os.dup2(2, 1)  # whatever a library prints must not pass for an answer
-        {"serve": serve, "race": race}[sys.argv[1]](*sys.argv[2:])
+        {"serve": serve, "race": race}[mode](*arguments)
