@@ -1,10 +1,11 @@
 """rlkit beside Stable-Baselines3, Tianshou and SBX, on an otherwise idle Linux machine.
 
-speed: env steps a second for the same work, peak memory and start-up time.
-core:  on one core, PPO, TRPO and SAC beside those of Stable-Baselines3 and of SBX.
-own:   on one core, a researcher's own code beside the stock PPO and Stable-Baselines3's.
-sac:   on one core, SAC beside that of Stable-Baselines3 and of SBX.
-race:  TRPO's time to a training return on HalfCheetah-v5, each library with its tuned settings.
+speed:  env steps a second for the same work, peak memory and start-up time.
+core:   on one core, PPO, TRPO and SAC beside those of Stable-Baselines3 and of SBX.
+sac:    on one core, SAC in more of its settings.
+others: on one core, the works of peer_works.py beside each peer that has them, the fastest first.
+own:    on one core, a researcher's own code beside the stock PPO and Stable-Baselines3's.
+race:   TRPO's time to a training return on HalfCheetah-v5, each library with its tuned settings.
 """
 
 import argparse
@@ -21,6 +22,8 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import median, quantiles
 from typing import NamedTuple
+
+from peer_works import WORKS
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = {
@@ -41,6 +44,7 @@ CASES = {
         (work, CHEETAH, ["sb3"] if "single" in work else ["sb3", "sbx"])
         for work in ("sac", "sac-single", "sac-wide", "sac-wide-single")
     ],
+    "others": [(name, work.env, work.peers) for name, work in WORKS.items()],
 }
 OWN_WORKS = ["ppo-subclass", "ppo-policy", "ppo-scratch"]
 # These two would keep OpenBLAS from choosing the kernels that are best for the CPU.
@@ -83,8 +87,11 @@ def print_setup():
 def learner(mode, library, *arguments, prefix=()):
     """Gives a function that passes on an order, if there is one, and waits for the answer."""
     script = ROOT / "benchmarks/peer_learners.py"
+    environ = ENVIRON
+    if library == "checkout":
+        library, environ = "rlkit", ENVIRON | {"PYTHONPATH": str(args.checkout.resolve())}
     command = [*prefix, python_of(library), script, args.compiler, mode, library, *arguments]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": ENVIRON}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "env": environ}
     with (
         tempfile.TemporaryDirectory() as folder,
         open(log := Path(folder, "log"), "w") as file,
@@ -100,6 +107,9 @@ def learner(mode, library, *arguments, prefix=()):
             return json.loads(line)
 
         yield ask
+        for line in log.read_text().splitlines():
+            if "not traced" in line or "not replayed" in line:
+                print(f"{arguments[0]}: {line}", file=sys.stderr)
 
 
 def rate(ask, threads):
@@ -207,8 +217,11 @@ def is_chosen(work):
 def compare_on_one_core(cases):
     print_header()
     for work, env, peers in cases:
+        if not (peers := [*peers, *["checkout"] * bool(args.checkout)]):
+            continue
         ours, *others = take_turns([(library, work) for library in ("rlkit", *peers)], env)
-        for peer, theirs in zip(peers, others, strict=True):
+        pairs = zip(peers, others, strict=True)
+        for peer, theirs in sorted(pairs, key=lambda pair: -median(pair[1].rates)):
             print_row(f"{work}, {env}", ours, peer, theirs)
 
 
@@ -249,6 +262,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("parts", nargs="+", choices=["install", "speed", *CASES, "own", "race"])
 parser.add_argument("--compiler", choices=["auto", "numba", "numpy", "none"], default="auto")
 parser.add_argument("--peers", type=Path, default=ROOT / "data/peers", help="their environments")
+parser.add_argument("--checkout", type=Path, help="another rlkit, to take turns like a peer")
 parser.add_argument("--algos", nargs="+", choices=LIBRARIES, default=list(LIBRARIES))
 parser.add_argument("--envs", nargs="+", default=[CARTPOLE, CHEETAH])
 works = {work for cases in CASES.values() for work, *_ in cases}

@@ -12,9 +12,12 @@ import time
 from contextlib import suppress
 from functools import partial
 
+import peer_envs  # noqa: F401  (it registers them)
+import peer_works
+from peer_works import FOR_EVER, WITHOUT_TRAINING, WORKS
+
 N_ENVS, HIDDEN = 16, [64, 64]
 BATCH = {"trpo": 4096, "ppo": 2048}
-FOR_EVER = 10**9
 # SAC's works: the width of its networks, its envs, and the env steps between rounds of updates.
 SAC_WORKS = {"sac": (64, 4, 20), "sac-wide": (256, 4, 20)}
 SAC_WORKS |= {"sac-single": (64, 1, 1), "sac-wide-single": (256, 1, 1)}
@@ -28,7 +31,8 @@ def rlkit_train(build, n_parallel, seed, tick):
         tick(row["TotalEnvSteps"], [row["AverageReturn"]] * row["NumTrajs"])
 
     # With its defaults: a row, a log and a snapshot on disk in every iteration.
-    options = {"seed": seed, "n_parallel": n_parallel, "compiler": COMPILER}
+    options = {"seed": seed, "n_parallel": n_parallel}
+    options |= {} if COMPILER == "auto" else {"compiler": COMPILER}
     run_experiment(lambda _: build().train([callback]), **options)
 
 
@@ -205,6 +209,20 @@ def tianshou_workload(algo, env_id, subprocesses, tick):
         envs.close()
 
 
+def other_workload(library, work, tick):
+    module = {"sb3": "stable_baselines3"}.get(library, library)
+    if library == "tianshou":
+        peer_works.tianshou_run(work, tick)
+    elif library == "rlkit" and work.algo in WITHOUT_TRAINING:
+        peer_works.rlkit_play(work, tick)
+    elif library == "rlkit":
+        rlkit_train(partial(peer_works.rlkit_algorithm, work), 1, 0, tick)
+    elif work.algo in WITHOUT_TRAINING:
+        peer_works.sb3_play(work, module, tick)
+    else:
+        sb3_train(peer_works.sb3_model(work, module), tick, work.batch * work.batches)
+
+
 def use_threads(library, n):
     if library == "sbx":  # XLA's pool cannot be resized, so confine it
         for thread in os.listdir("/proc/self/task"):
@@ -244,7 +262,10 @@ def serve(library, algo, env_id):
     while order:
         use_threads(library, len(CORES) if library == "sbx" else 1)  # new processes inherit it
         with suppress(Stop):
-            globals()[f"{library}_workload"](algo, env_id, order["subprocesses"], tick)
+            if algo in WORKS:
+                other_workload(library, WORKS[algo], tick)
+            else:
+                globals()[f"{library}_workload"](algo, env_id, order["subprocesses"], tick)
 
 
 def race(library, env_id, seed, target, limit):
