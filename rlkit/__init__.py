@@ -70,6 +70,7 @@ _NAMES_BY_MODULE = {
     "optimizers.conjugate_gradient": ["ConjugateGradientOptimizer"],
     "optimizers.gradient_step": ["GradientStep"],
     "data.minibatches": ["minibatches"],
+    "networks.modules": ["soft_update"],
     "networks.policies.bounded": ["DeterministicMLPPolicy", "TanhGaussianMLPPolicy"],
     "networks.policies.conv": ["CategoricalConvPolicy", "ConvPolicy", "GaussianConvPolicy"],
     "networks.policies.mlp": ["CategoricalMLPPolicy", "GaussianMLPPolicy", "MLPPolicy"],

@@ -10,6 +10,15 @@ from rlkit.logger import state
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def kernel_cache(tmp_path_factory, worker_id):
+    """The tests share one cache of compiled kernels, which is empty at first and not the user's."""
+    folder = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NUMBA_CACHE_DIR", str(folder if worker_id == "master" else folder.parent))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def fresh_start(tmp_path, monkeypatch):
     """Each test is seeded, has a logger of its own, and works in a folder of its own."""

@@ -22,7 +22,8 @@ from rlkit.networks.modules import evaluation_mode, target_copy
 from rlkit.networks.policies.per_agent import AgentPolicies, policies_in
 from rlkit.networks.policies.q_policy import QPolicy
 from rlkit.optimizers.adam import Adam
-from rlkit.optimizers.gradient_step import GradientStep, clip_gradient
+from rlkit.optimizers.gradient_step import GradientStep
+from rlkit.optimizers.gradients import clip_gradient
 from rlkit.tracing.units import traceable
 from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at
 from rlkit.types import Array, Path, SamplesData, Schedule

@@ -316,8 +316,9 @@ def _run(
 
 def _context(run: RunDirectory, settings: Settings) -> Context:
     workers = settings["n_parallel"], settings["backend"]
-    others = settings["length"], settings.get("device"), settings["compiler"]
-    return Context(run.metadata["seed"], *workers, run, *others)
+    context = Context(run.metadata["seed"], *workers, run, settings["length"])
+    context.device, context.compiler = settings.get("device"), settings["compiler"]
+    return context
 
 
 def _compare(fn: Experiment, variant: Settings, run: RunDirectory, settings: Settings) -> None:

@@ -24,10 +24,7 @@ from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.conjugate_gradient import Product, Scalar, flat_gradient, hessian_product
 from rlkit.optimizers.gradient_step import MAX_WEIGHTS
 from rlkit.tracing.batches import Layout
-from rlkit.tracing.check import check_replay, refusing_on_error
-from rlkit.tracing.graph import ref
 from rlkit.tracing.marks import Untraceable
-from rlkit.tracing.program import Program
 from rlkit.tracing.rows import N_ROWS, record_for_any_rows
 from rlkit.types import SamplesData
 
@@ -126,23 +123,18 @@ def _traced_product(terms: Sequence[MeanKL], shares: Sequence[float]) -> Product
     with torch.enable_grad(), evaluation_mode(policy):
         function = partial(_on_rows, policy, others, trial)
         recording = record_for_any_rows(function, rows, torch.from_numpy(direction))
-    graph = recording.graph.frozen()
+    recording.checked_function()
     is_one_block = len(terms) == 1 and sizes[0] <= _ONE_BLOCK_STEPS
-    held_constant = {*graph.captured, *map(ref, range(len(rows) if is_one_block else 0))}
-
-    def program_for(arrays: list[np.ndarray]) -> Program:
-        return Program(graph, [*arrays, direction], held_constant, n_rows=len(arrays[0]))
-
     blocks: list[tuple[float, list[np.ndarray]]] = []  # each with the weight of one of its steps
-    with refusing_on_error():
-        replayed = program_for([x.numpy() for x in rows]).run()
-        check_replay(replayed, list(recording.results.values()), 1e-6)
-        for chunk, share, n in zip(chunks, shares, sizes, strict=True):
-            arrays = [x.numpy() for x in Layout(chunk).tensors]
-            size = n if is_one_block else _BLOCK_STEPS
-            blocks += [(share / n, [x[i : i + size] for x in arrays]) for i in range(0, n, size)]
-        by_size = {len(arrays[0]): arrays for _, arrays in blocks}
-        programs = {n: program_for(arrays) for n, arrays in by_size.items()}
+    for chunk, share, n in zip(chunks, shares, sizes, strict=True):
+        arrays = [x.numpy() for x in Layout(chunk).tensors]
+        size = n if is_one_block else _BLOCK_STEPS
+        blocks += [(share / n, [x[i : i + size] for x in arrays]) for i in range(0, n, size)]
+    by_size = {len(arrays[0]): arrays for _, arrays in blocks}
+    programs = {
+        n: recording.function_for([*arrays, direction], len(rows) * is_one_block)
+        for n, arrays in by_size.items()
+    }
 
     def product(vector: Tensor) -> Tensor:
         v = vector.detach().numpy()

@@ -6,7 +6,7 @@ epoch, or within a traceable function that takes it.
 
 import inspect
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import takewhile
 from operator import is_
@@ -24,18 +24,26 @@ from rlkit.logger.state import state as logger_state
 from rlkit.logger.table import collecting, record_columns, record_mean
 from rlkit.logger.text import log_once
 from rlkit.networks.modules import layers_in_evaluation_mode, layers_not_trained
+from rlkit.optimizers.gradients import (
+    Gradients,
+    clip_gradient,
+    joined,
+    refuse_not_finite,
+    set_gradients,
+)
 from rlkit.optimizers.untrained import leaves_of, note_weights_outside
-from rlkit.optimizers.updates import Gradients, Update, has_rule
+from rlkit.optimizers.updates import Update, fits_a_vector, has_rule, needs_closure
 from rlkit.run.context import current
 from rlkit.tracing.batches import Layout
 from rlkit.tracing.effects import now, unrecorded
 from rlkit.tracing.marks import Untraceable, author_of, is_marked, refuse_tracing
 from rlkit.tracing.replayer import Replayer
-from rlkit.tracing.units import Unit, is_called_by_traceable, note_steps
+from rlkit.tracing.units import is_called_by_traceable, note_step
 from rlkit.types import SamplesData
 
 # Past these sizes the arithmetic is the cost, and torch is at least as good at that as NumPy.
 MAX_WEIGHTS, _MAX_WEIGHTS_TIMES_ROWS = 2**18, 2**26
+_EARNINGS = 25, 1  # a recording costs as much as a few steps through autograd
 Outputs = dict[str, Tensor]
 
 
@@ -56,8 +64,8 @@ class GradientStep:
     are in evaluation mode.
     """
 
-    _not_saved = ("_replayer", "units", "_update", "_gradients", "_iteration", "_other_layers")
-    _not_saved += ("_outputs", "_grad_norms", "_traced", "_recorder")
+    _not_saved: tuple[str, ...] = ("_replayer", "_update", "_gradients", "_other_layers")
+    _not_saved += ("_iteration", "_outputs", "_grad_norms", "_traced", "_recording")
     all_gradients = False
     _update: Update | None = None
     _iteration: object = None  # the last in which a gradient was taken
@@ -65,7 +73,7 @@ class GradientStep:
     _outputs: Outputs = {}  # noqa: RUF012  (each step replaces it)
     _grad_norms: Sequence[float] = ()
     _traced = False
-    _recorder: object = None  # the id of the guards of the last recording that it was taken in
+    _recording: object = None  # the guards of the recording that the last step was a part of
 
     def __init__(
         self,
@@ -88,7 +96,8 @@ class GradientStep:
             self.all_gradients = True
 
     def __call__(self, batch: Any, /, **numbers: Any) -> Any:
-        loss, _ = self._step(batch, numbers, may_wait=note_steps(self))
+        note_step(self._replayer)
+        loss, _ = self._step(batch, numbers, may_wait=now.steps is not None)
         return loss.clone().reshape(()) if is_called_by_traceable() else loss.item()
 
     def epoch(self, samples_data: SamplesData, size: int, /, **numbers: Any) -> float:
@@ -97,7 +106,7 @@ class GradientStep:
         It is quicker than that loop, because nothing else can run between its steps.
         """
         refuse_tracing("it takes an epoch, which is replayed by itself")
-        note_steps(self, is_epoch=True)
+        note_step(self._replayer, is_epoch=True)
         losses: list[float] = []
         norms: list[float] = []
         groups = minibatch_rows(samples_data, size)
@@ -120,7 +129,7 @@ class GradientStep:
     @property
     def outputs(self) -> Outputs:
         """The dict of tensors that the loss returned in the last step."""
-        if now.recorder and now.recorder.guards is not self._recorder:
+        if now.recorder and now.recorder.guards is not self._recording:
             refuse_tracing("it reads a step's outputs before it has taken that step")
         return self._outputs
 
@@ -149,7 +158,8 @@ class GradientStep:
             return self._step_with_optimizer(arguments)
         if now.recorder is None:
             may_record = partial(self._may_record, may_wait=may_wait)
-            return self._replayer(self._step_by_rule, arguments, may_record)
+            return self._replayer(self._step_by_rule, arguments, may_record=may_record)
+        now.recorder.guards.keep_result(partial(has_rule, self.optimizer), "an optimizer")
         return self._step_by_rule(*arguments)
 
     def _step_by_rule(self, batch: Any, numbers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -168,10 +178,10 @@ class GradientStep:
         if recorder:
             self._watch_update(update)
         with torch.no_grad():
-            gradient = recorder.join_gradient(gradients) if recorder else _joined(gradients)
+            gradient = recorder.join_gradient(gradients) if recorder else joined(gradients)
             norm = torch.linalg.vector_norm(gradient)
             if not torch._is_all_true(loss.abs() + norm < math.inf):
-                _refuse_not_finite(loss.item(), norm.item())
+                refuse_not_finite(loss.item(), norm.item())
             update.step(gradient := update.clip(gradient, norm))
         if recorder:
             recorder.after_replay(self._after_replay, self._gradients, gradient, norm, outputs)
@@ -189,7 +199,9 @@ class GradientStep:
                 loss, outputs, columns = self._differentiate(*arguments)
             else:
                 with collecting() as columns:
-                    loss, outputs = self._replayer(self._gradient, arguments, self._may_record)
+                    loss, outputs = self._replayer(
+                        self._gradient, arguments, may_record=self._may_record
+                    )
             for weight, earlier in zip(self._weights(), kept, strict=True):
                 if earlier is not None:
                     weight.grad = earlier if weight.grad is None else earlier.add_(weight.grad)
@@ -198,7 +210,7 @@ class GradientStep:
             return loss.clone(), self._clip_gradients(loss), outputs, columns
 
         first = evaluate()
-        if _needs_closure(self.optimizer):
+        if needs_closure(self.optimizer):
             known = [first] if isinstance(self.optimizer, torch.optim.LBFGS) else []
             self.optimizer.step(lambda: (known or [evaluate()]).pop()[0].item())
         else:
@@ -214,7 +226,7 @@ class GradientStep:
         if recorder := now.recorder:
             with unrecorded():
                 gradients = [weight.grad for weight in self._weights()]
-            recorder.after_replay(_set_gradients, self._weights, gradients)
+            recorder.after_replay(set_gradients, self._weights, gradients)
         return loss, outputs
 
     def _differentiate(
@@ -245,7 +257,8 @@ class GradientStep:
     def _prepared_update(self, weights: list[Tensor]) -> Update | None:
         """The update for the gradients that the weights have, or None if torch's is better."""
         reached = [weight for weight in weights if weight.grad is not None]
-        if not _fits_a_vector(reached) or current().compiler == "none":
+        is_small = sum(weight.numel() for weight in reached) <= MAX_WEIGHTS
+        if not (is_small and fits_a_vector(reached)) or current().compiler == "none":
             return None
         update = self._update
         if not (
@@ -262,7 +275,7 @@ class GradientStep:
 
     def _clip_gradients(self, loss: Tensor) -> Tensor:
         norm = clip_gradient(self._weights(), self.max_grad_norm)
-        _refuse_not_finite(loss.item(), norm)
+        refuse_not_finite(loss.item(), norm)
         return torch.tensor(norm, dtype=torch.float64)
 
     def _finish(
@@ -272,7 +285,7 @@ class GradientStep:
         if self.name is not None:
             record_mean(self.name, loss)
         self._outputs, self._traced = outputs, False
-        self._recorder = now.recorder and now.recorder.guards
+        self._recording = now.recorder and now.recorder.guards
         with unrecorded():
             self._grad_norms = [norm.item()]
         return loss, norm
@@ -306,12 +319,7 @@ class GradientStep:
 
     @cached_property
     def _replayer(self) -> Replayer:
-        return Replayer(self._report)
-
-    @cached_property
-    def units(self) -> dict[Hashable, Unit]:
-        """The traceable functions whose first step is this one. They live as long as it does."""
-        return {}
+        return Replayer(self._report, _EARNINGS)
 
     def _may_record(self, layout: Layout, may_wait: bool = False) -> bool:
         weights = self._weights()
@@ -325,7 +333,8 @@ class GradientStep:
             raise Untraceable("it is on a GPU")
         if size > MAX_WEIGHTS or size * rows > _MAX_WEIGHTS_TIMES_ROWS:
             raise Untraceable("at this size a replay would gain nothing")
-        return not may_wait
+        # A marked function that takes this step may be recorded whole at its next call.
+        return not (may_wait and self._iteration is not logger_state().iteration)
 
     def _watch(self, layout: Layout, layers: list[nn.Module]) -> None:
         with (recorder := now.recorder).noting():
@@ -338,16 +347,8 @@ class GradientStep:
             self._may_record(layout)
 
     def _settings(self) -> tuple[Any, ...]:
-        optimizer, algo = self.optimizer, self._algorithm()
-        return (
-            self.loss,
-            self.name,
-            self.all_gradients,
-            id(algo),
-            optimizer,
-            has_rule(optimizer),
-            *map(id, self._weights()),
-        )
+        ids = map(id, (self._algorithm(), *self._weights()))
+        return self.loss, self.optimizer, self.name, self.all_gradients, *ids
 
     def _watch_update(self, update: Update) -> None:
         with (recorder := now.recorder).noting():
@@ -373,34 +374,6 @@ def _is_as_long(rows: Tensor, other: Tensor) -> bool:
     return rows.shape == other.shape
 
 
-def _joined(gradients: list[Any]) -> Tensor:
-    return torch.cat([gradient.ravel() for gradient in gradients])
-
-
-def _fits_a_vector(weights: list[Any]) -> bool:
-    """Whether an `Update` can step these weights, and is as quick at it as torch."""
-    return (
-        all(w.is_cpu and w.is_contiguous() and w.grad.layout is torch.strided for w in weights)
-        and {weight.dtype for weight in weights} in ({torch.float32}, {torch.float64})
-        and len(set(map(id, weights))) == len(weights)
-        and sum(weight.numel() for weight in weights) <= MAX_WEIGHTS
-    )
-
-
-def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether it evaluates the loss at several points in a step, as L-BFGS does."""
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    return isinstance(optimizer, torch.optim.LBFGS) or bool(
-        closure and closure.default is closure.empty
-    )
-
-
-def _set_gradients(weights: Callable[[], list[Tensor]], gradients: list[Tensor | None]) -> None:
-    """Give the weights new tensors as gradients, as autograd would."""
-    for weight, gradient in zip(weights(), gradients, strict=True):
-        weight.grad = None if gradient is None else torch.empty_like(weight).copy_(gradient)
-
-
 def _copied(value: Any) -> Any:
     return value.copy() if isinstance(value, np.ndarray) else value
 
@@ -422,25 +395,3 @@ def _as_tensor(name: str, number: object, like: Any) -> Tensor:
         raise InputError(f"{name} must be a number, not {number!r}")
     dtype = like.dtype if array.dtype.kind == "f" else None
     return torch.tensor(array if array.ndim else array.item(), dtype=dtype, device=like.device)
-
-
-def clip_gradient(weights: Sequence[Tensor], max_norm: float | None) -> float:
-    """Clip the weights' gradients, and return the norm that they had.
-
-    torch's own function takes longer than a small network's step.
-    """
-    gradients = [weight.grad for weight in weights if weight.grad is not None]
-    parts = [(g.coalesce().values() if g.is_sparse else g) for g in gradients]
-    norm = _joined(parts).norm().item() if parts else 0.0
-    if max_norm and max_norm < norm < math.inf:
-        torch._foreach_mul_(gradients, max_norm / norm)
-    return norm
-
-
-def _refuse_not_finite(loss: float, norm: float) -> None:
-    if not math.isfinite(norm):
-        raise InputError(
-            "the loss's gradient is nan or infinite; check the loss, or take smaller steps"
-        )
-    if not math.isfinite(loss):
-        raise InputError(f"the loss is {loss}; check it, or take smaller steps")

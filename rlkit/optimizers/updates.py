@@ -1,15 +1,15 @@
 """Clipping, and the rules of Adam, AdamW, RMSprop and SGD, as tensor code that can be recorded.
 
 Gradients and moments each lie in one vector, so a step takes a dozen operations, however many
-weights there are. The tensors in `.grad` and in `optimizer.state` are views of such vectors.
+weights there are. The tensors in `optimizer.state` are views of such vectors.
 """
 
 import importlib
+import inspect
 import math
-import sys
 from collections.abc import Callable, Sequence
 from itertools import chain, groupby
-from operator import attrgetter, is_
+from operator import is_
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, optim
 
 from rlkit.optimizers.adam import Adam
+from rlkit.optimizers.gradients import shaped_like
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
@@ -107,6 +108,23 @@ def _is_torchs(method: Any) -> bool:
     return False
 
 
+def fits_a_vector(weights: list[Any]) -> bool:
+    """Whether an `Update` can step these weights."""
+    return (
+        all(w.is_cpu and w.is_contiguous() and w.grad.layout is torch.strided for w in weights)
+        and {weight.dtype for weight in weights} in ({torch.float32}, {torch.float64})
+        and len(set(map(id, weights))) == len(weights)
+    )
+
+
+def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it evaluates the loss at several points in a step, as L-BFGS does."""
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return isinstance(optimizer, torch.optim.LBFGS) or bool(
+        closure and closure.default is closure.empty
+    )
+
+
 class Update:
     """An optimizer's step on those of its `weights` that have a gradient, in their order.
 
@@ -150,7 +168,7 @@ class Update:
             elif group["weight_decay"]:
                 part = part + decay * torch.cat([weight.ravel() for weight in weights])
             change = self._rule.change(group, block.state, part, rate, *others)
-            torch._foreach_sub_(weights, _shaped_like(weights, change))
+            torch._foreach_sub_(weights, shaped_like(weights, change))
 
     def prepare(self, max_norm: float | None) -> bool:
         """Take up the optimizer's numbers and state. False if that needs another `Update`."""
@@ -207,7 +225,7 @@ class _Block:
 
     def _parts(self, name: str) -> list[Tensor]:
         vector = self.state[name]
-        parts = vector.unbind() if name == "step" else _shaped_like(self.weights, vector)
+        parts = vector.unbind() if name == "step" else shaped_like(self.weights, vector)
         return [torch.from_numpy(part.numpy()) for part in parts]  # each is saved on its own
 
     def take_state(self, states: dict[Tensor, Any]) -> None:
@@ -218,44 +236,3 @@ class _Block:
                 part.copy_(torch.as_tensor(0 if entry is None else entry).detach())
                 view.data = part
                 states[weight][name] = view
-
-
-def _shaped_like(weights: Sequence[Tensor], vector: Tensor) -> list[Tensor]:
-    parts = vector.split([weight.numel() for weight in weights])
-    return [part.view(weight.shape) for part, weight in zip(parts, weights, strict=True)]
-
-
-class Gradients:
-    """Leaves a gradient vector in the weights' `.grad`, in the same memory from step to step."""
-
-    def __init__(self, weights: list[Tensor], without: list[Tensor]) -> None:
-        self._weights, self._all = weights, [*weights, *without]
-        self._allocate()
-
-    def leave(self, gradient: Tensor) -> None:
-        self._assign()
-        if self._usage() != self._own_usage:  # other code holds on to one, or replaced its data
-            self._allocate()
-        self._array[...] = gradient.numpy()
-
-    def _allocate(self) -> None:
-        vector = self._weights[0].new_empty(sum(weight.numel() for weight in self._weights))
-        self._views = [view.detach() for view in _shaped_like(self._weights, vector)]
-        self._wanted = [*self._views, *[None] * (len(self._all) - len(self._views))]
-        self._array, self._storage = vector.numpy(), vector.untyped_storage()
-        del vector
-        self._assign()
-        self._own_usage = self._usage()
-
-    def _assign(self) -> None:
-        if not all(map(is_, map(_grad_of, self._all), self._wanted)):
-            for weight, grad in zip(self._all, self._wanted, strict=True):
-                weight.grad = grad
-
-    def _usage(self) -> tuple[Any, ...]:
-        references = sum(map(sys.getrefcount, self._views))
-        views = torch._C._storage_Use_Count(self._storage._cdata)
-        return references, views, *map(Tensor.data_ptr, self._views)
-
-
-_grad_of = attrgetter("grad")

@@ -25,7 +25,7 @@ def chosen_compiler(compiler: str, is_long_run: bool) -> str:
 
 
 def _load_numbas_blas() -> None:
-    """Load the BLAS that compiled programs call, so that a run limits its threads from the start."""
+    """Load the BLAS that compiled programs call, so that a run can limit its threads."""
     if not find_spec("numba"):
         import_extra("numba")  # which says what to install
     import_extra("scipy.linalg")

@@ -1,15 +1,20 @@
-"""Recording a call of torch code, and replaying it in NumPy.
+"""Recording a call of torch code, and replaying it in NumPy or as machine code.
 
 With small networks the cost of torch is the number of calls, and a replay makes far cheaper ones.
 
-- marks.py: `traceable`, and the rule for which code may be recorded.
-- record.py: runs a call in torch, and notes its operations as a graph (graph.py).
+- units.py: `traceable`, and the replay of a marked function that takes gradient steps.
+- marks.py: the rule for which code may be recorded.
+- replayer.py: decides whether a call is replayed, recorded, or run in torch.
+- record.py: records one call, builds its program, checks that (check.py), and replays it.
+- rows.py: the same for a function without effects and for any number of rows, such as an actor.
+- reuse.py: hands a program on to an equal record.
+- recorder.py: notes torch's operations (conversions.py) and writes (writes.py) as a graph
+  (graph.py). effects.py has what a replay must do besides.
 - search.py: finds what the call reads, by the names in its code (code_names.py). What is not
   watchable or pure (watchable.py) keeps the call from being replayed.
 - guards.py: notices when any of that has changed.
-- program.py: turns a graph into a list of NumPy calls, by the table in ops.py.
-- check.py: holds a program to what torch computed.
-- rows.py: a graph for any number of rows, as actors and Fisher products need.
+- program.py: turns a graph into a list of NumPy calls (values.py), by the table in ops.py.
+- native/: turns those calls into machine code.
 
-graph.py, program.py, values.py and ops.py do not import torch, so a worker can replay without it.
+A program and its graph need neither torch nor Numba, so a worker can replay without them.
 """

@@ -9,6 +9,13 @@ from torch import Tensor
 from rlkit.tracing.marks import Untraceable
 
 
+class NearMiss(Untraceable):
+    """A gradient is a little off, as it is if rounding moves one input of a ReLU across 0.
+
+    Another batch is then worth a try.
+    """
+
+
 def check_replay(replayed: Sequence[np.ndarray], computed: Sequence[Tensor], floor: float) -> None:
     """Refuse a replay unless each array agrees with torch's.
 
@@ -21,7 +28,12 @@ def check_replay(replayed: Sequence[np.ndarray], computed: Sequence[Tensor], flo
 
 def check_parts(replayed: Sequence[np.ndarray], computed: Sequence[Tensor]) -> None:
     """The same for the parts of a gradient, of which some may be mere rounding errors."""
-    check_replay(replayed, computed, 1e-5 * max(map(_largest, replayed)) + 1e-6)
+    largest = max(map(_largest, replayed))
+    try:
+        check_replay(replayed, computed, 1e-5 * largest + 1e-6)
+    except Untraceable as refusal:
+        check_replay(replayed, computed, 0.05 * largest)
+        raise NearMiss(*refusal.args) from None
 
 
 @np.errstate(all="ignore")

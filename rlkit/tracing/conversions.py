@@ -12,6 +12,7 @@ from torch import Tensor
 from rlkit.tracing.graph import Constant
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.ops import OPS
+from rlkit.tracing.writes import place_in_memory
 
 _DTYPE_NAMES = "float32 float64 int64 int32 int16 int8 uint8 bool"
 DTYPES = {getattr(torch, name): name for name in _DTYPE_NAMES.split()}
@@ -26,7 +27,7 @@ _ELEMENTWISE_FOREACH = {"add", "sub", "mul", "div", "lerp", "copy", "zero"}
 class Operation(NamedTuple):
     """What the recorder needs to know of one of torch's operations.
 
-    `convert` brings a call into the table's form, which has one entry for all reshapes, for example.
+    `convert` brings a call into the table's form. All reshapes have one entry there, for example.
     """
 
     name: Any
@@ -61,7 +62,8 @@ def operation_of(func: Any) -> Operation:
     elif name in ("linspace", "eye", "lift_fresh"):
         name, convert = "lift_fresh", _as_constant
     else:
-        convert = _unknown if name not in OPS else _as_index if name == "index" else None
+        special = {"index": _as_index, "as_strided": _as_overwritten}.get(name)
+        convert = special or (None if name in OPS else _unknown)
     is_elementwise = (is_foreach or torch.Tag.pointwise in func.tags) and not convert
     return Operation(name, is_elementwise, convert, targets, is_foreach)
 
@@ -105,6 +107,14 @@ def _as_index(name: str, args: Any, kwargs: Any, made: Tensor) -> Any:
     if any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1]):
         raise Untraceable("it selects by a mask, so a shape depends on values")
     return name, args, kwargs
+
+
+def _as_overwritten(name: str, args: Any, kwargs: Any, made: Tensor) -> Any:
+    """`as_strided`, which autograd uses for the gradient of a write to a part of a tensor."""
+    if args[0].nbytes != args[0].untyped_storage().nbytes() or 0 in args[0].stride():
+        raise Untraceable("it calls as_strided on a part of a tensor")
+    zero = Constant.of(np.zeros((), DTYPES[made.dtype]))
+    return "overwritten", (zero, place_in_memory(made), args[0], place_in_memory(args[0])), {}
 
 
 def _as_constant(name: str, args: Any, kwargs: Any, made: Tensor) -> Any:

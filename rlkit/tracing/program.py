@@ -53,6 +53,7 @@ class Program:
             )
             for name, array in (arrays | graph.captured).items()
         }
+        self.sources = {name: source.array for name, source in sources.items()}
         outputs, writes = _lower(graph, tape, sources, n_rows)
         needed = _needed(tape, [*outputs, *writes.values()])
         tape.values.clear()  # they refer to the tape, and the cycle would hold their memory

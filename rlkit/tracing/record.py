@@ -17,6 +17,7 @@ from rlkit.tracing.graph import Graph, Ref
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.program import REFUSALS, Program
 from rlkit.tracing.recorder import Output, Recorder, map_nested
+from rlkit.tracing.reuse import memory_layout, reused
 
 
 def record(
@@ -67,7 +68,7 @@ class Record:
             if id(tensor) in self.guards.tensors or ids.count(id(tensor)) > 1
         }
 
-    def build(self, earlier: Iterable["Record"] = ()) -> None:
+    def build(self) -> None:
         """Build the program, or take that of an equal record, and check it against torch.
 
         If it passes, the call's writes and draws are taken back, so that a replay can follow.
@@ -78,18 +79,15 @@ class Record:
         compiled = is_compiled(arrays)
         constant = {name for name, tensor in captured.items() if not tensor.requires_grad}
         constant = set() if compiled else constant - written.keys()
-        memory = [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in captured.values()]
         shapes = [(array.shape, array.dtype) for array in arrays]
-        self._identity = graph.nodes, graph.outputs, written, constant, memory, shapes, compiled
-        equal = (other.program for other in earlier if other._identity == self._identity)
+        key = graph.nodes, graph.outputs, written, constant, shapes, compiled
+        build = partial(Program, graph, arrays, constant, is_compiled=compiled)
 
         after = {name: graph.captured[name].copy() for name in written}, torch.get_rng_state()
         try:
             with refusing_on_error():
                 self._undo()
-                self.program = next(equal, None) or Program(
-                    graph, arrays, constant, is_compiled=compiled
-                )
+                self.program = reused(self, (*key, memory_layout(captured.values())), build)
                 self._check(*after)
         except Untraceable:
             for name, values in after[0].items():

@@ -46,7 +46,7 @@ _MACHINERY = (
     *(
         "rlkit.tracing.",
         "rlkit.logger.",
-        "rlkit.optimizers.gradient_step",
+        "rlkit.optimizers.gradient",
         "rlkit.optimizers.updates",
     ),
     *("torch._", "torch.overrides", "torch.utils.", "torch.autograd"),
@@ -116,6 +116,9 @@ class Recorder:
             self.refuse(self.search.obstacle, at_line=False)
         if not (self.has_refused or self.guards.hold()):
             self.refuse(f"it changes {self.guards.changed()}", at_line=False)
+        for (_, name), layer in self.search.computed_weights.items():
+            if not self.strict and id(weight := getattr(layer, name)) in self._refs:
+                self.after_replay(_set_copy, layer, name, weight)
         for condition, reason in self.conditions:
             if not (self.has_refused or condition()):
                 self.refuse(reason, at_line=False)
@@ -149,7 +152,7 @@ class Recorder:
         if self.strict:
             self.refuse("it has an effect")
         if arguments := self.keep((args, kwargs)):
-            self.effects.append((function, *arguments))
+            self.effects.append((function, arguments[0], arguments[1]))
 
     def capture(self, tensors: Sequence[Tensor]) -> None:
         """Let the call use these tensors, whose memory the caller vouches for."""
@@ -168,8 +171,8 @@ class Recorder:
         """The graph that computes the outputs. It raises the refusal, if there is one."""
         if refusal := self.unmarked or self.refusal:
             raise refusal
-        values = [(name, self._ref(tensor)) for name, tensor in self.captured.items()]
-        writes = tuple((name, value) for name, value in values if value != name)
+        written = [pair for pair in self.captured.items() if self.writes.have_touched(pair[1])]
+        writes = tuple((name, self._ref(tensor)) for name, tensor in written)
         captured = {name: tensor.detach().numpy() for name, tensor in self.captured.items()}
         return Graph(tuple(self._nodes), captured, tuple(name for name, _ in self.outputs), writes)
 
@@ -266,7 +269,7 @@ class Recorder:
             self.writes.save(target)
 
     def _refuse_input(self, written: Tensor) -> None:
-        """Refuse a write to an input. One to a weight that an input views is fine, if it is last."""
+        """Refuse a write to an input, or the use of one after a write to a weight that it views."""
         is_given = written.numel() and memory_of(written) in self._input_memory
         if is_given and id(written) not in map(id, self.captured.values()):
             raise Untraceable("it writes to an input")
@@ -292,6 +295,10 @@ class Recorder:
         refs = [r if r is None else (self._register(checked(r)), DTYPES[r.dtype]) for r in results]
         self._nodes.append(Node(op, args, kwargs, tuple(refs), promotes))
         return refs[0] and refs[0][0]
+
+
+def _set_copy(layer: object, name: str, weight: Tensor) -> None:
+    setattr(layer, name, weight.clone())
 
 
 def map_nested(change: Callable[[Any], Any], value: Any) -> Any:
@@ -351,8 +358,8 @@ class _Functions(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _ESCAPES or func is Tensor.backward:
             self.recorder.refuse(f"it calls {name}() on a tensor")
-        elif name == "__set__" and func.__self__.__name__ == "data":
-            self.recorder.refuse("it replaces a tensor's data")
+        elif name == "__set__" and func.__self__.__name__ in ("data", "grad", "_grad"):
+            self.recorder.refuse(f"it replaces a tensor's {func.__self__.__name__}")
         elif name == "__get__" and getattr(func.__self__, "__name__", "") in _UNWATCHED:
             self.recorder.refuse(f"it reads a tensor's {func.__self__.__name__}")
         elif name == CHECK:  # a distribution's check of its arguments, which a replay repeats

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -12,14 +11,15 @@ from rlkit.logger.state import state as logger_state
 from rlkit.logger.table import record_columns
 from rlkit.run.context import current
 from rlkit.tracing.batches import Layout
+from rlkit.tracing.check import NearMiss
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.record import Record, record
 from rlkit.tracing.recorder import map_nested
 from rlkit.tracing.watchable import PLAIN
 
-# A recording costs several calls through autograd, so where shapes or attributes keep changing it
-# must not be made each time. An iteration starts with some credit, and other calls earn more.
-_FIRST_CREDIT, _RECORDING_COST, _EARNED_BY_REPLAY, _EARNED_BY_AUTOGRAD = 300, 100, 25, 1
+# A recording costs many calls, so where shapes or attributes keep changing it must not be made each
+# time. An iteration starts with some credit, and other calls earn more.
+_FIRST_CREDIT, _RECORDING_COST = 300, 100
 _MAX_RECORDS_OF_A_LAYOUT = 4
 
 
@@ -27,12 +27,15 @@ class Replayer:
     """The records of one function in this iteration.
 
     No record outlives its iteration, so that a resumed run makes the same choices. Only the
-    programs do, for equal records. `report` is given the reason why calls run in torch.
-    After a call, `replayed` is the record that it replayed, or None.
+    programs do, for equal records. `replayed` is the record that the last call replayed, or None.
+
+    report: is given the reason why calls are not replayed.
+    earnings: the credit for a replay, and for a call that finds no record and makes none.
     """
 
-    def __init__(self, report: Callable[[str], None]) -> None:
-        self._report = report
+    def __init__(self, report: Callable[[str], None], earnings: tuple[int, int]) -> None:
+        self._report, self._earnings = report, earnings
+        self.dependents: dict[Hashable, object] = {}  # these are kept alive with it
         self._iteration: object = None
         self._records: dict[Hashable, list[Record]] = {}
         self.replayed: Record | None = None
@@ -41,25 +44,27 @@ class Replayer:
         self,
         function: Callable[..., Any],
         arguments: tuple[Any, ...],
-        may_record: Callable[[Layout], bool],
         *roots: Any,
+        may_record: Callable[[Layout], bool] = lambda layout: True,
     ) -> Any:
-        """Give `function(*arguments)`. `may_record` may raise `Untraceable`."""
+        """Give `function(*arguments)`. Guards start from the `roots`.
+
+        `may_record` is asked before a recording, and may raise `Untraceable`.
+        """
         state, self.replayed = logger_state(), None
         if self._iteration is not state.iteration:
             self._iteration, self._credit = state.iteration, _FIRST_CREDIT
-            self._earlier, self._records = self._records, defaultdict(list)
-            self._has_refused = False
+            self._records, self._has_refused = defaultdict(list), False
         if self._has_refused or current().compiler == "none":
             return function(*arguments)
         layout = Layout(*arguments)
         records = self._records[layout.key, *state.tabular_prefixes]
         for each in records:
             if each.holds(layout.tensors):
-                self._credit += _EARNED_BY_REPLAY
+                self._credit += self._earnings[0]
                 return self._replay(each, layout, function, arguments)
         if self._credit < _RECORDING_COST:
-            self._credit += _EARNED_BY_AUTOGRAD
+            self._credit += self._earnings[1]
             if len(records) > 1:
                 self._report(f"it reads {records[0].guards.changed()}, which keeps changing")
             elif not records and layout.has_plain_entries:
@@ -77,9 +82,10 @@ class Replayer:
         new = record(partial(function, *arguments), layout.tensors, *roots)
         try:
             _check_arguments(new, layout, Layout(*arguments))
-            new.build(chain(*self._records.values(), *self._earlier.values()))
+            new.build()
         except Untraceable as refusal:
-            self._refuse(refusal)
+            if not isinstance(refusal, NearMiss) or self._credit < _RECORDING_COST:
+                self._refuse(refusal)
             record_columns(new.columns)
             return new.result
         records[:] = [new, *records][:_MAX_RECORDS_OF_A_LAYOUT]

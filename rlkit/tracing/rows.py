@@ -1,16 +1,21 @@
-"""A graph for any number of rows, from recordings on two small batches."""
+"""Recording a function without effects on trial rows, also as a graph for any number of rows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rlkit.tracing.graph import Graph, Node, Ref, RowCount
+from rlkit.run.context import current
+from rlkit.tracing.check import check_replay, refusing_on_error
+from rlkit.tracing.graph import Graph, Node, Ref, RowCount, ref
 from rlkit.tracing.marks import Untraceable
-from rlkit.tracing.record import record
+from rlkit.tracing.program import Program
+from rlkit.tracing.record import is_compiled, record
+from rlkit.tracing.reuse import reused
 from rlkit.tracing.search import Search
 
 FEW_ROWS, N_ROWS = 3, 5
@@ -18,11 +23,48 @@ _MAX_KEPT = 64
 _for_any_rows: dict[object, tuple[Node, ...]] = {}  # by the recording on N_ROWS rows
 
 
-class Recording(NamedTuple):
+@dataclass(eq=False)
+class Recording:
     graph: Graph
     search: Search
     captured: dict[Ref, Tensor]
-    results: dict[str, Tensor]  # what torch gave for N_ROWS rows
+    inputs: list[np.ndarray]  # those of the trial
+    results: dict[str, Tensor]  # what torch gave for them
+
+    def function_for(
+        self, inputs: Sequence[np.ndarray], n_constant: int = 0, by_row: bool = False
+    ) -> Callable[..., list[np.ndarray]]:
+        """A replay for inputs of these shapes, whose results the next call overwrites.
+
+        It keeps the values that the weights, and the first `n_constant` inputs, have now.
+        """
+
+        def replay(*given: np.ndarray) -> list[np.ndarray]:
+            return program(*given)
+
+        graph, compiled = self.graph, is_compiled(inputs) and not by_row
+        arrays = {ref(i): array for i, array in enumerate(inputs)} | graph.captured
+        constant = {*graph.captured, *map(ref, range(n_constant))}
+        options: dict[str, Any] = {"by_row": by_row, "is_compiled": compiled}
+        options["n_rows"] = max((len(array) for array in inputs[:1] if array.ndim), default=0)
+        shapes = [(array.shape, array.strides, array.dtype) for array in graph.captured.values()]
+        shapes += [(array.shape, (), array.dtype) for array in inputs]
+        key = graph.nodes, graph.outputs, shapes, constant, options
+        with refusing_on_error():
+            program = reused(
+                replay, key, lambda: Program(graph.frozen(), inputs, constant, **options)
+            )
+            for name, array in program.sources.items():
+                array[...] = arrays[name]
+            program.refresh()
+        return replay
+
+    def checked_function(self) -> Callable[..., list[np.ndarray]]:
+        """The replay for the trial's inputs, if it gives what torch gave."""
+        replay = self.function_for(self.inputs)
+        with refusing_on_error():
+            check_replay(replay(*self.inputs), list(self.results.values()), floor=1e-6)
+        return replay
 
 
 def record_for_any_rows(
@@ -42,11 +84,13 @@ def record_for_any_rows(
         if len(_for_any_rows) > _MAX_KEPT:
             _for_any_rows.clear()
         _for_any_rows[key] = replace(graph, nodes=nodes).pruned().nodes
-    return recording._replace(graph=replace(graph, nodes=_for_any_rows[key]))
+    return replace(recording, graph=replace(graph, nodes=_for_any_rows[key]))
 
 
 def record_strictly(function: Callable[..., dict[str, Tensor]], inputs: list[Tensor]) -> Recording:
     """Record one call, which is given up before it runs unmarked code, and has no effects."""
+    if current().compiler == "none":
+        raise Untraceable("the run's compiler is 'none'")
     # With oneDNN, an LSTM is one operation that the table lacks.
     generator, onednn = torch.get_rng_state(), torch.backends.mkldnn.enabled
     torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
@@ -59,9 +103,8 @@ def record_strictly(function: Callable[..., dict[str, Tensor]], inputs: list[Ten
     finally:
         torch.backends.mkldnn.enabled = onednn
         torch.set_rng_state(generator)
-    return Recording(
-        made.recorder.graph(), made.recorder.search, made.recorder.captured, made.result
-    )
+    recorder, arrays = made.recorder, [tensor.detach().numpy() for tensor in inputs]
+    return Recording(recorder.graph(), recorder.search, recorder.captured, arrays, made.result)
 
 
 def _merged(few: Any, more: Any) -> Any:

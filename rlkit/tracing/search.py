@@ -33,6 +33,8 @@ import numpy as np
 import torch
 from torch.distributions import Distribution
 from torch.distributions.utils import lazy_property
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._python_dispatch import _disable_current_modes
 
 from rlkit.tracing import watchable
@@ -48,7 +50,10 @@ from rlkit.tracing.guards import Guards
 from rlkit.tracing.marks import author_of, is_trusted, is_trusted_at
 
 _TENSOR_SWITCHES = ("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
-_TORCHS_OWN = torch.Tensor, torch.optim.Optimizer  # only a user's code reads their attributes
+_WEIGHT_HOOKS = (
+    WeightNorm,
+    SpectralNorm,
+)  # each computes an attribute of its layer anew at each call
 _CONSTANT_MODULES = ("math", "numpy", "torch", "rlkit")  # which a function may import as it runs
 _MAX_DEPTH = 50  # of the search, which must stay within Python's limit on recursion
 
@@ -64,6 +69,7 @@ class Search:
     def __init__(self, *roots: Any) -> None:
         self.guards = Guards()
         self.obstacle: str | None = None
+        self.computed_weights: dict[tuple[int, str], torch.nn.Module] = {}  # which are not watched
         self._names = {"__getattr__", "__getattribute__"}  # of all code
         self._users_names: set[str] = set()  # of code that is not trusted
         # Each namespace comes with its owner. Libraries' classes and modules, and tensors, hold
@@ -192,6 +198,8 @@ class Search:
 
     def _look_up(self, owner: Any, namespace: Any, names: set[str]) -> None:
         for name in sorted(namespace.keys() & names):
+            if (id(owner), name) in self.computed_weights:
+                continue
             if not isinstance(owner, _Slots):
                 value = self.guards.keep_item(namespace, name)
             elif owner.is_set(name):
@@ -205,7 +213,8 @@ class Search:
 
     def _search_attribute(self, name: str, value: Any) -> Problem:
         is_hooks = name.startswith("_") and name.endswith("_hooks")
-        if is_hooks and value and (self._differentiates or "forward" in name):
+        is_hooks = is_hooks and value and (self._differentiates or "forward" in name)
+        if is_hooks and not (name == "_forward_pre_hooks" and _only_compute_weights(value)):
             self.obstacle = f"a module or a weight has a hook, in `{name}`"
         if problem := self._search(value):
             self._problems.setdefault(name, (name, problem))
@@ -283,9 +292,13 @@ class Search:
         cls: type = type(value)
         if issubclass(cls, Distribution):
             _fill_caches(value)
+        if issubclass(cls, torch.nn.Module):
+            for hook in vars(value).get("_forward_pre_hooks", {}).values():
+                if type(hook) in _WEIGHT_HOOKS:
+                    self.computed_weights[id(value), hook.name] = value
         if cls.__dictoffset__ and cls not in watchable.CONTAINERS:
             is_library = issubclass(cls, ModuleType) and author_of(value.__name__) != "user"
-            self._add_namespace(value, vars(value), is_library or issubclass(cls, _TORCHS_OWN))
+            self._add_namespace(value, vars(value), is_library or issubclass(cls, torch.Tensor))
         if watchable.is_written_in_c(cls):
             return
         if not is_trusted(cls.__module__):
@@ -341,6 +354,10 @@ class _Slots:
             self.descriptors[name].__get__(self.instance)
             return True
         return False
+
+
+def _only_compute_weights(hooks: dict[int, Any]) -> bool:
+    return all(type(hook) in _WEIGHT_HOOKS for hook in hooks.values())
 
 
 def _is_method(member: Any) -> bool:

@@ -24,6 +24,8 @@ from rlkit.tracing.replayer import Replayer
 from rlkit.tracing.watchable import PLAIN
 
 _MAX_STEPS = 32  # with more, a recording of the whole would cost more than it saves
+_MAX_UNITS_OF_A_STEP = 16
+_EARNINGS = 1, 0  # a unit gains only the little that its steps would spend between their programs
 _Function = TypeVar("_Function")
 _units: WeakValueDictionary[Hashable, "Unit"] = WeakValueDictionary()  # their steps hold them
 
@@ -79,17 +81,19 @@ def call_marked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
         result = function(*args, **kwargs)
     finally:
         now.steps = outer
-        if outer is not None:
-            outer += steps[: _MAX_STEPS + 1]
+        if outer is not None and len(outer) <= _MAX_STEPS:
+            outer += steps
     if 0 < len(steps) <= _MAX_STEPS:
         unit = unit or Unit(MethodType(function, args[0]) if is_method else function)
         unit.iteration, unit.steps, unit.replayer.replayed = logger_state().iteration, steps, None
-        _units[key] = steps[0].units[key] = unit
+        _units[key] = (held := steps[0].dependents)[key] = unit
+        if len(held) > _MAX_UNITS_OF_A_STEP:
+            del held[next(iter(held))]
     return result
 
 
 def replay_on_rows(method: Any, batch: dict[str, Tensor], rows: np.ndarray) -> int:
-    """Repeat the last call of a method on each of `rows` (n, size) of a batch, if that was a replay.
+    """Repeat a method's last call on each of `rows` (n, size) of a batch, if that was a replay.
 
     The call must have been given such rows of the batch, and no other tensor. Returns how many
     calls have been made, which is 0 if Python would have to run.
@@ -103,14 +107,10 @@ def replay_on_rows(method: Any, batch: dict[str, Tensor], rows: np.ndarray) -> i
     return record.replay_on_rows(list(batch.values()), rows)[0]
 
 
-def note_steps(step: Any, is_epoch: bool = False) -> bool:
-    """Tell the running marked function of a step. Returns whether this may become a part of that
-    function's record, and so is not worth recording alone. An epoch is a unit by itself."""
-    if now.steps is None:
-        return False
-    is_new = step not in now.steps and len(now.steps) < _MAX_STEPS and not is_epoch
-    now.steps += [step] * (_MAX_STEPS + 1 if is_epoch else 1)
-    return is_new
+def note_step(step: Replayer, is_epoch: bool = False) -> None:
+    """Tell the running marked function, if there is one, that it takes a step or an epoch."""
+    if now.steps is not None and len(now.steps) <= _MAX_STEPS:
+        now.steps += [step] * (_MAX_STEPS + 1 if is_epoch else 1)
 
 
 def is_called_by_traceable() -> bool:
@@ -122,14 +122,14 @@ class Unit:
     """A marked function that took `steps` in its first call of `iteration`."""
 
     iteration: object
-    steps: list[Any]
+    steps: list[Replayer]
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self.replayer = function, Replayer(partial(_report, function))
+        self._function, self.replayer = function, Replayer(partial(_report, function), _EARNINGS)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = args, kwargs, is_grad_enabled()
-        result = self.replayer(self._call, arguments, lambda _: True, self._function)
+        result = self.replayer(self._call, arguments, self._function)
         return map_nested(_copied, result) if self.replayer.replayed else result
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: bool) -> Any:

@@ -52,7 +52,7 @@ class Tape:
         """Compute and note `function(*args)`. `kind` says how the function gives its result.
 
         "view": as a view of its first argument. "out" and "elementwise": by writing to `out=`.
-        "return" and "random": as a new array. A "check" has no result. It may raise, as "return" may.
+        "return" and "random": as a new array. A "check" has no result. Only these three may raise.
         """
         key = function, *(id(arg) if type(arg) is Value else repr(arg) for arg in args)
         if key not in self.values or kind == "random":
@@ -206,6 +206,8 @@ def _prepared(value: Value, other: Value, ufunc: np.ufunc) -> Value:
     """An operand that is broadcast beforehand, as that costs more than a small array's sums."""
     if value.array.size == 1 and ufunc not in (np.maximum, np.minimum):
         return value.reshape() if other.ndim >= value.ndim else value
+    if value.tape.is_compiled:
+        return value
     if value.changes < other.changes == Changes.EACH_RUN and other.array.flags.c_contiguous:
         both = np.broadcast(value.array, other.array)
         if both.size <= _SMALL:

@@ -36,6 +36,10 @@ class Writes:
         self._by_memory[memory_of(tensor)].append(write)
         self._count += 1
 
+    def have_touched(self, tensor: Tensor) -> bool:
+        """Whether any part of the memory that a tensor lies in has been written to."""
+        return bool(tensor.numel()) and memory_of(tensor) in self._by_memory
+
     def since(self, count: int, tensor: Tensor) -> Iterator[tuple[Place, Ref]]:
         """The place and the value of each write after the first `count` that touched a tensor."""
         for number, place, array, value in self._by_memory.get(memory_of(tensor), ()):

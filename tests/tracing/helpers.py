@@ -7,6 +7,8 @@ from torch import nn
 
 from rlkit import GradientStep, set_seed, traceable
 from rlkit.optimizers import fisher, gradient_step
+from rlkit.run.compilers import check_compiler
+from rlkit.run.context import current
 from rlkit.tracing import ops
 
 OPS = ops.OPS
@@ -16,6 +18,10 @@ def switch_tracing_off(monkeypatch):
     """Every network is then too large for traced steps and Fisher products."""
     monkeypatch.setattr(gradient_step, "MAX_WEIGHTS", 0)
     monkeypatch.setattr(fisher, "MAX_WEIGHTS", 0)
+
+
+def use_compiler(monkeypatch, name):
+    monkeypatch.setattr(current(), "compiler", check_compiler(name))
 
 
 def limit_fisher_chunks(monkeypatch, n_steps):

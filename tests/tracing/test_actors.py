@@ -161,7 +161,8 @@ def test_an_unmarked_forward_runs_once_for_each_step_and_on_no_trial_rows(capsys
 
     paths = sample(Walk, 10, Watching(Walk), call={"log": True})
     expected = np.concatenate([path["observations"] for path in paths])
-    np.testing.assert_allclose(np.concatenate(seen), expected, rtol=1e-6)
+    for observations in np.concatenate(seen[:-1]), seen[-1]:  # the last call scores the batch
+        np.testing.assert_allclose(observations, expected, rtol=1e-6)
     [line] = refusals(capsys)
     assert "Watching.forward" in line and "is not marked @traceable" in line
 

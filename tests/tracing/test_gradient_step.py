@@ -119,6 +119,7 @@ def test_a_gradient_that_is_not_finite_raises_before_a_weight_moves(
     assert weight.tolist() == before
 
 
+@pytest.mark.usefixtures("compiler")
 def test_a_nan_in_the_middle_of_an_epoch_reaches_no_weight():
     problem, steps = Regression(), random_batch(12)
     with torch.random.fork_rng([]):

@@ -29,6 +29,7 @@ CASES = {
 }
 
 
+@pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize("in_an_epoch", [False, True])
 @pytest.mark.parametrize("name", CASES)
 def test_a_replay_raises_torchs_own_error(name, in_an_epoch):

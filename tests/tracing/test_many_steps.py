@@ -101,6 +101,7 @@ def result_of(problem, optimizer):
     return weights, [weight.grad for weight in weights], optimizer.state_dict()["state"]
 
 
+@pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize("seed", range(2 * len(OPTIMIZERS)))
 def test_forty_steps_on_a_random_network_and_loss_are_autograds(seed):
     def train(step_class):
@@ -144,7 +145,8 @@ def test_steps_of_two_losses_and_of_torch_itself_can_share_an_optimizer():
         losses = [steps[turn](random_batch()) for turn in (0, 0, 2, 0, 1, 1, 0, 2, 1, 0, 0)]
         return losses, result_of(problem, problem.optimizer)
 
-    assert assert_as_autograd(train) == 2 + 2
+    # The first loss is recorded again once the last layer has taken more steps than the others.
+    assert assert_as_autograd(train) == 3 + 2
 
 
 def test_lbfgs_evaluates_the_loss_as_often_as_it_likes():
@@ -161,6 +163,7 @@ def test_lbfgs_evaluates_the_loss_as_often_as_it_likes():
     assert_close(ours.net.state_dict(), plain.net.state_dict())
 
 
+@pytest.mark.usefixtures("compiler")
 @pytest.mark.parametrize("n_steps", [24, 27, 5])
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "RMSprop", "SGD, momentum", "Adagrad"])
 def test_an_epoch_is_the_loop_over_minibatches(name, n_steps):

@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.special
 import torch
 from gymnasium import spaces
 from torch import nn
@@ -16,9 +17,16 @@ from torch.distributions import Bernoulli, Categorical, Normal, kl_divergence
 from torch.nn import functional as F
 
 from rlkit import GradientStep, StochasticPolicy, traceable
+from rlkit.tracing.values import Tape
 from tests.helpers import sample
 from tests.toy_envs import Echo
-from tests.tracing.helpers import OPS, assert_close, counting_backward_passes, refusals
+from tests.tracing.helpers import (
+    OPS,
+    assert_close,
+    counting_backward_passes,
+    refusals,
+    use_compiler,
+)
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 5e-5}
 
@@ -48,6 +56,18 @@ def written(x, index, value):
     return x
 
 
+def views_after_writes(x, y):
+    column, transposed = x[:, 1], x.T
+    x[2].mul_(y[0].detach())
+    transposed[0] += y[:, 0]
+    return x, column, transposed
+
+
+def batch_norm(x, weight, bias, training):
+    statistics = torch.zeros(x.shape[1], dtype=x.dtype) + 0.3, torch.ones(x.shape[1], dtype=x.dtype)
+    return F.batch_norm(x, *statistics, weight, bias, training, 0.2, 0.1), *statistics
+
+
 def in_each_reduction(loss, *arguments, **keywords):
     return [loss(*arguments, reduction=how, **keywords) for how in ("none", "mean", "sum")]
 
@@ -72,12 +92,16 @@ ARITHMETIC = {
     "logaddexp": lambda x, wide: torch.logaddexp(x, wide),
     "angles": lambda x, y, fraction: (x.sin(), x.cos(), torch.atan2(x, y), fraction.atanh()),
     "erf": lambda x, wide: (x.erf(), wide.erf()),
+    "gamma": lambda positive, fraction: (
+        *(positive.lgamma(), (30 * positive).lgamma(), (fraction * 0.5 - 2.75).lgamma()),
+        (20 + positive).digamma(),  # below that, torch's gradient has only nine digits
+    ),
     "abs and sign": lambda x, tied: (x.abs(), tied.abs(), tied.sign(), tied.detach().sgn()),
     "abs of a masked nan": lambda x, y: (x - y.detach().log()).abs().where(y > 0, 0),
     "rounding": lambda x, labels: (x.floor(), x.ceil(), x % 0.7, x % -0.7, (labels - 2) % 3),
     "functions of a mask": lambda x: (x > 0).to(x).exp() * (x < 1) * x,
     "eye and linspace": lambda x: x @ torch.eye(3).to(x) + torch.linspace(0, 1, 3).to(x),
-    "lerp": lambda x, y, fraction: (x.lerp(y, 0.3), x.lerp(y, fraction)),
+    "lerp": lambda x, y, fraction: (x.lerp(y, 0.3), x.lerp(y, 0.8), x.lerp(y, fraction)),
     "addcmul": lambda x, y, row: (x.addcmul(y, row), x.addcmul(y, row, value=-2)),
     "extremes": lambda tied, also_tied: (tied.maximum(also_tied), torch.min(tied, also_tied)),
     "clamp": lambda x, tied: (x.clamp(-0.5, 0.7), tied.clamp(-1, 1), tied.clamp(max=0)),
@@ -139,7 +163,14 @@ REDUCTIONS = {
         column.detach().log(), x, matrix, beta=0
     ),
     "bmm": lambda cube, x, y: (cube @ cube.mT, torch.einsum("bi,bj->bij", x, y)),
-    "mv and dot": lambda x, row, bias: (x @ row, row @ bias),
+    "baddbmm": lambda cube, column: (
+        torch.baddbmm(column, cube, cube.mT),
+        torch.baddbmm(column, cube, cube.mT, beta=0.5, alpha=2),
+    ),
+    "mv and dot": lambda x, row, bias: (x @ row, row @ bias, row.vdot(bias), x[::2, 1] @ x[1::2]),
+    "sort": lambda x, tied: (*x.sort(), *x.sort(0, True), *tied.sort(dim=0, stable=True)),
+    "a stable sort downwards": lambda tied: tied.sort(descending=True, stable=True),
+    "topk": lambda x: (*x.topk(2), *x.topk(3, 0, largest=False)),
     "sum": lambda cube, one: (
         *(cube.sum(axes) for axes in (None, 0, 1, -1, (0, 1), (2, 0), (1, 2))),
         *(cube.sum(1, keepdim=True), cube[:1].sum(0), cube[:0].sum(0), one.sum()),
@@ -187,11 +218,29 @@ SHAPES = {
         *(written(x, [2, 0], y[:2]), written(x, mask, 0.5)),
         x.index_put([labels], y, accumulate=True),
     ),
+    "diagonals": lambda x, cube: (x.diag_embed(), x.diag_embed(1, 0, 2), cube.diagonal(-1, 1, 2)),
+    "writes to parts": lambda x, y, row, labels: (
+        *(written(x, 1, row), written(x, (slice(None), 0), 2), written(x.T, slice(1, 3), y.T[:2])),
+        torch.zeros_like(x).index_add_(0, labels, y, alpha=2),
+    ),
+    "views of what is written to": lambda x, y: views_after_writes(x * 1, y),
+    "out": lambda x, y: torch.div(x.detach(), 3, out=torch.empty_like(y.detach())),
+    "foreach": lambda x, y, row: torch._foreach_mul([x.detach(), row.detach()], 2),
     "embedding": lambda x, indices: F.embedding(indices, x),
 }
 LAYERS_AND_LOSSES = {
     "layer_norm": lambda cube, row, bias: F.layer_norm(cube, [3], row, bias, 0.1),
     "layer_norm on two axes": lambda cube, x: (F.layer_norm(cube, [4, 3], w) for w in (x, None)),
+    "batch_norm": lambda x, cube, row, bias: (
+        *batch_norm(x, row, bias, True),
+        *batch_norm(cube, None, None, True),
+        *batch_norm(cube.mT, row, bias, False),
+        F.batch_norm(x, None, None, training=True),
+    ),
+    "weight_norm": lambda x, column, row: (
+        torch._weight_norm(x, column, 0),
+        torch._weight_norm(x, row[None], 1),
+    ),
     "mse": lambda x, y: in_each_reduction(F.mse_loss, x, y),
     "l1": lambda x, y: in_each_reduction(F.l1_loss, x, y),
     "huber": lambda x, y: [*in_each_reduction(F.huber_loss, x, y, delta=0.6), F.huber_loss(x, y)],
@@ -301,10 +350,25 @@ def test_a_replay_gives_torchs_values_and_gradients(name, dtype):
     check_case(CASES[name], dtype)
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_a_compiled_replay_gives_torchs_values_and_gradients(name, monkeypatch):
+    use_compiler(monkeypatch, "numba")
+    check_case(CASES[name], torch.float32)
+
+
 @pytest.mark.parametrize("name", ACTOR_LAYERS)
 def test_an_actor_gives_torchs_values(name, capsys):
     check_actor_layer(ACTOR_LAYERS[name])
     assert not refusals(capsys)
+
+
+@pytest.mark.parametrize("order", [0, 1])
+@np.errstate(all="ignore")
+def test_the_derivatives_of_lgamma_are_scipys(order):
+    x = np.concatenate([np.geomspace(1e-6, 1e6, 200), np.arange(-9.9, 0, 0.4)])
+    replayed = OPS["polygamma"](order, Tape(False, False).constant(x))
+    expected = scipy.special.polygamma(order, x) if order else scipy.special.digamma(x)
+    np.testing.assert_allclose(replayed.array, expected, rtol=1e-11)
 
 
 def test_each_entry_of_the_table_is_exercised_by_a_case(monkeypatch):
@@ -334,6 +398,7 @@ def test_each_entry_of_the_table_is_exercised_by_a_case(monkeypatch):
     ],
 )
 @pytest.mark.parametrize("index", [-1, 3])
+@pytest.mark.usefixtures("compiler")
 def test_an_index_that_torch_refuses_is_refused_in_a_replay(pick, index):
     x = torch.randn(3, 3, requires_grad=True)
     step = GradientStep(traceable(lambda batch: pick(x, batch).sum()), torch.optim.SGD([x], 0.1))
@@ -351,4 +416,25 @@ def test_a_replay_that_differs_from_torch_is_not_used(monkeypatch, capsys):
     step = GradientStep(traceable(lambda batch: x.sin().sum()), torch.optim.SGD([x], 0.0))
     step({})
     assert not step.traced and x.grad.equal(x.cos())
+    assert ["another result than torch" in line for line in refusals(capsys)] == [True]
+
+
+def test_a_gradient_that_is_always_a_little_off_is_never_used(monkeypatch, capsys):
+    monkeypatch.setitem(OPS, "cos", lambda x: np.cos(x) * 1.01)
+    x = torch.tensor([0.3, 2.0], requires_grad=True)
+    step = GradientStep(traceable(lambda batch: x.sin().sum()), torch.optim.SGD([x], 0.0))
+    for _ in range(4):
+        step({})
+        assert not step.traced and x.grad.equal(x.cos())
+    assert ["another result than torch" in line for line in refusals(capsys)] == [True]
+
+
+@pytest.mark.parametrize("name", ["lerp", "sub"])
+def test_a_wrong_write_is_noticed_and_the_step_is_torchs_taken_once(name, monkeypatch, capsys):
+    monkeypatch.setitem(OPS, name, lambda x, *others: x)
+    x = torch.tensor([0.3, 2.0], requires_grad=True)
+    step = GradientStep(traceable(lambda batch: x.sum()), torch.optim.Adam([x], 0.1))
+    step({})
+    assert not step.traced and step.optimizer.state[x]["step"] == 1
+    assert_close(x.detach(), torch.tensor([0.2, 1.9]), 1e-6)
     assert ["another result than torch" in line for line in refusals(capsys)] == [True]

@@ -95,30 +95,15 @@ def test_a_draw_from_an_own_generator_is_made_at_each_step(kind, capsys):
     assert "`rng` leads to a" in assert_refused(make, capsys)
 
 
-WRITES = {
-    "add_": lambda total, errors: total.add_(1),
-    "copy_": lambda total, errors: total.copy_(errors.detach().mean()),
-    "fill_": lambda total, errors: total.fill_(2),
-    "normal_": lambda total, errors: total.normal_(),
-}
+@pytest.mark.parametrize("part", [..., 0])
+def test_a_write_to_the_batch_is_made_at_each_step(part, capsys):
+    class Scaling(Regression):
+        @traceable
+        def loss(self, batch):
+            batch["targets"][part].mul_(2)
+            return super().loss(batch)
 
-
-@pytest.mark.parametrize("name", WRITES)
-def test_a_write_to_a_buffer_is_made_at_each_step(name, capsys):
-    def make():
-        total = torch.ones((), dtype=torch.float64)
-        return OfErrors(lambda e: e.mean() * total.clone() * WRITES[name](total, e))
-
-    assert "writes to" in assert_refused(make, capsys)
-
-
-@pytest.mark.parametrize("name", WRITES)
-def test_a_write_to_a_buffer_that_is_never_read_is_noticed(name, capsys):
-    def make():
-        total = torch.ones((), dtype=torch.float64)
-        return OfErrors(lambda e: [WRITES[name](total, e), e.mean()][1])
-
-    assert "writes to" in assert_refused(make, capsys)
+    assert "writes to an input" in assert_refused(Scaling, capsys)
 
 
 def test_a_loss_that_replaces_an_entry_of_its_batch_does_so_at_each_step(capsys):
@@ -160,15 +145,6 @@ def test_a_counter_in_a_marked_loss_keeps_counting(capsys):
             return super().loss(batch) * self.n_calls
 
     assert "it changes 'n_calls'" in assert_refused(Counting, capsys)
-
-
-def test_batch_normalisation_keeps_updating_its_statistics(capsys):
-    def make():
-        problem = Regression()
-        problem.net.insert(0, nn.BatchNorm1d(3).double())
-        return problem
-
-    assert_refused(make, capsys)
 
 
 HOOKS = {

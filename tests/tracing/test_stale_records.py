@@ -89,6 +89,7 @@ NEEDS_A_NEW_RECORD = {
     "the target network": lambda p, patch: setattr(p, "target", copy.deepcopy(p.net).eval()),
     "a weight's data": replace_data,
     "a frozen weight": lambda p, patch: p.net[0].requires_grad_(False),
+    "a first weight decay": lambda p, patch: p.optimizer.param_groups[0].update(weight_decay=0.5),
     "an added group of weights": train_the_scale,
 }
 KEEPS_THE_RECORD = {
@@ -97,7 +98,7 @@ KEEPS_THE_RECORD = {
     "a weight's values": lambda p, patch: p.net[0].weight.data.mul_(2),
     "the target's values": lambda p, patch: p.target.load_state_dict(p.net.state_dict()),
     "the learning rate": lambda p, patch: p.optimizer.param_groups[0].update(lr=0.1),
-    "the weight decay": lambda p, patch: p.optimizer.param_groups[0].update(weight_decay=0.5),
+    "the betas": lambda p, patch: p.optimizer.param_groups[0].update(betas=(0.5, 0.6), eps=0.1),
     "the optimizer's state": restore_optimizer,
     "a cleared optimizer state": lambda p, patch: p.optimizer.state.clear(),
     "cleared gradients": lambda p, patch: p.optimizer.zero_grad(),
@@ -162,7 +163,7 @@ def test_a_step_uses_the_attributes_that_it_has_now(name):
         setattr(step, name, others[name])
         return losses + [step(random_batch()) for _ in range(2)], problem.net.state_dict()
 
-    assert assert_as_autograd(train) == (2 if name == "loss" else 1)
+    assert assert_as_autograd(train) == (1 if name == "max_grad_norm" else 2)
 
 
 def test_a_record_ends_with_its_iteration():

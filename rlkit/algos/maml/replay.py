@@ -11,9 +11,7 @@ from torch.utils._pytree import tree_leaves
 from rlkit.algos.maml.groups import TaskGroup, single_tasks
 from rlkit.optimizers.gradient_step import MAX_WEIGHTS
 from rlkit.tracing.batches import Layout
-from rlkit.tracing.check import check_replay, refusing_on_error
 from rlkit.tracing.marks import Untraceable
-from rlkit.tracing.program import Program
 from rlkit.tracing.rows import record_strictly
 
 # Steps times weights, over all tasks but the first. With fewer, a recording does not pay.
@@ -41,11 +39,7 @@ def replay_for_tasks(
     arrays = [[tensor.detach().numpy() for tensor in layout.tensors] for layout in layouts]
     call = partial(_on_task, function, tasks[0], len(inputs))
     try:
-        recording = record_strictly(call, [*inputs, *layouts[0].tensors])
-        graph, trial = recording.graph.frozen(), [tensor.numpy() for tensor in inputs]
-        with refusing_on_error():
-            program = Program(graph, [*trial, *arrays[0]], graph.captured)
-            check_replay(program.run(), list(recording.results.values()), floor=1e-6)
+        program = record_strictly(call, [*inputs, *layouts[0].tensors]).checked_function()
     except Untraceable:
         return None
 

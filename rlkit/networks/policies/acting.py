@@ -28,12 +28,13 @@ from rlkit.networks.modules import (
     to_numpy,
     weights_by_name,
 )
+from rlkit.run.context import current
 from rlkit.run.pickling import dumps
 from rlkit.tracing.check import check_replay, refusing_on_error
 from rlkit.tracing.graph import CHECK
 from rlkit.tracing.marks import Untraceable
-from rlkit.tracing.program import Program
 from rlkit.tracing.recorder import RECORDING
+from rlkit.tracing.reuse import memory_layout, reused
 from rlkit.tracing.rows import N_ROWS, record_for_any_rows
 from rlkit.types import Actor, ActorRows, Array, Infos
 
@@ -69,7 +70,7 @@ def actor_of(policy: ActingNetwork, deterministic: bool, params: Any, rows: Acto
     A policy is recorded once in an iteration, and again if something that it read has changed.
     """
     params = None if params is None else weights_by_name(policy, params)
-    if rows == "tensors":
+    if rows == "tensors" or current().compiler == "none":
         policy.prepare_layers()
         return TorchActor(policy, deterministic, params, None)
     with RECORDING, torch.no_grad():
@@ -107,17 +108,18 @@ class _Record:
         self._is_on_cpu = all(tensor.is_cpu for tensor in named.values())
         recorded = policy if self._is_on_cpu else pickle.loads(dumps(policy))
         rows = _trial_rows(policy, mask)
-        graph, search, captured, results = record_for_any_rows(
+        recording = record_for_any_rows(
             partial(_step_from_noise, recorded, parts), list(map(torch.from_numpy, rows))
         )
+        graph, search, captured = recording.graph, recording.search, recording.captured
         self.guards = search.guards if self._is_on_cpu else search.guards_for(policy)
         trial = replace(graph, nodes=tuple(node for node in graph.nodes if node.op != CHECK))
+        # Each row is replayed alone, which also shows that it does not depend on the others.
+        replay = replace(recording, graph=trial).function_for([x[:1] for x in rows], by_row=True)
         with refusing_on_error():
-            # Each row is replayed alone, which also shows that it does not depend on the others.
-            program = Program(trial, [x[:1] for x in rows], graph.captured, n_rows=1, by_row=True)
-            alone = [[y.copy() for y in program(*row)] for row in zip(*rows, strict=True)]
+            alone = [[y.copy() for y in replay(*row)] for row in zip(*rows, strict=True)]
             joined = [np.concatenate(ys) for ys in zip(*alone, strict=True)]
-        check_replay(joined, list(results.values()), floor=1e-5)
+        check_replay(joined, list(recording.results.values()), floor=1e-5)
 
         refs = {id(tensor): ref for ref, tensor in captured.items()}
         pairs = _named_tensors(recorded).items()
@@ -125,8 +127,10 @@ class _Record:
         self._named = {name: named[name] for name in self._refs}
         weights = [ref for ref, held in captured.items() if isinstance(held, nn.Parameter)]
         self._graph, self._layers, self._id = graph, list(policy.modules()), id(policy)
-        self._settings = list(results)[1:], weights, parts, mask
-        self._actors: dict[tuple[bool, bool], TracedActor] = {}
+        self._settings = list(recording.results)[1:], weights, parts, mask
+        key = graph.nodes, graph.outputs, memory_layout(captured.values()), self._settings
+        self._actors: dict[tuple[bool, bool], TracedActor]
+        self._actors = reused(self, (*key, self._id, threading.get_ident()), dict)
 
     def holds(self) -> bool:
         """Whether the policy would still compute what was recorded."""

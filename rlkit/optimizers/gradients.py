@@ -1,0 +1,84 @@
+"""The weights' gradients: as one vector, clipped, and left in `.grad`."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from operator import attrgetter, is_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rlkit.checks import InputError
+
+_grad_of = attrgetter("grad")
+
+
+def joined(gradients: list[Any]) -> Tensor:
+    return torch.cat([gradient.ravel() for gradient in gradients])
+
+
+def set_gradients(weights: Callable[[], list[Tensor]], gradients: list[Tensor | None]) -> None:
+    """Give the weights new tensors as gradients, as autograd would."""
+    for weight, gradient in zip(weights(), gradients, strict=True):
+        weight.grad = None if gradient is None else torch.empty_like(weight).copy_(gradient)
+
+
+def clip_gradient(weights: Sequence[Tensor], max_norm: float | None) -> float:
+    """Clip the weights' gradients, and return the norm that they had.
+
+    torch's own function takes longer than a small network's step.
+    """
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    parts = [(g.coalesce().values() if g.is_sparse else g) for g in gradients]
+    norm = joined(parts).norm().item() if parts else 0.0
+    if max_norm and max_norm < norm < math.inf:
+        torch._foreach_mul_(gradients, max_norm / norm)
+    return norm
+
+
+def refuse_not_finite(loss: float, norm: float) -> None:
+    if not math.isfinite(norm):
+        raise InputError(
+            "the loss's gradient is nan or infinite; check the loss, or take smaller steps"
+        )
+    if not math.isfinite(loss):
+        raise InputError(f"the loss is {loss}; check it, or take smaller steps")
+
+
+def shaped_like(weights: Sequence[Tensor], vector: Tensor) -> list[Tensor]:
+    parts = vector.split([weight.numel() for weight in weights])
+    return [part.view(weight.shape) for part, weight in zip(parts, weights, strict=True)]
+
+
+class Gradients:
+    """Leaves a gradient vector in the weights' `.grad`, in the same memory from step to step."""
+
+    def __init__(self, weights: list[Tensor], without: list[Tensor]) -> None:
+        self._weights, self._all = weights, [*weights, *without]
+        self._allocate()
+
+    def leave(self, gradient: Tensor) -> None:
+        self._assign()
+        if self._usage() != self._own_usage:  # other code holds on to one, or replaced its data
+            self._allocate()
+        self._array[...] = gradient.numpy()
+
+    def _allocate(self) -> None:
+        vector = self._weights[0].new_empty(sum(weight.numel() for weight in self._weights))
+        self._views = [view.detach() for view in shaped_like(self._weights, vector)]
+        self._wanted = [*self._views, *[None] * (len(self._all) - len(self._views))]
+        self._array, self._storage = vector.numpy(), vector.untyped_storage()
+        del vector
+        self._assign()
+        self._own_usage = self._usage()
+
+    def _assign(self) -> None:
+        if not all(map(is_, map(_grad_of, self._all), self._wanted)):
+            for weight, grad in zip(self._all, self._wanted, strict=True):
+                weight.grad = grad
+
+    def _usage(self) -> tuple[Any, ...]:
+        references = sum(map(sys.getrefcount, self._views))
+        views = torch._C._storage_Use_Count(self._storage._cdata)
+        return references, views, *map(Tensor.data_ptr, self._views)
