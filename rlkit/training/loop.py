@@ -80,12 +80,11 @@ class TrainingLoop:
     # The arguments of a base class that do not apply to this one, each with the reason.
     refused_arguments: ClassVar[dict[str, str]] = {}
     _not_saved: tuple[str, ...] = ("n_itr", "n_timesteps", "device", "sampler_args")
-    _not_saved += ("_given", "_seeds_globals", "_training_state", "_replaced_networks", "_compiler")
+    _not_saved += ("_given", "_seeds_globals", "_training_state", "_replaced_networks")
     _state_entries: ClassVar[tuple[str, ...]] = STATE_ENTRIES  # those that `state_dict` gives
     _evaluator_class: ClassVar[type[Evaluator]] = Evaluator
     _training_state: TrainingState | None = None
     _replaced_networks: dict[str, object] | None = None  # since the last iteration, by attribute
-    _compiler: str | None = None  # what the first `train` chose
     _given: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -300,7 +299,9 @@ class TrainingLoop:
         return self._planned_steps(self.batch_size) >= STEPS_WORTH_COMPILING
 
     def _planned_steps(self, steps_per_itr: int) -> float:
-        return min(self.n_timesteps or math.inf, (self.n_itr or math.inf) * steps_per_itr)
+        """The env steps of the length that the run first had."""
+        n_itr, n_timesteps = self._run_length.horizon
+        return min(n_timesteps or math.inf, (n_itr or math.inf) * steps_per_itr)
 
     @contextmanager
     def _open_run(self, callbacks: Sequence[Callback]) -> Iterator[TrainingState]:
@@ -313,12 +314,12 @@ class TrainingLoop:
         asked = current().compiler
         try:
             vars(self).update(current().length)  # a resume may ask for another length
-            self._compiler = self._compiler or chosen_compiler(asked, self._is_long_run())
-            current().compiler = self._compiler
             if run := current().directory:
                 arguments = self._given | current_arguments(self, TrainingLoop)
                 claim_run(run, self, arguments, self._run_length, bool(callbacks))
-                run.metadata["settings"]["compiler"] = self._compiler
+            current().compiler = chosen_compiler(asked, self._is_long_run())
+            if run:
+                run.metadata["settings"]["compiler"] = current().compiler
             (state := self._set_up()).add(callbacks)
             if run:
                 start_or_resume(run, self, self._state_entries)
