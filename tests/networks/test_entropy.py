@@ -8,7 +8,7 @@ from torch import nn
 
 from rlkit import A2C, PPO, StochasticPolicy
 from rlkit.networks.distributions import Joint, differentiable_entropy
-from rlkit.tracing.marks import traceable
+from rlkit.tracing.units import traceable
 from tests.helpers import small
 from tests.toy_envs import Count
 
