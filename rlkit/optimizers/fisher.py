@@ -22,12 +22,12 @@ from rlkit.networks.divergence import kl_from_now
 from rlkit.networks.modules import evaluation_mode, trainable_weights
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.conjugate_gradient import Product, Scalar, flat_gradient, hessian_product
-from rlkit.optimizers.gradient_step import MAX_WEIGHTS
 from rlkit.tracing.batches import Layout
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.rows import N_ROWS, record_for_any_rows
 from rlkit.types import SamplesData
 
+MAX_WEIGHTS = 2**18  # with more, a replay on thousands of rows would take much memory
 # A product holds the graph of at most this many steps, and of fewer for large observations.
 _CHUNK_STEPS, _CHUNK_NUMBERS = 2**15, 2**24
 # A replay takes up to this many steps at once, and more in blocks of the second size.

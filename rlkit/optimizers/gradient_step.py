@@ -41,8 +41,9 @@ from rlkit.tracing.replayer import Replayer
 from rlkit.tracing.units import is_called_by_traceable, note_step
 from rlkit.types import SamplesData
 
-# Past these sizes the arithmetic is the cost, and torch is at least as good at that as NumPy.
-MAX_WEIGHTS, _MAX_WEIGHTS_TIMES_ROWS = 2**18, 2**26
+# Past these sizes a recording would take much memory, and the arithmetic is the cost anyway.
+MAX_WEIGHTS, _MAX_ACTIVATIONS = 2**21, 2**20  # the second is rows times the weights' square root
+_MAX_WEIGHTS_IN_TORCH = 2**18  # for which `Update` is as quick as torch's own step without a replay
 _EARNINGS = 25, 1  # a recording costs as much as a few steps through autograd
 Outputs = dict[str, Tensor]
 
@@ -115,9 +116,9 @@ class GradientStep:
             loss, norm = self._step(take_steps(samples_data, groups[done]), numbers)
             losses.append(loss.item())
             norms.append(norm.item())
-            alike = list(takewhile(partial(_is_as_long, groups[done]), groups[done + 1 :]))
             record = self._replayer.replayed if may_repeat and has_rule(self.optimizer) else None
-            if record and alike:
+            is_alike = partial(_is_as_long, groups[done])
+            if record and (alike := list(takewhile(is_alike, groups[done + 1 :]))):
                 batch = Layout(take_steps(samples_data, slice(None))).tensors
                 n_runs, more = record.replay_on_rows(batch, torch.stack(alike).numpy())
                 if n_runs:
@@ -257,7 +258,8 @@ class GradientStep:
     def _prepared_update(self, weights: list[Tensor]) -> Update | None:
         """The update for the gradients that the weights have, or None if torch's is better."""
         reached = [weight for weight in weights if weight.grad is not None]
-        is_small = sum(weight.numel() for weight in reached) <= MAX_WEIGHTS
+        limit = _MAX_WEIGHTS_IN_TORCH if self._replayer.has_refused else MAX_WEIGHTS
+        is_small = sum(weight.numel() for weight in reached) <= limit
         if not (is_small and fits_a_vector(reached)) or current().compiler == "none":
             return None
         update = self._update
@@ -331,7 +333,7 @@ class GradientStep:
             raise Untraceable("it is not marked @traceable")
         if not all(tensor.is_cpu for tensor in (*weights, *layout.tensors)):
             raise Untraceable("it is on a GPU")
-        if size > MAX_WEIGHTS or size * rows > _MAX_WEIGHTS_TIMES_ROWS:
+        if size > MAX_WEIGHTS or rows * math.sqrt(size) > _MAX_ACTIVATIONS:
             raise Untraceable("at this size a replay would gain nothing")
         # A marked function that takes this step may be recorded whole at its next call.
         return not (may_wait and self._iteration is not logger_state().iteration)

@@ -39,6 +39,7 @@ class Replayer:
         self._iteration: object = None
         self._records: dict[Hashable, list[Record]] = {}
         self.replayed: Record | None = None
+        self.has_refused = False  # in this iteration
 
     def __call__(
         self,
@@ -54,11 +55,11 @@ class Replayer:
         state, self.replayed = logger_state(), None
         if self._iteration is not state.iteration:
             self._iteration, self._credit = state.iteration, _FIRST_CREDIT
-            self._records, self._has_refused = defaultdict(list), False
-        if self._has_refused or current().compiler == "none":
+            self._records, self.has_refused = defaultdict(list), False
+        if self.has_refused or current().compiler == "none":
             return function(*arguments)
         layout = Layout(*arguments)
-        records = self._records[layout.key, *state.tabular_prefixes]
+        records = self._records[function, layout.key, *state.tabular_prefixes]
         for each in records:
             if each.holds(layout.tensors):
                 self._credit += self._earnings[0]
@@ -101,7 +102,7 @@ class Replayer:
         return record.result
 
     def _refuse(self, refusal: Untraceable) -> None:
-        self._has_refused = True
+        self.has_refused = True
         self._report(str(refusal))
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
@@ -29,7 +29,7 @@ from rlkit import (
     train,
 )
 from rlkit.run import compilers
-from rlkit.tracing.native import products
+from rlkit.tracing.native import products, second_core
 from rlkit.tracing.native.cache import kernel_address
 from rlkit.tracing.native.fusion import Formula
 from rlkit.tracing.native.instructions import Instructions, formula_loop
@@ -69,6 +69,21 @@ def test_a_product_is_numpys_for_any_shape_and_layout(in_blocks, monkeypatch):
         x, y, out = matrix(m, k), matrix(k, n), np.full((m, n), np.nan)
         Instructions(products.product(out, x, y))()
         np.testing.assert_allclose(out, x @ y, atol=1e-10)
+
+
+def test_a_large_product_has_the_same_bits_with_and_without_the_second_core(monkeypatch):
+    x, y = np.random.default_rng(0).normal(size=(2, 300, 300)).astype(np.float32)
+    results = []
+    for n_cores in 1, 2:
+        monkeypatch.setattr(second_core, "usable_cores", lambda n=n_cores: n)
+        wait(second_core._serving)
+        run = Instructions(products.product(out := np.empty_like(x), x, y.T))
+        for _ in range(50):
+            out.fill(np.nan)
+            run()
+            results.append(out.tobytes())
+    assert len(set(results)) == 1 and second_core._serving
+    np.testing.assert_allclose(out, x @ y.T, atol=1e-3)
 
 
 def n_kernels():

@@ -192,6 +192,18 @@ def test_an_optimizers_hook_sees_each_step_of_a_traced_epoch(register):
     assert len(calls) == 4 and step.traced
 
 
+def test_an_optimizers_hook_runs_for_just_as_long_as_it_is_there():
+    def train(step_class):
+        problem, calls = Regression(), []
+        step = step_class(problem.loss, problem.optimizer)
+        losses = [step(random_batch()) for _ in range(2)]
+        with problem.optimizer.register_step_pre_hook(lambda *_: calls.append(1)):
+            losses += [step(random_batch()) for _ in range(2)]
+        return losses + [step(random_batch()) for _ in range(2)], calls
+
+    assert assert_as_autograd(train) == 2
+
+
 def test_an_unmarked_loss_keeps_its_side_effects(capsys):
     calls = []
 
@@ -246,7 +258,7 @@ def test_only_a_function_or_a_class_can_be_marked():
 def test_a_large_network_learns_through_autograd(capsys):
     def make():
         problem = Regression()
-        problem.net = nn.Sequential(nn.Linear(3, 600), nn.Linear(600, 600), nn.Linear(600, 1))
+        problem.net = nn.Sequential(nn.Linear(3, 1500), nn.Linear(1500, 1500), nn.Linear(1500, 1))
         problem.optimizer = torch.optim.SGD(problem.net.double().parameters(), 1e-3)
         return problem
 

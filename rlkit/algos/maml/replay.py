@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from rlkit.algos.maml.groups import TaskGroup, single_tasks
-from rlkit.optimizers.gradient_step import MAX_WEIGHTS
+from rlkit.optimizers.fisher import MAX_WEIGHTS
 from rlkit.tracing.batches import Layout
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.rows import record_strictly

@@ -5,9 +5,11 @@ damaged is made again, and the code takes the same way into memory in either cas
 only LLVM, so a run that finds all its kernels never imports Numba.
 """
 
+import ctypes
 import hashlib
 import os
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
@@ -35,6 +37,13 @@ def kernel_address(source: str) -> int:
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine.get_function_address(name)
+
+
+@cache
+def kernel_function(source: str) -> Callable[[Any, int], int]:
+    """A kernel that Python can call. Other threads run meanwhile."""
+    signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+    return signature(kernel_address(source))
 
 
 def _checksum(path: Path, code: bytes) -> bytes:

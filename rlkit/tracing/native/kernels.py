@@ -78,6 +78,17 @@ def move(typing: Any, to: Any, source: Any, n_bytes: Any) -> Any:
     return types.void(int64, int64, int64), emit
 
 
+@intrinsic
+def exchange(typing: Any, address: Any, expected: Any, new: Any) -> Any:
+    """Atomically set the word at an address, if it is as expected. Returns what it was."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        word = builder.inttoptr(args[0], _WORD.as_pointer())
+        return builder.extract_value(builder.cmpxchg(word, *args[1:], "seq_cst"), 0)
+
+    return int64(int64, int64, int64), emit
+
+
 # The C library's functions take one number at a time. In float32, these forms are vectorised.
 
 _LOG2_HIGH, _LOG2_LOW = 0.693359375, math.log(2) - 0.693359375  # the first is exact in 9 bits
@@ -171,6 +182,38 @@ def run_table(args: Any, n_runs: int) -> int:
                 return run
             i += table[i]
     return n_runs
+
+
+# The word at `offer` is 0, or the address of a half's arguments plus one of these.
+_OFFERED, _TAKEN, _DONE = range(3)
+
+
+def in_halves(args: Any, run: int) -> int:
+    """Run one table, and offer another to `serve` meanwhile."""
+    offer, run_table, give_way, first, second = args[0], args[1], args[2], args[3], args[4]
+    is_offered = exchange(offer, 0, second + _OFFERED) == 0
+    call(run_table, (first, int64(1)))
+    if not is_offered or exchange(offer, second + _OFFERED, 0) == second + _OFFERED:
+        call(run_table, (second, int64(1)))
+    else:
+        while exchange(offer, second + _DONE, 0) != second + _DONE:
+            call(give_way, (run,))
+    return 0
+
+
+def serve(args: Any, patience: int) -> int:
+    """Run the tables that are offered, until `patience` looks in a row have found none."""
+    offer, run_table, give_way, looks = args[0], args[1], args[2], 0
+    while looks < patience:
+        half = exchange(offer, 0, 0)
+        if half != 0 and half % 8 == _OFFERED and exchange(offer, half, half + _TAKEN) == half:
+            call(run_table, (half, int64(1)))
+            exchange(offer, half + _TAKEN, half + _DONE)
+            looks = 0
+        else:
+            call(give_way, (looks,))
+            looks += 1
+    return 0
 
 
 def call_blas(args: Any, run: int) -> int:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_info
 
-from rlkit.tracing.native.instructions import Instruction, copy_loop, instruction
+from rlkit.tracing.native.instructions import Instruction, copy_loop, in_halves, instruction
 from rlkit.tracing.values import aligned
 
 _MAX_STACKED = 256  # products in one `matmul`, each of which is an instruction
+_WORTH_TWO_CORES = 2**22  # multiplications
 # Up to this many multiplications, OpenBLAS with AVX-512 multiplies without packing, and up to twice
 # as fast. So a larger product is done in blocks of rows, and a small transposed matrix is copied.
 _MAX_DIRECT, _FEWEST_ROWS, _MAX_TRANSPOSED = 10**6, 12, 2**13
@@ -29,8 +30,12 @@ def product(out: np.ndarray, x: np.ndarray, y: np.ndarray) -> list[Instruction] 
     if is_direct and y.flags.c_contiguous and y.size * _FEWEST_ROWS <= _MAX_DIRECT:
         n_blocks = -(-n_rows // (_MAX_DIRECT // y.size // 4 * 4))
         n_rows = -(-n_rows // (4 * n_blocks)) * 4
+    is_large = len(x) * y.size >= _WORTH_TWO_CORES and len(x) >= 2 * _FEWEST_ROWS
+    n_rows = min(n_rows, (len(x) + 1) // 2) if is_large else n_rows
     out, starts = out.reshape(len(x), -1), range(0, len(x), n_rows)
-    return copies + [_call_blas(out[i : i + n_rows], x[i : i + n_rows], y) for i in starts]
+    calls = [_call_blas(out[i : i + n_rows], x[i : i + n_rows], y) for i in starts]
+    half = len(calls) // 2
+    return copies + ([in_halves(calls[:half], calls[half:])] if is_large else calls)
 
 
 def _call_blas(out: np.ndarray, x: np.ndarray, y: np.ndarray) -> Instruction:
