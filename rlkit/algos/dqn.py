@@ -8,14 +8,16 @@ Q' is the target network: a copy of Q that is renewed every `target_interval` up
 
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
+from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from rlkit import logger
-from rlkit.algos.off_policy import OffPolicyPolopt
+from rlkit.algos.off_policy import OffPolicyPolopt, replay_on_rows
 from rlkit.checks import InputError, check_bool, check_int, check_optional_positive, check_positive
 from rlkit.envs.wrappers.masks import MASKED_LOGIT
 from rlkit.networks.modules import evaluation_mode, target_copy
@@ -25,6 +27,7 @@ from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
 from rlkit.optimizers.gradients import clip_gradient
 from rlkit.tracing.units import traceable
+from rlkit.training.columns import MergedRow
 from rlkit.training.schedules import check_schedule, follow_learning_rate, value_at
 from rlkit.types import Array, Path, SamplesData, Schedule
 
@@ -131,6 +134,17 @@ class DQN(OffPolicyPolopt):
         ):
             step(samples_data)
         self.replay.update_priorities(samples_data["indices"], step.outputs["td_errors"])
+
+    def _replay_updates(self, steps: SamplesData, rows: np.ndarray, row: MergedRow) -> int:
+        """Until the target is next renewed, an update on uniform draws is its gradient step."""
+        step = self._gradient_step
+        if step is None or self.optimize_policy != MethodType(DQN.optimize_policy, self):
+            return super()._replay_updates(steps, rows, row)
+        if len(policies_in(self.policy)) > 1 or not (
+            n := -self.total_updates % self.target_interval
+        ):
+            return 0
+        return replay_on_rows(step.last_replay(), steps, rows[:n], row)
 
     def _clip_each_agent(self, *_: object) -> None:
         """Clip the gradient of each agent's policy apart from the others'."""

@@ -33,7 +33,8 @@ from rlkit.networks.policies.random import RandomPolicy
 from rlkit.run.compilers import UPDATES_WORTH_COMPILING
 from rlkit.run.context import current
 from rlkit.run.seeds import derive_seed
-from rlkit.tracing.units import replay_on_rows
+from rlkit.tracing.record import Record
+from rlkit.tracing.units import last_replay
 from rlkit.training.columns import MergedRow, recorded_apart, timed
 from rlkit.training.loop import TrainingLoop
 from rlkit.training.schedules import check_schedule, value_at
@@ -253,20 +254,19 @@ class OffPolicyPolopt(TrainingLoop):
         while n_updates:
             steps, rows = self._draw_minibatches(n_updates)
             n_updates -= len(rows)
-            waiting = rows
-            while len(waiting):
-                with recorded_apart() as columns:
-                    n = (
-                        0
-                        if waiting is rows
-                        else replay_on_rows(self.optimize_policy, steps, waiting)
-                    )
-                    if not n:
-                        self.optimize_policy(itr, _rows_of(steps, waiting[0]))
-                row.add(columns, n := n or 1)
-                waiting = waiting[n:]
+            done = 0
+            while done < len(rows):
+                if not (n := done and self._replay_updates(steps, rows[done:], row)):
+                    with recorded_apart() as columns:
+                        self.optimize_policy(itr, rows_of(steps, rows[done]))
+                    row.add(columns, n := 1)
+                done += n
                 self.total_updates += n
-        return _rows_of(steps, rows[-1])
+        return rows_of(steps, rows[-1])
+
+    def _replay_updates(self, steps: SamplesData, rows: np.ndarray, row: MergedRow) -> int:
+        """After an update on other rows of `steps`, replay as many more as need no Python."""
+        return replay_on_rows(last_replay(self.optimize_policy), steps, rows, row)
 
     def _draw_minibatches(self, at_most: int) -> tuple[SamplesData, np.ndarray]:
         """Replayed steps, and the rows (n, minibatch_size) of each minibatch among them.
@@ -274,7 +274,7 @@ class OffPolicyPolopt(TrainingLoop):
         Uniform draws do not depend on the updates, so many are made at once.
         """
         n, size, replay = 1, self.minibatch_size, self.replay
-        if type(replay) is ReplayBuffer and not (
+        if type(replay) in (ReplayBuffer, HindsightReplay) and not (
             replay.priority_exponent or "sample" in vars(replay)
         ):
             numbers = size * self.env.observation_space.flat_dim
@@ -331,7 +331,19 @@ class OffPolicyPolopt(TrainingLoop):
             )
 
 
-def _rows_of(steps: SamplesData, rows: np.ndarray) -> SamplesData:
+def replay_on_rows(
+    record: Record | None, steps: SamplesData, rows: np.ndarray, row: MergedRow
+) -> int:
+    """Replay a record on each of `rows` (n, minibatch_size). Returns how many it has taken."""
+    if record is None:
+        return 0
+    with recorded_apart() as columns:
+        n, _ = record.replay_on_rows(list(steps.values()), rows)
+    row.add(columns, n)
+    return n
+
+
+def rows_of(steps: SamplesData, rows: np.ndarray) -> SamplesData:
     """A minibatch of consecutive rows."""
     if len(rows) >= len(steps["observations"]):
         return steps

@@ -7,15 +7,19 @@ Both critics learn y in every update. The policy follows the first of them, and 
 networks move only in every `policy_delay`-th update.
 """
 
+from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rlkit.algos.ddpg import DDPG
+from rlkit.algos.off_policy import replay_on_rows, rows_of
 from rlkit.checks import check_float, check_int
 from rlkit.networks.policies.stochastic import StochasticPolicy
-from rlkit.tracing.units import traceable
+from rlkit.tracing.units import last_replay, traceable
+from rlkit.training.columns import MergedRow
 from rlkit.types import SamplesData
 
 
@@ -57,3 +61,22 @@ class TD3(DDPG):
         self.update_critics(samples_data)
         if (self.total_updates + 1) % self.policy_delay == 0:
             self.update_policy_and_targets(samples_data)
+
+    def _replay_updates(self, steps: SamplesData, rows: np.ndarray, row: MergedRow) -> int:
+        """Once both halves of `optimize_policy` have been replayed, let their records alternate."""
+        delay = self.policy_delay
+        if self.optimize_policy != MethodType(TD3.optimize_policy, self):
+            return super()._replay_updates(steps, rows, row)
+        if self.total_updates % delay or len(rows) < delay:
+            return 0
+        critics, policy = map(last_replay, (self.update_critics, self.update_policy_and_targets))
+        if not (critics and policy):
+            return 0
+        for done in range(0, len(rows), delay):
+            cycle = rows[done : done + delay]
+            if (n := replay_on_rows(critics, steps, cycle, row)) < delay:
+                return done + n
+            if not replay_on_rows(policy, steps, cycle[-1:], row):
+                self.update_policy_and_targets(rows_of(steps, cycle[-1]))  # raises torch's error
+                return done + delay
+        return len(rows)

@@ -37,6 +37,7 @@ from rlkit.run.context import current
 from rlkit.tracing.batches import Layout
 from rlkit.tracing.effects import now, unrecorded
 from rlkit.tracing.marks import Untraceable, author_of, is_marked, refuse_tracing
+from rlkit.tracing.record import Record
 from rlkit.tracing.replayer import Replayer
 from rlkit.tracing.units import is_called_by_traceable, note_step
 from rlkit.types import SamplesData
@@ -145,6 +146,10 @@ class GradientStep:
         """Whether the last step was replayed."""
         refuse_tracing("it reads traced")
         return self._traced
+
+    def last_replay(self) -> Record | None:
+        """The record of the whole last step, if another such step would replay it too."""
+        return self._replayer.last_replay() if has_rule(self.optimizer) else None
 
     # The step
 

@@ -158,11 +158,12 @@ class Record:
     def replay_on_rows(self, batch: Sequence[Tensor], rows: np.ndarray) -> tuple[int, Any]:
         """Follow a replay with one for each of `rows` (n, size), which picks from the first inputs.
 
-        Nothing may have changed in between. Returns the number of replays, which is less than n
+        The guards must hold in between. Returns the number of replays, which is less than n
         where `replay` would return False, and the result with an array (n, ...) for each tensor.
         """
         if self._has_lasting_effect:
             return 0, None
+        self.program.refresh_if_changed()
         arrays = [tensor.contiguous().numpy() for tensor in batch]
         n_runs, stacks = self.program.run_on_rows(arrays, rows, self._kept)
         result, columns = self._results

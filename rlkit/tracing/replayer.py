@@ -93,6 +93,10 @@ class Replayer:
         # The replay's result is the call's, so that its bits do not depend on when it is recorded.
         return self._replay(new, layout, function, arguments)
 
+    def last_replay(self) -> Record | None:
+        """`replayed`, if nothing that it read has changed since."""
+        return self.replayed if self.replayed and self.replayed.guards.hold() else None
+
     def _replay(
         self, record: Record, layout: Layout, function: Callable[..., Any], arguments: Any
     ) -> Any:

@@ -12,13 +12,13 @@ from types import MethodType
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-import numpy as np
 from torch import Tensor, is_grad_enabled
 
 from rlkit.logger.state import state as logger_state
 from rlkit.logger.text import log_once
 from rlkit.tracing.effects import now
 from rlkit.tracing.marks import author_of, is_covered, mark
+from rlkit.tracing.record import Record
 from rlkit.tracing.recorder import map_nested
 from rlkit.tracing.replayer import Replayer
 from rlkit.tracing.watchable import PLAIN
@@ -92,19 +92,12 @@ def call_marked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
     return result
 
 
-def replay_on_rows(method: Any, batch: dict[str, Tensor], rows: np.ndarray) -> int:
-    """Repeat a method's last call on each of `rows` (n, size) of a batch, if that was a replay.
-
-    The call must have been given such rows of the batch, and no other tensor. Returns how many
-    calls have been made, which is 0 if Python would have to run.
-    """
+def last_replay(method: Any) -> Record | None:
+    """The record that a method's last call replayed, if another such call would replay it too."""
     if not (inspect.ismethod(method) and _is_watched(method.__func__)):
-        return 0
+        return None
     unit = _units.get((vars(method.__func__)["__wrapped__"], id(method.__self__)))
-    record = unit and unit.replayer.replayed
-    if not (record and record.guards.hold()):
-        return 0
-    return record.replay_on_rows(list(batch.values()), rows)[0]
+    return unit.replayer.last_replay() if unit else None
 
 
 def note_step(step: Replayer, is_epoch: bool = False) -> None:
