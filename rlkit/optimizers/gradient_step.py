@@ -44,7 +44,7 @@ from rlkit.types import SamplesData
 
 # Past these sizes a recording would take much memory, and the arithmetic is the cost anyway.
 MAX_WEIGHTS, _MAX_ACTIVATIONS = 2**21, 2**20  # the second is rows times the weights' square root
-_MAX_WEIGHTS_IN_TORCH = 2**18  # for which `Update` is as quick as torch's own step without a replay
+_MAX_WEIGHTS_IN_TORCH = 2**14  # for which `Update` is as quick as torch's own step without a replay
 _EARNINGS = 25, 1  # a recording costs as much as a few steps through autograd
 Outputs = dict[str, Tensor]
 

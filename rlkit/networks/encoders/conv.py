@@ -23,6 +23,7 @@ from rlkit.networks.encoders.mlp import (
 _LARGE, _SMALL = ((32, 64, 64), (8, 4, 3), (4, 2, 1)), ((16, 32), (3, 3), (1, 2))
 _ARGUMENTS = ("conv_filters", "conv_filter_sizes", "conv_strides", "conv_pads")
 _Sizes = tuple[tuple[int, ...], ...]  # a value for each of those arguments
+_FEWEST_ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 32, 2**19  # about what a core's cache holds
 
 
 def _conv_sizes(image: ImageLayout, given: Sequence[Sequence[int] | None]) -> _Sizes:
@@ -136,6 +137,10 @@ class ConvNet(nn.Module):
 
     def features(self, obs: Tensor) -> Tensor:
         """Each image's last convolution's outputs, and then the other columns: (N, n)."""
+        # With no gradient to keep activations for, a large batch is quicker in parts.
+        n_rows = max(_FEWEST_ROWS_AT_ONCE, _NUMBERS_AT_ONCE // obs.shape[1])
+        if not (torch.is_grad_enabled() or torch.compiler.is_exporting()) and len(obs) > n_rows:
+            return torch.cat([self.features(part) for part in obs.split(n_rows)])
         images = self.image, *self.more_images
         stacks = self.convs, *(self.more_convs if self.more_images else ())
         features = [self._convolved(obs, *pair) for pair in zip(images, stacks, strict=True)]
