@@ -107,10 +107,12 @@ class TracedActor(DistributionActor):
     def refresh(self) -> None:
         """Take up what the weights are now."""
         captured = self._graph.captured
-        if (values := list(map(np.ndarray.tobytes, captured.values()))) != self._values:
+        arrays = list(map(np.ascontiguousarray, captured.values()))
+        # `startswith` compares an array's memory without copying it.
+        if not (self._values and all(map(bytes.startswith, self._values, arrays))):
             if not all(all_finite(captured[ref]) for ref in self._weights):
                 raise InputError("the policy's weights are nan or infinite: an update has diverged")
-            self._values, self._stale = values, set(self._programs)
+            self._values, self._stale = list(map(np.ndarray.tobytes, arrays)), set(self._programs)
         self._n_rows = 0
 
     def start(self, envs: np.ndarray, memory: Array | None) -> None:

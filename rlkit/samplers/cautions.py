@@ -21,7 +21,7 @@ def check_policy(policy: Policy, spec: EnvSpec) -> Policy:
     if isinstance(made_for := getattr(policy, "env_spec", None), EnvSpec):
         check_fit("policy", made_for, spec)
         own, taken = made_for.action_space, spec.action_space
-        if own != taken:
+        if own is not taken and own != taken:
             cause = f"the policy was built for the actions {own}, but the env takes {taken}"
             if made_for.raw_action_space == taken or spec.raw_action_space == own:
                 raise InputError(f"{cause}, as only one of them was made with normalize()")

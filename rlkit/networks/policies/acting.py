@@ -73,12 +73,12 @@ def actor_of(policy: ActingNetwork, deterministic: bool, params: Any, rows: Acto
     if rows == "tensors" or current().compiler == "none":
         policy.prepare_layers()
         return TorchActor(policy, deterministic, params, None)
-    with RECORDING, torch.no_grad():
+    with RECORDING:
         if _cache.iteration is not logger_state().iteration:
             _cache.iteration, _cache.records = logger_state().iteration, {}
         _, record = _cache.records.pop(id(policy), (None, None))
         if record is None or (isinstance(record, _Record) and not record.holds()):
-            with evaluation_mode(policy):
+            with torch.no_grad(), evaluation_mode(policy):
                 policy.prepare_layers()
                 try:
                     record = _Record(policy)
