@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from rlkit import logger
-from rlkit.algos.off_policy import OffPolicyPolopt, replay_on_rows
+from rlkit.algos.off_policy import OffPolicyPolopt, replay_on_rows, rows_of
 from rlkit.checks import InputError, check_bool, check_int, check_optional_positive, check_positive
 from rlkit.envs.wrappers.masks import MASKED_LOGIT
 from rlkit.networks.modules import evaluation_mode, target_copy
@@ -121,12 +121,7 @@ class DQN(OffPolicyPolopt):
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         if self.total_updates % self.target_interval == 0:
             self.target.load_state_dict(self.policy.state_dict())
-        if (step := self._gradient_step) is None:
-            step = self._gradient_step = GradientStep(
-                self._loss, self.optimizer, all_gradients=True
-            )
-        is_team = len(policies_in(self.policy)) > 1
-        step.optimizer, step.max_grad_norm = self.optimizer, None if is_team else self.max_grad_norm
+        step, is_team = self._prepared_step(), len(policies_in(self.policy)) > 1
         with (
             self.optimizer.register_step_pre_hook(self._clip_each_agent)
             if is_team
@@ -135,16 +130,27 @@ class DQN(OffPolicyPolopt):
             step(samples_data)
         self.replay.update_priorities(samples_data["indices"], step.outputs["td_errors"])
 
-    def _replay_updates(self, steps: SamplesData, rows: np.ndarray, row: MergedRow) -> int:
-        """Until the target is next renewed, an update on uniform draws is its gradient step."""
-        step = self._gradient_step
-        if step is None or self.optimize_policy != MethodType(DQN.optimize_policy, self):
-            return super()._replay_updates(steps, rows, row)
-        if len(policies_in(self.policy)) > 1 or not (
-            n := -self.total_updates % self.target_interval
-        ):
+    def _prepared_step(self) -> GradientStep:
+        """The gradient step, with the optimizer and the clipping that are set now."""
+        if (step := self._gradient_step) is None:
+            step = self._gradient_step = GradientStep(
+                self._loss, self.optimizer, all_gradients=True
+            )
+        is_team = len(policies_in(self.policy)) > 1
+        step.optimizer, step.max_grad_norm = self.optimizer, None if is_team else self.max_grad_norm
+        return step
+
+    def _replay_updates(
+        self, itr: int, steps: SamplesData, rows: np.ndarray, row: MergedRow
+    ) -> int:
+        """Until the target is next renewed, an update on uniform draws is only a gradient step."""
+        if self.optimize_policy != MethodType(DQN.optimize_policy, self):
+            return super()._replay_updates(itr, steps, rows, row)
+        until_renewal = -self.total_updates % self.target_interval
+        if not until_renewal or len(policies_in(self.policy)) > 1:
             return 0
-        return replay_on_rows(step.last_replay(), steps, rows[:n], row)
+        record = self._prepared_step()._record_for(rows_of(steps, rows[0]))  # noqa: SLF001
+        return replay_on_rows(record, steps, rows[:until_renewal], row)
 
     def _clip_each_agent(self, *_: object) -> None:
         """Clip the gradient of each agent's policy apart from the others'."""

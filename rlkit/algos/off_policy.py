@@ -34,7 +34,7 @@ from rlkit.run.compilers import UPDATES_WORTH_COMPILING
 from rlkit.run.context import current
 from rlkit.run.seeds import derive_seed
 from rlkit.tracing.record import Record
-from rlkit.tracing.units import last_replay
+from rlkit.tracing.units import record_for
 from rlkit.training.columns import MergedRow, recorded_apart, timed
 from rlkit.training.loop import TrainingLoop
 from rlkit.training.schedules import check_schedule, value_at
@@ -249,14 +249,14 @@ class OffPolicyPolopt(TrainingLoop):
     def _take_updates(self, itr: int, n_updates: int, row: MergedRow) -> SamplesData:
         """Call `optimize_policy` on so many minibatches, and return the last.
 
-        Once a call has been replayed as a whole, the replay goes on through all that are drawn.
+        Once a call has been recorded as a whole, its replay goes on through all that are drawn.
         """
         while n_updates:
             steps, rows = self._draw_minibatches(n_updates)
             n_updates -= len(rows)
             done = 0
             while done < len(rows):
-                if not (n := done and self._replay_updates(steps, rows[done:], row)):
+                if not (n := len(rows) > 1 and self._replay_updates(itr, steps, rows[done:], row)):
                     with recorded_apart() as columns:
                         self.optimize_policy(itr, rows_of(steps, rows[done]))
                     row.add(columns, n := 1)
@@ -264,9 +264,12 @@ class OffPolicyPolopt(TrainingLoop):
                 self.total_updates += n
         return rows_of(steps, rows[-1])
 
-    def _replay_updates(self, steps: SamplesData, rows: np.ndarray, row: MergedRow) -> int:
-        """After an update on other rows of `steps`, replay as many more as need no Python."""
-        return replay_on_rows(last_replay(self.optimize_policy), steps, rows, row)
+    def _replay_updates(
+        self, itr: int, steps: SamplesData, rows: np.ndarray, row: MergedRow
+    ) -> int:
+        """Take as many of the updates on these `rows` as need no Python, and return how many."""
+        record = record_for(self.optimize_policy, itr, rows_of(steps, rows[0]))
+        return replay_on_rows(record, steps, rows, row)
 
     def _draw_minibatches(self, at_most: int) -> tuple[SamplesData, np.ndarray]:
         """Replayed steps, and the rows (n, minibatch_size) of each minibatch among them.

@@ -18,7 +18,7 @@ from rlkit.algos.ddpg import DDPG
 from rlkit.algos.off_policy import replay_on_rows, rows_of
 from rlkit.checks import check_float, check_int
 from rlkit.networks.policies.stochastic import StochasticPolicy
-from rlkit.tracing.units import last_replay, traceable
+from rlkit.tracing.units import record_for, traceable
 from rlkit.training.columns import MergedRow
 from rlkit.types import SamplesData
 
@@ -62,15 +62,18 @@ class TD3(DDPG):
         if (self.total_updates + 1) % self.policy_delay == 0:
             self.update_policy_and_targets(samples_data)
 
-    def _replay_updates(self, steps: SamplesData, rows: np.ndarray, row: MergedRow) -> int:
-        """Once both halves of `optimize_policy` have been replayed, let their records alternate."""
+    def _replay_updates(
+        self, itr: int, steps: SamplesData, rows: np.ndarray, row: MergedRow
+    ) -> int:
+        """Once both halves of `optimize_policy` have been recorded, let their records alternate."""
         delay = self.policy_delay
         if self.optimize_policy != MethodType(TD3.optimize_policy, self):
-            return super()._replay_updates(steps, rows, row)
+            return super()._replay_updates(itr, steps, rows, row)
         if self.total_updates % delay or len(rows) < delay:
             return 0
-        critics, policy = map(last_replay, (self.update_critics, self.update_policy_and_targets))
-        if not (critics and policy):
+        minibatch = rows_of(steps, rows[0])
+        policy = record_for(self.update_policy_and_targets, minibatch)
+        if not (critics := policy and record_for(self.update_critics, minibatch)):
             return 0
         for done in range(0, len(rows), delay):
             cycle = rows[done : done + delay]

@@ -147,9 +147,10 @@ class GradientStep:
         refuse_tracing("it reads traced")
         return self._traced
 
-    def last_replay(self) -> Record | None:
-        """The record of the whole last step, if another such step would replay it too."""
-        return self._replayer.last_replay() if has_rule(self.optimizer) else None
+    def _record_for(self, batch: Any) -> Record | None:
+        """The record of a whole step that a call on this batch would replay, if there is one."""
+        is_whole = has_rule(self.optimizer)
+        return self._replayer.find(self._step_by_rule, (batch, {})) if is_whole else None
 
     # The step
 

@@ -156,9 +156,9 @@ class Record:
         return True
 
     def replay_on_rows(self, batch: Sequence[Tensor], rows: np.ndarray) -> tuple[int, Any]:
-        """Follow a replay with one for each of `rows` (n, size), which picks from the first inputs.
+        """Replay the call for each of `rows` (n, size), which picks from the first inputs.
 
-        The guards must hold in between. Returns the number of replays, which is less than n
+        The guards must hold throughout. Returns the number of replays, which is less than n
         where `replay` would return False, and the result with an array (n, ...) for each tensor.
         """
         if self._has_lasting_effect:

@@ -93,9 +93,14 @@ class Replayer:
         # The replay's result is the call's, so that its bits do not depend on when it is recorded.
         return self._replay(new, layout, function, arguments)
 
-    def last_replay(self) -> Record | None:
-        """`replayed`, if nothing that it read has changed since."""
-        return self.replayed if self.replayed and self.replayed.guards.hold() else None
+    def find(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Record | None:
+        """The record that this call would replay, if there is one already."""
+        state = logger_state()
+        if self._iteration is not state.iteration or self.has_refused:
+            return None
+        layout = Layout(*arguments)
+        records = self._records[function, layout.key, *state.tabular_prefixes]
+        return next((each for each in records if each.holds(layout.tensors)), None)
 
     def _replay(
         self, record: Record, layout: Layout, function: Callable[..., Any], arguments: Any

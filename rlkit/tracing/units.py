@@ -92,12 +92,12 @@ def call_marked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
     return result
 
 
-def last_replay(method: Any) -> Record | None:
-    """The record that a method's last call replayed, if another such call would replay it too."""
+def record_for(method: Any, *args: Any) -> Record | None:
+    """The record that this call of a method would replay as a whole, if there is one."""
     if not (inspect.ismethod(method) and _is_watched(method.__func__)):
         return None
     unit = _units.get((vars(method.__func__)["__wrapped__"], id(method.__self__)))
-    return unit.replayer.last_replay() if unit else None
+    return unit.replayer.find(unit._call, (args, {}, is_grad_enabled())) if unit else None
 
 
 def note_step(step: Replayer, is_epoch: bool = False) -> None:

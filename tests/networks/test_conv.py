@@ -143,3 +143,13 @@ def test_several_cameras_train_with_any_actions_and_the_policy_is_stored_whole(a
     policy = load_policy(run)
     assert len(policy.network.more_convs) == 1 and policy.obs_stats.count > 0
     assert actions.contains(policy.get_action(CAMERAS.sample())[0])
+
+
+def test_a_large_batch_has_the_same_outputs_with_and_without_gradients():
+    spec = EnvSpec(spaces.Box(0, 255, (3, 64, 64), np.uint8), spaces.Discrete(3))
+    policy, pixels = CategoricalConvPolicy(spec), torch.randint(256, (100, 3 * 64 * 64))
+    wanted = policy.distribution({"observations": pixels}).logits
+    with torch.no_grad():
+        logits = policy.distribution({"observations": pixels}).logits
+    torch.testing.assert_close(logits, wanted, rtol=0, atol=1e-6)
+    assert (wanted - wanted.roll(1, 0)).abs().max() > 1e-5
