@@ -28,7 +28,7 @@ def rlkit_train(build, n_parallel, seed, tick):
     from rlkit import run_experiment
 
     def callback(algo, itr, row):
-        tick(row["TotalEnvSteps"], [row["AverageReturn"]] * row["NumTrajs"])
+        tick(row["TotalEnvSteps"], [row.get("AverageReturn")] * row.get("NumTrajs", 0))
 
     # With its defaults: a row, a log and a snapshot on disk in every iteration.
     options = {"seed": seed, "n_parallel": n_parallel}

@@ -204,7 +204,7 @@ class ActsThroughActor:
         return self.observation_space.flatten_n(observations)
 
     def _act(self, actor: Any, obs: np.ndarray) -> tuple[np.ndarray, Infos]:
-        noise = actor.draw_noise(np.random, len(obs)).astype(np.float32)
+        noise = actor.draw_noise(np.random, len(obs)).astype(np.float32, copy=False)
         return actor.act(obs, noise, np.arange(len(obs)))
 
     def get_action(self, observation: Any, deterministic: bool = False) -> tuple[Any, Infos]:

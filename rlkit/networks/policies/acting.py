@@ -134,6 +134,8 @@ class _Record:
 
     def holds(self) -> bool:
         """Whether the policy would still compute what was recorded."""
+        if self.guards.hold():  # most policies never ask whether they are in training mode
+            return True
         with layers_in_evaluation_mode(self._layers):
             return self.guards.hold()
 
