@@ -227,7 +227,7 @@ def _stores(
             store = Value(value.tape, target.array, Changes.EACH_RUN, "out", copy)
             store.args = value, target.dtype
             stores.append(store)
-        store.owner, store.array = target, target.array
+        store.base, store.array = target, target.array
     return stores
 
 

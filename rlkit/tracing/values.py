@@ -113,7 +113,7 @@ class Value(NDArrayOperatorsMixin):
     `owner` is the value whose memory this one uses: itself, unless it is a view.
     """
 
-    __slots__ = ("args", "array", "changes", "function", "kind", "owner", "tape")
+    __slots__ = ("args", "array", "base", "changes", "function", "kind", "tape")
     __hash__ = object.__hash__
 
     def __init__(
@@ -127,7 +127,11 @@ class Value(NDArrayOperatorsMixin):
     ) -> None:
         self.tape, self.array, self.changes = tape, array, changes
         self.kind, self.function, self.args = kind, function, args
-        self.owner: Value = args[0].owner if kind == "view" else self
+        self.base: Value | None = args[0].owner if kind == "view" else None
+
+    @property
+    def owner(self) -> "Value":
+        return self if self.base is None else self.base  # a cycle would hold the array's memory
 
     @property
     def operands(self) -> list["Value"]:
