@@ -5,6 +5,7 @@ import json
 import os
 import tomllib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import wraps
 from pathlib import Path
@@ -15,7 +16,7 @@ from rlkit.experiment.presets.tables import overlay
 from rlkit.experiment.warm_start import source_to_repeat
 from rlkit.run.arguments import LENGTHS, SCHEDULE_LENGTH
 from rlkit.run.decoding import decode_text
-from rlkit.run.directory import VARIANT
+from rlkit.run.directory import VARIANT, read_metadata
 from rlkit.run.nested import Settings
 from rlkit.run.trust import map_text, mark_untrusted
 from rlkit.types import Summarized
@@ -84,6 +85,8 @@ def read_config(path: object, trusted: bool = False) -> Config:
         return Config(file, entries)
     if not {"algo", "env"} <= entries.keys():
         raise InputError(f"{file} is the variant of a launcher's run; run that launcher again")
+    with suppress(FileNotFoundError):  # the back ends differ in rounding
+        entries["compiler"] = read_metadata(file.parent)["settings"]["compiler"]
     if "init_from" in entries:
         entries["init_from"] = source_to_repeat(
             check_path("init_from", entries["init_from"]), file.parent

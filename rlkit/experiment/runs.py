@@ -310,6 +310,9 @@ def _run(
                 )
             if changes := run.note_versions():
                 logger.log(f"It goes on with {changes}, and may differ from an uninterrupted run")
+            before = earlier.get("settings", settings)["compiler"]
+            if before not in ("auto", settings["compiler"]):
+                logger.log(f"Its compiler was {before}, so it differs from an uninterrupted run")
             _call(fn, variant)
             run.start()
 

@@ -155,6 +155,11 @@ def tabular_prefix(key: str) -> Iterator[None]:
 
 def dump_tabular(with_prefix: bool = False) -> None:
     """Write the row to every tabular output, print it, and begin the next."""
+    if collected := state().collected:  # within a call that is being recorded
+        state().collected = None
+        record_columns(collected)
+        collected.clear()
+        state().collected = collected
     row, state().row, state().iteration = state().row, {}, object()
     if not row:
         return

@@ -36,7 +36,7 @@ from rlkit.optimizers.updates import Update, fits_a_vector, has_rule, needs_clos
 from rlkit.run.context import current
 from rlkit.tracing.batches import Layout
 from rlkit.tracing.effects import now, unrecorded
-from rlkit.tracing.marks import Untraceable, author_of, is_marked, refuse_tracing
+from rlkit.tracing.marks import TryAgain, Untraceable, author_of, is_marked, refuse_tracing
 from rlkit.tracing.record import Record
 from rlkit.tracing.replayer import Replayer
 from rlkit.tracing.units import is_called_by_traceable, note_step
@@ -165,8 +165,17 @@ class GradientStep:
         if now.recorder is None:
             may_record = partial(self._may_record, may_wait=may_wait)
             return self._replayer(self._step_by_rule, arguments, may_record=may_record)
-        now.recorder.guards.keep_result(partial(has_rule, self.optimizer), "an optimizer")
-        return self._step_by_rule(*arguments)
+        return self._step_within_recording(arguments)
+
+    def _step_within_recording(self, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+        """A step as a part of a traceable function, which must not renew the optimizer's state."""
+        recorder, state = now.recorder, self._update and self._update.entries
+        recorder.guards.keep_result(partial(has_rule, self.optimizer), "an optimizer")
+        result = self._step_by_rule(*arguments)
+        if not (self._update and self._update.entries is state):
+            reason = "it makes an optimizer or replaces its state, or two steps share one"
+            recorder.refusal = recorder.refusal or TryAgain(reason)
+        return result
 
     def _step_by_rule(self, batch: Any, numbers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         loss, outputs, columns = self._differentiate(batch, numbers)
@@ -361,6 +370,7 @@ class GradientStep:
         with (recorder := now.recorder).noting():
             recorder.capture(update.tensors())
             revision, reason = update.revision, "it changes an optimizer, or two steps share one"
+            # This guard also fills in the optimizer's numbers, before each replay.
             recorder.guards.keep_result(lambda: update.prepare(self.max_grad_norm), "an optimizer")
             recorder.conditions.append((lambda: update.revision == revision, reason))
 

@@ -143,7 +143,7 @@ class Update:
             of_group = [weight for weight in group["params"] if weight in reached]
             for _, alike in groupby(of_group, self._steps_taken):
                 self._blocks.append(_Block(index, list(alike), names))
-        self._entries: list[Any] | None = None  # of the optimizer's state, once that is here
+        self.entries: list[Any] | None = None  # of the optimizer's state, once that is here
         self._views = [view for block in self._blocks for view in chain(*block.views.values())]
         self._values: list[Any] = []
         self._vector = torch.zeros(len(self._present_numbers(None)), dtype=torch.float64)
@@ -177,7 +177,7 @@ class Update:
         if not self._holds_state():
             for block in self._blocks:
                 block.take_state(self.optimizer.state)
-            self._entries, self._addresses = self._present_state()
+            self.entries, self._addresses = self._present_state()
             self.revision += 1
         if (values := self._present_numbers(max_norm)) != self._values:
             self._vector.numpy()[:] = self._values = values
@@ -204,7 +204,7 @@ class Update:
         return list(entries), list(map(Tensor.data_ptr, self._views))
 
     def _holds_state(self) -> bool:
-        if (kept := self._entries) is None:
+        if (kept := self.entries) is None:
             return False
         entries, addresses = self._present_state()
         is_same = len(entries) == len(kept) and all(map(is_, entries, kept))

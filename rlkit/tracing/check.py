@@ -6,14 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 from torch import Tensor
 
-from rlkit.tracing.marks import Untraceable
-
-
-class NearMiss(Untraceable):
-    """A gradient is a little off, as it is if rounding moves one input of a ReLU across 0.
-
-    Another batch is then worth a try.
-    """
+from rlkit.tracing.marks import TryAgain, Untraceable
 
 
 def check_replay(replayed: Sequence[np.ndarray], computed: Sequence[Tensor], floor: float) -> None:
@@ -32,8 +25,9 @@ def check_parts(replayed: Sequence[np.ndarray], computed: Sequence[Tensor]) -> N
     try:
         check_replay(replayed, computed, 1e-5 * largest + 1e-6)
     except Untraceable as refusal:
+        # It is only a little off if rounding has moved one input of a ReLU across 0.
         check_replay(replayed, computed, 0.05 * largest)
-        raise NearMiss(*refusal.args) from None
+        raise TryAgain(*refusal.args) from None
 
 
 @np.errstate(all="ignore")

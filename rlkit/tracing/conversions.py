@@ -20,6 +20,8 @@ _RESHAPES = {"view", "_unsafe_view", "squeeze", "unsqueeze", "expand"}
 _FILLS: dict[str, Any] = {"zeros": 0, "zero": 0, "empty": 0, "empty_strided": 0, "ones": 1}
 _FILLS |= dict.fromkeys(["full", "fill", "scalar_tensor", "copy"])  # by an argument
 _DRAWS = ("rand", "normal", "uniform", "bernoulli", "multinomial", "exponential")
+# Those of the Gamma, Beta and Dirichlet distributions. A replay asks torch for their gradients too.
+_GAMMA_DRAWS = {"_standard_gamma", "_standard_gamma_grad", "_sample_dirichlet", "_dirichlet_grad"}
 _IN_PLACE_DRAWS = {"randn": "normal_", "rand": "uniform_"}  # which take the same numbers
 _ELEMENTWISE_FOREACH = {"add", "sub", "mul", "div", "lerp", "copy", "zero"}
 
@@ -53,7 +55,8 @@ def operation_of(func: Any) -> Operation:
     elif name == "native_batch_norm":  # its schema does not own up to its writes
         targets = _running_statistics
     convert: Callable[..., Any] | None
-    if torch.Tag.nondeterministic_seeded in func.tags and name.startswith(_DRAWS):
+    is_draw = torch.Tag.nondeterministic_seeded in func.tags and name.startswith(_DRAWS)
+    if is_draw or name in _GAMMA_DRAWS:
         name, convert = func, _as_draw
     elif kind in _FILLS:
         name, convert = kind, _as_fill

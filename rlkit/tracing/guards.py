@@ -47,7 +47,7 @@ class Guards:
         return value
 
     def keep_result(self, read: Callable[[], Any], description: str) -> None:
-        """Watch the result of `read()`, which is compared by equality."""
+        """Watch the result of `read()`, by equality. It is called before each replay."""
         _append(self._results, read, read(), description)
 
     def keep_contents(self, iterable: Iterable[Any]) -> list[Any]:

@@ -23,6 +23,10 @@ class Unmarked(Untraceable):
     """Code of the user's ran that lacks `@traceable`."""
 
 
+class TryAgain(Untraceable):
+    """This call cannot be replayed, but the next may well be."""
+
+
 def refuse_tracing(reason: str) -> None:
     """Does nothing, but a recording that gets here is given up for this reason."""
 

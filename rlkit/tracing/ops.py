@@ -158,8 +158,10 @@ def _gamma_series(x: X, order: int) -> X:
     if order == 0:
         value = (z - 0.5) * np.log(z) - z + math.log(2 * math.pi) / 2 + series * z
         value = value - np.log(reduce(np.multiply, (y + k for k in range(_SHIFT))))
-        return where(x < 0, np.log(math.pi / np.sin(angle)) - value, value)
+        value = where(x < 0, np.log(math.pi / np.sin(angle)) - value, value)
+        return where(abs(x) == math.inf, math.inf, value)
     if order == 1:
+        angle = where(angle == 0, math.nan, angle)
         value = np.log(z) - 0.5 / z + series - sum(1 / (y + k) for k in range(_SHIFT))
         return where(x < 0, value - math.pi * np.cos(angle) / np.sin(angle), value)
     value = (1 + 0.5 / z + series) / z + sum(1 / pow_(y + k, 2) for k in range(_SHIFT))
@@ -281,6 +283,25 @@ def bmm(x: X, y: X) -> X:
     # The batch's rows may be y's columns, so each entry of the result is a product of its own.
     columns = y.view(np.swapaxes, -1, -2).contiguous()[..., None, :, :]
     return x.tape.note("out", _VECDOT, x.contiguous()[..., None, :], columns)
+
+
+@op
+def linalg_solve_triangular(
+    matrix: X, y: X, upper: bool, left: bool = True, unitriangular: bool = False
+) -> X:
+    """Substitution, one row of the solution at a time, for all matrices of a batch at once."""
+    if not left:
+        matrix, y = (each.view(np.swapaxes, -1, -2) for each in (matrix, y))
+        solution = linalg_solve_triangular(matrix, y, not upper, True, unitriangular)
+        return solution.view(np.swapaxes, -1, -2)
+    n, rows = matrix.shape[-1], []
+    for i in reversed(range(n)) if upper else range(n):
+        row = y[..., i : i + 1, :]
+        rows.append(row := row if unitriangular else row / matrix[..., i : i + 1, i : i + 1])
+        y = y - (matrix[..., i : i + 1] * row)
+    return cat(
+        [row.expand((*y.shape[:-2], *row.shape[-2:])) for row in rows[:: -1 if upper else 1]], -2
+    )
 
 
 def _axes(x: X, axes: Axes) -> tuple[int, ...]:
@@ -570,6 +591,7 @@ OPS |= {
         _written, y * alpha, True, *_along(x, axis, index.apply(_not_negative))
     ),
     "tril": lambda x, diagonal=0: x.apply(np.tril, diagonal),
+    "triu": lambda x, diagonal=0: x.apply(np.triu, diagonal),
     "diagonal": lambda x, offset=0, first=0, second=1: x.view(np.diagonal, offset, first, second),
     "embedding": lambda weight, index, *_: weight.apply(_read, index.apply(_not_negative)),
     "arange": np.arange,

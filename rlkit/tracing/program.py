@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from rlkit.tracing.graph import Constant, Graph, Node, Ref, RowCount, ref, substituted
-from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.native.fusion import fused
 from rlkit.tracing.native.instructions import Instructions, joined
 from rlkit.tracing.native.translation import translated
@@ -81,6 +80,7 @@ class Program:
             (is_compiled and translated(value)) or _numpy_calls(value) for value in self._values
         ]
         self._calls = joined([call for calls in self._calls_by_value for call in calls])
+        self.draws = any(value.kind == "random" for value in values)
         self.outputs = [value.array for value in outputs]
 
     @np.errstate(all="ignore")
@@ -124,11 +124,12 @@ class Program:
 
     @np.errstate(all="ignore")
     def run_on_rows(
-        self, batch: Sequence[np.ndarray], rows: np.ndarray, kept: Sequence[int]
+        self, batch: Sequence[np.ndarray], rows: np.ndarray, kept: Sequence[int], before_draws: Call
     ) -> tuple[int, dict[int, np.ndarray]]:
         """Run once for each of `rows` (runs, size), with those of `batch` as the first inputs.
 
         Returns the number of runs before one was refused, and their values of the outputs `kept`.
+        `before_draws` is called before each run that may draw random numbers.
         """
         taken = [(batch[index], array) for index, array in self.inputs if index < len(batch)]
         outputs = [self.outputs[index] for index in kept]
@@ -139,6 +140,7 @@ class Program:
         else:
             with suppress(*REFUSALS):
                 for picked in rows:
+                    before_draws()
                     for array, minibatch in taken:
                         array.take(picked, 0, minibatch, "clip")  # a check would cost a copy
                     deque(map(operator.call, self._calls), 0)
@@ -210,16 +212,13 @@ def _stores(
     can_fail = (i for i, value in enumerate(values) if value.kind in ("check", "return", "random"))
     last_failure, stores = max(can_fail, default=-1), []
     for target, value in writes.items():
-        sharing = {other for other in sources if np.shares_memory(other.array, target.array)}
-        if not sharing <= writes.keys():
-            raise Untraceable("it writes to memory that another tensor shares")
         if (
             value.kind == "elementwise"
             and value.owner is value
             and position.get(value, -1) > max(last_failure, last_read.get(target, 0) - 1)
             and all(arg is target for arg in value.operands if arg.owner is target)
             and _layout(value.array) == _layout(target.array)
-            and len(sharing) == 1
+            and sum(np.shares_memory(other.array, target.array) for other in sources) == 1
             and all(output.owner is not value for output in outputs)
         ):
             store = value

@@ -18,6 +18,7 @@ from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.program import REFUSALS, Program
 from rlkit.tracing.recorder import Output, Recorder, map_nested
 from rlkit.tracing.reuse import memory_layout, reused
+from rlkit.tracing.writes import memory_of, refuse_hidden_aliases
 
 
 def record(
@@ -81,7 +82,10 @@ class Record:
         constant = set() if compiled else constant - written.keys()
         shapes = [(array.shape, array.dtype) for array in arrays]
         key = graph.nodes, graph.outputs, written, constant, shapes, compiled
-        build = partial(Program, graph, arrays, constant, is_compiled=compiled)
+
+        def build() -> Program:
+            refuse_hidden_aliases([captured[name] for name in written], list(captured.values()))
+            return Program(graph, arrays, constant, is_compiled=compiled)
 
         after = {name: graph.captured[name].copy() for name in written}, torch.get_rng_state()
         try:
@@ -134,6 +138,8 @@ class Record:
         for function, *arguments in self.recorder.effects:
             args, kwargs = _filled(arguments, tensors.__getitem__)
             self._effects.append(partial(function, *args, **kwargs))
+        # A program copies its inputs at the start, so none may view what it writes before a read.
+        self._written_first = set(map(memory_of, written if self.recorder.reads_input_late else ()))
         self._has_lasting_effect = self.recorder.has_lasting_effect
         self._roots = self.recorder.roots  # a cache's key may have their ids
         del self.recorder, self._inputs
@@ -141,14 +147,20 @@ class Record:
     def holds(self, inputs: Sequence[Tensor]) -> bool:
         """Whether a call on these inputs would still do what was recorded."""
         pinned = map(inputs.__getitem__, self._pinned)
-        return self.guards.hold() and all(map(is_, pinned, self._pinned.values()))
+        return (
+            self.guards.hold()
+            and all(map(is_, pinned, self._pinned.values()))
+            and (not self._written_first or self._written_first.isdisjoint(map(memory_of, inputs)))
+        )
 
     def replay(self, inputs: Sequence[Tensor]) -> bool:
         """Do all that the call does. False, with nothing done, where torch may raise an error."""
+        self._note_generator()
         try:
             self._take_inputs(inputs)
             self.program.run()
         except REFUSALS:
+            self._take_back_draws()
             return False
         record_columns(self.columns)
         for effect in self._effects:
@@ -163,15 +175,29 @@ class Record:
         """
         if self._has_lasting_effect:
             return 0, None
-        self.program.refresh_if_changed()
+        try:
+            self.program.refresh_if_changed()
+        except REFUSALS:
+            return 0, None
         arrays = [tensor.contiguous().numpy() for tensor in batch]
-        n_runs, stacks = self.program.run_on_rows(arrays, rows, self._kept)
+        n_runs, stacks = self.program.run_on_rows(arrays, rows, self._kept, self._note_generator)
+        if n_runs < len(rows):
+            self._take_back_draws()
         result, columns = self._results
         if n_runs:
             record_columns(_filled(columns, lambda i: stacks[i].sum(dtype=float) / n_runs), n_runs)
         for effect in self._effects if n_runs == len(rows) else ():
             effect()
         return n_runs, _filled(result, stacks.__getitem__)
+
+    def _note_generator(self) -> None:
+        if self.program.draws:
+            self._generator = torch.get_rng_state()
+
+    def _take_back_draws(self) -> None:
+        """Let torch meet the same random numbers as the run that has failed, and so its error."""
+        if self.program.draws:
+            torch.set_rng_state(self._generator)
 
     def _take_inputs(self, inputs: Sequence[Tensor]) -> None:
         self.program.refresh_if_changed()

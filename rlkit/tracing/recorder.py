@@ -77,6 +77,7 @@ class Recorder:
         self.outputs: list[tuple[Ref, Tensor]] = []  # each with a copy of what torch gave
         self.gradients: list[list[Tensor]] = []  # of each step
         self.effects: list[tuple[Callable[..., None], Any, Any]] = []
+        self.reads_input_late = False  # after a write to a weight or a buffer
         self.has_lasting_effect = False  # one that the next replay's does not supersede
         self.conditions: list[tuple[Callable[[], bool], str]] = []  # for when the call has ended
         self.writes = Writes()
@@ -251,6 +252,8 @@ class Recorder:
 
         The graph has no writes within it: each makes a new value of every tensor that it touches.
         """
+        if self.writes.are_lasting and memory_of(tensor) in self._input_memory:
+            self.reads_input_late = True
         for written, value in self.writes.since(n_writes, tensor):
             self._refuse_input(tensor)
             if written == (place := place_in_memory(tensor)):

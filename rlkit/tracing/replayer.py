@@ -11,8 +11,7 @@ from rlkit.logger.state import state as logger_state
 from rlkit.logger.table import record_columns
 from rlkit.run.context import current
 from rlkit.tracing.batches import Layout
-from rlkit.tracing.check import NearMiss
-from rlkit.tracing.marks import Untraceable
+from rlkit.tracing.marks import TryAgain, Untraceable
 from rlkit.tracing.record import Record, record
 from rlkit.tracing.recorder import map_nested
 from rlkit.tracing.watchable import PLAIN
@@ -82,10 +81,12 @@ class Replayer:
         self._credit -= _RECORDING_COST
         new = record(partial(function, *arguments), layout.tensors, *roots)
         try:
+            if self._iteration is not state.iteration:
+                new.recorder.refuse("it ends an iteration", at_line=False)
             _check_arguments(new, layout, Layout(*arguments))
             new.build()
         except Untraceable as refusal:
-            if not isinstance(refusal, NearMiss) or self._credit < _RECORDING_COST:
+            if not isinstance(refusal, TryAgain) or self._credit < _RECORDING_COST:
                 self._refuse(refusal)
             record_columns(new.columns)
             return new.result

@@ -54,6 +54,7 @@ _WEIGHT_HOOKS = (
     WeightNorm,
     SpectralNorm,
 )  # each computes an attribute of its layer anew at each call
+_GENERATORS = np.random.Generator, np.random.RandomState
 _CONSTANT_MODULES = ("math", "numpy", "torch", "rlkit")  # which a function may import as it runs
 _MAX_DEPTH = 50  # of the search, which must stay within Python's limit on recursion
 
@@ -218,6 +219,8 @@ class Search:
             self.obstacle = f"a module or a weight has a hook, in `{name}`"
         if problem := self._search(value):
             self._problems.setdefault(name, (name, problem))
+            if type(value) in _GENERATORS:  # not even trusted code can use one without changing it
+                self._used.add(name)
         return problem
 
     # Searching objects

@@ -17,7 +17,7 @@ from torch import Tensor, is_grad_enabled
 from rlkit.logger.state import state as logger_state
 from rlkit.logger.text import log_once
 from rlkit.tracing.effects import now
-from rlkit.tracing.marks import author_of, is_covered, mark
+from rlkit.tracing.marks import Untraceable, author_of, is_covered, mark
 from rlkit.tracing.record import Record
 from rlkit.tracing.recorder import map_nested
 from rlkit.tracing.replayer import Replayer
@@ -48,16 +48,22 @@ def traceable(function: _Function) -> _Function:
 
 
 def _watched(function: Any) -> Any:
-    """A function whose calls go through `call_marked`, if it may be one that takes steps."""
+    """A function whose calls go through `call_marked`, if it may be one that takes steps.
+
+    One that its module already holds stays itself, or pickle would no longer find it there.
+    """
     if not inspect.isfunction(function) or _is_watched(function):
         return function
-    if function.__name__ == "forward" or function.__name__.startswith("__"):
+    name = function.__name__
+    is_held = function.__globals__.get(name) is function
+    if is_held or name == "forward" or name[:2] == "__" or inspect.isgeneratorfunction(function):
         return function
 
     @wraps(function)
     def call_traceable(*args: Any, **kwargs: Any) -> Any:
         return call_marked(function, args, kwargs)
 
+    vars(call_traceable)["__prepare_scriptable__"] = lambda: function  # for `torch.jit.script`
     return call_traceable
 
 
@@ -72,10 +78,10 @@ def call_marked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
     is_method = bool(args) and not isinstance(args[0], Tensor | dict | list | tuple)
     is_method = is_method and type(args[0]) not in PLAIN
     key = function, is_method and id(args[0])
-    unit, outer = _units.get(key), now.steps
+    unit, outer, iteration = _units.get(key), now.steps, logger_state().iteration
     now.steps = steps = []
     try:
-        if unit and unit.iteration is logger_state().iteration:
+        if unit and unit.iteration is iteration:
             steps += unit.steps
             return unit(args[is_method:], kwargs)
         result = function(*args, **kwargs)
@@ -85,7 +91,7 @@ def call_marked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
             outer += steps
     if 0 < len(steps) <= _MAX_STEPS:
         unit = unit or Unit(MethodType(function, args[0]) if is_method else function)
-        unit.iteration, unit.steps, unit.replayer.replayed = logger_state().iteration, steps, None
+        unit.iteration, unit.steps = iteration, steps
         _units[key] = (held := steps[0].dependents)[key] = unit
         if len(held) > _MAX_UNITS_OF_A_STEP:
             del held[next(iter(held))]
@@ -122,8 +128,13 @@ class Unit:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = args, kwargs, is_grad_enabled()
-        result = self.replayer(self._call, arguments, self._function)
+        result = self.replayer(self._call, arguments, self._function, may_record=self._may_record)
         return map_nested(_copied, result) if self.replayer.replayed else result
+
+    def _may_record(self, _: object) -> bool:
+        if any(step.has_refused for step in self.steps):
+            raise Untraceable("one of its steps is not traced")
+        return True
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: bool) -> Any:
         return self._function(*args, **kwargs)

@@ -70,7 +70,7 @@ ord pow property range repr reversed round set slice sorted staticmethod str sum
 zip NoneType""".split()  # noqa: SIM905
 # Functions of trusted or pure modules that read files or seeds, or find things by unseen names.
 _IMPURE = {"load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "import_module"}
-_IMPURE |= {"attrgetter", "methodcaller", "initial_seed"}
+_IMPURE |= {"attrgetter", "methodcaller", "initial_seed", "manual_seed", "seed", "set_rng_state"}
 # Through these attributes, code reaches state without naming it.
 INTROSPECTION = frozenset(
     """__dict__ __getattribute__ __getstate__ __reduce__ __reduce_ex__ __globals__ __builtins__

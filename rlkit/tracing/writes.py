@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlkit.tracing.graph import Ref
+from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.values import Place
 
 
@@ -25,6 +26,11 @@ class Writes:
 
     def __len__(self) -> int:
         return self._count
+
+    @property
+    def are_lasting(self) -> bool:
+        """Whether any write has been to a lasting tensor."""
+        return bool(self._earlier)
 
     def save(self, tensor: Tensor) -> None:
         """Keep the values of a tensor that is about to be written to, for `undo`."""
@@ -50,6 +56,15 @@ class Writes:
         """Give the lasting tensors the values that they had before the call."""
         for array, values in reversed(self._earlier):
             array[...] = values
+
+
+def refuse_hidden_aliases(written: list[Tensor], others: list[Tensor]) -> None:
+    """Refuse a write that touches a tensor which torch does not know to share its memory."""
+    arrays = [(memory_of(other), other.detach().numpy()) for other in others]
+    for tensor in written:
+        own, array = memory_of(tensor), tensor.detach().numpy()
+        if any(memory != own and np.shares_memory(array, other) for memory, other in arrays):
+            raise Untraceable("it writes to memory that another tensor shares")
 
 
 def memory_of(tensor: Tensor) -> int:

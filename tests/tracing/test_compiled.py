@@ -188,6 +188,11 @@ def test_without_the_extra_auto_is_numpy_and_numba_names_the_extra(monkeypatch):
     assert not Path("refused").exists()
 
 
+def test_a_run_is_repeated_with_its_compiler():
+    run = train("vpg", "CartPole-v1", n_itr=1, batch_size=64, n_parallel=1, compiler="none")
+    assert chosen(train(config=run, n_parallel=1)) == "none"
+
+
 def test_none_builds_no_program_and_an_unknown_setting_is_refused(monkeypatch):
     monkeypatch.setattr(Program, "__init__", None)
     run = train("trpo", "CartPole-v1", n_itr=1, batch_size=64, n_parallel=1, compiler="none")

@@ -51,6 +51,25 @@ def test_a_replay_raises_torchs_own_error(name, in_an_epoch):
             step({"observations": torch.tensor([bad])})
 
 
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("in_an_epoch", [False, True])
+def test_a_nan_that_a_random_draw_causes_raises_when_it_does_in_torch(in_an_epoch):
+    def failures(mark):
+        torch.manual_seed(0)
+        weight, failed = torch.ones((), requires_grad=True), []
+        loss = mark(lambda batch: weight * (torch.rand(()) - 0.1).log())
+        step, batch = GradientStep(loss, torch.optim.SGD([weight], 0.1)), torch.zeros(3, 1)
+        for i in range(40):
+            try:
+                step.epoch({"observations": batch}, 1) if in_an_epoch else step(batch)
+            except ValueError:
+                failed.append(i)
+        return failed, weight.item()
+
+    failed, weight = failures(lambda loss: loss)
+    assert failed and failures(traceable) == (failed, pytest.approx(weight))
+
+
 def test_a_bad_value_in_a_tensor_that_is_not_trained_raises_at_every_step():
     weight, scale = torch.zeros(1, requires_grad=True), torch.ones(1)
     loss = traceable(lambda batch: Normal(weight, scale).mean.sum())

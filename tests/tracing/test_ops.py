@@ -13,7 +13,15 @@ import scipy.special
 import torch
 from gymnasium import spaces
 from torch import nn
-from torch.distributions import Bernoulli, Categorical, Normal, kl_divergence
+from torch.distributions import (
+    Bernoulli,
+    Beta,
+    Categorical,
+    Gamma,
+    MultivariateNormal,
+    Normal,
+    kl_divergence,
+)
 from torch.nn import functional as F
 
 from rlkit import GradientStep, StochasticPolicy, traceable
@@ -265,7 +273,26 @@ LAYERS_AND_LOSSES = {
         Bernoulli(logits=x).log_prob(mask.to(x)),
         Bernoulli(logits=x).entropy(),
     ),
-    "triangles": lambda x: (x.detach().tril(), x.detach().tril(-1), x.detach().diagonal(1)),
+    "triangles": lambda x: (x.tril(), x.tril(-1), x.triu(1), x.diagonal(1)),
+    "solve_triangular": lambda x, cube, positive: (
+        torch.linalg.solve_triangular(x[:3] / 3 + (positive[0] + 1).diag_embed(), y, **options)
+        for y, options in [
+            (cube.mT, {"upper": True}),
+            (cube, {"upper": False, "left": False}),
+            (x.T, {"upper": False, "unitriangular": True}),
+        ]
+    ),
+    "MultivariateNormal": lambda x, y, cube, positive: kl_entropy_and_log_prob(
+        MultivariateNormal(x, scale_tril=(positive + 1).diag_embed() + cube[0, :3].tril(-1)),
+        MultivariateNormal(y, scale_tril=(positive[0] + 1).diag_embed()),
+        y,
+    ),
+    "Beta and Gamma": lambda positive, fraction: (
+        Beta(positive + 1, fraction + 1).rsample(),
+        Gamma(positive + 1, fraction + 1).rsample(),
+        Beta(positive + 1, 2.0).log_prob(fraction),
+    ),
+    "poles of gamma": lambda tied: (tied.detach().digamma(), (1 / tied.detach()).lgamma()),
     "samples": lambda x, positive: (Normal(x, positive).rsample(), Categorical(positive).sample()),
 }
 CASES = ARITHMETIC | REDUCTIONS | SHAPES | LAYERS_AND_LOSSES

@@ -9,7 +9,9 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rlkit import GradientStep, logger, traceable
+from rlkit import GradientStep, ReplayBuffer, logger, make_env, traceable
+from tests.helpers import sample
+from tests.toy_envs import Walk
 from tests.tracing.helpers import Regression, assert_as_autograd, random_batch, refusals
 
 N_STEPS = 4
@@ -104,6 +106,15 @@ def test_a_write_to_the_batch_is_made_at_each_step(part, capsys):
             return super().loss(batch)
 
     assert "writes to an input" in assert_refused(Scaling, capsys)
+
+
+def test_a_draw_that_rlkit_makes_for_the_loss_is_made_at_each_step(capsys):
+    def make():
+        buffer = ReplayBuffer(make_env(Walk).spec, 100, seed=0)
+        buffer.add_paths(sample(Walk, 20))
+        return OfErrors(lambda e: e.mean() * float(buffer.sample(4)["observations"].std()))
+
+    assert "leads to a Generator" in assert_refused(make, capsys)
 
 
 def test_a_loss_that_replaces_an_entry_of_its_batch_does_so_at_each_step(capsys):

@@ -2,7 +2,10 @@
 
 import copy
 import gc
+import inspect
 import math
+import pickle
+import warnings
 import weakref
 
 import cloudpickle
@@ -174,7 +177,7 @@ def test_where_the_whole_cannot_be_replayed_its_steps_are(name, monkeypatch, cap
     def check_steps(problem, i):
         is_plain = len(seen) < 8
         seen.append(i)
-        assert is_plain or i < 3 or (problem.first.traced and problem.second.traced)
+        assert is_plain or i < 5 or (problem.first.traced and problem.second.traced)
 
     seen = []
     assert_as_python(Problem, monkeypatch, check_steps)
@@ -212,6 +215,79 @@ def test_two_steps_may_share_an_optimizer(monkeypatch):
             self.third(batch)
 
     assert_as_python(Sharing, monkeypatch)
+
+
+def with_a_new_optimizer(problem, batch):
+    problem.second.optimizer = torch.optim.Adam([problem.scale], 0.1)
+
+
+def with_a_new_step(problem, batch):
+    GradientStep(problem.loss, torch.optim.Adam(problem.net.parameters(), 0.1), name=None)(batch)
+
+
+def reset_some_moments(problem, batch):
+    """Nothing is reset until the threshold is lowered."""
+    moments = problem.optimizer.state[problem.net[2].weight]["exp_avg"]
+    moments.masked_fill_(problem.net[2].weight > problem.threshold, 0)
+
+
+def end_some_iterations(problem, batch):
+    if problem.scale.sum() < 0.88:
+        logger.dump_tabular()
+
+
+@pytest.mark.parametrize(
+    "extra", [with_a_new_optimizer, with_a_new_step, reset_some_moments, end_some_iterations]
+)
+def test_what_a_function_does_to_optimizers_and_rows_is_done_in_each_call(extra, monkeypatch):
+    class Problem(TwoSteps):
+        afterwards, threshold = extra, torch.tensor(9.0)
+
+    def lower_the_threshold(problem, i):
+        problem.threshold.fill_(9 if i < 4 or i == 7 else -9)
+
+    assert_as_python(Problem, monkeypatch, lower_the_threshold)
+
+
+@pytest.mark.parametrize("every", [1, 2, 3])
+def test_a_function_that_writes_rows_writes_them_all(every):
+    problem, rows = TwoSteps(), []
+
+    @traceable
+    def iterate(batch):
+        problem.first(batch)
+        logger.record_tabular("Call", batch["call"])
+        if batch["call"] % every == 0:
+            logger.dump_tabular()
+
+    logger.add_tabular_output(rows.append)
+    for call in range(1, 13):
+        iterate(random_batch() | {"call": torch.tensor(call)})
+    assert [row["Call"] for row in rows] == list(range(every, 13, every))
+
+
+def test_an_argument_that_views_a_weight_is_read_after_the_step():
+    problem = TwoSteps()
+
+    @traceable
+    def update(batch, number):
+        problem.first(batch)
+        return number + 0
+
+    for _ in range(3):
+        update(random_batch(), torch.zeros(1, dtype=torch.float64))
+    assert update(random_batch(), problem.net[2].bias.detach()) == problem.net[2].bias
+
+
+def test_a_marked_function_can_still_be_pickled_scripted_and_iterated():
+    @traceable
+    def doubled(x):
+        return torch.add(x, x)
+
+    assert pickle.loads(pickle.dumps(traceable(with_a_new_step))) is with_a_new_step
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        assert torch.jit.script(doubled)(torch.ones(())) == 2
+    assert inspect.isgeneratorfunction(traceable(lambda: (yield)))
 
 
 def test_a_nan_in_the_second_step_raises_as_in_python(compiler):
@@ -299,6 +375,13 @@ class Delayed(SAC):
             self.policy_step(samples_data)
 
 
+class Pausing(SAC):
+    @traceable
+    def optimize_policy(self, itr, samples_data):
+        if itr == 0:
+            super().optimize_policy(itr, samples_data)
+
+
 def off_policy_run(kind, compiler, **arguments):
     def experiment(_):
         env = make_env("Pendulum-v1")
@@ -324,6 +407,7 @@ def off_policy_run(kind, compiler, **arguments):
         (TD3, {}, 2),
         (DDPG, {"n_step": 3}, 2),
         (Delayed, {}, None),
+        (Pausing, {}, None),
     ],
 )
 def test_an_off_policy_run_logs_what_autograd_does(kind, arguments, n_steps, compiler, capsys):

@@ -77,13 +77,13 @@ def _source(
     stored = ["uint8" if dtype == "bool" else dtype for dtype in dtypes]
     names = [f"n{d}" for d in range(n_loops)] + [f"p{a}" for a in arrays]
     names += [f"s{a}_{d}" for d in range(n_loops) for a in arrays]
-    strided = {f"s{a}_{last}" for a in arrays if moves[a] != _STRIDED}
+    unused = {f"s{a}_{last}" for a in arrays if moves[a] != _STRIDED}
     head = [
         f"{name} = pointer(args[{i}], {stored[int(name[1:])]})"
         if name[0] == "p"
         else f"{name} = args[{i}]"
         for i, name in enumerate(names)
-        if name not in strided
+        if name not in unused
     ]
 
     def entry(a: int) -> str:
