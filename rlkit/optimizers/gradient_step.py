@@ -44,7 +44,7 @@ from rlkit.types import SamplesData
 
 # Past these sizes a recording would take much memory, and the arithmetic is the cost anyway.
 MAX_WEIGHTS, _MAX_ACTIVATIONS = 2**21, 2**20  # the second is rows times the weights' square root
-_MAX_WEIGHTS_IN_TORCH = 2**18  # for which `Update` is as quick as torch's own step without a replay
+_MAX_WEIGHTS_IN_TORCH = 2**14  # for which `Update` is as quick as torch's own step without a replay
 _EARNINGS = 25, 1  # a recording costs as much as a few steps through autograd
 Outputs = dict[str, Tensor]
 
@@ -147,9 +147,10 @@ class GradientStep:
         refuse_tracing("it reads traced")
         return self._traced
 
-    def last_replay(self) -> Record | None:
-        """The record of the whole last step, if another such step would replay it too."""
-        return self._replayer.last_replay() if has_rule(self.optimizer) else None
+    def _record_for(self, batch: Any) -> Record | None:
+        """The record of a whole step that a call on this batch would replay, if there is one."""
+        is_whole = has_rule(self.optimizer)
+        return self._replayer.find(self._step_by_rule, (batch, {})) if is_whole else None
 
     # The step
 
