@@ -56,7 +56,7 @@ def refusing_on_error() -> Iterator[None]:
     """Turn any error into a refusal, since torch may run what the table of ops cannot."""
     try:
         yield
-    except Untraceable:
+    except (Untraceable, OSError, MemoryError):  # a run must not depend on what the machine lacks
         raise
     except Exception as error:
         raise Untraceable(f"its replay failed with {error!r}") from error

@@ -5,7 +5,7 @@ kind of guard is kept as columns, which are compared without a loop in Python.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sized
-from itertools import chain, repeat
+from itertools import chain
 from operator import call, getitem, is_
 from typing import Any
 
@@ -33,6 +33,7 @@ class Guards:
         self._empty: list[Any] = []
         # Namespaces, their sizes, their newest keys, their keys, and the names looked up in them.
         self._namespaces: tuple[list[Any], ...] = [], [], [], [], []
+        self._filled: list[Any] = []  # the keys of those that are not empty
 
     def keep_item(self, namespace: Mapping[str, Any], name: str) -> Any:
         """Watch `namespace[name]`, and return it. The value that is kept first counts."""
@@ -100,12 +101,15 @@ class Guards:
         A new key always comes last, so most calls need only look at sizes and last keys.
         """
         namespaces, sizes, newest, *keys_and_names = self._namespaces
-        now = list(map(len, namespaces)), list(map(next, map(reversed, namespaces), repeat(None)))
-        if now != (sizes, newest):
+        if (
+            list(map(len, namespaces)) != sizes
+            or list(map(next, map(reversed, self._filled))) != newest
+        ):
             for namespace, keys, names in zip(namespaces, *keys_and_names, strict=True):
                 if new := (namespace.keys() & names) - keys:
                     return min(new)
-            sizes[:], newest[:] = now
+            self._filled = [namespace.keys() for namespace in namespaces if namespace]
+            sizes[:], newest[:] = map(len, namespaces), map(next, map(reversed, self._filled))
         return None
 
 

@@ -174,6 +174,7 @@ class Recorder:
             raise refusal
         written = [pair for pair in self.captured.items() if self.writes.have_touched(pair[1])]
         writes = tuple((name, self._ref(tensor)) for name, tensor in written)
+        self._tensors.clear()  # so that a program can take their memory
         captured = {name: tensor.detach().numpy() for name, tensor in self.captured.items()}
         return Graph(tuple(self._nodes), captured, tuple(name for name, _ in self.outputs), writes)
 

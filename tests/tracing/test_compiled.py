@@ -30,7 +30,7 @@ from rlkit import (
 )
 from rlkit.run import compilers
 from rlkit.tracing.native import products, second_core
-from rlkit.tracing.native.cache import kernel_address
+from rlkit.tracing.native.cache import loaded
 from rlkit.tracing.native.fusion import Formula
 from rlkit.tracing.native.instructions import Instructions, formula_loop
 from rlkit.tracing.program import Program
@@ -87,7 +87,7 @@ def test_a_large_product_has_the_same_bits_with_and_without_the_second_core(monk
 
 
 def n_kernels():
-    return kernel_address.cache_info().currsize
+    return len(loaded)
 
 
 def test_other_sizes_and_numbers_need_no_other_kernels(monkeypatch):
@@ -96,7 +96,7 @@ def test_other_sizes_and_numbers_need_no_other_kernels(monkeypatch):
     settings, counts = {}, []
     loss = traceable(lambda x: (settings["scale"] * net(x).log_softmax(1)).square().mean())
     step = GradientStep(loss, torch.optim.AdamW(net.parameters()), 1.0)
-    kernel_address.cache_clear()
+    loaded.clear()
     for n_rows in 50, 1, 2, 3, 7, 8, 9, 64, 1001, 9000:
         settings["scale"] = step.optimizer.param_groups[0]["weight_decay"] = 0.9 / n_rows
         step(torch.randn(n_rows, 3))
@@ -107,13 +107,17 @@ def test_other_sizes_and_numbers_need_no_other_kernels(monkeypatch):
 
 
 STEPS = """
-import sys, torch, rlkit
+import subprocess, sys, torch, rlkit
+compilations = []
+run = subprocess.run
+subprocess.run = lambda *a, **k: compilations.extend(k.get("input", "")) or run(*a, **k)
 def steps(_):
     w = torch.ones(3, requires_grad=True)
     step = rlkit.GradientStep(rlkit.traceable(lambda x: (x @ w).tanh().sum()), torch.optim.SGD([w]))
     print([step(torch.randn(5, 3)) for _ in range(3)], w.tolist(), step.traced)
 rlkit.run_experiment(steps, seed=0, compiler="numba", console="none")
-print("numba" in sys.modules)
+print(bool(compilations))
+assert "numba" not in sys.modules
 """
 
 
@@ -170,7 +174,7 @@ def test_a_compiled_run_is_the_same_across_a_resume_and_on_two_workers(algo):
 
 
 def test_auto_compiles_only_a_long_run_and_one_that_is_made_longer_keeps_its_choice():
-    kernel_address.cache_clear()
+    loaded.clear()
     short = run_experiment(launcher, {"algo": "PPO", "n_itr": 1, "stop": 1}, seed=1)
     resume_experiment(short, n_itr=10**6, trusted=True)
     assert chosen(short) == "numpy" and not n_kernels()

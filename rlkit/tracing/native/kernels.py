@@ -3,10 +3,12 @@
 A kernel is `kernel(args, run)`. `args` points to its arguments, which are whole numbers, and `run`
 counts the runs of the table. It returns 0, or 1 if a check has failed.
 
-Numba compiles this code, and Python never runs it.
+cache.py runs this file as a program, which reads a list of sources as JSON and compiles them.
 """
 
+import json
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -23,11 +25,15 @@ _WORD = ir.IntType(64)
 _inlined = partial(numba.njit, error_model="numpy", fastmath={"contract"}, forceinline=True)
 
 
-def compiled(source: str) -> tuple[str, str]:
-    """The LLVM code of the `kernel` that the source defines, and its name there."""
+def compiled(source: str) -> list[str] | None:
+    """The source, the LLVM code of the `kernel` that it defines, and the kernel's name in that."""
     exec(source, names := vars(types) | globals())
-    kernel = numba.cfunc(int64(types.CPointer(int64), int64), error_model="numpy")(names["kernel"])
-    return kernel.inspect_llvm(), kernel.native_name
+    signature = int64(types.CPointer(int64), int64)
+    try:
+        kernel = numba.cfunc(signature, error_model="numpy")(names["kernel"])
+    except numba.TypingError:
+        return None
+    return [source, kernel.inspect_llvm(), kernel.native_name]
 
 
 # What Numba has no words for
@@ -41,6 +47,11 @@ def pointer(typing: Any, address: Any, dtype: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(kind))
 
     return kind(int64, dtype), emit
+
+
+@intrinsic
+def address_of(typing: Any, entries: Any) -> Any:
+    return int64(entries), lambda context, builder, signature, args: builder.ptrtoint(*args, _WORD)
 
 
 @intrinsic
@@ -172,25 +183,25 @@ log, log1p = _in_float32(math.log, _log), _in_float32(math.log1p, _log1p)
 # Kernels
 
 
-def run_table(args: Any, n_runs: int) -> int:
-    """Run the table at `args[0]`, and return the number of runs before a check failed."""
-    table = pointer(args[0], int64)
+def run_table(table: Any, n_runs: int) -> int:
+    """Run instructions until the word 0, and return the number of runs before a check failed."""
     for run in range(n_runs):
         i = 0
         while table[i] != 0:
-            if call(table[i + 1], (args[0] + 8 * (i + 2), run)) != 0:
+            if call(table[i + 1], (address_of(table) + 8 * (i + 2), run)) != 0:
                 return run
             i += table[i]
     return n_runs
 
 
-# The word at `offer` is 0, or the address of a half's arguments plus one of these.
+# The word at `offer` is 0, or the address of a table plus one of these.
 _OFFERED, _TAKEN, _DONE = range(3)
 
 
 def in_halves(args: Any, run: int) -> int:
-    """Run one table, and offer another to `serve` meanwhile."""
-    offer, run_table, give_way, first, second = args[0], args[1], args[2], args[3], args[4]
+    """Run the first of the two tables that end the arguments, and offer the second to `serve`."""
+    offer, run_table, give_way, first = args[0], args[1], args[2], address_of(args) + 8 * 4
+    second = first + 8 * args[3]
     is_offered = exchange(offer, 0, second + _OFFERED) == 0
     call(run_table, (first, int64(1)))
     if not is_offered or exchange(offer, second + _OFFERED, 0) == second + _OFFERED:
@@ -285,3 +296,7 @@ def argmax(dtype: Any) -> Kernel:
         return 0
 
     return kernel
+
+
+if __name__ == "__main__":
+    json.dump(list(map(compiled, json.load(sys.stdin))), sys.stdout)

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from rlkit.run.platforms import usable_cores
-from rlkit.tracing.native.cache import kernel_address, kernel_function
+from rlkit.tracing.native.cache import kernel_function, loaded
 from rlkit.tracing.values import address_of, aligned
 
+RUN_TABLE, SERVE = "kernel = run_table", "kernel = serve"
 _PATIENCE = 5000  # looks at the offer, a few milliseconds' worth, before the thread goes to sleep
 _CAN_GIVE_WAY = hasattr(os, "sched_yield")  # to other programs, while a thread waits
 _offer = aligned(np.zeros(8, np.int64))  # in a cache line of its own
@@ -24,12 +25,12 @@ _serving: list[Future[int]] = []
 
 
 @cache
-def shared_arguments() -> list[int]:
-    """The addresses that the kernels `in_halves` and `serve` both begin with."""
+def shared_arguments() -> tuple[int, str, int]:
+    """The arguments that the kernels `in_halves` and `serve` both begin with."""
     give_way = 0
     if _CAN_GIVE_WAY:
         give_way = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value or 0
-    return [address_of(_offer), kernel_address("kernel = run_table"), give_way]
+    return address_of(_offer), RUN_TABLE, give_way
 
 
 def wake() -> None:
@@ -40,6 +41,7 @@ def wake() -> None:
 
 @cache
 def _submit() -> Callable[[], Future[Any]]:
-    arguments = (ctypes.c_int64 * 3)(*shared_arguments())
-    thread, serve = ThreadPoolExecutor(1), kernel_function("kernel = serve")
+    offer, run_table, give_way = shared_arguments()
+    arguments = (ctypes.c_int64 * 3)(offer, loaded[run_table], give_way)
+    thread, serve = ThreadPoolExecutor(1), kernel_function(SERVE)
     return lambda: thread.submit(serve, arguments, _PATIENCE)
