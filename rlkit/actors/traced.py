@@ -107,7 +107,7 @@ class TracedActor(DistributionActor):
     def refresh(self) -> None:
         """Take up what the weights are now."""
         captured = self._graph.captured
-        arrays = list(map(np.ascontiguousarray, captured.values()))
+        arrays: list[Any] = list(map(np.ascontiguousarray, captured.values()))
         # `startswith` compares an array's memory without copying it.
         if not (self._values and all(map(bytes.startswith, self._values, arrays))):
             if not all(all_finite(captured[ref]) for ref in self._weights):
