@@ -123,8 +123,7 @@ def _traced_product(terms: Sequence[MeanKL], shares: Sequence[float]) -> Product
     with torch.enable_grad(), evaluation_mode(policy):
         function = partial(_on_rows, policy, others, trial)
         recording = record_for_any_rows(function, rows, torch.from_numpy(direction))
-    # While this is held, building the programs below cannot drop it from those that are reused.
-    _checked = recording.checked_function()
+    recording.checked_function()
     is_one_block = len(terms) == 1 and sizes[0] <= _ONE_BLOCK_STEPS
     blocks: list[tuple[float, list[np.ndarray]]] = []  # each with the weight of one of its steps
     for chunk, share, n in zip(chunks, shares, sizes, strict=True):

@@ -91,7 +91,7 @@ class Record:
         try:
             with refusing_on_error():
                 self._undo()
-                self.program = reused(self, (*key, memory_layout(captured.values())), build)
+                self.program = reused(self, memory_layout(captured.values()), key, build)
                 self._check(*after)
         except Untraceable:
             for name, values in after[0].items():

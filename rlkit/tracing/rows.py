@@ -50,10 +50,13 @@ class Recording:
         shapes = [(array.shape, array.strides, array.dtype) for array in graph.captured.values()]
         shapes += [(array.shape, (), array.dtype) for array in inputs]
         key = graph.nodes, graph.outputs, shapes, constant, options
+        purpose = [node.op for node in graph.nodes], options["n_rows"] <= N_ROWS
+
+        def build() -> Program:
+            return Program(graph.frozen(), inputs, constant, **options)
+
         with refusing_on_error():
-            program = reused(
-                replay, key, lambda: Program(graph.frozen(), inputs, constant, **options)
-            )
+            program = reused(replay, purpose, key, build)
             for name, array in program.sources.items():
                 array[...] = arrays[name]
             program.refresh()

@@ -130,7 +130,7 @@ class _Record:
         self._settings = list(recording.results)[1:], weights, parts, mask
         key = graph.nodes, graph.outputs, memory_layout(captured.values()), self._settings
         self._actors: dict[tuple[bool, bool], TracedActor]
-        self._actors = reused(self, (*key, self._id, threading.get_ident()), dict)
+        self._actors = reused(self, (self._id, threading.get_ident()), key, dict)
 
     def holds(self) -> bool:
         """Whether the policy would still compute what was recorded."""
