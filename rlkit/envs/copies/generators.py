@@ -23,8 +23,11 @@ EnvStep = Callable[[Any], Any]
 _in_use: weakref.WeakValueDictionary[int, Space] = weakref.WeakValueDictionary()
 
 
-def seed_spaces(env: UserEnv, seed: int) -> None:
-    """Seed the env's spaces. One that it shares with its class or another env is copied first."""
+def seed_spaces(env: UserEnv, seed: int) -> EnvCrawl:
+    """Seed the env's spaces. One that it shares with its class or another env is copied first.
+
+    Finding them takes a crawl of the env, which is slow, so this returns one for further use.
+    """
     holders, copies = attribute_holders(env), dict[int, object]()
     for depth, holder in enumerate(holders):
         for name in ("observation_space", "action_space"):
@@ -34,13 +37,16 @@ def seed_spaces(env: UserEnv, seed: int) -> None:
                 vars(holder)[name].seed(derive_seed(seed, name, depth))
     env.action_space.seed(derive_seed(seed, "actions"))
     env.observation_space.seed(derive_seed(seed, "observations"))
-    found = {"".join(x.path): x.value for x in EnvCrawl(holders[::-1]).objects.values()}
+    crawl, is_outdated = EnvCrawl(holders[::-1]), False
+    found = {"".join(x.path): x.value for x in crawl.objects.values()}
     # The crawl leaves out the attributes that are not saved.
     for path, space in (found | getattr(holders[-1], "__dict__", {})).items():
         if isinstance(space, Space):
             _in_use[id(space)] = space
             if space._np_random is None:  # noqa: SLF001  (`np_random` would seed it at random)
                 space.seed(derive_seed(seed, path))
+                is_outdated = True
+    return EnvCrawl(holders[::-1]) if is_outdated else crawl
 
 
 def seed_generators(env: UserEnv, seed: int) -> None:

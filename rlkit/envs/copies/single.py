@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
-from rlkit.envs.copies.crawl import EnvCrawl
 from rlkit.envs.copies.generators import seed_generators, seed_spaces
 from rlkit.envs.copies.held import Job, Message, SavedEnv, Unit
 from rlkit.envs.copies.spares import open_copies
-from rlkit.envs.layers import attribute_holders, layers, spec_of
+from rlkit.envs.layers import layers, spec_of
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import env_actions
 from rlkit.envs.values import Task, Value, read_flag, reset_env
@@ -46,8 +45,7 @@ class EnvCopy(Unit):
                 layer.step = layer.env.step
         seed_generators(env, derive_seed(seed, "env"))
         with standing_still():
-            seed_spaces(env, seed)
-            self._track(crawl := EnvCrawl(attribute_holders(env)[::-1]), seed)
+            self._track(crawl := seed_spaces(env, seed), seed)
         self.spec = spec_of(env) if recipe.agents else recipe.spec
         self.learners.take(Learned(), is_frozen=False)  # so that a replay knows their inputs
         # A layer that needs a `state_dict` may have state that its attributes do not show.
