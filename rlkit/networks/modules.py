@@ -101,6 +101,18 @@ def _set_training(parts: list[nn.Module], mode: bool) -> None:
             part.training = mode  # TorchScript keeps it elsewhere
 
 
+def only_values_count() -> bool:
+    """Whether torch is neither differentiating, in either direction, nor tracing what runs now."""
+    return not (
+        torch.is_grad_enabled()
+        or torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack()  # noqa: SLF001  (these three have no public form)
+        or torch._C._are_functorch_transforms_active()  # noqa: SLF001
+        or torch.autograd.forward_ad._current_level >= 0  # noqa: SLF001
+    )
+
+
 def has_hooks(layer: nn.Module) -> bool:
     """Whether a hook runs before or after the layer's `forward`."""
     return bool(layer._forward_hooks or layer._forward_pre_hooks)  # noqa: SLF001  (no public list)

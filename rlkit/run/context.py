@@ -1,5 +1,6 @@
 """The seed and the defaults that apply to whatever is built now."""
 
+import gc
 import sys
 import threading
 from collections.abc import Iterator
@@ -75,6 +76,19 @@ def one_blas_thread() -> AbstractContextManager[object]:
     if all(pool.num_threads == 1 for pool in pools.lib_controllers):
         return nullcontext()
     return pools.limit(limits=1)
+
+
+@contextmanager
+def sparing_old_objects(is_worth_it: bool) -> Iterator[None]:
+    """Keep the garbage collector from going through all of torch's objects again and again."""
+    if is_ours := is_worth_it and not gc.get_freeze_count():
+        gc.collect()  # or an earlier run's garbage would stay
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.unfreeze()
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.untrained import warn_of_untrained_weights
 from rlkit.run.arguments import summarize
 from rlkit.run.compilers import STEPS_WORTH_COMPILING, chosen_compiler
-from rlkit.run.context import current, one_blas_thread, resolve_seed
+from rlkit.run.context import current, one_blas_thread, resolve_seed, sparing_old_objects
 from rlkit.run.object_contents import not_saved
 from rlkit.run.seeds import derive_seed, seed_globals
 from rlkit.samplers.vectorized import VectorizedSampler
@@ -184,7 +184,7 @@ class TrainingLoop:
                 return
             logger.log(describe_observations(self.policy, self.env))
             callbacks = [self._run_evaluator, clock, *callbacks]  # these add to the row
-            with training_bar(self) as console:
+            with training_bar(self) as console, sparing_old_objects(self._is_long_run()):
                 while not done:
                     itr = self.current_itr
                     with logger.prefix(f"itr #{itr} | "), one_blas_thread():

@@ -11,18 +11,27 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rlkit.checks import InputError, check_choice, check_int, check_limit
-from rlkit.networks.modules import has_hooks
+from rlkit.networks.modules import has_hooks, only_values_count
 
 # A batch runs in a fixed number of blocks if the first layer would have more activations than this.
 _MAX_ACTIVATIONS, _N_BLOCKS = 2**20, 4
+_LARGE_BATCH = 2**14  # activations
 
 Activation = str | Callable[[Tensor], Tensor]  # one of the names below, or a function
 Nonlinearity = Activation | type[nn.Module]  # as a user may give it
 _Layer = TypeVar("_Layer", bound=nn.Module)
 
+
+def _tanh(x: Tensor) -> Tensor:
+    """On a large batch NumPy's is many times as fast as torch's, where only its values count."""
+    if only_values_count() and x.is_cpu and x.dtype == torch.float32 and x.numel() >= _LARGE_BATCH:
+        return torch.from_numpy(np.tanh(x.detach().numpy()))
+    return torch.tanh(x)
+
+
 # A snapshot stores these by name. The first spelling is the one that is called.
 _SPELLINGS: dict[str, tuple[Any, ...]] = {
-    "tanh": (torch.tanh, functional.tanh, nn.Tanh),
+    "tanh": (_tanh, torch.tanh, functional.tanh, nn.Tanh),
     "relu": (torch.relu, functional.relu, nn.ReLU),
     "elu": (functional.elu, nn.ELU),
     "silu": (functional.silu, nn.SiLU),
