@@ -121,13 +121,12 @@ class DQN(OffPolicyPolopt):
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         if self.total_updates % self.target_interval == 0:
             self.target.load_state_dict(self.policy.state_dict())
-        step, is_team = self._prepared_step(), len(policies_in(self.policy)) > 1
-        with (
-            self.optimizer.register_step_pre_hook(self._clip_each_agent)
-            if is_team
-            else nullcontext()
-        ):
+        step = self._prepared_step()
+        if len(policies_in(self.policy)) == 1:
             step(samples_data)
+        else:  # the step can clip only the whole gradient, so a hook clips each agent's
+            with self.optimizer.register_step_pre_hook(self._clip_each_agent):
+                step(samples_data)
         self.replay.update_priorities(samples_data["indices"], step.outputs["td_errors"])
 
     def _prepared_step(self) -> GradientStep:

@@ -254,14 +254,16 @@ class OffPolicyPolopt(TrainingLoop):
         while n_updates:
             steps, rows = self._draw_minibatches(n_updates)
             n_updates -= len(rows)
-            done = 0
+            done, may_replay = 0, len(rows) > 1
             while done < len(rows):
-                if not (n := len(rows) > 1 and self._replay_updates(itr, steps, rows[done:], row)):
+                n_taken = self._replay_updates(itr, steps, rows[done:], row) if may_replay else 0
+                if not n_taken:
                     with recorded_apart() as columns:
                         self.optimize_policy(itr, rows_of(steps, rows[done]))
-                    row.add(columns, n := 1)
-                done += n
-                self.total_updates += n
+                    row.add(columns, 1)
+                    n_taken = 1
+                done += n_taken
+                self.total_updates += n_taken
         return rows_of(steps, rows[-1])
 
     def _replay_updates(

@@ -156,9 +156,13 @@ def test_missing_or_misshapen_rewards_are_refused():
 def test_it_learns_in_the_models_and_counts_real_steps_apart(algo):
     sizes = {"n_itr": 2, "batch_size": 100, "policy_steps": 6, "imagined_batch_size": 1000}
     algo = small_model_based(algo, step_size=0.1, discount=0.7, **sizes)
-    before = rlkit.evaluate(algo.policy, Glide, 30, seed=1)["returns"].mean()
-    first, second = rows_of(algo)
-    assert before < -4 and rlkit.evaluate(algo.policy, Glide, 30, seed=1)["returns"].mean() > -2.5
+
+    def score():
+        """The median, since on one seed in ten a few episodes run off and spoil the mean."""
+        return np.median(rlkit.evaluate(algo.policy, Glide, 30, seed=1)["returns"])
+
+    before, (first, second) = score(), rows_of(algo)
+    assert before < -4 and score() > -2
     assert (second["TotalEnvSteps"], second["NumTrajs"]) == (200, 10)
     n_batches = 13 if isinstance(algo, MBMPO) else 6
     assert (first["ImaginedSteps"], second["TotalImaginedSteps"]) == (
