@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 from rlkit import logger
 from rlkit.actors.base import state_dim_of
 from rlkit.algos.networks import check_own_networks, prepare_baseline, request_states
+from rlkit.arrays import as_array, on_host
+from rlkit.baselines.base import join_rewards
 from rlkit.baselines.critic import is_critic
 from rlkit.checks import InputError, check_bool, check_float, check_int
 from rlkit.data.edits import EditWatch
@@ -133,7 +135,7 @@ class BatchPolopt(TrainingLoop):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Let `optimize_policy` begin with `_follow_edits`, whoever wrote it and calls it."""
         super().__init_subclass__(**kwargs)
-        method = cls.optimize_policy
+        method, is_own = cls.optimize_policy, "optimize_policy" in vars(cls)
         if method is BatchPolopt.optimize_policy or hasattr(method, "follows_edits"):
             return
 
@@ -142,7 +144,10 @@ class BatchPolopt(TrainingLoop):
             for argument in *args, *kwargs.values():
                 if isinstance(argument, dict):
                     self._follow_edits(argument)
-            return method(self, *args, **kwargs)
+            if is_own:
+                return method(self, *args, **kwargs)
+            inherited: Any = super(cls, self)  # from a mixin, and a subclass may put others first
+            return inherited.optimize_policy(*args, **kwargs)
 
         vars(optimize_policy)["follows_edits"] = True
         cls.optimize_policy = optimize_policy  # type: ignore[method-assign]
@@ -150,11 +155,14 @@ class BatchPolopt(TrainingLoop):
     def _follow_edits(self, samples_data: SamplesData, params: Weights | None = None) -> None:
         """Repeat those parts of `process_samples` that later edits of the paths have outdated."""
 
-        def process(paths: PathBatch, itr: int, rewards: Array | None) -> SamplesData:
+        def process(paths: PathBatch, itr: int, shaped: list[Array | None]) -> SamplesData:
             fill_recurrent_states(paths, state_dim_of(self.policy))
             with evaluation_mode(self.policy):
-                if rewards is None:
-                    rewards = self._shaped_rewards(itr, paths, paths.steps["rewards"])
+                parts = [
+                    on_host(self._reshaped(itr, path)) if known is None else known
+                    for path, known in zip(paths, shaped, strict=True)
+                ]
+                rewards = join_rewards(paths, parts)
                 baseline = self._baseline_for(paths, rewards)
                 estimator = self._advantage_estimator()
                 new = estimator.process_edited(paths, rewards, baseline, self.device)
@@ -163,6 +171,9 @@ class BatchPolopt(TrainingLoop):
 
         if "returns" in follow_edits(samples_data, process) and self._fits_baseline():
             self.baseline.fit(samples_data["paths"])
+
+    def _reshaped(self, itr: int, path: Path) -> Array:
+        return self._shaped_rewards(itr, PathBatch([path]), as_array(path["rewards"]))
 
     def _baseline_for(self, paths: PathBatch, rewards: Array) -> Baseline:
         return self.baseline

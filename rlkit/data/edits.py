@@ -2,15 +2,15 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Container, Hashable, Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from rlkit.arrays import as_array, is_tensor
 from rlkit.types import Path, SamplesData
 
 ESTIMATES = ("advantages", "returns")
+_NOT_OF_THE_STEPS = {*ESTIMATES, "old_log_prob", "scored_actions"}
+_WITHIN = "\0"  # joins the key of a dict, such as `env_infos`, to those of its entries
 Checksums = list[dict[str, int]]  # one for each key of each path
 
 
@@ -18,19 +18,19 @@ def checksums_of(paths: Iterable[Path]) -> Checksums:
     return list(map(_checksums, paths))
 
 
-def _checksums(entries: Mapping[str, Any]) -> dict[str, int]:
-    return {
-        key: hash(value.tobytes() if type(value) is np.ndarray else _hashable(value))
-        for key, value in entries.items()
-    }
+def _checksums(entries: Mapping[str, Any], prefix: str = "") -> dict[str, int]:
+    checksums: dict[str, int] = {}
+    for key, value in entries.items():
+        if isinstance(value, Mapping):
+            checksums |= _checksums(value, f"{prefix}{key}{_WITHIN}")
+        else:
+            is_plain = isinstance(value, int | str)
+            checksums[f"{prefix}{key}"] = hash(value if is_plain else as_array(value).tobytes())
+    return checksums
 
 
-def _hashable(value: Any) -> Hashable:
-    if isinstance(value, int | str):
-        return value
-    if isinstance(value, Mapping):
-        return frozenset(_checksums(value).items())
-    return as_array(value).tobytes()
+def _outermost(key: str) -> str:
+    return key.partition(_WITHIN)[0]
 
 
 class EditWatch:
@@ -74,15 +74,22 @@ class EditWatch:
         A new key counts only if it is among `columns`, those that have a row for each step.
         """
         before, old = self.checksums or [], self.keys
-        keys = {key for key in set().union(*now) if key in old or key in columns}
+        keys = {key for key in set().union(*now) if key in old or _outermost(key) in columns}
         if now == before or Counter(_values(before, keys)) == Counter(_values(now, keys)):
             return set()
-        return {key for key in keys if _values(before, [key]) != _values(now, [key])}
+        edited = {key for key in keys if _values(before, [key]) != _values(now, [key])}
+        return edited | set(map(_outermost, edited))
+
+    def of_intact_paths(self, now: Checksums, parts: Sequence[Any]) -> list[Any]:
+        """Given a part for each path as it was, that of each path now, or None if it differs."""
+        keys = self.keys - _NOT_OF_THE_STEPS
+        known = dict(zip(_values(self.checksums or [], keys), parts, strict=True))
+        return list(map(known.get, _values(now, keys)))
 
     def outdated(self, now: Checksums, key: str) -> list[bool]:
         """Whether each path lacks an estimate, or has one that was made for other steps."""
         before = self.checksums or []
-        keys = self.keys - {*ESTIMATES, "old_log_prob", "scored_actions"} | {key}
+        keys = self.keys - _NOT_OF_THE_STEPS | {key}
         estimates, intact = {each.get(key) for each in before}, set(_values(before, keys))
         return [
             key not in each or (each[key] in estimates and values not in intact)

@@ -185,7 +185,7 @@ class EpisodeTracker:
 
 
 def _sampling_order(paths: PathBatch) -> Table:
-    """For each path: its id, its place in the batch, and how many before it have the same id.
+    """For each path: its id, its place in the batch, and how many before it are the same.
 
     Unless all paths have an id, none counts, and they are taken in the order in which they come.
     """
@@ -194,8 +194,11 @@ def _sampling_order(paths: PathBatch) -> Table:
     if ids.min() < 0:
         ids = repeats - 1
     elif (ids[1:] <= ids[:-1]).any():
-        order = ids.argsort(kind="stable")
-        repeats[order] = places - ids[order].searchsorted(ids[order])
+        # The pieces that a hook has cut a path into have its id too, but each begins elsewhere.
+        starts = as_array(paths.steps["timesteps"])[np.append(0, paths.stops[:-1])]
+        kinds = np.unique(np.stack([ids, starts], 1), axis=0, return_inverse=True)[1].ravel()
+        order = kinds.argsort(kind="stable")
+        repeats[order] = places - kinds[order].searchsorted(kinds[order])
     return {"path_id": ids, "max place": places, "max repeats": repeats}
 
 

@@ -288,13 +288,15 @@ def _scored(steps: Mapping[str, Any]) -> Columns:
     return {SCORED: np.concatenate(parts, 1, dtype=np.float32)}
 
 
-def _has_stale_log_prob(path: Path) -> bool:
-    """Whether the path's actions have changed, and its `old_log_prob` has not."""
+def _without_stale_rows(log_prob: Array, path: Path) -> Array:
+    """A path's `old_log_prob`, with nan for each action that has changed while that has not."""
     if SCORED not in path or "actions" not in path:
-        return False
+        return log_prob
     then, (now,) = as_array(path[SCORED]).astype(np.float32), _scored(path).values()
-    is_same_log_prob = now[:, -1].tobytes() == then[:, -1].tobytes()
-    return is_same_log_prob and now.tobytes() != then.tobytes()
+    if now[:, -1].tobytes() != then[:, -1].tobytes() or now.tobytes() == then.tobytes():
+        return log_prob
+    is_stale = now.shape != then.shape or (now[:, :-1] != then[:, :-1]).any(1)
+    return np.where(is_stale, np.float32(np.nan), as_array(log_prob))
 
 
 def _own_column(key: str, n_steps: int, column: Array) -> Array:
@@ -378,7 +380,9 @@ class _JoinedSteps(Mapping[str, Any]):
         is_complete = all(pieces) or key in _OPTIONAL
         if key == "old_log_prob":
             pairs = zip(self._paths, pieces, strict=True)
-            pieces = [{} if piece and _has_stale_log_prob(path) else piece for path, piece in pairs]
+            pieces = [
+                piece and {key: _without_stale_rows(piece[key], path)} for path, piece in pairs
+            ]
         if not (any(pieces) and is_complete):
             raise KeyError(key)
         return concatenate_columns(pieces, self._lengths)[key]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
@@ -160,12 +161,12 @@ def add_old_log_prob(
 
 
 def follow_edits(
-    samples_data: SamplesData, process: Callable[[PathBatch, int, Array | None], SamplesData]
+    samples_data: SamplesData, process: Callable[[PathBatch, int, list[Any]], SamplesData]
 ) -> set[str]:
     """Bring `samples_data` up to date with its watched paths. Returns the keys that have changed.
 
-    `process` makes new tensors from the paths, their iteration and their shaped rewards, or None
-    if those may be outdated. An entry that a hook has edited in `samples_data` itself stays.
+    `process` makes new tensors from the paths, their iteration and each one's shaped rewards, which
+    are None if it has changed. An entry that a hook has edited in `samples_data` itself stays.
     """
     paths = samples_data.get("paths")
     watch = paths.watch if isinstance(paths, PathBatch) and "path_index" in samples_data else None
@@ -188,7 +189,12 @@ def follow_edits(
             "longer match; drop, add or reorder paths before the base class's process_samples"
         )
     keeps_rewards = changed <= {*ESTIMATES, "old_log_prob"} and "rewards" in samples_data
-    new = process(paths, watch.itr, samples_data["rewards"] if keeps_rewards else None)
+    rewards: list[Any] = [None] * len(paths)
+    if "rewards" in samples_data:
+        lengths = np.bincount(on_host(samples_data["path_index"]))
+        parts = np.split(on_host(samples_data["rewards"]), lengths.cumsum()[:-1])
+        rewards = watch.of_intact_paths(checksums_of(paths), parts)
+    new = process(paths, watch.itr, rewards)
     edited |= before.edited_keys(checksums_of(paths), paths.steps)  # with the new estimates
     if not keeps_rewards:
         edited.add("rewards")

@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from rlkit import DQN, PPO, GaussianGRUPolicy, MLPBaseline, MLPPolicy, RandomPolicy, SharedBaseline
+from rlkit import (
+    DQN,
+    PPO,
+    GaussianGRUPolicy,
+    LinearFeatureBaseline,
+    MLPBaseline,
+    MLPPolicy,
+    RandomPolicy,
+    SharedBaseline,
+    set_seed,
+)
 from tests.helpers import Recorder, rows_of, small, small_dqn
 from tests.toy_envs import Walk
 
@@ -83,3 +93,89 @@ def test_a_recurrent_policy_learns_from_paths_of_which_only_some_have_its_state(
     policy = GaussianGRUPolicy(Walk, 4)
     algo = small(Mixing, Walk, policy, SharedBaseline(policy), n_itr=1, n_epochs=2)
     assert rows_of(algo)[0]["MeanKL"] > 0
+
+
+def batch_of(algo_class, **arguments):
+    set_seed(0)
+    algo = small(algo_class, n_itr=1, **arguments)
+    row = rows_of(algo)[0]
+    return algo.seen[0], row
+
+
+def test_the_steps_of_a_foreign_path_whose_actions_stay_keep_their_probabilities():
+    class Clipping(Recorder):
+        def obtain_samples(self, itr):
+            paths = self.sampler.obtain_samples(itr, policy=MLPPolicy(Walk, (8,), init_std=3.0))
+            drawn.extend(path["old_log_prob"].copy() for path in paths)
+            for path in paths:
+                path["actions"][0] = 0
+            return paths
+
+    drawn = []
+    batch, _ = batch_of(Clipping)
+    is_same = batch["old_log_prob"].numpy() == np.concatenate(drawn).astype(np.float32)
+    assert is_same.tolist() == (batch["timesteps"] > 0).tolist()
+
+
+def test_paths_that_are_cut_into_pieces_log_the_same_episodes():
+    class Cutting(Recorder):
+        def obtain_samples(self, itr):
+            keys = "observations", "actions", "rewards", "terminals", "timesteps"
+            return [
+                path
+                | {key: path[key][part] for key in keys}
+                | {"truncated": ends and path["truncated"]}
+                for path in super().obtain_samples(itr)
+                for part, ends in ((slice(1), False), (slice(1, None), True))
+                if len(path["rewards"][part])
+            ]
+
+    whole, cut = (batch_of(kind)[1] for kind in (Recorder, Cutting))
+    assert cut["NumTrajs"] == whole["NumTrajs"] > 0
+    assert cut["AverageReturn"] == pytest.approx(whole["AverageReturn"])
+
+
+def test_a_diagnostic_that_is_added_to_the_infos_changes_no_advantage():
+    class Noting(Recorder):
+        def log_diagnostics(self, paths):
+            for path in paths:
+                path["env_infos"]["first"] = path["observations"][:, 0]
+
+    plain, noted = (
+        batch_of(k, baseline=LinearFeatureBaseline(Walk))[0] for k in (Recorder, Noting)
+    )
+    assert noted["advantages"].equal(plain["advantages"])
+
+
+def test_a_late_edit_has_only_its_own_path_shaped_again():
+    class Counting(Recorder):
+        def shape_rewards(self, itr, path):
+            calls.append(1)
+            return np.full(len(path["rewards"]), float(len(calls)))
+
+        def log_diagnostics(self, paths):
+            paths[0]["rewards"] = paths[0]["rewards"] + 1
+
+    calls = []
+    batch, _ = batch_of(Counting)
+    index, n_paths = batch["path_index"], len(batch["paths"])
+    assert n_paths > 1 and len(calls) == n_paths + 1
+    assert batch["rewards"].tolist() == (index.where(index > 0, n_paths) + 1).tolist()
+
+
+def test_an_override_runs_whichever_mixin_a_sibling_class_has():
+    class Mixin:
+        def optimize_policy(self, itr, samples_data):
+            calls.append("mixin")
+
+    class Plain(Mixin, Recorder):
+        pass
+
+    class Overriding(Mixin, Recorder):
+        def optimize_policy(self, itr, samples_data):
+            calls.append("override")
+            super().optimize_policy(itr, samples_data)
+
+    calls = []
+    small(type("Both", (Plain, Overriding), {}), n_itr=1).train()
+    assert calls == ["override", "mixin"]
