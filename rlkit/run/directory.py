@@ -39,7 +39,7 @@ _ENTRIES: dict[str, type | UnionType] = {
     "run_id": str | None,
     "needs_trust": bool,
 }
-_SETTINGS = {"n_parallel", "backend", "snapshot_mode", "snapshot_gap", "length"}
+_SETTINGS = {"n_parallel", "backend", "snapshot_mode", "snapshot_gap", "console", "length"}
 _HOLDER = ".holder"
 _SPARE_BYTES = 2**16
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

@@ -141,7 +141,6 @@ class Record:
         # A program copies its inputs at the start, so none may view what it writes before a read.
         self._written_first = set(map(memory_of, written if self.recorder.reads_input_late else ()))
         self._has_lasting_effect = self.recorder.has_lasting_effect
-        self._roots = self.recorder.roots  # a cache's key may have their ids
         del self.recorder, self._inputs
 
     def holds(self, inputs: Sequence[Tensor]) -> bool:

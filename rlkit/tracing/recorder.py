@@ -68,7 +68,7 @@ class Recorder:
     """
 
     def __init__(self, inputs: Sequence[Tensor], *roots: Any, strict: bool = False) -> None:
-        self.roots, self.search = roots, Search(*roots)
+        self.search = Search(*roots)
         self.guards = self.search.guards
         self.refusal: Untraceable | None = None
         self.unmarked: Unmarked | None = None

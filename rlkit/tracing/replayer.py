@@ -57,12 +57,10 @@ class Replayer:
             self._records, self.has_refused = defaultdict(list), False
         if self.has_refused or current().compiler == "none":
             return function(*arguments)
-        layout = Layout(*arguments)
-        records = self._records[function, layout.key, *state.tabular_prefixes]
-        for each in records:
-            if each.holds(layout.tensors):
-                self._credit += self._earnings[0]
-                return self._replay(each, layout, function, arguments)
+        records, holding = self._look_up(function, layout := Layout(*arguments))
+        if holding:
+            self._credit += self._earnings[0]
+            return self._replay(holding, layout, function, arguments)
         if self._credit < _RECORDING_COST:
             self._credit += self._earnings[1]
             if len(records) > 1:
@@ -96,12 +94,14 @@ class Replayer:
 
     def find(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Record | None:
         """The record that this call would replay, if there is one already."""
-        state = logger_state()
-        if self._iteration is not state.iteration or self.has_refused:
+        if self._iteration is not logger_state().iteration or self.has_refused:
             return None
-        layout = Layout(*arguments)
-        records = self._records[function, layout.key, *state.tabular_prefixes]
-        return next((each for each in records if each.holds(layout.tensors)), None)
+        return self._look_up(function, Layout(*arguments))[1]
+
+    def _look_up(self, function: Hashable, layout: Layout) -> tuple[list[Record], Record | None]:
+        """The records of calls like this one, and the first of them that still holds."""
+        records = self._records[function, layout.key, *logger_state().tabular_prefixes]
+        return records, next((each for each in records if each.holds(layout.tensors)), None)
 
     def _replay(
         self, record: Record, layout: Layout, function: Callable[..., Any], arguments: Any

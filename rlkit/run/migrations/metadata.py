@@ -27,8 +27,10 @@ def upgrade_metadata(metadata: Settings, variant_file: Path) -> Settings:
             "needs_trust": not _is_of_train(metadata, variant_file),
             "eval_env_inherits": ["wrappers", "atari"],  # an id got no more of the training env
         }
+        if isinstance(settings := metadata.get("settings"), dict):
+            metadata["settings"] = {"console": "table"} | settings
     if isinstance(settings := metadata.get("settings"), dict):
-        metadata = metadata | {"settings": {"console": "table", "compiler": "numpy"} | settings}
+        metadata = metadata | {"settings": {"compiler": "numpy"} | settings}
     return metadata | {"format_version": FORMAT_VERSION}
 
 
