@@ -96,6 +96,10 @@ class Actor:
         """The randomness of `n` actions, (n, noise_dim). Zeros give the deterministic action."""
         return np.zeros((n, self.noise_dim), np.float32)
 
+    def draw_noise_like(self, obs: Array, rng: RandomSource, n: int) -> Array:
+        """The same as a float32 tensor on the device of `obs`, if the actor `takes_tensors`."""
+        return obs.new_tensor(self.draw_noise(rng, n), dtype=obs[:0].float().dtype)
+
     def finish(self, infos: Infos) -> Infos:
         """The agent infos from what `act` gave for many steps: cheaper once than at each step."""
         return infos
@@ -109,6 +113,11 @@ class Actor:
 
     def begin_episodes(self, envs: np.ndarray) -> None:
         """Learn that these envs have been reset."""
+
+    def begin_episodes_where(self, is_new: Array, envs: np.ndarray) -> None:
+        """The same for those of all its `envs` that the tensor `is_new`, (n,), marks."""
+        if type(self).begin_episodes is not Actor.begin_episodes:
+            self.begin_episodes(envs[is_new.cpu().numpy()])
 
     def memory(self) -> Array | None:
         """What it remembers of the envs' running episodes, (envs, memory_dim)."""

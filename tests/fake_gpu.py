@@ -2,8 +2,13 @@
 
 A tensor is "on a GPU" if its storage is listed. As on a real one, it cannot meet a CPU tensor or
 become an array. It cannot be pickled either, so that whatever stores or sends one is found out.
+
+`fake_gpus` gives an object whose `reads` count the calls for which a real host would wait for its
+GPU, by the line that made them. `uploads` counts the copies from the host in the same way.
 """
 
+import sys
+from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 from weakref import WeakKeyDictionary
@@ -16,6 +21,17 @@ CPU = torch.device("cpu")
 # These take indices, lengths or a source on the CPU. Their results are where the first argument is.
 _MAY_MIX = {"copy_", "__getitem__", "__setitem__", "__set__", "_has_compatible_shallow_copy_type"}
 _MAY_MIX |= {"gru", "lstm"}
+# These give Python a value, or a tensor whose shape depends on values.
+_READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "__format__", "equal"}
+_READS |= {"allclose", "is_nonzero", "nonzero", "argwhere", "masked_select", "bincount", "unique"}
+_READS |= {"unique_consecutive", "__contains__", "__repr__"}
+
+
+def _caller():
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals["__name__"].startswith(("torch", "rlkit.arrays")):
+        frame = frame.f_back
+    return f"{frame.f_globals['__name__']}:{frame.f_lineno}"
 
 
 def _tensors(value):
@@ -28,17 +44,20 @@ class _Gpus(TorchFunctionMode):
     def __init__(self, count):
         super().__init__()
         self.count, self.places = count, WeakKeyDictionary()
+        self.reads, self.uploads = Counter(), Counter()
 
     def place(self, tensor):
         return self.places.get(tensor.untyped_storage(), CPU)
 
-    def moved(self, tensor, device):
+    def moved(self, tensor, device, is_copy=True):
         device = torch.device(device)
         if device.type == "cuda":
             device = torch.device("cuda", device.index or 0)
             assert device.index < self.count, f"there is no {device}"
         if device == self.place(tensor):
             return tensor
+        if is_copy:
+            (self.reads if device == CPU else self.uploads)[_caller()] += 1
         copy = tensor.clone()
         self.places[copy.untyped_storage()] = device
         return copy
@@ -57,13 +76,17 @@ class _Gpus(TorchFunctionMode):
         if name == "to":
             return self.to(*args, **kwargs)
         if kwargs.get("device") is not None:
-            made = self.moved(function(*args, **kwargs | {"device": CPU}), kwargs["device"])
+            is_copy = name in ("tensor", "as_tensor", "asarray", "new_tensor")
+            made = function(*args, **kwargs | {"device": CPU})
+            made = self.moved(made, kwargs["device"], is_copy)
             return made.detach().requires_grad_() if kwargs.get("requires_grad") else made
 
         inputs = _tensors([args, list(kwargs.values())])
         gpus = {self.place(tensor) for tensor in inputs} - {CPU}
         if gpus and name in ("numpy", "__array__"):
             raise TypeError("a tensor on a GPU cannot become an array")
+        if gpus:
+            self.count_waits(name, args, kwargs)
         if name in _MAY_MIX:
             gpus = {self.place(args[0])} - {CPU}
         elif len(gpus | {self.place(tensor) for tensor in inputs if tensor.ndim}) > 1:
@@ -72,6 +95,27 @@ class _Gpus(TorchFunctionMode):
         for tensor in _tensors(result) if gpus else ():
             self.places[tensor.untyped_storage()] = min(gpus, key=str)
         return result
+
+    def count_waits(self, name, args, kwargs):
+        if name in ("__getitem__", "__setitem__"):
+            indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+            masks = [x for x in _tensors(indices) if x.dtype == torch.bool or not x.ndim]
+            is_fill = name == "__setitem__" and not isinstance(args[2], Tensor)
+            is_read = not is_fill and any(self.place(mask) != CPU for mask in masks)
+            is_upload = any(hasattr(x, "__len__") and not self.is_on_gpu(x) for x in indices)
+        elif name == "copy_":
+            is_read, is_upload = not self.is_on_gpu(args[0]), not self.is_on_gpu(args[1])
+        else:
+            is_read = name in _READS or (name == "where" and len(args) + len(kwargs) == 1)
+            if name == "repeat_interleave":
+                is_read = "output_size" not in kwargs and isinstance(args[:2][-1], Tensor)
+            is_read |= name == "normal" and isinstance(args[:2][-1], Tensor)  # it checks the std
+            is_upload = name == "new_tensor"
+        if is_read or is_upload:
+            (self.reads if is_read else self.uploads)[_caller()] += 1
+
+    def is_on_gpu(self, value):
+        return isinstance(value, Tensor) and self.place(value) != CPU
 
     def to(self, tensor, *targets, device=None, dtype=None, copy=False, **_):
         device = device or self.place(tensor)
@@ -98,6 +142,6 @@ def fake_gpus(count=1):
         mock.patch("torch.cuda.device_count", return_value=count),
         mock.patch.object(Tensor, "__reduce_ex__", reduce_on_cpu_only),
         mock.patch("torch.nn.RNNBase.flatten_parameters"),
-        _Gpus(count),
+        _Gpus(count) as gpus,
     ):
-        yield
+        yield gpus

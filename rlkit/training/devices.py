@@ -1,10 +1,12 @@
 """Where the networks learn."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 
-from rlkit.checks import InputError
+from rlkit.checks import InputError, check_choice
 
 _Part = TypeVar("_Part")
 
@@ -19,6 +21,15 @@ def check_device(device: str | torch.device) -> torch.device:
     if checked.type == "cuda" and (checked.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device is {device!r}, but torch sees {torch.cuda.device_count()} GPUs")
     return checked
+
+
+def check_precision(precision: str) -> str:
+    return check_choice("precision", precision, ("float32", "tf32", "bfloat16"))
+
+
+@contextmanager
+def computing_on(device: torch.device, precision: str) -> Iterator[None]:
+    yield
 
 
 def on_device(part: _Part, device: torch.device) -> _Part:

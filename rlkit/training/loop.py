@@ -28,7 +28,7 @@ from rlkit.run.seeds import derive_seed, seed_globals
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.action_bounds import adopt_action_bounds
 from rlkit.training.claim import claim_run
-from rlkit.training.devices import check_device, on_device
+from rlkit.training.devices import check_device, check_precision, computing_on, on_device
 from rlkit.training.env_notes import describe_observations, refuse_unreachable_actions
 from rlkit.training.evaluation import Evaluator, evaluation_env
 from rlkit.training.progress import (
@@ -75,6 +75,7 @@ class TrainingLoop:
     reward_metric: mean, sum, min, max or a function, over a team's returns or a vector reward.
     seed: seeds sampling and updates, instead of the run's seed.
     device: where the policy and the baseline learn: cpu, cuda or cuda:N.
+    precision: of the networks' products on a GPU: float32, tf32 or bfloat16.
     """
 
     # The arguments of a base class that do not apply to this one, each with the reason.
@@ -115,6 +116,7 @@ class TrainingLoop:
         reward_metric: Any = None,
         seed: int | None = None,
         device: str = "cpu",
+        precision: str = "float32",
     ) -> None:
         self.n_itr, self.n_timesteps = check_length(n_itr, n_timesteps)
         self.discount = check_float("discount", discount, 0, 1)
@@ -128,6 +130,7 @@ class TrainingLoop:
             (log_infos,) if isinstance(log_infos, str) else tuple(log_infos)
         )
         self.device = check_device(current().device or device)
+        self.precision = check_precision(precision)
         self.seed = resolve_seed(seed, "algorithm")
         self._seeds_globals = seed is not None
 
@@ -323,7 +326,8 @@ class TrainingLoop:
             (state := self._set_up()).add(callbacks)
             if run:
                 start_or_resume(run, self, self._state_entries)
-            yield state
+            with computing_on(self.device, self.precision):
+                yield state
         except BaseException:
             logger_state().row.clear()
             raise

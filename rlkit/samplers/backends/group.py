@@ -21,6 +21,7 @@ from rlkit.run.crawl import standing_still
 from rlkit.run.seeds import derive_seed, drawn_globals, isolated_globals
 from rlkit.run.trust import trusting
 from rlkit.samplers.calls import CallHistory, Message
+from rlkit.samplers.device_loop import loop_for
 from rlkit.samplers.loop import Report, StepLoop
 from rlkit.samplers.playing import play
 
@@ -119,7 +120,7 @@ class EnvGroup:
                 lost.append(unit.indices if isinstance(unit, Shard) else index)
             episodes.append(state["episodes"] if state and is_restored else None)
             report(0)
-        self._loops = list(map(StepLoop, batches_of(self.units)))
+        self._loops = list(map(loop_for, batches_of(self.units)))
         for (_, loop, number), saved in zip(self._with_places(), episodes, strict=True):
             if saved is not None:
                 loop.restore_episodes(number, saved)
