@@ -3,18 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import PassiveEnvChecker
 
 from rlkit.checks import InputError
 from rlkit.envs.adapters.team import Team, is_multi_agent, team_of
-from rlkit.envs.batch import EnvBatch
 from rlkit.envs.layers import UserEnv, attribute_holders
 from rlkit.envs.observation_layout import ReadAs
 from rlkit.envs.registry import EnvSource
 from rlkit.envs.sources import construct
 from rlkit.envs.tasks.rl2 import RL2Env
-from rlkit.envs.vector import build_vector_env
+from rlkit.envs.vector import build_vector_env, is_vector
 from rlkit.envs.wrappers.action_scaling import NormalizedActions
 from rlkit.envs.wrappers.atari import preprocessed
 from rlkit.envs.wrappers.by_name import apply_wrappers
@@ -40,7 +38,7 @@ class EnvConfig:
 
     @property
     def is_vector_instance(self) -> bool:
-        return isinstance(self.source, VectorEnv | EnvBatch)
+        return is_vector(self.source)
 
 
 def build_bare(config: EnvConfig, copies: bool = True, n_rows: int = 1, seed: int = 0) -> UserEnv:
@@ -54,7 +52,7 @@ def build_bare(config: EnvConfig, copies: bool = True, n_rows: int = 1, seed: in
     if config.atari:  # a limit counts steps, so it goes outside the skipping of frames
         kwargs = {k: v for k, v in kwargs.items() if k != "max_episode_steps"} | {"frameskip": 1}
     env = construct(config.source, kwargs, copies)
-    if isinstance(env, VectorEnv | EnvBatch):
+    if is_vector(env):
         raise InputError("make_env takes one env, not a vector env; use make_vec_env")
     if config.atari:
         env = preprocessed(env, config.kwargs.get("max_episode_steps"))

@@ -8,16 +8,17 @@ from typing import Any, Self
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec as _Registration
-from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import FrameStackObservation
 
 from rlkit.checks import InputError, check_int, check_limit, import_extra
+from rlkit.envs.adapters.simulator import is_simulator, simulator_in
 from rlkit.envs.adapters.team import ParallelId, Team, is_multi_agent, team_of
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.config import EnvConfig
 from rlkit.envs.copies.spares import borrowed, build_env, keep_spare_for, probe
 from rlkit.envs.description import describe_env
-from rlkit.envs.layers import UserEnv, layers, spec_of
+from rlkit.envs.layers import UserEnv, env_method, layers, spec_of
+from rlkit.envs.mjlab import MjlabTask, is_mjlab_id
 from rlkit.envs.observation_layout import ReadAs
 from rlkit.envs.registry import EnvSource
 from rlkit.envs.sources import BuildsEnvs, is_instance, not_an_env, registration_of
@@ -26,7 +27,7 @@ from rlkit.envs.spec import EnvSpec, StateFinder, with_layout_of_run, with_read_
 from rlkit.envs.states import States, states_of
 from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.values import Agent, BadValue, check_step, read_reset
-from rlkit.envs.vector import starts_with_tensors, vector_spec
+from rlkit.envs.vector import is_vector, starts_with_tensors, vector_spec
 from rlkit.envs.wrappers.action_scaling import NormalizedActions, with_unit_actions
 from rlkit.envs.wrappers.atari import FRAMES_SHAPE, is_atari, is_atari_id
 from rlkit.envs.wrappers.by_name import check_wrappers
@@ -47,6 +48,7 @@ class Inspection(Unchanging):
     may_stack_frames: bool = True
     normalizer_names: tuple[str, ...] = ()
     returns_tensors: bool | None = None
+    simulators_device: str | None = None  # None for any other env
     description: dict[str, Any] | None = None  # from `describe_env`
 
 
@@ -102,10 +104,16 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
     @cached_property
     def returns_tensors(self) -> bool:
         """Whether the observations of a vector env are tensors. To see that, a copy is reset."""
+        if self.is_simulator:
+            return True
         if self.origin.n_shards and self.inspection.returns_tensors is None:
             with probe(self.origin, only_to_look=False) as env:
                 return starts_with_tensors(env)
         return bool(self.origin.n_shards and self.inspection.returns_tensors)
+
+    @property
+    def is_simulator(self) -> bool:
+        return self.inspection.simulators_device is not None or is_mjlab_id(self.origin.name)
 
     @property
     def normalizer_names(self) -> tuple[str, ...]:
@@ -146,6 +154,8 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
 
     @cached_property
     def _storable(self) -> bool:
+        if is_simulator(self.origin.source):
+            return False
         try:
             dump_stored((self.origin.source, self.origin.kwargs, self.origin.reward_metric))
         except Exception:
@@ -155,7 +165,7 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
     def to_plain_data(self) -> dict[str, Any]:
         source = self.origin.source if self._storable else None
         kwargs = self.origin.kwargs if self._storable else {}
-        env_id = source.id if isinstance(source, _Registration | ParallelId) else None
+        env_id = source.id if isinstance(source, _Registration | ParallelId | MjlabTask) else None
         return vars(self.origin) | {
             "source": source,
             "kwargs": kwargs,
@@ -178,6 +188,8 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
         source = gymnasium.registry.get(env_id, plain["source"])
         if env_id and agents and ":" not in env_id:  # a module's name would be code to import
             source = ParallelId(env_id)
+        if env_id and is_mjlab_id(env_id):
+            source = MjlabTask(str(env_id))
         origin = replace(
             EnvConfig(*(plain[field.name] for field in fields(EnvConfig))), source=source
         )
@@ -208,7 +220,7 @@ def config_of(env: EnvSource) -> EnvConfig:
         name = getattr(env, "__name__", type(env).__name__)
     else:
         raise InputError(not_an_env(env))
-    return EnvConfig(name, env, n_shards=int(isinstance(env, VectorEnv | EnvBatch)))
+    return EnvConfig(name, env, n_shards=int(is_vector(env) or isinstance(env, MjlabTask)))
 
 
 def _recipe_of(env: EnvSource, **changes: Any) -> EnvRecipe:
@@ -251,6 +263,7 @@ def _inspect(origin: EnvConfig) -> EnvRecipe:
             normalizer_names=tuple(name for name, *_ in normalizers_of(env)),
             description=describe_env(env),
             returns_tensors=starts_with_tensors(env) if may_reset else None,
+            simulators_device=str(env_method(env, "device")) if simulator_in(env) else None,
         )
         return EnvRecipe(spec, origin, team.agents if team else (), inner_id, True, inspection)
 
@@ -288,8 +301,9 @@ def make_env(
 def make_vec_env(source: EnvSource, n_shards: int = 1, **kwargs: Any) -> EnvRecipe:
     """A recipe for envs that are stepped as one vector env. It is taken wherever an env is.
 
-    `source` is a gymnasium id with a native vector form, or a class or a function of `num_envs`
-    that gives an `EnvBatch` or a `gymnasium.vector.VectorEnv`. `kwargs` go to it, and so does a
+    `source` is a gymnasium id with a native vector form, "mjlab:TASK", or a class or a function of
+    `num_envs` that gives an `EnvBatch`, a `gymnasium.vector.VectorEnv`, or a simulator: one of
+    Isaac Lab, mjlab or ManiSkill, or any with rsl_rl's contract. `kwargs` go to it, and so does a
     `seed` if it has that parameter. It may also be such an env itself, which is then the only copy.
     A sampler splits its `n_envs` into `n_shards` such envs, and a worker holds whole shards.
     """
@@ -374,6 +388,8 @@ def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:
         return False
     if recipe.inspection.has_mask_method:
         return True
+    if recipe.is_simulator:  # it is reset only once
+        return False
     with probe(recipe.origin, only_to_look=False) as env:
         if isinstance(env, EnvBatch):
             if not may_step:
@@ -432,7 +448,7 @@ def as_spec(env: EnvSource | EnvSpec) -> EnvSpec:
     """The spec of what a network is built for. An instance is read without a copy."""
     if isinstance(env, EnvSpec):
         spec = env
-    elif is_instance(env) and not isinstance(env, VectorEnv | EnvBatch):
+    elif is_instance(env) and not is_vector(env):
         spec = Team(env).agent_spec if is_multi_agent(env) else spec_of(env)
         spec = replace(spec, state_finder=StateFinder(lambda: make_env(env).find_states().space))
     else:

@@ -11,6 +11,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import load_env_creator
 
+from rlkit.envs.mjlab import is_mjlab_id
 from rlkit.envs.wrappers.atari import is_atari_id
 from rlkit.run.stored_pickles import dump_stored, load_stored
 
@@ -24,7 +25,9 @@ PETTINGZOO_FAMILIES = ("atari/", "butterfly/", "classic/", "mpe/", "mpe2/", "sis
 
 
 def is_built_in(name: str) -> bool:
-    """Whether every process knows this id: it is gymnasium's, rlkit's, ALE's or PettingZoo's."""
+    """Whether every process knows this id: it is that of a package which rlkit knows."""
+    if is_mjlab_id(name):
+        return True
     versions = (s for s in gymnasium.registry.values() if s.id == f"{name}-v{s.version}")
     spec = gymnasium.registry.get(name) or max(versions, key=lambda s: s.version or 0, default=None)
     if spec is None:

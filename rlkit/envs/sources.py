@@ -11,6 +11,7 @@ from rlkit.checks import InputError, import_extra
 from rlkit.envs.adapters.team import ParallelId
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.layers import UserEnv
+from rlkit.envs.mjlab import MjlabTask, is_mjlab_id
 from rlkit.envs.registry import PETTINGZOO_FAMILIES, EnvSource, portable
 from rlkit.envs.wrappers.atari import is_atari_id
 from rlkit.run.pickling import copy_of, dumps
@@ -28,7 +29,9 @@ def is_instance(source: object) -> bool:
     return not isinstance(source, type) and hasattr(type(source), "step")
 
 
-def registration_of(name: str) -> Registration | ParallelId:
+def registration_of(name: str) -> Registration | ParallelId | MjlabTask:
+    if is_mjlab_id(name):
+        return MjlabTask(str(name))
     refuse_untrusted(name)
     module, _, env_id = name.rpartition(":")
     try:

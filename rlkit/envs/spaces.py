@@ -218,7 +218,8 @@ class MultiDiscrete(FlatSpace, spaces.MultiDiscrete):
     def to_values(self, flats: Array, clip: bool) -> Array:
         each = [flats[:, columns].argmax(1)[:, None] for columns in self._columns]
         indices = concatenate(each, 1).reshape(len(flats), *self.shape)
-        return astype(indices + like(flats, self.start), self.dtype)
+        indices = indices + like(flats, self.start) if self.start.any() else indices
+        return astype(indices, self.dtype)
 
     def kind_and_sizes(self) -> tuple[str, list[int]]:
         return "categorical", self.nvec.ravel().tolist()

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -30,6 +30,8 @@ from rlkit.run.context import current
 from rlkit.run.migrations.envs import unrecorded_layout
 from rlkit.types import PlainData, Summarized, Unchanging
 
+Groups = Mapping[str, Sequence[str]]
+
 
 class StateFinder(partial[FlatSpace]):
     """A function that finds the space of an env's states. A pickle has None in its place, since a
@@ -50,6 +52,8 @@ class EnvSpec(Unchanging, Summarized, PlainData):
 
     raw_action_space: the space that `normalize` maps the actions to, if it changes them.
     episodes_in_trial: the number of episodes that `RL2Env` joins, or 0 for any other env.
+    default_keys: under "policy" and "critic", the `observation_keys` that such a network has by
+        default. Only a simulator's observation has such groups.
     stored_layout: how a stored network reads the observation. None leaves that to today's rules.
     state_space: the space of the env's states, once `find_state_space` has called `state_finder`.
     """
@@ -61,6 +65,7 @@ class EnvSpec(Unchanging, Summarized, PlainData):
     read_as: ReadAs = None
     raw_action_space: Space = field(default=None, compare=False, repr=False)
     episodes_in_trial: int = field(default=0, compare=False, repr=False)
+    default_keys: Groups | None = field(default=None, compare=False, repr=False)
     stored_layout: Layout | None = field(default=None, compare=False, repr=False)
     state_space: Space = field(default=None, compare=False, repr=False)
     state_finder: StateFinder | None = field(default=None, compare=False, repr=False)
@@ -115,6 +120,7 @@ class EnvSpec(Unchanging, Summarized, PlainData):
             "max_path_length": self.max_path_length,
             "raw_actions": None if raw is None else to_plain_space(raw),
             "read_as": self.read_as,
+            **({"default_keys": self.default_keys} if self.default_keys else {}),
             "layout": layout_of(self.observation_entries()),
             "episodes_per_trial": self.episodes_in_trial,
             "state_space": None if states is None else to_plain_space(states),
@@ -129,6 +135,7 @@ class EnvSpec(Unchanging, Summarized, PlainData):
             read_as=plain["read_as"],
             raw_action_space=plain["raw_actions"] and from_plain_space(plain["raw_actions"]),
             episodes_in_trial=plain["episodes_per_trial"],
+            default_keys=plain.get("default_keys"),
             stored_layout=plain["layout"],
             state_space=plain["state_space"] and from_plain_space(plain["state_space"]),
         )

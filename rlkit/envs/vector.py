@@ -15,6 +15,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from rlkit.arrays import is_tensor, map_leaves
 from rlkit.checks import InputError, check_optional_int
 from rlkit.envs.adapters.checked import rows_of
+from rlkit.envs.adapters.simulator import Simulator, is_simulator, simulator_in
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.layers import UserEnv, env_method, layer_with, layers, spec_of
 from rlkit.envs.registry import EnvSource, creator_of
@@ -74,8 +75,13 @@ def row_states(env: UserEnv, rows: np.ndarray) -> Any:
     return iter(map(base.call("state").__getitem__, rows)) if rows_have(base, "state") else None
 
 
+def is_vector(env: object) -> bool:
+    """Whether this is an env with rows: a vector env, an `EnvBatch` or a simulator."""
+    return isinstance(env, VectorEnv | EnvBatch) or is_simulator(env)
+
+
 def parameters_of_source(source: EnvSource) -> Mapping[str, inspect.Parameter]:
-    if isinstance(source, VectorEnv | EnvBatch):
+    if is_vector(source):
         return {}
     if isinstance(source, Registration):
         source = creator_of(source.vector_entry_point)
@@ -89,8 +95,11 @@ def build_vector_env(
 ) -> UserEnv:
     """Build a vector env or an `EnvBatch` from a registration or a function of `num_envs`."""
     refuse_untrusted(kwargs)
-    if isinstance(source, VectorEnv | EnvBatch):
-        return source
+    env = source if is_vector(source) else _call(source, kwargs, num_envs, seed)
+    return Simulator(env) if is_simulator(env) and not simulator_in(env) else env
+
+
+def _call(source: EnvSource, kwargs: dict[str, Any], num_envs: int, seed: int) -> UserEnv:
     parameters = parameters_of_source(source)
     if "seed" in parameters:
         kwargs = kwargs | {"seed": seed % 2**31}
@@ -108,18 +117,18 @@ def build_vector_env(
         env = source(num_envs, **kwargs)
     else:
         env = source(num_envs=num_envs, **kwargs)
-    if not isinstance(env, VectorEnv | EnvBatch):
+    if not is_vector(env):
         raise InputError(
             f"the function must return a gymnasium.vector.VectorEnv or an EnvBatch, not a "
-            f"{type(env).__name__}; for an ordinary env, use make_env"
+            f"{type(env).__name__}; a simulator will do too, and for an ordinary env, use make_env"
         )
-    if not hasattr(env, "num_envs"):
+    if (n_rows := env_method(env, "num_envs")) is None:
         is_batch = isinstance(env, EnvBatch)
         todo = "call super().__init__(spec, num_envs)" if is_batch else "set its attribute num_envs"
         raise InputError(f"the vector env {type(env).__name__} must {todo}")
-    if env.num_envs != num_envs:
+    if n_rows != num_envs:
         env.close()
-        raise InputError(f"the function was asked for {num_envs} envs, but made {env.num_envs}")
+        raise InputError(f"the function was asked for {num_envs} envs, but made {n_rows}")
     return env
 
 
@@ -156,6 +165,8 @@ def autoreset_mode_of(env: UserEnv) -> AutoresetMode:
 
 def starts_with_tensors(env: UserEnv) -> bool:
     """Reset the env, and tell whether any part of its observations is a tensor."""
+    if simulator_in(env):
+        return True
     leaves: list[Any] = []
     # An env may need a task or options first. It is then sampled with the policy on the host.
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
@@ -176,6 +187,8 @@ def vector_spec(env: UserEnv) -> EnvSpec:
             )
         spaces = spec.observation_space, spec.action_space
         return EnvSpec(*spaces, spec.max_path_length, read_as=spec.read_as)
+    if simulator := simulator_in(env):
+        return simulator.env_spec
     autoreset_mode_of(env)  # to refuse an unknown one early
     for name in ("single_observation_space", "single_action_space"):
         if getattr(env, name, None) is None:

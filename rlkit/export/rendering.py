@@ -1,6 +1,7 @@
 """Playing episodes on an env that draws them."""
 
 import inspect
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -11,8 +12,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from rlkit.arrays import as_array
 from rlkit.checks import InputError, check_int, missing_extra
-from rlkit.envs.layers import layers
+from rlkit.envs.adapters.simulator import Simulator, simulator_in
+from rlkit.envs.copies.spares import probe
+from rlkit.envs.layers import UserEnv, env_method, layers
 from rlkit.envs.recipe import EnvRecipe, env_for
 from rlkit.envs.wrappers.atari import is_atari
 from rlkit.run.context import resolve_seed
@@ -46,26 +50,53 @@ class _Camera(gymnasium.Wrapper):
         return result
 
     def _shoot(self) -> None:
-        try:
-            frame = np.asarray(self.env.render())
-        except NotImplementedError:
-            frame = np.empty(0)
-        except gymnasium.error.DependencyNotInstalled:
+        self._sink(_frame_of(self.env), self._fps)
+
+
+class _SimulatorCamera(Simulator):
+    """Films the first row, until an episode of it ends or has `limit` steps."""
+
+    def __init__(self, env: UserEnv, sink: Sink, limit: int | None) -> None:
+        super().__init__(env)
+        self._sink, self._limit = sink, limit or math.inf
+
+    def reset(self, **keywords: Any) -> Any:
+        self._frames_left = self._limit
+        return super().reset(**keywords)
+
+    def step(self, actions: Any) -> Any:
+        if self._frames_left > 0:  # before the step, since the last one shows the next episode
+            metadata = env_method(self.env, "metadata") or {}
+            self._sink(_frame_of(self.env), metadata.get("render_fps") or 30)
+        result = super().step(actions)
+        has_ended = result[2][0] or result[3][0]
+        self._frames_left = 0 if has_ended else self._frames_left - 1
+        return result
+
+
+def _frame_of(env: UserEnv) -> np.ndarray:
+    """What the env renders, (height, width, 3). Of a picture for each row, this is the first."""
+    base = layers(env)[-1]
+    try:
+        frame = as_array(env.render() if hasattr(env, "render") else None)
+    except NotImplementedError:
+        frame = np.empty(0)
+    except gymnasium.error.DependencyNotInstalled:
+        raise
+    except Exception as error:
+        if not hasattr(base, "mujoco_renderer"):
             raise
-        except Exception as error:
-            if not hasattr(self.env.unwrapped, "mujoco_renderer"):
-                raise
-            raise InputError(
-                f"MuJoCo cannot render with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')} ({error}); "
-                "without a screen it needs EGL, as in Debian's libegl1 and libgl1-mesa-dri"
-            ) from error
-        frame = np.dstack([frame] * 3) if frame.ndim == 2 else frame
-        if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
-            raise InputError(
-                f"{type(self.env.unwrapped).__name__} cannot be filmed: its render() must return "
-                "a uint8 array of shape (height, width, 3)"
-            )
-        self._sink(frame[..., :3], self._fps)
+        raise InputError(
+            f"MuJoCo cannot render with MUJOCO_GL={os.environ.get('MUJOCO_GL', '')} ({error}); "
+            "without a screen it needs EGL, as in Debian's libegl1 and libgl1-mesa-dri"
+        ) from error
+    frame = np.dstack([frame] * 3) if frame.ndim == 2 else frame[0] if frame.ndim == 4 else frame
+    if frame.ndim != 3 or frame.shape[2] not in (3, 4) or frame.dtype != np.uint8:
+        raise InputError(
+            f"{type(base).__name__} cannot be filmed: its render() must return a uint8 array of "
+            "shape (height, width, 3), as with render_mode='rgb_array'"
+        )
+    return frame[..., :3]
 
 
 @dataclass(eq=False, repr=False)
@@ -133,6 +164,27 @@ def _single_form(recipe: EnvRecipe) -> EnvRecipe:
     raise InputError(f"{recipe.origin.name} is a vector env; to show the policy, pass a single env")
 
 
+@contextmanager
+def _shown(recipe: EnvRecipe, sink: Sink | None, limit: int | None) -> Iterator[EnvRecipe]:
+    """A recipe for the same env, whose episodes are filmed or shown in a window."""
+    if not recipe.is_simulator:
+        recipe = _single_form(recipe)
+        shown = _Shown(**{name: getattr(recipe, name) for name in _FIELDS}, _sink=sink)
+        shown.learned_by_wrappers = recipe.learned_by_wrappers
+        yield shown
+        return
+    if sink is None:
+        raise InputError(
+            "rlkit shows a simulator only in a video; for a window, use its own viewer"
+        )
+    origin = recipe.origin
+    if not origin.is_vector_instance and _takes_mode(origin.source):
+        origin = replace(origin, kwargs=origin.kwargs | {"render_mode": "rgb_array"})
+    with _offscreen(), probe(origin) as simulator:
+        camera = _SimulatorCamera(simulator_in(simulator).env, sink, limit)  # type: ignore[union-attr]
+        yield replace(recipe, origin=replace(origin, source=camera, kwargs={}))
+
+
 def play(
     policy: Policy,
     env: Any,
@@ -144,16 +196,14 @@ def play(
 ) -> Iterator[dict[str, np.ndarray]]:
     """Show one episode after another, and give the result of `evaluate` for each."""
     n_episodes, seed = check_int("n_episodes", n_episodes), resolve_seed(seed, "video")
-    recipe = _single_form(env_for(policy, env))
-    shown = _Shown(**{name: getattr(recipe, name) for name in _FIELDS}, _sink=sink)
-    shown.learned_by_wrappers = recipe.learned_by_wrappers
-    for episode in range(n_episodes):
-        episode_seed = derive_seed(seed, "episode", episode) if episode else seed
-        try:
-            with _offscreen(), isolated_globals(episode_seed):
-                result = evaluate(
-                    policy, shown, 1, deterministic, episode_seed, max_path_length=max_path_length
-                )
-        except gymnasium.error.DependencyNotInstalled as error:
-            raise missing_extra(error) from None
-        yield result
+    with _shown(env_for(policy, env), sink, max_path_length) as shown:
+        for episode in range(n_episodes):
+            its_seed = derive_seed(seed, "episode", episode) if episode else seed
+            try:
+                with _offscreen(), isolated_globals(its_seed):
+                    result = evaluate(
+                        policy, shown, 1, deterministic, its_seed, max_path_length=max_path_length
+                    )
+            except gymnasium.error.DependencyNotInstalled as error:
+                raise missing_extra(error) from None
+            yield result

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -40,6 +40,7 @@ class StepLoop:
     _obs: Array
     _timesteps: np.ndarray
     _quotas: np.ndarray  # less the episodes, or plus the unrecorded steps, that a row has had
+    logged: Mapping[str, list[float]] = {}  # the numbers that a simulator gave each of its columns
 
     def __init__(self, envs: HeldEnvs) -> None:
         self.envs, n = envs, envs.num_envs
@@ -63,7 +64,7 @@ class StepLoop:
         actor, record = job.actor, StepRecord(self.envs.indices)
         act, needs_check = actor.act, actor.may_diverge
         if not isinstance(self._obs, np.ndarray):
-            act = act if actor.takes_tensors else partial(_act_on_host, actor)
+            act = act if actor.takes_tensors else partial(act_on_host, actor)
         limit = job.max_path_length or (math.inf if job.until == "step" else self._cap())
         share = int(self._quotas.sum()) if job.until == "step" else math.inf
         n_steps, next_limit, block = 0, 0.0, self._noise_block()
@@ -74,8 +75,7 @@ class StepLoop:
                 self._noise = self._draw_noise(block)
             actions, agent_infos = act(obs, self._noise[n_steps % block], self._indices)
             if needs_check and not all_finite(actions):
-                where = self._describe(rows[np.isfinite(on_host(actions)).all(1).argmin()])
-                raise InputError(f"the policy gave a nan or infinite action for {where}")
+                self._check_actions(actions)
             self.policy_time += perf_counter() - start
             if job.state_space is not None:
                 record.states.append(read_states(envs, rows, job.state_space, self._describe))
@@ -139,6 +139,11 @@ class StepLoop:
                     self.streams[number] = derive_generator(job.seed, first)
         if any_true(is_reset):
             self._reset(is_reset.nonzero()[0])
+
+    def _check_actions(self, actions: Array) -> None:
+        if not (is_finite := np.isfinite(on_host(actions)).all(1)).all():
+            where = self._describe(self._rows[is_finite.argmin()])
+            raise InputError(f"the policy gave a nan or infinite action for {where}")
 
     def _stream_numbers(self) -> list[int]:
         return self._rows.tolist() if self.envs.rows_per_stream == 1 else [0]
@@ -270,7 +275,7 @@ class StepLoop:
             stream.bit_generator.state = copy.deepcopy(saved["stream"])
 
 
-def _act_on_host(
+def act_on_host(
     actor: Actor, obs: Array, noise: np.ndarray, envs: np.ndarray
 ) -> tuple[Array, Infos]:
     """Let a random or a scripted policy act for an env of tensors."""

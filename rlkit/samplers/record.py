@@ -21,6 +21,7 @@ class StepRecord:
     states: those before each step, if they are wanted.
     last_observations, last_states: what followed each step that ended a path, in the order of
         the steps and their rows.
+    has_last: for a simulator, whether each of those observations is the true one.
     """
 
     def __init__(self, indices: range) -> None:
@@ -29,6 +30,7 @@ class StepRecord:
         self.states: list[Array] = []
         self.last_observations: list[Array] = []
         self.last_states: list[Array] = []
+        self.has_last: list[np.ndarray] = []
 
     def paths(self, actor: Actor, is_cut: bool) -> PathBatch:
         """The recorded steps, row by row. With `is_cut`, the last step ends a path in every row."""
@@ -70,6 +72,8 @@ class StepRecord:
             "last_observation": of_paths(self.last_observations),
             "env_index": all_rows[lasts] + self._indices.start,
         }
+        if self.has_last:
+            endings["has_last_observation"] = of_paths(self.has_last)
         if self.states:
             endings["last_state"] = like(obs[0], of_paths(self.last_states))
         if not isinstance(obs[0], np.ndarray):

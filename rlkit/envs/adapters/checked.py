@@ -19,7 +19,7 @@ from rlkit.arrays import (
     like,
     map_leaves,
 )
-from rlkit.envs.adapters.infos import read_reports
+from rlkit.envs.adapters.infos import Reports, read_reports
 from rlkit.envs.batch import BatchWrapper, EnvBatch, ResetOptions, Step
 from rlkit.envs.bounds import flat_bounds
 from rlkit.envs.spaces import Box, FlatSpace, NestedSpace, Space, flat_box
@@ -93,7 +93,7 @@ def flat_observations(space: FlatSpace, batch: Value, n: int) -> Array:
     before the next is asked for.
     """
     is_lazy = hasattr(batch, "__next__")
-    return _flat_each(space, batch, n) if is_lazy else check_finite(_flat_rows(space, batch, n))
+    return _flat_each(space, batch, n) if is_lazy else check_finite(flat_rows(space, batch, n))
 
 
 def _flat_each(space: FlatSpace, values: Iterable[Value], n: int) -> np.ndarray:
@@ -103,19 +103,19 @@ def _flat_each(space: FlatSpace, values: Iterable[Value], n: int) -> np.ndarray:
     return flats
 
 
-def _flat_rows(space: Space, batch: Value, n: int) -> Array:
+def flat_rows(space: Space, batch: Value, n: int) -> Array:
+    """The same for one batch, which is not checked for nan."""
     if isinstance(space, NestedSpace):
-        parts = space.map_entries(
-            lambda x, entry, _: _flat_rows(x, entry, n), batch, "observations"
-        )
+        parts = space.map_entries(lambda x, entry, _: flat_rows(x, entry, n), batch, "observations")
         model = next(filter(is_tensor, parts), parts[0])
         return concatenate([like(model, astype(part, space.flat_dtype)) for part in parts], 1)
     shape, is_box = (n, *space.shape), isinstance(space, spaces.Box)
     if is_tensor(batch):
         fits = space.flat_dtype is not np.uint8 or str(batch.dtype) == "torch.uint8"
-        if is_box and fits and batch.shape == shape:
+        are_bits = isinstance(space, spaces.MultiBinary) and str(batch.dtype) == "torch.bool"
+        if ((is_box and fits) or are_bits) and batch.shape == shape:
             return astype(batch.detach().reshape(n, -1), space.flat_dtype)
-        return like(batch, _flat_rows(space, as_array(batch), n))
+        return like(batch, flat_rows(space, as_array(batch), n))
     values = as_array(batch)
     if values.shape == shape and is_numeric(values):
         if (flats := space.flatten_regular(values.reshape(n, -1))) is not None:
@@ -131,13 +131,20 @@ def _flat_rows(space: Space, batch: Value, n: int) -> Array:
 
 def read_step(space: FlatSpace, n: int, given: Sequence[Any], metric: RewardMetric) -> Step:
     """Check and copy the five values of a step of n rows. A `metric` reduces each row's rewards."""
-    obs, rewards = flat_observations(space, given[0], n), given[1]
-    reports = read_reports(infos, n) if (infos := read_info(given[4])) else {}
+    return Step(flat_observations(space, given[0], n), *read_outcomes(n, given[1:5], metric))
+
+
+def read_outcomes(
+    n: int, given: Sequence[Any], metric: RewardMetric
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, Reports]:
+    """The same for the four values that follow the observations."""
+    rewards, terminated, truncated, infos = given
+    reports = read_reports(infos, n) if (infos := read_info(infos)) else {}
     if metric is not None:
         rewards, added = reduced(metric, _column(rewards, n, "rewards"))
         reports |= read_reports(added, n)
-    flags = read_flags(given[2], n, "terminated"), read_flags(given[3], n, "truncated")
-    return Step(obs, read_rewards(rewards, n), *flags, reports)
+    flags = read_flags(terminated, n, "terminated"), read_flags(truncated, n, "truncated")
+    return read_rewards(rewards, n), *flags, reports
 
 
 def read_rewards(given: Array, n: int) -> np.ndarray:

@@ -3,7 +3,7 @@
 import copy
 import math
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import accumulate, chain, repeat
 from types import MappingProxyType
@@ -13,7 +13,7 @@ import numpy as np
 
 from rlkit.arrays import as_array, concatenate, is_numeric, is_tensor, like, map_leaves, on_host
 from rlkit.run.pickling import dumps
-from rlkit.types import Columns
+from rlkit.types import Array, Columns
 
 # The infos of one step of a batch. Under the keys that lead to an entry, each pair has the numbers
 # of some rows and their values. A later pair overrides an earlier one.
@@ -26,21 +26,25 @@ def copy_info(info: Mapping[Any, Any]) -> dict[Any, Any]:
     """An env may write into the same dict and the same arrays at its next step."""
     if _IMMUTABLE.issuperset(map(type, info.values())):
         return dict(info)
-    return {key: _copy(value) for key, value in info.items()}
+    return {key: copy_value(value) for key, value in info.items()}
 
 
-def _copy(value: Any) -> Any:
+def _copy_to_host(tensor: Array) -> Any:
+    return as_array(tensor).copy()[()]
+
+
+def copy_value(value: Any, copy_tensor: Callable[[Array], Any] = _copy_to_host) -> Any:
     if type(value) in _IMMUTABLE:
         return value
     if isinstance(value, np.ndarray):
         return value.copy()
     try:
         if is_tensor(value):
-            return as_array(value).copy()[()]
+            return copy_tensor(value)
         if type(value) in (dict, MappingProxyType):
-            return copy_info(value)
+            return {key: copy_value(entry, copy_tensor) for key, entry in value.items()}
         if type(value) in (list, tuple):
-            return type(value)(map(_copy, value))
+            return type(value)([copy_value(entry, copy_tensor) for entry in value])
         return copy.deepcopy(value)
     except Exception:
         return value  # a handle, such as a lock or a file
@@ -109,7 +113,7 @@ def read_reports(infos: Any, n: int, is_wanted: np.ndarray | None = None) -> Rep
         return reports
     for key, value in infos.items():
         is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in infos
-        if is_mask or key in ("final_obs", "final_info"):
+        if is_mask or key in ("final_obs", "_final_obs", "final_info"):
             continue
         has_key = is_wanted
         if (mask := infos.get(f"_{key}")) is not None:
@@ -131,7 +135,7 @@ def _rows_of_column(value: Any, n: int, rows: np.ndarray) -> np.ndarray:
         is_listed = array.shape[:1] == (n,)
         if is_numeric(array):
             return array[rows] if is_listed else array[None].repeat(len(rows), 0)
-    return _objects([_copy(value[row] if is_listed else value) for row in rows])
+    return _objects([copy_value(value[row] if is_listed else value) for row in rows])
 
 
 def join_reports(steps: Sequence[Reports], sizes: Sequence[int], order: np.ndarray) -> Columns:

@@ -7,7 +7,7 @@ The three autoreset modes differ in what the step that ends an episode gives, an
     DISABLED   the last observation; the row must be reset through a mask
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,22 +94,25 @@ class VectorEnvBatch(EnvBatch):
         n_rows = n_reset if count_rows(batch) == n_reset else self.num_envs
         return flat_observations(self.spec.observation_space, batch, n_rows), infos
 
-    def step(self, rows: np.ndarray, actions: Array) -> Step:
-        given = self.spec.action_space.map_leaves(lambda x, at: x.to_values(at, True), actions)
-        result, n = self.env.step(given), self.num_envs
-        if not (isinstance(result, tuple | list) and len(result) == 5):
+    def _step_env(self, actions: Array, clip: bool) -> Sequence[Any]:
+        given = self.spec.action_space.map_leaves(lambda x, at: x.to_values(at, clip), actions)
+        if not (isinstance(result := self.env.step(given), tuple | list) and len(result) == 5):
             raise InputError(
                 "the vector env's step must return (observations, rewards, terminations, "
                 "truncations, infos)"
             )
-        step = read_step(self.spec.observation_space, n, result, self._metric)
+        return result
+
+    def step(self, rows: np.ndarray, actions: Array) -> Step:
+        result = self._step_env(actions, clip=True)
+        step = read_step(self.spec.observation_space, self.num_envs, result, self._metric)
         seen, rewards, terminated, truncated, reports, _ = step
         before, self.observations, obs = self.observations, seen, copied(seen)
         ended, infos = terminated | truncated, read_info(result[4])
         has_restarts = self.mode is AutoresetMode.NEXT_STEP and any_true(self.resets_itself)
         restarted = self.resets_itself if has_restarts else None
         if has_ended := any_true(ended):
-            self._check_mode(ended, infos)
+            self._check_mode(ended, infos.get("final_obs") is not None)
         if restarted is not None:
             self._check_restarts(restarted, rewards)
         if _ALE_CLOCK in infos:
@@ -124,7 +127,8 @@ class VectorEnvBatch(EnvBatch):
                 obs[rows] = like(obs, self._final_observations(infos["final_obs"], rows))
                 reports = self._final_reports(reports, infos.get("final_info"), ended)
                 if self._checks_finals:
-                    self._check_finals(*(on_host(x[rows]) for x in (before, obs, seen)))
+                    n_moved = (obs[rows] != before[rows]).any(1).sum()
+                    self._check_finals((obs[rows] == seen[rows]).all(), n_moved)
         return Step(obs, rewards, terminated, truncated, reports, restarted)
 
     def _final_observations(self, final: Any, rows: np.ndarray) -> np.ndarray:
@@ -156,8 +160,7 @@ class VectorEnvBatch(EnvBatch):
 
     # A vector env that does not do what its mode says would give paths that are silently wrong.
 
-    def _check_mode(self, ended: np.ndarray, infos: Mapping[Any, Any]) -> None:
-        has_final = infos.get("final_obs") is not None
+    def _check_mode(self, ended: np.ndarray, has_final: bool) -> None:
         if self.mode is AutoresetMode.SAME_STEP:
             if has_final:
                 return
@@ -171,13 +174,14 @@ class VectorEnvBatch(EnvBatch):
         cause = f"the vector env does not follow its autoreset mode {self.mode.name}"
         raise BadValue("step", f"{cause}: it ended the episode, but {fault}", int(ended.argmax()))
 
-    def _check_finals(self, before: np.ndarray, last: np.ndarray, first: np.ndarray) -> None:
+    def _check_finals(self, are_first: Any, n_moved: Any) -> None:
         """An episode may jump to where the next one begins, but hardly every time.
 
-        Each is (ended rows, obs_dim): before the last step, after it, and after the reset.
+        `are_first` says whether all last observations of a step were the next episodes' first, and
+        `n_moved` how many of them differed from the observations before.
         """
-        self._checks_finals = np.array_equal(last, first)
-        self._n_suspect_finals += (last != before).any(1).sum()
+        self._checks_finals = bool(are_first)
+        self._n_suspect_finals += int(n_moved)
         if self._checks_finals and self._n_suspect_finals >= _SUSPECT_FINALS:
             raise InputError(
                 f"the final_obs of {type(self.env.unwrapped).__name__} has always been the next "

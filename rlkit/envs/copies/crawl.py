@@ -134,6 +134,22 @@ class VectorEnvCrawl(EnvCrawl):
         return True
 
 
+class SimulatorCrawl(VectorEnvCrawl):
+    """This neither enters nor pickles the objects of a physics engine, which live on its device.
+
+    It saves the numbers and tensors around them, such as the count of steps behind a curriculum.
+    """
+
+    def kind_of(self, value: Any) -> str:
+        kind = super().kind_of(value)
+        is_seen_into = self.may_copy(value) or isinstance(value, gymnasium.Env)
+        is_layer = any(value is layer for layer in self.layers)
+        return "opaque" if kind == "object" and not (is_seen_into or is_layer) else kind
+
+    def may_copy(self, value: Any) -> bool:
+        return _package(value) in _PACKAGES_OF_DATA or is_users(type(value).__module__)
+
+
 def _pickles_itself(layer: UserEnv) -> bool:
     """Whether it has a `__getstate__`. EzPickle's keeps only arguments, and does not count."""
     return type(layer).__getstate__ not in (object.__getstate__, EzPickle.__getstate__)

@@ -12,6 +12,7 @@ from rlkit.envs.copies.held import HeldEnvs
 from rlkit.envs.copies.shard import Shard
 from rlkit.envs.copies.single import EnvCopy
 from rlkit.envs.copies.spares import building, probe
+from rlkit.envs.layers import env_method
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.vector import Registration, parameters_of_source
 
@@ -51,6 +52,8 @@ def with_time_limit(recipe: EnvRecipe, limit: int | None) -> EnvRecipe:
     origin = recipe.origin
     if not origin.n_shards or limit is None or limit >= (recipe.spec.max_path_length or limit + 1):
         return recipe
+    if recipe.is_simulator:  # it can be cut only in evaluation, which its shard checks
+        return recipe
     is_id = isinstance(origin.source, Registration)
     if is_id and "max_episode_steps" in parameters_of_source(origin.source):
         kwargs = origin.kwargs | {"max_episode_steps": limit}
@@ -65,7 +68,8 @@ def with_time_limit(recipe: EnvRecipe, limit: int | None) -> EnvRecipe:
 
 def rows_of_instance(recipe: EnvRecipe) -> int | None:
     """The number of envs that a sampler must have, if the recipe holds a vector env itself."""
-    return recipe.origin.source.num_envs if recipe.origin.is_vector_instance else None
+    origin = recipe.origin
+    return env_method(origin.source, "num_envs") if origin.is_vector_instance else None
 
 
 def check_n_envs(recipe: EnvRecipe, n_envs: int) -> int:

@@ -14,17 +14,19 @@ from gymnasium.vector import AutoresetMode
 from rlkit.arrays import any_true, like, on_host
 from rlkit.checks import InputError
 from rlkit.envs.adapters.checked import CheckedBatch
+from rlkit.envs.adapters.simulator import simulator_in
+from rlkit.envs.adapters.tensor_env import PendingStep, TensorEnvBatch
 from rlkit.envs.adapters.vector_env import VectorEnvBatch
 from rlkit.envs.batch import BatchWrapper, EnvBatch, ResetOptions, Step
 from rlkit.envs.config import build_bare, wrap
-from rlkit.envs.copies.crawl import VectorEnvCrawl
+from rlkit.envs.copies.crawl import SimulatorCrawl, VectorEnvCrawl
 from rlkit.envs.copies.generators import seed_generators
 from rlkit.envs.copies.held import Describe, HeldEnvs, Job, Message, SavedEnv, Unit
 from rlkit.envs.copies.spares import beside_spares
 from rlkit.envs.layers import layers
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.values import BadValue, Task, name_envs
-from rlkit.envs.vector import Registration, parameters_of_source
+from rlkit.envs.vector import Registration, autoreset_mode_of, parameters_of_source
 from rlkit.envs.wrappers.action_scaling import ActionScale
 from rlkit.run.seeds import derive_seed, isolated_globals
 from rlkit.run.stored_pickles import load_stored
@@ -53,10 +55,11 @@ class Shard(Unit, HeldEnvs, BatchWrapper):
         raw = recipe.spec.raw_action_space if recipe.origin.normalized else None
         self._scale = None if raw is None else ActionScale(raw)
         self._env_spec = recipe.spec if raw is None else replace(recipe.spec, action_space=raw)
+        self._returns_tensors = recipe.returns_tensors
         self._build(self._seed)
         # EnvPool takes a seed only when it is made, so it is made again for each seeded reset.
         takes_seed = "seed" in parameters_of_source(recipe.origin.source)
-        takes_seed &= isinstance(self.inner, VectorEnvBatch)
+        takes_seed &= isinstance(self.inner, VectorEnvBatch) and not self.simulator
         self._is_rebuilt_to_seed = takes_seed and not self._follows_reset_seed()
 
     def _build(self, seed: int) -> None:
@@ -67,11 +70,12 @@ class Shard(Unit, HeldEnvs, BatchWrapper):
         if isinstance(self.env, EnvBatch):
             self.inner = CheckedBatch(self.env, origin.reward_metric)
         else:
-            self.inner = VectorEnvBatch(
-                wrap(self.env, origin), self._env_spec, origin.reward_metric
-            )
-        self.can_pause = self.inner.can_pause
-        self._track(VectorEnvCrawl(layers(self.env)[::-1]), seed)
+            resets_rows = autoreset_mode_of(self.env) is not AutoresetMode.DISABLED
+            adapter = TensorEnvBatch if self._returns_tensors and resets_rows else VectorEnvBatch
+            self.inner = adapter(wrap(self.env, origin), self._env_spec, origin.reward_metric)
+        self.can_pause, self.simulator = self.inner.can_pause, simulator_in(self.env)
+        crawl = SimulatorCrawl if self.simulator else VectorEnvCrawl
+        self._track(crawl(layers(self.env)[::-1]), seed)
 
     def _follows_reset_seed(self) -> bool:
         rows = np.arange(self.num_envs)
@@ -100,6 +104,12 @@ class Shard(Unit, HeldEnvs, BatchWrapper):
             raise InputError(
                 "a vector env takes one dict of reset_options for all rows, and only if its "
                 "autoreset mode is DISABLED, as its own resets would ignore them"
+            )
+        is_cut = job.max_path_length != self.spec.max_path_length
+        if self.simulator and is_cut and job.until != "episodes":
+            raise InputError(
+                "a simulator ends its own episodes, as it cannot be asked to reset a row; set the "
+                "length in its configuration, and leave out max_path_length"
             )
         wanted = min(job.max_path_length or math.inf, self.spec.max_path_length or math.inf)
         is_id = isinstance(self._origin.source, Registration)  # only that gets the sampler's limit
@@ -141,12 +151,22 @@ class Shard(Unit, HeldEnvs, BatchWrapper):
     def step(self, rows: np.ndarray, actions: Array) -> Step:
         try:
             with self.globals:
-                return self.inner.step(
-                    rows, self._scale.of_rows(actions) if self._scale else actions
-                )
+                return self.inner.step(rows, self._scaled(actions))
         except BadValue as error:
-            where = self._name if error.row is None else self._describe(rows[error.row])
-            raise error.located(where) from None
+            raise self.located(error, rows) from None
+
+    def advance(self, observations: Array, actions: Array) -> PendingStep:
+        """Step all rows of a `TensorEnvBatch`, without reading the results."""
+        assert isinstance(self.inner, TensorEnvBatch)
+        with self.globals:
+            return self.inner.advance(observations, self._scaled(actions))
+
+    def _scaled(self, actions: Array) -> Array:
+        return self._scale.of_rows(actions) if self._scale else actions
+
+    def located(self, error: BadValue, rows: np.ndarray) -> InputError:
+        """The error of a step of `rows`, with the name of the env at fault."""
+        return error.located(self._name if error.row is None else self._describe(rows[error.row]))
 
     def end(self, timesteps: np.ndarray) -> None:
         self._is_cut = any_true(timesteps >= 0)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from rlkit.checks import InputError, check_bool, check_choice
+from rlkit.envs.mjlab import is_mjlab_id
 from rlkit.envs.recipe import (
     EnvRecipe,
     in_trials,
@@ -35,7 +36,7 @@ def _env_of(settings: Settings) -> EnvRecipe:
     env, arguments = settings["env"], settings.get("env_args", {})
     if (read_as := settings.get("read_as")) is not None:
         arguments = arguments | {"read_as": read_as}
-    if check_bool("vectorized", settings.get("vectorized", False)):
+    if check_bool("vectorized", settings.get("vectorized", False)) or is_mjlab_id(env):
         if settings.get("wrapper"):
             raise InputError(
                 "a wrapper goes around single envs, so it cannot be used with vectorized"

@@ -10,6 +10,7 @@ from importlib.resources import files
 
 import numpy as np
 
+from rlkit.checks import check_int
 from rlkit.envs.bounds import finite_bounds, real_ranges
 from rlkit.envs.observation_layout import for_convolutions
 from rlkit.envs.recipe import EnvRecipe, offers_mask
@@ -44,7 +45,21 @@ def laid_over_presets(algo: str, recipe: EnvRecipe, settings: Settings) -> Setti
         del merged["action_std"], merged["policy_args"]["learn_std"]
     if _sets_noise_below_floor(settings, merged.get("policy_args", {}).get("min_std", 0)):
         del merged["policy_args"]["min_std"]
-    return overlay(merged, settings)
+    if (device := recipe.inspection.simulators_device or "cpu") != "cpu":
+        merged["device"] = device.removesuffix(":0")
+    return _with_sizes(overlay(merged, settings), settings)
+
+
+def _with_sizes(merged: Settings, given: Settings) -> Settings:
+    """Turn the sizes that a table gives for each env, or for each batch, into numbers of steps."""
+    per_env, n_minibatches = merged.pop("_steps_per_env", None), merged.pop("_minibatches", None)
+    if per_env and "batch_size" not in given:
+        merged["batch_size"] = per_env * check_int("n_envs", merged["n_envs"])
+    if n_minibatches and "minibatch_size" not in given:
+        merged["minibatch_size"] = -(
+            -check_int("batch_size", merged["batch_size"]) // n_minibatches
+        )
+    return merged
 
 
 def _rules_out_noise_schedule(settings: Settings, policy: str) -> bool:
@@ -87,6 +102,7 @@ def _families(recipe: EnvRecipe) -> list[str]:
     applies = {
         "continuous": not discrete,
         "mujoco": not discrete and ".mujoco." in entry_point,
+        "simulator": recipe.is_simulator,
         "image": has_image,
         "atari": recipe.origin.atari or (recipe.origin.n_shards and is_atari(recipe.origin.source)),
         "multiagent": bool(recipe.agents),

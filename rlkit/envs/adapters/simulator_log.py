@@ -1,0 +1,62 @@
+"""What a simulator reports in `extras["log"]`, as columns."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rlkit.arrays import as_array, copied, is_numeric, is_tensor
+from rlkit.envs.adapters.transfers import all_on_host
+from rlkit.types import Array
+
+Log = Mapping[str, Any] | None
+
+
+class SimulatorLog:
+    """Collects the entries that each step reports anew, without waiting for the device.
+
+    Isaac Lab leaves its log in place until the next row resets. So an entry counts only if its
+    dict, its tensor or its value is another than at the step before.
+    """
+
+    def __init__(self) -> None:
+        self._log: Log = None
+        self._entries: dict[str, tuple[Any, Any]] = {}  # each value, and a copy of it
+        self._reports: list[tuple[str, Any, Any]] = []  # a key, a value, and one that it may repeat
+        self._episodes: list[tuple[str, Array, Array]] = []  # a key, and the rows' values and ends
+
+    def add(self, log: Log) -> None:
+        before, self._entries = self._entries if log is self._log else {}, {}
+        self._log = log
+        for key, value in (log or {}).items():
+            self._entries[key] = value, (copy := _copy(value))
+            old, old_copy = before.get(key, (None, None))
+            is_replaced = is_tensor(value) and value is not old
+            self._reports.append((str(key), copy, None if is_replaced else old_copy))
+
+    def skip(self, log: Log) -> None:
+        """Note a log that no step has reported, such as that of a reset."""
+        self.add(log)
+        self._reports.clear()
+
+    def add_episodes(self, totals: Mapping[str, Array], has_ended: Array) -> None:
+        """Add ManiSkill's totals, each (num_envs,), of the rows whose episodes have ended."""
+        self._episodes += [(f"episode/{key}", copied(x), has_ended) for key, x in totals.items()]
+
+    def take(self) -> dict[str, list[float]]:
+        """The numbers that each column has been given since the last call."""
+        reports, episodes = all_on_host((self._reports, self._episodes))
+        self._reports, self._episodes = [], []
+        columns = defaultdict(list)
+        for key, value, old in reports:
+            array = as_array(value)
+            if is_numeric(array) and array.size and not np.array_equal(array, old):
+                columns[key].append(float(array.mean()))
+        for key, values, has_ended in episodes:
+            columns[key] += values[has_ended].astype(float).tolist()
+        return dict(columns)
+
+
+def _copy(value: Any) -> Any:
+    return copied(value) if is_tensor(value) or isinstance(value, np.ndarray) else value
