@@ -126,7 +126,8 @@ class _Gpus(TorchFunctionMode):
                 dtype = target
             elif isinstance(target, str | torch.device):
                 device = target
-        return self.moved(tensor.to(dtype or tensor.dtype, copy=copy), device)
+        cast = self.moved(tensor.to(dtype or tensor.dtype, copy=copy), self.place(tensor), False)
+        return self.moved(cast, device)
 
 
 @contextmanager
