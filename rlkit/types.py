@@ -85,10 +85,11 @@ class Actor:
     global_generators: frozenset[str] = frozenset()  # those that it may draw from while it acts
     why_untraced: str | None = None  # why it acts through torch on an env of NumPy's arrays
 
-    def act(self, obs: Array, noise: np.ndarray, envs: np.ndarray) -> tuple[Array, Infos]:
+    def act(self, obs: Array, noise: Array, envs: np.ndarray) -> tuple[Array, Infos]:
         """Flat actions (n, action_dim) for `obs` (n, obs_dim) and `noise` (n, noise_dim).
 
-        Row i of every argument and result belongs to env `envs[i]`, and `envs` ascends.
+        Row i of every argument and result belongs to env `envs[i]`, and `envs` ascends. If
+        `obs` is a tensor, `noise` is an array from `draw_noise` or a tensor from `draw_noise_like`.
         """
         raise NotImplementedError
 

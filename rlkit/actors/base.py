@@ -33,10 +33,13 @@ class ActorWrapper(Actor):
     def __init__(self, inner: Actor) -> None:
         self.inner, self.noise_dim, self.may_diverge = inner, inner.noise_dim, inner.may_diverge
         self.takes_tensors, self.global_generators = inner.takes_tensors, inner.global_generators
-        self.why_untraced = inner.why_untraced
+        self.why_untraced, self.memory_dim = inner.why_untraced, inner.memory_dim
 
     def draw_noise(self, rng: RandomSource, n: int) -> np.ndarray:
         return self.inner.draw_noise(rng, n)
+
+    def draw_noise_like(self, obs: Array, rng: RandomSource, n: int) -> Array:
+        return self.inner.draw_noise_like(obs, rng, n)
 
     def finish(self, infos: Infos) -> Infos:
         return self.inner.finish(infos)
@@ -46,6 +49,12 @@ class ActorWrapper(Actor):
 
     def begin_episodes(self, envs: np.ndarray) -> None:
         self.inner.begin_episodes(envs)
+
+    def begin_episodes_where(self, is_new: Array, envs: np.ndarray) -> None:
+        self.inner.begin_episodes_where(is_new, envs)
+
+    def memory(self) -> Array | None:
+        return self.inner.memory()
 
 
 class GetActionsActor(Actor):

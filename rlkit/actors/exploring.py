@@ -3,17 +3,27 @@
 import numpy as np
 
 from rlkit.actors.base import ActorWrapper
-from rlkit.arrays import astype, clip, like, on_host
+from rlkit.actors.tensors import constant_like, float32_zeros, noise_on_device
+from rlkit.arrays import astype, clip, concatenate, like
 from rlkit.types import Actor, Array, Infos, RandomSource
 
 
 class ExploringActor(ActorWrapper):
     """Starts from the deterministic actions of `inner`, whose infos then no longer apply."""
 
-    def _greedy(self, obs: Array, envs: np.ndarray) -> Array:
-        return self.inner.act(obs, np.zeros((len(obs), self.inner.noise_dim), np.float32), envs)[0]
+    def _greedy(self, obs: Array, envs: np.ndarray) -> tuple[Array, Infos]:
+        """The actions, and for tensors the infos, as `inner` has yet to check those."""
+        actions, infos = self.inner.act(
+            obs, float32_zeros(obs, (len(obs), self.inner.noise_dim)), envs
+        )
+        return actions, {} if isinstance(obs, np.ndarray) else infos
+
+    def draw_noise_like(self, obs: Array, rng: RandomSource, n: int) -> Array:
+        return noise_on_device(self, obs, rng, n)
 
     def finish(self, infos: Infos) -> Infos:
+        if infos:
+            self.inner.finish(infos)
         return {}
 
 
@@ -25,18 +35,21 @@ class EpsilonActor(ExploringActor):
         self.random, self.epsilon = random, epsilon
         self.noise_dim, self.may_diverge = random.noise_dim + 1, False
 
-    def draw_noise(self, rng: RandomSource, n: int) -> np.ndarray:
+    def draw_noise(self, rng: RandomSource, n: int) -> Array:
         explores = rng.random((n, 1)) < self.epsilon
-        return np.concatenate([self.random.draw_noise(rng, n), explores], 1)
+        return concatenate([self.random.draw_noise(rng, n), explores], 1)
 
-    def act(self, obs: Array, noise: np.ndarray, envs: np.ndarray) -> tuple[Array, Infos]:
+    def act(self, obs: Array, noise: Array, envs: np.ndarray) -> tuple[Array, Infos]:
+        if not isinstance(obs, np.ndarray):  # to pick out rows, the host would have to wait
+            noise, (actions, infos) = like(obs, noise), self._greedy(obs, envs)
+            drawn = self.random.act(obs, noise[:, :-1], envs)[0]
+            return drawn.where(noise[:, -1:] > 0, actions), infos
         explores = (noise[:, -1] > 0).nonzero()[0]
         if len(explores) == len(obs):
-            return like(obs, self.random.act(on_host(obs), noise[:, :-1], envs)[0]), {}
-        actions = self._greedy(obs, envs)
+            return self.random.act(obs, noise[:, :-1], envs)
+        actions = self._greedy(obs, envs)[0]
         if len(explores):
-            seen = on_host(obs[explores])
-            actions[explores] = like(obs, self.random.act(seen, noise[explores, :-1], explores)[0])
+            actions[explores] = self.random.act(obs[explores], noise[explores, :-1], explores)[0]
         return actions, {}
 
 
@@ -47,9 +60,11 @@ class NoisyActor(ExploringActor):
         super().__init__(actor)
         self.std, self.low, self.high, self.noise_dim = std, low, high, len(std)
 
-    def draw_noise(self, rng: RandomSource, n: int) -> np.ndarray:
-        return self.std * rng.standard_normal((n, self.noise_dim))
+    def draw_noise(self, rng: RandomSource, n: int) -> Array:
+        normal = rng.standard_normal((n, self.noise_dim))
+        return constant_like(normal, self.std) * normal
 
-    def act(self, obs: Array, noise: np.ndarray, envs: np.ndarray) -> tuple[Array, Infos]:
-        actions = self._greedy(obs, envs) + like(obs, noise)
-        return astype(clip(actions, self.low, self.high), np.float32), {}
+    def act(self, obs: Array, noise: Array, envs: np.ndarray) -> tuple[Array, Infos]:
+        actions, infos = self._greedy(obs, envs)
+        low, high = constant_like(obs, self.low), constant_like(obs, self.high)
+        return astype(clip(actions + like(obs, noise), low, high), np.float32), infos

@@ -6,51 +6,57 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rlkit.actors.mask_checks import MaskedActor
+from rlkit.actors.tensors import constant_like, library_of, noise_on_device
+from rlkit.arrays import astype, concatenate, copied, like
 from rlkit.envs.bounds import finite_bounds
-from rlkit.envs.wrappers.masks import masked
-from rlkit.types import Actor, Infos, RandomSource
+from rlkit.types import Array, Infos, RandomSource
 
 
-class RandomActor(Actor):
+class RandomActor(MaskedActor):
     """Its noise is the action in the real columns, and a random score in the others."""
 
+    takes_tensors = True
+
     def __init__(self, space: Any, mask: slice | None) -> None:
-        self.space, self.noise_dim = space, space.flat_dim
-        self.parts, self.mask = space.parts(), mask
+        super().__init__(space.parts(), mask)
+        self.space, self._discrete = space, [part for part in self.parts if part.kind != "real"]
 
-    def draw_noise(self, rng: RandomSource, n: int) -> np.ndarray:
-        actions = np.zeros((n, self.noise_dim), np.float32)
-        for leaf, columns in self.space.leaves():
-            if isinstance(leaf, spaces.Box):
-                actions[:, columns] = _draw_in_box(leaf, rng, n)
-        for kind, columns in self.parts:
-            if kind != "real":
-                actions[:, columns] = rng.random((n, columns.stop - columns.start))
-        return actions
+    def _boxes(self) -> list[tuple[spaces.Box, slice]]:
+        return [pair for pair in self.space.leaves() if isinstance(pair[0], spaces.Box)]
 
-    def act(self, obs: np.ndarray, noise: np.ndarray, envs: np.ndarray) -> tuple[np.ndarray, Infos]:
-        actions = (
-            noise.copy() if self.mask is None else masked(noise, obs[:, self.mask], self.parts)
-        )
-        for kind, columns in self.parts:
+    def draw_noise(self, rng: RandomSource, n: int) -> Array:
+        draws = {columns.start: _draw_in_box(box, rng, n) for box, columns in self._boxes()}
+        for _, columns in self._discrete:
+            draws[columns.start] = rng.random((n, columns.stop - columns.start))
+        return astype(concatenate([draws[start] for start in sorted(draws)], 1), np.float32)
+
+    def draw_noise_like(self, obs: Array, rng: RandomSource, n: int) -> Array:
+        return noise_on_device(self, obs, rng, n)
+
+    def act(self, obs: Array, noise: Array, envs: np.ndarray) -> tuple[Array, Infos]:
+        actions, infos = copied(like(obs, noise)), self.check_mask(obs)
+        for kind, columns in self._discrete:
             scores = actions[:, columns]
+            if self.mask is not None:
+                scores[obs[:, self.mask][:, columns] == 0] = -1
             if kind == "categorical":
-                scores[:] = scores.argmax(1, keepdims=True) == np.arange(scores.shape[1])
-            elif kind == "bernoulli":
+                choices = constant_like(obs, np.arange(scores.shape[1]))
+                scores[:] = scores.argmax(1)[:, None] == choices
+            else:
                 scores[:] = scores >= 0.5
-        return actions, {}
+        return actions, infos
 
-    def log_prob(self, obs: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    def log_prob(self, obs: Array, actions: Array) -> Array:
         """(N,), for flat observations and the flat actions that it drew for them."""
-        allowed = np.ones(actions.shape, bool) if self.mask is None else obs[:, self.mask] != 0
-        total = np.zeros(len(actions))
-        for leaf, columns in self.space.leaves():
-            if isinstance(leaf, spaces.Box):
-                total += _log_density_in_box(leaf, actions[:, columns]).sum(1)
-        for kind, columns in self.parts:
-            if kind != "real":
-                n_allowed = allowed[:, columns].sum(1)
-                total -= np.log(n_allowed) if kind == "categorical" else n_allowed * math.log(2)
+        library = library_of(actions)
+        allowed = library.ones_like(actions) if self.mask is None else obs[:, self.mask]
+        total = astype(library.zeros_like(actions[:, 0]), float)
+        for box, columns in self._boxes():
+            total += _log_density_in_box(box, actions[:, columns]).sum(1)
+        for kind, columns in self._discrete:
+            n_allowed = astype((allowed[:, columns] != 0).sum(1), float)
+            total -= library.log(n_allowed) if kind == "categorical" else n_allowed * math.log(2)
         return total
 
 
@@ -61,24 +67,27 @@ def trial_observations(space: Any, rows: list[int]) -> np.ndarray:
     return np.where(abs(obs) < 1e6, obs, np.sign(obs))  # a bound may stand for infinity
 
 
-def _draw_in_box(box: spaces.Box, rng: RandomSource, n: int) -> np.ndarray:
+def _ranges(box: spaces.Box, model: Array) -> Array:
+    """Four rows with an entry for each column: a bound, or else 0; the width, or else 0; +1 or -1
+    for the side to which it is open, if it has one bound; and whether it has none."""
     low, high = map(np.ravel, finite_bounds(box))
-    uniform, normal = rng.random((n, low.size)), rng.standard_normal((n, low.size))
     below, above = np.isfinite(low), np.isfinite(high)
-    low, high = np.where(below, low, 0), np.where(above, high, 0)
-    within = low + uniform * (high - low)
+    bound = np.where(below, low, np.where(above, high, 0))
+    width = np.where(below & above, high - low + (box.low.dtype.kind != "f"), 0)
+    return constant_like(model, np.array([bound, width, 1.0 * below - above, ~(below | above)]))
+
+
+def _draw_in_box(box: spaces.Box, rng: RandomSource, n: int) -> Array:
+    uniform, normal = rng.random((n, box.low.size)), rng.standard_normal((n, box.low.size))
+    bound, width, side, is_free = _ranges(box, uniform)
+    within = bound + uniform * width
     if box.low.dtype.kind != "f":
-        within = np.floor(low + uniform * (high - low + 1))
-    return np.select(
-        [below & above, below, above], [within, low + abs(normal), high - abs(normal)], normal
-    )
+        within = library_of(within).floor(within)
+    return within + side * abs(normal) + is_free * normal
 
 
-def _log_density_in_box(box: spaces.Box, values: np.ndarray) -> np.ndarray:
+def _log_density_in_box(box: spaces.Box, values: Array) -> Array:
     """Of what `_draw_in_box` gives: uniform, half-normal or normal in each column."""
-    low, high = map(np.ravel, finite_bounds(box))
-    below, above = np.isfinite(low), np.isfinite(high)
-    width = high - low + (box.low.dtype.kind != "f")
-    centre = np.where(below, low, np.where(above, high, 0))
-    normal = -0.5 * ((values - centre) ** 2 + math.log(2 * math.pi)) + (below | above) * math.log(2)
-    return np.where(below & above, -np.log(np.where(width > 0, width, 1)), normal)
+    library, (bound, width, side, is_free) = library_of(values), _ranges(box, values)
+    normal = -0.5 * ((values - bound) ** 2 + math.log(2 * math.pi)) + abs(side) * math.log(2)
+    return library.where(abs(side) + is_free > 0, normal, -library.log(width + (width == 0)))

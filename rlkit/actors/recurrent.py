@@ -27,14 +27,21 @@ class RecurrentActor(ActorWrapper):
     def begin_episodes(self, envs: np.ndarray) -> None:
         self._states[envs - self._first] = 0
 
+    def begin_episodes_where(self, is_new: Array, envs: np.ndarray) -> None:
+        self._states = like(is_new, self._states).masked_fill(is_new[:, None], 0)
+
     def memory(self) -> Array:
         return self._states
 
-    def act(self, obs: Array, noise: np.ndarray, envs: np.ndarray) -> tuple[Array, Infos]:
-        self._states = like(obs, self._states)
-        state = take(self._states, envs - self._first)
+    def act(self, obs: Array, noise: Array, envs: np.ndarray) -> tuple[Array, Infos]:
+        state = self._states = like(obs, self._states)
+        if not (has_all := len(envs) == len(state)):
+            state = take(state, envs - self._first)
         actions, infos = self.inner.act(obs, noise, envs, state)
-        self._states[envs - self._first] = infos.pop("state")
+        if has_all:
+            self._states = infos.pop("state")
+        else:
+            self._states[envs - self._first] = infos.pop("state")
         return actions, infos | {STATE: state}
 
     def log_prob_from_infos(self, actions: Array, agent_infos: Infos) -> Array | None:

@@ -18,7 +18,7 @@ class TaskActor(ActorWrapper):
         for actor in self.actors:
             actor.start(envs, None)
 
-    def act(self, obs: Array, noise: np.ndarray, envs: np.ndarray) -> tuple[Array, Infos]:
+    def act(self, obs: Array, noise: Array, envs: np.ndarray) -> tuple[Array, Infos]:
         edges = envs.searchsorted(self.edges).tolist()
         actions, infos = zip(
             *(

@@ -9,37 +9,44 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.arrays import all_finite, concatenate, on_host
+from rlkit.actors.mask_checks import MaskedActor
+from rlkit.actors.tensors import float32_zeros, library_of, noise_on_device
+from rlkit.arrays import all_finite, astype, concatenate
 from rlkit.checks import InputError
 from rlkit.envs.spaces import Part
-from rlkit.envs.wrappers.masks import check_mask
 from rlkit.run.pickling import dumps
 from rlkit.tracing.graph import Graph, Ref
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.program import Program
-from rlkit.types import Actor, Array, Infos, RandomSource
+from rlkit.types import Array, Infos, RandomSource
 
 
-class DistributionActor(Actor):
+class DistributionActor(MaskedActor):
     """Draws from a policy's distribution, as a function of noise from the env's own stream.
 
     The noise is standard normal in Gaussian columns, Gumbel noise in categorical ones, and logistic
-    in Bernoulli ones. `mask` says where the observations hold an action mask.
+    in Bernoulli ones.
     """
 
     def __init__(self, parts: list[Part], mask: slice | None, deterministic: bool) -> None:
-        self.parts, self.mask, self.deterministic = parts, mask, deterministic
-        self.noise_dim = parts[-1].columns.stop
+        super().__init__(parts, mask)
+        self.deterministic = deterministic
         self.may_diverge = any(part.kind == "real" for part in parts)
 
-    def draw_noise(self, rng: RandomSource, n: int) -> np.ndarray:
+    def draw_noise(self, rng: RandomSource, n: int) -> Array:
         if self.deterministic:
             return super().draw_noise(rng, n)
         draws = [_noise(kind, rng, (n, part.stop - part.start)) for kind, part in self.parts]
-        return draws[0] if len(draws) == 1 else np.concatenate(draws, 1)
+        return draws[0] if len(draws) == 1 else concatenate(draws, 1)
+
+    def draw_noise_like(self, obs: Array, rng: RandomSource, n: int) -> Array:
+        if self.deterministic:
+            return float32_zeros(obs, (n, self.noise_dim))
+        return noise_on_device(self, obs, rng, n)
 
     def finish(self, infos: Infos) -> Infos:
         """Paths hold the distribution's `mean`, `log_std` and `prob`."""
+        super().finish(infos)
         finished: Infos = {name: infos[name] for name in ("mean", "log_std") if name in infos}
         probs, start = [], 0
         for kind, columns in self.parts if "logits" in infos else ():
@@ -53,14 +60,11 @@ class DistributionActor(Actor):
             raise InputError("the policy gave a distribution whose parameters are nan")
         return finished
 
-    def check_mask(self, obs: Array) -> None:
-        if self.mask is not None:
-            check_mask(on_host(obs[:, self.mask]), self.parts)
 
-
-def _noise(kind: str, rng: RandomSource, shape: tuple[int, int]) -> np.ndarray:
+def _noise(kind: str, rng: RandomSource, shape: tuple[int, int]) -> Array:
     if kind == "categorical":  # three times as fast as NumPy's own Gumbel draws
-        return -np.log(rng.standard_exponential(shape).astype(np.float32) + 1e-30)
+        draws = astype(rng.standard_exponential(shape), np.float32)
+        return -library_of(draws).log(draws + 1e-30)
     return rng.standard_normal(shape) if kind == "real" else rng.logistic(size=shape)
 
 

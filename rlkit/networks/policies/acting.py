@@ -185,33 +185,39 @@ class TorchActor(DistributionActor):
         super().__init__(policy.action_space.parts(), mask_columns(policy.env_spec), deterministic)
         self.policy, self.why_untraced, self._takes_noise = policy, why, why is None
         self.params = params and {name: value.detach() for name, value in params.items()}
-        self._layers = list(policy.modules())
+        self._look_at_policy()
+
+    def _look_at_policy(self) -> None:
+        self._layers = list(self.policy.modules())
+        self._weight = next(self.policy.parameters(), torch.empty(0))  # for its dtype and device
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"policy": pickled(self.policy), "_layers": None}
+        return vars(self) | {"policy": pickled(self.policy), "_layers": None, "_weight": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, policy=pickle.loads(state["policy"]))
-        self._layers = list(self.policy.modules())
+        self._look_at_policy()
 
-    def act(
-        self, obs: Array, noise: np.ndarray, envs: np.ndarray, *state: Array
-    ) -> tuple[Array, Infos]:
-        self.check_mask(obs)
-        inputs = [torch.as_tensor(copied(array)) for array in (obs, *state)]
+    def act(self, obs: Array, noise: Array, envs: np.ndarray, *state: Array) -> tuple[Array, Infos]:
+        unchecked = self.check_mask(obs)
+        # A user's `forward` may write to its inputs, and may return a tensor that it uses again.
+        seen, *states = (like(self._weight, copied(array)) for array in (obs, *state))
         with torch.no_grad(), layers_in_evaluation_mode(self._layers):
-            choose = partial(self._choose, noise)
-            results = self.policy.acting_step(choose, *inputs, params=self.params)
+            results = self.step(seen, like(self._weight, noise), *states)
         infos = {key: copied(like(obs, value)) for key, value in results.items()}
-        return infos.pop("actions"), infos
+        return infos.pop("actions"), infos | unchecked
 
-    def _choose(self, noise: np.ndarray, dist: Distribution) -> Tensor:
+    def step(self, obs: Tensor, noise: Tensor, *state: Tensor) -> dict[str, Tensor]:
+        """All that it computes in a step, from tensors on the policy's device."""
+        choose = partial(self._choose, noise)
+        return self.policy.acting_step(choose, obs, *state, params=self.params)
+
+    def _choose(self, noise: Tensor, dist: Distribution) -> Tensor:
         if self.deterministic:
             return deterministic_action(dist)
         if self._takes_noise:
             try:
-                weights = next(self.policy.parameters(), torch.empty(0))
-                return action_from_noise(dist, torch.from_numpy(noise).to(weights), self.parts)
+                return action_from_noise(dist, noise.to(self._weight.dtype), self.parts)
             except Untraceable:
                 self._takes_noise = False
         return dist.sample()
