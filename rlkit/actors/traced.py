@@ -20,6 +20,8 @@ from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.program import Program
 from rlkit.types import Array, Infos, RandomSource
 
+DIVERGED = "the policy's weights are nan or infinite: an update has diverged"
+
 
 class DistributionActor(MaskedActor):
     """Draws from a policy's distribution, as a function of noise from the env's own stream.
@@ -115,7 +117,7 @@ class TracedActor(DistributionActor):
         # `startswith` compares an array's memory without copying it.
         if not (self._values and all(map(bytes.startswith, self._values, arrays))):
             if not all(all_finite(captured[ref]) for ref in self._weights):
-                raise InputError("the policy's weights are nan or infinite: an update has diverged")
+                raise InputError(DIVERGED)
             self._values, self._stale = list(map(np.ndarray.tobytes, arrays)), set(self._programs)
         self._n_rows = 0
 

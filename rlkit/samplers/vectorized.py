@@ -18,6 +18,7 @@ from tqdm import tqdm
 
 from rlkit import logger
 from rlkit.actors.base import ActsThroughActor, actor_for_policy
+from rlkit.actors.on_gpu import sampler_rows
 from rlkit.actors.tasks import TaskActor
 from rlkit.actors.team import team_actor
 from rlkit.arrays import on_host
@@ -243,6 +244,16 @@ class VectorizedSampler:
         return Episodes.join(result.episodes for result in results)
 
     def _actor(self, policy: Policy, deterministic: bool, params: Sequence[Any] | None) -> Actor:
+        is_shared = self.env.agents and not isinstance(policy, PolicyForEachAgent)
+        token = sampler_rows.set(self.n_envs * (len(self.env.agents) if is_shared else 1))
+        try:
+            return self._new_actor(policy, deterministic, params)
+        finally:
+            sampler_rows.reset(token)
+
+    def _new_actor(
+        self, policy: Policy, deterministic: bool, params: Sequence[Any] | None
+    ) -> Actor:
         env = self.env
         if env.agents or isinstance(policy, PolicyForEachAgent):
             if params is not None:

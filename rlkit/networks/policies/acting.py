@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,9 +14,11 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from rlkit.actors.base import ActsThroughActor, state_dim_of
+from rlkit.actors.on_gpu import GpuActor, sampler_rows
 from rlkit.actors.random import trial_observations
-from rlkit.actors.traced import DistributionActor, TracedActor
-from rlkit.arrays import copied, like
+from rlkit.actors.traced import DIVERGED, DistributionActor, TracedActor
+from rlkit.arrays import all_finite, copied, like
+from rlkit.checks import InputError
 from rlkit.envs.spaces import Part
 from rlkit.envs.wrappers.masks import mask_columns
 from rlkit.logger.state import state as logger_state
@@ -30,6 +33,7 @@ from rlkit.networks.modules import (
 )
 from rlkit.run.context import current
 from rlkit.run.pickling import dumps
+from rlkit.run.seeds import drawn_globals, global_states, isolated_globals
 from rlkit.tracing.check import check_replay, refusing_on_error
 from rlkit.tracing.graph import CHECK
 from rlkit.tracing.marks import Untraceable
@@ -40,6 +44,8 @@ from rlkit.types import Actor, ActorRows, Array, Infos
 
 Choose = Callable[[Distribution], Tensor]  # gives flat actions, (N, action_dim)
 _MAX_RECORDS = 64
+# From this many weights times rows on, NumPy is expected to take longer than a trip to the GPU.
+_LARGE_STEP = 2**22
 
 
 class _Cache(threading.local):
@@ -47,6 +53,12 @@ class _Cache(threading.local):
 
     iteration: object = None
     records: dict[int, tuple["ActingNetwork", "_Record | str"]]  # text says why there is none
+    trials: WeakKeyDictionary["ActingNetwork", dict[bool, bool]]  # by `deterministic`
+
+    def refresh(self) -> None:
+        if self.iteration is not logger_state().iteration:
+            self.iteration, self.records = logger_state().iteration, {}
+            self.trials = WeakKeyDictionary()
 
 
 _cache = _Cache()
@@ -70,12 +82,13 @@ def actor_of(policy: ActingNetwork, deterministic: bool, params: Any, rows: Acto
     A policy is recorded once in an iteration, and again if something that it read has changed.
     """
     params = None if params is None else weights_by_name(policy, params)
+    if rows != "tensors" and (on_gpu := _gpu_actor(policy, deterministic, params)):
+        return on_gpu
     if rows == "tensors" or current().compiler == "none":
         policy.prepare_layers()
         return TorchActor(policy, deterministic, params, None)
     with RECORDING:
-        if _cache.iteration is not logger_state().iteration:
-            _cache.iteration, _cache.records = logger_state().iteration, {}
+        _cache.refresh()
         _, record = _cache.records.pop(id(policy), (None, None))
         if record is None or (isinstance(record, _Record) and not record.holds()):
             with torch.no_grad(), evaluation_mode(policy):
@@ -90,6 +103,40 @@ def actor_of(policy: ActingNetwork, deterministic: bool, params: Any, rows: Acto
     if isinstance(record, str):
         return TorchActor(policy, deterministic, params, record)
     return record.actor(deterministic, params, by_row=rows == "apart")
+
+
+def _gpu_actor(policy: ActingNetwork, deterministic: bool, params: Weights | None) -> Actor | None:
+    """A sampler's actor for envs on the host, if the policy is on a GPU and is worth the trip."""
+    weight, n_rows = next(policy.parameters(), None), sampler_rows.get()
+    if weight is None or weight.is_cpu or not n_rows:
+        return None
+    policy.prepare_layers()
+    weights = list(policy.parameters())
+    rows_in_a_trip = 1 if params else n_rows  # each task makes a trip of its own
+    is_large = sum(map(Tensor.numel, weights)) * rows_in_a_trip >= _LARGE_STEP
+    if not (is_large or any(kernel.ndim > 2 for kernel in weights)):
+        return None
+    actor = TorchActor(policy, deterministic, params, None)
+    _cache.refresh()
+    if deterministic not in (trials := _cache.trials.setdefault(policy, {})):
+        if not all_finite(nn.utils.get_total_norm(weights, torch.inf)):
+            raise InputError(DIVERGED)
+        trials[deterministic] = _needs_only_noise(actor, weight)
+    return GpuActor(actor, weight, n_rows) if trials[deterministic] else None
+
+
+def _needs_only_noise(actor: "TorchActor", weight: Tensor) -> bool:
+    """Whether a trial step works without a global generator, whose draws belong to no one env."""
+    inputs = [like(weight, rows) for rows in _trial_rows(actor.policy, actor.mask)]
+    with isolated_globals(0), torch.no_grad(), evaluation_mode(actor.policy):
+        before = global_states().get("cuda", [])
+        try:
+            with refusing_on_error():
+                actor.step(*inputs)
+        except Untraceable:
+            return False
+        after = global_states().get("cuda", [])
+        return all(map(torch.equal, before, after)) and not drawn_globals(0)
 
 
 def _step_from_noise(
@@ -141,8 +188,10 @@ class _Record:
 
     def actor(self, deterministic: bool, params: Weights | None, by_row: bool) -> Actor:
         graph, key = self._graph, (deterministic, by_row)
-        if given := {**({} if self._is_on_cpu else self._named), **(params or {})}:
-            arrays = {self._refs[k]: to_numpy(v) for k, v in given.items() if k in self._refs}
+        if not self._is_on_cpu:
+            self._fetch_weights()
+        if params:
+            arrays = {self._refs[k]: to_numpy(v) for k, v in params.items() if k in self._refs}
             actor = TracedActor(
                 replace(graph, captured=graph.captured | arrays), *self._settings, *key
             )
@@ -152,6 +201,15 @@ class _Record:
             actor = self._actors[key]
         actor.refresh()
         return actor
+
+    def _fetch_weights(self) -> None:
+        """Bring the recorded copy of a policy that is on a GPU up to date, in one read."""
+        pieces = [x.detach().reshape(-1).view(torch.uint8) for x in self._named.values()]
+        values, start = to_numpy(torch.cat(pieces or [torch.empty(0)])), 0
+        for ref in self._refs.values():
+            array = self._graph.captured[ref]
+            array[...] = np.ndarray(array.shape, array.dtype, values, start)
+            start += array.nbytes
 
 
 def _named_tensors(policy: nn.Module) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rlkit import logger
+from rlkit.actors.remote import Question, act_together, asked_actors
 from rlkit.checks import InputError
 from rlkit.envs.copies.spares import close_spares
 from rlkit.envs.registry import export_registry
@@ -46,8 +47,11 @@ class Worker(Protocol):
 
     def send(self, message: Any) -> None: ...
 
+    def send_actions(self, message: bytes) -> None:
+        """Answer its question."""
+
     def receive(self) -> tuple[str, Any]:
-        """A result, an error, or the steps so far."""
+        """A result, an error, a question, or the steps so far."""
 
     def check(self, watched: bool) -> int | None:
         """Check that a silent worker is alive. Returns its step count if it has made progress."""
@@ -68,6 +72,7 @@ class _Assignment:
     restarts: int = 0
     # The requests that it has yet to answer. All but the last bring a new worker up to date.
     pending: list[Any] = field(default_factory=list)
+    question: Question | None = None  # while it waits for this process to act
     restoring: bool = False
     deadline: float = 0.0
 
@@ -78,6 +83,9 @@ class _Assignment:
 
 class WorkerPool:
     """Each worker holds a run of neighbouring envs. A request is one message each way.
+
+    If the policy acts in this process, the workers also ask for their actions at every step. They
+    are answered together, once each has either asked or finished.
 
     `host(indices)` makes the object that handles requests in a worker. With `max_restarts` that
     must be an `EnvGroup`, and the first request `build`.
@@ -123,7 +131,8 @@ class WorkerPool:
             self._request_log.begin_again(results)
         else:
             self._request_log.add(name, seed, args, message)
-            if self._request_log.is_long():
+            # A batch that this process acted for cannot be repeated once the weights have changed.
+            if asked_actors or self._request_log.is_long():
                 self.request("get_states", seed)
         return results
 
@@ -150,7 +159,10 @@ class WorkerPool:
         results: dict[_Assignment, Any] = {}
         steps: dict[_Assignment, int] = {}
         next_check = time.monotonic() + _CHECK_SECONDS
-        while busy := {each.worker: each for each in self._assignments if each.pending}:
+        while unfinished := [each for each in self._assignments if each.pending]:
+            if not (busy := {each.worker: each for each in unfinished if each.question is None}):
+                self._act_for(unfinished)
+                continue
             ready = self._kind.wait(busy, _CHECK_SECONDS)
             now = time.monotonic()
             if check_all := now > next_check:
@@ -159,7 +171,7 @@ class WorkerPool:
                 assignment = busy[worker]
                 try:
                     kind, content = (
-                        worker.receive() if worker in ready else self._ask(assignment, report)
+                        worker.receive() if worker in ready else self._check(assignment, report)
                     )
                 except WorkerLost as loss:
                     self._replace(assignment, str(loss))
@@ -169,6 +181,8 @@ class WorkerPool:
                 if kind == "result":
                     results[assignment] = content
                     self._answered(assignment, content)
+                elif kind == "question":
+                    assignment.question = content
                 elif content is not None:
                     assignment.deadline = time.monotonic() + self._timeout
                     steps[assignment] = content
@@ -176,7 +190,16 @@ class WorkerPool:
                         report(sum(steps.values()))
         return [results[assignment] for assignment in self._assignments]
 
-    def _ask(self, assignment: _Assignment, report: Report | None) -> tuple[str, Any]:
+    def _act_for(self, waiting: list[_Assignment]) -> None:
+        answers = act_together([each.question for each in waiting if each.question])
+        for assignment, actions in zip(waiting, answers, strict=True):
+            assignment.question, assignment.deadline = None, time.monotonic() + self._timeout
+            try:
+                assignment.worker.send_actions(pickle.dumps(actions))
+            except WorkerLost as loss:
+                self._replace(assignment, str(loss))
+
+    def _check(self, assignment: _Assignment, report: Report | None) -> tuple[str, Any]:
         steps = assignment.worker.check(self._is_watched(report))
         late = steps is None and time.monotonic() > assignment.deadline
         if late and not self._kind.wait([assignment.worker], 0):

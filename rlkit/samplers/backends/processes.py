@@ -77,6 +77,8 @@ class ProcessWorker:
         except OSError:
             raise self._death() from None
 
+    send_actions = send
+
     def receive(self) -> tuple[str, Any]:
         try:
             message = self.connection.recv_bytes()

@@ -12,9 +12,11 @@ import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from queue import SimpleQueue
 from typing import Any
 
 from rlkit import logger
+from rlkit.actors.remote import Actions, Question
 from rlkit.run.platforms import ONE_THREAD
 from rlkit.samplers.backends.cluster import check_cpus, connect
 from rlkit.samplers.backends.worker import WorkerLost, answer, open_host
@@ -34,12 +36,24 @@ class _Actor:
             os.chdir(cwd)
         self._host = open_host(indices, setup)
         self._news: list[int] = []
+        self._questions: SimpleQueue[bytes] = SimpleQueue()
+        self._actions: SimpleQueue[bytes] = SimpleQueue()
 
     def answer(self, request: bytes) -> bytes:
         try:
-            return answer(self._host, request, self._news.append)
+            return answer(self._host, request, self._news.append, self._ask)
         finally:
             self._news.clear()
+
+    def _ask(self, question: Question) -> Actions:
+        self._questions.put(pickle.dumps(("question", question)))
+        return pickle.loads(self._actions.get())
+
+    def next_question(self, actions: bytes | None) -> bytes:
+        """Answer the last question, and wait for another. Ray calls this in a thread of its own."""
+        if actions is not None:
+            self._actions.put(actions)
+        return self._questions.get()
 
     def progress(self) -> int | None:
         """The newest step count, or None. Ray calls this in a second thread, during `answer`."""
@@ -54,7 +68,8 @@ class _Actor:
 @cache
 def _actor_class() -> Any:
     # Ray puts an actor that asks for nothing on a random node, so this one asks for a byte.
-    return _ray().remote(num_cpus=0, memory=1, concurrency_groups={"progress": 1})(_Actor)
+    threads = {"progress": 1, "questions": 1}
+    return _ray().remote(num_cpus=0, memory=1, concurrency_groups=threads)(_Actor)
 
 
 class _Cpu:
@@ -136,7 +151,8 @@ class RayWorker:
         path = [os.path.abspath(entry) for entry in sys.path]
         placed = _actor_class().options(scheduling_strategy=strategy)
         self._actor = placed.remote(indices, setup, path, os.getcwd())
-        self.reply = self._progress = None
+        self.reply = self.arrived = self._progress = None
+        self.send_actions(None)
 
     @staticmethod
     def publish(message: bytes) -> Any:
@@ -145,19 +161,27 @@ class RayWorker:
 
     @staticmethod
     def wait(workers: Collection[Any], seconds: float) -> list[Any]:
-        by_reply = {worker.reply: worker for worker in workers}
-        if not _ray().wait(list(by_reply), timeout=seconds)[0]:
+        by_call = {call: worker for worker in workers for call in (worker.reply, worker.question)}
+        if not _ray().wait(list(by_call), timeout=seconds)[0]:
             return []
-        ready, _ = _ray().wait(list(by_reply), num_returns=len(by_reply), timeout=0)
-        return [by_reply[reply] for reply in ready]
+        ready, _ = _ray().wait(list(by_call), num_returns=len(by_call), timeout=0)
+        for call in ready:
+            by_call[call].arrived = call
+        return list(dict.fromkeys(by_call[call] for call in ready))
 
     def send(self, message: Any) -> None:
         self.reply, self._progress = self._actor.answer.remote(message), None
 
+    def send_actions(self, message: bytes | None) -> None:
+        call = self._actor.next_question.options(concurrency_group="questions")
+        self.question = call.remote(message)
+
     def receive(self) -> tuple[str, Any]:
-        reply, self.reply = self.reply, None
+        call, self.arrived = self.arrived, None
+        if call == self.reply:
+            self.reply = None
         try:
-            return pickle.loads(_ray().get(reply))  # a copy, so its arrays can be written to
+            return pickle.loads(_ray().get(call))  # a copy, so its arrays can be written to
         except _ray().exceptions.RayError as error:
             raise WorkerLost(f"was lost: {_cause(error)}") from None
 
@@ -180,7 +204,7 @@ class RayWorker:
             if self.reply is not None:
                 _ray().wait([self.reply], timeout=max(0, deadline - time.monotonic()))
             _ray().kill(self._actor)
-        self._actor = self.reply = self._progress = None
+        self._actor = self.reply = self.question = self.arrived = self._progress = None
         self._cpu = None
 
     def _is_reachable(self) -> bool:

@@ -3,10 +3,12 @@
 import os
 import pickle
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from rlkit.actors.remote import Actions, Question, ask_learner
 from rlkit.envs.registry import import_registry
 from rlkit.run.pickling import dumps
 from rlkit.run.platforms import die_with_parent
@@ -36,8 +38,10 @@ def open_host(indices: range, setup: bytes) -> Any:
     return host(indices)
 
 
-def answer(host: Any, request: bytes, tell: Report) -> bytes:
-    """The reply to a request. If the parent watches, `tell` gets the steps so far."""
+def answer(host: Any, request: bytes, tell: Report, ask: Callable[[Question], Actions]) -> bytes:
+    """The reply to a request. If the parent watches, `tell` gets the steps so far. `ask` has the
+    parent act."""
+    ask_learner.set(ask)
     try:
         name, seed, args, watched = pickle.loads(request)
         report = tell if watched else lambda steps: None
@@ -57,8 +61,16 @@ def serve(channel: int, lifeline: int) -> None:
         host = open_host(*connection.recv())
     except EOFError:
         return
+
+    def tell(n_steps: int) -> None:
+        connection.send(("progress", n_steps))
+
+    def ask(question: Question) -> Actions:
+        connection.send(("question", question))
+        return connection.recv()
+
     with suppress(EOFError, ConnectionError), outliving_the_terminal():
         while True:
             request = connection.recv_bytes()
-            connection.send_bytes(answer(host, request, lambda n: connection.send(("progress", n))))
+            connection.send_bytes(answer(host, request, tell, ask))
     host.close()

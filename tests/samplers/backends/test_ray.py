@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -24,8 +25,9 @@ from rlkit import (
 )
 from tests.algos.test_vector_envs import ALGORITHMS as ON_VECTOR_ENVS
 from tests.faults import Fragile
-from tests.helpers import is_alive, sample, small, small_maml, table, wait_for
+from tests.helpers import assert_same, is_alive, sample, small, small_maml, table, wait_for
 from tests.loopback import python_on_loopback, ray_cluster
+from tests.samplers.test_acting_on_a_gpu import disturbed_batches
 from tests.toy_envs import Faulty, Walk
 
 
@@ -102,6 +104,15 @@ def test_a_stuck_actor_is_replaced_and_past_max_restarts_a_dead_one_is_named(on_
     writeable, message = on_ray(fail)
     assert writeable and message.startswith("worker 0 (Ray actor on ")
     assert "died" in message and message.endswith("has used up max_restarts=1")
+
+
+def test_a_gpu_acts_for_the_actors_envs_and_a_lost_actor_changes_no_path(on_ray, tmp_path):
+    def batches(fault, **arguments):
+        with mock.patch("rlkit.networks.policies.acting._LARGE_STEP", 1):
+            return disturbed_batches(tmp_path, fault, **arguments)
+
+    found = on_ray(lambda cluster: batches("exit", backend="ray", n_parallel=2, max_restarts=1))
+    assert_same(found, batches(None))
 
 
 def test_removing_a_node_in_mid_run_changes_no_digit(on_ray):
