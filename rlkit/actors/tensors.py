@@ -55,7 +55,8 @@ class _TorchDraws:
 def noise_on_device(actor: Actor, obs: Array, rng: RandomSource, n: int) -> Array:
     """The actor's `draw_noise`, drawn on the device of `obs` as a function of `rng` alone."""
     with isolated_globals(int(rng.random() * 2**53)):
-        return actor.draw_noise(_TorchDraws(obs), n).float()
+        noise: Array = actor.draw_noise(_TorchDraws(obs), n)
+    return noise.float()
 
 
 def float32_zeros(model: Array, shape: Shape) -> Array:

@@ -84,7 +84,8 @@ class _Disturbed(ActsThroughActor, Actor):
         )
         clean = self.expert.act(obs, experts, envs)[0]
         clean = self.action_space.flatten_n(self.action_space.to_values(clean, clip=True))
-        actions = np.where(coin < self.noise, self.random.act(obs, uniform, envs)[0], clean)
+        drawn: np.ndarray = self.random.act(obs, uniform, envs)[0]
+        actions = np.where(coin < self.noise, drawn, clean)
         for kind, columns in self.parts:
             if kind == "real":
                 actions[:, columns] = (clean + self.noise * normal)[:, columns]
