@@ -62,7 +62,7 @@ class DeviceLoop(StepLoop):
         self._begin(job)
         self._record, self._lasts = StepRecord(self.envs.indices), list[tuple[Array, np.ndarray]]()
         self.n_transitions, self.policy_time, self._n_steps = 0, 0.0, 0
-        n_recorded, is_over = 0, False
+        n_recorded, is_over, self._block = 0, False, self._noise_block()
         while not is_over:
             goal = self._n_steps + self._steps_in_round()
             while self._n_steps < goal and not is_over:
@@ -142,7 +142,7 @@ class DeviceLoop(StepLoop):
 
     def _take_step(self) -> _Taken:
         start, actor, obs = perf_counter(), self._job.actor, self._obs
-        if not self._n_steps % (block := self._noise_block()):
+        if not self._n_steps % (block := self._block):
             self._noise = self._draw_noise(block)
         act = actor.act if actor.takes_tensors else partial(act_on_host, actor)
         actions, agent_infos = act(obs, self._noise[self._n_steps % block], self._indices)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
+from statistics import fmean
 from time import perf_counter
 from typing import Any, Self
 
@@ -36,10 +37,11 @@ from rlkit.data.paths import BATCH_SHIFT, SAMPLER_SHIFT, PathBatch
 from rlkit.data.teams import refuse_late_rewards, split_by_agent
 from rlkit.envs.copies.env_set import EnvSet, check_n_envs, rows_of_instance, with_time_limit
 from rlkit.envs.copies.held import Job, Until
-from rlkit.envs.recipe import make_env
+from rlkit.envs.recipe import EnvRecipe, make_env
 from rlkit.envs.states import States
 from rlkit.envs.wrappers.learned import Learned, learned_with, note_learned, pooled
 from rlkit.logger.state import state as logger_state
+from rlkit.logger.table import record_columns
 from rlkit.logger.text import log_once, warn
 from rlkit.run.context import BACKENDS, current, resolve_seed
 from rlkit.run.migrations import FORMAT_VERSION
@@ -68,7 +70,8 @@ class VectorizedSampler:
     """Collects paths from `n_envs` copies of an env, here or on `n_parallel` workers.
 
     Each env takes `ceil(batch_size / n_envs)` steps. With `whole_paths` it then finishes its
-    episode; without, it stops there and goes on in the next batch. The paths depend on `seed` and
+    episode; without, it stops there and goes on in the next batch. The default is to finish, except
+    on a simulator, which would have to be reset for every batch. The paths depend on `seed` and
     `n_envs`, never on `n_parallel` or `backend`, which makes the workers processes or Ray actors.
 
     The envs of `make_vec_env` are stepped as vector envs, each until it has its rows' share.
@@ -99,7 +102,7 @@ class VectorizedSampler:
         batch_size: int,
         max_path_length: int | None = None,
         n_envs: int | None = None,
-        whole_paths: bool = True,
+        whole_paths: bool | None = None,
         n_parallel: int | None = None,
         backend: str | None = None,
         seed: int | None = None,
@@ -111,7 +114,7 @@ class VectorizedSampler:
         self.env = make_env(env)
         self.policy = check_policy(policy, self.env.spec)
         self.batch_size = check_int("batch_size", batch_size)
-        self.whole_paths = check_bool("whole_paths", whole_paths)
+        self.whole_paths = whole_paths_for(self.env, whole_paths)
         limits = (
             check_optional_int("max_path_length", max_path_length),
             self.env.spec.max_path_length,
@@ -217,6 +220,9 @@ class VectorizedSampler:
             logger.record_tabular(f"{log_prefix}PolicyExecTime", policy_time)
             logger.record_tabular(f"{log_prefix}EnvExecTime", env_time)
             logger.record_tabular(f"{log_prefix}ProcessExecTime", rest)
+            for columns in chain(*(result.logs for result in results)):
+                for name, numbers in columns.items():
+                    record_columns([(log_prefix + name, fmean(numbers), True)], len(numbers))
         if params is None:
             _add_log_prob(paths, policy, actor, None)
             if not return_dict:
@@ -493,6 +499,10 @@ class VectorizedSampler:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def whole_paths_for(env: EnvRecipe, whole_paths: bool | None) -> bool:
+    return not env.is_simulator if whole_paths is None else check_bool("whole_paths", whole_paths)
 
 
 @lru_cache(maxsize=64)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 import rlkit
-from rlkit import VectorizedSampler, make_vec_env
+from rlkit import Actor, VectorizedSampler, make_vec_env
 from rlkit.samplers.backends.pool import WorkerPool
 from tests.fake_gpu import fake_gpus
 from tests.helpers import assert_same, count_calls
@@ -83,7 +83,12 @@ def two_batches(name, mode, device):
 
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize("name", POLICIES)
-def test_an_env_of_tensors_gives_the_batch_of_an_env_of_arrays_as_tensors(name, mode):
+def test_an_env_of_tensors_gives_the_batch_of_an_env_of_arrays_as_tensors(name, mode, monkeypatch):
+    def on_host(actor, obs, rng, n):
+        return Actor.draw_noise_like(actor, obs, rng, n)
+
+    for module in "traced", "random", "exploring":
+        monkeypatch.setattr(f"rlkit.actors.{module}.noise_on_device", on_host)
     expected = two_batches(name, mode, None)
     with fake_gpus():
         for batch, other in zip(two_batches(name, mode, "cuda"), expected, strict=True):

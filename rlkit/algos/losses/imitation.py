@@ -52,6 +52,12 @@ class ImitationLoss(LossTerm):
         self._training = _steps([path for i, path in enumerate(paths) if i not in held])
         self._validation = _steps([paths[i] for i in sorted(held)]) if held else None
 
+    @staticmethod
+    @traceable
+    def distance(policy: StochasticPolicy, batch: SamplesData) -> Tensor:
+        """The same loss on any batch that has the expert's flat actions as `labels`."""
+        return _distance(policy, batch)
+
     def check_policy(self, policy: StochasticPolicy) -> None:
         for key, space in (
             ("observations", policy.observation_space),

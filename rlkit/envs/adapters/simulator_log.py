@@ -55,7 +55,7 @@ class SimulatorLog:
                 columns[key].append(float(array.mean()))
         for key, values, has_ended in episodes:
             columns[key] += values[has_ended].astype(float).tolist()
-        return dict(columns)
+        return {key: numbers for key, numbers in columns.items() if numbers}
 
 
 def _copy(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """The envs that one process holds, and the requests that a back end passes to them."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -41,6 +41,7 @@ class WorkerResult(NamedTuple):
     is_replayed: bool  # whether a snapshot holds the actions of the running episodes
     drew_globals: bool  # whether an env used a global generator that it has no stream of
     dropped_infos: set[str]  # the keys of entries that cannot leave a worker
+    logs: list[Mapping[str, list[float]]]  # what each simulator has reported for the CSV
 
 
 def warn_of_lost_episodes(lost: list[int | range], occasion: str) -> None:
@@ -161,6 +162,7 @@ class EnvGroup:
                 self._has_drawn_globals,
                 dropped,
             ),
+            [loop.logged for loop in self._loops if loop.logged],
         )
 
     def _isolates(self, job: Job) -> bool:
