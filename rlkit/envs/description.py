@@ -25,6 +25,7 @@ from gymnasium.wrappers import (
     TransformReward,
 )
 
+from rlkit.envs.adapters.simulator import simulator_in
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.function_values import OWN_FUNCTION, describe_values, is_library, is_own_function
 from rlkit.envs.layers import UserEnv, attribute_holders
@@ -58,9 +59,10 @@ def describe_env(env: UserEnv) -> dict[str, Any]:
     """
     layers = [layer for layer in attribute_holders(env) if type(layer) not in _LEFT_OUT_WRAPPERS]
     built: dict[str, Any] = {}
+    read = _settings_of_simulator if simulator_in(env) else _attributes
     for layer in reversed(layers):
         name = type(layer).__name__
-        built[f"{name} {len(built)}" if name in built else name] = _each(_attributes(layer))
+        built[f"{name} {len(built)}" if name in built else name] = _each(read(layer))
     registration = getattr(layers[-1], "spec", None)
     kwargs, left_out = getattr(registration, "kwargs", {}), not_saved(layers[-1])
     built["made_with"] = _each({key: kwargs[key] for key in kwargs if key not in left_out})
@@ -121,6 +123,24 @@ def _attributes(owner: Any) -> dict[str, Any]:
         for name, value in found.items()
         if name not in left_out and not (hides_private and name.startswith("_"))
     }
+
+
+def _settings_of_simulator(layer: UserEnv) -> dict[str, Any]:
+    """Its configuration, spaces and plain numbers. The rest is its state, and its engine's."""
+    kinds = int, float, str, tuple, gymnasium.Space
+    found = {key: value for key, value in _attributes(layer).items() if isinstance(value, kinds)}
+    config = _describe(getattr(layer, "cfg", None), _MAX_DEPTH, iter(range(_MAX_ITEMS)))
+    if isinstance(config, dict):
+        found |= {f"cfg.{key}": value for key, value in config.items()}
+    return _without_place(found)
+
+
+def _without_place(settings: Any) -> Any:
+    """Leave out the settings that say where and when a simulator runs, not what it does."""
+    if not isinstance(settings, dict):
+        return settings
+    kept = (key for key in settings if key.rpartition(".")[2] not in ("device", "log_dir", "seed"))
+    return {key: _without_place(settings[key]) for key in kept}
 
 
 def _describe(value: Any, depth: int, budget: Iterator[int]) -> Any:

@@ -2,7 +2,8 @@
 
 import importlib
 import io
-import os
+import logging
+import sys
 from contextlib import redirect_stdout
 from dataclasses import dataclass, is_dataclass
 from typing import Any
@@ -40,13 +41,14 @@ class MjlabTask:
         clip_actions: bounds every action, as SAC and TD3 need.
         settings: new values in the task's configuration, under names like "sim.mujoco.timestep".
         """
-        os.environ.setdefault("MJLAB_WARP_QUIET", "1")
         try:
             registry = importlib.import_module("mjlab.tasks.registry")
         except ModuleNotFoundError as error:
             raise InputError(f"{self.id} needs the package mjlab: {error}") from None
         if (task := self.id.removeprefix(_PREFIX)) not in (tasks := registry.list_tasks()):
             raise InputError(f"mjlab has no task {task!r}{suggestion(task, tasks)}")
+        if warp := sys.modules.get("warp"):  # or it prints a line for each of its kernels
+            warp.config.log_level = logging.WARNING
         config = registry.load_env_cfg(task)
         for name, value in settings.items():
             _set(config, name, value)

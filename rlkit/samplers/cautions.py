@@ -42,7 +42,8 @@ def refuse_shared_state(actor: Actor) -> None:
 
 
 def warn_of_env_habits(env: EnvRecipe, results: list[WorkerResult]) -> None:
-    if any(result.drew_globals for result in results):
+    # A simulator is alone in drawing from the generators of its batch, which are seeded.
+    if any(result.drew_globals for result in results) and not env.is_simulator:
         warn(
             f"{env.origin.name} draws from a global generator in code that rlkit cannot follow, "
             "so results depend on n_parallel and a resume may not be exact; draw "

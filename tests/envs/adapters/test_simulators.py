@@ -188,6 +188,20 @@ def test_a_simulator_written_in_torch_resumes_exactly(kind):
     assert table(run("cut", 6)) == table(run("whole", 6))
 
 
+def test_a_resume_compares_a_simulators_configuration_and_not_its_state():
+    def run(n_itr, **config):
+        def experiment(_):
+            (simulator := Mjlab(log_dir=f"logs/{n_itr}", **config)).seen += n_itr
+            ppo(simulator, n_itr=n_itr).train()
+
+        run_experiment(experiment, log_dir="run", seed=1, resume=True)
+
+    run(1, gravity=9.8)
+    run(2, gravity=9.8)
+    with pytest.raises(InputError, match="gravity"):
+        run(3, gravity=1.6)
+
+
 def test_a_simulator_with_an_engine_goes_on_from_new_episodes_with_its_counters():
     class WithEngine(Mjlab):
         def __init__(self):
