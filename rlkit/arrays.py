@@ -7,7 +7,7 @@ import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -50,6 +50,64 @@ def on_host(array: Array) -> np.ndarray:
     return array if isinstance(array, np.ndarray) else as_array(array)
 
 
+def all_on_host(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The dict with arrays in place of its tensors, for which the host waits once for a GPU.
+
+    The numbers travel as float64, so an integer must be less than 2^53.
+    """
+    found = {key: as_array(x) if is_tensor(x) and x.is_cpu else x for key, x in values.items()}
+    if tensors := {key: x for key, x in found.items() if is_tensor(x)}:
+        joined = on_host(concatenate([x.detach().double().reshape(-1) for x in tensors.values()]))
+        parts = np.split(joined, np.cumsum([x.numel() for x in tensors.values()])[:-1])
+        for (key, x), part in zip(tensors.items(), parts, strict=True):
+            dtype = str(x.dtype).removeprefix("torch.").replace("bfloat16", "float32")
+            found[key] = part.astype(dtype).reshape(x.shape)
+    return found
+
+
+def library_of(array: Array) -> Any:
+    """NumPy or torch, for the functions that both have under one name."""
+    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
+
+
+def is_on_gpu(array: object) -> bool:
+    return not getattr(array, "is_cpu", True)
+
+
+def arange_like(model: Array, n: int) -> Array:
+    """The numbers 0 to n - 1, as the kind that `model` is."""
+    if isinstance(model, np.ndarray):
+        return np.arange(n)
+    return sys.modules["torch"].arange(n, device=model.device)
+
+
+def repeated(values: Array, counts: np.ndarray) -> Array:
+    """Each of the values (P,) so many times."""
+    if isinstance(values, np.ndarray):
+        return values.repeat(counts)
+    return values.repeat_interleave(like(values, counts), output_size=int(counts.sum()))
+
+
+def reduce_segments(
+    columns: Mapping[str, Array], stops: np.ndarray, how: Literal["sum", "max"]
+) -> dict[str, Array]:
+    """The sum or the maximum (P,) of each float64 column (N,) in the segments that end at `stops`.
+
+    A maximum disregards nans, and is nan if there is nothing else. No sum uses atomic additions, so
+    a GPU repeats it exactly.
+    """
+    edges = np.append(0, stops)
+    if not any(map(is_tensor, columns.values())):
+        reduce = np.add.reduceat if how == "sum" else np.fmax.reduceat
+        return {key: reduce(column, edges[:-1]) for key, column in columns.items()}
+    torch = sys.modules["torch"]
+    table = torch.stack(list(columns.values()), 1)
+    table = table if how == "sum" else table.where(table == table, -np.inf)
+    table = torch.segment_reduce(table, how, offsets=like(table, edges), unsafe=True)
+    table = table if how == "sum" else table.where(table > -np.inf, np.nan)
+    return dict(zip(columns, table.unbind(1), strict=True))
+
+
 def like(model: Array, array: Array) -> Array:
     """`array` as the kind that `model` is: a NumPy array, or a tensor on the same device.
 
@@ -75,10 +133,10 @@ def concatenate(parts: Sequence[Array], axis: int = 0) -> Array:
     return sys.modules["torch"].cat([like(parts[0], part) for part in parts], axis)
 
 
-def take(array: Array, rows: np.ndarray) -> Array:
+def take(array: Array, rows: Array) -> Array:
     """A copy of the rows with these numbers. It is several times faster than `array[rows]`."""
     if isinstance(array, np.ndarray):
-        return array.take(rows, 0)
+        return array.take(rows if isinstance(rows, np.ndarray) else as_array(rows), 0)
     return array.index_select(0, like(array, rows))
 
 

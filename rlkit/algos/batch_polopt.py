@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ClassVar
 
 from rlkit import logger
 from rlkit.actors.base import state_dim_of
 from rlkit.algos.networks import check_own_networks, prepare_baseline, request_states
-from rlkit.arrays import as_array, on_host
+from rlkit.arrays import as_array
 from rlkit.baselines.base import join_rewards
 from rlkit.baselines.critic import is_critic
 from rlkit.checks import InputError, check_bool, check_float, check_int
-from rlkit.data.edits import EditWatch
+from rlkit.data.edits import Edits, end_watch, follow_edits, start_watch
 from rlkit.data.paths import PathBatch
 from rlkit.networks.modules import Weights, evaluation_mode
 from rlkit.networks.policies.per_agent import policies_in
@@ -24,7 +24,6 @@ from rlkit.training.processing import (
     AdvantageEstimator,
     add_old_log_prob,
     fill_recurrent_states,
-    follow_edits,
     updating_obs_stats,
 )
 from rlkit.training.settings import setting
@@ -105,8 +104,7 @@ class BatchPolopt(TrainingLoop):
         The paths gain `advantages`, `returns` and `old_log_prob`. The baseline is fitted, unless it
         is a critic that learns in `optimize_policy`.
         """
-        paths = PathBatch.from_paths(paths)
-        paths.watch = None
+        end_watch(paths := PathBatch.from_paths(paths))
         episodes = self._episodes.add(paths, self.discount, self.env)
         record_episodes(episodes, self.log_infos)
         fill_recurrent_states(paths, state_dim_of(self.policy))
@@ -121,7 +119,7 @@ class BatchPolopt(TrainingLoop):
             self.baseline.fit(paths)
         elif is_critic(self.baseline):
             self.baseline.update_running_stats(paths)  # its weights learn in `optimize_policy`
-        paths.start_watch(EditWatch(itr, samples_data))
+        start_watch(itr, samples_data)
         return samples_data | {"episodes": episodes}
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
@@ -155,25 +153,25 @@ class BatchPolopt(TrainingLoop):
     def _follow_edits(self, samples_data: SamplesData, params: Weights | None = None) -> None:
         """Repeat those parts of `process_samples` that later edits of the paths have outdated."""
 
-        def process(paths: PathBatch, itr: int, shaped: list[Array | None]) -> SamplesData:
+        def process(edits: Edits) -> SamplesData:
+            paths, parts = edits.paths, []
             fill_recurrent_states(paths, state_dim_of(self.policy))
             with evaluation_mode(self.policy):
-                parts = [
-                    on_host(self._reshaped(itr, path)) if known is None else known
-                    for path, known in zip(paths, shaped, strict=True)
-                ]
+                for path, shaped in zip(paths, edits.shaped_rewards(), strict=True):
+                    if shaped is None:
+                        own = as_array(path["rewards"])
+                        shaped = self._shaped_rewards(edits.watch.itr, PathBatch([path]), own)
+                    parts.append(shaped)
                 rewards = join_rewards(paths, parts)
-                baseline = self._baseline_for(paths, rewards)
+                get_baseline = partial(self._baseline_for, paths, rewards)
                 estimator = self._advantage_estimator()
-                new = estimator.process_edited(paths, rewards, baseline, self.device)
+                new = estimator.process_edited(edits, rewards, get_baseline, self.device)
             add_old_log_prob(new, self.policy, params)
             return new
 
-        if "returns" in follow_edits(samples_data, process) and self._fits_baseline():
-            self.baseline.fit(samples_data["paths"])
-
-    def _reshaped(self, itr: int, path: Path) -> Array:
-        return self._shaped_rewards(itr, PathBatch([path]), as_array(path["rewards"]))
+        edits = follow_edits(samples_data, process)
+        if edits is not None and self._fits_baseline() and edits.change_returns():
+            self.baseline.fit(edits.paths)
 
     def _baseline_for(self, paths: PathBatch, rewards: Array) -> Baseline:
         return self.baseline

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlkit.arrays import is_tensor, like, map_leaves, on_host, take
+from rlkit.arrays import arange_like, is_tensor, like, map_leaves, on_host, repeated, take
 from rlkit.baselines.inputs import Inputs
 from rlkit.checks import InputError, check_float
 from rlkit.data.advantages import generalized_advantages, one_per_step
@@ -147,14 +147,23 @@ class _OneStepLonger(Mapping[str, Any]):
 
     def __init__(self, paths: PathBatch) -> None:
         self.paths, self.steps, self.stops = paths, paths.steps, paths.stops
-        self.added_rows = self.stops + np.arange(len(self.stops))
-        is_own = np.ones(self.added_rows[-1] + 1, bool)
-        is_own[self.added_rows] = False
-        self.own_rows, self.source_rows = is_own.nonzero()[0], is_own.cumsum() - 1
+        self.path_index, self._made = paths.path_index, dict[str, Any]()
+        n_steps, n_paths = paths.n_steps, len(paths)
+        numbers = arange_like(self.path_index, n_paths)
+        self.own_rows = arange_like(numbers, n_steps) + self.path_index
+        self.added_rows = like(numbers, self.stops) + numbers
+        shifts = repeated(numbers, np.diff(self.stops, prepend=0) + 1)
+        self.source_rows = arange_like(numbers, n_steps + n_paths) - shifts
+        self.source_rows[self.added_rows] -= 1
 
     def __getitem__(self, key: str) -> Any:
+        if key not in self._made:
+            self._made[key] = self._longer(key)
+        return self._made[key]
+
+    def _longer(self, key: str) -> Any:
         if key == "path_index":
-            return take(self.paths.path_index, self.source_rows)
+            return take(self.path_index, self.source_rows)
         column = timesteps_in(self.paths) if key == "timesteps" else self.steps[key]
         column = without_partial_state(column) if key == "agent_infos" else column
         longer = map_leaves(lambda array: take(array, self.source_rows), column)

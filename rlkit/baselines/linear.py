@@ -43,10 +43,11 @@ class LinearFeatureBaseline(BatchedBaseline, Summarized, PlainData):
         batch = PathBatch.from_paths(paths)
         steps = batch.steps
         observations, returns = steps["observations"], as_float64(steps["returns"])
-        timesteps, sums = timesteps_in(batch), np.zeros(())
+        timesteps, sums = timesteps_in(batch), like(returns, np.zeros(()))
         for rows in _chunks(observations):
             x = self._features(observations[rows], timesteps[rows])
-            sums = sums + np.column_stack([on_host(x.T @ x), on_host(x.T @ returns[rows])])
+            sums = sums + concatenate([x.T @ x, (x.T @ returns[rows])[:, None]], 1)
+        sums = on_host(sums)
         gram, moments = sums[:, :-1] + self.reg_coeff * np.eye(len(sums)), sums[:, -1]
         # u^3 grows large in long episodes. Unless the columns are brought to one scale, lstsq
         # would then drop the others as rounding noise.
@@ -58,11 +59,9 @@ class LinearFeatureBaseline(BatchedBaseline, Summarized, PlainData):
         observations = self.value_inputs.of(steps)
         if self.coefficients is None or not len(observations):
             return np.zeros(len(observations))
-        timesteps, values = timesteps_of(steps), []
-        for rows in _chunks(observations):
-            x = self._features(observations[rows], timesteps[rows])
-            values.append(x @ like(x, self.coefficients))
-        return concatenate(values)
+        timesteps, coefficients = timesteps_of(steps), like(observations, self.coefficients)
+        features = (self._features(observations[r], timesteps[r]) for r in _chunks(observations))
+        return concatenate([x @ coefficients for x in features])
 
     def summarize_settings(self) -> dict[str, Any]:
         return {"class": type(self).__name__, "reg_coeff": self.reg_coeff}

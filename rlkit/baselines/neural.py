@@ -13,6 +13,7 @@ from rlkit.baselines.base import Steps
 from rlkit.baselines.critic import Critic, value_targets
 from rlkit.baselines.inputs import check_inputs
 from rlkit.checks import InputError, check_bool, check_int, check_positive
+from rlkit.data.minibatches import rows_per_pass
 from rlkit.data.paths import PathBatch
 from rlkit.data.samples_data import as_tensor
 from rlkit.envs.recipe import EnvRecipe, as_spec
@@ -81,10 +82,9 @@ class NeuralBaseline(Critic):
         self.prepare_layers()
         self.update_running_stats(paths := PathBatch.from_paths(paths))
         steps = paths.steps
-        batch = {
-            "observations": as_tensor(self.value_inputs.of(steps)),
-            "targets": value_targets(self, as_tensor(steps["returns"])),
-        }
+        targets = value_targets(self, as_tensor(steps["returns"]))
+        inputs = as_tensor(self.value_inputs.of(steps)).to(targets.device)
+        batch = {"observations": inputs, "targets": targets}
         if self._gradient_step is None or self._gradient_step.optimizer is not self.optimizer:
             self._gradient_step = GradientStep(self._squared_error, self.optimizer, name=None)
         for _ in range(self.n_epochs):
@@ -108,7 +108,10 @@ class NeuralBaseline(Critic):
     @torch.no_grad()
     def _values(self, steps: Steps) -> Tensor:
         inputs = as_tensor(self.value_inputs.of(steps))
-        chunks = inputs.split(max(1, _CHUNK_NUMBERS // inputs.shape[1]))
+        size = max(1, _CHUNK_NUMBERS // inputs.shape[1])
+        if self.return_stats.mean.is_cpu:
+            size = min(size, rows_per_pass(inputs.shape[1]))
+        chunks = inputs.split(size)
         with evaluation_mode(self):
             return self._in_reward_units(torch.cat(list(map(self._scaled_values, chunks))))
 

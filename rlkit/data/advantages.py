@@ -6,7 +6,7 @@ A[t] = the sum over k of (discount * gae_lambda)^k * delta[t + k], to the end of
 
 import numpy as np
 
-from rlkit.arrays import all_finite, as_array, is_tensor, like
+from rlkit.arrays import all_finite, as_array, astype, is_tensor, library_of
 from rlkit.checks import InputError
 from rlkit.types import Array
 
@@ -28,9 +28,9 @@ def discounted_sums(values: Array, stops: np.ndarray, discount: float) -> Array:
 
     Each round doubles the number of steps that a sum covers, so nothing loops over steps or paths.
     """
-    decay = np.full(len(values), float(discount))
+    sums = as_float64(values)
+    decay = library_of(sums).full_like(sums, discount)
     decay[stops - 1] = 0
-    sums, decay = as_float64(values), like(values, decay)
     span, longest = 1, (stops[1:] - stops[:-1]).max(initial=stops[0])
     while span < longest:
         sums[:-span] += decay[:-span] * sums[span:]
@@ -45,9 +45,12 @@ def standardized(values: Array) -> Array:
     return centred / ((centred * centred).mean() ** 0.5 + 1e-8)
 
 
-def explained_variance(errors: Array, targets: Array) -> float:
+def variance(values: Array) -> Array:
+    return ((values - values.mean()) ** 2).mean()
+
+
+def explained_variance(of_errors: float, of_targets: float) -> float:
     """1 - Var(errors) / Var(targets). Constant targets give 1 if the errors are constant too."""
-    of_errors, of_targets = (float(((x - x.mean()) ** 2).mean()) for x in (errors, targets))
     return float(of_errors <= 1e-20) if of_targets <= 1e-20 else 1 - of_errors / of_targets
 
 
@@ -66,4 +69,4 @@ def as_float64(array: Array) -> Array:
     """A float64 copy. A tensor stays one, on its device."""
     if isinstance(array, np.ndarray) or not is_tensor(array):
         return as_array(array).astype(float)
-    return array.detach().double().clone()
+    return astype(array.detach(), float)

@@ -1,101 +1,227 @@
-"""Finding what hooks have done to a batch of paths since its tensors were made."""
+"""Following what hooks do to the paths after `samples_data` has been made from them.
 
-import weakref
+There is one rule: when the update begins, the tensors are those of `samples_data["paths"]`. If
+these paths differ from those that the tensors were made of, the tensors are made again. What a hook
+has put into `samples_data` itself stays, and its rows move with their steps.
+"""
+
 from collections import Counter
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from rlkit.arrays import as_array, is_tensor
+import numpy as np
+from torch.utils.weak import WeakIdKeyDictionary
+
+from rlkit.arrays import as_array, is_tensor, on_host, take
+from rlkit.checks import InputError
+from rlkit.data.paths import SCORED, PathBatch
 from rlkit.types import Path, SamplesData
 
 ESTIMATES = ("advantages", "returns")
-_NOT_OF_THE_STEPS = {*ESTIMATES, "old_log_prob", "scored_actions"}
-_WITHIN = "\0"  # joins the key of a dict, such as `env_infos`, to those of its entries
-Checksums = list[dict[str, int]]  # one for each key of each path
+Key = tuple[str, ...]  # that of an entry, after those of the dicts that it lies in
+Checksums = list[dict[Key, int]]  # one for each entry of each path
+_DERIVED = {(key,) for key in (*ESTIMATES, "old_log_prob", SCORED)}
+# A hook may copy `samples_data` or replace its paths, so its watch is found by its `path_index`.
+_watches = WeakIdKeyDictionary()
 
 
-def checksums_of(paths: Iterable[Path]) -> Checksums:
-    return list(map(_checksums, paths))
-
-
-def _checksums(entries: Mapping[str, Any], prefix: str = "") -> dict[str, int]:
-    checksums: dict[str, int] = {}
+def _leaves(entries: Mapping[str, Any], outer: Key = ()) -> dict[Key, Any]:
+    leaves: dict[Key, Any] = {}
     for key, value in entries.items():
-        if isinstance(value, Mapping):
-            checksums |= _checksums(value, f"{prefix}{key}{_WITHIN}")
-        else:
-            is_plain = isinstance(value, int | str)
-            checksums[f"{prefix}{key}"] = hash(value if is_plain else as_array(value).tobytes())
-    return checksums
+        inner = (*outer, key)
+        leaves |= _leaves(value, inner) if isinstance(value, dict) else {inner: value}
+    return leaves
 
 
-def _outermost(key: str) -> str:
-    return key.partition(_WITHIN)[0]
+def _checksums(paths: Iterable[Path]) -> Checksums:
+    def checksum(value: Any) -> int:
+        return hash(value if isinstance(value, int | str) else as_array(value).tobytes())
+
+    return [{key: checksum(value) for key, value in _leaves(path).items()} for path in paths]
+
+
+def _values(checksums: Checksums, keys: Iterable[Key]) -> list[tuple[int | None, ...]]:
+    return [tuple(map(each.get, keys)) for each in checksums]
 
 
 class EditWatch:
-    """Remembers a batch as it was when `samples_data` was made from it.
+    """The paths and the tensors of a `samples_data`, as they were when it was made.
 
-    Only a dict can be edited, so `checksums` is None for as long as the batch has none.
+    Only a dict can be edited, so the `arrays` stand in for `checksums` until there are dicts.
     """
 
     def __init__(self, itr: int, samples_data: SamplesData) -> None:
-        self.itr, self.n_steps = itr, len(samples_data["path_index"])
-        self.checksums: Checksums | None = None
-        self._tensors: dict[str, tuple[weakref.ref[Any], int]] = {}
+        paths = samples_data["paths"]
+        self.itr, self.stops, self.rewards = itr, paths.stops, samples_data["rewards"]
+        self.has_ended, self._made = False, WeakIdKeyDictionary()
         self.note_tensors(samples_data)
+        self.note_paths(paths)
+
+    def note_paths(self, paths: PathBatch) -> None:
+        """Remember the paths as they are now. They call this again when they make their dicts."""
+        self.arrays, paths.watch = paths.held_arrays, self
+        self.checksums = [] if self.arrays else _checksums(paths)
 
     def note_tensors(self, tensors: SamplesData) -> None:
         """Remember these entries of `samples_data` as made from the paths."""
-        for key, tensor in tensors.items():
+        for key, tensor in _leaves(tensors).items():
             if is_tensor(tensor):  # torch counts a tensor's changes in `_version`
-                self._tensors[key] = weakref.ref(tensor), tensor._version  # noqa: SLF001
+                self._made[tensor] = key, tensor._version  # noqa: SLF001
 
-    def edited_tensors(self, samples_data: SamplesData) -> set[str]:
-        """The entries with a row for each step that a hook has added, replaced or written to."""
+    def has_made(self, key: Key, value: Any) -> bool:
+        """Whether an entry of `samples_data` is as it was made from the paths."""
+        return is_tensor(value) and self._made.get(value) == (key, value._version)  # noqa: SLF001
 
-        def is_edited(key: str, value: Any) -> bool:
-            if key not in self._tensors:
-                has_rows = getattr(value, "shape", ())[:1] == (self.n_steps,)
-                return has_rows and key != "next_observations"
-            made, version = self._tensors[key]
-            return getattr(value, "_version", None) != version or value is not made()
 
-        return {key for key, value in samples_data.items() if is_edited(key, value)}
+def start_watch(itr: int, samples_data: SamplesData) -> None:
+    """Remember a new `samples_data` and its paths, for `follow_edits`."""
+    _watches[samples_data["path_index"]] = EditWatch(itr, samples_data)
 
-    @property
-    def keys(self) -> set[str]:
-        """The keys that the paths had."""
-        return set().union(*self.checksums or ())
 
-    def edited_keys(self, now: Checksums, columns: Container[str]) -> set[str]:
-        """The keys of the paths that differ at any place. Reordering alone changes none.
+def end_watch(paths: PathBatch) -> None:
+    """Stop watching paths that are to be processed anew, which is no edit."""
+    if isinstance(paths.watch, EditWatch):
+        paths.watch.has_ended, paths.watch = True, None
 
-        A new key counts only if it is among `columns`, those that have a row for each step.
-        """
-        before, old = self.checksums or [], self.keys
-        keys = {key for key in set().union(*now) if key in old or _outermost(key) in columns}
-        if now == before or Counter(_values(before, keys)) == Counter(_values(now, keys)):
-            return set()
-        edited = {key for key in keys if _values(before, [key]) != _values(now, [key])}
-        return edited | set(map(_outermost, edited))
 
-    def of_intact_paths(self, now: Checksums, parts: Sequence[Any]) -> list[Any]:
-        """Given a part for each path as it was, that of each path now, or None if it differs."""
-        keys = self.keys - _NOT_OF_THE_STEPS
-        known = dict(zip(_values(self.checksums or [], keys), parts, strict=True))
-        return list(map(known.get, _values(now, keys)))
+def watch_of(samples_data: SamplesData) -> EditWatch | None:
+    """The watch of these very rows, or else that of the paths."""
+    path_index = samples_data.get("path_index")
+    watch = _watches.get(path_index) if is_tensor(path_index) else None
+    if watch is None or watch.has_ended:
+        return getattr(samples_data.get("paths"), "watch", None)
+    return watch
 
-    def outdated(self, now: Checksums, key: str) -> list[bool]:
+
+class Edits:
+    """How some paths differ from those that a watch remembers.
+
+    sources: for each path, the number of the earlier one that had the same steps, or None.
+    rows: each step's earlier row, (N,), or None if that is not known for all of them.
+    """
+
+    def __init__(self, watch: EditWatch, paths: PathBatch) -> None:
+        self.watch, self.paths, self._now = watch, paths, _checksums(paths)
+        held = watch.arrays
+        self._before = _checksums(PathBatch.from_held(held)) if held else watch.checksums
+        old_keys, keys = set().union(*self._before), set().union(*self._now)
+        self._keys, self._added = keys & old_keys, keys - old_keys
+        before, now = self._both(self._keys - _DERIVED)
+        numbers = {steps: number for number, steps in enumerate(before)}
+        self.sources = [
+            number if before[number : number + 1] == [steps] else numbers.get(steps)
+            for number, steps in enumerate(now)
+        ]
+        places_before, places = self._both([("path_id",), ("timesteps",)])
+        self.rows: np.ndarray | None = None
+        if None not in self.sources:
+            lengths = np.diff(paths.stops, prepend=0)
+            shifts = (watch.stops[np.array(self.sources)] - paths.stops).repeat(lengths)
+            self.rows = np.arange(paths.n_steps) + shifts
+        elif places == places_before and np.array_equal(paths.stops, watch.stops):
+            self.rows = np.arange(paths.n_steps)
+        in_place = np.arange(watch.stops[-1])
+        self.have_moved = self.rows is None or not np.array_equal(self.rows, in_place)
+
+    def _both(self, keys: Iterable[Key]) -> list[list[tuple[int | None, ...]]]:
+        return [_values(checksums, keys) for checksums in (self._before, self._now)]
+
+    def __bool__(self) -> bool:
+        """Whether the tensors would differ. A new key counts if it has a row for each step."""
+        before, now = self._both(self._keys)
+        return before != now or any(key[0] in self.paths.steps for key in self._added)
+
+    def exceed_reordering(self, keys: Iterable[Key] | None = None) -> bool:
+        """Whether the paths differ in more than their order, under these keys or under any."""
+        before, now = self._both(keys or self._keys)
+        return Counter(before) != Counter(now)
+
+    def change_returns(self) -> bool:
+        """Whether a baseline has other returns to be fitted to."""
+        return self.exceed_reordering([("returns",)]) or any(self.outdated("returns"))
+
+    def shaped_rewards(self) -> list[np.ndarray | None]:
+        """The rewards that each path has been given to learn from, or None if it has changed."""
+        parts = np.split(on_host(self.watch.rewards), self.watch.stops[:-1])
+        return [None if source is None else parts[source] for source in self.sources]
+
+    def set_by_hook(self, estimate: str) -> list[bool]:
+        """Whether each path's `advantages` or `returns` are a hook's own."""
+        before, now = self._both([(estimate,)])
+        known = {*before, (None,)}
+        return [value not in known for value in now]
+
+    def outdated(self, estimate: str) -> list[bool]:
         """Whether each path lacks an estimate, or has one that was made for other steps."""
-        before = self.checksums or []
-        keys = self.keys - _NOT_OF_THE_STEPS | {key}
-        estimates, intact = {each.get(key) for each in before}, set(_values(before, keys))
+        before, now = self._both([(estimate,)])
         return [
-            key not in each or (each[key] in estimates and values not in intact)
-            for each, values in zip(now, _values(now, keys), strict=True)
+            not is_own and (source is None or value != before[source])
+            for is_own, source, value in zip(
+                self.set_by_hook(estimate), self.sources, now, strict=True
+            )
         ]
 
 
-def _values(checksums: Checksums, keys: Iterable[str]) -> list[tuple[int | None, ...]]:
-    return [tuple(map(each.get, keys)) for each in checksums]
+def follow_edits(
+    samples_data: SamplesData, process: Callable[[Edits], SamplesData]
+) -> Edits | None:
+    """Bring `samples_data` up to date with its paths, of which `process` makes new tensors.
+
+    Returns the edits if there were any to follow.
+    """
+    paths, watch = samples_data.get("paths"), watch_of(samples_data)
+    if paths is None or watch is None or "path_index" not in samples_data:
+        return None
+    if watch.arrays and getattr(paths, "watch", None) is watch:
+        return None
+    if not (paths := PathBatch.from_paths(paths)):
+        raise InputError("a hook has dropped all the paths, so there is nothing to learn from")
+    if not (edits := Edits(watch, paths)) or _has_own_rows(samples_data, edits):
+        return None
+    paths.watch = None
+    new = process(edits)
+    if "unedited" in samples_data:  # PPO estimates these again, unless a hook has set them
+        keys = [key for key in samples_data["unedited"] if not any(edits.set_by_hook(key))]
+        new["unedited"] = {key: new[key].clone() for key in keys}
+    old = {key: value for key, value in samples_data.items() if key != "unedited"}
+    merged = _with_own_entries(new, old, edits)
+    samples_data.clear()
+    samples_data.update(merged)
+    start_watch(watch.itr, new)
+    return edits
+
+
+def _has_own_rows(samples_data: SamplesData, edits: Edits) -> bool:
+    """Whether a hook has picked the rows of the tensors itself. They then stay as they are."""
+    keys = ("path_index", "observations") if edits.have_moved else ("path_index",)
+    own = [key for key in keys if not edits.watch.has_made((key,), samples_data.get(key))]
+    do_match = edits.have_moved and len(samples_data["observations"]) == edits.paths.n_steps
+    if own and edits.exceed_reordering() and not do_match:
+        raise _mismatch(own[0])
+    return bool(own)
+
+
+def _with_own_entries(
+    new: SamplesData, old: SamplesData, edits: Edits, outer: Key = ()
+) -> SamplesData:
+    """The `new` tensors, with the entries that a hook has added to the `old` ones, or changed."""
+    merged, watch = dict(new), edits.watch
+    for key, value in old.items():
+        if type(value) is dict:
+            merged[key] = _with_own_entries(new.get(key, {}), value, edits, (*outer, key))
+        elif watch.has_made((*outer, key), value) and (key in new or edits.rows is None):
+            continue
+        elif not edits.have_moved or getattr(value, "shape", ())[:1] != (watch.stops[-1],):
+            merged[key] = value
+        elif edits.rows is None:
+            raise _mismatch(key)
+        else:
+            merged[key] = take(value, edits.rows)
+    return merged
+
+
+def _mismatch(key: str) -> InputError:
+    return InputError(
+        f"hooks have edited both the paths and {key!r} in samples_data, whose rows no longer "
+        "match; edit the paths before the base class's process_samples"
+    )

@@ -7,20 +7,34 @@ and any other is summed.
 """
 
 import copy
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from rlkit.arrays import as_array, copied, map_leaves, on_host
+from rlkit.arrays import (
+    all_on_host,
+    as_array,
+    astype,
+    copied,
+    is_numeric,
+    is_tensor,
+    library_of,
+    like,
+    map_leaves,
+    on_host,
+    reduce_segments,
+    take,
+)
 from rlkit.data.lazy_list import LazyList
 from rlkit.data.paths import BATCH_SHIFT, LAST_ROWS, SAMPLER_SHIFT, SCORED, PathArrays, PathBatch
-from rlkit.data.teams import agent_columns, first_paths_of_segments, team_totals
+from rlkit.data.teams import agent_columns, team_segments, team_totals
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.tasks.rl2 import TRIAL_RETURNS
 from rlkit.envs.values import one_number
 from rlkit.logger.text import warn
-from rlkit.types import Columns, Episode, Path, PlainData
+from rlkit.types import Array, Columns, Episode, Path, PlainData
 
 Table = dict[str, np.ndarray]
 _ALWAYS = {"return": float, "discounted_return": float, "length": int, "env_index": int}
@@ -131,10 +145,10 @@ class EpisodeTracker:
         if not (paths := PathBatch.from_paths(paths)):
             return Episodes()
         if env.agents:
-            paths, table, firsts = _team_segments(paths)
-            table |= _segments(paths, discount, "team_timesteps")
+            paths, places, firsts = _team_segments(paths)
+            table = _segments(paths, discount, "team_timesteps")
             table |= agent_columns(paths, table, self.running, discount, len(env.agents))
-            table = _merged(table, firsts)
+            table = _merged(table | places, firsts)
         else:
             table = _sampling_order(paths) | _segments(paths, discount, "timesteps")
         table, same_stream = self._after_running(table)
@@ -171,7 +185,7 @@ class EpisodeTracker:
             table = _stacked([running, table], (n_running, n_new))
         is_old = np.arange(n_running + n_new) < n_running
         keys = is_old == is_numbered, table["path_id"], table["max repeats"], table["env_index"]
-        order = np.lexsort(keys)
+        order = np.lexsort((table["start"] * is_numbered, *keys))  # a path's pieces share its id
         table, is_old = {key: column[order] for key, column in table.items()}, is_old[order]
         envs, repeats, samplers = (
             table["env_index"],
@@ -195,7 +209,7 @@ def _sampling_order(paths: PathBatch) -> Table:
         ids = repeats - 1
     elif (ids[1:] <= ids[:-1]).any():
         # The pieces that a hook has cut a path into have its id too, but each begins elsewhere.
-        starts = as_array(paths.steps["timesteps"])[np.append(0, paths.stops[:-1])]
+        starts = on_host(take(paths.steps["timesteps"], np.append(0, paths.stops[:-1])))
         kinds = np.unique(np.stack([ids, starts], 1), axis=0, return_inverse=True)[1].ravel()
         order = kinds.argsort(kind="stable")
         repeats[order] = places - kinds[order].searchsorted(kinds[order])
@@ -203,15 +217,15 @@ def _sampling_order(paths: PathBatch) -> Table:
 
 
 def _team_segments(paths: PathBatch) -> tuple[PathBatch, Table, np.ndarray]:
-    """A team's paths as they were sampled, their `_sampling_order`, and where segments begin."""
+    """A team's paths as they were sampled, the places of their segments, and where those begin."""
     table = _sampling_order(paths)
     order = np.lexsort((table["path_id"], table["max repeats"]))
     if (order != table["max place"]).any():
         paths = PathBatch(map(list(paths).__getitem__, order))
         table = {key: column[order] for key, column in table.items()}
     begins_batch = np.diff([table["path_id"] >> BATCH_SHIFT, table["max repeats"]]).any(0)
-    firsts = np.union1d(first_paths_of_segments(paths), np.flatnonzero(begins_batch) + 1)
-    return paths, table, firsts
+    places, begins_segment = team_segments(paths)
+    return paths, table | places, np.append(True, begins_batch | begins_segment).nonzero()[0]
 
 
 def copy_for_totals(paths: PathBatch) -> PathBatch:
@@ -231,9 +245,9 @@ def count_env_steps(paths: PathBatch, env: EnvRecipe) -> int:
     """The steps that the envs took, however many agents acted in each."""
     if not (env.agents and paths):
         return paths.n_steps
-    paths, _, first_paths = _team_segments(paths)
-    steps, firsts = paths.steps["team_timesteps"], np.append(0, paths.stops)[first_paths]
-    return int((np.maximum.reduceat(steps, firsts) - np.minimum.reduceat(steps, firsts) + 1).sum())
+    _, table, firsts = _team_segments(paths)
+    table = _merged(table, firsts)
+    return int((table["stop"] - table["start"]).sum())
 
 
 def _merged(table: Table, firsts: np.ndarray) -> Table:
@@ -248,31 +262,34 @@ def _merged(table: Table, firsts: np.ndarray) -> Table:
 
 
 def _segments(paths: PathBatch, discount: float, clock: str) -> Table:
-    """A row for each path. `clock` is the key that counts the steps of the episode."""
+    """A row for each path. `clock` is the key that counts the steps of the episode.
+
+    The steps are summed where they are, and only this table goes to the host.
+    """
     steps, stops = paths.steps, paths.stops
-    firsts = np.append(0, stops[:-1])
-    timesteps, rewards = on_host(steps[clock]), on_host(steps["rewards"]).reshape(-1)
-    table = {
-        "env_index": on_host(paths.env_indices),
-        "start": timesteps[firsts],
-        "stop": timesteps[stops - 1] + 1,
-        "ends": on_host(paths.terminated | paths.truncated),
-        "return": np.add.reduceat(rewards, firsts, dtype=float),
-        "discounted_return": np.add.reduceat(rewards * discount**timesteps, firsts),
-    }
-    for key, values in _scalar_infos(steps.get("env_infos", {})):
+    timesteps, rewards = steps[clock], astype(steps["rewards"], float).reshape(-1)
+    where, times = library_of(rewards).where, astype(timesteps, float)
+    sums, maxima = {"return": rewards, "discounted_return": rewards * discount**times}, {}
+    for key, column in _scalar_infos(steps.get("env_infos", {})):
+        values = like(rewards, column)
         is_reported = values == values  # nan marks the steps that lacked the key
-        table[f"info {key}"] = np.add.reduceat(np.where(is_reported, values, 0.0), firsts)
+        sums[f"info {key}"] = where(is_reported, values, 0.0)
         # The two names come with two conventions: reached at any step, and held at the last.
         if key == "success":
-            table["max success"] = np.fmax.reduceat(1.0 * (is_reported & (values != 0)), firsts)
+            maxima["max success"] = astype(is_reported & (values != 0), float)
         elif key == "is_success":
             # The latest report is the largest. It is odd if any agent failed at that step.
-            reports = np.where(is_reported, 2.0 * timesteps + (values == 0), -1)
-            table["max report of success"] = np.fmax.reduceat(reports, firsts)
+            maxima["max report of success"] = where(is_reported, 2 * times + (values == 0), -1)
         elif key in TRIAL_RETURNS:
-            table[f"max {key}"] = np.fmax.reduceat(values, firsts)
-    return table
+            maxima[f"max {key}"] = values
+    table = {
+        "env_index": paths.env_indices,
+        "start": timesteps[np.append(0, stops[:-1])],
+        "stop": timesteps[stops - 1] + 1,
+        "ends": paths.terminated | paths.truncated,
+    }
+    table |= reduce_segments(sums, stops, "sum") | reduce_segments(maxima, stops, "max")
+    return all_on_host(table)
 
 
 def _totals(table: Table) -> Columns:
@@ -289,12 +306,12 @@ def _totals(table: Table) -> Columns:
     return totals
 
 
-def _scalar_infos(infos: Columns, prefix: str = "") -> Iterator[tuple[str, np.ndarray]]:
+def _scalar_infos(infos: Columns, prefix: str = "") -> Iterator[tuple[str, Array]]:
     """The infos that hold one number at each step, as floats (N,) with nan for a missing one."""
     for key, column in infos.items():
         if isinstance(column, dict):
             yield from _scalar_infos(column, f"{prefix}{key}.")
-        elif (numbers := _one_number_each(on_host(column))) is not None:
+        elif (numbers := _one_number_each(column)) is not None:
             yield f"{prefix}{key}", numbers
         elif not prefix and key in ("success", "is_success"):
             value = next((v for v in column if v is not None and one_number(v) is None), None)
@@ -305,9 +322,9 @@ def _scalar_infos(infos: Columns, prefix: str = "") -> Iterator[tuple[str, np.nd
                 )
 
 
-def _one_number_each(column: np.ndarray) -> np.ndarray | None:
-    if column.dtype.kind in "biuf":
-        return column.reshape(-1).astype(float) if column.size == len(column) else None
+def _one_number_each(column: Array) -> Array | None:
+    if is_tensor(column) or is_numeric(column):
+        return astype(column.reshape(-1), float) if math.prod(column.shape[1:]) == 1 else None
     numbers = np.full(len(column), np.nan)
     for step, value in enumerate(column):
         if value is not None:

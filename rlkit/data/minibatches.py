@@ -4,15 +4,27 @@ from collections.abc import Iterator, Mapping
 from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from rlkit.actors.base import STATE
+from rlkit.arrays import is_on_gpu, like, repeated
 from rlkit.checks import check_int
-from rlkit.data.samples_data import derived_from
+from rlkit.data.samples_data import derived_from, make_wanted_keys
 from rlkit.types import SamplesData
 
 _BLOCK_NUMBERS = 2**18  # of observations that are copied at once
+_INCREMENTS = {"timesteps": 1, "path_index": 0}  # from one step of a sequence to the next
+# What `begins_sequence` gives for steps on a GPU, so that the host need not wait to learn it again.
+# It is kept under their `timesteps`, or under the row numbers of a minibatch.
+_known_beginnings = WeakIdKeyDictionary()
+
+
+def rows_per_pass(n_inputs: int) -> int:
+    """How many rows a CPU should give a network at once, so that its layers stay in the cache."""
+    return max(4096, _BLOCK_NUMBERS // max(1, n_inputs))
 
 
 def take_steps(samples_data: SamplesData, rows: Tensor | slice) -> SamplesData:
@@ -31,7 +43,12 @@ def take_steps(samples_data: SamplesData, rows: Tensor | slice) -> SamplesData:
             if isinstance(value, dict) or (torch.is_tensor(value) and value.shape[:1] == (n,))
         }
 
-    return derived_from(samples_data, take(samples_data))
+    if is_on_gpu(rows):
+        make_wanted_keys(samples_data)
+    steps = take(samples_data)
+    if is_on_gpu(rows) and (is_first := _recall([rows])) is not None:
+        _remember(_clocks(steps), is_first)
+    return derived_from(samples_data, steps)
 
 
 def minibatches(
@@ -43,6 +60,8 @@ def minibatches(
     as it takes to reach `size`.
     """
     groups = minibatch_rows(samples_data, size, whole_paths)
+    if is_on_gpu(samples_data["observations"]):
+        return (take_steps(samples_data, rows) for rows in groups)
     # Picking rows costs far more than slicing them, so several minibatches are picked at once.
     n = max(1, _BLOCK_NUMBERS // max(1, samples_data["observations"][:size].numel()))
     return (
@@ -53,11 +72,11 @@ def minibatches(
 
 
 def minibatch_rows(samples_data: SamplesData, size: int, whole_paths: bool = False) -> list[Tensor]:
-    """The row numbers of each minibatch of one shuffled epoch."""
-    size, n = check_int("size", size), len(samples_data["observations"])
+    """The row numbers of each minibatch of one shuffled epoch, on the batch's device."""
+    size, obs = check_int("size", size), samples_data["observations"]
     if whole_paths or STATE in samples_data.get("agent_infos", ()):
         return _whole_sequences(samples_data, size)
-    return list(torch.randperm(n).split(size))
+    return list(torch.randperm(len(obs), device=obs.device).split(size))
 
 
 def _split(steps: SamplesData, sizes: list[int]) -> list[SamplesData]:
@@ -70,26 +89,58 @@ def _split(steps: SamplesData, sizes: list[int]) -> list[SamplesData]:
 
 
 def begins_sequence(samples_data: Mapping[str, Any]) -> Tensor:
-    """Whether each step begins a run of consecutive steps of one path, (N,).
+    """Whether each step begins a run of consecutive steps of one path, (N,), on the CPU.
 
     Steps with neither `timesteps` nor `path_index` are taken as one sequence.
     """
-    is_first = torch.arange(len(samples_data["observations"])) == 0
-    for key, increment in ("timesteps", 1), ("path_index", 0):
-        if key in samples_data:
-            is_first[1:] |= torch.as_tensor(samples_data[key]).cpu().diff() != increment
+    clocks = _clocks(samples_data)
+    if (is_first := _recall(clocks)) is None:
+        increments = [step for key, step in _INCREMENTS.items() if key in samples_data]
+        jumps = [
+            torch.as_tensor(c).diff() != step for c, step in zip(clocks, increments, strict=True)
+        ]
+        is_first = torch.arange(len(samples_data["observations"])) == 0
+        if jumps:
+            is_first[1:] = (jumps[0] | like(jumps[0], jumps[-1])).cpu()
+        _remember(clocks, is_first)
     return is_first
 
 
 def _whole_sequences(samples_data: SamplesData, size: int) -> list[Tensor]:
-    is_first = begins_sequence(samples_data)
-    sequences = torch.arange(len(is_first)).tensor_split(is_first.nonzero()[1:, 0])
-    groups: list[list[Tensor]] = []
-    filled = size
-    for index in torch.randperm(len(sequences)).tolist():
-        if filled >= size:
-            groups.append([])
-            filled = 0
-        groups[-1].append(sequences[index])
-        filled += len(sequences[index])
-    return [torch.cat(group) for group in groups]
+    """Shuffle the sequences, and end a minibatch whenever it has `size` steps or more."""
+    n, device = len(samples_data["observations"]), samples_data["observations"].device
+    edges = np.append(begins_sequence(samples_data).numpy().nonzero()[0], n)
+    order = torch.randperm(len(edges) - 1).numpy()
+    lengths = np.diff(edges)[order]
+    stops, cuts = lengths.cumsum(), [0]
+    while cuts[-1] < n:
+        cuts.append(stops[stops.searchsorted(min(cuts[-1] + size, n))])
+    shifts = torch.as_tensor(edges[order + 1] - stops, device=device)
+    rows = torch.arange(n, device=device) + repeated(shifts, lengths)
+    is_first = torch.zeros(n, dtype=torch.bool)
+    is_first[stops - lengths] = True
+    sizes = np.diff(cuts).tolist()
+    groups = list(rows.split(sizes))
+    for group, beginnings in zip(groups, is_first.split(sizes), strict=True):
+        _remember([group], beginnings)
+    return groups
+
+
+def _clocks(steps: Mapping[str, Any]) -> list[Any]:
+    return [steps[key] for key in _INCREMENTS if key in steps]
+
+
+def _remember(tensors: list[Any], is_first: Tensor) -> None:
+    if tensors and all(map(is_on_gpu, tensors)):
+        # Holding the other tensors keeps their ids from being used again.
+        _known_beginnings[tensors[0]] = _stamps(tensors), is_first, tensors[1:]
+
+
+def _recall(tensors: list[Any]) -> Tensor | None:
+    """What was remembered for these very tensors, unless one has been written to since."""
+    known = tensors and all(map(is_on_gpu, tensors)) and _known_beginnings.get(tensors[0])
+    return known[1] if known and known[0] == _stamps(tensors) else None
+
+
+def _stamps(tensors: list[Tensor]) -> list[tuple[int, int]]:
+    return [(id(tensor), tensor._version) for tensor in tensors]  # noqa: SLF001

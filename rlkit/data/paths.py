@@ -5,13 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise, repeat
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
-from rlkit.arrays import as_array, concatenate, like, map_leaves, on_host
+from rlkit.arrays import arange_like, as_array, concatenate, like, map_leaves, on_host, repeated
 from rlkit.checks import InputError
-from rlkit.data.edits import EditWatch, checksums_of
 from rlkit.data.lazy_list import LazyList
 from rlkit.envs.adapters.infos import concatenate_columns
 from rlkit.types import Array, Columns, Path, PlainData
@@ -35,6 +34,12 @@ class PathArrays(NamedTuple):
     endings: Columns
 
 
+class Watch(Protocol):
+    """What a batch needs of the `EditWatch` in edits.py."""
+
+    def note_paths(self, paths: "PathBatch") -> None: ...
+
+
 class PathBatch(LazyList, PlainData):
     """The paths of a batch. It is also a list of path dicts, which are made on first use.
 
@@ -47,7 +52,8 @@ class PathBatch(LazyList, PlainData):
     Once the dicts exist, each of these is joined from them when it is read, so it shows any edit.
     """
 
-    watch: EditWatch | None = None  # once tensors have been made from this very batch
+    watch: Watch | None = None  # once tensors have been made from this very batch
+    _watched_source: "PathBatch | None" = None  # a watched batch whose arrays this one shares
     _parts: Sequence["PathBatch"] = ()  # the batches whose dicts a shared join will have
     # These three hold the batch for as long as there are no dicts.
     _steps: Columns
@@ -131,7 +137,10 @@ class PathBatch(LazyList, PlainData):
     @property
     def path_index(self) -> Array:
         """The number of each step's path, (N,)."""
-        return self._like_steps(np.arange(len(self)).repeat(self._host_lengths()))
+        numbers = (
+            np.arange(len(self)) if self._has_dicts else arange_like(self._example(), len(self))
+        )
+        return repeated(numbers, self._host_lengths())
 
     @property
     def terminated(self) -> Array:
@@ -206,7 +215,7 @@ class PathBatch(LazyList, PlainData):
         else:
             batch = type(self)(map(kept, self))
         batch.add_steps(**{key: new for key, new in columns.items() if new is not None})
-        return batch
+        return self._sharing(batch)
 
     def split(self, counts: Iterable[int]) -> list["PathBatch"]:
         """Consecutive batches with so many paths each. They share their arrays with this one."""
@@ -216,16 +225,11 @@ class PathBatch(LazyList, PlainData):
         edges = np.append(0, self.stops)
         steps = _cut(self._steps, [slice(edges[part.start], edges[part.stop]) for part in parts])
         lengths = np.split(self._host_lengths(), [part.stop for part in parts])[:-1]
-        return list(map(self.from_arrays, steps, lengths, _cut(self._endings, parts)))
-
-    def start_watch(self, watch: EditWatch | None) -> None:
-        """Let `watch` remember the paths as they are now."""
-        self.watch = watch
-        if watch and self._has_dicts:
-            watch.checksums = checksums_of(self)
+        batches = map(self.from_arrays, steps, lengths, _cut(self._endings, parts))
+        return list(map(self._sharing, batches))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"watch": None, "_parts": ()}
+        return vars(self) | {"watch": None, "_watched_source": None, "_parts": ()}
 
     def to_plain_data(self) -> dict[str, Any]:
         return {"paths": list(self)}
@@ -233,6 +237,10 @@ class PathBatch(LazyList, PlainData):
     @classmethod
     def from_plain_data(cls, plain: dict[str, Any]) -> Self:
         return cls(plain["paths"])
+
+    def _sharing(self, batch: "PathBatch") -> "PathBatch":
+        batch._watched_source = self if self.watch else self._watched_source
+        return batch
 
     def _host_lengths(self) -> np.ndarray:
         lengths = (stops := self.stops).copy()
@@ -254,11 +262,18 @@ class PathBatch(LazyList, PlainData):
             raise InputError(f"a path needs {key!r}")
         return as_array(values)
 
+    def _make_dicts(self) -> None:
+        """Let a watch see the steps before anybody can edit them."""
+        if not self._has_dicts:
+            super()._make_dicts()
+            if self.watch:
+                self.watch.note_paths(self)
+            if self._watched_source:
+                self._watched_source._make_dicts()
+
     def _cut(self) -> list[Path]:
         paths = [path for part in self._parts for path in part] or self._views()
         del self._steps, self._stops, self._endings
-        if self.watch:
-            self.watch.checksums = checksums_of(paths)
         return paths
 
     def _views(self) -> list[Path]:

@@ -1,6 +1,7 @@
 """`samples_data`: the steps of a batch as tensors."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils._pytree import register_pytree_node
 from rlkit.actors.base import STATE
 from rlkit.arrays import all_finite, is_numeric
 from rlkit.checks import InputError
+from rlkit.data.edits import watch_of
 from rlkit.data.paths import PathBatch
 from rlkit.tracing.marks import refuse_tracing
 from rlkit.types import Array, Columns, PlainData, SamplesData
@@ -101,8 +103,9 @@ class NextObservations:
         codes, rows, next_rows = self._table = self._table or self._sorted_by_step(obs.device)
         wanted = _step_codes(steps["path_index"], steps["timesteps"]).to(codes.device)
         places = torch.searchsorted(codes, wanted).clamp(max=len(codes) - 1)
-        is_found = codes[places].equal(wanted) and not (codes[1:] == codes[:-1]).any()
-        if not (is_found and rows[places].to(obs).equal(obs)):
+        is_found = (codes[places] == wanted).all() & (codes[1:] != codes[:-1]).all()
+        found = rows[places].to(obs)
+        if found.shape != obs.shape or not (is_found & (found == obs).all()):
             raise InputError(
                 "next_observations is looked up by path_index, timesteps and observations, which "
                 "no longer name one step of the batch each; read it before you change those"
@@ -146,6 +149,8 @@ class LazySamples(dict[str, Any], PlainData):
         refuse_tracing("it is the first to read next_observations; later iterations are traced")
         self.source.keys_read.add(key)
         self[key] = self.source.after(self)
+        if watch := watch_of(self):
+            watch.note_tensors({key: self[key]})
         return self[key]
 
     def __contains__(self, key: object) -> bool:
@@ -178,6 +183,14 @@ register_pytree_node(
     lambda samples: (list(samples.values()), list(samples)),
     lambda values, keys: dict(zip(keys, values, strict=True)),
 )
+
+
+def make_wanted_keys(samples_data: SamplesData) -> None:
+    """Make `next_observations` for all the steps if a minibatch has read it, as others will."""
+    source = getattr(samples_data, "source", None)
+    if source is not None and NEXT_OBSERVATIONS in source.keys_read:
+        with suppress(InputError):  # a minibatch that reads it is refused in its turn
+            samples_data.get(NEXT_OBSERVATIONS)
 
 
 def derived_from(samples_data: SamplesData, steps: SamplesData) -> SamplesData:

@@ -59,12 +59,18 @@ def split_by_agent(
     parent, has_left = team_path[end], outcomes[end, owner, LEFT] > 0
     following = _following(paths, "observations", end).reshape(len(end), n_agents, -1)
     is_last_of_parent = np.append(np.diff(parent) > 0, True)
+    team_ends = (paths.terminated | paths.truncated)[parent]
     endings = {
         "truncated": ~steps["terminals"][lasts] & (has_left | paths.truncated[parent]),
         "last_observation": following[np.arange(len(end)), owner, :-1],
         "env_index": paths.env_indices[parent],
         "agent_id": np.fromiter(agents, object)[owner],
-        "team_done": is_last_of_parent & (paths.terminated | paths.truncated)[parent],
+        "team_done": is_last_of_parent & team_ends,
+        # Each path tells of the team's path, since a hook may drop those of the other agents.
+        "team_path": parent,
+        "team_start": team["timesteps"][np.append(0, paths.stops[:-1])][parent],
+        "team_stop": team["timesteps"][paths.stops - 1][parent] + 1,
+        "team_ends": team_ends,
     }
     if late.any():
         endings[_LATE] = late[parent] * is_last_of_parent[:, None]
@@ -137,10 +143,22 @@ def refuse_late_rewards(paths: PathBatch, agents: Sequence[Any]) -> None:
         )
 
 
-def first_paths_of_segments(paths: PathBatch) -> np.ndarray:
-    """The paths that begin a segment, which is all that a batch holds of one episode of a team."""
-    envs, is_done = paths.env_indices, _per_path(paths, "team_done", False)
-    return np.append(True, is_done[:-1] | (envs[1:] != envs[:-1])).nonzero()[0]
+def team_segments(paths: PathBatch) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Where each path's segment lies, which is all that a batch holds of one episode of a team.
+
+    Returns the columns `start`, `stop` and `ends`, and whether each path but the first begins a
+    segment. Paths that a user has made tell only of their own steps, and of `team_done`.
+    """
+    parents, is_done = _per_path(paths, "team_path", -1), _per_path(paths, "team_done", False)
+    is_told, clock = parents >= 0, paths.steps["team_timesteps"]
+    own_start, own_stop = clock[np.append(0, paths.stops[:-1])], clock[paths.stops - 1] + 1
+    places = {
+        "start": np.where(is_told, _per_path(paths, "team_start", 0), own_start),
+        "stop": np.where(is_told, _per_path(paths, "team_stop", 0), own_stop),
+        "ends": is_done | _per_path(paths, "team_ends", False),
+    }
+    is_numbered = is_told & (paths.path_ids >= 0)
+    return places, np.diff([parents, paths.env_indices]).any(0) | (is_done & ~is_numbered)[:-1]
 
 
 def agent_columns(
@@ -155,7 +173,7 @@ def agent_columns(
     The discount of an agent's last step is stored negated, so that the latest is the largest. It is
     nan for an agent that has not acted.
     """
-    columns = {"ends": _per_path(paths, "team_done", False)}
+    columns = {}
     owners = paths.steps["agent_index"][paths.stops - 1]
     late = _per_path(paths, _LATE, np.zeros(n_agents))
     is_same_env = table["env_index"][:, None] == running["env_index"]

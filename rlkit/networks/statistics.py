@@ -14,6 +14,8 @@ from rlkit.networks.selection import Selection
 from rlkit.types import Array
 
 OBS_CLIP = 10.0
+# So many numbers are held in float64 at once. On a CPU they then stay in the cache.
+_CPU_CHUNK_NUMBERS, _GPU_CHUNK_NUMBERS = 2**16, 2**23
 
 
 class RunningStats(nn.Module):
@@ -40,14 +42,27 @@ class RunningStats(nn.Module):
         if self.frozen or not len(rows):
             return
         rows = as_tensor(rows).reshape(-1, len(self.mean))
-        if not rows.isfinite().all():
+        mean, var = self._moments(rows)
+        if not var.isfinite().all():
             raise InputError("statistics cannot be updated with nan or infinite values")
-        for chunk in rows.split(max(1, 2**22 // len(self.mean))):  # images are large in float64
-            var, mean = torch.var_mean(chunk.to(self.mean), dim=0, correction=0)
-            self.count += len(chunk)
-            share, shift = len(chunk) / int(self.count), mean - self.mean
-            self.var.copy_((1 - share) * (self.var + share * shift**2) + share * var)
-            self.mean += share * shift
+        old_count = self.count.to(mean.dtype)
+        kept, shift = old_count / (old_count + len(rows)), mean - self.mean
+        share = 1 - kept
+        self.var.copy_(kept * (self.var + share * shift**2) + share * var)
+        self.mean += share * shift
+        self.count += len(rows)
+
+    def _moments(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the variance of the rows, in one pass and with the statistics' dtype."""
+        numbers = _CPU_CHUNK_NUMBERS if self.mean.is_cpu else _GPU_CHUNK_NUMBERS
+        origin = rows[0].to(self.mean)  # sums around a row lose no digits to a large mean
+        sums, squares = torch.zeros_like(origin), torch.zeros_like(origin)
+        for chunk in rows.split(max(16, numbers // len(origin))):
+            offsets = chunk.to(origin.device).to(origin.dtype, copy=True).sub_(origin)
+            sums += offsets.sum(0)
+            squares += offsets.square_().sum(0)
+        mean = sums / len(rows)
+        return origin + mean, (squares / len(rows) - mean**2).clamp(min=0)
 
 
 class ObservationStats(RunningStats):

@@ -12,9 +12,9 @@ import torch
 from torch.distributions import Distribution
 
 from rlkit import logger
-from rlkit.arrays import map_leaves
+from rlkit.arrays import all_on_host, map_leaves
 from rlkit.checks import suggestion
-from rlkit.data.advantages import explained_variance
+from rlkit.data.advantages import explained_variance, variance
 from rlkit.data.episodes import Episodes
 from rlkit.data.paths import PathBatch
 from rlkit.envs.tasks.rl2 import FIRST_RETURN, LAST_RETURN
@@ -79,13 +79,15 @@ def record_task_episodes(by_task: list[Sequence[Episode]], log_infos: Sequence[s
 def batch_columns(samples_data: SamplesData, dist: Distribution | None) -> dict[str, float]:
     """Measure how well the baseline predicted the batch, and how random the policy's `dist` is."""
     steps = PathBatch.from_paths(samples_data["paths"]).steps
-    columns = {"ExplainedVariance": explained_variance(steps["advantages"], steps["returns"])}
+    measures = {key: variance(steps[key]) for key in ("advantages", "returns")}
     if dist is not None:
         mean_entropy = entropy(dist, samples_data["actions"]).mean()
-        columns.update(Entropy=float(mean_entropy), Perplexity=float(mean_entropy.double().exp()))
+        measures.update(Entropy=mean_entropy, Perplexity=mean_entropy.double().exp())
         if (std := gaussian_std(dist)) is not None:
-            columns["AveragePolicyStd"] = float(std.mean())
-    return columns
+            measures["AveragePolicyStd"] = std.mean()
+    columns = {name: float(value) for name, value in all_on_host(measures).items()}
+    explained = explained_variance(columns.pop("advantages"), columns.pop("returns"))
+    return {"ExplainedVariance": explained} | columns
 
 
 class MergedRow:

@@ -1,23 +1,21 @@
 """From a batch of paths to the `samples_data` of a policy gradient, and to new statistics."""
 
-import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any
 
 import numpy as np
 import torch
 from torch.distributions import Distribution
 
 from rlkit import logger
-from rlkit.actors.base import STATE
+from rlkit.actors.base import STATE, state_dim_of
 from rlkit.arrays import all_finite, as_array, on_host
 from rlkit.baselines.base import advantages_and_returns
-from rlkit.checks import InputError
 from rlkit.data.advantages import discounted_sums, one_per_step, standardized
-from rlkit.data.edits import ESTIMATES, checksums_of
+from rlkit.data.edits import ESTIMATES, Edits, EditWatch
+from rlkit.data.minibatches import rows_per_pass
 from rlkit.data.paths import PathBatch
 from rlkit.data.samples_data import (
     NEXT_OBSERVATIONS,
@@ -25,6 +23,7 @@ from rlkit.data.samples_data import (
     steps_as_tensors,
     to_tensor,
 )
+from rlkit.envs.adapters.infos import take_rows
 from rlkit.logger.state import state as logger_state
 from rlkit.networks.divergence import kl_between
 from rlkit.networks.modules import Weights, copy_network, evaluation_mode, frozen_tensors
@@ -68,20 +67,23 @@ class AdvantageEstimator:
         return self._samples_data(paths, advantages, rewards, device, keys_read)
 
     def process_edited(
-        self, paths: PathBatch, rewards: Array, baseline: Baseline, device: torch.device
+        self,
+        edits: Edits,
+        rewards: Array,
+        get_baseline: Callable[[], Baseline],
+        device: torch.device,
     ) -> SamplesData:
-        """Make `samples_data` anew for watched paths. Only outdated estimates are replaced."""
-        assert paths.watch is not None
-        now = checksums_of(paths)
-        outdated = {key: paths.watch.outdated(now, key) for key in ESTIMATES}
+        """Make `samples_data` anew for edited paths. Only outdated estimates are replaced."""
+        paths, outdated = edits.paths, {key: edits.outdated(key) for key in ESTIMATES}
         if any(map(any, outdated.values())):
-            for key, new in zip(ESTIMATES, self._estimate(paths, rewards, baseline), strict=True):
+            estimates = self._estimate(paths, rewards, get_baseline())
+            for key, new in zip(ESTIMATES, estimates, strict=True):
                 parts = np.split(on_host(new), paths.stops[:-1])
                 for path, part in compress(zip(paths, parts, strict=True), outdated[key]):
                     path[key] = part
         advantages = paths.steps.get("advantages", ())
         advantages = one_per_step(advantages, paths.n_steps, "the paths' advantages")
-        return self._samples_data(paths, advantages, rewards, device)
+        return self._samples_data(paths, advantages, rewards, device, {NEXT_OBSERVATIONS})
 
     def process_task(
         self, paths: PathBatch, rewards: Array, baseline: Baseline, device: torch.device
@@ -154,60 +156,10 @@ def add_old_log_prob(
     # The paths keep them, in case they are learnt from again after the policy has moved.
     watch, paths.watch = paths.watch, None
     paths.add_steps(old_log_prob=log_prob.clone())
-    paths.start_watch(watch)
-    if watch:
+    if isinstance(watch, EditWatch):
+        watch.note_paths(paths)
         watch.note_tensors({"old_log_prob": log_prob})
     return dist
-
-
-def follow_edits(
-    samples_data: SamplesData, process: Callable[[PathBatch, int, list[Any]], SamplesData]
-) -> set[str]:
-    """Bring `samples_data` up to date with its watched paths. Returns the keys that have changed.
-
-    `process` makes new tensors from the paths, their iteration and each one's shaped rewards, which
-    are None if it has changed. An entry that a hook has edited in `samples_data` itself stays.
-    """
-    paths = samples_data.get("paths")
-    watch = paths.watch if isinstance(paths, PathBatch) and "path_index" in samples_data else None
-    if paths is None or watch is None or watch.checksums is None:
-        return set()
-    if not paths:
-        raise InputError("a hook has dropped all the paths, so there is nothing to learn from")
-    if not (edited := watch.edited_keys(checksums_of(paths), paths.steps)):
-        return set()
-    before, own = copy.copy(watch), watch.edited_tensors(samples_data)
-    have_moved = bool(edited & {"timesteps", "path_id"}) or paths.n_steps != watch.n_steps
-    changed = edited & watch.keys  # as against those that were added
-    if "path_index" in own and (  # a hook has picked the rows itself
-        not changed or (have_moved and len(samples_data["path_index"]) == paths.n_steps)
-    ):
-        return set()
-    if "path_index" in own or (own and have_moved):
-        raise InputError(
-            f"hooks have edited both the paths and {min(own)!r} in samples_data, whose rows no "
-            "longer match; drop, add or reorder paths before the base class's process_samples"
-        )
-    keeps_rewards = changed <= {*ESTIMATES, "old_log_prob"} and "rewards" in samples_data
-    rewards: list[Any] = [None] * len(paths)
-    if "rewards" in samples_data:
-        lengths = np.bincount(on_host(samples_data["path_index"]))
-        parts = np.split(on_host(samples_data["rewards"]), lengths.cumsum()[:-1])
-        rewards = watch.of_intact_paths(checksums_of(paths), parts)
-    new = process(paths, watch.itr, rewards)
-    edited |= before.edited_keys(checksums_of(paths), paths.steps)  # with the new estimates
-    if not keeps_rewards:
-        edited.add("rewards")
-    if have_moved or edited & {"observations", "last_observation"}:
-        edited.add(NEXT_OBSERVATIONS)
-    if have_moved:
-        edited |= new.keys()
-        watch.n_steps = paths.n_steps
-    new = {key: new[key] for key in sorted(edited - own) if key in new}
-    samples_data.update(new)
-    watch.note_tensors(new)
-    paths.start_watch(watch)
-    return edited
 
 
 def fill_recurrent_states(paths: PathBatch, state_dim: int) -> None:
@@ -255,11 +207,21 @@ def updating_obs_stats(
     update_obs_stats(new := get_policy(), paths, agents)
     if old_tensors and "MeanKL" in logger_state().row:
         assert isinstance(old, StochasticPolicy) and isinstance(new, StochasticPolicy)
-        steps, device = paths.steps, next(iter(old_tensors.values())).device
-        inputs = {key: steps[key] for key in _POLICY_INPUTS if key in steps}
-        inputs = steps_as_tensors(inputs | {"path_index": paths.path_index}, device)
-        with torch.no_grad(), evaluation_mode(old), evaluation_mode(new):
+        logger.record_tabular("TotalMeanKL", _mean_kl(old, old_tensors, new, paths))
+
+
+@torch.no_grad()
+def _mean_kl(
+    old: StochasticPolicy, old_tensors: Weights, new: StochasticPolicy, paths: PathBatch
+) -> torch.Tensor:
+    steps, device = paths.steps, next(iter(old_tensors.values())).device
+    columns = {key: steps[key] for key in _POLICY_INPUTS if key in steps}
+    columns["path_index"], n, parts = paths.path_index, paths.n_steps, []
+    is_whole = device.type != "cpu" or state_dim_of(new)
+    size = n if is_whole else rows_per_pass(columns["observations"].shape[1])
+    with evaluation_mode(old), evaluation_mode(new):
+        for start in range(0, n, size):
+            inputs = steps_as_tensors(take_rows(columns, slice(start, start + size)), device)
             before, after = old.distribution(inputs, old_tensors), new.distribution(inputs)
-            logger.record_tabular(
-                "TotalMeanKL", kl_between(before, after, inputs["actions"]).mean()
-            )
+            parts.append(kl_between(before, after, inputs["actions"]))
+    return torch.cat(parts).mean()

@@ -22,7 +22,7 @@ from tests.toy_envs import Walk
 def test_ppo_learns_from_a_batch_whose_paths_were_filtered():
     class Forgetful(PPO):
         def optimize_policy(self, itr, samples_data):
-            super().optimize_policy(itr, samples_data | {"paths": samples_data["paths"][:1]})
+            super().optimize_policy(itr, samples_data | {"paths": samples_data["paths"][1:]})
 
     assert rows_of(small(Forgetful, baseline=MLPBaseline(Walk), n_itr=1))[0]["MeanKL"] > 0
 
@@ -67,20 +67,6 @@ def test_a_key_that_only_some_paths_get_is_nan_in_the_others(iterations):
 def test_a_key_with_a_name_that_samples_use_is_refused():
     with pytest.raises(ValueError, match="uses the name 'weights'"):
         adding("weights", {0}).train()
-
-
-def test_ppo_does_not_estimate_again_from_paths_that_were_reordered():
-    class Reversing(PPO):
-        def log_diagnostics(self, paths):
-            paths.reverse()
-
-        def loss(self, batch):
-            seen.append(batch["advantages"].sort().values)
-            return super().loss(batch)
-
-    seen, sizes = [], {"n_itr": 1, "n_epochs": 2, "minibatch_size": 1000}
-    small(Reversing, baseline=MLPBaseline(Walk, (8,)), **sizes).train()
-    assert seen[0].equal(seen[1])
 
 
 def test_a_recurrent_policy_learns_from_paths_of_which_only_some_have_its_state():

@@ -121,23 +121,151 @@ def test_an_edit_of_samples_data_outweighs_one_of_the_same_key_in_the_paths():
     torch.testing.assert_close(batch["returns"], learned_from("before", pay_more)["returns"])
 
 
-def test_looking_at_the_paths_and_sorting_them_changes_nothing():
+def test_looking_at_the_paths_changes_nothing():
+    def edit(paths, samples_data):
+        made.append(samples_data["advantages"])
+        max(paths, key=lambda path: path["rewards"].sum())["is_best"] = True
+
+    made = []
+    assert learned_from("log_diagnostics", edit)["advantages"] is made[0]
+
+
+def sort(paths, _):
+    paths.sort(key=lambda path: path["rewards"].sum())
+
+
+@pytest.mark.parametrize(
+    "move", [sort, lambda paths, _: paths.pop(1), lambda p, _: p.extend(p[:2])]
+)
+def test_a_users_tensors_move_with_their_steps(move):
+    def edit(paths, samples_data):
+        samples_data["own"] = samples_data["actions"] + 1
+        samples_data["agent_infos"]["mean"] = samples_data["actions"] + 2
+        samples_data["next_observations"][:] = samples_data["observations"] + 3
+        move(paths, samples_data)
+
+    batch = learned_from("log_diagnostics", edit)
+    assert batch["own"].equal(batch["actions"] + 1)
+    assert batch["agent_infos"]["mean"].equal(batch["actions"] + 2)
+    assert batch["next_observations"].equal(batch["observations"] + 3)
+    for number, path in enumerate(batch["paths"]):
+        assert (batch["actions"][batch["path_index"] == number].numpy() == path["actions"]).all()
+
+
+def test_new_paths_are_refused_if_a_tensor_of_the_users_has_no_rows_for_them():
     def edit(paths, samples_data):
         samples_data["own"] = samples_data["rewards"].clone()
-        paths.sort(key=lambda path: path["rewards"].sum())
-        paths[0]["is_worst"] = True
-
-    plain, batch = learned_from(None, None), learned_from("log_diagnostics", edit)
-    assert batch["advantages"].equal(plain["advantages"]) and batch["own"].equal(batch["rewards"])
-
-
-def test_dropping_paths_is_refused_if_a_tensor_of_the_users_cannot_follow():
-    def edit(paths, samples_data):
-        samples_data["own"] = samples_data["rewards"].clone()
-        paths.pop()
+        mirror(paths, samples_data)
 
     with pytest.raises(ValueError, match="'own'"):
         learned_from("process_samples", edit)
+
+
+def test_next_observations_that_a_hook_has_only_read_are_made_again():
+    def edit(paths, samples_data):
+        samples_data.get("next_observations")
+        mirror(paths, samples_data)
+
+    early, late = learned_from("before", edit), learned_from("process_samples", edit)
+    assert late["next_observations"].equal(early["next_observations"])
+
+
+def paid_more_in_a_part(paths):
+    part = paths.split([2])[0]
+    part[1]["rewards"] += 5
+    return part
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda paths: paths[1:],
+        lambda paths: [dict(path) for path in paths if len(path["rewards"]) > 5],
+        lambda paths: paths.with_steps(rewards=2 * paths.steps["rewards"]),
+        paid_more_in_a_part,
+    ],
+    ids=["slice", "list", "with_steps", "split"],
+)
+def test_paths_that_take_the_place_of_those_in_samples_data_are_learned_from(other):
+    class Early(Recorder):
+        def process_samples(self, itr, paths):
+            return super().process_samples(itr, other(paths))
+
+    class Late(Recorder):
+        def process_samples(self, itr, paths):
+            return dict(super().process_samples(itr, paths), paths=other(paths))
+
+    def batch_of(kind):
+        set_seed(1)
+        (algo := small(kind, baseline=MLPBaseline(Walk, (4,)), n_itr=1)).baseline.fit = id
+        algo.train()
+        return algo.seen[0]
+
+    early, late = batch_of(Early), batch_of(Late)
+    for key in "observations", "rewards", "advantages", "returns", "path_index", "old_log_prob":
+        torch.testing.assert_close(late[key], early[key], msg=key)
+
+
+def test_one_samples_data_may_be_learned_from_with_several_lists_of_paths():
+    class Halving(Recorder):
+        def optimize_policy(self, itr, samples_data):
+            for half in samples_data["paths"][::2], samples_data["paths"][1::2]:
+                super().optimize_policy(itr, samples_data | {"paths": half})
+
+    (algo := small(Halving, n_itr=1)).train()
+    for batch in algo.seen:
+        assert (batch["actions"].numpy() == batch["paths"].steps["actions"]).all()
+
+
+@pytest.mark.parametrize("how", ["new list", "in place", "without path_index"])
+def test_a_hook_that_picks_both_the_rows_and_the_paths_keeps_its_tensors(how):
+    def edit(paths, samples_data):
+        is_kept = samples_data["path_index"] > 0
+        for key, value in samples_data.items():
+            if torch.is_tensor(value) and (key, how) != ("path_index", "without path_index"):
+                samples_data[key] = picked[key] = value[is_kept]
+        if how == "in place":
+            del paths[0]
+        else:
+            samples_data["paths"] = paths[1:]
+
+    picked = {}
+    batch = learned_from("process_samples", edit)
+    assert all(batch[key] is picked[key] for key in picked)
+
+
+def test_processing_the_paths_once_more_is_no_edit_of_the_first_batch():
+    class Twice(Recorder):
+        def process_samples(self, itr, paths):
+            first = super().process_samples(itr, paths)
+            made.append(first["returns"].clone())
+            self.discount = 0.5
+            super().process_samples(itr, paths)
+            return first
+
+    made = []
+    (algo := small(Twice, n_itr=1)).train()
+    assert algo.seen[0]["returns"].equal(made[0])
+
+
+@pytest.mark.parametrize("edit", [sort, pay_more, mirror])
+def test_ppo_estimates_again_after_a_late_edit_as_after_an_early_one(edit):
+    def advantages(hook):
+        class Noting(PPO):
+            def loss(self, batch):
+                seen.append(batch["advantages"].sort().values)
+                return super().loss(batch)
+
+        set_seed(1)
+        seen, baseline = [], MLPBaseline(Walk, (8,), normalize_obs=False)
+        baseline.return_stats.frozen = True
+        sizes = {"n_itr": 1, "n_epochs": 2, "minibatch_size": 1000, "learning_rate": 0.05}
+        small(hooked(hook, edit, Noting), baseline=baseline, **sizes).train()
+        return seen
+
+    early, late = advantages("before"), advantages("log_diagnostics")
+    assert (late[0] - late[1]).abs().max() > 1e-3
+    torch.testing.assert_close(late, early, atol=1e-4, rtol=0)
 
 
 def without_advantages(paths, _):

@@ -79,3 +79,37 @@ def test_the_episodes_of_samples_data_follow_the_order_of_the_paths():
     (algo := small(editing(Recorder, shuffled), n_itr=1)).train()
     returns = [episode["return"] for episode in algo.seen[0]["episodes"]]
     assert returns == pytest.approx([path["rewards"].sum() for path in algo.seen[0]["paths"]])
+
+
+@pytest.mark.parametrize(("agent", "paid"), [("early", 2), ("steady", 8), ("late", 9)])
+def test_the_paths_of_one_agent_give_the_teams_episodes_and_env_steps(agent, paid):
+    def only(algo, paths):
+        return [path for path in paths if path["agent_id"] == agent]
+
+    make, base = on_policy(Shifts, n_envs=2, batch_size=16, n_itr=2)
+    columns = f"AverageReturn/{agent}", "AveragePathLength", "NumTrajs", "TotalEnvSteps"
+    assert logged(make, base, only, columns) == [[paid, 4, 4, 16], [paid, 4, 4, 32]]
+
+
+def test_the_paths_of_one_agent_add_up_over_the_batches_that_cut_its_episodes():
+    def only(algo, paths):
+        return [path for path in paths if path["agent_id"] == "steady"]
+
+    make, base = on_policy(Shifts, n_envs=1, batch_size=3, n_itr=4, whole_paths=False)
+    rows = logged(make, base, only, ("NumTrajs", "TotalEnvSteps", "AverageReturn"))
+    assert rows[0][:2] == [0, 3] and rows[1:] == [[1, 6, 8], [1, 9, 8], [1, 12, 8]]
+
+
+def test_the_pieces_of_a_path_may_come_in_any_order():
+    def pieces(algo, paths):
+        keys = "observations", "actions", "rewards", "terminals", "timesteps"
+        return [
+            path
+            | {key: path[key][part] for key in keys}
+            | {"truncated": ends and path["truncated"]}
+            for path in paths
+            for part, ends in ((slice(1, None), True), (slice(1), False))
+        ]
+
+    make, base = on_policy(make_env(lambda: Count(4)), n_itr=1)
+    np.testing.assert_allclose(logged(make, base, pieces), logged(make, base, shuffled))

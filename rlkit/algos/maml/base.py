@@ -21,7 +21,7 @@ from rlkit.algos.maml.inner import INNER_LOSSES, PAPER_ESTIMATES, InnerLoop, OfT
 from rlkit.algos.maml.scratch_copy import scratch_copy
 from rlkit.algos.networks import request_states, require_policy_gradient, require_second_derivative
 from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, check_limit
-from rlkit.data.edits import EditWatch
+from rlkit.data.edits import end_watch, start_watch
 from rlkit.data.episodes import EpisodeTracker
 from rlkit.data.paths import PathBatch
 from rlkit.envs.copies.spares import borrowed
@@ -184,13 +184,12 @@ class BatchMAMLPolopt(BatchPolopt):
 
     def process_samples(self, itr: int, paths: list[Path]) -> SamplesData:
         """Make one task's `samples_data` at one step, with a baseline and centring of its own."""
-        paths = PathBatch.from_paths(paths)
-        paths.watch = None
+        end_watch(paths := PathBatch.from_paths(paths))
         episodes = EpisodeTracker().add(paths, self.discount, self.env)
         rewards = self._shaped_rewards(itr, paths, paths.steps["rewards"])
         estimator = self._advantage_estimator()
         samples_data = estimator.process_task(paths, rewards, self.baseline, self.device)
-        paths.start_watch(EditWatch(itr, samples_data))
+        start_watch(itr, samples_data)
         return samples_data | {"episodes": episodes}
 
     def _pass_on_edits(
