@@ -55,8 +55,13 @@ def all_on_host(values: Mapping[Any, Any]) -> dict[Any, Any]:
 
     The numbers travel as float64, so an integer must be less than 2^53.
     """
-    found = {key: as_array(x) if is_tensor(x) and x.is_cpu else x for key, x in values.items()}
-    if tensors := {key: x for key, x in found.items() if is_tensor(x)}:
+    found, tensors = dict(values), {}
+    for key, value in values.items():
+        if is_on_gpu(value):
+            tensors[key] = value
+        elif type(value) is not np.ndarray and is_tensor(value):
+            found[key] = as_array(value)
+    if tensors:
         joined = on_host(concatenate([x.detach().double().reshape(-1) for x in tensors.values()]))
         parts = np.split(joined, np.cumsum([x.numel() for x in tensors.values()])[:-1])
         for (key, x), part in zip(tensors.items(), parts, strict=True):
@@ -96,8 +101,8 @@ def reduce_segments(
     A maximum disregards nans, and is nan if there is nothing else. No sum uses atomic additions, so
     a GPU repeats it exactly.
     """
-    edges = np.append(0, stops)
-    if not any(map(is_tensor, columns.values())):
+    edges = np.concatenate([[0], stops])
+    if not is_tensor(next(iter(columns.values()), None)):
         reduce = np.add.reduceat if how == "sum" else np.fmax.reduceat
         return {key: reduce(column, edges[:-1]) for key, column in columns.items()}
     torch = sys.modules["torch"]

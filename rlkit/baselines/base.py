@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rlkit.arrays import arange_like, is_tensor, like, map_leaves, on_host, repeated, take
+from rlkit.arrays import arange_like, is_tensor, library_of, like, map_leaves, on_host, take
 from rlkit.baselines.inputs import Inputs
 from rlkit.checks import InputError, check_float
 from rlkit.data.advantages import generalized_advantages, one_per_step
@@ -152,9 +152,9 @@ class _OneStepLonger(Mapping[str, Any]):
         numbers = arange_like(self.path_index, n_paths)
         self.own_rows = arange_like(numbers, n_steps) + self.path_index
         self.added_rows = like(numbers, self.stops) + numbers
-        shifts = repeated(numbers, np.diff(self.stops, prepend=0) + 1)
-        self.source_rows = arange_like(numbers, n_steps + n_paths) - shifts
-        self.source_rows[self.added_rows] -= 1
+        is_own = library_of(numbers).ones_like(arange_like(numbers, n_steps + n_paths))
+        is_own[self.added_rows] = 0
+        self.source_rows = is_own.cumsum(0) - 1
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._made:

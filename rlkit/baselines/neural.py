@@ -13,7 +13,6 @@ from rlkit.baselines.base import Steps
 from rlkit.baselines.critic import Critic, value_targets
 from rlkit.baselines.inputs import check_inputs
 from rlkit.checks import InputError, check_bool, check_int, check_positive
-from rlkit.data.minibatches import rows_per_pass
 from rlkit.data.paths import PathBatch
 from rlkit.data.samples_data import as_tensor
 from rlkit.envs.recipe import EnvRecipe, as_spec
@@ -108,10 +107,7 @@ class NeuralBaseline(Critic):
     @torch.no_grad()
     def _values(self, steps: Steps) -> Tensor:
         inputs = as_tensor(self.value_inputs.of(steps))
-        size = max(1, _CHUNK_NUMBERS // inputs.shape[1])
-        if self.return_stats.mean.is_cpu:
-            size = min(size, rows_per_pass(inputs.shape[1]))
-        chunks = inputs.split(size)
+        chunks = inputs.split(max(1, _CHUNK_NUMBERS // inputs.shape[1]))
         with evaluation_mode(self):
             return self._in_reward_units(torch.cat(list(map(self._scaled_values, chunks))))
 

@@ -5,6 +5,7 @@ these paths differ from those that the tensors were made of, the tensors are mad
 has put into `samples_data` itself stays, and its rows move with their steps.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -28,8 +29,10 @@ _watches = WeakIdKeyDictionary()
 def _leaves(entries: Mapping[str, Any], outer: Key = ()) -> dict[Key, Any]:
     leaves: dict[Key, Any] = {}
     for key, value in entries.items():
-        inner = (*outer, key)
-        leaves |= _leaves(value, inner) if isinstance(value, dict) else {inner: value}
+        if isinstance(value, dict):
+            leaves |= _leaves(value, (*outer, key))
+        else:
+            leaves[*outer, key] = value
     return leaves
 
 
@@ -53,7 +56,8 @@ class EditWatch:
     def __init__(self, itr: int, samples_data: SamplesData) -> None:
         paths = samples_data["paths"]
         self.itr, self.stops, self.rewards = itr, paths.stops, samples_data["rewards"]
-        self.has_ended, self._made = False, WeakIdKeyDictionary()
+        self.has_ended = False
+        self._made: dict[tuple[Key, int], tuple[weakref.ref[Any], int]] = {}
         self.note_tensors(samples_data)
         self.note_paths(paths)
 
@@ -66,11 +70,12 @@ class EditWatch:
         """Remember these entries of `samples_data` as made from the paths."""
         for key, tensor in _leaves(tensors).items():
             if is_tensor(tensor):  # torch counts a tensor's changes in `_version`
-                self._made[tensor] = key, tensor._version  # noqa: SLF001
+                self._made[key, id(tensor)] = weakref.ref(tensor), tensor._version  # noqa: SLF001
 
     def has_made(self, key: Key, value: Any) -> bool:
         """Whether an entry of `samples_data` is as it was made from the paths."""
-        return is_tensor(value) and self._made.get(value) == (key, value._version)  # noqa: SLF001
+        made = self._made.get((key, id(value)))
+        return made is not None and made[0]() is value and made[1] == value._version  # noqa: SLF001
 
 
 def start_watch(itr: int, samples_data: SamplesData) -> None:

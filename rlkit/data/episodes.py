@@ -284,7 +284,7 @@ def _segments(paths: PathBatch, discount: float, clock: str) -> Table:
             maxima[f"max {key}"] = values
     table = {
         "env_index": paths.env_indices,
-        "start": timesteps[np.append(0, stops[:-1])],
+        "start": timesteps[np.concatenate([[0], stops[:-1]])],
         "stop": timesteps[stops - 1] + 1,
         "ends": paths.terminated | paths.truncated,
     }

@@ -22,11 +22,6 @@ _INCREMENTS = {"timesteps": 1, "path_index": 0}  # from one step of a sequence t
 _known_beginnings = WeakIdKeyDictionary()
 
 
-def rows_per_pass(n_inputs: int) -> int:
-    """How many rows a CPU should give a network at once, so that its layers stay in the cache."""
-    return max(4096, _BLOCK_NUMBERS // max(1, n_inputs))
-
-
 def take_steps(samples_data: SamplesData, rows: Tensor | slice) -> SamplesData:
     """Pick `rows` from each tensor that has a row for every step. Other entries are left out."""
     n = len(samples_data["observations"])

@@ -1,5 +1,7 @@
 """Running statistics that are saved with the module that uses them."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -43,17 +45,19 @@ class RunningStats(nn.Module):
             return
         rows = as_tensor(rows).reshape(-1, len(self.mean))
         mean, var = self._moments(rows)
-        if not var.isfinite().all():
+        if not math.isfinite((mean + var).sum()):
             raise InputError("statistics cannot be updated with nan or infinite values")
         old_count = self.count.to(mean.dtype)
-        kept, shift = old_count / (old_count + len(rows)), mean - self.mean
-        share = 1 - kept
-        self.var.copy_(kept * (self.var + share * shift**2) + share * var)
-        self.mean += share * shift
-        self.count += len(rows)
+        count = self.count.add_(len(rows))
+        share, shift = 1 - old_count / count, mean - self.mean
+        self.var.addcmul_(share * shift, shift).lerp_(var, share)
+        self.mean.lerp_(mean, share)
 
     def _moments(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the variance of the rows, in one pass and with the statistics' dtype."""
+        if rows.numel() <= 4096:  # torch's own function takes fewer calls, but long for each number
+            var, mean = torch.var_mean(rows.to(self.mean), dim=0, correction=0)
+            return mean, var
         numbers = _CPU_CHUNK_NUMBERS if self.mean.is_cpu else _GPU_CHUNK_NUMBERS
         origin = rows[0].to(self.mean)  # sums around a row lose no digits to a large mean
         sums, squares = torch.zeros_like(origin), torch.zeros_like(origin)

@@ -12,7 +12,7 @@ import torch
 from torch.distributions import Distribution
 
 from rlkit import logger
-from rlkit.arrays import all_on_host, map_leaves
+from rlkit.arrays import all_on_host, is_on_gpu, map_leaves
 from rlkit.checks import suggestion
 from rlkit.data.advantages import explained_variance, variance
 from rlkit.data.episodes import Episodes
@@ -85,7 +85,9 @@ def batch_columns(samples_data: SamplesData, dist: Distribution | None) -> dict[
         measures.update(Entropy=mean_entropy, Perplexity=mean_entropy.double().exp())
         if (std := gaussian_std(dist)) is not None:
             measures["AveragePolicyStd"] = std.mean()
-    columns = {name: float(value) for name, value in all_on_host(measures).items()}
+    if is_on_gpu(samples_data["actions"]):
+        measures = all_on_host(measures)
+    columns = {name: float(value) for name, value in measures.items()}
     explained = explained_variance(columns.pop("advantages"), columns.pop("returns"))
     return {"ExplainedVariance": explained} | columns
 

@@ -11,11 +11,10 @@ from torch.distributions import Distribution
 
 from rlkit import logger
 from rlkit.actors.base import STATE, state_dim_of
-from rlkit.arrays import all_finite, as_array, on_host
+from rlkit.arrays import all_finite, as_array, like, map_leaves, on_host, take
 from rlkit.baselines.base import advantages_and_returns
 from rlkit.data.advantages import discounted_sums, one_per_step, standardized
 from rlkit.data.edits import ESTIMATES, Edits, EditWatch
-from rlkit.data.minibatches import rows_per_pass
 from rlkit.data.paths import PathBatch
 from rlkit.data.samples_data import (
     NEXT_OBSERVATIONS,
@@ -23,7 +22,6 @@ from rlkit.data.samples_data import (
     steps_as_tensors,
     to_tensor,
 )
-from rlkit.envs.adapters.infos import take_rows
 from rlkit.logger.state import state as logger_state
 from rlkit.networks.divergence import kl_between
 from rlkit.networks.modules import Weights, copy_network, evaluation_mode, frozen_tensors
@@ -33,6 +31,7 @@ from rlkit.networks.statistics import ObservationStats
 from rlkit.types import Array, Baseline, Policy, SamplesData
 
 _POLICY_INPUTS = ("observations", "actions", "timesteps", "agent_infos")
+_MAX_KL_STEPS = 16_381  # a prime, so that evenly spread steps do not all lie alike in their paths
 
 
 @dataclass(frozen=True)
@@ -214,14 +213,14 @@ def updating_obs_stats(
 def _mean_kl(
     old: StochasticPolicy, old_tensors: Weights, new: StochasticPolicy, paths: PathBatch
 ) -> torch.Tensor:
-    steps, device = paths.steps, next(iter(old_tensors.values())).device
-    columns = {key: steps[key] for key in _POLICY_INPUTS if key in steps}
-    columns["path_index"], n, parts = paths.path_index, paths.n_steps, []
-    is_whole = device.type != "cpu" or state_dim_of(new)
-    size = n if is_whole else rows_per_pass(columns["observations"].shape[1])
+    """The mean KL divergence at the paths' steps, or at an even spread of a large batch's."""
+    steps, device, n = paths.steps, next(iter(old_tensors.values())).device, paths.n_steps
+    inputs = {key: steps[key] for key in _POLICY_INPUTS if key in steps}
+    inputs["path_index"] = paths.path_index
+    if n > _MAX_KL_STEPS and not state_dim_of(new):
+        rows = like(inputs["path_index"], np.arange(_MAX_KL_STEPS) * n // _MAX_KL_STEPS)
+        inputs = map_leaves(lambda column: take(column, rows), inputs)
+    inputs = steps_as_tensors(inputs, device)
     with evaluation_mode(old), evaluation_mode(new):
-        for start in range(0, n, size):
-            inputs = steps_as_tensors(take_rows(columns, slice(start, start + size)), device)
-            before, after = old.distribution(inputs, old_tensors), new.distribution(inputs)
-            parts.append(kl_between(before, after, inputs["actions"]))
-    return torch.cat(parts).mean()
+        before, after = old.distribution(inputs, old_tensors), new.distribution(inputs)
+    return kl_between(before, after, inputs["actions"]).mean()
