@@ -4,7 +4,8 @@ A tensor is "on a GPU" if its storage is listed. As on a real one, it cannot mee
 become an array. It cannot be pickled either, so that whatever stores or sends one is found out.
 
 `fake_gpus` gives an object whose `reads` count the calls for which a real host would wait for its
-GPU, by the line that made them. `uploads` counts the copies from the host in the same way.
+GPU, by the line that made them. `uploads` counts the copies from the host in the same way, but for
+those that are `non_blocking`.
 """
 
 import sys
@@ -29,7 +30,10 @@ _READS |= {"unique_consecutive", "__contains__", "__repr__"}
 
 def _caller():
     frame = sys._getframe(2)
-    while frame.f_back and frame.f_globals["__name__"].startswith(("torch", "rlkit.arrays")):
+    while frame.f_back and (
+        frame.f_globals["__name__"].startswith(("torch", "rlkit.arrays"))
+        or frame.f_code.co_name == "__torch_function__"
+    ):
         frame = frame.f_back
     return f"{frame.f_globals['__name__']}:{frame.f_lineno}"
 
@@ -104,7 +108,8 @@ class _Gpus(TorchFunctionMode):
             is_read = not is_fill and any(self.place(mask) != CPU for mask in masks)
             is_upload = any(hasattr(x, "__len__") and not self.is_on_gpu(x) for x in indices)
         elif name == "copy_":
-            is_read, is_upload = not self.is_on_gpu(args[0]), not self.is_on_gpu(args[1])
+            is_read = not self.is_on_gpu(args[0])
+            is_upload = not (self.is_on_gpu(args[1]) or kwargs.get("non_blocking"))
         else:
             is_read = name in _READS or (name == "where" and len(args) + len(kwargs) == 1)
             if name == "repeat_interleave":
@@ -117,7 +122,7 @@ class _Gpus(TorchFunctionMode):
     def is_on_gpu(self, value):
         return isinstance(value, Tensor) and self.place(value) != CPU
 
-    def to(self, tensor, *targets, device=None, dtype=None, copy=False, **_):
+    def to(self, tensor, *targets, device=None, dtype=None, copy=False, non_blocking=False, **_):
         device = device or self.place(tensor)
         for target in targets:
             if isinstance(target, Tensor):
@@ -126,7 +131,11 @@ class _Gpus(TorchFunctionMode):
                 dtype = target
             elif isinstance(target, str | torch.device):
                 device = target
-        return self.moved(tensor.to(dtype or tensor.dtype, copy=copy), device)
+        waits = not non_blocking or torch.device(device) == CPU
+        converted = tensor.to(dtype or tensor.dtype, copy=copy)
+        if self.is_on_gpu(tensor):
+            self.places[converted.untyped_storage()] = self.place(tensor)
+        return self.moved(converted, device, waits)
 
 
 @contextmanager

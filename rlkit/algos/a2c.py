@@ -70,4 +70,4 @@ class A2C(ActorCritic):
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         with self._stepping() as step:
-            step(self._with_entropy_coeff(samples_data), **self._extra_loss_weights())
+            step.take(self._with_entropy_coeff(samples_data), **self._extra_loss_weights())

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from statistics import fmean
 from typing import Any
 
 from torch import Tensor, nn
@@ -104,7 +103,7 @@ class FirstOrderPolopt(BatchPolopt):
 
         self._follow_learning_rate()
         step = GradientStep(total, self.optimizer, self.max_grad_norm, None, all_gradients=True)
-        step(None, **self._extra_loss_weights())
+        step.take(None, **self._extra_loss_weights())
         _record_step(step)
         return step.outputs["loss"]
 
@@ -134,7 +133,7 @@ class FirstOrderPolopt(BatchPolopt):
 
 
 def _record_step(step: GradientStep) -> None:
-    logger.record_mean("GradNorm", fmean(step.grad_norms))
+    logger.record_mean("GradNorm", step._mean_grad_norm())  # noqa: SLF001
     logger.record_mean("LearningRate", float(step.optimizer.param_groups[0]["lr"]))
 
 

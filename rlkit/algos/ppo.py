@@ -119,14 +119,15 @@ class PPO(ActorCritic):
                     new = self._advantage_estimator().estimate_again(samples_data, self.baseline)
                     samples_data = samples_data | {key: new[key] for key in keys}
                 with self._stepping() as step:
-                    step.epoch(samples_data, self.minibatch_size, **self._extra_loss_weights())
+                    step.take_epoch(samples_data, self.minibatch_size, **self._extra_loss_weights())
                 if self.target_kl is not None and kl().mean() > self.target_kl:
                     break
-        logger.record_tabular("MeanKL", mean_kl := kl().mean().item())
+        logger.record_tabular("MeanKL", mean_kl := kl().mean())
         logger.record_tabular("Epochs", epoch + 1)
         if self.desired_kl is not None:
             desired_kl = check_float("desired_kl", value_at(self.desired_kl, self.progress), 0)
-            self._rate_share = min(1.0, self._rate_share * _rate_change(mean_kl, desired_kl))
+            change = _rate_change(mean_kl.item(), desired_kl)
+            self._rate_share = min(1.0, self._rate_share * change)
 
     def _keys_to_recompute(self, samples_data: SamplesData) -> list[str]:
         """Name `advantages` and `returns`, except for one that a subclass has edited."""

@@ -5,12 +5,22 @@ from pathlib import Path
 from typing import Any, Protocol
 
 Cell = int | float | str
-Row = dict[str, Cell]  # one line of progress.csv, by the names of its columns
+# One line of progress.csv, by the names of its columns. It has a `Cell` for each, but a row that
+# is still being recorded also has `Unread` ones, until it is given to `read_cells`.
+Row = dict[str, Any]
 # What a call records while it runs: each column, its value, and whether that counts towards a mean.
 Recorded = list[tuple[str, Any, bool]]
 
 SNAPSHOT_MODES = ("last", "all", "gap", "none")
 CONSOLES = ("table", "line", "none")
+
+
+class Unread(list[tuple[Any, int]]):
+    """The mean of numbers that may lie on a GPU, each with the times that it counts."""
+
+
+class Requirement(str):
+    """An error's message. It takes a column's place for a condition that lies on a GPU."""
 
 
 class Output(Protocol):
@@ -31,6 +41,7 @@ class State:
     tabular_outputs: dict[object, Output] = field(default_factory=dict)
     row: Row = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)  # of the values in a cell that is a mean
+    requirements: Row = field(default_factory=dict)  # the share of the times that each was met
     collected: Recorded | None = None  # while a loss runs, this takes the place of the row
     iteration: object = field(default_factory=object)  # a token that changes with each row
     algorithm: Any = None  # the one whose `train` is running

@@ -2,10 +2,14 @@
 
 `record_tabular` and `record_mean` set its cells. `dump_tabular` hands it to every output, which in
 a run is the `Progress` of progress.py, and begins the next.
+
+To read a tensor on a GPU, the host must wait for it. Such a value therefore stays there, as an
+`Unread` cell, until `read_cells` fetches all of them at once.
 """
 
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,24 +21,26 @@ from tabulate import tabulate
 
 from rlkit.checks import InputError, printable
 from rlkit.logger.csv_output import CsvOutput
-from rlkit.logger.state import Cell, Recorded, Row, State, state, states
+from rlkit.logger.state import Cell, Recorded, Requirement, Row, State, Unread, state, states
 from rlkit.logger.tensorboard import TensorBoardOutput
 from rlkit.logger.text import log, with_line_starts, write_to_files
 from rlkit.run.files import StrPath
 from rlkit.types import Array
 
 RowFunction = Callable[[Row], object]
+_ADDED_UP_AT_ONCE = 256  # of a cell's numbers on a GPU
 
 
 def record_tabular(key: str, value: Any) -> None:
     """Set a cell of the current row to a string, or to a Python, NumPy or torch scalar."""
     now = states[-1]  # this runs for every batch, so a plain number takes no further call
     name = "".join(now.tabular_prefixes) + str(key)
-    if now.collected is None:
-        now.row[name] = value if type(value) in (float, int) else _cell(name, value)
+    if now.collected is None and type(value) in (float, int):
+        now.row[name] = value
         now.counts.pop(name, None)
     else:
-        now.collected.append((name, _collected(name, value), False))
+        is_kept = now.collected is not None or getattr(value, "is_cuda", False)
+        record_columns([(name, (_collected if is_kept else _cell)(name, value), False)])
 
 
 def record_mean(key: str, value: Any) -> None:
@@ -44,14 +50,55 @@ def record_mean(key: str, value: Any) -> None:
     """
     now = states[-1]
     name = "".join(now.tabular_prefixes) + str(key)
-    if now.collected is not None and hasattr(value, "detach"):
-        return now.collected.append((name, _collected(name, value), True))
+    if hasattr(value, "detach") and (now.collected is not None or value.is_cuda):
+        return record_columns([(name, _collected(name, value), True)])
     number = value.item() if hasattr(value, "item") and not value.ndim else value
     if type(number) is not float and isinstance(number := _cell(name, number), str):
         raise InputError(f"column {name!r} is a mean, so it takes a number, not {value!r}")
     if now.collected is not None:
         return now.collected.append((name, number, True))
     _add_to_mean(now, name, number)
+
+
+def require_later(condition: Array, message: str) -> None:
+    """Have the next `read_cells` raise this error, unless a 0-d tensor on a GPU is true."""
+    record_columns([(Requirement(message), condition, True)])
+
+
+def read_cells(*rows: Row) -> None:
+    """Put numbers in place of these rows' `Unread` cells, and raise what `require_later` has kept.
+
+    The host reads once for each dtype, however many rows there are.
+    """
+    requirements, state().requirements = state().requirements, {}
+    cells = [
+        (row, name, cell)
+        for row in {id(row): row for row in (requirements, *rows)}.values()
+        for name, cell in row.items()
+        if type(cell) is Unread
+    ]
+    numbers = iter(_as_numbers([value for *_, cell in cells for value, _ in cell]))
+    for row, name, cell in cells:
+        n = 0
+        for _, times in cell:
+            n, value = n + times, next(numbers)
+            row[name] = value if n == times else _next_mean(row[name], value, times, n)
+    for message, share in requirements.items():
+        if share < 1:
+            raise InputError(str(message))
+
+
+def _as_numbers(values: list[Any]) -> list[Any]:
+    """The values, with a Python number for each 0-d tensor."""
+    numbers, places = list(values), dict[object, list[int]]()
+    for index, value in enumerate(values):
+        if hasattr(value, "detach"):
+            places.setdefault((value.device, value.dtype), []).append(index)
+    for indices in places.values():
+        read = sys.modules["torch"].stack([values[index] for index in indices]).tolist()
+        for index, number in zip(indices, read, strict=True):
+            numbers[index] = number
+    return numbers
 
 
 def _collected(name: str, value: Any) -> Any:
@@ -86,8 +133,34 @@ def _add_to_mean(now: State, name: str, value: float, times: int = 1) -> None:
     now.counts[name] = n = now.counts.get(name, 0) + times if name in now.row else times
     if n == times:
         now.row[name] = value
-    elif value != (mean := float(now.row[name])):
-        now.row[name] = mean * ((n - times) / n) + value * times / n
+    elif type(cell := now.row[name]) is Unread:
+        cell.append((value, times))
+    else:
+        now.row[name] = _next_mean(cell, value, times, n)
+
+
+def _next_mean(mean: Any, value: float, times: int, n: int) -> Any:
+    """The mean of n numbers, of which the last so many have this value."""
+    return mean if value == float(mean) else float(mean) * ((n - times) / n) + value * times / n
+
+
+def _add_unread(now: State, name: str, tensor: Array, is_mean: bool, times: int) -> None:
+    if type(name) is Requirement:
+        return _append(now.requirements.setdefault(name, Unread()), tensor, times)
+    n = now.counts.pop(name, 0) * (is_mean and name in now.row)
+    if not (n and type(now.row[name]) is Unread):
+        now.row[name] = Unread([(now.row[name], n)] if n else [])
+    _append(now.row[name], tensor, times)
+    if is_mean:
+        now.counts[name] = n + times
+
+
+def _append(cell: Unread, tensor: Array, times: int) -> None:
+    cell.append((tensor.clone().reshape(()), times))  # a replay overwrites its tensors
+    last = cell[-_ADDED_UP_AT_ONCE:] if len(cell) >= _ADDED_UP_AT_ONCE else ()
+    if last and all(n == 1 and hasattr(value, "detach") for value, n in last):
+        mean = sys.modules["torch"].stack([value for value, _ in last]).double().mean()
+        cell[-len(last) :] = [(mean, len(last))]
 
 
 @contextmanager
@@ -107,6 +180,9 @@ def record_columns(recorded: Recorded, times: int = 1) -> None:
     if now.collected is not None:
         return now.collected.extend(recorded * times)
     for name, value, is_mean in recorded:
+        if getattr(value, "is_cuda", False):
+            _add_unread(now, name, value, is_mean, times)
+            continue
         cell = value.item() if hasattr(value, "item") else value
         if is_mean:
             _add_to_mean(now, name, cell, times)
@@ -160,6 +236,7 @@ def dump_tabular(with_prefix: bool = False) -> None:
         record_columns(collected)
         collected.clear()
         state().collected = collected
+    read_cells(state().row)
     row, state().row, state().iteration = state().row, {}, object()
     if not row:
         return

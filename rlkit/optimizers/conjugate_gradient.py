@@ -71,16 +71,17 @@ class ConjugateGradientOptimizer(Summarized):
         x, residual, direction = torch.zeros_like(gradient), gradient, gradient
         norm = residual @ residual
         tolerance = 1e-10 * norm
+        goes_on = norm > tolerance
         for _ in range(self.cg_iters):
-            if not norm > tolerance:
+            if goes_on.is_cpu and not goes_on:  # to ask a GPU, the host would have to wait for it
                 break
             image = product(direction) + self.reg_coeff * direction
-            if not (curvature := direction @ image) > 0:
-                break
-            x = x + norm / curvature * direction
+            goes_on = goes_on & ((curvature := direction @ image) > 0)
+            x = torch.where(goes_on, x + norm / curvature * direction, x)
             residual = residual - norm / curvature * image
             norm, last_norm = residual @ residual, norm
-            direction = residual + norm / last_norm * direction
+            goes_on = goes_on & (norm > tolerance)
+            direction = torch.where(goes_on, residual + norm / last_norm * direction, 0)
         return x
 
     def natural_step(self, product: Product, gradient: Tensor, bound: float) -> Tensor:

@@ -39,7 +39,7 @@ class MeanKL:
 
     def __init__(self, policy: StochasticPolicy, samples_data: SamplesData) -> None:
         self.policy, self.samples_data = policy, samples_data
-        self.old_weights = policy.get_param_values()
+        self.old_weights = _flat_weights(policy)
         self._kl = kl_from_now(policy, samples_data)
 
     def __call__(self) -> Tensor:
@@ -72,6 +72,11 @@ def fisher_product(
             log_once(f"Fisher products run through autograd and are not traced: {refusal}")
     terms = [partial(_weighted, *pair) for pair in zip(shares, kls, strict=True)]
     return hessian_product(terms, list(trainable_weights(policy).values()))
+
+
+def _flat_weights(policy: StochasticPolicy) -> Tensor:
+    weights = [weight.detach().ravel() for weight in trainable_weights(policy).values()]
+    return torch.cat(weights) if weights else torch.zeros(0)
 
 
 def _weighted(share: float, kl: Scalar) -> Tensor:
@@ -109,11 +114,12 @@ def _traced_product(terms: Sequence[MeanKL], shares: Sequence[float]) -> Product
     For a small batch, all that does not depend on v is computed once. A large one is split into
     blocks of rows that take turns in the same arrays, which stay in the processor's cache.
     """
-    policy, weights = terms[0].policy, terms[0].policy.get_param_values()
+    policy, flat = terms[0].policy, _flat_weights(terms[0].policy)
+    if len(flat) > MAX_WEIGHTS or not flat.is_cpu:
+        raise Untraceable("at this size, or on a GPU, a replay would gain nothing")
+    weights = flat.numpy()
     if any(t.policy is not policy or not np.array_equal(t.old_weights, weights) for t in terms):
         raise Untraceable("the constraint is not about the policy as it is now")
-    if len(weights) > MAX_WEIGHTS or not next(policy.parameters()).is_cpu:
-        raise Untraceable("at this size, or on a GPU, a replay would gain nothing")
     chunks = [take_steps(term.samples_data, slice(None)) for term in terms]
     sizes = [len(chunk["observations"]) for chunk in chunks]
     trial = take_steps(chunks[0], torch.arange(N_ROWS) % sizes[0])

@@ -7,9 +7,11 @@ epoch, or within a traceable function that takes it.
 import inspect
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from itertools import takewhile
 from operator import is_
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -21,14 +23,16 @@ from rlkit.checks import InputError, check_bool, check_optional_positive
 from rlkit.data.minibatches import minibatch_rows, take_steps
 from rlkit.logger.state import Recorded
 from rlkit.logger.state import state as logger_state
-from rlkit.logger.table import collecting, record_columns, record_mean
+from rlkit.logger.table import collecting, read_cells, record_columns, record_mean
 from rlkit.logger.text import log_once
 from rlkit.networks.modules import layers_in_evaluation_mode, layers_not_trained
 from rlkit.optimizers.gradients import (
     Gradients,
     clip_gradient,
     joined,
+    moving_only_if,
     refuse_not_finite,
+    require_finite,
     set_gradients,
 )
 from rlkit.optimizers.untrained import leaves_of, note_weights_outside
@@ -40,6 +44,7 @@ from rlkit.tracing.marks import TryAgain, Untraceable, author_of, is_marked, ref
 from rlkit.tracing.record import Record
 from rlkit.tracing.replayer import Replayer
 from rlkit.tracing.units import is_called_by_traceable, note_step
+from rlkit.tracing.unwaited import without_waiting
 from rlkit.types import SamplesData
 
 # Past these sizes a recording would take much memory, and the arithmetic is the cost anyway.
@@ -64,6 +69,10 @@ class GradientStep:
 
     In a step that an algorithm takes, those of its networks which the optimizer does not train
     are in evaluation mode.
+
+    On a GPU, the host must wait for a float. `take` and `take_epoch` return nothing, and so never
+    wait. There, a nan or infinite loss or gradient moves no weight, and is an error when the next
+    float or the row of the CSV is read.
     """
 
     _not_saved: tuple[str, ...] = ("_replayer", "_update", "_gradients", "_other_layers")
@@ -73,7 +82,7 @@ class GradientStep:
     _iteration: object = None  # the last in which a gradient was taken
     _other_layers: tuple[Any, list[nn.Module]] = None, []  # with what they were found for
     _outputs: Outputs = {}  # noqa: RUF012  (each step replaces it)
-    _grad_norms: Sequence[float] = ()
+    _grad_norms: Sequence[Any] = ()  # floats, or on a GPU 0-d tensors
     _traced = False
     _recording: object = None  # the guards of the recording that the last step was a part of
 
@@ -100,23 +109,41 @@ class GradientStep:
     def __call__(self, batch: Any, /, **numbers: Any) -> Any:
         note_step(self._replayer)
         loss, _ = self._step(batch, numbers, may_wait=now.steps is not None)
-        return loss.clone().reshape(()) if is_called_by_traceable() else loss.item()
+        if is_called_by_traceable():
+            return loss.clone().reshape(())
+        if loss.is_cuda:
+            read_cells()
+        return loss.item()
+
+    def take(self, batch: Any, /, **numbers: Any) -> None:
+        """The same as a call, without its result."""
+        note_step(self._replayer)
+        self._step(batch, numbers, may_wait=now.steps is not None)
 
     def epoch(self, samples_data: SamplesData, size: int, /, **numbers: Any) -> float:
         """A step on each of `minibatches(samples_data, size)`. Returns the mean loss.
 
         It is quicker than that loop, because nothing else can run between its steps.
         """
+        losses = _floats(self._epoch(samples_data, size, numbers))
+        read_cells()
+        return sum(losses) / len(losses)
+
+    def take_epoch(self, samples_data: SamplesData, size: int, /, **numbers: Any) -> None:
+        """The same as `epoch`, without its result."""
+        self._epoch(samples_data, size, numbers)
+
+    def _epoch(self, samples_data: SamplesData, size: int, numbers: dict[str, Any]) -> list[Any]:
         refuse_tracing("it takes an epoch, which is replayed by itself")
         note_step(self._replayer, is_epoch=True)
-        losses: list[float] = []
-        norms: list[float] = []
+        losses: list[Any] = []
+        norms: list[Any] = []
         groups = minibatch_rows(samples_data, size)
         may_repeat = all(map(np.isscalar, numbers.values()))  # a tensor may be a view of a weight
         while (done := len(losses)) < len(groups):
-            loss, norm = self._step(take_steps(samples_data, groups[done]), numbers)
-            losses.append(loss.item())
-            norms.append(norm.item())
+            loss, _ = self._step(take_steps(samples_data, groups[done]), numbers)
+            losses.append(_kept(loss))
+            norms += self._grad_norms
             record = self._replayer.replayed if may_repeat and has_rule(self.optimizer) else None
             is_alike = partial(_is_as_long, groups[done])
             if record and (alike := list(takewhile(is_alike, groups[done + 1 :]))):
@@ -126,7 +153,7 @@ class GradientStep:
                     losses += more[0].ravel().tolist()
                     norms += more[1].tolist()
         self._grad_norms = norms
-        return sum(losses) / len(losses)
+        return losses
 
     @property
     def outputs(self) -> Outputs:
@@ -139,7 +166,12 @@ class GradientStep:
     def grad_norms(self) -> Sequence[float]:
         """The gradient's norm before clipping, for each step of the last call."""
         refuse_tracing("it reads grad_norms")
-        return self._grad_norms
+        return _floats(self._grad_norms)
+
+    def _mean_grad_norm(self) -> float | Tensor:
+        """The mean of `grad_norms`, which stays on a GPU."""
+        norms = list(self._grad_norms)
+        return torch.stack(norms).mean() if isinstance(norms[0], Tensor) else fmean(norms)
 
     @property
     def traced(self) -> bool:
@@ -187,8 +219,9 @@ class GradientStep:
             update = self._prepared_update(weights)
         if update is None:
             refuse_tracing("its optimizer lists a weight twice, or they differ in dtype or layout")
-            norm = self._clip_gradients(loss)
-            self.optimizer.step()
+            norm = clip_gradient(weights, self.max_grad_norm)
+            with self._only_if_finite(loss, norm):
+                self.optimizer.step()
             return self._finish(loss, norm, outputs, columns)
 
         if recorder:
@@ -196,9 +229,10 @@ class GradientStep:
         with torch.no_grad():
             gradient = recorder.join_gradient(gradients) if recorder else joined(gradients)
             norm = torch.linalg.vector_norm(gradient)
-            if not torch._is_all_true(loss.abs() + norm < math.inf):
+            is_finite = require_finite(loss, norm) if norm.is_cuda else None
+            if is_finite is None and not torch._is_all_true(loss.abs() + norm < math.inf):
                 refuse_not_finite(loss.item(), norm.item())
-            update.step(gradient := update.clip(gradient, norm))
+            update.step(gradient := update.clip(gradient, norm), is_finite)
         if recorder:
             recorder.after_replay(self._after_replay, self._gradients, gradient, norm, outputs)
         with unrecorded():
@@ -223,14 +257,22 @@ class GradientStep:
                     weight.grad = earlier if weight.grad is None else earlier.add_(weight.grad)
             columns = [(name, _copied(value), is_mean) for name, value, is_mean in columns]
             outputs = {name: output.clone() for name, output in outputs.items()}
-            return loss.clone(), self._clip_gradients(loss), outputs, columns
+            norm = clip_gradient(self._weights(), self.max_grad_norm)
+            return loss.clone(), norm, outputs, columns
+
+        def closure(known: list[tuple[Tensor, Tensor, Outputs, Recorded]]) -> float:
+            loss, norm, *_ = known.pop() if known else evaluate()
+            refuse_not_finite(value := loss.item(), norm.item())
+            return value
 
         first = evaluate()
         if needs_closure(self.optimizer):
+            closure([first])
             known = [first] if isinstance(self.optimizer, torch.optim.LBFGS) else []
-            self.optimizer.step(lambda: (known or [evaluate()]).pop()[0].item())
+            self.optimizer.step(partial(closure, known))
         else:
-            self.optimizer.step()
+            with self._only_if_finite(*first[:2]):
+                self.optimizer.step()
         result = self._finish(*first)
         self._traced = not now.recorder and self._replayer.replayed is not None
         return result
@@ -255,7 +297,8 @@ class GradientStep:
         if now.recorder:
             self._watch(Layout(batch, numbers), layers)
         with layers_in_evaluation_mode(layers), torch.enable_grad(), collecting() as columns:
-            loss, outputs = _loss_and_outputs(self.loss(batch, **numbers))
+            with without_waiting(weights[0].is_cuda):
+                loss, outputs = _loss_and_outputs(self.loss(batch, **numbers))
             with unrecorded():
                 for weight in weights:
                     weight.grad = None
@@ -274,7 +317,7 @@ class GradientStep:
         """The update for the gradients that the weights have, or None if torch's is better."""
         reached = [weight for weight in weights if weight.grad is not None]
         limit = _MAX_WEIGHTS_IN_TORCH if self._replayer.has_refused else MAX_WEIGHTS
-        is_small = sum(weight.numel() for weight in reached) <= limit
+        is_small = weights[0].is_cuda or sum(weight.numel() for weight in reached) <= limit
         if not (is_small and fits_a_vector(reached)) or current().compiler == "none":
             return None
         update = self._update
@@ -290,10 +333,13 @@ class GradientStep:
             self._gradients = Gradients(reached, [w for w in weights if w.grad is None])
         return update
 
-    def _clip_gradients(self, loss: Tensor) -> Tensor:
-        norm = clip_gradient(self._weights(), self.max_grad_norm)
-        refuse_not_finite(loss.item(), norm)
-        return torch.tensor(norm, dtype=torch.float64)
+    def _only_if_finite(self, loss: Tensor, norm: Tensor) -> AbstractContextManager[None]:
+        """A block for the optimizer's own step, which is an error unless both are finite."""
+        weights = self._weights()
+        if norm.is_cuda and not any(w.grad is not None and w.grad.is_sparse for w in weights):
+            return moving_only_if(require_finite(loss, norm), weights)
+        refuse_not_finite(loss.item(), norm.item())
+        return nullcontext()
 
     def _finish(
         self, loss: Tensor, norm: Tensor, outputs: Outputs, columns: Recorded
@@ -304,7 +350,7 @@ class GradientStep:
         self._outputs, self._traced = outputs, False
         self._recording = now.recorder and now.recorder.guards
         with unrecorded():
-            self._grad_norms = [norm.item()]
+            self._grad_norms = [_kept(norm)]
         return loss, norm
 
     def _after_replay(
@@ -312,7 +358,7 @@ class GradientStep:
     ) -> None:
         self._leave_gradient(gradients, gradient)
         self._outputs = {name: output.clone() for name, output in outputs.items()}
-        self._grad_norms, self._traced = [norm.item()], True
+        self._grad_norms, self._traced = [_kept(norm)], True
 
     def _leave_gradient(self, gradients: Gradients, gradient: Tensor) -> None:
         gradients.leave(gradient)
@@ -392,7 +438,18 @@ def _is_as_long(rows: Tensor, other: Tensor) -> bool:
     return rows.shape == other.shape
 
 
+def _kept(number: Tensor) -> Any:
+    """A float, or on a GPU a 0-d copy."""
+    return number.clone().reshape(()) if number.is_cuda else number.item()
+
+
+def _floats(kept: Sequence[Any]) -> Sequence[float]:
+    return torch.stack(list(kept)).tolist() if kept and isinstance(kept[0], Tensor) else kept
+
+
 def _copied(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone()
     return value.copy() if isinstance(value, np.ndarray) else value
 
 
@@ -412,4 +469,6 @@ def _as_tensor(name: str, number: object, like: Any) -> Tensor:
     if (array := np.asarray(number)).dtype.kind not in "biuf":
         raise InputError(f"{name} must be a number, not {number!r}")
     dtype = like.dtype if array.dtype.kind == "f" else None
+    if like.is_cuda and not array.ndim:  # a copy from the host would wait for the GPU
+        return torch.full((), array.item(), dtype=dtype, device=like.device)
     return torch.tensor(array if array.ndim else array.item(), dtype=dtype, device=like.device)

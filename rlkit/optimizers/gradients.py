@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from operator import attrgetter, is_
 from typing import Any
 
@@ -10,12 +11,19 @@ import torch
 from torch import Tensor
 
 from rlkit.checks import InputError
+from rlkit.logger.table import require_later
 
 _grad_of = attrgetter("grad")
+_NOT_FINITE = "the loss or its gradient is nan or infinite; check the loss, or take smaller steps"
 
 
 def joined(gradients: list[Any]) -> Tensor:
     return torch.cat([gradient.ravel() for gradient in gradients])
+
+
+def shared(tensor: Tensor) -> Any:
+    """A tensor's memory, in the form that is quickest to write to: on a CPU, an array."""
+    return tensor if tensor.is_cuda else tensor.numpy()
 
 
 def set_gradients(weights: Callable[[], list[Tensor]], gradients: list[Tensor | None]) -> None:
@@ -24,17 +32,39 @@ def set_gradients(weights: Callable[[], list[Tensor]], gradients: list[Tensor | 
         weight.grad = None if gradient is None else torch.empty_like(weight).copy_(gradient)
 
 
-def clip_gradient(weights: Sequence[Tensor], max_norm: float | None) -> float:
-    """Clip the weights' gradients, and return the norm that they had.
+def clip_gradient(weights: Sequence[Tensor], max_norm: float | None) -> Tensor:
+    """Clip the weights' gradients, and return the norm that they had, as a 0-d tensor.
 
     torch's own function takes longer than a small network's step.
     """
     gradients = [weight.grad for weight in weights if weight.grad is not None]
     parts = [(g.coalesce().values() if g.is_sparse else g) for g in gradients]
-    norm = joined(parts).norm().item() if parts else 0.0
-    if max_norm and max_norm < norm < math.inf:
-        torch._foreach_mul_(gradients, max_norm / norm)
+    norm = joined(parts).norm() if parts else torch.zeros(())
+    if max_norm and norm.is_cuda:
+        torch._foreach_mul_(gradients, (max_norm / norm).clamp(max=1))
+    elif max_norm and max_norm < (length := norm.item()) < math.inf:
+        torch._foreach_mul_(gradients, max_norm / length)
     return norm
+
+
+def require_finite(loss: Tensor, norm: Tensor) -> Tensor:
+    """Whether a loss on a GPU and its gradient's norm are finite. If not, that raises later."""
+    is_finite = (loss.abs() + norm < math.inf).reshape(())
+    require_later(is_finite, _NOT_FINITE)
+    return is_finite
+
+
+@contextmanager
+def moving_only_if(is_finite: Tensor, weights: list[Tensor]) -> Iterator[None]:
+    """Unless a 0-d tensor is true, give the block gradients of 0 and take its step back."""
+    before = [(weight.detach(), weight.detach().clone()) for weight in weights]
+    is_bad = ~is_finite
+    for weight in weights:
+        if weight.grad is not None:
+            weight.grad.masked_fill_(is_bad, 0)
+    yield
+    for weight, values in before:
+        torch.where(is_bad, values, weight, out=weight)
 
 
 def refuse_not_finite(loss: float, norm: float) -> None:
@@ -62,13 +92,13 @@ class Gradients:
         self._assign()
         if self._usage() != self._own_usage:  # other code holds on to one, or replaced its data
             self._allocate()
-        self._array[...] = gradient.numpy()
+        self._array[...] = shared(gradient)
 
     def _allocate(self) -> None:
         vector = self._weights[0].new_empty(sum(weight.numel() for weight in self._weights))
         self._views = [view.detach() for view in shaped_like(self._weights, vector)]
         self._wanted = [*self._views, *[None] * (len(self._all) - len(self._views))]
-        self._array, self._storage = vector.numpy(), vector.untyped_storage()
+        self._array, self._storage = shared(vector), vector.untyped_storage()
         del vector
         self._assign()
         self._own_usage = self._usage()

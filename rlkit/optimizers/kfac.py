@@ -173,7 +173,8 @@ class KFAC(torch.optim.Optimizer):
         """Step by `lr` times the natural gradient, or less, so that x'Fx / 2 keeps the bound."""
         for group, bound in zip(self.param_groups, self.bounds, strict=False):
             pairs = [p for b in self._blocks(group) for p in zip(b, self._natural(b), strict=True)]
-            curvature = sum(float((x * w.grad).sum()) for w, x in pairs if w.grad is not None)
+            terms = [(x * w.grad).sum() for w, x in pairs if w.grad is not None]
+            curvature = sum(torch.stack(terms).tolist()) if terms else 0
             rate = min(group["lr"], math.sqrt(2 * bound / curvature)) if curvature > 0 else 0.0
             for weight, x in pairs:
                 # An average of steps that each keep the bound, and so it keeps the bound too.

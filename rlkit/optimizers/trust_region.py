@@ -55,21 +55,21 @@ class _Noted:
 
     def __init__(self, function: Scalar, weights: list[torch.Tensor]) -> None:
         self._function, self._weights = function, weights
-        self._at, self._value, self._has_noted_reach = torch.empty(0), math.nan, False
+        self._at, self._value, self._has_noted_reach = torch.empty(0), torch.empty(0), False
 
     def __call__(self) -> torch.Tensor:
         result = self._function()
         if result.requires_grad and not self._has_noted_reach:
             self._has_noted_reach = True
             note_weights_outside(result, self._weights)
-        self._at, self._value = self._flat_weights(), float(result.detach())
+        self._at, self._value = self._flat_weights(), result.detach().clone()
         return result
 
     @torch.no_grad()
     def value(self) -> float:
         """The function's value at the present weights."""
         is_known = len(self._at) and self._at.equal(self._flat_weights())
-        return self._value if is_known else float(self())
+        return float(self._value if is_known else self())
 
     def _flat_weights(self) -> torch.Tensor:
         return torch.cat([weight.detach().ravel() for weight in self._weights])

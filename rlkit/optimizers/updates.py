@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, optim
 
 from rlkit.optimizers.adam import Adam
-from rlkit.optimizers.gradients import shaped_like
+from rlkit.optimizers.gradients import shaped_like, shared
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
@@ -111,7 +111,8 @@ def _is_torchs(method: Any) -> bool:
 def fits_a_vector(weights: list[Any]) -> bool:
     """Whether an `Update` can step these weights."""
     return (
-        all(w.is_cpu and w.is_contiguous() and w.grad.layout is torch.strided for w in weights)
+        all(w.is_contiguous() and w.grad.layout is torch.strided for w in weights)
+        and len({weight.device for weight in weights}) == 1
         and {weight.dtype for weight in weights} in ({torch.float32}, {torch.float64})
         and len(set(map(id, weights))) == len(weights)
     )
@@ -146,7 +147,7 @@ class Update:
         self.entries: list[Any] | None = None  # of the optimizer's state, once that is here
         self._views = [view for block in self._blocks for view in chain(*block.views.values())]
         self._values: list[Any] = []
-        self._vector = torch.zeros(len(self._present_numbers(None)), dtype=torch.float64)
+        self._vector = weights[0].new_zeros(len(self._present_numbers(None)), dtype=torch.float64)
         self._max_norm, *self._numbers = self._vector.unbind()
 
     def tensors(self) -> list[Tensor]:
@@ -157,12 +158,16 @@ class Update:
     def clip(self, gradient: Tensor, norm: Tensor) -> Tensor:
         return gradient * (self._max_norm / norm).clamp(max=1)
 
-    def step(self, gradient: Tensor) -> None:
+    def step(self, gradient: Tensor, is_finite: Tensor | None = None) -> None:
+        """Apply the rule. If `is_finite`, a 0-d tensor, is false, no weight moves."""
+        if is_finite is not None:
+            gradient = gradient.where(is_finite, 0)
         groups, n = self.optimizer.param_groups, len(self._numbers) // len(self._form)
         parts = gradient.split([sum(block.sizes) for block in self._blocks])
         for block, part in zip(self._blocks, parts, strict=True):
             group, weights = groups[block.group], block.weights
             decay, rate, *others = self._numbers[block.group * n :][:n]
+            rate = rate if is_finite is None else rate * is_finite
             if group["weight_decay"] and group.get("decoupled_weight_decay"):
                 torch._foreach_mul_(weights, [(1 - rate * decay).to(part.dtype)] * len(weights))
             elif group["weight_decay"]:
@@ -180,9 +185,16 @@ class Update:
             self.entries, self._addresses = self._present_state()
             self.revision += 1
         if (values := self._present_numbers(max_norm)) != self._values:
-            self._vector.numpy()[:] = self._values = values
+            self._fill(values)
             self.revision += 1
-        return all([len(set(block.counts.tolist())) < 2 for block in self._blocks])
+        return all([block.is_in_step() for block in self._blocks])
+
+    def _fill(self, values: list[float]) -> None:
+        if self._vector.is_cuda:  # a plain copy from the host would wait for the GPU
+            self._vector.copy_(torch.tensor(values, dtype=torch.float64), non_blocking=True)
+        else:
+            self._vector.numpy()[:] = values
+        self._values = values
 
     def _steps_taken(self, weight: Tensor) -> float:
         return float(self.optimizer.state.get(weight, {}).get("step", 0))
@@ -219,17 +231,31 @@ class _Block:
         self.sizes = [weight.numel() for weight in weights]
         self.state = {name: weights[0].new_zeros(sum(self.sizes)) for name in names}
         if "step" in names:
-            self.state["step"] = torch.zeros(len(weights), dtype=torch.float32)
-        self.counts = self.state.get("step", torch.zeros(0)).numpy()
+            self.state["step"] = weights[0].new_zeros(len(weights), dtype=torch.float32)
+        self._counts = shared(self.state.get("step", torch.zeros(0)))
         self.views = {name: self._parts(name) for name in names}
+        self._versions: list[int] | None = None  # of the counts on a GPU, when they were last read
+
+    def is_in_step(self) -> bool:
+        """Whether the weights have still taken as many steps.
+
+        On a GPU the counts are read only if other code has written to the optimizer's state.
+        """
+        if isinstance(self._counts, Tensor):
+            if (versions := [count._version for count in self.views["step"]]) == self._versions:
+                return True
+            self._versions = versions
+        return len(set(self._counts.tolist())) < 2
 
     def _parts(self, name: str) -> list[Tensor]:
         vector = self.state[name]
         parts = vector.unbind() if name == "step" else shaped_like(self.weights, vector)
-        return [torch.from_numpy(part.numpy()) for part in parts]  # each is saved on its own
+        # Each is saved on its own, and counts only the writes that go through it.
+        return [part.data if part.is_cuda else torch.from_numpy(part.numpy()) for part in parts]
 
     def take_state(self, states: dict[Tensor, Any]) -> None:
         """Move the weights' state here from the optimizer's. What is missing starts at zero."""
+        self._versions = None
         for name, views in self.views.items():
             for weight, view, part in zip(self.weights, views, self._parts(name), strict=True):
                 entry = states[weight].get(name)

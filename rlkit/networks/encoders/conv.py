@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -24,6 +25,7 @@ _LARGE, _SMALL = ((32, 64, 64), (8, 4, 3), (4, 2, 1)), ((16, 32), (3, 3), (1, 2)
 _ARGUMENTS = ("conv_filters", "conv_filter_sizes", "conv_strides", "conv_pads")
 _Sizes = tuple[tuple[int, ...], ...]  # a value for each of those arguments
 _FEWEST_ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 32, 2**19  # about what a core's cache holds
+_MORE_ON_A_GPU = 64  # where the parts only save memory
 
 
 def _conv_sizes(image: ImageLayout, given: Sequence[Sequence[int] | None]) -> _Sizes:
@@ -60,11 +62,17 @@ def _conv_shapes(
     return shapes, channels * math.prod(sides)
 
 
+def _constant(like: Tensor, numbers: float | tuple[float, ...]) -> Tensor:
+    if like.is_cuda:  # a copy from the host would wait, and a CUDA graph cannot hold one
+        return torch.stack([like.new_full((), x) for x in np.ravel(numbers).tolist()])
+    return like.new_tensor(numbers)
+
+
 def _scaled(obs: Tensor, image: ImageLayout) -> Tensor:
     pixels = obs[:, image.columns]
     if not (isinstance(image.scale, tuple) or isinstance(image.offset, tuple)):
         return (pixels - image.offset if image.offset else pixels) * image.scale
-    offset, scale = (obs.new_tensor(x).view(image.by_channel) for x in (image.offset, image.scale))
+    offset, scale = (_constant(obs, x).view(image.by_channel) for x in (image.offset, image.scale))
     return ((pixels.reshape(-1, image.frames, *image.shape) - offset) * scale).flatten(1)
 
 
@@ -139,6 +147,7 @@ class ConvNet(nn.Module):
         """Each image's last convolution's outputs, and then the other columns: (N, n)."""
         # With no gradient to keep activations for, a large batch is quicker in parts.
         n_rows = max(_FEWEST_ROWS_AT_ONCE, _NUMBERS_AT_ONCE // obs.shape[1])
+        n_rows *= _MORE_ON_A_GPU if obs.is_cuda else 1
         if not (torch.is_grad_enabled() or torch.compiler.is_exporting()) and len(obs) > n_rows:
             return torch.cat([self.features(part) for part in obs.split(n_rows)])
         images = self.image, *self.more_images

@@ -13,8 +13,13 @@ from rlkit.tracing.marks import refuse_tracing
 SINGLE_STEPS = "_single_steps"  # a key that says that each step of a batch is a sequence
 
 
+def beside(steps: Tensor, indices: Tensor) -> Tensor:
+    """Indices from the CPU on the device of the steps. The host does not wait for that copy."""
+    return indices.to(steps.device, non_blocking=True)
+
+
 class Sequences(NamedTuple):
-    """Runs of consecutive steps of one path. Packing them needs no padding."""
+    """Runs of consecutive steps of one path, on the CPU. Packing them needs no padding."""
 
     is_first: Tensor  # for each step, whether a sequence begins with it
     order: Tensor  # the steps in packed order: by position, and then longest sequence first
@@ -26,10 +31,10 @@ class Sequences(NamedTuple):
         return self.order[: int(self.batch_sizes[0])]
 
     def pack(self, steps: Tensor) -> PackedSequence:
-        return PackedSequence(steps[self.order], self.batch_sizes)
+        return PackedSequence(steps[beside(steps, self.order)], self.batch_sizes)
 
     def unpack(self, packed: PackedSequence) -> Tensor:
-        return packed.data[self.order.argsort()]
+        return packed.data[beside(packed.data, self.order.argsort())]
 
     def to_blocks(self, steps: Tensor) -> list[Tensor]:
         """The steps (N, dim) as blocks (positions, sequences, dim) that follow each other in time.
@@ -40,12 +45,12 @@ class Sequences(NamedTuple):
         shapes, places = self._layout()
         sizes = [length * width for length, width in shapes]
         padded = steps.new_zeros(sum(sizes), steps.shape[1])
-        blocks = padded.index_copy(0, places.to(steps.device), steps).split(sizes)
+        blocks = padded.index_copy(0, beside(steps, places), steps).split(sizes)
         return [block.unflatten(0, shape) for block, shape in zip(blocks, shapes, strict=True)]
 
     def from_blocks(self, blocks: list[Tensor]) -> Tensor:
         padded = torch.cat([block.flatten(0, 1) for block in blocks])
-        return padded.index_select(0, self._layout()[1].to(padded.device))
+        return padded.index_select(0, beside(padded, self._layout()[1]))
 
     def _layout(self) -> tuple[list[tuple[int, int]], Tensor]:
         """Each block's positions and sequences, and each step's row (N,) in the joined blocks."""

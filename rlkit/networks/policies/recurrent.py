@@ -12,7 +12,7 @@ from rlkit.actors.base import STATE
 from rlkit.actors.recurrent import RecurrentActor
 from rlkit.checks import InputError, check_bool, check_int, check_limit
 from rlkit.networks.distributions import parameters_of
-from rlkit.networks.encoders.sequences import SINGLE_STEPS, SingleSteps, find_sequences
+from rlkit.networks.encoders.sequences import SINGLE_STEPS, SingleSteps, beside, find_sequences
 from rlkit.networks.modules import call_with_weights, evaluation_mode
 from rlkit.networks.policies.acting import Choose, actor_of
 from rlkit.networks.policies.stochastic import StochasticPolicy
@@ -100,8 +100,8 @@ class RecurrentPolicy(StochasticPolicy):
                 raise InputError("a recurrent policy needs the actions of the steps too")
             actions = torch.as_tensor(samples_data["actions"]).to(obs)
             shifted = self._actions_as_inputs(actions).roll(1, 0)
-            last_action = last_action.where(sequences.is_first[:, None].to(obs.device), shifted)
-        return torch.cat([obs, last_action], 1), hidden[sequences.firsts], sequences
+            last_action = last_action.where(beside(obs, sequences.is_first)[:, None], shifted)
+        return torch.cat([obs, last_action], 1), hidden[beside(obs, sequences.firsts)], sequences
 
     def _actions_as_inputs(self, actions: Tensor) -> Tensor:
         return actions
