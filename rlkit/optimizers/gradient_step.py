@@ -49,6 +49,7 @@ from rlkit.types import SamplesData
 
 # Past these sizes a recording would take much memory, and the arithmetic is the cost anyway.
 MAX_WEIGHTS, _MAX_ACTIVATIONS = 2**21, 2**20  # the second is rows times the weights' square root
+_LARGER_ON_A_GPU = 32
 _MAX_WEIGHTS_IN_TORCH = 2**14  # for which `Update` is as quick as torch's own step without a replay
 _EARNINGS = 25, 1  # a recording costs as much as a few steps through autograd
 Outputs = dict[str, Tensor]
@@ -141,12 +142,20 @@ class GradientStep:
         groups = minibatch_rows(samples_data, size)
         may_repeat = all(map(np.isscalar, numbers.values()))  # a tensor may be a view of a weight
         while (done := len(losses)) < len(groups):
-            loss, _ = self._step(take_steps(samples_data, groups[done]), numbers)
+            # A smaller last minibatch may have another size in each iteration.
+            may_capture = _is_as_long(groups[0], groups[done])
+            loss, _ = self._step(
+                take_steps(samples_data, groups[done]), numbers, False, may_capture
+            )
             losses.append(_kept(loss))
             norms += self._grad_norms
             record = self._replayer.replayed if may_repeat and has_rule(self.optimizer) else None
             is_alike = partial(_is_as_long, groups[done])
-            if record and (alike := list(takewhile(is_alike, groups[done + 1 :]))):
+            if (
+                record
+                and record.takes_rows
+                and (alike := list(takewhile(is_alike, groups[done + 1 :])))
+            ):
                 batch = Layout(take_steps(samples_data, slice(None))).tensors
                 n_runs, more = record.replay_on_rows(batch, torch.stack(alike).numpy())
                 if n_runs:
@@ -187,7 +196,7 @@ class GradientStep:
     # The step
 
     def _step(
-        self, batch: Any, numbers: dict[str, Any], may_wait: bool = False
+        self, batch: Any, numbers: dict[str, Any], may_wait: bool = False, may_capture: bool = True
     ) -> tuple[Tensor, Tensor]:
         """Take a step. Returns the loss and the gradient's norm, which the next may overwrite."""
         like = self.optimizer.param_groups[0]["params"][0] if numbers else None
@@ -196,7 +205,7 @@ class GradientStep:
             refuse_tracing(f"{type(self.optimizer).__name__} takes its own step")
             return self._step_with_optimizer(arguments)
         if now.recorder is None:
-            may_record = partial(self._may_record, may_wait=may_wait)
+            may_record = partial(self._may_record, may_wait=may_wait, may_capture=may_capture)
             return self._replayer(self._step_by_rule, arguments, may_record=may_record)
         return self._step_within_recording(arguments)
 
@@ -382,9 +391,12 @@ class GradientStep:
 
     @cached_property
     def _replayer(self) -> Replayer:
-        return Replayer(self._report, _EARNINGS)
+        return Replayer(self._report, _EARNINGS, self._device)
 
-    def _may_record(self, layout: Layout, may_wait: bool = False) -> bool:
+    def _device(self) -> torch.device:
+        return self.optimizer.param_groups[0]["params"][0].device
+
+    def _may_record(self, layout: Layout, may_wait: bool = False, may_capture: bool = True) -> bool:
         weights = self._weights()
         if any(map(is_lazy, weights)):
             return False  # this call gives them their shapes
@@ -392,10 +404,13 @@ class GradientStep:
         rows = max((len(tensor) for tensor in layout.tensors if tensor.ndim), default=1)
         if not is_marked(self.loss):
             raise Untraceable("it is not marked @traceable")
-        if not all(tensor.is_cpu for tensor in (*weights, *layout.tensors)):
-            raise Untraceable("it is on a GPU")
-        if size > MAX_WEIGHTS or rows * math.sqrt(size) > _MAX_ACTIVATIONS:
+        if len({tensor.device for tensor in (*weights, *layout.tensors)}) > 1:
+            raise Untraceable("its weights and its batch are not on one device")
+        factor = _LARGER_ON_A_GPU if weights[0].is_cuda else 1
+        if size > factor * MAX_WEIGHTS or rows * math.sqrt(size) > factor * _MAX_ACTIVATIONS:
             raise Untraceable("at this size a replay would gain nothing")
+        if weights[0].is_cuda and not may_capture:
+            return False
         # A marked function that takes this step may be recorded whole at its next call.
         return not (may_wait and self._iteration is not logger_state().iteration)
 

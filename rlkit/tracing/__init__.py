@@ -1,4 +1,4 @@
-"""Recording a call of torch code, and replaying it in NumPy or as machine code.
+"""Recording a call of torch code, and replaying it in NumPy, as machine code or as a CUDA graph.
 
 With small networks the cost of torch is the number of calls, and a replay makes far cheaper ones.
 
@@ -15,6 +15,9 @@ With small networks the cost of torch is the number of calls, and a replay makes
 - guards.py: notices when any of that has changed.
 - program.py: turns a graph into a list of NumPy calls (values.py), by the table in ops.py.
 - native/: turns those calls into machine code.
+- gpu_record.py: records and checks a call on a GPU, whose program is a CUDA graph (cuda_graph.py).
+- graphed.py: the same for a function that takes no steps, such as acting on a GPU.
+- unwaited.py: puts off those of torch's checks for which the host would wait for a GPU.
 
 A program and its graph need neither torch nor Numba, so a worker can replay without them.
 """

@@ -46,6 +46,7 @@ class Record:
 
     graph: Graph
     program: Program
+    takes_rows = True  # whether it has `replay_on_rows`
 
     def __init__(
         self,
@@ -99,7 +100,9 @@ class Record:
             torch.set_rng_state(after[1])
             raise
         self._undo()
-        self._bind([captured[name] for name in written])
+        outputs = self.program.outputs
+        tensors = list(map(torch.from_numpy, outputs))
+        self._bind([captured[name] for name in written], tensors, outputs)
 
     def _undo(self) -> None:
         self.recorder.writes.undo()
@@ -128,10 +131,9 @@ class Record:
         for name, wanted in written.items():
             check_write(before[name], arrays[name], wanted)
 
-    def _bind(self, written: list[Tensor]) -> None:
+    def _bind(self, written: list[Tensor], tensors: list[Tensor], arrays: list[Any]) -> None:
         """Give the result, the columns and the effects the program's outputs, and free the rest."""
-        arrays, (result, columns) = self.program.outputs, self._results
-        tensors = list(map(torch.from_numpy, arrays))
+        result, columns = self._results
         self.result = _filled(result, tensors.__getitem__)
         self.columns = _filled(columns, arrays.__getitem__)
         self._effects = [partial(torch.autograd.graph.increment_version, written)]
@@ -154,6 +156,14 @@ class Record:
 
     def replay(self, inputs: Sequence[Tensor]) -> bool:
         """Do all that the call does. False, with nothing done, where torch may raise an error."""
+        if not self._run(inputs):
+            return False
+        record_columns(self.columns)
+        for effect in self._effects:
+            effect()
+        return True
+
+    def _run(self, inputs: Sequence[Tensor]) -> bool:
         self._note_generator()
         try:
             self._take_inputs(inputs)
@@ -161,9 +171,6 @@ class Record:
         except REFUSALS:
             self._take_back_draws()
             return False
-        record_columns(self.columns)
-        for effect in self._effects:
-            effect()
         return True
 
     def replay_on_rows(self, batch: Sequence[Tensor], rows: np.ndarray) -> tuple[int, Any]:

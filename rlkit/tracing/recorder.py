@@ -4,7 +4,7 @@ import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ class Recorder:
         self.refusal: Untraceable | None = None
         self.unmarked: Unmarked | None = None
         self.captured: dict[Ref, Tensor] = {}
-        self.strict, self._importing = strict, False
+        self.strict, self._importing, self.is_paused = strict, False, False
         self.outputs: list[tuple[Ref, Tensor]] = []  # each with a copy of what torch gave
         self.gradients: list[list[Tensor]] = []  # of each step
         self.effects: list[tuple[Callable[..., None], Any, Any]] = []
@@ -99,7 +99,9 @@ class Recorder:
     @contextmanager
     def recording(self) -> Iterator[None]:
         tracer, collects, outer = sys.gettrace(), gc.isenabled(), now.recorder
-        with RECORDING, _Functions(self), _Operations(self):
+        with RECORDING, ExitStack() as modes:
+            for mode in self._modes():
+                modes.enter_context(mode)
             gc.disable()  # a finaliser that ran now would pass for a part of the call
             now.recorder = self
             sys.settrace(self._on_call)
@@ -124,16 +126,24 @@ class Recorder:
             if not (self.has_refused or condition()):
                 self.refuse(reason, at_line=False)
 
+    def _modes(self) -> list[AbstractContextManager[Any]]:
+        return [_Functions(self), _Operations(self)]
+
+    @contextmanager
+    def _unseen(self) -> Iterator[None]:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            yield
+
     @contextmanager
     def paused(self) -> Iterator[None]:
-        tracer, recorder = sys.gettrace(), now.recorder
+        tracer, recorder, was_paused = sys.gettrace(), now.recorder, self.is_paused
         sys.settrace(None)
-        now.recorder = None
+        now.recorder, self.is_paused = None, True
         try:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            with self._unseen():
                 yield
         finally:
-            now.recorder = recorder
+            now.recorder, self.is_paused = recorder, was_paused
             sys.settrace(tracer)
 
     def keep(self, value: Any) -> Any:
@@ -244,9 +254,12 @@ class Recorder:
             return str(value) if isinstance(value, torch.dtype) else value
         if id(value) not in self.guards.tensors or value.grad_fn is not None:
             raise Untraceable("it reads a tensor that is neither an input nor a plain attribute")
-        self.captured[name := self._register(checked(value))] = value
+        self.captured[name := self._register(self._checked(value))] = value
         self.writes.lasting.add(memory_of(value))
         return self._updated(value, name, 0)
+
+    def _checked(self, tensor: Tensor) -> Tensor:
+        return checked(tensor)
 
     def _updated(self, tensor: Tensor, name: Ref, n_writes: int) -> Ref:
         """The tensor's value now, given that which it had after so many writes.
@@ -264,7 +277,29 @@ class Recorder:
         self._refs[id(tensor)] = name, len(self.writes)
         return name
 
-    def prepare_write(self, targets: list[Tensor]) -> None:
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Carry out one of torch's operations, and note it."""
+        op = operation_of(func)
+        targets = op.targets(args, kwargs) if op.targets else []
+        if targets:
+            self._note(self._prepare_write, targets)
+        made = func(*args, **kwargs)
+        if not op.is_foreach:
+            self._note(self.add, op, args, kwargs, made, targets)
+            return made
+        for its_args, result in each_call(args, made):
+            self._note(self.add, op, its_args, kwargs, result, [result] * bool(targets))
+        return made
+
+    def _note(self, function: Callable[..., None], *args: Any) -> None:
+        if not (self.refusal or self.unmarked):
+            try:
+                with torch._C.DisableTorchFunction():  # `_Functions` may still be listening
+                    function(*args)
+            except Untraceable as error:
+                self.refuse(str(error))
+
+    def _prepare_write(self, targets: list[Tensor]) -> None:
         for target in targets:
             self._ref(target)  # a conversion may drop the tensor that is written to
             if self.strict and memory_of(target) in self.writes.lasting:
@@ -314,6 +349,10 @@ def map_nested(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
+def with_copies(value: Any) -> Any:
+    return map_nested(lambda x: x.clone() if isinstance(x, Tensor) else x, value)
+
+
 class _Operations(TorchDispatchMode):
     """Sees the operations that torch's functions, and their gradients, come down to."""
 
@@ -327,29 +366,13 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, tracer, kwargs = self.recorder, sys.gettrace(), kwargs or {}
+        if recorder.is_paused:
+            return func(*args, **kwargs)
         sys.settrace(None)
         try:
-            op = operation_of(func)
-            targets = op.targets(args, kwargs) if op.targets else []
-            if targets:
-                self._note(recorder.prepare_write, targets)
-            made = func(*args, **kwargs)
-            if not op.is_foreach:
-                self._note(recorder.add, op, args, kwargs, made, targets)
-                return made
-            for its_args, result in each_call(args, made):
-                self._note(recorder.add, op, its_args, kwargs, result, [result] * bool(targets))
-            return made
+            return recorder.run(func, args, kwargs)
         finally:
             sys.settrace(tracer)
-
-    def _note(self, function: Callable[..., None], *args: Any) -> None:
-        if not (self.recorder.refusal or self.recorder.unmarked):
-            try:
-                with torch._C.DisableTorchFunction():  # `_Functions` may still be listening
-                    function(*args)
-            except Untraceable as error:
-                self.recorder.refuse(str(error))
 
 
 class _Functions(TorchFunctionMode):
@@ -360,7 +383,9 @@ class _Functions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if name in _ESCAPES or func is Tensor.backward:
+        if self.recorder.is_paused:
+            pass
+        elif name in _ESCAPES or func is Tensor.backward:
             self.recorder.refuse(f"it calls {name}() on a tensor")
         elif name == "__set__" and func.__self__.__name__ in ("data", "grad", "_grad"):
             self.recorder.refuse(f"it replaces a tensor's {func.__self__.__name__}")
@@ -389,7 +414,7 @@ def _line_at_fault() -> str:
     """The innermost line of the user's within the recorded call, or else of rlkit's."""
     frame: FrameType | None = sys._getframe()
     ours = ""
-    while frame and frame.f_code.co_name != "record":
+    while frame and frame.f_code.co_name not in ("record", "record_on_gpu"):
         line = f", at {frame.f_code.co_filename}:{frame.f_lineno}"
         if author_at(frame) == "user":
             return line

@@ -5,12 +5,14 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rlkit.logger.state import state as logger_state
 from rlkit.logger.table import record_columns
 from rlkit.run.context import current
 from rlkit.tracing.batches import Layout
+from rlkit.tracing.gpu_record import record_on_gpu, require_capturable
 from rlkit.tracing.marks import TryAgain, Untraceable
 from rlkit.tracing.record import Record, record
 from rlkit.tracing.recorder import map_nested
@@ -30,10 +32,16 @@ class Replayer:
 
     report: is given the reason why calls are not replayed.
     earnings: the credit for a replay, and for a call that finds no record and makes none.
+    device: gives the device that the function computes on.
     """
 
-    def __init__(self, report: Callable[[str], None], earnings: tuple[int, int]) -> None:
-        self._report, self._earnings = report, earnings
+    def __init__(
+        self,
+        report: Callable[[str], None],
+        earnings: tuple[int, int],
+        device: Callable[[], torch.device],
+    ) -> None:
+        self._report, self._earnings, self.device = report, earnings, device
         self.dependents: dict[Hashable, object] = {}  # these are kept alive with it
         self._iteration: object = None
         self._records: dict[Hashable, list[Record]] = {}
@@ -69,7 +77,10 @@ class Replayer:
                 self._report("the shapes or the plain values in its batch keep changing")
             return function(*arguments)
 
+        is_on_gpu = (device := self.device()).type == "cuda"
         try:
+            if is_on_gpu:
+                require_capturable(device, layout.tensors)
             is_due = may_record(layout)
         except Untraceable as refusal:
             is_due = False
@@ -77,7 +88,8 @@ class Replayer:
         if not is_due:
             return function(*arguments)
         self._credit -= _RECORDING_COST
-        new = record(partial(function, *arguments), layout.tensors, *roots)
+        call = partial(function, *arguments), layout.tensors, *roots
+        new = record_on_gpu(device, *call) if is_on_gpu else record(*call)
         try:
             if self._iteration is not state.iteration:
                 new.recorder.refuse("it ends an iteration", at_line=False)
@@ -93,10 +105,13 @@ class Replayer:
         return self._replay(new, layout, function, arguments)
 
     def find(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Record | None:
-        """The record that this call would replay, if there is one already."""
+        """The record that this call would replay, if there is one already that takes rows."""
         if self._iteration is not logger_state().iteration or self.has_refused:
             return None
-        return self._look_up(function, Layout(*arguments))[1]
+        if self.replayed and not self.replayed.takes_rows:
+            return None  # and the guards need not be asked
+        found = self._look_up(function, Layout(*arguments))[1]
+        return found if found and found.takes_rows else None
 
     def _look_up(self, function: Hashable, layout: Layout) -> tuple[list[Record], Record | None]:
         """The records of calls like this one, and the first of them that still holds."""

@@ -16,11 +16,12 @@ from torch import Tensor, is_grad_enabled
 
 from rlkit.logger.state import state as logger_state
 from rlkit.logger.text import log_once
-from rlkit.tracing.effects import now
+from rlkit.tracing.effects import now, unrecorded
 from rlkit.tracing.marks import Untraceable, author_of, is_covered, mark
 from rlkit.tracing.record import Record
-from rlkit.tracing.recorder import map_nested
+from rlkit.tracing.recorder import with_copies
 from rlkit.tracing.replayer import Replayer
+from rlkit.tracing.unwaited import without_waiting
 from rlkit.tracing.watchable import PLAIN
 
 _MAX_STEPS = 32  # with more, a recording of the whole would cost more than it saves
@@ -90,7 +91,7 @@ def call_marked(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dic
         if outer is not None and len(outer) <= _MAX_STEPS:
             outer += steps
     if 0 < len(steps) <= _MAX_STEPS:
-        unit = unit or Unit(MethodType(function, args[0]) if is_method else function)
+        unit = unit or Unit(MethodType(function, args[0]) if is_method else function, steps)
         unit.iteration, unit.steps = iteration, steps
         _units[key] = (held := steps[0].dependents)[key] = unit
         if len(held) > _MAX_UNITS_OF_A_STEP:
@@ -123,13 +124,14 @@ class Unit:
     iteration: object
     steps: list[Replayer]
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self.replayer = function, Replayer(partial(_report, function), _EARNINGS)
+    def __init__(self, function: Callable[..., Any], steps: list[Replayer]) -> None:
+        self._function = function
+        self.replayer = Replayer(partial(_report, function), _EARNINGS, steps[0].device)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = args, kwargs, is_grad_enabled()
         result = self.replayer(self._call, arguments, self._function, may_record=self._may_record)
-        return map_nested(_copied, result) if self.replayer.replayed else result
+        return with_copies(result) if self.replayer.replayed else result
 
     def _may_record(self, _: object) -> bool:
         if any(step.has_refused for step in self.steps):
@@ -137,11 +139,10 @@ class Unit:
         return True
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], _: bool) -> Any:
-        return self._function(*args, **kwargs)
-
-
-def _copied(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else value
+        with unrecorded():
+            is_on_gpu = self.replayer.device().type == "cuda"
+        with without_waiting(is_on_gpu):
+            return self._function(*args, **kwargs)
 
 
 def _report(function: Callable[..., Any], reason: str) -> None:

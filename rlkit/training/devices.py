@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from rlkit.checks import InputError, check_choice
+from rlkit.networks.precision import with_bfloat16
 
 _Part = TypeVar("_Part")
 
@@ -29,7 +30,39 @@ def check_precision(precision: str) -> str:
 
 @contextmanager
 def computing_on(device: torch.device, precision: str) -> Iterator[None]:
-    yield
+    """Give a GPU's products this precision, and have its convolutions repeat exactly.
+
+    With "bfloat16", the products that are not `lowered` are TF32. A CPU always computes in float32.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    matmul, cudnn, is_tf32 = (
+        torch.backends.cuda.matmul,
+        torch.backends.cudnn,
+        precision != "float32",
+    )
+    # torch has an old and a new switch for TF32, and refuses to read the old if the two disagree.
+    flags: list[tuple[Any, str, object]] = [(x, "allow_tf32", is_tf32) for x in (matmul, cudnn)]
+    for kind in matmul, cudnn.conv, cudnn.rnn:  # type: ignore[attr-defined]
+        flags.append((kind, "fp32_precision", "tf32" if is_tf32 else "ieee"))
+    flags += (cudnn, "deterministic", True), (cudnn, "benchmark", False)
+    before = [(owner, name, _flag(owner, name)) for owner, name, _ in flags]
+    try:
+        for flag in flags:
+            setattr(*flag)
+        with with_bfloat16(precision == "bfloat16"):
+            yield
+    finally:
+        for flag in before:
+            setattr(*flag)
+
+
+def _flag(owner: object, name: str) -> object:
+    try:
+        return getattr(owner, name)
+    except RuntimeError:  # the caller has set only the new switch, so the old has its default
+        return owner is torch.backends.cudnn
 
 
 def on_device(part: _Part, device: torch.device) -> _Part:

@@ -19,6 +19,7 @@ from rlkit.networks.encoders.mlp import (
     check_weights,
     initialized,
 )
+from rlkit.networks.precision import lowered
 
 # Filters, their sizes and their strides: DQN's (Mnih et al., 2015), and a stack for small images.
 _LARGE, _SMALL = ((32, 64, 64), (8, 4, 3), (4, 2, 1)), ((16, 32), (3, 3), (1, 2))
@@ -152,7 +153,9 @@ class ConvNet(nn.Module):
             return torch.cat([self.features(part) for part in obs.split(n_rows)])
         images = self.image, *self.more_images
         stacks = self.convs, *(self.more_convs if self.more_images else ())
-        features = [self._convolved(obs, *pair) for pair in zip(images, stacks, strict=True)]
+        features = [
+            lowered(self._convolved, obs, *pair) for pair in zip(images, stacks, strict=True)
+        ]
         start = 0
         for image in sorted((*images, *self.small_images), key=lambda image: image.columns.start):
             features.append(obs[:, start : image.columns.start])

@@ -12,6 +12,7 @@ from rlkit.envs.spec import EnvSpec
 from rlkit.networks.encoders.mlp import MLP
 from rlkit.networks.layers import check_layers, pickled, prepare_layers
 from rlkit.networks.modules import evaluation_mode
+from rlkit.networks.precision import lowered
 
 Encoder = Callable[[Tensor], Tensor]  # from flat observations (N, obs_dim) to features (N, ...)
 
@@ -88,7 +89,7 @@ class EncoderNet(nn.Module):
 
     def features(self, obs: Tensor) -> Tensor:
         """(N, obs_dim) -> (N, n_features)"""
-        return self._encoded(obs).reshape(-1, self.n_features).to(obs.dtype)
+        return lowered(self._encoded, obs).reshape(-1, self.n_features).to(obs.dtype)
 
     def forward(self, obs: Tensor) -> Tensor:
         """(N, obs_dim) -> (N, n_outputs)"""

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from rlkit.checks import InputError, check_choice, check_int, check_limit
 from rlkit.networks.modules import has_hooks, only_values_count
+from rlkit.networks.precision import lowered
 
 # A batch runs in a fixed number of blocks if the first layer would have more activations than this.
 _MAX_ACTIVATIONS, _N_BLOCKS = 2**20, 4
@@ -104,8 +105,12 @@ class MLP(nn.Module):
         return is_plain and isinstance(self.nonlinearity, str) and x.is_cpu and x.ndim == 2
 
     def _through_layers(self, x: Tensor) -> Tensor:
-        for index, layer in enumerate(self.layers):
-            x = layer(self.activate(x) if index else x)
+        *hidden, last = self.layers
+        return last(lowered(self._through_hidden, x, hidden))
+
+    def _through_hidden(self, x: Tensor, hidden: list[nn.Module]) -> Tensor:
+        for layer in hidden:
+            x = self.activate(layer(x))
         return x
 
     def activate(self, x: Tensor) -> Tensor:
