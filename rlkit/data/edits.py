@@ -75,7 +75,9 @@ class EditWatch:
     def has_made(self, key: Key, value: Any) -> bool:
         """Whether an entry of `samples_data` is as it was made from the paths."""
         made = self._made.get((key, id(value)))
-        return made is not None and made[0]() is value and made[1] == value._version  # noqa: SLF001
+        return (
+            made is not None and made[0]() is value and made[1] == getattr(value, "_version", None)
+        )
 
 
 def start_watch(itr: int, samples_data: SamplesData) -> None:

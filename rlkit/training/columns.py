@@ -20,6 +20,7 @@ from rlkit.data.paths import PathBatch
 from rlkit.envs.tasks.rl2 import FIRST_RETURN, LAST_RETURN
 from rlkit.logger.csv_output import Row
 from rlkit.logger.state import state as logger_state
+from rlkit.logger.table import read_cells
 from rlkit.networks.distributions import entropy, gaussian_std
 from rlkit.types import Episode, SamplesData
 
@@ -126,6 +127,7 @@ class MergedRow:
     def __exit__(self, error_class: type | None, *_: object) -> None:
         logger_state().row, logger_state().counts = self._outer
         if self.is_needed and error_class is None:
+            read_cells(*self.rows)
             for column in dict.fromkeys(column for row in self.rows for column in row):
                 values = [row[column] for row in self.rows if column in row]
                 logger.record_tabular(column, _merged(column, [v for v in values if v == v]))

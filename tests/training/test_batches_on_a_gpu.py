@@ -14,6 +14,7 @@ from rlkit import (
     MLPPolicy,
     PathBatch,
     SharedBaseline,
+    logger,
     make_env,
     minibatches,
     set_seed,
@@ -23,9 +24,10 @@ from rlkit.arrays import all_on_host, map_leaves
 from rlkit.data.episodes import EpisodeTracker
 from rlkit.data.minibatches import begins_sequence, minibatch_rows, take_steps
 from rlkit.networks.statistics import RunningStats
-from rlkit.training.processing import update_obs_stats
+from rlkit.training.columns import MergedRow, recorded_apart
+from rlkit.training.processing import update_obs_stats, updating_obs_stats
 from tests.fake_gpu import fake_gpus
-from tests.helpers import count_calls, small
+from tests.helpers import Recorder, count_calls, small
 from tests.toy_envs import Walk
 
 MODULES = ("rlkit.data", "rlkit.baselines", "rlkit.training", "rlkit.networks.statistics")
@@ -155,3 +157,36 @@ def test_one_read_gives_each_tensor_its_own_shape_and_dtype():
     assert gpus.reads.total() == 1 and found["s"] == "a"
     for key, array in arrays.items():
         np.testing.assert_array_equal(found[key], array, strict=True)
+
+
+def test_a_merged_row_reads_the_columns_of_all_its_updates_at_once():
+    with fake_gpus() as gpus, recorded_apart() as merged, MergedRow(()) as row:
+        for update in row.repeat(3):
+            for value in update, update + 1:
+                logger.record_mean("Loss", torch.tensor(float(value)).to("cuda"))
+        with recorded_apart() as columns:
+            logger.record_mean("Loss", torch.tensor(4.0).to("cuda"))
+        row.add(columns, times=2)
+    assert merged["Loss"] == (0.5 + 1.5 + 2.5 + 2 * 4) / 5 and gpus.reads.total() == 1
+
+
+def test_total_mean_kl_of_a_large_batch_is_close_to_the_mean_over_all_steps():
+    set_seed(0)
+    policy, paths = MLPPolicy(Walk, (4,), normalize_obs=True), made_up(20_000, "cpu")
+    before = policy.distribution(paths.steps)
+    with recorded_apart() as row, updating_obs_stats(lambda: policy, paths):
+        policy.set_param_values(policy.get_param_values() + 0.1)
+        logger.record_tabular("MeanKL", 0)
+    exact = torch.distributions.kl_divergence(before, policy.distribution(paths.steps)).mean()
+    assert row["TotalMeanKL"] == pytest.approx(exact.item(), rel=0.03)
+
+
+def test_a_users_tensor_on_a_gpu_follows_the_paths_that_a_hook_keeps():
+    with fake_gpus():
+        (algo := small(Recorder, device="cuda")).init_opt()
+        samples_data = algo.process_samples(0, paths := made_up(6, "cuda"))
+        samples_data["own"] = samples_data["actions"] + 1
+        algo.optimize_policy(0, samples_data | {"paths": paths[:2:-1]})
+        (batch,) = algo.seen
+        assert batch["timesteps"].tolist() == [0, 0, 1, 2, 0, 1, 2, 3, 4]
+        assert batch["advantages"].is_cuda and batch["own"].equal(batch["actions"] + 1)
