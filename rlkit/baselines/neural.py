@@ -81,10 +81,9 @@ class NeuralBaseline(Critic):
         self.prepare_layers()
         self.update_running_stats(paths := PathBatch.from_paths(paths))
         steps = paths.steps
-        batch = {
-            "observations": as_tensor(self.value_inputs.of(steps)),
-            "targets": value_targets(self, as_tensor(steps["returns"])),
-        }
+        targets = value_targets(self, as_tensor(steps["returns"]))
+        inputs = as_tensor(self.value_inputs.of(steps)).to(targets.device)
+        batch = {"observations": inputs, "targets": targets}
         if self._gradient_step is None or self._gradient_step.optimizer is not self.optimizer:
             self._gradient_step = GradientStep(self._squared_error, self.optimizer, name=None)
         for _ in range(self.n_epochs):

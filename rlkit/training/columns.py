@@ -12,14 +12,15 @@ import torch
 from torch.distributions import Distribution
 
 from rlkit import logger
-from rlkit.arrays import map_leaves
+from rlkit.arrays import all_on_host, is_on_gpu, map_leaves
 from rlkit.checks import suggestion
-from rlkit.data.advantages import explained_variance
+from rlkit.data.advantages import explained_variance, variance
 from rlkit.data.episodes import Episodes
 from rlkit.data.paths import PathBatch
 from rlkit.envs.tasks.rl2 import FIRST_RETURN, LAST_RETURN
 from rlkit.logger.csv_output import Row
 from rlkit.logger.state import state as logger_state
+from rlkit.logger.table import read_cells
 from rlkit.networks.distributions import entropy, gaussian_std
 from rlkit.types import Episode, SamplesData
 
@@ -79,13 +80,17 @@ def record_task_episodes(by_task: list[Sequence[Episode]], log_infos: Sequence[s
 def batch_columns(samples_data: SamplesData, dist: Distribution | None) -> dict[str, float]:
     """Measure how well the baseline predicted the batch, and how random the policy's `dist` is."""
     steps = PathBatch.from_paths(samples_data["paths"]).steps
-    columns = {"ExplainedVariance": explained_variance(steps["advantages"], steps["returns"])}
+    measures = {key: variance(steps[key]) for key in ("advantages", "returns")}
     if dist is not None:
         mean_entropy = entropy(dist, samples_data["actions"]).mean()
-        columns.update(Entropy=float(mean_entropy), Perplexity=float(mean_entropy.double().exp()))
+        measures.update(Entropy=mean_entropy, Perplexity=mean_entropy.double().exp())
         if (std := gaussian_std(dist)) is not None:
-            columns["AveragePolicyStd"] = float(std.mean())
-    return columns
+            measures["AveragePolicyStd"] = std.mean()
+    if is_on_gpu(samples_data["actions"]):
+        measures = all_on_host(measures)
+    columns = {name: float(value) for name, value in measures.items()}
+    explained = explained_variance(columns.pop("advantages"), columns.pop("returns"))
+    return {"ExplainedVariance": explained} | columns
 
 
 class MergedRow:
@@ -122,6 +127,7 @@ class MergedRow:
     def __exit__(self, error_class: type | None, *_: object) -> None:
         logger_state().row, logger_state().counts = self._outer
         if self.is_needed and error_class is None:
+            read_cells(*self.rows)
             for column in dict.fromkeys(column for row in self.rows for column in row):
                 values = [row[column] for row in self.rows if column in row]
                 logger.record_tabular(column, _merged(column, [v for v in values if v == v]))
