@@ -1,12 +1,11 @@
 """The base class of off-policy algorithms. `run_iteration` shows what an iteration does."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
 from rlkit import logger
 from rlkit.algos.networks import check_own_networks
@@ -25,6 +24,7 @@ from rlkit.data.replay.buffer import ReplayBuffer
 from rlkit.data.replay.frames import frame_stack_of
 from rlkit.data.replay.hindsight import HindsightReplay
 from rlkit.data.replay.journal import Journal
+from rlkit.data.replay.placement import placed
 from rlkit.envs.copies.env_set import rows_of_instance
 from rlkit.envs.recipe import make_env
 from rlkit.networks.modules import evaluation_mode
@@ -41,10 +41,11 @@ from rlkit.training.schedules import check_schedule, value_at
 from rlkit.training.settings import setting
 from rlkit.training.signature import refuse_arguments
 from rlkit.training.snapshots import STATE_ENTRIES
-from rlkit.types import Array, Path, Policy, SamplesData, Schedule
+from rlkit.types import Array, Columns, Path, Policy, SamplesData, Schedule
 
 REPLAY = "replay"  # the folder in a run directory
-_NUMBERS_DRAWN_AT_ONCE = 2**17  # of observations
+# Of observations. A CPU is quickest with what fits its cache, and a GPU with few copies.
+_NUMBERS_DRAWN_AT_ONCE = {"cpu": 2**17, "cuda": 2**24}
 
 
 class OffPolicyPolopt(TrainingLoop):
@@ -146,6 +147,7 @@ class OffPolicyPolopt(TrainingLoop):
                 n_steps = self._count_steps(paths)
                 with timed("OptimizeTime"):
                     sampled.append(copy_for_totals(paths))
+                    self.replay._move_beside(paths)  # noqa: SLF001  (a hook may make them dicts)
                     with evaluation_mode(*self._trained_networks()):
                         self.log_diagnostics(paths)
                         self._store(self.process_paths(itr, self._shaped(itr, paths)))
@@ -251,9 +253,7 @@ class OffPolicyPolopt(TrainingLoop):
 
         Once a call has been recorded as a whole, its replay goes on through all that are drawn.
         """
-        while n_updates:
-            steps, rows = self._draw_minibatches(n_updates)
-            n_updates -= len(rows)
+        for steps, rows in self._draw_minibatches(n_updates):
             done, may_replay = 0, len(rows) > 1
             while done < len(rows):
                 n_taken = self._replay_updates(itr, steps, rows[done:], row) if may_replay else 0
@@ -273,21 +273,29 @@ class OffPolicyPolopt(TrainingLoop):
         record = record_for(self.optimize_policy, itr, rows_of(steps, rows[0]))
         return replay_on_rows(record, steps, rows, row)
 
-    def _draw_minibatches(self, at_most: int) -> tuple[SamplesData, np.ndarray]:
-        """Replayed steps, and the rows (n, minibatch_size) of each minibatch among them.
+    def _draw_minibatches(self, n_left: int) -> Iterator[tuple[SamplesData, np.ndarray]]:
+        """Replayed steps, and the rows (n, minibatch_size) of each minibatch among them, until
+        there have been `n_left` minibatches.
 
         Uniform draws do not depend on the updates, so many are made at once.
         """
-        n, size, replay = 1, self.minibatch_size, self.replay
-        if type(replay) in (ReplayBuffer, HindsightReplay) and not (
-            replay.priority_exponent or "sample" in vars(replay)
-        ):
-            numbers = size * self.env.observation_space.flat_dim
-            n = max(1, min(at_most, _NUMBERS_DRAWN_AT_ONCE // numbers))
-        exponent = value_at(self.importance_exponent, self.progress) if self.prioritized else 1
-        steps = replay.sample(n * size, exponent)
-        tensors = {key: torch.as_tensor(array, device=self.device) for key, array in steps.items()}
-        return tensors, np.arange(n * size).reshape(n, size)
+        while n_left:
+            n, size, replay = 1, self.minibatch_size, self.replay
+            is_uniform = not replay.priority_exponent
+            kinds = (ReplayBuffer, HindsightReplay) if is_uniform else (ReplayBuffer,)
+            if type(replay) in kinds and "sample" not in vars(replay):
+                numbers = size * self.env.observation_space.flat_dim
+                n = max(1, min(n_left, _NUMBERS_DRAWN_AT_ONCE[self.device.type] // numbers))
+            exponent = value_at(self.importance_exponent, self.progress) if self.prioritized else 1
+            rows = np.arange(n * size if is_uniform else size).reshape(-1, size)
+            samples: Iterable[Columns]
+            if is_uniform or n == 1:
+                samples = [replay.sample(n * size, exponent)]
+            else:
+                samples = replay._samples_by_priority(n, size, exponent)  # noqa: SLF001
+            for steps in samples:
+                yield dict(zip(steps, placed(self.device, *steps.values()), strict=True)), rows
+            n_left -= n
 
     # The attributes whose new values go to the replay buffer, and those that it cannot change
 

@@ -1,7 +1,8 @@
 """The replay buffer that users see.
 
 `add_paths` checks paths (new_paths.py), joins them to the episodes that they continue (links.py),
-and appends their rows to a ring (ring.py). `sample` follows the ring's links.
+and appends their rows to a ring (ring.py). `sample` follows the ring's links. The same code
+serves NumPy's arrays and tensors on a device (placement.py).
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,12 +13,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from rlkit import types
-from rlkit.arrays import as_array
+from rlkit.arrays import is_tensor, like, on_host, take
 from rlkit.checks import InputError, check_float, check_int, check_limit
 from rlkit.data.paths import PathBatch
 from rlkit.data.replay.archive import read_archive, write_archive
 from rlkit.data.replay.frames import Member, members_of, stacked
-from rlkit.data.replay.links import OpenEpisodes, link_paths
+from rlkit.data.replay.links import link_paths
 from rlkit.data.replay.new_paths import (
     REQUIRED_COLUMNS,
     NewPaths,
@@ -27,8 +28,10 @@ from rlkit.data.replay.new_paths import (
     read_paths,
     with_missing_columns,
 )
+from rlkit.data.replay.placement import Checks, cast, converted, dtype_of, library_of, placed
 from rlkit.data.replay.priorities import SumTree
 from rlkit.data.replay.ring import START, UNKNOWN, Ring
+from rlkit.data.replay.streams import OpenEpisodes
 from rlkit.envs.recipe import as_spec
 from rlkit.envs.spaces import FlatSpace
 from rlkit.run.context import resolve_seed
@@ -38,6 +41,7 @@ from rlkit.tracing.effects import repeated_after_replay
 from rlkit.types import Array, Columns, EnvLike
 
 _MIN_PRIORITY = 1e-6
+_BAD_PRIORITIES = "each index needs one priority, which is finite and not negative"
 _CHUNK_NUMBERS = 2**24  # of observations that `steps_since` copies at once
 
 
@@ -69,15 +73,18 @@ class ReplayBuffer:
     n_step, discount: a sample sums the discounted rewards of up to this many steps.
     frame_stack: a sample's observation is this many of the env's, each of which is stored once.
     priority_exponent: 0 samples uniformly; above 0, by priority to this power.
+
+    Once it is given a `PathBatch` of tensors, it keeps its steps and priorities on their device,
+    and its samples are tensors there.
     """
 
     # Its `state_dict` has these, so the crawl leaves them out of a subclass.
-    _not_saved: tuple[str, ...] = (
-        *("_members", "_rng", "_ring", "_tree", "_top_weight", "_open", "_queue"),
-    )
+    _not_saved: tuple[str, ...] = ("_members", "_rng", "_ring", "_tree", "_top_weight", "_open")
+    _not_saved += ("_queue", "_were_priorities_valid")
     _action_space: FlatSpace | None = None  # a loaded buffer knows only the shape of its actions
     _queue: _Queue | None = None  # each public method that reads the ring first calls `_flush`
     _max_queued_bytes = 2**14  # of observations
+    _were_priorities_valid: Array = True  # on a GPU, a tensor that the next batch's arrival reads
 
     def __init__(
         self,
@@ -117,9 +124,9 @@ class ReplayBuffer:
     def clear(self) -> None:
         self._ring = Ring(self.capacity, self.frame_stack)
         self._tree = SumTree(self.capacity) if self.priority_exponent else None
-        self._top_weight = 1.0
-        self._open: OpenEpisodes = {}
-        self._queue = None
+        self._top_weight: Array = 1.0
+        self._open = OpenEpisodes.from_dict({})
+        self._queue, self._were_priorities_valid = None, True
 
     def __len__(self) -> int:
         """The number of steps that can be sampled."""
@@ -143,6 +150,8 @@ class ReplayBuffer:
             raise InputError("add_paths takes a list of paths, not one path")
         if not (batch := PathBatch.from_paths(paths)):
             return
+        self._refuse_earlier_priorities()
+        self._move_beside(batch)
         new = self._read(batch)
         layout, queue = new.layout(), self._queue
         if queue is None or queue.layout != layout:
@@ -155,8 +164,21 @@ class ReplayBuffer:
             if queue.n_bytes > self._max_queued_bytes:
                 self._flush()
 
+    def _move_beside(self, paths: PathBatch) -> None:
+        """Move to the device of these paths, if they are held as tensors."""
+        arrays = paths.held_arrays
+        obs: Array = arrays and arrays.steps.get("observations")
+        if is_tensor(obs) and obs.device != self._ring.device:
+            self._flush()
+            self._refuse_earlier_priorities()
+            self._ring.move_to(obs.device)
+            if self._tree is not None:
+                self._tree.move_to(obs.device)
+                (self._top_weight,) = placed(obs.device, np.array(float(self._top_weight)))
+
     def _read(self, paths: PathBatch) -> NewPaths:
-        return read_paths(paths, self._members, self.frame_stack, self._action_space)
+        space, device = self._action_space, self._ring.device
+        return read_paths(paths, self._members, self.frame_stack, space, device)
 
     def _flush(self) -> None:
         """Store the paths that wait. When this happens makes no difference to the contents."""
@@ -173,10 +195,13 @@ class ReplayBuffer:
         ring, start = self._ring, self._ring.stop
         slots = ring.append(ring.align(rows, ["old_log_prob"]))  # only some paths have that key
         if self._tree is not None:
-            offsets = ring.serials(slots) - start
-            new = self._top_weight if weights is None else weights[offsets.clip(0)]
-            kept = np.where(offsets >= 0, new, self._tree.weights[slots])
-            self._tree.set(slots, kept * ring.usable[slots])
+            # Of these slots, only new ones are usable.
+            if weights is None:
+                slots, usable = placed(ring.device, slots, ring.usable[slots])
+                self._tree.set(slots, usable * self._top_weight)
+            else:
+                weights = weights[(ring.serials(slots) - start).clip(0)] * ring.usable[slots]
+                self._tree.set(*placed(ring.device, slots, weights))
 
     def merge(self, other: "ReplayBuffer") -> None:
         """Add all that another buffer holds, as the newest steps. It stays as it is."""
@@ -190,14 +215,15 @@ class ReplayBuffer:
         rows = source.rows(source.first, source.stop)
         before = rows["before"]
         space = self._action_space
-        check_discrete_actions(flat_actions(rows["actions"][before >= 0], space), space)
+        check_discrete_actions(flat_actions(rows["actions"][before >= 0], space), space, Checks())
         moved = np.where(before >= source.first, before - source.first + self._ring.stop, UNKNOWN)
         rows["before"], weights = np.where(before == START, START, moved), None
         if self._tree is not None and len(contents.weights):
             power = self.priority_exponent / other.priority_exponent
             weights = contents.weights**power
-            self._top_weight = float(weights.max(initial=self._top_weight))
-            weights[weights == 0] = self._top_weight  # usable here, if the stacks are shorter
+            top = np.array(weights.max(initial=float(self._top_weight)))
+            weights[weights == 0] = top  # usable here, if the stacks are shorter
+            (self._top_weight,) = placed(self._ring.device, top)
         self._append(rows, weights)
 
     def conform_paths(self, paths: Sequence[types.Path], optional_keys: Sequence[str]) -> PathBatch:
@@ -216,7 +242,7 @@ class ReplayBuffer:
 
     # Sampling
 
-    def sample(self, size: int, importance_exponent: float = 1.0) -> dict[str, np.ndarray]:
+    def sample(self, size: int, importance_exponent: float = 1.0) -> Columns:
         """`size` steps, drawn with replacement. The target of one is
         `rewards + discounts * value(next_observations)`.
 
@@ -228,17 +254,30 @@ class ReplayBuffer:
         size, ring = check_int("size", size), self._ring
         check_limit("size", size, "drawn_steps")
         check_float("importance_exponent", importance_exponent, 0)
+        if self._tree is not None:
+            return next(self._samples_by_priority(1, size, importance_exponent))
+        self._refuse_if_empty()
+        (serials,) = placed(ring.device, self._draw_uniformly(size))
+        xp = library_of(serials)
+        return self._steps(serials) | {"weights": xp.ones_like(serials, dtype=xp.float32)}
+
+    def _samples_by_priority(self, n: int, size: int, exponent: float) -> Iterator[Columns]:
+        """n samples. Each goes by the priorities of its moment, but all need only one upload."""
+        self._refuse_if_empty()
+        shares = (np.arange(size) + self._rng.random((n, size))) / size
+        for each in placed(self._ring.device, shares)[0]:
+            self._refuse_if_empty()  # the caller may have changed the buffer
+            assert self._tree is not None
+            slots = self._tree.find(like(self._tree.weights, each))
+            drawn = take(self._tree.weights, slots)
+            weights = cast((drawn.min() / drawn) ** exponent, np.float32)
+            yield self._steps(self._ring.serials(slots)) | {"weights": weights}
+
+    def _refuse_if_empty(self) -> None:
         if not len(self):
             raise InputError("the replay buffer has no step to sample")
-        if self._tree is None:
-            slots, weights = self._draw_uniformly(size), np.ones(size)
-        else:
-            slots = self._tree.find((np.arange(size) + self._rng.random(size)) / size)
-            drawn = self._tree.weights[slots]
-            weights = (drawn.min() / drawn) ** importance_exponent
-        return self._steps(ring.serials(slots)) | {"weights": weights.astype(np.float32)}
 
-    def steps_since(self, mark: int) -> tuple[int, Iterator[dict[str, np.ndarray]]]:
+    def steps_since(self, mark: int) -> tuple[int, Iterator[Columns]]:
         """A new mark, and the steps that were added since `mark`, in chunks that look like samples.
 
         The mark 0 gives every step.
@@ -248,46 +287,53 @@ class ReplayBuffer:
         serials = np.arange(max(mark if mark <= ring.stop else 0, ring.first), ring.stop)
         serials = serials[ring.usable[serials % self.capacity]]
         size = max(1, _CHUNK_NUMBERS // (self.frame_stack * self._members[-1].stop))
-        starts = range(0, len(serials), size)
-        return ring.stop, (self._steps(serials[start : start + size]) for start in starts)
+        chunks = (serials[start : start + size] for start in range(0, len(serials), size))
+        return ring.stop, (self._steps(*placed(ring.device, chunk)) for chunk in chunks)
 
     def _draw_uniformly(self, size: int) -> np.ndarray:
-        ring, slots = self._ring, np.zeros(0, int)
-        while len(slots) < size:
-            drawn = self._rng.integers(ring.first, ring.stop, 2 * size) % self.capacity
-            slots = np.concatenate([slots, drawn[ring.usable.take(drawn)]])
-        return slots[:size]
+        """The serial numbers of so many steps."""
+        ring, serials = self._ring, np.zeros(0, int)
+        while len(serials) < size:
+            drawn = self._rng.integers(ring.first, ring.stop, 2 * size)
+            serials = np.concatenate([serials, drawn[ring.usable.take(drawn % self.capacity)]])
+        return serials[:size]
 
     def _path_keys(self) -> list[str]:
         """The names of the columns that are stored as the paths had them."""
         return [name for name in self._ring.columns if name != "before" and name[:7] != "frames "]
 
-    def _steps(self, serials: np.ndarray) -> dict[str, np.ndarray]:
-        ring = self._ring
+    def _steps(self, serials: Array) -> Columns:
+        """The steps with these serial numbers, which are on the buffer's device."""
+        ring, xp = self._ring, library_of(serials)
         steps = {name: ring[name, serials] for name in self._path_keys()}
-        ends, discounts = serials, np.full(len(serials), self.discount, np.float32)
+        ends, discounts = serials, xp.full_like(serials, self.discount, dtype=xp.float32)
         for _ in range(self.n_step - 1):
-            after = ring.after[ends % self.capacity]
+            after = ring.following(ends)
             going = after >= 0
-            ends = np.where(going, after, ends)
-            steps["rewards"] += (ring["rewards", ends].T * (discounts * going)).T
-            discounts[going] *= self.discount
+            ends = xp.where(going, after, ends)
+            rewards = ring["rewards", ends]
+            steps["rewards"] += rewards * (discounts * going).reshape(-1, *[1] * (rewards.ndim - 1))
+            discounts = xp.where(going, discounts * self.discount, discounts)
         terminals = ring["terminals", ends]
         return steps | {
-            "observations": self._observations(ring["before", serials]),
+            "observations": self._observations(ring.previous(serials)),
             "next_observations": self._observations(ends),
             "terminals": terminals,
             "discounts": discounts * ~terminals,
             "indices": serials,
         }
 
-    def _observations(self, serials: np.ndarray) -> np.ndarray:
-        stacks = self._ring.stacks(serials)
-        return stacked([self._ring[f"frames {i}", stacks] for i in range(len(self._members))])
+    def _observations(self, serials: Array) -> Array:
+        ring = self._ring
+        stacks, numbers = ring.stacks(serials).reshape(-1), range(len(self._members))
+        return stacked([ring[f"frames {i}", stacks] for i in numbers], self.frame_stack)
 
     def update_priorities(self, indices: Array, priorities: Array) -> None:
         """Set the sampled steps' priorities, such as their absolute TD errors. New steps get the
         highest so far. A step that has left the buffer is passed over, as all are if it is uniform.
+
+        On a GPU, a call with a nan or a negative priority sets none, and the next `add_paths` or
+        `save` raises the error.
         """
         if self.priority_exponent:
             self._set_priorities(indices, priorities)
@@ -296,34 +342,44 @@ class ReplayBuffer:
     def _set_priorities(self, indices: Array, priorities: Array) -> None:
         assert self._tree is not None
         self._flush()
-        indices, priorities = as_array(indices), as_array(priorities)
-        if (
-            indices.shape != priorities.shape
-            or not (np.isfinite(priorities) & (priorities >= 0)).all()
-        ):
-            raise InputError("each index needs one priority, which is finite and not negative")
-        if indices.dtype.kind not in "iu":
+        ring, tree = self._ring, self._tree
+        indices, priorities = converted(ring.device, indices), converted(ring.device, priorities)
+        if indices.shape != priorities.shape:
+            raise InputError(_BAD_PRIORITIES)
+        if dtype_of(indices).kind not in "iu":
             raise InputError("indices must be the whole numbers that sample gave")
-        ring = self._ring
-        held = (
-            (indices >= ring.first) & (indices < ring.stop) & ring.usable[indices % self.capacity]
-        )
-        weights = (priorities[held].astype(float) + _MIN_PRIORITY) ** self.priority_exponent
-        self._tree.set(indices[held] % self.capacity, weights)
-        self._top_weight = float(weights.max(initial=self._top_weight))
+        indices, priorities = cast(indices.ravel(), int), cast(priorities.ravel(), float)
+        are_valid = ((priorities >= 0) & (priorities < np.inf)).all()
+        self._were_priorities_valid = are_valid & self._were_priorities_valid
+        if ring.device is None or ring.device.type == "cpu":
+            self._refuse_earlier_priorities()
+        slots = indices % self.capacity
+        # The usable steps are those with a weight.
+        held = (indices >= ring.first) & (indices < ring.stop) & (take(tree.weights, slots) > 0)
+        held &= are_valid
+        weights = (priorities + _MIN_PRIORITY) ** self.priority_exponent
+        tree.set(slots, weights := library_of(held).where(held, weights, 0), held)
+        if len(weights):
+            self._top_weight = library_of(held).maximum(weights.max(), self._top_weight)
+
+    def _refuse_earlier_priorities(self) -> None:
+        were_valid, self._were_priorities_valid = self._were_priorities_valid, True
+        if not were_valid:
+            raise InputError(_BAD_PRIORITIES)
 
     # Saving
 
     def stored_contents(self) -> Contents:
         """What the buffer holds, without a copy. `restore_contents` takes it back."""
         self._flush()
+        self._refuse_earlier_priorities()
         ring, weights = self._ring, np.zeros(0)
         if self._tree is not None:
-            weights = self._tree.weights[np.arange(ring.first, ring.stop) % self.capacity]
+            weights = on_host(self._tree.weights)[np.arange(ring.first, ring.stop) % self.capacity]
         header = {
             "first": ring.first,
-            "open": dict(sorted(self._open.items())),
-            "top_weight": self._top_weight,
+            "open": self._open.to_dict(),
+            "top_weight": float(self._top_weight),
             "rng": self._rng.bit_generator.state,
         }
         return Contents(self._members, ring, weights, header)
@@ -347,7 +403,7 @@ class ReplayBuffer:
                 ring.append(ring.align(rows, [*ring.columns, *rows]))
         if self._tree is not None:
             self._tree.set(np.arange(ring.first, ring.stop) % self.capacity, weights)
-        self._open, self._top_weight = dict(header["open"]), header["top_weight"]
+        self._open, self._top_weight = OpenEpisodes.from_dict(header["open"]), header["top_weight"]
         self._rng.bit_generator.state = header["rng"]
 
     def state_dict(self) -> dict[str, Any]:
@@ -380,4 +436,8 @@ class ReplayBuffer:
 
     def __getstate__(self) -> dict[str, Any]:
         self._flush()
-        return vars(self)
+        self._refuse_earlier_priorities()
+        return vars(self) | {"_open": self._open.to_dict(), "_top_weight": float(self._top_weight)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _open=OpenEpisodes.from_dict(state["_open"]))

@@ -6,15 +6,15 @@ import numpy as np
 from gymnasium import ActionWrapper, RewardWrapper
 from gymnasium.wrappers import FrameStackObservation, RecordEpisodeStatistics, TimeLimit
 
-from rlkit.arrays import all_finite
-from rlkit.checks import InputError
+from rlkit.arrays import astype, concatenate
+from rlkit.data.replay.placement import Checks, cast, dtype_of, library_of
 from rlkit.envs.copies.spares import borrowed
 from rlkit.envs.layers import layers
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spaces import FlatSpace
 from rlkit.envs.spec import EnvSpec
 from rlkit.envs.wrappers.reward_reduction import ReducedReward
-from rlkit.types import Columns
+from rlkit.types import Array, Columns
 
 _KEEP_OBSERVATIONS = (
     ActionWrapper,
@@ -40,22 +40,22 @@ def members_of(space: FlatSpace) -> list[Member]:
     ]
 
 
-def stacked(frames: list[np.ndarray]) -> np.ndarray:
-    """Flat observations from each member's frames, (n, stack, size). As in gymnasium's
+def stacked(frames: list[Array], size: int) -> Array:
+    """n flat observations from each member's frames, (n * size, member_dim). As in gymnasium's
     FrameStackObservation, each member is stacked by itself, with its oldest frame first."""
-    flat = [member.reshape(len(member), -1) for member in frames]
-    return flat[0] if len(flat) == 1 else np.concatenate(flat, 1)
+    flat = [member.reshape(len(member) // size, size * member.shape[1]) for member in frames]
+    return flat[0] if len(flat) == 1 else concatenate(flat, 1)
 
 
-def split_frames(frames: np.ndarray, members: list[Member]) -> Columns:
+def split_frames(frames: Array, members: list[Member]) -> Columns:
     """A ring's columns for frames (n, frame_dim): one for each member, in its own dtype."""
     return {
-        f"frames {index}": frames[:, start:stop].astype(dtype, copy=False)
+        f"frames {index}": cast(frames[:, start:stop], dtype)
         for index, (start, stop, dtype) in enumerate(members)
     }
 
 
-def _by_member(stacks: np.ndarray, members: list[Member], size: int) -> list[np.ndarray]:
+def _by_member(stacks: Array, members: list[Member], size: int) -> list[Array]:
     """Each member's frames, (n, size, member_dim), in stacks (n, size * frame_dim)."""
     return [
         stacks[:, size * start : size * stop].reshape(len(stacks), size, stop - start)
@@ -63,45 +63,52 @@ def _by_member(stacks: np.ndarray, members: list[Member], size: int) -> list[np.
     ]
 
 
-def newest_frames(stacks: np.ndarray, members: list[Member], size: int) -> np.ndarray:
+def newest_frames(stacks: Array, members: list[Member], size: int) -> Array:
     """The newest frame of each stack, from (n, size * frame_dim) to (n, frame_dim)."""
-    return np.concatenate([frames[:, -1] for frames in _by_member(stacks, members, size)], 1)
+    return concatenate([frames[:, -1] for frames in _by_member(stacks, members, size)], 1)
 
 
 def check_stacks(
-    stacks: np.ndarray, following: np.ndarray, first: np.ndarray, members: list[Member], size: int
+    stacks: Array,
+    following: Array,
+    is_first: Array,
+    is_unknown: Array,
+    members: list[Member],
+    checks: Checks,
 ) -> None:
-    """Refuse stacks that their newest frames would not give back.
+    """Refuse stacks, (N, size * frame_dim), that their newest frames would not give back.
 
-    `following` has the stack that comes after each of `stacks`, and `first` those that begin an
-    episode. All have size * frame_dim columns.
+    `following` has the stack that comes after each, unless that `is_unknown`, (N,). `is_first`
+    marks those that begin an episode, (N,).
     """
-    parts = (_by_member(each, members, size) for each in (stacks, following, first))
-    for old, new, padded in zip(*parts, strict=True):
-        if not ((padded == padded[:, -1:]).all() and np.array_equal(new[:, :-1], old[:, 1:])):
-            raise InputError(
-                f"a buffer with frame_stack={size} stores each frame once, so each stack must be "
-                "the one before it with one new frame, and an episode's first must repeat one "
-                "frame. For other stacks, use a buffer without frame_stack"
-            )
+    size = stacks.shape[1] // members[-1].stop
+    message = (
+        "a buffer with frame_stack={} stores each frame once, so each stack must be the one before "
+        "it with one new frame, and an episode's first must repeat one frame. For other stacks, "
+        "use a buffer without frame_stack"
+    )
+    parts = (_by_member(each, members, size) for each in (stacks, following))
+    for old, new in zip(*parts, strict=True):
+        checks.require((new[:, :-1] == old[:, 1:]).all((1, 2)) | is_unknown, message, size)
+        checks.require((old[:, :-1] == old[:, 1:]).all((1, 2)) | ~is_first, message, size)
 
 
-def checked_frames(frames: np.ndarray, members: list[Member]) -> np.ndarray:
+def checked_frames(frames: Array, members: list[Member], checks: Checks) -> Array:
     """A copy of observations (n, frame_dim), as bytes if all are images, and else as float32.
 
     It refuses those that storing them would change beyond rounding.
     """
-    if frames.dtype.kind == "f" and not all_finite(frames):
-        raise InputError("a path's observations must be finite")
-    common = "uint8"
+    common, given = "uint8", dtype_of(frames)
+    if given.kind == "f":
+        checks.require(library_of(frames).isfinite(frames), "a path's observations must be finite")
     for start, stop, dtype in members:
         if dtype != "uint8":
             common = dtype
-        elif frames.dtype != dtype:
+        elif given != dtype:
             pixels = frames[:, start:stop]
-            if not np.array_equal(pixels, pixels.clip(0, 255).astype(dtype)):
-                raise InputError("a path's images must hold whole numbers from 0 to 255")
-    return frames.astype(common)
+            are_bytes = pixels == cast(pixels.clip(0, 255), dtype)
+            checks.require(are_bytes, "a path's images must hold whole numbers from 0 to 255")
+    return astype(frames, common)
 
 
 def frame_stack_of(recipe: EnvRecipe) -> tuple[int, EnvSpec]:

@@ -36,7 +36,8 @@ class HindsightReplay(ReplayBuffer):
 
     n_goals: relabelled steps in a sample for each one that keeps its goal, on average.
 
-    The other arguments are those of `ReplayBuffer`.
+    The other arguments are those of `ReplayBuffer`. This buffer always holds NumPy's arrays, as the
+    env's methods take those.
     """
 
     _episodes: "_EpisodeIndex | None" = None
@@ -71,9 +72,17 @@ class HindsightReplay(ReplayBuffer):
 
     # Storing
 
+    def _move_beside(self, paths: PathBatch) -> None:
+        pass
+
     def _read(self, paths: PathBatch) -> NewPaths:
         """The steps also keep the numeric infos, which the reward may depend on."""
         new = super()._read(paths)
+        if (_lacks_last_observation(paths) & new.has_ended & ~new.drops_last_step).any():
+            raise InputError(
+                "hindsight replay needs the goal that a terminal step achieved, but the env does "
+                "not give the observation after it; make the env give that, or do without her"
+            )
         new.columns.update(_numeric_infos(env_infos_of(paths), _INFO))
         if not self._functions.knows_endings and self._ends_at_goal is not False:
             self._watch_endings(new)
@@ -281,6 +290,12 @@ class _EpisodeIndex:
         self._episode[slots], self._place[slots] = episodes[heads], places[heads] + distances
         list(map(array.append, episodes[heads], serials.tolist()))
         self._stop = ring.stop
+
+
+def _lacks_last_observation(paths: PathBatch) -> np.ndarray:
+    if (arrays := paths.held_arrays) is None:
+        return np.array([not path.get("has_last_observation", True) for path in paths])
+    return as_array(arrays.endings.get("has_last_observation", True)) == 0
 
 
 def _is_info(name: str) -> bool:

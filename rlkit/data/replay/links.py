@@ -1,25 +1,25 @@
 """Turning new paths into a ring's rows, and joining each path to the one that it continues.
 
-A stream is the paths of one agent in one env. A path continues the previous one of its stream if
-that was cut, at the time step and with the observation at which this one begins, and the ring
-still holds that observation. Otherwise the path gets a row of its own for its first observation.
+A path continues the previous one of its stream (streams.py) if that was cut, at the time step and
+with the observation at which this one begins, and the ring still holds that observation. Otherwise
+the path gets a row of its own for its first observation.
 
 Where the paths of a stream overlap within one call of `add_paths`, as a path and its relabelled
 copy do, nobody can tell which is continued. So those are joined to no path of another call.
 """
 
 from collections.abc import Sequence
-from itertools import compress, repeat
 
 import numpy as np
 
+from rlkit.arrays import concatenate, take
 from rlkit.data.replay.frames import Member, split_frames
 from rlkit.data.replay.new_paths import NewPaths
+from rlkit.data.replay.placement import placed, read_together
 from rlkit.data.replay.ring import START, UNKNOWN, Ring
+from rlkit.data.replay.streams import OpenEpisodes
 from rlkit.types import Columns
 
-# For each stream whose episode was cut: the serial number of its last row, and its next time step.
-OpenEpisodes = dict[str, list[int]]
 _NO_PATHS = np.zeros(0, int)
 
 
@@ -31,28 +31,25 @@ def link_paths(
     They are the same as if each call had been stored in its turn.
     """
     new = NewPaths.join(calls)
-    streams, lengths, has_ended = new.streams, new.lengths, new.has_ended
-    first_frames = new.observations.take(lengths.cumsum() - lengths, 0)
-    newest = dict(zip(streams, range(len(streams)), strict=True))  # each stream's last path
+    lengths, has_ended = new.lengths, new.has_ended
+    still_open, streams = open_episodes.including(new.streams)
     sizes = np.array([len(call.streams) for call in calls])
     call_starts = (sizes.cumsum() - sizes).repeat(sizes)  # the first path of each path's call
 
     # `links` has the serial number of the row that each path may continue.
-    links, timesteps = np.array(list(map(open_episodes.get, streams, repeat([UNKNOWN, 0])))).T
-    continues = (links >= ring.first) & (timesteps == new.first_timesteps)
-    for name, frames in split_frames(first_frames, members).items() if ring.columns else ():
-        continues &= (ring[name, links] == frames).all(1)
-
-    later = earlier = _NO_PATHS
-    if len(newest) < len(streams):  # some paths follow others among the new ones
-        stream = np.fromiter(map(newest.get, streams), int)
-        later, earlier = _neighbours(stream.argsort(kind="stable"), stream)
+    links, timesteps = still_open.ends.take(streams, 0).T
+    later = earlier = _NO_PATHS  # the paths that follow others among the new ones, and those
+    if len(streams) > 1:
+        later, earlier = _neighbours(streams.argsort(kind="stable"), streams)
+    meets_ring, meets_earlier = _compare_frames(new, ring, links, later, earlier, members)
+    continues = (links >= ring.first) & (timesteps == new.first_timesteps) & meets_ring
+    if len(later):
         continues[later] = (
             ~has_ended[earlier]
             & ((new.first_timesteps + lengths)[earlier] == new.first_timesteps[later])
-            & (new.last_observations[earlier] == first_frames[later]).all(1)
+            & meets_earlier
         )
-        group = call_starts * len(streams) + stream  # one stream in one call
+        group = call_starts * len(still_open.streams) + streams  # one stream in one call
         order = np.lexsort((new.first_timesteps, group))
         for copies in _neighbours(order, group, new.first_timesteps):
             continues[copies] = False
@@ -63,7 +60,7 @@ def link_paths(
             has_ended = has_ended | is_ambiguous
 
     while True:  # more than once only if earlier calls push a continued row out of the ring
-        n_rows = lengths + ~continues
+        n_rows = lengths + ~continues - new.drops_last_step
         stops = n_rows.cumsum()
         last_serials = stops + (ring.stop - 1)
         links[later] = last_serials[earlier]
@@ -74,11 +71,31 @@ def link_paths(
             break
         continues &= ~is_lost
 
-    ends = np.array([last_serials, new.first_timesteps + lengths]).T.tolist()
-    still_open = open_episodes | dict(zip(streams, ends, strict=True))
-    if np.count_nonzero(has_ended):
-        list(map(still_open.pop, compress(newest, has_ended[list(newest.values())].tolist())))
-    return _rows(new, n_rows, links, ring.stop, members), still_open
+    last_serials[has_ended] = UNKNOWN
+    # Of a stream's paths, the last one stays.
+    still_open.ends[streams] = np.array([last_serials, new.first_timesteps + lengths]).T
+    return _rows(new, n_rows, continues, links, ring, members), still_open
+
+
+def _compare_frames(
+    new: NewPaths,
+    ring: Ring,
+    links: np.ndarray,
+    later: np.ndarray,
+    earlier: np.ndarray,
+    members: list[Member],
+) -> Sequence[np.ndarray]:
+    """Whether each path begins with the frame of its row in `links`, and whether each of the
+    `later` ones begins with the last frame of its `earlier` one. Tensors are read once."""
+    starts = new.lengths.cumsum() - new.lengths
+    starts, links, later, earlier = placed(ring.device, starts, links, later, earlier)
+    first_frames, meets_ring = take(new.observations, starts), links >= 0
+    for name, frames in split_frames(first_frames, members).items() if ring.columns else ():
+        meets_ring &= (ring[name, links] == frames).all(1)
+    meets_earlier = meets_ring[:0]
+    if len(later):
+        meets_earlier = (take(new.last_observations, earlier) == take(first_frames, later)).all(1)
+    return read_together(meets_ring, meets_earlier)
 
 
 def _neighbours(order: np.ndarray, *keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -91,21 +108,30 @@ def _neighbours(order: np.ndarray, *keys: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 def _rows(
-    new: NewPaths, n_rows: np.ndarray, links: np.ndarray, serial: int, members: list[Member]
+    new: NewPaths,
+    n_rows: np.ndarray,
+    continues: np.ndarray,
+    links: np.ndarray,
+    ring: Ring,
+    members: list[Member],
 ) -> Columns:
-    """The paths' rows, numbered from `serial`. A path has one for each step, and continues the
-    row in `links`; or it has one more in front, for its first observation."""
-    stops = n_rows.cumsum()
+    """The paths' rows, which will be the ring's next. A path has one for each step that it keeps.
+    It `continues` the row in `links`, or has one more in front, for its first observation."""
+    stops, n_steps = n_rows.cumsum(), len(new.observations)
     starts, places = stops - n_rows, np.arange(stops[-1])
-    steps = places - (stops - new.lengths.cumsum()).repeat(n_rows)  # the one that led to each row
-    rows = {name: column.take(steps, 0) for name, column in new.columns.items()}
-    if len(places) > len(new.observations):
-        begins = n_rows > new.lengths
-        for column in rows.values():
-            column[starts[begins]] = 0  # no step led to a first observation
-        links = np.where(begins, np.where(new.first_timesteps, UNKNOWN, START), links)
-    rows["before"] = places + (serial - 1)
-    rows["before"][starts] = links
-    frames = new.observations.take(steps + 1, 0, mode="clip")
-    frames[stops - 1] = new.last_observations
-    return rows | split_frames(frames, members)
+    # The step that led to each row, and the row's frame among the observations and the last ones.
+    steps = places - (stops + new.drops_last_step - new.lengths.cumsum()).repeat(n_rows)
+    frames, (complete,) = steps + 1, (~new.drops_last_step).nonzero()
+    frames[stops[complete] - 1] = n_steps + complete
+    if len(openings := starts[~continues]):  # no step led to these rows
+        steps[openings] = 0
+        links = np.where(continues, links, np.where(new.first_timesteps, UNKNOWN, START))
+    before, (stored,) = places + (ring.stop - 1), n_rows.nonzero()
+    before[starts[stored]] = links[stored]
+
+    steps, frames, openings = placed(ring.device, steps, frames, openings)
+    rows = {name: take(column, steps) for name, column in new.columns.items()}
+    for column in rows.values() if len(openings) else ():
+        column[openings] = 0
+    frames = take(concatenate([new.observations, new.last_observations]), frames)
+    return rows | {"before": before} | split_frames(frames, members)

@@ -5,19 +5,30 @@ Shapes are written with N for the steps of all the paths, and P for the paths.
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import chain, groupby, repeat
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rlkit.arrays import all_finite, as_array, is_numeric, is_tensor
+from rlkit.arrays import as_array, astype, concatenate, is_numeric, is_tensor, like
 from rlkit.checks import InputError
 from rlkit.data.paths import LAST_ROWS, SCORED, PathArrays, PathBatch
 from rlkit.data.replay.frames import Member, check_stacks, checked_frames, newest_frames
+from rlkit.data.replay.placement import (
+    Checks,
+    Device,
+    cast,
+    converted,
+    dtype_of,
+    library_of,
+    placed,
+    zeros_like_rows,
+)
 from rlkit.data.replay.ring import missing_like
+from rlkit.data.replay.streams import streams_of
 from rlkit.envs.spaces import FlatSpace
-from rlkit.types import Columns, Path
+from rlkit.types import Array, Columns, Path
 
 _REAL_COLUMNS = ("actions", "rewards")
 REQUIRED_COLUMNS = (*_REAL_COLUMNS, "terminals")
@@ -25,50 +36,53 @@ _REQUIRED_KEYS = ("observations", *REQUIRED_COLUMNS, "last_observation")
 _RESERVED_KEYS = ("next_observations", "discounts", "weights", "indices", "before")
 _NOT_COLUMNS = {
     *("observations", "timesteps", "team_timesteps", "env_infos", "agent_infos"),
-    *("truncated", "env_index", "agent_id", SCORED, *LAST_ROWS.values()),
+    *("truncated", "has_last_observation", "env_index", "agent_id", SCORED, *LAST_ROWS.values()),
 }
 _ZERO = np.zeros(1, int)
-_stream_name = "{} {}".format  # of an env's index and an agent's id
 
 
 class NewPaths(NamedTuple):
-    """Paths that have passed the checks. They share no memory with those that were given."""
+    """Paths that have passed the checks. They share no memory with those that were given.
+
+    The first three are where the buffer is, and the others are NumPy's.
+    """
 
     columns: Columns  # each numeric key that has a value for every step, (N, ...)
-    observations: np.ndarray  # single frames, (N, frame_dim)
-    last_observations: np.ndarray  # (P, frame_dim)
+    observations: Array  # single frames, (N, frame_dim)
+    last_observations: Array  # (P, frame_dim)
     lengths: np.ndarray  # (P,)
     first_timesteps: np.ndarray  # (P,)
     has_ended: np.ndarray  # whether the episode terminated or was truncated, (P,)
-    streams: list[str]  # names the env and the agent of each path
+    drops_last_step: np.ndarray  # whether it timed out, and what came next is unknown, (P,)
+    streams: np.ndarray  # tells the env and the agent of each path, (P,)
 
     @staticmethod
     def join(parts: "Sequence[NewPaths]") -> "NewPaths":
         if len(parts) == 1:
             return parts[0]
-        tables, *arrays, streams = zip(*parts, strict=True)
+        tables, *arrays = zip(*parts, strict=True)
         if differing := [name for table in tables for name in table.keys() ^ tables[0].keys()]:
             raise InputError(f"only some of the paths have {differing[0]!r} at each step")
-        columns = {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
-        joined = columns, *map(np.concatenate, arrays), list(chain.from_iterable(streams))
-        return NewPaths._make(joined)
+        columns = {name: concatenate([table[name] for table in tables]) for name in tables[0]}
+        return NewPaths(columns, *map(concatenate, arrays))
 
-    def layout(self) -> list[tuple[str, np.dtype, tuple[int, ...]]]:
+    def layout(self) -> list[tuple[str, Any, tuple[int, ...]]]:
         """The name, the dtype and one step's shape of each column."""
         return [(name, column.dtype, column.shape[1:]) for name, column in self.columns.items()]
 
-    def next_observations(self) -> np.ndarray:
+    def next_observations(self) -> Array:
         """The frame that follows each step, (N, frame_dim)."""
-        return _following(self.observations, self.last_observations, self.lengths)
+        return _following(self.observations, self.last_observations, self.lengths.cumsum() - 1)
 
 
 def read_paths(
-    paths: PathBatch, members: list[Member], frame_stack: int, action_space: FlatSpace | None
+    paths: PathBatch, members: list[Member], stack: int, space: FlatSpace | None, device: Device
 ) -> NewPaths:
-    """Check and copy at least one path, for a buffer whose frames consist of `members`."""
+    """Check and copy at least one path, for a buffer on `device` with actions in `space`, and with
+    stacks of so many frames that consist of `members`."""
     arrays = paths.held_arrays
-    groups = _joined_dicts(paths, action_space) if arrays is None else [arrays]
-    return NewPaths.join([_checked(group, members, frame_stack, action_space) for group in groups])
+    groups = _joined_dicts(paths, space) if arrays is None else [arrays]
+    return NewPaths.join([_checked(group, members, stack, space, device) for group in groups])
 
 
 def _joined_dicts(paths: Iterable[Path], action_space: FlatSpace | None) -> list[PathArrays]:
@@ -84,6 +98,8 @@ def _joined_dicts(paths: Iterable[Path], action_space: FlatSpace | None) -> list
             "env_index": np.array([str(path.get("env_index", 0)) for path in dicts]),
             "agent_id": np.array([str(path.get("agent_id", "")) for path in dicts]),
         }
+        if not all(has_last := [path.get("has_last_observation", True) for path in dicts]):
+            endings["has_last_observation"] = np.array(has_last, bool)
         stops = np.array([len(table["observations"]) for table in tables]).cumsum()
         groups.append(PathArrays(steps, stops, endings))
     return groups
@@ -126,66 +142,81 @@ def _column_keys(keys: tuple[str, ...]) -> list[str]:
     return [key for key in keys if key not in _NOT_COLUMNS]
 
 
-def _stored_dtype(key: str, column: np.ndarray) -> DTypeLike:
-    return np.float32 if column.dtype.kind == "f" or key in _REAL_COLUMNS else column.dtype
+def _stored_dtype(key: str, column: Array) -> DTypeLike:
+    dtype = dtype_of(column)
+    return np.float32 if dtype.kind == "f" or key in _REAL_COLUMNS else dtype
 
 
 def _checked(
-    arrays: PathArrays, members: list[Member], frame_stack: int, action_space: FlatSpace | None
+    arrays: PathArrays, members: list[Member], stack: int, space: FlatSpace | None, device: Device
 ) -> NewPaths:
-    steps, stops, endings = arrays
+    """Check paths of one layout. Tensors are read once."""
+    (steps, stops, endings), checks = arrays, Checks()
     starts = np.concatenate([_ZERO, stops[:-1]])
-    lengths = stops - starts
+    lengths, lacks_last = stops - starts, np.zeros(len(stops), bool)
+    if "has_last_observation" in endings:
+        lacks_last = as_array(endings["has_last_observation"]) == 0
+    firsts, lasts, is_unknown = placed(device, starts, stops - 1, lacks_last)
+    xp = library_of(firsts)
     if "timesteps" in steps:
-        first_timesteps = as_array(steps["timesteps"])[starts].astype(int, copy=False)
+        first_timesteps = cast(converted(device, steps["timesteps"])[firsts], int)
     else:
-        first_timesteps = np.zeros_like(lengths)
+        first_timesteps = xp.zeros_like(firsts)
 
-    obs, last = as_array(steps["observations"]), as_array(endings["last_observation"])
+    obs = converted(device, steps["observations"])
+    last = converted(device, endings["last_observation"])
     size, shapes = members[-1].stop, (obs.shape[1:], last.shape[1:])
-    if frame_stack > 1 and shapes == ((frame_stack * size,),) * 2:
-        first_stacks = obs[starts[first_timesteps == 0]]
-        check_stacks(obs, _following(obs, last, lengths), first_stacks, members, frame_stack)
-        obs, last = (newest_frames(stacks, members, frame_stack) for stacks in (obs, last))
+    if stack > 1 and shapes == ((stack * size,),) * 2:
+        is_first, precedes_unknown = (zeros_like_rows(is_unknown, len(obs)) for _ in range(2))
+        is_first[firsts], precedes_unknown[lasts] = first_timesteps == 0, is_unknown
+        check_stacks(obs, _following(obs, last, lasts), is_first, precedes_unknown, members, checks)
+        obs, last = (newest_frames(stacks, members, stack) for stacks in (obs, last))
     elif shapes != ((size,), (size,)):
         raise InputError(
             f"a path needs flat observations of the shape (T, {size}), and a last_observation of "
-            f"the shape ({size},), but this one has {obs[: lengths[0]].shape} and {shapes[1]}"
+            f"the shape ({size},), but this one has {tuple(obs[: lengths[0]].shape)} and "
+            f"{tuple(shapes[1])}"
         )
 
-    columns = _checked_columns(steps, action_space)
+    columns = _checked_columns(steps, space, device, checks)
     terminals = columns["terminals"]
-    terminated = terminals[stops - 1]
-    if terminals.ndim != 1 or np.count_nonzero(terminals) != np.count_nonzero(terminated):
-        # Sums and stacks would cross the ending, and a column would broadcast in `discounts`.
-        raise InputError(
-            "a path's terminals must have the shape (T,), and only the last may be true; "
-            "give each episode as a path of its own"
-        )
-    agents = endings["agent_id"].tolist() if "agent_id" in endings else repeat("")
-    return NewPaths(
-        columns,
-        checked_frames(obs, members),
-        checked_frames(last, members),
-        lengths,
-        first_timesteps,
-        np.logical_or(terminated, as_array(endings["truncated"])),
-        list(map(_stream_name, endings["env_index"].tolist(), agents)),
+    terminated = terminals[lasts]
+    # Otherwise sums and stacks would cross the ending, or a column would broadcast in `discounts`.
+    checks.require(
+        terminals.ndim == 1 and xp.count_nonzero(terminals) == xp.count_nonzero(terminated),
+        "a path's terminals must have the shape (T,), and only the last may be true; "
+        "give each episode as a path of its own",
     )
+    obs, last = checked_frames(obs, members, checks), checked_frames(last, members, checks)
+    first_timesteps, terminated = checks.finish(first_timesteps, terminated)
+    has_ended = np.logical_or(terminated, as_array(endings["truncated"]))
+    drops, streams = lacks_last & (has_ended > terminated), streams_of(endings)
+    return NewPaths(columns, obs, last, lengths, first_timesteps, has_ended, drops, streams)
 
 
-def _checked_columns(steps: Columns, space: FlatSpace | None) -> Columns:
+def _checked_columns(
+    steps: Columns, space: FlatSpace | None, device: Device, checks: Checks
+) -> Columns:
     """Copies of the numeric columns, with real numbers as float32."""
     columns = {}
     for key in _column_keys(tuple(steps)):
-        if not isinstance(steps[key], dict) and is_numeric(column := as_array(steps[key])):
-            columns[key] = column.astype(_stored_dtype(key, column))
+        if not isinstance(steps[key], dict):
+            column = converted(device, steps[key])
+            if (dtype := dtype_of(column)).kind in "biuf":
+                columns[key] = astype(column, _stored_dtype(key, column))
+                if device and dtype.kind == "u" and dtype_of(columns[key]).char in "HILQ":
+                    raise InputError(f"torch cannot store {key!r} as {dtype}; make it int64")
+    message = "a path's {} must be finite numbers, one entry for each step"
     for key in REQUIRED_COLUMNS:
-        if key not in columns or not all_finite(columns[key]):
-            raise InputError(f"a path's {key} must be finite numbers, one entry for each step")
-    columns["actions"] = flat_actions(columns["actions"], space)
-    columns["terminals"] = columns["terminals"].astype(bool, copy=False)
-    check_discrete_actions(columns["actions"], space)
+        if key not in columns:
+            raise InputError(message.format(key))
+        checks.require(library_of(columns[key]).isfinite(columns[key]), message, key)
+    actions = columns["actions"]
+    if actions.ndim == 1 or (space is not None and actions.shape[1:] != (space.flat_dim,)):
+        checks.finish()  # before the host makes them flat
+        columns["actions"] = like(actions, flat_actions(actions, space))
+    columns["terminals"] = cast(columns["terminals"], bool)
+    check_discrete_actions(columns["actions"], space, checks)
     return columns
 
 
@@ -202,19 +233,20 @@ def flat_actions(actions: Any, space: FlatSpace | None) -> np.ndarray:
     return array
 
 
-def check_discrete_actions(actions: np.ndarray, space: FlatSpace | None) -> None:
+def check_discrete_actions(actions: Array, space: FlatSpace | None, checks: Checks) -> None:
     """Refuse flat actions, (N, action_dim), whose discrete parts are neither one-hot nor bits."""
+    message = "flat actions in {} must be one-hot, or else 0 or 1 as bits"
     for kind, columns in () if space is None else space.parts():
         if kind != "real":
             part = actions[:, columns]
-            is_fraction = (part != part.astype(bool)).any()
-            if is_fraction or (kind == "categorical" and (part.sum(1) != 1).any()):
-                raise InputError(f"flat actions in {space} must be one-hot, or else 0 or 1 as bits")
+            checks.require(part == cast(part, bool), message, space)
+            checks.require(kind != "categorical" or part.sum(1) == 1, message, space)
 
 
-def _following(rows: np.ndarray, last_rows: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    following = np.concatenate([rows[1:], last_rows[-1:]])
-    following[lengths.cumsum() - 1] = last_rows
+def _following(rows: Array, last_rows: Array, lasts: Array) -> Array:
+    """The row after each. `last_rows` come after those with the numbers `lasts`."""
+    following = concatenate([rows[1:], last_rows[-1:]])
+    following[lasts] = cast(last_rows, dtype_of(following))
     return following
 
 
@@ -235,7 +267,7 @@ def with_missing_columns(paths: PathBatch, examples: Columns) -> PathBatch:
 
     def missing(table: Columns) -> Columns:
         n = len(table["rewards"])
-        return {key: missing_like(like, n) for key, like in examples.items() if key not in table}
+        return {key: missing_like(rows, n) for key, rows in examples.items() if key not in table}
 
     if not (examples and paths):
         return paths

@@ -1,6 +1,12 @@
 """Drawing in proportion to weights that keep changing."""
 
+from typing import Any
+
 import numpy as np
+
+from rlkit.arrays import is_tensor, on_host
+from rlkit.data.replay.placement import Device, library_of, placed
+from rlkit.types import Array
 
 
 class SumTree:
@@ -8,34 +14,47 @@ class SumTree:
 
     A sum is always recomputed from the children, never adjusted by a difference. So rounding errors
     do not build up, and a tree that is rebuilt from its leaves is exactly the same.
+
+    The methods take and give NumPy's arrays, or tensors on the device that the tree was moved to.
     """
 
     def __init__(self, size: int) -> None:
         self._depth = (size - 1).bit_length()
-        self._nodes = np.zeros(2 << self._depth)
+        self._nodes: Array = np.zeros(2 << self._depth)  # the root is node 1, and 0 is a spare
         self._size = size
 
     @property
-    def weights(self) -> np.ndarray:
+    def weights(self) -> Array:
         return self._nodes[1 << self._depth :][: self._size]
 
     @property
     def nbytes(self) -> int:
         return self._nodes.nbytes
 
-    def set(self, leaves: np.ndarray, weights: np.ndarray | float) -> None:
-        nodes = leaves + (1 << self._depth)
+    def move_to(self, device: Device) -> None:
+        (self._nodes,) = placed(device, self._nodes)
+
+    def set(self, leaves: Array, weights: Array, where: Array = True) -> None:
+        """Give the leaves these weights, only `where` that is true. Of repeats, the last counts."""
+        nodes = (leaves + (1 << self._depth)) * where
+        if is_tensor(nodes):  # torch leaves open which of several writes to one place stays
+            nodes, order = nodes.sort(stable=True)
+            weights = weights[order[library_of(nodes).searchsorted(nodes, nodes, right=True) - 1]]
         self._nodes[nodes] = weights
+        lefts, rights = self._nodes[::2], self._nodes[1::2]  # the children of each node
         for _ in range(self._depth):
             nodes = nodes >> 1
-            self._nodes[nodes] = self._nodes[2 * nodes] + self._nodes[2 * nodes + 1]
+            self._nodes[nodes] = lefts[nodes] + rights[nodes]
 
-    def find(self, shares: np.ndarray) -> np.ndarray:
+    def find(self, shares: Array) -> Array:
         """The leaves at these shares, from 0 to 1, of the running total. None has weight 0."""
-        nodes, rest = np.ones(len(shares), int), shares * self._nodes[1]
+        xp, lefts, rights = library_of(shares), self._nodes[::2], self._nodes[1::2]
+        nodes, rest = xp.ones_like(shares, dtype=xp.int64), shares * self._nodes[1]
         for _ in range(self._depth):
-            nodes = 2 * nodes
-            left = self._nodes[nodes]
-            right = (rest >= left) & (self._nodes[nodes + 1] > 0)  # rounding may overshoot
-            rest, nodes = rest - left * right, nodes + right
+            left = lefts[nodes]
+            goes_right = (rest >= left) & (rights[nodes] > 0)  # rounding may overshoot
+            rest, nodes = rest - left * goes_right, 2 * nodes + goes_right
         return nodes - (1 << self._depth)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_nodes": on_host(self._nodes)}
