@@ -235,6 +235,8 @@ class ReplayBuffer:
         self._flush()
         ring, batch = self._ring, PathBatch.from_paths(paths)
         keys = [key for key in self._path_keys() if key not in REQUIRED_COLUMNS]
+        if not (keys or optional_keys):
+            return batch
         examples = {key: ring.columns[key] for key in keys}
         examples |= find_columns(batch, [key for key in optional_keys if key not in examples])
         ring.align(examples, examples)
@@ -284,11 +286,15 @@ class ReplayBuffer:
         """
         self._flush()
         ring = self._ring
-        serials = np.arange(max(mark if mark <= ring.stop else 0, ring.first), ring.stop)
-        serials = serials[ring.usable[serials % self.capacity]]
+        start = max(mark if mark <= ring.stop else 0, ring.first)
+        return ring.stop, self._steps_between(start, ring.stop)
+
+    def _steps_between(self, start: int, stop: int) -> Iterator[Columns]:
+        serials = np.arange(start, stop)
+        serials = serials[self._ring.usable[serials % self.capacity]]
         size = max(1, _CHUNK_NUMBERS // (self.frame_stack * self._members[-1].stop))
-        chunks = (serials[start : start + size] for start in range(0, len(serials), size))
-        return ring.stop, (self._steps(*placed(ring.device, chunk)) for chunk in chunks)
+        for first in range(0, len(serials), size):
+            yield self._steps(*placed(self._ring.device, serials[first : first + size]))
 
     def _draw_uniformly(self, size: int) -> np.ndarray:
         """The serial numbers of so many steps."""

@@ -7,7 +7,7 @@ from gymnasium import ActionWrapper, RewardWrapper
 from gymnasium.wrappers import FrameStackObservation, RecordEpisodeStatistics, TimeLimit
 
 from rlkit.arrays import astype, concatenate
-from rlkit.data.replay.placement import Checks, cast, dtype_of, library_of
+from rlkit.data.replay.placement import Checks, cast, dtype_of
 from rlkit.envs.copies.spares import borrowed
 from rlkit.envs.layers import layers
 from rlkit.envs.recipe import EnvRecipe
@@ -100,7 +100,7 @@ def checked_frames(frames: Array, members: list[Member], checks: Checks) -> Arra
     """
     common, given = "uint8", dtype_of(frames)
     if given.kind == "f":
-        checks.require(library_of(frames).isfinite(frames), "a path's observations must be finite")
+        checks.require_finite(frames, "a path's observations must be finite")
     for start, stop, dtype in members:
         if dtype != "uint8":
             common = dtype

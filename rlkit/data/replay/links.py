@@ -33,8 +33,6 @@ def link_paths(
     new = NewPaths.join(calls)
     lengths, has_ended = new.lengths, new.has_ended
     still_open, streams = open_episodes.including(new.streams)
-    sizes = np.array([len(call.streams) for call in calls])
-    call_starts = (sizes.cumsum() - sizes).repeat(sizes)  # the first path of each path's call
 
     # `links` has the serial number of the row that each path may continue.
     links, timesteps = still_open.ends.take(streams, 0).T
@@ -49,7 +47,7 @@ def link_paths(
             & ((new.first_timesteps + lengths)[earlier] == new.first_timesteps[later])
             & meets_earlier
         )
-        group = call_starts * len(still_open.streams) + streams  # one stream in one call
+        group = _call_starts(calls) * len(still_open.streams) + streams  # one stream in one call
         order = np.lexsort((new.first_timesteps, group))
         for copies in _neighbours(order, group, new.first_timesteps):
             continues[copies] = False
@@ -66,7 +64,7 @@ def link_paths(
         links[later] = last_serials[earlier]
         if len(calls) == 1:
             break
-        oldest_held = (stops - n_rows)[call_starts] + (ring.stop - ring.capacity)
+        oldest_held = (stops - n_rows)[_call_starts(calls)] + (ring.stop - ring.capacity)
         if not (is_lost := continues & (links < oldest_held)).any():
             break
         continues &= ~is_lost
@@ -75,6 +73,12 @@ def link_paths(
     # Of a stream's paths, the last one stays.
     still_open.ends[streams] = np.array([last_serials, new.first_timesteps + lengths]).T
     return _rows(new, n_rows, continues, links, ring, members), still_open
+
+
+def _call_starts(calls: Sequence[NewPaths]) -> np.ndarray:
+    """The first path of each path's call."""
+    sizes = np.array([len(call.streams) for call in calls])
+    return (sizes.cumsum() - sizes).repeat(sizes)
 
 
 def _compare_frames(

@@ -142,8 +142,7 @@ def _column_keys(keys: tuple[str, ...]) -> list[str]:
     return [key for key in keys if key not in _NOT_COLUMNS]
 
 
-def _stored_dtype(key: str, column: Array) -> DTypeLike:
-    dtype = dtype_of(column)
+def _stored_dtype(key: str, dtype: np.dtype) -> DTypeLike:
     return np.float32 if dtype.kind == "f" or key in _REAL_COLUMNS else dtype
 
 
@@ -198,19 +197,19 @@ def _checked_columns(
     steps: Columns, space: FlatSpace | None, device: Device, checks: Checks
 ) -> Columns:
     """Copies of the numeric columns, with real numbers as float32."""
-    columns = {}
+    columns, message = {}, "a path's {} must be finite numbers, one entry for each step"
     for key in _column_keys(tuple(steps)):
-        if not isinstance(steps[key], dict):
-            column = converted(device, steps[key])
-            if (dtype := dtype_of(column)).kind in "biuf":
-                columns[key] = astype(column, _stored_dtype(key, column))
-                if device and dtype.kind == "u" and dtype_of(columns[key]).char in "HILQ":
-                    raise InputError(f"torch cannot store {key!r} as {dtype}; make it int64")
-    message = "a path's {} must be finite numbers, one entry for each step"
+        if isinstance(steps[key], dict):
+            continue
+        if (given := dtype_of(column := converted(device, steps[key]))).kind in "biuf":
+            columns[key] = astype(column, dtype := _stored_dtype(key, given))
+            if device and dtype in (np.uint16, np.uint32, np.uint64):
+                raise InputError(f"torch cannot store {key!r} as {dtype}; make it int64")
+            if given.kind == "f" and key in REQUIRED_COLUMNS:
+                checks.require_finite(columns[key], message, key)
     for key in REQUIRED_COLUMNS:
         if key not in columns:
             raise InputError(message.format(key))
-        checks.require(library_of(columns[key]).isfinite(columns[key]), message, key)
     actions = columns["actions"]
     if actions.ndim == 1 or (space is not None and actions.shape[1:] != (space.flat_dim,)):
         checks.finish()  # before the host makes them flat
@@ -257,7 +256,7 @@ def find_columns(paths: PathBatch, keys: Iterable[str]) -> Columns:
         for table in paths if arrays is None else [arrays.steps]:
             column = _per_step(table.get(key), len(table["observations"]))
             if column is not None and key not in _RESERVED_KEYS:
-                found[key] = column.astype(_stored_dtype(key, column), copy=False)
+                found[key] = column.astype(_stored_dtype(key, column.dtype), copy=False)
                 break
     return found
 

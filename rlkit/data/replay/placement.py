@@ -17,25 +17,26 @@ from rlkit.checks import InputError
 from rlkit.types import Array
 
 Device: TypeAlias = torch.device | None  # None stands for NumPy's arrays
+_ON_HOST = np.ndarray, np.bool_, bool
 _MAX_PACKED_BYTES = 2**20  # a larger array is quicker to upload by itself
 
 
 def library_of(array: Array) -> Any:
     """The module `numpy` or `torch`, for the functions that both have."""
-    return torch if isinstance(array, Tensor) else np
+    return np if isinstance(array, np.ndarray) else torch
 
 
 def dtype_of(array: Array) -> np.dtype:
-    if isinstance(array, Tensor):
-        return np.dtype(str(array.dtype).removeprefix("torch."))
-    return array.dtype
+    if isinstance(array, np.ndarray):
+        return array.dtype
+    return np.dtype(str(array.dtype).removeprefix("torch."))
 
 
 def cast(array: Array, dtype: DTypeLike) -> Array:
     """The array in one of NumPy's dtypes. It is a copy only if it had another."""
-    if isinstance(array, Tensor):
-        return array.type(getattr(torch, np.dtype(dtype).name))
-    return array.astype(dtype, copy=False)
+    if isinstance(array, np.ndarray):
+        return array.astype(dtype, copy=False)
+    return array.type(getattr(torch, np.dtype(dtype).name))
 
 
 def zeros_like_rows(rows: Array, n: int) -> Array:
@@ -79,7 +80,7 @@ def _is_packed(array: Array) -> bool:
 
 def read_together(*arrays: Array) -> Sequence[np.ndarray]:
     """Vectors of whole numbers or of bools, which are all in one place, as NumPy's arrays."""
-    if not isinstance(arrays[0], Tensor):
+    if isinstance(arrays[0], np.ndarray):
         return arrays
     parts = np.split(as_array(torch.cat(arrays)), np.cumsum(list(map(len, arrays)))[:-1])
     return [part.astype(dtype_of(array)) for part, array in zip(parts, arrays, strict=True)]
@@ -94,11 +95,17 @@ class Checks:
 
     def require(self, holds: Array, message: str, *arguments: object) -> None:
         """All of `holds` must be true. The arguments fill in the message's braces."""
-        if isinstance(holds, Tensor):
+        if not isinstance(holds, _ON_HOST):
             self._verdicts.append(holds.all()[None])
             self._messages.append((message, *arguments))
         elif b"\0" in np.asarray(holds).tobytes():  # a third of the cost of .all()
             raise InputError(message.format(*arguments))
+
+    def require_finite(self, array: Array, message: str, *arguments: object) -> None:
+        if isinstance(array, np.ndarray):
+            self.require(np.isfinite(array), message, *arguments)
+        else:  # several times faster than torch's isfinite
+            self.require((0 * array).sum() == 0, message, *arguments)
 
     def finish(self, *arrays: Array) -> Sequence[np.ndarray]:
         """Decide the conditions that wait. Returns `read_together(*arrays)`, in the same read."""

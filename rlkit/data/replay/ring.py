@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -95,18 +95,25 @@ class Ring:
         if not self.columns:
             for name, column in rows.items():
                 self.columns[name] = zeros_like_rows(column, self.capacity)
-        old, new = [{k: v.shape[1:] for k, v in table.items()} for table in (self.columns, rows)]
-        if old != new:
-            name = next(name for name in old | new if old.get(name) != new.get(name))
-            was, now = (
-                f"the shape {tuple(each[name])} at each step" if name in each else "been missing"
-                for each in (old, new)
-            )
-            raise InputError(f"in the buffer {name!r} has {was}, but in the new steps {now}")
+        stored = self.columns
+        if stored.keys() != rows.keys():
+            self._refuse(rows)
         for name, column in rows.items():
-            if (stored := self.columns[name]).dtype != column.dtype:
-                dtype = _dtype_for(dtype_of(stored), dtype_of(column))
-                self.columns[name], rows[name] = cast(stored, dtype), cast(column, dtype)
+            if stored[name].shape[1:] != column.shape[1:]:
+                self._refuse(rows)
+        for name, column in rows.items():
+            if stored[name].dtype != column.dtype:
+                dtype = _dtype_for(dtype_of(stored[name]), dtype_of(column))
+                stored[name], rows[name] = cast(stored[name], dtype), cast(column, dtype)
+
+    def _refuse(self, rows: Columns) -> NoReturn:
+        old, new = [{k: tuple(v.shape[1:]) for k, v in t.items()} for t in (self.columns, rows)]
+        name = next(name for name in old | new if old.get(name) != new.get(name))
+        was, now = (
+            f"the shape {shapes[name]} at each step" if name in shapes else "been missing"
+            for shapes in (old, new)
+        )
+        raise InputError(f"in the buffer {name!r} has {was}, but in the new steps {now}")
 
     def append(self, rows: Columns) -> np.ndarray:
         """Add rows, overwriting the oldest. Returns the slots whose `usable` may have changed."""
