@@ -1,35 +1,36 @@
-"""A stream is the paths of one agent in one env. Each has a number, so that arrays can hold it."""
+"""A stream is the paths of one agent in one env.
 
-import hashlib
-import re
-from functools import lru_cache
+An array of streams holds their names, such as "3 red" for an agent in the env 3. Without agents it
+holds the envs' indices, which are quicker to look up, and which NumPy turns into names if need be.
+"""
+
+from collections.abc import Iterable
+from contextlib import suppress
 from itertools import repeat
 from typing import NamedTuple
 
 import numpy as np
 
-from rlkit.arrays import as_array
+from rlkit.arrays import any_true, as_array
 from rlkit.data.replay.ring import UNKNOWN
 from rlkit.types import Columns
 
-_name = "{} {}".format  # of an env's index and an agent's id
-
-
-@lru_cache(maxsize=2**12)
-def _number(name: str) -> int:
-    """The env's index, if that is a whole number and there is no agent. Otherwise a hash."""
-    if re.fullmatch(r"-?[0-9]+ ", name) and abs(int(name)) < 2**63:
-        return int(name)
-    return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little", signed=True)
-
 
 def streams_of(endings: Columns) -> np.ndarray:
-    """The number of each path's stream, (P,)."""
+    """The stream of each path, (P,)."""
     envs = as_array(endings["env_index"])
     if envs.dtype.kind == "i" and "agent_id" not in endings:
-        return envs.astype(np.int64)
+        return envs.copy()
     agents = endings["agent_id"].tolist() if "agent_id" in endings else repeat("")
-    return np.fromiter(map(_number, map(_name, envs.tolist(), agents)), np.int64)
+    return _from_names(map("{} {}".format, envs.tolist(), agents))
+
+
+def _from_names(names: Iterable[str]) -> np.ndarray:
+    stripped = list(map(str.rstrip, names))
+    with suppress(ValueError, OverflowError):
+        if list(map(str, indices := list(map(int, stripped)))) == stripped:
+            return np.array(indices, np.int64)
+    return np.array(stripped)
 
 
 class OpenEpisodes(NamedTuple):
@@ -40,21 +41,25 @@ class OpenEpisodes(NamedTuple):
 
     @staticmethod
     def from_dict(ends: dict[str, list[int]]) -> "OpenEpisodes":
-        streams = np.fromiter(map(_number, ends), np.int64)
+        streams = _from_names(ends)
         order = streams.argsort()
         return OpenEpisodes(streams[order], np.array([*ends.values()], int).reshape(-1, 2)[order])
 
     def to_dict(self) -> dict[str, list[int]]:
-        pairs = zip(self.streams.tolist(), self.ends.tolist(), strict=True)
-        return {_name(stream, ""): end for stream, end in pairs if end[0] != UNKNOWN}
+        names = [name if " " in name else f"{name} " for name in map(str, self.streams.tolist())]
+        pairs = sorted(zip(names, self.ends.tolist(), strict=True))
+        return {name: end for name, end in pairs if end[0] != UNKNOWN}
 
     def including(self, streams: np.ndarray) -> tuple["OpenEpisodes", np.ndarray]:
         """A copy that has a row for each of these streams too, and their places in it."""
-        known, places = self.streams, self.streams.searchsorted(streams)
-        if len(known) and known.take(places, mode="clip").tobytes() == streams.tobytes():
-            return OpenEpisodes(known, self.ends.copy()), places
+        known = self.streams
+        if len(known) and known.dtype.kind == streams.dtype.kind:
+            places = known.searchsorted(streams)
+            if not any_true(known.take(places, mode="clip") != streams):
+                return OpenEpisodes(known, self.ends.copy()), places
         is_open = self.ends[:, 0] != UNKNOWN
-        wanted = np.union1d(known[is_open], streams)
+        both = np.concatenate([streams, known[is_open]]) if is_open.any() else streams
+        wanted, places = np.unique(both, return_inverse=True)
         ends = np.full((len(wanted), 2), UNKNOWN)
-        ends[wanted.searchsorted(known[is_open])] = self.ends[is_open]
-        return OpenEpisodes(wanted, ends), wanted.searchsorted(streams)
+        ends[places[len(streams) :]] = self.ends[is_open]
+        return OpenEpisodes(wanted, ends), places[: len(streams)]

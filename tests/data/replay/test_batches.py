@@ -146,3 +146,15 @@ def test_a_batch_of_arrays_gains_the_buffers_keys_as_nan():
     add(buffer, vector_batch(1, 4).with_steps(bonus=np.arange(4.0)))
     add(buffer, vector_batch(1, 8))
     assert_same(stored(buffer)["bonus"], np.float32([np.nan] * 4 + [0, 1, 2, 3] + [np.nan] * 4))
+
+
+def test_envs_with_numbers_and_with_names_are_each_joined_to_their_own():
+    buffer = buffer_for(n_step=2, discount=1)
+    for t, envs in enumerate([[10, 9], ["copy", 9, 10], [10], ["copy"]]):
+        start = {"copy": t // 2}
+        for env in envs:
+            time = start.get(env, t)
+            own = {"env_index": env, "rewards": [100 if env == "copy" else env]}
+            buffer.add_paths([path_with([[time], [time + 1]], timesteps=[time]) | own])
+        buffer = pickle.loads(pickle.dumps(buffer)) if t == 1 else buffer
+    assert stored(buffer)["rewards"].tolist() == [20, 18, 200, 9, 20, 10, 100]
