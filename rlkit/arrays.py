@@ -7,6 +7,7 @@ import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -50,24 +51,29 @@ def on_host(array: Array) -> np.ndarray:
     return array if isinstance(array, np.ndarray) else as_array(array)
 
 
-def all_on_host(values: Mapping[Any, Any]) -> dict[Any, Any]:
-    """The dict with arrays in place of its tensors, for which the host waits once for a GPU.
+def all_on_host(values: Any) -> Any:
+    """Nested dicts, lists and tuples, with an array in place of each tensor.
 
-    The numbers travel as float64, so an integer must be less than 2^53.
+    The host waits once for a GPU, whose tensors travel together as bytes.
     """
-    found, tensors = dict(values), {}
-    for key, value in values.items():
-        if is_on_gpu(value):
-            tensors[key] = value
-        elif type(value) is not np.ndarray and is_tensor(value):
-            found[key] = as_array(value)
-    if tensors:
-        joined = on_host(concatenate([x.detach().double().reshape(-1) for x in tensors.values()]))
-        parts = np.split(joined, np.cumsum([x.numel() for x in tensors.values()])[:-1])
-        for (key, x), part in zip(tensors.items(), parts, strict=True):
-            dtype = str(x.dtype).removeprefix("torch.").replace("bfloat16", "float32")
-            found[key] = part.astype(dtype).reshape(x.shape)
-    return found
+    tensors: list[Array] = []
+    _map_tensors(tensors.append, values)
+    arrays = {id(tensor): as_array(tensor) for tensor in tensors if not is_on_gpu(tensor)}
+    if on_gpu := [tensor for tensor in tensors if id(tensor) not in arrays]:
+        torch = sys.modules["torch"]
+        parts = [x.detach().contiguous().view(-1).view(torch.uint8) for x in on_gpu]
+        parts = concatenate(parts).cpu().split(list(map(len, parts)))
+        for tensor, part in zip(on_gpu, parts, strict=True):
+            arrays[id(tensor)] = as_array(part.clone().view(tensor.dtype)).reshape(tensor.shape)
+    return _map_tensors(lambda tensor: arrays[id(tensor)], values)
+
+
+def _map_tensors(function: Callable[[Array], Any], values: Any) -> Any:
+    if type(values) is dict:
+        return {key: _map_tensors(function, value) for key, value in values.items()}
+    if type(values) in (list, tuple):
+        return type(values)([_map_tensors(function, value) for value in values])
+    return function(values) if is_tensor(values) else values
 
 
 def library_of(array: Array) -> Any:
@@ -127,6 +133,20 @@ def like(model: Array, array: Array) -> Array:
     return sys.modules["torch"].as_tensor(array, device=model.device)
 
 
+def constant_like(model: Array, array: np.ndarray) -> Array:
+    """`like` for a small array that nobody writes to. Equal arrays are copied to a device once."""
+    if isinstance(model, np.ndarray):
+        return array
+    held = _held(array.tobytes(), array.dtype, array.shape)
+    held[0] = like(model, held[0])
+    return held[0]
+
+
+@lru_cache(maxsize=64)
+def _held(values: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> list[Array]:
+    return [np.frombuffer(values, dtype).reshape(shape)]
+
+
 def copied(array: Array) -> Array:
     return array.copy() if isinstance(array, np.ndarray) else array.detach().clone()
 
@@ -165,7 +185,7 @@ def astype(array: Array, dtype: DTypeLike) -> Array:
 def clip(array: Array, low: np.ndarray, high: np.ndarray) -> Array:
     if isinstance(array, np.ndarray):
         return np.minimum(np.maximum(array, low), high)  # half the cost of .clip()
-    return array.maximum(like(array, low)).minimum(like(array, high))
+    return array.maximum(constant_like(array, low)).minimum(constant_like(array, high))
 
 
 def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:

@@ -3,8 +3,8 @@
 import numpy as np
 
 from rlkit.actors.base import ActorWrapper
-from rlkit.actors.tensors import constant_like, float32_zeros, noise_on_device
-from rlkit.arrays import astype, clip, concatenate, like
+from rlkit.actors.tensors import float32_zeros, noise_on_device
+from rlkit.arrays import astype, clip, concatenate, constant_like, like
 from rlkit.types import Actor, Array, Infos, RandomSource
 
 

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from rlkit.actors.remote import as_remote
-from rlkit.actors.tensors import library_of
 from rlkit.actors.traced import DistributionActor
-from rlkit.arrays import concatenate, like, on_host
+from rlkit.arrays import concatenate, library_of, like, on_host
 from rlkit.envs.wrappers.masks import MASK
 from rlkit.types import Array, Infos
 

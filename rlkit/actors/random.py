@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit.actors.mask_checks import MaskedActor
-from rlkit.actors.tensors import constant_like, library_of, noise_on_device
-from rlkit.arrays import astype, concatenate, copied, like
+from rlkit.actors.tensors import noise_on_device
+from rlkit.arrays import astype, concatenate, constant_like, copied, library_of, like
 from rlkit.envs.bounds import finite_bounds
 from rlkit.types import Array, Infos, RandomSource
 

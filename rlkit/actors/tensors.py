@@ -1,35 +1,12 @@
 """What lets an actor's formulas run on a device as they do in NumPy, with no waiting for it."""
 
-import sys
-from functools import lru_cache
-from types import ModuleType
-
 import numpy as np
 
-from rlkit.arrays import like
+from rlkit.arrays import library_of
 from rlkit.run.seeds import isolated_globals
 from rlkit.types import Actor, Array, RandomSource
 
 Shape = tuple[int, int]
-
-
-def library_of(array: Array) -> ModuleType:
-    """NumPy or torch, for the functions that have the same name in both."""
-    return np if isinstance(array, np.ndarray) else sys.modules["torch"]
-
-
-def constant_like(model: Array, array: np.ndarray) -> Array:
-    """`like` for a small array that nobody writes to. Equal arrays are copied to a device once."""
-    if isinstance(model, np.ndarray):
-        return array
-    held = _held(array.tobytes(), array.dtype, array.shape)
-    held[0] = like(model, held[0])
-    return held[0]
-
-
-@lru_cache(maxsize=64)
-def _held(values: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> list[Array]:
-    return [np.frombuffer(values, dtype).reshape(shape)]
 
 
 class _TorchDraws:

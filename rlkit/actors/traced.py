@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from rlkit.actors.mask_checks import MaskedActor
-from rlkit.actors.tensors import float32_zeros, library_of, noise_on_device
-from rlkit.arrays import all_finite, astype, concatenate
+from rlkit.actors.tensors import float32_zeros, noise_on_device
+from rlkit.arrays import all_finite, astype, concatenate, library_of
 from rlkit.checks import InputError
 from rlkit.envs.spaces import Part
 from rlkit.run.pickling import dumps

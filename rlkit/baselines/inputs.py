@@ -11,7 +11,7 @@ from rlkit.arrays import concatenate, is_tensor
 from rlkit.checks import InputError
 from rlkit.data.paths import LAST_ROWS
 from rlkit.envs.spec import EnvSpec
-from rlkit.networks.selection import Selection, select, with_observations
+from rlkit.networks.selection import Selection, keys_for, select, with_observations
 from rlkit.types import Array, Unchanging
 
 
@@ -77,7 +77,7 @@ def check_inputs(
         )
     state_space = spec.find_state_space() if "states" in names else None
     keys = tuple(key for key in LAST_ROWS if key in names)
-    return Inputs(keys, select(spec, observation_keys), state_space)
+    return Inputs(keys, select(spec, keys_for("critic", spec, observation_keys)), state_space)
 
 
 def _names_in(inputs: object) -> tuple[object, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rlkit import arrays
-from rlkit.arrays import any_true, as_array, astype, concatenate, is_numeric, is_tensor, like
+from rlkit.arrays import any_true, as_array, astype, concatenate, is_numeric, is_tensor
 from rlkit.checks import InputError, check_limit
 from rlkit.envs.values import BadValue, Value, shown
 from rlkit.logger.text import warn
@@ -218,8 +218,7 @@ class MultiDiscrete(FlatSpace, spaces.MultiDiscrete):
     def to_values(self, flats: Array, clip: bool) -> Array:
         each = [flats[:, columns].argmax(1)[:, None] for columns in self._columns]
         indices = concatenate(each, 1).reshape(len(flats), *self.shape)
-        indices = indices + like(flats, self.start) if self.start.any() else indices
-        return astype(indices, self.dtype)
+        return astype(indices + arrays.constant_like(flats, self.start), self.dtype)
 
     def kind_and_sizes(self) -> tuple[str, list[int]]:
         return "categorical", self.nvec.ravel().tolist()

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlkit.arrays import any_true, copied, like
+from rlkit.arrays import all_on_host, any_true, copied, like
 from rlkit.data.paths import PathBatch
 from rlkit.envs.adapters.tensor_env import PendingStep, TensorEnvBatch
-from rlkit.envs.adapters.transfers import all_on_host
 from rlkit.envs.batch import EnvBatch, Step
 from rlkit.envs.copies.held import HeldEnvs, Job
 from rlkit.envs.copies.shard import Shard

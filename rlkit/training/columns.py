@@ -96,13 +96,14 @@ def batch_columns(samples_data: SamplesData, dist: Distribution | None) -> dict[
 class MergedRow:
     """One row for the many updates of an iteration, recorded at the end of a `with` block.
 
-    It has the total of each time, the mean of every other column over the updates that recorded
+    It has the total of each time, the mean of every other column over all that was recorded for
     it, and the statistics of all `episodes`. With `is_needed` false, updates record as usual.
     """
 
     def __init__(self, log_infos: Sequence[str], is_needed: bool = True) -> None:
         self.log_infos, self.is_needed = log_infos, is_needed
         self.rows: list[Row] = []
+        self._counts: dict[int, dict[str, int]] = {}  # the numbers in each mean, by its row's place
         self.episodes: list[Sequence[Episode]] = []  # those of each batch
 
     def __enter__(self) -> Self:
@@ -116,6 +117,7 @@ class MergedRow:
         for index in range(n):
             if self.is_needed:
                 state.row, state.counts = {}, {}
+                self._counts[len(self.rows)] = state.counts
                 self.rows.append(state.row)
             yield index
         state.row, state.counts = outer
@@ -130,6 +132,9 @@ class MergedRow:
             read_cells(*self.rows)
             for column in dict.fromkeys(column for row in self.rows for column in row):
                 values = [row[column] for row in self.rows if column in row]
+                for place, counts in self._counts.items():
+                    if counts.get(column, 1) > 1:
+                        values += [self.rows[place][column]] * (counts[column] - 1)
                 logger.record_tabular(column, _merged(column, [v for v in values if v == v]))
             record_episodes(Episodes.join(self.episodes), self.log_infos)
 

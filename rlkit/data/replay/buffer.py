@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from rlkit import types
-from rlkit.arrays import is_tensor, like, on_host, take
+from rlkit.arrays import is_tensor, library_of, like, on_host, take
 from rlkit.checks import InputError, check_float, check_int, check_limit
 from rlkit.data.paths import PathBatch
 from rlkit.data.replay.archive import read_archive, write_archive
@@ -28,7 +28,7 @@ from rlkit.data.replay.new_paths import (
     read_paths,
     with_missing_columns,
 )
-from rlkit.data.replay.placement import Checks, cast, converted, dtype_of, library_of, placed
+from rlkit.data.replay.placement import Checks, cast, converted, dtype_of, placed
 from rlkit.data.replay.priorities import SumTree
 from rlkit.data.replay.ring import START, UNKNOWN, Ring
 from rlkit.data.replay.streams import OpenEpisodes

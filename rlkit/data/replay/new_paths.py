@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rlkit.arrays import as_array, astype, concatenate, is_numeric, is_tensor, like
+from rlkit.arrays import as_array, astype, concatenate, is_numeric, is_tensor, library_of, like
 from rlkit.checks import InputError
 from rlkit.data.paths import LAST_ROWS, SCORED, PathArrays, PathBatch
 from rlkit.data.replay.frames import Member, check_stacks, checked_frames, newest_frames
@@ -21,7 +21,6 @@ from rlkit.data.replay.placement import (
     cast,
     converted,
     dtype_of,
-    library_of,
     placed,
     zeros_like_rows,
 )

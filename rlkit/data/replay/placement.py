@@ -21,11 +21,6 @@ _ON_HOST = np.ndarray, np.bool_, bool
 _MAX_PACKED_BYTES = 2**20  # a larger array is quicker to upload by itself
 
 
-def library_of(array: Array) -> Any:
-    """The module `numpy` or `torch`, for the functions that both have."""
-    return np if isinstance(array, np.ndarray) else torch
-
-
 def dtype_of(array: Array) -> np.dtype:
     if isinstance(array, np.ndarray):
         return array.dtype

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.arrays import is_tensor, on_host
-from rlkit.data.replay.placement import Device, library_of, placed
+from rlkit.arrays import is_tensor, library_of, on_host
+from rlkit.data.replay.placement import Device, placed
 from rlkit.types import Array
 
 

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from rlkit.arrays import on_host, take
+from rlkit.arrays import library_of, on_host, take
 from rlkit.checks import InputError
-from rlkit.data.replay.placement import Device, cast, dtype_of, library_of, placed, zeros_like_rows
+from rlkit.data.replay.placement import Device, cast, dtype_of, placed, zeros_like_rows
 from rlkit.types import Array, Columns
 
 # In place of a link: the episode begins here; or it has more steps, which the ring does not hold.

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rlkit.arrays import as_array, copied, is_numeric, is_tensor
-from rlkit.envs.adapters.transfers import all_on_host
+from rlkit.arrays import all_on_host, as_array, copied, is_numeric, is_tensor
 from rlkit.types import Array
 
 Log = Mapping[str, Any] | None

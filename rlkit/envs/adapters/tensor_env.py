@@ -20,10 +20,8 @@ from rlkit.envs.adapters.checked import (
 )
 from rlkit.envs.adapters.infos import copy_value
 from rlkit.envs.adapters.simulator import simulator_in
-from rlkit.envs.adapters.transfers import Constants
 from rlkit.envs.adapters.vector_env import VectorEnvBatch
 from rlkit.envs.batch import Step
-from rlkit.envs.bounds import flat_bounds
 from rlkit.envs.spec import EnvSpec
 from rlkit.envs.values import BadValue, check_finite, read_info
 from rlkit.envs.wrappers.reward_reduction import RewardMetric
@@ -53,17 +51,13 @@ class TensorEnvBatch(VectorEnvBatch):
     def __init__(self, env: VectorEnv, spec: EnvSpec, metric: RewardMetric = None) -> None:
         super().__init__(env, spec, metric)
         self.simulator = simulator_in(env)
-        low, high = flat_bounds(spec.action_space)
-        self._bounds = Constants(low, high) if np.isfinite([low, high]).any() else None
         leaves = spec.observation_space.leaves()
         self._has_only_boxes = all(isinstance(leaf, spaces.Box) for leaf, _ in leaves)
         self._ended: Array | None = None  # at the last step, while that is not settled
 
     def advance(self, before: Array, actions: Array) -> PendingStep:
         """Take a step with flat `actions`, which the policy chose for the observations `before`."""
-        if self._bounds:
-            actions = actions.clamp(*self._bounds.like(actions))
-        observations, rewards, terminated, truncated, infos = self._step_env(actions, clip=False)
+        observations, rewards, terminated, truncated, infos = self._step_env(actions)
         seen = flat_rows(self.spec.observation_space, observations, self.num_envs)
         ended = self._flags(terminated, "terminated", seen)
         ended = ended | self._flags(truncated, "truncated", seen)

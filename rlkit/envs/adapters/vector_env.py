@@ -94,8 +94,8 @@ class VectorEnvBatch(EnvBatch):
         n_rows = n_reset if count_rows(batch) == n_reset else self.num_envs
         return flat_observations(self.spec.observation_space, batch, n_rows), infos
 
-    def _step_env(self, actions: Array, clip: bool) -> Sequence[Any]:
-        given = self.spec.action_space.map_leaves(lambda x, at: x.to_values(at, clip), actions)
+    def _step_env(self, actions: Array) -> Sequence[Any]:
+        given = self.spec.action_space.map_leaves(lambda x, at: x.to_values(at, True), actions)
         if not (isinstance(result := self.env.step(given), tuple | list) and len(result) == 5):
             raise InputError(
                 "the vector env's step must return (observations, rewards, terminations, "
@@ -104,7 +104,7 @@ class VectorEnvBatch(EnvBatch):
         return result
 
     def step(self, rows: np.ndarray, actions: Array) -> Step:
-        result = self._step_env(actions, clip=True)
+        result = self._step_env(actions)
         step = read_step(self.spec.observation_space, self.num_envs, result, self._metric)
         seen, rewards, terminated, truncated, reports, _ = step
         before, self.observations, obs = self.observations, seen, copied(seen)

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
-from rlkit.envs.adapters.transfers import Constants
+from rlkit.arrays import constant_like
 from rlkit.envs.bounds import centre_and_radius, finite_bounds
 from rlkit.envs.spaces import env_actions, flat_space
 from rlkit.envs.spec import EnvSpec
@@ -40,12 +40,11 @@ class ActionScale(Unchanging):
 
     def __init__(self, space: gymnasium.Space) -> None:
         self._unit, self._space = flat_space(unit_space(space)), flat_space(space)
-        self._map = Constants(*centre_and_radius(self._space))
+        self._centre, self._radius = centre_and_radius(self._space)
 
     def of_rows(self, flats: Array) -> Array:
         """Flat actions (n, action_dim) in the env's units, in float64 and not yet clipped."""
-        centre, radius = self._map.like(flats)
-        return centre + flats * radius
+        return constant_like(flats, self._centre) + flats * constant_like(flats, self._radius)
 
     def __call__(self, action: Value) -> Value:
         return env_actions(self._space, self.of_rows(self._unit.flatten_n([action])))[0]

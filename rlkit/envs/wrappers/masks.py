@@ -56,16 +56,6 @@ def check_mask(mask: np.ndarray, parts: list[Part]) -> None:
         raise InputError("an observation's action_mask allows no action at all")
 
 
-def masked(scores: np.ndarray, mask: np.ndarray, parts: list[Part]) -> np.ndarray:
-    """A copy of `scores` with MASKED_LOGIT in the discrete columns where `mask` is 0."""
-    check_mask(mask, parts)
-    scores = scores.copy()
-    for kind, columns in parts:
-        if kind != "real":
-            scores[:, columns][mask[:, columns] == 0] = MASKED_LOGIT
-    return scores
-
-
 def masked_space(space: spaces.Space, action_space: spaces.Space) -> spaces.Dict:
     """A Dict gains the entry `action_mask`. Any other space becomes the entry `observation`."""
     entries = space.items() if isinstance(space, spaces.Dict) else [("observation", space)]

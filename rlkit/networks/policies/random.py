@@ -4,7 +4,6 @@ from typing import Any, Self
 
 from rlkit.actors.base import ActsThroughActor
 from rlkit.actors.random import RandomActor
-from rlkit.arrays import on_host
 from rlkit.checks import InputError
 from rlkit.data.paths import PathBatch
 from rlkit.envs.recipe import as_spec
@@ -28,7 +27,7 @@ class RandomPolicy(ActsThroughActor, PlainData):
     def log_prob_of_steps(self, paths: PathBatch, params: Any = None) -> Array:
         actor = RandomActor(self.action_space, mask_columns(self.env_spec))
         steps = paths.steps
-        return actor.log_prob(on_host(steps["observations"]), on_host(steps["actions"]))
+        return actor.log_prob(steps["observations"], steps["actions"])
 
     def to_plain_data(self) -> dict[str, Any]:
         return {"env_spec": self.env_spec}

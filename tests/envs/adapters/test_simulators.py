@@ -281,16 +281,31 @@ def built(monkeypatch):
 def test_the_commands_take_a_task_of_mjlab_without_trust(built, capsys):
     small = ["--policy-args", '{"hidden_sizes": [8]}', "--baseline-args", '{"hidden_sizes": [8]}']
     small += ["--env-args", '{"rewards.upright": 2}']
-    main([*"train ppo mjlab:Toy-Walk --n-envs 6 --n-itr 2 --log-dir run".split(), *small])
+    main(
+        [
+            *[
+                "train",
+                "ppo",
+                "mjlab:Toy-Walk",
+                "--n-envs",
+                "6",
+                "--n-itr",
+                "2",
+                "--log-dir",
+                "run",
+            ],
+            *small,
+        ]
+    )
     variant = read_json("run/variant.json")
     assert (variant["batch_size"], variant["minibatch_size"]) == (6 * 24, 36)
     assert built[-1].scene.num_envs == 6 and built[-1].rewards == {"upright": 2}
-    main("resume run --n-itr 3".split())
+    main(["resume", "run", "--n-itr", "3"])
     assert load_progress("run")["TotalEnvSteps"].tolist() == [144, 288, 432]
-    main("eval run --episodes 2".split())
-    main("eval run --video film.gif".split())
+    main(["eval", "run", "--episodes", "2"])
+    main(["eval", "run", "--video", "film.gif"])
     assert "length 4\n" in (out := capsys.readouterr().out) and "Wrote film.gif" in out
-    main("export run --output policy.onnx".split())
+    main(["export", "run", "--output", "policy.onnx"])
     inputs = onnxruntime.InferenceSession("policy.onnx").get_inputs()
     assert [(each.name, each.shape[1]) for each in inputs] == [("observation.actor", 4)]
 
