@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_map_only
 CPU = torch.device("cpu")
 # These take indices, lengths or a source on the CPU. Their results are where the first argument is.
 _MAY_MIX = {"copy_", "__getitem__", "__setitem__", "__set__", "_has_compatible_shallow_copy_type"}
-_MAY_MIX |= {"gru", "lstm", "_foreach_copy_"}
+_MAY_MIX |= {"gru", "lstm"}
 # These give Python a value, or a tensor whose shape depends on values.
 _READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "__format__", "equal"}
 _READS |= {"allclose", "is_nonzero", "nonzero", "argwhere", "masked_select", "bincount", "unique"}
@@ -115,7 +115,7 @@ class _Gpus(TorchFunctionMode):
         if gpus:
             self.count_waits(name, args, kwargs)
         if name in _MAY_MIX:
-            gpus = {self.place(_tensors(args[0])[0])} - {CPU}
+            gpus = {self.place(args[0])} - {CPU}
         elif len(gpus | {self.place(tensor) for tensor in inputs if tensor.ndim}) > 1:
             raise RuntimeError(f"{name} got tensors on different devices")
         result = function(*args, **kwargs)
@@ -194,7 +194,8 @@ class _Capture(TorchDispatchMode):
             )
 
 
-def _graph_patches(gpus):
+@contextmanager
+def _with_graphs(gpus):
     class Graph:
         def replay(self):
             gpus.replays += 1
@@ -231,7 +232,12 @@ def _graph_patches(gpus):
         "get_sync_debug_mode": lambda: gpus.sync_debug_mode,
         "set_sync_debug_mode": lambda mode: setattr(gpus, "sync_debug_mode", mode),
     }
-    return mock.patch.multiple(torch.cuda, **cuda)
+    # A fake stream must not stay in rlkit's cache.
+    with (
+        mock.patch.multiple(torch.cuda, **cuda),
+        mock.patch("rlkit.tracing.cuda_graph._side_stream", cuda["Stream"]),
+    ):
+        yield
 
 
 @contextmanager
@@ -253,6 +259,6 @@ def fake_gpus(count=1, graphs=False):
         mock.patch("torch.autocast", autocast_on_cpu),
         mock.patch("torch.backends.cuda.is_built", lambda: graphs),
         _Gpus(count) as gpus,
-        _graph_patches(gpus) if graphs else nullcontext(),
+        _with_graphs(gpus) if graphs else nullcontext(),
     ):
         yield gpus

@@ -1,22 +1,12 @@
 """`precision="bfloat16"`: where the networks compute in it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_in_bfloat16 = [False]
-
-
-@contextmanager
-def with_bfloat16(is_on: bool) -> Iterator[None]:
-    _in_bfloat16.append(is_on)
-    try:
-        yield
-    finally:
-        _in_bfloat16.pop()
+from rlkit.tracing.gpu_settings import is_bfloat16_on
 
 
 def lowered(layers: Callable[..., Tensor], inputs: Tensor, *others: Any) -> Tensor:
@@ -25,7 +15,7 @@ def lowered(layers: Callable[..., Tensor], inputs: Tensor, *others: Any) -> Tens
     The result has the inputs' dtype. A network's last layer does not belong here: bfloat16 has
     under three digits, too few for a mean or a value.
     """
-    if not (_in_bfloat16[-1] and inputs.is_cuda and inputs.dtype == torch.float32):
+    if not (is_bfloat16_on() and inputs.is_cuda and inputs.dtype == torch.float32):
         return layers(inputs, *others)
     with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
         return layers(inputs, *others).float()

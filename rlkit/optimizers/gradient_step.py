@@ -49,6 +49,7 @@ from rlkit.types import SamplesData
 
 # Past these sizes a recording would take much memory, and the arithmetic is the cost anyway.
 MAX_WEIGHTS, _MAX_ACTIVATIONS = 2**21, 2**20  # the second is rows times the weights' square root
+_MANY_REPEATS = 4  # the second grows with an epoch's steps, which repay a recording, up to so many
 _LARGER_ON_A_GPU = 32
 _MAX_WEIGHTS_IN_TORCH = 2**14  # for which `Update` is as quick as torch's own step without a replay
 _EARNINGS = 25, 1  # a recording costs as much as a few steps through autograd
@@ -142,11 +143,8 @@ class GradientStep:
         groups = minibatch_rows(samples_data, size)
         may_repeat = all(map(np.isscalar, numbers.values()))  # a tensor may be a view of a weight
         while (done := len(losses)) < len(groups):
-            # A smaller last minibatch may have another size in each iteration.
-            may_capture = _is_as_long(groups[0], groups[done])
-            loss, _ = self._step(
-                take_steps(samples_data, groups[done]), numbers, False, may_capture
-            )
+            repeats = len(groups) * _is_as_long(groups[0], groups[done])
+            loss, _ = self._step(take_steps(samples_data, groups[done]), numbers, False, repeats)
             losses.append(_kept(loss))
             norms += self._grad_norms
             record = self._replayer.replayed if may_repeat and has_rule(self.optimizer) else None
@@ -196,7 +194,7 @@ class GradientStep:
     # The step
 
     def _step(
-        self, batch: Any, numbers: dict[str, Any], may_wait: bool = False, may_capture: bool = True
+        self, batch: Any, numbers: dict[str, Any], may_wait: bool = False, repeats: int = 1
     ) -> tuple[Tensor, Tensor]:
         """Take a step. Returns the loss and the gradient's norm, which the next may overwrite."""
         like = self.optimizer.param_groups[0]["params"][0] if numbers else None
@@ -205,7 +203,7 @@ class GradientStep:
             refuse_tracing(f"{type(self.optimizer).__name__} takes its own step")
             return self._step_with_optimizer(arguments)
         if now.recorder is None:
-            may_record = partial(self._may_record, may_wait=may_wait, may_capture=may_capture)
+            may_record = partial(self._may_record, may_wait=may_wait, repeats=repeats)
             return self._replayer(self._step_by_rule, arguments, may_record=may_record)
         return self._step_within_recording(arguments)
 
@@ -366,6 +364,7 @@ class GradientStep:
         self, gradients: Gradients, gradient: Tensor, norm: Tensor, outputs: Outputs
     ) -> None:
         self._leave_gradient(gradients, gradient)
+        self._iteration = logger_state().iteration
         self._outputs = {name: output.clone() for name, output in outputs.items()}
         self._grad_norms, self._traced = [_kept(norm)], True
 
@@ -396,7 +395,8 @@ class GradientStep:
     def _device(self) -> torch.device:
         return self.optimizer.param_groups[0]["params"][0].device
 
-    def _may_record(self, layout: Layout, may_wait: bool = False, may_capture: bool = True) -> bool:
+    def _may_record(self, layout: Layout, may_wait: bool = False, repeats: int = 1) -> bool:
+        """`repeats` counts the steps of an epoch, but is 0 for its smaller last minibatch."""
         weights = self._weights()
         if any(map(is_lazy, weights)):
             return False  # this call gives them their shapes
@@ -406,11 +406,12 @@ class GradientStep:
             raise Untraceable("it is not marked @traceable")
         if len({tensor.device for tensor in (*weights, *layout.tensors)}) > 1:
             raise Untraceable("its weights and its batch are not on one device")
-        factor = _LARGER_ON_A_GPU if weights[0].is_cuda else 1
-        if size > factor * MAX_WEIGHTS or rows * math.sqrt(size) > factor * _MAX_ACTIVATIONS:
+        is_on_gpu, activations = weights[0].is_cuda, rows * math.sqrt(size) / _MAX_ACTIVATIONS
+        if not repeats and (is_on_gpu or activations > 1):
+            return False  # its size may differ in each iteration
+        factor = _LARGER_ON_A_GPU if is_on_gpu else 1
+        if size > factor * MAX_WEIGHTS or activations > max(factor, min(repeats, _MANY_REPEATS)):
             raise Untraceable("at this size a replay would gain nothing")
-        if weights[0].is_cuda and not may_capture:
-            return False
         # A marked function that takes this step may be recorded whole at its next call.
         return not (may_wait and self._iteration is not logger_state().iteration)
 
@@ -422,7 +423,7 @@ class GradientStep:
             recorder.guards.keep_result(self._settings, "a step's loss or optimizer")
             with torch.enable_grad():
                 recorder.search.watch(self.loss, self._weights())
-            self._may_record(layout)
+            self._may_record(layout, repeats=_MANY_REPEATS)
 
     def _settings(self) -> tuple[Any, ...]:
         ids = map(id, (self._algorithm(), *self._weights()))

@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from rlkit.tracing.graph import Node, Ref, ref, substituted
+from rlkit.tracing.graph import Node, Ref, leaves, ref, substituted
 
 
 def has_cuda_graphs() -> bool:
@@ -68,7 +67,7 @@ class CudaGraph:
             made = node.op(
                 *substituted(node.args, resolve), **dict(substituted(node.kwargs, resolve))
             )
-            for result, tensor in zip(node.results, tree_leaves(made), strict=True):
+            for result, tensor in zip(node.results, leaves(made), strict=True):
                 if result and result[0] in self._last_reader:
                     values[result[0]] = tensor
             for name in _refs_in(node):
@@ -78,7 +77,7 @@ class CudaGraph:
 
 
 def _refs_in(node: Node) -> set[Ref]:
-    return {x for x in tree_leaves((node.args, node.kwargs)) if type(x) is Ref and x[:1] == "%"}
+    return {x for x in leaves((node.args, node.kwargs)) if type(x) is Ref and x[:1] == "%"}
 
 
 @cache

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from rlkit.logger.table import collecting
 from rlkit.tracing.check import check_replay, check_write
 from rlkit.tracing.cuda_graph import CudaGraph, has_cuda_graphs
-from rlkit.tracing.graph import Node, Ref, substituted
+from rlkit.tracing.gpu_settings import gpu_settings
+from rlkit.tracing.graph import Node, Ref, leaves, substituted
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.record import Record
 from rlkit.tracing.recorder import Recorder
@@ -46,14 +46,6 @@ def require_capturable(device: torch.device, inputs: Sequence[Tensor]) -> None:
         raise Untraceable(_NOT_ON_THE_GPU)
 
 
-def _kernel_settings() -> tuple[Any, ...]:
-    """What decides, besides an operation and its arguments, which kernel torch launches."""
-    cudnn = torch.backends.cudnn
-    products: list[Any] = [torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
-    switches = cudnn.deterministic, cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
-    return *(kind.fp32_precision for kind in products), *switches, torch.is_autocast_enabled("cuda")
-
-
 class GpuRecorder(Recorder):
     """`saved` has each part of a weight or a buffer that was written to, and its old values."""
 
@@ -61,7 +53,7 @@ class GpuRecorder(Recorder):
         super().__init__(inputs, *roots)
         self.device, self.saved = device, list[tuple[Tensor, Tensor]]()
         self._devices: set[torch.device] = set()
-        self.guards.keep_result(_kernel_settings, "torch's settings for CUDA")
+        self.guards.keep_result(gpu_settings, "torch's settings for CUDA")
 
     def _modes(self) -> list[AbstractContextManager[Any]]:
         # The backward pass would else run in a thread that the search for guards does not see.
@@ -108,7 +100,7 @@ class GpuRecorder(Recorder):
 
     def _add(self, func: Any, args: Any, kwargs: dict[str, Any], made: Any) -> None:
         _refuse_waits(func, args, kwargs, made)
-        tensors = _tensors_in((args, kwargs, made))
+        tensors = _tensors_in((args, *kwargs.values(), made))
         self._devices.update(tensor.device for tensor in tensors if tensor.numel())
         if len(self._devices) > 1:
             raise Untraceable(_NOT_ON_THE_GPU)
@@ -117,7 +109,7 @@ class GpuRecorder(Recorder):
         args, named = substituted(args, self._ref), substituted(kwargs.items(), self._ref)
         results = [
             None if x is None or id(x) in self._refs else (self._register(x), str(x.dtype))
-            for x in tree_leaves(made)
+            for x in leaves(made)
         ]
         self._nodes.append(Node(func, args, named, tuple(results), False))
 
@@ -143,7 +135,7 @@ def _refuse_waits(func: Any, args: Any, kwargs: dict[str, Any], made: Any) -> No
     name = func.overloadpacket.__name__
     if name == "lift_fresh":
         raise Untraceable("it copies numbers from the host")
-    if not all(leaf is None or isinstance(leaf, Tensor) for leaf in tree_leaves(made)):
+    if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves(made)):
         raise Untraceable("it reads a tensor's value")
     if name in ("index", "index_put", "index_put_", "_index_put_impl_"):
         if any(index.dtype in (torch.bool, torch.uint8) for index in _tensors_in(args[1])):
@@ -153,7 +145,7 @@ def _refuse_waits(func: Any, args: Any, kwargs: dict[str, Any], made: Any) -> No
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in leaves(values) if isinstance(leaf, Tensor)]
 
 
 class _Devices(TorchFunctionMode):
@@ -181,7 +173,7 @@ class GpuRecord(Record):
         recorder, device = self.recorder, self.recorder.device
         nodes, captured, inputs = recorder.nodes(), recorder.captured, self._inputs
         outputs: list[Ref] = [name for name, _ in recorder.outputs]
-        key = nodes, outputs, [(x.shape, x.stride(), x.dtype) for x in inputs], _kernel_settings()
+        key = nodes, outputs, [(x.shape, x.stride(), x.dtype) for x in inputs], gpu_settings()
         after = [(part, part.clone()) for part, _ in recorder.saved]
         generator = torch.cuda.get_rng_state(device)
         try:
@@ -199,6 +191,7 @@ class GpuRecord(Record):
         self._undo()
         memory = {memory_of(part) for part, _ in after}
         written = [tensor for tensor in captured.values() if memory_of(tensor) in memory]
+        self.outlives_iteration = not recorder.search.has_seen_users_code
         recorder.reads_input_late = True  # so no later input may view what the graph writes
         self._bind(written, self._cuda_graph.outputs, self._cuda_graph.outputs)
 
@@ -206,8 +199,8 @@ class GpuRecord(Record):
         self._restore(self.recorder.saved[::-1], self._generator)
 
     def _restore(self, parts: list[tuple[Tensor, Tensor]], generator: Tensor) -> None:
-        if parts:
-            torch._foreach_copy_([part for part, _ in parts], [values for _, values in parts])
+        for part, values in parts:  # one by one, as they may overlap
+            part.copy_(values)
         torch.cuda.set_rng_state(generator, self.recorder.device)
 
     def _check_graph(self, after: list[tuple[Tensor, Tensor]], generator: Tensor) -> None:

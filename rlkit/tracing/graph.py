@@ -81,4 +81,9 @@ def substituted(value: Any, change: Callable[[Any], Any]) -> Any:
     return tuple([substituted(x, change) if isinstance(x, _NESTED) else change(x) for x in value])
 
 
+def leaves(value: Any) -> list[Any]:
+    """All that nested lists and tuples hold, in order."""
+    return [x for item in value for x in leaves(item)] if isinstance(value, _NESTED) else [value]
+
+
 _NESTED = (list, tuple)

@@ -17,8 +17,8 @@ _EARNINGS = 1, 0
 class Graphed:
     """Called, it gives `function(*tensors)`: new tensors, which may be in dicts, lists or tuples.
 
-    On a GPU the call is a CUDA graph's replay, for as long as the guards hold. It is recorded once
-    in an iteration for each shape, so keep this object from batch to batch. If it cannot be, the
+    On a GPU the call is a CUDA graph's replay, for as long as the guards hold. It is recorded
+    for each shape, so keep this object for the whole run. If it cannot be, the
     log says why, under `name`. Either way, a distribution's errors come from the next `read_cells`.
     """
 

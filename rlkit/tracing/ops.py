@@ -191,7 +191,10 @@ def softplus(x: X, beta: float = 1, threshold: float = 20) -> X:
 
 @op
 def elu(x: X, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> X:
-    return (np.maximum(x, 0) + (np.exp(np.minimum(x, 0) * input_scale) - 1) * alpha) * scale
+    negative = (np.exp(np.minimum(x, 0) * input_scale) - 1) * alpha
+    if alpha == input_scale == 1:  # exp(x) - 1 is never below x, which saves a pass
+        return np.maximum(x, negative) * scale
+    return (np.maximum(x, 0) + negative) * scale
 
 
 @op

@@ -47,6 +47,7 @@ class Record:
     graph: Graph
     program: Program
     takes_rows = True  # whether it has `replay_on_rows`
+    outlives_iteration = False  # whether a later iteration may take it in place of recording
 
     def __init__(
         self,

@@ -27,8 +27,10 @@ _MAX_RECORDS_OF_A_LAYOUT = 4
 class Replayer:
     """The records of one function in this iteration.
 
-    No record outlives its iteration, so that a resumed run makes the same choices. Only the
-    programs do, for equal records. `replayed` is the record that the last call replayed, or None.
+    Each iteration decides anew when to record, so that a resumed run makes the same choices. Equal
+    records share a program. On a GPU, where a recording costs about as much as an iteration's
+    replays, one that ran none of the user's code is not made again while its guards hold.
+    `replayed` is the record that the last call replayed, or None.
 
     report: is given the reason why calls are not replayed.
     earnings: the credit for a replay, and for a call that finds no record and makes none.
@@ -45,6 +47,7 @@ class Replayer:
         self.dependents: dict[Hashable, object] = {}  # these are kept alive with it
         self._iteration: object = None
         self._records: dict[Hashable, list[Record]] = {}
+        self._earlier: dict[Hashable, list[Record]] = {}  # of the last iteration
         self.replayed: Record | None = None
         self.has_refused = False  # in this iteration
 
@@ -62,6 +65,10 @@ class Replayer:
         state, self.replayed = logger_state(), None
         if self._iteration is not state.iteration:
             self._iteration, self._credit = state.iteration, _FIRST_CREDIT
+            self._earlier = {
+                key: [each for each in records if each.outlives_iteration]
+                for key, records in self._records.items()
+            }
             self._records, self.has_refused = defaultdict(list), False
         if self.has_refused or current().compiler == "none":
             return function(*arguments)
@@ -88,18 +95,21 @@ class Replayer:
         if not is_due:
             return function(*arguments)
         self._credit -= _RECORDING_COST
-        call = partial(function, *arguments), layout.tensors, *roots
-        new = record_on_gpu(device, *call) if is_on_gpu else record(*call)
-        try:
-            if self._iteration is not state.iteration:
-                new.recorder.refuse("it ends an iteration", at_line=False)
-            _check_arguments(new, layout, Layout(*arguments))
-            new.build()
-        except Untraceable as refusal:
-            if not isinstance(refusal, TryAgain) or self._credit < _RECORDING_COST:
-                self._refuse(refusal)
-            record_columns(new.columns)
-            return new.result
+        if not (new := _holding(self._earlier.get(_key(function, layout), []), layout)):
+            self._earlier = {}  # which frees their programs for an equal record
+            recorded: Callable[..., Record]
+            recorded = partial(record_on_gpu, device) if is_on_gpu else record
+            new = recorded(partial(function, *arguments), layout.tensors, *roots)
+            try:
+                if self._iteration is not state.iteration:
+                    new.recorder.refuse("it ends an iteration", at_line=False)
+                _check_arguments(new, layout, Layout(*arguments))
+                new.build()
+            except Untraceable as refusal:
+                if not isinstance(refusal, TryAgain) or self._credit < _RECORDING_COST:
+                    self._refuse(refusal)
+                record_columns(new.columns)
+                return new.result
         records[:] = [new, *records][:_MAX_RECORDS_OF_A_LAYOUT]
         # The replay's result is the call's, so that its bits do not depend on when it is recorded.
         return self._replay(new, layout, function, arguments)
@@ -115,8 +125,8 @@ class Replayer:
 
     def _look_up(self, function: Hashable, layout: Layout) -> tuple[list[Record], Record | None]:
         """The records of calls like this one, and the first of them that still holds."""
-        records = self._records[function, layout.key, *logger_state().tabular_prefixes]
-        return records, next((each for each in records if each.holds(layout.tensors)), None)
+        records = self._records[_key(function, layout)]
+        return records, _holding(records, layout)
 
     def _replay(
         self, record: Record, layout: Layout, function: Callable[..., Any], arguments: Any
@@ -129,6 +139,17 @@ class Replayer:
     def _refuse(self, refusal: Untraceable) -> None:
         self.has_refused = True
         self._report(str(refusal))
+
+
+def _key(function: Hashable, layout: Layout) -> Hashable:
+    return function, layout.key, *logger_state().tabular_prefixes
+
+
+def _holding(records: list[Record], layout: Layout) -> Record | None:
+    for each in records:
+        if each.holds(layout.tensors):
+            return each
+    return None
 
 
 def _check_arguments(record: Record, before: Layout, after: Layout) -> None:

@@ -70,6 +70,7 @@ class Search:
     def __init__(self, *roots: Any) -> None:
         self.guards = Guards()
         self.obstacle: str | None = None
+        self.has_seen_users_code = False
         self.computed_weights: dict[tuple[int, str], torch.nn.Module] = {}  # which are not watched
         self._names = {"__getattr__", "__getattribute__"}  # of all code
         self._users_names: set[str] = set()  # of code that is not trusted
@@ -105,6 +106,7 @@ class Search:
                 self._follow_attributes({name}, is_users)
             return False
         if is_users:
+            self.has_seen_users_code = True
             self._used.add(code)
             self._follow_attributes({code.co_name}, False)  # C code may have looked it up
             self._follow(frame, None)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from rlkit.checks import InputError, check_choice
-from rlkit.networks.precision import with_bfloat16
+from rlkit.tracing.gpu_settings import tf32_switches, with_bfloat16
 
 _Part = TypeVar("_Part")
 
@@ -44,8 +44,7 @@ def computing_on(device: torch.device, precision: str) -> Iterator[None]:
     )
     # torch has an old and a new switch for TF32, and refuses to read the old if the two disagree.
     flags: list[tuple[Any, str, object]] = [(x, "allow_tf32", is_tf32) for x in (matmul, cudnn)]
-    for kind in matmul, cudnn.conv, cudnn.rnn:  # type: ignore[attr-defined]
-        flags.append((kind, "fp32_precision", "tf32" if is_tf32 else "ieee"))
+    flags += [(x, "fp32_precision", "tf32" if is_tf32 else "ieee") for x in tf32_switches()]
     flags += (cudnn, "deterministic", True), (cudnn, "benchmark", False)
     before = [(owner, name, _flag(owner, name)) for owner, name, _ in flags]
     try:

@@ -151,4 +151,4 @@ def test_a_recurrent_policy_switches_cudnn_off_and_leaves_its_other_flags(fails,
     ending = pytest.raises(FloatingPointError) if fails else nullcontext()
     with fake_gpus(), mock.patch.object(nn.GRU, "forward", watched), ending:
         small(VPG, policy=GaussianGRUPolicy(Walk, 3), n_itr=1, device="cuda").train()
-    assert set(seen) == {(False, True, True)} and cudnn.enabled
+    assert set(seen) == {(False, True, False)} and cudnn.enabled and cudnn.benchmark

@@ -7,8 +7,10 @@ from collections import Counter
 from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Discrete
 from torch import nn
 from torch.distributions import Normal
 
@@ -17,6 +19,8 @@ from rlkit import (
     PPO,
     TRPO,
     VPG,
+    ConvPolicy,
+    EnvSpec,
     GaussianGRUPolicy,
     GradientStep,
     MLPBaseline,
@@ -29,10 +33,11 @@ from rlkit import (
 )
 from rlkit.checks import InputError
 from rlkit.tracing.graphed import Graphed
+from rlkit.training.devices import computing_on
 from tests.fake_gpu import fake_gpus
 from tests.helpers import OwnGaussian, small, small_continuous, table
 from tests.toy_envs import Walk
-from tests.tracing.helpers import AutogradStep, assert_close
+from tests.tracing.helpers import AutogradStep, assert_close, counting_backward_passes
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 CUDA = torch.device("cuda")
@@ -282,6 +287,43 @@ def test_an_update_waits_no_more_for_more_rows_epochs_or_conjugate_gradients(nam
 
     more = waits(4) - waits(2)
     assert more.total() <= (name == "trpo"), more  # a rejected step takes one more
+
+
+def test_a_built_in_loss_is_recorded_once_until_something_that_it_reads_changes():
+    def train(graphs):
+        set_seed(0)
+        with fake_gpus(graphs=graphs) as gpus, counting_backward_passes() as backward:
+            algo = on_gpu(PPO, None, n_itr=1, n_epochs=1, minibatch_size=4)
+            steps = {key: torch.randn(8, 2, device=CUDA) for key in ("observations", "actions")}
+            steps |= {k: torch.randn(8, device=CUDA) for k in ("advantages", "returns")}
+            steps["old_log_prob"] = -2 - steps["returns"].abs()
+            rows = []
+            for algo.clip_range in 0.2, 0.2, 0.2, 0.05:
+                algo.optimize_policy(0, steps)
+                rows.append(next_row())
+        return rows, (backward.call_count, gpus.captures)
+
+    (rows, counts), (expected, _) = train(True), train(False)
+    assert_close(rows, expected, 1e-6)
+    assert counts == (2, 2)
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("precision", ["float32", "tf32", "bfloat16"])
+def test_steps_through_convolutions_repeat_exactly(precision):
+    spec = EnvSpec(Box(0, 255, (4, 84, 84), np.uint8), Discrete(4))
+
+    def train():
+        set_seed(0)
+        policy = ConvPolicy(spec).to(CUDA)
+        loss = traceable(lambda batch: -policy.distribution(batch).logits[:, 0].mean())
+        step = GradientStep(loss, torch.optim.Adam(policy.parameters()))
+        with computing_on(CUDA, precision):
+            step.epoch({"observations": 255 * torch.rand(256, 4 * 84 * 84, device=CUDA)}, 64)
+        assert step.traced
+        return policy.get_param_values().tolist()
+
+    assert train() == train()
 
 
 RUNS = {

@@ -183,3 +183,14 @@ def test_an_epoch_is_the_loop_over_minibatches(name, n_steps):
     assert backward.call_count == (2 if n_steps == 27 else 1)  # a recording for each size
     assert_close(by_epoch, train(GradientStep, loop), tolerance=0)
     assert_close(by_epoch, train(AutogradStep, loop))
+
+
+@pytest.mark.parametrize("n_rows, is_replayed", [(12, False), (16, True), (18, True)])
+def test_a_large_minibatch_is_replayed_if_an_epoch_has_enough(n_rows, is_replayed, monkeypatch):
+    # The 21 weights on 4 rows come to 18.3, and on the last 2 rows to 9.2.
+    monkeypatch.setattr("rlkit.optimizers.gradient_step._MAX_ACTIVATIONS", 5)
+    problem = Regression()
+    step, batch = GradientStep(problem.loss, problem.optimizer), random_batch(n_rows)
+    with counting_backward_passes() as backward:
+        step.epoch(batch, 4), step.epoch(batch, 4)
+    assert backward.call_count == (1 + 2 * (n_rows == 18) if is_replayed else 6)
