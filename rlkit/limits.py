@@ -7,6 +7,7 @@ only says how long something goes on, or when, and costs no memory.
 LIMITS = {
     # Processes
     "n_parallel": 2_000,
+    "n_learners": 2_000,
     "n_jobs": 10_000,
     "runs": 100_000,  # of a sweep
     # Sampling

@@ -60,6 +60,7 @@ class A3C(A2C):
     updates_per_itr: updates in an iteration, by all workers together.
     """
 
+    allows_several_learners = False
     _not_saved = ("_restarts", "_pool", "_counts")
     _pool: WorkerPool | None = None
     _counts: np.ndarray | None = None

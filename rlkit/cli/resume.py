@@ -7,6 +7,7 @@ from rlkit.logger.state import CONSOLES
 from rlkit.logger.tensorboard import writing_tensorboard
 from rlkit.run.compilers import COMPILERS
 from rlkit.run.context import BACKENDS
+from rlkit.run.learners import torchrun_learners
 
 
 def run(parser: Parser, argv: list[str]) -> None:
@@ -16,6 +17,7 @@ def run(parser: Parser, argv: list[str]) -> None:
         ("--n-itr", "a new total of iterations"),
         ("--n-timesteps", "a new total of env steps"),
         ("--n-parallel", "workers (default: as before)"),
+        ("--n-learners", "learners (default: as before; with another number it is not exact)"),
     ):
         parser.add_argument(flag, type=whole_number, metavar="N", help=text)
     parser.add_argument(
@@ -32,8 +34,13 @@ def run(parser: Parser, argv: list[str]) -> None:
     arguments = vars(parser.parse_args(argv))
     with writing_tensorboard(arguments.pop("tensorboard")):
         run_dir = rlkit.resume_experiment(**arguments)
-    if arguments["console"] != "none":
+    if arguments["console"] != "none" and has_the_console():
         print(f"Done: {printable(str(run_dir))}")
+
+
+def has_the_console() -> bool:
+    """Under torchrun, only learner 0 speaks."""
+    return not ((learners := torchrun_learners()) and learners.rank)
 
 
 def add_changes_flag(parser: Parser) -> None:

@@ -17,7 +17,7 @@ from rlkit.run.context import BACKENDS
 _OF_THE_SWEEP = (
     *("seeds", "log_dir", "n_jobs", "n_parallel", "backend", "index", "dry_run"),
     *("snapshot_mode", "snapshot_gap", "gpus_per_run", "console", "trusted", "allow_changes"),
-    "compiler",
+    *("compiler", "n_learners"),
 )
 
 

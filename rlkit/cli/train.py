@@ -7,7 +7,7 @@ from pathlib import Path
 from rlkit.checks import check_choice, printable
 from rlkit.cli.algorithm_flags import add_algorithm_flags
 from rlkit.cli.parser import Parser, find_modules_here, json_object, whole_number
-from rlkit.cli.resume import add_changes_flag, add_tensorboard_flag
+from rlkit.cli.resume import add_changes_flag, add_tensorboard_flag, has_the_console
 from rlkit.envs.wrappers.by_name import needs_trust
 from rlkit.experiment.config import Config, read_config
 from rlkit.experiment.presets.algorithms import ALGORITHMS, BASELINES, STOCHASTIC_POLICIES
@@ -54,7 +54,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     arguments = vars(parser.parse_args(argv))
     find_modules_here()
     run_dir = train(**arguments)
-    if (config.entries | arguments).get("console") != "none":
+    if (config.entries | arguments).get("console") != "none" and has_the_console():
         print(f"Done. To measure the policy: {_eval_command(run_dir)}")
 
 
@@ -96,6 +96,8 @@ def add_setting_flags(parser: Parser) -> None:
     add("--init-from", metavar="DIR", help="start from the policy of this run or snapshot")
     add("--console", choices=CONSOLES, help="show tables (default), one progress bar, or nothing")
     add("--compiler", choices=COMPILERS, help="what runs replayed updates (default: auto)")
+    text = "processes that train one policy together, each on its own GPU with --device cuda"
+    add("--n-learners", type=whole_number, metavar="N", help=text)
     add("--snapshot-mode", choices=SNAPSHOT_MODES, help="which snapshots to keep (default: last)")
     add("--snapshot-gap", type=whole_number, metavar="N", help="iterations between snapshots")
     text = "step the env's native vector form; for workers, give n_shards in --env-args"

@@ -85,8 +85,11 @@ def read_config(path: object, trusted: bool = False) -> Config:
         return Config(file, entries)
     if not {"algo", "env"} <= entries.keys():
         raise InputError(f"{file} is the variant of a launcher's run; run that launcher again")
-    with suppress(FileNotFoundError):  # the back ends differ in rounding
-        entries["compiler"] = read_metadata(file.parent)["settings"]["compiler"]
+    with suppress(FileNotFoundError):  # a run's numbers depend on these settings too
+        settings = read_metadata(file.parent)["settings"]
+        entries["compiler"] = settings["compiler"]
+        if settings["n_learners"] > 1:
+            entries["n_learners"] = settings["n_learners"]
     if "init_from" in entries:
         entries["init_from"] = source_to_repeat(
             check_path("init_from", entries["init_from"]), file.parent

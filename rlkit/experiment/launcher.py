@@ -3,6 +3,7 @@
 import os
 import pickle
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager
 from functools import partial
@@ -20,8 +21,26 @@ from rlkit.run.migrations.pickles import upgrade_launcher
 from rlkit.run.nested import Settings
 from rlkit.run.stored_pickles import Destination, dump_stored, load_stored
 from rlkit.run.trust import map_text, mark_untrusted, refuse_untrusted
+from rlkit.tracing.marks import author_at, describe
 
 Experiment = Callable[[Settings], object]
+
+
+def call_experiment(fn: Experiment, variant: Settings) -> None:
+    """Call the experiment function, which may end itself with `sys.exit()`.
+
+    In code that rlkit has called, such as an env's, that is an error, as the work is not done.
+    """
+    try:
+        fn(variant)
+    except SystemExit as ending:
+        _, *frames = (frame for frame, _ in traceback.walk_tb(ending.__traceback__))
+        if ending.code or not any(author_at(frame) == "rlkit" for frame in frames):
+            raise
+        raise InputError(
+            f"{describe(frames[-1].f_code)} called sys.exit() before the run had finished; to stop "
+            "a run early, return True from a callback"
+        ) from ending
 
 
 def is_train(fn: Experiment) -> bool:

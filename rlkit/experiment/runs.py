@@ -5,7 +5,6 @@ import secrets
 import shlex
 import shutil
 import tempfile
-import traceback
 import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -20,10 +19,20 @@ from rlkit.checks import InputError, check_bool, check_choice, check_int, check_
 from rlkit.experiment.config import Config
 from rlkit.experiment.launcher import (
     Experiment,
+    call_experiment,
     is_train,
     needs_launcher,
     open_launcher,
     pack_launcher,
+)
+from rlkit.experiment.learners import (
+    RestartNote,
+    dismiss,
+    follow,
+    joining_torchrun,
+    lead,
+    receive_run,
+    starting_learners,
 )
 from rlkit.experiment.presets import train_variant
 from rlkit.experiment.settings import checked_variant, stored_settings
@@ -55,12 +64,13 @@ from rlkit.run.directory import (
     resume_command,
 )
 from rlkit.run.files import StrPath, read_json, replace_file, write_json
+from rlkit.run.learner_watch import Watch
+from rlkit.run.learners import Learners, torchrun_learners
 from rlkit.run.nested import Settings
 from rlkit.run.platforms import ACCELERATE_THREADS, has_unlimited_accelerate
 from rlkit.run.seeds import draw_seed
 from rlkit.run.signals import raising_on_sigterm
 from rlkit.run.terminal import outliving_the_terminal
-from rlkit.tracing.marks import author_at, describe
 from rlkit.training.claim import Compared
 from rlkit.training.loop import check_device
 from rlkit.training.signature import unnamed
@@ -93,6 +103,7 @@ def run_experiment(
     console: str = "table",
     allow_changes: bool = False,
     compiler: str = "auto",
+    n_learners: int | None = None,
 ) -> Path:
     """Call `fn(variant)` here, logging to `log_dir` or `data/<exp_prefix>/<exp_name>`; return that.
 
@@ -106,6 +117,9 @@ def run_experiment(
 
     `compiler` runs the replayed updates: "numba", "numpy", or "none" for plain autograd. "auto" is
     Numba for a long run, if the extra `fast` is installed. A resume keeps what it chose.
+
+    `n_learners` processes each call `fn`, and train one policy on their shares of the envs. By
+    default they are those that torchrun has started, or as many as a resumed run had, or one.
     """
     if not callable(fn):
         raise InputError(f"fn must be a function of the variant, not {fn!r}")
@@ -115,7 +129,9 @@ def run_experiment(
     seed = check_optional_int("seed", variant.get("seed") if seed is None else seed, at_least=0)
     if variant.get("seed") not in (None, seed):
         raise InputError(f"seed is {seed}, but the variant's seed is {variant['seed']}")
-    settings = check_settings(n_parallel, backend, snapshot_mode, snapshot_gap, console, compiler)
+    settings = check_settings(
+        n_parallel, backend, snapshot_mode, snapshot_gap, console, compiler, n_learners
+    )
     settings["length"] = {}
     if check_bool("resume", resume) and log_dir is None and exp_name is None:
         raise InputError("resume=True needs a log_dir or an exp_name, to find the run again")
@@ -129,9 +145,8 @@ def run_experiment(
     if isinstance(fn, CompareOnly):
         run.metadata, run.resumed = read_metadata(path), True
         _compare(fn.fn, variant, run, settings)
-    else:
-        _run(fn, variant, run, exp_name or path.name, seed, settings)
-    return path
+        return path
+    return _run(fn, variant, run, exp_name or path.name, seed, settings)
 
 
 @one_run_at_a_time()
@@ -145,6 +160,7 @@ def resume_experiment(
     device: str | None = None,
     console: str | None = None,
     compiler: str | None = None,
+    n_learners: int | None = None,
     trusted: bool = False,
     allow_changes: bool = False,
 ) -> Path:
@@ -153,6 +169,7 @@ def resume_experiment(
     `n_itr` or `n_timesteps` is the new total length, and `device` where the run learns from now
     on. Both hold for later calls of this too.
 
+    n_learners: the number of learners from now on. With another than before, it is not exact.
     trusted: run the code that is stored with the run. A run of `train` needs this only if it has
         code of your own, such as a wrapper or an env; a launcher's run always does.
     allow_changes: go on even if the env or a setting now differs, and record what has changed.
@@ -172,6 +189,7 @@ def resume_experiment(
     given: Settings = {"n_parallel": n_parallel, "backend": backend, "console": console}
     given["compiler"] = None if compiler == "auto" else compiler
     settings |= {name: value for name, value in given.items() if value is not None}
+    settings["n_learners"] = n_learners
     names = inspect.signature(check_settings).parameters
     settings |= check_settings(*(settings[name] for name in names))
     if device is not None:
@@ -181,12 +199,11 @@ def resume_experiment(
         path, True, check_bool("trusted", trusted), check_bool("allow_changes", allow_changes)
     )
     flags: Settings = {"n-itr": n_itr, "n-timesteps": n_timesteps, "n-parallel": n_parallel}
-    flags |= {"backend": backend, "device": device}
+    flags |= {"backend": backend, "device": device, "n-learners": n_learners}
     with _stored_experiment(run, metadata, flags) as (fn, variant):
         if "device" in variant and "device" in settings:
             variant = variant | {"device": settings["device"]}
-        _run(fn, variant, run, path.name, None, settings)
-    return path
+        return _run(fn, variant, run, path.name, None, settings)
 
 
 def _stored_experiment(
@@ -226,6 +243,7 @@ def check_settings(
     snapshot_gap: int,
     console: str,
     compiler: str,
+    n_learners: int | None,
 ) -> Settings:
     return {
         "n_parallel": check_int("n_parallel", n_parallel),
@@ -234,6 +252,7 @@ def check_settings(
         "snapshot_gap": check_int("snapshot_gap", snapshot_gap),
         "console": check_choice("console", console, CONSOLES),
         "compiler": check_compiler(compiler),
+        "n_learners": check_optional_int("n_learners", n_learners),
     }
 
 
@@ -250,11 +269,46 @@ def _run(
     name: str,
     seed: int | None,
     settings: Settings,
-) -> None:
+) -> Path:
+    """Take this process's part in the run, and return its directory."""
     if current().directory is not None:
         raise InputError("run_experiment cannot be called inside another run")
-    with raising_on_sigterm(), outliving_the_terminal(), using_console(settings["console"]), run:
+    with raising_on_sigterm(), outliving_the_terminal(), using_console(settings["console"]):
+        if (n_asked := settings["n_learners"]) == 1 or not (learners := torchrun_learners()):
+            _hold(fn, variant, run, name, seed, settings)
+            return run.path
+        if n_asked not in (None, learners.count):
+            raise InputError(f"n_learners is {n_asked}, but torchrun has started {learners.count}")
+        with joining_torchrun(learners) as watch:
+            if path := (note := RestartNote()).read(learners):
+                run = RunDirectory(path, True, run.trusted, run.allow_changes)
+            if learners.rank == 0:
+                run.on_start.append(lambda: note.write(run.path))
+                _hold(fn, variant, run, name, seed, settings, watch)
+                return run.path
+            if isinstance(context := receive_run(learners), Path):
+                return context
+            assert context.directory is not None
+            note.write(context.directory.path)
+            follow(context, fn, variant)
+            return context.directory.path
+
+
+def _hold(
+    fn: Experiment,
+    variant: Settings,
+    run: RunDirectory,
+    name: str,
+    seed: int | None,
+    settings: Settings,
+    watch: Watch | None = None,
+) -> None:
+    """Be the run's only learner, or its learner 0. Under torchrun, a `watch` has the others."""
+    with run:
         earlier = run.metadata if run.resumed else {}
+        n_before = earlier["settings"]["n_learners"] if earlier else 1
+        learners = watch.learners if watch else Learners(0, settings["n_learners"] or n_before)
+        settings["n_learners"] = learners.count
         name = earlier.get("exp_name", name)
         seed = earlier.get("seed", draw_seed()) if seed is None else seed
         if seed != earlier.get("seed", seed):
@@ -279,6 +333,7 @@ def _run(
                 advice = "start a new run, since this one kept no snapshot"
             refresh_progress(run.path)
             logger.log(f"{run.path} has already finished. To go on, {advice}")
+            dismiss(learners, run.path)
             return
         check_compiler(settings["compiler"])
         needs_trust = needs_launcher(fn, variant)
@@ -297,7 +352,7 @@ def _run(
         run.metadata["needs_trust"] = needs_trust
         run.on_start.append(write_files)
         with (
-            activate(_context(run, settings), seed),
+            activate(context := _context(run, settings, learners), seed),
             logging_to(run, name, settings["snapshot_mode"], settings["snapshot_gap"]),
         ):
             if not run.resumed:
@@ -313,13 +368,20 @@ def _run(
             before = earlier.get("settings", settings)["compiler"]
             if before not in ("auto", settings["compiler"]):
                 logger.log(f"Its compiler was {before}, so it differs from an uninterrupted run")
-            _call(fn, variant)
+            if learners.count == 1:
+                call_experiment(fn, variant)
+            else:
+                others = nullcontext(watch) if watch else starting_learners(learners, fn, variant)
+                with others as watch:
+                    lead(watch, context, fn, variant)
+                if not run.trained:
+                    warn("only an algorithm's train() shares its work among the n_learners")
             run.start()
 
 
-def _context(run: RunDirectory, settings: Settings) -> Context:
+def _context(run: RunDirectory, settings: Settings, learners: Learners) -> Context:
     workers = settings["n_parallel"], settings["backend"]
-    context = Context(run.metadata["seed"], *workers, run, settings["length"])
+    context = Context(run.metadata["seed"], *workers, run, settings["length"], learners=learners)
     context.device, context.compiler = settings.get("device"), settings["compiler"]
     return context
 
@@ -336,27 +398,11 @@ def _compare(fn: Experiment, variant: Settings, run: RunDirectory, settings: Set
             shutil.copy(run.path / name, scratch)
         states.append(State(console="none", snapshot_dir=Path(scratch), snapshot_mode="none"))
         try:
-            with activate(_context(run, settings), run.metadata["seed"]), suppress(Compared):
-                _call(fn, variant)
+            context = _context(run, settings, Learners())
+            with activate(context, run.metadata["seed"]), suppress(Compared):
+                call_experiment(fn, variant)
         finally:
             states.pop()
-
-
-def _call(fn: Experiment, variant: Settings) -> None:
-    """Call the experiment function, which may end itself with `sys.exit()`.
-
-    In code that rlkit has called, such as an env's, that is an error, as the work is not done.
-    """
-    try:
-        fn(variant)
-    except SystemExit as ending:
-        _, *frames = (frame for frame, _ in traceback.walk_tb(ending.__traceback__))
-        if ending.code or not any(author_at(frame) == "rlkit" for frame in frames):
-            raise
-        raise InputError(
-            f"{describe(frames[-1].f_code)} called sys.exit() before the run had finished; to stop "
-            "a run early, return True from a callback"
-        ) from ending
 
 
 def changes_of_variant(stored: Settings, variant: Settings, seed: int) -> Changes:
@@ -391,6 +437,6 @@ def _packed(fn: Experiment, variant: Settings) -> bytes | None:
         warnings.warn(
             f"the experiment function cannot be pickled ({error}), so `rlkit resume` will not "
             "work for this run; running the launcher again with resume=True will",
-            stacklevel=5,
+            stacklevel=6,
         )
         return None

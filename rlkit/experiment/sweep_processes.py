@@ -143,7 +143,8 @@ class RayTask:
         self.failure: str | None = None
         self._ray = sys.modules["ray"]
         self._relay = _open_relay(request)
-        needs = {"num_cpus": request.options["n_parallel"], "num_gpus": request.gpus}
+        n_cpus = request.options["n_parallel"] * request.options["n_learners"]
+        needs = {"num_cpus": n_cpus, "num_gpus": request.gpus}
         task = self._ray.remote(**needs, max_retries=3)(_run_on_node)
         self._result = task.remote(request)
 

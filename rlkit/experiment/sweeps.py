@@ -78,6 +78,7 @@ def run_sweep(
     trusted: bool = False,
     allow_changes: bool = False,
     compiler: str = "auto",
+    n_learners: int = 1,
 ) -> list[Path]:
     """Run `fn(variant)` for each variant and seed, and return the run directories in that order.
 
@@ -99,12 +100,16 @@ def run_sweep(
     config, wrapper, init_from, trusted: those of `train`, for every run of a sweep of it.
     allow_changes: accept runs whose env or settings differ. Those that go on record the change.
     compiler: what runs each run's replayed updates, as in `run_experiment`.
+    n_learners: the learners of each run, each with `n_parallel` workers, on the run's machine.
     """
     if not callable(fn):
         raise InputError(f"fn must be a function of the variant, not {fn!r}")
     if current().directory is not None:
         raise InputError("run_sweep cannot be called inside a run")
-    options = check_settings(n_parallel, "process", snapshot_mode, snapshot_gap, "table", compiler)
+    n_learners = check_int("n_learners", n_learners)
+    options = check_settings(
+        n_parallel, "process", snapshot_mode, snapshot_gap, "table", compiler, n_learners
+    )
     options["allow_changes"] = check_bool("allow_changes", allow_changes)
     check_choice("console", console, CONSOLES)
     check_choice("backend", backend, BACKENDS)
@@ -137,6 +142,8 @@ def run_sweep(
         )
     is_ray = backend == "ray"
     gpus = {e.name: gpus_for(e.variant, gpus_per_run) if is_ray else 0 for e in entries.values()}
+    if n_learners > 1 and any(gpus.values()):
+        raise InputError("on Ray a run gets at most one GPU, so n_learners must be 1")
     try:
         dumps((fn, entries))
     except Exception as error:
@@ -170,7 +177,8 @@ def run_sweep(
     if not has_process_groups():
         raise InputError("a sweep needs Linux or macOS; here, call train or run_experiment in turn")
     with raising_on_sigterm(), outliving_the_terminal(), using_console(console):
-        n_cpus, shares = options["n_parallel"], {gpus[entry.name] for entry in due.values()}
+        n_cpus = options["n_parallel"] * n_learners
+        shares = {gpus[entry.name] for entry in due.values()}
         room = room_on_ray(n_cpus, shares) if is_ray else room_here(n_cpus)
         n_jobs, kind = min(n_jobs or room, len(due)), RayTask if is_ray else LocalProcess
         root.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlkit.checks import check_bool, check_choice
+from rlkit.checks import check_bool, check_choice, check_optional_int
 from rlkit.experiment.config import check_path, read_config, with_config
 from rlkit.experiment.presets import train_variant
 from rlkit.experiment.runs import run_experiment
@@ -15,6 +15,7 @@ from rlkit.experiment.settings import checked_variant
 from rlkit.logger.tensorboard import writing_tensorboard
 from rlkit.run.context import BACKENDS, Context, one_run_at_a_time
 from rlkit.run.files import StrPath
+from rlkit.run.learners import Learners, torchrun_learners
 from rlkit.run.platforms import has_process_groups, usable_cores
 from rlkit.samplers.backends.cluster import cpus_by_node
 
@@ -42,6 +43,7 @@ def train(
     trusted: bool = False,
     allow_changes: bool = False,
     compiler: str = "auto",
+    n_learners: int | None = None,
     **settings: Any,
 ) -> Path:
     """Train an algorithm, by name, on a gymnasium id with its presets. Returns the run directory.
@@ -63,14 +65,18 @@ def train(
     resume: go on with the run in `log_dir`, if there is one, with its settings for those left out.
     allow_changes: resume even if the settings or the env differ, and record what has changed.
     compiler: what runs the replayed updates, as in `run_experiment`.
+    n_learners: processes that train the policy together, as in `run_experiment`. Each has
+        `n_parallel` workers, and by default its share of the cores.
     """
     named = {"algo": algo, "env": env, "wrapper": wrapper, "init_from": init_from}
     given = {name: value for name, value in named.items() if value is not None} | settings
     log_dir = None if log_dir is None else check_path("log_dir", log_dir)
+    n_learners = check_optional_int("n_learners", n_learners)
+    learners = (n_learners != 1 and torchrun_learners()) or Learners(0, n_learners or 1)
     variant, recipe = checked_variant(
         given,
         read_config(config),
-        Context(backend=check_choice("backend", backend, BACKENDS)),
+        Context(backend=check_choice("backend", backend, BACKENDS), learners=learners),
         earlier=log_dir if resume else None,
         options=inspect.signature(train).parameters,
         trusted=check_bool("trusted", trusted),
@@ -82,7 +88,7 @@ def train(
             exp_prefix=re.sub(r"[^\w.-]", "-", f"{variant['algo']}_{variant['env']}"),
             log_dir=log_dir,
             seed=seed,
-            n_parallel=_default_workers(backend) if n_parallel is None else n_parallel,
+            n_parallel=_default_workers(backend, learners) if n_parallel is None else n_parallel,
             backend=backend,
             snapshot_mode=snapshot_mode,
             snapshot_gap=snapshot_gap,
@@ -90,10 +96,12 @@ def train(
             console=console,
             allow_changes=allow_changes,
             compiler=compiler,
+            n_learners=n_learners,
         )
 
 
-def _default_workers(backend: str) -> int:
+def _default_workers(backend: str, learners: Learners) -> int:
     if backend == "ray":
-        return max(1, min(sum(cpus_by_node()), _MAX_WORKERS))
-    return min(usable_cores(), _MAX_WORKERS) if has_process_groups() else 1
+        return max(1, min(sum(cpus_by_node()) // learners.count, _MAX_WORKERS))
+    cores = max(1, usable_cores() // learners.local_count)
+    return min(cores, _MAX_WORKERS) if has_process_groups() else 1

@@ -25,7 +25,7 @@ from rlkit.networks.policies.per_agent import AgentPolicies, policies_in
 from rlkit.networks.rebuildable import BuiltInModule
 from rlkit.results.loading import load_snapshot, raw_actions_of, snapshot_file
 from rlkit.run.arguments import summarize
-from rlkit.run.directory import INITIAL, RunDirectory
+from rlkit.run.directory import INITIAL, FollowedDirectory, RunDirectory
 from rlkit.run.files import replace_file
 from rlkit.run.nested import Settings
 
@@ -217,6 +217,8 @@ def source_for(init_from: Path, run_dir: Path | None) -> Path:
 
 def keep_source(init_from: Path, run: RunDirectory) -> Path:
     if not (run.resumed and (run.path / INITIAL).exists()):
+        if isinstance(run, FollowedDirectory):
+            return init_from
         replace_file(run.path / INITIAL, snapshot_file(init_from).read_bytes())
     return run.path / INITIAL
 

@@ -57,7 +57,7 @@ def write_snapshot(names: list[str], itr: int, params: dict[str, Any], **resume:
     from rlkit.run.snapshot_files import BEST, pack_snapshot  # logging alone must not import torch
 
     directory, run = state().snapshot_dir, current().directory
-    if directory is None or not names:
+    if directory is None or not names or current().learners.rank:
         return
     if run is not None:
         if run.rows < run.kept_rows:

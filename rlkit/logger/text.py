@@ -9,6 +9,7 @@ from pathlib import Path
 from rlkit.checks import InputError, printable_lines
 from rlkit.logger.console import show
 from rlkit.logger.state import state
+from rlkit.run.context import current
 from rlkit.run.files import StrPath
 
 
@@ -33,7 +34,7 @@ def log_once(message: str) -> None:
 
 
 def write_to_files(text: str) -> None:
-    for path in state().text_outputs:
+    for path in () if current().learners.rank else state().text_outputs:
         if path in state().held_lines:
             state().held_lines[path].append(text)
         else:

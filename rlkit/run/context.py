@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from threadpoolctl import ThreadpoolController
 
 from rlkit.checks import InputError, check_int
+from rlkit.run.learners import Learners
 from rlkit.run.seeds import derive_seed, draw_seed, isolated_globals, seed_globals
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Context:
     # How many seeds each purpose has taken. With one count for all, an added evaluation would
     # shift the seed of a sampler that is built after it.
     seeds_taken: dict[str, int] = field(default_factory=dict)
+    learners: Learners = field(default_factory=Learners)
 
 
 _contexts = [Context()]

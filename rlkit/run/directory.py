@@ -23,7 +23,7 @@ from rlkit.run.files import read_json, write_json
 from rlkit.run.migrations import FORMAT_VERSION
 from rlkit.run.migrations.metadata import refuse_foreign_snapshot, upgrade_metadata
 from rlkit.run.nested import Settings
-from rlkit.run.snapshot_files import NEWEST, Snapshot, check_version, read_snapshot
+from rlkit.run.snapshot_files import NEWEST, OTHER_LEARNERS, Snapshot, check_version, read_snapshot
 
 PROGRESS = "progress.csv"
 ROWS = "rows.jsonl"
@@ -185,6 +185,13 @@ class RunDirectory:
         return 0 if self.snapshot is None else int(self.snapshot["itr"]) + 1
 
     @property
+    def n_saved_learners(self) -> int | None:
+        """The number of learners that wrote the snapshot which is being resumed."""
+        if self.snapshot is None:
+            return None
+        return 1 + len(self.snapshot["resume"].get(OTHER_LEARNERS, ()))
+
+    @property
     def has_changed(self) -> bool:
         """Whether a change has been allowed since the snapshot that is being resumed."""
         starts = (change["from_iteration"] for change in self._history_of_changes())
@@ -271,6 +278,25 @@ class RunDirectory:
             f"The last good iteration is {self.saved_itr}; go on from it with resume=True or "
             f"`{resume_command(self.path, self.metadata)}`"
         )
+
+
+class FollowedDirectory(RunDirectory):
+    """What a learner other than 0 knows of the run. It changes none of the run's files."""
+
+    def __init__(self, run: RunDirectory, rank: int, count: int) -> None:
+        self.__dict__ = vars(run) | {"on_start": [], "_lock": None, "earlier_metadata": b""}
+        if run.snapshot is not None and "state" in (resume := run.snapshot["resume"]):
+            states = [resume["state"], *resume.get(OTHER_LEARNERS, ())]
+            is_same_count = len(states) == count
+            own = {"state": states[rank if is_same_count else 0]}
+            own[OTHER_LEARNERS] = [None] * (len(states) - 1)
+            self.snapshot = run.snapshot | {"params": {}, "resume": resume | own}
+
+    def start(self) -> None:
+        pass
+
+    def update(self, **entries: Any) -> None:
+        self.metadata.update(entries)
 
 
 def is_interruption(error: BaseException) -> bool:

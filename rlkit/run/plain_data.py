@@ -5,6 +5,7 @@ Whatever is not plain already becomes a node: a dict whose `TAG` entry names its
 
 import zlib
 from collections import OrderedDict, deque
+from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -26,6 +27,13 @@ Node = dict[str, Any]
 
 def node(kind: str, **entries: object) -> Node:
     return {TAG: kind, **entries}
+
+
+@dataclass
+class EncodedElsewhere:
+    """What another process's `Encoder` has made, to be stored in this one's file."""
+
+    data: Any
 
 
 class Encoder:
@@ -58,7 +66,23 @@ class Encoder:
             return value.detach().to("cpu", copy=True)
         if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufUO":
             return self._array(value, "array" if kind is np.ndarray else "scalar")
+        if kind is EncodedElsewhere:
+            return self._adopt(value.data)
         return self.encode_object(value)
+
+    def _adopt(self, data: Any) -> Any:
+        if type(data) in (list, tuple):
+            return type(data)(map(self._adopt, data))
+        if isinstance(data, dict):
+            return type(data)((key, self._adopt(item)) for key, item in data.items())
+        is_raw = isinstance(data, torch.Tensor) and data.dtype == torch.uint8 and data.ndim == 1
+        return self._shared(data.contiguous().numpy()) if is_raw else data
+
+    def _shared(self, raw: np.ndarray) -> torch.Tensor:
+        data = self._tensors.get(key := zlib.crc32(raw.data))
+        if data is None or not np.array_equal(data.numpy(), raw):
+            data = self._tensors[key] = torch.from_numpy(raw.copy())
+        return data
 
     def _array(self, value: np.ndarray | np.generic, kind: str) -> Node:
         data: torch.Tensor | None
@@ -67,10 +91,7 @@ class Encoder:
         elif value.nbytes < LARGE_BYTES:  # a tensor of its own takes ten times as long to write
             data = self.encode(value.tobytes())
         else:
-            raw = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
-            data = self._tensors.get(key := zlib.crc32(raw.data))
-            if data is None or not np.array_equal(data.numpy(), raw):
-                data = self._tensors[key] = torch.from_numpy(raw.copy())
+            data = self._shared(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
         return node(kind, data=data, dtype=value.dtype.str, shape=value.shape)
 
     def encode_object(self, value: Any) -> Node:

@@ -16,6 +16,9 @@ class Terminated(SystemExit):
     def __str__(self) -> str:
         return "received SIGTERM"
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Terminated, ()
+
 
 def _terminate(*_: object) -> None:
     # A scheduler and a parent may each send the signal. The second must not cut the clean-up short.
@@ -53,6 +56,27 @@ def handling(number: int | None, handler: Callable[..., None]) -> Iterator[None]
 
 def raising_on_sigterm() -> AbstractContextManager[None]:
     return handling(signal.SIGTERM, _terminate)
+
+
+@contextmanager
+def noticing_signals(descriptor: int) -> Iterator[None]:
+    """Write each signal's number to a pipe as it comes, unless the program has such a pipe."""
+    before = signal.set_wakeup_fd(descriptor) if _may_set_handlers() else None
+    if before not in (None, -1):
+        signal.set_wakeup_fd(before)
+    try:
+        yield
+    finally:
+        if before == -1:
+            signal.set_wakeup_fd(before)
+
+
+def ending_error(number: int) -> BaseException | None:
+    """What the signal's handler is going to raise, if it is Python's own or rlkit's."""
+    handler = signal.getsignal(number) if number else None
+    if handler is _terminate:
+        return Terminated()
+    return KeyboardInterrupt() if handler is signal.default_int_handler else None
 
 
 def describe_exit(code: int) -> str:

@@ -16,6 +16,7 @@ from rlkit.run.plain_data import Encoder
 
 NEWEST = "params.pt"
 BEST = "best.pt"
+OTHER_LEARNERS = "other_learners"  # in `resume`: the `state` of learner 1 and of each after it
 Snapshot = dict[str, Any]  # its `format_version` and `itr`, and its encoded `params` and `resume`
 
 

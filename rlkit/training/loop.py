@@ -23,6 +23,7 @@ from rlkit.optimizers.untrained import warn_of_untrained_weights
 from rlkit.run.arguments import summarize
 from rlkit.run.compilers import STEPS_WORTH_COMPILING, chosen_compiler
 from rlkit.run.context import current, one_blas_thread, resolve_seed, sparing_old_objects
+from rlkit.run.learners import Learners
 from rlkit.run.object_contents import not_saved
 from rlkit.run.seeds import derive_seed, seed_globals
 from rlkit.samplers.vectorized import VectorizedSampler
@@ -30,7 +31,17 @@ from rlkit.training.action_bounds import adopt_action_bounds
 from rlkit.training.claim import claim_run
 from rlkit.training.devices import check_device, check_precision, computing_on, on_device
 from rlkit.training.env_notes import describe_observations, refuse_unreachable_actions
+from rlkit.training.env_share import SamplerOfShare
 from rlkit.training.evaluation import Evaluator, evaluation_env
+from rlkit.training.learners import (
+    PooledEpisodes,
+    copy_weights_of_learner_0,
+    forget_envs,
+    in_learner_0,
+    own_device,
+    pool_iteration,
+    refuse_unpooled,
+)
 from rlkit.training.progress import (
     DEFAULT_N_ITR,
     Callback,
@@ -80,12 +91,16 @@ class TrainingLoop:
 
     # The arguments of a base class that do not apply to this one, each with the reason.
     refused_arguments: ClassVar[dict[str, str]] = {}
+    # Whether several learners can train it. A subclass that cannot be pooled sets this to False.
+    allows_several_learners: ClassVar[bool] = True
     _not_saved: tuple[str, ...] = ("n_itr", "n_timesteps", "device", "sampler_args")
     _not_saved += ("_given", "_seeds_globals", "_training_state", "_replaced_networks")
+    _not_saved += ("_own_steps",)
     _state_entries: ClassVar[tuple[str, ...]] = STATE_ENTRIES  # those that `state_dict` gives
     _evaluator_class: ClassVar[type[Evaluator]] = Evaluator
     _training_state: TrainingState | None = None
     _replaced_networks: dict[str, object] | None = None  # since the last iteration, by attribute
+    _own_steps = 0  # the env steps that this learner has taken for the current row
     _given: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -118,6 +133,8 @@ class TrainingLoop:
         device: str = "cpu",
         precision: str = "float32",
     ) -> None:
+        learners = current().learners
+        refuse_unpooled(type(self), sampler_cls, learners)
         self.n_itr, self.n_timesteps = check_length(n_itr, n_timesteps)
         self.discount = check_float("discount", discount, 0, 1)
         self.eval_interval = check_optional_int("eval_interval", eval_interval)
@@ -129,7 +146,7 @@ class TrainingLoop:
         self.log_infos: Sequence[str] = (
             (log_infos,) if isinstance(log_infos, str) else tuple(log_infos)
         )
-        self.device = check_device(current().device or device)
+        self.device = own_device(check_device(current().device or device), learners)
         self.precision = check_precision(precision)
         self.seed = resolve_seed(seed, "algorithm")
         self._seeds_globals = seed is not None
@@ -153,7 +170,8 @@ class TrainingLoop:
             "seed": derive_seed(self.seed, "sampler"),
             **self.sampler_args,
         }
-        self.sampler = (sampler_cls or VectorizedSampler)(self.env, policy, **options)
+        built_in = SamplerOfShare if learners.count > 1 else VectorizedSampler
+        self.sampler = (sampler_cls or built_in)(self.env, policy, **options)
         for name in "batch_size", "max_path_length", "n_envs", "whole_paths":
             vars(self)[name] = getattr(self.sampler, name, options[name])
         self._run_evaluator = self._evaluator_class()
@@ -166,7 +184,7 @@ class TrainingLoop:
 
         self.current_itr = 0
         self.total_env_steps = 0
-        self._episodes = EpisodeTracker()
+        self._episodes = PooledEpisodes() if learners.count > 1 else EpisodeTracker()
         self._run_length = RunLength((self.n_itr, self.n_timesteps))
         self._run_clock = Clock()
 
@@ -186,7 +204,9 @@ class TrainingLoop:
                 logger.log(describe_finish(self, self._is_finished()))
                 return
             logger.log(describe_observations(self.policy, self.env))
-            callbacks = [self._run_evaluator, clock, *callbacks]  # these add to the row
+            learners = current().learners
+            own: list[Callback] = [self._run_evaluator, clock]  # these add to the row
+            callbacks = [*([in_learner_0(own)] if learners.are_pooling else own), *callbacks]
             with training_bar(self) as console, sparing_old_objects(self._is_long_run()):
                 while not done:
                     itr = self.current_itr
@@ -194,9 +214,14 @@ class TrainingLoop:
                         clock.begin_row(itr, self.total_env_steps)
                         with self._around_iteration():
                             samples_data = self.run_iteration(itr)
-                        stop = call_back(callbacks, self, itr)
+                        if learners.are_pooling:
+                            pool_iteration(self, snapshots, self._own_steps, learners)
+                            self._own_steps = 0
+                        stop = learners.any(call_back(callbacks, self, itr))
                         warn_of_untrained_weights(self)
                         row = logger_state().row
+                        if learners.rank:
+                            row.clear()  # learner 0 writes it
                         logger.dump_tabular()
 
                         self.current_itr += 1
@@ -213,6 +238,11 @@ class TrainingLoop:
         """From 0 to 1 over the length that the run first had, which a resume does not change."""
         return self._run_length.progress(self.current_itr, self.total_env_steps)
 
+    @property
+    def learners(self) -> Learners:
+        """The run's learners, through which a subclass pools whatever moves a weight."""
+        return current().learners
+
     # The hooks that a subclass may override
 
     def init_opt(self) -> None:
@@ -221,7 +251,8 @@ class TrainingLoop:
     def run_iteration(self, itr: int) -> SamplesData:
         """Sample, learn and record columns for one row. `get_itr_snapshot` gets what this returns.
 
-        An override that does not call this adds its own env steps to `total_env_steps`.
+        An override that does not call this adds its own env steps to `total_env_steps`: with
+        several learners, their `learners.sum`.
         """
         raise NotImplementedError
 
@@ -258,11 +289,15 @@ class TrainingLoop:
     # What the built-in iterations share
 
     def _count_steps(self, paths: PathBatch) -> int:
-        """Add a new batch's env steps to `total_env_steps`, and return their number."""
+        """Add all learners' new env steps to `total_env_steps`, and return their number."""
         if not self.total_env_steps:
             refuse_unreachable_actions(self.policy, paths)
         self._run_length.learnt_steps = self.total_env_steps
-        self.total_env_steps += (n_steps := count_env_steps(paths, self.env))
+        n_steps = count_env_steps(paths, self.env)
+        if (learners := current().learners).are_pooling:
+            self._own_steps += n_steps
+            n_steps = learners.sum(n_steps)
+        self.total_env_steps += n_steps
         return n_steps
 
     def _refuse_diverged(self) -> None:
@@ -326,6 +361,7 @@ class TrainingLoop:
             (state := self._set_up()).add(callbacks)
             if run:
                 start_or_resume(run, self, self._state_entries)
+                self._begin_together(run.n_saved_learners, state)
             with computing_on(self.device, self.precision):
                 yield state
         except BaseException:
@@ -333,9 +369,20 @@ class TrainingLoop:
             raise
         finally:
             logger_state().algorithm, current().compiler = outer, asked
+            current().learners.has_trained = True
             for sampler in self.sampler, self._run_evaluator.sampler:
                 if sampler is not None and hasattr(sampler, "close"):  # a user's may lack it
                     sampler.close()
+
+    def _begin_together(self, n_saved: int | None, state: TrainingState) -> None:
+        """Give the learners equal weights, and whatever a snapshot of `n_saved` ones does not."""
+        learners = current().learners
+        if n_saved not in (None, learners.count):
+            forget_envs(self.sampler, self._episodes, n_saved, learners.count)
+        if learners.rank and n_saved != learners.count:
+            seed_globals(derive_seed(self.seed, "learner", learners.rank, self.current_itr))
+        if learners.are_pooling:
+            copy_weights_of_learner_0(self, state, learners)
 
     def _set_up(self) -> TrainingState:
         """Call `init_opt`, unless that has been done, and find all that snapshots must hold."""

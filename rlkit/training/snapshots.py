@@ -1,5 +1,6 @@
 """Saving all that an algorithm holds, and resuming from that."""
 
+import pickle
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -16,9 +17,9 @@ from rlkit.run.crawl import Crawl
 from rlkit.run.directory import RunDirectory
 from rlkit.run.migrations.crawls import saved_roots
 from rlkit.run.object_contents import is_users
-from rlkit.run.plain_data import Decoder
+from rlkit.run.plain_data import Decoder, EncodedElsewhere, Encoder
 from rlkit.run.seeds import compact_global_states, set_global_states
-from rlkit.run.snapshot_files import NEWEST, reporting_damage
+from rlkit.run.snapshot_files import NEWEST, OTHER_LEARNERS, reporting_damage
 from rlkit.run.stable_names import is_ours
 from rlkit.run.state import capture, describe, restore
 from rlkit.run.trust import trusting
@@ -56,7 +57,8 @@ class TrainingState:
         """Write the iteration's snapshot, if the snapshot mode and the gap call for one."""
         if names := files_due(itr, is_last):
             entries = algo.get_policy_snapshot() | algo.get_itr_snapshot(itr, samples_data)
-            write_snapshot(names, itr, entries, state=algo.state_dict())
+            write_snapshot(names, itr, entries, **_states_of_all(algo.state_dict()))
+            current().learners.broadcast(None, "the end of a snapshot")
             for function in self.after_saving:
                 function()
 
@@ -71,6 +73,11 @@ class TrainingState:
             for cls in dict.fromkeys(x if isinstance(x, type) else type(x) for x in held):
                 if is_users(cls.__module__):
                     self._crawl.add_class(cls)
+
+    def networks(self) -> dict[str, object]:
+        """The algorithm's modules and tensors, by their paths."""
+        found = (each for each in self._crawl.objects.values() if each.path[0] == "self")
+        return {"".join(t.path): t.value for t in found if t.kind in ("module", "tensor")}
 
     def capture(self, device: torch.device) -> dict[str, Any]:
         attributes = capture(self._crawl, device)
@@ -125,6 +132,19 @@ class TrainingState:
         return removed
 
 
+def _states_of_all(state: dict[str, Any]) -> dict[str, Any]:
+    """Bring every learner's state to learner 0, so that one file holds all of them or none."""
+    learners = current().learners
+    if learners.link is None:
+        return {"state": state}
+    messages = [b""] * learners.count
+    if learners.rank:
+        messages[0] = pickle.dumps(Encoder().encode(state))
+    _, *others = learners.link.swap("a snapshot", messages)
+    decoded = [EncodedElsewhere(pickle.loads(message)) for message in others if message]
+    return {"state": state, OTHER_LEARNERS: decoded}
+
+
 def _note_edits(run: RunDirectory, edited: Changes) -> None:
     """Log or record the attributes that the launcher has changed. One may be a mere timestamp."""
     known = {name.rpartition(".")[2] for name in run.changes}
@@ -162,6 +182,8 @@ def start_or_resume(run: RunDirectory, algo: Saved, known_entries: Collection[st
                 f"cannot resume: the snapshot holds {unknown[0]!r} from an override of "
                 f"state_dict, but {type(algo).__name__} has no load_state_dict to take it"
             )
+        if run.n_saved_learners != current().learners.count and "replay" in state:
+            state["replay"] = None  # it holds the steps of another share of the envs
         with trusting(run.trusted):
             algo.load_state_dict(state)
         if run.changes and is_reached(

@@ -43,6 +43,7 @@ class ModelBasedPolopt(TRPO):
     start_from_data: start imagined paths from any real observation, not only from resets.
     """
 
+    allows_several_learners = False
     _not_saved = ("_rules",)
 
     def __init__(

@@ -30,7 +30,7 @@ def upgrade_metadata(metadata: Settings, variant_file: Path) -> Settings:
         if isinstance(settings := metadata.get("settings"), dict):
             metadata["settings"] = {"console": "table"} | settings
     if isinstance(settings := metadata.get("settings"), dict):
-        metadata = metadata | {"settings": {"compiler": "numpy"} | settings}
+        metadata = metadata | {"settings": {"compiler": "numpy", "n_learners": 1} | settings}
     return metadata | {"format_version": FORMAT_VERSION}
 
 

@@ -1,0 +1,176 @@
+"""What the loop does to keep several learners together: one row, and one set of weights."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from rlkit.checks import InputError
+from rlkit.data.episodes import Episodes, EpisodeTracker
+from rlkit.envs.recipe import EnvRecipe
+from rlkit.logger.state import Cell, Row
+from rlkit.logger.state import state as logger_state
+from rlkit.logger.text import warn
+from rlkit.networks.policies.per_agent import policies_in
+from rlkit.run.context import current
+from rlkit.run.learners import Learners
+from rlkit.run.object_contents import not_saved
+from rlkit.samplers.vectorized import VectorizedSampler
+from rlkit.training.progress import Callback, call_back
+from rlkit.training.snapshots import TrainingState
+from rlkit.types import Path, Policy
+
+
+class Pooled(Protocol):
+    """What the learners compare of their algorithms."""
+
+    policy: Policy
+    total_env_steps: int
+
+
+def refuse_unpooled(algo_class: Any, sampler_cls: type | None, learners: Learners) -> None:
+    if learners.count > 1 and not algo_class.allows_several_learners:
+        raise InputError(
+            f"{algo_class.__name__} cannot be trained by several learners; use n_learners=1"
+        )
+    if learners.count > 1 and sampler_cls is not None:
+        raise InputError("a sampler_cls cannot share its envs out; use n_learners=1")
+
+
+def own_device(device: torch.device, learners: Learners) -> torch.device:
+    """The device of this learner: with several, "cuda" is the GPU of its rank on this machine."""
+    if learners.count == 1 or device.type != "cuda":
+        return device
+    if device.index is not None:
+        raise InputError(
+            f"each learner takes its own GPU, so device must be 'cuda', not '{device}'; choose "
+            "the GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    if learners.local_count > (n_gpus := torch.cuda.device_count()):
+        raise InputError(
+            f"each of this machine's {learners.local_count} learners needs a GPU of its own, but "
+            f"torch sees {n_gpus}; lower n_learners"
+        )
+    return torch.device("cuda", learners.local_rank)
+
+
+def forget_envs(sampler: object, episodes: EpisodeTracker, n_before: int, n_now: int) -> None:
+    """Drop what a snapshot held of the envs, which another number of learners had shared out."""
+    if isinstance(sampler, VectorizedSampler):
+        sampler.load_state_dict(sampler.state_dict() | {"envs": None})
+    episodes.load_state_dict(EpisodeTracker().state_dict())
+    warn(
+        f"n_learners was {n_before} and is now {n_now}, so this resume is not exact: the envs are "
+        "built anew, and every learner goes on from the state of learner 0"
+    )
+
+
+# The row
+
+
+class PooledEpisodes(EpisodeTracker):
+    """Gives the episodes that have ended in any learner, in the learners' order."""
+
+    def add(self, paths: Sequence[Path], discount: float, env: EnvRecipe) -> Episodes:
+        own = super().add(paths, discount, env)
+        all_totals = current().learners.gather(own.totals, "a batch's episodes")
+        return Episodes.join(map(Episodes.from_totals, all_totals))
+
+
+def pool_iteration(algo: Pooled, state: TrainingState, own_steps: int, learners: Learners) -> None:
+    """Make the row that of all the learners, and refuse to go on if they have drifted apart."""
+    logged = logger_state()
+    checksums = {name: zlib.crc32(_raw(w).data) for name, w in _weights(algo, state).items()}
+    own = logged.row, own_steps, algo.total_env_steps, checksums, logged.warned
+    rows, steps, totals, all_checksums, warned = zip(
+        *learners.gather(own, "the end of an iteration"), strict=True
+    )
+    if len(set(totals)) > 1:
+        raise InputError(
+            f"the learners' total_env_steps are {totals}; add `self.learners.sum(n_steps)` to it"
+        )
+    _refuse_drift(type(algo).__name__, all_checksums)
+    for name in dict.fromkeys(name for row in rows for name in row):
+        pairs = [(row[name], n) for row, n in zip(rows, steps, strict=True) if name in row]
+        logged.row[name] = _pooled_cell(name, pairs)
+    for message in sorted(set().union(*warned) - logged.warned):
+        warn(message)
+
+
+def _pooled_cell(name: str, pairs: list[tuple[Cell, int]]) -> Cell:
+    """The mean of the learners' cells, each with its env steps. A time is their plain mean."""
+    known = [(cell, n) for cell, n in pairs if cell == cell]
+    cells = [cell for cell, _ in known]
+    if len(set(cells)) <= 1 or any(isinstance(cell, str) for cell in cells):
+        return cells[0] if cells else math.nan
+    weights = [n for _, n in known]
+    is_plain = name.endswith("Time") or not any(weights)
+    return float(np.average(np.array(cells, float), weights=None if is_plain else weights))
+
+
+def in_learner_0(callbacks: Sequence[Callback]) -> Callback:
+    """One callback that runs these in learner 0 alone, and gives all learners its row."""
+
+    def call(algo: object, itr: int, row: Row) -> bool:
+        learners = current().learners
+        with learners.alone():
+            stop = learners.rank == 0 and call_back(callbacks, algo, itr)
+        stop, row = learners.broadcast((stop, logger_state().row), "the evaluation")
+        logger_state().row = row
+        return stop
+
+    return call
+
+
+# The weights
+
+
+def copy_weights_of_learner_0(algo: Pooled, state: TrainingState, learners: Learners) -> None:
+    """A launcher may have drawn its first weights before the run, and so without its seed."""
+    weights = _weights(algo, state)
+    own = {name: _raw(weight) for name, weight in weights.items()}
+    first = learners.broadcast(own, "the first weights")
+    for name in {**first, **own}:
+        if name not in first or name not in own or len(first[name]) != len(own[name]):
+            raise InputError(f"learners 0 and {learners.rank} have not built the same {name}")
+        if not np.array_equal(first[name], own[name]):
+            weight = weights[name].detach()
+            weight.copy_(torch.from_numpy(first[name]).view(weight.dtype).reshape(weight.shape))
+
+
+def _refuse_drift(algo_name: str, checksums: Sequence[dict[str, int]]) -> None:
+    first = checksums[0]
+    for rank, other in enumerate(checksums):
+        if names := [name for name in first | other if first.get(name) != other.get(name)]:
+            raise InputError(
+                f"{names[0]} differs between learners 0 and {rank}, so {algo_name} has moved it by "
+                "what only one of them knows. Step through a GradientStep; or pool each gradient "
+                "before the step, as in `weight.grad = self.learners.mean(weight.grad, n_rows)`, "
+                "and share what is drawn at random by `self.learners.broadcast`"
+            )
+
+
+def _weights(algo: Pooled, state: TrainingState) -> dict[str, Tensor]:
+    """Every weight of the algorithm, and the buffers of its policy, each under one name."""
+    skipped = not_saved(algo)
+    holders = {f"self.{name}": value for name, value in vars(algo).items() if name not in skipped}
+    found: dict[int, tuple[str, Tensor]] = {}
+    for path, holder in (holders | state.networks()).items():
+        named: list[tuple[str, Tensor]] = []
+        if isinstance(holder, nn.Module):
+            named += holder.named_parameters(path)
+            named += holder.named_buffers(path) if holder in policies_in(algo.policy) else ()
+        elif isinstance(holder, Tensor) and holder.requires_grad and holder.is_leaf:
+            named.append((path, holder))
+        for name, weight in named:
+            found.setdefault(id(weight), (name, weight))
+    return {name: weight for name, weight in found.values() if not is_lazy(weight)}
+
+
+def _raw(weight: Tensor) -> np.ndarray:
+    return weight.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
