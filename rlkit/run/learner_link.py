@@ -104,7 +104,8 @@ class Link:
 
     @cached_property
     def _nccl(self) -> Any:
-        return dist.ProcessGroupNCCL(dist.PrefixStore("nccl", self._store), self._rank, self._count)
+        store, options = dist.PrefixStore("nccl", self._store), dist.ProcessGroupNCCL.Options()
+        return dist.ProcessGroupNCCL(store, self._rank, self._count, options)
 
     def _all_reduce(self, group: Any, tensor: Tensor, rows: float | None) -> Tensor:
         """Pool a tensor in place. Each entry is summed once and sent on, so all get its bits."""
