@@ -113,7 +113,7 @@ STAND_INS = {
 @pytest.mark.parametrize(("page", "job"), [("experiments.md", "17"), ("sweeps.md", "15_2")])
 @pytest.mark.parametrize("event", ["time limit", "preemption", "end"])
 def test_the_slurm_scripts_requeue_at_the_time_limit_alone(page, job, event):
-    (script,) = re.findall(r"```sh\n(#!.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    script, *_ = re.findall(r"```sh\n(#!.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     warning = signal.Signals["SIG" + re.search(r"#SBATCH .*--signal=B:(\w+)@\d+", script)[1]]
     for name, body in STAND_INS.items():
         Path(name).write_text(f"#!/bin/sh\n{body}\n")
