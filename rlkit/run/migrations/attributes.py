@@ -87,10 +87,10 @@ _PARTS = {
 }
 # What a pickle may lack, because the attribute came later or had its value from the class.
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "BatchPolopt": {"baseline_prefits": 0, "_keys_read": set()},
+    "BatchPolopt": {"baseline_prefits": 0, "_keys_read": set(), "precision": "float32"},
     "ObservationStats": {"_selection": None},
     "PPO": {"desired_kl": None, "_rate_share": 1.0},
-    "OffPolicyPolopt": {"_shaping_keys": (), "_n_described": 0},
+    "OffPolicyPolopt": {"_shaping_keys": (), "_n_described": 0, "precision": "float32"},
     "VectorizedSampler": {
         "_built_with": {},
         "_recorded_states": None,
