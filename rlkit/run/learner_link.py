@@ -2,14 +2,15 @@
 
 Every collective begins with one message from each learner to each other one. It says what is
 being pooled, so that learners which are out of step get an error and not each other's bytes. It
-also carries the data if that is small, which takes a third of the time of gloo's own all-reduce.
+also carries the data if that is small, so that a small collective takes one trip.
 """
 
 from __future__ import annotations
 
+import os
 import struct
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
@@ -37,9 +38,9 @@ class Link:
         self.n_collectives = self.n_bytes = 0
         self.is_waiting = False
         self._store, self._rank, self._count = store, rank, count
-        self._gloo: Any = dist.ProcessGroupGloo(
-            dist.PrefixStore("gloo", store), rank, count, _CONNECTING
-        )
+        with _new_threads_wait_their_turn():
+            own_store = dist.PrefixStore("gloo", store)
+            self._gloo: Any = dist.ProcessGroupGloo(own_store, rank, count, _CONNECTING)
         self._others = [other for other in range(count) if other != rank]
         self._room = _SMALL_BYTES // len(self._others)
         size = _HEADER.size + self._room
@@ -173,6 +174,25 @@ class Link:
             raise Disconnected(error) from None
         finally:
             self.is_waiting = False
+
+
+@contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """On Linux, keep the threads that the block starts from taking a busy core when they wake.
+
+    gloo's thread spins while the main thread holds a connection's lock. If it has taken the main
+    thread's core, that lasts for a whole time slice: 4 ms, in a collective of 0.1 ms.
+    """
+    is_changed = False
+    with suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            is_changed = True
+    try:
+        yield
+    finally:
+        if is_changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _as_tensor(data: bytes) -> Tensor:
