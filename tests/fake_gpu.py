@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_map_only
 CPU = torch.device("cpu")
 # These take indices, lengths or a source on the CPU. Their results are where the first argument is.
 _MAY_MIX = {"copy_", "__getitem__", "__setitem__", "__set__", "_has_compatible_shallow_copy_type"}
-_MAY_MIX |= {"gru", "lstm"}
+_MAY_MIX |= {"view_as", "gru", "lstm"}
 # These give Python a value, or a tensor whose shape depends on values.
 _READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "__format__", "equal"}
 _READS |= {"allclose", "is_nonzero", "nonzero", "argwhere", "masked_select", "bincount", "unique"}

@@ -1,8 +1,8 @@
 """Stand-ins for the four kinds of simulator, each with its library's habits.
 
-They share one physics. A row shows (row, episode, step, last action), and a step pays -(action - 1)^2.
-An odd row fails at its third step, and an even one reaches the time limit of 5. Like the real ones,
-they reuse their tensors, and reset every row whatever options they are given.
+They share one physics. A row shows (row, episode, step, last action), and a step pays
+-(action - 1)^2. An odd row fails at its third step, and an even one reaches the time limit of 5.
+Like the real ones, they reuse their tensors, and reset every row whatever options they are given.
 """
 
 from dataclasses import dataclass, field

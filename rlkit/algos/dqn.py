@@ -123,10 +123,10 @@ class DQN(OffPolicyPolopt):
             self.target.load_state_dict(self.policy.state_dict())
         step = self._prepared_step()
         if len(policies_in(self.policy)) == 1:
-            step(samples_data)
+            step.take(samples_data)
         else:  # the step can clip only the whole gradient, so a hook clips each agent's
             with self.optimizer.register_step_pre_hook(self._clip_each_agent):
-                step(samples_data)
+                step.take(samples_data)
         self.replay.update_priorities(samples_data["indices"], step.outputs["td_errors"])
 
     def _prepared_step(self) -> GradientStep:

@@ -87,7 +87,7 @@ class NeuralBaseline(Critic):
         if self._gradient_step is None or self._gradient_step.optimizer is not self.optimizer:
             self._gradient_step = GradientStep(self._squared_error, self.optimizer, name=None)
         for _ in range(self.n_epochs):
-            self._gradient_step.epoch(batch, self.minibatch_size)
+            self._gradient_step.take_epoch(batch, self.minibatch_size)
 
     def update_running_stats(self, paths: list[Path]) -> None:
         super().update_running_stats(paths)

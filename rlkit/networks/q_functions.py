@@ -17,7 +17,7 @@ from rlkit.networks.layers import refuse_mixed_rows
 from rlkit.networks.modules import copy_network, evaluation_mode, trainable_weights
 from rlkit.networks.policies.bounded import ActionBounds
 from rlkit.networks.rebuildable import BuiltInModule
-from rlkit.networks.selection import select
+from rlkit.networks.selection import keys_for, select
 from rlkit.networks.statistics import ObservationStats
 from rlkit.tracing.units import traceable
 from rlkit.types import EnvLike
@@ -49,7 +49,8 @@ class ContinuousMLPQFunction(BuiltInModule):
         super().__init__()
         self.env_spec = spec = as_spec(env_spec)
         self.bounds = ActionBounds(spec.action_space, type(self).__name__)
-        self.observation_selection = selection = select(spec, observation_keys)
+        keys = keys_for("critic", spec, observation_keys)
+        self.observation_selection = selection = select(spec, keys)
         seen = selection.spec if selection else spec
         self.obs_stats = None
         if check_bool("normalize_obs", normalize_obs):

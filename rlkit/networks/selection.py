@@ -37,6 +37,15 @@ class Selection(Unchanging):
         return np.concatenate([np.arange(part.start, part.stop) for part in self.columns])
 
 
+def keys_for(
+    role: str, spec: EnvSpec, observation_keys: Sequence[str] | None
+) -> Sequence[str] | None:
+    """The keys that were given; else a simulator's groups for a "policy" or a "critic"."""
+    if observation_keys is None and spec.default_keys:
+        return spec.default_keys[role]
+    return observation_keys
+
+
 def select(spec: EnvSpec, observation_keys: Sequence[str] | None) -> Selection | None:
     """The selection of these entries, or None for the whole observation.
 
@@ -81,7 +90,8 @@ def needed_to_act(spec: EnvSpec, selection: Selection | None) -> Selection | Non
 def with_observations(spec: EnvSpec, space: spaces.Space, **changes: Any) -> EnvSpec:
     """A copy of the spec with another observation space, whose entries are read alike."""
     spec = copy.copy(spec)
-    vars(spec).update({"stored_layout": None} | changes, observation_space=flat_space(space))
+    changes = {"stored_layout": None, "default_keys": None} | changes
+    vars(spec).update(changes, observation_space=flat_space(space))
     return spec
 
 

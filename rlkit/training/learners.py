@@ -15,6 +15,7 @@ from rlkit.data.episodes import Episodes, EpisodeTracker
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.logger.state import Cell, Row
 from rlkit.logger.state import state as logger_state
+from rlkit.logger.table import read_cells
 from rlkit.logger.text import warn
 from rlkit.networks.policies.per_agent import policies_in
 from rlkit.run.context import current
@@ -84,7 +85,7 @@ class PooledEpisodes(EpisodeTracker):
 
 def pool_iteration(algo: Pooled, state: TrainingState, own_steps: int, learners: Learners) -> None:
     """Make the row that of all the learners, and refuse to go on if they have drifted apart."""
-    logged = logger_state()
+    read_cells((logged := logger_state()).row)
     checksums = {name: zlib.crc32(_raw(w).data) for name, w in _weights(algo, state).items()}
     own = logged.row, own_steps, algo.total_env_steps, checksums, logged.warned
     rows, steps, totals, all_checksums, warned = zip(

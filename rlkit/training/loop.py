@@ -1,7 +1,7 @@
 """The loop over iterations that every algorithm runs in."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from rlkit import logger
-from rlkit.arrays import all_finite, as_array, copied, on_host
+from rlkit.arrays import all_finite, all_on_host, as_array, copied, on_host
 from rlkit.baselines.base import join_rewards
 from rlkit.checks import InputError, check_bool, check_float, check_int, check_optional_int
 from rlkit.data.episodes import EpisodeTracker, count_env_steps
@@ -26,7 +26,7 @@ from rlkit.run.context import current, one_blas_thread, resolve_seed, sparing_ol
 from rlkit.run.learners import Learners
 from rlkit.run.object_contents import not_saved
 from rlkit.run.seeds import derive_seed, seed_globals
-from rlkit.samplers.vectorized import VectorizedSampler
+from rlkit.samplers.vectorized import VectorizedSampler, whole_paths_for
 from rlkit.training.action_bounds import adopt_action_bounds
 from rlkit.training.claim import claim_run
 from rlkit.training.devices import check_device, check_precision, computing_on, on_device
@@ -73,6 +73,7 @@ class TrainingLoop:
     max_path_length: a time limit for episodes, besides the env's own.
     discount: the discount factor.
     whole_paths: finish episodes at the end of a batch, instead of going on in the next.
+        By default they are finished, except on a simulator.
     n_envs: copies of the env that are stepped together.
     sampler_cls: a class to use instead of VectorizedSampler.
     sampler_args: further arguments of the sampler, such as timeout.
@@ -118,7 +119,7 @@ class TrainingLoop:
         batch_size: int = 5000,
         max_path_length: int | None = None,
         discount: float = 0.99,
-        whole_paths: bool = True,
+        whole_paths: bool | None = None,
         n_envs: int | None = None,
         sampler_cls: type | None = None,
         sampler_args: dict[str, Any] | None = None,
@@ -143,6 +144,8 @@ class TrainingLoop:
             self.eval_interval = 1
         self.eval_episodes = check_int("eval_episodes", eval_episodes)
         self.target_return = target_return and check_float("target_return", target_return)
+        if not isinstance(log_infos, Iterable):
+            raise InputError(f"log_infos takes the keys of the infos to log, not {log_infos!r}")
         self.log_infos: Sequence[str] = (
             (log_infos,) if isinstance(log_infos, str) else tuple(log_infos)
         )
@@ -166,7 +169,7 @@ class TrainingLoop:
             "batch_size": batch_size,
             "max_path_length": max_path_length,
             "n_envs": n_envs,
-            "whole_paths": whole_paths,
+            "whole_paths": whole_paths_for(self.env, whole_paths),
             "seed": derive_seed(self.seed, "sampler"),
             **self.sampler_args,
         }
@@ -303,8 +306,11 @@ class TrainingLoop:
     def _refuse_diverged(self) -> None:
         """Stop before a useless policy acts, or replaces the last good snapshot."""
         weights = self.policy.named_parameters() if isinstance(self.policy, torch.nn.Module) else ()
-        for name, weight in weights:
-            if not all_finite(on_host(weight) if weight.is_cpu else weight):
+        verdicts = {
+            k: all_finite(on_host(w)) if w.is_cpu else w.isfinite().all() for k, w in weights
+        }
+        for name, is_finite in all_on_host(verdicts).items():
+            if not is_finite:
                 raise InputError(
                     f"the update of iteration {self.current_itr} made the policy's {name} nan or "
                     "infinite; check the loss, or take smaller steps"

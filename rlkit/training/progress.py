@@ -11,6 +11,7 @@ from rlkit.checks import check_int, check_optional_int
 from rlkit.logger.console import progress_bar
 from rlkit.logger.csv_output import Row
 from rlkit.logger.state import state as logger_state
+from rlkit.logger.table import read_cells
 from rlkit.run.context import current
 from rlkit.run.directory import resume_command
 
@@ -70,6 +71,7 @@ class RunLength:
 
 def call_back(callbacks: Sequence[Callback], algo: object, itr: int) -> bool:
     """Call each callback with the row as it is by then. Returns whether one asks to stop."""
+    read_cells(logger_state().row)
     answers = [bool(callback(algo, itr, dict(logger_state().row))) for callback in callbacks]
     return any(answers)
 

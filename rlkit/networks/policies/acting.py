@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -36,6 +37,7 @@ from rlkit.run.pickling import dumps
 from rlkit.run.seeds import drawn_globals, global_states, isolated_globals
 from rlkit.tracing.check import check_replay, refusing_on_error
 from rlkit.tracing.graph import CHECK
+from rlkit.tracing.graphed import Graphed
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.recorder import RECORDING
 from rlkit.tracing.reuse import memory_layout, reused
@@ -54,6 +56,15 @@ class _Cache(threading.local):
     iteration: object = None
     records: dict[int, tuple["ActingNetwork", "_Record | str"]]  # text says why there is none
     trials: WeakKeyDictionary["ActingNetwork", dict[bool, bool]]  # by `deterministic`
+
+    _algorithm: Callable[[], object] = staticmethod(lambda: None)
+
+    def graphs_of(self, algorithm: object) -> dict[tuple[int, bool], Graphed]:
+        """The graphs of acting on a GPU, which last for as long as one algorithm trains."""
+        if self._algorithm() is not algorithm or len(self._graphs) > _MAX_RECORDS:
+            self._algorithm = weakref.ref(algorithm)
+            self._graphs: dict[tuple[int, bool], Graphed] = {}
+        return self._graphs
 
     def refresh(self) -> None:
         if self.iteration is not logger_state().iteration:
@@ -248,9 +259,17 @@ class TorchActor(DistributionActor):
     def _look_at_policy(self) -> None:
         self._layers = list(self.policy.modules())
         self._weight = next(self.policy.parameters(), torch.empty(0))  # for its dtype and device
+        self._graphed: Graphed | None = None
+        algorithm = logger_state().algorithm
+        if algorithm is not None and self._weight.is_cuda and self._takes_noise and not self.params:
+            graphs = _cache.graphs_of(algorithm)  # each keeps its policy, and so that id, taken
+            if (key := (id(self.policy), self.deterministic)) not in graphs:
+                graphs[key] = Graphed(self.step, "Acting", self._weight.device)
+            self._graphed = graphs[key]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"policy": pickled(self.policy), "_layers": None, "_weight": None}
+        found_again = dict.fromkeys(("_layers", "_weight", "_graphed"))
+        return vars(self) | {"policy": pickled(self.policy)} | found_again
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, policy=pickle.loads(state["policy"]))
@@ -261,7 +280,7 @@ class TorchActor(DistributionActor):
         # A user's `forward` may write to its inputs, and may return a tensor that it uses again.
         seen, *states = (like(self._weight, copied(array)) for array in (obs, *state))
         with torch.no_grad(), layers_in_evaluation_mode(self._layers):
-            results = self.step(seen, like(self._weight, noise), *states)
+            results = (self._graphed or self.step)(seen, like(self._weight, noise), *states)
         infos = {key: copied(like(obs, value)) for key, value in results.items()}
         return infos.pop("actions"), infos | unchecked
 

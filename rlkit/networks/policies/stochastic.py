@@ -26,7 +26,7 @@ from rlkit.networks.modules import (
     weights_by_name,
 )
 from rlkit.networks.policies.acting import ActingNetwork, Choose, actor_of
-from rlkit.networks.selection import Selection, needed_to_act, select
+from rlkit.networks.selection import Selection, keys_for, needed_to_act, select
 from rlkit.networks.statistics import ObservationStats
 from rlkit.run.seeds import isolated_globals
 from rlkit.types import Actor, ActorRows, Array, EnvLike, Policy
@@ -59,7 +59,8 @@ class StochasticPolicy(ActingNetwork):
         self.env_spec = as_spec(env_spec)
         self._parts = self.action_space.parts()
         self._mask = mask_columns(self.env_spec)
-        self.observation_selection = selection = select(self.env_spec, observation_keys)
+        keys = keys_for("policy", self.env_spec, observation_keys)
+        self.observation_selection = selection = select(self.env_spec, keys)
         self.obs_stats: ObservationStats | None = None
         if check_bool("normalize_obs", normalize_obs):
             seen = seen_spec(self)
