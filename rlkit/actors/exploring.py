@@ -66,5 +66,4 @@ class NoisyActor(ExploringActor):
 
     def act(self, obs: Array, noise: Array, envs: np.ndarray) -> tuple[Array, Infos]:
         actions, infos = self._greedy(obs, envs)
-        low, high = constant_like(obs, self.low), constant_like(obs, self.high)
-        return astype(clip(actions + like(obs, noise), low, high), np.float32), infos
+        return astype(clip(actions + like(obs, noise), self.low, self.high), np.float32), infos

@@ -40,6 +40,8 @@ class ACKTR(A2C):
 
     optimizer: KFAC
 
+    allows_several_learners = False
+
     def __init__(
         self,
         env: Any,

@@ -79,6 +79,8 @@ class RecordVideo(Unchanging):
         import_extra("av")
 
     def __call__(self, algo: Any, itr: int, row: Row) -> None:
+        if current().learners.rank:
+            return
         out_of_steps = algo.total_env_steps >= (algo.n_timesteps or math.inf)
         if itr % self._interval and itr + 1 != algo.n_itr and not out_of_steps:
             return

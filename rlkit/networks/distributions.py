@@ -300,7 +300,7 @@ def deterministic_action(dist: td.Distribution) -> Tensor:
         for transform in dist.transforms:
             action = transform(action)
         return action
-    if isinstance(dist, Categorical | td.Normal):
+    if isinstance(dist, Categorical | td.Normal | PointMass):
         return dist.mode
     try:
         mode = dist.mode

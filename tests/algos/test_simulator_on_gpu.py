@@ -50,7 +50,7 @@ def build(name, n_rows, n_steps):
     if name.startswith("ppo"):
         return PPO(env, policy, baseline, n_epochs=2, minibatch_size=8, **sizes)
     if name == "trpo":
-        return TRPO(env, policy, baseline, optimizer_args={"max_backtracks": 1}, **sizes)
+        return TRPO(env, policy, baseline, step_size=1e-4, **sizes)  # it then never backtracks
     return Reinforce(env, policy, baseline, **sizes)
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 
 import av
@@ -214,16 +215,15 @@ def test_a_simulator_with_an_engine_goes_on_from_new_episodes_with_its_counters(
 
     def run(n_itr):
         def experiment(_):
-            simulators.append(WithEngine())
-            ppo(simulators[-1], n_itr=n_itr).train()
+            ppo(simulator := WithEngine(), n_itr=n_itr).train()
+            rlkit.logger.log(f"The counter is {simulator.common_step_counter}")
 
         run_experiment(experiment, log_dir="run", seed=1, resume=True)
 
-    simulators = []
     run(2)
     with pytest.warns(UserWarning, match="not exact"):
         run(3)
-    assert simulators[-1].common_step_counter == 3 * 6
+    assert f"The counter is {3 * 6}" in Path("run/debug.log").read_text()
 
 
 @pytest.mark.parametrize("kind", [Mjlab, ManiSkill])
@@ -297,7 +297,7 @@ def test_the_commands_take_a_task_of_mjlab_without_trust(built, capsys):
             *small,
         ]
     )
-    variant = read_json("run/variant.json")
+    variant = read_json(Path("run/variant.json"))
     assert (variant["batch_size"], variant["minibatch_size"]) == (6 * 24, 36)
     assert built[-1].scene.num_envs == 6 and built[-1].rewards == {"upright": 2}
     main(["resume", "run", "--n-itr", "3"])
