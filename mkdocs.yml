@@ -45,6 +45,7 @@ nav:
       - writing-an-algorithm.md
       - networks.md
       - envs.md
+      - gpus.md
       - meta-learning.md
       - off-policy.md
       - model-based.md
