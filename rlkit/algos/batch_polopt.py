@@ -13,6 +13,7 @@ from rlkit.baselines.base import join_rewards
 from rlkit.baselines.critic import is_critic
 from rlkit.checks import InputError, check_bool, check_float, check_int
 from rlkit.data.edits import Edits, end_watch, follow_edits, start_watch
+from rlkit.data.minibatches import count_rows
 from rlkit.data.paths import PathBatch
 from rlkit.networks.modules import Weights, evaluation_mode
 from rlkit.networks.policies.per_agent import policies_in
@@ -142,6 +143,7 @@ class BatchPolopt(TrainingLoop):
             for argument in *args, *kwargs.values():
                 if isinstance(argument, dict):
                     self._follow_edits(argument)
+                    self.learners.batch_rows = count_rows(argument)
             if is_own:
                 return method(self, *args, **kwargs)
             inherited: Any = super(cls, self)  # from a mixin, and a subclass may put others first
@@ -170,7 +172,11 @@ class BatchPolopt(TrainingLoop):
             return new
 
         edits = follow_edits(samples_data, process)
-        if edits is not None and self._fits_baseline() and edits.change_returns():
+        if (
+            edits is not None
+            and self._fits_baseline()
+            and self.learners.any(edits.change_returns())
+        ):
             self.baseline.fit(edits.paths)
 
     def _baseline_for(self, paths: PathBatch, rewards: Array) -> Baseline:

@@ -94,8 +94,13 @@ class FirstOrderPolopt(BatchPolopt):
     def _loss_with_terms(self, batch: SamplesData, **weights: Tensor) -> Tensor:
         return add_terms(self.loss(batch), self.extra_losses, self.policy, batch, weights)
 
-    def _take_untraced_step(self, samples_data: SamplesData, for_terms: SamplesData) -> Tensor:
-        """Take one step through autograd, with the extra losses on `for_terms`. Returns `loss`."""
+    def _take_untraced_step(
+        self, samples_data: SamplesData, for_terms: SamplesData, scale: float = 1.0
+    ) -> Tensor:
+        """Take one step through autograd, with `scale` times the extra losses on `for_terms`.
+
+        Returns `loss` on this learner's batch.
+        """
 
         def total(_: None, **weights: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
             own = self.loss(samples_data)
@@ -103,7 +108,7 @@ class FirstOrderPolopt(BatchPolopt):
 
         self._follow_learning_rate()
         step = GradientStep(total, self.optimizer, self.max_grad_norm, None, all_gradients=True)
-        step.take(None, **self._extra_loss_weights())
+        step.take(None, **{k: scale * weight for k, weight in self._extra_loss_weights().items()})
         _record_step(step)
         return step.outputs["loss"]
 

@@ -32,6 +32,7 @@ from rlkit.networks.policies.per_agent import observations_for, policies_in
 from rlkit.networks.policies.random import RandomPolicy
 from rlkit.run.compilers import UPDATES_WORTH_COMPILING
 from rlkit.run.context import current
+from rlkit.run.directory import RunDirectory
 from rlkit.run.seeds import derive_seed
 from rlkit.tracing.record import Record
 from rlkit.tracing.units import record_for
@@ -43,7 +44,7 @@ from rlkit.training.signature import refuse_arguments
 from rlkit.training.snapshots import STATE_ENTRIES
 from rlkit.types import Array, Columns, Path, Policy, SamplesData, Schedule
 
-REPLAY = "replay"  # the folder in a run directory
+REPLAY = "replay"  # the folder in a run directory. Learner N above 0 has replay_N.
 # Of observations. A CPU is quickest with what fits its cache, and a GPU with few copies.
 _NUMBERS_DRAWN_AT_ONCE = {"cpu": 2**17, "cuda": 2**24}
 
@@ -111,28 +112,30 @@ class OffPolicyPolopt(TrainingLoop):
         self.save_replay = check_bool("save_replay", save_replay)
         if n_envs is None:
             env = make_env(env)
-            n_envs = rows_of_instance(env) or min(4, check_int("batch_size", batch_size))
+            n_envs = max(min(4, check_int("batch_size", batch_size)), self.learners.count)
+            n_envs = rows_of_instance(env, self.learners.count) or n_envs
         super().__init__(
             env, policy, batch_size=batch_size, n_envs=n_envs, whole_paths=False, **kwargs
         )
         check_own_networks(policy)
         self._shaping_keys: tuple[str, ...] = ()  # those that `shape_rewards` has added to a path
         self._n_described = 0  # rows of the buffer that the observation statistics have seen
+        rank, capacity = self.learners.rank, len(self._own_part(self.replay_capacity))
         options: dict[str, Any] = {
             "n_step": self.n_step,
             "discount": self.discount,
             "priority_exponent": self.priority_exponent * self.prioritized,
-            "seed": derive_seed(self.seed, "replay"),
+            "seed": derive_seed(self.seed, "replay", *([rank] if rank else [])),
         }
         self.replay: ReplayBuffer
         if check_bool("her", her):
             n_goals = check_float("her_goals", her_goals, 0)
-            self.replay = HindsightReplay(self.env, replay_capacity, n_goals=n_goals, **options)
+            self.replay = HindsightReplay(self.env, capacity, n_goals=n_goals, **options)
         elif her_goals != 4:
             raise InputError("her_goals needs her=True")
         else:
             stack, frame = frame_stack_of(self.env)
-            self.replay = ReplayBuffer(frame, replay_capacity, frame_stack=stack, **options)
+            self.replay = ReplayBuffer(frame, capacity, frame_stack=stack, **options)
         self.total_updates = 0
         self._updates_due = 0.0
         self._learns_from = self.warmup_steps  # in env steps
@@ -159,7 +162,7 @@ class OffPolicyPolopt(TrainingLoop):
                     self._refuse_diverged()
             episodes = self._episodes.add(PathBatch.join(sampled), self.discount, self.env)
             row.episodes.append(episodes)
-        logger.record_tabular("ReplaySize", len(self.replay))
+        logger.record_tabular("ReplaySize", self.learners.sum(len(self.replay)))
         logger.record_tabular("TotalUpdates", self.total_updates)
         return minibatch
 
@@ -203,6 +206,13 @@ class OffPolicyPolopt(TrainingLoop):
         steps = self._planned_steps(self.batch_size * self.batches_per_itr) - self.warmup_steps
         return steps * self.updates_per_step >= UPDATES_WORTH_COMPILING
 
+    def _own_part(self, total: int) -> range:
+        """This learner's part of `range(total)`, which is as large as its part of the envs."""
+        if self.learners.count == 1:
+            return range(total)
+        envs, n_envs = self.sampler.own_envs, self.n_envs
+        return range(total * envs.start // n_envs, total * envs.stop // n_envs)
+
     def _trained_networks(self) -> list[Any]:
         return policies_in(self.policy)
 
@@ -213,10 +223,11 @@ class OffPolicyPolopt(TrainingLoop):
         """
         networks = [n for n in self._trained_networks() if getattr(n, "obs_stats", None)]
         self._n_described, chunks = self.replay.steps_since(self._n_described)
-        for steps in chunks if networks else ():
+        while networks and self.learners.any(steps := next(chunks, None)):
             for network in networks:
-                observations = observations_for(network, self.policy, steps, self.env.agents)
-                network.obs_stats.update(observations)
+                network.obs_stats.update(
+                    observations_for(network, self.policy, steps, self.env.agents) if steps else ()
+                )
 
     def _shaped(self, itr: int, paths: PathBatch) -> PathBatch:
         """The paths with the rewards to learn from, and with any key that `shape_rewards` adds."""
@@ -243,7 +254,7 @@ class OffPolicyPolopt(TrainingLoop):
     def _count_updates(self, n_steps: int) -> int:
         """The number of updates due for the env steps just collected. A fraction carries over."""
         n_steps = min(n_steps, self.total_env_steps - self._learns_from)
-        if n_steps <= 0 or not len(self.replay):
+        if n_steps <= 0 or self.learners.any(not len(self.replay)):
             return 0
         count, self._updates_due = divmod(self._updates_due + n_steps * self.updates_per_step, 1)
         return int(count)
@@ -280,7 +291,7 @@ class OffPolicyPolopt(TrainingLoop):
         Uniform draws do not depend on the updates, so many are made at once.
         """
         while n_left:
-            n, size, replay = 1, self.minibatch_size, self.replay
+            n, size, replay = 1, len(self._own_part(self.minibatch_size)) or 1, self.replay
             is_uniform = not replay.priority_exponent
             kinds = (ReplayBuffer, HindsightReplay) if is_uniform else (ReplayBuffer,)
             if type(replay) in kinds and "sample" not in vars(replay):
@@ -294,8 +305,16 @@ class OffPolicyPolopt(TrainingLoop):
             else:
                 samples = replay._samples_by_priority(n, size, exponent)  # noqa: SLF001
             for steps in samples:
+                if not is_uniform and self.learners.are_pooling:
+                    steps["weights"] *= self._importance_among_learners(steps["indices"], exponent)
                 yield dict(zip(steps, placed(self.device, *steps.values()), strict=True)), rows
             n_left -= n
+
+    def _importance_among_learners(self, indices: Array, exponent: float) -> Array:
+        """The factor that leaves the weight 1 only to the rarest step of all learners' draws."""
+        expected_draws = len(indices) * self.replay._least_chance(indices)  # noqa: SLF001
+        importance = expected_draws**-exponent
+        return importance / self.learners.max(importance)
 
     # The attributes whose new values go to the replay buffer, and those that it cannot change
 
@@ -317,7 +336,7 @@ class OffPolicyPolopt(TrainingLoop):
     def _journal_in_run(self) -> Journal | None:
         run = current().directory
         if run is not None and self._journal is None:
-            self._journal = Journal(run.path / REPLAY)
+            self._journal = _journal_of(run, self.learners.rank)
             # The files that only earlier snapshots needed may then go.
             self._set_up().after_saving.append(self._journal.tidy)
         return self._journal if run else None
@@ -331,17 +350,39 @@ class OffPolicyPolopt(TrainingLoop):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         replay, journal = state["replay"], self._journal_in_run()
-        if replay is not None and "rows" in replay:
+        is_kept = True
+        if isinstance(replay, list):
+            is_kept = self._share_out(replay)
+        elif replay is not None and "rows" in replay:
             self.replay.load_state_dict(replay)
         elif replay is not None and journal is not None and journal.folder.is_dir():
             journal.load(self.replay, replay)
-        elif not self._is_finished():
+        else:
+            is_kept = False
+        if self.learners.any(not is_kept) and not self._is_finished():
             self._learns_from = self.total_env_steps + self.warmup_steps
             warnings.warn(
                 "the replay buffer was not kept, so this resume is not exact: the policy fills it "
                 f"for {self.warmup_steps} steps, and then learning goes on",
                 stacklevel=2,
             )
+
+    def _share_out(self, replays: list[Any]) -> bool:
+        """Take a part of each buffer that another number of learners saved, if all were kept."""
+        run = current().directory
+        assert run is not None
+        journals = [_journal_of(run, rank) for rank in range(len(replays))]
+        if None in replays or not all(journal.folder.is_dir() for journal in journals):
+            return False
+        self.replay.clear()
+        for journal, replay in zip(journals, replays, strict=True):
+            journal.add_part(self.replay, replay, self._own_part)
+        self._n_described, _ = self.replay.steps_since(0)  # the statistics have seen them all
+        return True
+
+
+def _journal_of(run: RunDirectory, rank: int) -> Journal:
+    return Journal(run.path / (f"{REPLAY}_{rank}" if rank else REPLAY))
 
 
 def replay_on_rows(

@@ -110,7 +110,8 @@ class PPO(ActorCritic):
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         require_old_log_prob(samples_data)
         kl = torch.no_grad()(kl_from_now(self.policy, samples_data))
-        keys = self._keys_to_recompute(samples_data)
+        first, *others = self.learners.gather(self._keys_to_recompute(samples_data))
+        keys = [key for key in first if all(key in other for other in others)]
         samples_data = self._with_entropy_coeff(samples_data)
         # Dropout would look like a change of the policy.
         with self._policy_rate_lowered(), evaluation_mode(self.policy):
@@ -120,9 +121,12 @@ class PPO(ActorCritic):
                     samples_data = samples_data | {key: new[key] for key in keys}
                 with self._stepping() as step:
                     step.take_epoch(samples_data, self.minibatch_size, **self._extra_loss_weights())
-                if self.target_kl is not None and kl().mean() > self.target_kl:
+                if (
+                    self.target_kl is not None
+                    and self.learners.batch_mean(kl().mean()) > self.target_kl
+                ):
                     break
-        logger.record_tabular("MeanKL", mean_kl := kl().mean())
+        logger.record_tabular("MeanKL", mean_kl := self.learners.batch_mean(kl().mean()))
         logger.record_tabular("Epochs", epoch + 1)
         if self.desired_kl is not None:
             desired_kl = check_float("desired_kl", value_at(self.desired_kl, self.progress), 0)

@@ -33,4 +33,4 @@ class VPG(FirstOrderPolopt):
             logger.record_tabular("LossBefore", loss_before)
             logger.record_tabular("LossAfter", self.loss(samples_data))
             logger.record_tabular("MeanKL", (divergences := kl()).mean())
-            logger.record_tabular("MaxKL", divergences.max())
+            logger.record_tabular("MaxKL", self.learners.max(divergences.max()))

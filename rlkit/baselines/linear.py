@@ -11,6 +11,7 @@ from rlkit.data.advantages import as_float64
 from rlkit.data.paths import PathBatch
 from rlkit.envs.recipe import EnvRecipe, as_spec
 from rlkit.envs.spec import EnvSpec
+from rlkit.run.context import current
 from rlkit.types import Array, Path, PlainData, Summarized
 
 _CHUNK_NUMBERS = 2**19  # of observations whose features are in memory at once
@@ -47,7 +48,7 @@ class LinearFeatureBaseline(BatchedBaseline, Summarized, PlainData):
         for rows in _chunks(observations):
             x = self._features(observations[rows], timesteps[rows])
             sums = sums + concatenate([x.T @ x, (x.T @ returns[rows])[:, None]], 1)
-        sums = on_host(sums)
+        sums = current().learners.sum(on_host(sums))
         gram, moments = sums[:, :-1] + self.reg_coeff * np.eye(len(sums)), sums[:, -1]
         # u^3 grows large in long episodes. Unless the columns are brought to one scale, lstsq
         # would then drop the others as rounding noise.

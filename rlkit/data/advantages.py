@@ -8,6 +8,7 @@ import numpy as np
 
 from rlkit.arrays import all_finite, as_array, astype, is_tensor, library_of
 from rlkit.checks import InputError
+from rlkit.run.context import current
 from rlkit.types import Array
 
 
@@ -40,9 +41,10 @@ def discounted_sums(values: Array, stops: np.ndarray, discount: float) -> Array:
 
 
 def standardized(values: Array) -> Array:
-    """The values, shifted and scaled to mean 0 and standard deviation 1."""
-    centred = values - values.mean()
-    return centred / ((centred * centred).mean() ** 0.5 + 1e-8)
+    """The values, shifted and scaled to mean 0 and standard deviation 1 over all learners."""
+    learners, n = current().learners, len(values)
+    centred = values - learners.mean(values.mean(), n)
+    return centred / (learners.mean((centred * centred).mean(), n) ** 0.5 + 1e-8)
 
 
 def variance(values: Array) -> Array:

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from rlkit.arrays import as_array, is_tensor, on_host, take
 from rlkit.checks import InputError
 from rlkit.data.paths import SCORED, PathBatch
+from rlkit.run.context import current
 from rlkit.types import Path, SamplesData
 
 ESTIMATES = ("advantages", "returns")
@@ -174,17 +175,23 @@ def follow_edits(
 ) -> Edits | None:
     """Bring `samples_data` up to date with its paths, of which `process` makes new tensors.
 
-    Returns the edits if there were any to follow.
+    Returns the edits if there were any to follow. If one learner has some, all make new tensors, as
+    advantages are normalised over all of them.
     """
     paths, watch = samples_data.get("paths"), watch_of(samples_data)
     if paths is None or watch is None or "path_index" not in samples_data:
         return None
-    if watch.arrays and getattr(paths, "watch", None) is watch:
+    edits = None
+    if not (watch.arrays and getattr(paths, "watch", None) is watch):
+        if not (paths := PathBatch.from_paths(paths)):
+            raise InputError("a hook has dropped all the paths, so there is nothing to learn from")
+        edits = Edits(watch, paths)
+    is_due = edits is not None and bool(edits) and not _has_own_rows(samples_data, edits)
+    if not current().learners.any(is_due):
         return None
-    if not (paths := PathBatch.from_paths(paths)):
-        raise InputError("a hook has dropped all the paths, so there is nothing to learn from")
-    if not (edits := Edits(watch, paths)) or _has_own_rows(samples_data, edits):
-        return None
+    edits = Edits(watch, paths) if edits is None else edits
+    if not is_due and _has_own_rows(samples_data, edits):
+        raise _mismatch("path_index")
     paths.watch = None
     new = process(edits)
     if "unedited" in samples_data:  # PPO estimates these again, unless a hook has set them

@@ -11,8 +11,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from rlkit.actors.base import STATE
 from rlkit.arrays import is_on_gpu, like, repeated
-from rlkit.checks import check_int
+from rlkit.checks import InputError, check_int
 from rlkit.data.samples_data import derived_from, make_wanted_keys
+from rlkit.run.context import current
 from rlkit.types import SamplesData
 
 _BLOCK_NUMBERS = 2**18  # of observations that are copied at once
@@ -52,7 +53,8 @@ def minibatches(
     """One shuffled epoch over the steps, `size` at a time. The last minibatch may be smaller.
 
     With `whole_paths`, or if a recurrent policy drew the steps, a minibatch is as many whole paths
-    as it takes to reach `size`.
+    as it takes to reach `size`. With several learners, `size` is a total: each gets its part of
+    every minibatch, which may have no rows.
     """
     groups = minibatch_rows(samples_data, size, whole_paths)
     if is_on_gpu(samples_data["observations"]):
@@ -69,9 +71,35 @@ def minibatches(
 def minibatch_rows(samples_data: SamplesData, size: int, whole_paths: bool = False) -> list[Tensor]:
     """The row numbers of each minibatch of one shuffled epoch, on the batch's device."""
     size, obs = check_int("size", size), samples_data["observations"]
-    if whole_paths or STATE in samples_data.get("agent_infos", ()):
+    whole_paths = whole_paths or STATE in samples_data.get("agent_infos", ())
+    if current().learners.are_pooling:
+        return _own_parts(samples_data, size, whole_paths)
+    if whole_paths:
         return _whole_sequences(samples_data, size)
     return list(torch.randperm(len(obs), device=obs.device).split(size))
+
+
+def _own_parts(samples_data: SamplesData, size: int, whole_paths: bool) -> list[Tensor]:
+    """This learner's rows of each minibatch, in proportion to its part of all the steps."""
+    learners, obs = current().learners, samples_data["observations"]
+    if size < learners.count:
+        raise InputError(f"the minibatch size is {size}; raise it to n_learners, {learners.count}")
+    n, total = len(obs), learners.sum(len(obs))
+    if not whole_paths:
+        cuts = [start * n // total for start in range(size, total, size)]
+        return list(torch.randperm(n, device=obs.device).tensor_split(cuts))
+    groups = _whole_sequences(samples_data, -(-size * n // total)) if n else []
+    n_missing = int(learners.max(len(groups))) - len(groups)
+    return groups + [torch.arange(0, device=obs.device)] * n_missing
+
+
+def count_rows(batch: Any) -> int:
+    """The rows of a batch's observations, or else of its first tensor, or else `batch_rows`."""
+    if isinstance(batch, Mapping):
+        batch = [batch.get("observations"), *batch.values()]
+    entries = batch if isinstance(batch, list | tuple) else [batch]
+    lengths = (len(entry) for entry in entries if isinstance(entry, Tensor) and entry.ndim)
+    return next(lengths, current().learners.batch_rows)
 
 
 def _split(steps: SamplesData, sizes: list[int]) -> list[SamplesData]:

@@ -24,6 +24,7 @@ from rlkit.logger.csv_output import CsvOutput
 from rlkit.logger.state import Cell, Recorded, Requirement, Row, State, Unread, state, states
 from rlkit.logger.tensorboard import TensorBoardOutput
 from rlkit.logger.text import log, with_line_starts, write_to_files
+from rlkit.run.context import current
 from rlkit.run.files import StrPath
 from rlkit.types import Array
 
@@ -191,6 +192,13 @@ def record_columns(recorded: Recorded, times: int = 1) -> None:
             now.counts.pop(name, None)
 
 
+class Statistic(float):
+    """A cell that keeps the values which it is a `function` of, so that learners can pool it."""
+
+    function: Callable[[np.ndarray], float]
+    values: np.ndarray
+
+
 def record_tabular_misc_stat(key: str, values: Any) -> None:
     """Record `<key>Average`, `Std`, `Median`, `Min` and `Max`: `nan` if there are no values."""
     if hasattr(values, "detach"):
@@ -207,6 +215,10 @@ def record_tabular_misc_stat(key: str, values: Any) -> None:
     }
     for name, statistic in statistics.items():
         record_tabular(f"{key}{name}", statistic(numbers) if numbers.size else math.nan)
+        if current().learners.are_pooling and state().collected is None:
+            column = "".join(state().tabular_prefixes) + f"{key}{name}"
+            state().row[column] = cell = Statistic(state().row[column])
+            cell.function, cell.values = statistic, numbers.flatten()
 
 
 def push_tabular_prefix(key: str) -> None:
@@ -238,7 +250,7 @@ def dump_tabular(with_prefix: bool = False) -> None:
         state().collected = collected
     read_cells(state().row)
     row, state().row, state().iteration = state().row, {}, object()
-    if not row:
+    if not row or current().learners.rank:  # learner 0 writes it
         return
     # The CSV files come first, so that an error in another output does not cost them the row.
     outputs, others = state().tabular_outputs.values(), (_FunctionOutput, TensorBoardOutput)

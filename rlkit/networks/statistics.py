@@ -1,6 +1,7 @@
 """Running statistics that are saved with the module that uses them."""
 
 import math
+from itertools import chain
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from rlkit.envs.spaces import FlatSpace
 from rlkit.envs.spec import EnvSpec
 from rlkit.envs.wrappers.masks import mask_columns
 from rlkit.networks.selection import Selection
+from rlkit.run.context import current
 from rlkit.types import Array
 
 OBS_CLIP = 10.0
@@ -40,15 +42,28 @@ class RunningStats(nn.Module):
 
     @torch.no_grad()
     def update(self, rows: Array) -> None:
-        """Add the rows of an array or a tensor, (N, size), to the statistics."""
-        if self.frozen or not len(rows):
+        """Add the rows of an array or a tensor, (N, size), to the statistics.
+
+        With several learners, all must call this, and the rows of each are added in all.
+        """
+        if self.frozen:
             return
-        rows = as_tensor(rows).reshape(-1, len(self.mean))
-        mean, var = self._moments(rows)
+        parts = []
+        if len(rows):
+            rows = as_tensor(rows).reshape(-1, len(self.mean))
+            parts = [(len(rows), *self._moments(rows))]
+        if (learners := current().learners).are_pooling:
+            own = [(n, torch.stack(moments).cpu().numpy()) for n, *moments in parts]
+            of_all = chain(*learners.gather(own, "running statistics"))
+            parts = [(n, *torch.from_numpy(moments).to(self.mean)) for n, moments in of_all]
+        for part in parts:
+            self._add(*part)
+
+    def _add(self, n_rows: int, mean: Tensor, var: Tensor) -> None:
         if not math.isfinite((mean + var).sum()):
             raise InputError("statistics cannot be updated with nan or infinite values")
         old_count = self.count.to(mean.dtype)
-        count = self.count.add_(len(rows))
+        count = self.count.add_(n_rows)
         share, shift = 1 - old_count / count, mean - self.mean
         self.var.addcmul_(share * shift, shift).lerp_(var, share)
         self.mean.lerp_(mean, share)

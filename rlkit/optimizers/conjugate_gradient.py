@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from rlkit.checks import check_float, check_int, check_positive
+from rlkit.run.context import current
 from rlkit.types import Summarized
 
 Scalar = Callable[[], Tensor]  # a function of the parameters' current values
@@ -45,11 +46,26 @@ def hessian_product(terms: Sequence[Scalar], params: Sequence[Tensor]) -> Produc
     ).sum(0)
 
 
+def _pooled(own: Any) -> Any:
+    return current().learners.batch_mean(own)
+
+
+def _at_trial(function: Scalar) -> float:
+    """The value on all learners' batches, which is nan if the weights are of no use."""
+    try:
+        own = float(function())
+    except ValueError:  # torch's distributions refuse nan arguments
+        own = math.nan
+    return _pooled(own)
+
+
 class ConjugateGradientOptimizer(Summarized):
     """Lowers a loss while a constraint, a KL divergence with Hessian F, stays within a bound.
 
     `reg_coeff` is added to F's diagonal. `subsample_factor` is the share of the batch on which the
     algorithm estimates F. `max_backtracks` counts the trials of the line search.
+
+    With several learners, its methods pool each gradient, product, loss and constraint they get.
     """
 
     def __init__(
@@ -68,6 +84,7 @@ class ConjugateGradientOptimizer(Summarized):
 
     def solve(self, product: Product, gradient: Tensor) -> Tensor:
         """x with (F + reg_coeff I) x = gradient. It stops where the curvature is not positive."""
+        gradient = _pooled(gradient)
         x, residual, direction = torch.zeros_like(gradient), gradient, gradient
         norm = residual @ residual
         tolerance = 1e-10 * norm
@@ -75,7 +92,7 @@ class ConjugateGradientOptimizer(Summarized):
         for _ in range(self.cg_iters):
             if goes_on.is_cpu and not goes_on:  # to ask a GPU, the host would have to wait for it
                 break
-            image = product(direction) + self.reg_coeff * direction
+            image = _pooled(product(direction)) + self.reg_coeff * direction
             goes_on = goes_on & ((curvature := direction @ image) > 0)
             x = torch.where(goes_on, x + norm / curvature * direction, x)
             residual = residual - norm / curvature * image
@@ -87,7 +104,7 @@ class ConjugateGradientOptimizer(Summarized):
     def natural_step(self, product: Product, gradient: Tensor, bound: float) -> Tensor:
         """sqrt(2 bound / x'Fx) x for the solution x: where the quadratic model meets the bound."""
         x = self.solve(product, gradient)
-        curvature = float(x @ (product(x) + self.reg_coeff * x))
+        curvature = float(x @ (_pooled(product(x)) + self.reg_coeff * x))
         if not 0 < curvature < math.inf:
             return torch.zeros_like(x)
         return math.sqrt(2 * bound / curvature) * x
@@ -100,7 +117,7 @@ class ConjugateGradientOptimizer(Summarized):
         params = [param for param in params if param.requires_grad]
         if not step.any():
             return StepResult(0, True)
-        before = float(loss())
+        before = _pooled(float(loss()))
         starts = [param.clone() for param in params]
         parts = step.split([param.numel() for param in params])
         accepted = False
@@ -108,10 +125,7 @@ class ConjugateGradientOptimizer(Summarized):
             for backtracks in range(self.max_backtracks):
                 for param, start, part in zip(params, starts, parts, strict=True):
                     param.copy_(start - self.backtrack_ratio**backtracks * part.view_as(param))
-                try:
-                    accepted = -math.inf < float(loss()) < before and float(constraint()) <= bound
-                except ValueError:  # torch's distributions refuse nan arguments
-                    continue
+                accepted = -math.inf < _at_trial(loss) < before and _at_trial(constraint) <= bound
                 if accepted:
                     return StepResult(backtracks, False)
             return StepResult(self.max_backtracks, True)

@@ -22,6 +22,7 @@ from rlkit.networks.divergence import kl_from_now
 from rlkit.networks.modules import evaluation_mode, trainable_weights
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.conjugate_gradient import Product, Scalar, flat_gradient, hessian_product
+from rlkit.run.context import current
 from rlkit.tracing.batches import Layout
 from rlkit.tracing.marks import Untraceable
 from rlkit.tracing.rows import N_ROWS, record_for_any_rows
@@ -54,14 +55,15 @@ def fisher_product(
 ) -> Product:
     """v -> F v, where F is the Hessian of `constraint(samples_data)` in the trainable weights.
 
-    F is estimated on a random share `subsample_factor` of the steps.
+    F is estimated on a random share `subsample_factor` of the steps, which are this learner's.
     """
-    if subsample_factor < 1:
-        n_steps = math.ceil(subsample_factor * len(samples_data["observations"]))
-        samples_data = next(minibatches(samples_data, n_steps))
-    n_steps, obs_dim = samples_data["observations"].shape
-    size = max(1, min(_CHUNK_STEPS, _CHUNK_NUMBERS // obs_dim))
-    chunks = [samples_data] if n_steps <= size else list(minibatches(samples_data, size))
+    with current().learners.alone():
+        if subsample_factor < 1:
+            n_steps = math.ceil(subsample_factor * len(samples_data["observations"]))
+            samples_data = next(minibatches(samples_data, n_steps))
+        n_steps, obs_dim = samples_data["observations"].shape
+        size = max(1, min(_CHUNK_STEPS, _CHUNK_NUMBERS // obs_dim))
+        chunks = [samples_data] if n_steps <= size else list(minibatches(samples_data, size))
     kls = [constraint(chunk) for chunk in chunks]
     shares = [len(chunk["observations"]) / n_steps for chunk in chunks]
     mean_kls = [kl for kl in kls if isinstance(kl, MeanKL)]

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from rlkit.checks import InputError, check_bool, check_optional_positive
-from rlkit.data.minibatches import minibatch_rows, take_steps
+from rlkit.data.minibatches import count_rows, minibatch_rows, take_steps
 from rlkit.logger.state import Recorded
 from rlkit.logger.state import state as logger_state
 from rlkit.logger.table import collecting, read_cells, record_columns, record_mean
@@ -31,6 +31,7 @@ from rlkit.optimizers.gradients import (
     clip_gradient,
     joined,
     moving_only_if,
+    pool_gradients,
     refuse_not_finite,
     require_finite,
     set_gradients,
@@ -71,6 +72,9 @@ class GradientStep:
 
     In a step that an algorithm takes, those of its networks which the optimizer does not train
     are in evaluation mode.
+
+    With several learners, the loss must be a mean over the batch's rows. It and its gradient are
+    averaged over all learners' rows before the clipping.
 
     On a GPU, the host must wait for a float. `take` and `take_epoch` return nothing, and so never
     wait. There, a nan or infinite loss or gradient moves no weight, and is an error when the next
@@ -147,7 +151,7 @@ class GradientStep:
             loss, _ = self._step(take_steps(samples_data, groups[done]), numbers, False, repeats)
             losses.append(_kept(loss))
             norms += self._grad_norms
-            record = self._replayer.replayed if may_repeat and has_rule(self.optimizer) else None
+            record = self._replayer.replayed if may_repeat and self._is_by_rule() else None
             is_alike = partial(_is_as_long, groups[done])
             if (
                 record
@@ -188,10 +192,18 @@ class GradientStep:
 
     def _record_for(self, batch: Any) -> Record | None:
         """The record of a whole step that a call on this batch would replay, if there is one."""
-        is_whole = has_rule(self.optimizer)
+        is_whole = self._is_by_rule()
         return self._replayer.find(self._step_by_rule, (batch, {})) if is_whole else None
 
     # The step
+
+    def _is_by_rule(self) -> bool:
+        """Whether the whole step is tensor code. If not, only its gradient can be replayed.
+
+        Learners must keep the same bits, although one may replay a step that another does not. So
+        they pool their gradients, and then all take the optimizer's own step.
+        """
+        return has_rule(self.optimizer) and not current().learners.are_pooling
 
     def _step(
         self, batch: Any, numbers: dict[str, Any], may_wait: bool = False, repeats: int = 1
@@ -199,9 +211,9 @@ class GradientStep:
         """Take a step. Returns the loss and the gradient's norm, which the next may overwrite."""
         like = self.optimizer.param_groups[0]["params"][0] if numbers else None
         arguments = batch, {name: _as_tensor(name, x, like) for name, x in numbers.items()}
-        if not has_rule(self.optimizer):
+        if not self._is_by_rule():
             refuse_tracing(f"{type(self.optimizer).__name__} takes its own step")
-            return self._step_with_optimizer(arguments)
+            return self._step_with_optimizer(arguments, repeats)
         if now.recorder is None:
             may_record = partial(self._may_record, may_wait=may_wait, repeats=repeats)
             return self._replayer(self._step_by_rule, arguments, may_record=may_record)
@@ -246,19 +258,25 @@ class GradientStep:
             self._leave_gradient(self._gradients, gradient)
         return self._finish(loss, norm, outputs, columns)
 
-    def _step_with_optimizer(self, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    def _step_with_optimizer(
+        self, arguments: tuple[Any, ...], repeats: int
+    ) -> tuple[Tensor, Tensor]:
         """A step that the optimizer takes itself, on a gradient that may still be replayed."""
+        rows = count_rows(arguments[0]) if current().learners.are_pooling else None
+        may_record = partial(self._may_record, repeats=repeats)
 
         def evaluate() -> tuple[Tensor, Tensor, Outputs, Recorded]:
             self.optimizer.zero_grad()  # this may leave gradients, to accumulate them
             kept = [weight.grad for weight in self._weights()]
-            if now.recorder:
+            if rows == 0:
+                loss, outputs, columns = self._without_rows()
+            elif now.recorder:
                 loss, outputs, columns = self._differentiate(*arguments)
             else:
                 with collecting() as columns:
-                    loss, outputs = self._replayer(
-                        self._gradient, arguments, may_record=self._may_record
-                    )
+                    loss, outputs = self._replayer(self._gradient, arguments, may_record=may_record)
+            if rows is not None:
+                loss = pool_gradients(self._weights(), loss, rows).reshape(())
             for weight, earlier in zip(self._weights(), kept, strict=True):
                 if earlier is not None:
                     weight.grad = earlier if weight.grad is None else earlier.add_(weight.grad)
@@ -284,8 +302,15 @@ class GradientStep:
         self._traced = not now.recorder and self._replayer.replayed is not None
         return result
 
+    def _without_rows(self) -> tuple[Tensor, Outputs, Recorded]:
+        """What stands for the loss in a learner that has no share of a minibatch."""
+        for weight in self._weights():
+            weight.grad = None
+        outputs = {name: x[:0] if x.ndim else x for name, x in self._outputs.items()}
+        return torch.zeros((), device=self._device()), outputs, []
+
     def _gradient(self, batch: Any, numbers: dict[str, Tensor]) -> tuple[Tensor, Outputs]:
-        """The part of a step that is replayed for an optimizer without a rule."""
+        """The part of a step that is replayed if the optimizer takes its own step."""
         loss, outputs, columns = self._differentiate(batch, numbers)
         record_columns(columns)
         if recorder := now.recorder:

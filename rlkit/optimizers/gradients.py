@@ -1,4 +1,4 @@
-"""The weights' gradients: as one vector, clipped, and left in `.grad`."""
+"""The weights' gradients: as one vector, pooled, clipped, and left in `.grad`."""
 
 import math
 import sys
@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from rlkit.checks import InputError
 from rlkit.logger.table import require_later
+from rlkit.run.context import current
 
 _grad_of = attrgetter("grad")
 _NOT_FINITE = "the loss or its gradient is nan or infinite; check the loss, or take smaller steps"
@@ -30,6 +32,31 @@ def set_gradients(weights: Callable[[], list[Tensor]], gradients: list[Tensor | 
     """Give the weights new tensors as gradients, as autograd would."""
     for weight, gradient in zip(weights(), gradients, strict=True):
         weight.grad = None if gradient is None else torch.empty_like(weight).copy_(gradient)
+
+
+@torch.no_grad()
+def pool_gradients(weights: Sequence[Tensor], loss: Tensor, rows: int) -> Tensor:
+    """Average the gradients and the loss over all learners' rows, at once. Returns that loss.
+
+    A weight gets a gradient if any learner's loss has reached it.
+    """
+    weights = [weight for weight in weights if weight.requires_grad and not is_lazy(weight)]
+    is_reached = weights[0].new_ones(len(weights))
+    parts = [loss.to(is_reached), is_reached]
+    for index, weight in enumerate(weights):
+        if weight.grad is None:
+            is_reached[index].zero_()
+        part = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+        parts.append(part.to(is_reached.device))
+    loss, is_reached, *means = shaped_like(parts, current().learners.mean(joined(parts), rows))
+    for index, (weight, mean) in enumerate(zip(weights, means, strict=True)):
+        if weight.grad is None:
+            weight.grad = torch.empty_like(weight).copy_(mean) if is_reached[index] else None
+        elif weight.grad.is_sparse:
+            weight.grad = mean.to(weight).to_sparse(weight.grad.sparse_dim())
+        else:
+            weight.grad.copy_(mean)
+    return loss
 
 
 def clip_gradient(weights: Sequence[Tensor], max_norm: float | None) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -17,6 +18,7 @@ from rlkit.optimizers.conjugate_gradient import (
     flat_gradient,
 )
 from rlkit.optimizers.untrained import note_weights_outside
+from rlkit.run.context import current
 
 
 def trust_region_step(
@@ -40,7 +42,8 @@ def trust_region_step(
         math.isfinite(loss_before) and flat_gradient(loss(), weights).isfinite().all()
     ):
         raise InputError("the loss or its gradient is nan or infinite before the update")
-    loss_after, kl_after = noted_loss.value(), noted_kl.value()
+    measures = np.array([loss_before, kl_before, noted_loss.value(), noted_kl.value()])
+    loss_before, kl_before, loss_after, kl_after = current().learners.batch_mean(measures).tolist()
     logger.record_tabular("LossBefore", loss_before)
     logger.record_tabular("LossAfter", loss_after)
     logger.record_tabular("dLoss", loss_before - loss_after)

@@ -21,12 +21,14 @@ _Numbers = TypeVar("_Numbers")  # a number, a NumPy array or a tensor
 class Learners(Unchanging):
     """`algo.learners`: the processes that train one policy, each on its share of the envs.
 
-    All learners must make the same calls of `sum`, `mean`, `any`, `gather` and `broadcast`, in the
-    same order. Each call waits for the others, and gives every learner the same bits. With one
-    learner, a call hands back what it was given.
+    All learners must make the same calls of `sum`, `mean`, `max`, `any`, `gather` and `broadcast`,
+    in the same order. Each call waits for the others, and gives every learner the same bits. With
+    one learner, a call hands back what it was given.
 
     rank: this learner's number, from 0. Learner 0 evaluates, and writes the run's files.
     count: the number of learners.
+    batch_rows: this learner's steps in the batch of `optimize_policy`, or in MAML its tasks. They
+        weight its part of a trust-region step, and of a gradient step whose batch has no tensor.
     timeout: the seconds after which a learner that has neither pooled, nor stepped an env, nor
         called `note_progress` is taken to hang, which ends the run. A launcher may set it.
     """
@@ -37,6 +39,7 @@ class Learners(Unchanging):
         self.rank, self.count = rank, count
         self.local_rank, self.local_count = local_rank, local_count or count  # on this machine
         self.link: Link | None = None
+        self.batch_rows = 1
         self.n_signs_of_progress = 0
         self.has_trained = False  # after `train()`, a launcher may take as long as it likes
         self._timeout = 1800.0
@@ -77,6 +80,18 @@ class Learners(Unchanging):
         The value of a learner without rows does not count, even if it is nan.
         """
         return value if self._is_alone else self._reduce(value, float(rows))
+
+    def batch_mean(self, value: _Numbers) -> _Numbers:
+        """`mean`, for a value that is a mean over this learner's `batch_rows`."""
+        return self.mean(value, self.batch_rows)
+
+    def max(self, value: Any) -> Any:
+        """The largest of the learners' numbers or 0-d tensors."""
+        if self._is_alone:
+            return value
+        by_rank = value.new_zeros(self.count) if hasattr(value, "detach") else np.zeros(self.count)
+        by_rank[self.rank] = value
+        return self.sum(by_rank).max()
 
     def any(self, wish: object) -> bool:
         """Whether any learner's `wish` is true, so that all of them take the same branch."""

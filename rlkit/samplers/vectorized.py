@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain
 from statistics import fmean
 from time import perf_counter
@@ -47,7 +47,7 @@ from rlkit.run.context import BACKENDS, current, resolve_seed
 from rlkit.run.migrations import FORMAT_VERSION
 from rlkit.run.migrations.samplers import upgrade_sampler_state
 from rlkit.run.seeds import derive_seed
-from rlkit.run.stored_pickles import dump_stored
+from rlkit.run.stored_pickles import dump_stored, load_stored
 from rlkit.run.trust import is_trusting, refuse_code
 from rlkit.samplers.backends.group import InProcess, WorkerResult, warn_of_lost_episodes
 from rlkit.samplers.backends.pool import WorkerPool
@@ -82,6 +82,9 @@ class VectorizedSampler:
 
     With `states`, paths also have `states` and `last_state`, from the env's `state()`.
 
+    With `shared`, each of a run's learners steps only its `own_envs`, and gets only their paths.
+    All sizes, counts and lists of tasks are still those of all the envs.
+
     The envs are built on first use and live until `close()` or the end of a `with` block.
     """
 
@@ -89,9 +92,10 @@ class VectorizedSampler:
     _not_saved = (
         *("_calls", "_states", "_are_states_trusted", "_built_with", "_statistics", "_may_learn"),
         *("_recorded_states", "_backend", "_finalizer"),
-        *("n_parallel", "backend", "timeout", "max_restarts"),
+        *("n_parallel", "backend", "timeout", "max_restarts", "_share"),
     )
     _backend: InProcess | WorkerPool | None = None
+    _share: range | None = None  # of the envs, if other learners step the rest
     _may_learn = False  # whether the envs have wrappers of the user's
     is_for_evaluation = False  # then its envs have what training's have learned
 
@@ -110,6 +114,7 @@ class VectorizedSampler:
         timeout: float | None = None,
         max_restarts: int = 0,
         states: bool = False,
+        shared: bool = False,
     ) -> None:
         self.env = make_env(env)
         self.policy = check_policy(policy, self.env.spec)
@@ -120,8 +125,12 @@ class VectorizedSampler:
             self.env.spec.max_path_length,
         )
         self.max_path_length = min(filter(None, limits), default=None)
-        n_envs = check_optional_int("n_envs", n_envs) or rows_of_instance(self.env)
-        self.n_envs = check_n_envs(self.env, n_envs or self._default_n_envs())
+        n_learners = current().learners.count if check_bool("shared", shared) else 1
+        n_envs = check_optional_int("n_envs", n_envs) or rows_of_instance(self.env, n_learners)
+        n_envs = n_envs or max(self._default_n_envs(), n_learners)
+        self.n_envs = check_n_envs(self.env, n_envs, n_learners)
+        if n_learners > 1:
+            self._share_out(self.n_envs)
         check_limit("a batch's size in bytes", self.batch_size * bytes_per_step(self.env), "bytes")
         self.n_parallel = check_optional_int("n_parallel", n_parallel) or current().n_parallel
         self.backend = check_choice("backend", backend or current().backend, BACKENDS)
@@ -151,6 +160,23 @@ class VectorizedSampler:
         """From now on, paths have `states` and `last_state`. Returns their space."""
         self._recorded_states = self.env.find_states()
         return self._recorded_states.space
+
+    @property
+    def own_envs(self) -> range:
+        """The indices of the envs that this learner steps."""
+        return self._share or range(self.n_envs)
+
+    def _share_out(self, n_groups: int) -> None:
+        """Take this learner's share of so many equal groups of envs, such as a task's."""
+        groups, size = current().learners.share(n_groups), self.n_envs // n_groups
+        self._share = range(groups.start * size, groups.stop * size)
+
+    def _own_groups(self, size: int) -> range:
+        """The numbers of those groups of `size` envs in which this learner has any."""
+        return range(self.own_envs.start // size, math.ceil(self.own_envs.stop / size))
+
+    def _of_all_learners(self, own: Any, what: str) -> list[Any]:
+        return current().learners.gather(own, what) if self._share else [own]
 
     def _default_n_envs(self) -> int:
         # With quotas just under the time limit, episodes that reach it overshoot little.
@@ -228,10 +254,12 @@ class VectorizedSampler:
             if not return_dict:
                 return paths
         counts = np.bincount(on_host(paths.env_indices) // per_task, None, self.n_envs // per_task)
-        batches = paths.split(counts)
-        for batch, weights in zip(batches, () if params is None else params, strict=False):
-            _add_log_prob(batch, policy, actor, weights)
-        return dict(enumerate(batches)) if return_dict else PathBatch.join(batches)
+        own = self._own_groups(per_task)
+        batches = dict(zip(own, paths.split(counts[own.start : own.stop]), strict=True))
+        if params is not None:
+            for number, batch in batches.items():
+                _add_log_prob(batch, policy, actor, params[number])
+        return batches if return_dict else PathBatch.join(list(batches.values()))
 
     def play_episodes(
         self,
@@ -251,7 +279,7 @@ class VectorizedSampler:
 
     def _actor(self, policy: Policy, deterministic: bool, params: Sequence[Any] | None) -> Actor:
         is_shared = self.env.agents and not isinstance(policy, PolicyForEachAgent)
-        token = sampler_rows.set(self.n_envs * (len(self.env.agents) if is_shared else 1))
+        token = sampler_rows.set(len(self.own_envs) * (len(self.env.agents) if is_shared else 1))
         try:
             return self._new_actor(policy, deterministic, params)
         finally:
@@ -269,8 +297,9 @@ class VectorizedSampler:
         rows = "tensors" if env.returns_tensors else rows
         if params is None:
             return actor_for_policy(policy, env.spec, deterministic, None, rows)
-        actors = [actor_for_policy(policy, env.spec, deterministic, each, rows) for each in params]
-        return TaskActor(actors, self.n_envs // len(params))
+        own = self._own_groups(per_task := self.n_envs // len(params))
+        actors = [actor_for_policy(policy, env.spec, deterministic, params[i], rows) for i in own]
+        return TaskActor(actors[:1] * own.start + actors, per_task)  # earlier tasks never act here
 
     def _collect(
         self,
@@ -299,7 +328,8 @@ class VectorizedSampler:
                 Learned(self._statistics) if self._n_batches else learned_with(self.policy)
             )
         if logger_state().console == "table" and sys.stderr and sys.stderr.isatty():
-            with _progress_bar(itr, None if until == "episodes" else int(quotas.sum())) as report:
+            n_steps = None if until == "episodes" else int(quotas[self.own_envs].sum())
+            with _progress_bar(itr, n_steps) as report:
                 results = self._request("collect", seed, job, report=report)
         else:
             results = self._request("collect", seed, job)
@@ -307,16 +337,24 @@ class VectorizedSampler:
         warn_of_env_habits(self.env, results)
         self._may_learn = any(result.has_wrappers for result in results)
         if not job.is_evaluation and any(result.normalized for result in results):
-            self._statistics = pooled(seen for result in results for seen in result.normalized)
+            own = [seen for result in results for seen in result.normalized]
+            self._statistics = pooled(chain(*self._of_all_learners(own, "the envs' normalisers")))
             self._publish(replace(learned_with(self.policy), statistics=self._statistics))
         return results
 
     def publish_learned(self) -> None:
         """Hand what the envs' wrappers have learned to the policy and the recipe, from which
         evaluation and snapshots take it."""
-        is_asked = self._backend is not None and self._may_learn
-        wrappers = self._request("get_wrappers", self.seed)[0] if is_asked else None
+        wrappers = None
+        if self._backend is not None and self._may_learn:
+            wrappers = self._of_env_0(self._request("get_wrappers", self.seed)[0], "its wrappers")
         self._publish(Learned(self._statistics, wrappers))
+
+    def _of_env_0(self, own: Any, what: str) -> Any:
+        """What the first env of all has given, where `own` is from this learner's first."""
+        if not self._share:
+            return own
+        return load_stored(current().learners.broadcast(dump_stored(own), f"env 0 and {what}"))
 
     def _publish(self, learned: Learned) -> None:
         note_learned(self.policy, learned)
@@ -387,7 +425,7 @@ class VectorizedSampler:
         check_limit("n", n := check_int("n", n), "n_tasks")
         seed = derive_seed(self.seed, "tasks", self._n_task_draws)
         self._n_task_draws += 1
-        return self._request("sample_tasks", seed, n, seed)[0]
+        return self._of_env_0(self._request("sample_tasks", seed, n, seed)[0], "its tasks")
 
     def state_dict(self) -> dict[str, Any]:
         """All that an equal sampler needs to go on exactly from here, running episodes too."""
@@ -412,7 +450,12 @@ class VectorizedSampler:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = upgrade_sampler_state(state)
         run, sizes = current().directory, (self.n_envs, self.env.origin.n_shards)
-        if run and run.has_changed and (state["n_envs"], state["n_shards"]) != sizes:
+        may_differ = run and run.n_saved_learners not in (None, current().learners.count)
+        if (
+            run
+            and (run.has_changed or may_differ)
+            and (state["n_envs"], state["n_shards"]) != sizes
+        ):
             state = state | {"envs": None, "n_envs": sizes[0], "n_shards": sizes[1]}  # all new
         if (n_envs := state["n_envs"] or self.n_envs) != self.n_envs:
             raise InputError(f"n_envs was {n_envs} and is now {self.n_envs}")
@@ -456,7 +499,9 @@ class VectorizedSampler:
             return self._backend
         recipe = with_time_limit(self.env, self.max_path_length)
         self.env.returns_tensors  # noqa: B018  (it may build a copy, so ask before any other is open)
-        envs = EnvSet(recipe, self.n_envs, purpose, is_trusted=self._are_states_trusted)
+        envs = EnvSet(
+            recipe, self.n_envs, purpose, is_trusted=self._are_states_trusted, share=self._share
+        )
         n_workers = min(self.n_parallel, envs.n_units)
         backend: InProcess | WorkerPool
         if n_workers == 1 and not self._needs_worker():
@@ -481,6 +526,8 @@ class VectorizedSampler:
 
     def _request(self, name: str, seed: int, *args: Any, report: Report | None = None) -> list[Any]:
         backend = self._start()
+        if current().learners.count > 1:
+            report = partial(_note_progress, report)
         try:
             return backend.request(name, seed, *args, report=report)
         except BaseException:
@@ -529,6 +576,13 @@ def _add_log_prob(paths: PathBatch, policy: Policy, actor: Actor, params: Any) -
             return
     if (log_prob := policy.log_prob_of_steps(paths, params)) is not None:
         paths.add_steps(old_log_prob=log_prob)
+
+
+def _note_progress(report: Report | None, steps: int) -> None:
+    """A learner whose envs take steps does not hang."""
+    current().learners.note_progress()
+    if report is not None:
+        report(steps)
 
 
 def _spread(total: int, n: int) -> np.ndarray:

@@ -16,6 +16,7 @@ from torch import Tensor, is_grad_enabled
 
 from rlkit.logger.state import state as logger_state
 from rlkit.logger.text import log_once
+from rlkit.run.context import current
 from rlkit.tracing.effects import now, unrecorded
 from rlkit.tracing.marks import Untraceable, author_of, is_covered, mark
 from rlkit.tracing.record import Record
@@ -108,9 +109,12 @@ def record_for(method: Any, *args: Any) -> Record | None:
 
 
 def note_step(step: Replayer, is_epoch: bool = False) -> None:
-    """Tell the running marked function, if there is one, that it takes a step or an epoch."""
+    """Tell the running marked function, if there is one, that it takes a step or an epoch.
+
+    It is then not replayed as a whole if that is an epoch, or a step in which learners pool.
+    """
     if now.steps is not None and len(now.steps) <= _MAX_STEPS:
-        now.steps += [step] * (_MAX_STEPS + 1 if is_epoch else 1)
+        now.steps += [step] * (_MAX_STEPS + 1 if is_epoch or current().learners.are_pooling else 1)
 
 
 def is_called_by_traceable() -> bool:

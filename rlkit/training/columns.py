@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from time import perf_counter
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from rlkit import logger
 from rlkit.arrays import all_on_host, is_on_gpu, map_leaves
 from rlkit.checks import suggestion
 from rlkit.data.advantages import explained_variance, variance
+from rlkit.data.edits import ESTIMATES
 from rlkit.data.episodes import Episodes
 from rlkit.data.paths import PathBatch
 from rlkit.envs.tasks.rl2 import FIRST_RETURN, LAST_RETURN
@@ -22,6 +24,7 @@ from rlkit.logger.csv_output import Row
 from rlkit.logger.state import state as logger_state
 from rlkit.logger.table import read_cells
 from rlkit.networks.distributions import entropy, gaussian_std
+from rlkit.run.context import current
 from rlkit.types import Episode, SamplesData
 
 _SUMMED = ("ExecTime", "OptimizeTime")  # the endings of the columns that a merged row adds up
@@ -64,6 +67,9 @@ def _known(values: np.ndarray) -> np.ndarray:
 
 def record_task_episodes(by_task: list[Sequence[Episode]], log_infos: Sequence[str]) -> float:
     """Record the episodes' columns over each task's mean episode. Returns the mean return."""
+    if (learners := current().learners).are_pooling:
+        own = [Episodes.join([episodes]).totals for episodes in by_task]
+        by_task = list(map(Episodes.from_totals, chain(*learners.gather(own, "tasks' episodes"))))
     counts = np.array([len(episodes) for episodes in by_task if len(episodes)])
 
     def task_means(column: np.ndarray) -> np.ndarray:
@@ -80,7 +86,7 @@ def record_task_episodes(by_task: list[Sequence[Episode]], log_infos: Sequence[s
 def batch_columns(samples_data: SamplesData, dist: Distribution | None) -> dict[str, float]:
     """Measure how well the baseline predicted the batch, and how random the policy's `dist` is."""
     steps = PathBatch.from_paths(samples_data["paths"]).steps
-    measures = {key: variance(steps[key]) for key in ("advantages", "returns")}
+    measures = {key: variance(steps[key]) for key in ESTIMATES}
     if dist is not None:
         mean_entropy = entropy(dist, samples_data["actions"]).mean()
         measures.update(Entropy=mean_entropy, Perplexity=mean_entropy.double().exp())
@@ -89,8 +95,22 @@ def batch_columns(samples_data: SamplesData, dist: Distribution | None) -> dict[
     if is_on_gpu(samples_data["actions"]):
         measures = all_on_host(measures)
     columns = {name: float(value) for name, value in measures.items()}
+    if current().learners.are_pooling:
+        columns = _of_all_learners(columns, steps)
     explained = explained_variance(columns.pop("advantages"), columns.pop("returns"))
     return {"ExplainedVariance": explained} | columns
+
+
+def _of_all_learners(own: dict[str, float], steps: Mapping[str, Any]) -> dict[str, float]:
+    """Pool the measures of `batch_columns`. A variance also has that of the learners' means."""
+    told = len(steps["returns"]), [*own.values()], [float(steps[key].mean()) for key in ESTIMATES]
+    rows, measures, means = zip(*current().learners.gather(told, "a batch's columns"), strict=True)
+    pooled = dict(zip(own, np.average(measures, 0, rows).tolist(), strict=True))
+    between = np.average((means - np.average(means, 0, rows)) ** 2, 0, rows)
+    pooled |= {key: pooled[key] + float(more) for key, more in zip(ESTIMATES, between, strict=True)}
+    if "Entropy" in pooled:
+        pooled["Perplexity"] = torch.tensor(pooled["Entropy"], dtype=torch.float64).exp().item()
+    return pooled
 
 
 class MergedRow:

@@ -18,7 +18,6 @@ from rlkit.run.snapshot_files import BEST
 from rlkit.samplers.evaluation import MAX_ENVS
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.columns import record_episodes
-from rlkit.training.env_share import WatchedSampler
 from rlkit.types import Policy
 
 _SHARED_OPTIONS = ("max_path_length", "n_parallel", "backend", "timeout", "max_restarts")
@@ -73,7 +72,7 @@ class Evaluator:
 
     def make_sampler(self, algo: Evaluated, policy: Policy, options: dict[str, Any]) -> None:
         """Build a sampler that runs where the training's does, which was given `options`."""
-        self.sampler = (WatchedSampler if current().learners.count > 1 else VectorizedSampler)(
+        self.sampler = VectorizedSampler(
             algo.eval_env,
             policy,
             batch_size=1,

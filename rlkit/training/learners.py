@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,7 +15,7 @@ from rlkit.data.episodes import Episodes, EpisodeTracker
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.logger.state import Cell, Row
 from rlkit.logger.state import state as logger_state
-from rlkit.logger.table import read_cells
+from rlkit.logger.table import Statistic, read_cells
 from rlkit.logger.text import warn
 from rlkit.networks.policies.per_agent import policies_in
 from rlkit.run.context import current
@@ -39,8 +39,12 @@ def refuse_unpooled(algo_class: Any, sampler_cls: type | None, learners: Learner
         raise InputError(
             f"{algo_class.__name__} cannot be trained by several learners; use n_learners=1"
         )
-    if learners.count > 1 and sampler_cls is not None:
-        raise InputError("a sampler_cls cannot share its envs out; use n_learners=1")
+    is_vectorized = isinstance(sampler_cls, type) and issubclass(sampler_cls, VectorizedSampler)
+    if learners.count > 1 and not (sampler_cls is None or is_vectorized):
+        raise InputError(
+            "only a sampler_cls that subclasses VectorizedSampler can share its envs out; use "
+            "n_learners=1"
+        )
 
 
 def own_device(device: torch.device, learners: Learners) -> torch.device:
@@ -84,9 +88,11 @@ class PooledEpisodes(EpisodeTracker):
 
 
 def pool_iteration(algo: Pooled, state: TrainingState, own_steps: int, learners: Learners) -> None:
-    """Make the row that of all the learners, and refuse to go on if they have drifted apart."""
+    """Pool the row and the networks' buffers, and refuse to go on if weights have drifted apart."""
     read_cells((logged := logger_state()).row)
-    checksums = {name: zlib.crc32(_raw(w).data) for name, w in _weights(algo, state).items()}
+    averaged = _averaged_buffers(algo, state)
+    tensors = _weights(algo, state) | averaged
+    checksums = {name: zlib.crc32(_raw(tensor).data) for name, tensor in tensors.items()}
     own = logged.row, own_steps, algo.total_env_steps, checksums, logged.warned
     rows, steps, totals, all_checksums, warned = zip(
         *learners.gather(own, "the end of an iteration"), strict=True
@@ -95,6 +101,9 @@ def pool_iteration(algo: Pooled, state: TrainingState, own_steps: int, learners:
         raise InputError(
             f"the learners' total_env_steps are {totals}; add `self.learners.sum(n_steps)` to it"
         )
+    for name, buffer in averaged.items():
+        if len({each.pop(name, None) for each in all_checksums}) > 1:
+            buffer.copy_(learners.mean(buffer, own_steps or 1))
     _refuse_drift(type(algo).__name__, all_checksums)
     for name in dict.fromkeys(name for row in rows for name in row):
         pairs = [(row[name], n) for row, n in zip(rows, steps, strict=True) if name in row]
@@ -107,6 +116,9 @@ def _pooled_cell(name: str, pairs: list[tuple[Cell, int]]) -> Cell:
     """The mean of the learners' cells, each with its env steps. A time is their plain mean."""
     known = [(cell, n) for cell, n in pairs if cell == cell]
     cells = [cell for cell, _ in known]
+    statistics = [cell for cell in cells if isinstance(cell, Statistic)]
+    if statistics and len(statistics) == len(cells):
+        return float(statistics[0].function(np.concatenate([each.values for each in statistics])))
     if len(set(cells)) <= 1 or any(isinstance(cell, str) for cell in cells):
         return cells[0] if cells else math.nan
     weights = [n for _, n in known]
@@ -157,20 +169,43 @@ def _refuse_drift(algo_name: str, checksums: Sequence[dict[str, int]]) -> None:
 
 
 def _weights(algo: Pooled, state: TrainingState) -> dict[str, Tensor]:
-    """Every weight of the algorithm, and the buffers of its policy, each under one name."""
-    skipped = not_saved(algo)
-    holders = {f"self.{name}": value for name, value in vars(algo).items() if name not in skipped}
-    found: dict[int, tuple[str, Tensor]] = {}
-    for path, holder in (holders | state.networks()).items():
-        named: list[tuple[str, Tensor]] = []
+    """Every weight of the algorithm, and the buffers of its policy."""
+    named: list[tuple[str, Tensor]] = []
+    for path, holder in _holders(algo, state).items():
         if isinstance(holder, nn.Module):
             named += holder.named_parameters(path)
             named += holder.named_buffers(path) if holder in policies_in(algo.policy) else ()
         elif isinstance(holder, Tensor) and holder.requires_grad and holder.is_leaf:
             named.append((path, holder))
-        for name, weight in named:
-            found.setdefault(id(weight), (name, weight))
-    return {name: weight for name, weight in found.values() if not is_lazy(weight)}
+    return _each_once(named)
+
+
+def _averaged_buffers(algo: Pooled, state: TrainingState) -> dict[str, Tensor]:
+    """The networks' real-valued buffers, such as batch norm's, and its count of minibatches.
+
+    A running mean is linear, so to average it after an iteration is as good as after each step.
+    """
+    return _each_once(
+        (name, buffer)
+        for path, holder in _holders(algo, state).items()
+        if isinstance(holder, nn.Module) and list(holder.parameters())
+        for name, buffer in holder.named_buffers(path)
+        if buffer.is_floating_point() or name.endswith(".num_batches_tracked")
+    )
+
+
+def _holders(algo: Pooled, state: TrainingState) -> dict[str, object]:
+    skipped = not_saved(algo)
+    own = {f"self.{name}": value for name, value in vars(algo).items() if name not in skipped}
+    return own | state.networks()
+
+
+def _each_once(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    """Each tensor under the first of its names."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in named:
+        found.setdefault(id(tensor), (name, tensor))
+    return {name: tensor for name, tensor in found.values() if not is_lazy(tensor)}
 
 
 def _raw(weight: Tensor) -> np.ndarray:

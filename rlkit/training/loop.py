@@ -31,7 +31,6 @@ from rlkit.training.action_bounds import adopt_action_bounds
 from rlkit.training.claim import claim_run
 from rlkit.training.devices import check_device, check_precision, computing_on, on_device
 from rlkit.training.env_notes import describe_observations, refuse_unreachable_actions
-from rlkit.training.env_share import SamplerOfShare
 from rlkit.training.evaluation import Evaluator, evaluation_env
 from rlkit.training.learners import (
     PooledEpisodes,
@@ -173,8 +172,8 @@ class TrainingLoop:
             "seed": derive_seed(self.seed, "sampler"),
             **self.sampler_args,
         }
-        built_in = SamplerOfShare if learners.count > 1 else VectorizedSampler
-        self.sampler = (sampler_cls or built_in)(self.env, policy, **options)
+        options |= {"shared": True} if learners.count > 1 else {}
+        self.sampler = (sampler_cls or VectorizedSampler)(self.env, policy, **options)
         for name in "batch_size", "max_path_length", "n_envs", "whole_paths":
             vars(self)[name] = getattr(self.sampler, name, options[name])
         self._run_evaluator = self._evaluator_class()
@@ -223,8 +222,6 @@ class TrainingLoop:
                         stop = learners.any(call_back(callbacks, self, itr))
                         warn_of_untrained_weights(self)
                         row = logger_state().row
-                        if learners.rank:
-                            row.clear()  # learner 0 writes it
                         logger.dump_tabular()
 
                         self.current_itr += 1

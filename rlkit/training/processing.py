@@ -28,6 +28,7 @@ from rlkit.networks.modules import Weights, copy_network, evaluation_mode, froze
 from rlkit.networks.policies.per_agent import AgentPolicies, observations_for, policies_in
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.networks.statistics import ObservationStats
+from rlkit.run.context import current
 from rlkit.types import Array, Baseline, Policy, SamplesData
 
 _POLICY_INPUTS = ("observations", "actions", "timesteps", "agent_infos")
@@ -89,9 +90,10 @@ class AdvantageEstimator:
     ) -> SamplesData:
         """Process the paths of a task that the baseline has never seen, with a fitted copy."""
         rewards = one_per_step(rewards, paths.n_steps, "the rewards")
-        baseline = self.fitted_copy(baseline, paths, rewards)
-        # Tasks are stacked for vmap, under which no key can be made on demand.
-        return self.process(paths, rewards, baseline, device, {NEXT_OBSERVATIONS})
+        with current().learners.alone():
+            baseline = self.fitted_copy(baseline, paths, rewards)
+            # Tasks are stacked for vmap, under which no key can be made on demand.
+            return self.process(paths, rewards, baseline, device, {NEXT_OBSERVATIONS})
 
     def fitted_copy(self, baseline: Baseline, paths: PathBatch, rewards: Array) -> Baseline:
         """A copy of the baseline, fitted to the discounted sums of these rewards."""
@@ -129,7 +131,9 @@ class AdvantageEstimator:
 
     def _normalized(self, advantages: Array) -> Array:
         advantages = standardized(advantages) if self.center_adv else advantages
-        return advantages - advantages.min() + 1e-8 if self.positive_adv else advantages
+        if self.positive_adv:
+            return advantages + current().learners.max(-advantages.min()) + 1e-8
+        return advantages
 
 
 @torch.no_grad()

@@ -145,6 +145,17 @@ def _states_of_all(state: dict[str, Any]) -> dict[str, Any]:
     return {"state": state, OTHER_LEARNERS: decoded}
 
 
+def _replays_of_all(run: RunDirectory) -> list[Any]:
+    """The `replay` in each state of the snapshot, by rank. Only learner 0 has read them all."""
+    learners, replays = current().learners, []
+    if not learners.rank:
+        assert run.snapshot is not None
+        states = run.snapshot["resume"]["state"], *run.snapshot["resume"].get(OTHER_LEARNERS, ())
+        with reporting_damage(run.path / NEWEST):
+            replays = [Decoder(run.trusted).decode(state)["replay"] for state in states]
+    return learners.broadcast(replays, "the replay buffers")
+
+
 def _note_edits(run: RunDirectory, edited: Changes) -> None:
     """Log or record the attributes that the launcher has changed. One may be a mere timestamp."""
     known = {name.rpartition(".")[2] for name in run.changes}
@@ -183,7 +194,7 @@ def start_or_resume(run: RunDirectory, algo: Saved, known_entries: Collection[st
                 f"state_dict, but {type(algo).__name__} has no load_state_dict to take it"
             )
         if run.n_saved_learners != current().learners.count and "replay" in state:
-            state["replay"] = None  # it holds the steps of another share of the envs
+            state["replay"] = _replays_of_all(run)
         with trusting(run.trusted):
             algo.load_state_dict(state)
         if run.changes and is_reached(

@@ -19,6 +19,7 @@ from rlkit.networks.distributions import Joint, central_action
 from rlkit.networks.modules import evaluation_mode
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.gradient_step import GradientStep
+from rlkit.run.context import current
 from rlkit.tracing.units import traceable
 from rlkit.types import Path, SamplesData, Schedule
 
@@ -69,7 +70,8 @@ class ImitationLoss(LossTerm):
                 )
 
     def _minibatches(self, policy: StochasticPolicy) -> Iterator[SamplesData]:
-        return minibatches(self._training, self.minibatch_size, state_dim_of(policy) > 0)
+        with current().learners.alone():  # each learner has all the expert's steps
+            return minibatches(self._training, self.minibatch_size, state_dim_of(policy) > 0)
 
     @traceable
     def _on_a_minibatch(self, policy: StochasticPolicy, _: SamplesData) -> Tensor:
@@ -98,10 +100,15 @@ class ImitationLoss(LossTerm):
         )
         step = GradientStep(partial(_distance, policy), optimizer, name=None)
         epochs, history = range(check_int("n_epochs", n_epochs)), []
+        alone = (
+            current().learners.alone
+        )  # each does the same, and `train` takes learner 0's weights
         if policy.obs_stats is not None:
-            policy.obs_stats.update(self._training["observations"])
+            with alone():
+                policy.obs_stats.update(self._training["observations"])
         for epoch in epochs:
-            losses = [step(batch) for batch in self._minibatches(policy)]
+            with alone():
+                losses = [step(batch) for batch in self._minibatches(policy)]
             history.append(
                 {f"{self.name}Loss": float(np.mean(losses))} | self.extra_columns(policy)
             )

@@ -72,6 +72,11 @@ def paths_of(batches: Iterable[SamplesData]) -> PathBatch:
     return PathBatch.join_shared([PathBatch.from_paths(batch["paths"]) for batch in batches])
 
 
+def _among_all(weights: list[Weights], own: range, n_tasks: int) -> list[Weights]:
+    """This learner's weights at its tasks' places. The sampler does not read the other entries."""
+    return weights[:1] * own.start + weights + weights[:1] * (n_tasks - own.stop)
+
+
 class BatchMAMLPolopt(BatchPolopt):
     """Adapts the policy to each of a batch of tasks, and calls `optimize_policy` with all steps.
 
@@ -121,12 +126,15 @@ class BatchMAMLPolopt(BatchPolopt):
         self.inner_lr = check_float("inner_lr", inner_lr, at_least=0)
         self.first_order = check_bool("first_order", first_order)
         self.inner_loss = check_choice("inner_loss", inner_loss, INNER_LOSSES)
+        n_learners = self.learners.count
         if kwargs.get("n_envs") is None:
             env = make_env(env)
-            kwargs["n_envs"] = default_n_envs(env, self.meta_batch_size, self.paths_per_task)
+            kwargs["n_envs"] = default_n_envs(env, meta_batch_size, paths_per_task, n_learners)
         if check_int("n_envs", kwargs["n_envs"]) % self.meta_batch_size:
             raise InputError(f"n_envs must be a multiple of meta_batch_size, {meta_batch_size}")
         super().__init__(env, policy, baseline, bootstrap_truncated=bootstrap_truncated, **kwargs)
+        if n_learners > 1:
+            self._share_tasks_out(n_learners)
         require_policy_gradient(policy, type(self))
         if state_dim_of(policy):
             raise InputError(f"MAML cannot adapt {type(policy).__name__}, which is recurrent")
@@ -137,17 +145,31 @@ class BatchMAMLPolopt(BatchPolopt):
             with borrowed(recipe.origin) as copy:
                 require_tasks(copy)
 
+    def _share_tasks_out(self, n_learners: int) -> None:
+        n_tasks = self.meta_batch_size
+        if n_tasks < n_learners or (self.env.origin.is_vector_instance and n_tasks % n_learners):
+            raise InputError(
+                f"meta_batch_size is {n_tasks}; make it a multiple of n_learners, {n_learners}"
+            )
+        self.sampler._share_out(n_tasks)  # noqa: SLF001
+
     def run_iteration(self, itr: int) -> SamplesData:
-        """Sample and adapt to each task in turns, sample once more, and take the outer step."""
+        """Sample and adapt to each task in turns, sample once more, and take the outer step.
+
+        Each of several learners does so for its share of the tasks, and they pool the outer step.
+        """
         start, sampling_time = perf_counter(), 0.0
         self.policy.adaptation_settings = {name: getattr(self, name) for name in PAPER_ESTIMATES}
         tasks = self.sampler.sample_tasks(self.meta_batch_size)
-        weights, steps = [self._inner_loop().start(len(tasks))], []  # both are [step][task]
+        own = self.learners.share(len(tasks))
+        self.learners.batch_rows = len(own)
+        weights, steps = [self._inner_loop().start(len(own))], []  # both are [step][task]
         for step in range(self.num_grad_updates + 1):
             before = perf_counter()
-            by_task = self.obtain_samples(itr, tasks, weights[-1] if step else None, str(step))
+            params = _among_all(weights[-1], own, len(tasks)) if step else None
+            by_task = self.obtain_samples(itr, tasks, params, str(step))
             sampling_time += perf_counter() - before
-            with evaluation_mode(self.policy):
+            with evaluation_mode(self.policy), self.learners.alone():
                 batches = [self.process_samples(itr, paths) for paths in by_task.values()]
             with logger.tabular_prefix(str(step)), evaluation_mode(self.policy):
                 mean_return = self._complete_and_record(batches, weights[-1])
@@ -159,6 +181,7 @@ class BatchMAMLPolopt(BatchPolopt):
                 weights.append(self._inner_loop().advance(weights[-1], batches, self.inner_lr))
         logger.record_tabular("AverageReturn", mean_return)
 
+        tasks = tasks[own.start : own.stop]
         samples_data = {"tasks": tasks, "steps": steps, "params": weights, "paths": paths}
         with (
             updating_obs_stats(lambda: self.policy, paths_of(chain(*steps))),
@@ -172,7 +195,7 @@ class BatchMAMLPolopt(BatchPolopt):
     def obtain_samples(  # type: ignore[override]
         self, itr: int, tasks: list[Any], params: list[Weights] | None, log_prefix: str
     ) -> dict[int, list[Path]]:
-        """Return the paths of every task, each drawn under that task's weights."""
+        """Return the paths of this learner's tasks, each drawn under that task's weights."""
         return self.sampler.obtain_samples(
             itr,
             n_paths=len(tasks) * self.paths_per_task,
@@ -205,6 +228,10 @@ class BatchMAMLPolopt(BatchPolopt):
         for part, batch, task_weights in zip(parts, batches, weights, strict=True):
             part[:] = [path for path in part if id(path) in kept]
             self._follow_edits(batch, task_weights)
+
+    def _follow_edits(self, samples_data: SamplesData, params: Weights | None = None) -> None:
+        with self.learners.alone():  # a task has a baseline and a centring of its own
+            super()._follow_edits(samples_data, params)
 
     def _baseline_for(self, paths: PathBatch, rewards: Array) -> Baseline:
         return self._advantage_estimator().fitted_copy(self.baseline, paths, rewards)
@@ -259,10 +286,12 @@ class BatchMAMLPolopt(BatchPolopt):
         mean_return = record_task_episodes([batch["episodes"] for batch in batches], self.log_infos)
         for batch, task_weights in zip(batches, weights, strict=True):
             self._follow_edits(batch, task_weights)
-        columns = [
-            batch_columns(batch, add_old_log_prob(batch, self.policy, task_weights))
-            for batch, task_weights in zip(batches, weights, strict=True)
-        ]
+        with self.learners.alone():
+            own = [
+                batch_columns(batch, add_old_log_prob(batch, self.policy, task_weights))
+                for batch, task_weights in zip(batches, weights, strict=True)
+            ]
+        columns = list(chain(*self.learners.gather(own, "the tasks' columns")))
         for name in columns[0]:
             logger.record_tabular(name, np.mean([of_task[name] for of_task in columns]))
         return mean_return

@@ -39,10 +39,10 @@ PAPER_ESTIMATES = {
 OfTask = Callable[[list[Weights], list[SamplesData], list[Weights]], Tensor]
 
 
-def default_n_envs(env: EnvRecipe, n_tasks: int, paths_per_task: int) -> int:
+def default_n_envs(env: EnvRecipe, n_tasks: int, paths_per_task: int, n_learners: int = 1) -> int:
     """The most envs that all get the same number of episodes: up to 10 single ones for each task,
     or up to 100 rows of a vector env. A vector env that is already made has its own number."""
-    if n_rows := rows_of_instance(env):
+    if n_rows := rows_of_instance(env, n_learners):
         if n_rows % n_tasks:
             raise InputError(
                 f"the vector env has {n_rows} rows, which cannot be split evenly among {n_tasks} "

@@ -66,9 +66,10 @@ class MAMLTRPO(BatchMAMLPolopt):
         """v -> F v, for the Hessian F of the adapted policies' mean KL divergence."""
         groups = self._task_groups(samples_data)
         if (factor := self.optimizer.subsample_factor) < 1:
-            steps = [
-                [next(minibatches(b, math.ceil(factor * len(b["actions"])))) for b in step]
-                for step in samples_data["steps"]
-            ]
+            with self.learners.alone():
+                steps = [
+                    [next(minibatches(b, math.ceil(factor * len(b["actions"])))) for b in step]
+                    for step in samples_data["steps"]
+                ]
             groups = self._inner_loop().groups(steps, samples_data["params"])
         return self._inner_loop().fisher_product(groups, self.inner_lr)

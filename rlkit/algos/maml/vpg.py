@@ -29,12 +29,16 @@ class MAMLVPG(FirstOrderPolopt, BatchMAMLPolopt):
 
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
         unadapted: SamplesData = {}
+        scale, of_all_tasks = 1.0, self.learners.batch_mean
         if self.extra_losses:
             unadapted = make_samples_data(paths_of(samples_data["steps"][0]), self.device)
+            # A term is a mean over steps, whereas learners are weighted by their tasks.
+            steps_per_task = len(unadapted["observations"]) / len(samples_data["steps"][0])
+            scale = steps_per_task / of_all_tasks(steps_per_task)
         for epoch in range(self.n_epochs):
-            loss = self._take_untraced_step(samples_data, for_terms=unadapted)
+            loss = self._take_untraced_step(samples_data, unadapted, scale)
             if epoch == 0:
-                logger.record_tabular("LossBefore", loss)
+                logger.record_tabular("LossBefore", of_all_tasks(loss))
         with torch.no_grad():
-            logger.record_tabular("LossAfter", self.loss(samples_data))
-            logger.record_tabular("MeanKL", self._adapted_kl(samples_data))
+            logger.record_tabular("LossAfter", of_all_tasks(self.loss(samples_data)))
+            logger.record_tabular("MeanKL", of_all_tasks(self._adapted_kl(samples_data)))

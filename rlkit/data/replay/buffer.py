@@ -275,6 +275,12 @@ class ReplayBuffer:
             weights = cast((drawn.min() / drawn) ** exponent, np.float32)
             yield self._steps(self._ring.serials(slots)) | {"weights": weights}
 
+    def _least_chance(self, indices: Array) -> Array:
+        """The smallest chance that a draw by priority has of giving one of these steps."""
+        assert self._tree is not None
+        slots = converted(self._ring.device, indices) % self.capacity
+        return take(self._tree.weights, slots).min() / self._tree.total
+
     def _refuse_if_empty(self) -> None:
         if not len(self):
             raise InputError("the replay buffer has no step to sample")

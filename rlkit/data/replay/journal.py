@@ -1,10 +1,11 @@
 """A buffer's rows in a run directory, each written once, beside the snapshots that name them."""
 
+import copy
 import re
 import secrets
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,29 @@ class Journal:
         return self._kept_files
 
     def load(self, buffer: ReplayBuffer, state: dict[str, Any]) -> None:
+        self._find_files(state)
+        header = state["header"]
+        rows = self._read(header["first"], self._files[-1][2] if self._files else 0)
+        buffer.restore_contents(header, rows, state["weights"])
+        self._ring = buffer.stored_contents().ring
+
+    def add_part(
+        self, buffer: ReplayBuffer, state: dict[str, Any], part_of: Callable[[int], range]
+    ) -> None:
+        """Add some of the saved rows to a buffer: of n rows, those numbered `part_of(n)`."""
+        self._find_files(state)
+        first = state["header"]["first"]
+        part = part_of(self._files[-1][2] - first if self._files else 0)[-buffer.capacity :]
+        start, stop = first + part.start, first + part.stop
+        # The copy shares the buffer's generator, which must go on as it is.
+        own = {"first": start, "rng": buffer.stored_contents().header["rng"]}
+        weights = state["weights"][part.start : part.stop]
+        (saved := copy.copy(buffer)).restore_contents(
+            state["header"] | own, self._read(start, stop), weights
+        )
+        buffer.merge(saved)
+
+    def _find_files(self, state: dict[str, Any]) -> None:
         self._files = upgrade_replay_files(state["files"])
         for name, *_ in self._files:
             if not (self.folder / name).is_file():
@@ -76,12 +100,12 @@ class Journal:
                     f"the snapshot needs {self.folder / name}, which is gone; to go on with an "
                     f"empty replay buffer, delete {self.folder}"
                 )
-        header = state["header"]
-        buffer.restore_contents(header, self._read(header["first"]), state["weights"])
-        self._ring = buffer.stored_contents().ring
 
-    def _read(self, first: int) -> Iterator[Columns]:
+    def _read(self, first: int, end: int) -> Iterator[Columns]:
+        """The rows with the serial numbers from `first` up to `end`."""
         for name, start, stop, checksum in self._files:
+            if max(start, first) >= min(stop, end):
+                continue
             _, rows = read_archive(file := self.folder / name)
             fits = len(rows.get("before", ())) == stop - start
             if not fits or checksum not in (None, zlib.crc32(file.read_bytes())):
@@ -89,7 +113,7 @@ class Journal:
                     f"cannot resume: {file} is not the file that this run wrote. Put that back; "
                     f"or, to go on with an empty replay buffer, delete {self.folder}"
                 )
-            yield {key: column[max(0, first - start) :] for key, column in rows.items()}
+            yield {key: column[max(0, first - start) : end - start] for key, column in rows.items()}
 
 
 def _files_named_in(snapshot: Path) -> set[str]:

@@ -28,6 +28,10 @@ class SumTree:
         return self._nodes[1 << self._depth :][: self._size]
 
     @property
+    def total(self) -> Array:
+        return self._nodes[1]
+
+    @property
     def nbytes(self) -> int:
         return self._nodes.nbytes
 

@@ -1,6 +1,7 @@
 """All the envs of one sampler, in the units that a worker can hold: single envs, or shards."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -24,17 +25,26 @@ class EnvSet:
     purpose: str = "sampling"
     is_on_workers: bool = False
     is_trusted: bool = True  # whether the saved states of the envs may hold code
+    share: range | None = None  # the envs of this learner, if it does not step them all
+
+    @cached_property
+    def _edges(self) -> list[int]:
+        """The first env of each unit, and the end of the last. A shard is also cut at a share's."""
+        n = min(self.recipe.origin.n_shards or self.n_envs, self.n_envs)
+        edges = (number * self.n_envs // n for number in range(n))
+        own = self.share or range(self.n_envs)
+        return [own.start, *(edge for edge in edges if edge in own[1:]), own.stop]
 
     @property
     def n_units(self) -> int:
-        return min(self.recipe.origin.n_shards or self.n_envs, self.n_envs)
+        return len(self._edges) - 1
 
     def build(self, number: int, seed: int) -> EnvCopy | Shard:
         which = f"copy {number + 1} of {self.n_units} for {self.purpose}"
         with building(self.recipe.origin.name, which, may_have_rivals=self.is_on_workers):
+            first, stop = self._edges[number : number + 2]
             if not self.recipe.origin.n_shards:
-                return EnvCopy(self.recipe, number, seed)
-            first, stop = (edge * self.n_envs // self.n_units for edge in (number, number + 1))
+                return EnvCopy(self.recipe, first, seed)
             return Shard(self.recipe, range(first, stop), seed)
 
 
@@ -66,16 +76,22 @@ def with_time_limit(recipe: EnvRecipe, limit: int | None) -> EnvRecipe:
     return recipe
 
 
-def rows_of_instance(recipe: EnvRecipe) -> int | None:
-    """The number of envs that a sampler must have, if the recipe holds a vector env itself."""
+def rows_of_instance(recipe: EnvRecipe, n_learners: int = 1) -> int | None:
+    """The number of envs that a sampler must have, if the recipe holds a vector env itself.
+
+    Each of several learners has made its own, which is its share of the envs.
+    """
     origin = recipe.origin
-    return env_method(origin.source, "num_envs") if origin.is_vector_instance else None
+    return n_learners * env_method(origin.source, "num_envs") if origin.is_vector_instance else None
 
 
-def check_n_envs(recipe: EnvRecipe, n_envs: int) -> int:
-    if (n_rows := rows_of_instance(recipe)) not in (None, n_envs):
+def check_n_envs(recipe: EnvRecipe, n_envs: int, n_learners: int = 1) -> int:
+    if (n_rows := rows_of_instance(recipe, n_learners)) not in (None, n_envs):
+        whose = "the vector env has" if n_learners == 1 else "the learners' vector envs have"
         raise InputError(
-            f"the vector env has {n_rows} rows, but n_envs is {n_envs}; pass n_envs={n_rows}, or "
-            "give make_vec_env a function of num_envs"
+            f"{whose} {n_rows} rows, but n_envs is {n_envs}; pass n_envs={n_rows}, or give "
+            "make_vec_env a function of num_envs"
         )
+    if n_envs < n_learners:
+        raise InputError(f"n_envs is {n_envs}; raise it to n_learners, {n_learners}")
     return n_envs

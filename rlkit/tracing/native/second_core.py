@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from rlkit.run.context import current
 from rlkit.run.platforms import usable_cores
 from rlkit.tracing.native.cache import kernel_function, loaded
 from rlkit.tracing.values import address_of, aligned
@@ -35,7 +36,8 @@ def shared_arguments() -> tuple[int, str, int]:
 
 def wake() -> None:
     """Have the thread look for offers, until none has come for a while."""
-    if (not _serving or _serving[0].done()) and _CAN_GIVE_WAY and usable_cores() > 1:
+    is_asleep = not _serving or _serving[0].done()
+    if is_asleep and _CAN_GIVE_WAY and usable_cores() >= 2 * current().learners.local_count:
         _serving[:] = [_submit()()]
 
 
