@@ -450,12 +450,7 @@ class VectorizedSampler:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = upgrade_sampler_state(state)
         run, sizes = current().directory, (self.n_envs, self.env.origin.n_shards)
-        may_differ = run and run.n_saved_learners not in (None, current().learners.count)
-        if (
-            run
-            and (run.has_changed or may_differ)
-            and (state["n_envs"], state["n_shards"]) != sizes
-        ):
+        if run and run.has_changed and (state["n_envs"], state["n_shards"]) != sizes:
             state = state | {"envs": None, "n_envs": sizes[0], "n_shards": sizes[1]}  # all new
         if (n_envs := state["n_envs"] or self.n_envs) != self.n_envs:
             raise InputError(f"n_envs was {n_envs} and is now {self.n_envs}")

@@ -27,7 +27,7 @@ from tests.fake_gpu import fake_gpus
 from tests.helpers import rows_of, small, small_continuous, small_dqn, small_maml, table
 from tests.toy_envs import Walk
 from tests.toy_simulators import IsaacLab
-from tests.toy_vectors import vector_of
+from tests.toy_vectors import Drift, vector_of
 
 WHOLE = 10**6  # a minibatch size that takes the whole batch
 
@@ -185,17 +185,17 @@ CASES["TD3"] = partial(updated, small_continuous, rlkit.TD3, target_noise=0)
 # Steps and statistics by themselves
 
 
-def fitted(optimizer_class, first_has=3, device="cpu"):
+def fitted(optimizer_class, first_has=3, max_grad_norm=1.0):
     """Only the last rows reach one weight, and no row reaches another."""
-    model = nn.ModuleList([nn.Linear(2, 1) for _ in range(3)]).to(device)
-    x = torch.linspace(-1, 1, 20).reshape(10, 2).to(device)
-    batch = own_rows({"x": x, "is_late": torch.arange(10, device=device) > 6}, first_has)
+    model = nn.ModuleList([nn.Linear(2, 1) for _ in range(3)])
+    x = torch.linspace(-1, 1, 20).reshape(10, 2)
+    batch = own_rows({"x": x, "is_late": torch.arange(10) > 6}, first_has)
 
     def loss(batch):
         late = model[1](batch["x"])[:, 0] * batch["is_late"] if len(batch["x"]) > 3 else 0
         return (model[0](batch["x"])[:, 0] + late - 1).square().mean()
 
-    step = GradientStep(loss, optimizer_class(model.parameters()), max_grad_norm=1.0)
+    step = GradientStep(loss, optimizer_class(model.parameters()), max_grad_norm)
     losses = [step(batch) for _ in range(3)]
     assert model[2].weight.grad is None
     return state_of(model) | {"losses": losses, "norms": step.grad_norms}
@@ -203,7 +203,9 @@ def fitted(optimizer_class, first_has=3, device="cpu"):
 
 CASES["unreached weights"] = partial(fitted, partial(torch.optim.AdamW, lr=0.1, weight_decay=0.5))
 CASES["no rows"] = partial(fitted, partial(torch.optim.SGD, lr=0.1), first_has=0)
-CASES["closure"] = partial(fitted, partial(torch.optim.LBFGS, lr=0.1, max_iter=2))
+CASES["closure"] = partial(
+    fitted, partial(torch.optim.LBFGS, lr=0.1, max_iter=2), max_grad_norm=None
+)
 
 
 @case
@@ -250,6 +252,7 @@ def weights_stay_equal_however_the_shares_fall():
         partial(small, optimizer_args={"subsample_factor": 0.3}),
         partial(small_maml, optimizer_args={"subsample_factor": 0.3}, eval_interval=1),
         partial(small_continuous, rlkit.TD3),
+        small_dqn,
         imitating_ppo,
     ):
         with outside_the_run(current().learners):
@@ -324,7 +327,8 @@ def work_out_all(variant):
 @pytest.fixture(scope="module")
 def of_two_learners(tmp_path_factory):
     with chdir(tmp_path_factory.mktemp("pair")):
-        run_experiment(work_out_all, n_learners=2, console="none")
+        with pytest.warns(UserWarning, match="only an algorithm's train"):
+            run_experiment(work_out_all, n_learners=2, console="none")
         return pickle.loads(Path("results.pkl").read_bytes())
 
 
@@ -353,8 +357,8 @@ def sac(variant):
 
     def record_contents(algo, itr, row):
         chunks = algo.learners.gather(next(algo.replay.steps_since(0)[1])["rewards"])
-        row["DifferentRewards"] = len(set(np.concatenate(chunks)))
-        row["StepsInStatistics"] = algo.policy.obs_stats.count.item()
+        logger.record_tabular("DifferentRewards", len(set(np.concatenate(chunks))))
+        logger.record_tabular("StepsInStatistics", algo.policy.obs_stats.count)
 
     algo.train([record_contents])
 
@@ -398,7 +402,7 @@ class Twin:
 def test_on_a_gpu_an_epoch_replays_its_gradients_and_reads_nothing():
     learners = Learners(0, 2)
     learners.link = Twin()
-    with fake_gpus() as gpus, outside_the_run(learners):
+    with fake_gpus(graphs=True) as gpus, outside_the_run(learners):
         model = nn.Linear(1, 1).to("cuda")
         batch = {"observations": torch.ones(12, 1, device="cuda")}
         loss = traceable(lambda batch: model(batch["observations"]).square().mean())
@@ -423,9 +427,17 @@ def test_what_cannot_be_shared_out_is_refused(build, message):
         build()
 
 
+class DriftWithTasks(Drift):
+    def sample_tasks(self, n):
+        return [0] * n
+
+    def set_tasks(self, tasks):
+        assert list(tasks) == [1, 1, 2, 2]
+
+
 def test_a_share_of_a_vector_env_is_cut_at_the_edge_of_a_task():
     with outside_the_run(Learners(1, 2)):
-        algo = small_maml(env=vector_of(Walk), paths_per_task=2)
+        algo = small_maml(env=rlkit.make_vec_env(DriftWithTasks), paths_per_task=2)
         with algo.sampler as sampler:
             by_task = sampler.obtain_samples(n_paths=6, reset_args=[0, 1, 2], return_dict=True)
     assert {task: list(paths.env_indices) for task, paths in by_task.items()} == {
