@@ -305,7 +305,7 @@ class OffPolicyPolopt(TrainingLoop):
             else:
                 samples = replay._samples_by_priority(n, size, exponent)  # noqa: SLF001
             for steps in samples:
-                if not is_uniform and self.learners.are_pooling:
+                if exponent and not is_uniform and self.learners.are_pooling:
                     steps["weights"] *= self._importance_among_learners(steps["indices"], exponent)
                 yield dict(zip(steps, placed(self.device, *steps.values()), strict=True)), rows
             n_left -= n

@@ -181,8 +181,8 @@ def follow_edits(
     paths, watch = samples_data.get("paths"), watch_of(samples_data)
     if paths is None or watch is None or "path_index" not in samples_data:
         return None
-    edits = None
-    if not (watch.arrays and getattr(paths, "watch", None) is watch):
+    edits, are_untouched = None, bool(watch.arrays) and watch is getattr(paths, "watch", None)
+    if not are_untouched:
         if not (paths := PathBatch.from_paths(paths)):
             raise InputError("a hook has dropped all the paths, so there is nothing to learn from")
         edits = Edits(watch, paths)

@@ -2,6 +2,7 @@
 
 import math
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,7 +49,7 @@ class RunningStats(nn.Module):
         """
         if self.frozen:
             return
-        parts = []
+        parts: list[tuple[Any, ...]] = []  # each a count, a mean and a variance
         if len(rows):
             rows = as_tensor(rows).reshape(-1, len(self.mean))
             parts = [(len(rows), *self._moments(rows))]
