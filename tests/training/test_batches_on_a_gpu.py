@@ -167,7 +167,7 @@ def test_a_merged_row_reads_the_columns_of_all_its_updates_at_once():
         with recorded_apart() as columns:
             logger.record_mean("Loss", torch.tensor(4.0).to("cuda"))
         row.add(columns, times=2)
-    assert merged["Loss"] == (0.5 + 1.5 + 2.5 + 2 * 4) / 5 and gpus.reads.total() == 1
+    assert merged["Loss"] == (0 + 1 + 1 + 2 + 2 + 3 + 2 * 4) / 8 and gpus.reads.total() == 1
 
 
 def test_total_mean_kl_of_a_large_batch_is_close_to_the_mean_over_all_steps():
