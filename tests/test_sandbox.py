@@ -12,7 +12,14 @@ import torch
 import rlkit
 from rlkit import TRPO, GaussianMLPPolicy, RandomPolicy, VectorizedSampler, evaluate, load_progress
 from rlkit.training.loop import TrainingLoop
-from sandbox import count_exploration, gated, lagrangian_trpo, start_states, torch_pendulum
+from sandbox import (
+    count_exploration,
+    distillation,
+    gated,
+    lagrangian_trpo,
+    start_states,
+    torch_pendulum,
+)
 from tests.helpers import ROOT, rows_of, sample, small, table
 from tests.toy_envs import Count
 
@@ -52,6 +59,16 @@ def test_a_launcher_runs_for_one_iteration(launcher, monkeypatch):
     runpy.run_path(str(ROOT / f"sandbox/{launcher}.py"), run_name="__main__")
     runs = [load_progress(file) for file in Path("data").rglob("progress.csv")]
     assert runs and all(run["TotalEnvSteps"][0] > 1000 for run in runs)
+
+
+def test_a_student_with_memory_comes_close_to_a_teacher_that_saw_the_wind():
+    teacher = rlkit.run_experiment(distillation.teach, {"n_itr": 15}, seed=1)
+    variant = {"teacher": str(teacher), "n_itr": 10}
+    student = rlkit.load_policy(rlkit.run_experiment(distillation.distil, variant, seed=1))
+    env = rlkit.make_vec_env(distillation.Drones)
+    policies = rlkit.load_policy(teacher), student
+    taught, learned = (evaluate(each, env, 64, seed=0)["returns"].mean() for each in policies)
+    assert student.observation_selection.keys == ("policy",) and learned > 0.8 * taught > 20
 
 
 def test_the_gated_learner_learns_from_its_own_steps_and_needs_the_oracle_less(monkeypatch):
