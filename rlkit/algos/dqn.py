@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from rlkit import logger
+from rlkit.actors.base import state_dim_of
 from rlkit.algos.off_policy import OffPolicyPolopt, replay_on_rows, rows_of
 from rlkit.checks import InputError, check_bool, check_int, check_optional_positive, check_positive
 from rlkit.envs.wrappers.masks import MASKED_LOGIT
@@ -75,6 +76,8 @@ class DQN(OffPolicyPolopt):
                     f"DQN needs a QPolicy, such as MLPQPolicy, not a {type(member).__name__}; for "
                     "one network for each agent, AgentPolicies of them"
                 )
+            if state_dim_of(member):
+                raise InputError("DQN replays single steps, so a recurrent policy needs PQN")
         super().__init__(env, policy, **kwargs)
         self.target = target_copy(self.policy)
         self._rate = value_at(self.learning_rate, 0)

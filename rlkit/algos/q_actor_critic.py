@@ -1,4 +1,4 @@
-"""What SAC, TD3 and DDPG share: critics that learn Q from replayed steps, and their targets."""
+"""What SAC, TD3 and their kin share: critics that learn Q from replayed steps, and targets."""
 
 from typing import Any, ClassVar
 
@@ -33,6 +33,7 @@ class QActorCritic(OffPolicyPolopt):
     """
 
     n_critics: ClassVar[int] = 2
+    has_target_critics: ClassVar[bool] = True
     policy: StochasticPolicy
 
     def __init__(
@@ -82,7 +83,8 @@ class QActorCritic(OffPolicyPolopt):
                 "the policy and the Q function share weights, which the policy's loss would move "
                 "to raise Q; give each its own copy (copy.deepcopy), or freeze them"
             )
-        self.target_critics = target_copy(self.critics)
+        if self.has_target_critics:
+            self.target_critics = target_copy(self.critics)
 
         self._rates = self._scheduled_rates()
         self.policy_optimizer = Adam(policy.parameters(), self._rates[0], fused=True)
@@ -109,11 +111,18 @@ class QActorCritic(OffPolicyPolopt):
         with torch.no_grad():
             targets = self.targets(samples_data)
         q = one_value_each(self.critics(samples_data["observations"], samples_data["actions"]))
+        return self.squared_errors(q, targets, samples_data["weights"])
+
+    @traceable
+    def squared_errors(
+        self, q: Tensor, targets: Tensor, weights: Tensor
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """What `critic_loss` returns for values (n_critics, N), and targets and weights (N,)."""
         if targets.shape != q.shape[1:]:
             raise InputError(f"targets must have the shape (N,), not {tuple(targets.shape)}")
         logger.record_tabular("AverageQ", q.mean())
         errors = q - targets
-        loss = (samples_data["weights"] * errors.square().sum(0)).mean()
+        loss = (weights * errors.square().sum(0)).mean()
         return loss, {"td_errors": errors.abs().mean(0)}
 
     @traceable
@@ -125,7 +134,8 @@ class QActorCritic(OffPolicyPolopt):
 
     def get_itr_snapshot(self, itr: int, samples_data: SamplesData) -> dict[str, Any]:
         critics = {"qf": self.qf, "critics": list(self.critics)}
-        critics["target_critics"] = list(self.target_critics)
+        if self.has_target_critics:
+            critics["target_critics"] = list(self.target_critics)
         return super().get_itr_snapshot(itr, samples_data) | critics
 
     def _scheduled_rates(self) -> list[float]:

@@ -91,13 +91,18 @@ class SAC(QActorCritic):
         return samples_data["rewards"] + samples_data["discounts"] * soft_value
 
     @traceable
+    def action_values(self, observations: Tensor, actions: Tensor) -> Tensor:
+        """The values (N,) that the policy tries to raise."""
+        return lowest_value(self.critics(observations, actions))
+
+    @traceable
     def policy_loss(self, samples_data: SamplesData) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss, and the `log_prob` (N,) of its actions, from which the temperature learns."""
         obs, temperature = samples_data["observations"], self.temperature
         actions, log_prob = self.draw_actions(obs)
         logger.record_tabular("Entropy", -log_prob.mean())
         logger.record_tabular("Temperature", temperature)
-        loss = (temperature * log_prob - lowest_value(self.critics(obs, actions))).mean()
+        loss = (temperature * log_prob - self.action_values(obs, actions)).mean()
         return loss, {"log_prob": log_prob}
 
     @traceable
@@ -109,11 +114,16 @@ class SAC(QActorCritic):
         return -self.log_temperature * (outputs["log_prob"].mean() + self.target_entropy)
 
     @traceable
-    def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
-        self.update_critics(samples_data)
+    def update_policy(self, samples_data: SamplesData) -> None:
+        """One step on `policy_loss`, and one on `temperature_loss` if that is learned from."""
         self.policy_step(samples_data)
         if self.learn_temperature:
             self.temperature_step(self.policy_step.outputs)
+
+    @traceable
+    def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:
+        self.update_critics(samples_data)
+        self.update_policy(samples_data)
         soft_update(self.target_critics, self.critics, self.tau)
 
     def get_policy_snapshot(self) -> dict[str, Any]:

@@ -17,9 +17,9 @@ def add_algorithm_flags(parser: Parser, names: list[str]) -> None:
     classes = dict.fromkeys(algorithm.class_name for algorithm in algorithms)
     group = parser.add_argument_group(f"arguments of {', '.join(classes)}")
     add_flags(group, algorithms[0].cls, {name: first[name] for name in first if name in shared})
-    for part, class_name in FIXED_NETWORKS.items():
+    for part in FIXED_NETWORKS:
         if all(part in algorithm.networks for algorithm in algorithms):
-            text = f"arguments of the {class_name}"
+            text = f"arguments of the {algorithms[0].class_of(part)}"
             group.add_argument(f"--{part}-args", type=json_object, metavar="JSON", help=text)
     for name, text in POLICY_SWITCHES.items():
         if all(name in algorithm.switches for algorithm in algorithms):

@@ -66,8 +66,8 @@ class SavedNetworks:
         """
         saved, new = (policies_in(each["policy"])[0] for each in (self._saved, networks))
         self._check_spaces(saved, new)
-        policies, layers = setting_for(saved)
-        if policies is not ALGORITHMS[variant["algo"]].policies:
+        algorithm, (_, layers) = ALGORITHMS[variant["algo"]], setting_for(saved)
+        if type(saved).__name__ not in algorithm.policies.get(layers, {}).values():
             raise self._refusal(
                 f"its policy is a {type(saved).__name__}, and {variant['algo']} trains a "
                 f"{type(new).__name__}"
@@ -78,15 +78,15 @@ class SavedNetworks:
         shaped["policy"] = layers
         if isinstance(self._saved["policy"], AgentPolicies):
             shaped["per_agent"] = given.get("per_agent", True)
-        if "dueling" in arguments:
-            shaped["dueling"] = given.get("dueling", arguments.pop("dueling"))
+        for name in sorted({*algorithm.switches} - {"per_agent"}):
+            shaped[name] = given.get(name, arguments.pop(name, False))
         shaped["policy_args"] = _worth_stating(
             arguments, saved, new, variant.get("policy_args", {})
         )
         shaped["policy_args"] |= given.get("policy_args", {})
         for name, network in networks.items():
-            is_same_class = type(self._saved.get(name)) is type(network)
-            if name != "policy" and is_same_class and isinstance(network, BuiltInModule):
+            is_alike = _kind_of(self._saved.get(name)) == _kind_of(network)
+            if name != "policy" and is_alike and isinstance(network, BuiltInModule):
                 key = f"{name}_args"
                 fitting = {k: v for k, v in variant.get(key, {}).items() if k in _OF_FITTING}
                 old = self._saved[name]
@@ -134,7 +134,9 @@ class SavedNetworks:
         if "qf" in self.loaded:
             critics = self._saved.get("critics", ())
             targets = self._saved.get("target_critics", critics)
-            for new, saved in (algorithm.critics, critics), (algorithm.target_critics, targets):
+            pairs = [(algorithm.critics, critics)]
+            pairs += [(algorithm.target_critics, targets)] if algorithm.has_target_critics else []
+            for new, saved in pairs:
                 for critic, source in zip(new, cycle(saved)):
                     critic.load_state_dict(source.state_dict())
         if listed.has_target_policy and "target_policy" in self._saved:
@@ -145,6 +147,11 @@ class SavedNetworks:
         logger.log(f"Loaded from iteration {self._saved['itr']} of {source}: {names}")
         for name, cause in self.left_new.items():
             logger.log(f"The {name} starts afresh, because {cause}")
+
+
+def _kind_of(network: Network) -> tuple[object, ...]:
+    """Its class, and those of its arguments that suit a Q function to another algorithm."""
+    return type(network), _arguments_of(network).keys() & {"n_quantiles", "batch_renorm"}
 
 
 def _other_class(saved: Network, new: Network) -> str | None:

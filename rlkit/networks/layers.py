@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from rlkit.checks import InputError
+from rlkit.networks.encoders.batch_renorm import BatchRenorm
 from rlkit.networks.modules import copy_network, evaluation_mode, trainable_weights
 from rlkit.run.pickling import dumps
 from rlkit.run.seeds import isolated_globals
@@ -206,7 +207,8 @@ def _second_derivative_error(values: object, sources: list[Tensor]) -> RuntimeEr
 
 def layer_with_changing_buffers(network: nn.Module) -> nn.Module | None:
     """A layer that writes to a buffer in training mode, as batch normalisation does, or None."""
-    if all(is_ours(type(layer)) or not list(layer.buffers(False)) for layer in network.modules()):
+    holders = [type(layer) for layer in network.modules() if list(layer.buffers(False))]
+    if all(map(is_ours, holders)) and BatchRenorm not in holders:
         return None
     copy = copy_network(network)
     before = {name: (x, x.clone(), _n_writes(x)) for name, x in copy.named_buffers()}

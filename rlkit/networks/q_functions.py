@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from rlkit import logger
 from rlkit.actors.random import trial_observations
-from rlkit.checks import InputError, check_bool
+from rlkit.checks import InputError, check_bool, check_int
 from rlkit.envs.recipe import as_spec
 from rlkit.envs.spec import EnvSpec, check_fit
 from rlkit.networks.encoders.custom import Encoder, EncoderNet
-from rlkit.networks.encoders.mlp import MLP, Nonlinearity, check_nonlinearity, check_sizes
+from rlkit.networks.encoders.mlp import Nonlinearity, check_nonlinearity, check_sizes
+from rlkit.networks.encoders.networks import mlp_class
 from rlkit.networks.layers import refuse_mixed_rows
 from rlkit.networks.modules import copy_network, evaluation_mode, trainable_weights
 from rlkit.networks.policies.bounded import ActionBounds
@@ -34,7 +35,11 @@ class ContinuousMLPQFunction(BuiltInModule):
     encoder: a module from flat observations (N, obs_dim) to features (N, ...). The Q function
         trains a copy of its own, so one module can be given to a policy and to several critics.
     observation_keys: the entries of a Dict observation that it sees.
+    n_quantiles: give so many values for each row, (N, n_quantiles), as TQC needs.
+    batch_renorm: renormalise the input of each layer over the batch, as CrossQ needs.
     """
+
+    n_quantiles: int | None = None
 
     def __init__(
         self,
@@ -45,6 +50,8 @@ class ContinuousMLPQFunction(BuiltInModule):
         normalize_obs: bool = False,
         encoder: Encoder | None = None,
         observation_keys: Sequence[str] | None = None,
+        n_quantiles: int | None = None,
+        batch_renorm: bool = False,
     ) -> None:
         super().__init__()
         self.env_spec = spec = as_spec(env_spec)
@@ -66,8 +73,12 @@ class ContinuousMLPQFunction(BuiltInModule):
         if selection:
             arguments["observation_keys"] = selection.keys
         n_inputs = n_features + spec.action_space.flat_dim
-        self.network = MLP([n_inputs, *sizes, 1], nonlinearity, output_gain=0.01)
-        self._built_with(**arguments, normalize_obs=bool(normalize_obs))
+        if n_quantiles is not None:
+            self.n_quantiles = check_int("n_quantiles", n_quantiles, limit="hidden_sizes")
+            arguments["n_quantiles"] = self.n_quantiles
+        mlp, switch = mlp_class(sizes, batch_renorm=batch_renorm)
+        self.network = mlp([n_inputs, *sizes, n_quantiles or 1], nonlinearity, output_gain=0.01)
+        self._built_with(**arguments, **switch, normalize_obs=bool(normalize_obs))
 
     @traceable
     def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
@@ -79,7 +90,8 @@ class ContinuousMLPQFunction(BuiltInModule):
             obs = self.obs_stats(obs)
         if self.encoder_net is not None:
             obs = self.encoder_net.features(obs)
-        return self.network(torch.cat([obs, self.bounds.to_unit(actions)], 1))[:, 0]
+        values = self.network(torch.cat([obs, self.bounds.to_unit(actions)], 1))
+        return values if self.n_quantiles else values[:, 0]
 
     def reset_parameters(self) -> None:
         """Draw new weights for the perceptron. The encoder keeps its own."""
@@ -124,7 +136,8 @@ def one_value_each(values: Tensor) -> Tensor:
     if values.ndim != 2:
         raise InputError(
             "the built-in losses need a Q function whose forward returns one value for each row, "
-            f"not {tuple(values.shape[2:])} of them; override critic_loss and policy_loss"
+            f"not {tuple(values.shape[2:])} of them; use TQC, or override critic_loss and "
+            "policy_loss"
         )
     return values
 

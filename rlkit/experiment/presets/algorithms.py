@@ -5,7 +5,7 @@ give it a line there, and a table of settings in one of the TOML files here.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import rlkit
@@ -29,8 +29,14 @@ STOCHASTIC_POLICIES: Policies = {
     },
 }
 _Q_POLICIES: Policies = {"mlp": {"any": "MLPQPolicy"}, "conv": {"any": "ConvQPolicy"}}
+_ALL_Q_POLICIES: Policies = {
+    **_Q_POLICIES,
+    "gru": {"any": "GRUQPolicy"},
+    "lstm": {"any": "LSTMQPolicy"},
+}
 _TANH_POLICIES: Policies = {"mlp": {"any": "TanhGaussianMLPPolicy"}}
 _DETERMINISTIC_POLICIES: Policies = {"mlp": {"any": "DeterministicMLPPolicy"}}
+_TD7_POLICIES: Policies = {"mlp": {"any": "TD7Policy"}}
 BASELINES = {
     "mlp": "MLPBaseline",
     "conv": "ConvBaseline",
@@ -38,11 +44,12 @@ BASELINES = {
     "linear": "LinearFeatureBaseline",
     "zero": "ZeroBaseline",
 }
-# The networks of which there is one class.
+# The networks whose class no setting chooses.
 FIXED_NETWORKS = {"qf": "ContinuousMLPQFunction", "dynamics": "DynamicsEnsemble"}
 # The settings that are True or False and shape a policy, each with the help of its flag.
 POLICY_SWITCHES = {
     "dueling": "value the state and each action's advantage apart.",
+    "layer_norm": "normalise each row of the policy's hidden layers.",
     "per_agent": "give each agent of a multi-agent env a network of its own.",
 }
 
@@ -56,6 +63,7 @@ class Algorithm:
     switches: those of `POLICY_SWITCHES` that it takes.
     learned_settings: its arguments that a warm start takes from the snapshot.
     has_target_policy: whether it makes a `target_policy`, which a warm start loads too.
+    own_classes: the classes of its networks that are not those of `FIXED_NETWORKS`.
     """
 
     class_name: str
@@ -65,6 +73,11 @@ class Algorithm:
     learned_settings: tuple[str, ...] = ()
     has_target_policy: bool = False
     needs_agents: bool = False
+    own_classes: Mapping[str, str] = field(default_factory=dict)
+
+    def class_of(self, part: str) -> str | None:
+        """The name of a network's class, unless a setting chooses that."""
+        return self.own_classes.get(part, FIXED_NETWORKS.get(part))
 
     @property
     def cls(self) -> type[TrainingLoop]:
@@ -80,7 +93,13 @@ ALGORITHMS = {
     "acktr": Algorithm("ACKTR", STOCHASTIC_POLICIES, ("baseline",)),
     "a3c": Algorithm("A3C", STOCHASTIC_POLICIES, ("baseline",)),
     "dqn": Algorithm("DQN", _Q_POLICIES, (), ("dueling", "per_agent"), has_target_policy=True),
+    "pqn": Algorithm("PQN", _ALL_Q_POLICIES, (), ("layer_norm",)),
     "sac": Algorithm("SAC", _TANH_POLICIES, ("qf",), learned_settings=("temperature",)),
+    "tqc": Algorithm("TQC", _TANH_POLICIES, ("qf",), learned_settings=("temperature",)),
+    "crossq": Algorithm("CrossQ", _TANH_POLICIES, ("qf",), learned_settings=("temperature",)),
+    "td7": Algorithm(
+        "TD7", _TD7_POLICIES, ("qf",), has_target_policy=True, own_classes={"qf": "TD7QFunction"}
+    ),
     "td3": Algorithm("TD3", _DETERMINISTIC_POLICIES, ("qf",), has_target_policy=True),
     "ddpg": Algorithm("DDPG", _DETERMINISTIC_POLICIES, ("qf",), has_target_policy=True),
     "maml-trpo": Algorithm("MAMLTRPO", STOCHASTIC_POLICIES, ("baseline",)),
@@ -110,7 +129,7 @@ def assemble(env: EnvRecipe, arguments: Settings, prepare: Prepare | None = None
         require_finite_box(env.action_space, algorithm.class_name)
     networks = {"policy": _make_policy(algorithm, env, arguments)}
     for part in algorithm.networks:
-        class_name = FIXED_NETWORKS.get(part)
+        class_name = algorithm.class_of(part)
         class_name = class_name or BASELINES[check_choice(part, arguments.pop(part), BASELINES)]
         made_for = networks["policy"] if class_name == BASELINES["shared"] else env.spec
         networks[part] = getattr(rlkit, class_name)(made_for, **arguments.pop(f"{part}_args", {}))

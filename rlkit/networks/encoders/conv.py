@@ -13,6 +13,7 @@ from rlkit.envs.observation_layout import ImageLayout, for_convolutions
 from rlkit.envs.spec import EnvSpec
 from rlkit.networks.encoders.mlp import (
     MLP,
+    LayerNormMLP,
     Nonlinearity,
     check_nonlinearity,
     check_sizes,
@@ -97,6 +98,7 @@ class ConvNet(nn.Module):
         conv_pads: Sequence[int] | None,
         hidden_sizes: Sequence[int],
         hidden_nonlinearity: Nonlinearity,
+        mlp: type[MLP] = MLP,
     ) -> None:
         super().__init__()
         space, entries = spec.observation_space, for_convolutions(spec.observation_entries())
@@ -133,7 +135,7 @@ class ConvNet(nn.Module):
         )
         if more_convs:
             self.more_convs = nn.ModuleList(more_convs)
-        self.head = MLP([n_features, *hidden_sizes, n_outputs], nonlinearity, output_gain=0.01)
+        self.head = mlp([n_features, *hidden_sizes, n_outputs], nonlinearity, output_gain=0.01)
         # With several images a default stays None, since it differs between them.
         self.arguments: dict[str, Any] = {
             name: None if more_convs and chosen is None else value
@@ -168,5 +170,9 @@ class ConvNet(nn.Module):
         x = _scaled(obs, image).reshape(-1, image.frames, *image.shape)
         x = (x if image.channels_first else x.permute(0, 1, 4, 2, 3)).flatten(1, 2)
         for conv in convs.children():
-            x = self.head.activate(conv(x))
+            x = conv(x)
+            if isinstance(self.head, LayerNormMLP):  # over all channels and positions
+                x = self.head.activate(x.flatten(1)).unflatten(1, x.shape[1:])
+            else:
+                x = self.head.activate(x)
         return x.flatten(1)

@@ -17,7 +17,7 @@ from rlkit.networks.encoders.mlp import Nonlinearity
 from rlkit.networks.encoders.networks import mlp_network
 from rlkit.networks.modules import Params, call_with_weights, has_shape
 from rlkit.networks.policies.built_in import RebuildablePolicy
-from rlkit.networks.policies.stochastic import seen_spec
+from rlkit.networks.policies.stochastic import StochasticPolicy, seen_spec
 from rlkit.tracing.units import traceable
 from rlkit.types import EnvLike
 
@@ -102,12 +102,18 @@ class _BoundedPolicy(RebuildablePolicy):
         normalize_obs: bool = False,
         encoder: Encoder | None = None,
         observation_keys: Sequence[str] | None = None,
+        batch_renorm: bool = False,
     ) -> None:
         super().__init__(env_spec, normalize_obs, observation_keys=observation_keys)
         self.bounds = ActionBounds(self.action_space, type(self).__name__)
         n_outputs = self._outputs_per_action * self.action_space.flat_dim
         self.network, arguments = mlp_network(
-            seen_spec(self), n_outputs, hidden_sizes, hidden_nonlinearity, encoder
+            seen_spec(self),
+            n_outputs,
+            hidden_sizes,
+            hidden_nonlinearity,
+            encoder,
+            batch_renorm=batch_renorm,
         )
         self._built_with(**arguments, normalize_obs=bool(normalize_obs))
 
@@ -117,7 +123,8 @@ class TanhGaussianMLPPolicy(_BoundedPolicy):
 
     The network gives the Gaussian's mean and its log standard deviation, which is kept between -20
     and 2. Actions and their log-probabilities are in the env's own units. `encoder` and
-    `observation_keys` are those of `MLPPolicy`.
+    `observation_keys` are those of `MLPPolicy`. With `batch_renorm`, as in CrossQ, the input of
+    each layer is renormalised over the batch.
     """
 
     _outputs_per_action = 2
@@ -130,19 +137,8 @@ class TanhGaussianMLPPolicy(_BoundedPolicy):
         return td.TransformedDistribution(gaussian, [_Squash(self.bounds)], False)
 
 
-class DeterministicMLPPolicy(_BoundedPolicy):
-    """The policy of TD3 and DDPG: one action for each observation, within the bounds of a Box.
-
-    The algorithm adds the noise that it explores with. `encoder` and `observation_keys` are those
-    of `MLPPolicy`.
-    """
-
-    _outputs_per_action = 1
-
-    @traceable
-    def forward(self, obs: Tensor) -> Tensor:  # type: ignore[override]
-        """Flat actions (N, action_dim) in the env's units, for flat and normalised observations."""
-        return self.bounds.from_unit(self.network(obs).tanh())
+class DeterministicPolicy(StochasticPolicy):
+    """A policy whose `forward` gives the action itself."""
 
     def distribution(
         self, samples_data: Mapping[str, Any], params: Params | None = None
@@ -156,3 +152,18 @@ class DeterministicMLPPolicy(_BoundedPolicy):
                 f"{self.action_space.flat_dim} columns, for each observation"
             )
         return PointMass(actions)
+
+
+class DeterministicMLPPolicy(DeterministicPolicy, _BoundedPolicy):
+    """The policy of TD3 and DDPG: one action for each observation, within the bounds of a Box.
+
+    The algorithm adds the noise that it explores with. `encoder` and `observation_keys` are those
+    of `MLPPolicy`.
+    """
+
+    _outputs_per_action = 1
+
+    @traceable
+    def forward(self, obs: Tensor) -> Tensor:  # type: ignore[override]
+        """Flat actions (N, action_dim) in the env's units, for flat and normalised observations."""
+        return self.bounds.from_unit(self.network(obs).tanh())

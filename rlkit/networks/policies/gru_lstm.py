@@ -20,7 +20,7 @@ from rlkit.tracing.units import traceable
 from rlkit.types import EnvLike
 
 
-class _RecurrentLayerPolicy(RecurrentPolicy, BuiltInPolicy):
+class RecurrentLayerPolicy(RecurrentPolicy, BuiltInPolicy):
     """One recurrent layer, `rnn`, and a linear one after it.
 
     `network` is that linear layer. With an encoder it is an `EncoderNet`, and `rnn` lies between
@@ -73,9 +73,12 @@ class _RecurrentLayerPolicy(RecurrentPolicy, BuiltInPolicy):
     @traceable
     def forward(self, inputs: Tensor, state: Tensor, sequences: AnySequences) -> Distribution:  # type: ignore[override]
         """The distribution at each step. `inputs` has a row per step, `state` per sequence."""
+        return self._distribution_head(self._outputs(inputs, state, sequences))
+
+    def _outputs(self, inputs: Tensor, state: Tensor, sequences: AnySequences) -> Tensor:
         outputs, _ = run_layer(self.rnn, self._encoded(inputs), state, sequences)
         head = self.network.head if isinstance(self.network, EncoderNet) else self.network
-        return self._distribution_head(head(outputs))
+        return head(outputs)
 
     def _encoded(self, inputs: Tensor) -> Tensor:
         """The encoder's features of the observation, followed by the last action as it is."""
@@ -96,7 +99,7 @@ class _RecurrentLayerPolicy(RecurrentPolicy, BuiltInPolicy):
         return self._in_network_units(actions)
 
 
-class _CategoricalRecurrentPolicy(_RecurrentLayerPolicy):
+class _CategoricalRecurrentPolicy(RecurrentLayerPolicy):
     _kinds = DISCRETE
 
     def __init__(
@@ -119,13 +122,13 @@ class _CategoricalRecurrentPolicy(_RecurrentLayerPolicy):
         )
 
 
-class GaussianGRUPolicy(_RecurrentLayerPolicy):
+class GaussianGRUPolicy(RecurrentLayerPolicy):
     """A GRU, for Box actions."""
 
     _kinds, _layer = REAL, nn.GRU
 
 
-class GaussianLSTMPolicy(_RecurrentLayerPolicy):
+class GaussianLSTMPolicy(RecurrentLayerPolicy):
     """An LSTM, for Box actions."""
 
     _kinds, _layer = REAL, nn.LSTM

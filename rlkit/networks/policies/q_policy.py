@@ -79,15 +79,23 @@ class QPolicy(StochasticPolicy):
                 f"{type(self).__name__}.forward must return a tensor with a row for each "
                 f"observation, and a column for each of the {self.action_space.flat_dim} actions"
             )
+        return self._masked(values, observations)
+
+    def q_values_of_steps(
+        self, samples_data: Mapping[str, Any], params: Params | None = None
+    ) -> Tensor:
+        """`q_values` at each step of `samples_data` or of a path, with any recurrent state."""
+        return self.q_values(samples_data["observations"], params)
+
+    def _masked(self, values: Tensor, observations: Array) -> Tensor:
         if self._mask is None:
             return values
-        return values.where(self._allowed_actions(observations, obs.device), MASKED_LOGIT)
+        return values.where(self._allowed_actions(observations, values.device), MASKED_LOGIT)
 
     def distribution(
         self, samples_data: Mapping[str, Any], params: Params | None = None
     ) -> Distribution:
-        values = self.q_values(samples_data["observations"], params)
-        return epsilon_greedy_head(values, self._epsilon)
+        return epsilon_greedy_head(self.q_values_of_steps(samples_data, params), self._epsilon)
 
     def trial_outputs(self, rows: list[int]) -> Tensor:
         return self.q_values(trial_observations(self.observation_space, rows))
@@ -132,7 +140,10 @@ class _BuiltInQPolicy(QPolicy, BuiltInPolicy):
 
 
 class MLPQPolicy(_BuiltInQPolicy):
-    """Action values from a multilayer perceptron. `dueling` adds a second for the state's value."""
+    """Action values from a multilayer perceptron. `dueling` adds a second for the state's value.
+
+    layer_norm: give each row of a hidden layer mean 0 and variance 1, as PQN needs.
+    """
 
     def __init__(
         self,
@@ -144,17 +155,22 @@ class MLPQPolicy(_BuiltInQPolicy):
         normalize_obs: bool = False,
         encoder: Encoder | None = None,
         observation_keys: Sequence[str] | None = None,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__(env_spec, normalize_obs, observation_keys=observation_keys)
+        spec, n_outputs = seen_spec(self), self.action_space.flat_dim
         self.network, arguments = mlp_network(
-            seen_spec(self), self.action_space.flat_dim, hidden_sizes, hidden_nonlinearity, encoder
+            spec, n_outputs, hidden_sizes, hidden_nonlinearity, encoder, layer_norm=layer_norm
         )
         self._add_value_network(dueling, **arguments, normalize_obs=bool(normalize_obs))
 
 
 class ConvQPolicy(_BuiltInQPolicy):
     """Action values from images, with the convolutions of `CategoricalConvPolicy`. `dueling` adds
-    a second head on them for the state's value."""
+    a second head on them for the state's value.
+
+    layer_norm: normalise each row of the convolutions' and the hidden layers' outputs, for PQN.
+    """
 
     def __init__(
         self,
@@ -170,12 +186,13 @@ class ConvQPolicy(_BuiltInQPolicy):
         normalize_obs: bool = False,
         encoder: Encoder | None = None,
         observation_keys: Sequence[str] | None = None,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__(env_spec, observation_keys=observation_keys)
         convs = conv_filters, conv_filter_sizes, conv_strides, conv_pads
         spec, n_outputs = seen_spec(self), self.action_space.flat_dim
         self.network, arguments = conv_network(
-            spec, n_outputs, convs, hidden_sizes, hidden_nonlinearity, encoder
+            spec, n_outputs, convs, hidden_sizes, hidden_nonlinearity, encoder, layer_norm
         )
         self.obs_stats = stats_beside_images(spec, normalize_obs, self.observation_selection)
         normalizing = {"normalize_obs": True} if normalize_obs else {}

@@ -1,0 +1,30 @@
+"""The state values of a Q policy."""
+
+import torch
+
+from rlkit.actors.base import state_dim_of
+from rlkit.baselines.base import BatchedBaseline, Steps
+from rlkit.envs.wrappers.masks import MASKED_LOGIT
+from rlkit.networks.modules import evaluation_mode
+from rlkit.networks.policies.q_policy import QPolicy
+from rlkit.types import Array, Path
+
+
+class GreedyValues(BatchedBaseline):
+    """V(s) = the largest Q(s, a) of the allowed actions, or 0 if none is allowed."""
+
+    def __init__(self, policy: QPolicy) -> None:
+        self.policy, self.env_spec = policy, policy.env_spec
+
+    def fit(self, paths: list[Path]) -> None:
+        """Nothing: the algorithm trains the policy."""
+
+    @torch.no_grad()
+    def _values(self, steps: Steps) -> Array:
+        keys = ["observations"]
+        if state_dim_of(self.policy):
+            keys += "actions", "timesteps", "path_index", "agent_infos"
+        with evaluation_mode(self.policy):
+            q = self.policy.q_values_of_steps({key: steps[key] for key in keys if key in steps})
+        best = q.amax(1)
+        return best.where(best != MASKED_LOGIT, 0)
