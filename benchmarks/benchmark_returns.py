@@ -1,4 +1,4 @@
-"""The final policies of the off-policy and model-based presets, with deterministic actions.
+"""The final policies of the value-based and model-based presets, with deterministic actions.
 
 Runs are kept under --out, where `rlkit plot` reads them, and a finished one is not trained again.
 FetchReach needs the package gymnasium-robotics.
@@ -17,6 +17,8 @@ from rlkit import VectorizedSampler, load_progress, load_snapshot, train
 
 sys.path.append(str(Path(__file__).parents[1]))
 gymnasium.register("BitFlipping-v0", "tests.toy_goals:BitFlipping")
+BLIND = "CartPoleWithoutVelocities-v1"
+gymnasium.register(BLIND, "tests.toy_cartpole:CartPoleWithoutVelocities", max_episode_steps=500)
 FETCH, SHORT = "gymnasium_robotics:FetchReach-v4", {"max_path_length": 200}
 
 # The algorithm, the env, real steps, episodes to play, and further settings.
@@ -26,6 +28,10 @@ CASES = {
     "ddpg-pendulum": ("ddpg", "Pendulum-v1", 20_000, 100, {}),
     "sac-cheetah": ("sac", "HalfCheetah-v5", 100_000, 20, {}),
     "td3-cheetah": ("td3", "HalfCheetah-v5", 100_000, 20, {}),
+    "pqn-cartpole": ("pqn", "CartPole-v1", 500_000, 100, {}),
+    "pqn-acrobot": ("pqn", "Acrobot-v1", 500_000, 100, {}),
+    "pqn-memory": ("pqn", BLIND, 500_000, 100, {"policy": "lstm"}),
+    "pqn-pong": ("pqn", "ALE/Pong-v5", 5_000_000, 10, {"vectorized": True}),
     "dqn-her-bits": ("dqn", "BitFlipping-v0", 10_000, 200, {"her": True}),
     "dqn-bits": ("dqn", "BitFlipping-v0", 10_000, 200, {}),
     "sac-her-fetch": ("sac", FETCH, 20_000, 100, {"her": True}),
@@ -37,6 +43,12 @@ CASES = {
     "mb-mpo-short-cheetah": ("mb-mpo", "HalfCheetah-v5", 100_000, 20, SHORT),
     "trpo-short-cheetah": ("trpo", "HalfCheetah-v5", 100_000, 20, SHORT),
     "sac-short-cheetah": ("sac", "HalfCheetah-v5", 100_000, 20, SHORT),
+}
+RUNNERS = {"cheetah": "HalfCheetah-v5", "hopper": "Hopper-v5", "walker": "Walker2d-v5"}
+CASES |= {
+    f"{algo}-{name}": (algo, env, 100_000, 20, {})
+    for algo in ("tqc", "crossq", "td7")
+    for name, env in RUNNERS.items()
 }
 
 

@@ -19,6 +19,7 @@ NOT_SIZES = {
     *("policy_delay", "policy_steps", "validation_interval", "patience", "max_epochs", "horizon"),
     *("eval_interval", "inverse_interval", "target_interval", "interval", "snapshot_gap"),
     "episodes_in_trial",  # a spec only records it
+    "dropped_quantiles",
 }
 CAPPED = """
     import contextlib, io, json, resource, sys
@@ -64,7 +65,7 @@ def sizes_of(function):
 
 
 def least_arguments(name, function):
-    pictures = re.search("Conv|Categorical|QPolicy|DQN|OffPolicy", name)
+    pictures = re.search("Conv|Categorical|QPolicy|[DP]QN|OffPolicy", name)
     env = Catch if pictures else "rlkit/PointEnvRandGoal-v0"
     if name == "GaussianConvPolicy":
         env = rlkit.EnvSpec(Catch.observation_space, rlkit.PointEnvRandGoal().action_space)
@@ -80,9 +81,13 @@ def least_arguments(name, function):
         "expert": rlkit.RandomPolicy(env),
         "algo": "trpo",
     } | dict.fromkeys(("batch_size", "capacity", "n_episodes", "interval"), 8)
-    if name in ("SAC", "TD3", "DDPG"):
+    if name in ("SAC", "TD3", "DDPG", "TQC", "CrossQ"):
         offered["policy"] = rlkit.TanhGaussianMLPPolicy(env, ())
         offered["qf"] = rlkit.ContinuousMLPQFunction(env, ())
+    if name == "TD7":
+        offered["policy"], offered["qf"] = (
+            kind(env, (2,), 2) for kind in (rlkit.TD7Policy, rlkit.TD7QFunction)
+        )
     if name in ("METRPO", "MBMPO"):
         offered["dynamics"] = rlkit.DynamicsEnsemble(env, 1, ())
     if name == "HindsightReplay":
@@ -94,7 +99,7 @@ def least_arguments(name, function):
 
 
 # Their minibatches are parts of a batch, however large they are asked to be.
-SPLITTING = "PPO", "NeuralBaseline", "MLPBaseline", "ConvBaseline", "DynamicsEnsemble"
+SPLITTING = "PPO", "PQN", "NeuralBaseline", "MLPBaseline", "ConvBaseline", "DynamicsEnsemble"
 SPLITS = {f"{name} minibatch_size" for name in SPLITTING}
 
 

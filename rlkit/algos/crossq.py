@@ -50,6 +50,8 @@ class CrossQ(SAC):
         check_int("minibatch_size", self.minibatch_size, at_least=2)
         if type(self).critic_loss is CrossQ.critic_loss:
             one_value_each(trial_values(self.critics, self.env.spec, [0, 1, 2]))
+            if type(self).targets is not SAC.targets:
+                raise InputError("CrossQ never calls targets; override critic_loss instead")
         for critic in self.critics:
             if (
                 type(critic) is ContinuousMLPQFunction
