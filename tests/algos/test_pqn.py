@@ -75,7 +75,7 @@ def test_neither_exploration_nor_the_maximum_takes_a_masked_action(kind):
 
 @pytest.mark.parametrize("kind", [GRUQPolicy, LSTMQPolicy])
 def test_a_path_that_is_cut_has_the_returns_that_it_has_in_a_whole_episode(kind):
-    """The state and the explored action carry over into the value after a cut, and into the rest."""
+    """The state and the explored action carry over to the value after a cut, and to the rest."""
     policy = shaken(kind(Memory, 4, hidden_sizes=(4,)))
     policy.epsilon = 0.5
     algo = PQN(Memory, policy, gae_lambda=0)
