@@ -41,7 +41,8 @@ class PQN(BatchPolopt):
 
     policy: QPolicy
     refused_arguments: ClassVar = dict.fromkeys(
-        ("center_adv", "positive_adv", "baseline_prefits"), "PQN has no advantages and no baseline"
+        ("baseline", "baseline_prefits", "center_adv", "positive_adv"),
+        "PQN has no advantages and no baseline",
     )
 
     def __init__(
