@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import huber_loss
 
 from rlkit import logger
 from rlkit.algos.sac import SAC
@@ -65,17 +66,14 @@ class TQC(SAC):
     def critic_loss(self, samples_data: SamplesData) -> tuple[Tensor, dict[str, Tensor]]:
         """The sum of the critics' quantile losses. The error of their means, `td_errors` (N,),
         becomes a step's priority."""
-        q = self.critics(samples_data["observations"], samples_data["actions"])
         with torch.no_grad():
             targets = self.targets(samples_data)
-            levels = (torch.arange(q.shape[2], device=q.device).to(q) + 0.5) / q.shape[2]
-            # The loss and its slope are written out, since autograd would pass over all pairs
-            # (j, critic, N, i) several more times.
-            u = targets.T[:, None, :, None] - q
-            clipped = u.clamp(-1, 1)
-            pull = torch.where(u < 0, 1 - levels, levels) * clipped
-            losses, slopes = (pull * (u - clipped / 2)).mean(0), -pull.mean(0)
-        losses = losses + slopes * (q - q.detach())
+        q = self.critics(samples_data["observations"], samples_data["actions"])
+        levels = (torch.arange(q.shape[2], device=q.device).to(q) + 0.5) / q.shape[2]
+        # Each pair has the index (j, critic, step, i). With j first, the mean over it is quick.
+        y_j, q_i = torch.broadcast_tensors(targets.T[:, None, :, None], q)
+        shares = torch.where(y_j < q_i, 1 - levels, levels)
+        losses = (shares * huber_loss(q_i, y_j, reduction="none")).mean(0)
         logger.record_tabular("AverageQ", q.mean())
         loss = (samples_data["weights"] * losses.mean(2).sum(0)).mean()
         return loss, {"td_errors": (q.mean(2) - targets.mean(1)).abs().mean(0)}

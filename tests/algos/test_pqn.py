@@ -85,6 +85,8 @@ def test_a_path_that_is_cut_has_the_returns_that_it_has_in_a_whole_episode(kind)
     keys = "observations", "actions", "rewards"
     whole = {key: np.concatenate([first[key], rest[key]]) for key in keys}
     values = policy.q_values_of_steps(whole).detach().amax(1)
+    starts = policy.q_values(whole["observations"][[0, 0]]).detach().amax(1)
+    assert_close(starts, values[[0, 0]])
     expected = torch.tensor(whole["rewards"]).float() + 0.99 * torch.cat(
         [values[1:], 0 * values[:1]]
     )
