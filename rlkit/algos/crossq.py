@@ -68,9 +68,8 @@ class CrossQ(SAC):
         with torch.no_grad():
             next_actions, log_prob = self.draw_actions(next_obs)
         obs = torch.cat([samples_data["observations"], next_obs])
-        q, next_q = self.critics(obs, torch.cat([samples_data["actions"], next_actions])).chunk(
-            2, 1
-        )
+        actions = torch.cat([samples_data["actions"], next_actions])
+        q, next_q = self.critics(obs, actions).chunk(2, 1)
         soft_value = next_q.detach().amin(0) - self.temperature * log_prob
         targets = samples_data["rewards"] + samples_data["discounts"] * soft_value
         return self.squared_errors(q, targets, samples_data["weights"])

@@ -121,8 +121,6 @@ class TD7(TD3):
         soft_update(self.target_critics, self.critics, 1)
         for network in self.policy, self.qf:
             soft_update(network.get_submodule("embedding"), self.embedding, 1)
-        ranges = self.seen_range.new_zeros(self.learners.count, 2)
-        ranges[self.learners.rank] = self.seen_range
-        lows, highs = self.learners.sum(ranges).unbind(1)
-        self.value_range.copy_(torch.stack([lows.min(), highs.max()]))
+        low, high = self.seen_range
+        self.value_range.copy_(torch.stack([-self.learners.max(-low), self.learners.max(high)]))
         self.seen_range.copy_(self.value_range)
