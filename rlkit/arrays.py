@@ -56,15 +56,26 @@ def all_on_host(values: Any) -> Any:
 
     The host waits once for a GPU, whose tensors travel together as bytes.
     """
-    tensors: list[Array] = []
-    _map_tensors(tensors.append, values)
-    arrays = {id(tensor): as_array(tensor) for tensor in tensors if not is_on_gpu(tensor)}
-    if on_gpu := [tensor for tensor in tensors if id(tensor) not in arrays]:
-        torch = sys.modules["torch"]
-        parts = [x.detach().contiguous().view(-1).view(torch.uint8) for x in on_gpu]
-        parts = concatenate(parts).cpu().split(list(map(len, parts)))
-        for tensor, part in zip(on_gpu, parts, strict=True):
-            arrays[id(tensor)] = as_array(part.clone().view(tensor.dtype)).reshape(tensor.shape)
+    arrays: dict[int, np.ndarray] = {}
+    by_dtype: dict[object, list[Array]] = {}  # those on a GPU
+
+    def sort(tensor: Array) -> None:
+        if is_on_gpu(tensor):
+            by_dtype.setdefault(tensor.dtype, []).append(tensor)
+        else:
+            arrays[id(tensor)] = as_array(tensor)
+
+    _map_tensors(sort, values)
+    if by_dtype:
+        joined = [concatenate([x.detach().reshape(-1) for x in xs]) for xs in by_dtype.values()]
+        sent = concatenate([x.view(sys.modules["torch"].uint8) for x in joined]).cpu()
+        for tensors, part in zip(
+            by_dtype.values(), sent.split([x.nbytes for x in joined]), strict=True
+        ):
+            pieces = part.clone().view(tensors[0].dtype).split([x.numel() for x in tensors])
+            arrays |= {
+                id(x): as_array(y).reshape(x.shape) for x, y in zip(tensors, pieces, strict=True)
+            }
     return _map_tensors(lambda tensor: arrays[id(tensor)], values)
 
 

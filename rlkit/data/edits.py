@@ -23,6 +23,7 @@ ESTIMATES = ("advantages", "returns")
 Key = tuple[str, ...]  # that of an entry, after those of the dicts that it lies in
 Checksums = list[dict[Key, int]]  # one for each entry of each path
 _DERIVED = {(key,) for key in (*ESTIMATES, "old_log_prob", SCORED)}
+_LEARNED_FROM = {(key,) for key in (*ESTIMATES, "rewards")}
 # A hook may copy `samples_data` or replace its paths, so its watch is found by its `path_index`.
 _watches = WeakIdKeyDictionary()
 
@@ -48,6 +49,12 @@ def _values(checksums: Checksums, keys: Iterable[Key]) -> list[tuple[int | None,
     return [tuple(map(each.get, keys)) for each in checksums]
 
 
+def _version(key: Key, tensor: Any) -> object:
+    """torch counts a tensor's changes, but not those that are made through `.numpy()`."""
+    is_read = key in _LEARNED_FROM and tensor.is_cpu
+    return tensor._version, is_read and hash(as_array(tensor).tobytes())  # noqa: SLF001
+
+
 class EditWatch:
     """The paths and the tensors of a `samples_data`, as they were when it was made.
 
@@ -58,27 +65,39 @@ class EditWatch:
         paths = samples_data["paths"]
         self.itr, self.stops, self.rewards = itr, paths.stops, samples_data["rewards"]
         self.has_ended = False
-        self._made: dict[tuple[Key, int], tuple[weakref.ref[Any], int]] = {}
+        self._held: list[tuple[Key, Any, object]] = []  # the paths' tensors and their versions
+        self._made: dict[tuple[Key, int], tuple[weakref.ref[Any], object]] = {}
         self.note_tensors(samples_data)
         self.note_paths(paths)
 
     def note_paths(self, paths: PathBatch) -> None:
         """Remember the paths as they are now. They call this again when they make their dicts."""
+        self.refuse_writes()
         self.arrays, paths.watch = paths.held_arrays, self
         self.checksums = [] if self.arrays else _checksums(paths)
+        has_tensors = self.arrays and is_tensor(self.arrays.steps.get("rewards"))
+        leaves = _leaves(self.arrays.steps) if self.arrays and has_tensors else {}
+        self._held = [(key, x, _version((), x)) for key, x in leaves.items() if is_tensor(x)]
+
+    def refuse_writes(self) -> None:
+        """Refuse writes to the tensors of `paths.steps`, as NumPy does to its read-only arrays."""
+        for key, tensor, version in self._held:
+            if _version((), tensor) != version:
+                raise InputError(
+                    f"paths.steps is read-only, but its {key[-1]!r} has been written to; give the "
+                    f"new values to paths.add_steps({key[0]}=...)"
+                )
 
     def note_tensors(self, tensors: SamplesData) -> None:
         """Remember these entries of `samples_data` as made from the paths."""
         for key, tensor in _leaves(tensors).items():
-            if is_tensor(tensor):  # torch counts a tensor's changes in `_version`
-                self._made[key, id(tensor)] = weakref.ref(tensor), tensor._version  # noqa: SLF001
+            if is_tensor(tensor):
+                self._made[key, id(tensor)] = weakref.ref(tensor), _version(key, tensor)
 
     def has_made(self, key: Key, value: Any) -> bool:
         """Whether an entry of `samples_data` is as it was made from the paths."""
         made = self._made.get((key, id(value)))
-        return (
-            made is not None and made[0]() is value and made[1] == getattr(value, "_version", None)
-        )
+        return made is not None and made[0]() is value and made[1] == _version(key, value)
 
 
 def start_watch(itr: int, samples_data: SamplesData) -> None:
@@ -156,8 +175,11 @@ class Edits:
     def set_by_hook(self, estimate: str) -> list[bool]:
         """Whether each path's `advantages` or `returns` are a hook's own."""
         before, now = self._both([(estimate,)])
-        known = {*before, (None,)}
-        return [value not in known for value in now]
+        known = {*before, (None,)}  # a path whose steps have changed may have any earlier one's
+        return [
+            value not in (known if source is None else (before[source], (None,)))
+            for source, value in zip(self.sources, now, strict=True)
+        ]
 
     def outdated(self, estimate: str) -> list[bool]:
         """Whether each path lacks an estimate, or has one that was made for other steps."""
@@ -181,6 +203,7 @@ def follow_edits(
     paths, watch = samples_data.get("paths"), watch_of(samples_data)
     if paths is None or watch is None or "path_index" not in samples_data:
         return None
+    watch.refuse_writes()
     edits, are_untouched = None, bool(watch.arrays) and watch is getattr(paths, "watch", None)
     if not are_untouched:
         if not (paths := PathBatch.from_paths(paths)):

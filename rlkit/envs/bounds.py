@@ -57,6 +57,6 @@ def require_finite_box(space: FlatSpace, user: str) -> tuple[np.ndarray, np.ndar
     if not np.isfinite([low, high]).all():
         raise InputError(
             f"{user} needs finite bounds on every action, which {space} lacks; give the Box "
-            "bounds, or use PPO or TRPO"
+            "bounds, as the env argument clip_actions does for a task of mjlab, or use PPO or TRPO"
         )
     return low, high

@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from rlkit.arrays import as_array
 from rlkit.checks import InputError
 from rlkit.envs.adapters.checked import flat_observations, rows_of
+from rlkit.envs.adapters.simulator import simulator_in
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.layers import UserEnv, env_method, layers
 from rlkit.envs.spaces import FlatSpace, flat_space
@@ -37,6 +38,11 @@ def states_of(env: UserEnv, name: str, observation_space: FlatSpace, n_agents: i
                 f"of the rows, not {shown(state)}"
             )
         return States(_space_for(as_array(state)[0], None))
+    if simulator_in(env):
+        raise InputError(
+            "a simulator has no state() for inputs='states'; put what the critic may know into the "
+            "group 'critic' of its observations"
+        )
     env.reset(seed=0)
     space = _space_of_rows(env) if isinstance(env, VectorEnv) else _space_of(env)
     if space is not None:

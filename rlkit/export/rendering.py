@@ -61,8 +61,10 @@ class _SimulatorCamera(Simulator):
         self._sink, self._limit = sink, limit or math.inf
 
     def reset(self, **keywords: Any) -> Any:
-        self._frames_left = self._limit
-        return super().reset(**keywords)
+        result = super().reset(**keywords)
+        self._waits = self.clocks(None)[0] > 0  # as the sampler does, for the next episode
+        self._frames_left = 0 if self._waits else self._limit
+        return result
 
     def step(self, actions: Any) -> Any:
         if self._frames_left > 0:  # before the step, since the last one shows the next episode
@@ -70,7 +72,9 @@ class _SimulatorCamera(Simulator):
             self._sink(_frame_of(self.env), metadata.get("render_fps") or 30)
         result = super().step(actions)
         has_ended = result[2][0] or result[3][0]
-        self._frames_left = 0 if has_ended else self._frames_left - 1
+        self._frames_left -= 1
+        if has_ended:
+            self._frames_left, self._waits = self._limit if self._waits else 0, False
         return result
 
 

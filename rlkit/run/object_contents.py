@@ -329,7 +329,7 @@ def write_state(kind: str, value: Any, state: Any) -> None:
 def _write_tensor(tensor: Any, data: Tensor, gradient: Tensor | None, requires_grad: bool) -> None:
     if sys.modules["torch"].nn.parameter.is_lazy(tensor):
         tensor.materialize(data.shape)
-    if not tensor.cpu().equal(_same_shape(data, tensor)):  # an expanded one cannot be written to
+    if not tensor.cpu().equal(_same_shape(data.cpu(), tensor)):  # none may write to an expanded one
         tensor.detach().copy_(data)
     tensor.requires_grad_(requires_grad)
     tensor.grad = None if gradient is None else gradient.to(tensor)

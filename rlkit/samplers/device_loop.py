@@ -92,6 +92,7 @@ class DeviceLoop(StepLoop):
         if not cuts_paths:  # the steps past the batch's end must not depend on earlier batches
             self._kept_limit = None
         if simulator := self.envs.simulator:
+            simulator.log.skip()
             if is_new:
                 self._timesteps = simulator.clocks(self.streams[0] if cuts_paths else None)
                 self._is_idle = (self._timesteps > 0) & (not cuts_paths)

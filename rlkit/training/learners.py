@@ -209,4 +209,4 @@ def _each_once(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def _raw(weight: Tensor) -> np.ndarray:
-    return weight.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return torch.cat([weight.detach().cpu().reshape(-1)]).view(torch.uint8).numpy()

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from rlkit import MAMLTRPO, PPO, TRPO, MLPBaseline, PathBatch, make_vec_env, set_seed
+from rlkit import MAMLTRPO, PPO, TRPO, MLPBaseline, PathBatch, make_env, make_vec_env, set_seed
 from tests.envs.test_batch import Slide
 from tests.helpers import FixedBaseline, Recorder, small, small_maml
+from tests.samplers.test_arrays import Counters
 from tests.toy_envs import Walk
 from tests.toy_teams import Signals
 
@@ -292,6 +293,34 @@ def test_late_edits_reach_the_batches_of_teams_and_of_tensors(env):
     early, late = (learned_from(hook, pay_more, **sizes) for hook in ("before", "log_diagnostics"))
     for key in "rewards", "advantages", "old_log_prob":
         torch.testing.assert_close(late[key], early[key], msg=key)
+
+
+def test_a_write_to_the_steps_of_a_batch_of_tensors_is_refused():
+    with pytest.raises(ValueError, match="read-only, but its 'rewards'"):
+        learned_from(
+            "log_diagnostics",
+            lambda paths, _: paths.steps["rewards"].zero_(),
+            env=make_vec_env(Counters, device="cpu"),
+        )
+
+
+def test_a_hooks_advantages_are_kept_even_if_another_path_had_the_same():
+    def copy_the_first(paths, _):
+        for path in paths:
+            path["advantages"] = paths[0]["advantages"].copy()
+
+    env = make_env(Walk, stop_chance=0)
+    batch = learned_from("log_diagnostics", copy_the_first, env=env, center_adv=False)
+    by_path = batch["advantages"].view(len(batch["paths"]), -1)
+    assert len(by_path) > 1 and (by_path == by_path[0]).all()
+
+
+def test_an_edit_through_numpy_moves_with_its_steps():
+    def clear_and_reverse(paths, samples_data):
+        samples_data["advantages"].numpy()[:] = 0
+        paths.reverse()
+
+    assert not learned_from("process_samples", clear_and_reverse)["advantages"].any()
 
 
 def test_maml_learns_from_the_paths_that_log_diagnostics_leaves():

@@ -13,10 +13,11 @@ All four take and return tensors, and reset a finished row within the same step.
 import math
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
-from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+from gymnasium import ObservationWrapper, spaces
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorObservationWrapper, VectorWrapper
 
 from rlkit.arrays import as_array, is_tensor, like, on_host
 from rlkit.checks import InputError
@@ -27,6 +28,10 @@ from rlkit.envs.values import BadValue, Options, StepResult, Value, read_info, r
 
 # The names that the libraries give to the groups of an observation, in order of preference.
 _POLICY_GROUPS, _CRITIC_GROUPS = ("policy", "actor", "state"), ("critic", "privileged_state")
+_FINAL_KEYS = "final_obs", "final_observation"
+_SHARED_GROUPS = ("camera",)  # mjlab keeps pictures apart from the vectors of both networks
+# By id, the simulators that are in mid-episode. One without clocks or a reset cannot tell.
+_stepped: WeakValueDictionary[int, UserEnv] = WeakValueDictionary()
 
 
 def is_simulator(env: object) -> bool:
@@ -61,9 +66,10 @@ class Simulator(VectorWrapper):
     single_action_space: Any = None
 
     def __init__(self, env: UserEnv) -> None:
-        self.env, self.log, self._has_stepped = env, SimulatorLog(), False
+        self.env, self.log = env, SimulatorLog()
         self._can_reset = _has_gymnasiums_step(base := layers(env)[-1])
         self._is_maniskills = isinstance(base, VectorEnv)
+        self._keeps_finals = all(map(_leaves_observations_alone, layers(env)[:-1]))
         config = env_method(env, "cfg")
         if not getattr(base, "auto_reset", getattr(config, "auto_reset", True)):
             raise InputError(f"{type(base).__name__} must reset its own rows; set auto_reset=True")
@@ -90,7 +96,8 @@ class Simulator(VectorWrapper):
     @property
     def env_spec(self) -> EnvSpec:
         """The spec of one row, which says what the policy and the critic see by default."""
-        limit = int(env_method(self.env, "max_episode_length") or 0) or None
+        limits = env_method(self.env, "max_episode_length")  # rsl_rl allows one for each row
+        limit = None if limits is None else int(as_array(limits).max()) or None
         space = self.single_observation_space
         # ManiSkill's entries are parts of one observation, and "state" is only one of them.
         has_groups = isinstance(space, spaces.Dict) and not self._is_maniskills
@@ -100,7 +107,7 @@ class Simulator(VectorWrapper):
     def reset(self, *, seed: Any = None, options: Options = None) -> tuple[Value, dict[str, Any]]:
         if self._can_reset:
             observations, extras = read_reset(self.env.reset(seed=seed))
-            self._has_stepped = False
+            _stepped.pop(id(self.env), None)
         else:
             observations = self.env.get_observations()
             extras = getattr(getattr(self.env, "unwrapped", self.env), "extras", {})
@@ -114,13 +121,13 @@ class Simulator(VectorWrapper):
         """
         clocks, limit = env_method(self.env, "episode_length_buf"), self.env_spec.max_path_length
         if not is_tensor(clocks):
-            return np.full(self.num_envs, int(self._has_stepped))
+            return np.full(self.num_envs, int(id(self.env) in _stepped))
         if rng is not None and limit:
             clocks[:] = like(clocks, rng.integers(limit, size=self.num_envs))
         return on_host(clocks).astype(int)
 
     def step(self, actions: Value) -> StepResult:
-        result, self._has_stepped = self.env.step(actions), True
+        result, _stepped[id(self.env)] = self.env.step(actions), self.env
         if len(result) != (n_values := 5 if self._can_reset else 4):
             raise BadValue("step", f"it must return {n_values} values, not {len(result)}")
         observations, rewards, *flags, extras = result
@@ -129,14 +136,17 @@ class Simulator(VectorWrapper):
         if self._can_reset:
             terminated, truncated = flags
         else:
-            truncated = (flags[0] != 0) & (False if time_outs is None else time_outs != 0)
-            terminated = (flags[0] != 0) & ~truncated
+            dones = flags[0].reshape(-1) != 0
+            truncated = dones & (False if time_outs is None else time_outs.reshape(-1) != 0)
+            terminated = dones & ~truncated
         if self._is_finite_horizon:
             terminated = (terminated != 0) | (truncated != 0)
         self.log.add(infos.pop("log", None))
         if self._is_maniskills and "final_info" in infos:
             self.log.add_episodes(infos["final_info"].get("episode", {}), terminated | truncated)
-        if "final_obs" in infos:
+        if not self._keeps_finals:
+            infos = {key: x for key, x in infos.items() if not str(key).endswith(_FINAL_KEYS)}
+        elif "final_obs" in infos:
             infos["final_obs"] = _plain(infos["final_obs"])
         return _plain(observations), rewards, terminated, truncated, infos
 
@@ -144,12 +154,21 @@ class Simulator(VectorWrapper):
         getattr(self.env, "close", lambda: None)()
 
 
+def _leaves_observations_alone(wrapper: UserEnv) -> bool:
+    """A wrapper that may change the observations would leave the last ones in the infos as is."""
+    changes_them = isinstance(wrapper, ObservationWrapper | VectorObservationWrapper)
+    is_stock = type(wrapper).step.__module__.startswith("gymnasium.")
+    return is_stock and not changes_them and "Observation" not in type(wrapper).__name__
+
+
 def _default_keys(groups: list[str]) -> dict[str, tuple[str, ...]]:
     """The groups that the policy sees, and those that the critic does."""
     of_critic = tuple(name for name in _CRITIC_GROUPS if name in groups)[:1]
     of_policy = tuple(name for name in _POLICY_GROUPS if name in groups)[:1]
     of_policy = of_policy or tuple(name for name in groups if name not in of_critic) or of_critic
-    return {"policy": of_policy, "critic": of_critic or of_policy}
+    shared = [name for name in _SHARED_GROUPS if name in groups]
+    keys = {"policy": of_policy, "critic": of_critic or of_policy}
+    return {role: tuple(dict.fromkeys([*own, *shared])) for role, own in keys.items()}
 
 
 def _plain(observations: Value) -> Value:

@@ -16,8 +16,10 @@ class SimulatorLog:
     """Collects the entries that each step reports anew, without waiting for the device.
 
     Isaac Lab leaves its log in place until the next row resets. So an entry counts only if its
-    dict, its tensor or its value is another than at the step before.
+    dict, its object or its value is another than at the step before.
     """
+
+    not_saved = ("_entries",)
 
     def __init__(self) -> None:
         self._log: Log = None
@@ -31,12 +33,11 @@ class SimulatorLog:
         for key, value in (log or {}).items():
             self._entries[key] = value, (copy := _copy(value))
             old, old_copy = before.get(key, (None, None))
-            is_replaced = is_tensor(value) and value is not old
-            self._reports.append((str(key), copy, None if is_replaced else old_copy))
+            self._reports.append((_column_for(str(key)), copy, old_copy if value is old else None))
 
-    def skip(self, log: Log) -> None:
-        """Note a log that no step has reported, such as that of a reset."""
-        self.add(log)
+    def skip(self, log: Log = None) -> None:
+        """Note a log that no new step has reported: that of a reset, or else the last one."""
+        self.add(self._log if log is None else log)
         self._reports.clear()
 
     def add_episodes(self, totals: Mapping[str, Array], has_ended: Array) -> None:
@@ -55,6 +56,11 @@ class SimulatorLog:
         for key, values, has_ended in episodes:
             columns[key] += values[has_ended].astype(float).tolist()
         return {key: numbers for key, numbers in columns.items() if numbers}
+
+
+def _column_for(key: str) -> str:
+    """A name of the form of rlkit's own columns gets a prefix, so that both are kept."""
+    return f"Log/{key}" if key.isalpha() and key[0].isupper() else key
 
 
 def _copy(value: Any) -> Any:

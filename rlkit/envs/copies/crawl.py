@@ -11,6 +11,7 @@ from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers import AtariPreprocessing, NormalizeObservation, NormalizeReward, vector
 
+from rlkit.envs.adapters.simulator import is_simulator
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.layers import UserEnv
 from rlkit.run.crawl import Crawl
@@ -141,10 +142,11 @@ class SimulatorCrawl(VectorEnvCrawl):
     """
 
     def kind_of(self, value: Any) -> str:
+        if kind_of(value) == "object" and is_simulator(value):  # as within a wrapper for rsl_rl
+            return "object"
         kind = super().kind_of(value)
-        is_seen_into = self.may_copy(value) or isinstance(value, gymnasium.Env)
-        is_layer = any(value is layer for layer in self.layers)
-        return "opaque" if kind == "object" and not (is_seen_into or is_layer) else kind
+        is_env = isinstance(value, gymnasium.Env) or any(value is layer for layer in self.layers)
+        return "opaque" if kind == "object" and not (is_env or self.may_copy(value)) else kind
 
     def may_copy(self, value: Any) -> bool:
         return _package(value) in _PACKAGES_OF_DATA or is_users(type(value).__module__)

@@ -16,6 +16,7 @@ from rlkit.envs.observation_layout import for_convolutions
 from rlkit.envs.recipe import EnvRecipe, offers_mask
 from rlkit.envs.wrappers.atari import is_atari
 from rlkit.experiment.presets.algorithms import ALGORITHMS
+from rlkit.networks.selection import keys_for, select
 from rlkit.run.arguments import LENGTHS
 from rlkit.run.nested import Settings
 
@@ -97,7 +98,8 @@ def _families(recipe: EnvRecipe) -> list[str]:
     """The tables under `on` that apply to an env, in their order."""
     entries = recipe.spec.observation_entries()
     discrete = all(part.kind != "real" for part in recipe.action_space.parts())
-    has_image = any(entry.kind == "image" for entry in entries)
+    seen = select(recipe.spec, keys_for("policy", recipe.spec, None))
+    has_image = any(x.kind == "image" for x in (seen or recipe).spec.observation_entries())
     entry_point = str(getattr(recipe.origin.source, "entry_point", ""))
     applies = {
         "continuous": not discrete,

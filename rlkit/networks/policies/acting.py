@@ -18,7 +18,7 @@ from rlkit.actors.base import ActsThroughActor, state_dim_of
 from rlkit.actors.on_gpu import GpuActor, sampler_rows
 from rlkit.actors.random import trial_observations
 from rlkit.actors.traced import DIVERGED, DistributionActor, TracedActor
-from rlkit.arrays import all_finite, copied, like
+from rlkit.arrays import all_finite, all_on_host, copied, like
 from rlkit.checks import InputError
 from rlkit.envs.spaces import Part
 from rlkit.envs.wrappers.masks import mask_columns
@@ -215,12 +215,8 @@ class _Record:
 
     def _fetch_weights(self) -> None:
         """Bring the recorded copy of a policy that is on a GPU up to date, in one read."""
-        pieces = [x.detach().reshape(-1).view(torch.uint8) for x in self._named.values()]
-        values, start = to_numpy(torch.cat(pieces or [torch.empty(0)])), 0
-        for ref in self._refs.values():
-            array = self._graph.captured[ref]
-            array[...] = np.ndarray(array.shape, array.dtype, values, start)
-            start += array.nbytes
+        for name, values in all_on_host(self._named).items():
+            self._graph.captured[self._refs[name]][...] = values
 
 
 def _named_tensors(policy: nn.Module) -> dict[str, Tensor]:

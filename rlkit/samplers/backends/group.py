@@ -55,8 +55,8 @@ def warn_of_lost_episodes(lost: list[int | range], occasion: str) -> None:
     elif lost:
         warn(
             "the vector env's state cannot be saved, so it begins new episodes and this "
-            f"{occasion} is not exact. Give it state_dict() and load_state_dict(), or use "
-            "whole_paths=True"
+            f"{occasion} is not exact. Give it state_dict() and load_state_dict(); or, unless "
+            "it is a simulator that should be reset only once, use whole_paths=True"
         )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import av
+import gymnasium
 import numpy as np
 import onnxruntime
 import pytest
@@ -26,6 +27,7 @@ from rlkit import (
 from rlkit.checks import InputError
 from rlkit.cli.main import main
 from rlkit.run.files import read_json
+from tests.fake_gpu import fake_gpus
 from tests.helpers import rows_of, table
 from tests.toy_simulators import FAILS_AT, KINDS, LIMIT, IsaacLab, ManiSkill, Mjlab, RslRl
 
@@ -226,9 +228,62 @@ def test_a_simulator_with_an_engine_goes_on_from_new_episodes_with_its_counters(
     assert f"The counter is {3 * 6}" in Path("run/debug.log").read_text()
 
 
-@pytest.mark.parametrize("kind", [Mjlab, ManiSkill])
+def test_evaluation_waits_for_new_episodes_in_a_simulator_without_clocks():
+    class Hidden:
+        num_actions, num_envs = 1, 2
+
+        def __init__(self):
+            inner = RslRl(2)
+            self.get_observations, self.inner = inner.get_observations, inner
+
+        def step(self, actions):
+            return self.inner.step(actions)
+
+    algo = ppo(simulator := Hidden(), n_itr=1, batch_size=4)
+    algo.train()
+    assert evaluate(algo.policy, simulator, 2)["lengths"].tolist() == [LIMIT, FAILS_AT]
+
+
+def test_last_observations_that_a_wrapper_has_not_changed_are_not_used():
+    def doubled(groups):
+        return {name: 2 * rows for name, rows in groups.items()}
+
+    simulator = IsaacLab(compute_final_obs=True)
+    _, paths = paths_of(gymnasium.wrappers.TransformObservation(simulator, doubled, None))
+    assert {path["has_last_observation"] for path in paths if path["truncated"]} == {False}
+    _, paths = paths_of(gymnasium.wrappers.OrderEnforcing(simulator))
+    assert all(path["has_last_observation"] for path in paths)
+
+
+def test_a_float_that_is_written_at_each_step_counts_each_time_and_keeps_its_own_column():
+    class Floats(RslRl):
+        def step(self, actions):
+            observations, rewards, dones, _ = super().step(actions)
+            self.n_steps = getattr(self, "n_steps", 0) + 1
+            self.extras.setdefault("log", {})["Entropy"] = torch.tensor(self.n_steps // 6.0).item()
+            return observations, rewards, dones, self.extras
+
+    (row,) = rows_of(ppo(Floats(), n_itr=1))
+    assert row["Log/Entropy"] == pytest.approx(1 / 6) and row["Entropy"] > 1
+
+
+def test_a_gpus_simulator_resumes_exactly_and_plays_a_single_episode():
+    def run(name, n_itr):
+        def experiment(_):
+            algo = ppo(simulator := IsaacLab(3, "cuda"), n_itr=n_itr, seed=None, device="cuda")
+            algo.train()
+            assert evaluate(algo.policy, simulator, 1)["lengths"].tolist() == [LIMIT]
+
+        with fake_gpus():
+            return table(run_experiment(experiment, log_dir=name, seed=1, resume=True))
+
+    run("cut", 1)
+    assert run("cut", 2) == run("whole", 2)
+
+
+@pytest.mark.parametrize("kind", [Mjlab, ManiSkill, RslRl])
 def test_a_video_shows_one_episode_of_the_first_row(kind):
-    algo = ppo(simulator := kind())
+    (algo := ppo(simulator := kind(), n_itr=1)).train()
     rlkit.record_video(algo.policy, simulator, "film.mp4", n_episodes=2)
     with av.open("film.mp4") as video:
         shades = [frame.to_ndarray(format="rgb24").mean() for frame in video.decode(video=0)]
