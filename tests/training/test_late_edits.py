@@ -296,12 +296,9 @@ def test_late_edits_reach_the_batches_of_teams_and_of_tensors(env):
 
 
 def test_a_write_to_the_steps_of_a_batch_of_tensors_is_refused():
+    writing = hooked("log_diagnostics", lambda paths, _: paths.steps["rewards"].zero_())
     with pytest.raises(ValueError, match="read-only, but its 'rewards'"):
-        learned_from(
-            "log_diagnostics",
-            lambda paths, _: paths.steps["rewards"].zero_(),
-            env=make_vec_env(Counters, device="cpu"),
-        )
+        small(writing, make_vec_env(Counters, device="cpu"), max_path_length=None).train()
 
 
 def test_a_hooks_advantages_are_kept_even_if_another_path_had_the_same():
