@@ -60,23 +60,18 @@ class DeviceLoop(StepLoop):
         self._stepped = self.envs
         self._begin(job)
         self._record, self._lasts = StepRecord(self.envs.indices), list[tuple[Array, np.ndarray]]()
-        self.n_transitions, self.policy_time, self._n_steps = 0, 0.0, 0
-        n_recorded, is_over, self._block = 0, False, self._noise_block()
-        while not is_over:
-            goal = self._n_steps + self._steps_in_round()
-            while self._n_steps < goal and not is_over:
-                n = min(goal - self._n_steps, self._steps_to_limit(), steps_per_piece or math.inf)
-                for taken, step in self._take_steps(int(n), report):
-                    if not is_over:
-                        n_recorded += 1
-                        is_over = self._note(taken, step, n_recorded)
-                        is_cut = is_over and job.until == "step"
-                        is_cut |= steps_per_piece > 0 and not n_recorded % steps_per_piece
-                        self._note_endings(taken.pending, step, is_cut)
-                        if is_cut and not is_over:
-                            yield self._paths(is_cut)
-                self._reset_idle_rows()
+        self.n_transitions, self.policy_time = 0, 0.0
+        for n_steps, (taken, step) in enumerate(self._steps(report, steps_per_piece), 1):
+            is_over = self._note(taken, step, n_steps)
+            is_cut = is_over and job.until == "step"
+            is_cut |= steps_per_piece > 0 and not n_steps % steps_per_piece
+            self._note_endings(taken.pending, step, is_cut)
+            if is_over:
+                break
+            if is_cut:
+                yield self._paths(is_cut)
         if job.until == "step":
+            self._reset_idle_rows()
             self.observations, self.timesteps = self._obs, self._timesteps
             self.memory = job.actor.memory()
             self.envs.end(self.timesteps)
@@ -100,15 +95,25 @@ class DeviceLoop(StepLoop):
                 limit = None  # some end an episode a step later than they say
         self._limit = limit or (math.inf if cuts_paths else self._cap())
 
+    def _steps(self, report: Report, most_at_once: int) -> Iterator[tuple[_Taken, Step]]:
+        """Give step after step with its results. The env has run ahead, to the end of the round."""
+        self._n_taken, self._block = 0, self._noise_block()
+        while True:
+            goal = self._n_taken + self._steps_in_round()
+            while self._n_taken < goal:
+                n = min(goal - self._n_taken, self._steps_to_limit(), most_at_once or math.inf)
+                yield from self._take_steps(int(n), report)
+                self._reset_idle_rows()
+
     def _steps_in_round(self) -> int:
         """As many steps as are surely needed. Past those, a round adds a quarter to the batch."""
         if self._job.until == "step":
             return math.ceil((self._quotas.sum() - self.n_transitions) / self.envs.num_envs)
-        if self._job.until == "episode end" and not self._n_steps:
+        if self._job.until == "episode end" and not self._n_taken:
             return int(self._quotas.max())
         limit = self._job.max_path_length or math.inf
         longest_wait = max(1, limit - self._timesteps[~self._is_done].min())
-        return int(min(max(_SHORTEST_WAIT, self._n_steps // 4), longest_wait))
+        return int(min(max(_SHORTEST_WAIT, self._n_taken // 4), longest_wait))
 
     def _steps_to_limit(self) -> float:
         """The steps until a row may need a reset that the env would not make itself."""
@@ -142,14 +147,14 @@ class DeviceLoop(StepLoop):
 
     def _take_step(self) -> _Taken:
         start, actor, obs = perf_counter(), self._job.actor, self._obs
-        if not self._n_steps % (block := self._block):
+        if not self._n_taken % (block := self._block):
             self._noise = self._draw_noise(block)
         act = actor.act if actor.takes_tensors else partial(act_on_host, actor)
-        actions, agent_infos = act(obs, self._noise[self._n_steps % block], self._indices)
+        actions, agent_infos = act(obs, self._noise[self._n_taken % block], self._indices)
         self.policy_time += perf_counter() - start
         pending = self.envs.advance(obs, actions)
         actor.begin_episodes_where(pending.is_new, self._indices)
-        self._obs, self._n_steps = pending.observations, self._n_steps + 1
+        self._obs, self._n_taken = pending.observations, self._n_taken + 1
         return _Taken(obs, actions, agent_infos, pending)
 
     def _draw_noise(self, block: int) -> Array:
