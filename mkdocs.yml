@@ -48,6 +48,7 @@ nav:
       - gpus.md
       - meta-learning.md
       - off-policy.md
+      - offline.md
       - model-based.md
       - multi-agent.md
       - experiments.md

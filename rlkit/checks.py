@@ -22,6 +22,8 @@ _EXTRAS = {
     "cv2": "atari",
     "pettingzoo": "multiagent",
     "mpe2": "multiagent",
+    "minari": "offline",
+    "h5py": "offline",
     "ray": "ray",
     "matplotlib": "plot",
     "plotext": "plot",

@@ -19,7 +19,7 @@ NOT_SIZES = {
     *("policy_delay", "policy_steps", "validation_interval", "patience", "max_epochs", "horizon"),
     *("eval_interval", "inverse_interval", "target_interval", "interval", "snapshot_gap"),
     "episodes_in_trial",  # a spec only records it
-    "dropped_quantiles",
+    *("dropped_quantiles", "offline_updates"),
 }
 CAPPED = """
     import contextlib, io, json, resource, sys
@@ -81,7 +81,7 @@ def least_arguments(name, function):
         "expert": rlkit.RandomPolicy(env),
         "algo": "trpo",
     } | dict.fromkeys(("batch_size", "capacity", "n_episodes", "interval"), 8)
-    if name in ("SAC", "TD3", "DDPG", "TQC", "CrossQ"):
+    if name in ("SAC", "TD3", "DDPG", "TQC", "CrossQ", "IQL", "TD3BC"):
         offered["policy"] = rlkit.TanhGaussianMLPPolicy(env, ())
         offered["qf"] = rlkit.ContinuousMLPQFunction(env, ())
     if name == "TD7":

@@ -87,12 +87,15 @@ class DQN(OffPolicyPolopt):
         epsilon = value_at(self.epsilon, self.progress)
         for policy in policies_in(self.policy):
             policy.epsilon = epsilon
-        rate = value_at(self.learning_rate, self.progress)
-        self._rate = follow_learning_rate(self.optimizer, self._rate, rate)
         logger.record_tabular(
             "Epsilon", 1.0 if self.total_env_steps < self.warmup_steps else epsilon
         )
         return super().obtain_samples(itr)
+
+    def _before_updates(self) -> None:
+        super()._before_updates()
+        rate = value_at(self.learning_rate, self.progress)
+        self._rate = follow_learning_rate(self.optimizer, self._rate, rate)
 
     def _rewards_before_shaping(self, rewards: Array) -> Array:
         return 1.0 * (rewards > 0) - 1.0 * (rewards < 0) if self.clip_rewards else rewards

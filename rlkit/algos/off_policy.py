@@ -1,6 +1,9 @@
 """The base class of off-policy algorithms. `run_iteration` shows what an iteration does."""
 
+import copy
+import math
 import warnings
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -15,9 +18,11 @@ from rlkit.checks import (
     check_float,
     check_int,
     check_limit,
+    check_optional_int,
     check_positive,
 )
 from rlkit.data.advantages import as_float64
+from rlkit.data.datasets import Dataset
 from rlkit.data.episodes import copy_for_totals
 from rlkit.data.paths import PathBatch
 from rlkit.data.replay.buffer import ReplayBuffer
@@ -41,7 +46,7 @@ from rlkit.training.loop import TrainingLoop
 from rlkit.training.schedules import check_schedule, value_at
 from rlkit.training.settings import setting
 from rlkit.training.signature import refuse_arguments
-from rlkit.training.snapshots import STATE_ENTRIES
+from rlkit.training.snapshots import STATE_ENTRIES, TrainingState
 from rlkit.types import Array, Columns, Path, Policy, SamplesData, Schedule
 
 REPLAY = "replay"  # the folder in a run directory. Learner N above 0 has replay_N.
@@ -57,8 +62,9 @@ class OffPolicyPolopt(TrainingLoop):
     batches_per_itr: such batches in an iteration, which has one row.
     updates_per_step: updates for each env step after the warm-up.
     minibatch_size: replayed steps in an update.
-    warmup_steps: act at random, and do not learn, for this many env steps.
-    replay_capacity: observations that the replay buffer holds.
+    warmup_steps: act at random, and do not learn, for this many env steps. A run with a dataset
+        has no warm-up.
+    replay_capacity: observations that the replay buffer holds, besides those of a dataset.
     n_step: rewards that a replayed step sums before it bootstraps.
     prioritized: replay steps by the priorities that the algorithm gives them.
     priority_exponent: how much priorities count: 0 not at all, 1 in proportion.
@@ -66,12 +72,17 @@ class OffPolicyPolopt(TrainingLoop):
     save_replay: keep the buffer in the run directory, which an exact resume needs.
     her: replay steps with goals that were achieved later, as `HindsightReplay` does.
     her_goals: such steps in a minibatch for each one that keeps its goal.
+    dataset: the id of a Minari dataset, which the replay buffer begins with.
+    offline_updates: updates on the dataset before any env step. The run then ends, unless
+        n_timesteps is given.
     """
 
     _not_saved: tuple[str, ...] = ("replay", "save_replay", "_journal", "_checked_replay")
+    _not_saved += ("_dataset_mark",)
+    _dataset_mark: list[int] | None = None  # its checksum and its rows, once it has been stored
     _journal: Journal | None = None
     _checked_replay: ReplayBuffer | None = None
-    _state_entries = (*STATE_ENTRIES, "replay")
+    _state_entries = (*STATE_ENTRIES, "replay", "dataset")
     refused_arguments: ClassVar = {"whole_paths": "a batch cuts its episodes"}
 
     def __init__(
@@ -92,6 +103,8 @@ class OffPolicyPolopt(TrainingLoop):
         save_replay: bool = True,
         her: bool = False,
         her_goals: float = 4,
+        dataset: str | None = None,
+        offline_updates: int | None = None,
         n_envs: int | None = None,
         **kwargs: Any,
     ) -> None:
@@ -110,6 +123,14 @@ class OffPolicyPolopt(TrainingLoop):
         self.priority_exponent = check_float("priority_exponent", priority_exponent, 0)
         self.importance_exponent = check_schedule("importance_exponent", importance_exponent)
         self.save_replay = check_bool("save_replay", save_replay)
+        self.dataset = dataset
+        self.offline_updates = check_optional_int("offline_updates", offline_updates, at_least=0)
+        if (dataset is None) != (offline_updates is None):
+            raise InputError("dataset and offline_updates go together; give both")
+        if dataset is not None:
+            if self.learners.count > 1:
+                raise InputError("several learners cannot share a dataset; use n_learners=1")
+            self.warmup_steps = 0
         if n_envs is None:
             env = make_env(env)
             n_envs = max(min(4, check_int("batch_size", batch_size)), self.learners.count)
@@ -118,9 +139,17 @@ class OffPolicyPolopt(TrainingLoop):
             env, policy, batch_size=batch_size, n_envs=n_envs, whole_paths=False, **kwargs
         )
         check_own_networks(policy)
+        if dataset is not None and not self.n_timesteps and "n_itr" not in kwargs:
+            if not self.offline_updates:
+                raise InputError("with offline_updates=0, the run needs n_timesteps")
+            self.n_itr = self._offline_iterations()
+            self._run_length.horizon = self.n_itr, None
         self._shaping_keys: tuple[str, ...] = ()  # those that `shape_rewards` has added to a path
         self._n_described = 0  # rows of the buffer that the observation statistics have seen
         rank, capacity = self.learners.rank, len(self._own_part(self.replay_capacity))
+        if dataset is not None:
+            opened = Dataset(dataset, self.env)
+            capacity += opened.n_steps + opened.n_episodes
         options: dict[str, Any] = {
             "n_step": self.n_step,
             "discount": self.discount,
@@ -142,6 +171,15 @@ class OffPolicyPolopt(TrainingLoop):
 
     def run_iteration(self, itr: int) -> SamplesData:
         """Sample and store paths, and learn from replayed steps. Returns the last minibatch."""
+        if self.total_updates < (self.offline_updates or 0):
+            minibatch = self._learn_offline(itr)
+        else:
+            minibatch = self._learn_online(itr)
+        logger.record_tabular("ReplaySize", self.learners.sum(len(self.replay)))
+        logger.record_tabular("TotalUpdates", self.total_updates)
+        return minibatch
+
+    def _learn_online(self, itr: int) -> SamplesData:
         minibatch: SamplesData = {}
         sampled: list[PathBatch] = []
         with MergedRow(self.log_infos) as row:
@@ -162,9 +200,27 @@ class OffPolicyPolopt(TrainingLoop):
                     self._refuse_diverged()
             episodes = self._episodes.add(PathBatch.join(sampled), self.discount, self.env)
             row.episodes.append(episodes)
-        logger.record_tabular("ReplaySize", self.learners.sum(len(self.replay)))
-        logger.record_tabular("TotalUpdates", self.total_updates)
         return minibatch
+
+    def _learn_offline(self, itr: int) -> SamplesData:
+        n_left = (self.offline_updates or 0) - self.total_updates
+        with MergedRow(self.log_infos) as row, timed("OptimizeTime"):
+            return self._take_updates(itr, min(n_left, self._updates_per_itr()), row)
+
+    @property
+    def progress(self) -> float:
+        """From 0 to 1 over the length that the run first had, which a resume does not change.
+
+        If it goes on online after `offline_updates`, each phase counts by its number of updates.
+        """
+        n_itr, n_timesteps = self._run_length.horizon
+        if not (self.offline_updates and n_timesteps):
+            return super().progress
+        online = n_timesteps * self.updates_per_step
+        done = min(self.current_itr * self._updates_per_itr(), self.offline_updates)
+        done_online = online * self._run_length.progress(0, self.total_env_steps)
+        share = (done + done_online) / (self.offline_updates + online)
+        return min(1, max(share, self.current_itr / (n_itr or math.inf)))
 
     def obtain_samples(self, itr: int) -> list[Path]:
         if self.total_env_steps >= self.warmup_steps:
@@ -188,6 +244,7 @@ class OffPolicyPolopt(TrainingLoop):
         with super()._around_iteration():
             if self.replay is not self._checked_replay:
                 self._check_replay()
+            self._refuse_unasked_env_steps()
             self._before_updates()
             yield
 
@@ -204,7 +261,8 @@ class OffPolicyPolopt(TrainingLoop):
 
     def _is_long_run(self) -> bool:
         steps = self._planned_steps(self.batch_size * self.batches_per_itr) - self.warmup_steps
-        return steps * self.updates_per_step >= UPDATES_WORTH_COMPILING
+        offline = self.offline_updates if self._run_length.horizon[1] else 0  # else it is in steps
+        return steps * self.updates_per_step + (offline or 0) >= UPDATES_WORTH_COMPILING
 
     def _own_part(self, total: int) -> range:
         """This learner's part of `range(total)`, which is as large as its part of the envs."""
@@ -316,6 +374,49 @@ class OffPolicyPolopt(TrainingLoop):
         importance = expected_draws**-exponent
         return importance / self.learners.max(importance)
 
+    # The dataset
+
+    def _updates_per_itr(self) -> int:
+        """An offline iteration has as many updates as an online one."""
+        return max(1, round(self.batch_size * self.batches_per_itr * self.updates_per_step))
+
+    def _offline_iterations(self) -> int:
+        return math.ceil((self.offline_updates or 0) / self._updates_per_itr())
+
+    def _refuse_unasked_env_steps(self) -> None:
+        is_offline = self.offline_updates and not (self.n_timesteps or self.total_env_steps)
+        if is_offline and (self.n_itr or 0) > self._offline_iterations():
+            raise InputError(
+                f"n_itr is {self.n_itr}, but the offline_updates take {self._offline_iterations()} "
+                "iterations; raise offline_updates, or give n_timesteps to go on online"
+            )
+
+    def _set_up(self) -> TrainingState:
+        state = super()._set_up()
+        if self.dataset is not None and self._dataset_mark is None:
+            added = copy.copy(self.replay)  # the launcher's own steps, which go after the dataset
+            self._store_dataset()
+            self.replay.merge(added)
+        return state
+
+    def _store_dataset(self) -> None:
+        """Make the dataset all that the buffer holds. Its paths pass the hooks as sampled ones do."""
+        assert self.dataset is not None
+        self.replay.clear()
+        checksum = 0
+        for path in Dataset(self.dataset, self.env):
+            for key in "observations", "last_observation", "actions", "rewards", "terminals":
+                checksum = zlib.crc32(np.ascontiguousarray(path[key]).data, checksum)
+            with evaluation_mode(*self._trained_networks()):
+                self._store(self.process_paths(0, self._shaped(0, PathBatch([path]))))
+        if (ring := self.replay.stored_contents().ring).first:
+            raise InputError(
+                f"the dataset {self.dataset} fills {ring.stop:,} rows, and the replay buffer has "
+                f"{ring.capacity:,}; raise its capacity"
+            )
+        ring.n_given = ring.stop
+        self._dataset_mark = [checksum, ring.stop]
+
     # The attributes whose new values go to the replay buffer, and those that it cannot change
 
     def _pass_on_discount(self, discount: float) -> float:
@@ -329,6 +430,7 @@ class OffPolicyPolopt(TrainingLoop):
     discount: float = setting(_pass_on_discount)
     n_step: int = setting(_pass_on_n_step)
     replay_capacity: int = setting()
+    dataset: str | None = setting()
     priority_exponent: float = setting()
 
     # The replay buffer in snapshots
@@ -342,12 +444,22 @@ class OffPolicyPolopt(TrainingLoop):
         return self._journal if run else None
 
     def state_dict(self) -> dict[str, Any]:
+        self._set_up()
         replay, journal = None, self._journal_in_run()
-        if self.save_replay:
+        if self.save_replay or (self.dataset and journal and not self.total_env_steps):
             replay = journal.save(self.replay) if journal else self.replay.state_dict()
-        return super().state_dict() | {"replay": replay}
+        state = super().state_dict() | {"replay": replay}
+        return state | {"dataset": self._dataset_mark} if self.dataset else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._set_up()
+        if self._dataset_mark and self.replay.stored_contents().ring.stop != self._dataset_mark[1]:
+            self._store_dataset()
+        if state.get("dataset") != self._dataset_mark:
+            raise InputError(
+                f"cannot resume: the dataset {self.dataset} does not have the steps that this run "
+                "began with. Put those back, or start a new run from this one with init_from"
+            )
         super().load_state_dict(state)
         replay, journal = state["replay"], self._journal_in_run()
         is_kept = True
@@ -355,7 +467,7 @@ class OffPolicyPolopt(TrainingLoop):
             is_kept = self._share_out(replay)
         elif replay is not None and "rows" in replay:
             self.replay.load_state_dict(replay)
-        elif replay is not None and journal is not None and journal.folder.is_dir():
+        elif replay is not None and journal and (journal.folder.is_dir() or not replay["files"]):
             journal.load(self.replay, replay)
         else:
             is_kept = False

@@ -3,11 +3,13 @@
 import argparse
 import os
 
+import numpy as np
+
 import rlkit
 from rlkit.checks import InputError, check_int
 from rlkit.cli.parser import Parser, find_modules_here, json_object, whole_number
 from rlkit.envs.eval_env import env_like, has_id, with_env_args
-from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.recipe import EnvRecipe, env_for
 from rlkit.results.labels import counted
 from rlkit.run.platforms import has_display
 from rlkit.types import Policy
@@ -57,6 +59,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     shown = parser.add_mutually_exclusive_group()
     shown.add_argument("--video", metavar="FILE", help="film the episodes: an .mp4 or .gif file")
     shown.add_argument("--render", action="store_true", help="show the episodes in a window")
+    shown.add_argument("--save-paths", metavar="ID", help="keep the episodes as a Minari dataset")
     args = parser.parse_args(argv)
     if args.render and not has_display() and "SDL_VIDEODRIVER" not in os.environ:
         raise InputError("--render needs a display; without one, use --video FILE")
@@ -70,7 +73,9 @@ def run(parser: Parser, argv: list[str]) -> None:
             total_reward, length = episode["returns"][0], episode["lengths"][0]
             print(f"episode {index}: return {total_reward:.6g} in {length} steps", flush=True)
         return
-    if args.video is None:
+    if args.save_paths is not None:
+        result = _save_episodes(policy, env, args.save_paths, *how, limit)
+    elif args.video is None:
         result = rlkit.evaluate(policy, env, *how, max_path_length=limit)
     else:
         result = rlkit.record_video(policy, env, args.video, *how, max_path_length=limit)
@@ -87,3 +92,26 @@ def run(parser: Parser, argv: list[str]) -> None:
         print(f"A trial's first episode: return {first:.6g}; its last: {last:.6g}")
     if args.video is not None:
         print(f"Wrote {args.video}")
+    if args.save_paths is not None:
+        print(f"Wrote the dataset {args.save_paths}, of {result['lengths'].sum():,} steps")
+
+
+def _save_episodes(
+    policy: Policy,
+    env: EnvRecipe,
+    dataset_id: str,
+    n: int,
+    deterministic: bool,
+    seed: int,
+    limit: int | None,
+) -> dict[str, np.ndarray]:
+    """Play n episodes into a new dataset, and give their `returns` and `lengths`."""
+    # These import torch, which --help does not need.
+    from rlkit.data.datasets import new_dataset_folder, save_paths
+    from rlkit.samplers.evaluation import sample_episodes
+
+    new_dataset_folder(dataset_id, env := env_for(policy, env))
+    paths = sample_episodes(env, policy, n, limit, deterministic, seed)
+    save_paths(paths, env, dataset_id)
+    rewards = [path["rewards"] for path in paths]
+    return {"returns": np.array([*map(np.sum, rewards)]), "lengths": np.array([*map(len, rewards)])}

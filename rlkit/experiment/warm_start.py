@@ -139,6 +139,8 @@ class SavedNetworks:
             for new, saved in pairs:
                 for critic, source in zip(new, cycle(saved)):
                     critic.load_state_dict(source.state_dict())
+            if "vf" in self._saved and hasattr(algorithm, "vf"):
+                algorithm.vf.load_state_dict(self._saved["vf"].state_dict())
         if listed.has_target_policy and "target_policy" in self._saved:
             self.load_into("target_policy", algorithm.target_policy)
 

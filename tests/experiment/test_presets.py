@@ -74,6 +74,8 @@ def test_an_algorithm_has_flags_for_its_own_networks_alone(name, capsys):
     with pytest.raises(SystemExit):
         main(["train", name, "--help"])
     text = capsys.readouterr().out
-    assert ("--qf-args" in text) == (name in ("sac", "tqc", "crossq", "td3", "td7", "ddpg"))
+    assert ("--qf-args" in text) == (
+        name in ("sac", "tqc", "crossq", "td3", "td7", "ddpg", "iql", "td3-bc")
+    )
     assert ("--dynamics-args" in text) == (name in ("me-trpo", "mb-mpo"))
     assert ("--dueling" in text) == ("--per-agent" in text) == (name == "dqn")

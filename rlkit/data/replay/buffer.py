@@ -295,6 +295,30 @@ class ReplayBuffer:
         start = max(mark if mark <= ring.stop else 0, ring.first)
         return ring.stop, self._steps_between(start, ring.stop)
 
+    def to_paths(self) -> Iterator[types.Path]:
+        """Yield each stored episode as a path, with the rewards that are learned from.
+
+        One that has not terminated counts as truncated. If the buffer has lost an episode's
+        beginning, its `timesteps` count from 1.
+        """
+        self._flush()
+        ring = self._ring
+        serials = np.arange(ring.first, ring.stop)
+        serials = serials[ring.usable[serials % self.capacity]]
+        for first in serials[~np.isin(ring["before", serials], serials)].tolist():
+            rows = [int(ring["before", first]), first]
+            while (following := ring.after[rows[-1] % self.capacity]) >= 0:
+                rows.append(int(following))
+            (episode,) = placed(ring.device, np.array(rows))
+            path = {name: on_host(ring[name, episode[1:]]) for name in self._path_keys()}
+            obs = on_host(self._observations(episode))
+            yield path | {
+                "observations": obs[:-1],
+                "last_observation": obs[-1],
+                "timesteps": np.arange(len(obs) - 1) + (ring["before", rows[0]] != START),
+                "truncated": not path["terminals"][-1],
+            }
+
     def _steps_between(self, start: int, stop: int) -> Iterator[Columns]:
         serials = np.arange(start, stop)
         serials = serials[self._ring.usable[serials % self.capacity]]
@@ -402,14 +426,15 @@ class ReplayBuffer:
         """Replace the contents. `parts` hold the rows from the oldest to the newest.
 
         The header of a file from `save` has the settings too, which then take the place of
-        `__init__`.
+        `__init__`. One with `n_given` continues that many rows, which the buffer holds already.
         """
         if "settings" in header:
             self._set_up(**header["settings"])
             self._rng = derive_generator(0)
+        given = self._ring
         self.clear()
-        ring = self._ring
-        ring.first = ring.stop = header["first"]
+        self._ring.first = self._ring.stop = header["first"]
+        ring = self._ring = given if "n_given" in header else self._ring
         for rows in parts:
             if rows:  # a later part may have more columns
                 ring.append(ring.align(rows, [*ring.columns, *rows]))

@@ -41,7 +41,9 @@ class Journal:
         self._files = [file for file in self._files if file[2] > ring.first]
         self.folder.mkdir(parents=True, exist_ok=True)
         per_file = max(1, _MAX_BYTES * buffer.capacity // buffer.nbytes)
-        for start in range(self._files[-1][2] if self._files else ring.first, ring.stop, per_file):
+        n_saved = self._files[-1][2] if self._files else max(ring.first, ring.n_given)
+        header |= {"n_given": ring.n_given} if ring.n_given > ring.first else {}
+        for start in range(n_saved, ring.stop, per_file):
             # A new name each time, so that no file of an earlier snapshot is written over.
             name, stop = f"{start}_{secrets.token_hex(4)}.npz", min(start + per_file, ring.stop)
             checksum = write_archive(self.folder / name, {}, ring.rows(start, stop))

@@ -40,6 +40,7 @@ class Ring:
     """
 
     device: Device = None
+    n_given = 0  # the first rows came from a dataset, so a run need not save them
     _device_links: Array = None  # "before" and `after`, (2, capacity)
 
     def __init__(self, capacity: int, history: int) -> None:

@@ -20,6 +20,7 @@ from rlkit.experiment.presets.algorithms import ALGORITHMS, Prepare, assemble
 from rlkit.experiment.presets.tables import laid_over_presets, suited_to
 from rlkit.experiment.warm_start import SavedNetworks, keep_source
 from rlkit.experiment.warm_start_env import inherited_settings
+from rlkit.run.arguments import LENGTHS
 from rlkit.run.context import current
 from rlkit.run.nested import Settings
 from rlkit.training.loop import TrainingLoop
@@ -70,6 +71,8 @@ def variant_and_env(
         recipe = with_action_mask(recipe)
     variant: Settings = {"algo": algo, "env": env}
     variant |= laid_over_presets(algo, recipe, settings)
+    if variant.get("offline_updates") and settings.keys().isdisjoint(LENGTHS):
+        variant = {name: value for name, value in variant.items() if name not in LENGTHS}
     if not with_presets:
         needed = {"algo", "env", "policy", "baseline", *settings}
         return {name: value for name, value in variant.items() if name in needed} | settings, recipe

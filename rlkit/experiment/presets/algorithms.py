@@ -36,6 +36,7 @@ _ALL_Q_POLICIES: Policies = {
 }
 _TANH_POLICIES: Policies = {"mlp": {"any": "TanhGaussianMLPPolicy"}}
 _DETERMINISTIC_POLICIES: Policies = {"mlp": {"any": "DeterministicMLPPolicy"}}
+_GAUSSIAN_POLICIES: Policies = {"mlp": {"any": "GaussianMLPPolicy"}}
 _TD7_POLICIES: Policies = {"mlp": {"any": "TD7Policy"}}
 BASELINES = {
     "mlp": "MLPBaseline",
@@ -102,6 +103,8 @@ ALGORITHMS = {
     ),
     "td3": Algorithm("TD3", _DETERMINISTIC_POLICIES, ("qf",), has_target_policy=True),
     "ddpg": Algorithm("DDPG", _DETERMINISTIC_POLICIES, ("qf",), has_target_policy=True),
+    "iql": Algorithm("IQL", _GAUSSIAN_POLICIES, ("qf",)),
+    "td3-bc": Algorithm("TD3BC", _DETERMINISTIC_POLICIES, ("qf",), has_target_policy=True),
     "maml-trpo": Algorithm("MAMLTRPO", STOCHASTIC_POLICIES, ("baseline",)),
     "maml-vpg": Algorithm("MAMLVPG", STOCHASTIC_POLICIES, ("baseline",)),
     "maml-ppo": Algorithm("MAMLPPO", STOCHASTIC_POLICIES, ("baseline",)),
