@@ -400,7 +400,7 @@ class OffPolicyPolopt(TrainingLoop):
         return state
 
     def _store_dataset(self) -> None:
-        """Make the dataset all that the buffer holds. Its paths pass the hooks as sampled ones do."""
+        """Make the dataset all that the buffer holds. Its paths go through the usual hooks."""
         assert self.dataset is not None
         self.replay.clear()
         checksum = 0

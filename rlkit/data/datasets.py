@@ -30,6 +30,7 @@ from rlkit.envs.wrappers.action_scaling import ActionScale
 from rlkit.types import Columns, EnvLike, Path
 
 _ID = re.compile(r"([\w-]{2,}/)*[\w-]+-v\d+", re.ASCII)
+_EPISODES_AT_ONCE = 100  # HDF5 caches much for each episode until the file is closed
 _FIRST_TIMESTEP = "first_timestep"  # in the metadata of an episode whose beginning is missing
 
 
@@ -133,11 +134,13 @@ class Dataset:
             )
 
     def __iter__(self) -> Iterator[Path]:
-        storage, numbers = self._storage, range(self.n_episodes)
-        with self._reporting_damage():
-            pairs = storage.get_episodes(numbers), storage.get_episode_metadata(numbers)
-            for episode, metadata in zip(*pairs, strict=True):
-                yield from self._paths_of(episode, int(metadata.get(_FIRST_TIMESTEP, 0)))
+        storage = self._storage
+        for first in range(0, self.n_episodes, _EPISODES_AT_ONCE):
+            numbers = range(first, min(first + _EPISODES_AT_ONCE, self.n_episodes))
+            with self._reporting_damage():
+                pairs = storage.get_episodes(numbers), storage.get_episode_metadata(numbers)
+                for episode, metadata in zip(*pairs, strict=True):
+                    yield from self._paths_of(episode, int(metadata.get(_FIRST_TIMESTEP, 0)))
 
     def _paths_of(self, episode: Columns, first_timestep: int) -> Iterator[Path]:
         """One path, or several if the recording went on after an ending."""
@@ -183,7 +186,7 @@ def _checked_id(dataset_id: object) -> str:
 
 
 def _folder_of(dataset_id: str) -> Folder:
-    return import_extra("minari.storage").get_dataset_path(dataset_id)
+    return import_extra("minari.storage").get_dataset_path(dataset_id).absolute()
 
 
 def _storage_class() -> Any:

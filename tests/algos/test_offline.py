@@ -1,6 +1,7 @@
 """Learning from a dataset, and IQL and TD3+BC by hand."""
 
 import math
+import shlex
 import shutil
 from pathlib import Path
 
@@ -223,11 +224,13 @@ def test_on_a_gpu_more_updates_are_more_graphs_and_no_more_waits(kind, capsys):
 @pytest.mark.parametrize("name", ["iql", "td3-bc"])
 def test_the_commands_record_learn_offline_and_then_go_on_online(name):
     rlkit.save_policy(rlkit.GaussianMLPPolicy("Pendulum-v1", ()), "policy.pt")
-    main("eval policy.pt --env Pendulum-v1 --episodes 2 --stochastic --save-paths 10-v0".split())
+    main(
+        shlex.split("eval policy.pt --env Pendulum-v1 --episodes 2 --stochastic --save-paths 10-v0")
+    )
     sizes = '--batches-per-itr 1 --policy-args {"hidden_sizes":[4]} --qf-args {"hidden_sizes":[4]}'
     data = "--dataset 10-v0 --offline-updates 30 --n-parallel 1 --log-dir run"
     main(f"train {name} Pendulum-v1 {sizes} {data}".split())
-    main("resume run --n-timesteps 20".split())
+    main(shlex.split("resume run --n-timesteps 20"))
     progress = rlkit.load_progress("run")
     assert list(progress["TotalUpdates"]) == [20, 30, 50]
     assert list(progress["ReplaySize"]) == [400, 400, 420]

@@ -141,7 +141,7 @@ def test_what_does_not_fit_or_is_not_there_is_refused_by_name():
         save_paths(paths, "Pendulum-v1", name)
     edit_metadata("other-v0", lambda old: old | {"env_id": "Swing-v2"})
     Path("datasets/torn-v0/data/main_data.hdf5").write_text("torn")
-    wider = gymnasium.wrappers.RescaleAction(gymnasium.make("Pendulum-v1"), -5.0, 5.0)
+    wider = gymnasium.wrappers.RescaleAction(gymnasium.make("Pendulum-v1"), *np.float32([-5, 5]))
     scaled = gymnasium.wrappers.NormalizeObservation(gymnasium.make("Pendulum-v1"))
     for message, call in {
         "a-v0 does not fit Walk: its observations": lambda: load_paths("a-v0", Walk),

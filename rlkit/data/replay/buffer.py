@@ -42,7 +42,7 @@ from rlkit.types import Array, Columns, EnvLike
 
 _MIN_PRIORITY = 1e-6
 _BAD_PRIORITIES = "each index needs one priority, which is finite and not negative"
-_CHUNK_NUMBERS = 2**24  # of observations that `steps_since` copies at once
+_CHUNK_STEPS, _CHUNK_NUMBERS = 2**17, 2**24  # the most observations that `steps_since` copies
 
 
 @dataclass
@@ -323,6 +323,7 @@ class ReplayBuffer:
         serials = np.arange(start, stop)
         serials = serials[self._ring.usable[serials % self.capacity]]
         size = max(1, _CHUNK_NUMBERS // (self.frame_stack * self._members[-1].stop))
+        size = min(size, _CHUNK_STEPS)
         for first in range(0, len(serials), size):
             yield self._steps(*placed(self._ring.device, serials[first : first + size]))
 
