@@ -23,7 +23,7 @@ def kernel_cache(tmp_path_factory, worker_id):
 def fresh_start(tmp_path, monkeypatch):
     """Each test is seeded, has a logger of its own, and works in a folder of its own."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MINARI_DATASETS_PATH", "datasets")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
     torch.set_num_threads(1)
     set_seed(0)
     state.states[:] = [state.State()]

@@ -68,6 +68,12 @@ def test_cut_paths_are_joined_and_only_a_true_ending_is_terminal():
     assert fall["terminals"][-1] and not fall["truncated"]
 
 
+def test_the_datasets_folder_may_be_relative(monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "here")
+    save_paths([rollout(Walk, RandomPolicy(Walk), 1)], Walk, "one-v0")
+    assert load_paths("one-v0").n_steps == 1 and Path("here/one-v0").is_dir()
+
+
 def test_a_time_out_without_a_last_observation_loses_its_last_step():
     path = rollout("Pendulum-v1", RandomPolicy("Pendulum-v1"), 3)
     save_paths([path | {"has_last_observation": False}], "Pendulum-v1", "short-v0")

@@ -90,7 +90,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "BatchPolopt": {"baseline_prefits": 0, "_keys_read": set(), "precision": "float32"},
     "ObservationStats": {"_selection": None},
     "PPO": {"desired_kl": None, "_rate_share": 1.0},
-    "OffPolicyPolopt": {"_shaping_keys": (), "_n_described": 0, "precision": "float32"},
+    "OffPolicyPolopt": {"_shaping_keys": (), "_n_described": 0, "precision": "float32"}
+    | {"dataset": None, "offline_updates": None},
     "VectorizedSampler": {
         "_built_with": {},
         "_recorded_states": None,
