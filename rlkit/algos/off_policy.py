@@ -1,9 +1,6 @@
 """The base class of off-policy algorithms. `run_iteration` shows what an iteration does."""
 
-import copy
 import math
-import warnings
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -28,7 +25,6 @@ from rlkit.data.paths import PathBatch
 from rlkit.data.replay.buffer import ReplayBuffer
 from rlkit.data.replay.frames import frame_stack_of
 from rlkit.data.replay.hindsight import HindsightReplay
-from rlkit.data.replay.journal import Journal
 from rlkit.data.replay.placement import placed
 from rlkit.envs.copies.env_set import rows_of_instance
 from rlkit.envs.recipe import make_env
@@ -36,25 +32,21 @@ from rlkit.networks.modules import evaluation_mode
 from rlkit.networks.policies.per_agent import observations_for, policies_in
 from rlkit.networks.policies.random import RandomPolicy
 from rlkit.run.compilers import UPDATES_WORTH_COMPILING
-from rlkit.run.context import current
-from rlkit.run.directory import RunDirectory
 from rlkit.run.seeds import derive_seed
 from rlkit.tracing.record import Record
 from rlkit.tracing.units import record_for
 from rlkit.training.columns import MergedRow, recorded_apart, timed
-from rlkit.training.loop import TrainingLoop
+from rlkit.training.replay_state import LoopWithReplay
 from rlkit.training.schedules import check_schedule, value_at
 from rlkit.training.settings import setting
 from rlkit.training.signature import refuse_arguments
-from rlkit.training.snapshots import STATE_ENTRIES, TrainingState
 from rlkit.types import Array, Columns, Path, Policy, SamplesData, Schedule
 
-REPLAY = "replay"  # the folder in a run directory. Learner N above 0 has replay_N.
 # Of observations. A CPU is quickest with what fits its cache, and a GPU with few copies.
 _NUMBERS_DRAWN_AT_ONCE = {"cpu": 2**17, "cuda": 2**24}
 
 
-class OffPolicyPolopt(TrainingLoop):
+class OffPolicyPolopt(LoopWithReplay):
     """Stores each batch in `self.replay`, and calls `optimize_policy`, which a subclass writes,
     on minibatches from there.
 
@@ -77,12 +69,8 @@ class OffPolicyPolopt(TrainingLoop):
         n_timesteps is given.
     """
 
-    _not_saved: tuple[str, ...] = ("replay", "save_replay", "_journal", "_checked_replay")
-    _not_saved += ("_dataset_mark",)
-    _dataset_mark: list[int] | None = None  # its checksum and its rows, once it has been stored
-    _journal: Journal | None = None
+    _not_saved: tuple[str, ...] = ("_checked_replay",)
     _checked_replay: ReplayBuffer | None = None
-    _state_entries = (*STATE_ENTRIES, "replay", "dataset")
     refused_arguments: ClassVar = {"whole_paths": "a batch cuts its episodes"}
 
     def __init__(
@@ -156,7 +144,6 @@ class OffPolicyPolopt(TrainingLoop):
             "priority_exponent": self.priority_exponent * self.prioritized,
             "seed": derive_seed(self.seed, "replay", *([rank] if rank else [])),
         }
-        self.replay: ReplayBuffer
         if check_bool("her", her):
             n_goals = check_float("her_goals", her_goals, 0)
             self.replay = HindsightReplay(self.env, capacity, n_goals=n_goals, **options)
@@ -263,13 +250,6 @@ class OffPolicyPolopt(TrainingLoop):
         steps = self._planned_steps(self.batch_size * self.batches_per_itr) - self.warmup_steps
         offline = self.offline_updates if self._run_length.horizon[1] else 0  # else it is in steps
         return steps * self.updates_per_step + (offline or 0) >= UPDATES_WORTH_COMPILING
-
-    def _own_part(self, total: int) -> range:
-        """This learner's part of `range(total)`, which is as large as its part of the envs."""
-        if self.learners.count == 1:
-            return range(total)
-        envs, n_envs = self.sampler.own_envs, self.n_envs
-        return range(total * envs.start // n_envs, total * envs.stop // n_envs)
 
     def _trained_networks(self) -> list[Any]:
         return policies_in(self.policy)
@@ -391,31 +371,9 @@ class OffPolicyPolopt(TrainingLoop):
                 "iterations; raise offline_updates, or give n_timesteps to go on online"
             )
 
-    def _set_up(self) -> TrainingState:
-        state = super()._set_up()
-        if self.dataset is not None and self._dataset_mark is None:
-            added = copy.copy(self.replay)  # the launcher's own steps, which go after the dataset
-            self._store_dataset()
-            self.replay.merge(added)
-        return state
-
-    def _store_dataset(self) -> None:
-        """Make the dataset all that the buffer holds. Its paths go through the usual hooks."""
-        assert self.dataset is not None
-        self.replay.clear()
-        checksum = 0
-        for path in Dataset(self.dataset, self.env):
-            for key in "observations", "last_observation", "actions", "rewards", "terminals":
-                checksum = zlib.crc32(np.ascontiguousarray(path[key]).data, checksum)
-            with evaluation_mode(*self._trained_networks()):
-                self._store(self.process_paths(0, self._shaped(0, PathBatch([path]))))
-        if (ring := self.replay.stored_contents().ring).first:
-            raise InputError(
-                f"the dataset {self.dataset} fills {ring.stop:,} rows, and the replay buffer has "
-                f"{ring.capacity:,}; raise its capacity"
-            )
-        ring.n_given = ring.stop
-        self._dataset_mark = [checksum, ring.stop]
+    def _store_given(self, path: Path) -> None:
+        with evaluation_mode(*self._trained_networks()):
+            self._store(self.process_paths(0, self._shaped(0, PathBatch([path]))))
 
     # The attributes whose new values go to the replay buffer, and those that it cannot change
 
@@ -432,69 +390,6 @@ class OffPolicyPolopt(TrainingLoop):
     replay_capacity: int = setting()
     dataset: str | None = setting()
     priority_exponent: float = setting()
-
-    # The replay buffer in snapshots
-
-    def _journal_in_run(self) -> Journal | None:
-        run = current().directory
-        if run is not None and self._journal is None:
-            self._journal = _journal_of(run, self.learners.rank)
-            # The files that only earlier snapshots needed may then go.
-            self._set_up().after_saving.append(self._journal.tidy)
-        return self._journal if run else None
-
-    def state_dict(self) -> dict[str, Any]:
-        self._set_up()
-        replay, journal = None, self._journal_in_run()
-        if self.save_replay or (self.dataset and journal and not self.total_env_steps):
-            replay = journal.save(self.replay) if journal else self.replay.state_dict()
-        state = super().state_dict() | {"replay": replay}
-        return state | {"dataset": self._dataset_mark} if self.dataset else state
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._set_up()
-        if self._dataset_mark and self.replay.stored_contents().ring.stop != self._dataset_mark[1]:
-            self._store_dataset()
-        if state.get("dataset") != self._dataset_mark:
-            raise InputError(
-                f"cannot resume: the dataset {self.dataset} does not have the steps that this run "
-                "began with. Put those back, or start a new run from this one with init_from"
-            )
-        super().load_state_dict(state)
-        replay, journal = state["replay"], self._journal_in_run()
-        is_kept = True
-        if isinstance(replay, list):
-            is_kept = self._share_out(replay)
-        elif replay is not None and "rows" in replay:
-            self.replay.load_state_dict(replay)
-        elif replay is not None and journal and (journal.folder.is_dir() or not replay["files"]):
-            journal.load(self.replay, replay)
-        else:
-            is_kept = False
-        if self.learners.any(not is_kept) and not self._is_finished():
-            self._learns_from = self.total_env_steps + self.warmup_steps
-            warnings.warn(
-                "the replay buffer was not kept, so this resume is not exact: the policy fills it "
-                f"for {self.warmup_steps} steps, and then learning goes on",
-                stacklevel=2,
-            )
-
-    def _share_out(self, replays: list[Any]) -> bool:
-        """Take a part of each buffer that another number of learners saved, if all were kept."""
-        run = current().directory
-        assert run is not None
-        journals = [_journal_of(run, rank) for rank in range(len(replays))]
-        if None in replays or not all(journal.folder.is_dir() for journal in journals):
-            return False
-        self.replay.clear()
-        for journal, replay in zip(journals, replays, strict=True):
-            journal.add_part(self.replay, replay, self._own_part)
-        self._n_described, _ = self.replay.steps_since(0)  # the statistics have seen them all
-        return True
-
-
-def _journal_of(run: RunDirectory, rank: int) -> Journal:
-    return Journal(run.path / (f"{REPLAY}_{rank}" if rank else REPLAY))
 
 
 def replay_on_rows(
