@@ -125,8 +125,9 @@ class CountDQN(DQN):
         self.embedding, self.bonus, self.counts = embedding, bonus, Counter()
 
     def process_paths(self, itr, paths):
-        for path in paths:
-            self.counts.update(self.embedding.codes(successors(path)))
+        own = [code for path in paths for code in self.embedding.codes(successors(path))]
+        for codes in self.learners.gather(own):
+            self.counts.update(codes)
         logger.record_tabular("Codes", len(self.counts))
         return paths
 

@@ -48,7 +48,8 @@ class LagrangianTRPO(TRPO):
             self.multiplier = max(0.0, self.multiplier + self.multiplier_lr * min(excess, 1))
         logger.record_tabular("Multiplier", self.multiplier)
         mixed = samples_data["advantages"] - self.multiplier * samples_data["cost_advantages"]
-        centred = (mixed - mixed.mean()) / (mixed.std() + 1e-8)
+        centred = mixed - self.learners.batch_mean(mixed.mean())
+        centred /= self.learners.batch_mean(centred.square().mean()).sqrt() + 1e-8
         super().optimize_policy(itr, samples_data | {"advantages": centred})
 
 

@@ -44,6 +44,7 @@ _PROGRAM = (
     "from rlkit.experiment.learners import serve; serve(int(lifeline))"
 )
 _PLACE = "RLKIT_LEARNER"  # tells a new process its rank, the count and the store's file
+_STORE = ".learners-"  # starts the name of the store's folder
 _SECONDS_TO_EXIT = 5
 _torchrun_calls = itertools.count()
 
@@ -87,7 +88,7 @@ def follow(context: Context, fn: Experiment, variant: Settings) -> None:
     """
     run, learners = context.directory, context.learners
     assert run is not None
-    (folder := run.path / f"learner_{learners.rank}").mkdir(parents=True, exist_ok=True)
+    (folder := run.folder_of(learners.rank)).mkdir(parents=True, exist_ok=True)
     write_json(folder / VARIANT, run.variant)
     settings = run.metadata["settings"]
     check_compiler(settings["compiler"])
@@ -120,7 +121,9 @@ def _joining(watch: Watch, learners: Learners) -> Iterator[None]:
 
 
 @contextmanager
-def starting_learners(learners: Learners, fn: Experiment, variant: Settings) -> Iterator[Watch]:
+def starting_learners(
+    learners: Learners, fn: Experiment, variant: Settings, run_dir: Path
+) -> Iterator[Watch]:
     """Start learners 1 and up on this machine. None of them outlives the block."""
     if not has_process_groups():
         raise InputError("several learners need Linux or macOS; use n_learners=1")
@@ -133,7 +136,9 @@ def starting_learners(learners: Learners, fn: Experiment, variant: Settings) -> 
         ) from error
     children: list[subprocess.Popen[bytes]] = []
     with ExitStack() as stack:
-        folder = tempfile.mkdtemp(prefix="rlkit-learners-")
+        for leftover in run_dir.glob(f"{_STORE}*"):  # of an attempt that was killed
+            shutil.rmtree(leftover, ignore_errors=True)
+        folder = tempfile.mkdtemp(prefix=_STORE, dir=run_dir)
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
         stack.enter_context(_on_loopback())
         store = dist.FileStore(file := os.path.join(folder, "store"))
@@ -141,6 +146,7 @@ def starting_learners(learners: Learners, fn: Experiment, variant: Settings) -> 
             lifeline, writing = os.pipe()
             stack.callback(os.close, writing)
             environment = os.environ | ONE_THREAD | {_PLACE: f"{rank} {learners.count} {file}"}
+            environment["RANK"] = str(rank)  # for the launcher, as under torchrun
             with open(lifeline, "rb"):
                 children.append(start_python(_PROGRAM, [lifeline], sys.path, env=environment))
         stack.callback(_end, children, watch := Watch(learners, store, children))

@@ -335,6 +335,11 @@ def _hold(
             logger.log(f"{run.path} has already finished. To go on, {advice}")
             dismiss(learners, run.path)
             return
+        if learners.count > 1 and run.snapshot and "state" not in run.snapshot["resume"]:
+            raise InputError(
+                f"{run.path} has a loop of its own, whose snapshot holds only one learner's "
+                "state; resume it with n_learners=1"
+            )
         check_compiler(settings["compiler"])
         needs_trust = needs_launcher(fn, variant)
         launcher = _packed(fn, variant) if needs_trust else None
@@ -371,8 +376,8 @@ def _hold(
             if learners.count == 1:
                 call_experiment(fn, variant)
             else:
-                others = nullcontext(watch) if watch else starting_learners(learners, fn, variant)
-                with others as watch:
+                others = starting_learners(learners, fn, variant, run.path)
+                with nullcontext(watch) if watch else others as watch:
                     lead(watch, context, fn, variant)
                 if not run.trained:
                     warn("only an algorithm's train() shares its work among the n_learners")
@@ -398,8 +403,10 @@ def _compare(fn: Experiment, variant: Settings, run: RunDirectory, settings: Set
             shutil.copy(run.path / name, scratch)
         states.append(State(console="none", snapshot_dir=Path(scratch), snapshot_mode="none"))
         try:
-            context = _context(run, settings, Learners())
-            with activate(context, run.metadata["seed"]), suppress(Compared):
+            # The default sizes depend on the number of learners that the run had.
+            learners = Learners(0, run.metadata["settings"]["n_learners"], local_count=1)
+            context = _context(run, settings, learners)
+            with activate(context, run.metadata["seed"]), learners.alone(), suppress(Compared):
                 call_experiment(fn, variant)
         finally:
             states.pop()

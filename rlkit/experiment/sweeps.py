@@ -42,6 +42,7 @@ from rlkit.run.arguments import summarize
 from rlkit.run.context import BACKENDS, Context, current
 from rlkit.run.directory import INITIAL, METADATA, VARIANT, describe_error, read_metadata
 from rlkit.run.files import StrPath, read_json
+from rlkit.run.learners import torchrun_learners
 from rlkit.run.nested import Settings
 from rlkit.run.pickling import dumps
 from rlkit.run.platforms import has_process_groups
@@ -106,6 +107,8 @@ def run_sweep(
         raise InputError(f"fn must be a function of the variant, not {fn!r}")
     if current().directory is not None:
         raise InputError("run_sweep cannot be called inside a run")
+    if torchrun_learners():
+        raise InputError("run_sweep starts its own processes; use n_learners in place of torchrun")
     n_learners = check_int("n_learners", n_learners)
     options = check_settings(
         n_parallel, "process", snapshot_mode, snapshot_gap, "table", compiler, n_learners

@@ -19,7 +19,7 @@ from rlkit.types import Policy
 
 
 def snapshot_file(path: StrPath) -> Path:
-    path = Path(path).expanduser()
+    path = _in_run_of_learner(Path(path).expanduser())
     if path.is_dir() and not (path / NEWEST).exists():
         others = sorted(file.name for file in path.glob("*.pt"))
         hint = f"; name one of its files, such as {others[0]}" if others else ""
@@ -27,6 +27,16 @@ def snapshot_file(path: StrPath) -> Path:
     if not path.exists():
         raise FileNotFoundError(f"there is no run or snapshot at {path}")
     return path / NEWEST if path.is_dir() else path
+
+
+def _in_run_of_learner(path: Path) -> Path:
+    """Learner 0 writes the snapshots that another learner looks for in its `get_snapshot_dir()`."""
+    run, rank = current().directory, current().learners.rank
+    if run is None or not rank:
+        return path
+    file = (path / NEWEST if path.is_dir() else path).resolve()
+    is_missing = file.parent == run.folder_of(rank) and not file.exists()
+    return run.path / file.name if is_missing else path
 
 
 def load_snapshot(path: StrPath, trusted: bool = False) -> dict[str, Any]:

@@ -191,6 +191,10 @@ class RunDirectory:
             return None
         return 1 + len(self.snapshot["resume"].get(OTHER_LEARNERS, ()))
 
+    def folder_of(self, rank: int) -> Path:
+        """A learner's `get_snapshot_dir()`."""
+        return self.path / f"learner_{rank}" if rank else self.path
+
     @property
     def has_changed(self) -> bool:
         """Whether a change has been allowed since the snapshot that is being resumed."""

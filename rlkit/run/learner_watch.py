@@ -1,13 +1,14 @@
 """Ending all the learners of a run when one of them raises, dies or hangs.
 
 The first failure is written to the store that they share. A thread in each learner looks there,
-and then interrupts its main thread, which raises the failed learner's own error.
+and then interrupts its main thread, which raises the failed learner's own error. The store
+holds only text, because torchrun's is open to the network.
 """
 
 from __future__ import annotations
 
+import json
 import os
-import pickle
 import select
 import signal
 import sys
@@ -16,20 +17,21 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import reduce
 from subprocess import Popen
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
 from rlkit.run.directory import describe_error
 from rlkit.run.learner_link import Disconnected, Link
 from rlkit.run.learners import Learners
-from rlkit.run.pickling import dumps
 from rlkit.run.signals import describe_exit, ending_error, handling, noticing_signals
 
 TICK_SECONDS = 0.25
 GRACE_SECONDS = 20  # for an interrupted learner to clean up, before it is ended by force
 _SECONDS_FOR_A_CAUSE = 5  # after a connection is lost
+_CALLS_IN_A_TIMEOUT = 8  # few, since a store that is a file grows with each
 _FAILURE = "failure"
 _ADVICE = "If its work takes that long, raise algo.learners.timeout"
 
@@ -49,6 +51,7 @@ class Watch:
         self._main = threading.get_ident()
         self._outer_error = sys.exception()
         self._has_ended = self._has_failed = False
+        self._ticks_since_call = 0
         self.frozen_rank: int | None = None  # of a learner whose whole process has stopped
         self._last_seen: dict[str, tuple[object, int]] = {}  # a value, and its age in ticks
 
@@ -95,6 +98,7 @@ class Watch:
     def connect(self) -> None:
         """Wait for all the learners to start, and link them."""
         self._meet("start")
+        self.learners.report_failure = self._publish
         self.learners.link = Link(self._store, self.learners.rank, self.learners.count)
 
     def _meet(self, occasion: str) -> None:
@@ -108,22 +112,12 @@ class Watch:
 
     def _publish(self, error: BaseException) -> BaseException:
         """Record the error, unless another came before it. Returns the one that came first."""
-        self._has_failed, pickled = True, None
-        with suppress(Exception):
-            pickled = dumps(error)
-        text = "".join(traceback.format_exception(error)) if error.__traceback__ else None
-        record = pickle.dumps((self.learners.rank, pickled, describe_error(error), text))
+        self._has_failed, record = True, _as_json(error, self.learners.rank)
         try:
-            first = self._store.compare_set(_FAILURE, "", record)  # type: ignore[arg-type]
+            first = self._store.compare_set(_FAILURE, "", record)
         except RuntimeError:  # the store's machine has gone
             return error
-        rank, pickled, description, text = pickle.loads(first)
-        error = LearnerError(f"learner {rank} raised {description}")
-        with suppress(Exception):
-            error = pickle.loads(pickled)
-        if text and isinstance(error, Exception):
-            error.add_note(f"It was raised in learner {rank}:\n{text.rstrip()}")
-        return error
+        return _from_json(first)
 
     def _interrupt(self, *_: object) -> None:
         if self._has_failed and not self._has_ended and sys.exception() is self._outer_error:
@@ -160,10 +154,9 @@ class Watch:
         for rank, child in enumerate(self._children, 1):
             if child.poll() is not None and self._store.add("end", 0) < learners.count:
                 return LearnerError(f"learner {rank} {describe_exit(child.returncode)}")
-        self._store.add(f"pulse {learners.rank}", 1)
         neighbour = (learners.rank + 1) % learners.count
         seconds = f"{learners.timeout:g} seconds"
-        if self._is_stale("pulse", self._store.add(f"pulse {neighbour}", 0)):
+        if self._is_silent(neighbour):
             self.frozen_rank = neighbour
             return LearnerError(f"learner {neighbour} has not answered for {seconds}. {_ADVICE}")
         if learners.has_trained or (link and link.is_waiting):
@@ -177,6 +170,20 @@ class Watch:
             return error
         return None
 
+    def _is_silent(self, neighbour: int) -> bool:
+        """Answer a call to this learner, call the neighbour if that is due, and see if it does."""
+        rank, timeout = self.learners.rank, self.learners.timeout
+        if (call := self._read(f"call {rank}")) != self._read(f"answer {rank}"):
+            self._store.set(f"answer {rank}", call)
+        self._ticks_since_call += 1
+        if self._ticks_since_call * TICK_SECONDS * _CALLS_IN_A_TIMEOUT >= timeout:
+            self._ticks_since_call = 0
+            self._store.add(f"call {neighbour}", 1)
+        return self._is_stale("answer", (self._read(f"answer {neighbour}"), timeout))
+
+    def _read(self, key: str) -> str:
+        return self._store.get(key).decode() if self._store.check([key]) else ""
+
     def _is_stale(self, name: str, value: object) -> bool:
         """Ticks are counted, and not seconds, so that a job which was suspended goes on."""
         before, age = self._last_seen.get(name, (None, 0))
@@ -187,3 +194,34 @@ class Watch:
         """End a process that is stuck outside Python. Its children die with it."""
         os.write(2, "".join(traceback.format_exception(error)).encode())
         os._exit(1)
+
+
+def _as_json(error: BaseException, rank: int) -> str:
+    notes = getattr(error, "__notes__", [])
+    if error.__traceback__ and isinstance(error, Exception):
+        text = "".join(traceback.format_exception(error)).rstrip()
+        notes = [f"It was raised in learner {rank}:\n{text}"]
+    record = {
+        "rank": rank,
+        "module": type(error).__module__,
+        "class": type(error).__qualname__,
+        "args": [arg if isinstance(arg, int | float | None) else str(arg) for arg in error.args],
+        "message": str(error),
+        "description": describe_error(error),
+        "notes": notes,
+    }
+    return json.dumps(record, default=str)
+
+
+def _from_json(text: str | bytes) -> BaseException:
+    """The error in its own class, if this process has imported that and it reads the same."""
+    record = json.loads(text)
+    error: BaseException = LearnerError(f"learner {record['rank']} raised {record['description']}")
+    for args in [record["message"]], record["args"]:
+        with suppress(Exception):
+            kind: Any = reduce(getattr, record["class"].split("."), sys.modules[record["module"]])
+            if issubclass(kind, BaseException) and str(rebuilt := kind(*args)) == record["message"]:
+                error = rebuilt
+    for note in record["notes"]:
+        error.add_note(note)
+    return error

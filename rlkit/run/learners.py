@@ -2,7 +2,7 @@
 
 import os
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -39,6 +39,8 @@ class Learners(Unchanging):
         self.rank, self.count = rank, count
         self.local_rank, self.local_count = local_rank, local_count or count  # on this machine
         self.link: Link | None = None
+        # Tells the others of an error at once, ahead of a clean-up that may hang.
+        self.report_failure: Callable[[Exception], object] = _ignore
         self.batch_rows = 1
         self.n_signs_of_progress = 0
         self.has_trained = False  # after `train()`, a launcher may take as long as it likes
@@ -137,6 +139,10 @@ class Learners(Unchanging):
         if self.link is None:
             raise RuntimeError("the learners can pool only while their run is going")
         return self.link
+
+
+def _ignore(error: Exception) -> None:
+    pass
 
 
 def torchrun_learners() -> Learners | None:

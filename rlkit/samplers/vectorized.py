@@ -83,7 +83,8 @@ class VectorizedSampler:
     With `states`, paths also have `states` and `last_state`, from the env's `state()`.
 
     With `shared`, each of a run's learners steps only its `own_envs`, and gets only their paths.
-    All sizes, counts and lists of tasks are still those of all the envs.
+    All sizes, counts and lists of tasks are still those of all the envs. Without `shared`, each
+    learner has all the envs, and a default `seed` of its own.
 
     The envs are built on first use and live until `close()` or the end of a `with` block.
     """
@@ -92,10 +93,11 @@ class VectorizedSampler:
     _not_saved = (
         *("_calls", "_states", "_are_states_trusted", "_built_with", "_statistics", "_may_learn"),
         *("_recorded_states", "_backend", "_finalizer"),
-        *("n_parallel", "backend", "timeout", "max_restarts", "_share"),
+        *("n_parallel", "backend", "timeout", "max_restarts", "_share", "_is_seeded_by_rank"),
     )
     _backend: InProcess | WorkerPool | None = None
     _share: range | None = None  # of the envs, if other learners step the rest
+    _is_seeded_by_rank = False
     _may_learn = False  # whether the envs have wrappers of the user's
     is_for_evaluation = False  # then its envs have what training's have learned
 
@@ -143,6 +145,8 @@ class VectorizedSampler:
             )
         with_time_limit(self.env, self.max_path_length)  # to refuse early what cannot have it
         self.seed = resolve_seed(seed, "sampler")
+        if seed is None and not shared and (rank := current().learners.rank):
+            self.seed, self._is_seeded_by_rank = derive_seed(self.seed, "learner", rank), True
         self._n_batches = self._n_task_draws = 0
         self._calls = CallHistory()
         self._states: list[dict[str, Any]] | None = None  # for the envs that are built next
@@ -452,6 +456,8 @@ class VectorizedSampler:
         run, sizes = current().directory, (self.n_envs, self.env.origin.n_shards)
         if run and run.has_changed and (state["n_envs"], state["n_shards"]) != sizes:
             state = state | {"envs": None, "n_envs": sizes[0], "n_shards": sizes[1]}  # all new
+        if self._is_seeded_by_rank and run and run.n_saved_learners != current().learners.count:
+            state = state | {"seed": self.seed, "envs": None}  # those were learner 0's
         if (n_envs := state["n_envs"] or self.n_envs) != self.n_envs:
             raise InputError(f"n_envs was {n_envs} and is now {self.n_envs}")
         if state["n_shards"] != self.env.origin.n_shards:
@@ -525,7 +531,9 @@ class VectorizedSampler:
             report = partial(_note_progress, report)
         try:
             return backend.request(name, seed, *args, report=report)
-        except BaseException:
+        except BaseException as error:
+            if self._share and isinstance(error, Exception):
+                current().learners.report_failure(error)
             backend.close(wait=False)  # the envs are in no known state
             self.close()
             raise

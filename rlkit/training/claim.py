@@ -4,10 +4,12 @@ from typing import Any
 
 from rlkit.checks import InputError
 from rlkit.run.arguments import LENGTHS, SCHEDULE_LENGTH, changes_between, summarize
+from rlkit.run.context import current
 from rlkit.run.directory import RunDirectory
 from rlkit.run.migrations.metadata import comparable_records, refuse_foreign_snapshot
 from rlkit.run.stable_names import is_ours
 from rlkit.training.identity import identity_of, without_chance
+from rlkit.training.learners import refuse_other_identities
 from rlkit.training.progress import Counters, RunLength, is_reached
 
 
@@ -35,11 +37,14 @@ def claim_run(
     earlier = dict(run.metadata)
     record: dict[str, Any] = {"algorithm": type(algo).__name__, "arguments": summarize(arguments)}
     record["identity"] = identity_of(algo, arguments)
+    if (learners := current().learners).are_pooling:
+        refuse_other_identities(run, record["identity"], arguments, learners)
     if "algorithm" in earlier:
         old, new = comparable_records(earlier, record)
         # An argument that a later version adds is no change.
         changes = changes_between(old, {name: new[name] for name in new if name in old})
-        run.note_changes(without_chance(changes, arguments))
+        changes = {} if learners.rank else without_chance(changes, arguments)
+        run.note_changes(learners.broadcast(changes, "the changes"))  # the record is learner 0's
         if is_ours(type(algo)) and not (has_callbacks or run.has_changed):
             refuse_foreign_snapshot(run.path, run.snapshot, earlier, has_fixed_arguments=True)
     if run.only_compares:

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,21 +11,30 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from rlkit.arrays import on_host
 from rlkit.checks import InputError
-from rlkit.data.episodes import Episodes, EpisodeTracker
+from rlkit.data.episodes import Episodes, EpisodeTracker, count_env_steps
+from rlkit.data.paths import PathBatch
+from rlkit.data.replay.journal import Journal
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.logger.saving import by_iteration
 from rlkit.logger.state import Cell, Row
 from rlkit.logger.state import state as logger_state
 from rlkit.logger.table import Statistic, read_cells
 from rlkit.logger.text import warn
 from rlkit.networks.policies.per_agent import policies_in
+from rlkit.run.arguments import changes_between
 from rlkit.run.context import current
+from rlkit.run.directory import RunDirectory
 from rlkit.run.learners import Learners
 from rlkit.run.object_contents import not_saved
 from rlkit.samplers.vectorized import VectorizedSampler
+from rlkit.training.identity import without_chance
 from rlkit.training.progress import Callback, call_back
 from rlkit.training.snapshots import TrainingState
 from rlkit.types import Path, Policy
+
+_OWN_SETTINGS = ("device", "seed", "rank", "port")  # the last words of names that may differ
 
 
 class Pooled(Protocol):
@@ -45,6 +55,32 @@ def refuse_unpooled(algo_class: Any, sampler_cls: type | None, learners: Learner
             "only a sampler_cls that subclasses VectorizedSampler can share its envs out; use "
             "n_learners=1"
         )
+
+
+def refuse_other_identities(
+    run: RunDirectory, identity: dict[str, Any], arguments: dict[str, Any], learners: Learners
+) -> None:
+    """Refuse in all learners, unless each has built the algorithm and the env of learner 0."""
+    live = tuple(
+        f"{name}.built."
+        for name, value in arguments.items()
+        if isinstance(value, EnvRecipe) and value.origin.is_vector_instance
+    )
+    first, folder = learners.broadcast(identity, "the identity"), run.folder_of(learners.rank).name
+    changes = {
+        name: (old, new)
+        for name, (old, new) in changes_between(first, identity).items()
+        if name.replace("_", ".").rpartition(".")[2] not in _OWN_SETTINGS
+        and not name.startswith(live)
+        and folder not in str(new)
+    }
+    for rank, found in enumerate(learners.gather(without_chance(changes, arguments), "changes")):
+        for name, (old, new) in found.items():
+            raise InputError(
+                f"{name} is {old!r} in learner 0, but {new!r} in learner {rank}. A launcher's "
+                "top-level code runs only in learner 0, so set it inside the experiment function; "
+                "or list an env's attribute that may differ in its `not_saved`"
+            )
 
 
 def own_device(device: torch.device, learners: Learners) -> torch.device:
@@ -73,6 +109,60 @@ def forget_envs(sampler: object, episodes: EpisodeTracker, n_before: int, n_now:
         f"n_learners was {n_before} and is now {n_now}, so this resume is not exact: the envs are "
         "built anew, and every learner goes on from the state of learner 0"
     )
+
+
+def tidy_replays_of_former_learners(run: RunDirectory, state: TrainingState, count: int) -> None:
+    """After each snapshot, delete what no kept one needs of `replay_N`, for N from `count` on."""
+    journals = [
+        Journal(path) for n, path in by_iteration(run.path, "replay_*").items() if n >= count
+    ]
+
+    def tidy() -> None:
+        for journal in journals:
+            journal.tidy()
+            with suppress(OSError):  # it is not empty yet
+                journal.folder.rmdir()
+
+    state.after_saving.append(tidy)
+
+
+# The batch
+
+
+def count_steps_of_all(paths: PathBatch, env: EnvRecipe, is_first: bool, learners: Learners) -> int:
+    """The env steps of all learners' batches, each of which must have paths of its own."""
+    origin = starts = None
+    if paths and (ids := paths.path_ids).min() >= 0:  # an id tells the sampler's seed and batch
+        origin = zlib.crc32(ids.tobytes() + on_host(paths.env_indices).tobytes())
+    if paths and is_first and env.origin.is_vector_instance:
+        _, firsts = np.unique(on_host(paths.env_indices), return_index=True)
+        rows = on_host(paths.steps["observations"][np.r_[0, paths.stops][firsts]])
+        if (rows != rows[0]).any():  # a fixed start is rightly the same everywhere
+            starts = zlib.crc32(rows.tobytes())
+    own = count_env_steps(paths, env), origin, starts
+    steps, origins, all_starts = zip(*learners.gather(own, "a batch's steps"), strict=True)
+    if 0 in steps and any(steps):
+        raise InputError(
+            f"learner {steps.index(0)} has no paths in this batch; sample from the envs of every "
+            "learner, as with an n_paths of at least n_envs"
+        )
+    if _has_repeats(origins):
+        raise InputError(
+            "two learners have sampled the same paths; build your sampler with shared=True, or "
+            "without a seed"
+        )
+    if _has_repeats(all_starts):
+        raise InputError(
+            "two learners' simulators have drawn the same first observations; before you make "
+            "yours, call `torch.manual_seed(torch.initial_seed() + 1000 * int(os.getenv('RANK', "
+            "0)))`, or seed its own generator in that way"
+        )
+    return sum(steps)
+
+
+def _has_repeats(checksums: Sequence[int | None]) -> bool:
+    known = [checksum for checksum in checksums if checksum is not None]
+    return len(set(known)) < len(known)
 
 
 # The row
@@ -113,7 +203,7 @@ def pool_iteration(algo: Pooled, state: TrainingState, own_steps: int, learners:
 
 
 def _pooled_cell(name: str, pairs: list[tuple[Cell, int]]) -> Cell:
-    """The mean of the learners' cells, each with its env steps. A time is their plain mean."""
+    """The mean of the learners' cells, each with its steps. A time is their plain mean."""
     known = [(cell, n) for cell, n in pairs if cell == cell]
     cells = [cell for cell, _ in known]
     statistics = [cell for cell in cells if isinstance(cell, Statistic)]
@@ -145,7 +235,7 @@ def in_learner_0(callbacks: Sequence[Callback]) -> Callback:
 
 def copy_weights_of_learner_0(algo: Pooled, state: TrainingState, learners: Learners) -> None:
     """A launcher may have drawn its first weights before the run, and so without its seed."""
-    weights = _weights(algo, state)
+    weights = _weights(algo, state) | _averaged_buffers(algo, state)
     own = {name: _raw(weight) for name, weight in weights.items()}
     first = learners.broadcast(own, "the first weights")
     for name in {**first, **own}:

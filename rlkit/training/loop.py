@@ -35,11 +35,13 @@ from rlkit.training.evaluation import Evaluator, evaluation_env
 from rlkit.training.learners import (
     PooledEpisodes,
     copy_weights_of_learner_0,
+    count_steps_of_all,
     forget_envs,
     in_learner_0,
     own_device,
     pool_iteration,
     refuse_unpooled,
+    tidy_replays_of_former_learners,
 )
 from rlkit.training.progress import (
     DEFAULT_N_ITR,
@@ -100,7 +102,7 @@ class TrainingLoop:
     _evaluator_class: ClassVar[type[Evaluator]] = Evaluator
     _training_state: TrainingState | None = None
     _replaced_networks: dict[str, object] | None = None  # since the last iteration, by attribute
-    _own_steps = 0  # the env steps that this learner has taken for the current row
+    _own_steps = 0  # this learner's steps for the current row, with one for each agent of a team
     _given: dict[str, Any]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -290,13 +292,15 @@ class TrainingLoop:
 
     def _count_steps(self, paths: PathBatch) -> int:
         """Add all learners' new env steps to `total_env_steps`, and return their number."""
-        if not self.total_env_steps:
+        is_first = not self.total_env_steps
+        if (learners := current().learners).are_pooling:
+            self._own_steps += paths.n_steps
+            n_steps = count_steps_of_all(paths, self.env, is_first, learners)
+        else:
+            n_steps = count_env_steps(paths, self.env)
+        if is_first:
             refuse_unreachable_actions(self.policy, paths)
         self._run_length.learnt_steps = self.total_env_steps
-        n_steps = count_env_steps(paths, self.env)
-        if (learners := current().learners).are_pooling:
-            self._own_steps += n_steps
-            n_steps = learners.sum(n_steps)
         self.total_env_steps += n_steps
         return n_steps
 
@@ -365,17 +369,21 @@ class TrainingLoop:
             if run:
                 start_or_resume(run, self, self._state_entries)
                 self._begin_together(run.n_saved_learners, state)
+                if run.resumed and not self.learners.rank:
+                    tidy_replays_of_former_learners(run, state, self.learners.count)
             with computing_on(self.device, self.precision):
                 yield state
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self.learners.report_failure(error)
             logger_state().row.clear()
             raise
         finally:
             logger_state().algorithm, current().compiler = outer, asked
-            current().learners.has_trained = True
             for sampler in self.sampler, self._run_evaluator.sampler:
                 if sampler is not None and hasattr(sampler, "close"):  # a user's may lack it
                     sampler.close()
+        self.learners.has_trained = True
 
     def _begin_together(self, n_saved: int | None, state: TrainingState) -> None:
         """Give the learners equal weights, and whatever a snapshot of `n_saved` ones does not."""
