@@ -129,16 +129,21 @@ def tidy_replays_of_former_learners(run: RunDirectory, state: TrainingState, cou
 # The batch
 
 
-def count_steps_of_all(paths: PathBatch, env: EnvRecipe, is_first: bool, learners: Learners) -> int:
-    """The env steps of all learners' batches, each of which must have paths of its own."""
+def count_steps_of_all(
+    paths: PathBatch, env: EnvRecipe, torch_seed: int | None, learners: Learners
+) -> int:
+    """The env steps of all learners' batches, each of which must have paths of its own.
+
+    `torch_seed` is given with a run's first batch. It is the one that the launcher had.
+    """
     origin = starts = None
     if paths and (ids := paths.path_ids).min() >= 0:  # an id tells the sampler's seed and batch
         origin = zlib.crc32(ids.tobytes() + on_host(paths.env_indices).tobytes())
-    if paths and is_first and env.origin.is_vector_instance:
+    if paths and torch_seed is not None and env.origin.is_vector_instance:
         _, firsts = np.unique(on_host(paths.env_indices), return_index=True)
         rows = on_host(paths.steps["observations"][np.r_[0, paths.stops][firsts]])
         if (rows != rows[0]).any():  # a fixed start is rightly the same everywhere
-            starts = zlib.crc32(rows.tobytes())
+            starts = zlib.crc32(rows.tobytes() + str(torch_seed).encode())
     own = count_env_steps(paths, env), origin, starts
     steps, origins, all_starts = zip(*learners.gather(own, "a batch's steps"), strict=True)
     if 0 in steps and any(steps):
@@ -153,9 +158,9 @@ def count_steps_of_all(paths: PathBatch, env: EnvRecipe, is_first: bool, learner
         )
     if _has_repeats(all_starts):
         raise InputError(
-            "two learners' simulators have drawn the same first observations; before you make "
+            "two learners' simulators have the same first observations; before you make "
             "yours, call `torch.manual_seed(torch.initial_seed() + 1000 * int(os.getenv('RANK', "
-            "0)))`, or seed its own generator in that way"
+            "0)))`, and seed any other generator that it uses in that way"
         )
     return sum(steps)
 

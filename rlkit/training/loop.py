@@ -97,7 +97,7 @@ class TrainingLoop:
     allows_several_learners: ClassVar[bool] = True
     _not_saved: tuple[str, ...] = ("n_itr", "n_timesteps", "device", "sampler_args")
     _not_saved += ("_given", "_seeds_globals", "_training_state", "_replaced_networks")
-    _not_saved += ("_own_steps",)
+    _not_saved += ("_own_steps", "_torch_seed")
     _state_entries: ClassVar[tuple[str, ...]] = STATE_ENTRIES  # those that `state_dict` gives
     _evaluator_class: ClassVar[type[Evaluator]] = Evaluator
     _training_state: TrainingState | None = None
@@ -153,7 +153,7 @@ class TrainingLoop:
         self.device = own_device(check_device(current().device or device), learners)
         self.precision = check_precision(precision)
         self.seed = resolve_seed(seed, "algorithm")
-        self._seeds_globals = seed is not None
+        self._seeds_globals, self._torch_seed = seed is not None, torch.initial_seed()
 
         self.env = make_env(env, reward_metric=reward_metric)
         self.policy = on_device(policy, self.device)
@@ -295,7 +295,8 @@ class TrainingLoop:
         is_first = not self.total_env_steps
         if (learners := current().learners).are_pooling:
             self._own_steps += paths.n_steps
-            n_steps = count_steps_of_all(paths, self.env, is_first, learners)
+            seed = self._torch_seed if is_first else None
+            n_steps = count_steps_of_all(paths, self.env, seed, learners)
         else:
             n_steps = count_env_steps(paths, self.env)
         if is_first:

@@ -43,7 +43,7 @@ class Configured(Walk):
 def counted(sampler, **options):
     with sampler:
         paths = sampler.obtain_samples(log=False, **options)
-    return count_steps_of_all(paths, sampler.env, True, current().learners)
+    return count_steps_of_all(paths, sampler.env, torch.initial_seed(), current().learners)
 
 
 def batches_are_each_learners_own(learners):
@@ -64,7 +64,8 @@ def batches_are_each_learners_own(learners):
     with pytest.raises(ValueError, match="the same first observations"):
         counted(live())
     torch.manual_seed(torch.initial_seed() + 1000 * int(os.getenv("RANK", "0")))
-    assert counted(live()) == 16
+    assert counted(sampler := live()) == 16
+    assert not torch.equal(*learners.gather(sampler.env.origin.source.wind))
 
 
 def the_sandbox_pools(learners):
@@ -98,7 +99,8 @@ def many_checks(variant):
         for check in batches_are_each_learners_own, the_sandbox_pools:
             with outside_the_run(learners):
                 check(learners)
-        a_constant_that_only_learner_0_has_set_is_refused(learners, run)
+        with outside_the_run(learners):
+            a_constant_that_only_learner_0_has_set_is_refused(learners, run)
     env = rlkit.make_env(Configured)
     policy = rlkit.MLPPolicy(env.spec, (4,))
     rlkit.VPG(
