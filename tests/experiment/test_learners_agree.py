@@ -64,7 +64,8 @@ def batches_are_each_learners_own(learners):
     with pytest.raises(ValueError, match="the same first observations"):
         counted(live())
     torch.manual_seed(torch.initial_seed() + 1000 * int(os.getenv("RANK", "0")))
-    assert counted(sampler := live()) == 16
+    sampler = live()
+    assert counted(sampler) == 16
     assert not torch.equal(*learners.gather(sampler.env.origin.source.wind))
 
 

@@ -300,9 +300,9 @@ class NotesSeeds(IsaacLab):
 
 
 def a_live_simulator_is_its_learners_shard():
-    torch.manual_seed(current().learners.rank)
     env = rlkit.make_vec_env(simulator := NotesSeeds(num_envs=4))
     algo = small(rlkit.PPO, env, n_envs=None, max_path_length=None, batch_size=40, n_epochs=1)
+    algo._torch_seed = algo.learners.rank  # as if the launcher had seeded by rank
     assert [row["TotalEnvSteps"] for row in rows_of(algo)] == [40, 80, 120] and algo.n_envs == 8
     assert len(set(algo.learners.gather(simulator.last_seed))) == 2
 
