@@ -1,6 +1,6 @@
 """The works of benchmark_simulators.py, for each library.
 
-A work trains until `tick(total env steps, returns of the new episodes)` stops it.
+A work trains until `tick(total env steps, the latest returns)` stops it.
 """
 
 from dataclasses import asdict
@@ -71,17 +71,15 @@ def rlkit_walkers(tick, device, widths, n_envs=4096, precision="float32"):
     rlkit_run(build, tick)
 
 
-def rsl_rl_run(runner, tick):
-    """Tick after each row that its logger writes, with the episodes that ended since the last."""
+def rsl_rl_run(runner, tick, last_returns=lambda logger: ()):
+    """Tick after each row that its logger writes."""
     log, n_steps = runner.logger.log, 0
 
     def log_and_tick(*args, **kwargs):
         nonlocal n_steps
         log(*args, **kwargs)
         n_steps += runner.env.num_envs * runner.cfg["num_steps_per_env"]
-        returns = list(runner.logger.rewbuffer)
-        runner.logger.rewbuffer.clear(), runner.logger.lenbuffer.clear()
-        tick(n_steps, returns)
+        tick(n_steps, last_returns(runner.logger))
 
     runner.logger.log = log_and_tick
     runner.learn(FOR_EVER, init_at_random_ep_len=True)
@@ -127,7 +125,8 @@ def rsl_rl_swingup(tick, seed):
     config, agent = load_env_cfg(SWINGUP), load_rl_cfg(SWINGUP)
     config.scene.num_envs, config.seed, agent.seed, agent.logger = 256, seed, seed, "tensorboard"
     env = RslRlVecEnvWrapper(ManagerBasedRlEnv(config, "cpu"), agent.clip_actions)
-    rsl_rl_run(MjlabOnPolicyRunner(env, asdict(agent), "logs", "cpu"), tick)
+    runner = MjlabOnPolicyRunner(env, asdict(agent), "logs", "cpu")
+    rsl_rl_run(runner, tick, lambda logger: logger.rewbuffer)  # its last 100 episodes
 
 
 def rlkit_sac(tick, device):
