@@ -184,7 +184,8 @@ def test_td7s_targets_have_the_embedding_before_the_frozen_one():
 
 def test_td7_pools_the_range_of_its_targets():
     algo, learners = small(TD7), Learners(1, 2)
-    learners.sum = lambda own: own + torch.tensor([[-4.0, 1], [0, 0]])
+    others = iter([4.0, 1.0])  # minus the other learner's lowest target, and its highest
+    learners.sum = lambda own: own + torch.tensor([next(others), 0])
     algo.seen_range.copy_(torch.tensor([-1.0, 3]))
     with mock.patch.object(TD7, "learners", learners):
         algo.renew_targets()
