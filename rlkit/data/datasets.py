@@ -4,15 +4,17 @@ An episode there has one more observation than steps, and its values are in the 
 nested, not one-hot, and in the units that the env has without `normalize`.
 """
 
+import inspect
 import json
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path as Folder
 from typing import Any
+from urllib.parse import unquote
 
 import gymnasium
 import numpy as np
@@ -23,13 +25,17 @@ from rlkit.checks import InputError, import_extra
 from rlkit.data.paths import PathBatch
 from rlkit.data.replay.new_paths import flat_actions
 from rlkit.envs.bounds import centre_and_radius, flat_bounds
+from rlkit.envs.copies.spares import borrowed
+from rlkit.envs.layers import layers
 from rlkit.envs.recipe import EnvRecipe, make_env
 from rlkit.envs.spaces import FlatSpace, NestedSpace, flat_space, has_text
 from rlkit.envs.spec import have_same_layout
 from rlkit.envs.wrappers.action_scaling import ActionScale
+from rlkit.run.arguments import changes_between, describe_changes, summarize
 from rlkit.types import Columns, EnvLike, Path
 
 _ID = re.compile(r"([\w-]{2,}/)*[\w-]+-v\d+", re.ASCII)
+_NOT_IN_HDF5 = re.compile(r"/|^\.?$")  # what the name of an array cannot have, or be
 _EPISODES_AT_ONCE = 100  # HDF5 caches much for each episode until the file is closed
 _FIRST_TIMESTEP = "first_timestep"  # in the metadata of an episode whose beginning is missing
 
@@ -47,7 +53,8 @@ def save_paths(paths: Iterable[Path], env: EnvLike, dataset_id: str) -> None:
     """Write paths of `env` as a new Minari dataset, with an id such as "hopper/mine-v0".
 
     Paths that batches have cut are joined, if they come in the order in which they were sampled.
-    An episode that has not ended counts as truncated. Actions are stored as the env got them.
+    An episode that has not ended counts as truncated. The actions must be in the units of `env`,
+    and are stored as the env without `normalize` got them.
     """
     folder = new_dataset_folder(dataset_id, env := make_env(env))
     if isinstance(paths, dict):
@@ -82,10 +89,17 @@ def new_dataset_folder(dataset_id: str, env: EnvRecipe) -> Folder:
     """Where a new dataset of this env would be. It refuses one that could not be written."""
     _refuse_unsuited(env)
     for space in env.observation_space, env.action_space:
-        if has_text(space) or any("/" in entry.name for entry in space.walk()):
-            raise InputError(f"a dataset cannot hold text, or a key with a slash, as in {space}")
+        dicts = (each for _, each, _ in space.walk() if isinstance(each, gymnasium.spaces.Dict))
+        keys = [key for each in dicts for key in each.spaces]
+        if has_text(space) or any(not isinstance(k, str) or _NOT_IN_HDF5.search(k) for k in keys):
+            raise InputError(
+                f"a dataset cannot hold text, or a key that is not a name with no slash: {space}"
+            )
     if (folder := _folder_of(_checked_id(dataset_id))).exists():
         raise InputError(f"the dataset {dataset_id} exists; choose another id, or delete {folder}")
+    for outer in Folder(dataset_id).parents[:-1]:
+        if (_folder_of(outer.as_posix()) / "data/metadata.json").exists():
+            raise InputError(f"{dataset_id} would be inside the dataset {outer}; choose another id")
     return folder
 
 
@@ -109,8 +123,10 @@ class Dataset:
             self.n_episodes, self.n_steps = int(storage.total_episodes), int(storage.total_steps)
             if not self.n_steps:
                 raise InputError("it has no steps")
-            env_id = metadata.get("env_id") or json.loads(metadata.get("env_spec", "{}")).get("id")
+            registration = json.loads(metadata.get("env_spec", "{}"))
+            env_id = metadata.get("env_id") or registration.get("id")
             self._env_name = env_id and parse_env_id(env_id)[1]
+            self._env_arguments = registration.get("kwargs")
         if env is not None:
             self._check_fit(env)
 
@@ -121,16 +137,19 @@ class Dataset:
             ("observations", self._observations, env.observation_space),
             ("actions", self._actions, _own_actions(env)),
         ):
-            fits = have_same_layout(own, wanted)
-            if fits and name == "actions":
-                fits = np.allclose(flat_bounds(own), flat_bounds(wanted))
-            if not fits:
+            if not _mean_the_same(own, wanted):
                 message = f"{misfit}: its {name} are in {own}, and the env's in {wanted}"
                 raise InputError(" ".join(message.split()))
-        if self._env_name and env.inner_id and self._env_name != parse_env_id(env.inner_id)[1]:
+        if not (self._env_name and env.inner_id):
+            return
+        if self._env_name != parse_env_id(env.inner_id)[1]:
+            difference = f"it was recorded on {self._env_name}"
+        else:
+            difference = _changed_arguments(self._env_arguments, env)
+        if difference:
             raise InputError(
-                f"{misfit}: it was recorded on {self._env_name}. To use it all the same, copy it "
-                "with save_paths(load_paths(dataset_id), env, new_id)"
+                f"{misfit}: {difference}. To use it all the same, copy it with "
+                "save_paths(load_paths(dataset_id), env, new_id), where env is without normalize"
             )
 
     def __iter__(self) -> Iterator[Path]:
@@ -160,7 +179,7 @@ class Dataset:
                 "rewards": np.asarray(episode["rewards"][start:stop], float),
                 "terminals": terminals[start:stop],
                 "timesteps": np.arange(start, stop) + first_timestep,
-                "env_infos": _numbers(episode["infos"] or {}, n, np.arange(start, stop) - n),
+                "env_infos": _numbers(episode["infos"] or {}, n, np.r_[start:stop] - n, unquote),
                 "agent_infos": {},
                 "truncated": not terminals[stop - 1],
                 "last_observation": obs[stop],
@@ -173,6 +192,30 @@ class Dataset:
             yield
         except (ValueError, LookupError, TypeError, OSError, AssertionError, ImportError) as error:
             raise InputError(f"the dataset {self.id} cannot be read: {error}") from error
+
+
+def _mean_the_same(space: FlatSpace, other: FlatSpace) -> bool:
+    """Whether both have the same values in the same columns, however precise their floats are."""
+    if not have_same_layout(space, other):
+        return False
+    return np.allclose(flat_bounds(space), flat_bounds(other)) and all(
+        np.array_equal(getattr(one, "start", 0), getattr(two, "start", 0))
+        and (np.dtype(one.dtype).kind == "f") == (np.dtype(two.dtype).kind == "f")
+        for (one, _), (two, _) in zip(space.leaves(), other.leaves(), strict=True)
+    )
+
+
+def _changed_arguments(recorded: dict[str, Any] | None, env: EnvRecipe) -> str:
+    """Say how the arguments of a registered env differ from those that a dataset states."""
+    if recorded is None or env.origin.n_shards:  # a vector env has arguments of its own
+        return ""
+    with borrowed(env.origin) as built:
+        bare = layers(built)[-1]
+        parameters, own = inspect.signature(type(bare)).parameters.values(), bare.spec.kwargs
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    ignored = dict.fromkeys(["render_mode", *inspect.signature(gymnasium.make).parameters])
+    old, new = (summarize(defaults | arguments | ignored) for arguments in (recorded, own))
+    return describe_changes(changes_between(old, new))
 
 
 def _checked_id(dataset_id: object) -> str:
@@ -234,15 +277,22 @@ def _flat(space: FlatSpace, values: Any, n: int) -> np.ndarray:
     return flats
 
 
-def _numbers(infos: Columns, n: int, rows: np.ndarray) -> Columns:
+def _numbers(infos: Columns, n: int, rows: np.ndarray, name: Callable[[str], str] = str) -> Columns:
     """These rows of the infos that have numbers for each of n steps, and perhaps for the reset."""
     kept: Columns = {}
     for key, column in infos.items():
         if isinstance(column, dict):
-            kept[str(key)] = _numbers(column, n, rows)
+            kept[name(str(key))] = _numbers(column, n, rows, name)
         elif np.shape(column)[:1] in ((n,), (n + 1,)) and is_numeric(column := as_array(column)):
-            kept[str(key)] = column[rows]
+            kept[name(str(key))] = column[rows]
     return kept
+
+
+def _quoted(key: str) -> str:
+    """An info's key as a name in HDF5, from which `unquote` gives it back."""
+    if not key:
+        raise InputError("a dataset cannot hold an info whose key is empty; give it a name")
+    return _NOT_IN_HDF5.sub(lambda found: f"%{ord(found[0]):X}", key.replace("%", "%25"))
 
 
 def _joined(paths: Iterable[Path], env: EnvRecipe) -> Iterator[Path]:
@@ -311,5 +361,5 @@ def _in_own_form(episode: Path, env: EnvRecipe) -> Columns:
         "rewards": episode["rewards"],
         "terminations": terminals,
         "truncations": (np.arange(n) == n - 1) & ~terminals,
-        "infos": _numbers(episode["env_infos"], n, np.r_[0, :n]),
+        "infos": _numbers(episode["env_infos"], n, np.r_[0, :n], _quoted),
     }

@@ -163,3 +163,70 @@ def test_what_does_not_fit_or_is_not_there_is_refused_by_name():
         with pytest.raises(ValueError, match=message):
             call()
     assert len(list(Path("datasets").iterdir())) == 3
+
+
+def toy(observations=None, actions=None, info=None):
+    class Toy(gymnasium.Env):
+        observation_space = spaces.Box(0, 0.7, (1,)) if observations is None else observations
+        action_space = actions or spaces.Discrete(3)
+
+        def reset(self, seed=None, options=None):
+            self.observation_space.seed(0)
+            return self.observation_space.sample(), {}
+
+        def step(self, action):
+            return self.observation_space.sample(), 0.0, True, False, dict(info or {})
+
+    return Toy
+
+
+def save_episode(env, dataset_id):
+    save_paths([rollout(env, RandomPolicy(env), 3, seed=0)], env, dataset_id)
+
+
+@pytest.mark.parametrize(
+    ("own", "other"),
+    [
+        (spaces.Discrete(3, start=-1), spaces.Discrete(3)),
+        (spaces.MultiDiscrete([2, 3], start=[1, -1]), spaces.MultiDiscrete([2, 3])),
+        (spaces.Box(0, 5, (1,), int), spaces.Box(0, 5, (1,))),
+        (spaces.Tuple([spaces.Box(-1, 1, (1,))]), spaces.Tuple([spaces.Box(0, 1, (1,))])),
+    ],
+)
+@pytest.mark.parametrize("role", ["observations", "actions"])
+def test_a_space_of_the_same_shape_with_other_values_is_refused(own, other, role):
+    save_episode(env := toy(**{role: own}), "a-v0")
+    assert load_paths("a-v0", env).n_steps == 1
+    with pytest.raises(ValueError, match=f"its {role} are in"):
+        load_paths("a-v0", toy(**{role: other}))
+
+
+def test_the_precision_of_floats_may_differ():
+    save_episode(toy(), "a-v0")
+    assert load_paths("a-v0", toy(spaces.Box(0, 0.7, (1,), np.float64))).n_steps == 1
+
+
+def test_other_arguments_are_refused_and_the_advised_copy_keeps_the_actions():
+    save_episode(rlkit.make_env("Pendulum-v1", g=1.6, max_episode_steps=9), "moon-v0")
+    load_paths("moon-v0", lambda: gymnasium.make("Pendulum-v1", g=1.6, render_mode="rgb_array"))
+    with pytest.raises(ValueError, match=r"g was 1.6 and is now 10.0\. .* without normalize"):
+        load_paths("moon-v0", normalize("Pendulum-v1"))
+    save_paths(paths := load_paths("moon-v0"), "Pendulum-v1", "copy-v0")
+    copied = load_paths("copy-v0", normalize(rlkit.make_env("Pendulum-v1", g=10)))
+    assert_allclose(copied.steps["actions"], paths.steps["actions"] / 2)
+
+
+def test_an_infos_key_comes_back_as_it_was():
+    save_episode(toy(info=(info := {"a/b": 1, "a": 2, ".": 3, "a%2Fb": 4})), "a-v0")
+    assert {key: value[0] for key, value in load_paths("a-v0")[0]["env_infos"].items()} == info
+
+
+def test_names_that_cannot_be_stored_are_refused():
+    save_episode(toy(), "a-v0")
+    for message, env, dataset_id in (
+        ("inside the dataset a-v0", toy(), "a-v0/data/b-v0"),
+        ("not a name", toy(spaces.Dict({0: spaces.Discrete(2)})), "b-v0"),
+        ("key is empty", toy(info={"": 1}), "b-v0"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            save_episode(env, dataset_id)
