@@ -66,10 +66,12 @@ class OffPolicyPolopt(LoopWithReplay):
     her_goals: such steps in a minibatch for each one that keeps its goal.
     dataset: the id of a Minari dataset, which the replay buffer begins with.
     offline_updates: updates on the dataset before any env step. The run then ends, unless
-        n_timesteps is given.
+        n_timesteps is given. The last of them is followed by an evaluation, and eval_interval
+        is 10 by default, except on a simulator or a vector env that is already made.
     """
 
-    _not_saved: tuple[str, ...] = ("_checked_replay",)
+    _not_saved: tuple[str, ...] = ("_checked_replay", "offline_updates")
+    _updates_taken_offline = 0
     _checked_replay: ReplayBuffer | None = None
     refused_arguments: ClassVar = {"whole_paths": "a batch cuts its episodes"}
 
@@ -118,7 +120,12 @@ class OffPolicyPolopt(LoopWithReplay):
         if dataset is not None:
             if self.learners.count > 1:
                 raise InputError("several learners cannot share a dataset; use n_learners=1")
-            self.warmup_steps = 0
+            self.warmup_steps = self._updates_taken_offline = 0
+            env = make_env(env)
+            asks = (kwargs.get(name) for name in ("eval_env", "eval_env_args", "target_return"))
+            is_only_copy = env.is_simulator or env.origin.is_vector_instance
+            if not is_only_copy and all(value is None for value in asks):
+                kwargs.setdefault("eval_interval", 10)
         if n_envs is None:
             env = make_env(env)
             n_envs = max(min(4, check_int("batch_size", batch_size)), self.learners.count)
@@ -130,8 +137,11 @@ class OffPolicyPolopt(LoopWithReplay):
         if dataset is not None and not self.n_timesteps and "n_itr" not in kwargs:
             if not self.offline_updates:
                 raise InputError("with offline_updates=0, the run needs n_timesteps")
-            self.n_itr = self._offline_iterations()
-            self._run_length.horizon = self.n_itr, None
+            self.n_itr = None
+            self._run_length.horizon = (
+                math.ceil(self.offline_updates / self._updates_per_itr()),
+                None,
+            )
         self._shaping_keys: tuple[str, ...] = ()  # those that `shape_rewards` has added to a path
         self._n_described = 0  # rows of the buffer that the observation statistics have seen
         rank, capacity = self.learners.rank, len(self._own_part(self.replay_capacity))
@@ -160,6 +170,7 @@ class OffPolicyPolopt(LoopWithReplay):
         """Sample and store paths, and learn from replayed steps. Returns the last minibatch."""
         if self.total_updates < (self.offline_updates or 0):
             minibatch = self._learn_offline(itr)
+            self._updates_taken_offline = self.total_updates
         else:
             minibatch = self._learn_online(itr)
         logger.record_tabular("ReplaySize", self.learners.sum(len(self.replay)))
@@ -231,7 +242,7 @@ class OffPolicyPolopt(LoopWithReplay):
         with super()._around_iteration():
             if self.replay is not self._checked_replay:
                 self._check_replay()
-            self._refuse_unasked_env_steps()
+            self._settle_length()
             self._before_updates()
             yield
 
@@ -361,15 +372,53 @@ class OffPolicyPolopt(LoopWithReplay):
         return max(1, round(self.batch_size * self.batches_per_itr * self.updates_per_step))
 
     def _offline_iterations(self) -> int:
-        return math.ceil((self.offline_updates or 0) / self._updates_per_itr())
+        """Those that have been run, and those that the remaining offline updates take."""
+        n_left = (self.offline_updates or 0) - self.total_updates
+        return self.current_itr + math.ceil(n_left / self._updates_per_itr())
 
-    def _refuse_unasked_env_steps(self) -> None:
-        is_offline = self.offline_updates and not (self.n_timesteps or self.total_env_steps)
-        if is_offline and (self.n_itr or 0) > self._offline_iterations():
+    def _last_update(self) -> float:
+        """`offline_updates` if the run ends with those, and infinity if it is to go on online."""
+        is_online = self.n_timesteps or (self.n_itr and self.total_env_steps)
+        return math.inf if is_online else self.offline_updates or math.inf
+
+    def _is_finished(self) -> bool:
+        return self.total_updates >= self._last_update() or super()._is_finished()
+
+    def _length(self) -> list[int | None]:
+        return super()._length() + [self.offline_updates] * bool(self.offline_updates)
+
+    def _settle_length(self) -> None:
+        if self.offline_updates is None:
+            return
+        taken = self._updates_taken_offline
+        self.offline_updates = max(self.offline_updates, taken)  # a run does not get shorter
+        if self.total_env_steps and self.offline_updates > taken:
+            raise InputError(
+                f"offline_updates cannot rise from {taken} once the run has gone online; raise "
+                "n_timesteps instead"
+            )
+        if self._last_update() < math.inf and (self.n_itr or 0) > self._offline_iterations():
             raise InputError(
                 f"n_itr is {self.n_itr}, but the offline_updates take {self._offline_iterations()} "
                 "iterations; raise offline_updates, or give n_timesteps to go on online"
             )
+
+    def _longer_length(self) -> tuple[str, int]:
+        if self.total_env_steps or (last := self._last_update()) == math.inf:
+            return super()._longer_length()
+        if self.n_itr and self.n_itr < self._offline_iterations() and self.total_updates < last:
+            return "n_itr", self._offline_iterations()
+        return "offline_updates", 2 * int(last)
+
+    def _share_done(self) -> float:
+        if not self.offline_updates or (self.total_env_steps and not self.n_timesteps):
+            return super()._share_done()
+        n_updates = self.offline_updates + (self.n_timesteps or 0) * self.updates_per_step
+        return max(self.total_updates / n_updates, super()._share_done())
+
+    def _is_evaluation_due(self, itr: int) -> bool:
+        ends_offline = self.total_updates == self.offline_updates and not self.total_env_steps
+        return bool(self.eval_interval and ends_offline) or super()._is_evaluation_due(itr)
 
     def _store_given(self, path: Path) -> None:
         with evaluation_mode(*self._trained_networks()):

@@ -16,6 +16,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     for flag, text in (
         ("--n-itr", "a new total of iterations"),
         ("--n-timesteps", "a new total of env steps"),
+        ("--offline-updates", "a new total of updates on the dataset"),
         ("--n-parallel", "workers (default: as before)"),
         ("--n-learners", "learners (default: as before; with another number it is not exact)"),
     ):

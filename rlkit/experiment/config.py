@@ -14,7 +14,7 @@ from typing import ParamSpec, TypeVar
 from rlkit.checks import InputError, check_bool
 from rlkit.experiment.presets.tables import overlay
 from rlkit.experiment.warm_start import source_to_repeat
-from rlkit.run.arguments import LENGTHS, SCHEDULE_LENGTH
+from rlkit.run.arguments import LENGTHS, OFFLINE_LENGTH, SCHEDULE_LENGTH
 from rlkit.run.decoding import decode_text
 from rlkit.run.directory import VARIANT, read_metadata
 from rlkit.run.nested import Settings
@@ -43,7 +43,8 @@ class Config(Summarized):
     def under(self, given: Settings) -> Settings:
         """Lay `given` over the file's entries. Dicts of arguments are merged."""
         # With a length of its own, a new run's schedules span that, and not an extended run's.
-        entries = (self.without(SCHEDULE_LENGTH) if given.keys() & LENGTHS else self).entries
+        has_length = given.keys() & {*LENGTHS, OFFLINE_LENGTH}
+        entries = (self.without(SCHEDULE_LENGTH) if has_length else self).entries
         # A file's policy_args apply to whichever policy is given, unless it names another itself.
         parts = {part: given[part] for part in ("policy", "baseline", "optimizer") if part in given}
         merged = overlay(parts | entries, given)

@@ -44,6 +44,7 @@ from rlkit.logger.state import CONSOLES, SNAPSHOT_MODES, State, states
 from rlkit.logger.text import warn
 from rlkit.run.arguments import (
     LENGTHS,
+    OFFLINE_LENGTH,
     SCHEDULE_LENGTH,
     Changes,
     changes_between,
@@ -155,6 +156,7 @@ def resume_experiment(
     *,
     n_itr: int | None = None,
     n_timesteps: int | None = None,
+    offline_updates: int | None = None,
     n_parallel: int | None = None,
     backend: str | None = None,
     device: str | None = None,
@@ -169,6 +171,7 @@ def resume_experiment(
     `n_itr` or `n_timesteps` is the new total length, and `device` where the run learns from now
     on. Both hold for later calls of this too.
 
+    offline_updates: a new total of updates on the dataset, for a run that has taken no env step.
     n_learners: the number of learners from now on. With another than before, it is not exact.
     trusted: run the code that is stored with the run. A run of `train` needs this only if it has
         code of your own, such as a wrapper or an env; a launcher's run always does.
@@ -177,12 +180,19 @@ def resume_experiment(
     path = Path(run_dir).expanduser().resolve()
     metadata = read_metadata(path)
     settings = metadata["settings"]
+    if offline_updates is not None:
+        if metadata.get("arguments", {}).get("dataset") is None:
+            raise InputError(f"{path} has not learned from a dataset, so it has no offline_updates")
+        settings["length"] |= {
+            "n_itr": None,
+            OFFLINE_LENGTH: check_int(OFFLINE_LENGTH, offline_updates),
+        }
     if n_itr is not None or n_timesteps is not None:
         if "algorithm" not in metadata and (path / PROGRESS).exists():
             raise InputError(
                 f"{path} has a loop of its own, so only its launcher can set its length"
             )
-        settings["length"] = {
+        settings["length"] |= {
             "n_itr": check_optional_int("n_itr", n_itr),
             "n_timesteps": check_optional_int("n_timesteps", n_timesteps),
         }
@@ -200,6 +210,7 @@ def resume_experiment(
     )
     flags: Settings = {"n-itr": n_itr, "n-timesteps": n_timesteps, "n-parallel": n_parallel}
     flags |= {"backend": backend, "device": device, "n-learners": n_learners}
+    flags["offline-updates"] = offline_updates
     with _stored_experiment(run, metadata, flags) as (fn, variant):
         if "device" in variant and "device" in settings:
             variant = variant | {"device": settings["device"]}
@@ -422,7 +433,8 @@ def lengths(record: Settings) -> Settings:
     """The part of a variant that may give a finished run more to do."""
     found = {}
     for key, value in record.items():
-        if key in LENGTHS or (holds_run_options(key, value) and (value := lengths(value))):
+        is_length = key in (*LENGTHS, OFFLINE_LENGTH)
+        if is_length or (holds_run_options(key, value) and (value := lengths(value))):
             found[key] = value
     return found
 

@@ -17,7 +17,10 @@ from rlkit.run.nested import Settings
 from rlkit.types import Summarized
 
 LENGTHS = ("n_itr", "n_timesteps")
-MAY_CHANGE = frozenset({*LENGTHS, "n_parallel", "backend", "timeout", "max_restarts", "device"})
+OFFLINE_LENGTH = "offline_updates"  # a new one leaves the other lengths as they are
+MAY_CHANGE = frozenset(
+    {*LENGTHS, OFFLINE_LENGTH, "n_parallel", "backend", "timeout", "max_restarts", "device"}
+)
 SCHEDULE_LENGTH = "schedule_length"  # in an extended run's variant, the length that it first had
 ANY_FUNCTION = "a function"  # it matches whichever name is on record
 Changes = dict[str, tuple[Any, Any]]  # the old and the new value, by a name such as `env.kwargs.g`

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlkit.checks import InputError
-from rlkit.run.arguments import LENGTHS, SCHEDULE_LENGTH, changes_between, summarize
+from rlkit.run.arguments import LENGTHS, OFFLINE_LENGTH, SCHEDULE_LENGTH, changes_between, summarize
 from rlkit.run.context import current
 from rlkit.run.directory import RunDirectory
 from rlkit.run.migrations.metadata import comparable_records, refuse_foreign_snapshot
@@ -73,6 +73,12 @@ def _record_length(
         # A resume that asks for less than has been done does not make the run shorter.
         length = before if is_reached(done, before) else (algo.current_itr, None)
     run.metadata["arguments"].update(zip(LENGTHS, length, strict=True))
+    if offline_updates := getattr(algo, OFFLINE_LENGTH, None):
+        run.metadata["arguments"][OFFLINE_LENGTH] = offline_updates
+        if OFFLINE_LENGTH in run.variant and (
+            run.has_presets or OFFLINE_LENGTH in current().length
+        ):
+            run.variant[OFFLINE_LENGTH] = offline_updates
     stated = {name: run.variant[name] for name in LENGTHS if run.variant.get(name) is not None}
     is_the_algorithms = stated and stated.items() <= _by_name(built).items()
     if length != built and (run.has_presets or is_the_algorithms):

@@ -36,6 +36,8 @@ class Evaluated(Protocol):
 
     def get_policy_snapshot(self) -> dict[str, Any]: ...
 
+    def _is_evaluation_due(self, itr: int) -> bool: ...
+
 
 class Evaluator:
     """The callback that evaluates the policy, writes best.pt, and stops at `target_return`.
@@ -48,7 +50,7 @@ class Evaluator:
         self.best_return = -math.inf
 
     def __call__(self, algo: Evaluated, itr: int, row: Row) -> bool:
-        if not algo.eval_interval or (itr + 1) % algo.eval_interval:
+        if not algo._is_evaluation_due(itr):  # noqa: SLF001
             return False
         if (mean_return := self.evaluate(algo, itr)) > self.best_return:
             self.best_return = mean_return

@@ -203,15 +203,16 @@ class TrainingLoop:
             length, clock = self._run_length, self._run_clock
             # A run that stopped early stays stopped, unless its length or its callbacks change.
             names = [getattr(each, "__name__", type(each).__name__) for each in callbacks]
-            conditions = [self.n_itr, self.n_timesteps, *names]
+            conditions = [*self._length(), *names]
             if done := self._is_finished() or length.stopped_under == conditions:
-                logger.log(describe_finish(self, self._is_finished()))
+                logger.log(describe_finish(self, self._is_finished(), *self._longer_length()))
                 return
             logger.log(describe_observations(self.policy, self.env))
             learners = current().learners
             own: list[Callback] = [self._run_evaluator, clock]  # these add to the row
             callbacks = [*([in_learner_0(own)] if learners.are_pooling else own), *callbacks]
-            with training_bar(self) as console, sparing_old_objects(self._is_long_run()):
+            bar = training_bar(self, self._share_done)
+            with bar as console, sparing_old_objects(self._is_long_run()):
                 while not done:
                     itr = self.current_itr
                     with logger.prefix(f"itr #{itr} | "), one_blas_thread():
@@ -339,6 +340,26 @@ class TrainingLoop:
 
     def _is_finished(self) -> bool:
         return is_reached((self.current_itr, self.total_env_steps), (self.n_itr, self.n_timesteps))
+
+    def _length(self) -> list[int | None]:
+        return [self.n_itr, self.n_timesteps]
+
+    def _settle_length(self) -> None:
+        """Refuse a length that does not suit what has been done, before a resume records it."""
+
+    def _longer_length(self) -> tuple[str, int]:
+        """The argument that makes a finished run go on, and a value for it."""
+        if self.n_itr is None or self.total_env_steps >= (self.n_timesteps or math.inf):
+            return "n_timesteps", 2 * max(self.n_timesteps or 0, self.total_env_steps)
+        return "n_itr", 2 * max(self.n_itr, self.current_itr)
+
+    def _share_done(self) -> float:
+        """Of the length that the run has now, for the progress bar."""
+        pairs = (self.current_itr, self.n_itr), (self.total_env_steps, self.n_timesteps)
+        return max(count / (end or math.inf) for count, end in pairs)
+
+    def _is_evaluation_due(self, itr: int) -> bool:
+        return bool(self.eval_interval and (itr + 1) % self.eval_interval == 0)
 
     def _is_long_run(self) -> bool:
         """Whether compiled updates would save more time than their first compilation takes."""

@@ -108,19 +108,17 @@ class Clock:
 
 
 @contextmanager
-def training_bar(algo: Counters) -> Iterator[Callback]:
+def training_bar(algo: Counters, share_done: Callable[[], float]) -> Iterator[Callback]:
     """Show a progress bar, and give the callback that moves it once an iteration is counted."""
     newest_return = math.nan
 
     def position() -> tuple[float, str]:
-        pairs = (algo.current_itr, algo.n_itr), (algo.total_env_steps, algo.n_timesteps)
-        done = min(1, max(count / end for count, end in pairs if end))
         shown = "no return yet" if math.isnan(newest_return) else f"return {newest_return:.5g}"
-        return done, f"{algo.total_env_steps:,} steps, {shown}"
+        return min(1, share_done()), f"{algo.total_env_steps:,} steps, {shown}"
 
     def advance(algo: Counters, itr: int, row: Row) -> None:
         nonlocal newest_return
-        value = row.get("AverageReturn")
+        value = row.get("AverageReturn", row.get("EvalAverageReturn"))
         if isinstance(value, int | float) and not math.isnan(value):  # nan: no episode has ended
             newest_return = value
         update(*position())
@@ -129,11 +127,8 @@ def training_bar(algo: Counters) -> Iterator[Callback]:
         yield advance
 
 
-def describe_finish(algo: Counters, has_reached_length: bool) -> str:
-    """Say why `train()` has nothing to do, and how to go on."""
-    is_by_steps = algo.n_itr is None or algo.total_env_steps >= (algo.n_timesteps or math.inf)
-    name = "n_timesteps" if is_by_steps else "n_itr"
-    longer = 2 * max(getattr(algo, name), algo.total_env_steps if is_by_steps else algo.current_itr)
+def describe_finish(algo: Counters, has_reached_length: bool, name: str, longer: int) -> str:
+    """Say why `train()` has nothing to do, and that it goes on if `name` is set to `longer`."""
     if run := current().directory:
         command = f"{resume_command(run.path, run.metadata)} --{name.replace('_', '-')} {longer}"
         advice = f"resume it with a larger {name}, as in `{command}`"

@@ -3,6 +3,7 @@
 import copy
 import warnings
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class LoopWithReplay(TrainingLoop):
     _n_described: int  # rows of the buffer that the observation statistics have seen
 
     _not_saved: tuple[str, ...] = ("replay", "save_replay", "_journal", "_dataset_mark")
-    _dataset_mark: list[int] | None = None  # its checksum and its rows, once it has been stored
+    _dataset_mark: Sequence[int] = ()  # its checksum and its rows, once it has been stored
     _journal: Journal | None = None
     _state_entries = (*STATE_ENTRIES, "replay", "dataset")
 
@@ -52,7 +53,7 @@ class LoopWithReplay(TrainingLoop):
 
     def _set_up(self) -> TrainingState:
         state = super()._set_up()
-        if self.dataset is not None and self._dataset_mark is None:
+        if self.dataset is not None and not self._dataset_mark:
             added = copy.copy(self.replay)  # the launcher's own steps, which go after the dataset
             self._store_dataset()
             self.replay.merge(added)
@@ -97,7 +98,7 @@ class LoopWithReplay(TrainingLoop):
         self._set_up()
         if self._dataset_mark and self.replay.stored_contents().ring.stop != self._dataset_mark[1]:
             self._store_dataset()
-        if state.get("dataset") != self._dataset_mark:
+        if state.get("dataset", ()) != self._dataset_mark:
             raise InputError(
                 f"cannot resume: the dataset {self.dataset} does not have the steps that this run "
                 "began with. Put those back, or start a new run from this one with init_from"

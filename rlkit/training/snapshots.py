@@ -23,7 +23,7 @@ from rlkit.run.snapshot_files import NEWEST, OTHER_LEARNERS, reporting_damage
 from rlkit.run.stable_names import is_ours
 from rlkit.run.state import capture, describe, restore
 from rlkit.run.trust import trusting
-from rlkit.training.progress import Callback, Counters, is_reached
+from rlkit.training.progress import Callback, Counters
 from rlkit.types import SamplesData
 
 STATE_ENTRIES = ("attributes", "generators", "seeds_taken", "torch_threads")
@@ -39,6 +39,10 @@ class Saved(Counters, Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+    def _settle_length(self) -> None: ...
+
+    def _is_finished(self) -> bool: ...
 
 
 class TrainingState:
@@ -197,9 +201,8 @@ def start_or_resume(run: RunDirectory, algo: Saved, known_entries: Collection[st
             state["replay"] = _replays_of_all(run)
         with trusting(run.trusted):
             algo.load_state_dict(state)
-        if run.changes and is_reached(
-            (algo.current_itr, algo.total_env_steps), (algo.n_itr, algo.n_timesteps)
-        ):
+        algo._settle_length()  # noqa: SLF001
+        if run.changes and algo._is_finished():  # noqa: SLF001
             raise InputError(
                 f"{run.path} has finished, so no iteration is left to have the change: "
                 f"{describe_changes(run.changes)}. Make the run longer too, or start another"

@@ -1,8 +1,11 @@
 """Learning from a dataset, and IQL and TD3+BC by hand."""
 
+import copy
+import json
 import math
 import shlex
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import gymnasium
@@ -255,3 +258,54 @@ def test_what_cannot_work_is_refused_by_name():
     }.items():
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_the_commands_make_an_offline_run_longer_and_record_no_refused_length(capsys):
+    def updates_after(command):
+        main(command.split())
+        return list(rlkit.load_progress("run")["TotalUpdates"])
+
+    record("Pendulum-v1", 1)
+    train = "train td3-bc Pendulum-v1 --dataset data-v0 --n-parallel 1 --log-dir run --resume "
+    train += '--policy-args {"hidden_sizes":[4]} --qf-args {"hidden_sizes":[4]} '
+    train += "--batches-per-itr 1 --eval-episodes 1 --offline-updates"
+    assert updates_after(f"{train} 25") == [20, 25] and Path("run/best.pt").exists()
+    assert updates_after(f"{train} 50") == [20, 25, 45, 50]
+    with pytest.raises(ValueError, match="n_itr is 6"):
+        resume_experiment("run", n_itr=6)
+    assert updates_after("resume run")[-1] == 50
+    assert "--offline-updates 100`" in capsys.readouterr().out
+    assert updates_after("resume run --offline-updates 60")[-2:] == [50, 60]
+    assert updates_after("resume run --offline-updates 10")[-2:] == [50, 60]
+    assert json.loads(Path("run/variant.json").read_text())["offline_updates"] == 60
+    assert updates_after("resume run --n-timesteps 20")[-2:] == [60, 80]
+    with pytest.raises(ValueError, match="cannot rise from 60"):
+        resume_experiment("run", offline_updates=200)
+    assert updates_after("resume run --n-timesteps 40")[-2:] == [80, 100]
+
+
+def test_a_finished_offline_algorithm_and_its_copy_go_on_with_the_dataset_stored_once():
+    n_steps = record().n_steps
+    algo = small(SAC, **DATA, eval_episodes=1)
+    assert ["EvalAverageReturn" in row for row in rows_of(algo)] == [False, False, True]
+    for each in copy.deepcopy(algo), algo:
+        each.offline_updates, each.n_timesteps = 40, 12
+        each.train()
+        assert (each.total_updates, len(each.replay)) == (40 + 12, n_steps + 12)
+
+
+@pytest.mark.parametrize(("n_timesteps", "total"), [(None, 30), (12, 42)])
+def test_the_bar_moves_with_the_offline_updates(n_timesteps, total, monkeypatch):
+    shares = []
+    bar = nullcontext(lambda share, text: shares.append(share))
+    monkeypatch.setattr("rlkit.training.progress.progress_bar", lambda *_: bar)
+    record()
+    rows = rows_of(small(SAC, **DATA, n_timesteps=n_timesteps, eval_interval=None))
+    assert shares[:3] == pytest.approx([12 / total, 24 / total, 30 / total]) and shares[-1] == 1
+    assert not any("EvalAverageReturn" in row for row in rows)
+
+
+def test_a_vector_env_that_is_already_made_gets_no_evaluation_by_default():
+    record()
+    env = rlkit.make_vec_env(gymnasium.vector.SyncVectorEnv([Walk, Walk]))
+    assert small(SAC, env, **DATA).eval_interval is None
