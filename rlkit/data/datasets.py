@@ -24,6 +24,7 @@ from rlkit.arrays import as_array, is_numeric
 from rlkit.checks import InputError, import_extra
 from rlkit.data.paths import PathBatch
 from rlkit.data.replay.new_paths import flat_actions
+from rlkit.envs.adapters.infos import concatenate_columns
 from rlkit.envs.bounds import centre_and_radius, flat_bounds
 from rlkit.envs.copies.spares import borrowed
 from rlkit.envs.layers import layers
@@ -37,6 +38,7 @@ from rlkit.types import Columns, EnvLike, Path
 _ID = re.compile(r"([\w-]{2,}/)*[\w-]+-v\d+", re.ASCII)
 _NOT_IN_HDF5 = re.compile(r"/|^\.?$")  # what the name of an array cannot have, or be
 _EPISODES_AT_ONCE = 100  # HDF5 caches much for each episode until the file is closed
+_STEP_KEYS = "observations", "actions", "rewards", "terminals", "timesteps"
 _FIRST_TIMESTEP = "first_timestep"  # in the metadata of an episode whose beginning is missing
 
 
@@ -46,7 +48,7 @@ def load_paths(dataset_id: str, env: EnvLike = None) -> PathBatch:
     With `env`, a dataset that does not fit it is refused, and the actions are in its units, which
     `normalize` changes. Nothing is downloaded, and no env that the dataset names is made.
     """
-    return PathBatch(Dataset(dataset_id, None if env is None else make_env(env)))
+    return Dataset(dataset_id, None if env is None else make_env(env)).as_batch()
 
 
 def save_paths(paths: Iterable[Path], env: EnvLike, dataset_id: str) -> None:
@@ -160,6 +162,30 @@ class Dataset:
                 pairs = storage.get_episodes(numbers), storage.get_episode_metadata(numbers)
                 for episode, metadata in zip(*pairs, strict=True):
                     yield from self._paths_of(episode, int(metadata.get(_FIRST_TIMESTEP, 0)))
+
+    def as_batch(self) -> PathBatch:
+        """All the paths, read into flat arrays so that no step is held twice."""
+        steps: Columns = {}
+        lengths, infos, last_observations, stop = [], [], [], 0
+        for path in self:
+            lengths.append(n := len(path["rewards"]))
+            if (stop := stop + n) > self.n_steps:
+                break
+            for key in _STEP_KEYS:
+                if key not in steps:
+                    steps[key] = np.empty((self.n_steps, *path[key].shape[1:]), path[key].dtype)
+                steps[key][stop - n : stop] = path[key]
+            infos.append(path["env_infos"])
+            last_observations.append(path["last_observation"].copy())
+        if stop != self.n_steps:
+            raise InputError(f"the dataset {self.id} lacks the total of steps that it states")
+        steps |= {"env_infos": concatenate_columns(infos, lengths), "agent_infos": {}}
+        endings = {
+            "truncated": ~steps["terminals"][np.cumsum(lengths) - 1],
+            "last_observation": np.stack(last_observations),
+            "env_index": np.zeros(len(lengths), int),
+        }
+        return PathBatch.from_arrays(steps, np.array(lengths), endings)
 
     def _paths_of(self, episode: Columns, first_timestep: int) -> Iterator[Path]:
         """One path, or several if the recording went on after an ending."""
@@ -332,8 +358,8 @@ def _checked(path: Path, env: EnvRecipe) -> Path:
 
 def _as_one(parts: list[Path]) -> Path:
     steps = PathBatch(parts).steps
-    keys = "observations", "actions", "rewards", "terminals", "timesteps"
-    return parts[-1] | {key: steps[key] for key in keys} | {"env_infos": steps.get("env_infos", {})}
+    joined = {key: steps[key] for key in _STEP_KEYS}
+    return parts[-1] | joined | {"env_infos": steps.get("env_infos", {})}
 
 
 def _with_known_end(episode: Path) -> Path | None:

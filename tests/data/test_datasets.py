@@ -230,3 +230,13 @@ def test_names_that_cannot_be_stored_are_refused():
     ):
         with pytest.raises(ValueError, match=message):
             save_episode(env, dataset_id)
+
+
+def test_loaded_paths_are_views_of_the_flat_steps_whose_stated_total_must_be_right():
+    save_paths(in_batches("Pendulum-v1", 1, 6), "Pendulum-v1", "a-v0")
+    paths = load_paths("a-v0")
+    assert np.shares_memory(paths.steps["observations"], paths[1]["observations"])
+    for total in 5, 7:
+        edit_metadata("a-v0", lambda old, total=total: old | {"total_steps": total})
+        with pytest.raises(ValueError, match="total of steps"):
+            load_paths("a-v0")
