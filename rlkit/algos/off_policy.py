@@ -376,16 +376,16 @@ class OffPolicyPolopt(LoopWithReplay):
         n_left = (self.offline_updates or 0) - self.total_updates
         return self.current_itr + math.ceil(n_left / self._updates_per_itr())
 
-    def _last_update(self) -> float:
+    def _last_offline_update(self) -> float:
         """`offline_updates` if the run ends with those, and infinity if it is to go on online."""
         is_online = self.n_timesteps or (self.n_itr and self.total_env_steps)
         return math.inf if is_online else self.offline_updates or math.inf
 
     def _is_finished(self) -> bool:
-        return self.total_updates >= self._last_update() or super()._is_finished()
+        return self.total_updates >= self._last_offline_update() or super()._is_finished()
 
-    def _length(self) -> list[int | None]:
-        return super()._length() + [self.offline_updates] * bool(self.offline_updates)
+    def _limits_of_run(self) -> list[int | None]:
+        return super()._limits_of_run() + [self.offline_updates] * bool(self.offline_updates)
 
     def _settle_length(self) -> None:
         if self.offline_updates is None:
@@ -397,14 +397,17 @@ class OffPolicyPolopt(LoopWithReplay):
                 f"offline_updates cannot rise from {taken} once the run has gone online; raise "
                 "n_timesteps instead"
             )
-        if self._last_update() < math.inf and (self.n_itr or 0) > self._offline_iterations():
+        if (
+            self._last_offline_update() < math.inf
+            and (self.n_itr or 0) > self._offline_iterations()
+        ):
             raise InputError(
                 f"n_itr is {self.n_itr}, but the offline_updates take {self._offline_iterations()} "
                 "iterations; raise offline_updates, or give n_timesteps to go on online"
             )
 
     def _longer_length(self) -> tuple[str, int]:
-        if self.total_env_steps or (last := self._last_update()) == math.inf:
+        if self.total_env_steps or (last := self._last_offline_update()) == math.inf:
             return super()._longer_length()
         if self.n_itr and self.n_itr < self._offline_iterations() and self.total_updates < last:
             return "n_itr", self._offline_iterations()

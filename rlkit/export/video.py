@@ -1,6 +1,5 @@
 """Videos of a policy."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -81,8 +80,8 @@ class RecordVideo(Unchanging):
     def __call__(self, algo: Any, itr: int, row: Row) -> None:
         if current().learners.rank:
             return
-        out_of_steps = algo.total_env_steps >= (algo.n_timesteps or math.inf)
-        if itr % self._interval and itr + 1 != algo.n_itr and not out_of_steps:
+        is_last = itr + 1 == algo.n_itr or algo._is_finished()  # noqa: SLF001
+        if itr % self._interval and not is_last:
             return
         if self._directory is not None:
             directory = Path(self._directory)

@@ -203,7 +203,7 @@ class TrainingLoop:
             length, clock = self._run_length, self._run_clock
             # A run that stopped early stays stopped, unless its length or its callbacks change.
             names = [getattr(each, "__name__", type(each).__name__) for each in callbacks]
-            conditions = [*self._length(), *names]
+            conditions = [*self._limits_of_run(), *names]
             if done := self._is_finished() or length.stopped_under == conditions:
                 logger.log(describe_finish(self, self._is_finished(), *self._longer_length()))
                 return
@@ -341,7 +341,7 @@ class TrainingLoop:
     def _is_finished(self) -> bool:
         return is_reached((self.current_itr, self.total_env_steps), (self.n_itr, self.n_timesteps))
 
-    def _length(self) -> list[int | None]:
+    def _limits_of_run(self) -> list[int | None]:
         return [self.n_itr, self.n_timesteps]
 
     def _settle_length(self) -> None:
