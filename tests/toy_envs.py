@@ -292,3 +292,21 @@ class Glide(gymnasium.Env):
 
     def reward(self, observations, actions, next_observations):
         return -abs(next_observations[:, 0] - 1000) / 50
+
+
+class Aim(gymnasium.Env):
+    """The best action is half the observation, and it is paid for one step later."""
+
+    observation_space = gymnasium.spaces.Box(-9, 9, (2,))
+    action_space = gymnasium.spaces.Box(-1, 1, (1,))
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs = np.float32([self.np_random.uniform(-1, 1), 0])
+        return self.obs, {}
+
+    def step(self, action):
+        if self.obs[1]:
+            return self.obs, -float(self.obs[0]), True, False, {}
+        self.obs = np.float32([2 * abs(action[0] - self.obs[0] / 2), 1])
+        return self.obs, 0.0, False, False, {}

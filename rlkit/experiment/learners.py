@@ -35,7 +35,13 @@ from rlkit.run.files import replace_file, write_json
 from rlkit.run.learner_watch import Watch
 from rlkit.run.learners import Learners
 from rlkit.run.nested import Settings
-from rlkit.run.platforms import ONE_THREAD, has_process_groups, kill_group, start_python
+from rlkit.run.platforms import (
+    ONE_THREAD,
+    has_process_groups,
+    kill_group,
+    start_python,
+    with_variables,
+)
 from rlkit.run.signals import raising_on_sigterm
 
 _PROGRAM = (
@@ -159,14 +165,8 @@ def starting_learners(
 def _on_loopback() -> Iterator[None]:
     name = "lo0" if sys.platform == "darwin" else "lo"
     wanted = {"GLOO_SOCKET_IFNAME": name, "NCCL_SOCKET_IFNAME": f"={name}"}
-    before = {key: os.environ[key] for key in wanted if key in os.environ}
-    os.environ.update(wanted)
-    try:
+    with with_variables(wanted):
         yield
-    finally:
-        for key in wanted:
-            os.environ.pop(key, None)
-        os.environ.update(before)
 
 
 def _end(children: list[subprocess.Popen[bytes]], watch: Watch) -> None:

@@ -23,7 +23,7 @@ from rlkit.run.learners import Learners
 from tests.experiment.test_warm_start import assert_same_weights, started
 from tests.fake_gpu import fake_gpus
 from tests.helpers import rows_of, table
-from tests.toy_envs import Catch, Walk
+from tests.toy_envs import Aim, Catch, Walk
 from tests.toy_goals import Line
 from tests.tracing.helpers import counting_backward_passes, refusals
 
@@ -92,24 +92,6 @@ def test_td3_bcs_loss_and_its_gradient():
     loss.backward()
     bias = list(algo.policy.parameters())[-1]
     assert bias.grad.tolist() == pytest.approx([-1.25 * 2 + 2 * (-0.5 + 1) / 4, 0])
-
-
-class Aim(gymnasium.Env):
-    """The best action is half the observation, and it is paid for one step later."""
-
-    observation_space = gymnasium.spaces.Box(-9, 9, (2,))
-    action_space = gymnasium.spaces.Box(-1, 1, (1,))
-
-    def reset(self, seed=None, options=None):
-        super().reset(seed=seed)
-        self.obs = np.float32([self.np_random.uniform(-1, 1), 0])
-        return self.obs, {}
-
-    def step(self, action):
-        if self.obs[1]:
-            return self.obs, -float(self.obs[0]), True, False, {}
-        self.obs = np.float32([2 * abs(action[0] - self.obs[0] / 2), 1])
-        return self.obs, 0.0, False, False, {}
 
 
 @pytest.mark.parametrize("kind", [IQL, TD3BC])

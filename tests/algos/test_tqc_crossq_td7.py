@@ -2,7 +2,6 @@
 
 from unittest import mock
 
-import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -18,7 +17,7 @@ from tests.experiment.test_warm_start import assert_same_weights, started
 from tests.export.test_onnx import exported
 from tests.fake_gpu import fake_gpus
 from tests.helpers import rows_of, table
-from tests.toy_envs import Walk
+from tests.toy_envs import Aim, Walk
 from tests.toy_goals import Line
 from tests.toy_simulators import IsaacLab
 from tests.tracing.helpers import counting_backward_passes, refusals
@@ -190,24 +189,6 @@ def test_td7_pools_the_range_of_its_targets():
     with mock.patch.object(TD7, "learners", learners):
         algo.renew_targets()
     assert algo.value_range.tolist() == [-4, 3]
-
-
-class Aim(gymnasium.Env):
-    """The best action is half the observation, and it is paid for one step later."""
-
-    observation_space = gymnasium.spaces.Box(-9, 9, (2,))
-    action_space = gymnasium.spaces.Box(-1, 1, (1,))
-
-    def reset(self, seed=None, options=None):
-        super().reset(seed=seed)
-        self.obs = np.float32([self.np_random.uniform(-1, 1), 0])
-        return self.obs, {}
-
-    def step(self, action):
-        if self.obs[1]:
-            return self.obs, -float(self.obs[0]), True, False, {}
-        self.obs = np.float32([2 * abs(action[0] - self.obs[0] / 2), 1])
-        return self.obs, 0.0, False, False, {}
 
 
 @pytest.mark.parametrize("kind", KINDS)

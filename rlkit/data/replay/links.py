@@ -12,10 +12,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rlkit.arrays import concatenate, take
+from rlkit.arrays import all_on_host, concatenate, take
 from rlkit.data.replay.frames import Member, split_frames
 from rlkit.data.replay.new_paths import NewPaths
-from rlkit.data.replay.placement import placed, read_together
+from rlkit.data.replay.placement import placed
 from rlkit.data.replay.ring import START, UNKNOWN, Ring
 from rlkit.data.replay.streams import OpenEpisodes
 from rlkit.types import Columns
@@ -99,7 +99,7 @@ def _compare_frames(
     meets_earlier = meets_ring[:0]
     if len(later):
         meets_earlier = (take(new.last_observations, earlier) == take(first_frames, later)).all(1)
-    return read_together(meets_ring, meets_earlier)
+    return all_on_host((meets_ring, meets_earlier))
 
 
 def _neighbours(order: np.ndarray, *keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import DTypeLike
 from torch import Tensor
 
-from rlkit.arrays import as_array, is_numeric
+from rlkit.arrays import all_on_host, as_array, is_numeric
 from rlkit.checks import InputError
 from rlkit.types import Array
 
@@ -73,14 +73,6 @@ def _is_packed(array: Array) -> bool:
     return isinstance(array, np.ndarray) and array.nbytes <= _MAX_PACKED_BYTES
 
 
-def read_together(*arrays: Array) -> Sequence[np.ndarray]:
-    """Vectors of whole numbers or of bools, which are all in one place, as NumPy's arrays."""
-    if isinstance(arrays[0], np.ndarray):
-        return arrays
-    parts = np.split(as_array(torch.cat(arrays)), np.cumsum(list(map(len, arrays)))[:-1])
-    return [part.astype(dtype_of(array)) for part, array in zip(parts, arrays, strict=True)]
-
-
 class Checks:
     """Conditions that refuse a call. Those on arrays do so at once, and those on tensors wait."""
 
@@ -103,10 +95,10 @@ class Checks:
             self.require((0 * array).sum() == 0, message, *arguments)
 
     def finish(self, *arrays: Array) -> Sequence[np.ndarray]:
-        """Decide the conditions that wait. Returns `read_together(*arrays)`, in the same read."""
+        """Decide the conditions that wait. Returns the arrays as NumPy's, from the same read."""
         if not self._verdicts:
             return arrays
-        *read, verdicts = read_together(*arrays, torch.cat(self._verdicts))
+        *read, verdicts = all_on_host((*arrays, torch.cat(self._verdicts)))
         for holds, message in zip(verdicts, self._messages, strict=True):
             self.require(holds, *message)
         return read

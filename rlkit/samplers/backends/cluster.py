@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.checks import InputError, import_extra
+from rlkit.run.platforms import with_variables
 from rlkit.run.seeds import isolated_globals
 from rlkit.run.signals import keeping_handler
 
@@ -52,14 +53,8 @@ def _keeping_to_this_machine() -> Iterator[None]:
     changes["RAY_USAGE_STATS_ENABLED"] = "0"
     if not os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
         changes["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # actors would look in the real home
-    before = {name: os.environ[name] for name in changes if name in os.environ}
-    os.environ.update(changes)
-    try:
+    with with_variables(changes):
         yield
-    finally:
-        for name in changes:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def resources_by_node() -> list[dict[str, float]]:
