@@ -22,6 +22,7 @@ _EXTRAS = {
     "cv2": "atari",
     "pettingzoo": "multiagent",
     "mpe2": "multiagent",
+    "cma": "cma",
     "minari": "offline",
     "h5py": "offline",
     "ray": "ray",

@@ -25,6 +25,8 @@ LIMITS = {
     "n_tasks": 100_000,
     "meta_batch_size": 100_000,
     "paths_per_task": 100_000,
+    "population_size": 100_000,
+    "paths_per_member": 100_000,
     # Networks
     "layers": 10_000,
     "weights": 500_000_000,

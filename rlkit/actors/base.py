@@ -148,7 +148,7 @@ def actor_for_policy(
 ) -> Actor:
     """The policy's own actor, or one that calls its `get_actions` if it has written that itself."""
     cls = type(policy)
-    if isinstance(policy, ActsThroughActor) and not _has_own_get_actions(policy):
+    if isinstance(policy, ActsThroughActor) and not has_own_get_actions(policy):
         if type(policy).get_action is not ActsThroughActor.get_action:
             raise InputError(
                 f"a sampler would never call {cls.__name__}.get_action; override get_actions "
@@ -163,7 +163,7 @@ def actor_for_policy(
     return GetActionsActor(policy, spec, deterministic)
 
 
-def _has_own_get_actions(policy: "ActsThroughActor") -> bool:
+def has_own_get_actions(policy: "ActsThroughActor") -> bool:
     is_assigned = "get_actions" in vars(policy)
     return is_assigned or type(policy).get_actions is not ActsThroughActor.get_actions
 

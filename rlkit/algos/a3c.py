@@ -106,6 +106,8 @@ class A3C(A2C):
                 "A3C's workers cannot pool the statistics of NormalizeObservation or "
                 "NormalizeReward; use A2C, or the policy's normalize_obs=True"
             )
+        if self._reward_scales:
+            raise InputError("A3C's workers cannot pool the scales of the tasks' rewards; use A2C")
         self._restarts = 0
 
     def _make_optimizer(self, weights: list[torch.nn.Parameter]) -> SharedRMSprop:

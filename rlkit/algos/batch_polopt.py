@@ -107,9 +107,9 @@ class BatchPolopt(TrainingLoop):
         """
         end_watch(paths := PathBatch.from_paths(paths))
         episodes = self._episodes.add(paths, self.discount, self.env)
-        record_episodes(episodes, self.log_infos)
+        record_episodes(episodes, self.log_infos, self.env.tasks)
         fill_recurrent_states(paths, state_dim_of(self.policy))
-        rewards = self._shaped_rewards(itr, paths, paths.steps["rewards"])
+        rewards = self._scaled(paths, self._shaped_rewards(itr, paths, paths.steps["rewards"]))
         samples_data = self._advantage_estimator().process(
             paths, rewards, self.baseline, self.device, self._keys_read
         )
@@ -161,8 +161,9 @@ class BatchPolopt(TrainingLoop):
             with evaluation_mode(self.policy):
                 for path, shaped in zip(paths, edits.shaped_rewards(), strict=True):
                     if shaped is None:
-                        own = as_array(path["rewards"])
-                        shaped = self._shaped_rewards(edits.watch.itr, PathBatch([path]), own)
+                        own, alone = as_array(path["rewards"]), PathBatch([path])
+                        shaped = self._shaped_rewards(edits.watch.itr, alone, own)
+                        shaped = self._scaled(alone, shaped, are_new=False)
                     parts.append(shaped)
                 rewards = join_rewards(paths, parts)
                 get_baseline = partial(self._baseline_for, paths, rewards)
@@ -205,6 +206,7 @@ class BatchPolopt(TrainingLoop):
             self.center_adv,
             self.positive_adv,
             self.baseline_prefits,
+            self._reward_scales and self._reward_scales.columns,
         )
 
     def _pass_on_baseline(self, baseline: Baseline) -> Baseline:

@@ -70,7 +70,7 @@ class CrossQ(SAC):
         obs = torch.cat([samples_data["observations"], next_obs])
         actions = torch.cat([samples_data["actions"], next_actions])
         q, next_q = self.critics(obs, actions).chunk(2, 1)
-        soft_value = next_q.detach().amin(0) - self.temperature * log_prob
+        soft_value = next_q.detach().amin(0) - self.temperature_at(next_obs) * log_prob
         targets = samples_data["rewards"] + samples_data["discounts"] * soft_value
         return self.squared_errors(q, targets, samples_data["weights"])
 

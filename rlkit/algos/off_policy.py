@@ -180,7 +180,7 @@ class OffPolicyPolopt(LoopWithReplay):
     def _learn_online(self, itr: int) -> SamplesData:
         minibatch: SamplesData = {}
         sampled: list[PathBatch] = []
-        with MergedRow(self.log_infos) as row:
+        with MergedRow(self.log_infos, tasks=self.env.tasks) as row:
             for _ in row.repeat(self.batches_per_itr):
                 paths = PathBatch.from_paths(self.obtain_samples(itr))
                 n_steps = self._count_steps(paths)
@@ -266,11 +266,13 @@ class OffPolicyPolopt(LoopWithReplay):
         return policies_in(self.policy)
 
     def _before_updates(self) -> None:
-        """Show all that has entered the buffer to the networks' observation statistics.
+        """Show all that has entered the buffer to the observation statistics and reward scales.
 
         They then describe what the networks learn from, with demonstrations and relabelled goals.
         """
         networks = [n for n in self._trained_networks() if getattr(n, "obs_stats", None)]
+        if self._reward_scales:
+            self._reward_scales.update(self.replay.steps_since(self._n_described)[1])
         self._n_described, chunks = self.replay.steps_since(self._n_described)
         while networks and self.learners.any(steps := next(chunks, None)):
             for network in networks:
@@ -356,6 +358,8 @@ class OffPolicyPolopt(LoopWithReplay):
             for steps in samples:
                 if exponent and not is_uniform and self.learners.are_pooling:
                     steps["weights"] *= self._importance_among_learners(steps["indices"], exponent)
+                if scales := self._reward_scales:  # by today's scales, however old the step is
+                    steps["rewards"] = scales.scaled(steps["observations"], steps["rewards"])
                 yield dict(zip(steps, placed(self.device, *steps.values()), strict=True)), rows
             n_left -= n
 

@@ -5,7 +5,8 @@
     policy:       minimise  E[ alpha * log pi(a | s) - min_i Q_i(s, a) ],  a ~ pi(. | s)
     temperature:  minimise  E[ -log(alpha) * (log pi(a | s) + target_entropy) ]
 
-Each target network Q'_i is a moving average of its critic.
+Each target network Q'_i is a moving average of its critic. With several tasks, each has its own
+alpha.
 """
 
 import math
@@ -38,6 +39,9 @@ class SAC(QActorCritic):
     target_entropy: of actions scaled to [-1, 1]. The default is minus their number of columns.
     """
 
+    _task_names: tuple[str, ...] = ()
+    _task_columns: slice | None = None
+
     def __init__(
         self,
         env: Any,
@@ -56,21 +60,43 @@ class SAC(QActorCritic):
         if target_entropy is None:
             target_entropy = -self.env.action_space.flat_dim
         self.target_entropy = check_float("target_entropy", target_entropy)
-        self.log_temperature = nn.Parameter(torch.zeros((), device=self.device))
+        if self.env.tasks:
+            self._task_names, self._task_columns = tuple(self.env.tasks), self.env.task_columns
+        shape = (len(self._task_names),) if self._task_names else ()
+        self.log_temperature = nn.Parameter(torch.zeros(shape, device=self.device))
         self.temperature = temperature
         optimizer = Adam([self.log_temperature], value_at(self.learning_rate, 0))
         self.temperature_step = GradientStep(self.temperature_loss, optimizer, name=None)
 
     @property
     def temperature(self) -> Any:
-        """Alpha: a float, or within a traceable function a 0-d tensor."""
+        """Alpha: a float, or within a traceable function a 0-d tensor.
+
+        With several tasks it is a dict by name, or there a tensor (n_tasks,).
+        """
         if is_called_by_traceable():
             return self.log_temperature.detach().exp()
+        if self._task_names:
+            return dict(zip(self._task_names, self.log_temperature.exp().tolist(), strict=True))
         return math.exp(self.log_temperature.item())
 
     @temperature.setter
-    def temperature(self, temperature: float) -> None:
-        self.log_temperature.detach().fill_(math.log(check_positive("temperature", temperature)))
+    def temperature(self, temperature: float | dict[str, float]) -> None:
+        values: list[Any] = [temperature]
+        if isinstance(temperature, dict) and temperature.keys() == set(self._task_names):
+            values = [temperature[name] for name in self._task_names]
+        logs = [math.log(check_positive("temperature", value)) for value in values]
+        self.log_temperature.detach().view(-1).copy_(torch.tensor(logs, dtype=torch.float64))
+
+    @traceable
+    def temperature_at(self, observations: Tensor) -> Tensor:
+        """Alpha for these steps: a 0-d tensor, or with several tasks that of each step's, (N,)."""
+        if not self._task_names:
+            return self.temperature
+        return (self._one_hots(observations) * self.temperature).sum(1)
+
+    def _one_hots(self, observations: Tensor) -> Tensor:
+        return observations[:, self._task_columns].to(self.log_temperature.dtype)
 
     @traceable
     def draw_actions(self, observations: Tensor) -> tuple[Tensor, Tensor]:
@@ -87,7 +113,7 @@ class SAC(QActorCritic):
         next_obs = samples_data["next_observations"]
         next_actions, log_prob = self.draw_actions(next_obs)
         next_q = lowest_value(self.target_critics(next_obs, next_actions))
-        soft_value = next_q - self.temperature * log_prob
+        soft_value = next_q - self.temperature_at(next_obs) * log_prob
         return samples_data["rewards"] + samples_data["discounts"] * soft_value
 
     @traceable
@@ -101,8 +127,10 @@ class SAC(QActorCritic):
         obs, temperature = samples_data["observations"], self.temperature
         actions, log_prob = self.draw_actions(obs)
         logger.record_tabular("Entropy", -log_prob.mean())
-        logger.record_tabular("Temperature", temperature)
-        loss = (temperature * log_prob - self.action_values(obs, actions)).mean()
+        logger.record_tabular("Temperature", temperature.mean())
+        for index, name in enumerate(self._task_names):
+            logger.record_tabular(f"{name}/Temperature", temperature[index])
+        loss = (self.temperature_at(obs) * log_prob - self.action_values(obs, actions)).mean()
         return loss, {"log_prob": log_prob}
 
     @traceable
@@ -111,6 +139,9 @@ class SAC(QActorCritic):
             raise InputError(
                 "policy_loss must return (loss, {'log_prob': ...}) to learn a temperature"
             )
+        if self._task_names:
+            logs = (self._one_hots(outputs["observations"]) * self.log_temperature).sum(1)
+            return -(logs * (outputs["log_prob"] + self.target_entropy)).mean()
         return -self.log_temperature * (outputs["log_prob"].mean() + self.target_entropy)
 
     @traceable
@@ -118,7 +149,8 @@ class SAC(QActorCritic):
         """One step on `policy_loss`, and one on `temperature_loss` if that is learned from."""
         self.policy_step(samples_data)
         if self.learn_temperature:
-            self.temperature_step(self.policy_step.outputs)
+            seen = {"observations": samples_data["observations"]} if self._task_names else {}
+            self.temperature_step(self.policy_step.outputs | seen)
 
     @traceable
     def optimize_policy(self, itr: int, samples_data: SamplesData) -> None:

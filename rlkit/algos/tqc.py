@@ -59,7 +59,8 @@ class TQC(SAC):
         next_actions, log_prob = self.draw_actions(next_obs)
         pooled = self.target_critics(next_obs, next_actions).transpose(0, 1).flatten(1)
         n_kept = pooled.shape[1] - self.dropped_quantiles * len(self.critics)
-        soft_values = pooled.sort(1).values[:, :n_kept] - (self.temperature * log_prob)[:, None]
+        penalty = self.temperature_at(next_obs) * log_prob
+        soft_values = pooled.sort(1).values[:, :n_kept] - penalty[:, None]
         return samples_data["rewards"][:, None] + samples_data["discounts"][:, None] * soft_values
 
     @traceable

@@ -81,12 +81,14 @@ def run(parser: Parser, argv: list[str]) -> None:
         result = rlkit.record_video(policy, env, args.video, *how, max_path_length=limit)
     returns, noise = result["returns"], "with" if args.stochastic else "without"
     are_trials = "first_episode_returns" in result
-    played = counted(n, "trial" if are_trials else "episode")
+    played = counted(len(returns), "trial" if are_trials else "episode")
     print(
         f"{played} {noise} noise: return {returns.mean():.6g} "
         f"(std {returns.std():.6g}, min {returns.min():.6g}, max {returns.max():.6g}), "
         f"length {result['lengths'].mean():.6g}"
     )
+    for name in dict.fromkeys(result.get("tasks", np.zeros(0)).tolist()):
+        print(f"{name!r}: return {returns[result['tasks'] == name].mean():.6g}")
     if are_trials:
         first, last = (result[f"{which}_episode_returns"].mean() for which in ("first", "last"))
         print(f"A trial's first episode: return {first:.6g}; its last: {last:.6g}")

@@ -48,6 +48,7 @@ class Episodes(LazyList, PlainData):
     `totals` has an array (episodes,) under `return`, `discounted_return`, `length` and `env_index`,
     and a dict of such arrays under `info_sums`. Some envs add `success`, `agent_returns`, or the
     returns of a trial's first and last episode. An episode that lacks one of those has nan.
+    With several tasks, `task` has the name of each episode's.
     """
 
     _totals: Columns
@@ -163,6 +164,10 @@ class EpisodeTracker:
         ended = (is_whole & ends).nonzero()[0]
         ended = ended[place[ended].argsort()]
         table = {key: column[ended] for key, column in table.items()}
+        if env.tasks:
+            names = np.array(list(env.tasks))
+            task = names[table["env_index"] % len(names)]
+            return Episodes.from_totals(_totals(table) | {"task": task})
         return Episodes.from_totals(
             _totals(table) | (team_totals(table, env) if env.agents else {})
         )

@@ -1,7 +1,7 @@
 """Recipes from which any process can build copies of an env."""
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property, partial
 from typing import Any, Self
@@ -10,7 +10,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec as _Registration
 from gymnasium.wrappers import FrameStackObservation
 
-from rlkit.checks import InputError, check_int, check_limit, import_extra
+from rlkit.checks import InputError, check_bool, check_choice, check_int, check_limit, import_extra
 from rlkit.envs.adapters.simulator import is_simulator, simulator_in
 from rlkit.envs.adapters.team import ParallelId, Team, is_multi_agent, team_of
 from rlkit.envs.batch import EnvBatch
@@ -25,6 +25,7 @@ from rlkit.envs.sources import BuildsEnvs, is_instance, not_an_env, registration
 from rlkit.envs.spaces import FlatSpace, Space
 from rlkit.envs.spec import EnvSpec, StateFinder, with_layout_of_run, with_read_as
 from rlkit.envs.states import States, states_of
+from rlkit.envs.tasks.multitask import TaskSet, common_spec
 from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.values import Agent, BadValue, check_step, read_reset
 from rlkit.envs.vector import is_vector, starts_with_tensors, vector_spec
@@ -88,6 +89,8 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
 
     def build(self) -> UserEnv:
         """Build a new copy of the env. Its wrappers have what they have learned in training."""
+        if self.tasks:
+            raise InputError("a copy has one task; choose it with make_env(env, task=NAME)")
         env = self.build_untrained()
         if learned := self.learned_by_wrappers:
             Learners(env).take(learned, is_frozen=True)
@@ -96,6 +99,27 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
     def build_untrained(self) -> UserEnv:
         """Build a new copy of the env, whose wrappers have learned nothing."""
         return build_env(self.origin)
+
+    @property
+    def tasks(self) -> dict[str, "EnvRecipe"]:
+        """The tasks that were given to `make_multitask_env`, by name. Any other env has none."""
+        source, is_chosen = self.origin.source, "task" in self.origin.kwargs
+        return source.recipes if isinstance(source, TaskSet) and not is_chosen else {}
+
+    @property
+    def task_columns(self) -> slice | None:
+        """Where flat observations hold the one-hot task, if there are several tasks."""
+        stop = self.observation_space.flat_dim - self.origin.masked * self.action_space.flat_dim
+        return slice(stop - len(self.tasks), stop) if self.tasks else None
+
+    def of_copy(self, index: int) -> Self:
+        """The recipe of a sampler's env with this index. Several tasks take the envs in turn."""
+        if not (names := list(self.tasks)):
+            return self
+        kwargs = self.origin.kwargs | {"task": names[index % len(names)]}
+        recipe = replace(self, origin=replace(self.origin, kwargs=kwargs))
+        recipe.learned_by_wrappers = self.learned_by_wrappers
+        return recipe
 
     def find_states(self) -> States:
         """Find the space of the env's states. The first call resets a copy."""
@@ -134,6 +158,9 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
         arguments = f", n_shards={self.origin.n_shards}" * (self.origin.n_shards > 1) + arguments
         arguments += f", read_as={self.origin.read_as!r}" * bool(self.origin.read_as)
         made = f"make_{kind}({self.origin.name!r}{arguments})"
+        if isinstance(source := self.origin.source, TaskSet):
+            made = f"make_multitask_env({source.recipes})"
+            made = f"make_env({made}{arguments})" if arguments else made
         for wrapper in self.origin.wrappers:
             made = f"{wrapper.partition('=')[0]}({made})"
         if self.origin.episodes_per_trial:
@@ -144,6 +171,9 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
     def summarize_settings(self) -> dict[str, Any]:
         names = ("n_shards", "masked", "read_as", "episodes_per_trial", "wrappers")
         options = {name: getattr(self.origin, name) for name in names}
+        if isinstance(source := self.origin.source, TaskSet):
+            options |= {"tasks": source.recipes, "task_order": list(source.recipes)}
+            options |= {"scale_rewards": source.scale_rewards}
         return {
             "name": self.origin.name,
             "kwargs": self.origin.kwargs,
@@ -249,6 +279,8 @@ def _inspect(origin: EnvConfig) -> EnvRecipe:
     if origin.kwargs and is_instance(origin.source):
         names = ", ".join(origin.kwargs)
         raise InputError(f"{names} cannot be passed to an env that is already made")
+    if isinstance(origin.source, TaskSet):
+        return _inspect_tasks(origin, origin.source)
     with borrowed(origin) as env:
         team, found = team_of(env), layers(env)
         spec = vector_spec(env) if origin.n_shards else team.agent_spec if team else spec_of(env)
@@ -266,6 +298,21 @@ def _inspect(origin: EnvConfig) -> EnvRecipe:
             simulators_device=str(env_method(env, "device")) if simulator_in(env) else None,
         )
         return EnvRecipe(spec, origin, team.agents if team else (), inner_id, True, inspection)
+
+
+def _inspect_tasks(origin: EnvConfig, source: TaskSet) -> EnvRecipe:
+    """Make a multitask recipe of what the tasks' own recipes show."""
+    kwargs = dict(origin.kwargs)
+    if "task" in kwargs:
+        check_choice("task", kwargs.pop("task"), source.recipes)
+    tasks = {name: make_env(recipe, **kwargs) for name, recipe in source.recipes.items()}
+    for name, task in tasks.items():
+        if task.origin.n_shards or task.agents or task.tasks:
+            raise InputError(f"a task is a single env with one agent, but {name!r} is {task!r}")
+    spec = common_spec({name: task.spec for name, task in tasks.items()})
+    first = next(iter(tasks.values())).inspection
+    inspection = replace(first, may_stack_frames=False, description={"id": None})
+    return EnvRecipe(spec, origin, inspection=inspection)
 
 
 def to_be_wrapped(env: str, wrappers: str | Sequence[str]) -> EnvConfig:
@@ -323,6 +370,23 @@ def make_vec_env(source: EnvSource, n_shards: int = 1, **kwargs: Any) -> EnvReci
     return _recipe_of(
         source, kwargs=kwargs, n_shards=n_shards, reward_metric=metric, read_as=read_as
     )
+
+
+def make_multitask_env(tasks: Mapping[str, EnvSource], *, scale_rewards: bool = True) -> EnvRecipe:
+    """A recipe for one policy to learn several tasks, which are envs with equal spaces, by name.
+
+    Each task gets an even share of a sampler's envs, and columns such as `NAME/AverageReturn`. A
+    one-hot task follows the observation. `make_env(recipe, task=NAME)` gives one task in that form.
+
+    With `scale_rewards`, an algorithm learns from each task's rewards divided by their running root
+    mean square, so that the tasks count alike. The logged returns stay the envs' own.
+    """
+    is_named = isinstance(tasks, Mapping) and all(isinstance(name, str) and name for name in tasks)
+    if not (is_named and tasks):
+        raise InputError(f"make_multitask_env takes a dict from names to envs, not {tasks!r}")
+    recipes = {name: make_env(env) for name, env in tasks.items()}
+    source = TaskSet(recipes, check_bool("scale_rewards", scale_rewards))
+    return make_env(EnvConfig("the multitask env", source))
 
 
 def make_atari(env: EnvSource, **kwargs: Any) -> EnvRecipe:

@@ -18,6 +18,7 @@ from rlkit.envs.adapters.simulator import Simulator, simulator_in
 from rlkit.envs.copies.spares import probe
 from rlkit.envs.layers import UserEnv, env_method, layers
 from rlkit.envs.recipe import EnvRecipe, env_for
+from rlkit.envs.tasks.multitask import TaskSet
 from rlkit.envs.wrappers.atari import is_atari
 from rlkit.run.context import resolve_seed
 from rlkit.run.platforms import has_display
@@ -128,6 +129,8 @@ _FIELDS = EnvRecipe.__dataclass_fields__
 
 
 def _takes_mode(source: Any) -> bool:
+    if isinstance(source, TaskSet):
+        return all(_takes_mode(task.origin.source) for task in source.recipes.values())
     if hasattr(source, "entry_point"):  # a registration
         entry = source.entry_point
         is_name = isinstance(entry, str)
@@ -198,9 +201,18 @@ def play(
     max_path_length: int | None,
     sink: Sink | None,
 ) -> Iterator[dict[str, np.ndarray]]:
-    """Show one episode after another, and give the result of `evaluate` for each."""
+    """Show one episode after another, and give the result of `evaluate` for each.
+
+    Of several tasks, each plays `n_episodes` in turn.
+    """
+    if (env := env_for(policy, env)).tasks:
+        for index, name in enumerate(env.tasks):
+            how = n_episodes, deterministic, seed, max_path_length, sink
+            for result in play(policy, env.of_copy(index), *how):
+                yield result | {"tasks": np.array([name])}
+        return
     n_episodes, seed = check_int("n_episodes", n_episodes), resolve_seed(seed, "video")
-    with _shown(env_for(policy, env), sink, max_path_length) as shown:
+    with _shown(env, sink, max_path_length) as shown:
         for episode in range(n_episodes):
             its_seed = derive_seed(seed, "episode", episode) if episode else seed
             try:

@@ -157,6 +157,19 @@ def trainable_weights(module: nn.Module) -> Weights:
     return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
 
 
+def flat_weights(module: nn.Module) -> np.ndarray:
+    """A copy of the trainable weights, as one vector."""
+    weights = [to_numpy(weight).ravel() for weight in trainable_weights(module).values()]
+    return np.concatenate(weights) if weights else np.zeros(0, np.float32)
+
+
+@torch.no_grad()
+def set_weights(module: nn.Module, values: Params) -> None:
+    """Take weights from a vector like that of `flat_weights`, or from a dict by name."""
+    for name, value in weights_by_name(module, values).items():
+        module.get_parameter(name).copy_(value)
+
+
 def _tensors_by_name(module: nn.Module) -> Weights:
     """Parameters and buffers. One that is used twice has both its names, as in `state_dict`."""
     kinds = module.named_parameters, module.named_buffers

@@ -73,6 +73,7 @@ def evaluate(
     agent. Each copy of the env plays a fixed number of episodes, so short ones are not favoured.
     Nothing changes in the policy or in a training that is under way. A policy that was built for
     `RL2Env` plays trials, which also have `first_episode_returns` and `last_episode_returns`.
+    Of several tasks, each plays `n_episodes`, and `tasks` has the name of each episode's.
     """
     n_episodes = check_int("n_episodes", n_episodes)
     env = env_for(policy, env)
@@ -81,6 +82,8 @@ def evaluate(
     result = {f"{key}s": np.array([e[key] for e in episodes]) for key in ("return", "length")}
     if env.agents:
         result["agent_returns"] = np.array([list(e["agent_returns"].values()) for e in episodes])
+    if env.tasks:
+        result["tasks"] = episodes.totals["task"]
     if env.spec.episodes_in_trial:
         result |= {f"{k}s": np.array([e.get(k, np.nan) for e in episodes]) for k in TRIAL_RETURNS}
     return result

@@ -20,7 +20,7 @@ from tqdm import tqdm
 from rlkit import logger
 from rlkit.actors.base import ActsThroughActor, actor_for_policy
 from rlkit.actors.on_gpu import sampler_rows
-from rlkit.actors.tasks import TaskActor
+from rlkit.actors.tasks import TaskActor, takes_params, with_params
 from rlkit.actors.team import team_actor
 from rlkit.arrays import on_host
 from rlkit.checks import (
@@ -274,7 +274,11 @@ class VectorizedSampler:
         reset_args: Sequence[Any] | None = None,
         params: Sequence[Any] | None = None,
     ) -> Episodes:
-        """The totals of the episodes that `obtain_samples(n_paths=n_episodes)` would give."""
+        """The totals of the episodes that `obtain_samples(n_paths=n_episodes)` would give.
+
+        Of several tasks, each plays so many.
+        """
+        n_episodes *= len(self.env.tasks) or 1
         quotas, until = self._quotas(None, n_episodes, self._count_tasks(reset_args, params) or 1)
         self._start("evaluation")
         actor = self._actor(self.policy, deterministic, params)
@@ -293,17 +297,21 @@ class VectorizedSampler:
         self, policy: Policy, deterministic: bool, params: Sequence[Any] | None
     ) -> Actor:
         env = self.env
-        if env.agents or isinstance(policy, PolicyForEachAgent):
-            if params is not None:
-                raise InputError("params, and so MAML, needs an env with one agent")
+        is_team = env.agents or isinstance(policy, PolicyForEachAgent)
+        if is_team and params is None:
             return team_actor(policy, env.spec, env.agents, deterministic)
         rows: ActorRows = "together" if env.origin.n_shards else "apart"
         rows = "tensors" if env.returns_tensors else rows
         if params is None:
             return actor_for_policy(policy, env.spec, deterministic, None, rows)
         own = self._own_groups(per_task := self.n_envs // len(params))
-        actors = [actor_for_policy(policy, env.spec, deterministic, params[i], rows) for i in own]
-        return TaskActor(actors[:1] * own.start + actors, per_task)  # earlier tasks never act here
+        weights = [params[number] for number in own]
+        if is_team or not takes_params(policy):
+            copies = [with_params(policy, each) for each in weights]
+            actors = [self._new_actor(each, deterministic, None) for each in copies]
+        else:
+            actors = [actor_for_policy(policy, env.spec, deterministic, w, rows) for w in weights]
+        return TaskActor(actors, per_task, own.start)
 
     def _collect(
         self,
@@ -351,7 +359,11 @@ class VectorizedSampler:
         evaluation and snapshots take it."""
         wrappers = None
         if self._backend is not None and self._may_learn:
-            wrappers = self._of_env_0(self._request("get_wrappers", self.seed)[0], "its wrappers")
+            names = list(self.env.tasks)
+            own = list(chain(*self._request("get_wrappers", self.seed, len(names) or 1)))
+            states = self._of_env_0(own, "its wrappers")
+            by_task = {name: state for name, state in zip(names, states, strict=False) if state}
+            wrappers = {"by_task": by_task} if by_task else states[0]
         self._publish(Learned(self._statistics, wrappers))
 
     def _of_env_0(self, own: Any, what: str) -> Any:
@@ -577,6 +589,8 @@ def _add_log_prob(paths: PathBatch, policy: Policy, actor: Actor, params: Any) -
         if (found := actor.log_prob_from_infos(steps["actions"], steps["agent_infos"])) is not None:
             steps["old_log_prob"] = found
             return
+    if params is not None and not takes_params(policy):
+        policy, params = with_params(policy, params), None
     if (log_prob := policy.log_prob_of_steps(paths, params)) is not None:
         paths.add_steps(old_log_prob=log_prob)
 

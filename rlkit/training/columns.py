@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from time import perf_counter
@@ -22,16 +22,21 @@ from rlkit.data.paths import PathBatch
 from rlkit.envs.tasks.rl2 import FIRST_RETURN, LAST_RETURN
 from rlkit.logger.csv_output import Row
 from rlkit.logger.state import state as logger_state
-from rlkit.logger.table import read_cells
+from rlkit.logger.table import read_cells, record_columns
 from rlkit.networks.distributions import entropy, gaussian_std
 from rlkit.run.context import current
-from rlkit.types import Episode, SamplesData
+from rlkit.types import Columns, Episode, SamplesData
 
 _SUMMED = ("ExecTime", "OptimizeTime")  # the endings of the columns that a merged row adds up
 
 
-def record_episodes(episodes: Episodes, log_infos: Sequence[str] = ()) -> None:
-    """Record the statistics of the episodes' returns, and of the sums of the `log_infos`."""
+def record_episodes(
+    episodes: Episodes, log_infos: Sequence[str] = (), tasks: Iterable[str] = ()
+) -> None:
+    """Record the statistics of the episodes' returns, and of the sums of the `log_infos`.
+
+    Each task has columns of its own. Those that `tasks` names have them even without an episode.
+    """
     totals, n = episodes.totals, len(episodes)
     returns = totals["return"]
     logger.record_tabular("AverageReturn", _mean(returns))
@@ -54,6 +59,19 @@ def record_episodes(episodes: Episodes, log_infos: Sequence[str] = ()) -> None:
             hint = suggestion(key, totals["info_sums"])
             warnings.warn(f"log_infos: the env reported no number {key!r}{hint}", stacklevel=2)
         logger.record_tabular_misc_stat(key, np.where(sums == sums, sums, 0))
+    if tasks or "task" in totals:
+        _record_each_task(totals, tasks)
+
+
+def _record_each_task(totals: Columns, tasks: Iterable[str]) -> None:
+    """A task's name goes before a prefix such as "Eval", as in `NAME/EvalAverageReturn`."""
+    outer, slash, prefix = "".join(logger_state().tabular_prefixes).rpartition("/")
+    names = totals.get("task", np.zeros(0, str))
+    for name in dict.fromkeys([*tasks, *names.tolist()]):
+        for column, key in ("AverageReturn", "return"), ("SuccessRate", "success"):
+            if key in totals:
+                mean = _mean(np.nan_to_num(totals[key][names == name]))
+                record_columns([(f"{outer}{slash}{name}/{prefix}{column}", mean, False)])
 
 
 def _mean(values: np.ndarray) -> float:
@@ -120,8 +138,10 @@ class MergedRow:
     it, and the statistics of all `episodes`. With `is_needed` false, updates record as usual.
     """
 
-    def __init__(self, log_infos: Sequence[str], is_needed: bool = True) -> None:
-        self.log_infos, self.is_needed = log_infos, is_needed
+    def __init__(
+        self, log_infos: Sequence[str], is_needed: bool = True, tasks: Iterable[str] = ()
+    ) -> None:
+        self.log_infos, self.is_needed, self.tasks = log_infos, is_needed, tasks
         self.rows: list[Row] = []
         self._counts: dict[int, dict[str, int]] = {}  # the numbers in each mean, by its row's place
         self.episodes: list[Sequence[Episode]] = []  # those of each batch
@@ -156,7 +176,7 @@ class MergedRow:
                     if counts.get(column, 1) > 1:
                         values += [self.rows[place][column]] * (counts[column] - 1)
                 logger.record_tabular(column, _merged(column, [v for v in values if v == v]))
-            record_episodes(Episodes.join(self.episodes), self.log_infos)
+            record_episodes(Episodes.join(self.episodes), self.log_infos, self.tasks)
 
 
 def _merged(column: str, values: list[Any]) -> Any:

@@ -92,6 +92,8 @@ def without_chance(changes: Changes, arguments: dict[str, Any]) -> Changes:
     for name, recipe in arguments.items():
         if not isinstance(recipe, EnvRecipe):
             continue
+        tasks = {f"{name}.tasks.{task}": its for task, its in recipe.tasks.items()}
+        changes = without_chance(changes, tasks)
         comparisons = _differences_between_builds(recipe)
         while any(changed.startswith(f"{name}.built.") for changed in changes):
             if (differences := next(comparisons, None)) is None:

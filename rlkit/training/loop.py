@@ -54,6 +54,7 @@ from rlkit.training.progress import (
     is_reached,
     training_bar,
 )
+from rlkit.training.reward_scales import RewardScales
 from rlkit.training.settings import (
     read_settings,
     refuse_stale_optimizers,
@@ -102,6 +103,7 @@ class TrainingLoop:
     _evaluator_class: ClassVar[type[Evaluator]] = Evaluator
     _training_state: TrainingState | None = None
     _replaced_networks: dict[str, object] | None = None  # since the last iteration, by attribute
+    _reward_scales: RewardScales | None = None  # only for several tasks
     _own_steps = 0  # this learner's steps for the current row, with one for each agent of a team
     _given: dict[str, Any]
 
@@ -191,6 +193,8 @@ class TrainingLoop:
         self._episodes = PooledEpisodes() if learners.count > 1 else EpisodeTracker()
         self._run_length = RunLength((self.n_itr, self.n_timesteps))
         self._run_clock = Clock()
+        if (columns := self.env.task_columns) and self.env.origin.source.scale_rewards:
+            self._reward_scales = RewardScales(columns)
 
     # The loop
 
@@ -331,6 +335,15 @@ class TrainingLoop:
             path["rewards"] = env_rewards
             shaped.append(copied(as_array(its_rewards)))  # the hook may reuse its array
         return join_rewards(paths, shaped)
+
+    def _scaled(self, paths: PathBatch, rewards: Array, are_new: bool = True) -> Array:
+        """Bring the `rewards` (N,) of several tasks to one scale, which new ones first update."""
+        if (scales := self._reward_scales) is None:
+            return rewards
+        observations = paths.steps["observations"]
+        if are_new:
+            scales.update([{"observations": observations, "rewards": rewards}])
+        return scales.scaled(observations, rewards)
 
     def _shapes_rewards(self) -> bool:
         """Whether `shape_rewards` is overridden, on the class or on this object."""

@@ -49,6 +49,7 @@ class AdvantageEstimator:
     center_adv: bool = True
     positive_adv: bool = False
     baseline_prefits: int = 0
+    task_columns: slice | None = None  # of a one-hot task, to centre each one's advantages apart
 
     def process(
         self,
@@ -105,7 +106,7 @@ class AdvantageEstimator:
         """Return new `advantages` and `returns`, (N,), under the baseline as it is now."""
         paths, rewards = PathBatch.from_paths(samples_data["paths"]), samples_data["rewards"]
         advantages, returns = self._estimate(paths, rewards, baseline)
-        estimates = {"advantages": self._normalized(advantages), "returns": returns}
+        estimates = {"advantages": self._normalized(advantages, paths), "returns": returns}
         return {key: torch.as_tensor(new).to(samples_data[key]) for key, new in estimates.items()}
 
     def _samples_data(
@@ -117,7 +118,7 @@ class AdvantageEstimator:
         keys_read: set[str] | None = None,
     ) -> SamplesData:
         samples_data = make_samples_data(paths, device, keys_read)
-        samples_data["advantages"] = to_tensor(self._normalized(advantages), device)
+        samples_data["advantages"] = to_tensor(self._normalized(advantages, paths), device)
         samples_data["rewards"] = to_tensor(rewards, device).float().reshape(-1)
         samples_data["paths"] = paths
         return samples_data
@@ -129,8 +130,14 @@ class AdvantageEstimator:
             paths, rewards, baseline, self.discount, self.gae_lambda, self.bootstrap_truncated
         )
 
-    def _normalized(self, advantages: Array) -> Array:
-        advantages = standardized(advantages) if self.center_adv else advantages
+    def _normalized(self, advantages: Array, paths: PathBatch) -> Array:
+        if self.center_adv and self.task_columns:
+            advantages = on_host(advantages).copy()
+            for is_its in on_host(paths.steps["observations"][:, self.task_columns]).T != 0:
+                if current().learners.any(is_its.any()):
+                    advantages[is_its] = standardized(advantages[is_its])
+        elif self.center_adv:
+            advantages = standardized(advantages)
         if self.positive_adv:
             return advantages + current().learners.max(-advantages.min()) + 1e-8
         return advantages

@@ -8,6 +8,8 @@ from gymnasium.wrappers import FrameStackObservation
 from rlkit import (
     A2C,
     ACKTR,
+    CEM,
+    CMAES,
     MAMLPPO,
     MAMLTRPO,
     MAMLVPG,
@@ -32,6 +34,7 @@ from rlkit import (
     collect_demonstrations,
     load_policy,
     make_env,
+    make_multitask_env,
     run_experiment,
 )
 from tests.helpers import (
@@ -76,6 +79,14 @@ def independent_dqns():
     return small_dqn(Signals, AgentPolicies(policies), n_itr=5, n_step=2)
 
 
+def two_walks():
+    return make_multitask_env({"near": Walk, "far": make_env(Walk, offset=3.0)})
+
+
+def search(algo, policy, **arguments):
+    return algo(Walk, policy, population_size=4, max_path_length=9, **META | arguments)
+
+
 BUILDERS = {
     "VPG": partial(small, VPG, **CUT),
     "TRPO": partial(small, TRPO, **CUT),
@@ -100,6 +111,10 @@ BUILDERS = {
     "METRPO": partial(small_model_based, horizon=4, start_from_data=True, batch_size=14, **CUT),
     "MBMPO": partial(small_model_based, MBMPO, **META),
     "MAMLPPO": partial(small_maml, MAMLPPO, **META),
+    "PPO, tasks": lambda: small(PPO, two_walks(), n_epochs=2, **CUT | META),
+    "SAC, tasks": lambda: small_continuous(SAC, two_walks(), n_itr=5),
+    "CEM, GRU": lambda: search(CEM, GaussianGRUPolicy(Walk, 2), deterministic=False, n_envs=8),
+    "CMAES": lambda: search(CMAES, MLPPolicy(Walk, (), normalize_obs=True), paths_per_member=2),
 }
 
 

@@ -142,8 +142,12 @@ class BatchMAMLPolopt(BatchPolopt):
             require_second_derivative(policy, type(self))
         request_states(baseline, self._run_evaluator.sampler)  # an evaluation adapts too
         for recipe in dict.fromkeys([self.env, self.eval_env]):
+            if recipe.tasks:
+                raise InputError("MAML draws its tasks from one env's sample_tasks, not by name")
             with borrowed(recipe.origin) as copy:
                 require_tasks(copy)
+            if recipe.agents:
+                raise InputError("MAML needs an env with one agent")
 
     def _share_tasks_out(self, n_learners: int) -> None:
         n_tasks = self.meta_batch_size

@@ -71,6 +71,8 @@ class ModelBasedPolopt(TRPO):
         if reads_states(baseline):
             raise InputError("the models predict no state(), so the baseline cannot read it")
         super().__init__(env, policy, baseline, batch_size=batch_size, **kwargs)
+        if self.env.tasks:
+            raise InputError("learned models stand in for one env, not for several tasks")
         check_fit("ensemble", dynamics.env_spec, self.env.spec)
         if not (self.horizon or self.max_path_length):
             raise InputError("the env has no time limit, so imagined paths need a horizon")

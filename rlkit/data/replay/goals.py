@@ -57,6 +57,8 @@ class GoalFunctions:
         if env is None or isinstance(env, EnvSpec):
             raise InputError("HindsightReplay needs the env itself, whose compute_reward it calls")
         self.env = env = make_env(env)
+        if env.tasks:
+            raise InputError("hindsight replay needs one compute_reward, and so a single task")
         space = env.observation_space
         keys = space.keys() if isinstance(space, spaces.Dict) else ()
         lacks = [f"the observation {key!r}" for key in _GOALS if key not in keys]

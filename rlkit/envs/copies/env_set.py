@@ -86,6 +86,9 @@ def rows_of_instance(recipe: EnvRecipe, n_learners: int = 1) -> int | None:
 
 
 def check_n_envs(recipe: EnvRecipe, n_envs: int, n_learners: int = 1) -> int:
+    """The number of envs to build. It is rounded up until each learner has each task as often."""
+    if recipe.tasks:
+        return n_envs + -n_envs % (len(recipe.tasks) * n_learners)
     if (n_rows := rows_of_instance(recipe, n_learners)) not in (None, n_envs):
         whose = "the vector env has" if n_learners == 1 else "the learners' vector envs have"
         raise InputError(

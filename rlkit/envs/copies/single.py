@@ -38,7 +38,7 @@ class EnvCopy(Unit):
         self.index, self._origin = index, recipe.origin
         self._seed = seed = derive_seed(seed, "build", index)
         with isolated_globals(seed):
-            self.env = env = recipe.build_untrained()
+            self.env = env = recipe.of_copy(index).build_untrained()
         open_copies[self] = recipe.origin.name
         for layer in layers(env)[::-1]:  # the sampler makes these two checks, and more quickly
             if type(layer) in (OrderEnforcing, PassiveEnvChecker):

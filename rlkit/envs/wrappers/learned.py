@@ -21,6 +21,7 @@ from rlkit.envs.adapters.team import team_of
 from rlkit.envs.copies.crawl import NORMALIZERS, EnvCrawl
 from rlkit.envs.layers import UserEnv
 from rlkit.envs.layers import layers as layers_of
+from rlkit.envs.tasks.multitask import ShowsTask
 from rlkit.run.object_contents import kind_of
 from rlkit.run.trust import is_trusting, trusting
 from rlkit.types import PlainData
@@ -35,6 +36,7 @@ class Learned(PlainData):
 
     statistics: those of each normaliser, under names such as "obs_rms 1".
     wrappers: the saved state of env 0's other wrappers, which runs code only if `is_trusted`.
+        With several tasks, it has that of each one's first env under "by_task".
     """
 
     statistics: Mapping[str, Moments] = field(default_factory=dict)
@@ -180,6 +182,7 @@ class Learners:
             for layers in _chains(env)
             if (wrappers := list(filter(_may_learn, layers[1:])))
         ]
+        self._task = next((x.task_name for x in layers_of(env) if isinstance(x, ShowsTask)), None)
         self._has_run = False
 
     def wrappers_state(self) -> dict[str, Any] | None:
@@ -216,10 +219,12 @@ class Learners:
             setattr(
                 layer, attribute, PooledStatistics(start, is_frozen and name in learned.statistics)
             )
-        if learned.wrappers:
+        if (saved := learned.wrappers) and "by_task" in saved:
+            saved = saved["by_task"].get(self._task)
+        if saved:
             with trusting(learned.is_trusted):
                 for crawl in self.wrappers:
-                    crawl.load(learned.wrappers)
+                    crawl.load(saved)
 
     def seen(self) -> Batch:
         self._has_run = True

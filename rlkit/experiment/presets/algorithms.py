@@ -105,6 +105,8 @@ ALGORITHMS = {
     "ddpg": Algorithm("DDPG", _DETERMINISTIC_POLICIES, ("qf",), has_target_policy=True),
     "iql": Algorithm("IQL", _GAUSSIAN_POLICIES, ("qf",)),
     "td3-bc": Algorithm("TD3BC", _DETERMINISTIC_POLICIES, ("qf",), has_target_policy=True),
+    "cem": Algorithm("CEM", STOCHASTIC_POLICIES, ()),
+    "cma-es": Algorithm("CMAES", STOCHASTIC_POLICIES, ()),
     "maml-trpo": Algorithm("MAMLTRPO", STOCHASTIC_POLICIES, ("baseline",)),
     "maml-vpg": Algorithm("MAMLVPG", STOCHASTIC_POLICIES, ("baseline",)),
     "maml-ppo": Algorithm("MAMLPPO", STOCHASTIC_POLICIES, ("baseline",)),

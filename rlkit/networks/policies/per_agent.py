@@ -8,6 +8,7 @@ from torch import nn
 
 from rlkit.arrays import like
 from rlkit.checks import InputError
+from rlkit.networks.modules import Params, flat_weights, set_weights
 from rlkit.types import Array, PlainData, Policy, PolicyForEachAgent, Summarized
 
 
@@ -41,6 +42,14 @@ class AgentPolicies(nn.Module, PolicyForEachAgent, Summarized, PlainData):
             (actions[agent],), batched = self[agent].get_actions([observation], **keywords)
             infos[agent] = {key: value[0] for key, value in batched.items()}
         return actions, infos
+
+    def get_param_values(self) -> np.ndarray:
+        """A copy of the trainable weights of all the policies, as one vector."""
+        return flat_weights(self)
+
+    def set_param_values(self, values: Params) -> None:
+        """Take weights from a vector like that of `get_param_values`, or from a dict by name."""
+        set_weights(self, values)
 
     def summarize_settings(self) -> dict[Any, Any]:
         return self.by_agent

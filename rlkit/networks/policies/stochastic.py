@@ -21,9 +21,9 @@ from rlkit.networks.modules import (
     Params,
     call_with_weights,
     evaluation_mode,
-    to_numpy,
+    flat_weights,
+    set_weights,
     trainable_weights,
-    weights_by_name,
 )
 from rlkit.networks.policies.acting import ActingNetwork, Choose, actor_of
 from rlkit.networks.selection import Selection, keys_for, needed_to_act, select
@@ -107,14 +107,11 @@ class StochasticPolicy(ActingNetwork):
 
     def get_param_values(self) -> np.ndarray:
         """A copy of the trainable weights, as one vector."""
-        weights = [to_numpy(weight).ravel() for weight in trainable_weights(self).values()]
-        return np.concatenate(weights) if weights else np.zeros(0, np.float32)
+        return flat_weights(self)
 
     def set_param_values(self, values: Params) -> None:
         """Take weights from a vector like that of `get_param_values`, or from a dict by name."""
-        with torch.no_grad():
-            for name, value in weights_by_name(self, values).items():
-                self.get_parameter(name).copy_(value)
+        set_weights(self, values)
 
     def _inputs(self, observations: Array, params: Params | None = None) -> Tensor:
         """The columns that `forward` gets, normalised, and with the weights' dtype and device."""

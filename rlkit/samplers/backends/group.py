@@ -195,9 +195,9 @@ class EnvGroup:
             raise InputError(f"the env's sample_tasks({n}) gave {len(tasks)} tasks")
         return tasks
 
-    def get_wrappers(self, report: Report) -> dict[str, Any] | None:
-        """The state of those wrappers of env 0 that may learn."""
-        return self.units[0].learners.wrappers_state() if self.indices[0] == 0 else None
+    def get_wrappers(self, report: Report, n: int) -> list[dict[str, Any] | None]:
+        """The state of the wrappers that may learn, for its share of the first `n` units."""
+        return [x.learners.wrappers_state() for x in self.units[: max(0, n - self.indices[0])]]
 
     def close(self) -> None:
         while self.units:
