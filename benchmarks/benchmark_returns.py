@@ -13,7 +13,16 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 
-from rlkit import VectorizedSampler, load_progress, load_snapshot, train
+from rlkit import (
+    VectorizedSampler,
+    load_progress,
+    load_snapshot,
+    make_env,
+    make_multitask_env,
+    run_experiment,
+    train,
+)
+from rlkit.experiment.presets import build_algorithm, make_variant
 
 sys.path.append(str(Path(__file__).parents[1]))
 gymnasium.register("BitFlipping-v0", "tests.toy_goals:BitFlipping")
@@ -50,12 +59,26 @@ CASES |= {
     for algo in ("tqc", "crossq", "td7")
     for name, env in RUNNERS.items()
 }
+CASES |= {f"{algo}-swimmer": (algo, "Swimmer-v5", 2_000_000, 20, {}) for algo in ("cem", "cma-es")}
+GRAVITIES = {f"g{g}": {"g": float(g)} for g in (4, 7, 10, 13)}
+CASES |= {
+    f"sac-pendulum-{name}": ("sac", "Pendulum-v1", 10_000, 100, {"env_args": arguments})
+    for name, arguments in GRAVITIES.items()
+}
+CASES["sac-pendulum-tasks"] = ("sac", "Pendulum-v1", 40_000, 100, {"tasks": GRAVITIES})
 
 
-def final_score(run, n_episodes):
+def train_tasks(algo, env, n_timesteps, tasks, **options):
+    """As `train` does, but with one policy for a task with each of these arguments of the env."""
+    envs = make_multitask_env({name: make_env(env, **its) for name, its in tasks.items()})
+    variant = make_variant(algo, env, {"n_timesteps": n_timesteps})
+    run_experiment(lambda variant: build_algorithm(variant, envs).train(), variant, **options)
+
+
+def final_score(run, n_episodes, **task):
     """The mean return; or for a goal env, the share of the episodes that end in success."""
     snapshot = load_snapshot(run, trusted=True)
-    parts = snapshot["env"], snapshot["policy"], 1, snapshot["max_path_length"]
+    parts = make_env(snapshot["env"], **task), snapshot["policy"], 1, snapshot["max_path_length"]
     with VectorizedSampler(*parts, n_envs=10, seed=0) as sampler:
         paths = sampler.obtain_samples(n_paths=n_episodes, deterministic=True, log=False)
     if "is_success" in paths[0]["env_infos"]:
@@ -75,8 +98,12 @@ for case in args.cases:
         run = args.out / f"{case}-seed{seed}"
         options = {"seed": seed, "log_dir": run, "n_parallel": 1, "resume": True}
         with contextlib.redirect_stdout(io.StringIO()):
-            train(algo, env, n_timesteps=n_steps, **options, **settings)
-        scores.append(final_score(run, n_episodes))
+            trainer = train_tasks if "tasks" in settings else train
+            trainer(algo, env, n_timesteps=n_steps, **options, **settings)
+        by_task = {x: final_score(run, n_episodes, task=x) for x in settings.get("tasks", ())}
+        for name, score in by_task.items():
+            print(f"{case}, seed {seed}, {name}: {score:.4g}")
+        scores.append(np.mean([*by_task.values()]) if by_task else final_score(run, n_episodes))
         seconds.append(load_progress(run)["Time"][-1])
     each = ", ".join(f"{score:.4g}" for score in scores)
     print(f"| {case} | {np.mean(scores):.4g} | {each} | {max(seconds):.0f} s at most |", flush=True)

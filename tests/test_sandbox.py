@@ -188,6 +188,20 @@ class Reach(gymnasium.Env):
         return np.float32(action), float(action[0]), False, False, {"success": success}
 
 
+def test_the_mt10_launcher_gives_each_task_its_own_goals(monkeypatch, capsys):
+    class Goal(str):
+        env_name = property(lambda self: "reach" if self == "training" else "push")
+
+    goals = [Goal("training"), Goal("too far")]
+    mt10 = SimpleNamespace(train_classes={"reach": Reach, "push": Reach}, train_tasks=goals)
+    monkeypatch.setitem(sys.modules, "metaworld", SimpleNamespace(MT10=lambda seed: mt10))
+    names = runpy.run_path(str(ROOT / "sandbox/multitask_metaworld.py"))
+    names["main"](names["VARIANT"] | {"n_itr": 1, "max_path_length": 3, "batches_per_itr": 1})
+    assert capsys.readouterr().out.endswith(
+        "EvalSuccessRate: 50%\nreach/EvalSuccessRate: 100%\npush/EvalSuccessRate: 0%\n"
+    )
+
+
 def test_the_metaworld_launcher_reports_success_on_the_held_out_tasks(monkeypatch, capsys):
     classes = {"reach-v3": Reach}
     tasks = {"train_tasks": ["training"] * 3, "test_tasks": ["held out"] * 2}
