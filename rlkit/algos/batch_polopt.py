@@ -206,7 +206,7 @@ class BatchPolopt(TrainingLoop):
             self.center_adv,
             self.positive_adv,
             self.baseline_prefits,
-            self._reward_scales and self._reward_scales.columns,
+            self._reward_scales.columns if self._reward_scales else None,
         )
 
     def _pass_on_baseline(self, baseline: Baseline) -> Baseline:

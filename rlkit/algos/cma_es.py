@@ -63,7 +63,7 @@ class Strategy:
 
     def __init__(self, mean: np.ndarray, std: float, size: int, diagonal: bool) -> None:
         cma = import_extra("cma")
-        options = {"popsize": size, "CMA_diagonal": diagonal, "verbose": -9}
+        options: dict[str, Any] = {"popsize": size, "CMA_diagonal": diagonal, "verbose": -9}
         options |= {"randn": self._draw, "seed": np.nan}
         # These three would keep state in further objects.
         options |= {"CMA_mirrors": 0, "AdaptSigma": cma.sigma_adaptation.CMAAdaptSigmaCSA}
