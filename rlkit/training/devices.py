@@ -30,7 +30,7 @@ def check_precision(precision: str) -> str:
 
 @contextmanager
 def computing_on(device: torch.device, precision: str) -> Iterator[None]:
-    """Give a GPU's products this precision, and have its convolutions repeat exactly.
+    """Give a GPU's products this precision, and have its results repeat exactly.
 
     With "bfloat16", the products that are not `lowered` are TF32. A CPU always computes in float32.
     """
@@ -50,7 +50,10 @@ def computing_on(device: torch.device, precision: str) -> Iterator[None]:
     try:
         for flag in flags:
             setattr(*flag)
-        with with_bfloat16(precision == "bfloat16"):
+        # Autograd sums gradients in the order in which it made their nodes, and each thread counts
+        # for itself. With a thread for the GPU, a second derivative would change after a resume.
+        one_thread = torch.autograd.set_multithreading_enabled(False)
+        with one_thread, with_bfloat16(precision == "bfloat16"):
             yield
     finally:
         for flag in before:
