@@ -67,6 +67,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("cases", nargs="+", choices=CASES)
 parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
 parser.add_argument("--out", type=Path, default=Path("data/returns"))
+parser.add_argument("--device", default="cpu")
 args = parser.parse_args()
 for case in args.cases:
     algo, env, n_steps, n_episodes, settings = CASES[case]
@@ -75,7 +76,7 @@ for case in args.cases:
         run = args.out / f"{case}-seed{seed}"
         options = {"seed": seed, "log_dir": run, "n_parallel": 1, "resume": True}
         with contextlib.redirect_stdout(io.StringIO()):
-            train(algo, env, n_timesteps=n_steps, **options, **settings)
+            train(algo, env, n_timesteps=n_steps, device=args.device, **options, **settings)
         scores.append(final_score(run, n_episodes))
         seconds.append(load_progress(run)["Time"][-1])
     each = ", ".join(f"{score:.4g}" for score in scores)

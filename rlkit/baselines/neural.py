@@ -18,7 +18,7 @@ from rlkit.data.samples_data import as_tensor
 from rlkit.envs.recipe import EnvRecipe, as_spec
 from rlkit.envs.spec import EnvSpec
 from rlkit.networks.layers import prepare_layers
-from rlkit.networks.modules import evaluation_mode, trainable_weights
+from rlkit.networks.modules import evaluation_mode, like_weights, trainable_weights
 from rlkit.networks.statistics import ObservationStats
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
@@ -126,8 +126,7 @@ class NeuralBaseline(Critic):
 
     def _normalized(self, inputs: Array) -> Tensor:
         """The inputs as `forward` gets them: normalised, with the weights' dtype and device."""
-        like = next(self.parameters(), torch.empty(0))
-        obs = torch.as_tensor(inputs).to(like.device, like.dtype)
+        obs = like_weights(self, torch.as_tensor(inputs))
         return obs if self.obs_stats is None else self.obs_stats(obs)
 
     def _seen_spec(self) -> EnvSpec:

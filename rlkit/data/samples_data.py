@@ -24,8 +24,10 @@ _CPU = torch.device("cpu")
 def to_tensor(array: Array, device: torch.device) -> Tensor:
     """Copy an array or a tensor to the device. Floats become float32."""
     if isinstance(array, np.ndarray):
-        tensor = torch.from_numpy(array.astype("f" if array.dtype.kind == "f" else array.dtype))
-        return tensor if device == _CPU else tensor.to(device)
+        kind = "f" if array.dtype.kind == "f" else array.dtype
+        if device == _CPU:
+            return torch.from_numpy(array.astype(kind))
+        return torch.from_numpy(np.require(array, kind, "CW")).to(device)
     dtype = torch.float32 if array.is_floating_point() else array.dtype
     return array.detach().to(device, dtype, copy=True)
 

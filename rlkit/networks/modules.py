@@ -187,6 +187,13 @@ def weights_by_name(module: nn.Module, params: Params) -> Weights:
     return {name: part.view_as(weight).to(weight) for (name, weight), part in pairs}
 
 
+def like_weights(module: nn.Module, tensor: Tensor) -> Tensor:
+    """The tensor with the device and the dtype of the module's weights."""
+    weight = next(module.parameters(), torch.empty(0))
+    # In one call, torch would turn an image's bytes into floats on the host, and send those.
+    return tensor.to(weight.device).to(weight.dtype)
+
+
 def call_with_weights(module: nn.Module, params: Params | None, *inputs: Any) -> Any:
     """`module(*inputs)`, with `params` in place of its weights unless that is None."""
     if params is None:

@@ -21,6 +21,7 @@ from rlkit.networks.modules import (
     Params,
     call_with_weights,
     evaluation_mode,
+    like_weights,
     to_numpy,
     trainable_weights,
     weights_by_name,
@@ -121,7 +122,7 @@ class StochasticPolicy(ActingNetwork):
         obs = torch.as_tensor(observations)
         if self.observation_selection:
             obs = self.observation_selection(obs)
-        obs = obs.to(next(self.parameters(), torch.empty(0)))
+        obs = like_weights(self, obs)
         if self.obs_stats is None:
             return obs
         named = params.items() if isinstance(params, Mapping) else ()
