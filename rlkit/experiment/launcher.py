@@ -22,6 +22,7 @@ from rlkit.run.nested import Settings
 from rlkit.run.stored_pickles import Destination, dump_stored, load_stored
 from rlkit.run.trust import map_text, mark_untrusted, refuse_untrusted
 from rlkit.tracing.marks import author_at, describe
+from rlkit.training.progress import Callback
 
 Experiment = Callable[[Settings], object]
 
@@ -48,9 +49,14 @@ def is_train(fn: Experiment) -> bool:
     return (fn.func if isinstance(fn, partial) else fn) is train_variant
 
 
+def _callbacks_of(fn: Experiment) -> list[Callback]:
+    """The callbacks that the function of `rlkit train` has been given."""
+    return list(fn.keywords.get("callbacks", ())) if isinstance(fn, partial) else []
+
+
 def needs_launcher(fn: Experiment, variant: Settings) -> bool:
     """Whether the run has code of the user's, so that variant.json is not enough to resume it."""
-    return not is_train(fn) or _has_own_code(variant)
+    return not is_train(fn) or bool(_callbacks_of(fn)) or _has_own_code(variant)
 
 
 def _has_own_code(variant: Settings) -> bool:
@@ -86,8 +92,8 @@ def pack_launcher(fn: Experiment, variant: Settings) -> bytes:
     return pickle.dumps(
         {
             "format_version": FORMAT_VERSION,
-            # `rlkit train` is stored as None, so that its code is free to move.
-            "call": dump_stored((None if is_train(fn) else fn, variant)),
+            # `rlkit train` is stored as the list of its callbacks, so that its code is free to move.
+            "call": dump_stored((_callbacks_of(fn) if is_train(fn) else fn, variant)),
             "registry": export_registry(),
             "sys_path": [os.path.abspath(entry) for entry in sys.path],
             "cwd": os.getcwd(),
@@ -102,7 +108,9 @@ def unpack_launcher(packed: bytes, device: str | None = None) -> tuple[Experimen
     import_registry(stored["registry"])
     gpu_tensors = Destination(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     fn, variant = load_stored(stored["call"], gpu_tensors)
-    return fn or train_variant, variant, stored["cwd"] if os.path.isdir(stored["cwd"]) else "."
+    if not callable(fn):
+        fn = partial(train_variant, callbacks=fn or ())
+    return fn, variant, stored["cwd"] if os.path.isdir(stored["cwd"]) else "."
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from tabulate import tabulate
@@ -48,6 +49,7 @@ from rlkit.run.pickling import dumps
 from rlkit.run.platforms import has_process_groups
 from rlkit.run.signals import raising_on_sigterm
 from rlkit.run.terminal import outliving_the_terminal
+from rlkit.training.progress import Callback, check_callbacks
 
 _DONE = ("finished", "finished earlier")
 
@@ -80,6 +82,7 @@ def run_sweep(
     allow_changes: bool = False,
     compiler: str = "auto",
     n_learners: int = 1,
+    callbacks: Sequence[Callback] = (),
 ) -> list[Path]:
     """Run `fn(variant)` for each variant and seed, and return the run directories in that order.
 
@@ -98,7 +101,7 @@ def run_sweep(
     gpus_per_run: on Ray, the share of a GPU that a run reserves; by default a whole one, if its
         variant's `device` is "cuda".
     console: "table" logs each run's start and end, "line" shows one bar, and "none" nothing.
-    config, wrapper, init_from, trusted: those of `train`, for every run of a sweep of it.
+    config, wrapper, init_from, trusted, callbacks: those of `train`, for every run of a sweep of it.
     allow_changes: accept runs whose env or settings differ. Those that go on record the change.
     compiler: what runs each run's replayed updates, as in `run_experiment`.
     n_learners: the learners of each run, each with `n_parallel` workers, on the run's machine.
@@ -131,7 +134,7 @@ def run_sweep(
     if fn is train:
         listed = [shared | variant for variant in list_variants(variants)]
         variants = with_config_axes(listed, file, trusted, seeds is not None)
-    elif unused := [*shared, *file.entries]:
+    elif unused := [*shared, *file.entries, *["callbacks"] * bool(callbacks)]:
         raise InputError(f"{unused[0]} is for a sweep of rlkit.train; put it in the variants of fn")
     entries = dict(enumerate(list_entries(variants, seeds)))
     if index is not None:
@@ -140,7 +143,7 @@ def run_sweep(
         entries = {index: entries[index]}
     if fn is train:
         fn, entries = (
-            train_variant,
+            partial(train_variant, callbacks=check_callbacks(callbacks)),
             _with_presets(entries, root, backend, check_bool("trusted", trusted)),
         )
     is_ray = backend == "ray"

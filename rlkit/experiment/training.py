@@ -18,6 +18,7 @@ from rlkit.run.files import StrPath
 from rlkit.run.learners import Learners, torchrun_learners
 from rlkit.run.platforms import has_process_groups, usable_cores
 from rlkit.samplers.backends.cluster import cpus_by_node
+from rlkit.training.progress import Callback, check_callbacks
 
 _MAX_WORKERS = 8
 
@@ -44,6 +45,7 @@ def train(
     allow_changes: bool = False,
     compiler: str = "auto",
     n_learners: int | None = None,
+    callbacks: Sequence[Callback] = (),
     **settings: Any,
 ) -> Path:
     """Train an algorithm, by name, on a gymnasium id with its presets. Returns the run directory.
@@ -67,7 +69,9 @@ def train(
     compiler: what runs the replayed updates, as in `run_experiment`.
     n_learners: processes that train the policy together, as in `run_experiment`. Each has
         `n_parallel` workers, and by default its share of the cores.
+    callbacks: functions of `(algo, itr, row)`, as for an algorithm's `train`.
     """
+    callbacks = check_callbacks(callbacks)
     named = {"algo": algo, "env": env, "wrapper": wrapper, "init_from": init_from}
     given = {name: value for name, value in named.items() if value is not None} | settings
     log_dir = None if log_dir is None else check_path("log_dir", log_dir)
@@ -83,7 +87,7 @@ def train(
     )
     with writing_tensorboard(check_bool("tensorboard", tensorboard)):
         return run_experiment(
-            partial(train_variant, env=recipe),
+            partial(train_variant, env=recipe, callbacks=callbacks),
             variant,
             exp_prefix=re.sub(r"[^\w.-]", "-", f"{variant['algo']}_{variant['env']}"),
             log_dir=log_dir,

@@ -49,6 +49,7 @@ from rlkit.training.progress import (
     Clock,
     RunLength,
     call_back,
+    check_callbacks,
     check_length,
     describe_finish,
     is_reached,
@@ -373,8 +374,7 @@ class TrainingLoop:
     @contextmanager
     def _open_run(self, callbacks: Sequence[Callback]) -> Iterator[TrainingState]:
         """Start the run or resume it, and close the samplers after the block."""
-        if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-            raise InputError("callbacks must be a list of functions of (algo, itr, row)")
+        check_callbacks(callbacks)
         logger_state().said.clear()
         logger_state().outside_weights.clear()
         outer, logger_state().algorithm = logger_state().algorithm, self

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from rlkit import logger
-from rlkit.checks import check_int, check_optional_int
+from rlkit.checks import InputError, check_int, check_optional_int
 from rlkit.logger.console import progress_bar
 from rlkit.logger.csv_output import Row
 from rlkit.logger.state import state as logger_state
@@ -67,6 +67,12 @@ class RunLength:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.horizon, self.stopped_under = state["horizon"], state["stop"]
+
+
+def check_callbacks(callbacks: object) -> list[Callback]:
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise InputError("callbacks must be a list of functions of (algo, itr, row)")
+    return list(callbacks)
 
 
 def call_back(callbacks: Sequence[Callback], algo: object, itr: int) -> bool:

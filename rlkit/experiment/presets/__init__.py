@@ -1,5 +1,6 @@
 """A whole experiment from the names of an algorithm and an env."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from rlkit.checks import InputError, check_bool, check_choice
@@ -24,6 +25,7 @@ from rlkit.run.arguments import LENGTHS
 from rlkit.run.context import current
 from rlkit.run.nested import Settings
 from rlkit.training.loop import TrainingLoop
+from rlkit.training.progress import Callback
 
 # The entries of a variant that `assemble` does not take.
 OWN_SETTINGS = (
@@ -104,7 +106,9 @@ def build_algorithm(
     return assemble(env, arguments, prepare)
 
 
-def train_variant(variant: Settings, env: EnvRecipe | None = None) -> None:
+def train_variant(
+    variant: Settings, env: EnvRecipe | None = None, callbacks: Sequence[Callback] = ()
+) -> None:
     run = current().directory
     if "init_from" in variant and run and run.snapshot is None:  # or the run's own weights count
         saved = SavedNetworks(keep_source(Path(variant["init_from"]), run))
@@ -114,4 +118,4 @@ def train_variant(variant: Settings, env: EnvRecipe | None = None) -> None:
         saved.log_outcome(variant["init_from"])
     else:
         algorithm = build_algorithm(variant, env)
-    algorithm.train()
+    algorithm.train(callbacks)
