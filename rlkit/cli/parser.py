@@ -64,6 +64,10 @@ def json_object(text: str) -> Settings:
     return value
 
 
+def word_or_json(text: str) -> Settings | str:
+    return json_object(text) if text.lstrip().startswith("{") else text
+
+
 def _or_none(read_number: Callable[[str], float]) -> Callable[[str], float | None]:
     @wraps(read_number)  # argparse puts its name in errors
     def read(text: str) -> float | None:
@@ -99,7 +103,7 @@ def _flag_options(annotation: Any) -> dict[str, Any] | None:
         int: {"type": whole_number, "metavar": "N"},
         float: {"type": float, "metavar": "X"},
         str: {"metavar": "TEXT"},
-        Any: {"metavar": "TEXT"},
+        Any: {"type": word_or_json, "metavar": "TEXT"},
         dict: {"type": json_object, "metavar": "JSON"},
     }
     return by_type.get(typing.get_origin(annotation) or annotation)

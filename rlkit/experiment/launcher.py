@@ -64,7 +64,9 @@ def _has_own_code(variant: Settings) -> bool:
 
     The variant may come from a file that nobody trusts.
     """
-    ids = [variant.get("env"), *filter(None, [variant.get("eval_env")])]
+    evaluated = variant.get("eval_env")
+    ids = list(evaluated.values()) if isinstance(evaluated, dict) else [evaluated]
+    ids = [variant.get("env"), *filter(None, ids)]
     wrappers = variant.get("wrapper", [])
     env_arguments = [variant.get("env_args"), variant.get("eval_env_args")]
     try:
@@ -92,7 +94,7 @@ def pack_launcher(fn: Experiment, variant: Settings) -> bytes:
     return pickle.dumps(
         {
             "format_version": FORMAT_VERSION,
-            # `rlkit train` is stored as the list of its callbacks, so that its code is free to move.
+            # `rlkit train` is stored as its callbacks, so that its code is free to move.
             "call": dump_stored((_callbacks_of(fn) if is_train(fn) else fn, variant)),
             "registry": export_registry(),
             "sys_path": [os.path.abspath(entry) for entry in sys.path],

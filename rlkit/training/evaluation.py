@@ -1,8 +1,9 @@
 """Evaluating the policy during training, and keeping the best one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from time import perf_counter
+from types import MappingProxyType
 from typing import Any, Protocol
 
 from rlkit import logger
@@ -20,13 +21,14 @@ from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.columns import record_episodes
 from rlkit.types import Policy
 
+UNNAMED = ""  # stands for the name of an `eval_env` that is not a dict
 _SHARED_OPTIONS = ("max_path_length", "n_parallel", "backend", "timeout", "max_restarts")
 
 
 class Evaluated(Protocol):
     """What an evaluation reads of the algorithm. A callback may change any of it."""
 
-    eval_env: EnvRecipe
+    env: EnvRecipe
     eval_interval: int | None
     eval_episodes: int
     target_return: float | None
@@ -45,6 +47,9 @@ class Evaluator:
     It has envs and random streams of its own, so the training is not affected.
     """
 
+    # The samplers of named envs. The first is also `sampler`.
+    named: Mapping[str, VectorizedSampler] = MappingProxyType({})
+
     def __init__(self) -> None:
         self.sampler: VectorizedSampler | None = None  # it stays None in a run without evaluation
         self.best_return = -math.inf
@@ -57,35 +62,63 @@ class Evaluator:
             write_snapshot([BEST], itr, algo.get_policy_snapshot() | {"eval_return": mean_return})
         return algo.target_return is not None and mean_return >= algo.target_return
 
+    @property
+    def samplers(self) -> list[VectorizedSampler]:
+        return list(self.named.values()) or ([self.sampler] if self.sampler else [])
+
     def evaluate(self, algo: Evaluated, itr: int) -> float:
-        """Record the Eval columns, and return the deterministic policy's mean return."""
+        """Record the Eval columns, and return the first env's mean deterministic return."""
         if self.sampler is None:
             raise InputError("to evaluate, the algorithm must be built with an eval_interval")
-        start, play = perf_counter(), self.sampler.play_episodes
+        start = perf_counter()
+        by_prefix = {f"{name}/": each for name, each in self.named.items()} or {"": self.sampler}
+        first, *_ = [self._play(algo, each, itr, prefix) for prefix, each in by_prefix.items()]
+        logger.record_tabular("EvalAverageReturn", first)
+        logger.record_tabular("EvalTime", perf_counter() - start)
+        return first
+
+    def _play(self, algo: Evaluated, sampler: VectorizedSampler, itr: int, prefix: str) -> float:
+        play = sampler.play_episodes
         with isolated_globals(derive_seed(algo.seed, "evaluation", itr)):
-            options = self.sampling_options(algo, self.sampler, itr)
+            options = self.sampling_options(algo, sampler, itr)
             deterministic = play(itr, algo.eval_episodes, True, algo.discount, **options)
             stochastic = play(itr, algo.eval_episodes, False, algo.discount, **options)
-        for prefix, episodes in ("Eval", deterministic), ("EvalStochastic", stochastic):
-            with logger.tabular_prefix(prefix):
+        for kind, episodes in ("Eval", deterministic), ("EvalStochastic", stochastic):
+            with logger.tabular_prefix(prefix + kind):
                 record_episodes(episodes, algo.log_infos)
-        logger.record_tabular("EvalTime", perf_counter() - start)
         return float(deterministic.totals["return"].mean())
 
-    def make_sampler(self, algo: Evaluated, policy: Policy, options: dict[str, Any]) -> None:
-        """Build a sampler that runs where the training's does, which was given `options`."""
-        self.sampler = VectorizedSampler(
-            algo.eval_env,
-            policy,
-            batch_size=1,
-            n_envs=self.n_envs(algo),
-            whole_paths=False,
-            seed=derive_seed(algo.seed, "evaluation"),
-            **{name: options[name] for name in _SHARED_OPTIONS if name in options},
-        )
+    def make_samplers(
+        self, algo: Evaluated, envs: dict[str, EnvRecipe], policy: Policy, options: dict[str, Any]
+    ) -> None:
+        """Build samplers that run where the training's does, which was given `options`.
 
-    def n_envs(self, algo: Evaluated) -> int:
-        return rows_of_instance(algo.eval_env) or min(algo.eval_episodes, MAX_ENVS)
+        They have one seed, so an env's columns do not depend on which others there are.
+        """
+        samplers = {}
+        for name, env in envs.items():
+            if env.origin.is_vector_instance and env.origin.source is algo.env.origin.source:
+                raise InputError("evaluation cannot share the vector env; pass another as eval_env")
+            samplers[name] = VectorizedSampler(
+                env,
+                policy,
+                batch_size=1,
+                n_envs=self.n_envs(algo, env),
+                whole_paths=False,
+                seed=derive_seed(algo.seed, "evaluation"),
+                **{key: options[key] for key in _SHARED_OPTIONS if key in options},
+            )
+        self.sampler = next(iter(samplers.values()))
+        if UNNAMED not in samplers:
+            self.named = samplers
+
+    def named_arguments(self) -> dict[str, object]:
+        """What stands for named envs among the arguments that a resume compares."""
+        envs = {f"eval_env.{name}": sampler.env for name, sampler in self.named.items()}
+        return {"eval_env": list(self.named), **envs} if envs else {}
+
+    def n_envs(self, algo: Evaluated, env: EnvRecipe) -> int:
+        return rows_of_instance(env) or min(algo.eval_episodes, MAX_ENVS)
 
     def sampling_options(
         self, algo: Evaluated, sampler: VectorizedSampler, itr: int
@@ -94,18 +127,47 @@ class Evaluator:
         return {}
 
     def state_dict(self) -> dict[str, Any]:
+        if named := {name: sampler.state_dict() for name, sampler in self.named.items()}:
+            return {"best_return": self.best_return, "sampler": None, "named": named}
         return {
             "best_return": self.best_return,
             "sampler": self.sampler and self.sampler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best_return = state["best_return"]
-        if self.sampler and state["sampler"]:
+        named = state.get("named", {})
+        if list(named)[:1] == list(self.named)[:1]:  # or an allowed change has put another first
+            self.best_return = state["best_return"]
+        if self.sampler and state["sampler"] and not self.named:
             self.sampler.load_state_dict(state["sampler"])
+        for name, sampler in self.named.items():
+            if name in named:
+                sampler.load_state_dict(named[name])
 
 
-def evaluation_env(env: EnvRecipe, eval_env: Any, arguments: dict[str, Any] | None) -> EnvRecipe:
+def evaluation_envs(
+    env: EnvRecipe, eval_env: Any, arguments: dict[str, Any] | None
+) -> dict[str, EnvRecipe]:
+    """The envs to evaluate on, by name. If `eval_env` has names, the `arguments` have them too."""
+    if not isinstance(eval_env, Mapping):
+        return {UNNAMED: _evaluation_env(env, eval_env, arguments)}
+    if not eval_env or not all(isinstance(name, str) and name.strip() for name in eval_env):
+        raise InputError(f"eval_env must have a name for each of its envs, not {list(eval_env)}")
+    if not isinstance(arguments, dict | None) or (arguments or {}).keys() - eval_env.keys():
+        raise InputError(
+            f"with named envs, eval_env_args holds each one's arguments under its name "
+            f"({', '.join(eval_env)}), and not {arguments!r}"
+        )
+    envs = {}
+    for name, each in eval_env.items():
+        try:
+            envs[name] = _evaluation_env(env, each, arguments and arguments.get(name))
+        except InputError as error:
+            raise InputError(f"in eval_env {name!r}, {error}") from error
+    return envs
+
+
+def _evaluation_env(env: EnvRecipe, eval_env: Any, arguments: dict[str, Any] | None) -> EnvRecipe:
     """The env to evaluate on. An id is made as `env` was, and anything else is taken as it is."""
     if not isinstance(eval_env, str):
         return with_env_args(make_env(env if eval_env is None else eval_env), arguments)

@@ -31,7 +31,7 @@ from rlkit.training.action_bounds import adopt_action_bounds
 from rlkit.training.claim import claim_run
 from rlkit.training.devices import check_device, check_precision, computing_on, on_device
 from rlkit.training.env_notes import describe_observations, refuse_unreachable_actions
-from rlkit.training.evaluation import Evaluator, evaluation_env
+from rlkit.training.evaluation import UNNAMED, Evaluator, evaluation_envs
 from rlkit.training.learners import (
     PooledEpisodes,
     copy_weights_of_learner_0,
@@ -80,8 +80,9 @@ class TrainingLoop:
     sampler_cls: a class to use instead of VectorizedSampler.
     sampler_args: further arguments of the sampler, such as timeout.
     eval_env: evaluate on this env. An id gets the training env's wrappers, and if it is the same
-        id, its arguments.
-    eval_env_args: arguments of the evaluation's env, over those that it has; {} for none.
+        id, its arguments. In a dict of named envs, each has its columns and the first decides.
+    eval_env_args: arguments of the evaluation's env, over those that it has; {} for none. For
+        named envs, a dict of those by name.
     eval_interval: evaluate after every so many iterations.
     eval_episodes: episodes of each evaluation, with deterministic and again with drawn actions.
     target_return: stop once the deterministic evaluation reaches this mean return.
@@ -161,11 +162,13 @@ class TrainingLoop:
         for member in policies_in(policy):
             if isinstance(member, StochasticPolicy):
                 member.prepare_layers()
-        self.eval_env: EnvRecipe = self.env
+        eval_envs = {UNNAMED: self.env}
         if has_eval_env:
-            eval_env = evaluation_env(self.env, eval_env, eval_env_args)
-            self.eval_env = env_for(policy, make_env(eval_env, reward_metric=reward_metric))
-            refuse_unnormalized(self.env.normalizer_names, self.eval_env.normalizer_names)
+            eval_envs = evaluation_envs(self.env, eval_env, eval_env_args)
+            for name, each in eval_envs.items():
+                eval_envs[name] = env_for(policy, make_env(each, reward_metric=reward_metric))
+                refuse_unnormalized(self.env.normalizer_names, eval_envs[name].normalizer_names)
+        self.eval_env: EnvRecipe = next(iter(eval_envs.values()))
         self.sampler_cls, self.sampler_args = sampler_cls, dict(sampler_args or {})
         options = {
             "batch_size": batch_size,
@@ -181,10 +184,7 @@ class TrainingLoop:
             vars(self)[name] = getattr(self.sampler, name, options[name])
         self._run_evaluator = self._evaluator_class()
         if self.eval_interval:
-            origin = self.eval_env.origin
-            if origin.is_vector_instance and origin.source is self.env.origin.source:
-                raise InputError("evaluation cannot share the vector env; pass another as eval_env")
-            self._run_evaluator.make_sampler(self, policy, options)
+            self._run_evaluator.make_samplers(self, eval_envs, policy, options)
         adopt_action_bounds(policy, self.env.spec)
 
         self.current_itr = 0
@@ -383,6 +383,7 @@ class TrainingLoop:
             vars(self).update(current().length)  # a resume may ask for another length
             if run := current().directory:
                 arguments = self._given | current_arguments(self, TrainingLoop)
+                arguments |= self._run_evaluator.named_arguments()
                 claim_run(run, self, arguments, self._run_length, bool(callbacks))
             current().compiler = chosen_compiler(asked, self._is_long_run())
             if run:
@@ -402,8 +403,8 @@ class TrainingLoop:
             raise
         finally:
             logger_state().algorithm, current().compiler = outer, asked
-            for sampler in self.sampler, self._run_evaluator.sampler:
-                if sampler is not None and hasattr(sampler, "close"):  # a user's may lack it
+            for sampler in self.sampler, *self._run_evaluator.samplers:
+                if hasattr(sampler, "close"):  # a user's may lack it
                     sampler.close()
         self.learners.has_trained = True
 
@@ -460,8 +461,8 @@ class TrainingLoop:
 
     def _pass_on_policy(self, policy: Policy) -> Policy:
         adopt_action_bounds(policy, self.env.spec)
-        for sampler in self.sampler, self._run_evaluator.sampler:
-            if sampler is not None and getattr(sampler, "policy", None) is self.policy:
+        for sampler in self.sampler, *self._run_evaluator.samplers:
+            if getattr(sampler, "policy", None) is self.policy:
                 sampler.policy = policy
         self._note_replacement("policy")
         return policy
@@ -476,10 +477,10 @@ class TrainingLoop:
 
     def _pass_on_max_path_length(self, max_path_length: int | None) -> int | None:
         asked = check_optional_int("max_path_length", max_path_length)
-        for sampler, env in (self._run_evaluator.sampler, self.eval_env), (self.sampler, self.env):
+        evaluating = [(sampler, sampler.env) for sampler in self._run_evaluator.samplers]
+        for sampler, env in *evaluating, (self.sampler, self.env):
             limit = min(filter(None, (asked, env.spec.max_path_length)), default=None)
-            if sampler is not None:
-                sampler.max_path_length = limit
+            sampler.max_path_length = limit
         return limit
 
     policy: Policy = setting(_pass_on_policy)

@@ -25,7 +25,7 @@ from rlkit.data.edits import end_watch, start_watch
 from rlkit.data.episodes import EpisodeTracker
 from rlkit.data.paths import PathBatch
 from rlkit.envs.copies.spares import borrowed
-from rlkit.envs.recipe import make_env
+from rlkit.envs.recipe import EnvRecipe, make_env
 from rlkit.envs.tasks.contract import require_tasks
 from rlkit.networks.layers import second_derivatives
 from rlkit.networks.modules import Weights, evaluation_mode
@@ -41,9 +41,9 @@ from rlkit.types import Array, Baseline, Path, SamplesData
 class AdaptingEvaluator(Evaluator):
     """Adapts the policy to new tasks as training does, and evaluates the adapted weights."""
 
-    def n_envs(self, algo: Evaluated) -> int:
+    def n_envs(self, algo: Evaluated, env: EnvRecipe) -> int:
         assert isinstance(algo, BatchMAMLPolopt)
-        return default_n_envs(algo.eval_env, algo.eval_episodes, algo.paths_per_task)
+        return default_n_envs(env, algo.eval_episodes, algo.paths_per_task)
 
     def sampling_options(
         self, algo: Evaluated, sampler: VectorizedSampler, itr: int
@@ -140,8 +140,9 @@ class BatchMAMLPolopt(BatchPolopt):
             raise InputError(f"MAML cannot adapt {type(policy).__name__}, which is recurrent")
         if not self.first_order:
             require_second_derivative(policy, type(self))
-        request_states(baseline, self._run_evaluator.sampler)  # an evaluation adapts too
-        for recipe in dict.fromkeys([self.env, self.eval_env]):
+        for sampler in (evaluating := self._run_evaluator.samplers):
+            request_states(baseline, sampler)  # an evaluation adapts too
+        for recipe in dict.fromkeys([self.env, *(sampler.env for sampler in evaluating)]):
             with borrowed(recipe.origin) as copy:
                 require_tasks(copy)
 

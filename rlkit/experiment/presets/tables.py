@@ -90,7 +90,7 @@ def overlay(below: Settings, above: Settings) -> Settings:
         merged = {key: value for key, value in merged.items() if key not in LENGTHS}
     for key, value in above.items():
         both = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = merged[key] | value if both else value
+        merged[key] = merged[key] | value if both and key != "eval_env" else value
     return merged
 
 
