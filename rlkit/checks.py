@@ -32,6 +32,8 @@ _EXTRAS = {
     "pil": "video",
     "pygame": "video",
     "tensorboard": "tensorboard",
+    "wandb": "wandb",
+    "mlflow": "mlflow",
     "onnx": "onnx",
     "onnxscript": "onnx",
 }

@@ -3,6 +3,7 @@
 import rlkit
 from rlkit.checks import printable
 from rlkit.cli.parser import Parser, whole_number
+from rlkit.experiment.tracking.trackers import TRACKERS
 from rlkit.logger.state import CONSOLES
 from rlkit.logger.tensorboard import writing_tensorboard
 from rlkit.run.compilers import COMPILERS
@@ -32,6 +33,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     parser.add_argument("--trusted", action="store_true", help=text)
     add_changes_flag(parser)
     add_tensorboard_flag(parser)
+    add_track_flag(parser)
     arguments = vars(parser.parse_args(argv))
     with writing_tensorboard(arguments.pop("tensorboard")):
         run_dir = rlkit.resume_experiment(**arguments)
@@ -47,6 +49,11 @@ def has_the_console() -> bool:
 def add_changes_flag(parser: Parser) -> None:
     text = "resume even if the env or a setting differs, and record the change"
     parser.add_argument("--allow-changes", action="store_true", help=text)
+
+
+def add_track_flag(parser: Parser) -> None:
+    text = "send the run to this tracker; give it again on a resume"
+    parser.add_argument("--track", choices=TRACKERS, help=text)
 
 
 def add_tensorboard_flag(parser: Parser) -> None:

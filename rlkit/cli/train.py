@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rlkit.checks import check_choice, printable
 from rlkit.cli.algorithm_flags import add_algorithm_flags
-from rlkit.cli.parser import Parser, find_modules_here, json_object, whole_number
-from rlkit.cli.resume import add_changes_flag, add_tensorboard_flag, has_the_console
+from rlkit.cli.parser import Parser, find_modules_here, json_object, whole_number, word_or_json
+from rlkit.cli.resume import add_changes_flag, add_tensorboard_flag, add_track_flag, has_the_console
 from rlkit.envs.wrappers.by_name import needs_trust
 from rlkit.experiment.config import Config, read_config
 from rlkit.experiment.presets.algorithms import ALGORITHMS, BASELINES, STOCHASTIC_POLICIES
@@ -17,7 +17,6 @@ from rlkit.run.compilers import COMPILERS
 from rlkit.run.context import BACKENDS
 from rlkit.run.directory import VARIANT
 from rlkit.run.files import read_json
-from rlkit.run.nested import Settings
 
 
 def run(parser: Parser, argv: list[str]) -> None:
@@ -43,6 +42,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     add("--backend", choices=BACKENDS, help="workers are local processes (default) or Ray actors")
     add("--resume", action="store_true", help="go on if --log-dir already holds this run")
     add_tensorboard_flag(parser)
+    add_track_flag(parser)
     add_setting_flags(parser)
     if argv and not argv[0].startswith("-"):
         check_choice("ALGO", argv[0], ALGORITHMS)
@@ -80,10 +80,6 @@ def config_in(argv: list[str]) -> Config:
     return read_config(parser.parse_known_args(argv)[0].config)
 
 
-def _word_or_json(text: str) -> Settings | str:
-    return json_object(text) if text.lstrip().startswith("{") else text
-
-
 def add_setting_flags(parser: Parser) -> None:
     add = parser.add_argument
     text = "TOML with flags as its keys, or a run's variant.json; flags win over it"
@@ -103,7 +99,7 @@ def add_setting_flags(parser: Parser) -> None:
     text = "step the env's native vector form; for workers, give n_shards in --env-args"
     add("--vectorized", action=argparse.BooleanOptionalAction, help=text)
     text = "vector, image, channels_first or channels_last; or JSON with those or mask by entry"
-    add("--read-as", type=_word_or_json, metavar="KIND", help=text)
+    add("--read-as", type=word_or_json, metavar="KIND", help=text)
     text = "heed a mask in the env's infos or its action_masks() (default: if it has one)"
     add("--action-mask", action=argparse.BooleanOptionalAction, help=text)
     text = "join this many episodes of one task into a trial, as rl2 does"

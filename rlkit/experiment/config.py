@@ -25,8 +25,8 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 _MAY_NAME_MODULES = ("env", "eval_env", "env_args", "eval_env_args", "wrapper")
-# By these, a stored file could have itself trusted, or another directory resumed.
-_NOT_IN_A_VARIANT = ("log_dir", "resume", "vary")
+# By these, a stored file could have itself trusted, another directory resumed, or a run sent off.
+_NOT_IN_A_VARIANT = ("log_dir", "resume", "vary", "track")
 _NOT_IN_A_FILE = ("config", "trusted", "allow_changes")
 _NAMED_SETTINGS = {"algo", "env", "wrapper", "init_from"}  # these belong to the variant
 

@@ -36,6 +36,7 @@ from rlkit.experiment.learners import (
 )
 from rlkit.experiment.presets import train_variant
 from rlkit.experiment.settings import checked_variant, stored_settings
+from rlkit.experiment.tracking.process import Tracking, check_tracker
 from rlkit.logger.console import using_console
 from rlkit.logger.progress import refresh_progress
 from rlkit.logger.rollback import later_snapshots
@@ -105,6 +106,7 @@ def run_experiment(
     allow_changes: bool = False,
     compiler: str = "auto",
     n_learners: int | None = None,
+    track: str | None = None,
 ) -> Path:
     """Call `fn(variant)` here, logging to `log_dir` or `data/<exp_prefix>/<exp_name>`; return that.
 
@@ -121,6 +123,9 @@ def run_experiment(
 
     `n_learners` processes each call `fn`, and train one policy on their shares of the envs. By
     default they are those that torchrun has started, or as many as a resumed run had, or one.
+
+    `track` is "wandb" or "mlflow", which then gets the variant, the rows, the videos and the final
+    policy. Only a call that names a tracker sends anything, so a resume names it again.
     """
     if not callable(fn):
         raise InputError(f"fn must be a function of the variant, not {fn!r}")
@@ -131,7 +136,7 @@ def run_experiment(
     if variant.get("seed") not in (None, seed):
         raise InputError(f"seed is {seed}, but the variant's seed is {variant['seed']}")
     settings = check_settings(
-        n_parallel, backend, snapshot_mode, snapshot_gap, console, compiler, n_learners
+        n_parallel, backend, snapshot_mode, snapshot_gap, console, compiler, n_learners, track
     )
     settings["length"] = {}
     if check_bool("resume", resume) and log_dir is None and exp_name is None:
@@ -165,6 +170,7 @@ def resume_experiment(
     n_learners: int | None = None,
     trusted: bool = False,
     allow_changes: bool = False,
+    track: str | None = None,
 ) -> Path:
     """Go on with a run, from what its directory holds.
 
@@ -176,6 +182,7 @@ def resume_experiment(
     trusted: run the code that is stored with the run. A run of `train` needs this only if it has
         code of your own, such as a wrapper or an env; a launcher's run always does.
     allow_changes: go on even if the env or a setting now differs, and record what has changed.
+    track: "wandb" or "mlflow", which gets all that it lacks of the run, even of a finished one.
     """
     path = Path(run_dir).expanduser().resolve()
     metadata = read_metadata(path)
@@ -200,6 +207,7 @@ def resume_experiment(
     given["compiler"] = None if compiler == "auto" else compiler
     settings |= {name: value for name, value in given.items() if value is not None}
     settings["n_learners"] = n_learners
+    settings["track"] = track  # what a directory holds must never send anything
     names = inspect.signature(check_settings).parameters
     settings |= check_settings(*(settings[name] for name in names))
     if device is not None:
@@ -255,6 +263,7 @@ def check_settings(
     console: str,
     compiler: str,
     n_learners: int | None,
+    track: str | None = None,
 ) -> Settings:
     return {
         "n_parallel": check_int("n_parallel", n_parallel),
@@ -264,6 +273,7 @@ def check_settings(
         "console": check_choice("console", console, CONSOLES),
         "compiler": check_compiler(compiler),
         "n_learners": check_optional_int("n_learners", n_learners),
+        "track": check_tracker(track),
     }
 
 
@@ -284,8 +294,14 @@ def _run(
     """Take this process's part in the run, and return its directory."""
     if current().directory is not None:
         raise InputError("run_experiment cannot be called inside another run")
-    with raising_on_sigterm(), outliving_the_terminal(), using_console(settings["console"]):
+    with (
+        raising_on_sigterm(),
+        outliving_the_terminal(),
+        using_console(settings["console"]),
+        Tracking(settings["track"]) as tracking,
+    ):
         if (n_asked := settings["n_learners"]) == 1 or not (learners := torchrun_learners()):
+            tracking.follow(run)
             _hold(fn, variant, run, name, seed, settings)
             return run.path
         if n_asked not in (None, learners.count):
@@ -295,6 +311,7 @@ def _run(
                 run = RunDirectory(path, True, run.trusted, run.allow_changes)
             if learners.rank == 0:
                 run.on_start.append(lambda: note.write(run.path))
+                tracking.follow(run)
                 _hold(fn, variant, run, name, seed, settings, watch)
                 return run.path
             if isinstance(context := receive_run(learners), Path):

@@ -36,6 +36,7 @@ from rlkit.experiment.sweep_processes import (
     RunRequest,
 )
 from rlkit.experiment.sweep_resources import check_gpus_per_run, gpus_for, room_here, room_on_ray
+from rlkit.experiment.tracking.process import is_all_sent
 from rlkit.experiment.training import train
 from rlkit.logger.console import progress_bar, using_console
 from rlkit.logger.state import CONSOLES, state
@@ -83,6 +84,7 @@ def run_sweep(
     compiler: str = "auto",
     n_learners: int = 1,
     callbacks: Sequence[Callback] = (),
+    track: str | None = None,
 ) -> list[Path]:
     """Run `fn(variant)` for each variant and seed, and return the run directories in that order.
 
@@ -101,10 +103,11 @@ def run_sweep(
     gpus_per_run: on Ray, the share of a GPU that a run reserves; by default a whole one, if its
         variant's `device` is "cuda".
     console: "table" logs each run's start and end, "line" shows one bar, and "none" nothing.
-    config, wrapper, init_from, trusted, callbacks: those of `train`, for every run of a sweep of it.
+    config, wrapper, init_from, trusted, callbacks: those of `train`, for each run of a sweep of it.
     allow_changes: accept runs whose env or settings differ. Those that go on record the change.
     compiler: what runs each run's replayed updates, as in `run_experiment`.
     n_learners: the learners of each run, each with `n_parallel` workers, on the run's machine.
+    track: "wandb" or "mlflow", which gets each run, with the seeds of a variant as a group.
     """
     if not callable(fn):
         raise InputError(f"fn must be a function of the variant, not {fn!r}")
@@ -114,7 +117,7 @@ def run_sweep(
         raise InputError("run_sweep starts its own processes; use n_learners in place of torchrun")
     n_learners = check_int("n_learners", n_learners)
     options = check_settings(
-        n_parallel, "process", snapshot_mode, snapshot_gap, "table", compiler, n_learners
+        n_parallel, "process", snapshot_mode, snapshot_gap, "table", compiler, n_learners, track
     )
     options["allow_changes"] = check_bool("allow_changes", allow_changes)
     check_choice("console", console, CONSOLES)
@@ -159,6 +162,9 @@ def run_sweep(
         ) from error
 
     outcomes = {n: _status(root / e.name, e, allow_changes) for n, e in entries.items()}
+    for number, entry in entries.items():
+        if track and outcomes[number] in _DONE and not is_all_sent(root / entry.name, track):
+            outcomes[number] = f"finished, but not all in {track}"
     # Only building it shows whether the user's code still makes the run that has finished.
     compared = {
         entry.name
@@ -197,6 +203,9 @@ def run_sweep(
             _run_all(due, lambda entry: kind(make_request(entry)), n_jobs, outcomes)
         finally:
             _show(root, entries, outcomes)
+        finished = (root / due[number].name for number in due if outcomes[number] in _DONE)
+        if track and not all(is_all_sent(run_dir, track) for run_dir in finished):
+            logger.log(f"{track} lacks a part of some runs; the same sweep again sends that")
     if failed := [number for number in due if outcomes[number] not in _DONE]:
         raise SweepError(
             f"{len(failed)} of {len(entries)} runs failed; the first one's output is in "

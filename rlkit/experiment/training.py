@@ -46,6 +46,7 @@ def train(
     compiler: str = "auto",
     n_learners: int | None = None,
     callbacks: Sequence[Callback] = (),
+    track: str | None = None,
     **settings: Any,
 ) -> Path:
     """Train an algorithm, by name, on a gymnasium id with its presets. Returns the run directory.
@@ -70,6 +71,7 @@ def train(
     n_learners: processes that train the policy together, as in `run_experiment`. Each has
         `n_parallel` workers, and by default its share of the cores.
     callbacks: functions of `(algo, itr, row)`, as for an algorithm's `train`.
+    track: "wandb" or "mlflow", to send the run there, as in `run_experiment`.
     """
     callbacks = check_callbacks(callbacks)
     named = {"algo": algo, "env": env, "wrapper": wrapper, "init_from": init_from}
@@ -101,6 +103,7 @@ def train(
             allow_changes=allow_changes,
             compiler=compiler,
             n_learners=n_learners,
+            track=track,
         )
 
 

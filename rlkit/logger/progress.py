@@ -63,6 +63,8 @@ class Progress:
             self.view.add(row)
             run.last_row = list(cells.items())
         run.rows += 1
+        for action in run.on_write:
+            action(False)
 
     def close(self) -> None:
         """Leave progress.csv with all the rows, whatever has happened to it since the last one."""

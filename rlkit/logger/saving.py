@@ -75,6 +75,8 @@ def write_snapshot(names: list[str], itr: int, params: dict[str, Any], **resume:
     if run is not None and directory == run.path and "params.pt" in names:
         run.saved_itr = itr
         _delete_unneeded_bests(directory)
+        for action in run.on_write:
+            action(True)
 
 
 def save_itr_params(itr: int, params: dict[str, Any]) -> None:

@@ -73,7 +73,9 @@ def is_false_start(directory: Path, metadata: Settings) -> bool:
 
 def resume_command(directory: Path, metadata: Settings, trusted: bool = False) -> str:
     trust = " --trusted" if trusted or metadata["needs_trust"] else ""
-    return f"rlkit resume {shlex.quote(str(directory))}{trust}"
+    tracker = metadata["settings"].get("track")
+    track = f" --track {shlex.quote(str(tracker))}" if tracker else ""
+    return f"rlkit resume {shlex.quote(str(directory))}{trust}{track}"
 
 
 class RunDirectory:
@@ -101,6 +103,7 @@ class RunDirectory:
         self.rows = 0  # rows that this attempt has logged, or skipped by loading the snapshot
         self.last_row: list[tuple[str, str]] = []  # a resume checks the rows against these cells
         self.on_start: list[Callable[[], None]] = []
+        self.on_write: list[Callable[[bool], None]] = []  # gets True for params.pt, False for a row
         self.trained = False
         self._resume = resume
         self._started = False
@@ -288,7 +291,8 @@ class FollowedDirectory(RunDirectory):
     """What a learner other than 0 knows of the run. It changes none of the run's files."""
 
     def __init__(self, run: RunDirectory, rank: int, count: int) -> None:
-        self.__dict__ = vars(run) | {"on_start": [], "_lock": None, "earlier_metadata": b""}
+        self.__dict__ = vars(run) | {"_lock": None, "earlier_metadata": b""}
+        self.on_start, self.on_write = [], []
         if run.snapshot is not None and "state" in (resume := run.snapshot["resume"]):
             states = [resume["state"], *resume.get(OTHER_LEARNERS, ())]
             is_same_count = len(states) == count
