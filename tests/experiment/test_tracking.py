@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import struct
@@ -157,6 +158,10 @@ def test_mlflow_gets_a_killed_and_resumed_run_whole_and_once(server, monkeypatch
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
     run_dir = killed_and_resumed("mlflow")
     (run,) = server.runs("run")
+    # As if the server had stored the last rows, and its reply had been lost.
+    server.ask("runs/set-tag", {"run_id": run["run_id"], "key": "rlkit.rows", "value": "2"})
+    rlkit.resume_experiment(run_dir, trusted=True, track="mlflow")
+    (run,) = server.runs("run")
     assert run["status"] == "FINISHED" and "group" not in run["tags"]
     assert (run["params"]["batch_size"], run["params"]["env"]) == ("32", "CartPole-v1")
     assert (run["params"]["n_itr"], run["tags"]["now.n_itr"]) == ("6", "7")
@@ -202,18 +207,34 @@ def test_wandb_gets_a_killed_resumed_and_extended_run_whole_and_once():
     assert (load_policy(newest).get_param_values() == load_policy("run").get_param_values()).all()
 
 
+def test_a_run_that_goes_back_and_takes_another_course_is_a_new_tracked_run():
+    options = {"n_itr": 3, "log_dir": "run", "snapshot_mode": "all", "track": "wandb"}
+    run_dir = quick(**options)
+    first = column(run_dir, "Time")
+    shutil.copy(run_dir / "itr_0.pt", run_dir / "params.pt")
+    quick(**options, batch_size=16, resume=True, allow_changes=True)
+    by_run = {}
+    for record in wandb_records(run_dir):
+        if record.HasField("run"):
+            points = by_run.setdefault(record.run.run_id, [])
+        elif row := items_of(record.history.item):
+            points.append((row["TotalEnvSteps"], row["Time"]))
+    assert list(by_run.values()) == [first, column(run_dir, "Time")]
+
+
 def test_a_hanging_tracker_changes_nothing_and_a_later_sweep_catches_up(
     server, nowhere, monkeypatch, capsys
 ):
-    def until_it_hangs(algo, itr, row):
-        if itr == 1:
+    def until_it_hangs(row):
+        if row["Iteration"] == 1 and not calls:
             calls.append(nowhere.accept()[0])
 
     calls, settings = [], {"algo": "vpg", "env": "CartPole-v1", "batch_size": 32, "n_envs": 2}
     nowhere.listen()
     with monkeypatch.context() as patch:
         patch.setattr("rlkit.experiment.tracking.process.SECONDS_TO_FINISH", 0.2)
-        tracked = quick(n_itr=3, track="mlflow", callbacks=[until_it_hangs])
+        logger.add_tabular_output(until_it_hangs)
+        tracked = quick(n_itr=3, track="mlflow")
     assert table(tracked) == table(quick(n_itr=3)) and not uploaders()
     assert "mlflow may lack" in capsys.readouterr().out
     calls[0].close()

@@ -6,6 +6,7 @@ nothing that a tracker does can reach the training, its random draws or its spee
 
 import hashlib
 import importlib.util
+import math
 import os
 import pickle
 import re
@@ -18,7 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from rlkit.checks import InputError, check_choice, missing_extra
+from rlkit.checks import check_choice, missing_extra
 from rlkit.experiment.tracking.trackers import TRACKERS, Identity
 from rlkit.experiment.tracking.uploader import Upload, read_state, state_file
 from rlkit.logger.saving import files_due
@@ -28,7 +29,7 @@ from rlkit.run.files import read_json
 from rlkit.run.platforms import ONE_THREAD
 from rlkit.run.snapshot_files import BEST, NEWEST
 
-SECONDS_TO_FINISH = 20
+SECONDS_TO_FINISH = 20  # for a tracker that takes no rows meanwhile
 _SECONDS_IF_INTERRUPTED = 5
 _PROGRAM = (
     "import sys; request, *sys.path[:] = sys.argv[1:]; del sys.argv[1:];"
@@ -54,10 +55,8 @@ def check_tracker(track: object) -> str | None:
 
 def is_all_sent(run_dir: Path, tracker: str) -> bool:
     """Whether the tracker has been sent the whole of this run, as it stands."""
-    with suppress(OSError, InputError):
-        size = (run_dir / ROWS).stat().st_size
-        return read_state(state_file(run_dir, tracker)).get("completed_at_size") == size
-    return False
+    size = record.stat().st_size if (record := run_dir / ROWS).exists() else 0
+    return read_state(state_file(run_dir, tracker)).get("completed_at_size") == size
 
 
 class Tracking:
@@ -147,15 +146,16 @@ class Tracking:
             )
 
     def _wait(self, process: subprocess.Popen[bytes], upload: Upload, status: str) -> None:
-        """A call that only catches up waits for as long as the tracker keeps taking rows."""
+        """Wait while the tracker takes rows: without limit only if this call has done no more."""
         assert process.stdin is not None
         patience = _SECONDS_IF_INTERRUPTED if status == "interrupted" else SECONDS_TO_FINISH
         deadline, n_sent = time.monotonic() + patience, None
+        limit = time.monotonic() + 3 * patience if self._has_new_rows else math.inf
         with suppress(OSError), process.stdin:
             process.stdin.write(status.encode())
-        while process.poll() is None and time.monotonic() < deadline:
+        while process.poll() is None and time.monotonic() < min(deadline, limit):
             time.sleep(0.05)
-            if not self._has_new_rows and n_sent != (n_sent := upload.state().get("rows")):
+            if n_sent != (n_sent := upload.state().get("rows")):
                 deadline = time.monotonic() + patience
 
 
