@@ -147,7 +147,7 @@ def test_named_envs_resume_exactly_and_give_what_each_gives_alone():
     assert np.array_equal(both["b/EvalAverageReturn"], alone["EvalAverageReturn"])
     assert np.array_equal(both["AverageReturn"], alone["AverageReturn"], equal_nan=True)
     for changed in {"a": Walk, "b": Walk}, {"b": Tiring, "a": Walk}, Walk:
-        with pytest.raises(ValueError, match="cannot resume.*eval_env"):
+        with pytest.raises(ValueError, match=r"cannot resume.*eval_env"):
             run("parts", 6, cut(Walk, eval_env=changed, eval_episodes=2))
 
 
@@ -169,7 +169,18 @@ def test_named_envs_come_from_a_config_or_a_flag_and_resume_without_trust():
     progress = load_progress(resume_experiment(quick(env="Pendulum-v1", config="c.toml"), n_itr=2))
     assert progress["short/EvalAveragePathLength"].tolist() == [3, 3]
     assert progress["long/EvalAveragePathLength"].tolist() == [8, 8]
-    flags = "--config c.toml --n-itr 1 --batch-size 8 --n-parallel 1 --log-dir flag".split()
+    flags = [
+        "--config",
+        "c.toml",
+        "--n-itr",
+        "1",
+        "--batch-size",
+        "8",
+        "--n-parallel",
+        "1",
+        "--log-dir",
+        "flag",
+    ]
     envs = '{"long": "Pendulum-v1", "short": "Pendulum-v1"}'
     main(["train", "vpg", "Pendulum-v1", *flags, "--eval-env", envs])
     progress = load_progress("flag")

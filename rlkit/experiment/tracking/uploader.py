@@ -92,7 +92,7 @@ class Uploader:
 
     def _send(self) -> None:
         upload, self._lines, self._offset = self._upload, [], 0
-        state = upload.state() | {"completed_at_size": None}
+        state: Settings = upload.state() | {"completed_at_size": None}
 
         def save(**entries: object) -> None:
             state.update(entries)
