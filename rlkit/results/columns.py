@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 
 from rlkit.checks import InputError, printable
 
@@ -22,6 +23,7 @@ PEER_NAMES = {
         "env_runners/episode_return_mean",  # RLlib
         "episode_reward_mean",
         "eprewmean",  # OpenAI Baselines
+        "mean 100 episode reward",
         "charts/episodic_return",  # CleanRL
     ),
     "TotalEnvSteps": (
@@ -40,6 +42,8 @@ PEER_NAMES = {
     ),
     "Time": ("time/time_elapsed", "time/total (s)", "time_total_s", "misc/time_elapsed"),
 }
+# The return, the length and the end time of each episode, as gym's and SB3's Monitor log them.
+MONITOR_COLUMNS = ("r", "l", "t")
 _RETURN = re.compile(r"(\d*)averagereturn")
 _MAX_LISTED = 40
 
@@ -48,6 +52,7 @@ class NothingYet(InputError):
     """What was asked for is not there, but a live run may still write it."""
 
 
+@lru_cache(maxsize=10_000)
 def _bare(name: str) -> str:
     return re.sub(r"[\s_-]", "", name.casefold()).removeprefix("evaluation/")
 
@@ -76,11 +81,13 @@ def find_column(name: str, names: Iterable[str]) -> str | None:
 def selector(names: Iterable[str | None]) -> Callable[[str], bool]:
     """Make a test of whether a column must be read for these names.
 
-    The axes, the returns and the number of episodes are always among them.
+    The axes, the returns and the numbers of episodes are always among them.
     """
-    wanted = (*names, *AXES.values(), "AverageReturn", "NumTrajs")
+    wanted = (*names, *AXES.values(), "AverageReturn", *MONITOR_COLUMNS)
     bare = {spelling for name in wanted if name for spelling in _spellings(name)}
-    return lambda name: _bare(name) in bare or bool(_RETURN.fullmatch(_bare(name)))
+    return lambda name: (
+        _bare(name) in bare or name.endswith("NumTrajs") or bool(_RETURN.fullmatch(_bare(name)))
+    )
 
 
 def return_column(names: Sequence[str]) -> str | None:

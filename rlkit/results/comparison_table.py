@@ -8,6 +8,7 @@ import numpy as np
 
 from rlkit.checks import check_choice
 from rlkit.results import table_formats
+from rlkit.results.groups import partition
 
 TableLine = dict[str, Any]  # the numbers and texts of a group, or of a pair of groups
 
@@ -18,11 +19,11 @@ _WRITERS = {
     "latex": table_formats.as_latex,
 }
 _TEXT_COLUMNS = ("panel", "group", "beats", "notes")
-# With more groups in a panel, a printed table has only the pairs of the likeliest winner.
+# With more groups in a panel, a printed table has only the pairs of the one that ranks first.
 _MAX_PAIRED_GROUPS = 6
-_PAIRS_CAPTION = (
+PAIRS_CAPTION = (
     "The probability that a run of the group ends better than a run of the other in the same env, "
-    "averaged over envs."
+    "averaged over envs. An unsound or pruned run loses to any other."
 )
 
 
@@ -41,9 +42,14 @@ class Comparison:
         """Write the table as text, markdown, latex or csv."""
         if check_choice("style", style, list(FORMATS.values())) == "csv":
             return table_formats.as_csv(self._rows_with_probabilities())
-        text = _table(style, list(map(_group_cells, self.rows)), self.caption)
-        if pairs := self._printed_pairs():
-            text += "\n\n" + _table(style, list(map(_pair_cells, pairs)), _PAIRS_CAPTION)
+        cells = list(map(group_cells, self.rows))
+        if len({row["panel"] for row in self.rows}) < len(self.rows):
+            cells = [
+                own | {"rank": str(row["rank"])} for own, row in zip(cells, self.rows, strict=True)
+            ]
+        text = _table(style, cells, self.caption)
+        if pairs := self.printed_pairs():
+            text += "\n\n" + _table(style, pairs, PAIRS_CAPTION)
         return text
 
     def _rows_with_probabilities(self) -> list[TableLine]:
@@ -62,21 +68,21 @@ class Comparison:
                     row[f"{name} {other}"] = pair.get(key, math.nan)
         return rows
 
-    def _printed_pairs(self) -> list[TableLine]:
-        """List each pair of groups once, with the likelier winner first."""
+    def printed_pairs(self) -> list[dict[str, str]]:
+        """Give the cells for each pair of groups once, with the one that ranks higher first."""
         printed = []
-        for panel in dict.fromkeys(pair["panel"] for pair in self.probabilities):
-            pairs = [pair for pair in self.probabilities if pair["panel"] == panel]
-            groups = list(dict.fromkeys(pair["group"] for pair in pairs))
-            if len(groups) > _MAX_PAIRED_GROUPS:
-                of_group = ([pair for pair in pairs if pair["group"] == group] for group in groups)
-                printed += max(of_group, key=lambda own: sum(pair["probability"] for pair in own))
-                continue
-            for pair in pairs:
-                is_first = groups.index(pair["group"]) <= groups.index(pair["other"])
-                if pair["probability"] > 0.5 or (pair["probability"] == 0.5 and is_first):
-                    printed.append(pair)
-        return printed
+        for rows in partition(self.rows, lambda row: row["panel"]):
+            ranked = sorted(rows, key=lambda row: row["rank"])
+            place = {row["group"]: index for index, row in enumerate(ranked)}
+            n_first = 1 if len(rows) > _MAX_PAIRED_GROUPS else len(rows)
+            pairs = [
+                pair
+                for pair in self.probabilities
+                if pair["panel"] == rows[0]["panel"]
+                and place[pair["group"]] < min(place[pair["other"]], n_first)
+            ]
+            printed += sorted(pairs, key=lambda pair: place[pair["group"]])
+        return list(map(_pair_cells, printed))
 
     def __repr__(self) -> str:
         return self.format()
@@ -93,18 +99,17 @@ def _table(style: str, cells: list[dict[str, str]], caption: str) -> str:
     return _WRITERS[style](header, [[row[key] for key in keys] for row in cells], align, caption)
 
 
-def _group_cells(row: TableLine) -> dict[str, str]:
-    counts = (
-        {"envs": row["envs"], "runs": row["seeds"]} if "envs" in row else {"seeds": row["seeds"]}
-    )
+def group_cells(row: TableLine) -> dict[str, str]:
+    count = f"{row['sound']} of " * bool(row["unsound"]) + str(row["sound"] + row["unsound"])
     return {
         "panel": row["panel"],
         "group": row["group"],
-        **{name: str(count) for name, count in counts.items()},
+        "rank": "",  # which only a panel of several groups needs
+        **({"envs": str(row["envs"]), "runs": count} if "envs" in row else {"seeds": count}),
         "final": format_interval(row["final"], row["final_low"], row["final_high"]),
         "best": format_interval(row["best"], row["best_low"], row["best_high"]),
         "steps": "" if math.isnan(row["steps"]) else f"{row['steps']:,.0f}",
-        "wall time": _duration(row["seconds"]),
+        "wall time": duration(row["seconds"]),
         "notes": row["notes"],
     }
 
@@ -129,7 +134,7 @@ def format_interval(center: float, low: float, high: float) -> str:
     return f"{center:{style}}" + ("" if math.isnan(low) else f" [{low:{style}}, {high:{style}}]")
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if math.isnan(seconds):
         return ""
     size, unit = (3600, "h") if seconds >= 7200 else (60, "min") if seconds >= 120 else (1, "s")

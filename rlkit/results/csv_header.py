@@ -37,7 +37,7 @@ def _headers(lines: list[str], delimiter: str) -> list[tuple[tuple[int, ...], He
     rows = []
     with suppress(csv.Error):  # the reading of the rows will name the line
         for row in islice(reader, _LINES_SEARCHED):
-            if any(cell.strip() for cell in row) and not row[0].startswith("sep="):
+            if any(cell.strip() for cell in row) and not row[0].startswith(("sep=", "#{")):
                 rows.append((reader.line_num, row))
     widths = Counter(len(row) for _, row in rows)
     found: list[tuple[tuple[int, ...], Header]] = []

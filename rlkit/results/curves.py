@@ -1,38 +1,22 @@
 """What a plot shows, whichever library draws it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from rlkit.checks import InputError, check_int, printable
-from rlkit.results.alignment import Aligned, align
+from rlkit.results.alignment import align
 from rlkit.results.columns import AXIS_LABELS, selector
-from rlkit.results.groups import Group, Grouping, Keys, warn_of_pooled_envs
+from rlkit.results.groups import Keys
 from rlkit.results.intervals import check_estimate, estimate, stratified_iqm
 from rlkit.results.labels import counted, natural_order
 from rlkit.results.renaming import Renaming
-from rlkit.results.runs import Run, Sources, Where, is_unfinished, read_runs
-from rlkit.results.scores import (
-    References,
-    by_env,
-    check_references,
-    lacking_envs,
-    normalised,
-    score_ranges,
-    with_envs,
-    within,
-)
-from rlkit.results.series import (
-    Series,
-    all_series,
-    breaks_off,
-    choose_x,
-    choose_y,
-    in_order,
-    moving_mean,
-)
+from rlkit.results.runs import Sources, Where, read_runs
+from rlkit.results.scores import References, by_env, check_references
+from rlkit.results.series import Series, choose_x, choose_y, moving_mean
+from rlkit.results.study import Results, Seeds, Study
 
 MAX_POINTS, MAX_PANELS = 1000, 60
 MAX_AGGREGATE_POINTS = 100  # each of these sorts every resample
@@ -40,17 +24,13 @@ MAX_AGGREGATE_POINTS = 100  # each of these sorts every resample
 
 @dataclass
 class Curve:
-    group: Group
+    group: Seeds
     label: str
-    noun: str
-    n_lost: int  # the runs that have no value, have diverged, or are unfinished and lag behind
     x: np.ndarray
     center: np.ndarray
     low: np.ndarray
     high: np.ndarray
     complete: np.ndarray  # where every run has a value of its own
-    final: np.ndarray  # the center and the bounds of the runs' last values, as in the table
-    lacking_envs: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -85,93 +65,63 @@ def make_panels(
         raise InputError(f"x and y must be names of columns, not {x!r} and {y!r}")
     if given_ranges and len(ys) > 1:
         raise InputError(f"references are the scale of one column, but y names {len(ys)}")
-    read = read_runs(runs, where, selector([x, *ys]))
-    read = with_envs(read) if aggregate else read
-    columns = [choose_y(read, name) for name in ys]
-    x = choose_x(read, x, columns)
-    groups = Grouping(read, group_by, split_by, across_envs=aggregate).groups()
-    if not aggregate:
-        warn_of_pooled_envs(groups)
-    titles = list(dict.fromkeys(group.panel for group in groups))
-    if len(titles) * len(columns) > MAX_PANELS:
+    study = Study(read_runs(runs, where, selector([x, *ys])), group_by, split_by, given_ranges)
+    columns = [choose_y(study.runs, name) for name in ys]
+    x = choose_x(study.runs, x, columns)
+    if (n_panels := len({group.panel for group in study.groups}) * len(columns)) > MAX_PANELS:
         raise InputError(
-            f"that makes {len(titles) * len(columns)} panels, and the limit is {MAX_PANELS}; "
+            f"that makes {n_panels} panels, and the limit is {MAX_PANELS}; "
             "choose fewer runs or columns"
         )
-
-    def shown(text: str, default: str | None = None) -> str:
-        return printable(renaming(text, default))
-
     rows = []
     for column in columns:
-        series = all_series(read, x, column)
-        if aggregate:
-            ranges = score_ranges(series, given_ranges)
-            series = normalised(series, ranges)
-        series = {run: Series(s.x, moving_mean(s.y, smooth)) for run, s in series.items()}
-        y_label = shown(column, f"Normalised {column} (IQM)" if aggregate else None)
-        panels = {
-            title: Panel(shown(title), shown(x, AXIS_LABELS.get(x)), y_label, [])
-            for title in titles
-        }
-        for group in within(groups, ranges) if aggregate else groups:
-            label = shown(group.label)
-            lacking = lacking_envs(group, series, ranges) if aggregate else []
-            if not any(run in series for run in group.runs):
-                continue
-            if aggregate:
-                curve = _across_envs(group, label, series, column, confidence)
-                curve.lacking_envs = lacking
-            else:
-                curve = _over_seeds(group, label, series, column, statistic, confidence)
-            panels[group.panel].curves.append(curve)
-        rows.append(list(panels.values()))
+        results = study.results(x, column)
+        for group in results.groups:
+            group.series = {
+                r: Series(s.x, moving_mean(s.y, smooth)) for r, s in group.series.items()
+            }
+        rows.append(panels_of(results, statistic, confidence, renaming))
     renaming.warn_of_unmatched()
     return rows
 
 
-def _over_seeds(
-    group: Group, label: str, series: dict[Run, Series], y: str, statistic: str, confidence: float
-) -> Curve:
-    """Compute a group's curve over its seeds.
+def panels_of(
+    results: Results,
+    statistic: str,
+    confidence: float,
+    renaming: Renaming,
+    max_points: int = MAX_POINTS,
+) -> list[Panel]:
+    """Compute a curve for each group that has a value."""
 
-    A run that stops short keeps its last value, or one lucky seed would stand for them all.
-    """
-    runs = [run for run in group.runs if run in series]
-    diverged = [_has_diverged(run, y) for run in runs]
-    held = [lost or is_unfinished(run) for run, lost in zip(runs, diverged, strict=True)]
-    aligned = align([series[run] for run in runs], held, MAX_POINTS)
-    center, low, high = estimate(aligned.values, statistic, confidence)
-    final = estimate(np.array([[series[run].final() for run in runs]]), statistic, confidence)[:, 0]
-    n_lost = _n_lost(group, runs, diverged, aligned)
-    complete = np.all(aligned.measured, axis=1)
-    return Curve(group, label, group.noun, n_lost, aligned.x, center, low, high, complete, final)
+    def shown(text: str, default: str | None = None) -> str:
+        return printable(renaming(text, default))
+
+    x_label = shown(results.x, AXIS_LABELS.get(results.x))
+    y_label = shown(results.y, f"Normalised {results.y} (IQM)" if results.ranges else None)
+    panels = {g.panel: Panel(shown(g.panel), x_label, y_label, []) for g in results.groups}
+    for group in results.groups:
+        label = shown(group.label)
+        if not group.series:
+            continue
+        if results.ranges:
+            curve = _across_envs(group, label, confidence, min(max_points, MAX_AGGREGATE_POINTS))
+        else:
+            x, values, complete = align(list(group.series.values()), max_points)
+            center, low, high = estimate(values, statistic, confidence)
+            curve = Curve(group, label, x, center, low, high, complete)
+        panels[group.panel].curves.append(curve)
+    return list(panels.values())
 
 
-def _across_envs(
-    group: Group, label: str, scores: dict[Run, Series], y: str, confidence: float
-) -> Curve:
+def _across_envs(group: Seeds, label: str, confidence: float, max_points: int) -> Curve:
     """Compute a group's curve over all envs, from where all of its runs have a value."""
-    envs = by_env([run for run in group.runs if run in scores])
-    runs = [run for env_runs in envs.values() for run in env_runs]
-    aligned = align([scores[run] for run in runs], [True] * len(runs), MAX_AGGREGATE_POINTS)
-    points = np.isfinite(aligned.values).all(1)
-    env_ends = np.cumsum([len(env_runs) for env_runs in envs.values()])
-    estimates = stratified_iqm(np.split(aligned.values[points], env_ends[:-1], axis=1), confidence)
-    center, low, high = estimates
-    n_lost = _n_lost(group, runs, [_has_diverged(run, y) for run in runs], aligned)
-    x, complete = aligned.x[points], aligned.measured[points].all(1)
-    return Curve(group, label, "run", n_lost, x, center, low, high, complete, estimates[:, -1])
-
-
-def _has_diverged(run: Run, y: str) -> bool:
-    """Whether the column breaks off, or the run failed, as it does at a nan in the weights."""
-    return run.status == "failed" or breaks_off(run, y, in_order(run))
-
-
-def _n_lost(group: Group, runs: list[Run], diverged: list[bool], aligned: Aligned) -> int:
-    lagging = ~aligned.measured[-1] & [is_unfinished(run) for run in runs]
-    return len(group.runs) - len(runs) + int((lagging | diverged).sum())
+    envs = list(by_env(list(group.series)).values())
+    x, values, complete = align([group.series[run] for runs in envs for run in runs], max_points)
+    points = np.isfinite(values).all(1)
+    scores = np.split(values[points], np.cumsum(list(map(len, envs)))[:-1], axis=1)
+    center, low, high = stratified_iqm(scores, confidence)
+    return Curve(group, label, x[points], center, low, high, complete[points])
 
 
 def legend_entries(panels: Sequence[Panel]) -> dict[str, str]:
@@ -180,16 +130,22 @@ def legend_entries(panels: Sequence[Panel]) -> dict[str, str]:
     curves.sort(key=lambda curve: natural_order(curve.group.label))
     entries = {}
     for label in dict.fromkeys(curve.label for curve in curves):
-        labelled = [curve for curve in curves if curve.label == label]
-        sizes = [len(curve.group.runs) for curve in labelled]
-        count = _span(sizes, min(curve.noun for curve in labelled))
-        if any(curve.n_lost for curve in labelled):
-            count = f"{_span([len(c.group.runs) - c.n_lost for c in labelled])} of {count}"
-        if lacking := dict.fromkeys(env for curve in labelled for env in curve.lacking_envs):
-            names = ", ".join(lacking) if len(lacking) < 3 else f"{len(lacking)} envs"
-            count += f", lacks {printable(names)}"
-        entries[label] = f"{label} ({count})"
+        groups = [curve.group for curve in curves if curve.label == label]
+        entries[label] = f"{label} ({count_seeds(groups)})"
     return entries
+
+
+def count_seeds(groups: list[Seeds]) -> str:
+    """Write how many runs a group has in these panels, and how many are sound: "1 of 3 seeds"."""
+    count = _span([len(group.runs) for group in groups], min(g.noun for g in groups))
+    if any(len(group.sound) < len(group.runs) for group in groups):
+        count = f"{_span([len(group.sound) for group in groups])} of {count}"
+    if any(pruned := [group.notes["pruned"] for group in groups]):
+        count += f", {_span(pruned)} pruned"
+    if lacking := dict.fromkeys(env for group in groups for env in group.lacking_envs):
+        names = ", ".join(lacking) if len(lacking) < 3 else f"{len(lacking)} envs"
+        count += f", lacks {printable(names)}"
+    return count
 
 
 def _span(counts: list[int], noun: str | None = None) -> str:
@@ -199,22 +155,23 @@ def _span(counts: list[int], noun: str | None = None) -> str:
 
 
 def y_limits(panel: Panel) -> tuple[float, float] | None:
-    """A range that keeps sound curves readable beside one that explodes; None if all fit.
+    """Give a range that keeps sound groups, or else sound runs, readable. None if all fit.
 
-    A curve with lost runs is cut off if it leaves the others' range by over twice its height.
+    The others are cut off if they leave that range by over twice its height.
     """
-    sound = [curve for curve in panel.curves if not curve.n_lost]
+    groups = [curve.group for curve in panel.curves]
+    sound_groups = [g for g in groups if len(g.sound) == len(g.runs)] or groups
+    sound = [g.series[run].y for g in sound_groups for run in g.sound if run in g.series]
     if not sound:
         return None
-    (low, high), (lowest, highest) = _extent(sound), _extent(panel.curves)
-    room, margin = 2 * (high - low), 0.1 * (high - low)
-    bottom = lowest if lowest >= low - room else low
-    top = highest if highest <= high + room else high
-    return (
-        None if not room or (bottom, top) == (lowest, highest) else (bottom - margin, top + margin)
-    )
-
-
-def _extent(curves: list[Curve]) -> tuple[float, float]:
-    values = np.concatenate([part for c in curves for part in (c.center, c.low, c.high)])
-    return float(np.nanmin(values)), float(np.nanmax(values))
+    values = np.concatenate(sound)
+    # A run may also explode for a few rows and recover.
+    values = values[abs(values) <= 1000 * max(1, np.quantile(abs(values), 0.9, method="lower"))]
+    every = np.concatenate([series.y for group in groups for series in group.series.values()])
+    low, high = float(values.min()), float(values.max())
+    height = high - low or abs(high) or 1
+    fits_below, fits_above = every.min() >= low - 2 * height, every.max() <= high + 2 * height
+    if fits_below and fits_above:
+        return None
+    bottom, top = every.min() if fits_below else low, every.max() if fits_above else high
+    return float(bottom - 0.1 * height), float(top + 0.1 * height)

@@ -55,7 +55,7 @@ def warn_of_pooled_envs(groups: list[Group]) -> None:
             f"the group {pooled[0].label!r} pools the raw values of {listing(pooled[0].envs)}"
             f"{others}; --aggregate (aggregate=True) normalises each env's scores first"
         )
-        warnings.warn(printable(message), stacklevel=3)
+        warnings.warn(printable(message), stacklevel=4)
 
 
 def partition(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

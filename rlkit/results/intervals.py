@@ -24,21 +24,13 @@ def _middle(n: int, statistic: str) -> slice:
     return slice(cut, n - cut)
 
 
-def bootstrap_draws(size: int) -> np.ndarray:
-    """Give the first of the fixed random numbers below 2**32 that choose the runs of resamples.
-
-    The report's page is given these too, so that its intervals are the same.
-    """
-    return np.random.default_rng(SEED).integers(2**32, size=size, dtype=np.uint32)
-
-
 @lru_cache(maxsize=8)
 def _weights(n: int, statistic: str) -> np.ndarray:
     """The weights, (n, resamples), that turn sorted values into each resample's statistic."""
     if n <= MAX_EXHAUSTIVE:
         ranks = np.array(list(product(range(n), repeat=n)))
     else:
-        ranks = (bootstrap_draws(N_RESAMPLES * n).astype(np.int64) * n >> 32).reshape(-1, n)
+        ranks = np.random.default_rng(SEED).integers(n, size=(N_RESAMPLES, n))
     kept = np.sort(ranks)[:, _middle(n, statistic)]
     weights = np.zeros((n, len(kept)))
     np.add.at(weights, (kept, np.arange(len(kept))[:, None]), 1 / kept.shape[1])
@@ -87,6 +79,12 @@ def stratified_iqm(scores: Sequence[np.ndarray], confidence: float) -> np.ndarra
     return result
 
 
+@lru_cache(maxsize=256)
+def _shares(n: int, stream: int) -> np.ndarray:
+    """Each run's share in each resample, (resamples, n). Streams are independent of each other."""
+    return np.random.default_rng([SEED, stream]).multinomial(n, np.full(n, 1 / n), N_RESAMPLES) / n
+
+
 def probability_of_improvement(
     pairs: Sequence[tuple[np.ndarray, np.ndarray]], confidence: float
 ) -> tuple[float, float, float]:
@@ -95,17 +93,15 @@ def probability_of_improvement(
     `pairs` has the two groups' scores for each env. The result is the mean over envs of the
     Mann-Whitney statistic, in which a tie counts half (Agarwal et al., 2021).
     """
-    rng = np.random.default_rng(SEED)
-
-    def shares(n: int) -> np.ndarray:
-        """Each run's share in each resample, (resamples, n)."""
-        return rng.multinomial(n, np.full(n, 1 / n), N_RESAMPLES) / n
-
-    wins = [(np.sign(np.sort(ours)[:, None] - np.sort(theirs)) + 1) / 2 for ours, theirs in pairs]
+    ordered = [(np.sort(ours)[:, None], np.sort(theirs)) for ours, theirs in pairs]
+    wins = [(ours > theirs) + (ours == theirs) / 2 for ours, theirs in ordered]
     # Rounded, so that an even match is exactly 0.5 from either side.
     probability = round(float(np.mean([env_wins.mean() for env_wins in wins])), 12)
     if not confidence or all(env_wins.size == 1 for env_wins in wins):
         return probability, np.nan, np.nan
-    resampled = [(shares(w.shape[0]) @ w * shares(w.shape[1])).sum(1) for w in wins]
+    resampled = [
+        (_shares(w.shape[0], 2 * env) @ w * _shares(w.shape[1], 2 * env + 1)).sum(1)
+        for env, w in enumerate(wins)
+    ]
     low, high = _bounds(np.mean(resampled, 0), confidence).clip(0, 1).tolist()
     return probability, low, high

@@ -215,9 +215,6 @@ def _draw_curve(curve: Curve, ax: Any, style: Style, index: int) -> Line2D:
     if np.isfinite(curve.low).any():
         alpha = 0.08 if style.marker else 0.18
         ax.fill_between(curve.x, curve.low, curve.high, color=style.color, alpha=alpha, linewidth=0)
-    if not np.isclose(curve.center[-1], curve.final[0], atol=0):
-        # Some runs finished earlier, so the curve does not end at the table's final value.
-        ax.scatter(curve.x[-1], curve.final[0], 24, facecolors="none", edgecolors=style.color)
     return line
 
 

@@ -6,146 +6,117 @@ const CONFIG = {
   displaylogo: false,
   doubleClick: false, // the page undoes a zoom itself, through the address
   showTips: false,
-  toImageButtonOptions: { format: "svg" },
 };
 
-// A few markers along a curve. Each curve's start at another place, so that they cover no others.
-function markerTrace(x, y, { index, color, marker }) {
-  const stride = Math.max(1, Math.floor(x.length / 6));
-  const isMarked = (_, i) => i % stride === Math.floor(stride * ((index * 0.38) % 1));
+const dashPattern = (dashes) => dashes.map((length) => `${2 * length}px`).join();
+
+function numbersOf(part) {
+  const [size, base64] = data.parts[part];
+  const bytes = Uint8Array.from(atob(base64), (character) => character.charCodeAt(0));
+  return [...new (size === 8 ? Float64Array : Float32Array)(bytes.buffer)];
+}
+
+// The values of a line, with each point moved to the mean of the `width` points around it.
+function heightsOf(part, width) {
+  return numbersOf(part).map((value, i, all) => {
+    const from = i - Math.floor(width / 2);
+    const near = all.slice(Math.max(0, from), from + width).filter(Number.isFinite);
+    return isNaN(value) ? NaN : near.reduce((sum, other) => sum + other) / near.length;
+  });
+}
+
+function lineTrace(x, y, { color, dashes, marker }, width) {
   return {
-    x: x.filter(isMarked),
-    y: y.filter(isMarked),
-    mode: "markers",
-    marker: { color, symbol: marker ?? "circle", size: 7 },
-    hoverinfo: "skip",
+    x,
+    y,
+    mode: marker || x.length === 1 ? "lines+markers" : "lines",
+    line: { color, dash: dashPattern(dashes) || "solid", width },
+    marker: { color, symbol: marker ?? "circle", size: 7, maxdisplayed: 6 },
+    hovertemplate: "%{text}<extra></extra>",
+    hoverlabel: { bgcolor: "#fff", bordercolor: color, font: { color: FONT.color } },
   };
 }
 
-function runTraces({ members, style }) {
-  return members.flatMap(({ run, series }) => [
-    {
-      ...series,
-      mode: "lines",
-      line: { color: style.color, dash: style.dashes || "solid", width: 1.2 },
-      text: wrapped(run.name, 60),
-      hovertemplate: "%{text}<br>%{x:,}: %{y:.5~g}<extra></extra>",
-    },
-    ...(style.marker || series.x.length === 1 ? [markerTrace(series.x, series.y, style)] : []),
-  ]);
+function runTraces({ curve, style }, view) {
+  return data.parts[curve.at(-1)].map(([place, xPart, yPart]) => {
+    const [x, y] = [numbersOf(xPart), heightsOf(yPart, view.smooth)];
+    const name = wrapped(runs[place].name, 60);
+    const text = x.map((at, i) => `${name}<br>${at.toLocaleString("en")}: <b>${short(y[i])}</b>`);
+    return { ...lineTrace(x, y, style, 1.2), text };
+  });
 }
 
-function groupTraces({ label, runs, members, points, noun, style, final }, view) {
-  const { color } = style;
-  const [x, centers] = [points.map((point) => point.x), points.map((point) => point.center)];
-  const isComplete = (i) => points[i].measured === members.length;
-  const plain = { x, mode: "lines", hoverinfo: "skip", line: { width: 0 } };
-  const describe = ({ n, measured, center, low, high }) =>
-    `<span style="color:${color}">${wrapped(label, 60)}</span>: <b>${short(center)}</b>${n > 1 ? ` [${short(low)}, ${short(high)}]` : ""}` +
-    `, ${measured < runs.length ? `${measured} of ` : ""}${counted(runs.length, noun)}`;
-  const traces = [
-    { ...plain, y: points.map((point) => point.low) },
-    {
-      ...plain,
-      y: points.map((point) => point.high),
-      fill: "tonexty",
-      fillcolor: color + (style.marker ? "14" : "2e"),
-    },
-    {
-      ...plain,
-      y: centers.map((center, i) => (isComplete(i) ? center : null)),
-      line: { color, dash: style.dashes || "solid", width: style.marker ? 1.6 : 2 },
-    },
-    {
-      ...plain,
-      y: centers.map((center, i) =>
-        [i - 1, i, i + 1].some((j) => points[j] && !isComplete(j)) ? center : null,
-      ),
-      line: { color, dash: "dot", width: 1.6 },
-    },
-    {
-      x,
-      y: centers,
-      mode: "lines",
-      line: { color, width: 0 },
-      text: points.map(describe),
-      hovertemplate: "%{text}<extra></extra>",
-      hoverlabel: { bgcolor: "#fff", bordercolor: color, font: { color: FONT.color } },
-    },
-  ];
-  if (style.marker || points.filter((_, i) => isComplete(i)).length === 1)
-    traces.push(markerTrace(x, centers, style));
-  // Where some runs finished earlier, the curve does not end at the table's final value.
-  if (points.at(-1).n < members.length) {
-    const lasts = members.map(({ series }) => series.y.at(-1));
-    const y = view.smooth > 1 ? estimate(lasts, view.statistic).center : final.center;
-    traces.push({
-      x: [x.at(-1)],
-      y: [y],
-      mode: "markers",
-      marker: { color, symbol: "circle-open", size: 8 },
-      hoverinfo: "skip",
-    });
-  }
-  return traces;
+// A group's band and its line, which is dotted where some of its runs have no rows.
+function groupTraces({ curve, label, count, style }, view) {
+  const x = numbersOf(curve[0]);
+  const [y, low, high] = curve.slice(1, 4).map((part) => heightsOf(part, view.smooth));
+  const name = `<span style="color:${style.color}">${wrapped(label, 60)}</span>`;
+  const band = (i) => (isNaN(low[i]) ? "" : ` [${short(low[i])}, ${short(high[i])}]`);
+  const text = x.map((_, i) => `${name}: <b>${short(y[i])}</b>${band(i)}, ${asText(count)}`);
+  const edge = { x, y: low, mode: "lines", hoverinfo: "skip", line: { width: 0 } };
+  const fillcolor = style.color + (style.marker ? "14" : "2e");
+  const traces = low.every(isNaN) ? [] : [edge, { ...edge, y: high, fill: "tonexty", fillcolor }];
+  const whole = { ...lineTrace(x, y, style, 2), text };
+  const isSolid = (_, i) => x[i] >= curve[4][0] && x[i] <= curve[4][1];
+  if (x.every(isSolid)) return [...traces, whole];
+  const solid = { ...edge, x: x.filter(isSolid), y: y.filter(isSolid), line: whole.line };
+  return [...traces, solid, { ...whole, line: { ...whole.line, dash: "dot", width: 1.6 } }];
 }
 
-// As y_limits in curves.py: a curve that explodes may not flatten the sound ones.
-function yLimits(curves, view) {
-  const valuesOf = ({ members, points }) =>
-    view.statistic === "runs"
-      ? members.flatMap(({ series }) => series.y)
-      : points.flatMap(({ low, high }) => [low, high]);
-  const extent = (some) =>
-    some
-      .flatMap(valuesOf)
-      .filter(Number.isFinite)
-      .reduce(([a, b], y) => [Math.min(a, y), Math.max(b, y)], [Infinity, -Infinity]);
-  const [[low, high], [lowest, highest]] = [
-    extent(curves.filter((curve) => curve.isSound)),
-    extent(curves),
-  ];
-  const [room, margin] = [2 * (high - low), 0.1 * (high - low)];
-  const [bottom, top] = [
-    lowest >= low - room ? lowest : low,
-    highest <= high + room ? highest : high,
-  ];
-  if (!(room > 0) || (bottom === lowest && top === highest)) return undefined;
-  return [bottom - margin, top + margin];
-}
+// Whether a stretch of some line crosses the box of a zoom.
+const isInSight = (traces, [left, right, bottom, top]) =>
+  traces.some(({ x, y }) =>
+    x.some((_, i) => {
+      const j = Math.max(0, i - 1);
+      const isAcross = x[j] <= right && x[i] >= left;
+      return isAcross && Math.min(y[i], y[j]) <= top && Math.max(y[i], y[j]) >= bottom;
+    }),
+  );
 
 let dragMode = "zoom"; // kept when the charts are drawn again
-function drawChart(chart, title, curves, view) {
-  const drawn = curves.filter((curve) => curve.members.length && !view.hide.has(curve.label));
-  const traces = drawn.flatMap((curve) =>
-    (view.statistic === "runs" ? runTraces(curve) : groupTraces(curve, view)).map((trace, i) => ({
+function drawChart({ chart, notice, title, groups, labels, limits }, view) {
+  const drawn = groups.filter((group) => group.curve && !view.hide.has(group.label));
+  const tracesOf = view.statistic === "runs" ? runTraces : groupTraces;
+  const traces = drawn.flatMap((group) =>
+    tracesOf(group, view).map((trace, i, all) => ({
       ...trace,
-      name: wrapped(`${curve.label} (${curve.count})`, 60),
-      uid: `curve${curve.style.index}-${i}`,
+      name: wrapped(`${group.label} (${group.count})`, 60),
+      uid: `curve${group.style.index}-${i}`,
+      showlegend: i === all.length - 1,
     })),
   );
-  const zoom = view.zoom.get(title);
+  let zoom = view.zoom.get(title);
+  if (!traces.length)
+    notice.textContent = "No curve to show: its groups are hidden, or have no values on this axis.";
+  else if (zoom && !isInSight(traces, zoom)) {
+    notice.textContent = "Nothing lies within the zoom, so the whole chart is shown.";
+    zoom = undefined;
+  }
+  // Unsound groups that the reader has singled out get their own range.
+  const isCut =
+    limits &&
+    (drawn.some(({ standing }) => standing < 2) || drawn.length === groups.length) &&
+    traces.some(({ y }) => y.some((value) => value < limits[0] || value > limits[1]));
+  const range = zoom?.slice(2) ?? (isCut ? limits : undefined);
+  if (isCut && !zoom)
+    notice.append(" The y axis fits what is sound, and cuts off values far beyond.");
+  // Plotly draws false spikes next to a point that is very far out of sight.
+  const [floor, ceiling] = range?.map((end, i) => end + 1e6 * (end - range[1 - i])) ?? [];
+  if (range)
+    for (const trace of traces) trace.y = trace.y.map((y) => Math.min(Math.max(y, floor), ceiling));
   const axis = (text, range) => ({
     title: { text: wrapped(text, 45), standoff: 8 },
     gridcolor: "#eceff2",
     zeroline: false,
     range,
   });
-  const isCrowded =
-    drawn.length > data.styles.colors.length || drawn.some(({ label }) => label.length > 40);
+  const isCrowded = drawn.some(({ style, label }) => style.marker || label.length > 40);
   const layout = {
     height: chart.clientHeight,
     font: FONT,
     margin: { t: 28, r: 16, b: 50, l: 64 },
-    xaxis: {
-      ...axis(new Map(data.axes).get(view.x) ?? view.x, zoom?.slice(0, 2)),
-      hoverformat: ",",
-    },
-    yaxis: {
-      ...axis(view.y, zoom?.slice(2) ?? yLimits(drawn, view)),
-      automargin: true,
-      exponentformat: "e",
-    },
+    xaxis: { ...axis(labels[0], zoom?.slice(0, 2)), hoverformat: "," },
+    yaxis: { ...axis(labels[1], range), automargin: true, exponentformat: "e" },
     showlegend: false,
     legend: { traceorder: "normal" }, // the order of the hover box too
     dragmode: dragMode,
@@ -153,11 +124,7 @@ function drawChart(chart, title, curves, view) {
   };
   const zoomTo = (range) => {
     const zooms = currentView().zoom;
-    if (range)
-      zooms.set(
-        title,
-        range.map((value) => Number(value.toPrecision(8))),
-      );
+    if (range) zooms.set(title, range);
     else zooms.delete(title);
     return addressWith({ zoom: [...zooms].map(([panel, limits]) => [...limits, panel].join()) });
   };
@@ -183,19 +150,10 @@ function drawChart(chart, title, curves, view) {
 
 // A saved chart leaves the page, so it needs a title and a legend of its own.
 function download(traces, layout, title, chart) {
-  const isFirstLine = (trace) =>
-    trace === traces.find((other) => other.name === trace.name && other.line?.width);
-  const figure = {
-    data: traces.map((trace) => ({ ...trace, showlegend: isFirstLine(trace) })),
-    layout: {
-      ...layout,
-      title: { text: asText(title) },
-      showlegend: true,
-      margin: { ...layout.margin, t: 44 },
-    },
-  };
+  const titled = { title: { text: asText(title) }, margin: { ...layout.margin, t: 44 } };
+  const figure = { data: traces, layout: { ...layout, ...titled, showlegend: true } };
   const nLines = traces
-    .filter(isFirstLine)
+    .filter((trace) => trace.showlegend)
     .reduce((sum, { name }) => sum + name.split("<br>").length, 0);
   const size = {
     width: chart.clientWidth + 400,

@@ -1,37 +1,23 @@
 // The reader's choices. They live in the address, and the controls and the charts both follow it,
 // so a reload, Back and a copied link all show the same view.
 
-const runs = data.runs.map((run) => ({
-  ...run,
-  settings: new Map(run.settings),
-  columns: new Map(run.columns),
-}));
-const layouts = new Map(data.layouts.map((layout) => [layout.splitBy.join(), layout]));
-// For each menu, the values that it offers with their texts, and the value that it starts with.
+const runs = data.runs.map((run) => ({ ...run, settings: new Map(run.settings) }));
+const filters = data.keys.filter((key) => key.isFilter);
+// For each menu, what it chooses, and the values that it offers with their texts.
 const MENUS = {
-  y: { options: data.columns.map((name) => [name, name]), initial: data.y },
-  x: { options: data.axes, initial: data.x },
-  statistic: {
-    options: [
-      ["mean", "mean"],
-      ["iqm", "interquartile mean"],
-      ["runs", "each run by itself"],
-    ],
-    initial: "mean",
-  },
-  split: {
-    options: [...layouts.keys()].map((key) => [key, key || "(one panel)"]),
-    initial: data.split,
-  },
+  y: { noun: "column", options: data.columns.map(({ name }) => [name, name]) },
+  x: { noun: "axis", options: data.axes, initial: data.x },
+  statistic: { noun: "statistic", options: [...data.statistics, ["runs", "each run by itself"]] },
   order: {
-    options: [
-      ["label", "label"],
-      ["highest", "highest final value"],
-      ["lowest", "lowest final value"],
-    ],
-    initial: "label",
+    noun: "order",
+    options: Object.entries({
+      highest: "highest is best",
+      lowest: "lowest is best",
+      label: "by label",
+    }),
   },
 };
+for (const menu of Object.values(MENUS)) menu.initial ??= menu.options[0][0];
 
 const address = () => new URLSearchParams(location.hash.slice(1));
 const filterName = (key, value) => ((value ?? null) === null ? key : `${key}=${value}`);
@@ -39,16 +25,17 @@ const filterName = (key, value) => ((value ?? null) === null ? key : `${key}=${v
 // What the address asks for. A choice that this report does not offer gets the initial one.
 function currentView() {
   const given = address();
-  const view = {};
-  for (const [id, { options, initial }] of Object.entries(MENUS)) {
+  const view = { notices: [] };
+  for (const [id, { noun, options, initial }] of Object.entries(MENUS)) {
     view[id] = options.some(([value]) => value === given.get(id)) ? given.get(id) : initial;
+    if (given.has(id) && view[id] !== given.get(id))
+      view.notices.push(`this report has no ${noun} '${given.get(id)}', so it shows '${initial}'`);
   }
   view.smooth = Math.min(Math.max(1, Math.round(given.get("smooth")) || 1), byId("smooth").max);
-  view.layout = layouts.get(view.split);
-  view.isGroupedByHand = given.has("group");
-  const groupBy = view.isGroupedByHand ? given.getAll("group") : view.layout.groupBy;
-  view.group = data.keys.map(({ name }) => name).filter((name) => groupBy.includes(name));
   view.without = new Set(given.getAll("without")); // the runs that are filtered out
+  const offered = filters.flatMap(({ name, values }) => values.map((v) => filterName(name, v)));
+  for (const name of [...view.without].filter((name) => !offered.includes(name)))
+    view.notices.push(`this report cannot filter out '${name}'`);
   view.hide = new Set(given.getAll("hide")); // the curves that are switched off
   // Each is x0,x1,y0,y1 and the panel's title.
   const zooms = given.getAll("zoom").map((zoom) => zoom.split(","));
@@ -83,21 +70,16 @@ function toggled(values, value) {
 }
 
 function choose(id, value) {
-  const view = currentView();
   const changes = { [id]: value === MENUS[id]?.initial ? [] : [value] };
-  if (["x", "y", "split"].includes(id)) changes.zoom = [];
-  // What had its own panel keeps its own curve, so that envs are not averaged unasked.
-  if (id === "split" && view.isGroupedByHand)
-    changes.group = [...new Set(["", ...view.group, ...view.layout.splitBy])];
+  if (["x", "y"].includes(id)) changes.zoom = [];
   goTo(addressWith(changes));
 }
 
-const checkboxes = [];
-function checkbox(title, text, isChecked, changes) {
-  const onchange = () => goTo(addressWith(changes(currentView())));
-  const input = element("input", { type: "checkbox", autocomplete: "off", onchange });
-  checkboxes.push({ input, isChecked });
-  return element("label", { title }, input, element("span", {}, ...text));
+const checkboxes = new Map();
+function checkbox(name, title, text) {
+  const onchange = () => goTo(addressWith({ without: toggled(currentView().without, name) }));
+  checkboxes.set(name, element("input", { type: "checkbox", autocomplete: "off", onchange }));
+  return element("label", { title }, checkboxes.get(name), element("span", {}, ...text));
 }
 
 function makeControls() {
@@ -107,28 +89,18 @@ function makeControls() {
   for (const id of [...Object.keys(MENUS), "smooth"])
     byId(id).onchange = () => choose(id, byId(id).value);
   const opened = currentView();
-  for (const { name, values } of data.keys) {
-    const regroup = (view) => {
-      const keys = toggled(view.group, name);
-      return { group: keys.length ? keys : [""] };
-    };
-    byId("group").append(checkbox(name, [name], (view) => view.group.includes(name), regroup));
-    const emphasised = emphasiser(
-      values.filter((value) => value !== null),
-      true,
-    );
+  for (const { name, values } of filters) {
+    const emphasised = emphasiser(values.filter(Boolean));
     const boxes = values.map((value) =>
       checkbox(
+        filterName(name, value),
         value ?? "",
         value === null ? ["(not set)"] : emphasised(value),
-        (view) => !view.without.has(filterName(name, value)),
-        (view) => ({ without: toggled(view.without, filterName(name, value)) }),
       ),
     );
-    const isUsed = opened.group.includes(name) || opened.layout.splitBy.includes(name);
     const open =
       values.some((value) => opened.without.has(filterName(name, value))) ||
-      (isUsed && innerWidth > 1000);
+      (name !== "folder" && values.length <= 12 && innerWidth > 1000);
     byId("filters").append(
       element("details", { open }, element("summary", {}, name), element("div", {}, ...boxes)),
     );
@@ -138,41 +110,8 @@ function makeControls() {
 
 function showChoices(view) {
   for (const id of [...Object.keys(MENUS), "smooth"]) byId(id).value = view[id];
-  for (const { input, isChecked } of checkboxes) input.checked = isChecked(view);
+  for (const [name, input] of checkboxes) input.checked = !view.without.has(name);
 }
 
 const isShown = (run, view) =>
-  data.keys.every(({ name }) => !view.without.has(filterName(name, run.settings.get(name))));
-
-// The groups of all runs, in the order of `compare`. Unless the reader has picked the keys, they
-// are the very groups of that command.
-function groupsOf(view) {
-  const usual = view.layout.groups.map(([panel, label, places]) => ({
-    panel,
-    label,
-    runs: places.map((i) => runs[i]),
-  }));
-  if (!view.isGroupedByHand) return usual;
-  const keys = data.keys.filter(
-    ({ name }) => view.group.includes(name) && !view.layout.splitBy.includes(name),
-  );
-  const labelOf = ({ settings }) =>
-    keys
-      .filter(({ name }) => settings.has(name))
-      .map(({ name, prefix }) => prefix + settings.get(name))
-      .join(", ") ||
-    keys.map(({ name }) => `no ${name}`).join(", ") ||
-    "all";
-  const groups = new Map();
-  for (const { panel, runs: members } of usual) {
-    for (const run of members) {
-      const label = labelOf(run);
-      const id = JSON.stringify([panel, label]);
-      if (!groups.has(id)) groups.set(id, { panel, label, runs: [] });
-      groups.get(id).runs.push(run);
-    }
-  }
-  return [...groups.values()].sort(
-    (a, b) => inNaturalOrder(a.panel, b.panel) || inNaturalOrder(a.label, b.label),
-  );
-}
+  filters.every(({ name }) => !view.without.has(filterName(name, run.settings.get(name))));

@@ -1,106 +1,96 @@
-// The page as a whole: what is left out, the curves, the runs' time and the table of runs.
+// The page as a whole. It computes no statistics: it picks among those that report_data.py gives.
 
-const PHASES = ["policy", "env", "process", "optimise", "evaluate", "other"];
+const PHASES = {
+  policy: "#56b4e9",
+  env: "#e69f00",
+  process: "#4cc3a0",
+  optimise: "#dba1c1",
+  evaluate: "#f0e442",
+  other: "#c4cad1",
+};
 
-function reasonForNoCurve(run, view) {
-  if (!run.hasRows) return "no rows yet";
-  const missing = [view.y, view.x].find((name) => !run.columns.has(name));
-  if (missing === undefined) return `no row has numbers for both '${view.x}' and '${view.y}'`;
-  return `no numbers for '${missing}'; its columns are ${run.columnNames}`;
-}
-
-function showNotices(shown, curves, view) {
-  const drawn = new Set(curves.flatMap(({ members }) => members.map(({ run }) => run)));
-  const byReason = new Map();
-  for (const run of shown.filter((run) => !drawn.has(run))) {
-    const reason = reasonForNoCurve(run, view);
-    byReason.set(reason, [...(byReason.get(reason) ?? []), run.name]);
-  }
-  const leftOut = [...byReason].map(
-    ([reason, names]) =>
-      `${names.slice(0, 5).join(", ")}${names.length > 5 ? ` and ${names.length - 5} more` : ""}: ${reason}`,
-  );
-  byId("problems").replaceChildren(
-    ...[...data.problems, ...leftOut].map((text) => element("li", {}, `Left out ${text}`)),
-  );
-  byId("count").textContent = `${shown.length} of ${counted(runs.length, "run")}`;
-  const overSeeds =
-    "Bands and brackets are 95% bootstrap intervals. A curve is dotted where some of its runs have ended; " +
-    "those that diverged or are unfinished keep their last value.";
-  byId("caption").textContent = !shown.length
-    ? "The filters leave no run."
-    : (view.statistic === "runs"
-        ? "One line for each run. The final values are means."
-        : overSeeds) +
-      (shown.some((run) => run.isShortened)
-        ? " Long runs are drawn from the means of stretches of rows."
-        : "");
-}
-
-function drawTime(shown) {
-  const totalOf = (run) => Object.values(run.seconds).reduce((sum, seconds) => sum + seconds, 0);
-  const timed = shown.filter(totalOf);
-  const longest = Math.max(...timed.map(totalOf));
-  const phases = PHASES.filter((phase) => timed.some((run) => phase in run.seconds));
-  const block = (phase, properties) => {
-    const made = element("i", properties);
-    made.style.background =
-      phase === "other" ? "#c4cad1" : data.styles.colors[PHASES.indexOf(phase)];
-    return made;
-  };
-  const segment = (run, phase) => {
-    const seconds = run.seconds[phase];
-    const made = block(phase, {
-      title: `${phase}: ${short(seconds)} s (${Math.round((100 * seconds) / totalOf(run))}%)`,
-    });
-    made.style.width = `${(100 * seconds) / longest}%`;
-    return made;
-  };
-  const emphasised = emphasiser(
-    timed.map((run) => run.name),
-    true,
-  );
-  const rows = timed.flatMap((run) => [
-    element("span", { title: run.name }, ...emphasised(run.name)),
-    element(
-      "span",
-      { className: "bar" },
-      ...phases.filter((phase) => phase in run.seconds).map((phase) => segment(run, phase)),
-    ),
-    element("span", { className: "final" }, `${Number(totalOf(run).toPrecision(4))} s`),
-  ]);
-  const key = phases.map((phase) => element("span", {}, block(phase, {}), phase));
-  byId("phases").replaceChildren(...(timed.length ? key : ["No run shown has columns of time."]));
-  byId("time").replaceChildren(...rows);
-}
-
-function drawTable(shown, view) {
-  const keys = data.keys.filter(({ name }) => name !== "run" && name !== "folder");
-  const row = (tag, cells, className = "") =>
-    element(
-      "tr",
-      { className },
-      ...cells.map((nodes) => element(tag, {}, element("div", {}, ...nodes))),
-    );
-  const emphasisedName = emphasiser(shown.map((run) => run.name));
-  const emphasisedValues = keys.map(({ values }) =>
-    emphasiser(values.filter((value) => value !== null)),
-  );
-  const body = shown.map((run) => {
-    const column = run.columns.get(view.y);
-    const last = short(column?.last) + (column?.breaksOff ? ", then nan or inf" : "");
-    const settings = keys.map(({ name }, i) => emphasisedValues[i](run.settings.get(name) ?? ""));
-    const cells = [emphasisedName(run.name), [run.status ?? ""], [last], ...settings];
-    return row("td", cells, run.isUnfinished || column?.breaksOff ? "unfinished" : "");
+// The panels of the column: the aggregate over envs if it has one, and then the others.
+function panelsOf(column, view) {
+  return ["aggregate", view.statistic === "iqm" ? "iqm" : "mean"].flatMap((kind) => {
+    const isAggregate = kind === "aggregate";
+    const [table, charts] = [
+      column.tables[kind],
+      column.charts[isAggregate ? kind : kind + view.x],
+    ];
+    const groups = (table?.rows ?? [])
+      .map(([about, final, highest, lowest], i) => ({
+        ...data.parts[about],
+        id: kind + i,
+        final,
+        rank: view.order === "lowest" ? lowest : highest,
+        curve: charts?.curves[i],
+      }))
+      .filter((group) => group.runs.some((place) => isShown(runs[place], view)));
+    const isThere = (label) => groups.some((group) => group.label === label);
+    return [...new Set(groups.map((group) => group.panel))].map((panel) => ({
+      isAggregate,
+      title: isAggregate ? "All envs in one score" : panel,
+      groups: groups.filter((group) => group.panel === panel),
+      labels: charts?.labels ?? [view.x, view.y],
+      limits: new Map(charts?.limits).get(panel),
+      caption: table.caption,
+      pairs: table.pairs.filter((pair) => isThere(pair.group) && isThere(pair.beats)),
+      chart: element("div", { className: "chart" }),
+      notice: element("p", { className: "note notice" }),
+    }));
   });
-  const header = ["run", "status", `last ${view.y}`, ...keys.map(({ name }) => name)];
+}
+
+function drawPanels(panels, view) {
+  const cards = panels.map(({ isAggregate, title, groups, caption, pairs, chart, notice }) => {
+    const tables = [legendTable(chart, groups, view), ...(pairs.length ? pairsTable(pairs) : [])];
+    const isCrowded = groups.length > 8;
+    return element(
+      "section",
+      { className: `card ${isAggregate ? "aggregate" : ""} ${isCrowded ? "crowded" : ""}` },
+      element("h3", {}, title),
+      element("p", { className: "note" }, isAggregate ? `${caption} Filters change no score.` : ""),
+      notice,
+      chart,
+      element("div", { className: "tables" }, ...tables),
+    );
+  });
+  const focused = document.activeElement.id;
+  document.querySelectorAll(".js-plotly-plot").forEach((old) => Plotly.purge(old));
+  byId("panels").replaceChildren(...cards);
+  for (const panel of panels) drawChart(panel, view);
+  byId(focused)?.focus({ preventScroll: true });
+}
+
+function timeBar({ seconds }) {
+  const total = Object.values(seconds).reduce((sum, part) => sum + part, 0);
+  const parts = Object.entries(total ? seconds : {}).map(([phase, part]) => {
+    const share = (100 * part) / total;
+    const title = `${phase}: ${short(part)} s (${Math.round(share)}%)`;
+    const style = `width: ${share}%; background: ${PHASES[phase]}`;
+    return element("i", { title, style }, share >= 9 ? `${Math.round(share)}%` : "");
+  });
+  return element("div", { className: "bar" }, ...parts);
+}
+
+function drawRuns(column, view) {
+  const names = emphasiser(runs.map((run) => run.name));
+  const columns = [
+    ["", "run", (run) => element("div", {}, ...names(run.name))],
+    ["", "state", (run) => flag("div", run.note || run.status || "")],
+    ["number", "final", (run) => run.final ?? ""],
+    ["number", "time", (run) => run.duration],
+    ["", "shares of the time", timeBar],
+  ];
+  for (const { name } of data.keys.filter(({ name }) => name !== "folder"))
+    columns.push(["", name, (run) => element("div", {}, run.settings.get(name) ?? "")]);
+  const shown = runs
+    .map((run, place) => ({ ...run, ...data.parts[column.runs[place]] }))
+    .filter((run) => isShown(run, view));
   byId("runs").replaceChildren(
-    row(
-      "th",
-      header.map((text) => [text]),
-    ),
-    ...body,
+    tableOf("", columns, shown, (run) => ({ className: STANDINGS[run.standing] })),
   );
+  byId("count").textContent = `${shown.length} of ${runs.length} run${runs.length > 1 ? "s" : ""}`;
 }
 
 let drawnAddress = null;
@@ -109,14 +99,25 @@ function draw() {
   showChoices(view);
   if (drawnAddress === location.hash) return;
   drawnAddress = location.hash;
-  const shown = groupsOf(view)
-    .flatMap((group) => group.runs)
-    .filter((run) => isShown(run, view));
-  showNotices(shown, drawCurves(view), view);
-  drawTime(shown);
-  drawTable(shown, view);
+  const column = data.columns.find(({ name }) => name === view.y);
+  const leftOut = column.notices.flatMap(([x, part]) =>
+    x && x !== view.x ? [] : data.parts[part],
+  );
+  const notices = [...new Set([...view.notices, ...data.notices, ...leftOut])];
+  byId("problems").replaceChildren(...notices.map((notice) => element("li", {}, notice)));
+  drawRuns(column, view);
+  const panels = panelsOf(column, view);
+  byId("caption").textContent = panels.at(-1)?.caption ?? "No run that is shown has this column.";
+  byId("smoothing").hidden = view.smooth === 1;
+  drawPanels(panels, view);
 }
 
+for (const [phase, color] of Object.entries(PHASES)) {
+  if (!runs.some((run) => phase in run.seconds)) continue;
+  byId("phases").append(
+    element("span", {}, element("i", { style: `background: ${color}` }), phase),
+  );
+}
 makeControls();
 draw();
 addEventListener("hashchange", draw);

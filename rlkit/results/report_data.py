@@ -1,36 +1,41 @@
-"""What the report page is told about the runs."""
+"""What the report page draws: the tables of `compare` and the curves of `plot`, for each column."""
 
 import base64
+import json
 import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from rlkit.checks import InputError
-from rlkit.results.alignment import SLACK
-from rlkit.results.columns import AXES, AXIS_LABELS, find_column, listing, return_column
-from rlkit.results.curves import MAX_PANELS
-from rlkit.results.groups import SELF_EVIDENT, Grouping, env_of
-from rlkit.results.intervals import MAX_EXHAUSTIVE, N_RESAMPLES, bootstrap_draws
+from rlkit.results.columns import AXES, AXIS_LABELS, find_column, return_column
+from rlkit.results.comparison import make_table, ranks
+from rlkit.results.comparison_table import PAIRS_CAPTION, duration, format_interval, group_cells
+from rlkit.results.curves import MAX_POINTS, Curve, count_seeds, panels_of, y_limits
+from rlkit.results.groups import SELF_EVIDENT, Keys, env_of
+from rlkit.results.intervals import STATISTICS
 from rlkit.results.labels import natural_order
-from rlkit.results.runs import Run, is_unfinished, with_problems
+from rlkit.results.renaming import Renaming
+from rlkit.results.runs import Run, with_problems
+from rlkit.results.scores import Ranges
 from rlkit.results.series import (
-    HUGE,
-    breaks_off,
+    Series,
     choose_x,
     column_names,
     in_order,
     numbers_or_none,
-    series_of,
     total,
 )
-from rlkit.results.styles import COLORS, DASHES, MARKERS
+from rlkit.results.study import Results, Study
+from rlkit.results.styles import style_of
 
-# Beyond so many numbers in all, long runs are shortened, but not below MIN_ROWS.
-MAX_NUMBERS, MIN_ROWS = 3_000_000, 500
-# The page holds the bootstrap's draws for so many runs, at 21 kB each. A larger group reuses them.
-_MAX_RESAMPLED_RUNS = 100
-PHASES = {
+# The lines of all runs and columns share so many points, but each has at least MIN_POINTS.
+POINTS_IN_ALL, MIN_POINTS = 500_000, 50
+_CONFIDENCE = 0.95
+_PHASES = {
     "policy": "PolicyExecTime",
     "env": "EnvExecTime",
     "process": "ProcessExecTime",
@@ -39,7 +44,14 @@ PHASES = {
 }
 
 
-def page_data(runs: list[Run], problems: list[str]) -> dict[str, Any]:
+def page_data(
+    runs: list[Run],
+    problems: list[str],
+    group_by: Keys,
+    split_by: Keys,
+    last: int,
+    references: Ranges,
+) -> dict[str, Any]:
     rows, refused = {}, []
     for run in runs:
         try:
@@ -47,131 +59,183 @@ def page_data(runs: list[Run], problems: list[str]) -> dict[str, Any]:
         except InputError as error:  # a row such as a spreadsheet's "Total"
             refused.append(f"{run.path}: {error}")
     runs = with_problems(list(rows), refused)
-    # Names that mean one column, such as rllab's and garage's, are offered once.
-    names = list(AXES.values())
-    for name in filter(None, [return_column(column_names(runs)), *column_names(runs)]):
-        names += [] if find_column(name, names) else [name]
-    y = return_column(names)
-    x = choose_x(runs, None, [y] if y else [])
-    max_rows = _max_rows(runs, rows)
-    columns = [_columns(run, names, x, rows[run], max_rows) for run in runs]
-    names = [name for name in names if any(name in run_columns for run_columns in columns)]
-    grouping = Grouping(runs)
-    keys = _varied_keys(grouping)
-    splits = [[], grouping.split_by, *([key] for key in keys if len(keys[key]) <= MAX_PANELS)]
+    names = _offered_columns(runs)
+    axes = [name for name in AXES.values() if name in names]
+    columns = [name for name in names if name not in axes] or axes
+    with _collecting(notices := [f"left out {text}" for text in problems + refused]):
+        study = Study(runs, group_by, split_by, None)
+        envs = {env_of(run) for run in runs} - {None}
+        overall = Study(runs, group_by, (), references) if len(envs) > 1 or references else None
+    packer = _Packer(study, axes, last, POINTS_IN_ALL // (len(runs) * len(columns)))
     return {
-        "columns": names,
-        "axes": [(name, AXIS_LABELS.get(name, name)) for name in AXES.values() if name in names],
-        "x": x,
-        "y": y if y in names else next((n for n in names if n not in AXES.values()), "Iteration"),
-        "keys": [{"name": k, "prefix": grouping.prefix(k), "values": keys[k]} for k in keys],
-        "split": ",".join(grouping.split_by),
-        "layouts": [_layout(runs, split) for split in dict.fromkeys(map(tuple, splits))],
-        "styles": {"colors": COLORS, "dashes": DASHES, "markers": MARKERS},
-        "slack": SLACK,
-        "bootstrap": _bootstrap(len(runs)),
-        "problems": problems + refused,
+        "columns": [packer.column(name, overall) for name in columns],
+        "parts": list(map(json.loads, packer.parts)),
+        "axes": [(name, AXIS_LABELS.get(name, name)) for name in axes],
+        "x": choose_x(runs, None, columns[:1]),
+        "statistics": [(name, STATISTICS[name]) for name in packer.statistics],
+        "keys": _varied_keys(study),
+        "notices": notices,
+        "pairsCaption": PAIRS_CAPTION,
         "runs": [
             {
-                "name": grouping.settings[run]["run"],
-                "env": env_of(run),
+                "name": study.grouping.settings[run]["run"],
                 "status": run.status,
-                "isUnfinished": is_unfinished(run),
-                "settings": list(grouping.settings[run].items()),
-                "columnNames": listing(run.column_names()),
-                "hasRows": any(map(len, run.progress.values())),
-                "isShortened": len(rows[run]) > max_rows,
-                "columns": list(run_columns.items()),
-                "seconds": _seconds(run, rows[run]),
+                "settings": list(study.grouping.settings[run].items()),
+                "seconds": (seconds := _seconds(run, rows[run])),
+                "duration": duration(sum(seconds.values()) or math.nan),
             }
-            for run, run_columns in zip(runs, columns, strict=True)
+            for run in runs
         ],
     }
 
 
-def _bootstrap(n_runs: int) -> dict[str, int | str]:
-    n = 0 if n_runs <= MAX_EXHAUSTIVE else min(n_runs, _MAX_RESAMPLED_RUNS)
-    # With one draw more, a second pass through them gives other resamples than the first.
-    draws = _base64(bootstrap_draws(N_RESAMPLES * n + 1).astype("<u4"))
-    return {"resamples": N_RESAMPLES, "maxExhaustive": MAX_EXHAUSTIVE, "draws": draws}
+@contextmanager
+def _collecting(notices: list[str]) -> Iterator[None]:
+    """Keep for the page what the commands would warn of."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    notices += [str(warning.message) for warning in caught]
 
 
-def _base64(array: np.ndarray) -> str:
-    return base64.b64encode(array.tobytes()).decode()
+def _offered_columns(runs: list[Run]) -> list[str]:
+    """List the columns of numbers, returns first. Names that mean one column are offered once."""
+    found = column_names(runs)
+    returns = [return_column(found), *(name for name in found if name.endswith("AverageReturn"))]
+    names: list[str] = []
+    for name in filter(None, [*AXES.values(), *returns, *found]):
+        columns = (numbers_or_none(run, name) for run in runs)
+        has_numbers = any(c is not None and np.isfinite(c).any() for c in columns)
+        names += [name] if has_numbers and not find_column(name, names) else []
+    return names or ["Iteration"]
 
 
-def _varied_keys(grouping: Grouping) -> dict[str, list[str | None]]:
-    """Each key that differs between the runs, with its values; None stands for not set."""
-    keys = {}
-    for key in sorted(
-        grouping.keys, key=lambda key: key not in SELF_EVIDENT or key in ("folder", "run")
-    ):
-        values = {settings.get(key) for settings in grouping.settings.values()}
-        if len(values) > 1 and key != "exp_name":
-            keys[key] = sorted(values, key=lambda v: (v is None, natural_order(v or "")))
-    return keys
+class _Packer:
+    """Computes each view of a column. What views have in common is stored once, among `parts`."""
 
+    def __init__(self, study: Study, axes: list[str], last: int, n_points: int) -> None:
+        self._study, self._axes, self._last = study, axes, last
+        self._n_points = min(max(n_points, MIN_POINTS), MAX_POINTS // 2)
+        self._places = {run: index for index, run in enumerate(study.runs)}
+        # Of up to three seeds, the interquartile mean is the mean.
+        self.statistics = list(STATISTICS)[: 1 + any(len(g.runs) > 3 for g in study.groups)]
+        self.parts: dict[str, int] = {}
 
-def _layout(runs: list[Run], split_by: tuple[str, ...]) -> dict[str, Any]:
-    """The groups that `plot` and `compare` make with these panels, in their order."""
-    grouping, places = Grouping(runs, split_by=split_by), {run: i for i, run in enumerate(runs)}
-    return {
-        "splitBy": split_by,
-        "groupBy": [key for _, family_keys in grouping.families() for key in family_keys],
-        "groups": [(g.panel, g.label, [places[run] for run in g.runs]) for g in grouping.groups()],
-    }
+    def _part(self, value: object) -> int:
+        return self.parts.setdefault(json.dumps(value, allow_nan=False), len(self.parts))
 
+    def _numbers(self, values: np.ndarray, size: int = 4) -> int:
+        limit = np.finfo(f"f{size}").max
+        packed = values.clip(-limit, limit).astype(f"<f{size}").tobytes()
+        return self._part([size, base64.b64encode(packed).decode()])
 
-def _max_rows(runs: list[Run], rows: dict[Run, np.ndarray]) -> int:
-    """The length up to which runs are stored whole."""
-    lengths = np.array([len(rows[run]) for run in runs])
-    widths = np.array([len(run.progress) for run in runs])
-    limit = int(lengths.max())
-    while limit > MIN_ROWS and np.minimum(lengths, limit) @ widths > MAX_NUMBERS:
-        limit //= 2
-    return max(limit, MIN_ROWS)
+    def column(self, y: str, overall: Study | None) -> dict[str, Any]:
+        column: dict[str, Any] = {"name": y, "notices": [], "tables": {}, "charts": {}, "runs": []}
+        usual = choose_x(self._study.runs, None, [y])
+        views = [(self._study, x) for x in self._axes]
+        views += [(overall, usual)] if overall and y.endswith("AverageReturn") else []
+        for study, x in views:
+            notices: list[str] = []
+            with _collecting(notices):
+                try:
+                    self._add(column, study.results(x, y, self._last), x == usual)
+                except InputError as error:
+                    notices.append(f"left out {error}")
+            column["notices"] += [(None if study is overall else x, self._part(notices))]
+        return column
 
+    def _add(self, column: dict[str, Any], results: Results, has_table: bool) -> None:
+        """Add views, each under its statistic. An aggregate has one, whatever the axis."""
+        statistics = ["aggregate"] if results.ranges else self.statistics
+        if has_table:
+            column["tables"] |= {name: self._table(results, name) for name in statistics}
+            column["runs"] = column["runs"] if results.ranges else self._verdicts(results)
+        for group in results.groups:
+            group.series = {r: _shortened(s, self._n_points) for r, s in group.series.items()}
+        for name in statistics:
+            column["charts"][name if results.ranges else name + results.x] = self._charts(
+                results, name
+            )
 
-def _columns(
-    run: Run, names: list[str], x: str, rows: np.ndarray, max_rows: int
-) -> dict[str, dict[str, Any]]:
-    """Pack a run's columns: `values` in base64, floats of `size` bytes, and the `last` value."""
-    columns = {}
-    for name in names:
-        values = numbers_or_none(run, name)
-        if values is None or not (known := abs(values) < HUGE).any():
-            continue
-        try:
-            last = series_of(run, x, name).final()
-        except InputError:  # the column has no row in common with the usual axis
-            last = float(values[known][-1])
-        is_large = abs(values[known]).max() > np.finfo(np.float32).max
-        size = 8 if is_large or name in AXES.values() else 4
-        values = np.where(known, values, np.nan)
-        if len(rows) > max_rows:
-            values = _shortened(values[rows], max_rows)
-        columns[name] = {
-            "values": _base64(values.astype(f"<f{size}")),
-            "size": size,
-            "last": last,
-            "breaksOff": breaks_off(run, name, rows),
+    def _verdicts(self, results: Results) -> list[int]:
+        runs = {}
+        for group in results.groups:
+            for run, verdict in group.verdicts.items():
+                final = group.series[run].final(self._last) if run in group.series else math.nan
+                runs[run] = verdict._asdict() | {
+                    "final": format_interval(final, math.nan, math.nan)
+                }
+        return [self._part(runs[run]) for run in self._study.runs]
+
+    def _table(self, results: Results, statistic: str) -> dict[str, Any]:
+        table = make_table(results, statistic, _CONFIDENCE, self._last, False, Renaming(None))
+        labels = sorted({group.label for group in results.groups}, key=natural_order)
+        lowest, rows = ranks(results, table.rows, True), []
+        for group, row, rank in zip(results.groups, table.rows, lowest, strict=True):
+            index = labels.index(group.label)
+            about = {
+                "panel": group.panel,
+                "label": group.label,
+                "runs": [self._places[run] for run in group.runs],
+                "style": style_of(index, len(labels))._asdict() | {"index": index},
+                "count": count_seeds([group]),
+                "standing": group.standing,
+                "notes": row["notes"],
+                "steps": group_cells(row)["steps"],
+            }
+            rows.append([self._part(about), group_cells(row)["final"], row["rank"], rank])
+        return {
+            "caption": table.caption,
+            "rows": rows,
+            "pairs": table.printed_pairs(),
         }
-    return columns
+
+    def _charts(self, results: Results, statistic: str) -> dict[str, Any]:
+        panels = panels_of(results, statistic, _CONFIDENCE, Renaming(None), self._n_points)
+        curves = {id(curve.group): self._curve(curve) for panel in panels for curve in panel.curves}
+        return {
+            "labels": [panels[0].x_label, panels[0].y_label],
+            "limits": [(p.curves[0].group.panel, y_limits(p)) for p in panels if p.curves],
+            "curves": [curves.get(id(group)) for group in results.groups],
+        }
+
+    def _curve(self, curve: Curve) -> list[Any]:
+        """List x, the center, the band, the solid stretch of x, and each run's place, x and y."""
+        lines = [
+            [self._places[run], self._numbers(x, 8), self._numbers(y)]
+            for run, (x, y) in curve.group.series.items()
+        ]
+        solid = curve.x[curve.complete].tolist()
+        estimates = map(self._numbers, (curve.center, curve.low, curve.high))
+        return [self._numbers(curve.x, 8), *estimates, solid[:1] + solid[-1:], self._part(lines)]
 
 
-def _shortened(values: np.ndarray, max_rows: int) -> np.ndarray:
-    """The means of stretches of rows. The last row stays by itself, as the run's true end."""
-    end = len(values) - 1
-    starts = np.append(np.arange(0, end, math.ceil(len(values) / max_rows)), end)
-    known = np.isfinite(values)
-    sums = np.add.reduceat(np.where(known, values, 0), starts)
-    with np.errstate(invalid="ignore"):
-        return sums / np.add.reduceat(known.astype(int), starts)
+def _shortened(series: Series, n_points: int) -> Series:
+    """Take the means of stretches of rows. The last row stays by itself, as the run's true end."""
+    if (n_rows := len(series.x)) <= n_points:
+        return series
+    starts = np.append(np.arange(0, n_rows - 1, math.ceil(n_rows / n_points)), n_rows - 1)
+    lengths = np.diff(starts, append=n_rows)
+    return Series(*(np.add.reduceat(values, starts) / lengths for values in series))
+
+
+def _varied_keys(study: Study) -> list[dict[str, Any]]:
+    """List each key that differs between the runs, with its values. None stands for not set."""
+    keys, settings = [], study.grouping.settings
+    for key in sorted(study.grouping.keys, key=lambda k: k not in SELF_EVIDENT or k == "folder"):
+        values = {of_run.get(key) for of_run in settings.values()}
+        if len(values) > 1 and key not in ("exp_name", "run"):
+            ordered = sorted(values, key=lambda v: (v is None, natural_order(v or "")))
+            # A filter takes whole groups away, as the page computes no statistics.
+            filters = all(
+                len({settings[run].get(key) for run in g.runs}) == 1 for g in study.groups
+            )
+            keys.append({"name": key, "values": ordered, "isFilter": filters})
+    return keys
 
 
 def _seconds(run: Run, rows: np.ndarray) -> dict[str, float]:
     seconds = {}
-    for phase, ending in PHASES.items():
+    for phase, ending in _PHASES.items():
         # MAML has these columns once for each adaptation step, with its number before them.
         names = [name for name in run.progress if find_column(ending, [name.lstrip("0123456789")])]
         if columns := [c[rows] for name in names if (c := numbers_or_none(run, name)) is not None]:

@@ -10,8 +10,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from rlkit.checks import InputError, printable
-from rlkit.results.columns import NothingYet, unknown
+from rlkit.results.columns import MONITOR_COLUMNS, NothingYet, unknown
 from rlkit.results.labels import natural_order, spelt, spelt_wrappers
 from rlkit.results.progress import PROGRESS, ProgressTable, progress_file, read_columns
 from rlkit.run.files import StrPath, read_json
@@ -30,7 +32,7 @@ class Run:
 
     @property
     def status(self) -> str | None:
-        """The run is "running", "finished", "failed" or "interrupted"; None if not rlkit's."""
+        """The run is "running", "finished", "failed", "interrupted" or "pruned", or else None."""
         status = self.metadata.get("status")
         return status if isinstance(status, str) else None
 
@@ -103,11 +105,23 @@ def read_runs(
         try:
             if isinstance(file := opened[run], Path) and file.exists():
                 names, columns = read_columns(file, wanted)
-                run = Run(run.path, run.variant, run.metadata, columns, names)
+                added = _from_monitor(columns)
+                run = Run(run.path, run.variant, run.metadata, columns | added, [*names, *added])
             runs.append(run)
         except (InputError, OSError) as error:
             problems.append(str(error))
     return with_problems(runs, problems)
+
+
+def _from_monitor(columns: ProgressTable) -> ProgressTable:
+    """Derive our columns from a Monitor's episodes. Any other log gives none."""
+    if not all(name in columns and columns[name].dtype.kind == "f" for name in MONITOR_COLUMNS):
+        return {}
+    returns, lengths, times = (columns[name] for name in MONITOR_COLUMNS)
+    order = times.argsort(kind="stable")  # a spreadsheet may have sorted the rows
+    steps = np.nancumsum(lengths[order])[order.argsort()]
+    derived = {"AverageReturn": returns, "TotalEnvSteps": steps, "Time": times}
+    return {name: column for name, column in derived.items() if name not in columns}
 
 
 def with_problems(usable: list[_Item], problems: list[str]) -> list[_Item]:
@@ -162,12 +176,20 @@ def _walk(root: Path) -> Iterator[Path]:
             yield progress_file(Path(directory))
         elif {_SPINNING_UP_LOG, "config.json"} <= set(files):
             yield Path(directory, _SPINNING_UP_LOG)
+        elif monitor := _only_monitor(Path(directory)):
+            yield monitor
+
+
+def _only_monitor(directory: Path) -> Path | None:
+    """Find a folder's Monitor file. Several are not seeds, but as a rule the envs of one run."""
+    files = list(directory.glob("*monitor.csv"))
+    return files[0] if len(files) == 1 else None
 
 
 def _open(file: Path) -> Run:
     """Read a run's variant and metadata, but not yet its columns."""
     is_spinning_up = file.name == _SPINNING_UP_LOG and file.with_name("config.json").is_file()
-    if file.name.lower() != PROGRESS and not is_spinning_up:
+    if file.name.lower() != PROGRESS and not is_spinning_up and file != _only_monitor(file.parent):
         return Run(file, {}, {}, {})
 
     def first_of(*names: str) -> Settings:

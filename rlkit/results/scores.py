@@ -15,7 +15,8 @@ References = Mapping[str, Sequence[float]] | None
 Ranges = dict[str, tuple[float, float]]  # for each env, the values that become 0 and 1
 
 
-def check_references(aggregate: bool, references: References) -> Ranges:
+def check_references(aggregate: bool, references: References) -> Ranges | None:
+    """Give the ranges of an aggregate, or None if there is to be no aggregate."""
     if not check_bool("aggregate", aggregate) and references:
         raise InputError(
             "references are the scale of an aggregate; add --aggregate (aggregate=True)"
@@ -36,7 +37,7 @@ def check_references(aggregate: bool, references: References) -> Ranges:
                 f"the low reference of {env}, {low:g}, must be below the high, {high:g}"
             )
         ranges[str(env)] = low, high
-    return ranges
+    return ranges if aggregate else None
 
 
 def with_envs(runs: list[Run]) -> list[Run]:
@@ -51,17 +52,24 @@ def by_env(runs: list[Run]) -> dict[str, list[Run]]:
     return {env: parts[env] for env in sorted(parts, key=natural_order)}
 
 
-def score_ranges(series: dict[Run, Series], references: Ranges, last: int = 1) -> Ranges:
-    """Each env's references, or else the lowest and the highest final value of its runs."""
+def score_ranges(
+    series: dict[Run, Series], sound: set[Run], references: Ranges, last: int
+) -> Ranges:
+    """Each env's references, or else the lowest and the highest final value of its sound runs.
+
+    If those give no scale, all its runs count.
+    """
     envs = by_env(list(series))
     # A table of references may list more envs than were run, but then none should be missing.
     if unreferenced := [env for env in envs if env not in references]:
         for name in (name for name in references if name not in envs):
             hint = suggestion(name, unreferenced) or f"; the envs are {listing(list(envs))}"
-            warnings.warn(printable(f"references: no run has the env {name!r}{hint}"), stacklevel=3)
+            warnings.warn(printable(f"references: no run has the env {name!r}{hint}"), stacklevel=4)
     ranges, problems = {}, []
     for env, runs in envs.items():
-        finals = [series[run].final(last) for run in runs]
+        finals = {series[run].final(last) for run in runs if run in sound}
+        if len(finals) < 2:
+            finals = {series[run].final(last) for run in runs}
         low, high = references.get(env, (min(finals), max(finals)))
         if low < high:
             ranges[env] = low, high
@@ -98,5 +106,5 @@ def lacking_envs(group: Group, scores: dict[Run, Series], ranges: Ranges) -> lis
             f"the group {group.label!r} lacks {listing(lacking)}, so its score cannot be compared "
             "with those of groups that have every env"
         )
-        warnings.warn(printable(message), stacklevel=3)
+        warnings.warn(printable(message), stacklevel=4)
     return lacking

@@ -48,8 +48,6 @@ def choose_y(runs: list[Run], y: str | None) -> str:
     names = column_names(runs)
     if y is None:
         y = return_column(names) or "AverageReturn"
-    if not isinstance(y, str):
-        raise InputError(f"a column is named by a string, not by {y!r}")
     if find_column(y, names) is None and y != "Iteration":
         raise unknown("column", y, names)
     return y
@@ -117,8 +115,11 @@ def series_of(run: Run, x: str, y: str) -> Series:
     finite = (abs(xs) < HUGE) & (abs(ys) < HUGE)
     if not finite.any():
         raise NothingYet(f"no row has numbers for both {x!r} and {y!r}")
-    unique, last = np.unique(xs[finite][::-1], return_index=True)
-    return Series(unique, ys[finite][::-1][last])
+    xs, ys = xs[finite], ys[finite]
+    if (xs[1:] > xs[:-1]).all():
+        return Series(xs, ys)
+    unique, last = np.unique(xs[::-1], return_index=True)
+    return Series(unique, ys[::-1][last])
 
 
 def numbers_or_none(run: Run, name: str) -> np.ndarray | None:
@@ -143,20 +144,6 @@ def in_order(run: Run) -> np.ndarray:
     order = iterations.argsort(kind="stable")
     iterations, steps = iterations[order], steps[order]
     return order[np.append((iterations[1:] != iterations[:-1]) | (steps[1:] != steps[:-1]), True)]
-
-
-def breaks_off(run: Run, name: str, rows: np.ndarray) -> bool:
-    """Whether a column's last number is followed by inf, or by more nan than any earlier one."""
-    column, episodes = numbers_of(run, name), run.progress.get("NumTrajs")
-    if column is None or not len(known := np.flatnonzero(abs(column[rows]) < HUGE)):
-        return False
-    tail = rows[known[-1] + 1 :]
-    if not np.isnan(column[tail]).all():
-        return True
-    if episodes is not None:  # a row in which no episode ended has no return
-        tail = tail[episodes[tail] != 0]
-    # The rows before the first number may be a warm-up, so they count only if there is no other.
-    return bool(len(tail) > (np.diff(known).max() - 1 if len(known) > 1 else known[0]))
 
 
 def all_series(runs: list[Run], x: str, y: str) -> dict[Run, Series]:

@@ -44,7 +44,7 @@ def draw_text(rows: list[list[Panel]]) -> str:
             figure.draw(figure.signal(x, y, marker=marker).lines())
             key = symbol * 2 if has_symbols else "━━"
             key = f"\x1b[38;5;{color}m{key}\x1b[0m" if colored else key
-            final, low, high = curve.final
+            final, low, high = curve.center[-1], curve.low[-1], curve.high[-1]
             interval = f" [{low:.5g}, {high:.5g}]" if np.isfinite(low) else ""
             fewer = "" if curve.complete[-1] else ", with runs that end earlier"
             legend.append(f"  {key} {entries[curve.label]}: last {final:.5g}{interval}{fewer}")

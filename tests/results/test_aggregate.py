@@ -100,8 +100,9 @@ def test_a_group_that_lacks_an_env_is_flagged_and_meets_others_where_both_ran():
     with pytest.warns(UserWarning, match="the group 'trpo' lacks B"):
         plot("d", ax=ax, aggregate=True)
     assert [row["notes"] for row in table.rows] == ["2 to 3 runs per env", "lacks B"]
+    assert [row["rank"] for row in table.rows] == [1, 2] and table.rows[1]["final"] > 0.5
     assert [(pair["envs"], pair["probability"]) for pair in table.probabilities] == [(1, 0), (1, 1)]
-    assert ax.get_legend().get_texts()[1].get_text() == "trpo (2 runs, lacks B)"
+    assert ax.get_legend().get_texts()[1].get_text() == "trpo (2 seeds, lacks B)"
 
 
 def test_a_group_without_rows_has_no_score():

@@ -60,8 +60,8 @@ def test_final_and_best_skip_nan_and_unfinished_runs_are_flagged():
     ]
     assert (windowed.rows[0]["final"], windowed.rows[0]["best"]) == (4.5, 4)
     assert " ".join(str(result).splitlines()[2].split()) == (
-        "d 2 2.000 [1.000, 3.000] 7.000 [5.000, 9.000] 300 5.0 min "
-        "1 unfinished (running), 1 unfinished (failed), 1 without a value, 1 ending in nan or inf"
+        "d 0 of 3 2.000 [1.000, 3.000] 7.000 [5.000, 9.000] 300 5.0 min "
+        "1 ending in nan or inf, 1 unfinished (running) and behind, 1 failed"
     )
 
 
@@ -73,7 +73,7 @@ def test_a_variants_text_stays_text_in_every_format(capsys):
     assert r"| =1\|\<b\>\_50%\\x\\x1b\[2J " in Path("t.md").read_text()
     latex = Path("t.tex").read_text()
     assert r"=1\textbar{}\textless{}b\textgreater{}\_50\%\textbackslash{}x" in latex
-    assert "$-$1.000" in latex and "\n{}[ppo] & 1 & 2.000 & 2.000 & 100 \\\\\n" in latex
+    assert "$-$1.000" in latex and "\n{}[ppo] & 1 & 1 & 2.000 & 2.000 & 100 \\\\\n" in latex
     row = next(csv.DictReader(Path("t.csv").read_text().splitlines()))
     assert (row["group"][:3], row["final"], row["final_low"]) == ("'=1", "-1.0", "")
     assert main(["compare", "data"]) == 0 and "\x1b" not in capsys.readouterr().out
@@ -103,7 +103,8 @@ def test_a_columns_name_makes_no_heading_of_the_markdown_caption():
 
 
 @pytest.mark.parametrize(
-    ("n_rows", "note"), [(19, ""), (2, "lengths of 200 to 2,000 steps pooled")]
+    ("n_rows", "note"),
+    [(19, ""), (17, "lengths of 1,700 to 2,000 steps pooled"), (2, "1 stopped early")],
 )
 def test_finished_seeds_of_unequal_length_are_flagged(n_rows, note):
     write_seeds("d", [np.ones(20), np.ones(n_rows)])

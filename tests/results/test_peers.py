@@ -29,6 +29,7 @@ def curves(*arguments, **options):
         ("evaluation/Average Returns", "exploration/num steps total"),
         ("env_runners/episode_return_mean", "num_env_steps_sampled_lifetime"),
         ("EpRewMean", "TimestepsSoFar"),
+        ("mean 100 episode reward", "steps"),
         ("charts/episodic_return", "global_step"),
     ],
 )
@@ -90,3 +91,13 @@ def test_a_column_of_episode_lengths_called_steps_is_an_axis_only_on_request():
     assert compare("d").rows[0]["final"] == 7
     assert curves("d") == [[[0, 3], [1, 7]]]
     assert curves("d", x="steps") == [[[10, 7], [20, 3]]]
+
+
+@pytest.mark.parametrize("more", ["", ', "gym_version": "0.9.4"'])
+def test_a_monitors_episodes_add_up_to_steps(more):
+    header = f'#{{"t_start": 1.5, "env_id": "CartPole-v1"{more}}}\nr,l,t\n'
+    write_log("d/1/monitor.csv", header + "3,10,0.1\n7,30,0.4\n5,20,0.6\n")
+    write_log("d/2/0.monitor.csv", header + "9,50,0.6\n1,10,0.1\n")  # as sorted by a spreadsheet
+    assert curves("d/1/monitor.csv") == [[[10, 3], [40, 7], [60, 5]]]
+    (row,) = compare("d").rows
+    assert [row[key] for key in ("sound", "final", "steps", "seconds")] == [2, 7, 60, 0.6]

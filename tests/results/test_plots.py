@@ -37,7 +37,7 @@ def test_a_curve_is_dotted_beyond_its_shortest_run():
     write_seeds("d", [[0, 2], [2, 4, 6, 8]])
     solid, dotted = drawn("d").lines
     np.testing.assert_equal(solid.get_ydata(), [1, 3, np.nan, np.nan])
-    np.testing.assert_equal(dotted.get_ydata(), [np.nan, 3, 6, 8])
+    np.testing.assert_equal(dotted.get_ydata(), [np.nan, 3, 4, 5])
     assert dotted.get_linestyle() == ":"
 
 
@@ -176,11 +176,6 @@ def test_a_curve_ends_at_the_tables_final_value_although_seeds_end_on_other_step
     write_run("d/0", [0, 10], {"seed": 0}, TotalEnvSteps=[0, 1000])
     write_run("d/1", [0, 0, 30], {"seed": 1}, TotalEnvSteps=[0, 990, 1010])
     assert drawn("d").lines[0].get_xydata()[-1].tolist() == [1000, 20]
-
-
-def test_a_ring_marks_the_final_value_where_some_seeds_finished_earlier():
-    write_seeds("d", [[0, 2], [2, 4, 6, 8]])
-    assert drawn("d").collections[-1].get_offsets().tolist() == [[400, 5]]
 
 
 def test_a_seed_that_explodes_does_not_flatten_the_other_curves():
