@@ -1,4 +1,4 @@
-"""Time `rlkit plot` on made-up runs as wide as real ones, from its start to the written PNG."""
+"""Time `rlkit plot` or `report` on made-up runs as wide as real ones, up to the written file."""
 
 import argparse
 import io
@@ -16,6 +16,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--runs", type=int, default=200)
 parser.add_argument("--rows", type=int, default=10_000)
 parser.add_argument("--columns", type=int, default=30)
+parser.add_argument("--report", action="store_true")
 args = parser.parse_args()
 
 rng = np.random.default_rng(0)
@@ -39,7 +40,8 @@ with tempfile.TemporaryDirectory() as scratch:
         (run / "progress.csv").write_text("\n".join(lines))
     size = sum(file.stat().st_size for file in Path(scratch).glob("*/progress.csv"))
     start = time.perf_counter()
-    command = [sys.executable, "-m", "rlkit", "plot", scratch, "-o", f"{scratch}/plot.png"]
+    name, output = ("report", "report.html") if args.report else ("plot", "plot.png")
+    command = [sys.executable, "-m", "rlkit", name, scratch, "-o", f"{scratch}/{output}"]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
     seconds = time.perf_counter() - start
 

@@ -1,7 +1,6 @@
 """The runs of a group at common x values."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,19 +10,14 @@ from rlkit.results.series import Series
 _SLACK = 0.02
 
 
-class Aligned(NamedTuple):
-    x: np.ndarray  # (points,)
-    values: np.ndarray  # (points, runs), with nan where a run has not begun
-    complete: np.ndarray  # (points,): whether the point lies within every run's own rows
-
-
-def align(series: Sequence[Series], max_points: int) -> Aligned:
+def align(series: Sequence[Series], max_points: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Interpolate each run linearly. The last point has each run's final value, as the table has.
 
     A run that stops short keeps its last value, or one lucky seed would stand for them all.
+    Returns x, the values as (points, runs), and whether each point lies within all runs' rows.
     """
     if len(series) == 1:
-        return Aligned(series[0].x, series[0].y[:, None], np.full(len(series[0].x), True))
+        return series[0].x, series[0].y[:, None], np.full(len(series[0].x), True)
     starts, ends = (np.array([run.x[row] for run in series]) for row in (0, -1))
     slack = _SLACK * (ends.max() - starts.min())
     first = starts[starts <= starts.min() + slack].max()
@@ -35,4 +29,4 @@ def align(series: Sequence[Series], max_points: int) -> Aligned:
         grid = np.union1d(grid[picks], [min(starts.max(), last), max(ends.min(), first)])
     values = np.stack([np.interp(grid, *run, left=np.nan) for run in series], 1)
     values[-1] = [run.y[-1] for run in series]
-    return Aligned(grid, values, (starts.max() <= grid) & (grid <= ends.min()))
+    return grid, values, (starts.max() <= grid) & (grid <= ends.min())

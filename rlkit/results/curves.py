@@ -166,7 +166,7 @@ def y_limits(panel: Panel) -> tuple[float, float] | None:
         return None
     values = np.concatenate(sound)
     # A run may also explode for a few rows and recover.
-    values = values[abs(values) <= 1000 * max(1, np.quantile(abs(values), 0.9, method="lower"))]
+    values = values[abs(values) <= 1000 * np.quantile(abs(values), 0.9, method="lower").clip(1)]
     every = np.concatenate([series.y for group in groups for series in group.series.values()])
     low, high = float(values.min()), float(values.max())
     height = high - low or abs(high) or 1

@@ -86,8 +86,7 @@ function drawChart({ chart, notice, title, groups, labels, limits }, view) {
     })),
   );
   let zoom = view.zoom.get(title);
-  if (!traces.length)
-    notice.textContent = "No curve to show: its groups are hidden, or have no values on this axis.";
+  if (!traces.length) notice.textContent = "The curves are hidden, or lack this axis.";
   else if (zoom && !isInSight(traces, zoom)) {
     notice.textContent = "Nothing lies within the zoom, so the whole chart is shown.";
     zoom = undefined;
@@ -120,6 +119,7 @@ function drawChart({ chart, notice, title, groups, labels, limits }, view) {
     showlegend: false,
     legend: { traceorder: "normal" }, // the order of the hover box too
     dragmode: dragMode,
+    hoverdistance: 100,
     hovermode: view.statistic === "runs" || isCrowded ? "closest" : "x unified",
   };
   const zoomTo = (range) => {

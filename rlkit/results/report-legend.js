@@ -47,7 +47,7 @@ function legendTable(chart, groups, view) {
   const columns = [
     ["number rank", "rank", (group) => group.rank],
     ["", "", button],
-    ["label", "group", describe],
+    ["", "group", describe],
     ["number", "steps", (group) => group.steps],
     ["number final", "final", (group) => group.final],
   ];

@@ -27,7 +27,8 @@ function panelsOf(column, view) {
       }))
       .filter((group) => group.runs.some((place) => isShown(runs[place], view)));
     const isThere = (label) => groups.some((group) => group.label === label);
-    return [...new Set(groups.map((group) => group.panel))].map((panel) => ({
+    const titles = groups.filter((group) => group.final).map((group) => group.panel);
+    return [...new Set(titles)].map((panel) => ({
       isAggregate,
       title: isAggregate ? "All envs in one score" : panel,
       groups: groups.filter((group) => group.panel === panel),

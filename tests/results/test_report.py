@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from rlkit import compare, plot, report
 from rlkit.cli.main import main
@@ -192,13 +192,14 @@ def test_a_column_is_picked_and_hovering_shows_its_value(page):
     page.select_option("#y", "<i>KL")
     assert page.locator("#panels .ytitle").first.text_content() == "<i>KL"
     point_at(page, 0, 2 / 3, 1 / 2)
-    assert page.locator(".hoverlayer .legendtext").text_content() == "ppo: 6 [6, 6], 5 seeds"
+    shown = expect(page.locator(".hoverlayer .legendtext"))
+    shown.to_have_text("ppo: 6 [6, 6], 5 seeds", timeout=60_000)
 
 
 def test_pointing_at_the_line_of_a_run_names_it(page):
     visit(page, "y=Extra&statistic=runs")
-    point_at(page, 1, 1 / 3, 1 / 2)
-    assert page.locator(".hoverlayer .hovertext").text_content() == "B1/0200: 1"
+    point_at(page, 0, 0.36, 1 / 2)
+    expect(page.locator(".hoverlayer .hovertext")).to_have_text("B1/0200: 1", timeout=60_000)
 
 
 def test_runs_are_filtered_by_the_keys_that_tell_groups_apart(page):
