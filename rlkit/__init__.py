@@ -46,7 +46,7 @@ _NAMES_BY_MODULE = {
     "algos.tqc": ["TQC"],
     "algos.trpo": ["TNPG", "TRPO"],
     "algos.vpg": ["VPG"],
-    "baselines.base": ["ZeroBaseline", "compute_advantages"],
+    "baselines.base": ["BatchedBaseline", "ZeroBaseline", "compute_advantages"],
     "baselines.critic": ["Critic"],
     "baselines.built_in": ["ConvBaseline", "MLPBaseline"],
     "baselines.linear": ["LinearFeatureBaseline"],

@@ -97,7 +97,7 @@ class DQN(OffPolicyPolopt):
         rate = value_at(self.learning_rate, self.progress)
         self._rate = follow_learning_rate(self.optimizer, self._rate, rate)
 
-    def _rewards_before_shaping(self, rewards: Array) -> Array:
+    def transform_rewards(self, rewards: Array) -> Array:
         return 1.0 * (rewards > 0) - 1.0 * (rewards < 0) if self.clip_rewards else rewards
 
     @traceable

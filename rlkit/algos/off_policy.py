@@ -282,17 +282,12 @@ class OffPolicyPolopt(LoopWithReplay):
         """The paths with the rewards to learn from, and with any key that `shape_rewards` adds."""
         if not paths:
             return paths
-        rewards = self._rewards_before_shaping(as_float64(paths.steps["rewards"]))
-        if self._shapes_rewards():
-            sampled_keys = list(map(set, paths))
-            rewards = self._shaped_rewards(itr, paths, rewards)
-            for path, keys in zip(paths, sampled_keys, strict=True):
-                if added := path.keys() - keys - set(self._shaping_keys):
-                    self._shaping_keys += tuple(sorted(added))
+        sampled = [(path, set(path)) for path in paths] if self._shapes_rewards() else []
+        rewards = self._shaped_rewards(itr, paths, as_float64(paths.steps["rewards"]))
+        for path, keys in sampled:
+            if added := path.keys() - keys - set(self._shaping_keys):
+                self._shaping_keys += tuple(sorted(added))
         return paths.with_steps(rewards=rewards)
-
-    def _rewards_before_shaping(self, rewards: Array) -> Array:
-        return rewards
 
     def _store(self, paths: list[Path]) -> None:
         if not isinstance(paths, list | tuple):

@@ -17,7 +17,6 @@ from rlkit import logger
 from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.baselines.greedy import GreedyValues
 from rlkit.checks import InputError, check_bool, check_int, check_optional_positive
-from rlkit.data.paths import PathBatch
 from rlkit.networks.policies.q_policy import QPolicy
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
@@ -87,9 +86,8 @@ class PQN(BatchPolopt):
             self.baseline.policy = self.policy  # a launcher may have replaced it
         return super().process_samples(itr, paths)
 
-    def _shaped_rewards(self, itr: int, paths: PathBatch, rewards: Array) -> Array:
-        rewards = 1.0 * (rewards > 0) - 1.0 * (rewards < 0) if self.clip_rewards else rewards
-        return super()._shaped_rewards(itr, paths, rewards)
+    def transform_rewards(self, rewards: Array) -> Array:
+        return 1.0 * (rewards > 0) - 1.0 * (rewards < 0) if self.clip_rewards else rewards
 
     @traceable
     def loss(self, samples_data: SamplesData) -> Tensor:

@@ -19,17 +19,17 @@ Steps = Mapping[str, Any]  # arrays with a row for each step, under the keys of 
 
 
 class BatchedBaseline:
-    """A baseline that values the steps of many paths in one call. A subclass writes `_values`."""
+    """A baseline that values all paths in one call. A subclass writes `fit` and `predict_steps`."""
 
     env_spec: EnvSpec
     value_inputs = Inputs()
 
     def predict(self, path: Path) -> np.ndarray:
         """Return the value of each step of the path, (T,)."""
-        return on_host(self._values(path))
+        return on_host(self.predict_steps(path))
 
-    def _values(self, steps: Steps) -> Array:
-        """The value of each step, (N,)."""
+    def predict_steps(self, steps: Steps) -> Array:
+        """The value of each step, (N,), from arrays or tensors (N, ...) under a path's keys."""
         raise NotImplementedError(f"{type(self).__name__} must define predict(path)")
 
 
@@ -42,7 +42,7 @@ class ZeroBaseline(BatchedBaseline, PlainData):
     def fit(self, paths: list[Path]) -> None:
         pass
 
-    def _values(self, steps: Steps) -> Array:
+    def predict_steps(self, steps: Steps) -> Array:
         return np.zeros(len(timesteps_of(steps)))
 
     def to_plain_data(self) -> dict[str, Any]:
@@ -106,7 +106,7 @@ def advantages_and_returns(
     what = f"the predictions of {type(baseline).__name__}"
     if getattr(baseline.predict, "__func__", None) is BatchedBaseline.predict:
         assert isinstance(baseline, BatchedBaseline)
-        predicted = one_per_step(baseline._values(steps), len(steps.source_rows), what)  # noqa: SLF001
+        predicted = one_per_step(baseline.predict_steps(steps), len(steps.source_rows), what)
     else:
         predicted = np.concatenate(list(_predicted_path_by_path(paths, ends, baseline, what)))
     predicted = like(ends, predicted)

@@ -20,7 +20,7 @@ class GreedyValues(BatchedBaseline):
         """Nothing: the algorithm trains the policy."""
 
     @torch.no_grad()
-    def _values(self, steps: Steps) -> Array:
+    def predict_steps(self, steps: Steps) -> Array:
         keys = ["observations"]
         if state_dim_of(self.policy):
             keys += "actions", "timesteps", "path_index", "agent_infos"

@@ -56,7 +56,7 @@ class LinearFeatureBaseline(BatchedBaseline, Summarized, PlainData):
         solution = np.linalg.lstsq(gram / np.outer(scale, scale), moments / scale, rcond=None)[0]
         self.coefficients = solution / scale
 
-    def _values(self, steps: Steps) -> Array:
+    def predict_steps(self, steps: Steps) -> Array:
         observations = self.value_inputs.of(steps)
         if self.coefficients is None or not len(observations):
             return np.zeros(len(observations))

@@ -105,7 +105,7 @@ class NeuralBaseline(Critic):
         return policy.distribution(samples_data), self._scaled_values(inputs)
 
     @torch.no_grad()
-    def _values(self, steps: Steps) -> Tensor:
+    def predict_steps(self, steps: Steps) -> Tensor:
         inputs = as_tensor(self.value_inputs.of(steps))
         chunks = inputs.split(max(1, _CHUNK_NUMBERS // inputs.shape[1]))
         with evaluation_mode(self):

@@ -52,7 +52,7 @@ class SharedBaseline(Critic, PlainData):
         return dist, self.head(features[-1])[:, 0]
 
     @torch.no_grad()
-    def _values(self, steps: Steps) -> Tensor:
+    def predict_steps(self, steps: Steps) -> Tensor:
         with evaluation_mode(self.policy):
             return self._in_reward_units(self.distribution_and_values(self.policy, steps)[1])
 

@@ -264,6 +264,14 @@ class TrainingLoop:
         """Return a batch of paths from `self.sampler`."""
         return self.sampler.obtain_samples(itr)
 
+    def transform_rewards(self, rewards: Array) -> Array:
+        """Return a function of each reward, (N,), such as its sign. `shape_rewards` gets these.
+
+        The rewards of all paths come at once, as tensors if the env gives those. Leave them as
+        they are.
+        """
+        return rewards
+
     def shape_rewards(self, itr: int, path: Path) -> Array:
         """Return the rewards to learn from, (T,). The logged returns stay the env's own."""
         return path["rewards"]
@@ -321,7 +329,8 @@ class TrainingLoop:
                 )
 
     def _shaped_rewards(self, itr: int, paths: PathBatch, rewards: Array) -> Array:
-        """Return what `shape_rewards` makes of `rewards`, (N,). The paths keep new keys."""
+        """Return what the two hooks make of `rewards`, (N,). The paths keep new keys."""
+        rewards = self.transform_rewards(rewards)
         if not self._shapes_rewards():
             return rewards
         shaped, parts = [], np.split(copied(on_host(rewards)), paths.stops[:-1])

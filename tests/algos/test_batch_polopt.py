@@ -3,6 +3,7 @@ import pytest
 
 from rlkit import (
     PPO,
+    BatchedBaseline,
     BatchPolopt,
     MLPBaseline,
     logger,
@@ -39,6 +40,37 @@ def test_shaping_changes_what_is_learnt_and_not_what_is_logged():
     assert samples["returns"].tolist() == pytest.approx([175, 150, 100])
     assert samples["paths"][0]["rewards"].tolist() == [1, 1, 1]
     assert samples["own"].tolist() == [0, 1, 2] and samples["episodes"][0]["return"] == 3
+
+
+def test_rewards_are_transformed_and_then_shaped():
+    class Both(Recorder):
+        def transform_rewards(self, rewards):
+            return 3 * rewards
+
+        def shape_rewards(self, itr, path):
+            return path["rewards"] + 1
+
+    algo = counting(Both)
+    assert rows_of(algo)[0]["AverageReturn"] == 3
+    assert algo.seen[0]["rewards"].tolist() == [4, 4, 4]
+
+
+def test_a_batched_baseline_values_all_paths_in_one_call():
+    class Clock(BatchedBaseline):
+        n_calls = 0
+
+        def fit(self, paths):
+            pass
+
+        def predict_steps(self, steps):
+            self.n_calls += 1
+            return 2.0 * steps["timesteps"]
+
+    algo = counting(baseline=Clock(), batch_size=6, center_adv=False)
+    algo.train()
+    # The returns are 1.75, 1.5 and 1, and the values 0, 2 and 4.
+    assert algo.seen[0]["advantages"].tolist() == [1.75, -0.5, -3] * 2
+    assert algo.baseline.n_calls == 1
 
 
 def test_the_baseline_is_fitted_after_it_has_predicted():

@@ -22,7 +22,7 @@ def started(*arguments, **settings):
     """The algorithm as it is just before its first iteration."""
     found = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TrainingLoop, "train", lambda algo: found.append(algo))
+        patch.setattr(TrainingLoop, "train", lambda algo, callbacks: found.append(algo))
         quick(*arguments, **settings)
     return found[0]
 
