@@ -25,6 +25,7 @@ _EXTRAS = {
     "minari": "offline",
     "h5py": "offline",
     "ray": "ray",
+    "optuna": "tune",
     "matplotlib": "plot",
     "plotext": "plot",
     "plotly": "plot",

@@ -10,6 +10,10 @@ LIMITS = {
     "n_learners": 2_000,
     "n_jobs": 10_000,
     "runs": 100_000,  # of a sweep
+    "n_trials": 100_000,
+    "n_best": 100_000,
+    "n_seeds": 100,
+    "n_final_seeds": 100,
     # Sampling
     "n_envs": 100_000,
     "batch_size": 100_000_000,

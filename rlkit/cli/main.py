@@ -16,6 +16,7 @@ COMMANDS = {
     "train": "train an algorithm on an env, with presets",
     "resume": "go on with a run from its newest snapshot",
     "sweep": "train a grid of settings and seeds",
+    "tune": "search ranges of settings for the best",
     "eval": "measure a saved policy's return",
     "adapt": "measure how fast a saved policy adapts to new tasks",
     "plot": "draw learning curves",

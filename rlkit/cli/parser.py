@@ -106,10 +106,11 @@ def _flag_options(annotation: Any) -> dict[str, Any] | None:
 
 
 def add_flags(
-    group: argparse._ArgumentGroup, cls: type, parameters: Mapping[str, inspect.Parameter]
+    group: argparse._ArgumentGroup, owner: object, parameters: Mapping[str, inspect.Parameter]
 ) -> None:
-    """Add a flag for each parameter. Its help is the entry `name: ...` in the class's docstring."""
-    docs = "\n".join(inspect.cleandoc(base.__doc__ or "") for base in reversed(cls.__mro__))
+    """Add a flag for each parameter. Its help is the entry `name: ...` in the owner's docstring."""
+    bases = getattr(owner, "__mro__", [owner])
+    docs = "\n".join(inspect.cleandoc(base.__doc__ or "") for base in reversed(bases))
     lines = docs.replace("\n    ", " ").splitlines()  # an indented line continues an entry
     described = dict(line.strip().split(": ", 1) for line in lines if ": " in line)
     for name, parameter in parameters.items():

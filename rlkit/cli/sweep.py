@@ -7,6 +7,7 @@ import sys
 from rlkit.checks import InputError, check_choice, suggestion
 from rlkit.cli.algorithm_flags import add_algorithm_flags
 from rlkit.cli.parser import Parser, find_modules_here, whole_number
+from rlkit.cli.resume import add_changes_flag
 from rlkit.cli.train import add_algo_and_env, add_setting_flags, config_in
 from rlkit.experiment.presets.algorithms import ALGORITHMS
 from rlkit.experiment.sweep_grid import Axes, axis_key, grid, names_in
@@ -47,6 +48,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     add("--gpus-per-run", type=float, metavar="X", help=text)
     add("--index", type=whole_number, metavar="N", help="run only this entry, counted from 0")
     add("--dry-run", action="store_true", help="list the entries and their status")
+    add_changes_flag(parser)
     add_setting_flags(parser)
     is_named = argv and not argv[0].startswith("-")
     algos = names_in(argv[0] if is_named else config_in(argv).entries.get("algo", []))

@@ -42,14 +42,11 @@ def run(parser: Parser, argv: list[str]) -> None:
     )
     add("--backend", choices=BACKENDS, help="workers are local processes (default) or Ray actors")
     add("--resume", action="store_true", help="go on if --log-dir already holds this run")
+    add_changes_flag(parser)
     add_tensorboard_flag(parser)
     add_setting_flags(parser)
-    if argv and not argv[0].startswith("-"):
-        check_choice("ALGO", argv[0], ALGORITHMS)
     config = config_in(argv)
-    candidates = [*argv[:1], str(config.entries.get("algo")), *argv]
-    if name := next((word for word in candidates if word in ALGORITHMS), None):
-        add_algorithm_flags(parser, [name])
+    if add_flags_of_named_algorithm(parser, argv, config):
         parser.epilog = "Each run's variant.json shows the presets that it used."
     arguments = vars(parser.parse_args(argv))
     find_modules_here()
@@ -73,6 +70,16 @@ def add_algo_and_env(parser: Parser, algo_help: str, env_help: str) -> None:
     parser.add_argument("env", metavar="ENV", help=env_help).required = False
 
 
+def add_flags_of_named_algorithm(parser: Parser, argv: list[str], config: Config) -> bool:
+    """Add the flags of the algorithm that the command or its config names, if there is one."""
+    if argv and not argv[0].startswith("-"):
+        check_choice("ALGO", argv[0], ALGORITHMS)
+    candidates = [*argv[:1], str(config.entries.get("algo")), *argv]
+    if name := next((word for word in candidates if word in ALGORITHMS), None):
+        add_algorithm_flags(parser, [name])
+    return name is not None
+
+
 def config_in(argv: list[str]) -> Config:
     """Read --config before the other flags, since its algorithm decides which there are."""
     parser = Parser(prog="rlkit train", add_help=False)
@@ -90,7 +97,6 @@ def add_setting_flags(parser: Parser) -> None:
     add("--config", metavar="FILE", help=text)
     text = "import the modules that a variant.json names, or the env of --init-from"
     add("--trusted", action="store_true", help=text)
-    add_changes_flag(parser)
     text = """wrap the env; arguments follow as in 'MODULE:NAME={"size": 4}'; repeatable; or none"""
     add("--wrapper", action="append", metavar="MODULE:NAME", help=text)
     add("--init-from", metavar="DIR", help="start from the policy of this run or snapshot")

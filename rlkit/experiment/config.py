@@ -66,7 +66,7 @@ def read_config(path: object, trusted: bool = False) -> Config:
         return path or Config()
     file = check_path("config", path)
     file = file / VARIANT if file.is_dir() else file
-    written, is_json = _parse(file)
+    written, is_json = parse_file(file)
     entries: Settings = {}
     for spelling, value in written.items():
         if (key := spelling.replace("-", "_")) in entries:
@@ -98,7 +98,7 @@ def read_config(path: object, trusted: bool = False) -> Config:
     return Config(file, entries, (entries["algo"], entries["env"]))
 
 
-def _parse(file: Path) -> tuple[Settings, bool]:
+def parse_file(file: Path) -> tuple[Settings, bool]:
     """Read the file's entries, and tell whether it is JSON."""
     try:
         data = file.read_bytes()

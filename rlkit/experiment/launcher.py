@@ -19,6 +19,7 @@ from rlkit.run.directory import LAUNCHER
 from rlkit.run.migrations import FORMAT_VERSION
 from rlkit.run.migrations.pickles import upgrade_launcher
 from rlkit.run.nested import Settings
+from rlkit.run.pickling import dumps
 from rlkit.run.stored_pickles import Destination, dump_stored, load_stored
 from rlkit.run.trust import map_text, mark_untrusted, refuse_untrusted
 from rlkit.tracing.marks import author_at, describe
@@ -80,6 +81,16 @@ def _is_json(value: object, sequences: type[list] | tuple[type[list], type[tuple
     if isinstance(value, sequences):
         return all(_is_json(item, sequences) for item in value)
     return isinstance(value, int | float | str | None)
+
+
+def check_sendable(function_and_variants: object) -> None:
+    try:
+        dumps(function_and_variants)
+    except Exception as error:
+        raise InputError(
+            f"the function or a variant cannot be sent to another process ({error}); "
+            "build such objects inside the function"
+        ) from error
 
 
 def pack_launcher(fn: Experiment, variant: Settings) -> bytes:

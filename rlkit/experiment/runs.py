@@ -399,6 +399,7 @@ def _context(run: RunDirectory, settings: Settings, learners: Learners) -> Conte
     workers = settings["n_parallel"], settings["backend"]
     context = Context(run.metadata["seed"], *workers, run, settings["length"], learners=learners)
     context.device, context.compiler = settings.get("device"), settings["compiler"]
+    context.scorer = current().scorer
     return context
 
 

@@ -35,7 +35,7 @@ def _put(settings: Settings, key: str, value: object) -> None:
         raise InputError(f"{head} is not a dict, so it has no entry {rest}")
 
 
-def _fixes(settings: object, key: str) -> bool:
+def fixes(settings: object, key: str) -> bool:
     """Whether the settings leave nothing to an axis. Either length replaces the other."""
     head, _, rest = key.partition(".")
     if not isinstance(settings, dict):
@@ -44,7 +44,7 @@ def _fixes(settings: object, key: str) -> bool:
         return not settings.keys().isdisjoint(LENGTHS)
     if head not in settings:
         return False
-    return _fixes(settings[head], rest) if rest else not isinstance(settings[head], dict)
+    return fixes(settings[head], rest) if rest else not isinstance(settings[head], dict)
 
 
 def axis_key(name: str) -> str:
@@ -73,7 +73,7 @@ def with_config_axes(
         axes = _axes_of(own)
         if "seed" in own.entries and not has_seeds:
             axes["seed"] = [own.entries["seed"]]
-        axes = {key: values for key, values in axes.items() if not _fixes(variant, key)}
+        axes = {key: values for key, values in axes.items() if not fixes(variant, key)}
         rest = own.without("algo", "env", "vary", "seed")
         expanded += grid(variant | {"config": rest} if own.file else variant, axes)
     return within_limit(expanded)

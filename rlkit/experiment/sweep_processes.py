@@ -1,4 +1,4 @@
-"""One run of a sweep in a process of its own, on this machine or on a node of a Ray cluster."""
+"""One run of a sweep or a search in a process of its own, here or on a node of a Ray cluster."""
 
 import atexit
 import os
@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
@@ -40,6 +41,7 @@ class RunRequest:
     sys_path: list[str] = field(default_factory=lambda: list(map(os.path.abspath, sys.path)))
     command: list[str] = field(default_factory=lambda: sys.orig_argv)
     senders: list[Sender] = field(default_factory=list)  # to the outputs of the processes above it
+    scorer: object = None  # for a run of a search
 
 
 def serve(channel: int) -> None:
@@ -60,9 +62,10 @@ def serve(channel: int) -> None:
     # Importing torch takes seconds, for which the parent should not wait with its message.
     from rlkit.experiment.launcher import unpack_launcher
     from rlkit.experiment.runs import run_experiment
-    from rlkit.run.directory import describe_error
+    from rlkit.run.context import current
+    from rlkit.run.directory import describe_error, is_pruning
 
-    sys.orig_argv = request.command
+    sys.orig_argv, current().scorer = request.command, request.scorer
     try:
         fn, variant, cwd = unpack_launcher(request.launcher)
         os.chdir(cwd)
@@ -71,7 +74,8 @@ def serve(channel: int) -> None:
         run_experiment(fn, variant, log_dir=request.directory, resume=True, **request.options)
     except Exception as error:
         with suppress(OSError):  # on a full disk, the summary must still give the cause
-            traceback.print_exc()
+            if not is_pruning(error):
+                traceback.print_exc()
         connection.send(" ".join(describe_error(error).split())[:500])
         sys.exit(1)
 
@@ -87,6 +91,7 @@ def _open_relay(request: RunRequest) -> Relay:
 class LocalProcess:
     def __init__(self, request: RunRequest) -> None:
         self.failure: str | None = None
+        self.has_died = False  # whether it has failed without an error of its own
         self._relay = _open_relay(request)
         self._connection, theirs = Pipe()
         with theirs, (request.directory / OUTPUT).open("ab") as output:
@@ -103,9 +108,10 @@ class LocalProcess:
             return False
         if self._process.returncode:
             self.failure = f"its process {describe_exit(self._process.returncode)}"
+            self.has_died = True
             with suppress(EOFError, OSError):
                 if self._connection.poll():
-                    self.failure = self._connection.recv()
+                    self.failure, self.has_died = self._connection.recv(), False
         self.end(deadline=0)
         return True
 
@@ -126,13 +132,17 @@ class LocalProcess:
 def _run_on_node(request: RunRequest) -> str | None:
     if not request.directory.parent.is_dir():
         return f"the node {platform.node()} does not share the sweep's directory"
+    return run_to_end(request)
+
+
+def run_to_end(request: RunRequest) -> str | None:
+    """Wait for a run in a process on this machine, and return its failure, if any."""
     local = LocalProcess(request)
     try:
         while not local.is_done():
             time.sleep(POLL_SECONDS)
     finally:  # ray.cancel raises KeyboardInterrupt here
-        local.stop()
-        local.end(time.monotonic() + GRACE_SECONDS)
+        end_all([local])
     return local.failure
 
 
@@ -166,3 +176,12 @@ class RayTask:
     def end(self, deadline: float) -> None:
         self._ray.wait([self._result], timeout=max(0, deadline - time.monotonic()))
         self._relay.close()
+
+
+def end_all(processes: Collection[LocalProcess | RayTask]) -> None:
+    """Tell the runs to stop, and kill those that have not after the time of grace."""
+    for process in processes:
+        process.stop()
+    deadline = time.monotonic() + GRACE_SECONDS
+    for process in processes:
+        process.end(deadline)

@@ -14,7 +14,7 @@ from rlkit import logger
 from rlkit.checks import InputError, check_bool, check_choice, check_int, check_optional_int
 from rlkit.envs.wrappers.by_name import check_wrappers
 from rlkit.experiment.config import Config, check_path, read_config, with_config
-from rlkit.experiment.launcher import needs_launcher, pack_launcher
+from rlkit.experiment.launcher import check_sendable, needs_launcher, pack_launcher
 from rlkit.experiment.presets import train_variant
 from rlkit.experiment.runs import (
     CompareOnly,
@@ -27,12 +27,12 @@ from rlkit.experiment.settings import checked_variant, settings_of_run
 from rlkit.experiment.sweep_entries import Entry, Variants, list_entries, list_variants
 from rlkit.experiment.sweep_grid import with_config_axes
 from rlkit.experiment.sweep_processes import (
-    GRACE_SECONDS,
     OUTPUT,
     POLL_SECONDS,
     LocalProcess,
     RayTask,
     RunRequest,
+    end_all,
 )
 from rlkit.experiment.sweep_resources import check_gpus_per_run, gpus_for, room_here, room_on_ray
 from rlkit.experiment.training import train
@@ -44,7 +44,6 @@ from rlkit.run.directory import INITIAL, METADATA, VARIANT, describe_error, read
 from rlkit.run.files import StrPath, read_json
 from rlkit.run.learners import torchrun_learners
 from rlkit.run.nested import Settings
-from rlkit.run.pickling import dumps
 from rlkit.run.platforms import has_process_groups
 from rlkit.run.signals import raising_on_sigterm
 from rlkit.run.terminal import outliving_the_terminal
@@ -147,13 +146,7 @@ def run_sweep(
     gpus = {e.name: gpus_for(e.variant, gpus_per_run) if is_ray else 0 for e in entries.values()}
     if n_learners > 1 and any(gpus.values()):
         raise InputError("on Ray a run gets at most one GPU, so n_learners must be 1")
-    try:
-        dumps((fn, entries))
-    except Exception as error:
-        raise InputError(
-            f"the function or a variant cannot be sent to another process ({error}); "
-            "build such objects inside the function"
-        ) from error
+    check_sendable((fn, entries))
 
     outcomes = {n: _status(root / e.name, e, allow_changes) for n, e in entries.items()}
     # Only building it shows whether the user's code still makes the run that has finished.
@@ -274,13 +267,10 @@ def _run_all(
                     note(number, running.pop(number).failure)
                 update_bar(*position())
     finally:
-        for number, process in running.items():
+        for number in running:
             if outcomes[number] not in _DONE:
                 outcomes[number] = "interrupted"
-            process.stop()
-        deadline = time.monotonic() + GRACE_SECONDS
-        for process in running.values():
-            process.end(deadline)
+        end_all(running.values())
 
 
 def _show(root: Path, entries: dict[int, Entry], outcomes: dict[int, str]) -> None:

@@ -10,7 +10,7 @@ from rlkit.logger.saving import save_last_params
 from rlkit.logger.state import State, states
 from rlkit.logger.tensorboard import TensorBoardOutput
 from rlkit.logger.text import log, release_held_lines, write_to_files
-from rlkit.run.directory import DEBUG_LOG, RunDirectory, is_interruption
+from rlkit.run.directory import DEBUG_LOG, RunDirectory, is_interruption, is_pruning
 
 
 @contextmanager
@@ -39,7 +39,10 @@ def logging_to(run: RunDirectory, name: str, mode: str, gap: int) -> Iterator[No
             save_last_params()
     except Exception as error:
         with suppress(OSError):
-            write_to_files(traceback.format_exc())
+            if is_pruning(error):
+                log(f"Pruned: {error}".removesuffix(": "))
+            else:
+                write_to_files(traceback.format_exc())
             if not isinstance(error, InputError):
                 release_held_lines()
         raise

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from threadpoolctl import ThreadpoolController
 
@@ -35,6 +35,7 @@ class Context:
     # shift the seed of a sampler that is built after it.
     seeds_taken: dict[str, int] = field(default_factory=dict)
     learners: Learners = field(default_factory=Learners)
+    scorer: Any = None  # in a run of a search, the `Scorer` of training/scoring.py
 
 
 _contexts = [Context()]

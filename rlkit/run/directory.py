@@ -32,6 +32,7 @@ VARIANT = "variant.json"
 METADATA = "metadata.json"
 LAUNCHER = "launcher.pkl"
 INITIAL = "init.pt"
+LOCK = ".lock"
 _ENTRIES: dict[str, type | UnionType] = {
     "exp_name": str,
     "seed": int,
@@ -105,7 +106,7 @@ class RunDirectory:
         self._resume = resume
         self._started = False
         self._killed_holder: bytes | None = None
-        self._lock = filelock.FileLock(path / ".lock", blocking=False)
+        self._lock = filelock.FileLock(path / LOCK, blocking=False)
 
     def __enter__(self) -> Self:
         if self.path.exists() and not self.path.is_dir():
@@ -271,6 +272,7 @@ class RunDirectory:
             self.update(status="finished")
             return
         status = "interrupted" if is_interruption(error) else "failed"
+        status = "pruned" if is_pruning(error) else status
         with suppress(OSError):  # a full disk must not hide the first error
             self.update(status=status, error=describe_error(error))
 
@@ -306,6 +308,11 @@ class FollowedDirectory(RunDirectory):
 def is_interruption(error: BaseException) -> bool:
     """Whether this is Ctrl-C, or an exit with a status, as handlers of SIGTERM make."""
     return not isinstance(error, Exception) and bool(getattr(error, "code", True))
+
+
+def is_pruning(error: BaseException) -> bool:
+    """Whether this is Optuna's `TrialPruned`, by which a search gives a run up."""
+    return isinstance(error, getattr(sys.modules.get("optuna"), "TrialPruned", ()))
 
 
 def describe_error(error: BaseException) -> str:

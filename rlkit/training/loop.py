@@ -47,6 +47,7 @@ from rlkit.training.progress import (
     DEFAULT_N_ITR,
     Callback,
     Clock,
+    Pruning,
     RunLength,
     call_back,
     check_length,
@@ -179,7 +180,7 @@ class TrainingLoop:
         for name in "batch_size", "max_path_length", "n_envs", "whole_paths":
             vars(self)[name] = getattr(self.sampler, name, options[name])
         self._run_evaluator = self._evaluator_class()
-        if self.eval_interval:
+        if self.eval_interval or (current().scorer and current().scorer.evaluates):
             origin = self.eval_env.origin
             if origin.is_vector_instance and origin.source is self.env.origin.source:
                 raise InputError("evaluation cannot share the vector env; pass another as eval_env")
@@ -198,6 +199,7 @@ class TrainingLoop:
         """Run until the length is reached, or the target, or until a callback returns true.
 
         Each `callback(algo, itr, row)` is called before the row is written, and may add to it.
+        If one raises Optuna's `TrialPruned`, that follows the row and its snapshot.
         """
         with self._open_run(callbacks) as snapshots:
             length, clock = self._run_length, self._run_clock
@@ -211,6 +213,8 @@ class TrainingLoop:
             learners = current().learners
             own: list[Callback] = [self._run_evaluator, clock]  # these add to the row
             callbacks = [*([in_learner_0(own)] if learners.are_pooling else own), *callbacks]
+            pruning = Pruning()
+            callbacks = [pruning.watching(each) for each in (*callbacks, self._score_for_search)]
             bar = training_bar(self, self._share_done)
             with bar as console, sparing_old_objects(self._is_long_run()):
                 while not done:
@@ -228,13 +232,15 @@ class TrainingLoop:
                         logger.dump_tabular()
 
                         self.current_itr += 1
-                        length.stopped_under = conditions if stop else None
+                        length.stopped_under = conditions if stop and not pruning.error else None
                         done = stop or self._is_finished()
                         clock.add_elapsed_time()
                         snapshots.save_if_due(self, itr, samples_data, is_last=done)
                         clock.add_elapsed_time()
                         console(self, itr, row)
                         del samples_data  # or two batches would be in memory at once
+            if pruning.error:
+                raise pruning.error
 
     @property
     def progress(self) -> float:
@@ -358,7 +364,18 @@ class TrainingLoop:
         pairs = (self.current_itr, self.n_itr), (self.total_env_steps, self.n_timesteps)
         return max(count / (end or math.inf) for count, end in pairs)
 
+    def _share_after(self, itr: int) -> float:
+        """What `_share_done` will be, once the iteration that has just learnt is counted."""
+        return max(self._share_done(), (itr + 1) / (self.n_itr or math.inf))
+
+    def _score_for_search(self, _: object, itr: int, row: dict[str, Any]) -> None:
+        if scorer := current().scorer:
+            scorer.check(itr, self._share_after(itr), row)
+
     def _is_evaluation_due(self, itr: int) -> bool:
+        scorer = current().scorer
+        if scorer and scorer.evaluates and scorer.count_due(itr, self._share_after(itr)):
+            return True
         return bool(self.eval_interval and (itr + 1) % self.eval_interval == 0)
 
     def _is_long_run(self) -> bool:

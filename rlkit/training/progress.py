@@ -13,7 +13,7 @@ from rlkit.logger.csv_output import Row
 from rlkit.logger.state import state as logger_state
 from rlkit.logger.table import read_cells
 from rlkit.run.context import current
-from rlkit.run.directory import resume_command
+from rlkit.run.directory import is_pruning, resume_command
 
 # Called as `callback(algo, itr, row)` in each iteration. A true result stops the run.
 Callback = Callable[[Any, int, dict[str, Any]], object]
@@ -74,6 +74,27 @@ def call_back(callbacks: Sequence[Callback], algo: object, itr: int) -> bool:
     read_cells(logger_state().row)
     answers = [bool(callback(algo, itr, dict(logger_state().row))) for callback in callbacks]
     return any(answers)
+
+
+class Pruning:
+    """Holds a callback's `TrialPruned` back, until the row and the snapshot are written."""
+
+    def __init__(self) -> None:
+        self.error: Exception | None = None
+
+    def watching(self, callback: Callback) -> Callback:
+        """Wrap the callback, so that it asks to stop where it would raise that."""
+
+        def call(algo: object, itr: int, row: Row) -> object:
+            try:
+                return callback(algo, itr, row)
+            except Exception as error:
+                if not is_pruning(error):
+                    raise
+                self.error = error
+                return True
+
+        return call
 
 
 class Clock:
