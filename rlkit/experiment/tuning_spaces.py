@@ -29,9 +29,8 @@ _SAC = _OFF_POLICY | {"tau": _log(0.002, 0.05)}
 DEFAULT_SPACES: dict[str, Settings] = {
     **dict.fromkeys(("ppo", "mappo"), _PPO),
     **dict.fromkeys(("trpo", "tnpg"), _TRPO),
-    **dict.fromkeys(
-        ("vpg", "a2c", "a3c"), _ON_POLICY | _RATE | {"entropy_coeff": _log(1e-5, 0.05)}
-    ),
+    "vpg": _ON_POLICY | {"learning_rate": _log(1e-4, 0.03)},
+    **dict.fromkeys(("a2c", "a3c"), _ON_POLICY | _RATE | {"entropy_coeff": _log(1e-5, 0.05)}),
     "acktr": _ON_POLICY | {"learning_rate": _log(0.01, 0.5)},
     "dqn": _OFF_POLICY | {"n_step": _log(1, 20), "target_interval": _log(20, 2000)},
     "pqn": _DISCOUNT | _RATE | {"gae_lambda": {"low": 0.5, "high": 0.95}, "n_epochs": _log(1, 8)},
