@@ -15,7 +15,7 @@ from rlkit.experiment.training import train
 from rlkit.experiment.tuning import tune
 
 _DESCRIBED_BY_TUNE = (
-    *("n_trials", "n_seeds", "n_best", "n_final_seeds", "metric", "prune", "seed"),
+    *("n_trials", "n_seeds", "n_best", "n_final_seeds", "metric", "prune_after", "seed"),
     *("n_jobs", "n_parallel"),
 )
 

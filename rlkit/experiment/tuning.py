@@ -14,7 +14,7 @@ import filelock
 from tabulate import tabulate
 
 from rlkit import logger
-from rlkit.checks import InputError, check_bool, check_choice, check_int, printable
+from rlkit.checks import InputError, check_bool, check_choice, check_float, check_int, printable
 from rlkit.experiment.config import check_path, read_config, with_config
 from rlkit.experiment.runs import check_settings
 from rlkit.experiment.sweep_processes import OUTPUT
@@ -59,7 +59,7 @@ def tune(
     n_best: int = 3,
     n_final_seeds: int = 3,
     metric: str = "EvalAverageReturn",
-    prune: bool = True,
+    prune_after: float = 0.25,
     seed: int = 1,
     log_dir: StrPath | None = None,
     n_jobs: int = 1,
@@ -86,7 +86,8 @@ def tune(
     n_best: the best trials that are run again at the end (default: 3).
     n_final_seeds: the fresh seeds of each of those (default: 3).
     metric: the column whose last value is a run's score (default: EvalAverageReturn).
-    prune: stop a trial that falls behind those that have finished (the default).
+    prune_after: the share of a run from which it is stopped if it is behind the finished trials
+        (default: 0.25; 1 for never).
     seed: seeds the search and its runs (default: 1).
     log_dir: by default `data/tune/ALGO_ENV`, or the function's name there.
     n_jobs: trials at once (default: 1).
@@ -104,7 +105,8 @@ def tune(
     n_trials, n_jobs = check_int("n_trials", n_trials), check_int("n_jobs", n_jobs)
     n_best, n_final_seeds = check_int("n_best", n_best), check_int("n_final_seeds", n_final_seeds)
     n_seeds, seed = check_int("n_seeds", n_seeds), check_int("seed", seed, at_least=0)
-    n_learners, prune = check_int("n_learners", n_learners), check_bool("prune", prune)
+    n_learners = check_int("n_learners", n_learners)
+    prune_after = check_float("prune_after", prune_after, 0, 1)
     check_choice("console", console, CONSOLES)
     options = check_settings(
         n_parallel, "process", snapshot_mode, snapshot_gap, "table", compiler, n_learners
@@ -125,8 +127,8 @@ def tune(
     name = re.sub(r"[^\w.-]", "-", name if isinstance(name, str) else "experiment")
     root = check_path("log_dir", Path("data/tune", name) if log_dir is None else log_dir).resolve()
 
-    identity = {"variant": {key: shared[key] for key in shared if key != "device"}}
-    identity = {"seed": seed, "n_seeds": n_seeds, "metric": metric, "prune": prune} | identity
+    identity: Settings = {"seed": seed, "n_seeds": n_seeds, "metric": metric}
+    identity["variant"] = {key: shared[key] for key in shared if key != "device"}
     trusted, own_names = check_bool("trusted", trusted), inspect.signature(tune).parameters
     runs = Runs(fn, fixed, file, trusted, options, root, metric, seed, own_names)
     if not (root / RECORD).exists():
@@ -134,7 +136,7 @@ def tune(
     with raising_on_sigterm(), outliving_the_terminal(), using_console(console), _locking(root):
         (study := Study(root, draw, seed, identity)).load()
         runs.refuse_other_code(study, n_seeds)
-        _search(study, runs, n_trials, n_seeds, prune, n_jobs)
+        _search(study, runs, n_trials, n_seeds, prune_after, n_jobs)
         return _choose(study, runs, n_best, n_final_seeds, n_jobs)
 
 
@@ -150,7 +152,7 @@ def _locking(root: Path) -> Iterator[None]:
 
 
 def _search(
-    study: Study, runs: Runs, n_trials: int, n_seeds: int, prune: bool, n_jobs: int
+    study: Study, runs: Runs, n_trials: int, n_seeds: int, prune_after: float, n_jobs: int
 ) -> None:
     """Run the trials that have not ended."""
     unfinished = [trial for trial in study.trials if trial.status == "running"]
@@ -158,7 +160,7 @@ def _search(
 
     def jobs() -> Iterator[Job]:
         while unfinished or len(study.trials) < n_trials:
-            trial = unfinished.pop(0) if unfinished else study.ask(prune)
+            trial = unfinished.pop(0) if unfinished else study.ask(prune_after)
             job = runs.job(trial, runs.places(trial.number, n_seeds))
             study.save()
             yield job

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from rlkit.checks import InputError, check_bool, check_float, suggestion
@@ -59,7 +60,7 @@ def default_space(algo: object, fixed: Settings) -> Settings:
 def read_space(space: Space, fixed: Settings) -> Draw:
     """Check a space of any kind, and give its function. A table leaves out what is `fixed`."""
     if callable(space):
-        return lambda trial: _call(space, trial, fixed)
+        return partial(_call, space, fixed)
     if not isinstance(space, Mapping):
         space = parse_file(check_path("space", space))[0]
     ranges = {key: each for key, each in _ranges_in(space).items() if not fixes(fixed, key)}
@@ -72,7 +73,7 @@ def read_space(space: Space, fixed: Settings) -> Draw:
     def draw(trial: Any) -> Settings:
         return {key: _suggest(trial, key, each) for key, each in ranges.items()}
 
-    return lambda trial: _call(draw, trial, fixed)
+    return partial(_call, draw, fixed)
 
 
 def with_drawn(fixed: Settings, drawn: Settings) -> Settings:
@@ -80,7 +81,7 @@ def with_drawn(fixed: Settings, drawn: Settings) -> Settings:
     return grid(fixed, {key: [value] for key, value in drawn.items()})[0]
 
 
-def _call(draw: Draw, trial: Any, fixed: Settings) -> Settings:
+def _call(draw: Draw, fixed: Settings, trial: Any) -> Settings:
     with warnings.catch_warnings():  # the choices are never put into a database
         warnings.filterwarnings("ignore", "Choices for a categorical distribution")
         drawn = draw(trial)

@@ -28,7 +28,7 @@ class Trial:
     number: int
     settings: Settings
     params: dict[str, float] = field(default_factory=dict)  # as Optuna holds what it suggested
-    bars: list[float] = field(default_factory=list)  # those of its first run's `Scorer`
+    bars: list[float | None] = field(default_factory=list)  # those of its first run's `Scorer`
     clock: int = 0  # at its start, and once it has ended, at its end
     status: str = "running"  # and then "finished", "pruned" or "failed"
     checks: list[float] = field(default_factory=list)  # its first run's scores on the way
@@ -57,13 +57,13 @@ class Study:
         optuna.logging.set_verbosity(verbosity)
         self._asked: list[Any] = []
 
-    def ask(self, prune: bool = False) -> Trial:
+    def ask(self, prune_after: float = 1) -> Trial:
         """Draw the next trial. It is a function of the seed and of the trials so far."""
         number = len(self.trials)
         seed = derive_seed(self._seed, "search", number) % 2**32
         trial = Trial(number, *self._drawn_by(self._optuna.samplers.TPESampler(seed=seed)))
         trial.clock = max((other.clock for other in self.trials), default=0)
-        trial.bars = self._bars() if prune else []
+        trial.bars = [self._bar(check, prune_after) for check in range(N_CHECKS)]
         self.trials.append(trial)
         return trial
 
@@ -80,16 +80,12 @@ class Study:
                 asked.report(score, step)
         self._study.tell(asked, state=self._optuna.trial.TrialState.PRUNED)
 
-    def _bars(self) -> list[float]:
-        """Give the median score of the finished trials at each check, as Optuna's pruner does."""
-        bars = []
-        for check in range(N_CHECKS - 1):
-            scores = [x for t in self.ranked() for x in t.checks[check : check + 1]]
-            scores = list(filter(math.isfinite, scores))
-            if len(scores) < _FINISHED_BEFORE_PRUNING:
-                break
-            bars.append(statistics.median(scores))
-        return bars
+    def _bar(self, check: int, prune_after: float) -> float | None:
+        """Give the finished trials' median score at a check, as Optuna's `MedianPruner` does."""
+        scores = [x for t in self.ranked() for x in t.checks[check : check + 1] if math.isfinite(x)]
+        if (check + 1) / N_CHECKS < prune_after or len(scores) < _FINISHED_BEFORE_PRUNING:
+            return None
+        return statistics.median(scores)
 
     def ranked(self) -> list[Trial]:
         """List the finished trials, best first."""

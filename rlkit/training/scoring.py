@@ -34,11 +34,11 @@ def missing_metric(metric: str, row: Mapping[str, Any]) -> MetricError:
 class Scorer:
     """Takes a run's scores, and keeps them in its metadata, where the search and a resume look.
 
-    bars: for each of the first checks, what the run's best score so far must reach.
+    bars: for each check, what the run's best score so far must reach, if anything.
     """
 
     metric: str
-    bars: Sequence[float] = ()
+    bars: Sequence[float | None] = ()
 
     @property
     def evaluates(self) -> bool:
@@ -62,7 +62,8 @@ class Scorer:
             return
         best = -math.inf
         for (_, score), bar in zip(checks, self.bars, strict=False):
-            if (best := max(best, score)) < bar:  # a nan leaves `best` as it is
+            best = max(best, score)  # a nan leaves it as it is
+            if bar is not None and best < bar:
                 message = f"its {self.metric} has reached {best:.5g}, and the bar is {bar:.5g}"
                 raise import_extra("optuna").TrialPruned(message)
 

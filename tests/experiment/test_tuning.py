@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import os
@@ -143,7 +144,7 @@ def test_fresh_seeds_choose_the_winner_and_a_setting_that_fails_on_one_is_last()
 
 def test_trials_are_pruned_where_optunas_median_pruner_would_prune_them():
     tune(curve, X, n_trials=9, metric="Score", **BRIEF)
-    pruner = optuna.pruners.MedianPruner(n_startup_trials=3)
+    pruner = optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=1)
     study = optuna.create_study(direction="maximize", pruner=pruner)
     for run in sorted(Path("s/trials").iterdir()):
         x, asked, scores, state = variant_of(run)["x"], study.ask(), [], "finished"
@@ -159,7 +160,7 @@ def test_trials_are_pruned_where_optunas_median_pruner_would_prune_them():
         assert status(run) == trials()[asked.number]["status"] == state
     assert len({len(trial["checks"]) for trial in trials()}) > 2
 
-    tune(curve, X, n_trials=5, metric="Score", prune=False, **BRIEF | {"log_dir": "all"})
+    tune(curve, X, n_trials=5, metric="Score", prune_after=1, **BRIEF | {"log_dir": "all"})
     assert "pruned" in [trial["status"] for trial in trials()[:5]]
     assert {trial["status"] for trial in trials("all")} == {"finished"}
 
@@ -168,10 +169,10 @@ def test_a_search_repeats_whatever_the_speed_of_its_jobs_and_wherever_it_is_stop
     arguments = {"n_trials": 12, "n_jobs": 3, "metric": "Score"} | BRIEF
     first = tune(curve, X, **arguments)
     assert "pruned" in [trial["status"] for trial in trials()]
-    chance = random.Random(0)
+    chance, n_calls = random.Random(0), itertools.count()
 
     def polls():
-        if len(Here.started) in (18, 26):
+        if next(n_calls) in (5, 13):
             raise KeyboardInterrupt
         return chance.randrange(6)
 
