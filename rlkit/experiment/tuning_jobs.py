@@ -45,7 +45,7 @@ class Job:
         return self._status is not None
 
     def clock(self) -> int:
-        """The time that the job has reached on the search's clock. It never goes back."""
+        """The time that the job has reached on the search's clock. Its end is no earlier."""
         n_checks = sum(len(_checks(request.directory)) for request in self.requests)
         return self.trial.clock + n_checks + len(self._scores)
 
