@@ -68,10 +68,10 @@ CASES |= {
 CASES["sac-pendulum-tasks"] = ("sac", "Pendulum-v1", 40_000, 100, {"tasks": GRAVITIES})
 
 
-def train_tasks(algo, env, n_timesteps, tasks, **options):
+def train_tasks(algo, env, n_timesteps, device, tasks, **options):
     """As `train` does, but with one policy for a task with each of these arguments of the env."""
     envs = make_multitask_env({name: make_env(env, **its) for name, its in tasks.items()})
-    variant = make_variant(algo, env, {"n_timesteps": n_timesteps})
+    variant = make_variant(algo, env, {"n_timesteps": n_timesteps, "device": device})
     run_experiment(lambda variant: build_algorithm(variant, envs).train(), variant, **options)
 
 
@@ -90,6 +90,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("cases", nargs="+", choices=CASES)
 parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
 parser.add_argument("--out", type=Path, default=Path("data/returns"))
+parser.add_argument("--device", default="cpu")
 args = parser.parse_args()
 for case in args.cases:
     algo, env, n_steps, n_episodes, settings = CASES[case]
@@ -99,7 +100,7 @@ for case in args.cases:
         options = {"seed": seed, "log_dir": run, "n_parallel": 1, "resume": True}
         with contextlib.redirect_stdout(io.StringIO()):
             trainer = train_tasks if "tasks" in settings else train
-            trainer(algo, env, n_timesteps=n_steps, **options, **settings)
+            trainer(algo, env, n_timesteps=n_steps, device=args.device, **options, **settings)
         by_task = {x: final_score(run, n_episodes, task=x) for x in settings.get("tasks", ())}
         for name, score in by_task.items():
             print(f"{case}, seed {seed}, {name}: {score:.4g}")

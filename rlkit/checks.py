@@ -26,6 +26,7 @@ _EXTRAS = {
     "minari": "offline",
     "h5py": "offline",
     "ray": "ray",
+    "optuna": "tune",
     "matplotlib": "plot",
     "plotext": "plot",
     "plotly": "plot",
@@ -33,6 +34,8 @@ _EXTRAS = {
     "pil": "video",
     "pygame": "video",
     "tensorboard": "tensorboard",
+    "wandb": "wandb",
+    "mlflow": "mlflow",
     "onnx": "onnx",
     "onnxscript": "onnx",
 }

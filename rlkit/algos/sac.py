@@ -5,8 +5,7 @@
     policy:       minimise  E[ alpha * log pi(a | s) - min_i Q_i(s, a) ],  a ~ pi(. | s)
     temperature:  minimise  E[ -log(alpha) * (log pi(a | s) + target_entropy) ]
 
-Each target network Q'_i is a moving average of its critic. With several tasks, each has its own
-alpha.
+Each target network Q'_i is a moving average of its critic. Each of several tasks has its own alpha.
 """
 
 import math

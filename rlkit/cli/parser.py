@@ -64,6 +64,10 @@ def json_object(text: str) -> Settings:
     return value
 
 
+def word_or_json(text: str) -> Settings | str:
+    return json_object(text) if text.lstrip().startswith("{") else text
+
+
 def _or_none(read_number: Callable[[str], float]) -> Callable[[str], float | None]:
     @wraps(read_number)  # argparse puts its name in errors
     def read(text: str) -> float | None:
@@ -99,17 +103,18 @@ def _flag_options(annotation: Any) -> dict[str, Any] | None:
         int: {"type": whole_number, "metavar": "N"},
         float: {"type": float, "metavar": "X"},
         str: {"metavar": "TEXT"},
-        Any: {"metavar": "TEXT"},
+        Any: {"type": word_or_json, "metavar": "TEXT"},
         dict: {"type": json_object, "metavar": "JSON"},
     }
     return by_type.get(typing.get_origin(annotation) or annotation)
 
 
 def add_flags(
-    group: argparse._ArgumentGroup, cls: type, parameters: Mapping[str, inspect.Parameter]
+    group: argparse._ArgumentGroup, owner: object, parameters: Mapping[str, inspect.Parameter]
 ) -> None:
-    """Add a flag for each parameter. Its help is the entry `name: ...` in the class's docstring."""
-    docs = "\n".join(inspect.cleandoc(base.__doc__ or "") for base in reversed(cls.__mro__))
+    """Add a flag for each parameter. Its help is the entry `name: ...` in the owner's docstring."""
+    bases = getattr(owner, "__mro__", [owner])
+    docs = "\n".join(inspect.cleandoc(base.__doc__ or "") for base in reversed(bases))
     lines = docs.replace("\n    ", " ").splitlines()  # an indented line continues an entry
     described = dict(line.strip().split(": ", 1) for line in lines if ": " in line)
     for name, parameter in parameters.items():

@@ -6,6 +6,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from tabulate import tabulate
@@ -14,7 +15,7 @@ from rlkit import logger
 from rlkit.checks import InputError, check_bool, check_choice, check_int, check_optional_int
 from rlkit.envs.wrappers.by_name import check_wrappers
 from rlkit.experiment.config import Config, check_path, read_config, with_config
-from rlkit.experiment.launcher import needs_launcher, pack_launcher
+from rlkit.experiment.launcher import check_sendable, needs_launcher, pack_launcher
 from rlkit.experiment.presets import train_variant
 from rlkit.experiment.runs import (
     CompareOnly,
@@ -27,14 +28,15 @@ from rlkit.experiment.settings import checked_variant, settings_of_run
 from rlkit.experiment.sweep_entries import Entry, Variants, list_entries, list_variants
 from rlkit.experiment.sweep_grid import with_config_axes
 from rlkit.experiment.sweep_processes import (
-    GRACE_SECONDS,
     OUTPUT,
     POLL_SECONDS,
     LocalProcess,
     RayTask,
     RunRequest,
+    end_all,
 )
 from rlkit.experiment.sweep_resources import check_gpus_per_run, gpus_for, room_here, room_on_ray
+from rlkit.experiment.tracking.process import is_all_sent
 from rlkit.experiment.training import train
 from rlkit.logger.console import progress_bar, using_console
 from rlkit.logger.state import CONSOLES, state
@@ -44,10 +46,10 @@ from rlkit.run.directory import INITIAL, METADATA, VARIANT, describe_error, read
 from rlkit.run.files import StrPath, read_json
 from rlkit.run.learners import torchrun_learners
 from rlkit.run.nested import Settings
-from rlkit.run.pickling import dumps
 from rlkit.run.platforms import has_process_groups
 from rlkit.run.signals import raising_on_sigterm
 from rlkit.run.terminal import outliving_the_terminal
+from rlkit.training.progress import Callback, check_callbacks
 
 _DONE = ("finished", "finished earlier")
 
@@ -80,6 +82,8 @@ def run_sweep(
     allow_changes: bool = False,
     compiler: str = "auto",
     n_learners: int = 1,
+    callbacks: Sequence[Callback] = (),
+    track: str | None = None,
 ) -> list[Path]:
     """Run `fn(variant)` for each variant and seed, and return the run directories in that order.
 
@@ -98,10 +102,11 @@ def run_sweep(
     gpus_per_run: on Ray, the share of a GPU that a run reserves; by default a whole one, if its
         variant's `device` is "cuda".
     console: "table" logs each run's start and end, "line" shows one bar, and "none" nothing.
-    config, wrapper, init_from, trusted: those of `train`, for every run of a sweep of it.
+    config, wrapper, init_from, trusted, callbacks: those of `train`, for each run of a sweep of it.
     allow_changes: accept runs whose env or settings differ. Those that go on record the change.
     compiler: what runs each run's replayed updates, as in `run_experiment`.
     n_learners: the learners of each run, each with `n_parallel` workers, on the run's machine.
+    track: "wandb" or "mlflow", which gets each run, with the seeds of a variant as a group.
     """
     if not callable(fn):
         raise InputError(f"fn must be a function of the variant, not {fn!r}")
@@ -111,7 +116,7 @@ def run_sweep(
         raise InputError("run_sweep starts its own processes; use n_learners in place of torchrun")
     n_learners = check_int("n_learners", n_learners)
     options = check_settings(
-        n_parallel, "process", snapshot_mode, snapshot_gap, "table", compiler, n_learners
+        n_parallel, "process", snapshot_mode, snapshot_gap, "table", compiler, n_learners, track
     )
     options["allow_changes"] = check_bool("allow_changes", allow_changes)
     check_choice("console", console, CONSOLES)
@@ -131,7 +136,7 @@ def run_sweep(
     if fn is train:
         listed = [shared | variant for variant in list_variants(variants)]
         variants = with_config_axes(listed, file, trusted, seeds is not None)
-    elif unused := [*shared, *file.entries]:
+    elif unused := [*shared, *file.entries, *["callbacks"] * bool(callbacks)]:
         raise InputError(f"{unused[0]} is for a sweep of rlkit.train; put it in the variants of fn")
     entries = dict(enumerate(list_entries(variants, seeds)))
     if index is not None:
@@ -140,22 +145,19 @@ def run_sweep(
         entries = {index: entries[index]}
     if fn is train:
         fn, entries = (
-            train_variant,
+            partial(train_variant, callbacks=check_callbacks(callbacks)),
             _with_presets(entries, root, backend, check_bool("trusted", trusted)),
         )
     is_ray = backend == "ray"
     gpus = {e.name: gpus_for(e.variant, gpus_per_run) if is_ray else 0 for e in entries.values()}
     if n_learners > 1 and any(gpus.values()):
         raise InputError("on Ray a run gets at most one GPU, so n_learners must be 1")
-    try:
-        dumps((fn, entries))
-    except Exception as error:
-        raise InputError(
-            f"the function or a variant cannot be sent to another process ({error}); "
-            "build such objects inside the function"
-        ) from error
+    check_sendable((fn, entries))
 
     outcomes = {n: _status(root / e.name, e, allow_changes) for n, e in entries.items()}
+    for number, entry in entries.items():
+        if track and outcomes[number] in _DONE and not is_all_sent(root / entry.name, track):
+            outcomes[number] = f"finished, but not all in {track}"
     # Only building it shows whether the user's code still makes the run that has finished.
     compared = {
         entry.name
@@ -194,6 +196,9 @@ def run_sweep(
             _run_all(due, lambda entry: kind(make_request(entry)), n_jobs, outcomes)
         finally:
             _show(root, entries, outcomes)
+        finished = (root / due[number].name for number in due if outcomes[number] in _DONE)
+        if track and not all(is_all_sent(run_dir, track) for run_dir in finished):
+            logger.log(f"{track} lacks a part of some runs; the same sweep again sends that")
     if failed := [number for number in due if outcomes[number] not in _DONE]:
         raise SweepError(
             f"{len(failed)} of {len(entries)} runs failed; the first one's output is in "
@@ -274,13 +279,10 @@ def _run_all(
                     note(number, running.pop(number).failure)
                 update_bar(*position())
     finally:
-        for number, process in running.items():
+        for number in running:
             if outcomes[number] not in _DONE:
                 outcomes[number] = "interrupted"
-            process.stop()
-        deadline = time.monotonic() + GRACE_SECONDS
-        for process in running.values():
-            process.end(deadline)
+        end_all(running.values())
 
 
 def _show(root: Path, entries: dict[int, Entry], outcomes: dict[int, str]) -> None:

@@ -31,7 +31,7 @@ from rlkit.training.action_bounds import adopt_action_bounds
 from rlkit.training.claim import claim_run
 from rlkit.training.devices import check_device, check_precision, computing_on, on_device
 from rlkit.training.env_notes import describe_observations, refuse_unreachable_actions
-from rlkit.training.evaluation import Evaluator, evaluation_env
+from rlkit.training.evaluation import UNNAMED, Evaluator, evaluation_envs
 from rlkit.training.learners import (
     PooledEpisodes,
     copy_weights_of_learner_0,
@@ -47,8 +47,10 @@ from rlkit.training.progress import (
     DEFAULT_N_ITR,
     Callback,
     Clock,
+    Pruning,
     RunLength,
     call_back,
+    check_callbacks,
     check_length,
     describe_finish,
     is_reached,
@@ -80,8 +82,9 @@ class TrainingLoop:
     sampler_cls: a class to use instead of VectorizedSampler.
     sampler_args: further arguments of the sampler, such as timeout.
     eval_env: evaluate on this env. An id gets the training env's wrappers, and if it is the same
-        id, its arguments.
-    eval_env_args: arguments of the evaluation's env, over those that it has; {} for none.
+        id, its arguments. In a dict of named envs, each has its columns and the first decides.
+    eval_env_args: arguments of the evaluation's env, over those that it has; {} for none. For
+        named envs, a dict of those by name.
     eval_interval: evaluate after every so many iterations.
     eval_episodes: episodes of each evaluation, with deterministic and again with drawn actions.
     target_return: stop once the deterministic evaluation reaches this mean return.
@@ -162,11 +165,13 @@ class TrainingLoop:
         for member in policies_in(policy):
             if isinstance(member, StochasticPolicy):
                 member.prepare_layers()
-        self.eval_env: EnvRecipe = self.env
+        eval_envs = {UNNAMED: self.env}
         if has_eval_env:
-            eval_env = evaluation_env(self.env, eval_env, eval_env_args)
-            self.eval_env = env_for(policy, make_env(eval_env, reward_metric=reward_metric))
-            refuse_unnormalized(self.env.normalizer_names, self.eval_env.normalizer_names)
+            eval_envs = evaluation_envs(self.env, eval_env, eval_env_args)
+            for name, each in eval_envs.items():
+                eval_envs[name] = env_for(policy, make_env(each, reward_metric=reward_metric))
+                refuse_unnormalized(self.env.normalizer_names, eval_envs[name].normalizer_names)
+        self.eval_env: EnvRecipe = next(iter(eval_envs.values()))
         self.sampler_cls, self.sampler_args = sampler_cls, dict(sampler_args or {})
         options = {
             "batch_size": batch_size,
@@ -181,11 +186,8 @@ class TrainingLoop:
         for name in "batch_size", "max_path_length", "n_envs", "whole_paths":
             vars(self)[name] = getattr(self.sampler, name, options[name])
         self._run_evaluator = self._evaluator_class()
-        if self.eval_interval:
-            origin = self.eval_env.origin
-            if origin.is_vector_instance and origin.source is self.env.origin.source:
-                raise InputError("evaluation cannot share the vector env; pass another as eval_env")
-            self._run_evaluator.make_sampler(self, policy, options)
+        if self.eval_interval or (current().scorer and current().scorer.evaluates):
+            self._run_evaluator.make_samplers(self, eval_envs, policy, options)
         adopt_action_bounds(policy, self.env.spec)
 
         self.current_itr = 0
@@ -202,6 +204,7 @@ class TrainingLoop:
         """Run until the length is reached, or the target, or until a callback returns true.
 
         Each `callback(algo, itr, row)` is called before the row is written, and may add to it.
+        If one raises Optuna's `TrialPruned`, that follows the row and its snapshot.
         """
         with self._open_run(callbacks) as snapshots:
             length, clock = self._run_length, self._run_clock
@@ -215,6 +218,8 @@ class TrainingLoop:
             learners = current().learners
             own: list[Callback] = [self._run_evaluator, clock]  # these add to the row
             callbacks = [*([in_learner_0(own)] if learners.are_pooling else own), *callbacks]
+            pruning = Pruning()
+            callbacks = [pruning.watching(each) for each in (*callbacks, self._score_for_search)]
             bar = training_bar(self, self._share_done)
             with bar as console, sparing_old_objects(self._is_long_run()):
                 while not done:
@@ -232,13 +237,15 @@ class TrainingLoop:
                         logger.dump_tabular()
 
                         self.current_itr += 1
-                        length.stopped_under = conditions if stop else None
+                        length.stopped_under = conditions if stop and not pruning.error else None
                         done = stop or self._is_finished()
                         clock.add_elapsed_time()
                         snapshots.save_if_due(self, itr, samples_data, is_last=done)
                         clock.add_elapsed_time()
                         console(self, itr, row)
                         del samples_data  # or two batches would be in memory at once
+            if pruning.error:
+                raise pruning.error
 
     @property
     def progress(self) -> float:
@@ -266,6 +273,14 @@ class TrainingLoop:
     def obtain_samples(self, itr: int) -> list[Path]:
         """Return a batch of paths from `self.sampler`."""
         return self.sampler.obtain_samples(itr)
+
+    def transform_rewards(self, rewards: Array) -> Array:
+        """Return a function of each reward, (N,), such as its sign. `shape_rewards` gets these.
+
+        The rewards of all paths come at once, as tensors if the env gives those. Leave them as
+        they are.
+        """
+        return rewards
 
     def shape_rewards(self, itr: int, path: Path) -> Array:
         """Return the rewards to learn from, (T,). The logged returns stay the env's own."""
@@ -324,7 +339,8 @@ class TrainingLoop:
                 )
 
     def _shaped_rewards(self, itr: int, paths: PathBatch, rewards: Array) -> Array:
-        """Return what `shape_rewards` makes of `rewards`, (N,). The paths keep new keys."""
+        """Return what the two hooks make of `rewards`, (N,). The paths keep new keys."""
+        rewards = self.transform_rewards(rewards)
         if not self._shapes_rewards():
             return rewards
         shaped, parts = [], np.split(copied(on_host(rewards)), paths.stops[:-1])
@@ -371,7 +387,18 @@ class TrainingLoop:
         pairs = (self.current_itr, self.n_itr), (self.total_env_steps, self.n_timesteps)
         return max(count / (end or math.inf) for count, end in pairs)
 
+    def _share_after(self, itr: int) -> float:
+        """What `_share_done` will be, once the iteration that has just learnt is counted."""
+        return max(self._share_done(), (itr + 1) / (self.n_itr or math.inf))
+
+    def _score_for_search(self, _: object, itr: int, row: dict[str, Any]) -> None:
+        if scorer := current().scorer:
+            scorer.check(itr, self._share_after(itr), row)
+
     def _is_evaluation_due(self, itr: int) -> bool:
+        scorer = current().scorer
+        if scorer and scorer.evaluates and scorer.count_due(itr, self._share_after(itr)):
+            return True
         return bool(self.eval_interval and (itr + 1) % self.eval_interval == 0)
 
     def _is_long_run(self) -> bool:
@@ -386,8 +413,7 @@ class TrainingLoop:
     @contextmanager
     def _open_run(self, callbacks: Sequence[Callback]) -> Iterator[TrainingState]:
         """Start the run or resume it, and close the samplers after the block."""
-        if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-            raise InputError("callbacks must be a list of functions of (algo, itr, row)")
+        check_callbacks(callbacks)
         logger_state().said.clear()
         logger_state().outside_weights.clear()
         outer, logger_state().algorithm = logger_state().algorithm, self
@@ -396,6 +422,7 @@ class TrainingLoop:
             vars(self).update(current().length)  # a resume may ask for another length
             if run := current().directory:
                 arguments = self._given | current_arguments(self, TrainingLoop)
+                arguments |= self._run_evaluator.named_arguments()
                 claim_run(run, self, arguments, self._run_length, bool(callbacks))
             current().compiler = chosen_compiler(asked, self._is_long_run())
             if run:
@@ -415,8 +442,8 @@ class TrainingLoop:
             raise
         finally:
             logger_state().algorithm, current().compiler = outer, asked
-            for sampler in self.sampler, self._run_evaluator.sampler:
-                if sampler is not None and hasattr(sampler, "close"):  # a user's may lack it
+            for sampler in self.sampler, *self._run_evaluator.samplers:
+                if hasattr(sampler, "close"):  # a user's may lack it
                     sampler.close()
         self.learners.has_trained = True
 
@@ -473,8 +500,8 @@ class TrainingLoop:
 
     def _pass_on_policy(self, policy: Policy) -> Policy:
         adopt_action_bounds(policy, self.env.spec)
-        for sampler in self.sampler, self._run_evaluator.sampler:
-            if sampler is not None and getattr(sampler, "policy", None) is self.policy:
+        for sampler in self.sampler, *self._run_evaluator.samplers:
+            if getattr(sampler, "policy", None) is self.policy:
                 sampler.policy = policy
         self._note_replacement("policy")
         return policy
@@ -489,10 +516,10 @@ class TrainingLoop:
 
     def _pass_on_max_path_length(self, max_path_length: int | None) -> int | None:
         asked = check_optional_int("max_path_length", max_path_length)
-        for sampler, env in (self._run_evaluator.sampler, self.eval_env), (self.sampler, self.env):
+        evaluating = [(sampler, sampler.env) for sampler in self._run_evaluator.samplers]
+        for sampler, env in *evaluating, (self.sampler, self.env):
             limit = min(filter(None, (asked, env.spec.max_path_length)), default=None)
-            if sampler is not None:
-                sampler.max_path_length = limit
+            sampler.max_path_length = limit
         return limit
 
     policy: Policy = setting(_pass_on_policy)

@@ -85,6 +85,11 @@ def test_each_task_has_its_columns_in_training_and_in_evaluation(build):
     assert (row["EvalNumTrajs"], row["EvalAverageReturn"]) == (6, -494 / 3)
 
 
+def test_the_name_of_an_evaluations_env_comes_before_the_tasks():
+    (row,) = rows_of(small(PPO, three_tasks(), n_itr=1, eval_env={"test": three_tasks()}))
+    assert row["test/up/EvalAverageReturn"] == 6
+
+
 @pytest.mark.parametrize(("scales", "learnt"), [(True, [1, -1, 0]), (False, [2, -100, 0])])
 def test_the_rewards_to_learn_from_by_hand(scales, learnt):
     env = three_tasks(scale_rewards=scales)

@@ -22,6 +22,7 @@ from rlkit.networks.modules import (
     call_with_weights,
     evaluation_mode,
     flat_weights,
+    like_weights,
     set_weights,
     trainable_weights,
 )
@@ -118,7 +119,7 @@ class StochasticPolicy(ActingNetwork):
         obs = torch.as_tensor(observations)
         if self.observation_selection:
             obs = self.observation_selection(obs)
-        obs = obs.to(next(self.parameters(), torch.empty(0)))
+        obs = like_weights(self, obs)
         if self.obs_stats is None:
             return obs
         named = params.items() if isinstance(params, Mapping) else ()
