@@ -74,7 +74,7 @@ _NAMES_BY_MODULE = {
     "experiment.runs": ["resume_experiment", "run_experiment"],
     "experiment.sweeps": ["run_sweep"],
     "experiment.training": ["train"],
-    "experiment.tuning": ["tune"],
+    "experiment.tuning.search": ["tune"],
     "experiment.variants": ["VariantGenerator"],
     "optimizers.conjugate_gradient": ["ConjugateGradientOptimizer"],
     "optimizers.gradient_step": ["GradientStep"],

@@ -12,7 +12,7 @@ from rlkit.cli.train import (
 )
 from rlkit.experiment.presets.algorithms import ALGORITHMS
 from rlkit.experiment.training import train
-from rlkit.experiment.tuning import tune
+from rlkit.experiment.tuning.search import tune
 
 _DESCRIBED_BY_TUNE = (
     *("n_trials", "n_seeds", "n_best", "n_final_seeds", "metric", "prune_after", "seed"),

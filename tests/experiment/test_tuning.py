@@ -14,11 +14,12 @@ import pytest
 import rlkit
 from rlkit import load_progress, logger, run_experiment, train, tune
 from rlkit.cli.main import main
-from rlkit.experiment import sweep_processes, tuning_jobs
+from rlkit.experiment import sweep_processes
 from rlkit.experiment.launcher import unpack_launcher
 from rlkit.experiment.presets.algorithms import ALGORITHMS
 from rlkit.experiment.sweep_processes import LocalProcess
-from rlkit.experiment.tuning_spaces import DEFAULT_SPACES
+from rlkit.experiment.tuning import jobs
+from rlkit.experiment.tuning.spaces import DEFAULT_SPACES
 from rlkit.run.context import current
 from rlkit.run.directory import describe_error
 from rlkit.training.scoring import score_in
@@ -68,9 +69,9 @@ class Here:
 def started(monkeypatch):
     """The names of the runs that have been started."""
     monkeypatch.setattr(Here, "started", [])
-    monkeypatch.setattr(tuning_jobs, "LocalProcess", Here)
+    monkeypatch.setattr(jobs, "LocalProcess", Here)
     monkeypatch.setattr(sweep_processes, "LocalProcess", Here)
-    monkeypatch.setattr(tuning_jobs, "POLL_SECONDS", 0)
+    monkeypatch.setattr(jobs, "POLL_SECONDS", 0)
     monkeypatch.setattr("rlkit.run.directory._git_commit", lambda: None)
     monkeypatch.setattr("rlkit.run.directory._versions", dict)
     return Here.started
@@ -225,8 +226,8 @@ def test_a_run_whose_process_is_killed_is_started_again(monkeypatch):
         logger.dump_tabular()
 
     kinds = iter([LocalProcess, Here, Here])
-    monkeypatch.setattr(tuning_jobs, "LocalProcess", lambda request: next(kinds)(request))
-    monkeypatch.setattr(tuning_jobs, "POLL_SECONDS", 0.1)
+    monkeypatch.setattr(jobs, "LocalProcess", lambda request: next(kinds)(request))
+    monkeypatch.setattr(jobs, "POLL_SECONDS", 0.1)
     assert tune(fragile, X, n_trials=1, **BRIEF).score == 3
 
 

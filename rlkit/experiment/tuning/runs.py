@@ -14,9 +14,9 @@ from rlkit.experiment.runs import CompareOnly
 from rlkit.experiment.settings import ArgumentError, checked_variant
 from rlkit.experiment.sweep_processes import RunRequest, run_to_end
 from rlkit.experiment.training import train
-from rlkit.experiment.tuning_jobs import Job
-from rlkit.experiment.tuning_spaces import with_drawn
-from rlkit.experiment.tuning_study import Study, Trial
+from rlkit.experiment.tuning.jobs import Job
+from rlkit.experiment.tuning.spaces import with_drawn
+from rlkit.experiment.tuning.study import Study, Trial
 from rlkit.run.arguments import summarize
 from rlkit.run.context import Context
 from rlkit.run.directory import METADATA, describe_error, read_metadata

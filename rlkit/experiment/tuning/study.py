@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlkit.checks import InputError, import_extra
-from rlkit.experiment.tuning_spaces import Draw
+from rlkit.experiment.tuning.spaces import Draw
 from rlkit.run.arguments import changes_between, describe_changes, summarize
 from rlkit.run.files import read_json, write_json
 from rlkit.run.nested import Settings

@@ -19,10 +19,10 @@ from rlkit.experiment.config import check_path, read_config, with_config
 from rlkit.experiment.runs import check_settings
 from rlkit.experiment.sweep_processes import OUTPUT
 from rlkit.experiment.training import train
-from rlkit.experiment.tuning_jobs import Job, run_jobs
-from rlkit.experiment.tuning_runs import BEST, FINAL, PATIENCE, TRIALS, Runs
-from rlkit.experiment.tuning_spaces import Space, default_space, read_space, with_drawn
-from rlkit.experiment.tuning_study import RECORD, Study, Trial
+from rlkit.experiment.tuning.jobs import Job, run_jobs
+from rlkit.experiment.tuning.runs import BEST, FINAL, PATIENCE, TRIALS, Runs
+from rlkit.experiment.tuning.spaces import Space, default_space, read_space, with_drawn
+from rlkit.experiment.tuning.study import RECORD, Study, Trial
 from rlkit.logger.console import progress_bar, using_console
 from rlkit.logger.state import CONSOLES, state
 from rlkit.run.arguments import summarize

@@ -15,7 +15,7 @@ from rlkit.experiment.sweep_processes import (
     RunRequest,
     end_all,
 )
-from rlkit.experiment.tuning_study import Trial
+from rlkit.experiment.tuning.study import Trial
 from rlkit.logger.progress import read_record
 from rlkit.run.directory import LOCK, METADATA, ROWS, describe_error, read_metadata
 from rlkit.run.nested import Settings
