@@ -36,7 +36,8 @@ def steps_of(runs):
 with tempfile.TemporaryDirectory() as root:
     best = rlkit.tune(rlkit.train, SPACE, VARIANT, log_dir=root, **options)
     runs = sorted(rlkit.load_runs(Path(root, "trials")), key=lambda run: run.variant["seed"])
-    steps, final = steps_of(runs), steps_of(rlkit.load_runs(Path(root, "final"))).sum()
+    steps = steps_of(runs)
+    final = steps_of(rlkit.load_runs(root)).sum() - steps.sum()
     # All trials have the same batches, so each would end where the finished ones do.
     is_pruned = np.array([run.status == "pruned" for run in runs])
     taken, unpruned = steps.sum(), np.where(is_pruned, steps.max(), steps).sum()

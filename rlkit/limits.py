@@ -13,7 +13,7 @@ LIMITS = {
     "n_trials": 100_000,
     "n_best": 100_000,
     "n_seeds": 100,
-    "n_final_seeds": 100,
+    "n_final_seeds": 50,
     # Sampling
     "n_envs": 100_000,
     "batch_size": 100_000_000,

@@ -4,6 +4,7 @@ import argparse
 import inspect
 
 from rlkit.cli.parser import Parser, add_flags, find_modules_here
+from rlkit.cli.resume import add_track_flag
 from rlkit.cli.train import (
     add_algo_and_env,
     add_flags_of_named_algorithm,
@@ -34,6 +35,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     options = inspect.signature(tune).parameters
     group = parser.add_argument_group("the search")
     add_flags(group, tune, {name: options[name] for name in _DESCRIBED_BY_TUNE})
+    add_track_flag(parser)
     add_setting_flags(parser)
     add_flags_of_named_algorithm(parser, argv, config_in(argv))
     variant = vars(parser.parse_args(argv))

@@ -83,7 +83,7 @@ def selector(names: Iterable[str | None]) -> Callable[[str], bool]:
 
     The axes, the returns and the numbers of episodes are always among them.
     """
-    wanted = (*names, *AXES.values(), "AverageReturn", *MONITOR_COLUMNS)
+    wanted = (*names, *AXES.values(), "AverageReturn", "EvalAverageReturn", *MONITOR_COLUMNS)
     bare = {spelling for name in wanted if name for spelling in _spellings(name)}
     return lambda name: (
         _bare(name) in bare or name.endswith("NumTrajs") or bool(_RETURN.fullmatch(_bare(name)))

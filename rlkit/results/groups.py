@@ -19,6 +19,7 @@ T = TypeVar("T")
 _INCIDENTAL = {"seed", "exp_name", "n_parallel", "backend", "log_dir", "args_data", "variant_data"}
 # A label shows these keys' values alone: "trpo", not "algo=trpo".
 SELF_EVIDENT = (*SYNONYMS["algo"], *SYNONYMS["env"], "folder", "run")
+_STAGE, _TRIAL = "search.stage", "search.trial"
 
 
 def env_of(run: Run) -> str | None:
@@ -94,16 +95,17 @@ class Grouping:
         if split_by is None:
             envs = [key for key in SYNONYMS["env"] if key not in (self._given or ())]
             split_by = [] if across_envs else self._distinguishing(runs, envs, [])
+            # A search chose its finalists by their trials, so those must not count for them again.
+            if not across_envs and self._distinguishing(runs, [_STAGE], []):
+                split_by = [*(key for key in envs if key in self.keys), _STAGE]
         self.split_by = self._checked("split_by", split_by)
         self._algo = [
             key for key in SYNONYMS["algo"] if key in variant_keys and key not in self.split_by
         ]
         meaningful = [key for key in variant_keys if key.rpartition(".")[2] not in _INCIDENTAL]
-        # Other settings may follow from a wrapper or a saved policy, so those are tried before.
-        self._candidates = sorted(
-            meaningful,
-            key=lambda key: (key not in SELF_EVIDENT, key not in ("wrapper", "init_from")),
-        )
+        # Other settings may follow from a trial, a wrapper or a saved policy, so those go first.
+        leading = SELF_EVIDENT, (_STAGE, _TRIAL), ("wrapper", "init_from")
+        self._candidates = sorted(meaningful, key=lambda key: [key not in keys for keys in leading])
         if across_envs:
             for family in self._split(runs, self._algo):
                 for key in (key for key in meaningful if key not in SELF_EVIDENT):

@@ -18,6 +18,7 @@ from rlkit.results.labels import natural_order, spelt, spelt_wrappers
 from rlkit.results.progress import PROGRESS, ProgressTable, progress_file, read_columns
 from rlkit.run.files import StrPath, read_json
 from rlkit.run.nested import Settings, leaves
+from rlkit.run.searches import place_in_search
 
 
 @dataclass(eq=False)
@@ -38,8 +39,9 @@ class Run:
 
     @cached_property
     def flat_settings(self) -> dict[str, str]:
-        """The variant as text, with nested keys joined by dots."""
-        settings = _as_text(self.variant)
+        """The variant and any place in a search as text, with nested keys joined by dots."""
+        settings = _as_text({"search": place} if (place := place_in_search(self.path)) else {})
+        settings |= _as_text(self.variant)
         # A launcher need not put these in its variant, yet they tell its runs from others'.
         recorded = _as_text(self.metadata)
         for key, source in ("env", "arguments.env.name"), ("algo", "algorithm"):

@@ -1,7 +1,7 @@
 """Whether a seed is sound. `compare`, `plot` and the report page all go by this one rule."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Hashable
 from contextlib import suppress
 from enum import IntEnum
 from functools import cache, partial
@@ -13,7 +13,8 @@ from rlkit.checks import InputError
 from rlkit.results.columns import AXES, return_column
 from rlkit.results.groups import Grouping, env_of, partition
 from rlkit.results.runs import Run, is_unfinished
-from rlkit.results.series import HUGE, column_names, in_order, numbers_of, total
+from rlkit.results.series import HUGE, column_names, in_order, numbers_of, numbers_or_none, total
+from rlkit.run.nested import leaves
 
 _SHORT = 0.8  # the share of its longest sibling's length below which a seed has stopped early
 # A blow-up ends so many times lower, or higher, than other runs go. Luck explains more of a rise.
@@ -80,8 +81,19 @@ def _short(siblings: list[Run]) -> list[Run]:
     return [
         run
         for run, length in lengths.items()
-        if length < _SHORT * lengths[longest] and iterations[run] != iterations[longest]
+        if length < _SHORT * lengths[longest]
+        and iterations[run] != iterations[longest]
+        and not _has_reached_target(run)
     ]
+
+
+def _has_reached_target(run: Run) -> bool:
+    """Whether the run has stopped at its `target_return`."""
+    target = dict(leaves(run.metadata)).get(("arguments", "target_return"))
+    returns = numbers_or_none(run, "EvalAverageReturn")
+    if run.status != "finished" or not isinstance(target, int | float) or returns is None:
+        return False
+    return bool((returns[in_order(run)][-1:] >= target).any())
 
 
 def _diverged(runs: list[Run], name: str) -> dict[Run, str]:
@@ -95,14 +107,22 @@ def _diverged(runs: list[Run], name: str) -> dict[Run, str]:
                     numbers[run] = known
                     if _breaks_off(values, _has_episodes(run, name, column)[rows]):
                         notes[run] = "ending in nan or inf"
-    for env_runs in partition(numbers, env_of):
+    for env_runs in partition(numbers, _task_of):
         blown_up = _blown_up([numbers[run] for run in env_runs])
         notes = {env_runs[index]: "blown up" for index in blown_up} | notes
     return notes
 
 
+def _task_of(run: Run) -> Hashable:
+    """Give the run's env with its arguments and wrappers, which may scale the rewards."""
+    settings = run.flat_settings.items()
+    return env_of(run), frozenset(s for s in settings if s[0].startswith(("env_args.", "wrapper")))
+
+
 def _has_episodes(run: Run, name: str, column: np.ndarray) -> np.ndarray:
     """Mark the rows in which episodes ended, as `EvalNumTrajs` counts them for `EvalMaxReturn`."""
+    if name == "EvalAverageReturn":  # of several named envs, that repeats the first one's
+        name = next((key for key in run.progress if key.endswith("EvalNumTrajs")), name)
     for end in reversed(range(len(name))):
         counts = run.progress.get(name[:end] + "NumTrajs")
         if counts is not None and counts.dtype.kind in "fiu":

@@ -21,7 +21,9 @@ def score_in(row: Mapping[str, Any], metric: str) -> float | None:
     """Read the metric from a row, if it is there. Of several named envs, the first gives it."""
     for name in metric, *(name for name in row if name.endswith(f"/{metric}")):
         if isinstance(row.get(name), int | float):
-            return float(row[name])
+            # Training's columns are nan in a row in which no episode ended.
+            is_empty = math.isnan(row[name]) and row.get("NumTrajs") == 0 and "Eval" not in name
+            return None if is_empty else float(row[name])
     return None
 
 

@@ -12,13 +12,16 @@ import urllib.request
 from contextlib import suppress
 from pathlib import Path
 
+import optuna
 import psutil
 import pytest
 
 import rlkit
 from rlkit import load_policy, logger
 from rlkit.cli.main import main
+from rlkit.run.context import current
 from tests.experiment.quick import QUICK, quick
+from tests.experiment.test_tuning import Here, X, log_score
 from tests.helpers import table, wait_for
 
 NO_REPORTS = {
@@ -202,6 +205,7 @@ def test_wandb_gets_a_killed_resumed_and_extended_run_whole_and_once():
     assert runs == {(json.loads(Path("run/metadata.json").read_text())["run_id"], "rlkit")}
     assert "TotalEnvSteps" in {each.metric.step_metric for each in records}
     assert items_of(item for each in records for item in each.config.update)["n_itr"] == 8
+    assert items_of(i for each in records for i in each.summary.update)["status"] == "finished"
     assert "params.pt" in {file.path for each in records for file in each.files.files}
     newest = max(run_dir.glob("tracker/wandb/offline-run-*/files/params.pt"))
     assert (load_policy(newest).get_param_values() == load_policy("run").get_param_values()).all()
@@ -250,6 +254,24 @@ def test_a_hanging_tracker_changes_nothing_and_a_later_sweep_catches_up(
     assert server.history(run, "AverageReturn") == column(tracked, "AverageReturn")
     sweep(track="mlflow")
     assert capsys.readouterr().out.endswith("1 finished earlier\n")
+
+
+def test_a_search_is_tracked_and_a_pruned_run_is_marked(server, monkeypatch):
+    def experiment(variant):
+        log_score(1)
+        if current().seed == 1100:
+            raise optuna.TrialPruned
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
+    monkeypatch.setattr(Here, "started", [])
+    monkeypatch.setattr("rlkit.experiment.tuning.jobs.LocalProcess", Here)
+    rlkit.tune(experiment, X, n_trials=2, n_final_seeds=1, log_dir="s", track="mlflow")
+    runs = [run for name in Here.started for run in server.runs(name)]
+    assert [(run["tags"]["group"], run["tags"]["status"], run["status"]) for run in runs] == [
+        ("s/trials/trial=0", "pruned", "KILLED"),
+        ("s/trials/trial=1", "finished", "FINISHED"),
+        ("s/final/trial=1", "finished", "FINISHED"),
+    ]
 
 
 def test_nothing_in_a_runs_directory_turns_a_tracker_on(capsys):

@@ -143,6 +143,57 @@ def test_fresh_seeds_choose_the_winner_and_a_setting_that_fails_on_one_is_last()
     assert {variant_of(run)["seed"] for run in Path("s/final").iterdir()}.isdisjoint(seeds)
 
 
+def test_the_winners_score_is_from_seeds_that_did_not_choose_it():
+    def noise(variant):
+        log_score(random.Random(f"{variant['x']} {current().seed}").random())
+
+    best = tune(noise, X, n_trials=4, n_final_seeds=2, log_dir="s", snapshot_mode="none")
+    runs = {stage: rlkit.load_runs(f"s/{stage}") for stage in ("trials", "final", "winner")}
+    assert best.scores == [run.progress["EvalAverageReturn"][-1] for run in runs["winner"]]
+    assert {run.variant["x"] for run in runs["winner"]} == {best.variant["x"]}
+    seeds = [{run.variant["seed"] for run in each} for each in runs.values()]
+    assert len(set.union(*seeds)) == 4 + 2 + 2
+
+
+def test_a_winner_that_fails_when_it_is_measured_gives_way_to_the_next():
+    def frail(variant):
+        assert variant["x"] == 1 or logger.get_snapshot_dir().parent.name != "winner"
+        log_score(variant["x"])
+
+    assert tune(frail, {"x": [1, 2]}, n_trials=4, n_final_seeds=1, log_dir="s").score == 1
+    assert len(list(Path("s/winner").iterdir())) == 2
+
+
+def test_compare_names_the_searchs_winner_and_not_its_luckiest_trial():
+    def luck(variant):
+        in_search, fresh = {"lucky": (90, 1), "good": (5, 4), "bad": (3, 7)}[variant["kind"]]
+        log_score(in_search if current().seed >= 1100 else fresh)
+
+    space = {"kind": ["lucky", "good", "bad"]}
+    tune(luck, space, n_trials=6, n_best=2, n_final_seeds=2, log_dir="s", snapshot_mode="none")
+    kinds = {f"trial={trial['number']}": trial["settings"]["kind"] for trial in trials()}
+    rows = rlkit.compare("s", "EvalAverageReturn").rows
+    firsts = {(r["panel"], kinds[r["group"]], r["final"]) for r in rows if r["rank"] == 1}
+    assert len(rows) == 6 + 2 + 1 and firsts == {
+        ("stage=trials", "lucky", 90),
+        ("stage=final", "good", 4),
+        ("stage=winner", "good", 4),
+    }
+
+
+def test_a_row_in_which_no_episode_ended_neither_prunes_nor_fails_a_trial():
+    def experiment(variant):
+        # Pendulum's episodes end in the rows 3 and 6 of 0 to 7.
+        env = rlkit.make_env("Pendulum-v1")
+        parts = env, rlkit.GaussianMLPPolicy(env.spec), rlkit.ZeroBaseline(env.spec)
+        rlkit.VPG(*parts, n_itr=8, batch_size=60, n_envs=1, whole_paths=False).train()
+
+    best = tune(experiment, X, n_trials=1, metric="AverageReturn", **BRIEF)
+    returns = load_progress(next(Path("s/final").iterdir()))["AverageReturn"]
+    assert math.isnan(returns[-1]) and best.score == returns[6]
+    assert len(checks := trials()[0]["checks"]) == 7 and all(map(math.isfinite, checks))
+
+
 def test_trials_are_pruned_where_optunas_median_pruner_would_prune_them():
     tune(curve, X, n_trials=9, metric="Score", **BRIEF)
     pruner = optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=1)

@@ -1,10 +1,12 @@
 """Which seeds are sound, and what that does to ranks, legends and scores."""
 
+import shutil
+
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from rlkit import compare, plot
+from rlkit import compare, plot, train
 from tests.results.made_up import write_run, write_seeds
 
 NAN = np.nan
@@ -104,6 +106,34 @@ def test_a_seed_that_blows_up_does_not_set_the_scale_of_scores():
 def test_a_seed_whose_return_diverged_is_unsound_in_other_columns_too():
     write_run("d", [1, 2, NAN], Loss=[3, 2, 1])
     assert notes("d", "Loss") == ["1 ending in nan or inf"]
+
+
+def test_a_seed_that_stops_at_its_target_is_sound_and_one_that_a_callback_stops_is_not():
+    options = {"n_itr": 4, "batch_size": 200, "n_envs": 2, "eval_episodes": 1, "n_parallel": 1}
+    for seed in 1, 2:
+        options |= {"seed": seed, "log_dir": f"d/{seed}", "target_return": 400}
+        train("vpg", "CartPole-v1", callbacks=[lambda *_, s=seed: s == 1], **options)
+    assert notes("d") == ["1 stopped early"]
+    train("vpg", "CartPole-v1", **options | {"seed": 3, "log_dir": "d/3", "target_return": 1})
+    shutil.rmtree("d/1")
+    shutil.copy("d/2/variant.json", "d/3")  # which makes them siblings
+    (row,) = compare("d").rows
+    assert (row["sound"], row["unsound"]) == (2, 0) and "lengths of" in row["notes"]
+
+
+@pytest.mark.parametrize("key", ["env_args", "wrapper"])
+def test_an_env_whose_rewards_are_scaled_is_judged_by_itself(key):
+    for scale in 0.01, 10:
+        curves = scale * np.array([[-1200, -300, -150], [-1200, -400, -200]])
+        write_seeds(f"d/{scale}", curves, env="E", **{key: {"scale": scale}})
+    assert notes("d") == ["", ""]
+
+
+def test_the_first_named_env_tells_in_which_rows_there_was_an_evaluation():
+    returns, counts = [NAN, NAN, 1, NAN, NAN, 2, NAN, NAN], [NAN, NAN, 5, NAN, NAN, 5, NAN, NAN]
+    columns = {"EvalAverageReturn": returns, "a/EvalNumTrajs": counts}
+    write_run("d", [1] * 8, NumTrajs=[0, 0, 1, 0, 0, 1, 0, 1], **columns)
+    assert notes("d", "EvalAverageReturn") == [""]
 
 
 def test_other_budgets_are_no_early_stop():

@@ -27,6 +27,7 @@ from rlkit.logger.text import log
 from rlkit.run.directory import ROWS, VARIANT, RunDirectory
 from rlkit.run.files import read_json
 from rlkit.run.platforms import ONE_THREAD
+from rlkit.run.searches import place_in_search
 from rlkit.run.snapshot_files import BEST, NEWEST
 
 SECONDS_TO_FINISH = 20  # for a tracker that takes no rows meanwhile
@@ -166,7 +167,8 @@ def _identity_of(run: RunDirectory) -> Identity:
         run_id = _digest(str(run.path))
     group = None
     if of_sweep := re.fullmatch(r"(?:(.*),)?seed=\d+", name):
-        group = "/".join(filter(None, [run.path.parent.name, of_sweep[1]]))
+        folders = run.path.parent.parts[-2 if place_in_search(run.path) else -1 :]
+        group = "/".join(filter(None, [*folders, of_sweep[1]]))
         if len(group) > 128:  # W&B takes no more
             group = f"{group[:111]}-{_digest(group)}"
     return Identity(run_id, name, group)

@@ -93,6 +93,7 @@ class WandB:
         for file in files:
             copy = shutil.copy(file, self._run.dir)  # a link would follow a later resume
             self._run.save(copy, base_path=self._run.dir, glob=False)
+        self._run.summary["status"] = status
         self._run.finish(exit_code=int(status in ("failed", "interrupted")))
         self._wandb.teardown()
         self._state.update(open_folder=None, closed_rows=self._state.get("rows", 0))
@@ -145,7 +146,8 @@ class MLflow:
     def finish(self, status: str, files: list[Path]) -> None:
         for file in files:
             self._client.log_artifact(self._id, str(file))
-        endings = {"failed": "FAILED", "interrupted": "KILLED"}
+        endings = {"failed": "FAILED", "interrupted": "KILLED", "pruned": "KILLED"}
+        self._client.set_tag(self._id, "status", status, synchronous=True)
         self._client.set_terminated(self._id, endings.get(status, "FINISHED"))
 
 

@@ -22,9 +22,9 @@ from rlkit.run.context import Context
 from rlkit.run.directory import METADATA, describe_error, read_metadata
 from rlkit.run.files import write_json
 from rlkit.run.nested import Settings
+from rlkit.run.searches import BEST, FINAL, TRIALS, WINNER, run_in_search
 from rlkit.training.scoring import Scorer
 
-TRIALS, FINAL, BEST = "trials", "final", "best.json"
 PATIENCE = 10  # a search ends if it begins with so many failures
 
 
@@ -42,14 +42,14 @@ class Runs:
     seed: int
     own_names: Iterable[str]  # the search's arguments, which a misspelt setting may be meant for
 
-    def places(self, number: int, n_seeds: int, is_final: bool = False) -> dict[int, Path]:
+    def places(self, number: int, n_seeds: int, stage: str = TRIALS) -> dict[int, Path]:
         """Give the directories of a trial's runs, by seed.
 
-        No two trials share a seed, but the best ones all get the same fresh seeds at the end.
+        No two trials share a seed, nor do two stages. In the final, all get the same seeds.
         """
-        first = 1000 * self.seed + (0 if is_final else 100 + number * n_seeds)
-        folder = self.root / (FINAL if is_final else TRIALS)
-        return {s: folder / f"trial={number},seed={s}" for s in range(first, first + n_seeds)}
+        first = 1000 * self.seed + {FINAL: 0, WINNER: 50, TRIALS: 100 + number * n_seeds}[stage]
+        seeds = range(first, first + n_seeds)
+        return {seed: run_in_search(self.root, stage, number, seed) for seed in seeds}
 
     def call(self, settings: Settings, directory: Path | None) -> tuple[Any, Settings]:
         """Give a run's function and its whole variant. A preset run is built once, as a check."""

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import filelock
@@ -20,9 +21,9 @@ from rlkit.experiment.runs import check_settings
 from rlkit.experiment.sweep_processes import OUTPUT
 from rlkit.experiment.training import train
 from rlkit.experiment.tuning.jobs import Job, run_jobs
-from rlkit.experiment.tuning.runs import BEST, FINAL, PATIENCE, TRIALS, Runs
+from rlkit.experiment.tuning.runs import PATIENCE, Runs
 from rlkit.experiment.tuning.spaces import Space, default_space, read_space, with_drawn
-from rlkit.experiment.tuning.study import RECORD, Study, Trial
+from rlkit.experiment.tuning.study import Study, Trial
 from rlkit.logger.console import progress_bar, using_console
 from rlkit.logger.state import CONSOLES, state
 from rlkit.run.arguments import summarize
@@ -32,6 +33,7 @@ from rlkit.run.files import StrPath
 from rlkit.run.learners import torchrun_learners
 from rlkit.run.nested import Settings, leaves
 from rlkit.run.platforms import has_process_groups
+from rlkit.run.searches import BEST, FINAL, RECORD, TRIALS, WINNER
 from rlkit.run.signals import raising_on_sigterm
 from rlkit.run.terminal import outliving_the_terminal
 
@@ -40,7 +42,7 @@ _MISTAKES = ("Metric", "Type", "Key", "Name", "Attribute", "Import", "ModuleNotF
 
 
 class Best(NamedTuple):
-    """A search's winner: its variant, its mean and its scores on the fresh seeds, and its file."""
+    """A search's winner: its variant, its scores on seeds that did not choose it, and its file."""
 
     variant: Settings
     score: float
@@ -71,6 +73,7 @@ def tune(
     console: str = "table",
     config: StrPath | None = None,
     trusted: bool = False,
+    track: str | None = None,
 ) -> Best:
     """Search with Optuna for the settings with which `fn(variant)` scores highest.
 
@@ -84,7 +87,7 @@ def tune(
     n_trials: settings to try (default: 30).
     n_seeds: runs of each trial, whose scores are averaged (default: 1).
     n_best: the best trials that are run again at the end (default: 3).
-    n_final_seeds: the fresh seeds of each of those (default: 3).
+    n_final_seeds: the fresh seeds of each of those, and then of the winner (default: 3).
     metric: the column whose last value is a run's score (default: EvalAverageReturn).
     prune_after: the share of a run from which it is stopped if it is behind the finished trials
         (default: 0.25; 1 for never).
@@ -93,6 +96,7 @@ def tune(
     n_jobs: trials at once (default: 1).
     n_parallel: the workers of each run (default: 1).
     config, trusted: those of `train`. The file may also have these options, and a table `space`.
+    track: "wandb" or "mlflow", which gets each run that this call trains.
     """
     if not callable(fn):
         raise InputError(f"fn must be a function of the variant, not {fn!r}")
@@ -109,7 +113,7 @@ def tune(
     prune_after = check_float("prune_after", prune_after, 0, 1)
     check_choice("console", console, CONSOLES)
     options = check_settings(
-        n_parallel, "process", snapshot_mode, snapshot_gap, "table", compiler, n_learners
+        n_parallel, "process", snapshot_mode, snapshot_gap, "table", compiler, n_learners, track
     )
     fixed, file = dict(variant or {}), read_config(config)
     if "seed" in fixed:
@@ -205,52 +209,59 @@ def _give_up(study: Study, root: Path) -> None:
 
 
 def _choose(study: Study, runs: Runs, n_best: int, n_seeds: int, n_jobs: int) -> Best:
-    """Run the best few settings on fresh seeds, and let those alone decide."""
+    """Let fresh seeds choose among the best few settings, and others measure the winner."""
     finalists: list[Trial] = []
     for trial in study.ranked():
         others = [other.params for other in finalists]
         if len(finalists) < n_best and trial.params not in others:
             finalists.append(trial)
-    again = [
-        (Trial(trial.number, trial.settings), {seed: directory})
-        for trial in finalists
-        for seed, directory in runs.places(trial.number, n_seeds, is_final=True).items()
-    ]
     counts = Counter(trial.status for trial in study.trials)
     told = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
     logger.log(f"Trials: {told}. Running the best {len(finalists)} on {n_seeds} fresh seeds")
+    scores = _run_again(finalists, runs, FINAL, n_seeds, n_jobs)
+    means = {number: fmean(each) for number, each in scores.items()}  # nan if one failed
+    finalists.sort(key=lambda t: math.inf if math.isnan(means[t.number]) else -means[t.number])
+    rows = [
+        (t.number, _mean_of(scores[t.number]), _number(t.score), _describe(t.settings))
+        for t in finalists
+    ]
+    headers = "trial", "on fresh seeds", "in the search", "settings"
+    logger.log(tabulate(rows, headers, "plain", disable_numparse=True), with_timestamp=False)
+    for trial in (t for t in finalists if not math.isnan(means[t.number])):
+        if len(finalists) > 1:  # the highest of several means is partly luck too
+            logger.log(f"Measuring trial {trial.number} on {n_seeds} seeds that did not choose it")
+            scores |= _run_again([trial], runs, WINNER, n_seeds, n_jobs)
+        if not math.isnan(mean := fmean(own := scores[trial.number])):
+            advice = runs.write_config(trial.settings)
+            verdict = f"Trial {trial.number} is the best, and scores {_mean_of(own)}."
+            logger.log(f"{verdict} {advice}", with_timestamp=False)
+            variant = runs.config.under(with_drawn(runs.fixed, trial.settings))
+            return Best(variant, mean, own, runs.root / BEST)
+    (runs.root / BEST).unlink(missing_ok=True)
+    raise InputError(
+        f"each of the best {len(finalists)} trials failed on a fresh seed; see the {OUTPUT} "
+        f"files in {runs.root}, or go on with a larger n_best"
+    )
+
+
+def _run_again(
+    trials: list[Trial], runs: Runs, stage: str, n_seeds: int, n_jobs: int
+) -> dict[int, list[float]]:
+    """Run each trial's settings on the stage's seeds, and give its scores: nan for a failure."""
+    again = [
+        (Trial(trial.number, trial.settings), {seed: directory})
+        for trial in trials
+        for seed, directory in runs.places(trial.number, n_seeds, stage).items()
+    ]
     with closing(run_jobs(itertools.starmap(runs.job, again), n_jobs, False)) as ended:
         for run in ended:
             if run.error or state().console == "table":
                 logger.log(f"Trial {run.number}, on a fresh seed, {_outcome(run)}")
+    return {t.number: [run.score for run, _ in again if run.number == t.number] for t in trials}
 
-    scores = {
-        t.number: [run.score for run, _ in again if run.number == t.number] for t in finalists
-    }
-    means = {number: sum(each) / n_seeds for number, each in scores.items()}  # nan if one failed
-    finalists.sort(key=lambda t: math.inf if math.isnan(means[t.number]) else -means[t.number])
-    rows = [
-        (
-            t.number,
-            _number(means[t.number]),
-            ", ".join(map(_number, scores[t.number])),
-            _number(t.score),
-            _describe(t.settings),
-        )
-        for t in finalists
-    ]
-    headers = "trial", "score", "fresh seeds", "in the search", "settings"
-    logger.log(tabulate(rows, headers, "plain", disable_numparse=True), with_timestamp=False)
-    if math.isnan(mean := means[(winner := finalists[0]).number]):
-        (runs.root / BEST).unlink(missing_ok=True)
-        raise InputError(
-            f"each of the best {len(finalists)} trials failed on a fresh seed; see the {OUTPUT} "
-            f"files in {runs.root / FINAL}, or go on with a larger n_best"
-        )
-    advice = runs.write_config(winner.settings)
-    logger.log(f"Trial {winner.number} is the best. {advice}", with_timestamp=False)
-    variant = runs.config.under(with_drawn(runs.fixed, winner.settings))
-    return Best(variant, mean, scores[winner.number], runs.root / BEST)
+
+def _mean_of(scores: list[float]) -> str:
+    return _number(fmean(scores)) + f" ({', '.join(map(_number, scores))})" * (len(scores) > 1)
 
 
 def _number(score: float) -> str:

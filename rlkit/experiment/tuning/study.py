@@ -11,10 +11,10 @@ from rlkit.experiment.tuning.spaces import Draw
 from rlkit.run.arguments import changes_between, describe_changes, summarize
 from rlkit.run.files import read_json, write_json
 from rlkit.run.nested import Settings
+from rlkit.run.searches import RECORD
 from rlkit.run.seeds import derive_seed
 from rlkit.training.scoring import N_CHECKS
 
-RECORD = "search.json"
 _FINISHED_BEFORE_PRUNING = 3
 
 
