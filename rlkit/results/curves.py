@@ -131,7 +131,10 @@ def legend_entries(panels: Sequence[Panel]) -> dict[str, str]:
     entries = {}
     for label in dict.fromkeys(curve.label for curve in curves):
         groups = [curve.group for curve in curves if curve.label == label]
-        entries[label] = f"{label} ({count_seeds(groups)})"
+        count = count_seeds(groups)
+        if any(pruned := [group.notes["pruned"] for group in groups]):
+            count += f", {_span(pruned)} pruned"
+        entries[label] = f"{label} ({count})"
     return entries
 
 
@@ -140,8 +143,6 @@ def count_seeds(groups: list[Seeds]) -> str:
     count = _span([len(group.runs) for group in groups], min(g.noun for g in groups))
     if any(len(group.sound) < len(group.runs) for group in groups):
         count = f"{_span([len(group.sound) for group in groups])} of {count}"
-    if any(pruned := [group.notes["pruned"] for group in groups]):
-        count += f", {_span(pruned)} pruned"
     if lacking := dict.fromkeys(env for group in groups for env in group.lacking_envs):
         names = ", ".join(lacking) if len(lacking) < 3 else f"{len(lacking)} envs"
         count += f", lacks {printable(names)}"

@@ -103,6 +103,8 @@ class Grouping:
             key for key in SYNONYMS["algo"] if key in variant_keys and key not in self.split_by
         ]
         meaningful = [key for key in variant_keys if key.rpartition(".")[2] not in _INCIDENTAL]
+        if across_envs and _TRIAL in meaningful:
+            meaningful.remove(_TRIAL)  # in another env's search, that number has other settings
         # Other settings may follow from a trial, a wrapper or a saved policy, so those go first.
         leading = SELF_EVIDENT, (_STAGE, _TRIAL), ("wrapper", "init_from")
         self._candidates = sorted(meaningful, key=lambda key: [key not in keys for keys in leading])

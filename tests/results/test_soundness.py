@@ -1,6 +1,7 @@
 """Which seeds are sound, and what that does to ranks, legends and scores."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -134,6 +135,15 @@ def test_the_first_named_env_tells_in_which_rows_there_was_an_evaluation():
     columns = {"EvalAverageReturn": returns, "a/EvalNumTrajs": counts}
     write_run("d", [1] * 8, NumTrajs=[0, 0, 1, 0, 0, 1, 0, 1], **columns)
     assert notes("d", "EvalAverageReturn") == [""]
+
+
+def test_an_aggregate_of_searches_pools_equal_settings_and_not_equal_trial_numbers():
+    for env, rates in ("A", [1, 2]), ("B", [2, 1]):
+        for trial, rate in enumerate(rates):
+            write_run(f"d/{env}/trials/trial={trial},seed=1", [rate], {"env": env, "rate": rate})
+        Path("d", env, "search.json").touch()
+    rows = compare("d", aggregate=True).rows
+    assert [(row["group"], row["final"]) for row in rows] == [("rate=1", 0), ("rate=2", 1)]
 
 
 def test_other_budgets_are_no_early_stop():

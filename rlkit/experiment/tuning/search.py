@@ -26,6 +26,7 @@ from rlkit.experiment.tuning.spaces import Space, default_space, read_space, wit
 from rlkit.experiment.tuning.study import Study, Trial
 from rlkit.logger.console import progress_bar, using_console
 from rlkit.logger.state import CONSOLES, state
+from rlkit.results.labels import counted
 from rlkit.run.arguments import summarize
 from rlkit.run.context import current
 from rlkit.run.directory import LOCK
@@ -216,8 +217,9 @@ def _choose(study: Study, runs: Runs, n_best: int, n_seeds: int, n_jobs: int) ->
         if len(finalists) < n_best and trial.params not in others:
             finalists.append(trial)
     counts = Counter(trial.status for trial in study.trials)
+    seeds = counted(n_seeds, "fresh seed")
     told = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
-    logger.log(f"Trials: {told}. Running the best {len(finalists)} on {n_seeds} fresh seeds")
+    logger.log(f"Trials: {told}. Running the best {len(finalists)} on {seeds}")
     scores = _run_again(finalists, runs, FINAL, n_seeds, n_jobs)
     means = {number: fmean(each) for number, each in scores.items()}  # nan if one failed
     finalists.sort(key=lambda t: math.inf if math.isnan(means[t.number]) else -means[t.number])
@@ -229,7 +231,7 @@ def _choose(study: Study, runs: Runs, n_best: int, n_seeds: int, n_jobs: int) ->
     logger.log(tabulate(rows, headers, "plain", disable_numparse=True), with_timestamp=False)
     for trial in (t for t in finalists if not math.isnan(means[t.number])):
         if len(finalists) > 1:  # the highest of several means is partly luck too
-            logger.log(f"Measuring trial {trial.number} on {n_seeds} seeds that did not choose it")
+            logger.log(f"Measuring trial {trial.number} on {seeds} that did not choose it")
             scores |= _run_again([trial], runs, WINNER, n_seeds, n_jobs)
         if not math.isnan(mean := fmean(own := scores[trial.number])):
             advice = runs.write_config(trial.settings)
