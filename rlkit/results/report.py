@@ -30,8 +30,8 @@ def report(
 
     Runs of several envs also get the aggregate. The arguments are those of `compare`.
     """
-    file = check_output(output, [".html", ".htm"])
     last, ranges = check_int("last", last), check_references(True, references) or {}
+    file = check_output(output, [".html", ".htm"])
     library = import_extra("plotly.offline").get_plotlyjs()
     problems: list[str] = []
     read = read_runs(runs, where, problems=problems)
