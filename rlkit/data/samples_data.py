@@ -24,10 +24,10 @@ _CPU = torch.device("cpu")
 def to_tensor(array: Array, device: torch.device) -> Tensor:
     """Copy an array or a tensor to the device. Floats become float32."""
     if isinstance(array, np.ndarray):
-        kind = "f" if array.dtype.kind == "f" else array.dtype
+        kind: Any = "f" if array.dtype.kind == "f" else array.dtype
         if device == _CPU:
             return torch.from_numpy(array.astype(kind))
-        return torch.from_numpy(np.require(array, kind, "CW")).to(device)
+        return torch.from_numpy(np.require(array, kind, ["C", "W"])).to(device)
     dtype = torch.float32 if array.is_floating_point() else array.dtype
     return array.detach().to(device, dtype, copy=True)
 

@@ -21,6 +21,7 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache, lru_cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -54,9 +55,24 @@ def package_of(module: str | None) -> str:
 @lru_cache(maxsize=4096)
 def is_users(module: str | None) -> bool:
     """Whether the module of this name is neither rlkit's nor that of an installed library."""
-    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    installed = module != "__main__" and file.startswith(_LIBRARY_DIRS)
-    return not (installed or module in sys.builtin_module_names or f"{module}".startswith("rlkit."))
+    if module in sys.builtin_module_names or f"{module}".startswith("rlkit."):
+        return False
+    file = getattr(sys.modules.get(module or ""), "__file__", None)
+    return module == "__main__" or not (file and _is_installed(file))
+
+
+def _is_installed(file: str) -> bool:
+    """pip lists each file that it installs, also outside site-packages, as with `--user`."""
+    return file.startswith(_LIBRARY_DIRS) or any(
+        Path(file).relative_to(folder).as_posix() in _installed_in(folder)
+        for folder in Path(file).parents
+    )
+
+
+@cache
+def _installed_in(folder: Path) -> set[str]:
+    lists = (record.read_text("utf-8") for record in folder.glob("*.dist-info/RECORD"))
+    return {line.partition(",")[0] for text in lists for line in text.splitlines()}
 
 
 def kind_of(value: object) -> str:

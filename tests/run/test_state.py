@@ -1,5 +1,6 @@
 """What a subclass holds is restored without its help."""
 
+import importlib
 import itertools
 import random
 import threading
@@ -20,6 +21,7 @@ from rlkit import (
     logger,
     run_experiment,
 )
+from rlkit.run.object_contents import is_users
 from tests.helpers import OwnGaussian, small, table
 from tests.toy_envs import Walk
 
@@ -194,3 +196,15 @@ def test_a_snapshot_holds_a_large_weight_once(policy):
     file = run_experiment(fn, log_dir="run", seed=1) / "params.pt"
     weight = max(load_policy(file, trusted=True).parameters(), key=torch.numel)
     assert file.read_bytes().count(weight.detach().numpy().tobytes()) == 1
+
+
+def test_a_library_is_known_wherever_pip_has_put_it(tmp_path, monkeypatch):
+    (tmp_path / "target_library-1.0.dist-info").mkdir()
+    (tmp_path / "target_library-1.0.dist-info/RECORD").write_text("target_library/__init__.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in "target_library", "beside_it":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").touch()
+        importlib.invalidate_caches()
+        importlib.import_module(name)
+    assert not is_users("target_library") and is_users("beside_it")
