@@ -16,7 +16,7 @@ from rlkit.data.edits import Edits, end_watch, follow_edits, start_watch
 from rlkit.data.minibatches import count_rows
 from rlkit.data.paths import PathBatch
 from rlkit.networks.modules import Weights, evaluation_mode
-from rlkit.networks.policies.per_agent import policies_in
+from rlkit.networks.policies.per_agent import AgentPolicies, policies_in
 from rlkit.networks.policies.q_policy import QPolicy
 from rlkit.training.columns import MergedRow, batch_columns, record_episodes, timed
 from rlkit.training.devices import on_device
@@ -44,6 +44,7 @@ class BatchPolopt(TrainingLoop):
     """
 
     updates_per_itr = 1
+    trains_agent_policies: ClassVar[bool] = False  # whether a built-in loss takes `AgentPolicies`
     _trains_critic: ClassVar[bool] = False  # whether a `Critic` learns in `optimize_policy`
     # With dropout or batch statistics, a probability ratio would differ from 1 before any step.
     _has_probability_ratio: ClassVar[bool] = True
@@ -192,6 +193,8 @@ class BatchPolopt(TrainingLoop):
     @contextmanager
     def _around_iteration(self) -> Iterator[None]:
         """Keep a policy that learns from a probability ratio in evaluation mode, as it acts."""
+        if isinstance(self.policy, AgentPolicies):
+            self.policy.env_agents = self.env.agents
         policies = policies_in(self.policy) if self._has_probability_ratio else []
         with_ratio = [each for each in policies if not isinstance(each, QPolicy)]
         with super()._around_iteration(), evaluation_mode(*with_ratio):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import huber_loss
+from torch.nn.functional import huber_loss, pad
 
 from rlkit import logger
 from rlkit.actors.base import state_dim_of
@@ -170,9 +170,10 @@ def _q_values(
     if not isinstance(policy, AgentPolicies):
         return policy.q_values(samples_data[key])
     indices = samples_data["agent_index"]
-    by_agent = []
+    by_agent, n_actions = [], samples_data["actions"].shape[1]
     for index in indices.unique().tolist():
         member, rows = policy[agents[index]], samples_data[key][indices == index]
         with evaluation_mode(member) if len(rows) == 1 else nullcontext():  # no batch statistics
-            by_agent.append(member.q_values(rows))
+            values = member.q_values(rows[:, : member.observation_space.flat_dim])
+        by_agent.append(pad(values, (0, n_actions - values.shape[1]), value=MASKED_LOGIT))
     return torch.cat(by_agent)[indices.argsort(stable=True).argsort()]

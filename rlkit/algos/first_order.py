@@ -14,6 +14,7 @@ from rlkit.algos.batch_polopt import BatchPolopt
 from rlkit.algos.losses.term import LossTerm, add_terms, check_terms
 from rlkit.algos.networks import require_policy_gradient
 from rlkit.checks import InputError, check_optional_positive
+from rlkit.networks.policies.per_agent import policies_in
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.optimizers.adam import Adam
 from rlkit.optimizers.gradient_step import GradientStep
@@ -134,7 +135,8 @@ class FirstOrderPolopt(BatchPolopt):
     def _set_action_std(self) -> None:
         if self.action_std is not None:
             log_std = math.log(value_at(self.action_std, self.progress))
-            self.policy.get_buffer("log_std").fill_(log_std)
+            for member in policies_in(self.policy):
+                member.get_buffer("log_std").fill_(log_std)
 
 
 def _record_step(step: GradientStep) -> None:
@@ -143,7 +145,8 @@ def _record_step(step: GradientStep) -> None:
 
 
 def _check_action_std(policy: StochasticPolicy, action_std: Schedule) -> Schedule:
-    log_std = dict(policy.named_buffers()).get("log_std")
-    if log_std is None or not log_std.numel() or getattr(policy, "std_network", None):
-        raise InputError("action_std needs a Gaussian policy that was made with learn_std=False")
+    for member in policies_in(policy):
+        log_std = dict(member.named_buffers()).get("log_std")
+        if log_std is None or not log_std.numel() or getattr(member, "std_network", None):
+            raise InputError("action_std needs a Gaussian policy made with learn_std=False")
     return check_schedule("action_std", action_std, 1e-6)

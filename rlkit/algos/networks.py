@@ -105,12 +105,19 @@ def shares_weights(policy: Policy, weights: Iterable[Tensor]) -> bool:
 
 def require_policy_gradient(policy: Policy, algorithm: type) -> None:
     """Refuse a policy whose log-probabilities have no gradient for a built-in loss to follow."""
-    if isinstance(policy, QPolicy | AgentPolicies):
-        raise InputError(f"{algorithm.__name__} cannot train a {type(policy).__name__}; DQN can")
-    require_stochastic(policy, algorithm)
+    name, members = algorithm.__name__, policies_in(policy)
+    if isinstance(policy, AgentPolicies) and not getattr(algorithm, "trains_agent_policies", False):
+        raise InputError(f"{name} cannot train AgentPolicies; PPO, TRPO and DQN can")
+    for member in members:
+        if isinstance(member, QPolicy):
+            raise InputError(f"{name} cannot train a {type(member).__name__}; DQN can")
+        require_stochastic(member, algorithm)
+    if len(set(map(state_dim_of, members))) > 1:
+        raise InputError(f"{name} needs recurrent states of one size for all agents, or for none")
 
 
 def require_second_derivative(policy: StochasticPolicy, algorithm: type) -> None:
     """Refuse a user's encoder or recurrent cell that cannot be differentiated twice."""
-    if has_encoder(policy) or (state_dim_of(policy) and not isinstance(policy, BuiltInPolicy)):
-        refuse_without_second_derivative(policy, algorithm)
+    for member in policies_in(policy):
+        if has_encoder(member) or (state_dim_of(member) and not isinstance(member, BuiltInPolicy)):
+            refuse_without_second_derivative(member, algorithm)

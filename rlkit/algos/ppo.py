@@ -58,6 +58,8 @@ class PPO(ActorCritic):
     recompute_advantages: estimate advantages anew, with the current critic, for each epoch.
     """
 
+    trains_agent_policies = True
+
     def __init__(
         self,
         env: Any,

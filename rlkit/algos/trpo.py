@@ -35,6 +35,7 @@ class TRPO(BatchPolopt):
     """
 
     policy: StochasticPolicy
+    trains_agent_policies = True
     _optimizer_defaults: ClassVar[dict[str, Any]] = {}
 
     def __init__(

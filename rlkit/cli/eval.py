@@ -56,6 +56,8 @@ def run(parser: Parser, argv: list[str]) -> None:
     add = parser.add_argument
     add("--episodes", type=whole_number, metavar="N", help="default: 10, or 1 for a video")
     add("--stochastic", action="store_true", help="draw actions with noise, as in training")
+    text = "who has a game's other seats: a run or a snapshot, self, or random (default with turns)"
+    add("--opponent", metavar="DIR", help=text)
     shown = parser.add_mutually_exclusive_group()
     shown.add_argument("--video", metavar="FILE", help="film the episodes: an .mp4 or .gif file")
     shown.add_argument("--render", action="store_true", help="show the episodes in a window")
@@ -66,19 +68,25 @@ def run(parser: Parser, argv: list[str]) -> None:
     n = (10 if args.video is None else 1) if args.episodes is None else args.episodes
     policy, env, limit = open_snapshot(args)
     how = check_int("--episodes", n, limit="n_episodes"), not args.stochastic, args.seed
+    is_saved = args.opponent not in (None, "random", "self")
+    opponent = rlkit.load_policy(args.opponent, args.trusted) if is_saved else args.opponent
     if args.render:
         from rlkit.export.rendering import play  # imports torch, which --help does not need
 
-        for index, episode in enumerate(play(policy, env, *how, limit, None)):
+        for index, episode in enumerate(play(policy, env, *how, limit, None, opponent)):
             total_reward, length = episode["returns"][0], episode["lengths"][0]
             print(f"episode {index}: return {total_reward:.6g} in {length} steps", flush=True)
         return
     if args.save_paths is not None:
+        if opponent is not None:
+            raise InputError("a dataset has one agent, so --save-paths takes no --opponent")
         result = _save_episodes(policy, env, args.save_paths, *how, limit)
     elif args.video is None:
-        result = rlkit.evaluate(policy, env, *how, max_path_length=limit)
+        result = rlkit.evaluate(policy, env, *how, max_path_length=limit, opponent=opponent)
     else:
-        result = rlkit.record_video(policy, env, args.video, *how, max_path_length=limit)
+        result = rlkit.record_video(
+            policy, env, args.video, *how, max_path_length=limit, opponent=opponent
+        )
     returns, noise = result["returns"], "with" if args.stochastic else "without"
     are_trials = "first_episode_returns" in result
     played = counted(n, "trial" if are_trials else "episode")
@@ -87,6 +95,10 @@ def run(parser: Parser, argv: list[str]) -> None:
         f"(std {returns.std():.6g}, min {returns.min():.6g}, max {returns.max():.6g}), "
         f"length {result['lengths'].mean():.6g}"
     )
+    if "seats" in result:
+        print(f"Against {args.opponent or 'random'}: {_rates(result, slice(None))}")
+        for seat in np.unique(result["seats"]):
+            print(f"  as {env.agents[seat]}: {_rates(result, result['seats'] == seat)}")
     if are_trials:
         first, last = (result[f"{which}_episode_returns"].mean() for which in ("first", "last"))
         print(f"A trial's first episode: return {first:.6g}; its last: {last:.6g}")
@@ -94,6 +106,12 @@ def run(parser: Parser, argv: list[str]) -> None:
         print(f"Wrote {args.video}")
     if args.save_paths is not None:
         print(f"Wrote the dataset {args.save_paths}, of {result['lengths'].sum():,} steps")
+
+
+def _rates(result: dict[str, np.ndarray], games: slice | np.ndarray) -> str:
+    return ", ".join(
+        f"{key} {result[key][games].mean():.1%}" for key in ("wins", "draws", "losses")
+    )
 
 
 def _save_episodes(

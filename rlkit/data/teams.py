@@ -13,53 +13,65 @@ from rlkit.data.paths import PathBatch
 from rlkit.envs.adapters.infos import concatenate_columns, take_rows
 from rlkit.envs.adapters.team import AGE, LEFT, REWARD, TERMINATED
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.spec import EnvSpec
 from rlkit.envs.wrappers.reward_reduction import team_return
 from rlkit.types import Columns
 
+OUTCOMES = ("win", "draw", "loss")  # the keys of an episode that was played against an opponent
 _LATE = "late_rewards"  # (agents,), for those whose last steps lie in an earlier path of the team
 
 
 def split_by_agent(
-    paths: PathBatch, agents: Sequence[Any], joins_observations: bool = False
+    paths: PathBatch,
+    agents: Sequence[Any],
+    joins_observations: bool = False,
+    closes: np.ndarray | None = None,
 ) -> PathBatch:
     """A path for each stay of each agent, in the order of the team's paths and then of the agents.
 
     With `joins_observations`, each path gets all the agents' observations as its `states`.
+    In a game with turns, `closes`, (N,), has the step that tells the result of each, or -1 for a
+    step to leave out.
     """
-    if not paths:
-        return paths
+    if not paths or (closes is not None and closes.max() < 0):
+        return PathBatch()
     team, team_path, n_agents = paths.steps, paths.path_index, len(agents)
     seen = team["observations"].reshape(len(team_path), n_agents, -1)
     outcomes = team["env_infos"]["outcomes"]
+    is_kept = np.ones(len(seen), bool) if closes is None else closes >= 0
     # Step i of the result is that which the agent who[i] took in the team's step when[i].
-    when, who = (seen[:, :, -1] > 0).nonzero()
+    when, who = ((seen[:, :, -1] > 0) & is_kept[:, None]).nonzero()
     order = np.lexsort((who, team_path[when]))
     when, who = when[order], who[order]
-    goes_on = (np.diff(when) == 1) & (np.diff(who) == 0) & (np.diff(team_path[when]) == 0)
+    ages, has_ended = outcomes[when, who, AGE].astype(int), paths.terminated | paths.truncated
+    goes_on = (np.diff(ages) == 1) & (np.diff(who) == 0) & (np.diff(team_path[when]) == 0)
     lasts = np.append(~goes_on, True).nonzero()[0]
-    rewards, late = _credit_rewards(outcomes[:, :, REWARD], team_path, when, who)
-    per_actor = n_agents // len(team["agent_infos"])
-    by_agent = [
-        take_rows(team["agent_infos"][str(agent // per_actor)], np.s_[:, agent % per_actor])
-        for agent in range(n_agents)
-    ]
+    if closes is None:
+        told = when
+        rewards, late = _credit_rewards(outcomes[:, :, REWARD], team_path, when, who)
+    else:  # what an agent got whose turn never came counts only for the episode's totals
+        told, final = closes[when], outcomes[paths.stops - 1]
+        rewards = outcomes[told, who, REWARD]
+        late = final[:, :, REWARD] * (final[:, :, AGE] < 0) * has_ended[:, None]
     steps = {
         "observations": seen[when, who, :-1],
         "actions": team["actions"].reshape(len(seen), n_agents, -1)[when, who],
         "rewards": rewards,
-        "terminals": outcomes[when, who, TERMINATED] > 0,
-        "timesteps": outcomes[when, who, AGE].astype(int),
-        "env_infos": _own_infos(team["env_infos"]["agents"], when, who),
-        "agent_infos": _own_infos(dict(enumerate(by_agent)), when, who),
+        "terminals": outcomes[told, who, TERMINATED] > 0,
+        "timesteps": ages,
+        "env_infos": own_infos(team["env_infos"]["agents"], told, who),
+        "agent_infos": own_infos(team["agent_infos"], when, who),
         "agent_index": who,
         "team_timesteps": team["timesteps"][when],
     }
+    if "old_log_prob" in team:
+        steps["old_log_prob"] = team["old_log_prob"][when]
 
-    end, owner = when[lasts], who[lasts]
+    end, owner = told[lasts], who[lasts]
     parent, has_left = team_path[end], outcomes[end, owner, LEFT] > 0
-    following = _following(paths, "observations", end).reshape(len(end), n_agents, -1)
+    following = following_rows(paths, "observations", end).reshape(len(end), n_agents, -1)
     is_last_of_parent = np.append(np.diff(parent) > 0, True)
-    team_ends = (paths.terminated | paths.truncated)[parent]
+    team_ends, team_starts = has_ended[parent], team["timesteps"][np.append(0, paths.stops[:-1])]
     endings = {
         "truncated": ~steps["terminals"][lasts] & (has_left | paths.truncated[parent]),
         "last_observation": following[np.arange(len(end)), owner, :-1],
@@ -68,13 +80,15 @@ def split_by_agent(
         "team_done": is_last_of_parent & team_ends,
         # Each path tells of the team's path, since a hook may drop those of the other agents.
         "team_path": parent,
-        "team_start": team["timesteps"][np.append(0, paths.stops[:-1])][parent],
-        "team_stop": team["timesteps"][paths.stops - 1][parent] + 1,
+        "team_start": team_starts[parent],
+        "team_stop": (team_starts + np.bincount(team_path[is_kept], minlength=len(paths)))[parent],
         "team_ends": team_ends,
     }
     if late.any():
         endings[_LATE] = late[parent] * is_last_of_parent[:, None]
-    if joins_observations:
+    if joins_observations and closes is not None:
+        steps["states"], endings["last_state"] = _joined(seen[when]), _joined(following)
+    elif joins_observations:
         # A time limit takes agents out, but the value past it is that of a state with them.
         would_stay = (seen[end, :, -1] > 0) & (outcomes[end, :, TERMINATED] == 0)
         is_shown = (following[:, :, -1] > 0) | (would_stay & has_left[:, None])
@@ -82,7 +96,7 @@ def split_by_agent(
         endings["last_state"] = _joined(following, is_shown)
     elif "states" in team:
         steps["states"] = team["states"][when]
-        endings["last_state"] = _following(paths, "states", end)
+        endings["last_state"] = following_rows(paths, "states", end)
     return PathBatch.from_arrays(steps, np.diff(lasts, prepend=-1), endings)
 
 
@@ -101,7 +115,7 @@ def _credit_rewards(
     return np.bincount(latest[has_step], paid[has_step], len(when)), late
 
 
-def _own_infos(by_agent: Mapping[int, Columns], when: np.ndarray, who: np.ndarray) -> Columns:
+def own_infos(by_agent: Mapping[int, Columns], when: np.ndarray, who: np.ndarray) -> Columns:
     """The infos of the agents' steps, from each agent's columns over all the team's steps."""
     agents, counts = np.unique(who, return_counts=True)
     pieces = [take_rows(by_agent.get(agent, {}), when[who == agent]) for agent in agents.tolist()]
@@ -109,7 +123,7 @@ def _own_infos(by_agent: Mapping[int, Columns], when: np.ndarray, who: np.ndarra
     return take_rows(concatenate_columns(pieces, counts.tolist()), places)
 
 
-def _following(paths: PathBatch, key: str, steps: np.ndarray) -> np.ndarray:
+def following_rows(paths: PathBatch, key: str, steps: np.ndarray) -> np.ndarray:
     """The `observations` or the `states` that follow these steps."""
     rows, path = paths.steps[key].take(steps + 1, 0, mode="clip"), paths.path_index[steps]
     is_last = paths.stops[path] == steps + 1
@@ -117,9 +131,16 @@ def _following(paths: PathBatch, key: str, steps: np.ndarray) -> np.ndarray:
     return rows
 
 
-def _joined(seen: np.ndarray, is_shown: np.ndarray) -> np.ndarray:
+def _joined(seen: np.ndarray, is_shown: np.ndarray | None = None) -> np.ndarray:
     """States from a team's rows, (n, agents, obs_dim + 1), with zeros for an agent not shown."""
-    return (seen[:, :, :-1] * is_shown[:, :, None]).reshape(len(seen), -1)
+    rows = seen[:, :, :-1] if is_shown is None else seen[:, :, :-1] * is_shown[:, :, None]
+    return rows.reshape(len(seen), -1)
+
+
+def unpadded(steps: Mapping[str, Any], spec: EnvSpec) -> Columns:
+    """The steps of one agent, without the columns that only other agents' spaces have."""
+    spaces = {"observations": spec.observation_space, "actions": spec.action_space}
+    return {**steps, **{k: steps[k][:, : spaces[k].flat_dim] for k in spaces if k in steps}}
 
 
 def _per_path(paths: PathBatch, key: str, missing: Any) -> np.ndarray:
@@ -179,7 +200,7 @@ def agent_columns(
     is_same_env = table["env_index"][:, None] == running["env_index"]
     for agent in range(n_agents):
         is_own, last = owners == agent, f"max negated discount {agent}"
-        discounts = is_same_env @ np.nan_to_num(-running[last]) if last in running else 1.0
+        discounts = 1 - is_same_env @ np.nan_to_num(1 + running[last]) if last in running else 1.0
         columns[f"return {agent}"] = table["return"] * is_own + late[:, agent]
         columns[f"discounted_return {agent}"] = (
             table["discounted_return"] * is_own + late[:, agent] * discounts
@@ -194,8 +215,10 @@ def team_totals(table: Mapping[str, np.ndarray], env: EnvRecipe) -> Columns:
     def by_agent(name: str) -> np.ndarray:
         return np.stack([table[f"{name} {agent}"] for agent in range(len(env.agents))], 1)
 
-    is_absent = np.isnan(by_agent("max negated discount"))
+    is_absent = np.isnan(by_agent("max negated discount")) & (by_agent("return") == 0)
     sums = {k: np.where(is_absent, np.nan, by_agent(k)) for k in ("return", "discounted_return")}
     metric = env.origin.reward_metric
     totals = {key: np.array([team_return(metric, row) for row in sums[key]]) for key in sums}
-    return totals | {"agent_returns": dict(zip(env.agents, sums["return"].T, strict=True))}
+    return totals | {
+        f"agent_{key}s": dict(zip(env.agents, sums[key].T, strict=True)) for key in sums
+    }

@@ -6,7 +6,8 @@ from typing import Any
 from gymnasium.wrappers import PassiveEnvChecker
 
 from rlkit.checks import InputError
-from rlkit.envs.adapters.team import Team, is_multi_agent, team_of
+from rlkit.envs.adapters.team import is_multi_agent, team_of
+from rlkit.envs.adapters.turns import team_for
 from rlkit.envs.layers import UserEnv, attribute_holders
 from rlkit.envs.observation_layout import ReadAs
 from rlkit.envs.registry import EnvSource
@@ -63,7 +64,7 @@ def wrap(env: UserEnv, config: EnvConfig, only_to_look: bool = False) -> UserEnv
     """Put rlkit's own wrappers around a bare env. A vector env gets only that for masks."""
     if config.n_shards:
         return MasksInObservations(env) if config.masked else env
-    env = Team(env) if is_multi_agent(env) else env
+    env = team_for(env) if is_multi_agent(env) else env
     for layer in () if only_to_look else attribute_holders(env):
         if isinstance(layer, PassiveEnvChecker):
             # rlkit checks every result, and understands values that this wrapper fails on.

@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property, partial
+from itertools import repeat
 from typing import Any, Self
 
 import gymnasium
@@ -12,7 +13,8 @@ from gymnasium.wrappers import FrameStackObservation
 
 from rlkit.checks import InputError, check_int, check_limit, import_extra
 from rlkit.envs.adapters.simulator import is_simulator, simulator_in
-from rlkit.envs.adapters.team import ParallelId, Team, is_multi_agent, team_of
+from rlkit.envs.adapters.team import ParallelId, is_multi_agent, team_of
+from rlkit.envs.adapters.turns import Turns, team_for
 from rlkit.envs.batch import EnvBatch
 from rlkit.envs.config import EnvConfig
 from rlkit.envs.copies.spares import borrowed, build_env, keep_spare_for, probe
@@ -23,7 +25,7 @@ from rlkit.envs.observation_layout import ReadAs
 from rlkit.envs.registry import EnvSource
 from rlkit.envs.sources import BuildsEnvs, is_instance, not_an_env, registration_of
 from rlkit.envs.spaces import FlatSpace, Space
-from rlkit.envs.spec import EnvSpec, StateFinder, with_layout_of_run, with_read_as
+from rlkit.envs.spec import EnvSpec, StateFinder, padded_spec, with_layout_of_run, with_read_as
 from rlkit.envs.states import States, states_of
 from rlkit.envs.tasks.rl2 import RL2Env
 from rlkit.envs.values import Agent, BadValue, check_step, read_reset
@@ -38,6 +40,7 @@ from rlkit.run.stored_pickles import dump_stored
 from rlkit.types import PlainData, PolicyForEachAgent, Summarized, Unchanging
 
 _WRAPPING = frozenset({"normalized", "masked", "reward_metric", "read_as"})
+_OF_SOME_TEAMS = ("takes_turns", "own_specs")
 
 
 @dataclass(frozen=True)
@@ -56,8 +59,13 @@ class Inspection(Unchanging):
 class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
     """What `make_env` returns. `spec` describes the env, and `build()` makes a copy of it.
 
-    For a multi-agent env, `agents` names them, and `spec` describes any one of them. For a
-    recipe from `make_vec_env`, `spec` describes one row, and `build()` makes a vector env of one.
+    For a multi-agent env, `agents` names them, `agent_specs` has each one's spec, and `takes_turns`
+    says whether they act one at a time. `spec` describes any one of them; or if their spaces
+    differ, the padded vectors that paths hold.
+
+    For a recipe from `make_vec_env`, `spec` describes one row, and `build()` makes a vector env of
+    one.
+
     `origin` holds the env's source, its arguments and its wrappers. `inner_id` is the id that the
     env is registered under, if any, even when a function makes it.
     """
@@ -68,6 +76,8 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
     inner_id: str | None = None
     is_inspected: bool = True  # if not, `make_env` looks at a copy of the env to complete `spec`
     inspection: Inspection = Inspection()
+    takes_turns: bool = False
+    own_specs: tuple[EnvSpec, ...] = ()  # one for each agent, if they cannot share a policy
     learned_by_wrappers = Learned()  # in the latest training on this recipe
 
     def __post_init__(self) -> None:
@@ -119,6 +129,16 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
     def normalizer_names(self) -> tuple[str, ...]:
         """The names of gymnasium's normalisers among the env's wrappers, such as "obs_rms 1"."""
         return self.inspection.normalizer_names
+
+    @property
+    def agent_specs(self) -> dict[Agent, EnvSpec]:
+        """The spec that each agent's policy is built for."""
+        return dict(zip(self.agents, self.own_specs or repeat(self.spec), strict=False))
+
+    @property
+    def policy_specs(self) -> tuple[EnvSpec, ...]:
+        """The one spec of all policies, or else each agent's."""
+        return self.own_specs or (self.spec,)
 
     @property
     def observation_space(self) -> Space:
@@ -176,6 +196,7 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
             "inner_id": self.inner_id,
             "is_inspected": self.is_inspected,
             "learned": self.learned_by_wrappers or None,
+            **{name: vars(self)[name] for name in _OF_SOME_TEAMS if getattr(self, name)},
         }
 
     @classmethod
@@ -193,7 +214,8 @@ class EnvRecipe(Unchanging, Summarized, PlainData, BuildsEnvs):
         origin = replace(
             EnvConfig(*(plain[field.name] for field in fields(EnvConfig))), source=source
         )
-        recipe = cls(plain["spec"], origin, agents, plain["inner_id"], plain["is_inspected"])
+        own = {name: plain[name] for name in _OF_SOME_TEAMS if name in plain}
+        recipe = cls(plain["spec"], origin, agents, plain["inner_id"], plain["is_inspected"], **own)
         if learned := plain["learned"]:
             recipe.learned_by_wrappers = learned
             recipe.inspection = Inspection(normalizer_names=tuple(learned.statistics))
@@ -234,11 +256,17 @@ def _recipe_of(env: EnvSource, **changes: Any) -> EnvRecipe:
     else:
         recipe = _inspect(replace(origin, normalized=False, masked=False))
         origin = replace(origin, read_as=origin.read_as or recipe.spec.read_as)  # an EnvBatch's own
-    spec = with_read_as(recipe.spec, None)
-    spec = with_mask_entry(spec) if origin.masked > recipe.origin.masked else spec
-    spec = with_unit_actions(spec) if origin.normalized > recipe.origin.normalized else spec
     read_as = None if origin.episodes_per_trial else origin.read_as  # `RL2Env` has applied it
-    recipe = replace(recipe, spec=with_read_as(spec, read_as), origin=origin)
+
+    def wrapped(spec: EnvSpec) -> EnvSpec:
+        spec = with_read_as(spec, None)
+        spec = with_mask_entry(spec) if origin.masked > recipe.origin.masked else spec
+        spec = with_unit_actions(spec) if origin.normalized > recipe.origin.normalized else spec
+        return with_read_as(spec, read_as)
+
+    own = tuple(map(wrapped, recipe.own_specs))
+    spec = padded_spec(own) if own else wrapped(recipe.spec)
+    recipe = replace(recipe, spec=spec, origin=origin, own_specs=own)
     if isinstance(env, EnvRecipe):
         recipe.learned_by_wrappers = env.learned_by_wrappers
     return recipe
@@ -265,7 +293,9 @@ def _inspect(origin: EnvConfig) -> EnvRecipe:
             returns_tensors=starts_with_tensors(env) if may_reset else None,
             simulators_device=str(env_method(env, "device")) if simulator_in(env) else None,
         )
-        return EnvRecipe(spec, origin, team.agents if team else (), inner_id, True, inspection)
+        agents, own = (team.agents, team.own_specs) if team else ((), ())
+        takes_turns = isinstance(team, Turns)
+        return EnvRecipe(spec, origin, agents, inner_id, True, inspection, takes_turns, own)
 
 
 def to_be_wrapped(env: str, wrappers: str | Sequence[str]) -> EnvConfig:
@@ -281,7 +311,7 @@ def make_env(
 ) -> EnvRecipe:
     """A recipe from an id, a function that returns an env, an instance, or a recipe.
 
-    The env is gymnasium's kind, or a PettingZoo parallel env. `kwargs` go to the registry's `make`
+    The env is gymnasium's kind, or either of PettingZoo's. `kwargs` go to the registry's `make`
     or to the function. An instance is never stepped: its copies are, and they have all that is set
     on it. `reward_metric` makes one number of the agents' returns, or of a vector reward: it is
     "mean" (the default for agents), "sum", "min", "max", or a function of the vector.
@@ -365,9 +395,9 @@ def with_action_mask(env: EnvSource) -> EnvRecipe:
     `action_mask`. An env whose observations hold a mask already is left as it is.
     """
     recipe = make_env(env)
-    if recipe.spec.mask_entry():
+    if _shows_mask(recipe):
         return recipe
-    if all(part.kind == "real" for part in recipe.action_space.parts()):
+    if not _has_choices(recipe):
         raise InputError(f"only discrete actions can be masked, not {recipe.action_space}")
     if not offers_mask(recipe, may_step=True):
         raise InputError(
@@ -377,14 +407,23 @@ def with_action_mask(env: EnvSource) -> EnvRecipe:
     return with_known_mask(recipe)
 
 
+def _shows_mask(recipe: EnvRecipe) -> bool:
+    return any(spec.mask_entry() for spec in recipe.policy_specs)
+
+
+def _has_choices(recipe: EnvRecipe) -> bool:
+    """Whether some part of an action is discrete."""
+    return any(p.kind != "real" for spec in recipe.policy_specs for p in spec.action_space.parts())
+
+
 def with_known_mask(recipe: EnvRecipe) -> EnvRecipe:
     """Apply `with_action_mask` to an env whose mask was found before, so no copy is reset."""
-    return recipe if recipe.spec.mask_entry() else _recipe_of(recipe, masked=True)
+    return recipe if _shows_mask(recipe) else _recipe_of(recipe, masked=True)
 
 
 def offers_mask(recipe: EnvRecipe, may_step: bool = False) -> bool:
     """Whether there is a mask outside the observations. To see an info, this resets a copy."""
-    if recipe.spec.mask_entry() or all(p.kind == "real" for p in recipe.action_space.parts()):
+    if _shows_mask(recipe) or not _has_choices(recipe):
         return False
     if recipe.inspection.has_mask_method:
         return True
@@ -424,9 +463,8 @@ def in_trials(recipe: EnvRecipe, episodes_per_trial: int) -> EnvRecipe:
 def env_for(policy: object, env: EnvSource) -> EnvRecipe:
     """The env's recipe, with what the policy was built for: trials, an action mask, or for an id,
     `make_atari`."""
-    member = (
-        next(iter(policy.by_agent.values())) if isinstance(policy, PolicyForEachAgent) else policy
-    )
+    members = policy.by_agent if isinstance(policy, PolicyForEachAgent) else {None: policy}
+    agent, member = next(iter(members.items()))
     spec = getattr(member, "env_spec", None)
     if not isinstance(spec, EnvSpec):
         return make_env(env)
@@ -439,8 +477,9 @@ def env_for(policy: object, env: EnvSource) -> EnvRecipe:
         recipe = in_trials(recipe, episodes_per_trial)
     if recipe.origin.masked:
         return recipe
-    n_added = spec.observation_space.flat_dim - recipe.observation_space.flat_dim
-    is_mask_added = n_added == recipe.action_space.flat_dim and spec.mask_entry()
+    bare = recipe.agent_specs.get(agent, recipe.spec)
+    n_added = spec.observation_space.flat_dim - bare.observation_space.flat_dim
+    is_mask_added = n_added == bare.action_space.flat_dim and spec.mask_entry()
     return with_action_mask(recipe) if is_mask_added else recipe
 
 
@@ -449,7 +488,7 @@ def as_spec(env: EnvSource | EnvSpec) -> EnvSpec:
     if isinstance(env, EnvSpec):
         spec = env
     elif is_instance(env) and not is_vector(env):
-        spec = Team(env).agent_spec if is_multi_agent(env) else spec_of(env)
+        spec = team_for(env).agent_spec if is_multi_agent(env) else spec_of(env)
         spec = replace(spec, state_finder=StateFinder(lambda: make_env(env).find_states().space))
     else:
         spec = make_env(env).spec

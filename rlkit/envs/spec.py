@@ -8,6 +8,9 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
+import numpy as np
+from gymnasium import spaces
+
 from rlkit.checks import InputError, check_optional_int
 from rlkit.envs.observation_layout import (
     Entry,
@@ -139,6 +142,14 @@ class EnvSpec(Unchanging, Summarized, PlainData):
             stored_layout=plain["layout"],
             state_space=plain["state_space"] and from_plain_space(plain["state_space"]),
         )
+
+
+def padded_spec(specs: Sequence[EnvSpec]) -> EnvSpec:
+    """A spec of vectors that are long enough for the flat values of any of these."""
+    seen = max(spec.observation_space.flat_dim for spec in specs)
+    chosen = max(spec.action_space.flat_dim for spec in specs)
+    boxes = [spaces.Box(-np.inf, np.inf, (size,)) for size in (seen, chosen)]
+    return EnvSpec(boxes[0], boxes[1], specs[0].max_path_length)
 
 
 def with_layout_of_run(spec: EnvSpec) -> EnvSpec:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -197,17 +198,18 @@ def play(
     seed: int | None,
     max_path_length: int | None,
     sink: Sink | None,
+    opponent: Policy | str | None = None,
 ) -> Iterator[dict[str, np.ndarray]]:
     """Show one episode after another, and give the result of `evaluate` for each."""
     n_episodes, seed = check_int("n_episodes", n_episodes), resolve_seed(seed, "video")
     with _shown(env_for(policy, env), sink, max_path_length) as shown:
+        options = {"max_path_length": max_path_length, "opponent": opponent}
+        play_one = partial(evaluate, policy, shown, 1, deterministic, **options)
         for episode in range(n_episodes):
             its_seed = derive_seed(seed, "episode", episode) if episode else seed
             try:
                 with _offscreen(), isolated_globals(its_seed):
-                    result = evaluate(
-                        policy, shown, 1, deterministic, its_seed, max_path_length=max_path_length
-                    )
+                    result = play_one(seed=its_seed, first_seat=episode)
             except gymnasium.error.DependencyNotInstalled as error:
                 raise missing_extra(error) from None
             yield result

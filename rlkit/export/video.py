@@ -33,10 +33,12 @@ def record_video(
     *,
     max_path_length: int | None = None,
     fps: float | None = None,
+    opponent: Policy | str | None = None,
 ) -> dict[str, np.ndarray]:
     """Film episodes into an MP4 or GIF file, with no need for a screen.
 
     Returns what `evaluate` does, for those episodes. `fps` defaults to the env's own rate.
+    `opponent` is that of `evaluate`.
     """
     file = check_output(output, ENCODERS)
     fps = None if fps is None else check_float("fps", fps, 0.1, 1000)
@@ -48,7 +50,9 @@ def record_video(
         encoder = encoder or ENCODERS[file.suffix.lower()](fps or env_fps)
         encoder.add(frame)
 
-    episodes = list(play(policy, env, n_episodes, deterministic, seed, max_path_length, add))
+    episodes = list(
+        play(policy, env, n_episodes, deterministic, seed, max_path_length, add, opponent)
+    )
     write_output(file, encoder.finish())
     return {key: np.concatenate([episode[key] for episode in episodes]) for key in episodes[0]}
 
@@ -97,4 +101,5 @@ class RecordVideo(Unchanging):
             self._deterministic,
             derive_seed(algo.seed, "video"),
             max_path_length=self._limit or algo.max_path_length,
+            opponent=algo.eval_opponent,
         )

@@ -4,11 +4,12 @@ import numpy as np
 
 from rlkit.data.episodes import Episodes, EpisodeTracker
 from rlkit.data.teams import split_by_agent
+from rlkit.data.turns import split_by_turns
 from rlkit.envs.batch import BatchWrapper, EnvBatch, ResetOptions, Step
 from rlkit.envs.copies.held import Job
 from rlkit.envs.recipe import EnvRecipe
 from rlkit.samplers.loop import Report, StepLoop
-from rlkit.types import Array
+from rlkit.types import Array, Columns
 
 # Five minutes of play without a reward end an Atari game, as in SABER (Toromanoff et al., 2019).
 # A greedy policy may never serve Breakout's ball, and would then idle for all 30 minutes.
@@ -30,12 +31,15 @@ def steps_per_piece(env: EnvRecipe) -> int:
 def play(loop: StepLoop, job: Job, discount: float, env: EnvRecipe, report: Report) -> Episodes:
     """The job's episodes, in the order of the envs."""
     stepped = EndsWhenStuck(loop.envs, ATARI_PATIENCE) if env.origin.atari else None
-    tracker = EpisodeTracker()
-    episodes = Episodes.join(
-        tracker.add(split_by_agent(paths, env.agents) if env.agents else paths, discount, env)
-        for paths in loop.run(job, report, steps_per_piece(env), stepped)
-    )
-    return episodes.in_env_order()
+    tracker, episodes = EpisodeTracker(), []
+    held: Columns = {}
+    for paths in loop.run(job, report, steps_per_piece(env), stepped):
+        if env.takes_turns:
+            paths, held = split_by_turns(paths, held, env.agents)
+        elif env.agents:
+            paths = split_by_agent(paths, env.agents)
+        episodes.append(tracker.add(paths, discount, env))
+    return Episodes.join(episodes).in_env_order()
 
 
 class EndsWhenStuck(BatchWrapper):

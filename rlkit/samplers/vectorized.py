@@ -35,6 +35,7 @@ from rlkit.checks import (
 from rlkit.data.episodes import Episodes
 from rlkit.data.paths import BATCH_SHIFT, SAMPLER_SHIFT, PathBatch
 from rlkit.data.teams import refuse_late_rewards, split_by_agent
+from rlkit.data.turns import split_by_turns
 from rlkit.envs.copies.env_set import EnvSet, check_n_envs, rows_of_instance, with_time_limit
 from rlkit.envs.copies.held import Job, Until
 from rlkit.envs.recipe import EnvRecipe, make_env
@@ -61,7 +62,8 @@ from rlkit.samplers.cautions import (
 )
 from rlkit.samplers.loop import Report
 from rlkit.samplers.playing import bytes_per_step
-from rlkit.types import Actor, ActorRows, Policy, PolicyForEachAgent
+from rlkit.samplers.teams import for_unlike_agents, score_moves, seated, seen_from
+from rlkit.types import Actor, ActorRows, Columns, Policy, PolicyForEachAgent
 
 _MANY_CALL_BYTES = 2**21
 
@@ -92,12 +94,13 @@ class VectorizedSampler:
     # The crawl leaves these out of a subclass: `state_dict` has them, or a resume may change them.
     _not_saved = (
         *("_calls", "_states", "_are_states_trusted", "_built_with", "_statistics", "_may_learn"),
-        *("_recorded_states", "_backend", "_finalizer"),
+        *("_recorded_states", "_backend", "_finalizer", "_held_moves"),
         *("n_parallel", "backend", "timeout", "max_restarts", "_share", "_is_seeded_by_rank"),
     )
     _backend: InProcess | WorkerPool | None = None
     _share: range | None = None  # of the envs, if other learners step the rest
     _is_seeded_by_rank = False
+    _held_moves: Columns = {}  # noqa: RUF012  (of games with turns; it is replaced, never changed)
     _may_learn = False  # whether the envs have wrappers of the user's
     is_for_evaluation = False  # then its envs have what training's have learned
 
@@ -119,6 +122,7 @@ class VectorizedSampler:
         shared: bool = False,
     ) -> None:
         self.env = make_env(env)
+        for_unlike_agents(policy, self.env)
         self.policy = check_policy(policy, self.env.spec)
         self.batch_size = check_int("batch_size", batch_size)
         self.whole_paths = whole_paths_for(self.env, whole_paths)
@@ -223,6 +227,7 @@ class VectorizedSampler:
         ):
             raise InputError("reset_options must be a dict, or a function of a generator")
         policy = self.policy if policy is None else check_policy(policy, self.env.spec)
+        policy = for_unlike_agents(policy, self.env)
         self._start()
 
         start = perf_counter()
@@ -234,14 +239,15 @@ class VectorizedSampler:
             )
         if until == "step" and min(self.env.origin.n_shards, self.n_envs) > self.n_parallel:
             refuse_shared_state(actor)
-        results = self._collect(itr, actor, quotas, until, reset_args, reset_options)
-        paths = PathBatch.join([result.paths for result in results])
-        if self.max_path_length is None and until == "step" and results[0].is_replayed:
-            warn_of_endless_episodes(self.env, paths)
-        states = self._recorded_states
-        if self.env.agents:
-            paths = split_by_agent(paths, self.env.agents, bool(states and states.are_joined))
-            refuse_late_rewards(paths, self.env.agents)
+        results: list[WorkerResult] = []
+        while True:
+            results += (new := self._collect(itr, actor, quotas, until, reset_args, reset_options))
+            paths = PathBatch.join([result.paths for result in new])
+            if self.max_path_length is None and until == "step" and new[0].is_replayed:
+                warn_of_endless_episodes(self.env, paths)
+            paths = self._by_agent(paths, policy) if self.env.agents else paths
+            if paths or not (self.env.takes_turns and until == "step"):  # or all moves are held
+                break
         paths.number_paths(_first_path_id(self.seed, self._n_batches))
 
         if log:
@@ -265,6 +271,16 @@ class VectorizedSampler:
                 _add_log_prob(batch, policy, actor, params[number])
         return batches if return_dict else PathBatch.join(list(batches.values()))
 
+    def _by_agent(self, paths: PathBatch, policy: Policy) -> PathBatch:
+        """Split a team's paths, which `policy` drew, into those of its agents."""
+        env, joins = self.env, bool(self._recorded_states and self._recorded_states.are_joined)
+        if env.takes_turns:
+            held, score = self._held_moves, partial(score_moves, policy, env)
+            paths, self._held_moves = split_by_turns(paths, held, env.agents, joins, score)
+        else:
+            refuse_late_rewards(paths := split_by_agent(paths, env.agents, joins), env.agents)
+        return paths
+
     def play_episodes(
         self,
         itr: int,
@@ -273,11 +289,38 @@ class VectorizedSampler:
         discount: float,
         reset_args: Sequence[Any] | None = None,
         params: Sequence[Any] | None = None,
+        *,
+        opponent: Policy | None = None,
+        first_seat: int = 0,
     ) -> Episodes:
-        """The totals of the episodes that `obtain_samples(n_paths=n_episodes)` would give."""
+        """The totals of the episodes that `obtain_samples(n_paths=n_episodes)` would give.
+
+        With an `opponent`, the policy plays an equal share of them in each agent's seat. They then
+        have its own `return`, its `seat`, and whether it was a `win`, a `draw` or a `loss`.
+        """
+        how = itr, deterministic, discount, reset_args, params
+        if opponent is None:
+            return self._play(for_unlike_agents(self.policy, self.env), n_episodes, *how)
+        counts = np.roll(_spread(n_episodes, len(self.env.agents)), first_seat).tolist()
+        return Episodes.join(
+            seen_from(seat, self._play(seated(self.policy, opponent, self.env, seat), n, *how))
+            for seat, n in enumerate(counts)
+            if n
+        )
+
+    def _play(
+        self,
+        policy: Policy,
+        n_episodes: int,
+        itr: int,
+        deterministic: bool,
+        discount: float,
+        reset_args: Sequence[Any] | None,
+        params: Sequence[Any] | None,
+    ) -> Episodes:
         quotas, until = self._quotas(None, n_episodes, self._count_tasks(reset_args, params) or 1)
         self._start("evaluation")
-        actor = self._actor(self.policy, deterministic, params)
+        actor = self._actor(policy, deterministic, params)
         results = self._collect(itr, actor, quotas, until, reset_args, None, discount)
         return Episodes.join(result.episodes for result in results)
 
@@ -296,7 +339,7 @@ class VectorizedSampler:
         if env.agents or isinstance(policy, PolicyForEachAgent):
             if params is not None:
                 raise InputError("params, and so MAML, needs an env with one agent")
-            return team_actor(policy, env.spec, env.agents, deterministic)
+            return team_actor(policy, env, deterministic)
         rows: ActorRows = "together" if env.origin.n_shards else "apart"
         rows = "tensors" if env.returns_tensors else rows
         if params is None:
@@ -449,6 +492,7 @@ class VectorizedSampler:
             "n_envs": states and self.n_envs,
             "n_shards": self.env.origin.n_shards,
             "statistics": dict(self._statistics),
+            **({"held_moves": self._held_moves} if self._held_moves else {}),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -471,7 +515,7 @@ class VectorizedSampler:
         self._n_task_draws = state["n_task_draws"]
         self._calls, self._states = CallHistory(**state["calls"]), state["envs"]
         self._statistics, self._are_states_trusted = state["statistics"], is_trusting()
-        vars(self).update(state["settings"])
+        vars(self).update(state["settings"], _held_moves=state.get("held_moves", {}))
         if self._statistics:
             self._publish(replace(learned_with(self.policy), statistics=self._statistics))
 
@@ -483,7 +527,7 @@ class VectorizedSampler:
         replica: VectorizedSampler = last or copy.copy(self)
         if last is None:
             vars(replica).update(seed=seed, n_parallel=1, timeout=None, max_restarts=0)
-            replica._calls, replica._states = CallHistory(), None
+            replica._calls, replica._states, replica._held_moves = CallHistory(), None, {}
         for name in ("policy", "max_path_length", "whole_paths"):
             setattr(replica, name, getattr(self, name))
         attributes = {place: name for name, places in self._calls.sets.items() for place in places}
@@ -572,12 +616,15 @@ def _add_log_prob(paths: PathBatch, policy: Policy, actor: Actor, params: Any) -
     is_learners = params is None and learner is not None and policy is learner.policy
     if is_learners or not (paths and isinstance(policy, ActsThroughActor)):
         return
-    if held := paths.held_arrays:
+    earlier = paths.steps.get("old_log_prob")  # of the moves that an earlier batch has held back
+    if earlier is None and (held := paths.held_arrays):
         steps = held.steps  # nobody else has these yet
         if (found := actor.log_prob_from_infos(steps["actions"], steps["agent_infos"])) is not None:
             steps["old_log_prob"] = found
             return
     if (log_prob := policy.log_prob_of_steps(paths, params)) is not None:
+        if earlier is not None:
+            log_prob = np.where(np.isnan(earlier), on_host(log_prob), earlier)
         paths.add_steps(old_log_prob=log_prob)
 
 

@@ -2,7 +2,9 @@
 
 import torch
 
+from rlkit.actors.team import policies_by_agent
 from rlkit.checks import InputError
+from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spec import EnvSpec, have_same_layout
 from rlkit.networks.policies.per_agent import policies_in
 from rlkit.networks.policies.stochastic import StochasticPolicy
@@ -11,13 +13,14 @@ from rlkit.run.seeds import isolated_globals
 from rlkit.types import Policy
 
 
-def adopt_action_bounds(policy: Policy, spec: EnvSpec) -> None:
+def adopt_action_bounds(policy: Policy, env: EnvRecipe) -> None:
     """Give the policy the env's bounds.
 
     A sampler clips actions to the env's bounds, but `get_action` and an ONNX file clip them to the
     policy's. With two sets of bounds, the saved policy would not act as it did in training.
     """
-    for member in policies_in(policy):
+    members = policies_by_agent(policy, env.agents) if env.own_specs else policies_in(policy)
+    for member, spec in zip(members, env.own_specs or [env.spec] * len(members), strict=False):
         if not isinstance(member, StochasticPolicy):
             continue
         own = member.env_spec

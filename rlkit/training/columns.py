@@ -19,6 +19,7 @@ from rlkit.data.advantages import explained_variance, variance
 from rlkit.data.edits import ESTIMATES
 from rlkit.data.episodes import Episodes
 from rlkit.data.paths import PathBatch
+from rlkit.data.teams import OUTCOMES
 from rlkit.envs.tasks.rl2 import FIRST_RETURN, LAST_RETURN
 from rlkit.logger.csv_output import Row
 from rlkit.logger.state import state as logger_state
@@ -42,7 +43,11 @@ def record_episodes(episodes: Episodes, log_infos: Sequence[str] = ()) -> None:
     logger.record_tabular("AveragePathLength", _mean(totals["length"]))
     logger.record_tabular("NumTrajs", n)
     for agent, of_agent in totals.get("agent_returns", {}).items() if n else ():
+        if "seat" in totals:  # in the other games, the opponent had this seat
+            of_agent = returns[totals["seat"] == list(totals["agent_returns"]).index(agent)]
         logger.record_tabular(f"AverageReturn/{agent}", _mean(_known(of_agent)))
+    for outcome in OUTCOMES if "seat" in totals else ():
+        logger.record_tabular(f"{outcome.title()}Rate", _mean(totals[outcome]))
     for column, key in ("First", FIRST_RETURN), ("Last", LAST_RETURN):
         if key in totals and len(of_trials := _known(totals[key])):
             logger.record_tabular(f"Average{column}EpisodeReturn", _mean(of_trials))

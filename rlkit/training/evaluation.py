@@ -16,6 +16,7 @@ from rlkit.run.context import current
 from rlkit.run.seeds import derive_seed, isolated_globals
 from rlkit.run.snapshot_files import BEST
 from rlkit.samplers.evaluation import MAX_ENVS
+from rlkit.samplers.teams import check_opponent
 from rlkit.samplers.vectorized import VectorizedSampler
 from rlkit.training.columns import record_episodes
 from rlkit.types import Policy
@@ -29,6 +30,7 @@ class Evaluated(Protocol):
     eval_env: EnvRecipe
     eval_interval: int | None
     eval_episodes: int
+    eval_opponent: Policy | str | None
     target_return: float | None
     discount: float
     log_infos: Sequence[str]
@@ -91,7 +93,7 @@ class Evaluator:
         self, algo: Evaluated, sampler: VectorizedSampler, itr: int
     ) -> dict[str, Any]:
         """Further arguments of `play_episodes`. MAML adapts the policy here."""
-        return {}
+        return {"opponent": check_opponent(algo.eval_opponent, sampler.env)}
 
     def state_dict(self) -> dict[str, Any]:
         return {

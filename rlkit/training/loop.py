@@ -26,6 +26,7 @@ from rlkit.run.context import current, one_blas_thread, resolve_seed, sparing_ol
 from rlkit.run.learners import Learners
 from rlkit.run.object_contents import not_saved
 from rlkit.run.seeds import derive_seed, seed_globals
+from rlkit.samplers.teams import check_opponent
 from rlkit.samplers.vectorized import VectorizedSampler, whole_paths_for
 from rlkit.training.action_bounds import adopt_action_bounds
 from rlkit.training.claim import claim_run
@@ -83,6 +84,8 @@ class TrainingLoop:
     eval_env_args: arguments of the evaluation's env, over those that it has; {} for none.
     eval_interval: evaluate after every so many iterations.
     eval_episodes: episodes of each evaluation, with deterministic and again with drawn actions.
+    eval_opponent: who has the other seats when a game is evaluated: random, self or a policy. The
+        default is random if the agents take turns, and otherwise self.
     target_return: stop once the deterministic evaluation reaches this mean return.
     log_infos: keys of the env's infos whose sums over each episode are logged.
     reward_metric: mean, sum, min, max or a function, over a team's returns or a vector reward.
@@ -128,6 +131,7 @@ class TrainingLoop:
         eval_env_args: dict[str, Any] | None = None,
         eval_interval: int | None = None,
         eval_episodes: int = 10,
+        eval_opponent: str | Policy | None = None,
         target_return: float | None = None,
         log_infos: Sequence[str] = (),
         reward_metric: Any = None,
@@ -165,6 +169,8 @@ class TrainingLoop:
             eval_env = evaluation_env(self.env, eval_env, eval_env_args)
             self.eval_env = env_for(policy, make_env(eval_env, reward_metric=reward_metric))
             refuse_unnormalized(self.env.normalizer_names, self.eval_env.normalizer_names)
+        self.eval_opponent = eval_opponent
+        check_opponent(eval_opponent, self.eval_env)
         self.sampler_cls, self.sampler_args = sampler_cls, dict(sampler_args or {})
         options = {
             "batch_size": batch_size,
@@ -184,7 +190,7 @@ class TrainingLoop:
             if origin.is_vector_instance and origin.source is self.env.origin.source:
                 raise InputError("evaluation cannot share the vector env; pass another as eval_env")
             self._run_evaluator.make_sampler(self, policy, options)
-        adopt_action_bounds(policy, self.env.spec)
+        adopt_action_bounds(policy, self.env)
 
         self.current_itr = 0
         self.total_env_steps = 0
@@ -459,7 +465,7 @@ class TrainingLoop:
         self._replaced_networks = {name: getattr(self, name)} | (self._replaced_networks or {})
 
     def _pass_on_policy(self, policy: Policy) -> Policy:
-        adopt_action_bounds(policy, self.env.spec)
+        adopt_action_bounds(policy, self.env)
         for sampler in self.sampler, self._run_evaluator.sampler:
             if sampler is not None and getattr(sampler, "policy", None) is self.policy:
                 sampler.policy = policy

@@ -144,8 +144,9 @@ def add_old_log_prob(
 
     Returns the distribution of `policy` at the steps, with `params` as its weights, if it has one.
     """
-    if not isinstance(policy, StochasticPolicy):
+    if not all(isinstance(member, StochasticPolicy) for member in policies_in(policy)):
         return None
+    assert isinstance(policy, StochasticPolicy | AgentPolicies)
     with evaluation_mode(policy):
         dist = policy.distribution(samples_data, params)
     paths, known = PathBatch.from_paths(samples_data["paths"]), samples_data.get("old_log_prob")

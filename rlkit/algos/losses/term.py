@@ -9,7 +9,7 @@ from rlkit import logger
 from rlkit.checks import InputError
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.training.schedules import check_schedule
-from rlkit.types import SamplesData, Schedule, Summarized
+from rlkit.types import PolicyForEachAgent, SamplesData, Schedule, Summarized
 
 
 class LossTerm(Summarized):
@@ -42,6 +42,8 @@ def check_terms(terms: Sequence[LossTerm], policy: StochasticPolicy) -> list[Los
         raise InputError("extra_losses must be a list of LossTerm objects")
     if len({term.name for term in terms} - {"Policy", "Value"}) < len(terms):
         raise InputError("each of extra_losses needs a name of its own, and not Policy or Value")
+    if terms and isinstance(policy, PolicyForEachAgent):
+        raise InputError("extra_losses need one policy, and not AgentPolicies")
     for term in terms:
         term.check_policy(policy)
     return list(terms)

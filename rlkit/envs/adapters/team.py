@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import gymnasium
@@ -13,7 +14,7 @@ from rlkit.arrays import as_array
 from rlkit.checks import InputError, import_extra
 from rlkit.envs.layers import HoldsEnvs, UserEnv, layers
 from rlkit.envs.spaces import Space, env_actions
-from rlkit.envs.spec import EnvSpec
+from rlkit.envs.spec import EnvSpec, padded_spec
 from rlkit.envs.values import (
     Agent,
     BadValue,
@@ -39,7 +40,8 @@ REWARD, TERMINATED, LEFT, AGE = range(4)
 
 @dataclass(frozen=True)
 class ParallelId:
-    """An id in PettingZoo's registry, as a function that builds the env."""
+    """An id in PettingZoo's registry, as a function that builds the env: in parallel form, if the
+    env has one."""
 
     id: str
 
@@ -48,11 +50,13 @@ class ParallelId:
         module, _, name = self.id.rpartition(":")
         if module or name.startswith("mpe"):
             import_extra(module or "mpe2")
-        if name in pettingzoo.aec_registry and name not in pettingzoo.parallel_registry:
-            raise InputError(f"{self.id} takes turns (AEC), and rlkit needs a parallel env")
+        errors = pettingzoo.env_registry.exceptions
         try:
-            return pettingzoo.make("parallel", name, **kwargs)
-        except pettingzoo.env_registry.exceptions.PettingZooRegistryError as error:
+            try:
+                return pettingzoo.make("parallel", pettingzoo.spec("parallel", name), **kwargs)
+            except (errors.NameNotFound, errors.NamespaceNotFound):
+                return pettingzoo.make("aec", name, **kwargs)
+        except errors.PettingZooRegistryError as error:
             raise InputError(f"cannot make {self.id}: {error}") from None
 
 
@@ -64,31 +68,19 @@ def team_of(env: UserEnv) -> "Team | None":
     return base if isinstance(base := layers(env)[-1], Team) else None
 
 
-def _common(kind: str, by_agent: dict[Agent, Space]) -> Space:
-    (first, space), *others = by_agent.items()
-    for agent, other in others:
-        if other != space:
-            raise InputError(
-                f"all agents need the same {kind} space, but {first} has {space} and {agent} has "
-                f"{other}; pad them in a wrapper"
-            )
-    return space
-
-
 class Team(gymnasium.Env, HoldsEnvs):
     """Observations and actions have a flat row for each of the env's `possible_agents`.
 
-    Observations that are vectors of different lengths are padded with zeros to the longest.
+    Observations that are vectors of different lengths are padded with zeros to the longest. If the
+    agents differ in any other way, each has one of `own_specs`, and uses the start of its rows.
     """
 
+    own_specs: tuple[EnvSpec, ...] = ()
+    _limit_names: tuple[str, ...] = ("max_path_length", "max_cycles")
+    _own_scales: tuple[ActionScale, ...] = ()
     _unmasked: Space = None  # an agent's own observation space, if `add_masks` has changed it
 
     def __init__(self, env: UserEnv) -> None:
-        if hasattr(env, "agent_iter"):
-            raise InputError(
-                "this PettingZoo env takes turns (AEC); pass its parallel form, such as the "
-                "module's parallel_env"
-            )
         self._env = env
         self._rows: np.ndarray
         listed = env.possible_agents  # the order of a set differs between processes
@@ -96,18 +88,22 @@ class Team(gymnasium.Env, HoldsEnvs):
         self.agents = tuple(dict.fromkeys(listed.tolist() if hasattr(listed, "tolist") else listed))
         if not self.agents:
             raise InputError("the env has no possible_agents")
-        seen = {agent: env.observation_space(agent) for agent in self.agents}
-        self._lengths = None
-        if all(isinstance(space, spaces.Box) and len(space.shape) == 1 for space in seen.values()):
-            lengths = [space.shape[0] for space in seen.values()]
-            if any(space != seen[self.agents[0]] for space in seen.values()):
-                self._lengths = lengths
-                seen = {None: spaces.Box(-np.inf, np.inf, (max(lengths),))}
-        actions = _common("action", {agent: env.action_space(agent) for agent in self.agents})
         base = getattr(env, "unwrapped", env)
-        limits = (getattr(base, name, None) for name in ("max_path_length", "max_cycles"))
-        self.max_path_length = next((n for n in limits if n and n < math.inf), None)
-        self.agent_spec = EnvSpec(_common("observation", seen), actions, self.max_path_length)
+        limits = (getattr(base, name, None) for name in self._limit_names)
+        self.max_path_length = limit = next((n for n in limits if n and n < math.inf), None)
+        seen = [env.observation_space(agent) for agent in self.agents]
+        actions = [env.action_space(agent) for agent in self.agents]
+        sees_alike, acts_alike = (all(x == each[0] for x in each[1:]) for each in (seen, actions))
+        self._lengths = None
+        if acts_alike and sees_alike:
+            self.agent_spec = EnvSpec(seen[0], actions[0], limit)
+        elif acts_alike and all(isinstance(x, spaces.Box) and len(x.shape) == 1 for x in seen):
+            self._lengths = [space.shape[0] for space in seen]
+            longest = spaces.Box(-np.inf, np.inf, (max(self._lengths),))
+            self.agent_spec = EnvSpec(longest, actions[0], limit)
+        else:
+            self.own_specs = tuple(map(EnvSpec, seen, actions, repeat(limit)))
+            self.agent_spec = padded_spec(self.own_specs)
         self._scale: Callable[[Any], Any] = lambda action: action
         self.metadata = getattr(env, "metadata", self.metadata)
         self.render_mode = getattr(env, "render_mode", None)
@@ -119,22 +115,44 @@ class Team(gymnasium.Env, HoldsEnvs):
         self.observation_space = spaces.Box(low, high, (n, flat.flat_dim + 1), flat.flat_dtype)
         self.action_space = spaces.Box(-np.inf, np.inf, (n, self.agent_spec.action_space.flat_dim))
 
+    def _change_specs(self, change: Callable[[EnvSpec], EnvSpec]) -> None:
+        if self.own_specs:
+            self.own_specs = tuple(map(change, self.own_specs))
+        self.agent_spec = padded_spec(self.own_specs) if self.own_specs else change(self.agent_spec)
+        self._set_spaces()
+
     def normalize_actions(self) -> None:
-        self._scale = ActionScale(self._env.action_space(self.agents[0]))
-        self.agent_spec = with_unit_actions(self.agent_spec)
+        if self.own_specs:
+            self._own_scales = tuple(ActionScale(self._env.action_space(a)) for a in self.agents)
+        else:
+            self._scale = ActionScale(self._env.action_space(self.agents[0]))
+        self._change_specs(with_unit_actions)
 
     def add_masks(self) -> None:
         """Put each agent's action mask into its observation."""
         self._unmasked = self.agent_spec.observation_space
-        self.agent_spec = with_mask_entry(self.agent_spec)
-        self._set_spaces()
+        self._change_specs(with_mask_entry)
 
-    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Value, dict]:
-        observations, infos = reset_env(self._env, seed, options)
+    def _clear(self) -> None:
         space: Space = self.observation_space
         self._rows = np.zeros(space.shape, space.dtype)
         self._ages = np.zeros(len(self.agents))
         self._owed = np.zeros(len(self.agents))  # rewards that wait for an agent's first step
+
+    def _env_actions(self, rows: np.ndarray, acting: list[int]) -> list[Value]:
+        """The actions of the agents with these indices, as the env takes them."""
+        if not self.own_specs:
+            return list(map(self._scale, env_actions(self.agent_spec.action_space, rows[acting])))
+        actions = []
+        for index in acting:
+            space = self.own_specs[index].action_space
+            action = env_actions(space, rows[index : index + 1, : space.flat_dim])[0]
+            actions.append(self._own_scales[index](action) if self._own_scales else action)
+        return actions
+
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Value, dict]:
+        observations, infos = reset_env(self._env, seed, options)
+        self._clear()
         observations = _given(observations)
         self._admit(observations, infos, self._listed(observations))
         if not self._rows[:, -1].any():
@@ -143,8 +161,8 @@ class Team(gymnasium.Env, HoldsEnvs):
 
     def step(self, action: Value) -> tuple[Value, float, bool, bool, dict[str, Any]]:
         acting = np.flatnonzero(self._rows[:, -1]).tolist()
-        chosen = env_actions(self.agent_spec.action_space, action[acting])
-        actions = {self.agents[i]: self._scale(a) for i, a in zip(acting, chosen, strict=True)}
+        chosen = self._env_actions(action, acting)
+        actions = {self.agents[index]: each for index, each in zip(acting, chosen, strict=True)}
         seen, rewards, terminations, truncations, infos = check_step(self._env.step(actions))
         observations = _given(seen)
         rewards, infos = _by_agent("rewards", rewards), read_info(infos)
@@ -157,17 +175,17 @@ class Team(gymnasium.Env, HoldsEnvs):
             if agent not in actions:
                 if (reward := rewards.get(agent)) is not None:
                     account = outcomes[:, REWARD] if self._ages[index] else self._owed
-                    account[index] += _for(agent, read_reward, reward, "")
+                    account[index] += for_agent(agent, read_reward, reward, "")
                 continue
             truncated = agent in truncated_agents
             terminated = agent in terminated_agents or not (truncated or agent in listed)
-            reward = _for(agent, read_reward, rewards.get(agent, 0), "") + self._owed[index]
+            reward = for_agent(agent, read_reward, rewards.get(agent, 0), "") + self._owed[index]
             self._owed[index] = 0
             outcomes[index] = reward, terminated, terminated or truncated, self._ages[index]
             self._ages[index] += 1
             if not terminated and agent not in observations:
                 raise BadValue("result", f"{agent} got no observation, but has not terminated")
-            if entry := _for(agent, read_info, infos.get(agent)):
+            if entry := for_agent(agent, read_info, infos.get(agent)):
                 agent_infos[index] = entry
         if self._unmasked is not None:  # no action follows a termination, so its mask is not read
             infos = {agent: infos[agent] for agent in infos.keys() - terminated_agents}
@@ -198,7 +216,8 @@ class Team(gymnasium.Env, HoldsEnvs):
         return {
             agent
             for agent in self.agents
-            if (flag := flags.get(agent, False)) is not False and _for(agent, read_flag, name, flag)
+            if (flag := flags.get(agent, False)) is not False
+            and for_agent(agent, read_flag, name, flag)
         }
 
     def _admit(
@@ -208,7 +227,7 @@ class Team(gymnasium.Env, HoldsEnvs):
         for index, (agent, row) in enumerate(zip(self.agents, self._rows, strict=True)):
             stays = agent in observations and agent in playing
             if agent in observations and (stays or row[-1]):
-                _for(agent, self._write, index, observations[agent], infos, stays)
+                for_agent(agent, self._write, index, observations[agent], infos, stays)
             row[-1] = ABSENT if not stays else PRESENT if row[-1] else NEW
             if row[-1] == NEW:
                 self._ages[index] = 0
@@ -219,11 +238,14 @@ class Team(gymnasium.Env, HoldsEnvs):
             if observation.shape != (length,):
                 raise BadValue("observation", f"shape {observation.shape} does not fit ({length},)")
             observation = np.pad(observation, (0, max(self._lengths) - length))
+        spec = self.own_specs[index] if self.own_specs else self.agent_spec
         if self._unmasked is not None:
-            agent, actions = self.agents[index], self.agent_spec.action_space
-            mask = read_mask(self if stays else None, actions, infos.get(agent), agent)
-            observation = masked_observation(self._unmasked, observation, mask)
-        write_observation(self.agent_spec.observation_space, self._rows[index, :-1], observation)
+            agent = self.agents[index]
+            mask = read_mask(self if stays else None, spec.action_space, infos.get(agent), agent)
+            unmasked = self._env.observation_space(agent) if self.own_specs else self._unmasked
+            observation = masked_observation(unmasked, observation, mask)
+        space = spec.observation_space
+        write_observation(space, self._rows[index, : space.flat_dim], observation)
 
     def inner_envs(self) -> list[UserEnv]:
         """The PettingZoo env, and the one within its wrappers."""
@@ -256,7 +278,7 @@ def _given(observations: Value) -> Mapping[Agent, Any]:
     return {agent: observation for agent, observation in pairs if observation is not None}
 
 
-def _for(agent: Agent, read: Callable[..., Any], *args: Any) -> Any:
+def for_agent(agent: Agent, read: Callable[..., Any], *args: Any) -> Any:
     """Call `read(*args)`, and name the agent if a value is bad."""
     try:
         return read(*args)

@@ -12,6 +12,7 @@ import rlkit
 from rlkit.checks import InputError, check_choice
 from rlkit.envs.bounds import require_finite_box
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.spec import EnvSpec
 from rlkit.run.nested import Settings
 from rlkit.training.loop import TrainingLoop
 
@@ -51,7 +52,8 @@ FIXED_NETWORKS = {"qf": "ContinuousMLPQFunction", "dynamics": "DynamicsEnsemble"
 POLICY_SWITCHES = {
     "dueling": "value the state and each action's advantage apart.",
     "layer_norm": "normalise each row of the policy's hidden layers.",
-    "per_agent": "give each agent of a multi-agent env a network of its own.",
+    "per_agent": "give each agent of a multi-agent env a network of its own. That is the "
+    "default if their spaces differ.",
 }
 
 
@@ -86,10 +88,10 @@ class Algorithm:
 
 
 ALGORITHMS = {
-    "trpo": Algorithm("TRPO", STOCHASTIC_POLICIES, ("baseline",)),
-    "tnpg": Algorithm("TNPG", STOCHASTIC_POLICIES, ("baseline",)),
+    "trpo": Algorithm("TRPO", STOCHASTIC_POLICIES, ("baseline",), ("per_agent",)),
+    "tnpg": Algorithm("TNPG", STOCHASTIC_POLICIES, ("baseline",), ("per_agent",)),
     "vpg": Algorithm("VPG", STOCHASTIC_POLICIES, ("baseline",)),
-    "ppo": Algorithm("PPO", STOCHASTIC_POLICIES, ("baseline",)),
+    "ppo": Algorithm("PPO", STOCHASTIC_POLICIES, ("baseline",), ("per_agent",)),
     "a2c": Algorithm("A2C", STOCHASTIC_POLICIES, ("baseline",)),
     "acktr": Algorithm("ACKTR", STOCHASTIC_POLICIES, ("baseline",)),
     "a3c": Algorithm("A3C", STOCHASTIC_POLICIES, ("baseline",)),
@@ -110,7 +112,9 @@ ALGORITHMS = {
     "maml-ppo": Algorithm("MAMLPPO", STOCHASTIC_POLICIES, ("baseline",)),
     "me-trpo": Algorithm("METRPO", STOCHASTIC_POLICIES, ("baseline", "dynamics")),
     "mb-mpo": Algorithm("MBMPO", STOCHASTIC_POLICIES, ("baseline", "dynamics")),
-    "mappo": Algorithm("PPO", STOCHASTIC_POLICIES, ("baseline",), needs_agents=True),
+    "mappo": Algorithm(
+        "PPO", STOCHASTIC_POLICIES, ("baseline",), ("per_agent",), needs_agents=True
+    ),
     "rl2": Algorithm("PPO", STOCHASTIC_POLICIES, ("baseline",)),
 }
 
@@ -126,7 +130,7 @@ def assemble(env: EnvRecipe, arguments: Settings, prepare: Prepare | None = None
     algorithm = ALGORITHMS[name := arguments.pop("algo")]
     if algorithm.needs_agents and not env.agents:
         raise InputError(
-            f"{name} needs a PettingZoo parallel env, and {env.origin.name} has one agent; use ppo"
+            f"{name} needs a PettingZoo env, and {env.origin.name} has one agent; use ppo"
         )
     if "qf" in algorithm.networks:
         require_finite_box(env.action_space, algorithm.class_name)
@@ -146,19 +150,27 @@ def _make_policy(algorithm: Algorithm, env: EnvRecipe, arguments: Settings) -> N
     """Build the policy, and take its settings out of `arguments`."""
     label = f"{algorithm.class_name}'s policy"
     layers = check_choice(label, arguments.pop("policy"), algorithm.policies)
-    are_real = [part.kind == "real" for part in env.action_space.parts()]
-    actions = "discrete" if not any(are_real) else "real" if all(are_real) else "any"
-    classes = algorithm.policies[layers]
-    if (class_name := classes.get(actions, classes.get("any"))) is None:
-        raise InputError(f"there is no {layers} policy for the action space {env.action_space}")
-    switches = {name: arguments.pop(name, False) for name in algorithm.switches}
+    by_default = {"per_agent": bool(env.own_specs)}
+    switches = {n: arguments.pop(n, by_default.get(n, False)) for n in algorithm.switches}
     is_per_agent = switches.pop("per_agent", False)
-    cls, policy_args = getattr(rlkit, class_name), switches | arguments.pop("policy_args", {})
+    policy_args = switches | arguments.pop("policy_args", {})
+
+    def build(spec: EnvSpec) -> Network:
+        space = spec.action_space
+        are_real = [part.kind == "real" for part in space.parts()]
+        actions = "discrete" if not any(are_real) else "real" if all(are_real) else "any"
+        classes = algorithm.policies[layers]
+        if (class_name := classes.get(actions, classes.get("any"))) is None:
+            raise InputError(f"there is no {layers} policy for the action space {space}")
+        return getattr(rlkit, class_name)(spec, **policy_args)
+
+    if env.own_specs and "per_agent" not in algorithm.switches:
+        raise InputError(f"the agents of {env.origin.name} differ; use ppo, mappo, trpo or dqn")
     if not is_per_agent:
-        return cls(env.spec, **policy_args)
+        return build(env.policy_specs[0])
     if not env.agents:
         raise InputError(f"per_agent needs a multi-agent env, and {env.origin.name} is not one")
-    return rlkit.AgentPolicies({agent: cls(env.spec, **policy_args) for agent in env.agents})
+    return rlkit.AgentPolicies({agent: build(spec) for agent, spec in env.agent_specs.items()})
 
 
 def setting_for(network: Network) -> tuple[Policies | None, str]:

@@ -97,7 +97,7 @@ def overlay(below: Settings, above: Settings) -> Settings:
 def _families(recipe: EnvRecipe) -> list[str]:
     """The tables under `on` that apply to an env, in their order."""
     entries = recipe.spec.observation_entries()
-    discrete = all(part.kind != "real" for part in recipe.action_space.parts())
+    discrete = all(p.kind != "real" for s in recipe.policy_specs for p in s.action_space.parts())
     seen = select(recipe.spec, keys_for("policy", recipe.spec, None))
     has_image = any(x.kind == "image" for x in (seen or recipe).spec.observation_entries())
     entry_point = str(getattr(recipe.origin.source, "entry_point", ""))
@@ -108,6 +108,7 @@ def _families(recipe: EnvRecipe) -> list[str]:
         "image": has_image,
         "atari": recipe.origin.atari or (recipe.origin.n_shards and is_atari(recipe.origin.source)),
         "multiagent": bool(recipe.agents),
+        "turns": recipe.takes_turns,
         "goal": any(entry.name.endswith("desired_goal") for entry in entries),
     }
     return [*(family for family in applies if applies[family]), recipe.origin.source.id]
@@ -126,7 +127,8 @@ def suited_to(recipe: EnvRecipe, variant: Settings) -> Settings:
         if entry.is_real
     )
     # A range that lies around 0 with a radius near 1 is explored as it is.
-    centre, radius = real_ranges(recipe.action_space)
+    ranges = [real_ranges(spec.action_space) for spec in recipe.policy_specs]
+    centre, radius = np.hstack(ranges) if all(len(each[0]) for each in ranges) else np.zeros((2, 0))
     is_off_centre = np.any((centre != 0) | (radius > 3) | (radius < 1 / 3))
     # A policy that learns from a Q function always spans the range.
     spans_range = "qf" in ALGORITHMS[variant["algo"]].networks

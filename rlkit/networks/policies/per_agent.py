@@ -1,18 +1,54 @@
 """A policy for each agent of a multi-agent env."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.distributions import Distribution, kl_divergence, register_kl
 
 from rlkit.arrays import like
 from rlkit.checks import InputError
+from rlkit.data.minibatches import take_steps
+from rlkit.data.teams import unpadded
+from rlkit.networks.distributions import differentiable_entropy
+from rlkit.tracing.marks import refuse_tracing
 from rlkit.types import Array, PlainData, Policy, PolicyForEachAgent, Summarized
+
+
+class ByAgent(Distribution):
+    """The distribution at N steps, of which `parts[i]` has those in `rows[i]`.
+
+    A part reads as many columns of the padded actions as its agent has.
+    """
+
+    def __init__(self, parts: Sequence[Distribution], rows: Sequence[Tensor]) -> None:
+        self.parts, self.rows, self._places = parts, rows, torch.cat(list(rows)).argsort()
+        super().__init__(self._places.shape, validate_args=False)
+
+    def joined(self, values: Iterable[Tensor]) -> Tensor:
+        """Put the parts' values into the order of the steps, (N,)."""
+        return torch.cat(list(values))[self._places]
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        pairs = zip(self.parts, self.rows, strict=True)
+        return self.joined(p.log_prob(value[rows, : p.event_shape[0]]) for p, rows in pairs)
+
+    def entropy(self) -> Tensor:
+        return self.joined(map(differentiable_entropy, self.parts))
+
+
+@register_kl(ByAgent, ByAgent)
+def _kl_by_agent(old: ByAgent, new: ByAgent) -> Tensor:
+    return old.joined(map(kl_divergence, old.parts, new.parts))
 
 
 class AgentPolicies(nn.Module, PolicyForEachAgent, Summarized, PlainData):
     """Holds a policy for each of the env's agents, given as a dict. Index it by agent."""
+
+    _not_saved = ("env_agents",)
+    env_agents: Sequence[Any] = ()  # in the order of `agent_index`; an on-policy algorithm sets it
 
     def __init__(self, policies: Mapping[Any, Any]) -> None:
         super().__init__()
@@ -42,6 +78,24 @@ class AgentPolicies(nn.Module, PolicyForEachAgent, Summarized, PlainData):
             infos[agent] = {key: value[0] for key, value in batched.items()}
         return actions, infos
 
+    def distribution(
+        self, samples_data: Mapping[str, Any], params: Mapping[str, Tensor] | None = None
+    ) -> Distribution:
+        """The distribution at each step of an algorithm's `samples_data`, from the step's agent's
+        policy. It has `log_prob`, `entropy` and a KL divergence. `params` are weights by name."""
+        if not self.env_agents:
+            raise InputError("outside of training, ask one agent's policy for its distribution")
+        refuse_tracing("each agent's policy has other steps in every minibatch")
+        indices, parts, rows = samples_data["agent_index"], [], []
+        names = {id(weight): name for name, weight in self.named_parameters()} if params else {}
+        for index in indices.unique().tolist():
+            member = self[self.env_agents[index]]
+            rows.append((indices == index).nonzero()[:, 0])
+            steps = unpadded(take_steps(dict(samples_data), rows[-1]), member.env_spec)
+            own = params and {name: params[names[id(w)]] for name, w in member.named_parameters()}
+            parts.append(member.distribution(steps, own))
+        return ByAgent(parts, rows)
+
     def summarize_settings(self) -> dict[Any, Any]:
         return self.by_agent
 
@@ -64,7 +118,7 @@ def policies_in(policy: Policy) -> list[Any]:
 
 
 def observations_for(
-    network: object, policy: Policy, steps: Mapping[str, Any], agents: Sequence[Hashable]
+    network: Any, policy: Policy, steps: Mapping[str, Any], agents: Sequence[Hashable]
 ) -> Array:
     """The observations among `steps` that a network learns from, (n, obs_dim).
 
@@ -74,4 +128,5 @@ def observations_for(
     if not isinstance(policy, AgentPolicies):
         return observations
     is_its_agent = np.array([policy[agent] is network for agent in agents])
-    return observations[like(observations, is_its_agent)[steps["agent_index"]]]
+    rows = like(observations, is_its_agent)[steps["agent_index"]]
+    return observations[rows, : network.env_spec.observation_space.flat_dim]
