@@ -13,7 +13,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 
-from rlkit import VectorizedSampler, load_progress, load_snapshot, train
+from rlkit import VectorizedSampler, evaluate, load_progress, load_snapshot, train
 
 sys.path.append(str(Path(__file__).parents[1]))
 gymnasium.register("BitFlipping-v0", "tests.toy_goals:BitFlipping")
@@ -44,6 +44,14 @@ CASES = {
     "trpo-short-cheetah": ("trpo", "HalfCheetah-v5", 100_000, 20, SHORT),
     "sac-short-cheetah": ("sac", "HalfCheetah-v5", 100_000, 20, SHORT),
 }
+SPEAKER, MUTED = "mpe/simple_speaker_listener-v4", {"wrapper": "tests.toy_teams:Muted"}
+CASES |= {
+    "ppo-tictactoe": ("ppo", "classic/tictactoe-v3", 1_000_000, 4000, {}),
+    "dqn-tictactoe": ("dqn", "classic/tictactoe-v3", 1_000_000, 4000, {}),
+    "ppo-connect-four": ("ppo", "classic/connect_four-v3", 3_000_000, 4000, {}),
+    "ppo-speaker": ("ppo", SPEAKER, 1_000_000, 500, {}),
+    "ppo-muted-speaker": ("ppo", SPEAKER, 1_000_000, 500, MUTED),
+}
 RUNNERS = {"cheetah": "HalfCheetah-v5", "hopper": "Hopper-v5", "walker": "Walker2d-v5"}
 CASES |= {
     f"{algo}-{name}": (algo, env, 100_000, 20, {})
@@ -55,6 +63,9 @@ CASES |= {
 def final_score(run, n_episodes):
     """The mean return; or for a goal env, the share of the episodes that end in success."""
     snapshot = load_snapshot(run, trusted=True)
+    if snapshot["env"].takes_turns:  # the share of losses, or of wins, against random play
+        games = evaluate(snapshot["policy"], snapshot["env"], n_episodes, seed=0)
+        return games["losses" if "tictactoe" in run.name else "wins"].mean()
     parts = snapshot["env"], snapshot["policy"], 1, snapshot["max_path_length"]
     with VectorizedSampler(*parts, n_envs=10, seed=0) as sampler:
         paths = sampler.obtain_samples(n_paths=n_episodes, deterministic=True, log=False)

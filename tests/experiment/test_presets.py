@@ -58,7 +58,7 @@ def test_rl2_learns_to_pull_a_better_arm_at_the_end_of_a_trial_than_at_its_start
         ("rl2 rlkit/PointEnvRandGoal-v0 --vectorized", "is vectorized"),
         ("rl2 mpe/simple_spread-v4", "multi-agent"),
         ("mappo CartPole-v1", "has one agent; use ppo"),
-        ("mappo classic/tictactoe-v3", "takes turns"),
+        ("a2c mpe/simple_speaker_listener-v4", "differ; use ppo"),
     ],
 )
 def test_an_env_that_does_not_suit_the_method_gives_one_line_and_no_files(

@@ -1,5 +1,4 @@
 import numpy as np
-import pettingzoo
 import pytest
 from gymnasium import spaces
 
@@ -146,17 +145,9 @@ def test_normalize_maps_each_agents_actions():
     }
 
 
-@pytest.mark.parametrize(
-    ("env", "message"),
-    [
-        (lambda: pettingzoo.make("aec", "classic/rps-v2"), "pass its parallel form"),
-        ("mpe/simple_speaker_listener-v4", "same action space, but speaker_0 has"),
-        ("mpe/simple_sprad-v4", "cannot make mpe/simple_sprad-v4"),
-    ],
-)
-def test_an_env_that_cannot_work_is_refused(env, message):
-    with pytest.raises(ValueError, match=message):
-        make_env(env)
+def test_a_misspelt_id_is_refused():
+    with pytest.raises(ValueError, match="cannot make mpe/simple_sprad-v4"):
+        make_env("mpe/simple_sprad-v4")
 
 
 def test_a_truncated_agent_needs_a_last_observation_to_bootstrap_from():
