@@ -51,7 +51,6 @@ class Trial(NamedTuple):
     algo: str
     flags: str = ""  # what this env's users add to `rlkit train`
     limit: int | None = 10  # of an episode's steps, to save time; None leaves the env's own
-    refusal: str = ""  # words of the error that is expected instead of a run
 
     @property
     def venv(self):
@@ -155,15 +154,13 @@ def try_env(trial, folder):
             reading = found[2]
         if status:
             error = outputs[name].strip().splitlines()[-1].removeprefix("rlkit: error: ")
-            if status == 2 and trial.refusal and trial.refusal in error:
-                return reading, f"refused: {error}", True
             return reading, f"{name} FAILED: {error}", False
     with (folder / "run" / "progress.csv").open() as file:
         returns = [float(row["EvalAverageReturn"]) for row in csv.DictReader(file)]
     returns += map(float, re.findall(r"noise: return (\S+)", outputs["eval"]))
     if len(returns) != 3 or not all(map(math.isfinite, returns)):
         return reading, f"FAILED: the three evaluations gave {returns}", False
-    return reading, "runs", not trial.refusal
+    return reading, "runs", True
 
 
 def try_envs(trials, out):

@@ -203,7 +203,7 @@ def play(
     """Show one episode after another, and give the result of `evaluate` for each."""
     n_episodes, seed = check_int("n_episodes", n_episodes), resolve_seed(seed, "video")
     with _shown(env_for(policy, env), sink, max_path_length) as shown:
-        options = {"max_path_length": max_path_length, "opponent": opponent}
+        options: dict[str, Any] = {"max_path_length": max_path_length, "opponent": opponent}
         play_one = partial(evaluate, policy, shown, 1, deterministic, **options)
         for episode in range(n_episodes):
             its_seed = derive_seed(seed, "episode", episode) if episode else seed

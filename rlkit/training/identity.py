@@ -114,6 +114,7 @@ def _differences_between_builds(recipe: EnvRecipe) -> Iterator[Changes]:
             kwargs = getattr(getattr(bare, "spec", None), "kwargs", {})
             origin = EnvConfig(origin.name, type(bare), kwargs)
             first = _describe_copy(origin)
-        yield changes_between(first, _describe_copy(origin))
+        yield (differences := changes_between(first, _describe_copy(origin)))
         time.sleep(1)  # for a timestamp in whole seconds
-        yield changes_between(first, _describe_copy(origin))
+        for _ in range(20 if differences else 1):  # a draw among a few values often repeats
+            yield changes_between(first, _describe_copy(origin))

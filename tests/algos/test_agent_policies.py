@@ -99,9 +99,8 @@ def test_the_command_gives_unlike_agents_a_policy_each_and_resumes_exactly(tmp_p
     options = {"seed": 1, "batch_size": 40, "n_envs": 2, "learning_rate": 0.01, "n_parallel": 1}
     whole = train(*parts, n_itr=3, **options)
     train(*parts, n_itr=1, log_dir=tmp_path / "cut", **options)
-    assert table(train(*parts, n_itr=3, log_dir=tmp_path / "cut", resume=True, **options)) == table(
-        whole
-    )
+    cut = train(*parts, n_itr=3, log_dir=tmp_path / "cut", resume=True, **options)
+    assert table(cut) == table(whole)
     snapshot = load_snapshot(whole)
     assert [policy.action_space.n for policy in snapshot["policy"].by_agent.values()] == [3, 5]
     assert evaluate(snapshot["policy"], snapshot["env"], 1)["lengths"] == 25

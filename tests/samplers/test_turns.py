@@ -156,7 +156,7 @@ def test_a_held_move_keeps_the_probability_with_which_it_was_drawn():
     for (agent, t), action, found in zip(
         data["observations"].int(), data["actions"].argmax(1), data["old_log_prob"], strict=True
     ):
-        assert found == pytest.approx(tables[int(t != 4)][agent, t, action], abs=1e-5)
+        assert abs(found - tables[int(t != 4)][agent, t, action]) < 1e-5
     assert 4 in data["team_timesteps"]
 
 
@@ -164,8 +164,10 @@ def test_a_recurrent_state_moves_only_on_the_agents_own_turns():
     policy = CategoricalGRUPolicy(Script, 4)
     policy.set_param_values(np.random.normal(size=len(policy.get_param_values())))
     own = [p for p in batches(Script, policy, 4, 6, n_envs=2) if p["agent_id"] == "a"]
-    acted = np.concatenate([p["agent_infos"]["prob"] for p in own if p["env_index"] == 1])[:3]
-    whole = {"observations": np.float32([[0, 0], [0, 4], [0, 6]]), "timesteps": np.arange(3)}
+    own = [path for path in own if path["env_index"] == 1]
+    acted = np.concatenate([path["agent_infos"]["prob"] for path in own])[:3]
+    keys = ("observations", "actions", "timesteps")
+    whole = {key: np.concatenate([path[key] for path in own])[:3] for key in keys}
     assert acted == pytest.approx(policy.distribution(whole).probs.detach().numpy(), abs=1e-5)
 
 

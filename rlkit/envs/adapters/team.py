@@ -29,7 +29,7 @@ from rlkit.envs.values import (
     write_observation,
 )
 from rlkit.envs.wrappers.action_scaling import ActionScale, with_unit_actions
-from rlkit.envs.wrappers.masks import masked_observation, read_mask, with_mask_entry
+from rlkit.envs.wrappers.masks import MASK, masked_observation, read_mask, with_mask_entry
 
 # The last column of an agent's row in the team's observation.
 ABSENT, PRESENT, NEW = 0, 1, 2
@@ -239,12 +239,12 @@ class Team(gymnasium.Env, HoldsEnvs):
                 raise BadValue("observation", f"shape {observation.shape} does not fit ({length},)")
             observation = np.pad(observation, (0, max(self._lengths) - length))
         spec = self.own_specs[index] if self.own_specs else self.agent_spec
-        if self._unmasked is not None:
+        space = spec.observation_space
+        if self._unmasked is not None and isinstance(space, spaces.Dict) and MASK in space.spaces:
             agent = self.agents[index]
             mask = read_mask(self if stays else None, spec.action_space, infos.get(agent), agent)
             unmasked = self._env.observation_space(agent) if self.own_specs else self._unmasked
             observation = masked_observation(unmasked, observation, mask)
-        space = spec.observation_space
         write_observation(space, self._rows[index, : space.flat_dim], observation)
 
     def inner_envs(self) -> list[UserEnv]:

@@ -63,6 +63,9 @@ def masked_space(space: spaces.Space, action_space: spaces.Space) -> spaces.Dict
 
 
 def with_mask_entry(spec: EnvSpec) -> EnvSpec:
+    """The spec with a mask, unless it is that of a team's agent with no discrete action."""
+    if all(part.kind == "real" for part in spec.action_space.parts()):
+        return spec
     seen = masked_space(spec.observation_space, spec.action_space)
     return replace(spec, observation_space=seen, stored_layout=None)
 
