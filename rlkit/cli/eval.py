@@ -54,7 +54,7 @@ def open_snapshot(args: argparse.Namespace) -> tuple[Policy, EnvRecipe, int | No
 def run(parser: Parser, argv: list[str]) -> None:
     add_snapshot_arguments(parser)
     add = parser.add_argument
-    add("--episodes", type=whole_number, metavar="N", help="default: 10, or 1 for a video")
+    add("--episodes", type=whole_number, metavar="N", help="default: 10; 100 games; 1 video")
     add("--stochastic", action="store_true", help="draw actions with noise, as in training")
     text = "who has a game's other seats: a run or a snapshot, self, or random (default with turns)"
     add("--opponent", metavar="DIR", help=text)
@@ -65,8 +65,9 @@ def run(parser: Parser, argv: list[str]) -> None:
     args = parser.parse_args(argv)
     if args.render and not has_display() and "SDL_VIDEODRIVER" not in os.environ:
         raise InputError("--render needs a display; without one, use --video FILE")
-    n = (10 if args.video is None else 1) if args.episodes is None else args.episodes
     policy, env, limit = open_snapshot(args)
+    usual = 1 if args.video is not None else 100 if env.takes_turns and not args.render else 10
+    n = usual if args.episodes is None else args.episodes
     how = check_int("--episodes", n, limit="n_episodes"), not args.stochastic, args.seed
     is_saved = args.opponent not in (None, "random", "self")
     opponent = rlkit.load_policy(args.opponent, args.trusted) if is_saved else args.opponent

@@ -9,18 +9,25 @@ from rlkit.data.paths import PathBatch
 from rlkit.envs.bounds import real_ranges
 from rlkit.envs.observation_layout import Entry, for_convolutions
 from rlkit.envs.recipe import EnvRecipe
+from rlkit.envs.spec import EnvSpec
 from rlkit.networks.encoders.conv import ConvNet
 from rlkit.networks.encoders.custom import EncoderNet, has_encoder
 from rlkit.networks.policies.built_in import BuiltInPolicy
-from rlkit.networks.policies.per_agent import policies_in
+from rlkit.networks.policies.per_agent import AgentPolicies, policies_in
 from rlkit.networks.policies.stochastic import StochasticPolicy, seen_spec
 from rlkit.types import Policy
 
 
 def describe_observations(policy: Policy, env: EnvRecipe) -> str:
     """Say in one line what each entry of the observation is, and what the policy does with it."""
-    member = policies_in(policy)[0]
-    spec = seen = env.spec
+    if env.own_specs and isinstance(policy, AgentPolicies):
+        each = (f"for {a}, {_reading(policy[a], spec)}" for a, spec in env.agent_specs.items())
+        return f"Observations are read as follows: {'; '.join(each)}"
+    return f"Observations are read as {_reading(policies_in(policy)[0], env.spec)}"
+
+
+def _reading(member: Policy, spec: EnvSpec) -> str:
+    seen = spec
     scales_pixels = standardises = encodes = False
     if isinstance(member, StochasticPolicy):
         spec, seen, standardises = member.env_spec, seen_spec(member), member.obs_stats is not None
@@ -34,7 +41,7 @@ def describe_observations(policy: Policy, env: EnvRecipe) -> str:
             text = _describe(by_name.get(entry.name, entry), scales_pixels, standardises, encodes)
         texts.append(f"{entry.name}: {text}")
     texts += ["then passed to the policy's encoder"] * encodes
-    return f"Observations are read as {'; '.join(texts)}"
+    return "; ".join(texts)
 
 
 def _scales_pixels(policy: StochasticPolicy) -> bool:

@@ -78,4 +78,5 @@ def test_an_algorithm_has_flags_for_its_own_networks_alone(name, capsys):
         name in ("sac", "tqc", "crossq", "td3", "td7", "ddpg", "iql", "td3-bc")
     )
     assert ("--dynamics-args" in text) == (name in ("me-trpo", "mb-mpo"))
-    assert ("--dueling" in text) == ("--per-agent" in text) == (name == "dqn")
+    assert ("--dueling" in text) == (name == "dqn")
+    assert ("--per-agent" in text) == (name in ("dqn", "ppo", "mappo", "trpo", "tnpg"))

@@ -128,6 +128,21 @@ def test_paths_are_those_of_pettingzoos_own_loop(name):
         assert found[0, agent][: len(steps)] == steps
 
 
+@pytest.mark.parametrize("name", ["mpe/simple_spread-v4", "mpe/simple_speaker_listener-v4"])
+def test_an_env_gives_the_same_paths_in_turns_as_in_its_parallel_form(name):
+    class One:
+        def get_actions(self, observations):
+            return [1] * len(observations), {}
+
+    agents = make_env(name).agents
+    policy = AgentPolicies(dict.fromkeys(agents, One()))
+    in_turns = rollout(lambda: pettingzoo.make("aec", name, max_cycles=4), policy, seed=0)
+    at_once = rollout(make_env(name, max_cycles=4), policy, seed=0)
+    for path, other in zip(in_turns, at_once, strict=True):
+        assert path["rewards"].tolist() == other["rewards"].tolist() and path["truncated"]
+        assert path["last_observation"].tolist() == other["last_observation"].tolist()
+
+
 def test_a_mask_in_the_info_is_heeded():
     class Env(Script):
         def select(self):

@@ -132,6 +132,8 @@ def assemble(env: EnvRecipe, arguments: Settings, prepare: Prepare | None = None
         raise InputError(
             f"{name} needs a PettingZoo env, and {env.origin.name} has one agent; use ppo"
         )
+    if env.own_specs and "per_agent" not in algorithm.switches:
+        raise InputError(f"the agents of {env.origin.name} differ; use ppo, mappo, trpo or dqn")
     if "qf" in algorithm.networks:
         require_finite_box(env.action_space, algorithm.class_name)
     networks = {"policy": _make_policy(algorithm, env, arguments)}
@@ -164,8 +166,6 @@ def _make_policy(algorithm: Algorithm, env: EnvRecipe, arguments: Settings) -> N
             raise InputError(f"there is no {layers} policy for the action space {space}")
         return getattr(rlkit, class_name)(spec, **policy_args)
 
-    if env.own_specs and "per_agent" not in algorithm.switches:
-        raise InputError(f"the agents of {env.origin.name} differ; use ppo, mappo, trpo or dqn")
     if not is_per_agent:
         return build(env.policy_specs[0])
     if not env.agents:
