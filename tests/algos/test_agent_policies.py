@@ -22,7 +22,7 @@ from rlkit import (
     with_action_mask,
 )
 from tests.helpers import Recorder, rows_of, sample, small, small_dqn, table
-from tests.toy_teams import Shifts, Signals, Unlike
+from tests.toy_teams import Muted, Shifts, Signals, Unlike
 
 
 def one_each(env, kind=MLPPolicy, **arguments):
@@ -104,6 +104,14 @@ def test_the_command_gives_unlike_agents_a_policy_each_and_resumes_exactly(tmp_p
     snapshot = load_snapshot(whole)
     assert [policy.action_space.n for policy in snapshot["policy"].by_agent.values()] == [3, 5]
     assert evaluate(snapshot["policy"], snapshot["env"], 1)["lengths"] == 25
+
+
+def test_the_benchmarks_muted_listener_hears_nothing_and_sees_the_rest():
+    env = make_env("mpe/simple_speaker_listener-v4")
+    muted = make_env(lambda: Muted(env.origin.source()))
+    heard, unheard = (rollout(e, RandomPolicy(e), seed=0)[1]["observations"] for e in (env, muted))
+    assert (heard[1:, -3:].sum(1) == 1).all() and not unheard[:, -3:].any()
+    assert (heard[:, :-3] == unheard[:, :-3]).all()
 
 
 def test_what_cannot_be_trained_is_refused():
