@@ -25,6 +25,7 @@ _EXTRAS = {
     "minari": "offline",
     "h5py": "offline",
     "ray": "ray",
+    "optuna": "tune",
     "matplotlib": "plot",
     "plotext": "plot",
     "plotly": "plot",
@@ -32,6 +33,8 @@ _EXTRAS = {
     "pil": "video",
     "pygame": "video",
     "tensorboard": "tensorboard",
+    "wandb": "wandb",
+    "mlflow": "mlflow",
     "onnx": "onnx",
     "onnxscript": "onnx",
 }

@@ -25,8 +25,8 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 _MAY_NAME_MODULES = ("env", "eval_env", "env_args", "eval_env_args", "wrapper")
-# By these, a stored file could have itself trusted, or another directory resumed.
-_NOT_IN_A_VARIANT = ("log_dir", "resume", "vary")
+# By these, a stored file could have itself trusted, another directory resumed, or a run sent off.
+_NOT_IN_A_VARIANT = ("log_dir", "resume", "vary", "track")
 _NOT_IN_A_FILE = ("config", "trusted", "allow_changes")
 _NAMED_SETTINGS = {"algo", "env", "wrapper", "init_from"}  # these belong to the variant
 
@@ -66,7 +66,7 @@ def read_config(path: object, trusted: bool = False) -> Config:
         return path or Config()
     file = check_path("config", path)
     file = file / VARIANT if file.is_dir() else file
-    written, is_json = _parse(file)
+    written, is_json = parse_file(file)
     entries: Settings = {}
     for spelling, value in written.items():
         if (key := spelling.replace("-", "_")) in entries:
@@ -98,7 +98,7 @@ def read_config(path: object, trusted: bool = False) -> Config:
     return Config(file, entries, (entries["algo"], entries["env"]))
 
 
-def _parse(file: Path) -> tuple[Settings, bool]:
+def parse_file(file: Path) -> tuple[Settings, bool]:
     """Read the file's entries, and tell whether it is JSON."""
     try:
         data = file.read_bytes()

@@ -32,6 +32,7 @@ VARIANT = "variant.json"
 METADATA = "metadata.json"
 LAUNCHER = "launcher.pkl"
 INITIAL = "init.pt"
+LOCK = ".lock"
 _ENTRIES: dict[str, type | UnionType] = {
     "exp_name": str,
     "seed": int,
@@ -73,7 +74,9 @@ def is_false_start(directory: Path, metadata: Settings) -> bool:
 
 def resume_command(directory: Path, metadata: Settings, trusted: bool = False) -> str:
     trust = " --trusted" if trusted or metadata["needs_trust"] else ""
-    return f"rlkit resume {shlex.quote(str(directory))}{trust}"
+    tracker = metadata["settings"].get("track")
+    track = f" --track {shlex.quote(str(tracker))}" if tracker else ""
+    return f"rlkit resume {shlex.quote(str(directory))}{trust}{track}"
 
 
 class RunDirectory:
@@ -101,11 +104,12 @@ class RunDirectory:
         self.rows = 0  # rows that this attempt has logged, or skipped by loading the snapshot
         self.last_row: list[tuple[str, str]] = []  # a resume checks the rows against these cells
         self.on_start: list[Callable[[], None]] = []
+        self.on_write: list[Callable[[bool], None]] = []  # gets True for params.pt, False for a row
         self.trained = False
         self._resume = resume
         self._started = False
         self._killed_holder: bytes | None = None
-        self._lock = filelock.FileLock(path / ".lock", blocking=False)
+        self._lock = filelock.FileLock(path / LOCK, blocking=False)
 
     def __enter__(self) -> Self:
         if self.path.exists() and not self.path.is_dir():
@@ -271,6 +275,7 @@ class RunDirectory:
             self.update(status="finished")
             return
         status = "interrupted" if is_interruption(error) else "failed"
+        status = "pruned" if is_pruning(error) else status
         with suppress(OSError):  # a full disk must not hide the first error
             self.update(status=status, error=describe_error(error))
 
@@ -288,7 +293,8 @@ class FollowedDirectory(RunDirectory):
     """What a learner other than 0 knows of the run. It changes none of the run's files."""
 
     def __init__(self, run: RunDirectory, rank: int, count: int) -> None:
-        self.__dict__ = vars(run) | {"on_start": [], "_lock": None, "earlier_metadata": b""}
+        self.__dict__ = vars(run) | {"_lock": None, "earlier_metadata": b""}
+        self.on_start, self.on_write = [], []
         if run.snapshot is not None and "state" in (resume := run.snapshot["resume"]):
             states = [resume["state"], *resume.get(OTHER_LEARNERS, ())]
             is_same_count = len(states) == count
@@ -306,6 +312,11 @@ class FollowedDirectory(RunDirectory):
 def is_interruption(error: BaseException) -> bool:
     """Whether this is Ctrl-C, or an exit with a status, as handlers of SIGTERM make."""
     return not isinstance(error, Exception) and bool(getattr(error, "code", True))
+
+
+def is_pruning(error: BaseException) -> bool:
+    """Whether this is Optuna's `TrialPruned`, by which a search gives a run up."""
+    return isinstance(error, getattr(sys.modules.get("optuna"), "TrialPruned", ()))
 
 
 def describe_error(error: BaseException) -> str:
