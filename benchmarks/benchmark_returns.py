@@ -1,4 +1,4 @@
-"""The final policies of the value-based and model-based presets, with deterministic actions.
+"""The final policies of the value-based, model-based and game presets, with deterministic actions.
 
 Runs are kept under --out, where `rlkit plot` reads them, and a finished one is not trained again.
 FetchReach needs the package gymnasium-robotics.
@@ -47,7 +47,6 @@ CASES = {
 SPEAKER, MUTED = "mpe/simple_speaker_listener-v4", {"wrapper": "tests.toy_teams:Muted"}
 CASES |= {
     "ppo-tictactoe": ("ppo", "classic/tictactoe-v3", 1_000_000, 4000, {}),
-    "dqn-tictactoe": ("dqn", "classic/tictactoe-v3", 1_000_000, 4000, {}),
     "ppo-connect-four": ("ppo", "classic/connect_four-v3", 3_000_000, 4000, {}),
     "ppo-speaker": ("ppo", SPEAKER, 1_000_000, 500, {}),
     "ppo-muted-speaker": ("ppo", SPEAKER, 1_000_000, 500, MUTED),
