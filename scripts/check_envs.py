@@ -51,7 +51,6 @@ class Trial(NamedTuple):
     algo: str
     flags: str = ""  # what this env's users add to `rlkit train`
     limit: int | None = 10  # of an episode's steps, to save time; None leaves the env's own
-    refusal: str = ""  # words of the error that is expected instead of a run
 
     @property
     def venv(self):
@@ -85,13 +84,13 @@ TRIALS = [
     Trial("gymnasium_robotics:FrankaKitchen-v1", "ppo"),
     Trial("mpe/simple_spread-v4", "ppo", limit=None),
     Trial("mpe/simple_tag-v4", "dqn", "--per-agent", limit=None),
-    Trial("mpe/simple_speaker_listener-v4", "ppo", refusal="the same action space"),
+    Trial("mpe/simple_speaker_listener-v4", "ppo"),
     Trial("butterfly/knights_archers_zombies-v11", "ppo"),
     Trial("butterfly/pistonball-v6", "a2c", """--env-args '{"n_pistons": 2}'""", limit=4),
     Trial("sisl/multiwalker-v10", "trpo"),
     Trial("sisl/pursuit-v6", "dqn"),
     Trial("classic/rps-v2", "ppo", limit=None),
-    Trial("classic/tictactoe-v3", "ppo", refusal="parallel"),
+    Trial("classic/tictactoe-v3", "ppo"),
     Trial("shimmy:dm_control/cartpole-swingup-v0", "ppo", limit=None),
     Trial("shimmy:dm_control/walker-walk-v0", "trpo"),
 ]
@@ -155,15 +154,13 @@ def try_env(trial, folder):
             reading = found[2]
         if status:
             error = outputs[name].strip().splitlines()[-1].removeprefix("rlkit: error: ")
-            if status == 2 and trial.refusal and trial.refusal in error:
-                return reading, f"refused: {error}", True
             return reading, f"{name} FAILED: {error}", False
     with (folder / "run" / "progress.csv").open() as file:
         returns = [float(row["EvalAverageReturn"]) for row in csv.DictReader(file)]
     returns += map(float, re.findall(r"noise: return (\S+)", outputs["eval"]))
     if len(returns) != 3 or not all(map(math.isfinite, returns)):
         return reading, f"FAILED: the three evaluations gave {returns}", False
-    return reading, "runs", not trial.refusal
+    return reading, "runs", True
 
 
 def try_envs(trials, out):

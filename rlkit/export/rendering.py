@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -200,6 +201,7 @@ def play(
     seed: int | None,
     max_path_length: int | None,
     sink: Sink | None,
+    opponent: Policy | str | None = None,
 ) -> Iterator[dict[str, np.ndarray]]:
     """Show one episode after another, and give the result of `evaluate` for each.
 
@@ -207,19 +209,19 @@ def play(
     """
     if (env := env_for(policy, env)).tasks:
         for index, name in enumerate(env.tasks):
-            how = n_episodes, deterministic, seed, max_path_length, sink
+            how = n_episodes, deterministic, seed, max_path_length, sink, opponent
             for result in play(policy, env.of_copy(index), *how):
                 yield result | {"tasks": np.array([name])}
         return
     n_episodes, seed = check_int("n_episodes", n_episodes), resolve_seed(seed, "video")
     with _shown(env, sink, max_path_length) as shown:
+        options: dict[str, Any] = {"max_path_length": max_path_length, "opponent": opponent}
+        play_one = partial(evaluate, policy, shown, 1, deterministic, **options)
         for episode in range(n_episodes):
             its_seed = derive_seed(seed, "episode", episode) if episode else seed
             try:
                 with _offscreen(), isolated_globals(its_seed):
-                    result = evaluate(
-                        policy, shown, 1, deterministic, its_seed, max_path_length=max_path_length
-                    )
+                    result = play_one(seed=its_seed, first_seat=episode)
             except gymnasium.error.DependencyNotInstalled as error:
                 raise missing_extra(error) from None
             yield result
