@@ -9,6 +9,7 @@ from rlkit.data.episodes import EpisodeTracker
 from rlkit.data.paths import PathBatch
 from rlkit.envs.recipe import make_env
 from rlkit.run.seeds import derive_generator
+from rlkit.samplers.teams import check_opponent
 from rlkit.training.columns import record_episodes, timed
 from rlkit.training.loop import TrainingLoop
 from rlkit.training.processing import update_obs_stats
@@ -60,6 +61,12 @@ class PopulationSearch(TrainingLoop):
         if (n_envs := least if n_envs is None else check_int("n_envs", n_envs)) % least:
             raise InputError(f"n_envs must be a multiple of {least}, to give each member as many")
         super().__init__(env, policy, discount=discount, n_envs=n_envs, **kwargs)
+        if env.agents and check_opponent(self.eval_opponent, env) is not None:
+            raise InputError(
+                f"in {env.origin.name} each member would play against itself, and that return does "
+                "not say how well it plays; use PPO or DQN, or an env that holds the opponent. If "
+                "the agents cooperate, pass eval_opponent='self'"
+            )
         has_methods = hasattr(policy, "get_param_values") and hasattr(policy, "set_param_values")
         if not (has_methods and len(policy.get_param_values())):
             raise InputError(

@@ -21,7 +21,7 @@ def run(parser: Parser, argv: list[str]) -> None:
     env = rlkit.load_snapshot(args.path, args.trusted).get("env")
     if isinstance(env, EnvRecipe):
         # An env that does not matter need not be installed or trusted.
-        matters = env.origin.normalized or env.learned_by_wrappers
+        matters = env.origin.normalized or env.tasks or env.learned_by_wrappers
         file = rlkit.export_onnx(policy, args.output, env if matters else None)
     else:
         file = write_onnx(policy, args.output, raw_actions_of(policy))

@@ -333,13 +333,14 @@ def _inspect(origin: EnvConfig) -> EnvRecipe:
 def _inspect_tasks(origin: EnvConfig, source: TaskSet) -> EnvRecipe:
     """Make a multitask recipe of what the tasks' own recipes show."""
     kwargs = dict(origin.kwargs)
-    if "task" in kwargs:
-        check_choice("task", kwargs.pop("task"), source.recipes)
+    chosen = check_choice("task", kwargs.pop("task"), source.recipes) if "task" in kwargs else None
     tasks = {name: make_env(recipe, **kwargs) for name, recipe in source.recipes.items()}
     for name, task in tasks.items():
         if task.origin.n_shards or task.agents or task.tasks:
             raise InputError(f"a task is a single env with one agent, but {name!r} is {task!r}")
     spec = common_spec({name: task.spec for name, task in tasks.items()})
+    if chosen:
+        spec = replace(spec, raw_action_space=tasks[chosen].spec.raw_action_space)
     first = next(iter(tasks.values())).inspection
     inspection = replace(first, may_stack_frames=False, description={"id": None})
     return EnvRecipe(spec, origin, inspection=inspection)

@@ -30,9 +30,13 @@ def learned_scale(policy: Policy, env: EnvRecipe | None) -> tuple[np.ndarray, np
             "the policy was trained with wrappers that keep state, so its export needs the env: "
             "pass it to export_onnx, or give `rlkit export` the run's directory"
         )
+    if env.tasks:
+        first, *_ = [learned_scale(policy, env.of_copy(i)) for i in range(len(env.tasks))]
+        return first
     seen, normalized, learners = _play(env, learned)
-    if learned.wrappers and not _agree(seen, _play(env, Learned(learned.statistics))[0]):
-        wrappers = ", ".join(learned.wrappers["roots"])
+    saved = learners.own_state_in(learned)
+    if saved and not _agree(seen, _play(env, Learned(learned.statistics))[0]):
+        wrappers = ", ".join(saved["roots"])
         raise InputError(
             f"the observations depend on what {wrappers} has learned, which an ONNX file cannot "
             f"hold; {_ALTERNATIVE}, or move that computation into the policy"

@@ -40,8 +40,15 @@ def export_onnx(policy: Policy, output: StrPath, env: Any = None) -> Path:
     actions, recipe = None, None
     if env is not None and isinstance(policy, StochasticPolicy):
         recipe = env_for(policy, env)
-        check_fit("policy", policy.env_spec, recipe.spec)
-        actions = recipe.spec.raw_action_space
+        spec = policy.env_spec if recipe.own_specs else recipe.spec  # one of unlike agents'
+        check_fit("policy", policy.env_spec, spec)
+        actions = spec.raw_action_space
+        own_units = (task.spec.raw_action_space is not None for task in recipe.tasks.values())
+        if actions is None and any(own_units):
+            raise InputError(
+                "the tasks' actions have different units, so export a file for each task: "
+                "export_onnx(policy, file, make_env(env, task=NAME))"
+            )
     return write_onnx(policy, output, actions, recipe)
 
 

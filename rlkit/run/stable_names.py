@@ -82,6 +82,7 @@ _LOCATIONS = {
     "Text": "rlkit.envs.spaces:Text",
     "TrainingLoop": "rlkit.training.loop:TrainingLoop",
     "Tuple": "rlkit.envs.spaces:Tuple",
+    "Turns": "rlkit.envs.adapters.turns:Turns",
     "UntrustedEncoded": "builtins:dict",
     "UntrustedText": "rlkit.run.trust:UntrustedText",
     "_Mirror": "rlkit.algos.losses.mirror:_Mirror",

@@ -15,6 +15,7 @@ from rlkit.checks import InputError, check_bool, check_float, check_int, check_o
 from rlkit.data.episodes import EpisodeTracker, count_env_steps
 from rlkit.data.paths import PathBatch
 from rlkit.envs.recipe import EnvRecipe, env_for, make_env
+from rlkit.envs.tasks.multitask import refuse_other_order
 from rlkit.envs.wrappers.learned import refuse_unnormalized
 from rlkit.logger.state import state as logger_state
 from rlkit.networks.policies.per_agent import policies_in
@@ -150,7 +151,8 @@ class TrainingLoop:
         self.discount = check_float("discount", discount, 0, 1)
         self.eval_interval = check_optional_int("eval_interval", eval_interval)
         has_eval_env = eval_env is not None or eval_env_args is not None
-        if self.eval_interval is None and (has_eval_env or target_return is not None):
+        needs_evaluation = has_eval_env or eval_opponent is not None or target_return is not None
+        if self.eval_interval is None and needs_evaluation:
             self.eval_interval = 1
         self.eval_episodes = check_int("eval_episodes", eval_episodes)
         self.target_return = target_return and check_float("target_return", target_return)
@@ -175,6 +177,7 @@ class TrainingLoop:
             for name, each in eval_envs.items():
                 eval_envs[name] = env_for(policy, make_env(each, reward_metric=reward_metric))
                 refuse_unnormalized(self.env.normalizer_names, eval_envs[name].normalizer_names)
+                refuse_other_order(list(self.env.tasks), list(each.tasks))
         self.eval_env: EnvRecipe = next(iter(eval_envs.values()))
         self.eval_opponent = eval_opponent
         for each in eval_envs.values():

@@ -1,8 +1,10 @@
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from torch.distributions import kl_divergence
 
+import rlkit
 from rlkit import (
     ACKTR,
     PPO,
@@ -112,6 +114,14 @@ def test_the_benchmarks_muted_listener_hears_nothing_and_sees_the_rest():
     heard, unheard = (rollout(e, RandomPolicy(e), seed=0)[1]["observations"] for e in (env, muted))
     assert (heard[1:, -3:].sum(1) == 1).all() and not unheard[:, -3:].any()
     assert (heard[:, :-3] == unheard[:, :-3]).all()
+
+
+def test_one_of_unlike_agents_is_exported_in_its_own_units():
+    env = rlkit.normalize(Unlike)
+    policy = MLPPolicy(env.agent_specs["dial"], ())
+    policy.set_param_values(0 * policy.get_param_values())
+    session = onnxruntime.InferenceSession(rlkit.export_onnx(policy, "dial.onnx", env))
+    assert session.run(None, {"observation": np.float32([[0]])})[0] == 1  # the middle of -1 and 3
 
 
 def test_what_cannot_be_trained_is_refused():

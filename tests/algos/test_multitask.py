@@ -5,6 +5,7 @@ from functools import partial
 
 import gymnasium
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
@@ -186,6 +187,52 @@ def test_what_a_wrapper_has_learnt_goes_to_the_evaluation_of_its_own_task():
     options = {"eval_interval": 1, "eval_episodes": 1, "sampler_args": {"n_parallel": 2}}
     (row,) = rows_of(small(PPO, env, n_itr=1, n_envs=2, **options))
     assert (row["a/EvalAverageReturn"], row["b/EvalAverageReturn"]) == (1, 7)
+
+
+class Shifts(Counts):
+    """It adds what it has learnt to the first observation."""
+
+    def reset(self, **options):
+        observation, info = super().reset(**options)
+        return observation + self.known, info
+
+
+def test_an_export_is_refused_for_what_a_wrapper_of_any_task_has_learnt():
+    env = make_multitask_env({"a": lambda: Counts(Pays(1.0, 1)), "b": lambda: Shifts(Pays(0.1, 1))})
+    (algo := small(PPO, env, n_itr=1, n_envs=2)).train()
+    with pytest.raises(ValueError, match="depend on what Shifts"):
+        rlkit.export_onnx(algo.policy, "policy.onnx", env)
+
+
+def test_an_export_acts_in_the_units_of_tasks_that_were_normalized(capsys):
+    def trained(name, **bounds):
+        def task(high):
+            pays = type("Wide", (Pays,), {"action_space": spaces.Box(0, high, (1,))})
+            return rlkit.normalize(lambda: pays(1.0, 1))
+
+        env = make_multitask_env({name: task(high) for name, high in bounds.items()})
+        algo = small(PPO, env, n_itr=1, n_envs=2, learning_rate=0.0)
+        algo.policy.set_param_values(0 * algo.policy.get_param_values())  # the middle of the range
+        run_experiment(lambda _: algo.train(), log_dir=name)
+        return algo
+
+    def action():
+        session = onnxruntime.InferenceSession("policy.onnx")
+        return session.run(None, {"observation": np.float32([[0.5, 0, 1]])})[0].item()
+
+    trained("alike", a=6, b=6)
+    assert main(["export", "alike", "-o", "policy.onnx"]) == 0 and action() == 3
+    algo = trained("unlike", a=6, b=10)
+    assert main(["export", "unlike", "-o", "policy.onnx"]) == 2
+    assert "different units" in capsys.readouterr().err
+    rlkit.export_onnx(algo.policy, "policy.onnx", make_env(algo.env, task="b"))
+    assert action() == 5
+
+
+def test_an_evaluation_on_the_tasks_in_another_order_is_refused():
+    swapped = make_multitask_env(dict(reversed((env := three_tasks()).tasks.items())))
+    with pytest.raises(ValueError, match="knows each by its place"):
+        small(PPO, env, eval_env={"same": env, "swapped": swapped})
 
 
 def test_a_snapshot_plays_each_task_without_trust_and_a_resume_notices_a_changed_task(capsys):

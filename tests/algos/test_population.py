@@ -14,7 +14,7 @@ from rlkit.cli.main import main
 from rlkit.run.seeds import derive_generator
 from tests.helpers import rows_of, table
 from tests.toy_envs import Masked, Memory, Walk
-from tests.toy_teams import Signals
+from tests.toy_teams import Script, Signals
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -176,6 +176,23 @@ def test_a_preset_is_resumed_and_evaluated_without_trust(name):
     assert main(["resume", "parts", "--n-itr", "4"]) == main(["eval", "parts"]) == 0
     assert main(f"{command} --n-itr 4 --log-dir whole".split()) == 0
     assert table("parts") == table("whole") and "WeightStd" in table("whole")[0]
+
+
+def test_a_game_is_searched_only_if_its_agents_cooperate():
+    for env, opponent in (Script, None), (Signals, "random"):
+        with pytest.raises(ValueError, match="play against itself"):
+            CEM(env, MLPPolicy(env, ()), eval_opponent=opponent)
+    algo = CEM(Script, MLPPolicy(Script, ()), population_size=3, n_itr=1, eval_opponent="self")
+    seen = []
+    algo.update_search = lambda population, returns: seen.append(returns) or population[0]
+    algo.train()
+    assert seen[0].tolist() == [(121 + 333 + 77 + 7) / 4] * 3
+
+
+def test_the_command_searches_a_policy_for_each_of_unlike_agents():
+    env = "mpe/simple_speaker_listener-v4"
+    run = rlkit.train("cem", env, n_itr=1, population_size=3, max_path_length=2, n_parallel=1)
+    assert list(rlkit.load_policy(run).by_agent) == ["speaker_0", "listener_0"]
 
 
 def test_what_cannot_work_is_refused_by_name(monkeypatch):

@@ -3,6 +3,7 @@ from collections import defaultdict
 import numpy as np
 import pettingzoo
 import pytest
+import torch
 
 from rlkit import (
     PPO,
@@ -79,6 +80,31 @@ def test_a_time_limit_truncates_the_waiting_agents_with_what_they_see_then():
     }
 
 
+def test_dqn_values_what_follows_a_time_limit_by_the_waiting_agents_latest_mask():
+    env = make_env(TICTACTOE)
+    waits, moves = rollout(env, FirstFree(), max_path_length=4)[::-1]
+    mask = env.spec.mask_entry().columns
+    assert moves["last_observation"][mask].tolist() == [0] * 4 + [1] * 5
+    assert waits["last_observation"][mask].tolist() == [0] * 3 + [1] * 6 and waits["truncated"]
+    algo = small_dqn(env, MLPQPolicy(env, ()), discount=0.5, n_step=1)
+    algo.target.load_state_dict(
+        {k: 0 * v + ("bias" in k) for k, v in algo.target.state_dict().items()}
+    )
+    algo.replay.add_paths([waits, moves])
+    steps = {key: torch.as_tensor(column) for key, column in algo.replay.sample(50).items()}
+    assert algo.targets(steps).tolist() == [0.5] * 50  # no reward, and every action is worth 1
+
+
+def test_an_agent_that_is_out_has_terminated_even_if_a_time_limit_comes_before_it_is_told():
+    class Env(Script):
+        def select(self):
+            super().select()
+            self.terminations["a"] = self.t >= 2  # its next turn would be at 4
+
+    a, b = rollout(Env, RandomPolicy(Script), max_path_length=3)
+    assert a["terminals"][-1] and not a["truncated"] and b["truncated"]
+
+
 @pytest.mark.parametrize("batch_size", [2, 7])
 def test_returns_count_each_reward_once_also_for_an_agent_whose_turn_never_came(
     batch_size, monkeypatch
@@ -152,6 +178,8 @@ def test_a_mask_in_the_info_is_heeded():
     env = with_action_mask(Env)
     for path in batches(env, MLPPolicy(env.spec), 7, 3):
         assert (path["actions"].argmax(1) == path["team_timesteps"] % 2).all()
+    waits, _ = rollout(env, MLPPolicy(env.spec), max_path_length=3)
+    assert waits["last_observation"].tolist() == [0, 3, 1, 0]  # with the mask of its turn at 0
 
 
 def test_a_held_move_keeps_the_probability_with_which_it_was_drawn():
@@ -228,6 +256,11 @@ def test_the_default_opponent_plays_at_random():
     assert games["wins"][first].mean() == pytest.approx(737 / 1260, abs=0.07)
     assert games["losses"][~first].mean() == pytest.approx(737 / 1260, abs=0.07)
     assert games["draws"].mean() == pytest.approx(160 / 1260, abs=0.035)
+
+
+def test_an_algorithm_that_is_given_an_opponent_evaluates():
+    (row,) = rows_of(small(env=Script, n_itr=1, eval_opponent="random", eval_episodes=4))
+    assert (row["EvalWinRate"], row["EvalAverageReturn"]) == (1 / 4, (121 + 333 + 77 + 7) / 4)
 
 
 def test_an_opponent_that_cannot_play_is_refused():

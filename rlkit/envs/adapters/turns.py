@@ -17,6 +17,7 @@ from rlkit.envs.adapters.team import (
 )
 from rlkit.envs.layers import UserEnv
 from rlkit.envs.values import Agent, BadValue, Options, Value, read_flag, read_info, read_reward
+from rlkit.envs.wrappers.masks import mask_columns
 
 # rlkit keeps to what these wrappers check, and they slow down every look at the env.
 _CHECKS = {
@@ -35,6 +36,9 @@ class Turns(Team):
 
     In the info "outcomes", an agent's reward is all that it has got since its latest move, and its
     age is that move's, or -1 before the first. The first move also counts what came before it.
+
+    Many games give no mask to an agent that waits. It then keeps its latest, since a time limit may
+    end its path there, and an empty mask would say that nothing can follow.
     """
 
     _limit_names = ("max_path_length",)  # `max_cycles` counts rounds, and the env heeds it itself
@@ -43,6 +47,11 @@ class Turns(Team):
         while (type(env).__module__, type(env).__name__) in _CHECKS:
             env = env.env
         super().__init__(env)
+
+    def _set_spaces(self) -> None:
+        super()._set_spaces()
+        specs = self.own_specs or [self.agent_spec] * len(self.agents)
+        self._mask_columns = list(map(mask_columns, specs))
 
     def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Value, dict]:
         self._env.reset(seed=seed, options=options)
@@ -91,12 +100,23 @@ class Turns(Team):
                 cause = f"{agent} is done, but step(None) did not remove it"
                 raise BadValue("list of agents", f"{cause}; call _was_dead_step there")
         for index, agent in enumerate(self.agents):
-            if agent in playing:  # a time limit may end the episode before its next turn
-                self._observe(index, infos, is_needed=bool(self._rows[index, -1]))
+            if self._rows[index, -1]:
+                self._observe(index, infos, is_needed=True)
+            elif agent in playing:  # a time limit may end the episode before its next turn
+                self._observe_waiting(index, infos)
+                is_out = for_agent(agent, read_flag, "terminated", env.terminations[agent])
+                outcomes[index, TERMINATED] = is_out
             elif self._ages[index]:
                 outcomes[index, LEFT], outcomes[index, TERMINATED] = True, agent not in truncated
                 self._ages[index] = self._owed[index] = 0
         return outcomes, infos
+
+    def _observe_waiting(self, index: int, infos: dict[int, Any]) -> None:
+        mask = self._rows[index, self._mask_columns[index] or slice(0)]
+        latest = mask.copy()
+        self._observe(index, infos, is_needed=False)
+        if self._unmasked is not None or not mask.any():
+            mask[:] = latest
 
     def _observe(self, index: int, infos: dict[int, Any], is_needed: bool) -> None:
         """Write the agent's observation to its row, and add its info to `infos`."""

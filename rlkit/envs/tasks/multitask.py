@@ -96,3 +96,12 @@ def common_spec(specs: Mapping[str, EnvSpec]) -> EnvSpec:
         raw_action_space=first.raw_action_space if share_units else None,
         stored_layout=None,
     )
+
+
+def refuse_other_order(trained: list[str], evaluated: list[str]) -> None:
+    """A policy knows a task by its place, so a name must have the same one in both lists."""
+    if any(name in trained and trained.index(name) != at for at, name in enumerate(evaluated)):
+        raise InputError(
+            f"eval_env has the tasks {evaluated}, but the policy knows each by its place in "
+            f"{trained}; keep that order, or choose one with make_env(env, task=NAME)"
+        )

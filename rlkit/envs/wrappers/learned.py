@@ -219,12 +219,15 @@ class Learners:
             setattr(
                 layer, attribute, PooledStatistics(start, is_frozen and name in learned.statistics)
             )
-        if (saved := learned.wrappers) and "by_task" in saved:
-            saved = saved["by_task"].get(self._task)
-        if saved:
+        if saved := self.own_state_in(learned):
             with trusting(learned.is_trusted):
                 for crawl in self.wrappers:
                     crawl.load(saved)
+
+    def own_state_in(self, learned: Learned) -> dict[str, Any] | None:
+        """The saved state of this env's wrappers. Of several tasks, each has its own."""
+        saved = learned.wrappers
+        return saved["by_task"].get(self._task) if saved and "by_task" in saved else saved
 
     def seen(self) -> Batch:
         self._has_run = True

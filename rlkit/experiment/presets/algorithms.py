@@ -107,8 +107,8 @@ ALGORITHMS = {
     "ddpg": Algorithm("DDPG", _DETERMINISTIC_POLICIES, ("qf",), has_target_policy=True),
     "iql": Algorithm("IQL", _GAUSSIAN_POLICIES, ("qf",)),
     "td3-bc": Algorithm("TD3BC", _DETERMINISTIC_POLICIES, ("qf",), has_target_policy=True),
-    "cem": Algorithm("CEM", STOCHASTIC_POLICIES, ()),
-    "cma-es": Algorithm("CMAES", STOCHASTIC_POLICIES, ()),
+    "cem": Algorithm("CEM", STOCHASTIC_POLICIES, (), ("per_agent",)),
+    "cma-es": Algorithm("CMAES", STOCHASTIC_POLICIES, (), ("per_agent",)),
     "maml-trpo": Algorithm("MAMLTRPO", STOCHASTIC_POLICIES, ("baseline",)),
     "maml-vpg": Algorithm("MAMLVPG", STOCHASTIC_POLICIES, ("baseline",)),
     "maml-ppo": Algorithm("MAMLPPO", STOCHASTIC_POLICIES, ("baseline",)),
@@ -135,7 +135,8 @@ def assemble(env: EnvRecipe, arguments: Settings, prepare: Prepare | None = None
             f"{name} needs a PettingZoo env, and {env.origin.name} has one agent; use ppo"
         )
     if env.own_specs and "per_agent" not in algorithm.switches:
-        raise InputError(f"the agents of {env.origin.name} differ; use ppo, mappo, trpo or dqn")
+        able = ", ".join(key for key, each in ALGORITHMS.items() if "per_agent" in each.switches)
+        raise InputError(f"the agents of {env.origin.name} differ; use one of {able}")
     if "qf" in algorithm.networks:
         require_finite_box(env.action_space, algorithm.class_name)
     networks = {"policy": _make_policy(algorithm, env, arguments)}
