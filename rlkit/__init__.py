@@ -63,10 +63,9 @@ _NAMES_BY_MODULE = {
     "envs.tasks.point": ["PointEnvRandGoal"],
     "envs.tasks.bandit": ["BernoulliBandit"],
     "envs.tasks.rl2": ["RL2Env"],
-    "envs.recipe": [
-        "EnvRecipe",
+    "envs.recipe": ["EnvRecipe", "make_env"],
+    "envs.makers": [
         "make_atari",
-        "make_env",
         "make_multitask_env",
         "make_vec_env",
         "normalize",

@@ -9,7 +9,8 @@ import rlkit
 from rlkit.checks import InputError, check_int
 from rlkit.cli.parser import Parser, find_modules_here, json_object, whole_number
 from rlkit.envs.eval_env import env_like, has_id, with_env_args
-from rlkit.envs.recipe import EnvRecipe, env_for
+from rlkit.envs.makers import env_for
+from rlkit.envs.recipe import EnvRecipe
 from rlkit.results.labels import counted
 from rlkit.run.platforms import has_display
 from rlkit.types import Policy

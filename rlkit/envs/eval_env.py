@@ -6,7 +6,8 @@ from typing import Any
 
 from rlkit.checks import InputError
 from rlkit.envs.config import EnvConfig
-from rlkit.envs.recipe import EnvRecipe, config_of, make_env, make_vec_env
+from rlkit.envs.makers import make_vec_env
+from rlkit.envs.recipe import EnvRecipe, config_of, make_env
 from rlkit.envs.wrappers.atari import is_atari
 from rlkit.run.trust import Sealed
 

@@ -12,7 +12,8 @@ import torch
 from gymnasium import Space
 
 from rlkit.checks import InputError, import_extra
-from rlkit.envs.recipe import EnvRecipe, env_for
+from rlkit.envs.makers import env_for
+from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.spec import check_fit
 from rlkit.export.deployed import Deployed
 from rlkit.export.learned_scale import learned_scale

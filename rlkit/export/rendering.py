@@ -18,7 +18,8 @@ from rlkit.checks import InputError, check_int, missing_extra
 from rlkit.envs.adapters.simulator import Simulator, simulator_in
 from rlkit.envs.copies.spares import probe
 from rlkit.envs.layers import UserEnv, env_method, layers
-from rlkit.envs.recipe import EnvRecipe, env_for
+from rlkit.envs.makers import env_for
+from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.tasks.multitask import TaskSet
 from rlkit.envs.wrappers.atari import is_atari
 from rlkit.run.context import resolve_seed

@@ -7,7 +7,7 @@ import numpy as np
 from rlkit.checks import check_int
 from rlkit.data.teams import OUTCOMES
 from rlkit.envs.copies.env_set import rows_of_instance
-from rlkit.envs.recipe import env_for
+from rlkit.envs.makers import env_for
 from rlkit.envs.tasks.rl2 import TRIAL_RETURNS
 from rlkit.run.context import resolve_seed
 from rlkit.samplers.teams import check_opponent

@@ -18,10 +18,7 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 from tqdm import tqdm
 
 from rlkit import logger
-from rlkit.actors.base import ActsThroughActor, actor_for_policy
-from rlkit.actors.on_gpu import sampler_rows
-from rlkit.actors.tasks import TaskActor, takes_params, with_params
-from rlkit.actors.team import team_actor
+from rlkit.actors.tasks import TaskActor
 from rlkit.arrays import on_host
 from rlkit.checks import (
     InputError,
@@ -50,6 +47,7 @@ from rlkit.run.migrations.samplers import upgrade_sampler_state
 from rlkit.run.seeds import derive_seed
 from rlkit.run.stored_pickles import dump_stored, load_stored
 from rlkit.run.trust import is_trusting, refuse_code
+from rlkit.samplers.acting import add_log_prob, make_actor
 from rlkit.samplers.backends.group import InProcess, WorkerResult, warn_of_lost_episodes
 from rlkit.samplers.backends.pool import WorkerPool
 from rlkit.samplers.calls import CallHistory, Message
@@ -62,8 +60,9 @@ from rlkit.samplers.cautions import (
 )
 from rlkit.samplers.loop import Report
 from rlkit.samplers.playing import bytes_per_step
+from rlkit.samplers.quotas import count_tasks, default_n_envs, episode_quotas, spread
 from rlkit.samplers.teams import for_unlike_agents, score_moves, seated, seen_from
-from rlkit.types import Actor, ActorRows, Columns, Policy, PolicyForEachAgent
+from rlkit.types import Actor, Columns, Policy
 
 _MANY_CALL_BYTES = 2**21
 
@@ -133,7 +132,9 @@ class VectorizedSampler:
         self.max_path_length = min(filter(None, limits), default=None)
         n_learners = current().learners.count if check_bool("shared", shared) else 1
         n_envs = check_optional_int("n_envs", n_envs) or rows_of_instance(self.env, n_learners)
-        n_envs = n_envs or max(self._default_n_envs(), n_learners)
+        if not n_envs:
+            usual = default_n_envs(self.batch_size, self.max_path_length, self.whole_paths)
+            n_envs = max(usual, self.env.origin.n_shards, n_learners)
         self.n_envs = check_n_envs(self.env, n_envs, n_learners)
         if n_learners > 1:
             self._share_out(self.n_envs)
@@ -186,13 +187,6 @@ class VectorizedSampler:
     def _of_all_learners(self, own: Any, what: str) -> list[Any]:
         return current().learners.gather(own, what) if self._share else [own]
 
-    def _default_n_envs(self) -> int:
-        # With quotas just under the time limit, episodes that reach it overshoot little.
-        n_envs = math.ceil(self.batch_size / (self.max_path_length or math.inf))
-        if not self.whole_paths:
-            n_envs = max(n_envs, min(16, self.batch_size // 128))
-        return max(min(n_envs, 100), self.env.origin.n_shards, 1)
-
     def obtain_samples(
         self,
         itr: int = 0,
@@ -219,7 +213,7 @@ class VectorizedSampler:
         policy, deterministic: act with another policy; act deterministically.
         log, log_prefix: whether the three time columns are recorded, and how their names start.
         """
-        n_tasks = self._count_tasks(reset_args, params)
+        n_tasks = count_tasks(reset_args, params, self.n_envs)
         per_task = self.n_envs // (n_tasks or self.n_envs)
         quotas, until = self._quotas(batch_size, n_paths, n_tasks or 1)
         if not (
@@ -260,7 +254,7 @@ class VectorizedSampler:
                 for name, numbers in columns.items():
                     record_columns([(log_prefix + name, fmean(numbers), True)], len(numbers))
         if params is None:
-            _add_log_prob(paths, policy, actor, None)
+            add_log_prob(paths, policy, actor, None)
             if not return_dict:
                 return paths
         counts = np.bincount(on_host(paths.env_indices) // per_task, None, self.n_envs // per_task)
@@ -268,7 +262,7 @@ class VectorizedSampler:
         batches = dict(zip(own, paths.split(counts[own.start : own.stop]), strict=True))
         if params is not None:
             for number, batch in batches.items():
-                _add_log_prob(batch, policy, actor, params[number])
+                add_log_prob(batch, policy, actor, params[number])
         return batches if return_dict else PathBatch.join(list(batches.values()))
 
     def _by_agent(self, paths: PathBatch, policy: Policy) -> PathBatch:
@@ -303,7 +297,7 @@ class VectorizedSampler:
         how = itr, deterministic, discount, reset_args, params
         if opponent is None:
             return self._play(for_unlike_agents(self.policy, self.env), n_episodes, *how)
-        counts = np.roll(_spread(n_episodes, len(self.env.agents)), first_seat).tolist()
+        counts = np.roll(spread(n_episodes, len(self.env.agents)), first_seat).tolist()
         return Episodes.join(
             seen_from(seat, self._play(seated(self.policy, opponent, self.env, seat), n, *how))
             for seat, n in enumerate(counts)
@@ -320,39 +314,31 @@ class VectorizedSampler:
         reset_args: Sequence[Any] | None,
         params: Sequence[Any] | None,
     ) -> Episodes:
-        quotas, until = self._quotas(None, n_episodes, self._count_tasks(reset_args, params) or 1)
+        quotas, until = self._quotas(
+            None, n_episodes, count_tasks(reset_args, params, self.n_envs) or 1
+        )
         self._start("evaluation")
         actor = self._actor(policy, deterministic, params)
         results = self._collect(itr, actor, quotas, until, reset_args, None, discount)
         return Episodes.join(result.episodes for result in results)
 
     def _actor(self, policy: Policy, deterministic: bool, params: Sequence[Any] | None) -> Actor:
-        is_shared = self.env.agents and not isinstance(policy, PolicyForEachAgent)
-        token = sampler_rows.set(len(self.own_envs) * (len(self.env.agents) if is_shared else 1))
-        try:
-            return self._new_actor(policy, deterministic, params)
-        finally:
-            sampler_rows.reset(token)
-
-    def _new_actor(
-        self, policy: Policy, deterministic: bool, params: Sequence[Any] | None
-    ) -> Actor:
-        env = self.env
-        is_team = env.agents or isinstance(policy, PolicyForEachAgent)
-        if is_team and params is None:
-            return team_actor(policy, env, deterministic)
-        rows: ActorRows = "together" if env.origin.n_shards else "apart"
-        rows = "tensors" if env.returns_tensors else rows
         if params is None:
-            return actor_for_policy(policy, env.spec, deterministic, None, rows)
-        own = self._own_groups(per_task := self.n_envs // len(params))
-        weights = [params[number] for number in own]
-        if is_team or not takes_params(policy):
-            copies = [with_params(policy, each) for each in weights]
-            actors = [self._new_actor(each, deterministic, None) for each in copies]
-        else:
-            actors = [actor_for_policy(policy, env.spec, deterministic, w, rows) for w in weights]
-        return TaskActor(actors, per_task, own.start)
+            return make_actor(policy, self.env, deterministic, len(self.own_envs))
+        own = self._own_groups(size := self.n_envs // len(params))
+        make = partial(make_actor, policy, self.env, deterministic, len(self.own_envs))
+        return TaskActor([make(params[number]) for number in own], size, own.start)
+
+    def _quotas(self, batch_size: Any, n_paths: Any, n_tasks: int) -> tuple[np.ndarray, Until]:
+        if n_paths is not None:
+            if batch_size is not None:
+                raise InputError("give batch_size or n_paths, not both")
+            return episode_quotas(n_paths, self.n_envs, n_tasks), "episodes"
+        steps = check_int("batch_size", self.batch_size if batch_size is None else batch_size)
+        if self.whole_paths:
+            warn_of_overshoot(self.env, self.n_envs, self.max_path_length or 0)
+        quotas = np.full(self.n_envs, math.ceil(steps / self.n_envs))
+        return quotas, "episode end" if self.whole_paths else "step"
 
     def _collect(
         self,
@@ -416,33 +402,6 @@ class VectorizedSampler:
     def _publish(self, learned: Learned) -> None:
         note_learned(self.policy, learned)
         self.env.learned_by_wrappers = learned
-
-    def _count_tasks(self, reset_args: Any, params: Any) -> int | None:
-        counts = {len(given) for given in (reset_args, params) if given is not None}
-        if len(counts) > 1:
-            raise InputError(f"there are {len(reset_args)} reset_args, but {len(params)} params")
-        n_tasks = counts.pop() if counts else None
-        if n_tasks is not None and (n_tasks == 0 or self.n_envs % n_tasks):
-            raise InputError(f"{self.n_envs} envs cannot be split evenly among {n_tasks} tasks")
-        return n_tasks
-
-    def _quotas(self, batch_size: Any, n_paths: Any, n_tasks: int) -> tuple[np.ndarray, Until]:
-        if n_paths is None:
-            steps = check_int("batch_size", self.batch_size if batch_size is None else batch_size)
-            quota = math.ceil(steps / self.n_envs)
-            if self.whole_paths:
-                warn_of_overshoot(self.env, self.n_envs, self.max_path_length or 0)
-            return np.full(self.n_envs, quota), "episode end" if self.whole_paths else "step"
-        if batch_size is not None:
-            raise InputError("give batch_size or n_paths, not both")
-        if np.ndim(n_paths) == 0:
-            per_task = _spread(check_int("n_paths", n_paths), n_tasks)
-            per_env = [_spread(n, self.n_envs // n_tasks) for n in per_task]
-            return np.concatenate(per_env), "episodes"
-        if len(n_paths) != self.n_envs:
-            raise InputError(f"n_paths has {len(n_paths)} counts for {self.n_envs} envs")
-        counts = [check_int("each of n_paths", n, at_least=0, limit="n_paths") for n in n_paths]
-        return np.array(counts), "episodes"
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Call a method of every env, and return the results in env order.
@@ -620,35 +579,11 @@ def _first_path_id(seed: int, n_batches: int) -> int:
     return (sampler << SAMPLER_SHIFT) + (n_batches << BATCH_SHIFT) % 2**SAMPLER_SHIFT
 
 
-def _add_log_prob(paths: PathBatch, policy: Policy, actor: Actor, params: Any) -> None:
-    """Give `old_log_prob` to all steps but those that a running algorithm's own weights drew."""
-    learner = logger_state().algorithm
-    is_learners = params is None and learner is not None and policy is learner.policy
-    if is_learners or not (paths and isinstance(policy, ActsThroughActor)):
-        return
-    earlier = paths.steps.get("old_log_prob")  # of the moves that an earlier batch has held back
-    if earlier is None and (held := paths.held_arrays):
-        steps = held.steps  # nobody else has these yet
-        if (found := actor.log_prob_from_infos(steps["actions"], steps["agent_infos"])) is not None:
-            steps["old_log_prob"] = found
-            return
-    if params is not None and not takes_params(policy):
-        policy, params = with_params(policy, params), None
-    if (log_prob := policy.log_prob_of_steps(paths, params)) is not None:
-        if earlier is not None:
-            log_prob = np.where(np.isnan(earlier), on_host(log_prob), earlier)
-        paths.add_steps(old_log_prob=log_prob)
-
-
 def _note_progress(report: Report | None, steps: int) -> None:
     """A learner whose envs take steps does not hang."""
     current().learners.note_progress()
     if report is not None:
         report(steps)
-
-
-def _spread(total: int, n: int) -> np.ndarray:
-    return total // n + (np.arange(n) < total % n)
 
 
 @contextmanager

@@ -14,7 +14,8 @@ from rlkit.baselines.base import join_rewards
 from rlkit.checks import InputError, check_bool, check_float, check_int, check_optional_int
 from rlkit.data.episodes import EpisodeTracker, count_env_steps
 from rlkit.data.paths import PathBatch
-from rlkit.envs.recipe import EnvRecipe, env_for, make_env
+from rlkit.envs.makers import env_for
+from rlkit.envs.recipe import EnvRecipe, make_env
 from rlkit.envs.tasks.multitask import refuse_other_order
 from rlkit.envs.wrappers.learned import refuse_unnormalized
 from rlkit.logger.state import state as logger_state

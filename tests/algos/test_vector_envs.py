@@ -77,7 +77,7 @@ def shards_act_as_lists_do(monkeypatch):
     monkeypatch.setattr(StepLoop, "_begin", begin)
     monkeypatch.setattr(StepLoop, "_draw_noise", draw_noise)
     monkeypatch.setattr(StepLoop, "_noise_block", lambda loop: 8)
-    monkeypatch.setattr("rlkit.samplers.vectorized.actor_for_policy", by_row)
+    monkeypatch.setattr("rlkit.samplers.acting.actor_for_policy", by_row)
 
 
 @pytest.mark.usefixtures("shards_act_as_lists_do")

@@ -5,7 +5,8 @@ import pytest
 
 from rlkit import load_policy, load_progress, load_snapshot, logger, make_env, resume_experiment
 from rlkit.cli.main import main
-from rlkit.envs.recipe import EnvRecipe, to_be_wrapped
+from rlkit.envs.makers import to_be_wrapped
+from rlkit.envs.recipe import EnvRecipe
 from tests.experiment.quick import quick
 from tests.helpers import table
 from tests.toy_envs import Echo

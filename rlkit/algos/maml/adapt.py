@@ -9,7 +9,7 @@ from rlkit.algos.maml.inner import PAPER_ESTIMATES, InnerLoop, default_n_envs
 from rlkit.algos.networks import request_states
 from rlkit.baselines.linear import LinearFeatureBaseline
 from rlkit.checks import InputError, check_float, check_int, check_limit
-from rlkit.envs.recipe import env_for
+from rlkit.envs.makers import env_for
 from rlkit.networks.policies.stochastic import StochasticPolicy
 from rlkit.run.context import resolve_seed
 from rlkit.run.seeds import isolated_globals

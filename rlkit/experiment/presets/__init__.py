@@ -4,12 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rlkit.checks import InputError, check_bool, check_choice
-from rlkit.envs.mjlab import is_mjlab_id
-from rlkit.envs.recipe import (
-    EnvRecipe,
+from rlkit.envs.makers import (
     in_trials,
     make_atari,
-    make_env,
     make_vec_env,
     offers_mask,
     shows_atari_screen,
@@ -17,6 +14,8 @@ from rlkit.envs.recipe import (
     with_action_mask,
     with_known_mask,
 )
+from rlkit.envs.mjlab import is_mjlab_id
+from rlkit.envs.recipe import EnvRecipe, make_env
 from rlkit.experiment.presets.algorithms import ALGORITHMS, Prepare, assemble
 from rlkit.experiment.presets.tables import laid_over_presets, suited_to
 from rlkit.experiment.warm_start import SavedNetworks, keep_source

@@ -12,8 +12,9 @@ import numpy as np
 
 from rlkit.checks import check_int
 from rlkit.envs.bounds import finite_bounds, real_ranges
+from rlkit.envs.makers import offers_mask
 from rlkit.envs.observation_layout import for_convolutions
-from rlkit.envs.recipe import EnvRecipe, offers_mask
+from rlkit.envs.recipe import EnvRecipe
 from rlkit.envs.wrappers.atari import is_atari
 from rlkit.experiment.presets.algorithms import ALGORITHMS
 from rlkit.networks.selection import keys_for, select
