@@ -339,3 +339,8 @@ def test_a_teams_success_is_that_of_its_last_step_in_any_order_of_agents(order, 
 
     (row,) = rows_of(small(Recorder, Env, n_itr=1))
     assert row["SuccessRate"] == rate
+
+
+def test_a_resume_compares_no_attribute_of_a_team_that_stored_runs_lack():
+    stored = "agents max_path_length agent_spec render_mode observation_space action_space"
+    assert set(make_env(Signals).inspection.description["built"]["Team"]) == set(stored.split())

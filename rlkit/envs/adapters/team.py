@@ -75,7 +75,7 @@ class Team(gymnasium.Env, HoldsEnvs):
     agents differ in any other way, each has one of `own_specs`, and uses the start of its rows.
     """
 
-    own_specs: tuple[EnvSpec, ...] = ()
+    _own_specs: tuple[EnvSpec, ...] = ()
     _limit_names: tuple[str, ...] = ("max_path_length", "max_cycles")
     _own_scales: tuple[ActionScale, ...] = ()
     _unmasked: Space = None  # an agent's own observation space, if `add_masks` has changed it
@@ -102,12 +102,17 @@ class Team(gymnasium.Env, HoldsEnvs):
             longest = spaces.Box(-np.inf, np.inf, (max(self._lengths),))
             self.agent_spec = EnvSpec(longest, actions[0], limit)
         else:
-            self.own_specs = tuple(map(EnvSpec, seen, actions, repeat(limit)))
-            self.agent_spec = padded_spec(self.own_specs)
+            self._own_specs = tuple(map(EnvSpec, seen, actions, repeat(limit)))
+            self.agent_spec = padded_spec(self._own_specs)
         self._scale: Callable[[Any], Any] = lambda action: action
         self.metadata = getattr(env, "metadata", self.metadata)
         self.render_mode = getattr(env, "render_mode", None)
         self._set_spaces()
+
+    @property
+    def own_specs(self) -> tuple[EnvSpec, ...]:
+        """A resume compares the public attributes, and stored runs have no such one."""
+        return self._own_specs
 
     def _set_spaces(self) -> None:
         flat, n = self.agent_spec.observation_space, len(self.agents)
@@ -116,13 +121,15 @@ class Team(gymnasium.Env, HoldsEnvs):
         self.action_space = spaces.Box(-np.inf, np.inf, (n, self.agent_spec.action_space.flat_dim))
 
     def _change_specs(self, change: Callable[[EnvSpec], EnvSpec]) -> None:
-        if self.own_specs:
-            self.own_specs = tuple(map(change, self.own_specs))
-        self.agent_spec = padded_spec(self.own_specs) if self.own_specs else change(self.agent_spec)
+        if self._own_specs:
+            self._own_specs = tuple(map(change, self._own_specs))
+        self.agent_spec = (
+            padded_spec(self._own_specs) if self._own_specs else change(self.agent_spec)
+        )
         self._set_spaces()
 
     def normalize_actions(self) -> None:
-        if self.own_specs:
+        if self._own_specs:
             self._own_scales = tuple(ActionScale(self._env.action_space(a)) for a in self.agents)
         else:
             self._scale = ActionScale(self._env.action_space(self.agents[0]))
@@ -141,11 +148,11 @@ class Team(gymnasium.Env, HoldsEnvs):
 
     def _env_actions(self, rows: np.ndarray, acting: list[int]) -> list[Value]:
         """The actions of the agents with these indices, as the env takes them."""
-        if not self.own_specs:
+        if not self._own_specs:
             return list(map(self._scale, env_actions(self.agent_spec.action_space, rows[acting])))
         actions = []
         for index in acting:
-            space = self.own_specs[index].action_space
+            space = self._own_specs[index].action_space
             action = env_actions(space, rows[index : index + 1, : space.flat_dim])[0]
             actions.append(self._own_scales[index](action) if self._own_scales else action)
         return actions
@@ -238,12 +245,12 @@ class Team(gymnasium.Env, HoldsEnvs):
             if observation.shape != (length,):
                 raise BadValue("observation", f"shape {observation.shape} does not fit ({length},)")
             observation = np.pad(observation, (0, max(self._lengths) - length))
-        spec = self.own_specs[index] if self.own_specs else self.agent_spec
+        spec = self._own_specs[index] if self._own_specs else self.agent_spec
         space = spec.observation_space
         if self._unmasked is not None and isinstance(space, spaces.Dict) and MASK in space.spaces:
             agent = self.agents[index]
             mask = read_mask(self if stays else None, spec.action_space, infos.get(agent), agent)
-            unmasked = self._env.observation_space(agent) if self.own_specs else self._unmasked
+            unmasked = self._env.observation_space(agent) if self._own_specs else self._unmasked
             observation = masked_observation(unmasked, observation, mask)
         write_observation(space, self._rows[index, : space.flat_dim], observation)
 
