@@ -14,7 +14,7 @@ from tests.toy_goals import Line
 
 # These say how long something goes on, when, or which, and so cost no memory.
 NOT_SIZES = {
-    *("callbacks", "index", "seeds", "obs_indices", "action_indices"),
+    *("callbacks", "index", "seeds", "obs_indices", "action_indices", "first_seat"),
     *("n_itr", "n_timesteps", "max_path_length", "warmup_steps", "max_restarts", "seed", "itr"),
     *("policy_delay", "policy_steps", "validation_interval", "patience", "max_epochs", "horizon"),
     *("eval_interval", "inverse_interval", "target_interval", "interval", "snapshot_gap"),

@@ -58,7 +58,7 @@ def test_rl2_learns_to_pull_a_better_arm_at_the_end_of_a_trial_than_at_its_start
         ("rl2 rlkit/PointEnvRandGoal-v0 --vectorized", "is vectorized"),
         ("rl2 mpe/simple_spread-v4", "multi-agent"),
         ("mappo CartPole-v1", "has one agent; use ppo"),
-        ("a2c mpe/simple_speaker_listener-v4", "differ; use ppo"),
+        ("a2c mpe/simple_speaker_listener-v4", "differ; use one of trpo, tnpg, ppo"),
     ],
 )
 def test_an_env_that_does_not_suit_the_method_gives_one_line_and_no_files(
@@ -79,4 +79,6 @@ def test_an_algorithm_has_flags_for_its_own_networks_alone(name, capsys):
     )
     assert ("--dynamics-args" in text) == (name in ("me-trpo", "mb-mpo"))
     assert ("--dueling" in text) == (name == "dqn")
-    assert ("--per-agent" in text) == (name in ("dqn", "ppo", "mappo", "trpo", "tnpg"))
+    assert ("--per-agent" in text) == (
+        name in ("dqn", "ppo", "mappo", "trpo", "tnpg", "cem", "cma-es")
+    )

@@ -85,13 +85,15 @@ _PARTS = {
     "origin": "Origin",
     "inspection": "Inspection",
 }
+_LATER_SETTINGS = {"precision": "float32", "eval_opponent": None}  # of every algorithm
 # What a pickle may lack, because the attribute came later or had its value from the class.
 _DEFAULTS: dict[str, dict[str, Any]] = {
-    "BatchPolopt": {"baseline_prefits": 0, "_keys_read": set(), "precision": "float32"},
+    "BatchPolopt": {"baseline_prefits": 0, "_keys_read": set()} | _LATER_SETTINGS,
     "ObservationStats": {"_selection": None},
     "PPO": {"desired_kl": None, "_rate_share": 1.0},
-    "OffPolicyPolopt": {"_shaping_keys": (), "_n_described": 0, "precision": "float32"}
-    | {"dataset": None, "offline_updates": None},
+    "OffPolicyPolopt": {"_shaping_keys": (), "_n_described": 0}
+    | {"dataset": None, "offline_updates": None}
+    | _LATER_SETTINGS,
     "VectorizedSampler": {
         "_built_with": {},
         "_recorded_states": None,
