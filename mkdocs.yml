@@ -38,25 +38,27 @@ nav:
   - Overview: index.md
   - Start here:
       - tutorial.md
+      - choosing.md
       - project.md
       - from-rllab.md
       - from-sb3.md
+      - from-rsl-rl.md
   - Guides:
       - writing-an-algorithm.md
       - networks.md
       - envs.md
-      - gpus.md
-      - meta-learning.md
+      - algorithms.md
       - off-policy.md
       - offline.md
       - model-based.md
+      - meta-learning.md
       - multi-agent.md
+      - gpus.md
       - experiments.md
       - sweeps.md
       - results.md
       - troubleshooting.md
   - Reference:
-      - algorithms.md
       - command-line.md
       - columns.md
       - sampler.md
