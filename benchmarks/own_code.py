@@ -1,4 +1,4 @@
-"""Three things that a researcher would write, for `benchmark_peers.py own`."""
+"""Three things that a researcher would write, for `python -m benchmarks own`."""
 
 import torch
 from torch import nn

@@ -15,7 +15,7 @@ from rlkit.networks.modules import Weights
 from rlkit.types import SamplesData
 
 # Small tasks cost calls, and vmap makes one call of many. The gain fades as tasks grow
-# (benchmarks/benchmark_maml.py --batching), while the padded copies of a group grow with them.
+# (python -m benchmarks maml-batching), while the padded copies of a group grow with them.
 GROUP_NUMBERS = 2**26  # steps times weights, over a group
 FEWEST_TO_BATCH = 3
 

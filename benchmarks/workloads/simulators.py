@@ -1,14 +1,13 @@
-"""The works of benchmark_simulators.py, for each library.
-
-A work trains until `tick(total env steps, the latest returns)` stops it.
-"""
+"""The workloads on simulators and GPUs, for each library."""
 
 from dataclasses import asdict
 from functools import partial
 
 import torch
 
-FOR_EVER = 10**9
+from benchmarks.workloads import core
+from benchmarks.workloads.core import FOR_EVER, rlkit_train
+
 STEPS, EPOCHS, MINIBATCHES = 24, 5, 4
 SWINGUP = "Mjlab-Cartpole-Swingup"
 
@@ -46,16 +45,6 @@ class Walkers:
         return self.get_observations(), rewards, dones, {"time_outs": is_late}
 
 
-def rlkit_run(build, tick, seed=1, n_parallel=1):
-    """With its defaults: a row, a log and a snapshot on disk in every iteration."""
-    from rlkit import run_experiment
-
-    def callback(algo, itr, row):
-        tick(row["TotalEnvSteps"], [row["AverageReturn"]] * row["NumTrajs"])
-
-    run_experiment(lambda _: build().train([callback]), seed=seed, n_parallel=n_parallel)
-
-
 def rlkit_walkers(tick, device, widths, n_envs=4096, precision="float32"):
     from rlkit import PPO, GaussianMLPPolicy, MLPBaseline, make_vec_env
 
@@ -68,7 +57,7 @@ def rlkit_walkers(tick, device, widths, n_envs=4096, precision="float32"):
         options = {"entropy_coeff": 0.01, "desired_kl": 0.02, "precision": precision}
         return PPO(env, policy, baseline, device=device, **sizes, **options)
 
-    rlkit_run(build, tick)
+    rlkit_train(build, tick, seed=1)
 
 
 def rsl_rl_run(runner, tick, last_returns=lambda logger: ()):
@@ -113,7 +102,7 @@ def rlkit_swingup(tick, seed):
         settings = {"n_envs": 256, "device": "cpu", "n_itr": 500}
         return build_algorithm(*variant_and_env("ppo", f"mjlab:{SWINGUP}", settings))
 
-    rlkit_run(build, tick, seed)
+    rlkit_train(build, tick, seed)
 
 
 def rsl_rl_swingup(tick, seed):
@@ -129,30 +118,8 @@ def rsl_rl_swingup(tick, seed):
     rsl_rl_run(runner, tick, lambda logger: logger.rewbuffer)  # its last 100 episodes
 
 
-def rlkit_sac(tick, device):
-    from rlkit import SAC, ContinuousMLPQFunction, TanhGaussianMLPPolicy, make_env
-
-    def build():
-        env, kinds = make_env("HalfCheetah-v5"), (TanhGaussianMLPPolicy, ContinuousMLPQFunction)
-        sizes = {"n_envs": 4, "batch_size": 20, "batches_per_itr": 25, "warmup_steps": 300}
-        networks = [kind(env, [256, 256]) for kind in kinds]
-        return SAC(env, *networks, n_timesteps=FOR_EVER, device=device, **sizes)
-
-    rlkit_run(build, tick)
-
-
-def sb3_run(model, tick, steps_per_tick):
-    while True:
-        model.learn(steps_per_tick, reset_num_timesteps=False)
-        tick(model.num_timesteps)
-
-
-def sb3_sac(tick, device):
-    from stable_baselines3 import SAC
-    from stable_baselines3.common.env_util import make_vec_env
-
-    sizes = {"train_freq": 5, "gradient_steps": 20, "learning_starts": 300}
-    sb3_run(SAC("MlpPolicy", make_vec_env("HalfCheetah-v5", 4), device=device, **sizes), tick, 500)
+rlkit_sac = partial(core.rlkit_sac, name="sac-wide", env_id="HalfCheetah-v5")
+sb3_sac = partial(core.sb3_sac, name="sac-wide", env_id="HalfCheetah-v5")
 
 
 def rlkit_pong(tick, device):
@@ -164,7 +131,7 @@ def rlkit_pong(tick, device):
         sizes |= {"whole_paths": False, "recompute_advantages": False, "n_timesteps": FOR_EVER}
         return PPO(env, policy, SharedBaseline(policy), device=device, **sizes)
 
-    rlkit_run(build, tick, n_parallel=8)
+    rlkit_train(build, tick, seed=1, n_parallel=8)
 
 
 def sb3_pong(tick, device):
@@ -178,6 +145,6 @@ def sb3_pong(tick, device):
         return FrameStackObservation(AtariPreprocessing(make("ale_py:ALE/Pong-v5", frameskip=1)), 4)
 
     envs = SubprocVecEnv([pong] * 8, "fork")
-    sb3_run(
-        PPO("CnnPolicy", envs, n_steps=128, batch_size=256, n_epochs=4, device=device), tick, 1024
+    core.sb3_train(
+        PPO("CnnPolicy", envs, n_steps=128, batch_size=256, n_epochs=4, device=device), tick
     )

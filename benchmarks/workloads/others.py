@@ -1,18 +1,21 @@
-"""The works of `benchmark_peers.py others`, and how each library sets them up.
+"""The workloads of the part `others`, and how each library sets them up.
 
-Every library reads its sizes from the one table, `WORKS`. None of them is a default of rlkit's.
+Every library reads its sizes from the one table, `WORKLOADS`. None of them is a default of rlkit's.
 """
 
+from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-FOR_EVER, WARMUP, CAPACITY = 10**9, 400, 20_000
+from benchmarks.workloads.core import FOR_EVER, MODULES, rlkit_train, sb3_train
+
+WARMUP, CAPACITY = 400, 20_000
 EPSILON, NOISE, TARGET_INTERVAL, N_EPOCHS = 0.1, 0.1, 300, 4
 # Filters, their sizes and their strides. SBX has only the first stack, which is DQN's.
 LARGE_CONVS, SMALL_CONVS = ((32, 64, 64), (8, 4, 3), (4, 2, 1)), ((12, 24), (3, 3), (1, 1))
 
 
-class Work(NamedTuple):
+class Workload(NamedTuple):
     algo: str
     env: str
     peers: tuple[str, ...]
@@ -27,10 +30,10 @@ class Work(NamedTuple):
 
 
 ALL, IN_TORCH = ("sb3", "sbx", "tianshou"), ("sb3", "tianshou")
-_DQN = Work("dqn", "Acrobot-v1", ALL, (96, 96), 8, 32, 8, 48, 64)
-_TD3 = Work("td3", "Hopper-v5", ALL, (160, 120), 2, 16, 16, 100, 64)
+_DQN = Workload("dqn", "Acrobot-v1", ALL, (96, 96), 8, 32, 8, 48, 64)
+_TD3 = Workload("td3", "Hopper-v5", ALL, (160, 120), 2, 16, 16, 100, 64)
 _PIXELS = {"env": "Catch64-v0", "hidden": (192,), "convs": LARGE_CONVS}
-WORKS = {
+WORKLOADS = {
     "dqn": _DQN,
     "dqn-single": _DQN._replace(n_envs=1, batch=4, updates=1, batches=512),
     "dqn-prioritized": _DQN._replace(peers=("tianshou",), replay="prioritized"),
@@ -42,20 +45,20 @@ WORKS = {
     "td3": _TD3,
     "td3-single": _TD3._replace(n_envs=1, batch=1, updates=1, batches=1024),
     "td3-hindsight": _TD3._replace(env="Reach-v0", replay="hindsight"),
-    "a2c": Work("a2c", "Acrobot-v1", IN_TORCH, (96, 96), 8, 40, batches=50),
-    "ppo-lstm": Work("ppo-lstm", "Pendulum-v1", ("sb3",), (48,), 8, 1024, minibatch=128),
-    "ppo-conv": Work("ppo", peers=ALL, n_envs=8, batch=512, minibatch=128, **_PIXELS),
-    "evaluate": Work("evaluate", "Pendulum-v1", ALL, (160, 120), n_envs=12),
-    "get_action": Work("get_action", "Hopper-v5", ALL, (160, 120)),
+    "a2c": Workload("a2c", "Acrobot-v1", IN_TORCH, (96, 96), 8, 40, batches=50),
+    "ppo-lstm": Workload("ppo-lstm", "Pendulum-v1", ("sb3",), (48,), 8, 1024, minibatch=128),
+    "ppo-conv": Workload("ppo", peers=ALL, n_envs=8, batch=512, minibatch=128, **_PIXELS),
+    "evaluate": Workload("evaluate", "Pendulum-v1", ALL, (160, 120), n_envs=12),
+    "get_action": Workload("get_action", "Hopper-v5", ALL, (160, 120)),
     # No peer has these two. `--checkout` gives them something to stand beside.
-    "maml": Work("maml", "rlkit/PointEnvRandGoal-v0", (), (80, 80)),
-    "me-trpo": Work("me-trpo", "Pendulum-v1", (), (48, 48), batch=600),
+    "maml": Workload("maml", "rlkit/PointEnvRandGoal-v0", (), (80, 80)),
+    "me-trpo": Workload("me-trpo", "Pendulum-v1", (), (48, 48), batch=600),
 }
 WITHOUT_TRAINING = "evaluate", "get_action"
 
 
 def repeat_for_ever(work, evaluate, get_action, tick):
-    """Call the one that the work names. `evaluate` plays `n_envs` episodes, and gives the steps."""
+    """Call the one that is named. `evaluate` plays `n_envs` episodes, and gives their steps."""
     import gymnasium
 
     observation, steps = gymnasium.make(work.env).reset(seed=0)[0], 0
@@ -68,7 +71,7 @@ def repeat_for_ever(work, evaluate, get_action, tick):
 
 
 def torch_convs(work, space):
-    """The work's convolutions and the layer after them, for a peer that takes a torch module."""
+    """The convolutions and the layer after them, for a peer that takes a torch module."""
     import torch
     from torch import nn
 
@@ -331,3 +334,19 @@ def tianshou_run(work, tick):
                 collector.reset_buffer(keep_statistics=True)
         if n_batches % work.batches == 0:
             tick(collector.collect_step, [])
+
+
+def run(tick, library, name, env_id, compiler):
+    import benchmarks.workloads.envs  # noqa: F401  (it registers them)
+
+    work = WORKLOADS[name]._replace(env=env_id)
+    if library == "tianshou":
+        tianshou_run(work, tick)
+    elif library == "rlkit" and work.algo in WITHOUT_TRAINING:
+        rlkit_play(work, tick)
+    elif library == "rlkit":
+        rlkit_train(partial(rlkit_algorithm, work), tick, compiler=compiler)
+    elif work.algo in WITHOUT_TRAINING:
+        sb3_play(work, MODULES[library], tick)
+    else:
+        sb3_train(sb3_model(work, MODULES[library]), tick, work.batch * work.batches)

@@ -1,65 +1,51 @@
-"""One library's side of benchmark_peers.py, which runs this in that library's own environment.
+"""PPO, TRPO and SAC in each library."""
 
-A learner calls `tick(total steps, returns of the new episodes)` after each iteration, for ever.
-Orders come on stdin and answers go to stdout, as lines of JSON.
-"""
-
-import json
 import os
-import resource
-import sys
-import time
-from contextlib import suppress
 from functools import partial
 
-import peer_envs  # noqa: F401  (it registers them)
-import peer_works
-from peer_works import FOR_EVER, WITHOUT_TRAINING, WORKS
-
+FOR_EVER = 10**9
+MODULES = {"sb3": "stable_baselines3", "sbx": "sbx"}  # which have the same interface
 N_ENVS, HIDDEN = 16, [64, 64]
 BATCH = {"trpo": 4096, "ppo": 2048}
-# SAC's works: the width of its networks, its envs, and the env steps between rounds of updates.
-SAC_WORKS = {"sac": (64, 4, 20), "sac-wide": (256, 4, 20)}
-SAC_WORKS |= {"sac-single": (64, 1, 1), "sac-wide-single": (256, 1, 1)}
+# SAC's workloads: the width of its networks, its envs, and the env steps between rounds of updates.
+SAC_SIZES = {"sac": (64, 4, 20), "sac-wide": (256, 4, 20)}
+SAC_SIZES |= {"sac-single": (64, 1, 1), "sac-wide-single": (256, 1, 1)}
 SAC_WARMUP, SAC_STEPS_PER_TICK = 300, 500
 
 
-def rlkit_train(build, n_parallel, seed, tick):
+def rlkit_train(build, tick, seed=0, n_parallel=1, compiler="auto"):
+    """With its defaults: a row, a log and a snapshot on disk in every iteration."""
     from rlkit import run_experiment
 
     def callback(algo, itr, row):
         tick(row["TotalEnvSteps"], [row.get("AverageReturn")] * row.get("NumTrajs", 0))
 
-    # With its defaults: a row, a log and a snapshot on disk in every iteration.
-    options = {"seed": seed, "n_parallel": n_parallel}
-    options |= {} if COMPILER == "auto" else {"compiler": COMPILER}
+    options = {"seed": seed, "n_parallel": n_parallel, "compiler": compiler}
     run_experiment(lambda _: build().train([callback]), **options)
 
 
-def rlkit_sac(work, env_id, tick):
+def rlkit_sac(tick, name, env_id, compiler="auto", device="cpu"):
     from rlkit import SAC, ContinuousMLPQFunction, TanhGaussianMLPPolicy, make_env
 
-    width, n_envs, batch_size = SAC_WORKS[work]
+    width, n_envs, batch_size = SAC_SIZES[name]
     sizes = {"n_envs": n_envs, "batch_size": batch_size, "warmup_steps": SAC_WARMUP}
     sizes |= {"batches_per_itr": SAC_STEPS_PER_TICK // batch_size, "n_timesteps": FOR_EVER}
 
     def build():
         env, kinds = make_env(env_id), (TanhGaussianMLPPolicy, ContinuousMLPQFunction)
-        return SAC(env, *(kind(env, [width, width]) for kind in kinds), **sizes)
+        return SAC(env, *(kind(env, [width, width]) for kind in kinds), device=device, **sizes)
 
-    rlkit_train(build, 1, 0, tick)
+    rlkit_train(build, tick, compiler=compiler)
 
 
-def rlkit_workload(algo, env_id, subprocesses, tick):
+def rlkit_workload(tick, algo, env_id, subprocesses, compiler):
     from rlkit import PPO, TRPO, MLPBaseline, MLPPolicy, make_env
 
-    if algo in SAC_WORKS:
-        return rlkit_sac(algo, env_id, tick)
     algo, _, variant = algo.partition("-")
     ppo, make_policy = PPO, partial(MLPPolicy, hidden_sizes=HIDDEN, normalize_obs=True)
     make_baseline = partial(MLPBaseline, hidden_sizes=HIDDEN, n_epochs=10, minibatch_size=256)
     if variant in ("subclass", "policy", "scratch"):
-        import own_code
+        from benchmarks import own_code
 
         ppo = {"subclass": own_code.PenalizedPPO, "scratch": own_code.OwnPPO}.get(variant, PPO)
         make_policy = own_code.NormalizedPolicy if variant == "policy" else make_policy
@@ -76,13 +62,13 @@ def rlkit_workload(algo, env_id, subprocesses, tick):
         shared |= {"n_epochs": 10, "minibatch_size": 64, "recompute_advantages": False}
         return ppo(*parts, **shared)
 
-    rlkit_train(build, len(CORES) if subprocesses else 1, 0, tick)
+    rlkit_train(build, tick, 0, len(os.sched_getaffinity(0)) if subprocesses else 1, compiler)
 
 
-def rlkit_tuned(env_id, seed, tick):
+def rlkit_tuned(tick, env_id, seed, compiler):
     from rlkit.experiment.presets import build_algorithm, make_variant
 
-    rlkit_train(lambda: build_algorithm(make_variant("trpo", env_id, {})), 1, seed, tick)
+    rlkit_train(lambda: build_algorithm(make_variant("trpo", env_id, {})), tick, seed, 1, compiler)
 
 
 def sb3_envs(env_id, n_envs, subprocesses, seed, norm_reward):
@@ -113,20 +99,18 @@ def sb3_train(model, tick, steps_per_tick=1):
         model.env.close()
 
 
-def sb3_sac(work, env_id, tick, library):
+def sb3_sac(tick, name, env_id, library="stable_baselines3", device="cpu"):
     from stable_baselines3.common.env_util import make_vec_env
 
-    width, n_envs, batch_size = SAC_WORKS[work]
+    width, n_envs, batch_size = SAC_SIZES[name]
     sizes = {"train_freq": batch_size // n_envs, "gradient_steps": batch_size}
     sizes |= {"learning_starts": SAC_WARMUP, "policy_kwargs": {"net_arch": [width, width]}}
     envs = make_vec_env(env_id, n_envs, 0)
-    model = __import__(library).SAC("MlpPolicy", envs, seed=0, device="cpu", **sizes)
+    model = __import__(library).SAC("MlpPolicy", envs, seed=0, device=device, **sizes)
     sb3_train(model, tick, SAC_STEPS_PER_TICK)
 
 
-def sb3_workload(algo, env_id, subprocesses, tick, library="stable_baselines3"):
-    if algo in SAC_WORKS:
-        return sb3_sac(algo, env_id, tick, library)
+def sb3_workload(tick, algo, env_id, subprocesses, library):
     envs = sb3_envs(env_id, N_ENVS, subprocesses, 0, norm_reward=False)
     shared = {"n_steps": BATCH[algo] // N_ENVS, "seed": 0, "policy_kwargs": {"net_arch": HIDDEN}}
     shared["device"] = "cpu"  # its default takes a GPU, which is slower for such networks
@@ -140,11 +124,7 @@ def sb3_workload(algo, env_id, subprocesses, tick, library="stable_baselines3"):
     sb3_train(model, tick)
 
 
-def sbx_workload(algo, env_id, subprocesses, tick):
-    sb3_workload(algo, env_id, subprocesses, tick, "sbx")
-
-
-def sb3_tuned(env_id, seed, tick):
+def sb3_tuned(tick, env_id, seed):
     """HalfCheetah's entry in hyperparams/trpo.yml of rl_zoo3 2.9.2."""
     from sb3_contrib import TRPO
 
@@ -154,7 +134,7 @@ def sb3_tuned(env_id, seed, tick):
     sb3_train(TRPO("MlpPolicy", envs, gamma=0.99, gae_lambda=0.95, seed=seed, **tuned), tick)
 
 
-def tianshou_workload(algo, env_id, subprocesses, tick):
+def tianshou_workload(tick, algo, env_id, subprocesses):
     import gymnasium
     import torch
     from tianshou.algorithm import PPO, TRPO
@@ -209,84 +189,18 @@ def tianshou_workload(algo, env_id, subprocesses, tick):
         envs.close()
 
 
-def other_workload(library, work, tick):
-    module = {"sb3": "stable_baselines3"}.get(library, library)
+def run(tick, library, name, env_id, compiler, subprocesses=False, seed=0):
     if library == "tianshou":
-        peer_works.tianshou_run(work, tick)
-    elif library == "rlkit" and work.algo in WITHOUT_TRAINING:
-        peer_works.rlkit_play(work, tick)
+        tianshou_workload(tick, name, env_id, subprocesses)
+    elif library == "rlkit" and name == "tuned":
+        rlkit_tuned(tick, env_id, seed, compiler)
+    elif library == "rlkit" and name in SAC_SIZES:
+        rlkit_sac(tick, name, env_id, compiler)
     elif library == "rlkit":
-        rlkit_train(partial(peer_works.rlkit_algorithm, work), 1, 0, tick)
-    elif work.algo in WITHOUT_TRAINING:
-        peer_works.sb3_play(work, module, tick)
+        rlkit_workload(tick, name, env_id, subprocesses, compiler)
+    elif name == "tuned":
+        sb3_tuned(tick, env_id, seed)
+    elif name in SAC_SIZES:
+        sb3_sac(tick, name, env_id, MODULES[library])
     else:
-        sb3_train(peer_works.sb3_model(work, module), tick, work.batch * work.batches)
-
-
-def use_threads(library, n):
-    if library == "sbx":  # XLA's pool cannot be resized, so confine it
-        for thread in os.listdir("/proc/self/task"):
-            with suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread), CORES[:n])
-    elif library != "rlkit":  # whose learner always has one
-        import torch
-
-        torch.set_num_threads(n)
-
-
-class Stop(Exception):
-    pass
-
-
-def answer(**fields):
-    print(json.dumps(fields), file=ANSWERS, flush=True)
-
-
-def serve(library, algo, env_id):
-    """{"subprocesses"} starts a new learner; {"threads", "seconds"} times its next iterations."""
-    order, first_step, start = json.loads(input()), 0, 0.0
-
-    def tick(steps, returns):
-        nonlocal order, first_step, start
-        seconds = time.perf_counter() - start
-        if seconds < order.get("seconds", 0):
-            return
-        peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        answer(steps=steps - first_step, seconds=seconds, peak_mb=peak_mb)
-        order = json.loads(sys.stdin.readline() or "{}")
-        if "seconds" not in order:
-            raise Stop
-        use_threads(library, order["threads"])
-        first_step, start = steps, time.perf_counter()
-
-    while order:
-        use_threads(library, len(CORES) if library == "sbx" else 1)  # new processes inherit it
-        with suppress(Stop):
-            if algo in WORKS:
-                other_workload(library, WORKS[algo], tick)
-            else:
-                globals()[f"{library}_workload"](algo, env_id, order["subprocesses"], tick)
-
-
-def race(library, env_id, seed, target, limit):
-    """Train until the last 20 training episodes have a mean return of `target`."""
-    episodes, start = [], time.perf_counter()
-
-    def tick(steps, returns):
-        episodes.extend(returns)
-        score = sum(episodes[-20:]) / 20
-        if score >= float(target) or time.perf_counter() - start > float(limit):
-            answer(steps=steps, score=float(score))
-            raise Stop
-
-    use_threads(library, 1)
-    with suppress(Stop):
-        globals()[f"{library}_tuned"](env_id, int(seed), tick)
-
-
-if __name__ == "__main__":
-    CORES = sorted(os.sched_getaffinity(0))
-    COMPILER, mode, *arguments = sys.argv[1:]
-    with os.fdopen(os.dup(1), "w") as ANSWERS:
-        os.dup2(2, 1)  # whatever a library prints must not pass for an answer
-        {"serve": serve, "race": race}[mode](*arguments)
+        sb3_workload(tick, name, env_id, subprocesses, MODULES[library])

@@ -1,0 +1,1 @@
+"""The measurements that the manual shows. `python -m benchmarks` lists them."""
