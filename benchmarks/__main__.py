@@ -26,8 +26,6 @@ PARTS = {
     "vector": (speeds.vector, "5 min"),
     "learners": (costs.learners, "3 min"),
     "scaling": (costs.scaling, "1 min"),
-    "workers": (costs.workers, "1 min"),
-    "maml": (costs.maml, "2 min"),
     "pong": (costs.pong, "8 min"),
     "files": (costs.files, "2 min"),
     "search": (returns.search, "7 min"),
@@ -35,6 +33,8 @@ PARTS = {
 NOT_IN_MANUAL = {
     "sac": (speeds.sac, "5 min"),
     "all-cores": (speeds.all_cores, "15 min"),
+    "workers": (costs.workers, "1 min"),
+    "maml": (costs.maml, "2 min"),
     "maml-batching": (costs.maml_batching, "1 min"),
 }
 FUNCTIONS = PARTS | NOT_IN_MANUAL
@@ -74,7 +74,7 @@ def caption(part, options):
     for name, value in options.items():
         if name != "peers":
             words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])]
-    machine = f"{os.cpu_count()} cores of {tables.hardware()}"
+    machine = f"{os.cpu_count()} {tables.hardware()} cores"
     if part == "gpu":
         machine = f"{tables.hardware(options.get('device', 'cuda'))} and {machine}"
     return f"`{shlex.join(words)}`, on {machine}."
@@ -105,7 +105,8 @@ def run_returns(part, options, docs, writes):
         row = returns.measure(case, **seeds | options)
         print(*tables.markdown([row]).splitlines()[2 if number else 0 :], sep="\n")
         if writes:
-            tables.write(docs, name, tables.markdown([*(rows() | {case: row}).values()]))
+            updated = [{x: its.get(x, "") for x in row} for its in (rows() | {case: row}).values()]
+            tables.write(docs, name, tables.condensed(updated))
 
 
 def main(arguments=None):

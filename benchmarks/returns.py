@@ -283,7 +283,7 @@ OFFLINE = {"dataset": "medium-replay-v0", "offline_updates": 100_000}
 OFFLINE["recording"] = {"steps": 300_000, "target": 1500}
 TWO_PLACES, TARGET = "{:.2f}".format, {"target_return": -250}
 
-columns = {"deterministic": both, "stochastic": mean, "peak": mean}
+columns = {"deterministic": both, "stochastic": mean}
 add = table("mujoco", "4 h", columns, False, score=with_peak, form=partial(number, small=".1f"))
 for algo, env in product(("trpo", "ppo"), MUJOCO):
     add(f"{algo}-{env}", algo, env, None, 20, LONG)

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+SHARED = "steps", "seeds", "on"
 
 
 def hardware(device="cpu"):
@@ -27,6 +28,14 @@ def markdown(rows):
     return "\n".join(f"| {' | '.join(map(str, cells))} |" for cells in lines)
 
 
+def condensed(rows):
+    """As `markdown`, but a column of `SHARED` with one value becomes a note under the table."""
+    same = [x for x in SHARED if x in rows[0] and all(row[x] == rows[0][x] for row in rows)]
+    table = markdown([{x: cell for x, cell in row.items() if x not in same} for row in rows])
+    note = "; ".join(f"{name} {rows[0][name]}" for name in same)
+    return f"{table}\n\n*{note}*" if note else table
+
+
 def _find(docs, name):
     """The page that has the table, and the match of what lies between its markers."""
     for page in sorted(Path(docs).glob("*.md")):
@@ -36,9 +45,13 @@ def _find(docs, name):
 
 
 def read(docs, name):
-    lines = [line for line in _find(docs, name)[1][1].splitlines() if line.startswith("|")]
-    cells = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
-    return [dict(zip(cells[0], row, strict=True)) for row in cells[2:]]
+    """The rows of a table, with the columns that `condensed` took out."""
+    text = _find(docs, name)[1][1]
+    lines = re.findall(r"^\|(.*)\|$", text, re.M)
+    cells = [[cell.strip() for cell in line.split("|")] for line in lines]
+    note = re.search(r"^\*(.*)\*$", text, re.M)
+    same = dict(item.split(" ", 1) for item in note[1].split("; ")) if note else {}
+    return [dict(zip(cells[0], row, strict=True)) | same for row in cells[2:]]
 
 
 def write(docs, name, text):
