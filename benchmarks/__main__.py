@@ -25,7 +25,6 @@ PARTS = {
     "sampler": (speeds.sampler, "1 min"),
     "vector": (speeds.vector, "5 min"),
     "learners": (costs.learners, "3 min"),
-    "scaling": (costs.scaling, "1 min"),
     "pong": (costs.pong, "8 min"),
     "files": (costs.files, "2 min"),
     "search": (returns.search, "7 min"),
@@ -33,6 +32,7 @@ PARTS = {
 NOT_IN_MANUAL = {
     "sac": (speeds.sac, "5 min"),
     "all-cores": (speeds.all_cores, "15 min"),
+    "scaling": (costs.scaling, "1 min"),
     "workers": (costs.workers, "1 min"),
     "maml": (costs.maml, "2 min"),
     "maml-batching": (costs.maml_batching, "1 min"),

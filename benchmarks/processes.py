@@ -109,10 +109,10 @@ def speed(rates):
 
 
 def ratio(rates, others):
-    """The median of the rounds' ratios, with their quartiles if there are several."""
+    """The median of the rounds' ratios, with their quartiles if there are three or more."""
     ratios = [rate / other for rate, other in zip(rates, others, strict=True)]
-    if len(ratios) == 1:
-        return f"{ratios[0]:.2f}"
+    if len(ratios) < 3:
+        return f"{median(ratios):.2f}"
     low, middle, high = quantiles(ratios)
     return f"{middle:.2f} ({low:.2f}-{high:.2f})"
 
