@@ -50,7 +50,8 @@ class Process:
         # These two would keep OpenBLAS from choosing the kernels that are best for the CPU.
         unset = "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"
         variables = {k: v for k, v in os.environ.items() if k not in unset}
-        options = {"env": variables | {"PYTHONPATH": str(ROOT)}, "text": True}
+        paths = os.pathsep.join(filter(None, [str(ROOT), variables.get("PYTHONPATH")]))
+        options = {"env": variables | {"PYTHONPATH": paths}, "text": True}
         options |= {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.launched = time.perf_counter()
         with tempfile.TemporaryDirectory() as folder:

@@ -326,20 +326,6 @@ def test_steps_through_convolutions_repeat_exactly(precision):
     assert train() == train()
 
 
-@needs_a_gpu
-def test_second_derivatives_do_not_depend_on_what_the_process_has_done_before():
-    def train():
-        set_seed(0)
-        algo = small(TRPO, policy=GaussianGRUPolicy(Walk), device="cuda", seed=1, n_itr=4)
-        algo.train()
-        return algo.policy.get_param_values().tolist()
-
-    first, weight = train(), torch.ones(1, device=CUDA, requires_grad=True)
-    for _ in range(20_000):  # these nodes would be counted in autograd's thread for the GPU
-        torch.autograd.grad(weight**3, weight, create_graph=True)
-    assert train() == first
-
-
 RUNS = {
     "ppo": lambda **arguments: on_gpu(
         PPO,

@@ -35,6 +35,13 @@ def test_the_flags_hold_for_the_run_and_are_given_back(switch, value, precision,
         assert flags() == before and getattr(matmul, switch) == value
 
 
+def test_autograd_keeps_to_one_thread_on_a_gpu():
+    """With a second, TRPO on a recurrent policy and MAML-TRPO do not resume exactly."""
+    with computing_on(CUDA, "float32"):
+        assert not torch.autograd.is_multithreading_enabled()
+    assert torch.autograd.is_multithreading_enabled()
+
+
 class Watched(PPO):
     def optimize_policy(self, itr, samples_data):
         dist = self.policy.distribution(samples_data)
