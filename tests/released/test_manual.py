@@ -5,6 +5,8 @@ import re
 from contextlib import suppress
 from functools import reduce
 
+import pytest
+
 import rlkit
 from rlkit.cli.main import main
 from rlkit.experiment.presets.algorithms import ALGORITHMS
@@ -58,9 +60,12 @@ def test_its_flags_exist(capsys):
     assert without_an_upgrade_step(missing) == []
 
 
-def test_its_examples_run():
-    for page in REWRITTEN:
-        exec(compile(page.read_text(), page.name, "exec"), {"__name__": "example"})
+@pytest.mark.parametrize("page", REWRITTEN, ids=lambda page: page.stem)
+def test_its_examples_run(page):
+    exec(compile(page.read_text(), page.name, "exec"), {"__name__": "example"})
+
+
+def test_its_examples_were_kept():
     assert {page.stem for page in KEPT.glob("*.py")} >= {"readme", "writing-an-algorithm"}
 
 
