@@ -1,6 +1,6 @@
 """The base class of neural value functions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -26,6 +26,12 @@ from rlkit.tracing.units import traceable
 from rlkit.types import Array, HasDistribution, Path
 
 _CHUNK_NUMBERS = 2**22  # of inputs in one forward pass, so that images fit in memory
+
+
+def in_chunks(forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+    """`forward(inputs)` for inputs (N, input_dim), a few rows at a time."""
+    chunks = inputs.split(max(1, _CHUNK_NUMBERS // inputs.shape[1]))
+    return torch.cat(list(map(forward, chunks)))
 
 
 class NeuralBaseline(Critic):
@@ -107,9 +113,8 @@ class NeuralBaseline(Critic):
     @torch.no_grad()
     def predict_steps(self, steps: Steps) -> Tensor:
         inputs = as_tensor(self.value_inputs.of(steps))
-        chunks = inputs.split(max(1, _CHUNK_NUMBERS // inputs.shape[1]))
         with evaluation_mode(self):
-            return self._in_reward_units(torch.cat(list(map(self._scaled_values, chunks))))
+            return self._in_reward_units(in_chunks(self._scaled_values, inputs))
 
     def _scaled_values(self, inputs: Array) -> Tensor:
         """The standardised values (N,), for inputs (N, input_dim) as paths hold them."""

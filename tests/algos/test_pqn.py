@@ -54,6 +54,15 @@ def test_the_returns_and_the_loss_by_hand(ending, last):
     assert algo.loss(samples_data).item() == ((1 - first) ** 2 + (4 - last) ** 2) / 2
 
 
+def test_a_large_batch_is_valued_a_few_rows_at_a_time(monkeypatch):
+    monkeypatch.setattr("rlkit.baselines.neural._CHUNK_NUMBERS", 4)
+    algo, sizes = PQN(Memory, Doubling(Memory)), []
+    algo.policy.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    observations = np.float32([[1, 0], [2, 0], [-3, 0], [4, 0], [5, 0]])
+    assert algo.baseline.predict({"observations": observations}).tolist() == [2, 4, -3, 8, 10]
+    assert sizes == [2, 2, 1]
+
+
 def test_clipped_rewards_are_learnt_from_and_the_envs_own_are_logged():
     algo = PQN(Memory, Doubling(Memory), discount=0, clip_rewards=True)
     samples_data = algo.process_samples(0, [path("terminated", (-3.0, 0.5))])
