@@ -114,7 +114,8 @@ def sampled(run, case, seed, **task):
         paths = sampler.obtain_samples(n_paths=case.episodes, deterministic=True, log=False)
     if "is_success" in paths[0]["env_infos"]:
         return {"result": np.mean([path["env_infos"]["is_success"][-1] for path in paths])}
-    return {"result": np.mean([path["rewards"].sum() for path in paths])}
+    returns = np.array([path["rewards"].sum() for path in paths])
+    return {"result": returns.mean(), "standard error": standard_error(returns)}
 
 
 def timed(run, case, seed):
@@ -288,7 +289,7 @@ add = table("mujoco", "4 h", columns, False, score=with_peak, form=partial(numbe
 for algo, env in product(("trpo", "ppo"), MUJOCO):
     add(f"{algo}-{env}", algo, env, None, 20, LONG)
 
-add = table("control", "2 h", {"result": both})
+add = table("control", "6 h", {"result": both})
 for algo, steps in ("sac", 10_000), ("td3", 20_000), ("ddpg", 20_000):
     add(f"{algo}-pendulum", algo, PENDULUM, steps, 100)
 for algo in "sac", "td3":
@@ -307,7 +308,11 @@ add("ppo-pendulum", "ppo", PENDULUM, 300_000, 20)
 add("pqn-cartpole", "pqn", CARTPOLE, 500_000, 100, score=sampled)
 add("pqn-acrobot", "pqn", ACROBOT, 500_000, 100, score=sampled)
 add("pqn-memory", "pqn", BLIND, 500_000, 100, {"policy": "lstm"}, score=sampled)
-add("pqn-pong", "pqn", "ALE/Pong-v5", 5_000_000, 10, {"vectorized": True}, score=sampled)
+
+add = table("atari", "3 h", {"result": each, "standard error": mean}, seeds=(1,))
+# These are the first three quarters of the preset's run, with its 500,000 steps of exploration.
+PONG = {"vectorized": True, "epsilon": [1.0, 0.001, 0.1 / 0.75]}
+add("pqn-pong", "pqn", "ALE/Pong-v5", 3_750_000, 30, PONG)
 
 add = table("dqn", "5 min", {"best": each, "final": each}, score=best_and_final)
 add("dqn-cartpole", "dqn", CARTPOLE, None, 100)
@@ -336,7 +341,7 @@ for algo in "me-trpo", "mb-mpo", "trpo", "sac":
     add(f"{algo}-short-cheetah", algo, CHEETAH, 100_000, 20, SHORT)
 
 columns = {"result": both, "the data's return": mean, "its steps": mean}
-add = table("offline", "30 min", columns, False, score=beside_dataset, trainer=train_offline)
+add = table("offline", "45 min", columns, False, score=beside_dataset, trainer=train_offline)
 add("cloning", "td3-bc", HOPPER, None, 20, OFFLINE | {"alpha": 0}, seeds=(101, 102, 103))
 for algo in "iql", "td3-bc":
     add(algo, algo, HOPPER, None, 20, OFFLINE, seeds=(101, 102, 103))
