@@ -20,12 +20,15 @@ import numpy as np
 import torch
 
 import rlkit
-from tests.released import later_launchers, launchers, stateful_launchers
+from rlkit.envs.wrappers.learned import learned_with
+from tests.released import format_3_launchers, later_launchers, launchers, stateful_launchers
 
 ROOT = Path(__file__).parents[2]
 NAMES = [*launchers.ALGORITHMS, *later_launchers.ALGORITHMS, "own-loop", "script", "command"]
-NAMES += [*stateful_launchers.ALGORITHMS, *stateful_launchers.COMMANDS, "algorithms"]
+NAMES += [*stateful_launchers.ALGORITHMS, *stateful_launchers.COMMANDS]
+NAMES += [*format_3_launchers.ALGORITHMS, "algorithms"]
 PICKLED = ["trpo", "ppo-extra-losses", "acktr", "maml-ppo", "dqn-prioritized", "sac-her", "me-trpo"]
+BASES = rlkit.BatchPolopt, rlkit.OffPolicyPolopt, rlkit.CEM, rlkit.CMAES
 CUT_AT = 3  # the run dies after this iteration's row, and before its snapshot
 
 
@@ -43,11 +46,16 @@ def public_state(algo):
     """Weights, optimizer moments, counters, schedules and replay, as a user can read them."""
     counters = ("current_itr", "total_env_steps", "total_updates", "progress", "seed")
     counters += ("temperature", "total_imagined_steps", "real_paths", "adapted_weights")
+    counters += ("std", "value_range", "seen_range")
     state = {name: getattr(algo, name, None) for name in counters}
     names = "policy target baseline optimizer scheduler replay dynamics critics target_critics"
-    for name in [*names.split(), "target_policy", "policy_optimizer", "qf_optimizer"]:
+    names += " target_policy policy_optimizer qf_optimizer vf embedding"
+    for name in names.split():
         if hasattr(part := getattr(algo, name, None), "state_dict"):
             state[name] = part.state_dict()
+    if isinstance(algo, rlkit.CMAES):
+        state["search"] = [algo.search.es.stds, algo.search.es.sm.covariance_matrix]
+    state["normalizers"] = dict(learned_with(algo.policy).statistics)
     baseline = getattr(algo, "baseline", None)
     state["coefficients"] = getattr(baseline, "coefficients", None)
     if hasattr(baseline, "optimizer"):
@@ -85,6 +93,11 @@ def start(name, directory):
         rlkit.train(**stateful_launchers.COMMANDS[name], n_parallel=1, **options)
     elif name in stateful_launchers.ALGORITHMS:
         rlkit.run_experiment(stateful_launchers.experiment, {"name": name}, **options)
+    elif name in format_3_launchers.ALGORITHMS:
+        if name == "iql":
+            os.environ["MINARI_DATASETS_PATH"] = str(directory.with_name("datasets"))
+            format_3_launchers.write_dataset()
+        rlkit.run_experiment(format_3_launchers.experiment, {"name": name}, **options)
     elif name in later_launchers.ALGORITHMS:
         rlkit.run_experiment(later_launchers.experiment, {"name": name}, **options)
     else:
@@ -103,13 +116,15 @@ def start_and_die(name, directory, state_file):
         if len(rows) > CUT_AT:
             os._exit(0)
 
-    for base in (rlkit.BatchPolopt, rlkit.OffPolicyPolopt):
+    for base in BASES:
 
         def state_dict(self, released=base.state_dict):
             torch.save(public_state(self), state_file)
-            if self.current_itr == CUT_AT and name in stateful_launchers.OWN_VALUES:
+            # Normalisers get their statistics from the policy, when the next batch begins.
+            has_values = name in stateful_launchers.OWN_VALUES and name != "vector-normalizers"
+            if self.current_itr == CUT_AT and has_values:
                 in_a_process(save, lambda: own_values(name, self, *callbacks), "values.pt")
-            if self.current_itr == CUT_AT and not self.whole_paths and name != "a3c":
+            if self.current_itr == CUT_AT and not self.whole_paths and name not in ("a3c", "iql"):
                 in_a_process(save, lambda: running_episodes(self), "episodes.pt")
             return released(self)
 

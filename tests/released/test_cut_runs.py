@@ -15,6 +15,7 @@ from rlkit import load_policy, load_progress, load_snapshot, resume_experiment
 from tests.helpers import ROOT, table
 from tests.released.launchers import N_ITR
 from tests.released.record import (
+    BASES,
     CUT_AT,
     PICKLED,
     as_tensors,
@@ -31,13 +32,14 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture(params=FIXTURES, ids=lambda path: f"{path.parent.name}/{path.name}")
-def fixture(request):
+def fixture(request, monkeypatch):
     if request.param.name in ("script", "ppo-lstm-shared") and sys.version_info[:2] != (3, 11):
         pytest.skip("it holds pickled code of Python 3.11")
     if request.param.name == "mujoco":
         pytest.importorskip("mujoco")
     if request.param.name in MAY_NOT_REPLAY:
         warnings.filterwarnings("ignore", ".*did not replay")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(request.param / "datasets"))
     shutil.copytree(request.param / "run", "run")
     return request.param
 
@@ -46,7 +48,7 @@ def fixture(request):
 def trained(monkeypatch):
     """The state of each algorithm at the end of its train(), with the run's generators."""
     states = []
-    for base in (rlkit.BatchPolopt, rlkit.OffPolicyPolopt):
+    for base in BASES:
 
         def train(self, *arguments, original=base.train):
             original(self, *arguments)
@@ -65,7 +67,7 @@ def go_on(**arguments):
 def resumed(monkeypatch):
     """The algorithm and the callbacks of "run", as a resume has restored them."""
     calls = []
-    for base in (rlkit.BatchPolopt, rlkit.OffPolicyPolopt):
+    for base in BASES:
 
         def train(self, callbacks=(), original=base.train):
             calls.append((self, callbacks))
@@ -104,10 +106,11 @@ def test_its_snapshots_open(fixture):
         assert_holds(load_policy("run", trusted=True).state_dict(), saved["policy"])
         if "baseline" in saved:
             assert_holds(snapshot["baseline"].state_dict(), saved["baseline"])
-        assert snapshot["env"].build().reset(seed=0)
+        task = {"task": "windy"} if fixture.name == "tasks" else {}
+        assert rlkit.make_env(snapshot["env"], **task).build().reset(seed=0)
     for file in fixture.glob("run/*.pt"):
         policy = load_policy(file, trusted=True)
-        policy = policy["a"] if fixture.name == "dqn-team" else policy
+        policy = policy["a"] if fixture.name in ("dqn-team", "unlike-agents") else policy
         observation = policy.observation_space.sample()
         if fixture.name == "masks":
             observation["action_mask"][:] = 1
@@ -143,9 +146,10 @@ def test_its_running_episodes_go_on(fixture, monkeypatch):
     assert_holds(found, saved)
 
 
+@pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("name", PICKLED)
-def test_a_whole_algorithm_of_format_2_opens_with_all_its_values(name):
-    folder = ROOT / "tests/fixtures/format-2-algorithms"
+def test_a_whole_algorithm_opens_with_all_its_values(name, version):
+    folder = ROOT / f"tests/fixtures/format-{version}-algorithms"
     algo = load_snapshot(folder / f"{name}.pt", trusted=True)["algo"]
     saved = torch.load(folder / f"{name}-values.pt")
     assert saved["state"]["current_itr"] == 2
@@ -164,7 +168,8 @@ def test_it_goes_on(fixture):
     assert len(after) == 1 + N_ITR
     if fixture.name != "own-loop":
         assert columns["Iteration"].tolist() == list(range(N_ITR))
-        assert (np.diff(columns["TotalEnvSteps"]) > 0).all()
+        work = columns["TotalUpdates" if fixture.name == "iql" else "TotalEnvSteps"]
+        assert (np.diff(work) > 0).all()
         moved = load_policy("run", trusted=True).state_dict()
         assert any(not moved[name].equal(old) for name, old in weights.state_dict().items())
     if (fixture / "run/best.pt").exists():
