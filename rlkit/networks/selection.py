@@ -87,6 +87,14 @@ def needed_to_act(spec: EnvSpec, selection: Selection | None) -> Selection | Non
     return select(spec, [*selection.keys, holders[-1]])
 
 
+def entries_within(space: Any, value: Any) -> Any:
+    """An observation without the entries that a selection's space leaves out."""
+    members = getattr(space, "spaces", None)
+    if not (isinstance(members, dict) and isinstance(value, dict)):
+        return value
+    return {key: entries_within(members[key], value[key]) for key in members if key in value}
+
+
 def with_observations(spec: EnvSpec, space: spaces.Space, **changes: Any) -> EnvSpec:
     """A copy of the spec with another observation space, whose entries are read alike."""
     spec = copy.copy(spec)

@@ -27,7 +27,7 @@ from rlkit.networks.modules import (
     trainable_weights,
 )
 from rlkit.networks.policies.acting import ActingNetwork, Choose, actor_of
-from rlkit.networks.selection import Selection, keys_for, needed_to_act, select
+from rlkit.networks.selection import Selection, entries_within, keys_for, needed_to_act, select
 from rlkit.networks.statistics import ObservationStats
 from rlkit.run.seeds import isolated_globals
 from rlkit.types import Actor, ActorRows, Array, EnvLike, Policy
@@ -139,9 +139,9 @@ class StochasticPolicy(ActingNetwork):
         """Flatten observations, which may lack the entries that the policy does not see."""
         if (needed := needed_to_act(self.env_spec, self.observation_selection)) is None:
             return super()._flat_observations(observations)
-        space = self.observation_space
+        space, seen = self.observation_space, needed.spec.observation_space
         obs = np.zeros((len(observations), space.flat_dim), space.flat_dtype)
-        obs[:, needed.indices] = needed.spec.observation_space.flatten_n(observations)
+        obs[:, needed.indices] = seen.flatten_n([entries_within(seen, x) for x in observations])
         return obs
 
     def trial_outputs(self, rows: list[int]) -> Tensor:
