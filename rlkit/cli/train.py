@@ -8,15 +8,13 @@ from rlkit.checks import check_choice, printable
 from rlkit.cli.algorithm_flags import add_algorithm_flags
 from rlkit.cli.parser import Parser, find_modules_here, json_object, whole_number, word_or_json
 from rlkit.cli.resume import add_changes_flag, add_tensorboard_flag, add_track_flag, has_the_console
-from rlkit.envs.wrappers.by_name import needs_trust
 from rlkit.experiment.config import Config, read_config
 from rlkit.experiment.presets.algorithms import ALGORITHMS, BASELINES, STOCHASTIC_POLICIES
 from rlkit.experiment.training import train
 from rlkit.logger.state import CONSOLES, SNAPSHOT_MODES
 from rlkit.run.compilers import COMPILERS
 from rlkit.run.context import BACKENDS
-from rlkit.run.directory import VARIANT
-from rlkit.run.files import read_json
+from rlkit.run.directory import read_metadata
 
 
 def run(parser: Parser, argv: list[str]) -> None:
@@ -56,8 +54,7 @@ def run(parser: Parser, argv: list[str]) -> None:
 
 
 def _eval_command(run_dir: Path) -> str:
-    wrappers = read_json(run_dir / VARIANT).get("wrapper", ())
-    trust = " --trusted" if any(map(needs_trust, wrappers)) else ""
+    trust = " --trusted" if read_metadata(run_dir)["needs_trust"] else ""
     return printable(f"rlkit eval {shlex.quote(str(run_dir))}{trust}")
 
 

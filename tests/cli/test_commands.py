@@ -84,6 +84,14 @@ def test_a_policy_is_picked_for_mixed_actions(monkeypatch):
     assert nested.contains(load_policy(run).get_action(nested.sample())[0])
 
 
+@pytest.mark.parametrize("env", ["CartPole-v1", "tests.toy_envs:CartPole-v1"])
+def test_the_command_that_a_finished_run_suggests_works(env, capsys):
+    assert train("--n-itr", "1", "--log-dir", "run", env=env) == 0
+    suggested = capsys.readouterr().out.split("To measure the policy: rlkit ")[1].split()
+    assert ("--trusted" in suggested) == (":" in env)
+    assert main(suggested) == 0
+
+
 def test_eval_asks_for_trust_before_it_opens_a_users_env(capsys):
     run = str(run_experiment(lambda v: small().train()))
     assert main(["eval", run]) == 2 and "--trusted" in capsys.readouterr().err
