@@ -39,6 +39,16 @@ TOPICS = {
     "export": "Results",
     "results": "Results",
 }
+# Members through which rlkit's own parts talk to each other. They are no promise to users.
+INTERNAL = {
+    *("to_plain_data", "from_plain_data", "summarize_settings", "trial_outputs", "prepare_layers"),
+    *("restore_contents", "stored_contents", "conform_paths", "steps_since"),
+    *("from_held", "held_arrays", "join_shared", "number_paths"),
+    *("publish_learned", "record_states", "replica", "own_envs", "play_episodes"),
+    *("is_inspected", "inspection", "inner_id", "own_specs", "policy_specs", "build_untrained"),
+    *("find_states", "find_state_space", "normalizer_names", "of_copy", "task_columns"),
+    *("mask_entry", "observation_entries", "returns_tensors"),
+}
 ARGUMENTS = re.compile(r"^(\w+(?:, \w+)*): ", re.MULTILINE)
 
 
@@ -132,6 +142,21 @@ def members(cls, parent, ours):
             yield signature, member_docstring(ours, member)
 
 
+def inherited_arguments(cls, parent, ours):
+    """What private bases say of the arguments that the class takes and does not describe itself."""
+    left_out = {
+        *getattr(cls, "refused_arguments", ()),
+        *ARGUMENTS.findall(inspect.getdoc(cls) or ""),
+    }
+    for base in ours[1:]:
+        if parent is None or base not in parent.__mro__:
+            for text in markdown(base.__doc__):
+                items = re.findall(r"^(- `(.*?)`:.*(?:\n .*)*)", text, re.MULTILINE)
+                if kept := [item for item, name in items if name not in left_out]:
+                    yield "\n".join(kept)
+                left_out |= {name for _, name in items}
+
+
 def class_paragraphs(name, cls):
     """Private base classes are folded into the public class that inherits from them."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("rlkit.")]
@@ -142,10 +167,10 @@ def class_paragraphs(name, cls):
     if parent:
         paragraphs.append(f"Extends {link(parent.__name__)}.")
     paragraphs += markdown(cls.__doc__)
-    for base in ours[1:]:  # the arguments that it takes from a private base are described there
-        if parent is None or base not in parent.__mro__:
-            paragraphs += [text for text in markdown(base.__doc__) if text.startswith("- ")]
+    paragraphs += inherited_arguments(cls, parent, ours)
     for signature, docstring in members(cls, parent, ours):
+        if signature.partition("(")[0] in INTERNAL:
+            continue
         paragraphs.append(f"**`{name}.{signature}`**")
         if text := "\n\n".join(markdown(docstring)):
             paragraphs.append("\n".join(f"> {line}".rstrip() for line in text.splitlines()))

@@ -69,7 +69,7 @@ class SAC(QActorCritic):
 
     @property
     def temperature(self) -> Any:
-        """Alpha: a float, or within a traceable function a 0-d tensor.
+        """The weight of the entropy, as a float, or within a traceable function a 0-d tensor.
 
         With several tasks it is a dict by name, or there a tensor (n_tasks,).
         """
