@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from rlkit.checks import check_choice, import_extra
+from rlkit.checks import InputError, check_choice, import_extra
 
 COMPILERS = ("auto", "numba", "numpy", "none")
 # From this length on, a run wins back the seconds that compiling takes with an empty cache.
@@ -12,7 +12,10 @@ STEPS_WORTH_COMPILING = 500_000  # env steps, for an algorithm that learns from 
 
 def check_compiler(compiler: str) -> str:
     if check_choice("compiler", compiler, COMPILERS) == "numba":
-        _load_numbas_blas()
+        try:
+            _load_numbas_blas()
+        except InputError as error:  # a resume asks for Numba without the user naming it
+            raise InputError(f"{error}. To do without it, set the compiler to numpy") from None
     return compiler
 
 

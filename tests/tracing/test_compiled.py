@@ -192,6 +192,16 @@ def test_without_the_extra_auto_is_numpy_and_numba_names_the_extra(monkeypatch):
     assert not Path("refused").exists()
 
 
+def test_a_compiled_run_says_how_to_resume_it_without_the_extra(monkeypatch):
+    run = run_experiment(launcher, {"algo": "PPO", "n_itr": 1}, seed=1, compiler="numba")
+    monkeypatch.setattr(compilers, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, "numba", None)
+    with pytest.raises(ValueError, match="compiler to numpy"):
+        resume_experiment(run, n_itr=2, trusted=True)
+    resume_experiment(run, n_itr=2, trusted=True, compiler="numpy")
+    assert load_progress(run)["Iteration"].tolist() == [0, 1] and chosen(run) == "numpy"
+
+
 def test_a_run_is_repeated_with_its_compiler():
     run = train("vpg", "CartPole-v1", n_itr=1, batch_size=64, n_parallel=1, compiler="none")
     assert chosen(train(config=run, n_parallel=1)) == "none"
