@@ -304,7 +304,7 @@ for algo in "ppo", "a2c", "acktr":
     add(f"{algo}-cartpole", algo, CARTPOLE, 200_000, 20)
 add("a3c-cartpole", "a3c", CARTPOLE, 200_000, 20, {"n_parallel": 2})
 add("trpo-acrobot", "trpo", ACROBOT, 200_000, 20)
-add("ppo-pendulum", "ppo", PENDULUM, 300_000, 20)
+add("ppo-pendulum", "ppo", PENDULUM, 300_000, 500)
 add("pqn-cartpole", "pqn", CARTPOLE, 500_000, 100, score=sampled)
 add("pqn-acrobot", "pqn", ACROBOT, 500_000, 100, score=sampled)
 add("pqn-memory", "pqn", BLIND, 500_000, 100, {"policy": "lstm"}, score=sampled)
@@ -434,7 +434,7 @@ def measure(
             results.append(json.loads((folder / "scores.json").read_text()))
             continue
         results.append(trained_and_scored(case, run, seed, device, n_parallel))
-        print(f"{run}: {json.dumps(results[-1], default=list)}", file=sys.stderr)
+        print(f"{run}: {json.dumps(results[-1], default=lambda x: x.tolist())}", file=sys.stderr)
         if is_kept:
             keep(run, results[-1], folder)
     row = {"case": name}
