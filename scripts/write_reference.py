@@ -127,9 +127,10 @@ def member_docstring(bases, member):
 def members(cls, parent, ours):
     """The signature and the docstring of each public member that the class adds."""
     if cls is rlkit.EnvRecipe:
-        yield from ((field.name, None) for field in dataclasses.fields(cls) if field.name[0] != "_")
+        names = (field.name for field in dataclasses.fields(cls))
+        yield from ((name, None) for name in names if name[0] != "_" and name not in INTERNAL)
     added = [base for base in ours if parent is None or base not in parent.__mro__]
-    for member in sorted({key for base in added for key in vars(base) if key[0] != "_"}):
+    for member in sorted({key for base in added for key in vars(base) if key[0] != "_"} - INTERNAL):
         is_inherited = hasattr(parent, member) and takes(parent, member) == takes(cls, member)
         # A recurrent policy's forward takes internal types. Critic's fit and forward only raise.
         is_new = cls is rlkit.NeuralBaseline and member in ("fit", "forward")
@@ -169,8 +170,6 @@ def class_paragraphs(name, cls):
     paragraphs += markdown(cls.__doc__)
     paragraphs += inherited_arguments(cls, parent, ours)
     for signature, docstring in members(cls, parent, ours):
-        if signature.partition("(")[0] in INTERNAL:
-            continue
         paragraphs.append(f"**`{name}.{signature}`**")
         if text := "\n\n".join(markdown(docstring)):
             paragraphs.append("\n".join(f"> {line}".rstrip() for line in text.splitlines()))

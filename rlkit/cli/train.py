@@ -1,7 +1,6 @@
 """The train command."""
 
 import argparse
-import shlex
 from pathlib import Path
 
 from rlkit.checks import check_choice, printable
@@ -14,7 +13,7 @@ from rlkit.experiment.training import train
 from rlkit.logger.state import CONSOLES, SNAPSHOT_MODES
 from rlkit.run.compilers import COMPILERS
 from rlkit.run.context import BACKENDS
-from rlkit.run.directory import read_metadata
+from rlkit.run.directory import command_on, read_metadata
 
 
 def run(parser: Parser, argv: list[str]) -> None:
@@ -54,8 +53,7 @@ def run(parser: Parser, argv: list[str]) -> None:
 
 
 def _eval_command(run_dir: Path) -> str:
-    trust = " --trusted" if read_metadata(run_dir)["needs_trust"] else ""
-    return printable(f"rlkit eval {shlex.quote(str(run_dir))}{trust}")
+    return printable(command_on("eval", run_dir, read_metadata(run_dir)))
 
 
 def add_algo_and_env(parser: Parser, algo_help: str, env_help: str) -> None:

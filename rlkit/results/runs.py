@@ -43,10 +43,12 @@ class Run:
         settings = _as_text({"search": place} if (place := place_in_search(self.path)) else {})
         settings |= _as_text(self.variant)
         # A launcher need not put these in its variant, yet they tell its runs from others'.
-        recorded = _as_text(self.metadata)
-        for key, source in ("env", "arguments.env.name"), ("algo", "algorithm"):
-            if source in recorded and not settings.keys() & set(SYNONYMS[key]):
-                settings[key] = recorded[source]
+        for key, name in (
+            ("env", _env_name(self.metadata)),
+            ("algo", self.metadata.get("algorithm")),
+        ):
+            if name and not settings.keys() & set(SYNONYMS[key]):
+                settings[key] = spelt(name)
         return settings
 
     def column_names(self) -> list[str]:
@@ -207,6 +209,16 @@ def _open(file: Path) -> Run:
     except RecursionError:
         raise InputError(f"{file.parent}: its JSON is nested too deeply") from None
     return run
+
+
+def _env_name(metadata: Settings) -> object:
+    """The name that the env was given by. A nameless function's env has its id, or its class."""
+    recorded = dict(leaves(metadata))
+    name = recorded.get(("arguments", "env", "name"))
+    if name not in ("<lambda>", "partial"):
+        return name
+    classes = recorded.get(("identity", "env", "classes")) or [name]
+    return recorded.get(("identity", "env", "id")) or classes[-1]
 
 
 def _as_text(settings: Settings) -> dict[str, str]:

@@ -72,11 +72,16 @@ def is_false_start(directory: Path, metadata: Settings) -> bool:
     return metadata.get("status") == "failed" and not _results(directory)
 
 
-def resume_command(directory: Path, metadata: Settings, trusted: bool = False) -> str:
+def command_on(verb: str, directory: Path, metadata: Settings, trusted: bool = False) -> str:
+    """The command `rlkit VERB` for this run, as a message suggests it."""
     trust = " --trusted" if trusted or metadata["needs_trust"] else ""
+    return f"rlkit {verb} {shlex.quote(str(directory))}{trust}"
+
+
+def resume_command(directory: Path, metadata: Settings, trusted: bool = False) -> str:
     tracker = metadata["settings"].get("track")
     track = f" --track {shlex.quote(str(tracker))}" if tracker else ""
-    return f"rlkit resume {shlex.quote(str(directory))}{trust}{track}"
+    return command_on("resume", directory, metadata, trusted) + track
 
 
 class RunDirectory:

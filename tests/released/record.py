@@ -24,9 +24,9 @@ from rlkit.envs.wrappers.learned import learned_with
 from tests.released import format_3_launchers, later_launchers, launchers, stateful_launchers
 
 ROOT = Path(__file__).parents[2]
-NAMES = [*launchers.ALGORITHMS, *later_launchers.ALGORITHMS, "own-loop", "script", "command"]
-NAMES += [*stateful_launchers.ALGORITHMS, *stateful_launchers.COMMANDS]
-NAMES += [*format_3_launchers.ALGORITHMS, "algorithms"]
+MODULES = launchers, later_launchers, stateful_launchers, format_3_launchers
+EXPERIMENTS = {name: module.experiment for module in MODULES for name in module.ALGORITHMS}
+NAMES = [*EXPERIMENTS, *stateful_launchers.COMMANDS, "own-loop", "script", "command", "algorithms"]
 PICKLED = ["trpo", "ppo-extra-losses", "acktr", "maml-ppo", "dqn-prioritized", "sac-her", "me-trpo"]
 BASES = rlkit.BatchPolopt, rlkit.OffPolicyPolopt, rlkit.CEM, rlkit.CMAES
 CUT_AT = 3  # the run dies after this iteration's row, and before its snapshot
@@ -91,18 +91,13 @@ def start(name, directory):
         rlkit.run_experiment(names["experiment"], **options)
     elif name in stateful_launchers.COMMANDS:
         rlkit.train(**stateful_launchers.COMMANDS[name], n_parallel=1, **options)
-    elif name in stateful_launchers.ALGORITHMS:
-        rlkit.run_experiment(stateful_launchers.experiment, {"name": name}, **options)
-    elif name in format_3_launchers.ALGORITHMS:
+    elif name == "own-loop":
+        rlkit.run_experiment(launchers.own_loop, {"name": name}, **options)
+    else:
         if name == "iql":
             os.environ["MINARI_DATASETS_PATH"] = str(directory.with_name("datasets"))
             format_3_launchers.write_dataset()
-        rlkit.run_experiment(format_3_launchers.experiment, {"name": name}, **options)
-    elif name in later_launchers.ALGORITHMS:
-        rlkit.run_experiment(later_launchers.experiment, {"name": name}, **options)
-    else:
-        function = launchers.own_loop if name == "own-loop" else launchers.experiment
-        rlkit.run_experiment(function, {"name": name}, **options)
+        rlkit.run_experiment(EXPERIMENTS[name], {"name": name}, **options)
 
 
 def start_and_die(name, directory, state_file):

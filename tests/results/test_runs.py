@@ -1,11 +1,13 @@
 import json
+from functools import partial
 from pathlib import Path
 
+import gymnasium
 import pytest
 
 from rlkit import TRPO, VPG, compare, load_runs, run_experiment
 from rlkit.cli.main import main
-from tests.helpers import python, small
+from tests.helpers import Walk, python, small
 from tests.results.made_up import write_run, write_seeds
 
 
@@ -91,6 +93,17 @@ def test_launchers_without_a_variant_are_told_apart_by_their_algorithm():
     for seed, algo in enumerate((TRPO, VPG)):
         run_experiment(lambda _, algo=algo: small(algo, n_itr=1).train(), seed=seed)
     assert groups("data") == [("Walk", "TRPO", 1), ("Walk", "VPG", 1)]
+
+
+def test_envs_from_nameless_functions_are_not_pooled():
+    envs = (
+        lambda: gymnasium.make("CartPole-v1"),
+        partial(gymnasium.make, "Acrobot-v1"),
+        lambda: Walk(),
+    )
+    for seed, env in enumerate(envs):
+        run_experiment(lambda _, env=env: small(VPG, env, n_itr=1).train(), seed=seed)
+    assert [panel for panel, *_ in groups("data")] == ["Acrobot-v1", "CartPole-v1", "Walk"]
 
 
 def test_a_renamed_sorted_file_with_reworded_names_gives_the_same_result():
