@@ -287,7 +287,8 @@ TWO_PLACES, TARGET = "{:.2f}".format, {"target_return": -250}
 columns = {"deterministic": both, "stochastic": mean}
 add = table("mujoco", "4 h", columns, False, score=with_peak, form=partial(number, small=".1f"))
 for algo, env in product(("trpo", "ppo"), MUJOCO):
-    add(f"{algo}-{env}", algo, env, None, 20, LONG)
+    has_goals = env in ("Pusher-v5", "Reacher-v5")  # the return depends much on the goal's place
+    add(f"{algo}-{env}", algo, env, None, 500 if has_goals else 20, LONG)
 
 add = table("control", "6 h", {"result": both})
 for algo, steps in ("sac", 10_000), ("td3", 20_000), ("ddpg", 20_000):
