@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from benchmarks import costs, returns, speeds, tables
+from rlkit.checks import InputError
 
 # A function that gives the rows of a table, and roughly how long it takes on two cores.
 PARTS = {
@@ -134,7 +135,11 @@ def main(arguments=None):
     for part in args.parts:
         start = time.perf_counter()
         options = {name: value for name, value in given.items() if name in options_of(part)}
-        (run_function if part in FUNCTIONS else run_returns)(part, options, args.docs, args.write)
+        run = run_function if part in FUNCTIONS else run_returns
+        try:
+            run(part, options, args.docs, args.write)
+        except InputError as error:
+            parser.error(str(error))
         print(f"{part} took {time.perf_counter() - start:.0f} s.\n")
 
 

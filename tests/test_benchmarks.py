@@ -101,6 +101,7 @@ def test_a_ratio_is_the_median_of_the_rounds_ratios():
         ("sampler cor", "no part 'cor'"),
         ("sampler --seeds 1", "--seeds is no option"),
         ("core --only ppo --write", "whole tables"),
+        ("trpo-cartpole --seeds -1", "seed must be"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_runs(command, cause, capsys):
