@@ -164,7 +164,7 @@ def adapted(run, case, seed):
         rlkit.adapt(load_policy(run), case.env, seed=seed, gae_lambda=value).mean(0)
         for value in (None, 1)
     )
-    return {"after 0 to 3 steps": own, "after 1 step": own[1], "with `gae_lambda=1`": plain}
+    return {"after 0 to 3 steps": own, "with `gae_lambda=1`": plain}
 
 
 def steps_to_target(run, case, seed):
@@ -364,7 +364,7 @@ add = table("teams", "2 min", columns, score=as_team, form="{:.1f}".format)
 add("ppo-spread", "ppo", SPREAD, 40_000, 100, {"discount": 0.9, "batch_size": 1000})
 add("dqn-spread", "dqn", SPREAD, 40_000, 100, {"per_agent": True})
 
-columns = {"after 0 to 3 steps": mean, "after 1 step": each, "with `gae_lambda=1`": mean}
+columns = {"after 0 to 3 steps": mean, "with `gae_lambda=1`": mean}
 add = table("navigation", "30 min", columns, False, score=adapted, form=TWO_PLACES)
 add("maml-preset", "maml-trpo", POINT, None, 40)
 add("maml-paper", "maml-trpo", POINT, None, 40, PAPER)

@@ -95,13 +95,13 @@ def others(rounds=5, seconds=0.5, only=(), compiler="auto", peers=HOME, checkout
 def own(rounds=7, seconds=1, compiler="auto", peers=HOME):
     """A researcher's own loss, policy and update, beside the stock PPOs."""
     names = {"own loss": "ppo-subclass", "own policy": "ppo-policy", "own update": "ppo-scratch"}
-    names["stock PPO"] = "ppo"
     ours = [learner("rlkit", name, CHEETAH, peers, compiler) for name in names.values()]
-    *_, theirs = take_turns([*ours, learner("sb3", "ppo", CHEETAH, peers)], rounds, seconds)
+    stock = learner("rlkit", "ppo", CHEETAH, peers, compiler)
+    *_, theirs = take_turns([*ours, stock, learner("sb3", "ppo", CHEETAH, peers)], rounds, seconds)
     for label, process in zip(names, ours, strict=True):
         row = {"code": label, "steps/s": speed(process.rates)}
         row["ratio to sb3"] = ratio(process.rates, theirs.rates)
-        row["to stock PPO"] = ratio(process.rates, ours[-1].rates).split()[0]
+        row["to stock PPO"] = ratio(process.rates, stock.rates).split()[0]
         yield row | {"MB": f"{process.peak_mb:.0f}"}
 
 
@@ -257,11 +257,11 @@ def vector(rounds=5, seconds=0.5):
 
     pairs = [(f"{n} CartPoles", cartpoles(n, True), "list", cartpoles(n)) for n in (4, 16, 256)]
     pairs += [
-        ("2560 CartPoles", cartpoles(2560, True), "256", cartpoles(256, True)),
+        ("2560 CartPoles", cartpoles(2560, True), "256 CartPoles", cartpoles(256, True)),
         ("MAML, 40 tasks", maml(40, True), "list", maml(40)),
-        ("MAML, 400 tasks", maml(400, True), "40", maml(40, True)),
-        ("single steps", stored(1, 1), "16 envs", stored(16, 256)),
-        ("single steps", stored(1, 1), "1 env", stored(1, 4096)),
+        ("MAML, 400 tasks", maml(400, True), "40 tasks", maml(40, True)),
+        ("single steps", stored(1, 1), "batches on 16 envs", stored(16, 256)),
+        ("single steps", stored(1, 1), "batches on 1 env", stored(1, 4096)),
     ]
     for workload, ours, name, theirs in pairs:
         take_turns([ours, theirs], rounds, seconds)
